@@ -1,0 +1,1 @@
+"""Which workers live and which blocks they hold: workers report, and each proxy keeps a mirror."""

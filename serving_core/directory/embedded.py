@@ -1,0 +1,58 @@
+"""The directory without Redis: workers send the same reports straight to the one proxy."""
+
+import asyncio
+import time
+
+import grpc
+
+from serving_core.directory.mirror import HEARTBEAT_S, Mirror
+from serving_core.directory.reporter import DirectoryDown
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages import baton_pb2_grpc as stubs
+from serving_core.messages.rpc import Context, bind_server, open_channel
+from serving_core.sockets import join_address
+
+SCHEME = "embedded://"
+
+
+class EmbeddedDirectory:
+    """The proxy's end. Workers take its `url` in place of a Redis URL."""
+
+    def __init__(self) -> None:
+        self._server, port = bind_server("127.0.0.1", 0)
+        self.url = SCHEME + join_address("127.0.0.1", port)
+
+    async def follow(self, mirror: Mirror) -> None:
+        stubs.add_DirectoryServicer_to_server(_Inbox(mirror), self._server)
+        await self._server.start()
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            mirror.expire(time.monotonic())
+
+    async def close(self) -> None:
+        await self._server.stop(None)
+
+
+class _Inbox:
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+
+    async def Publish(self, report: pb.Report, context: Context) -> pb.Receipt:
+        return pb.Receipt(in_sequence=self._mirror.apply(report, time.monotonic()))
+
+
+class EmbeddedPublisher:
+    """A worker's end."""
+
+    def __init__(self, url: str) -> None:
+        self._channel = open_channel(url.removeprefix(SCHEME))
+        self._stub = stubs.DirectoryStub(self._channel)
+
+    async def publish(self, report: pb.Report) -> bool:
+        try:
+            return (await self._stub.Publish(report, timeout=3 * HEARTBEAT_S)).in_sequence
+        except grpc.aio.AioRpcError as error:
+            raise DirectoryDown(error.details()) from error
+
+    async def close(self) -> None:
+        await self._channel.close()

@@ -1,0 +1,134 @@
+"""The directory in Redis. It uses only commands that Redis 7.0 has.
+
+    baton:workers       set      the ids that have reported
+    baton:worker:ID     string   that worker's last report, without its keys
+    baton:blocks:ID     set      the block keys it holds
+    baton:reports:DB    channel  every report, whole
+
+The index is stored by holder, so that a dead worker's share expires with it; the mirror inverts it.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import urlsplit
+
+from google.protobuf.message import DecodeError
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from serving_core.directory.mirror import HEARTBEAT_S, LIFETIME_S, Mirror
+from serving_core.directory.reporter import DirectoryDown
+from serving_core.errors import SetupError
+from serving_core.messages import baton_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+WORKERS, WORKER, BLOCKS = "baton:workers", "baton:worker:{}", "baton:blocks:{}"
+_TIMEOUT_S = 3.0
+
+
+class RedisDirectory:
+    """`publish` is a worker's end, and `follow` a proxy's."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._redis: Any = Redis.from_url(
+                url, socket_timeout=_TIMEOUT_S, socket_connect_timeout=_TIMEOUT_S, retry=Retry(NoBackoff(), 0)
+            )
+            parts = urlsplit(url)
+        except ValueError as error:
+            raise SetupError(f"--redis is not a Redis URL such as redis://HOST:6379: {error}") from None
+        self.location = parts.netloc.rpartition("@")[2] or parts.path  # without the password
+        # Channels, unlike keys, are shared by all of a server's databases.
+        self._channel = f"baton:reports:{self._redis.connection_pool.connection_kwargs.get('db', 0)}"
+
+    async def ping(self) -> None:
+        async with self._reaching():
+            await self._redis.ping()
+
+    async def publish(self, report: pb.Report) -> bool:
+        worker_id, lifetime_ms = report.worker.id, int(LIFETIME_S * 1000)
+        worker, blocks = WORKER.format(worker_id), BLOCKS.format(worker_id)
+        heartbeat = pb.Report(worker=report.worker, load=report.load, sequence=report.sequence)
+        async with self._reaching(), self._redis.pipeline(transaction=True) as batch:
+            batch.set(worker, heartbeat.SerializeToString(), px=lifetime_ms, get=True)
+            batch.sadd(WORKERS, worker_id)
+            if report.snapshot:
+                batch.unlink(blocks)
+            if report.evicted:
+                batch.srem(blocks, *report.evicted)
+            if report.stored:
+                batch.sadd(blocks, *report.stored)
+            batch.pexpire(blocks, lifetime_ms)
+            if report.leaving:
+                batch.unlink(worker, blocks).srem(WORKERS, worker_id)
+            batch.publish(self._channel, report.SerializeToString())
+            previous = (await batch.execute())[0]
+        return report.snapshot or pb.Report.FromString(previous or b"").sequence == report.sequence - 1
+
+    async def follow(self, mirror: Mirror) -> None:
+        """Keep `mirror` current until cancelled. Through an outage it stays as it was."""
+        down = False
+        while True:
+            try:
+                async with self._reaching(), self._redis.pubsub() as reports:
+                    await reports.subscribe(self._channel)
+                    await self._load_all(mirror)
+                    down = False
+                    await self._listen(reports, mirror)
+            except DirectoryDown as error:
+                if not down:
+                    log.warning("The directory is out of reach (%s). Routing from the last known state.", error)
+                down = True
+                await asyncio.sleep(HEARTBEAT_S / 2)
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    async def _listen(self, reports: Any, mirror: Mirror) -> None:
+        steady_since = swept_at = time.monotonic()
+        while True:
+            message = await reports.get_message(ignore_subscribe_messages=True, timeout=HEARTBEAT_S)
+            if message:
+                report = pb.Report.FromString(message["data"])
+                if not mirror.apply(report, time.monotonic()):
+                    await self._load(report.worker.id, mirror)
+            if time.monotonic() - swept_at >= HEARTBEAT_S:
+                await self._redis.ping()
+                now = time.monotonic()
+                if now - swept_at > 3 * HEARTBEAT_S:  # Redis or this process stood still, so workers seem silent
+                    steady_since = now
+                swept_at = now
+                if now - steady_since > LIFETIME_S / 2:
+                    known = set(mirror.workers)
+                    mirror.expire(now)
+                    if gone := known - set(mirror.workers):
+                        await self._redis.srem(WORKERS, *gone)
+
+    async def _load_all(self, mirror: Mirror) -> None:
+        for worker_id in await self._redis.smembers(WORKERS):
+            await self._load(worker_id.decode(), mirror)
+
+    async def _load(self, worker_id: str, mirror: Mirror) -> None:
+        async with self._redis.pipeline(transaction=True) as batch:
+            heartbeat, keys = await batch.get(WORKER.format(worker_id)).smembers(BLOCKS.format(worker_id)).execute()
+        if heartbeat is None:
+            await self._redis.srem(WORKERS, worker_id)
+            return
+        report = pb.Report.FromString(heartbeat)
+        report.snapshot = True
+        report.stored.extend(keys)
+        mirror.apply(report, time.monotonic())
+
+    @contextlib.asynccontextmanager
+    async def _reaching(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except (RedisError, OSError, DecodeError) as error:
+            raise DirectoryDown(f"Redis at {self.location}: {str(error).rstrip('.') or 'timed out'}") from error

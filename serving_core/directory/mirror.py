@@ -1,0 +1,103 @@
+"""A proxy's in-memory copy of the directory: the registry, and the index from block key to holders."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Protocol
+
+from serving_core.block_keys import BlockKey
+from serving_core.messages import baton_pb2 as pb
+
+HEARTBEAT_S = 1.0
+LIFETIME_S = 6.0  # a worker that is silent for this long is taken to be gone
+
+
+@dataclass
+class Entry:
+    info: pb.WorkerInfo
+    bit: int  # this worker's bit in the index's sets of holders
+    load: pb.Load = field(default_factory=pb.Load)
+    sequence: int = 0  # of the last report applied with none missing before it
+    heard_at: float = 0.0
+    keys: set[BlockKey] = field(default_factory=set)
+
+
+class Mirror:
+    def __init__(self) -> None:
+        self.workers: dict[str, Entry] = {}  # in the order of their arrival
+        self._holders: dict[BlockKey, int] = {}
+
+    def apply(self, report: pb.Report, now: float) -> bool:
+        """Take a report in. False if an earlier one was missed, so that the worker's keys need a snapshot."""
+        if report.leaving:
+            self._remove(report.worker.id)
+            return True
+        entry = self.workers.get(report.worker.id) or self._add(report.worker)
+        entry.heard_at = now
+        if report.sequence <= entry.sequence:  # a snapshot has overtaken it
+            return True
+        entry.load = copy(report.load)  # a part of a message would keep the whole alive
+        if not report.snapshot and report.sequence != entry.sequence + 1:
+            return False
+        entry.sequence = report.sequence
+        self._evict(entry, list(entry.keys) if report.snapshot else report.evicted)
+        for key in report.stored:
+            entry.keys.add(key)
+            self._holders[key] = self._holders.get(key, 0) | entry.bit
+        return True
+
+    def expire(self, now: float) -> None:
+        """Call it only while reports can arrive: silence during an outage says nothing about the workers."""
+        for worker_id in [i for i, entry in self.workers.items() if now - entry.heard_at > LIFETIME_S]:
+            self._remove(worker_id)
+
+    def prefix_lengths(self, keys: Sequence[BlockKey]) -> dict[str, int]:
+        """How many leading `keys` each worker holds, in one walk however many workers there are."""
+        by_bit = {entry.bit: worker_id for worker_id, entry in self.workers.items()}
+        lengths = dict.fromkeys(self.workers, len(keys))
+        left = sum(by_bit)
+        for depth, key in enumerate(keys):
+            lacking = left & ~self._holders.get(key, 0)
+            for bit in _bits(lacking):
+                lengths[by_bit[bit]] = depth
+            if not (left := left ^ lacking):
+                break
+        return lengths
+
+    def check_invariants(self) -> None:
+        expected: dict[BlockKey, int] = {}
+        for entry in self.workers.values():
+            for key in entry.keys:
+                expected[key] = expected.get(key, 0) | entry.bit
+        assert expected == self._holders
+        assert len({entry.bit for entry in self.workers.values()}) == len(self.workers)
+
+    def _add(self, info: pb.WorkerInfo) -> Entry:
+        taken = {entry.bit for entry in self.workers.values()}
+        bit = next(1 << n for n in count() if 1 << n not in taken)
+        self.workers[info.id] = Entry(copy(info), bit)
+        return self.workers[info.id]
+
+    def _remove(self, worker_id: str) -> None:
+        if entry := self.workers.pop(worker_id, None):
+            self._evict(entry, list(entry.keys))
+
+    def _evict(self, entry: Entry, keys: Iterable[BlockKey]) -> None:
+        for key in keys:
+            entry.keys.discard(key)
+            if holders := self._holders.pop(key, 0) & ~entry.bit:
+                self._holders[key] = holders
+
+
+class Feed(Protocol):
+    async def follow(self, mirror: Mirror) -> None:
+        """Keep `mirror` current until cancelled."""
+
+    async def close(self) -> None: ...
+
+
+def _bits(mask: int) -> Iterator[int]:
+    while mask:
+        yield (lowest := mask & -mask)
+        mask ^= lowest

@@ -1,0 +1,68 @@
+"""A worker's side of the directory: heartbeats that carry the changes to its cache."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Protocol
+
+from serving_core.directory.mirror import HEARTBEAT_S
+from serving_core.messages import baton_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_LEAST_GAP_S = 0.1  # changes are reported early, but no more often than this
+
+
+class DirectoryDown(Exception):
+    pass
+
+
+class Publisher(Protocol):
+    async def publish(self, report: pb.Report) -> bool:
+        """False if the directory lacks the report before this one. Raises `DirectoryDown`."""
+
+    async def close(self) -> None: ...
+
+
+class Reportable(Protocol):
+    cache_changed: asyncio.Event
+
+    def report(self, *, snapshot: bool) -> pb.Report:
+        """The load, and the cache's changes since the last call or else all of its keys."""
+
+
+class Reporter:
+    def __init__(self, info: pb.WorkerInfo, source: Reportable, publisher: Publisher) -> None:
+        self._info, self._source, self._publisher = info, source, publisher
+        self._sequence = 0
+
+    async def run(self) -> None:
+        """Report until cancelled, then sign off."""
+        in_sequence, down = False, False
+        try:
+            while True:
+                self._source.cache_changed.clear()
+                try:
+                    # While the directory is down, a plain heartbeat probes it more cheaply than a snapshot.
+                    report = self._source.report(snapshot=not in_sequence and not down)
+                    in_sequence = await self._publish(report) and not down
+                    down = False
+                except DirectoryDown as error:
+                    if not down:
+                        log.warning("The directory is out of reach (%s). Serving goes on; retrying.", error)
+                    down = True
+                await asyncio.sleep(_LEAST_GAP_S)
+                if in_sequence or down:
+                    with contextlib.suppress(TimeoutError):
+                        async with asyncio.timeout(HEARTBEAT_S - _LEAST_GAP_S):
+                            await self._source.cache_changed.wait()
+        finally:
+            with contextlib.suppress(DirectoryDown):
+                await self._publish(pb.Report(leaving=True))
+            await self._publisher.close()
+
+    async def _publish(self, report: pb.Report) -> bool:
+        self._sequence += 1
+        report.worker.CopyFrom(self._info)
+        report.sequence = self._sequence
+        return await self._publisher.publish(report)

@@ -1,0 +1,17 @@
+"""Errors that are meant for a person. Each message says what was wrong, the value, and what to do."""
+
+
+class SetupError(Exception):
+    """A process cannot start as asked. The command line prints the message alone, with no traceback."""
+
+
+class InvalidRequest(Exception):
+    """A request that no amount of waiting would let us serve."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class QueueFull(Exception):
+    """A request that may succeed later."""

@@ -1,0 +1,37 @@
+"""What two workers must agree on before one may use the other's KV."""
+
+from collections.abc import Mapping
+
+from serving_core.block_keys import hash_fields
+
+PROTOCOL = "1"  # raise it when a message's meaning or the layout of a block's bytes changes
+
+Fingerprint = Mapping[str, str]
+
+
+def make_fingerprint(
+    *, weights: str, config: Mapping[str, object], tokenizer: str, kv_dtype: str, block_size: int
+) -> Fingerprint:
+    return {
+        "protocol": PROTOCOL,
+        "weights": weights,
+        "quantisation": "none",
+        **{f"config.{name}": str(value) for name, value in config.items()},
+        "tokenizer": tokenizer,
+        "kv_dtype": kv_dtype,
+        "block_size": str(block_size),
+    }
+
+
+def digest(fingerprint: Fingerprint) -> bytes:
+    return hash_fields(**{name: fingerprint[name].encode() for name in sorted(fingerprint)})
+
+
+def mismatch(ours: Fingerprint, theirs: Fingerprint) -> str | None:
+    """Each field that differs, with both values; None if the two may pair."""
+    differences = [
+        f"{name} is {theirs.get(name)!r}, expected {ours.get(name)!r}"
+        for name in sorted({*ours, *theirs})
+        if ours.get(name) != theirs.get(name)
+    ]
+    return "; ".join(differences) or None

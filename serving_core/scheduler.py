@@ -1,0 +1,270 @@
+"""Decides what each step computes. A step is three calls: `plan`, run the model, `commit`.
+
+With a budget of 8, two requests that are decoding and a new prompt of 10 tokens, the steps are [1, 1, 6], [1, 1, 4]
+and [1, 1, 1]. A prompt's blocks are all taken at admission, so only a growing answer can run out. Then the youngest
+running request is preempted: it gives its blocks back, and later recomputes whatever the cache has not kept.
+
+Every method but `plan` may be called while a step runs.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from serving_core.block_keys import blocks_for
+from serving_core.block_pool import BlockPool, Lease
+from serving_core.errors import QueueFull
+from serving_core.request import FinishReason, Part, Request, Sampling, State, Token
+
+
+@dataclass(frozen=True)
+class Limits:
+    block_size: int
+    batch_tokens: int  # the budget of a step
+    batch_size: int  # requests that run or receive at once
+    mixed_tokens: int  # prompt tokens in a step that also decodes
+    waiting: int  # bounds the memory that queued prompts take
+    hold_s: float  # how long a finished prefill's blocks wait for the peer
+
+    @property
+    def seats(self) -> int:
+        """No more requests run than a step has tokens, so every stream advances in every step."""
+        return min(self.batch_size, self.batch_tokens)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One request's share of a step."""
+
+    request: Request
+    start: int  # the position of `tokens[0]`
+    tokens: Sequence[int]
+    blocks: Sequence[int]
+    sampling: Sampling | None  # set where the chunk reaches the request's end, and so yields a token
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """A request has its blocks. It comes again after a preemption."""
+
+    request: Request
+    hit_tokens: int
+
+
+@dataclass(frozen=True)
+class Sampled:
+    request: Request
+    token: Token
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """The scheduler ended a request unasked."""
+
+    request: Request
+    reason: str
+
+
+Event = Admitted | Sampled | Dropped
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, limits: Limits) -> None:
+        self.pool, self.limits = pool, limits
+        self.requests: dict[str, Request] = {}  # every one that is not done
+        self.waiting: deque[Request] = deque()
+        self.running: list[Request] = []  # oldest first
+        self.receiving: set[Request] = set()
+        self.held: dict[Request, float] = {}  # the deadline of each, soonest first
+        self.preemptions = 0
+        self._stepping: set[Lease] = set()  # what the step under way may write to
+        self._events: list[Event] = []
+
+    @property
+    def next_deadline(self) -> float | None:
+        return next(iter(self.held.values()), None)
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def add(self, request: Request) -> None:
+        assert request.state is State.NEW and request.id not in self.requests
+        assert request.most_slots <= self.pool.size * self.limits.block_size, "see Capacity.check"
+        if len(self.waiting) >= self.limits.waiting:
+            raise QueueFull(f"{len(self.waiting)} requests are already waiting on this worker. Try again shortly.")
+        self.requests[request.id] = request
+        request.state = State.WAITING
+        self.waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        """End a request in any state; safe to call twice. The caller has stopped any transfer into its blocks."""
+        self._detach(request)
+        self.requests.pop(request.id, None)
+        request.state = State.DONE
+        if request.lease not in self._stepping:  # else `commit` releases it, once the step has stopped writing
+            self.pool.release(request.lease)
+
+    def received(self, request: Request, first_token: int) -> None:
+        """The whole prompt's KV has arrived from a peer: join the running batch."""
+        assert request.state is State.RECEIVING
+        self._detach(request)
+        self._advance(request, request.prompt_len)
+        request.tokens.append(first_token)
+        request.part, request.state = Part.WHOLE, State.RUNNING
+        self.running.append(request)
+
+    def recompute(self, request: Request, first_token: int | None) -> None:
+        """The peer's KV will not come, and its transfer is stopped: compute the prompt here."""
+        assert request.part is Part.DECODE
+        if first_token is not None:
+            request.tokens.append(first_token)
+        request.part, request.computed_before = Part.WHOLE, request.prompt_len
+        if request.state is State.NEW:
+            self.add(request)
+        elif request.state is State.RECEIVING:
+            self._requeue(request)
+
+    def plan(self, now: float) -> list[Chunk]:
+        assert not self._stepping
+        self._expire_holds(now)
+        self._make_room()
+        chunks = [self._chunk(request, 1) for request in self.running if request.pending == 1]
+        budget = self.limits.batch_tokens - len(chunks)
+        if chunks:
+            budget = min(budget, self.limits.mixed_tokens)
+        self._admit(budget - sum(request.pending for request in self.running if request.pending > 1))
+        decoding = {chunk.request for chunk in chunks}
+        for request in self.running:
+            if budget and request not in decoding:
+                chunks.append(self._chunk(request, budget))
+                budget -= len(chunks[-1].tokens)
+        self._stepping = {chunk.request.lease for chunk in chunks}
+        return chunks
+
+    def commit(self, chunks: Sequence[Chunk], tokens: Sequence[Token | None], now: float) -> None:
+        """`tokens` has an entry for each chunk that samples: None where the model's output was not a number."""
+        self._stepping = set()
+        sampled = iter(tokens)
+        for chunk in chunks:
+            request, token = chunk.request, next(sampled) if chunk.sampling else None
+            if request.state is State.DONE:
+                self.pool.release(request.lease)
+            elif chunk.sampling and token is None:
+                self._drop(request, "the model's output is not finite")
+            else:
+                request.recomputed_tokens += max(0, min(chunk.end, request.computed_before) - chunk.start)
+                self._advance(request, chunk.end)
+                if token:
+                    self._append(request, token, now)
+
+    def check_invariants(self) -> None:
+        self.pool.check_invariants()
+        homes = {
+            State.WAITING: list(self.waiting),
+            State.RUNNING: self.running,
+            State.RECEIVING: list(self.receiving),
+            State.HELD: list(self.held),
+        }
+        assert sorted(request.id for home in homes.values() for request in home) == sorted(self.requests)
+        assert all(request.state is state for state, home in homes.items() for request in home)
+        assert len(self.running) + len(self.receiving) <= self.limits.seats
+        assert not any(request.lease.blocks or request.computed for request in self.waiting)
+        assert all(request.pending > 0 for request in self.running)
+        assert all(r.computed <= len(r.lease.blocks) * self.limits.block_size for r in self.requests.values())
+
+    def _expire_holds(self, now: float) -> None:
+        for request in [request for request, deadline in self.held.items() if deadline <= now]:
+            self._drop(request, f"its blocks were not fetched within {self.limits.hold_s:g} s")
+
+    def _make_room(self) -> None:
+        for request in list(self.running):
+            needed = blocks_for(len(request.tokens), self.limits.block_size)
+            while request.state is State.RUNNING and not self.pool.grow(request.lease, needed):
+                victim = self.running[-1]
+                victim.computed_before = max(victim.computed_before, victim.computed)
+                self._requeue(victim)
+                self.preemptions += 1
+
+    def _admit(self, budget: int) -> None:
+        """First come, first served. A reservation needs no budget, so it passes those that wait only for that."""
+        for request in list(self.waiting):
+            if budget <= 0 and request.part is not Part.DECODE:
+                continue
+            if len(self.running) + len(self.receiving) >= self.limits.seats or not self._take_blocks(request):
+                return
+            self.waiting.remove(request)
+            if request.part is Part.DECODE:
+                request.state = State.RECEIVING
+                self.receiving.add(request)
+            else:
+                request.state = State.RUNNING
+                request.cached_tokens = min(request.cached_tokens, request.computed)
+                self.running.append(request)
+                budget -= request.pending
+            self._events.append(Admitted(request, request.computed))
+
+    def _take_blocks(self, request: Request) -> bool:
+        """Match the cache, and reserve the rest plus a block's room to grow."""
+        size, length = self.limits.block_size, len(request.tokens)
+        # Sampling here needs the last token's logits, so that token must not be a hit.
+        keys = request.keys.full(request.tokens, length if request.part is Part.DECODE else length - 1)
+        hits = self.pool.acquire(request.lease, keys, blocks_for(min(length + size, request.most_slots), size))
+        if hits is not None:
+            request.computed = hits * size
+        return hits is not None
+
+    def _chunk(self, request: Request, budget: int) -> Chunk:
+        start = request.computed
+        sampling = request.sampling if request.pending <= budget else None
+        return Chunk(request, start, request.tokens[start : start + budget], tuple(request.lease.blocks), sampling)
+
+    def _advance(self, request: Request, computed: int) -> None:
+        """Raise the count of computed tokens, and publish the blocks that this fills."""
+        first, request.computed = request.computed // self.limits.block_size, computed
+        if computed // self.limits.block_size > first:
+            for index, key in enumerate(request.keys.full(request.tokens, computed)[first:], first):
+                self.pool.publish(request.lease, index, key)
+
+    def _append(self, request: Request, token: Token, now: float) -> None:
+        request.tokens.append(token.id)
+        finish_reason = request.sampling.finish_reason(token.id, request.generated)
+        self._events.append(Sampled(request, token, finish_reason))
+        if request.part is Part.PREFILL:
+            self._hold(request, now)
+        elif finish_reason:
+            self.remove(request)
+
+    def _hold(self, request: Request, now: float) -> None:
+        if request.prompt_len % self.limits.block_size:
+            keys = request.keys.covering(request.tokens, request.prompt_len)
+            self.pool.publish(request.lease, len(keys) - 1, keys[-1], partial=True)
+        self._detach(request)
+        request.state = State.HELD
+        self.held[request] = now + self.limits.hold_s
+
+    def _requeue(self, request: Request) -> None:
+        self._detach(request)
+        self.pool.release(request.lease)
+        request.state, request.computed = State.WAITING, 0
+        self.waiting.appendleft(request)
+
+    def _drop(self, request: Request, reason: str) -> None:
+        self.remove(request)
+        self._events.append(Dropped(request, reason))
+
+    def _detach(self, request: Request) -> None:
+        match request.state:
+            case State.WAITING:
+                self.waiting.remove(request)
+            case State.RUNNING:
+                self.running.remove(request)
+            case State.RECEIVING:
+                self.receiving.remove(request)
+            case State.HELD:
+                del self.held[request]
