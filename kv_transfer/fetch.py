@@ -1,0 +1,114 @@
+"""Both ends of the fetch service, which gives a peer the blocks that a worker holds or is computing."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import grpc
+
+from kv_transfer.transport import STALL_S, TRANSFER_ID_BYTES, TransferError, Transport
+from serving_core.block_keys import BlockKey
+from serving_core.block_pool import Lease
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages import baton_pb2_grpc as stubs
+from serving_core.messages.rpc import Channels, Context, paired_call, pairing_with
+
+_PIECE_BYTES = 8 << 20  # bounds what one deadline covers, and what a transport may have to stage
+
+
+class BlockStore(Protocol):
+    async def pin(self, lease: Lease, keys: Sequence[BlockKey], hold_id: str) -> int:
+        """Put the leading blocks of `keys` that are ready into an empty lease, and count them.
+
+        With a `hold_id`, wait for the first. 0: it is not here, or the hold has ended.
+        """
+
+    def unpin(self, lease: Lease) -> None: ...
+
+    def holds(self, hold_id: str) -> bool: ...
+
+    def block_bytes(self, block: int) -> memoryview: ...
+
+
+class FetchService:
+    def __init__(self, me: pb.WorkerInfo, store: BlockStore, transport: Transport) -> None:
+        self._me, self._store, self._transport = me, store, transport
+        self._piece_blocks = max(1, _PIECE_BYTES // len(store.block_bytes(0)))
+
+    async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
+        async with paired_call(self._me, request.pairing, context):
+            if request.transport != self._transport.name:
+                refusal = f"transport is {request.transport!r}, expected {self._transport.name!r}"
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+            try:
+                await self._send(request, context)
+            except (TransferError, TimeoutError) as error:
+                await context.abort(grpc.StatusCode.ABORTED, str(error) or "the receiver stalled")
+
+    async def _send(self, request: pb.FetchRequest, context: Context) -> None:
+        store, keys, lease = self._store, list(request.keys), Lease()
+        transfer_id = secrets.token_bytes(TRANSFER_ID_BYTES)
+        opened = pb.FetchEvent.Opened(transfer_id=transfer_id, transport_address=self._transport.address)
+        try:
+            async with self._transport.sending(transfer_id, request.transport_address) as send:
+                await context.write(pb.FetchEvent(opened=opened))
+                while keys:
+                    # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
+                    if not (count := await store.pin(lease, keys[: self._piece_blocks], request.hold_id)):
+                        raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")
+                    await context.write(pb.FetchEvent(piece=pb.FetchEvent.Piece(keys=keys[:count])))
+                    async with asyncio.timeout(STALL_S):
+                        await send([store.block_bytes(block) for block in lease.blocks])
+                    store.unpin(lease)
+                    del keys[:count]
+        finally:
+            store.unpin(lease)
+        if request.hold_id and not store.holds(request.hold_id):
+            raise TransferError("the hold has ended")
+
+
+class Fetcher:
+    def __init__(self, me: pb.WorkerInfo, transport: Transport, channels: Channels) -> None:
+        self._me, self._transport, self._channels = me, transport, channels
+
+    async def fetch(
+        self, peer: pb.Peer, keys: Sequence[BlockKey], buffers: Sequence[memoryview], hold_id: str = ""
+    ) -> None:
+        """Fill each buffer with the block of its key, or raise `TransferError`. Either way, writing has stopped."""
+        call = stubs.FetchStub(self._channels.to(peer.id, peer.address)).Fetch(
+            pb.FetchRequest(
+                pairing=pairing_with(peer.id, self._me),
+                keys=keys,
+                hold_id=hold_id,
+                transport=self._transport.name,
+                transport_address=self._transport.address,
+            )
+        )
+        try:
+            await self._receive(call, list(keys), buffers)
+        except grpc.aio.AioRpcError as error:
+            raise TransferError(error.details()) from error
+        except TimeoutError:
+            raise TransferError(f"the sender stalled for {STALL_S:g} s") from None
+        finally:
+            call.cancel()
+
+    async def _receive(self, call: Any, keys: list[BlockKey], buffers: Sequence[memoryview]) -> None:
+        filled = 0
+        async with contextlib.AsyncExitStack() as stack:
+            async with asyncio.timeout(STALL_S):
+                if (event := await call.read()) is grpc.aio.EOF or not event.HasField("opened"):
+                    raise TransferError("the sender opened no transfer")
+                opening = self._transport.receiving(event.opened.transfer_id, event.opened.transport_address)
+                receive = await stack.enter_async_context(opening)
+            while (event := await call.read()) is not grpc.aio.EOF:
+                end = filled + len(event.piece.keys)
+                if end == filled or list(event.piece.keys) != keys[filled:end]:
+                    raise TransferError("the sender offered other blocks than those asked for")
+                async with asyncio.timeout(STALL_S):
+                    await receive(buffers[filled:end])
+                filled = end
+        if filled < len(keys):
+            raise TransferError(f"only {filled} of {len(keys)} blocks came")
