@@ -1,0 +1,71 @@
+"""Step times of the model alone, with no server around it.
+
+python benchmarks/steps.py [MODEL] [--threads N] [--kernels cpu|reference]
+"""
+
+import statistics
+import time
+
+import torch
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from baton.settings import DEFAULT_MODEL
+from model_engine.checkpoint import Weights, read_config
+from model_engine.kernels.choose import choose_kernels
+from model_engine.kv_cache import BlockShape, KVCache
+from model_engine.llama import Architecture
+from model_engine.model_files import locate, weight_files
+from model_engine.runner import ModelRunner
+from serving_core.block_keys import KeyChain, blocks_for
+from serving_core.request import Request, Sampling
+from serving_core.scheduler import Chunk, Limits
+
+BLOCK_SIZE, CONTEXT = 16, 2048
+# (requests, new tokens each, tokens already cached)
+STEPS = [(1, 1, 128), (4, 1, 128), (8, 1, 512), (32, 1, 192), (1, 32, 256), (1, 256, 0), (1, 256, 1280)]
+
+
+def chunks_of(requests: int, tokens: int, cached: int) -> list[Chunk]:
+    request = Request("", [], Sampling(1), KeyChain(b"", "", BLOCK_SIZE))
+    count = blocks_for(cached + tokens, BLOCK_SIZE)
+    return [
+        Chunk(request, cached, range(100 + i, 100 + i + tokens), range(i * count, (i + 1) * count), request.sampling)
+        for i in range(requests)
+    ]
+
+
+def main(model: str = typer.Argument(DEFAULT_MODEL), threads: int = 1, kernels: str = "auto") -> None:
+    torch.set_num_threads(threads)
+    folder = locate(model)
+    config = read_config(folder)
+    arch = Architecture.of(config)
+    cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, BLOCK_SIZE, torch.float16), 512)
+    for layer in range(arch.layers):  # untouched pages would all be one page of zeros, which is always in cache
+        cache.keys(layer).fill_(0.1)
+        cache.values(layer).fill_(0.1)
+    back_end = choose_kernels(kernels, threads)
+    runner = ModelRunner(config, Weights(folder), back_end, cache, Limits(BLOCK_SIZE, 256, 32, 256, 1, 1), CONTEXT)
+    weight_bytes = sum(path.stat().st_size for path in weight_files(folder))
+    attention = arch.heads * arch.head_dim
+    layer_weights = arch.hidden * (2 * attention + 2 * arch.kv_heads * arch.head_dim + 3 * arch.intermediate)
+
+    table = Table("requests", "new tokens", "cached", "ms", "GB/s", "GFLOP/s", title=f"{back_end.name}, {threads=}")
+    for requests, tokens, cached in STEPS:
+        chunks, times_s = chunks_of(requests, tokens, cached), []
+        for _ in range(5 if tokens > 32 else 21):
+            start = time.perf_counter()
+            runner.run(chunks)
+            times_s.append(time.perf_counter() - start)
+        step_s = statistics.median(times_s)
+        read_bytes = weight_bytes + requests * (cached + tokens) * cache.shape.size_bytes / BLOCK_SIZE
+        per_token = arch.layers * (layer_weights + 2 * attention * (cached + tokens / 2))
+        flops = 2 * requests * (tokens * per_token + arch.hidden * arch.vocab_size)
+        figures = (1e3 * step_s, read_bytes / step_s / 1e9, flops / step_s / 1e9)
+        table.add_row(str(requests), str(tokens), str(cached), *(f"{figure:.1f}" for figure in figures))
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,1 @@
+"""Model, kernels, KV tensors, sampler and step loop."""

@@ -1,0 +1,36 @@
+"""One step's input: the chunks of all its requests, flat, in buffers that never move."""
+
+from collections.abc import Sequence
+
+import torch
+
+from serving_core.scheduler import Chunk
+
+
+class Batch:
+    def __init__(self, max_tokens: int, max_requests: int, max_blocks: int) -> None:
+        self.token_ids = torch.zeros(max_tokens, dtype=torch.int32)
+        self.positions = torch.zeros(max_tokens, dtype=torch.int32)
+        self.owners = torch.zeros(max_tokens, dtype=torch.int32)  # each token's row of `block_tables`
+        self.block_tables = torch.zeros(max_requests, max_blocks, dtype=torch.int32)
+        self.sample_rows = torch.zeros(max_requests, dtype=torch.int32)  # the tokens whose logits are wanted
+        self.tokens = self.samples = 0
+
+    def fill(self, chunks: Sequence[Chunk]) -> None:
+        ids: list[int] = []
+        positions: list[int] = []
+        owners: list[int] = []
+        sample_rows = []
+        tables = self.block_tables.numpy()
+        for owner, chunk in enumerate(chunks):
+            ids += chunk.tokens
+            positions += range(chunk.start, chunk.end)
+            owners += [owner] * len(chunk.tokens)
+            tables[owner, : len(chunk.blocks)] = chunk.blocks
+            if chunk.sampling:
+                sample_rows.append(len(ids) - 1)
+        self.tokens, self.samples = len(ids), len(sample_rows)
+        self.token_ids.numpy()[: self.tokens] = ids
+        self.positions.numpy()[: self.tokens] = positions
+        self.owners.numpy()[: self.tokens] = owners
+        self.sample_rows.numpy()[: self.samples] = sample_rows

@@ -1,0 +1,71 @@
+"""Reads a model's folder: weights through safetensors; config, tokenizer and chat template through transformers."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from model_engine.model_files import weight_files
+from serving_core.errors import SetupError
+from serving_core.messages import baton_pb2 as pb
+
+
+class Weights:
+    def __init__(self, folder: Path) -> None:
+        self._files: dict[str, Path] = {}
+        for path in weight_files(folder):
+            with _reading(path), safe_open(path, "pt") as file:
+                self._files |= dict.fromkeys(file.keys(), path)
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        """A tensor that may be a view of the file. Copy it and let it go, and the file's pages leave memory."""
+        if name not in self._files:
+            raise SetupError(f"The checkpoint has no tensor {name}, which its config.json calls for.")
+        with _reading(self._files[name]), safe_open(self._files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise SetupError(
+                f"The tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+            )
+        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise SetupError(f"The tensor {name} is {tensor.dtype}. Baton reads float32, float16 and bfloat16.")
+        return tensor
+
+
+def read_config(folder: Path) -> Any:
+    with _reading(folder / "config.json"):
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def read_text_model(folder: Path, config: Any) -> pb.TextModel:
+    with _reading(f"the tokenizer in {folder}"):
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+    ends = [config.eos_token_id, tokenizer.eos_token_id]
+    if (path := folder / "generation_config.json").is_file():
+        with _reading(path):
+            ends.append(GenerationConfig.from_dict(json.loads(path.read_bytes())).eos_token_id)
+    template = tokenizer.chat_template
+    return pb.TextModel(
+        tokenizer_json=backend.to_str(),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        end_token_ids=sorted({i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None}),
+    )
+
+
+@contextlib.contextmanager
+def _reading(what: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # these libraries raise whatever the damaged file leads them to
+        reason = " ".join(str(error).split())[:300]
+        raise SetupError(f"Cannot read {what}: {reason}") from error

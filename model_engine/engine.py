@@ -1,0 +1,145 @@
+"""A scheduler and a runner, stepped by a thread of their own.
+
+One lock guards the scheduler. It is held to plan and to commit, never while the model runs, so the event loop can
+add, remove and fetch in the middle of a step. All public methods are for the event loop.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+
+from model_engine.runner import Runner
+from serving_core.block_keys import BlockKey, KeyChain
+from serving_core.block_pool import Lease
+from serving_core.errors import QueueFull
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages.convert import sampling_from
+from serving_core.request import Capacity, Part, Request
+from serving_core.scheduler import Event, Scheduler
+
+
+class Engine:
+    def __init__(self, scheduler: Scheduler, runner: Runner, capacity: Capacity, model_key: bytes) -> None:
+        self.limits, self.capacity = scheduler.limits, capacity
+        self.block_bytes = runner.block_bytes
+        self.cache_changed = asyncio.Event()
+        self._scheduler, self._runner, self._model_key = scheduler, runner, model_key
+        self._lock = threading.Condition()
+        self._stopping = False
+        self._steps = self._computed_tokens = self._largest_batch = 0
+        self._listeners: dict[Request, asyncio.Queue[Event]] = {}  # a queue is bounded by its request's max_tokens
+        self._progress = asyncio.Event()  # pulsed whenever a block may have been filled or a hold may have ended
+
+    async def run(self) -> None:
+        """Step until cancelled. An error in a step ends it, and should end the process."""
+        try:
+            await asyncio.to_thread(self._loop, asyncio.get_running_loop())
+        finally:
+            with self._changing():
+                self._stopping = True
+
+    @contextlib.contextmanager
+    def open(self, job: pb.Job, part: Part) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
+        """A checked request, not yet added, and its events. Leaving the block frees all that it holds."""
+        tokens, sampling = list(job.prompt), sampling_from(job.sampling)
+        self.capacity.check(tokens, 1 if part is Part.PREFILL else sampling.max_tokens)
+        if len(self._listeners) >= self.limits.waiting + self.limits.seats:
+            raise QueueFull(f"This worker already has {len(self._listeners)} requests. Try again shortly.")
+        keys = KeyChain(self._model_key, job.tenant, self.limits.block_size)
+        request = Request(uuid.uuid4().hex, tokens, sampling, keys, part)
+        self._listeners[request] = asyncio.Queue()
+        try:
+            yield request, self._listeners[request]
+        finally:
+            del self._listeners[request]
+            with self._changing():
+                self._scheduler.remove(request)
+            self._deliver([])
+
+    def add(self, request: Request) -> None:
+        with self._changing():
+            self._scheduler.add(request)
+
+    def received(self, request: Request, first_token: int) -> None:
+        with self._changing():
+            self._scheduler.received(request, first_token)
+
+    def recompute(self, request: Request, first_token: int | None) -> None:
+        with self._changing():
+            self._scheduler.recompute(request, first_token)
+
+    async def pin(self, lease: Lease, keys: Sequence[BlockKey], hold_id: str) -> int:
+        while True:
+            with self._lock:
+                if hold_id and not self.holds(hold_id):
+                    return 0
+                if (count := self._scheduler.pool.acquire(lease, keys)) or not hold_id:
+                    return count or 0
+            await self._progress.wait()
+
+    def unpin(self, lease: Lease) -> None:
+        with self._changing():
+            self._scheduler.pool.release(lease)
+
+    def holds(self, hold_id: str) -> bool:
+        with self._lock:
+            return hold_id in self._scheduler.requests
+
+    def load(self) -> pb.Load:
+        with self._lock:
+            scheduler = self._scheduler
+            return pb.Load(
+                running=len(scheduler.running),
+                waiting=len(scheduler.waiting) + len(scheduler.receiving),
+                blocks_held=scheduler.pool.held,
+                preemptions=scheduler.preemptions,
+                steps=self._steps,
+                computed_tokens=self._computed_tokens,
+                largest_batch=self._largest_batch,
+            )
+
+    def report(self, *, snapshot: bool) -> pb.Report:
+        with self._lock:
+            stored, evicted = self._scheduler.pool.take_changes()
+            if snapshot:
+                stored, evicted = self._scheduler.pool.stored_keys(), []
+        return pb.Report(load=self.load(), snapshot=snapshot, stored=stored, evicted=evicted)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+            self._lock.notify()
+
+    def _loop(self, event_loop: asyncio.AbstractEventLoop) -> None:
+        scheduler = self._scheduler
+        while True:
+            with self._lock:
+                if self._stopping:
+                    return
+                chunks = scheduler.plan(time.monotonic())
+                if events := scheduler.take_events():
+                    event_loop.call_soon_threadsafe(self._deliver, events)
+                if not chunks:
+                    deadline = scheduler.next_deadline
+                    self._lock.wait(None if deadline is None else deadline - time.monotonic())
+                    continue
+            tokens = self._runner.run(chunks)
+            with self._lock:
+                scheduler.commit(chunks, tokens, time.monotonic())
+                self._steps += 1
+                self._computed_tokens += sum(len(chunk.tokens) for chunk in chunks)
+                self._largest_batch = max(self._largest_batch, len(chunks))
+                event_loop.call_soon_threadsafe(self._deliver, scheduler.take_events())
+
+    def _deliver(self, events: Sequence[Event]) -> None:
+        for event in events:
+            if queue := self._listeners.get(event.request):
+                queue.put_nowait(event)
+        self._progress.set()
+        self._progress.clear()
+        if self._scheduler.pool.has_changes:
+            self.cache_changed.set()

@@ -1,0 +1,149 @@
+"""The `cpu` back end: packs weights, and turns kernel calls into ops for the team."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_engine.batch import Batch
+from model_engine.host_memory import Arena
+from model_engine.kernels.cpu import attention, dense, emit, op
+from model_engine.kernels.cpu.host import SHAPE
+from model_engine.kernels.cpu.team import Team
+from model_engine.kernels.interface import Pass
+from model_engine.kv_cache import KVCache
+
+_STORED_AS = {torch.float32: emit.FLOAT32, torch.float16: emit.FLOAT16, torch.bfloat16: emit.BFLOAT16}
+
+
+@dataclass(frozen=True)
+class Packed:
+    panels: Tensor  # [panel, depth, column], in the checkpoint's dtype, padded with zeros to whole strips
+    bias: Tensor | None  # float32, in the strips' order of columns
+    width: int
+    gated: bool
+
+
+@dataclass
+class _Program:
+    ops: list[Any] = field(default_factory=list)
+    tensors: list[Tensor] = field(default_factory=list)  # the ops hold only addresses; this keeps them valid
+    scratch_bytes: int = 0
+
+
+class CpuKernels:
+    name = f"cpu ({SHAPE.name})"
+
+    def __init__(self, threads: int) -> None:
+        self._team, self._arena = Team(threads), Arena()
+        self._recording: _Program | None = None
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
+        depth = weight.shape[1]
+        source = _in_strips(weight, gated).view(-1, 2, SHAPE.lanes, depth)  # [panel, half, lane, depth]
+        source = source.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else source.permute(0, 3, 1, 2)
+        panels = self._arena.take(source.numel(), weight.dtype).view(source.shape).copy_(source).flatten(2)
+        if bias is not None:
+            bias = _in_strips(bias[:, None], gated).to(torch.float32, copy=True)
+        return Packed(panels, bias, len(weight) >> gated, gated)
+
+    def embed(self, ids: Tensor, table: Packed, out: Tensor) -> None:
+        assert ids.dtype == torch.int32 and out.shape == (len(ids), table.panels.shape[1])
+        fields = _storage(table.panels.dtype) | {"x": ids, "weight": table.panels}
+        self._issue(op.EMBED, len(out), dense.scratch_bytes(out.shape[1]), fields | _output(out))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
+        assert weight.dtype == torch.float32 and x.shape[1] == out.shape[1] == len(weight)
+        self._issue(op.RMS_NORM, len(out), 0, _input(x) | _output(out) | {"weight": weight, "picks": picks, "eps": eps})
+
+    def linear(self, x: Tensor, matrix: Packed, out: Tensor, *, add: bool = False) -> None:
+        assert x.shape[1] == matrix.panels.shape[1] and out.shape == (len(x), matrix.width)
+        fields = {"weight": matrix.panels, "bias": matrix.bias, "gated": matrix.gated, "add": add}
+        self._issue(
+            op.LINEAR, len(x), dense.scratch_bytes(0), fields | _input(x) | _output(out) | _storage(matrix.panels.dtype)
+        )
+
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, layer: int) -> None:
+        fields = _paged(qkv, batch, cache, layer) | {"weight": rope}
+        self._issue(op.ROPE_AND_STORE, len(qkv), dense.scratch_bytes(cache.shape.head_dim), fields)
+
+    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, layer: int, out: Tensor) -> None:
+        fields = _paged(qkv, batch, cache, layer) | _output(out)
+        positions = fields["table_width"] * fields["block_size"]
+        self._issue(
+            op.ATTEND, len(qkv), attention.scratch_bytes(fields["group"], fields["head_dim"], positions), fields
+        )
+
+    def capture(self, run: Pass, max_rows: int) -> Pass:
+        program = self._recording = _Program()
+        try:
+            run(max_rows)
+        finally:
+            self._recording = None
+        ops = np.array(program.ops, op.OP)
+
+        def replay(rows: int) -> None:
+            assert rows <= max_rows
+            self._team.run(ops, rows, program.scratch_bytes)
+
+        return replay
+
+    def _issue(self, kind: int, rows: int, scratch_bytes: int, fields: dict[str, Any]) -> None:
+        """Record an op, or outside `capture` run it now."""
+        program = self._recording or _Program()
+        record = np.zeros(1, op.OP)
+        record["kind"] = kind
+        for name, value in fields.items():
+            if isinstance(value, Tensor):
+                program.tensors.append(value)
+                record[name] = value.data_ptr()
+            elif value is not None:
+                record[name] = value
+        program.ops.append(record[0])
+        program.scratch_bytes = max(program.scratch_bytes, scratch_bytes)
+        if program is not self._recording:
+            self._team.run(record, rows, scratch_bytes)
+
+
+def _in_strips(weight: Tensor, gated: bool) -> Tensor:
+    """Pad the output columns to whole strips. In a gated matrix, put each gate column in its partner's strip."""
+    parts = weight.reshape(1 + gated, -1, weight.shape[1])
+    columns = SHAPE.strip // len(parts)
+    if missing := -parts.shape[1] % columns:
+        parts = torch.nn.functional.pad(parts, (0, 0, 0, missing))
+    return parts.unflatten(1, (-1, columns)).transpose(0, 1).flatten(0, 2).contiguous()
+
+
+def _input(x: Tensor) -> dict[str, Any]:
+    assert x.dtype == torch.float32 and x.is_contiguous()
+    return {"x": x, "depth": x.shape[1]}
+
+
+def _output(out: Tensor) -> dict[str, Any]:
+    assert out.dtype == torch.float32 and out.is_contiguous()
+    return {"out": out, "width": out.shape[1]}
+
+
+def _storage(dtype: torch.dtype) -> dict[str, Any]:
+    return {"stored_as": _STORED_AS[dtype], "item_bytes": dtype.itemsize}
+
+
+def _paged(qkv: Tensor, batch: Batch, cache: KVCache, layer: int) -> dict[str, Any]:
+    shape = cache.shape
+    return {
+        **_input(qkv),
+        **_storage(shape.dtype),
+        "keys": cache.keys(layer),
+        "values": cache.values(layer),
+        "block_bytes": shape.size_bytes,
+        "block_size": shape.block_size,
+        "kv_heads": shape.kv_heads,
+        "group": qkv.shape[1] // (shape.head_dim * shape.kv_heads) - 2,
+        "head_dim": shape.head_dim,
+        "positions": batch.positions,
+        "owners": batch.owners,
+        "block_tables": batch.block_tables,
+        "table_width": batch.block_tables.shape[1],
+    }

@@ -1,0 +1,104 @@
+"""The kernels that treat each row alike: embedding, RMSNorm, and the linear layers with their activation.
+
+Each does one work item of an op. `scratch` is the address of memory that belongs to the calling thread.
+"""
+
+import numpy as np
+
+from model_engine.kernels.cpu.emit import BFLOAT16
+from model_engine.kernels.cpu.op import Op
+from model_engine.kernels.cpu.tiles import LANES, LINEAR_ROWS, PANEL, STRIP, linear_tile
+from model_engine.kernels.cpu.vectors import (
+    WIDTH,
+    exp,
+    fma,
+    halves_at,
+    ints_at,
+    kernel,
+    lane_sum,
+    load,
+    load_as,
+    load_below,
+    splat,
+    store_below,
+)
+
+NORM_ROWS = 8  # in one work item
+_BAND_ROWS = 8 * LINEAR_ROWS  # a band of x stays in the second-level cache while the strips pass over it
+
+
+def scratch_bytes(depth: int) -> int:
+    return 4 * max(LINEAR_ROWS * STRIP, depth + WIDTH)
+
+
+@kernel
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+@kernel
+def embed(op: Op, row: int, scratch: int) -> None:
+    """A token's embedding is one column of a packed matrix, so a tied output layer needs no second copy."""
+    token = ints_at(op.x)[row]
+    column, parts = token % PANEL, op.item_bytes // 2
+    if op.stored_as == BFLOAT16:
+        column = column % LANES * 2 + column // LANES
+    source = halves_at(op.weight + (token // PANEL * op.width * PANEL + column) * op.item_bytes)
+    for k in range(op.width):
+        for part in range(parts):
+            halves_at(scratch)[k * parts + part] = source[k * PANEL * parts + part]
+    for k in range(0, op.width, WIDTH):
+        store_below(op.out + 4 * row * op.width, k, op.width, load_as(scratch, k, op.stored_as))
+
+
+@kernel
+def rms_norm(op: Op, rows: int, item: int) -> None:
+    width = op.width
+    for row in range(item * NORM_ROWS, min(rows, (item + 1) * NORM_ROWS)):
+        x = op.x + 4 * width * (ints_at(op.picks)[row] if op.picks else row)
+        squares = splat(0)
+        for k in range(0, width, WIDTH):
+            part = load_below(x, k, width)
+            squares = fma(part, part, squares)
+        scale = splat(1 / np.sqrt(np.float64(lane_sum(squares)) / width + op.eps))
+        for k in range(0, width, WIDTH):
+            normed = load_below(x, k, width) * scale * load_below(op.weight, k, width)
+            store_below(op.out + 4 * width * row, k, width, normed)
+
+
+@kernel
+def linear_items(op: Op, rows: int) -> int:
+    return ceil_div(rows, _BAND_ROWS) * ceil_div(op.width, STRIP >> op.gated)
+
+
+@kernel
+def linear(op: Op, rows: int, item: int, scratch: int) -> None:
+    """One band of rows times one strip of columns. A gated strip is half gate and half up projection."""
+    columns = STRIP >> op.gated
+    band, strip = divmod(item, ceil_div(op.width, columns))
+    all_tiles, bands = ceil_div(rows, LINEAR_ROWS), ceil_div(rows, _BAND_ROWS)
+    first = band * all_tiles // bands
+    tiles = (band + 1) * all_tiles // bands - first
+    strip_bytes = STRIP * op.depth * op.item_bytes
+    weights = op.weight + strip * strip_bytes
+    ahead_step = ceil_div(PANEL * op.item_bytes, tiles)
+    for tile in range(tiles):
+        row = (first + tile) * LINEAR_ROWS
+        height = min(LINEAR_ROWS, rows - row)
+        # Each tile prefetches its share of the next strip, so memory and arithmetic stay busy together.
+        ahead = weights + strip_bytes + tile * strip_bytes // tiles
+        linear_tile(height, op.x + 4 * row * op.depth, op.depth, weights, op.stored_as, scratch, ahead, ahead_step)
+        for i in range(height):
+            sums, out = scratch + 4 * i * STRIP, op.out + 4 * (row + i) * op.width
+            for j in range(0, min(columns, op.width - strip * columns), WIDTH):
+                y = load(sums, j)
+                if op.bias:
+                    y = y + load(op.bias, strip * STRIP + j)
+                if op.gated:
+                    up = load(sums, columns + j)
+                    if op.bias:
+                        up = up + load(op.bias, strip * STRIP + columns + j)
+                    y = y / (splat(1) + exp(splat(0) - y)) * up
+                if op.add:
+                    y = y + load_below(out, strip * columns + j, op.width)
+                store_below(out, strip * columns + j, op.width, y)

@@ -1,0 +1,107 @@
+"""Small pieces of LLVM IR that the intrinsics share. An address is an int64 throughout."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+Builder = Any
+Value = Any
+
+FLOAT32, FLOAT16, BFLOAT16 = range(3)  # how weights or KV are stored
+ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2}
+
+F16, F32 = ir.HalfType(), ir.FloatType()
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+
+
+def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Value]], Any]:
+    """Turn `emit(builder, *values)` into a function that Numba code can call, and that is always inlined."""
+
+    def define(emit: Callable[..., Value]) -> Any:
+        def typer(context: Any, *arguments: Any) -> Any:
+            def generate(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
+                given = zip(cgutils.unpack_tuple(builder, values[0]), arguments, parameters, strict=True)
+                value = emit(builder, *(context.cast(builder, *cast) for cast in given))
+                return context.get_dummy_value() if result is types.void else value
+
+            return result(types.StarArgTuple.from_types(arguments)), generate
+
+        typer.__name__ = emit.__name__
+        return intrinsic(typer)
+
+    return define
+
+
+def vector(element: Any, lanes: int) -> Any:
+    return ir.VectorType(element, lanes)
+
+
+def constant(element: Any, lanes: int, value: float) -> Value:
+    return ir.Constant(vector(element, lanes), [value] * lanes)
+
+
+def splat(builder: Builder, scalar: Value, lanes: int) -> Value:
+    empty = ir.Constant(vector(scalar.type, lanes), ir.Undefined)
+    return builder.shuffle_vector(builder.insert_element(empty, scalar, I32(0)), empty, constant(I32, lanes, 0))
+
+
+def offset(builder: Builder, address: Value, index: Value | int, stride: Value | int = 1) -> Value:
+    index, stride = (I64(value) if isinstance(value, int) else value for value in (index, stride))
+    return builder.add(address, builder.mul(index, stride))
+
+
+def load(builder: Builder, address: Value, kind: Any) -> Value:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def store(builder: Builder, address: Value, value: Value) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
+    return call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
+
+
+def prefetch(builder: Builder, address: Value) -> None:
+    """For reading, into the second-level cache. Any address is safe."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
+
+
+def widen(builder: Builder, address: Value, stored_as: int, lanes: int) -> Value:
+    """Load `lanes` stored numbers as float32."""
+    floats = vector(F32, lanes)
+    if stored_as == FLOAT32:
+        return load(builder, address, floats)
+    if stored_as == FLOAT16:
+        return builder.fpext(load(builder, address, vector(F16, lanes)), floats)
+    bits = builder.zext(load(builder, address, vector(I16, lanes)), vector(I32, lanes))
+    return builder.bitcast(builder.shl(bits, constant(I32, lanes, 16)), floats)
+
+
+def cases(builder: Builder, value: Value, options: Iterable[int]) -> Iterator[int]:
+    """A switch at run time over code that is specialised now: the body of the `for` emits one case."""
+    done = builder.append_basic_block("done")
+    switch = builder.switch(value, done)
+    for option in options:
+        block = builder.append_basic_block(f"case{option}")
+        switch.add_case(I64(option), block)
+        builder.position_at_end(block)
+        yield option
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+@contextlib.contextmanager
+def repeat(builder: Builder, count: Value) -> Iterator[Value]:
+    with cgutils.for_range(builder, count) as loop:
+        yield loop.index

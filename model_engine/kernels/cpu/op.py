@@ -1,0 +1,42 @@
+"""A kernel call as a plain record, so that a whole pass is an array that compiled code can walk."""
+
+from typing import Any
+
+import numpy as np
+
+EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND = range(5)
+
+Op = Any  # one record of OP; a field that its kind does not use is 0
+
+OP = np.dtype(
+    [
+        (name, np.int64)
+        for name in (
+            "kind",
+            "x",  # address of the input, [rows, depth]
+            "depth",
+            "out",  # address of the output, [rows, width]
+            "width",
+            "weight",  # address of a packed matrix, a norm's weights or the RoPE table
+            "bias",
+            "picks",  # address of the rows of x to read
+            "stored_as",  # of the matrix, or of the cache
+            "item_bytes",
+            "gated",
+            "add",
+            "keys",  # addresses of this layer's keys and values in block 0
+            "values",
+            "block_bytes",
+            "block_size",
+            "kv_heads",
+            "group",  # query heads for each KV head
+            "head_dim",
+            "positions",  # addresses of the batch's buffers
+            "owners",
+            "block_tables",
+            "table_width",
+        )
+    ]
+    + [("eps", np.float32)],
+    align=True,
+)

@@ -1,0 +1,133 @@
+"""Runs a recorded pass on several threads, without the GIL and with no Python between its kernels.
+
+Each op is cut into work items, and each thread starts on its own share and then takes from the others'. An op is done
+when its items are, not when every thread has arrived. So a thread that the system has set aside delays the others
+only by the one item it is in.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from model_engine.kernels.cpu import attention, dense, emit
+from model_engine.kernels.cpu.dense import ceil_div
+from model_engine.kernels.cpu.emit import I32, I64, Builder, Value, primitive
+from model_engine.kernels.cpu.host import SHAPE
+from model_engine.kernels.cpu.op import ATTEND, EMBED, LINEAR, OP, RMS_NORM, ROPE_AND_STORE, Op
+from model_engine.kernels.cpu.vectors import Int, kernel
+
+_LINE_BYTES = 64  # each counter has a cache line to itself
+_SPINS = 4000  # a few microseconds; after that a waiting thread offers its core to whoever else wants it
+
+
+@primitive(Int, Int, Int)
+def _fetch_add(builder: Builder, address: Value, amount: Value) -> Value:
+    return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
+
+
+@primitive(Int, Int)
+def _peek(builder: Builder, address: Value) -> Value:
+    return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
+
+
+@primitive(numba.types.void)
+def _yield_core(builder: Builder) -> None:
+    emit.call(builder, "sched_yield", I32)
+
+
+@kernel
+def _count_items(op: Op, rows: int) -> int:
+    if op.kind == LINEAR:
+        return dense.linear_items(op, rows)
+    if op.kind == RMS_NORM:
+        return ceil_div(rows, dense.NORM_ROWS)
+    if op.kind == ROPE_AND_STORE:
+        return op.kv_heads * ceil_div(rows, attention.ROPE_ROWS)
+    return op.kv_heads * rows if op.kind == ATTEND else rows
+
+
+@kernel
+def _do_item(op: Op, rows: int, item: int, scratch: int) -> None:
+    if op.kind == LINEAR:
+        dense.linear(op, rows, item, scratch)
+    elif op.kind == ATTEND:
+        attention.attend(op, rows, item, scratch)
+    elif op.kind == RMS_NORM:
+        dense.rms_norm(op, rows, item)
+    elif op.kind == ROPE_AND_STORE:
+        attention.rope_and_store(op, rows, item, scratch)
+    elif op.kind == EMBED:
+        dense.embed(op, item, scratch)
+
+
+def _work(ops: NDArray[Any], rows: int, thread: int, threads: int, counters: int, scratch: int) -> None:
+    """`counters` is [op, threads + 1]: the items claimed from each thread's share, then the items finished."""
+    for index in range(len(ops)):
+        op, claimed = ops[index], counters + index * (threads + 1) * _LINE_BYTES
+        items, mine = _count_items(op, rows), 0
+        for turn in range(threads):
+            share = (thread + turn) % threads
+            first, end = share * items // threads, (share + 1) * items // threads
+            counter = claimed + share * _LINE_BYTES
+            while first + _peek(counter) < end:
+                item = first + _fetch_add(counter, 1)
+                if item < end:
+                    _do_item(op, rows, item, scratch)
+                    mine += 1
+        finished, spins = claimed + threads * _LINE_BYTES, 0
+        _fetch_add(finished, mine)
+        while _peek(finished) < items:
+            spins += 1
+            if spins > _SPINS:
+                _yield_core()
+
+
+@functools.cache
+def compiled_work() -> Any:
+    """Compile `_work`, or load it from Numba's cache.
+
+    Numba checks only the cached function's own file, so the name carries the shape and a digest of the whole package.
+    """
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    _work.__qualname__ = f"work_{SHAPE.name}_{hashlib.sha256(sources).hexdigest()[:12]}"
+    signature = numba.void(numba.from_dtype(OP)[::1], *[Int] * 5)
+    jit: Callable[..., Any] = functools.partial(numba.njit, signature, nogil=True, error_model="numpy")
+    try:
+        return jit(cache=True)(_work)
+    except RuntimeError:  # there is no folder to cache in
+        return jit()(_work)
+
+
+class Team:
+    """The calling thread and `threads - 1` helpers, which sleep between passes. One pass runs at a time."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads, self._work = threads, compiled_work()
+        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "baton-kernels")
+        self._scratch = np.empty((threads, 0), np.uint8)
+
+    def run(self, ops: NDArray[Any], rows: int, scratch_bytes: int) -> None:
+        if scratch_bytes + _LINE_BYTES > self._scratch.shape[1]:
+            self._scratch = np.empty((self._threads, scratch_bytes + _LINE_BYTES), np.uint8)
+        counters = np.zeros((len(ops) * (self._threads + 1) + 1) * _LINE_BYTES, np.uint8)
+        calls = [
+            (ops, rows, thread, self._threads, _aligned(counters), _aligned(self._scratch[thread]))
+            for thread in range(self._threads)
+        ]
+        helpers = [self._helpers.submit(self._work, *call) for call in calls[1:]]
+        self._work(*calls[0])
+        for helper in helpers:
+            if not helper.cancel():  # one that never got a core has missed the whole pass
+                helper.result()
+
+
+def _aligned(memory: NDArray[np.uint8]) -> int:
+    address: int = memory.ctypes.data
+    return address + -address % _LINE_BYTES

@@ -1,0 +1,157 @@
+"""The inner loops: a few rows times a few vectors of sums, held in registers.
+
+All three have one form. For k = 0, 1, 2, ... each row's k-th number is broadcast, and multiplied into the k-th vectors
+of the other operand. A sum thus runs along k in its own lane, whatever the tile's size.
+"""
+
+from collections.abc import Sequence
+
+from numba import types
+from numba.core import cgutils
+
+from model_engine.kernels.cpu import emit
+from model_engine.kernels.cpu.emit import F32, I32, I64, ITEM_BYTES, Builder, Value, offset, primitive
+from model_engine.kernels.cpu.host import SHAPE
+from model_engine.kernels.cpu.vectors import WIDTH, Int
+
+LANES, PANEL, STRIP = SHAPE.lanes, SHAPE.panel, SHAPE.strip
+LINEAR_ROWS = 6
+ATTENTION_ROWS = min(12, SHAPE.accumulators * LANES // WIDTH)
+
+_REGISTER = emit.vector(F32, LANES)
+
+
+class _Sums:
+    """rows by vectors of sums, bound for `out`. They start at zero, or with `resume` at what `out` holds."""
+
+    def __init__(
+        self, builder: Builder, rows: int, vectors: int, out: Value, out_stride: Value | int, *, resume: bool = False
+    ) -> None:
+        self._builder = builder
+        self._slots = [[cgutils.alloca_once(builder, _REGISTER) for _ in range(vectors)] for _ in range(rows)]
+        self._homes = [
+            (slot, offset(builder, offset(builder, out, row, out_stride), 4 * LANES * column))
+            for row, slots in enumerate(self._slots)
+            for column, slot in enumerate(slots)
+        ]
+        for slot, home in self._homes:
+            builder.store(emit.load(builder, home, _REGISTER) if resume else emit.constant(F32, LANES, 0), slot)
+
+    def add(self, x: Value, x_stride: Value, k: Value, vectors: Sequence[Value]) -> None:
+        builder = self._builder
+        for row, slots in enumerate(self._slots):
+            scalar = emit.load(builder, offset(builder, offset(builder, x, row, x_stride), k, 4), F32)
+            factor = emit.splat(builder, scalar, LANES)
+            for slot, vector in zip(slots, vectors, strict=True):
+                builder.store(emit.fma(builder, factor, vector, builder.load(slot)), slot)
+
+    def write(self) -> None:
+        for slot, home in self._homes:
+            emit.store(self._builder, home, self._builder.load(slot))
+
+
+def _run(builder: Builder, address: Value, stored_as: int, width: int) -> list[Value]:
+    size = ITEM_BYTES[stored_as]
+    return [emit.widen(builder, offset(builder, address, i, size), stored_as, LANES) for i in range(0, width, LANES)]
+
+
+def _panel_row(builder: Builder, address: Value, stored_as: int) -> list[Value]:
+    if stored_as != emit.BFLOAT16:
+        return _run(builder, address, stored_as, PANEL)
+    # Word i holds columns i and i + LANES, so one load gives two vectors, by a shift and by a mask.
+    words = emit.load(builder, address, emit.vector(I32, LANES))
+    low = builder.shl(words, emit.constant(I32, LANES, 16))
+    high = builder.and_(words, emit.constant(I32, LANES, -(1 << 16)))
+    return [builder.bitcast(half, _REGISTER) for half in (low, high)]
+
+
+@primitive(types.void, *[Int] * 8)
+def linear_tile(
+    builder: Builder,
+    rows: Value,
+    x: Value,
+    depth: Value,
+    strip: Value,
+    stored_as: Value,
+    out: Value,
+    ahead: Value,
+    ahead_step: Value,
+) -> None:
+    """out[rows, STRIP] = x[rows, depth] @ strip, which is [panel, depth, PANEL].
+
+    It prefetches from `ahead`, moving on by `ahead_step` bytes for each panel and k.
+    """
+    x_stride = builder.mul(depth, I64(4))
+    for kind in emit.cases(builder, stored_as, ITEM_BYTES):
+        row_bytes = PANEL * ITEM_BYTES[kind]
+        for height in emit.cases(builder, rows, range(1, LINEAR_ROWS + 1)):
+            # Few rows leave registers for several panels at once, and need them to hide the FMA's latency.
+            panels = STRIP // PANEL
+            while 2 * panels * height > SHAPE.accumulators:
+                panels //= 2
+            with emit.repeat(builder, I64(STRIP // PANEL // panels)) as turn:
+                sums = _Sums(builder, height, 2 * panels, offset(builder, out, turn, 4 * PANEL * panels), 4 * STRIP)
+                with emit.repeat(builder, depth) as k:
+                    vectors = []
+                    for panel in range(panels):
+                        index = offset(builder, k, offset(builder, I64(panel), turn, panels), depth)
+                        vectors += _panel_row(builder, offset(builder, strip, index, row_bytes), kind)
+                    progress = builder.mul(offset(builder, k, turn, depth), I64(panels))
+                    for line in range(0, panels * row_bytes, 64):
+                        emit.prefetch(builder, offset(builder, offset(builder, ahead, line), progress, ahead_step))
+                    sums.add(x, x_stride, k, vectors)
+                sums.write()
+
+
+@primitive(types.void, *[Int] * 8)
+def score_tile(
+    builder: Builder,
+    rows: Value,
+    queries: Value,
+    head_dim: Value,
+    keys: Value,
+    block_size: Value,
+    stored_as: Value,
+    out: Value,
+    out_stride: Value,
+) -> None:
+    """out[rows, WIDTH] = queries[rows, head_dim] @ keys[head_dim, :WIDTH], whose rows are `block_size` long."""
+    query_stride = builder.mul(head_dim, I64(4))
+    for kind in emit.cases(builder, stored_as, ITEM_BYTES):
+        for height in emit.cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
+            sums = _Sums(builder, height, WIDTH // LANES, out, out_stride)
+            with emit.repeat(builder, head_dim) as k:
+                row = offset(builder, keys, builder.mul(k, block_size), ITEM_BYTES[kind])
+                sums.add(queries, query_stride, k, _run(builder, row, kind, WIDTH))
+            sums.write()
+
+
+@primitive(types.void, *[Int] * 12)
+def value_tile(
+    builder: Builder,
+    rows: Value,
+    weights: Value,
+    weight_stride: Value,
+    count: Value,
+    values: Value,
+    table: Value,
+    block_bytes: Value,
+    block_size: Value,
+    head_dim: Value,
+    stored_as: Value,
+    out: Value,
+    out_stride: Value,
+) -> None:
+    """out[rows, WIDTH] += weights[rows, count] @ V[count, :WIDTH], where V lies in the blocks that `table` lists."""
+    blocks = builder.udiv(builder.add(count, builder.sub(block_size, I64(1))), block_size)
+    for kind in emit.cases(builder, stored_as, ITEM_BYTES):
+        for height in emit.cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
+            sums = _Sums(builder, height, WIDTH // LANES, out, out_stride, resume=True)
+            with emit.repeat(builder, blocks) as index:
+                block = builder.sext(emit.load(builder, offset(builder, table, index, 4), I32), I64)
+                start, first = offset(builder, values, block, block_bytes), builder.mul(index, block_size)
+                slots = emit.call(builder, "llvm.smin.i64", I64, block_size, builder.sub(count, first))
+                with emit.repeat(builder, slots) as slot:
+                    row = offset(builder, start, builder.mul(slot, head_dim), ITEM_BYTES[kind])
+                    sums.add(weights, weight_stride, builder.add(first, slot), _run(builder, row, kind, WIDTH))
+            sums.write()

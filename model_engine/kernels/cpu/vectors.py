@@ -1,0 +1,183 @@
+"""A vector of 16 float32s for Numba code, with the memory operations and arithmetic that the kernels need.
+
+The width is 16 on every host, and LLVM maps it to one, two or four registers. So a sum across lanes has the same
+order, and the same bits, everywhere.
+"""
+
+import operator
+from typing import Any
+
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import models, overload, register_model
+
+from model_engine.kernels.cpu import emit
+from model_engine.kernels.cpu.emit import F16, F32, I16, I32, I64, Builder, Value, primitive
+
+WIDTH = 16
+
+kernel: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+
+_FLOATS = emit.vector(F32, WIDTH)
+
+
+class VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("float32x16")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+Vector, Int, Float = VectorType(), types.int64, types.float32
+
+
+def _pointer_to(element: Any, llvm_element: Any) -> Any:
+    def cast(builder: Builder, address: Value) -> Value:
+        return builder.inttoptr(address, llvm_element.as_pointer())
+
+    return primitive(types.CPointer(element), Int)(cast)
+
+
+floats_at, ints_at, halves_at = _pointer_to(Float, F32), _pointer_to(types.int32, I32), _pointer_to(types.uint16, I16)
+
+
+def _floats(value: float) -> Value:
+    return emit.constant(F32, WIDTH, value)
+
+
+def _ints(value: int) -> Value:
+    return emit.constant(I32, WIDTH, value)
+
+
+def _clamp(builder: Builder, x: Value, limit: float) -> Value:
+    """NaN passes through."""
+    x = builder.select(builder.fcmp_ordered(">", x, _floats(limit)), _floats(limit), x)
+    return builder.select(builder.fcmp_ordered("<", x, _floats(-limit)), _floats(-limit), x)
+
+
+@primitive(Vector, Float)
+def splat(builder: Builder, scalar: Value) -> Value:
+    return emit.splat(builder, scalar, WIDTH)
+
+
+@primitive(Vector, Int, Int)
+def load(builder: Builder, address: Value, index: Value) -> Value:
+    return emit.load(builder, emit.offset(builder, address, index, 4), _FLOATS)
+
+
+@primitive(types.void, Int, Int, Vector)
+def store(builder: Builder, address: Value, index: Value, x: Value) -> None:
+    emit.store(builder, emit.offset(builder, address, index, 4), x)
+
+
+@primitive(Vector, Int, Int, Int)
+def load_below(builder: Builder, address: Value, index: Value, end: Value) -> Value:
+    """As `load`, but elements from `end` on are not read, and come as zeros."""
+    start, count = emit.offset(builder, address, index, 4), builder.sub(end, index)
+    result = cgutils.alloca_once(builder, _FLOATS)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, ragged):
+        with whole:
+            builder.store(emit.load(builder, start, _FLOATS), result)
+        with ragged:
+            builder.store(_floats(0), result)
+            with emit.repeat(builder, count) as lane:
+                element = emit.load(builder, emit.offset(builder, start, lane, 4), F32)
+                builder.store(builder.insert_element(builder.load(result), element, lane), result)
+    return builder.load(result)
+
+
+@primitive(types.void, Int, Int, Int, Vector)
+def store_below(builder: Builder, address: Value, index: Value, end: Value, x: Value) -> None:
+    """As `store`, but elements from `end` on are left alone."""
+    start, count = emit.offset(builder, address, index, 4), builder.sub(end, index)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, ragged):
+        with whole:
+            emit.store(builder, start, x)
+        with ragged, emit.repeat(builder, count) as lane:
+            emit.store(builder, emit.offset(builder, start, lane, 4), builder.extract_element(x, lane))
+
+
+@primitive(Vector, Int, Int, Int)
+def load_as(builder: Builder, address: Value, index: Value, stored_as: Value) -> Value:
+    result = cgutils.alloca_once(builder, _FLOATS)
+    for kind in emit.cases(builder, stored_as, emit.ITEM_BYTES):
+        start = emit.offset(builder, address, index, emit.ITEM_BYTES[kind])
+        builder.store(emit.widen(builder, start, kind, WIDTH), result)
+    return builder.load(result)
+
+
+@primitive(types.void, Int, Int, Int, Vector)
+def store_as(builder: Builder, address: Value, index: Value, stored_as: Value, x: Value) -> None:
+    """Round to nearest even. float16 saturates, since one infinity in the cache would spoil every later token."""
+    for kind in emit.cases(builder, stored_as, emit.ITEM_BYTES):
+        narrow = x
+        if kind == emit.FLOAT16:
+            narrow = builder.fptrunc(_clamp(builder, x, 65504.0), emit.vector(F16, WIDTH))
+        elif kind == emit.BFLOAT16:
+            bits = builder.bitcast(x, emit.vector(I32, WIDTH))
+            odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
+            rounded = builder.add(bits, builder.add(odd, _ints(0x7FFF)))
+            narrow = builder.trunc(builder.lshr(rounded, _ints(16)), emit.vector(I16, WIDTH))
+        emit.store(builder, emit.offset(builder, address, index, emit.ITEM_BYTES[kind]), narrow)
+
+
+@primitive(types.void, Int)
+def prefetch(builder: Builder, address: Value) -> None:
+    emit.prefetch(builder, address)
+
+
+@primitive(Vector, Vector, Vector, Vector)
+def fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
+    return emit.fma(builder, a, b, c)
+
+
+@primitive(Vector, Vector, Vector)
+def maximum(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@primitive(Float, Vector)
+def lane_max(builder: Builder, x: Value) -> Value:
+    return emit.call(builder, f"llvm.vector.reduce.fmax.v{WIDTH}f32", F32, x)
+
+
+@primitive(Float, Vector)
+def lane_sum(builder: Builder, x: Value) -> Value:
+    """From the first lane to the last."""
+    return emit.call(builder, f"llvm.vector.reduce.fadd.v{WIDTH}f32", F32, F32(0), x)
+
+
+@primitive(Vector, Vector)
+def exp(builder: Builder, x: Value) -> Value:
+    """e^x = 2^n e^r, to 3e-7, saturating at e^64. Below e^-64 it is exactly 0, which also keeps denormals out."""
+    clamped = _clamp(builder, x, 64.0)
+    rounder = _floats(1.5 * 2**23 + 127)  # adding it rounds to an integer, and leaves n + 127 in the low bits
+    shifted = emit.fma(builder, clamped, _floats(1.4426950408889634), rounder)
+    n = builder.fsub(shifted, rounder)
+    r = emit.fma(builder, n, _floats(-0.693359375), clamped)  # ln 2 in two parts; the first's product is exact
+    r = emit.fma(builder, n, _floats(2.1219444005469057e-4), r)
+    series = _floats(1 / 720)
+    for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+        series = emit.fma(builder, series, r, _floats(coefficient))
+    power = builder.bitcast(builder.shl(builder.bitcast(shifted, emit.vector(I32, WIDTH)), _ints(23)), _FLOATS)
+    return builder.select(builder.fcmp_ordered("<", x, _floats(-64.0)), _floats(0), builder.fmul(series, power))
+
+
+def _define_operator(symbol: Any, instruction: str) -> None:
+    @primitive(Vector, Vector, Vector)
+    def apply(builder: Builder, a: Value, b: Value) -> Value:
+        return getattr(builder, instruction)(a, b)
+
+    @overload(symbol)
+    def select(a, b):  # type: ignore[no-untyped-def]  # Numba wants the very signature of the lambda
+        return (lambda a, b: apply(a, b)) if a == b == Vector else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")

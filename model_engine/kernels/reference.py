@@ -1,0 +1,70 @@
+"""The kernels in plain PyTorch: slow and obvious, the oracle for every other back end."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_engine.batch import Batch
+from model_engine.kernels.interface import Pass
+from model_engine.kv_cache import KVCache
+
+
+@dataclass(frozen=True)
+class Plain:
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+
+class ReferenceKernels:
+    name = "reference"
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Plain:
+        return Plain(weight.clone(), None if bias is None else bias.to(torch.float32, copy=True), gated)
+
+    def embed(self, ids: Tensor, table: Plain, out: Tensor) -> None:
+        out[:] = table.weight[ids]
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
+        x = x if picks is None else x[picks]
+        out[:] = weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))
+
+    def linear(self, x: Tensor, matrix: Plain, out: Tensor, *, add: bool = False) -> None:
+        y = functional.linear(x, matrix.weight.float(), matrix.bias)
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=-1)
+            y = functional.silu(gate) * up
+        out[:] = out + y if add else y
+
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, layer: int) -> None:
+        shape, rows = cache.shape, len(qkv)
+        heads = qkv.view(rows, -1, shape.head_dim)
+        positions = batch.positions[:rows]
+        cos, sin = rope[positions, None].chunk(2, dim=-1)
+        low, high = heads[:, : -shape.kv_heads].chunk(2, dim=-1)
+        heads[:, : -shape.kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+        largest = torch.finfo(shape.dtype).max
+        keys, values = heads[:, -2 * shape.kv_heads :].clamp(-largest, largest).to(shape.dtype).chunk(2, dim=1)
+        blocks = batch.block_tables[batch.owners[:rows], positions // shape.block_size]
+        cache.keys(layer)[blocks, :, :, positions % shape.block_size] = keys
+        cache.values(layer)[blocks, :, positions % shape.block_size] = values
+
+    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, layer: int, out: Tensor) -> None:
+        shape, owners = cache.shape, batch.owners[: len(qkv)]
+        for owner in owners.unique():
+            rows = (owners == owner).nonzero().flatten()
+            positions = batch.positions[rows]
+            seen = torch.arange(int(positions.max()) + 1)
+            blocks, offsets = batch.block_tables[owner, seen // shape.block_size], seen % shape.block_size
+            queries = qkv[rows, : out.shape[1]].view(len(rows), -1, shape.head_dim)
+            keys, values = cache.keys(layer)[blocks, :, :, offsets], cache.values(layer)[blocks, :, offsets]
+            q, k, v = (part.float().transpose(0, 1) for part in (queries, keys, values))  # [heads, tokens, head_dim]
+            visible = seen <= positions[:, None]
+            attended = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=True)
+            out[rows] = attended.transpose(0, 1).flatten(1)
+
+    def capture(self, run: Pass, max_rows: int) -> Pass:
+        return run

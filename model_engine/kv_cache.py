@@ -1,0 +1,48 @@
+"""The KV tensors.
+
+A block is one contiguous run of bytes, [layer, keys or values, head, ...], so a transport can write straight into it.
+A head's keys are [head_dim, slot] and its values [slot, head_dim]: both of attention's products then run along the
+last axis, with no sum across a vector's lanes.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from model_engine.host_memory import allocate_bytes
+
+_SLACK_BYTES = 64  # a vector load that starts in the last block may end past it
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    dtype: torch.dtype
+
+    @property
+    def size_bytes(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.head_dim * self.block_size * self.dtype.itemsize
+
+
+class KVCache:
+    def __init__(self, shape: BlockShape, blocks: int) -> None:
+        self.shape, self.blocks = shape, blocks
+        raw = allocate_bytes(blocks * shape.size_bytes + _SLACK_BYTES)[:-_SLACK_BYTES]
+        self._bytes = raw.numpy().data
+        self._data = raw.view(shape.dtype).view(blocks, shape.layers, 2, shape.kv_heads, -1)
+
+    def keys(self, layer: int) -> Tensor:
+        """[block, head, head_dim, slot]"""
+        return self._data[:, layer, 0].unflatten(-1, (self.shape.head_dim, self.shape.block_size))
+
+    def values(self, layer: int) -> Tensor:
+        """[block, head, slot, head_dim]"""
+        return self._data[:, layer, 1].unflatten(-1, (self.shape.block_size, self.shape.head_dim))
+
+    def block_bytes(self, block: int) -> memoryview:
+        size = self.shape.size_bytes
+        return self._bytes[block * size : (block + 1) * size]

@@ -1,0 +1,82 @@
+"""Finds a model's files, by folder or by Hugging Face name. It imports no torch, so a wrong name fails at once."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from serving_core.block_keys import hash_fields
+from serving_core.errors import SetupError
+
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_NEEDED = ["*.json", "*.jinja", "model*.safetensors", "tokenizer.model", "merges.txt"]
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def locate(model: str) -> Path:
+    """The folder that holds `model`. A complete copy in the cache is used without asking the hub."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+            raise SetupError(f"{model!r} is neither a folder nor a Hugging Face name such as ORG/MODEL.")
+        folder = _cached(model) or _download(model)
+    if missing := _missing(folder):
+        raise SetupError(f"The model {model!r} has no {missing}. Baton needs a config, a tokenizer and safetensors.")
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (index := folder / _INDEX).is_file():
+        return [folder / _SINGLE]
+    try:
+        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise SetupError(f"{index} is not a safetensors index ({error!r}). Download the model again.") from None
+
+
+def weights_digest(folder: Path) -> str:
+    """The same for the same bytes, wherever they lie."""
+    return hash_fields(**{path.name: _sha256(path).encode() for path in weight_files(folder)}).hex()[:32]
+
+
+def _sha256(path: Path) -> str:
+    target = path.resolve()
+    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
+        return target.name  # the hub's cache names a large file by its SHA-256
+    with target.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _missing(folder: Path) -> str | None:
+    for path in (folder / "config.json", *weight_files(folder)):
+        if not path.is_file():
+            return path.name
+    return None if any((folder / name).is_file() for name in _TOKENIZERS) else _TOKENIZERS[0]
+
+
+def _cached(name: str) -> Path | None:
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_NEEDED, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+    # A download that was cut short may lack the file that holds the chat template.
+    return None if _missing(folder) or not (folder / "tokenizer_config.json").is_file() else folder
+
+
+def _download(name: str) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=_NEEDED))
+    except errors.GatedRepoError:
+        raise SetupError(f"The model {name!r} is gated. Accept its terms on Hugging Face and set HF_TOKEN.") from None
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the file system's
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+        if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+            raise SetupError(
+                f"There is no folder or Hugging Face model {name!r}. Check the name, or set HF_TOKEN if it is private."
+            ) from None
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(
+            f"The model {name!r} is not a folder or in the cache, and its download failed: {reason}"
+        ) from None
