@@ -1,0 +1,1 @@
+"""The receiving end of the hand-off, and the token stream to the proxy."""

@@ -1,0 +1,101 @@
+"""The decode worker's part in a hand-off: ask for the prefill, reserve blocks once it starts, and fetch into them."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from decode_service.answer import Answer
+from kv_transfer.fetch import Fetcher
+from kv_transfer.transport import TransferError
+from model_engine.engine import Engine
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages import baton_pb2_grpc as stubs
+from serving_core.messages.rpc import Channels, pairing_with
+from serving_core.request import Request
+from serving_core.scheduler import Admitted, Event
+
+log = logging.getLogger(__name__)
+
+# For a place in the prefill worker's queue, and again for the prefill itself. A dead or frozen peer is noticed much
+# sooner, by the connection; this is for one that answers pings and yet does nothing.
+_PREFILL_DEADLINE_S = 600.0
+
+
+@dataclass(frozen=True)
+class HandOff:
+    me: pb.WorkerInfo
+    engine: Engine
+    fetcher: Fetcher
+    channels: Channels
+
+    async def run(
+        self, message: pb.GenerateRequest, request: Request, events: asyncio.Queue[Event], answer: Answer
+    ) -> bool:
+        """True if the first token ended the request. Otherwise the engine now has it: to decode, or to recompute."""
+        peer = message.prefill
+        call = stubs.PrefillStub(self.channels.to(peer.id, peer.address)).Prefill(
+            pb.PrefillRequest(pairing=pairing_with(peer.id, self.me), job=message.job)
+        )
+        transfer, first = None, None
+        try:
+            started = await _read(call, "started")
+            answer.prefill_started()
+            answer.route.cached_tokens = started.cached_tokens
+            if request.sampling.max_tokens > 1:
+                self.engine.add(request)
+                transfer = asyncio.create_task(self._transfer(peer, started.hold_id, request, events))
+
+            first = await _read(call, "first_token")
+            answer.route.prefill_worker, answer.route.transport = peer.id, self.me.transport
+            finish_reason = request.sampling.finish_reason(first.id, 1)
+            await answer.send([first], finish_reason)
+            if finish_reason:
+                return True
+
+            assert transfer
+            answer.route.transferred_tokens = await asyncio.wait_for(transfer, started.hold_s)
+            self.engine.received(request, first.id)
+            answer.handed_off()
+            return False
+        except (TransferError, TimeoutError) as error:
+            log.warning("The hand-off from %s failed (%s). Recomputing here.", peer.id, str(error) or "timed out")
+        finally:
+            call.cancel()
+            if transfer:
+                await _stop(transfer)
+        self.engine.recompute(request, None if first is None else first.id)
+        return False
+
+    async def _transfer(self, peer: pb.Peer, hold_id: str, request: Request, events: asyncio.Queue[Event]) -> int:
+        """Wait for the reservation, fetch what the cache lacks, and count the tokens fetched."""
+        admitted = await events.get()
+        assert isinstance(admitted, Admitted)
+        hits = admitted.hit_tokens // self.engine.limits.block_size
+        if keys := request.keys.covering(request.tokens, request.prompt_len)[hits:]:
+            buffers = [self.engine.block_bytes(block) for block in request.lease.blocks[hits : hits + len(keys)]]
+            await self.fetcher.fetch(peer, keys, buffers, hold_id)
+        return request.prompt_len - admitted.hit_tokens
+
+
+async def _read(call: Any, expected: str) -> Any:
+    try:
+        event = await asyncio.wait_for(call.read(), _PREFILL_DEADLINE_S)
+    except grpc.aio.AioRpcError as error:
+        raise TransferError(error.details()) from error
+    if event is grpc.aio.EOF or not event.HasField(expected):
+        raise TransferError(f"the prefill worker sent no {expected}")
+    return getattr(event, expected)
+
+
+async def _stop(transfer: asyncio.Task[int]) -> None:
+    """Return only once the transfer has ended, even if cancelled meanwhile: its blocks are released next."""
+    transfer.cancel()
+    ended = asyncio.gather(transfer, return_exceptions=True)
+    try:
+        await asyncio.shield(ended)
+    except asyncio.CancelledError:
+        await ended
+        raise

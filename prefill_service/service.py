@@ -1,0 +1,33 @@
+"""Computes a prompt for a decode worker, and holds its blocks while that worker fetches them."""
+
+import grpc
+
+from model_engine.engine import Engine
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages.convert import token_message
+from serving_core.messages.rpc import Context, paired_call
+from serving_core.request import Part
+from serving_core.scheduler import Admitted, Dropped, Sampled
+
+
+class PrefillService:
+    def __init__(self, me: pb.WorkerInfo, engine: Engine) -> None:
+        self._me, self._engine = me, engine
+
+    async def Prefill(self, message: pb.PrefillRequest, context: Context) -> None:
+        """The hold is the request itself, so it ends when the caller closes the stream or the scheduler drops it."""
+        async with paired_call(self._me, message.pairing, context):
+            with self._engine.open(message.job, Part.PREFILL) as (request, events):
+                self._engine.add(request)
+                started = None
+                while True:
+                    match await events.get():
+                        case Admitted(hit_tokens=hit_tokens) if started is None:
+                            started = pb.PrefillEvent.Started(
+                                hold_id=request.id, hold_s=self._engine.limits.hold_s, cached_tokens=hit_tokens
+                            )
+                            await context.write(pb.PrefillEvent(started=started))
+                        case Sampled(token=token):
+                            await context.write(pb.PrefillEvent(first_token=token_message(token)))
+                        case Dropped(reason=reason):
+                            await context.abort(grpc.StatusCode.ABORTED, reason)
