@@ -1,0 +1,143 @@
+"""The proxy's view of the workers: which model they serve, and which of them can take a request now."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from proxy.codec import Codec
+from proxy.errors import ApiError
+from proxy.router import Candidate
+from serving_core import fingerprint
+from serving_core.block_keys import KeyChain
+from serving_core.directory.mirror import Entry, Mirror
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages import baton_pb2_grpc as stubs
+from serving_core.messages.convert import capacity_of
+from serving_core.messages.rpc import Channels
+from serving_core.request import Capacity
+
+log = logging.getLogger(__name__)
+
+_WATCH_S = 0.25
+_LOAD_TIMEOUT_S = 1.0
+_DESCRIBE_TIMEOUT_S = 30.0
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """The terms of the first worker that could decode. Every routable worker shares them."""
+
+    info: pb.WorkerInfo
+    codec: Codec
+    created: int
+
+    def mismatch(self, worker: pb.WorkerInfo) -> str | None:
+        def terms(info: pb.WorkerInfo) -> dict[str, str]:
+            return {**info.fingerprint, "transport": info.transport}
+
+        return fingerprint.mismatch(terms(self.info), terms(worker))
+
+    def keys_of(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
+        chain = KeyChain(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
+        return chain.full(prompt, len(prompt))
+
+
+class Cluster:
+    def __init__(self, mirror: Mirror) -> None:
+        self.mirror, self.channels = mirror, Channels()
+        self._model: ServedModel | None = None
+        self._mismatches: dict[str, str | None] = {}  # each worker is compared with the model once
+        self._failed_at: dict[str, float] = {}
+
+    async def watch(self) -> None:
+        """Adopt a model whenever no decoding worker matches the present one. Runs until cancelled."""
+        while True:
+            for record in (self._mismatches, self._failed_at):
+                for worker_id in record.keys() - self.mirror.workers.keys():
+                    del record[worker_id]
+            decoders = [entry for entry in self.mirror.workers.values() if entry.info.role != "prefill"]
+            states = [self.state(entry) for entry in decoders]
+            if decoders and set(states) <= {"starting", "mismatched"}:
+                await self._adopt(min(decoders, key=lambda entry: self._failed_at.get(entry.info.id, 0)).info)
+            else:
+                await asyncio.sleep(_WATCH_S)
+
+    def state(self, entry: Entry) -> str:
+        worker = entry.info
+        if self._model is None:
+            return "starting"
+        if worker.id not in self._mismatches:
+            self._mismatches[worker.id] = self._model.mismatch(worker)
+            if difference := self._mismatches[worker.id]:
+                log.warning("%s gets no requests: its %s.", worker.id, difference)
+        if self._mismatches[worker.id]:
+            return "mismatched"
+        # A heartbeat clears a failure. So does time, or a directory outage would bar the worker for good.
+        failed_at = self._failed_at.get(worker.id)
+        if failed_at and entry.heard_at < failed_at and time.monotonic() - failed_at < 10:
+            return "unreachable"
+        return "ready"
+
+    def ready(self) -> list[pb.WorkerInfo]:
+        return [entry.info for entry in self.mirror.workers.values() if self.state(entry) == "ready"]
+
+    def report_failure(self, worker_id: str) -> None:
+        self._failed_at[worker_id] = time.monotonic()
+
+    def serving(self) -> tuple[ServedModel, Capacity]:
+        """The model, and the most that some worker can do with it. A 503 if no request can be served now."""
+        capacities = [capacity_of(worker) for worker in self.ready() if worker.role != "prefill"]
+        if self._model is None or not capacities:
+            raise ApiError(503, "No decode or unified worker is ready. See /cluster.")
+        return self._model, max(capacities, key=lambda capacity: capacity.room(0))
+
+    def candidates(self, model: ServedModel, job: pb.Job, keys: Sequence[bytes]) -> list[Candidate]:
+        """The ready workers that are large enough for their part of `job`."""
+        if model is not self._model:  # it was tokenized for workers that have gone
+            return []
+        lengths = self.mirror.prefix_lengths(keys)
+        return [
+            Candidate(worker.id, worker.role, lengths[worker.id] * worker.block_size)
+            for worker in self.ready()
+            if capacity_of(worker).room(len(job.prompt)) >= (1 if worker.role == "prefill" else job.sampling.max_tokens)
+        ]
+
+    async def describe_workers(self) -> list[dict[str, Any]]:
+        return list(await asyncio.gather(*map(self._describe, list(self.mirror.workers.values()))))
+
+    async def _describe(self, entry: Entry) -> dict[str, Any]:
+        """The load is asked for afresh, as a heartbeat's can be a second old."""
+        worker, load = entry.info, entry.load
+        try:
+            load = await self._stub(worker).GetLoad(pb.Empty(), timeout=_LOAD_TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                self.report_failure(worker.id)
+        return {
+            **{name: getattr(worker, name) for name in ("id", "role", "pid", "address", "transport", "kernels")},
+            "state": self.state(entry),
+            "mismatch": self._mismatches.get(worker.id),
+            **{field.name: getattr(load, field.name) for field in pb.Load.DESCRIPTOR.fields},
+            "blocks_total": worker.blocks_total,
+            "blocks_indexed": len(entry.keys),
+        }
+
+    async def _adopt(self, worker: pb.WorkerInfo) -> None:
+        try:
+            text_model = await self._stub(worker).Describe(pb.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            if worker.id not in self._failed_at:
+                log.warning("Cannot reach %s at %s: %s", worker.id, worker.address, error.details())
+            self.report_failure(worker.id)
+            await asyncio.sleep(_WATCH_S)
+            return
+        self._model = ServedModel(worker, await asyncio.to_thread(Codec, text_model), int(time.time()))
+        self._mismatches.clear()
+
+    def _stub(self, worker: pb.WorkerInfo) -> stubs.WorkerStub:
+        return stubs.WorkerStub(self.channels.to(worker.id, worker.address))

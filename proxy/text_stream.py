@@ -1,0 +1,54 @@
+"""Turns an answer's tokens into text as they come: whole characters only, and no part of a stop string."""
+
+from collections.abc import Callable, Sequence
+
+_CONTEXT = 4  # prompt tokens decoded ahead of the answer, because some tokenizers drop a leading space
+_BROKEN = "\ufffd"
+
+
+class TextStream:
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self.stopped = False
+        self._decode, self._stops = decode, stops
+        self._held = ""  # decoded, but perhaps the start of a stop string
+        self._window = list(prompt[-_CONTEXT:])  # a few tokens already decoded, then those not yet
+        if decode(self._window).endswith(_BROKEN):
+            self._window = []
+        self._settled = len(self._window)
+        self._seen = len(decode(self._window))  # characters of the window's text that are accounted for
+
+    def push(self, token: int) -> str:
+        """The text that is now safe to show."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        if text.endswith(_BROKEN) or len(text) <= self._seen:  # the next token may complete the character
+            return ""
+        fresh = text[self._seen :]
+        del self._window[: self._settled]
+        self._settled, self._seen = len(self._window), len(self._decode(self._window))
+        return self._release(fresh)
+
+    def finish(self) -> str:
+        """What was held back in vain."""
+        if self.stopped:
+            return ""
+        text = self._release(self._decode(self._window)[self._seen :])
+        return text if self.stopped else text + self._held
+
+    def _release(self, fresh: str) -> str:
+        text = self._held + fresh
+        # The stop string that is completed first wins, so the result does not depend on where tokens end.
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)[1]]
+        safe = min((_start_of_overlap(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+
+def _start_of_overlap(text: str, stop: str) -> int:
+    """Where the longest ending of `text` that begins `stop` starts."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at
