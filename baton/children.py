@@ -1,0 +1,86 @@
+"""The processes that `up` starts, restarts and ends."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from serving_core.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+ERROR_PREFIX = "error: "  # starts the one line that a Baton process prints when it cannot start
+
+_TETHER = str(Path(__file__).with_name("tether.py"))
+_STOP_S = 8.0
+_STEADY_S = 30.0  # a child that dies sooner than this after a restart waits longer for the next
+_LONGEST_PAUSE_S = 30.0
+
+
+class Child:
+    def __init__(
+        self, name: str, command: Sequence[str], env: Mapping[str, str] | None = None, stdin: bytes = b""
+    ) -> None:
+        self.name = name
+        self.proven = False  # once it has been ready, its death means a restart and not a failed start-up
+        self._command, self._env, self._stdin = command, env, stdin
+        self._process: asyncio.subprocess.Process | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
+
+    async def supervise(self) -> None:
+        """Keep the child running until cancelled, then end it. Raises `SetupError` if it never got ready."""
+        pause_s = 0.0
+        try:
+            while True:
+                started_at = time.monotonic()
+                cause = await self._run_once()
+                if not self.proven:
+                    raise SetupError(cause)
+                pause_s = 0.0 if time.monotonic() - started_at > _STEADY_S else min(2 * pause_s + 0.5, _LONGEST_PAUSE_S)
+                log.warning("%s Restarting it.", cause)
+                await asyncio.sleep(pause_s)
+        finally:
+            await self._stop()
+
+    async def _run_once(self) -> str:
+        # In a session of its own, Ctrl-C reaches it only through us, after the proxy has finished its answers.
+        process = self._process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-I", "-S", _TETHER, str(os.getpid()), *self._command),
+            env=self._env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            limit=1 << 24,
+        )
+        assert process.stdin and process.stderr
+        process.stdin.write(self._stdin)
+        process.stdin.close()
+        cause = None
+        async for raw in process.stderr:
+            if (line := raw.decode(errors="replace").rstrip()).startswith(ERROR_PREFIX):
+                cause = line.removeprefix(ERROR_PREFIX)
+            else:
+                print(line, file=sys.stderr)
+        status = await process.wait()
+        if status == -9:
+            return f"The {self.name} was killed, perhaps by the system for lack of memory."
+        return cause or f"The {self.name} exited with status {status}."
+
+    async def _stop(self) -> None:
+        if (process := self._process) and process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                process.terminate()
+                try:
+                    await asyncio.wait_for(process.wait(), _STOP_S)
+                except TimeoutError:
+                    process.kill()
+                    await process.wait()

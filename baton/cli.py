@@ -1,0 +1,110 @@
+"""The `baton` command. Each command imports what it needs when it runs, so that `--help` and errors are quick."""
+
+import sys
+from typing import Annotated, get_args
+
+import typer
+
+from baton import lifetime
+from baton.children import ERROR_PREFIX
+from baton.settings import DEFAULT_MODEL, EngineSettings, Layout, ProxySettings, Role, WorkerSettings, flag, with_flags
+from serving_core.errors import SetupError
+
+app = typer.Typer(
+    help="An LLM server that runs prefill and decode in separate worker pools.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")]
+Url = Annotated[str, flag("The proxy's address.")]
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+_ROLE_HELP = {
+    "prefill": "Run one worker that computes prompts for decode workers.",
+    "decode": "Run one worker that generates answers from the KV of prefill workers.",
+    "unified": "Run one worker that computes its own prompts and answers them.",
+}
+
+
+@app.command()
+@with_flags
+def up(
+    *,
+    model: Model = DEFAULT_MODEL,
+    layout: Layout,
+    front: ProxySettings,
+    redis: Annotated[
+        str | None, flag("The directory.", metavar="URL", show_default="a private Redis, else embedded")
+    ] = None,
+    engine: EngineSettings,
+) -> None:
+    """Run a proxy, its workers and the directory on this machine."""
+    lifetime.prepare("proxy")
+    from baton import launcher
+
+    lifetime.run(launcher.up(model, layout, redis, front, engine))
+
+
+def _add_worker_command(role: Role) -> None:
+    @app.command(role, help=_ROLE_HELP[role])
+    @with_flags
+    def command(
+        *,
+        model: Model = DEFAULT_MODEL,
+        place: WorkerSettings,
+        engine: EngineSettings,
+        quiet: Annotated[bool, flag("Log only warnings.")] = False,
+    ) -> None:
+        lifetime.prepare(role, quiet=quiet)
+        from baton import worker
+
+        lifetime.run(worker.serve(model, role, place, engine))
+
+
+for _role in get_args(Role):
+    _add_worker_command(_role)
+
+
+@app.command()
+@with_flags
+def proxy(
+    *, redis: Annotated[str, flag("The directory, such as redis://HOST:6379.", metavar="URL")], front: ProxySettings
+) -> None:
+    """Run the OpenAI-compatible proxy over the workers that are registered in Redis."""
+    lifetime.prepare("proxy")
+    from baton import launcher
+
+    lifetime.run(launcher.proxy_alone(redis, front))
+
+
+@app.command()
+@with_flags
+def status(*, url: Url = DEFAULT_URL, json: Annotated[bool, flag("Print /cluster as it comes.")] = False) -> None:
+    """Show the workers and their load."""
+    from baton import client
+
+    client.status(url, json)
+
+
+@app.command()
+@with_flags
+def chat(
+    *,
+    url: Url = DEFAULT_URL,
+    system: Annotated[str | None, flag("A system message.")] = None,
+    temperature: Annotated[float, flag("0 is greedy.", min=0)] = 0.7,
+    max_tokens: Annotated[int, flag("Most tokens in an answer.", min=1)] = 512,
+) -> None:
+    """Chat in the terminal, with each answer's TTFT and tokens a second."""
+    from baton import client
+
+    client.chat(url, system, temperature, max_tokens)
+
+
+def main() -> None:
+    try:
+        app(prog_name="baton")
+    except SetupError as error:
+        sys.exit(ERROR_PREFIX + " ".join(str(error).splitlines()))

@@ -1,0 +1,138 @@
+"""`baton status` and `baton chat`: the commands that talk to a running proxy."""
+
+import contextlib
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+from rich.console import Console
+from rich.table import Table
+
+from serving_core.errors import SetupError
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Refused(Exception):
+    pass
+
+
+def _plain(text: object) -> str:
+    """What a model or a server wrote must not drive the terminal."""
+    return _CONTROL_CHARACTERS.sub("", str(text))
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
+
+
+@contextlib.contextmanager
+def _connect(url: str) -> Iterator[httpx.Client]:
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    try:
+        with httpx.Client(base_url=base, timeout=httpx.Timeout(10, read=None)) as client:
+            yield client
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise SetupError(f"No answer from {url} ({error}). Start `baton up`, or check --url.") from None
+    except _Refused as error:
+        raise SetupError(str(error)) from None
+
+
+def _check(response: httpx.Response) -> None:
+    if response.is_error:
+        response.read()
+        try:
+            message = response.json()["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            message = f"{response.url} answered {response.status_code}. Is it a Baton proxy?"
+        raise _Refused(_plain(message))
+
+
+def _get(client: httpx.Client, path: str, key: str) -> Any:
+    response = client.get(path, timeout=10)
+    _check(response)
+    with contextlib.suppress(ValueError, TypeError):
+        if key in (body := response.json()):
+            return body
+    raise _Refused(f"{response.url} did not answer as a Baton proxy does. Check --url.")
+
+
+def status(url: str, as_json: bool) -> None:
+    with _connect(url) as client:
+        cluster = _get(client, "/cluster", "workers")
+    if as_json:
+        print(json.dumps(cluster, indent=2))
+        return
+    table = Table("worker", "pid", "state", "running", "waiting", "blocks held", "preempted", box=None, pad_edge=False)
+    for worker in cluster["workers"]:
+        cells = [worker[name] for name in ("id", "pid", "state", "running", "waiting")]
+        table.add_row(
+            *map(_plain, [*cells, f"{worker['blocks_held']}/{worker['blocks_total']}", worker["preemptions"]])
+        )
+    console = _console()
+    console.print(table if cluster["workers"] else "No workers.")
+    for worker in cluster["workers"]:
+        if worker["mismatch"]:
+            console.print(_plain(f"{worker['id']} gets no requests: its {worker['mismatch']}"))
+    console.print(f"Requests in flight: {cluster['in_flight']}")
+
+
+def chat(url: str, system: str | None, temperature: float, max_tokens: int) -> None:
+    console, opening = _console(), [{"role": "system", "content": system}] if system else []
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (importing it gives `input` line editing and history)
+    with _connect(url) as client:
+        model = _get(client, "/v1/models", "data")["data"][0]["id"]
+        console.print(_plain(f"{model}. /new starts afresh, Ctrl-C stops an answer, Ctrl-D leaves."), style="dim")
+        messages = opening
+        while True:
+            try:
+                line = input("> ").strip()
+            except (EOFError, KeyboardInterrupt):
+                print()
+                return
+            if line == "/new":
+                messages = opening
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                body = {"model": model, "messages": asked, "temperature": temperature, "max_tokens": max_tokens}
+                try:
+                    messages = [*asked, {"role": "assistant", "content": _answer(client, body, console)}]
+                except _Refused as error:
+                    console.print(f"\n{error}", style="red")
+                except KeyboardInterrupt:
+                    console.print("\nStopped; that turn is forgotten.", style="dim")
+
+
+def _answer(client: httpx.Client, body: dict[str, Any], console: Console) -> str:
+    """Print an answer as it comes, then its timings."""
+    parts, arrivals, sent_at = [], [], time.perf_counter()
+    body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    with client.stream("POST", "/v1/chat/completions", content=json.dumps(body)) as response:
+        _check(response)
+        for event in _events(response):
+            if "error" in event:
+                raise _Refused(_plain(event["error"]["message"]))
+            for choice in event["choices"]:
+                arrivals.append(time.perf_counter())
+                parts.append(choice["delta"]["content"])
+                print(_plain(parts[-1]), end="", flush=True)
+    tokens, route = event["usage"]["completion_tokens"], event["baton"]
+    figures = [f"TTFT {1e3 * (arrivals[0] - sent_at):.0f} ms"]
+    if tokens > 1:
+        figures.append(f"{(tokens - 1) / (arrivals[-1] - arrivals[0]):.1f} tokens/s")
+    workers = " -> ".join(filter(None, (route["prefill_worker"], route["decode_worker"])))
+    console.print(_plain("\n" + ", ".join([*figures, f"{tokens} tokens", workers])), style="dim", soft_wrap=True)
+    return "".join(parts)
+
+
+def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
+    """Split on bytes: as text, a line would also end at a U+2028 inside an answer."""
+    rest = b""
+    for data in response.iter_bytes():
+        *lines, rest = (rest + data).split(b"\n")
+        yield from (json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {"))

@@ -1,0 +1,166 @@
+"""`baton up` and `baton proxy`. The proxy runs in this process; workers and a private Redis are its children."""
+
+import asyncio
+import contextlib
+import dataclasses
+import gc
+import json
+import os
+import shlex
+import socket
+import sys
+import time
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+from rich.console import Console
+
+from baton import machine
+from baton.children import Child
+from baton.lifetime import stop_on_signals
+from baton.private_redis import private_redis
+from baton.settings import EngineSettings, Layout, ProxySettings, Role, as_flags
+from baton.sizing import spare_bytes
+from model_engine.model_files import locate
+from proxy.cluster import Cluster
+from proxy.server import Proxy
+from serving_core.directory.embedded import EmbeddedDirectory
+from serving_core.directory.in_redis import RedisDirectory
+from serving_core.directory.mirror import Feed
+from serving_core.directory.reporter import DirectoryDown
+from serving_core.errors import SetupError
+from serving_core.sockets import ANY_HOST, join_address, listen
+
+_POLL_S = 0.05
+_REDIS_START_S = 5.0
+
+
+class _Parts(contextlib.AsyncExitStack):
+    """Tasks that are stopped last to first, each in full before the next. The first to fail fails the whole."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self, *coroutines: Coroutine[Any, Any, None]) -> None:
+        tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+        self._tasks += tasks
+
+        async def stop() -> None:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+        self.push_async_callback(stop)
+
+    async def watch(self, seconds: float | None = None) -> None:
+        done, _ = await asyncio.wait(self._tasks, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
+        for task in done:
+            task.result()
+
+
+async def proxy_alone(redis: str, settings: ProxySettings) -> None:
+    listener, directory = listen(settings.host, settings.port), RedisDirectory(redis)
+    stop_on_signals()
+    async with _Parts() as parts:
+        parts.push_async_callback(directory.close)
+        parts.start(Proxy(listener, directory, always_split=settings.split == "always").run())
+        _console().print(f"The proxy listens at {_url(listener)}, with the workers in Redis at {directory.location}")
+        await parts.watch()
+
+
+async def up(model: str, layout: Layout, redis: str | None, front: ProxySettings, engine: EngineSettings) -> None:
+    started_at, console, roles = time.monotonic(), _console(), layout.roles()
+    if not roles or (redis is None and set(roles) == {"prefill"}):
+        raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
+    listener = listen(front.host, front.port)
+    spare_bytes(locate(model), len(roles), machine.available_bytes())
+    stop_on_signals()
+    async with _Parts() as parts:
+        directory, url, description = await _open_directory(redis, parts)
+        console.print(f"Model      {model}\nDirectory  {description}")
+        workers = _workers(model, roles, url, engine)
+        proxy = Proxy(listener, directory, always_split=front.split == "always")
+        parts.start(*(worker.supervise() for worker in workers))
+        parts.start(proxy.run())
+        console.print("Starting the workers. A first start also compiles the kernels for this CPU.")
+        with console.status("Loading the model"):
+            while not all(worker.proven for worker in workers):
+                await parts.watch(_POLL_S)
+                _note_ready(workers, proxy.cluster, console)
+        gc.freeze()
+        console.print(f"Ready in {time.monotonic() - started_at:.1f} s at {_url(listener)}\n")
+        console.print(_curl_line(_url(listener), model))
+        await parts.watch()
+
+
+async def _open_directory(url: str | None, parts: _Parts) -> tuple[Feed, str, str]:
+    """The proxy's end of the directory, the URL for the workers, and what to tell the user."""
+    server = None
+    if url is None:
+        if (private := private_redis()) is None:
+            embedded = EmbeddedDirectory()
+            parts.push_async_callback(embedded.close)
+            return embedded, embedded.url, "embedded in the proxy (no redis-server on PATH)"
+        server, url = private
+        parts.start(server.supervise())
+    directory, deadline = RedisDirectory(url), time.monotonic() + _REDIS_START_S
+    parts.push_async_callback(directory.close)
+    while True:
+        try:
+            await directory.ping()
+            break
+        except DirectoryDown as error:
+            if time.monotonic() > deadline:
+                raise SetupError(f"Cannot use {error}. Check --redis.") from None
+            await (parts.watch(_POLL_S) if server else asyncio.sleep(_POLL_S))
+    if server:
+        server.proven = True
+    return directory, url, f"{'a private ' if server else ''}Redis at {directory.location}"
+
+
+def _workers(model: str, roles: Sequence[Role], directory_url: str, engine: EngineSettings) -> list[Child]:
+    # BATON_HOST and BATON_PORT are the proxy's. The URL goes by the environment, as it may hold a password.
+    env = {**os.environ, "BATON_REDIS": directory_url}
+    fixed = ["--host=127.0.0.1", "--port=0", "--advertise-host=127.0.0.1", f"--workers-on-host={len(roles)}", "--quiet"]
+    shares = machine.share_out(machine.usable_cores(), len(roles))
+    most_threads = max(1, machine.default_threads(machine.usable_cores()) // len(roles) + 1)
+    children = []
+    for role, cores in zip(roles, shares, strict=True):
+        threads = engine.threads or min(most_threads, machine.default_threads(cores))
+        flags = [
+            *fixed,
+            f"--cores={','.join(map(str, cores))}",
+            *as_flags(dataclasses.replace(engine, threads=threads)),
+        ]
+        children.append(Child(f"{role} worker", [sys.executable, "-P", "-m", "baton", role, *flags, "--", model], env))
+    return children
+
+
+def _note_ready(workers: Sequence[Child], cluster: Cluster, console: Console) -> None:
+    entries = {e.info.pid: e for e in cluster.mirror.workers.values() if e.info.address.startswith("127.0.0.1:")}
+    for worker in workers:
+        entry = entries.get(worker.pid or 0)
+        if worker.proven or entry is None or cluster.state(entry) == "starting":
+            continue
+        worker.proven, info = True, entry.info
+        console.print(
+            f"Worker     {info.id}: kernels {info.kernels}, transport {info.transport}, "
+            f"KV for {info.blocks_total * info.block_size:,} tokens"
+        )
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://{join_address('localhost' if host in ANY_HOST else host, port)}"
+
+
+def _curl_line(url: str, model: str) -> str:
+    body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+    return shlex.join(
+        ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", json.dumps(body)]
+    )

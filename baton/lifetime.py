@@ -1,0 +1,48 @@
+"""How a long-running command logs, runs and stops."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def prepare(label: str, *, quiet: bool = False) -> None:
+    """Call it before the libraries are imported. Their start-up notes are noise here, and their threads unwanted."""
+    for name, value in {
+        "GRPC_VERBOSITY": "NONE",
+        "GRPC_ENABLE_FORK_SUPPORT": "0",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "TOKENIZERS_PARALLELISM": "false",
+        "OPENBLAS_NUM_THREADS": "1",
+    }.items():
+        os.environ.setdefault(name, value)
+    logging.basicConfig(format=f"%(asctime)s {label} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("baton").setLevel(logging.WARNING if quiet else logging.INFO)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until `stop_on_signals`, there is nothing to wind down
+
+
+def run(main: Coroutine[Any, Any, None]) -> None:
+    with contextlib.suppress(asyncio.CancelledError):
+        uvloop.run(main)
+
+
+def stop_on_signals() -> None:
+    """From now on a signal cancels the calling task, once, so that it can wind down undisturbed."""
+    task = asyncio.current_task()
+    assert task
+
+    def stop() -> None:
+        if not task.cancelling():
+            task.cancel()
+
+    for number in _STOP_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup's choice stands
+            asyncio.get_running_loop().add_signal_handler(number, stop)

@@ -1,0 +1,37 @@
+"""Puts an engine on a gRPC server. Every worker offers every service, whatever its role."""
+
+import grpc
+
+from decode_service.service import DecodeService
+from kv_transfer.fetch import Fetcher, FetchService
+from kv_transfer.transport import Transport
+from model_engine.engine import Engine
+from prefill_service.service import PrefillService
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages import baton_pb2_grpc as stubs
+from serving_core.messages.rpc import Channels, Context
+
+
+class _WorkerService:
+    def __init__(self, engine: Engine, text_model: pb.TextModel) -> None:
+        self._engine, self._text_model = engine, text_model
+
+    async def Describe(self, message: pb.Empty, context: Context) -> pb.TextModel:
+        return self._text_model
+
+    async def GetLoad(self, message: pb.Empty, context: Context) -> pb.Load:
+        return self._engine.load()
+
+
+def add_services(
+    server: grpc.aio.Server,
+    me: pb.WorkerInfo,
+    engine: Engine,
+    text_model: pb.TextModel,
+    transport: Transport,
+    channels: Channels,
+) -> None:
+    stubs.add_WorkerServicer_to_server(_WorkerService(engine, text_model), server)
+    stubs.add_FetchServicer_to_server(FetchService(me, engine, transport), server)
+    stubs.add_PrefillServicer_to_server(PrefillService(me, engine), server)
+    stubs.add_DecodeServicer_to_server(DecodeService(me, engine, Fetcher(me, transport, channels), channels), server)

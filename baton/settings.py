@@ -1,0 +1,130 @@
+"""Every setting, declared once. Its flag, its BATON_ variable and its help follow from the field."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_args
+
+import typer
+
+from serving_core.errors import SetupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Role = Literal["prefill", "decode", "unified"]
+
+
+def flag(help: str, **options: Any) -> Any:
+    return typer.Option(help=help, **options)
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """What a worker runs, and how. `up` hands these on to each of its workers."""
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], flag("Where the model runs. Only the CPU is supported.")] = "auto"
+    kernels: Annotated[
+        Literal["auto", "reference", "cpu"], flag("cpu: tuned for this host. reference: plain PyTorch.")
+    ] = "auto"
+    transport: Annotated[Literal["auto", "tcp", "ucx"], flag("What carries KV between workers. auto: tcp.")] = "auto"
+    kv_dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], flag("How KV is stored. auto: float16.")] = (
+        "auto"
+    )
+    block_size: Annotated[int, flag("Tokens in a KV block.", min=1, max=4096)] = 16
+    kv_blocks: Annotated[
+        int | None, flag("KV blocks for each worker.", min=1, show_default="from --memory-fraction")
+    ] = None
+    memory_fraction: Annotated[
+        float, flag("Share of the memory that the model leaves free to use for KV.", min=0, max=1)
+    ] = 0.5
+    max_model_len: Annotated[
+        int | None, flag("Most tokens in a prompt and its answer.", min=2, show_default="the model's")
+    ] = None
+    max_batch_tokens: Annotated[int, flag("Token budget of a step, and so the chunk size.", min=1, max=1 << 17)] = 256
+    max_batch_size: Annotated[int, flag("Most requests that a worker runs at once.", min=1, max=4096)] = 128
+    max_mixed_tokens: Annotated[
+        int | None,
+        flag(
+            "Most prompt tokens in a step that also decodes. It bounds the gaps in running streams.",
+            min=1,
+            show_default="32 a thread on a decode worker, else the budget",
+        ),
+    ] = None
+    max_waiting: Annotated[int, flag("Requests that may queue on a worker; the next gets a 429.", min=1)] = 1024
+    hold_timeout: Annotated[float, flag("Seconds that a finished prefill's KV waits to be fetched.", min=0.01)] = 30.0
+    threads: Annotated[int | None, flag("Compute threads for each worker.", min=1, show_default="one a core")] = None
+
+    def __post_init__(self) -> None:
+        if self.device == "cuda":
+            raise SetupError("--device cuda is not supported: Baton has no GPU path yet. Use --device cpu.")
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """Where one worker process lives."""
+
+    redis: Annotated[str, flag("The directory, such as redis://HOST:6379.", metavar="URL")]
+    host: Annotated[str, flag("Address that gRPC and the KV transport listen on.")] = "127.0.0.1"
+    port: Annotated[int, flag("Port for gRPC. 0: any free one.", min=0, max=65535)] = 0
+    advertise_host: Annotated[
+        str | None, flag("Address that others reach this worker at.", show_default="--host, or this machine's own")
+    ] = None
+    cores: Annotated[str | None, flag("Cores to pin the worker to, such as 0-3,8.", show_default="all")] = None
+    workers_on_host: Annotated[int, flag("Workers that share this machine's free memory equally.", min=1)] = 1
+
+
+@dataclass(frozen=True)
+class ProxySettings:
+    host: Annotated[str, flag("Address to serve HTTP on.")] = "127.0.0.1"
+    port: Annotated[int, flag("Port to serve HTTP on. 0: any free one.", min=0, max=65535)] = 8000
+    split: Annotated[
+        Literal["auto", "always"],
+        flag("auto: split unless the decode worker is clearly quicker alone. always: while a prefill worker lives."),
+    ] = "auto"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How many workers `up` starts. With no count given, one prefill and one decode worker."""
+
+    prefill: Annotated[int | None, flag("Prefill workers.", min=0, show_default="1, or 0 if a count is given")] = None
+    decode: Annotated[int | None, flag("Decode workers.", min=0, show_default="1, or 0 if a count is given")] = None
+    unified: Annotated[int | None, flag("Workers that do both.", min=0, show_default="0")] = None
+
+    def roles(self) -> list[Role]:
+        counts = dataclasses.asdict(self)
+        if all(count is None for count in counts.values()):
+            return ["prefill", "decode"]
+        return [role for role in get_args(Role) for _ in range(counts[role] or 0)]
+
+
+def as_flags(settings: Any) -> list[str]:
+    """The command-line words that give these settings again."""
+    values = dataclasses.asdict(settings)
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """For Typer, spread each parameter that is a settings class into its fields, and give every flag its variable."""
+    parameters = inspect.signature(command).parameters
+    groups = {
+        name: inspect.signature(parameter.annotation).parameters
+        for name, parameter in parameters.items()
+        if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation)
+    }
+    spread = [part for name, whole in parameters.items() for part in groups.get(name, {name: whole}).values()]
+    for parameter in spread:
+        get_args(parameter.annotation)[1].envvar = f"BATON_{parameter.name.upper()}"
+
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        for name, fields in groups.items():
+            values[name] = parameters[name].annotation(**{field: values.pop(field) for field in fields})
+        command(**values)
+
+    keyword_only = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in spread]
+    gather.__signature__ = inspect.Signature(keyword_only)  # type: ignore[attr-defined]
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
+    return gather

@@ -1,0 +1,66 @@
+"""The life of a worker process."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import secrets
+
+from baton import machine
+from baton.lifetime import stop_on_signals
+from baton.settings import EngineSettings, Role, WorkerSettings
+from baton.sizing import spare_bytes
+from kv_transfer.choose import open_transport
+from model_engine.model_files import locate
+from serving_core.directory import embedded
+from serving_core.directory.in_redis import RedisDirectory
+from serving_core.directory.reporter import Publisher, Reporter
+from serving_core.messages.rpc import Channels, bind_server
+from serving_core.sockets import join_address, reachable_host
+
+log = logging.getLogger(__name__)
+
+_GRACE_S = 5.0  # for calls under way at shutdown
+
+
+async def serve(model: str, role: Role, place: WorkerSettings, settings: EngineSettings) -> None:
+    """Serve until cancelled. Whatever can be checked quickly comes before the model is loaded."""
+    cores = machine.parse_cores(place.cores) if place.cores else machine.usable_cores()
+    machine.pin(cores)
+    threads = settings.threads or machine.default_threads(cores)
+    server, port = bind_server(place.host, place.port)
+    advertised_host = place.advertise_host or reachable_host(place.host)
+    publisher: Publisher = (
+        embedded.EmbeddedPublisher(place.redis)
+        if place.redis.startswith(embedded.SCHEME)
+        else RedisDirectory(place.redis)
+    )
+    folder = locate(model)
+    spare = spare_bytes(folder, place.workers_on_host, machine.available_bytes())
+
+    async with contextlib.AsyncExitStack() as stack:
+        transport = open_transport(settings.transport, place.host, advertised_host)
+        stack.push_async_callback(transport.close)
+        log.info("Loading %s", model)
+        from baton.assembly import assemble
+        from baton.services import add_services
+
+        parts = assemble(folder, role, settings, threads, spare)
+        gc.freeze()  # a full collection over torch's and transformers' objects would be a gap in every stream
+        me = parts.info
+        me.id, me.role, me.pid, me.model = f"{role}-{secrets.token_hex(6)}", role, os.getpid(), model
+        me.address, me.transport = join_address(advertised_host, port), transport.name
+
+        channels = Channels()
+        stack.push_async_callback(channels.close)
+        add_services(server, me, parts.engine, parts.text_model, transport, channels)
+        stop_on_signals()
+        await server.start()
+        stepping = asyncio.create_task(parts.engine.run())
+        stack.callback(stepping.cancel)
+        stack.push_async_callback(server.stop, _GRACE_S)
+        log.info("%s is ready at %s: kernels %s, %d KV blocks", me.id, me.address, me.kernels, me.blocks_total)
+        async with asyncio.TaskGroup() as tasks:  # on the way out: sign off, finish the calls, and only then stop
+            tasks.create_task(Reporter(me, parts.engine, publisher).run())
+            await asyncio.shield(stepping)
