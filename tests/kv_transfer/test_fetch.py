@@ -1,0 +1,91 @@
+
+import grpc
+import pytest
+
+from kv_transfer.fetch import Fetcher
+from kv_transfer.transport import TransferError
+from serving_core.messages import baton_pb2 as pb
+from serving_core.request import Part
+from serving_core.scheduler import Sampled
+from tests.support.fake_runner import FakeRunner
+from tests.support.workers import BLOCK
+
+PROMPT = list(range(3 * BLOCK))
+JOB = pb.Job(prompt=PROMPT, sampling=pb.Sampling(max_tokens=1))
+
+
+async def compute(worker, request, events):
+    worker.engine.add(request)
+    while not isinstance(await events.get(), Sampled):
+        pass
+    return request.keys.full(PROMPT, len(PROMPT))
+
+
+@pytest.fixture
+async def holder(start_worker):
+    """A decode worker with PROMPT in its cache."""
+    worker = await start_worker("decode")
+    with worker.engine.open(JOB, Part.WHOLE) as opened:
+        worker.keys = await compute(worker, *opened)
+    return worker
+
+
+@pytest.fixture
+async def asker(start_worker):
+    return await start_worker("prefill")
+
+
+def fetch(asker, peer, keys, hold_id=""):
+    buffers = [asker.runner.block_bytes(block) for block in range(len(keys))]
+    return Fetcher(asker.info, asker.transport, asker.channels).fetch(peer, keys, buffers, hold_id)
+
+
+async def test_any_worker_serves_the_blocks_it_has_cached(holder, asker):
+    await fetch(asker, holder.peer, holder.keys[1:])
+    expected = FakeRunner(3, BLOCK, 1)
+    expected.fill([0, 1, 2], PROMPT, 0)
+    assert asker.runner.kv[:2].tolist() == expected.kv[1:].tolist()
+
+
+async def test_a_block_that_is_not_there(holder, asker):
+    with pytest.raises(TransferError, match="not stored here"):
+        await fetch(asker, holder.peer, [holder.keys[0], b"unknown"])
+
+
+async def test_a_hold_that_ends_during_the_transfer_vouches_for_nothing(holder, asker):
+    with holder.engine.open(JOB, Part.PREFILL) as (request, events):
+        await compute(holder, request, events)
+
+        async def end_hold():
+            holder.scheduler.remove(request)
+
+        holder.transport.before_send = end_hold
+        with pytest.raises(TransferError, match="hold has ended"):
+            await fetch(asker, holder.peer, holder.keys, request.id)
+    assert asker.transport.blocks_received == 3
+
+
+async def test_another_fingerprint_or_transport_is_refused(start_worker, holder, asker):
+    with pytest.raises(TransferError, match="weights is 'other', expected 'w'"):
+        await fetch(await start_worker("prefill", weights="other"), holder.peer, holder.keys)
+    asker.transport.name = "ucx"
+    with pytest.raises(TransferError, match="transport is 'ucx', expected 'tcp'"):
+        await fetch(asker, holder.peer, holder.keys)
+
+
+@pytest.mark.parametrize(("pieces", "message"), [([[b"b"]], "other blocks"), ([], "only 0 of 1")])
+async def test_a_sender_is_held_to_what_was_asked(asker, pieces, message):
+    opened = pb.FetchEvent.Opened(transfer_id=bytes(16), transport_address=asker.transport.address)
+
+    async def lie(request, context):
+        await context.write(pb.FetchEvent(opened=opened))
+        for keys in pieces:
+            await context.write(pb.FetchEvent(piece=pb.FetchEvent.Piece(keys=keys)))
+
+    handler = grpc.unary_stream_rpc_method_handler(lie, response_serializer=pb.FetchEvent.SerializeToString)
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("baton.Fetch", {"Fetch": handler})])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    with pytest.raises(TransferError, match=message):
+        await fetch(asker, pb.Peer(id="liar", address=f"127.0.0.1:{port}"), [b"a"])
+    await server.stop(None)

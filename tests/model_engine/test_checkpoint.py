@@ -1,0 +1,82 @@
+"""A folder that is not quite right gets an error that names the cause."""
+
+import json
+import shutil
+
+import pytest
+
+from baton.assembly import assemble
+from baton.settings import EngineSettings
+from model_engine.model_files import locate, weights_digest
+from serving_core.errors import SetupError
+from serving_core.fingerprint import mismatch
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "a model")
+
+
+def load(folder, **settings):
+    return assemble(locate(str(folder)), "unified", EngineSettings(**settings), 1, 10**8)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_missing_or_cut_file(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+    with pytest.raises(SetupError, match=f"Cannot read .*{name.partition('.')[0]}"):
+        load(folder)
+    (folder / name).unlink()
+    with pytest.raises(SetupError, match=f"has no {name}"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mistral"}, "type is 'mistral'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rope_type is 'dynamic'"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantised"),
+        ({"intermediate_size": 8}, r"gate_proj.weight has shape \[112, 64\]"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured(folder, changes, message):
+    edit(folder / "config.json", **changes)
+    with pytest.raises(SetupError, match=message):
+        load(folder)
+
+
+def test_a_context_beyond_the_models(folder):
+    with pytest.raises(SetupError, match="goes to 32768"):
+        load(folder, max_model_len=32769)
+
+
+def test_end_tokens_come_from_every_source(folder):
+    edit(folder / "generation_config.json", eos_token_id=[3, 4])
+    assert load(folder).text_model.end_token_ids == [3, 4, 256]
+
+
+def test_the_fingerprint_follows_contents_not_place_or_tuning(tiny_model, folder):
+    original = load(tiny_model).info.fingerprint
+
+    def difference(**settings):
+        return mismatch(original, load(folder, **settings).info.fingerprint)
+
+    assert difference(max_batch_tokens=7, kv_blocks=5, max_model_len=99) is None
+    assert difference(kv_dtype="float32") == "kv_dtype is 'float32', expected 'float16'"
+    edit(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 5.0})
+    assert difference().startswith("config.rope")
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1] + b"\x01")
+    assert "weights is" in difference()
+
+
+def test_the_hub_cache_and_a_plain_copy_have_one_digest(real_model, tmp_path):
+    shutil.copy(real_model / "model.safetensors", tmp_path)
+    assert weights_digest(tmp_path) == weights_digest(real_model)
+    (tmp_path / "model.safetensors").unlink()

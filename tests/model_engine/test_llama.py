@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from model_engine.kernels.choose import choose_kernels
+from tests.support.offline import PROMPTS, generate
+from tests.support.tiny import Judge, make_tiny_model
+
+SCALED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+VARIANTS = {
+    "plain": {},
+    "tied float16 shards": {"tie_word_embeddings": True, "dtype": torch.float16, "max_shard_size": "40KB"},
+    "float32 with biases": {"dtype": torch.float32, "attention_bias": True, "mlp_bias": True},
+    "odd sizes": {"hidden_size": 36, "head_dim": 10, "num_key_value_heads": 1, "intermediate_size": 50},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 4.0}},
+    "llama3 rope": {
+        "rope_parameters": SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    },
+    "yarn rope": {"rope_parameters": SCALED | {"rope_type": "yarn"}, "max_position_embeddings": 512},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_both_back_ends_equal_transformers(tmp_path, variant):
+    folder = make_tiny_model(tmp_path, **VARIANTS[variant])
+    judge = Judge(folder)
+    expected = [judge.greedy(prompt, 6) for prompt in PROMPTS]
+    for name in ("reference", "cpu"):
+        answers, _ = generate(folder, choose_kernels(name, 2))
+        for (tokens, logprobs), (their_tokens, their_logprobs) in zip(answers, expected, strict=True):
+            assert tokens == their_tokens
+            assert logprobs == pytest.approx(their_logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}])
+def test_the_bits_do_not_depend_on_batch_chunk_threads_or_preemption(tiny_model, sampling):
+    def run(prompts, threads, **limits):
+        kernels = choose_kernels("cpu", threads)
+        return generate(tiny_model, kernels, prompts, 40, torch.float16, **limits, **sampling)
+
+    alone = [run([prompt], 1, budget=256)[0][0] for prompt in PROMPTS]
+    for threads, budget in [(1, 1), (2, 3), (3, 17), (5, 256)]:
+        assert run(PROMPTS, threads, budget=budget)[0] == alone
+    answers, scheduler = run(PROMPTS, 2, blocks=13)
+    assert scheduler.preemptions > 0 and answers == alone

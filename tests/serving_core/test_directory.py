@@ -1,0 +1,126 @@
+"""A real reporter and a real mirror, through real Redis or the embedded directory."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from serving_core.directory import in_redis
+from serving_core.directory.embedded import EmbeddedDirectory, EmbeddedPublisher
+from serving_core.directory.in_redis import RedisDirectory
+from serving_core.directory.mirror import Mirror
+from serving_core.directory.reporter import Reporter
+from serving_core.messages import baton_pb2 as pb
+from tests.support.waiting import until
+
+
+class Cache:
+    def __init__(self, *keys):
+        self.keys, self._reported, self.cache_changed = set(keys), set(), asyncio.Event()
+
+    def become(self, *keys):
+        self.keys = set(keys)
+        self.cache_changed.set()
+
+    def report(self, *, snapshot):
+        old, self._reported = set() if snapshot else self._reported, self.keys
+        return pb.Report(snapshot=snapshot, stored=self.keys - old, evicted=old - self.keys)
+
+
+@contextlib.asynccontextmanager
+async def running(coroutine):
+    task = asyncio.create_task(coroutine)
+    try:
+        yield
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+@contextlib.asynccontextmanager
+async def following(feed):
+    mirror = Mirror()
+    async with running(feed.follow(mirror)):
+        yield mirror
+    await feed.close()
+
+
+def reporting(cache, publisher, worker_id="w"):
+    return running(Reporter(pb.WorkerInfo(id=worker_id), cache, publisher).run())
+
+
+def shows(mirror, *keys):
+    return until(lambda: "w" in mirror.workers and mirror.workers["w"].keys == set(keys))
+
+
+@pytest.fixture(params=["redis", "embedded"])
+async def ends(request, redis_server):
+    if request.param == "redis":
+        return RedisDirectory(redis_server.url), RedisDirectory(redis_server.url)
+    return (feed := EmbeddedDirectory()), EmbeddedPublisher(feed.url)
+
+
+async def test_the_mirror_follows_a_worker_from_arrival_to_leaving(ends):
+    cache = Cache(b"a", b"b")
+    async with following(ends[0]) as mirror:
+        async with reporting(cache, ends[1]):
+            await shows(mirror, b"a", b"b")
+            cache.become(b"b", b"c")
+            await shows(mirror, b"b", b"c")
+        await until(lambda: not mirror.workers)
+
+
+async def test_a_mirror_that_lost_its_state_recovers(ends):
+    async with following(ends[0]) as mirror, reporting(Cache(b"a"), ends[1]):
+        await shows(mirror, b"a")
+        mirror.expire(now=float("inf"))
+        assert not mirror.workers
+        await shows(mirror, b"a")
+
+
+async def test_redis_holds_the_registry_and_index_for_a_late_proxy(redis_server):
+    redis = redis_server.client
+    async with reporting(Cache(b"a"), RedisDirectory(redis_server.url)):
+        await until(lambda: redis.smembers(in_redis.BLOCKS.format("w")) == {b"a"})
+        assert redis.smembers(in_redis.WORKERS) == {b"w"}
+        assert redis.pttl(in_redis.BLOCKS.format("w")) > 0
+        async with following(RedisDirectory(redis_server.url)) as mirror:
+            await shows(mirror, b"a")
+    assert redis.keys() == []
+
+
+async def test_a_flushed_or_restarted_redis_is_refilled(redis_server):
+    cache, url = Cache(b"a"), redis_server.url
+    async with following(RedisDirectory(url)) as mirror, reporting(cache, RedisDirectory(url)):
+        await shows(mirror, b"a")
+        redis_server.client.flushall()
+        await until(lambda: redis_server.client.smembers(in_redis.BLOCKS.format("w")) == {b"a"})
+        redis_server.stop()
+        cache.become(b"a", b"b")
+        await until(lambda: not cache.cache_changed.is_set())
+        assert mirror.workers["w"].keys == {b"a"}
+        redis_server.start()
+        await shows(mirror, b"a", b"b")
+
+
+async def test_a_worker_that_falls_silent_leaves_the_mirror_and_redis(redis_server):
+    publisher = RedisDirectory(redis_server.url)
+    async with following(RedisDirectory(redis_server.url)) as mirror:
+        await publisher.publish(pb.Report(worker=pb.WorkerInfo(id="w"), sequence=1, snapshot=True, stored=[b"a"]))
+        await shows(mirror, b"a")
+        await until(lambda: not mirror.workers and not redis_server.client.keys())
+    await publisher.close()
+
+
+async def test_databases_of_one_server_are_separate_clusters(redis_server):
+    one, two = (f"{redis_server.url}/{number}" for number in (1, 2))
+    cache = Cache()
+    async with following(RedisDirectory(one)) as mirror, reporting(cache, RedisDirectory(one)):
+        await shows(mirror)
+        stranger = RedisDirectory(two)
+        await stranger.publish(pb.Report(worker=pb.WorkerInfo(id="stranger"), sequence=1, snapshot=True))
+        await stranger.close()
+        cache.become(b"later")
+        await shows(mirror, b"later")
+        assert list(mirror.workers) == ["w"]

@@ -1,0 +1,66 @@
+from itertools import takewhile
+
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+
+from serving_core.directory.mirror import LIFETIME_S, Mirror
+from serving_core.messages import baton_pb2 as pb
+
+KEYS = [b"1", b"2", b"3", b"4"]
+WORKERS = st.sampled_from("abc")
+
+
+def report(worker, sequence, **fields):
+    return pb.Report(worker=pb.WorkerInfo(id=worker), sequence=sequence, **fields)
+
+
+def test_a_silent_worker_expires_with_its_keys():
+    mirror = Mirror()
+    mirror.apply(report("a", 1, stored=KEYS), now=0)
+    mirror.apply(report("b", 1), now=LIFETIME_S)
+    mirror.expire(LIFETIME_S + 1)
+    mirror.apply(report("c", 1), now=LIFETIME_S)
+    assert mirror.prefix_lengths(KEYS) == {"b": 0, "c": 0}
+
+
+def test_a_report_older_than_a_snapshot_changes_nothing():
+    mirror = Mirror()
+    mirror.apply(report("a", 5, snapshot=True, stored=KEYS), 0)
+    assert mirror.apply(report("a", 4, evicted=KEYS), 0)
+    assert mirror.prefix_lengths(KEYS) == {"a": 4}
+
+
+class MirrorMachine(RuleBasedStateMachine):
+    """Reports get lost. A worker answers a refused one with a snapshot."""
+
+    def __init__(self):
+        super().__init__()
+        self.mirror, self.caches, self.sequences, self.in_step = Mirror(), {}, {}, set()
+
+    def send(self, worker, lost=False, **fields):
+        self.sequences[worker] = self.sequences.get(worker, 0) + 1
+        return lost or self.mirror.apply(report(worker, self.sequences[worker], **fields), 0)
+
+    @rule(worker=WORKERS, cache=st.sets(st.sampled_from(KEYS)), lost=st.booleans())
+    def change(self, worker, cache, lost):
+        old, self.caches[worker] = self.caches.get(worker, set()), cache
+        if not self.send(worker, lost, stored=cache - old, evicted=old - cache):
+            assert worker not in self.in_step
+            assert self.send(worker, snapshot=True, stored=cache)
+        (self.in_step.discard if lost else self.in_step.add)(worker)
+
+    @rule(worker=WORKERS)
+    def leave(self, worker):
+        self.send(worker, leaving=True)
+        assert worker not in self.mirror.workers
+        self.in_step.discard(worker)
+
+    @invariant()
+    def lengths_equal_a_plain_walk(self):
+        self.mirror.check_invariants()
+        lengths = self.mirror.prefix_lengths(KEYS)
+        for worker in self.in_step:
+            assert lengths[worker] == len(list(takewhile(self.caches[worker].__contains__, KEYS)))
+
+
+TestMirrorMachine = MirrorMachine.TestCase

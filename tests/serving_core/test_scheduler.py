@@ -1,0 +1,231 @@
+import itertools
+from collections import Counter
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from serving_core.block_keys import KeyChain
+from serving_core.block_pool import BlockPool
+from serving_core.errors import InvalidRequest, QueueFull
+from serving_core.request import Capacity, Part, Request, Sampling, State
+from serving_core.scheduler import Admitted, Dropped, Limits, Sampled, Scheduler
+from tests.support.fake_runner import FakeRunner, expected_answer
+
+BLOCK, HOLD_S, VOCAB = 2, 10, 2
+
+
+class Bench:
+    def __init__(self, blocks=8, budget=8, seats=8, mixed=8, waiting=100):
+        self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, budget, seats, mixed, waiting, HOLD_S))
+        self.runner, self.now, self._ids = FakeRunner(blocks, BLOCK, VOCAB), 0, itertools.count()
+
+    def add(self, prompt, count, part=Part.WHOLE, **sampling):
+        keys = KeyChain(b"", "", BLOCK)
+        request = Request(str(next(self._ids)), list(prompt), Sampling(count, **sampling), keys, part)
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        chunks = self.scheduler.plan(self.now)
+        self.scheduler.commit(chunks, self.runner.run(chunks), self.now)
+        self.scheduler.check_invariants()
+        return [len(chunk.tokens) for chunk in chunks]
+
+    def drain(self):
+        return list(iter(self.step, []))
+
+
+def is_right(request):
+    prompt = request.tokens[: request.prompt_len]
+    return request.tokens == prompt + expected_answer(prompt, request.generated, VOCAB)
+
+
+def test_streams_go_first_and_a_prompt_takes_the_rest_of_the_budget():
+    bench = Bench(blocks=20)
+    bench.add([5], 4), bench.add([6], 4)
+    bench.step()
+    bench.add(range(10), 2)
+    assert bench.drain() == [[1, 1, 6], [1, 1, 4], [1, 1, 1]]
+
+
+def test_the_mixed_limit_applies_only_beside_streams():
+    bench = Bench(blocks=20, mixed=2)
+    bench.add([5], 3)
+    bench.step()
+    bench.add(range(14), 1)
+    assert bench.drain() == [[1, 2], [1, 2], [8], [2]]
+
+
+def test_a_cached_prompt_recomputes_only_its_last_block():
+    bench = Bench()
+    bench.add(range(6), 1)
+    bench.drain()
+    again = bench.add(range(6), 1)
+    assert (bench.drain(), again.cached_tokens) == ([[2]], 4)
+
+
+def test_the_youngest_is_preempted_and_recomputes():
+    bench = Bench(blocks=7)
+    old, young = bench.add([1, 2], 12), bench.add([3, 4], 12)
+    bench.drain()
+    assert bench.scheduler.preemptions == 1
+    assert old.recomputed_tokens == 0 < young.recomputed_tokens
+    assert all(is_right(request) and request.generated == 12 for request in (old, young))
+
+
+def test_a_stop_token_ends_the_request():
+    bench = Bench()
+    request = bench.add([1], 9, stop_token_ids=frozenset(range(VOCAB)))
+    bench.drain()
+    assert (request.generated, bench.scheduler.take_events()[-1].finish_reason) == (1, "stop")
+
+
+def test_blocks_that_a_step_is_writing_stay_held_until_it_ends():
+    bench = Bench()
+    request = bench.add(range(4), 1)
+    chunks = bench.scheduler.plan(0)
+    bench.scheduler.remove(request)
+    assert bench.scheduler.pool.held == 2
+    bench.scheduler.commit(chunks, bench.runner.run(chunks), 0)
+    assert bench.scheduler.pool.held == 0
+
+
+def test_a_hold_lasts_until_its_deadline():
+    bench = Bench()
+    request = bench.add(range(3), 5, Part.PREFILL)
+    bench.drain()
+    assert (request.state, bench.scheduler.pool.held, bench.scheduler.next_deadline) == (State.HELD, 2, HOLD_S)
+    bench.now = HOLD_S
+    bench.step()
+    assert isinstance(bench.scheduler.take_events()[-1], Dropped) and bench.scheduler.pool.held == 0
+
+
+def test_a_reservation_needs_no_budget_and_gives_no_hit():
+    bench = Bench(blocks=20, budget=3)
+    bench.add([9] * 9, 1), bench.add([8], 1)
+    reserved, twin = bench.add(range(5), 3, Part.DECODE), bench.add(range(5), 1)
+    bench.step()
+    assert reserved.state is State.RECEIVING
+    bench.drain()
+    assert twin.cached_tokens == 0 and is_right(twin)
+
+
+def test_output_that_is_not_a_number_ends_only_its_own_request():
+    bench = Bench()
+    spoilt, sound = bench.add([1], 3), bench.add([2], 3)
+    chunks = bench.scheduler.plan(0)
+    bench.scheduler.commit(chunks, [None, bench.runner.run(chunks)[1]], 0)
+    bench.drain()
+    assert [event.request for event in bench.scheduler.take_events() if isinstance(event, Dropped)] == [spoilt]
+    assert sound.generated == 3
+
+
+def test_the_queue_is_bounded():
+    bench = Bench(waiting=1)
+    bench.add([1], 1)
+    with pytest.raises(QueueFull):
+        bench.add([1], 1)
+
+
+def test_the_largest_request_that_passes_the_check_finishes():
+    capacity, bench = Capacity(vocab_size=9, max_model_len=99, slots=8 * BLOCK), Bench(blocks=8)
+    with pytest.raises(InvalidRequest, match="KV pool of 16"):
+        capacity.check([1] * 5, 13)
+    capacity.check([1] * 5, 12)
+    request = bench.add([1] * 5, 12)
+    bench.drain()
+    assert request.generated == 12
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    """Any call may fall between `plan` and `commit`, as it does in a worker."""
+
+    def __init__(self, seen):
+        super().__init__()
+        self.seen, self.requests, self.chunks, self.removed = seen, [], None, set()
+
+    @initialize(budget=st.sampled_from([1, 3, 8]), seats=st.sampled_from([2, 8]), mixed=st.sampled_from([1, 8]))
+    def start(self, budget, seats, mixed):
+        self.bench = Bench(8, budget, seats, mixed)
+        self.scheduler = self.bench.scheduler
+
+    def pick(self, index, *states):
+        fitting = [request for request in self.requests if request.state in states]
+        return fitting[index % len(fitting)] if fitting else None
+
+    @rule(
+        prompt=st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=7),
+        count=st.integers(2, 10),
+        part=st.sampled_from(Part),
+    )
+    def add(self, prompt, count, part):
+        self.requests.append(self.bench.add(prompt, count, part))
+
+    @rule(times=st.integers(1, 7))
+    def advance(self, times=1):
+        for _ in range(times):
+            if self.chunks is None:
+                streams = {request for request in self.scheduler.running if request.pending == 1}
+                self.chunks = self.scheduler.plan(self.bench.now)
+                assert sum(len(chunk.tokens) for chunk in self.chunks) <= self.scheduler.limits.batch_tokens
+                assert all(chunk.tokens for chunk in self.chunks)
+                assert streams & set(self.scheduler.running) <= {chunk.request for chunk in self.chunks}
+            else:
+                self.scheduler.commit(self.chunks, self.bench.runner.run(self.chunks), self.bench.now)
+                self.chunks = None
+
+    @rule(index=st.integers(0, 9))
+    def remove(self, index):
+        if request := self.pick(index, State.WAITING, State.RECEIVING, State.RUNNING, State.HELD):
+            self.seen["removed in a step"] += any(chunk.request is request for chunk in self.chunks or [])
+            self.removed.add(request)
+            self.scheduler.remove(request)
+            self.scheduler.remove(request)
+
+    @rule(index=st.integers(0, 9))
+    def receive(self, index=0):
+        if request := self.pick(index, State.RECEIVING):
+            self.bench.runner.fill(request.lease.blocks, request.tokens, request.computed)
+            self.scheduler.received(request, expected_answer(request.tokens, 1, VOCAB)[0])
+            self.seen["received"] += 1
+
+    @rule(index=st.integers(0, 9), with_token=st.booleans())
+    def fail_transfer(self, index, with_token):
+        if (request := self.pick(index, State.RECEIVING, State.WAITING)) and request.part is Part.DECODE:
+            self.bench.runner.kv[request.lease.blocks[request.computed // BLOCK :]] = 0xBAD
+            self.scheduler.recompute(request, expected_answer(request.tokens, 1, VOCAB)[0] if with_token else None)
+            self.seen["failed transfer"] += 1
+
+    @rule()
+    def pass_time(self):
+        self.bench.now += HOLD_S
+
+    @invariant()
+    def every_token_is_right(self):
+        self.scheduler.check_invariants()
+        for event in self.scheduler.take_events():
+            assert not isinstance(event, Sampled) or is_right(event.request)
+            self.seen["hit"] += isinstance(event, Admitted) and event.hit_tokens > 0
+            self.seen["expired"] += isinstance(event, Dropped)
+
+    def teardown(self):
+        """Whatever came before, every request finishes and nothing stays held."""
+        if not hasattr(self, "bench"):
+            return
+        for _ in range(40 * len(self.requests)):
+            self.advance()
+            self.receive()
+            self.pass_time()
+        assert not self.scheduler.requests and self.scheduler.pool.held == 0
+        for request in set(self.requests) - self.removed:
+            assert is_right(request)
+            assert request.generated == (1 if request.part is Part.PREFILL else request.sampling.max_tokens)
+        self.seen["preempted"] += self.scheduler.preemptions
+
+
+def test_the_scheduler_keeps_its_invariants():
+    seen = Counter()
+    run_state_machine_as_test(lambda: SchedulerMachine(seen), settings=settings(max_examples=300))
+    assert set(+seen) == {"preempted", "hit", "received", "failed transfer", "expired", "removed in a step"}

@@ -1,0 +1,62 @@
+"""A model whose answer depends on every byte of the KV it reads, so that a wrong or stale block changes the text."""
+
+import threading
+import zlib
+
+import numpy as np
+
+from serving_core.request import Token
+
+
+def _chain(tokens):
+    """What each position's slot must hold: a checksum of the whole prefix."""
+    sums = [1]
+    for token in tokens:
+        sums.append(zlib.crc32(b"%d," % token, sums[-1]))
+    return sums[1:]
+
+
+def _next_token(slots, vocab_size):
+    return (zlib.crc32(np.array(slots, np.uint32).tobytes()) >> 8) % vocab_size
+
+
+def expected_answer(prompt, count, vocab_size):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(_next_token(_chain(tokens), vocab_size))
+    return tokens[len(prompt) :]
+
+
+class FakeRunner:
+    def __init__(self, blocks, block_size, vocab_size):
+        self.kv = np.zeros((blocks, block_size), np.uint32)
+        self.vocab_size = vocab_size
+        self.steps_allowed = None  # set it to a semaphore to step by hand
+
+    def pause(self):
+        self.steps_allowed = threading.Semaphore(0)
+
+    def resume(self):
+        gate, self.steps_allowed = self.steps_allowed, None
+        if gate:
+            gate.release()
+
+    def run(self, chunks):
+        if gate := self.steps_allowed:
+            gate.acquire()
+        tokens = []
+        for chunk in chunks:
+            places = [(chunk.blocks[i // self.kv.shape[1]], i % self.kv.shape[1]) for i in range(chunk.end)]
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                self.kv[places[position]] = zlib.crc32(b"%d," % token, self.kv[places[position - 1]] if position else 1)
+            if chunk.sampling:
+                tokens.append(Token(_next_token([self.kv[place] for place in places], self.vocab_size)))
+        return tokens
+
+    def fill(self, blocks, prompt, start):
+        """Write what a peer would have sent for `prompt[start:]`."""
+        for position, value in list(enumerate(_chain(prompt)))[start:]:
+            self.kv[blocks[position // self.kv.shape[1]], position % self.kv.shape[1]] = value
+
+    def block_bytes(self, block):
+        return self.kv[block].data.cast("B")

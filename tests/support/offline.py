@@ -1,0 +1,57 @@
+"""Runs prompts through a real scheduler and model, with no server.
+
+As a program, it prints what this process's CPU kernels answer for each model folder given.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from model_engine.checkpoint import Weights, read_config
+from model_engine.kernels.choose import choose_kernels
+from model_engine.kv_cache import BlockShape, KVCache
+from model_engine.llama import Architecture
+from model_engine.runner import ModelRunner
+from serving_core.block_keys import KeyChain
+from serving_core.block_pool import BlockPool
+from serving_core.request import Request, Sampling
+from serving_core.scheduler import Limits, Sampled, Scheduler
+
+PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 15, 33, 70, 150)]
+
+
+def generate(folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, budget=32, blocks=64, **sampling):
+    """[(tokens, logprobs)], and the scheduler that gave them."""
+    config = read_config(folder)
+    arch, limits = Architecture.of(config), Limits(16, budget, 8, budget, 99, 1)
+    cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, kv_dtype), blocks)
+    runner, scheduler = (
+        ModelRunner(config, Weights(folder), kernels, cache, limits, 512),
+        Scheduler(BlockPool(blocks), limits),
+    )
+    answers = [([], []) for _ in prompts]
+    for index, prompt in enumerate(prompts):
+        scheduler.add(Request(str(index), list(prompt), Sampling(count, logprobs=0, **sampling), KeyChain(b"", "", 16)))
+    while chunks := scheduler.plan(0):
+        scheduler.commit(chunks, runner.run(chunks), 0)
+    for event in scheduler.take_events():
+        if isinstance(event, Sampled):
+            tokens, logprobs = answers[int(event.request.id)]
+            tokens.append(event.token.id)
+            logprobs.append(event.token.logprob)
+    assert scheduler.pool.held == 0 and all(len(tokens) == count for tokens, _ in answers)
+    return answers, scheduler
+
+
+def answers_in_every_type(folders):
+    kernels, dtypes = choose_kernels("cpu", 2), (torch.float16, torch.bfloat16, torch.float32)
+    answers = [
+        generate(Path(folder), kernels, kv_dtype=dtype)[0] for folder, dtype in zip(folders, dtypes, strict=True)
+    ]
+    return json.dumps({"kernels": kernels.name, "answers": answers})
+
+
+if __name__ == "__main__":
+    print(answers_in_every_type(sys.argv[1:]))

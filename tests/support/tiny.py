@@ -1,0 +1,55 @@
+"""A random Llama that is small enough to be instant, and transformers as the judge of any model."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+END = 256  # ids below it are bytes
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
+
+
+def byte_tokenizer():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    return tokenizer
+
+
+def make_tiny_model(folder, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
+    settings = {
+        "vocab_size": END + 1,
+        "hidden_size": 64,
+        "intermediate_size": 112,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 32768,
+        "bos_token_id": None,
+        "eos_token_id": END,
+    }
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**settings | changes))
+    for name, parameter in model.named_parameters():  # large enough that the answer depends on the whole context
+        torch.nn.init.normal_(parameter, 1.0 if "norm" in name else 0.0, 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=byte_tokenizer(), eos_token="<end>", chat_template=TEMPLATE)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+class Judge:
+    def __init__(self, folder):
+        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+    @torch.no_grad()
+    def greedy(self, prompt, count):
+        """Tokens and their logprobs, in float32."""
+        tokens, logprobs = [], []
+        for _ in range(count):
+            output = self._model(torch.tensor([prompt + tokens]), logits_to_keep=1)
+            logprob, token = output.logits[0, -1].log_softmax(-1).max(-1)
+            tokens.append(int(token))
+            logprobs.append(float(logprob))
+        return tokens, logprobs

@@ -1,0 +1,52 @@
+"""The far end of the transport tests: a process that obeys JSON lines, and answers each with one."""
+
+import asyncio
+import hashlib
+import json
+import random
+import sys
+
+import uvloop
+
+from kv_transfer.choose import open_transport
+from kv_transfer.transport import TransferError
+
+
+def payload(transfer_id, piece, size):
+    return random.Random(transfer_id + bytes([piece])).randbytes(size)
+
+
+def say(*words):
+    print(json.dumps(words), flush=True)
+
+
+async def obey(transport, verb, name, peer, sizes, piece_gate):
+    transfer_id, digest = bytes.fromhex(name), hashlib.sha256()
+    try:
+        async with getattr(transport, verb)(transfer_id, bytes.fromhex(peer)) as move:
+            say(name, "open")
+            for piece, size in enumerate(sizes):
+                await piece_gate.acquire()
+                buffer = bytearray(payload(transfer_id, piece, size) if verb == "sending" else size)
+                await move([memoryview(buffer)])
+                digest.update(buffer)
+        say(name, digest.hexdigest())
+    except TransferError:
+        say(name, "failed")
+
+
+async def main():
+    transport, gates, tasks = open_transport(sys.argv[1], "127.0.0.1", "127.0.0.1"), {}, []
+    say("address", transport.address.hex())
+    while line := await asyncio.to_thread(sys.stdin.readline):
+        verb, name, *rest = json.loads(line)
+        if verb == "allow":
+            gates[name].release()
+        else:
+            gates[name] = asyncio.Semaphore(0)
+            tasks.append(asyncio.create_task(obey(transport, verb, name, *rest, gates[name])))
+    await transport.close()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

@@ -1,0 +1,86 @@
+"""Workers in this process: real engine, gRPC and TCP over the fake model, with handles for causing faults."""
+
+import asyncio
+import contextlib
+
+from baton.services import add_services
+from kv_transfer.tcp import TcpTransport
+from model_engine.engine import Engine
+from serving_core import fingerprint
+from serving_core.block_pool import BlockPool
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages.convert import capacity_of
+from serving_core.messages.rpc import Channels, bind_server
+from serving_core.scheduler import Limits, Scheduler
+from tests.support.fake_runner import FakeRunner
+from tests.support.tiny import byte_tokenizer
+
+BLOCK, VOCAB = 4, 256
+
+
+class TappedTransport(TcpTransport):
+    """Counts the blocks that arrive, and awaits `before_send` ahead of each piece."""
+
+    blocks_received = 0
+
+    async def before_send(self):
+        pass
+
+    @contextlib.asynccontextmanager
+    async def sending(self, transfer_id, peer):
+        async def tapped(buffers):
+            await self.before_send()
+            await send(buffers)
+
+        async with super().sending(transfer_id, peer) as send:
+            yield tapped
+
+    @contextlib.asynccontextmanager
+    async def receiving(self, transfer_id, peer):
+        async def tapped(buffers):
+            await receive(buffers)
+            self.blocks_received += len(buffers)
+
+        async with super().receiving(transfer_id, peer) as receive:
+            yield tapped
+
+
+class Worker:
+    def __init__(self, name, blocks=32, hold_s=60, waiting=64, weights="w"):
+        self.server, port = bind_server("127.0.0.1", 0)
+        self.info = pb.WorkerInfo(
+            id=name,
+            role=name.partition("-")[0],
+            address=f"127.0.0.1:{port}",
+            model="fake",
+            fingerprint={"weights": weights},
+            transport="tcp",
+            vocab_size=VOCAB,
+            max_model_len=10**6,
+            block_size=BLOCK,
+            blocks_total=blocks,
+        )
+        self.peer = pb.Peer(id=name, address=self.info.address)
+        self.runner = FakeRunner(blocks, BLOCK, VOCAB)
+        self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, 8, 8, 8, waiting, hold_s))
+        model_key = fingerprint.digest(self.info.fingerprint)
+        self.engine = Engine(self.scheduler, self.runner, capacity_of(self.info), model_key)
+        self.transport, self.channels = TappedTransport("127.0.0.1", "127.0.0.1"), Channels()
+
+    @property
+    def idle(self):
+        return not self.scheduler.requests and self.engine.load().blocks_held == 0
+
+    async def start(self):
+        text_model = pb.TextModel(tokenizer_json=byte_tokenizer().to_str())
+        add_services(self.server, self.info, self.engine, text_model, self.transport, self.channels)
+        await self.server.start()
+        self._stepping = asyncio.create_task(self.engine.run())
+
+    async def stop(self):
+        await self.server.stop(None)
+        self._stepping.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await self._stepping
+        await self.channels.close()
+        await self.transport.close()
