@@ -1,0 +1,78 @@
+import os
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+import typer
+
+from baton.cli import app
+from baton.settings import Layout
+from tests.support.cluster import BATON
+from tests.support.waiting import free_port
+
+COMMANDS = typer.main.get_command(app).commands
+
+
+def one_line_error(*arguments, **env):
+    result = subprocess.run([*BATON, *map(str, arguments)], env=os.environ | env, capture_output=True, text=True)
+    assert result.returncode == 1 and result.stderr.startswith("error: ") and result.stderr.count("\n") == 1, result
+    return result.stderr
+
+
+def test_every_flag_has_its_variable_and_is_documented():
+    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    flags = set()
+    for command in COMMANDS.values():
+        for parameter in command.params:
+            assert parameter.envvar == f"BATON_{parameter.name.upper()}"
+            flags.update(name for name in parameter.opts if name.startswith("--"))
+    assert set(re.findall(r"`(--[a-z-]+)", manual)) - {"--help"} == flags
+
+
+def test_counts_default_as_a_whole():
+    assert Layout().roles() == ["prefill", "decode"]
+    assert Layout(unified=2).roles() == ["unified", "unified"]
+    assert Layout(decode=1, prefill=2).roles() == ["prefill", "prefill", "decode"]
+
+
+@pytest.mark.parametrize("name", ["./no/such/folder", "HuggingFaceTB/SmolLM2-135M-Instrcut"])
+def test_a_wrong_model_name(name):
+    assert name in one_line_error("up", name, "--port=0", HF_HUB_OFFLINE="1")
+
+
+@pytest.mark.parametrize(
+    "command", [["up"], ["proxy", "--redis=redis://127.0.0.1:1"], ["decode", "--redis=redis://127.0.0.1:1"]]
+)
+def test_a_taken_port(command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"127.0.0.1:{port} is already in use" in one_line_error(*command, BATON_PORT=str(port))
+
+
+def test_too_little_memory_for_the_workers(tiny_model):
+    assert "Too little memory" in one_line_error("up", tiny_model, "--port=0", "--decode=100000")
+
+
+def test_too_little_memory_for_the_pool_is_one_line_from_two_workers(tiny_model):
+    assert "--kv-blocks 1000000000000 needs" in one_line_error("up", tiny_model, "--port=0", f"--kv-blocks={10**12}")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [("--prefill=1", "Add --decode 1"), ("--device=cuda", "no GPU path"), ("--redis=127.0.0.1", "not a Redis URL")],
+)
+def test_a_layout_that_cannot_serve(tiny_model, flag, message):
+    assert message in one_line_error("up", tiny_model, "--port=0", flag)
+
+
+def test_an_absent_redis_is_named_without_its_password(tiny_model):
+    address = f"127.0.0.1:{free_port()}"
+    error = one_line_error("up", tiny_model, "--port=0", f"--redis=redis://:hunter2@{address}")
+    assert address in error and "hunter2" not in error
+
+
+@pytest.mark.parametrize("command", ["status", "chat"])
+def test_an_absent_proxy(command):
+    assert "Start `baton up`" in one_line_error(command, f"--url=127.0.0.1:{free_port()}")

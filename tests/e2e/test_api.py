@@ -1,0 +1,192 @@
+"""The HTTP API of a real split cluster, on the tiny model."""
+
+import json
+import re
+import socket
+import subprocess
+
+import openai
+import pytest
+
+from tests.support.cluster import BATON, serving
+from tests.support.tiny import END
+from tests.support.waiting import wait_for
+
+MESSAGES = [{"role": "user", "content": "Hello"}]
+SLOTS = 1900 * 16
+ENDLESS = {"max_tokens": 30000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(tiny_model):
+    with serving("up", tiny_model, "--split=always", "--kv-blocks=1900") as cluster:
+        cluster.model = str(tiny_model)
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    yield shared_cluster
+    shared_cluster.wait_until_idle()
+    assert [worker["state"] for worker in shared_cluster.workers()] == ["ready", "ready"]
+
+
+def test_probes_and_models(cluster):
+    assert [cluster.http.get(path).status_code for path in ("/health", "/live")] == [200, 200]
+    assert [model.id for model in cluster.openai.models.list()] == [cluster.model]
+    assert "/nowhere" in cluster.http.get("/nowhere").json()["error"]["message"]
+
+
+def test_a_streamed_completion_equals_a_whole_one(cluster):
+    ask = {"model": cluster.model, "prompt": "Once", "max_tokens": 60, "seed": 3, "logprobs": 2}
+    ask["extra_body"] = {"ignore_eos": True, "return_token_ids": True}
+    whole = cluster.openai.completions.create(**ask)
+    *chunks, last = cluster.openai.completions.create(**ask, stream=True, stream_options={"include_usage": True})
+    choice, pieces = whole.choices[0], [chunk.choices[0] for chunk in chunks]
+    assert "".join(piece.text for piece in pieces) == choice.text != ""
+    assert [token for piece in pieces for token in piece.token_ids] == choice.token_ids
+    for name, values in choice.logprobs:
+        assert [value for piece in pieces for value in getattr(piece.logprobs, name)] == values
+    assert all(len(top) in (2, 3) for top in choice.logprobs.top_logprobs)
+    assert [piece.finish_reason for piece in pieces] == [None] * 59 + ["length"]
+    assert last.choices == [] and last.usage == whole.usage
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (4, 60, 64)
+    assert last.baton.keys() == whole.baton.keys()
+
+
+def test_a_streamed_chat_equals_a_whole_one(cluster):
+    ask = {"model": cluster.model, "messages": MESSAGES, "max_completion_tokens": 20, "temperature": 0}
+    whole = cluster.openai.chat.completions.create(**ask, logprobs=True, top_logprobs=3).choices[0]
+    with cluster.openai.chat.completions.stream(**ask, logprobs=True, top_logprobs=3) as stream:
+        list(stream)
+        streamed = stream.current_completion_snapshot.choices[0]
+    assert (streamed.message.role, streamed.message.content) == ("assistant", whole.message.content)
+    assert [entry.logprob for entry in streamed.logprobs.content] == [entry.logprob for entry in whole.logprobs.content]
+    assert all(len(e.top_logprobs) == 3 and e.top_logprobs[0].bytes == e.bytes for e in whole.logprobs.content)
+    spelt = b"".join(bytes(entry.bytes) for entry in whole.logprobs.content)
+    assert spelt.removesuffix(b"<end>").decode(errors="replace") == whole.message.content
+
+
+def test_the_route_object(cluster):
+    route = cluster.complete([1] * 40, cache_salt="route").route
+    times = [route.pop(name) for name in ("queue_ms", "prefill_ms", "handoff_ms", "decode_ms")]
+    assert min(times) >= 0 and sum(times) > 0
+    assert route == {
+        "prefill_worker": cluster.workers(role="prefill")[0]["id"],
+        "decode_worker": cluster.workers(role="decode")[0]["id"],
+        "transport": "tcp",
+        "transferred_tokens": 40,
+        "recomputed_tokens": 0,
+        "migrations": 0,
+    }
+
+
+def test_seeds(cluster):
+    a, b, c, d, e = (cluster.complete("x", 30, temperature=1, seed=seed).tokens for seed in (-1, -1, 2, None, None))
+    assert a == b != c and d != e
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_ends_the_text_and_the_work(cluster, stream):
+    ask = {"model": cluster.model, "prompt": "Once", "seed": 1, "extra_body": {"ignore_eos": True}}
+    text = cluster.openai.completions.create(**ask, max_tokens=200).choices[0].text
+    stop = re.search("[!-~]{2}", text[5:])[0]
+    reply = cluster.openai.completions.create(**ask, max_tokens=30000, stop=["never said", stop], stream=stream)
+    choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    assert "".join(choice.text for choice in choices) == text[: text.index(stop)]
+    assert choices[-1].finish_reason == "stop"
+
+
+def test_the_end_token_stops_unless_ignored(cluster):
+    ignoring = cluster.complete("x", 3000, temperature=100, seed=1).tokens
+    heeding = cluster.complete("x", 3000, temperature=100, seed=1, ignore_eos=False).tokens
+    assert len(ignoring) == 3000 and heeding == ignoring[: ignoring.index(END) + 1]
+    assert cluster.complete("x", 9, temperature=100, seed=1, stop_token_ids=ignoring[:1]).tokens == ignoring[:1]
+
+
+def test_bodies_as_clients_really_send_them(cluster):
+    plain = {"messages": [{"role": "system", "content": "a\nb"}], "max_tokens": 9, "temperature": 0}
+    parts = [{"role": "developer", "content": [{"type": "text", "text": text} for text in "ab"], "name": None}]
+    padded = plain | {"messages": parts, "n": 1, "stop": None, "tools": [], "presence_penalty": 0.0, "user": "u"}
+    bodies = [json.dumps(plain).encode(), json.dumps(padded, indent=2).replace("\n", "\r\n").encode("utf-8-sig")]
+    first, second = (cluster.http.post("/v1/chat/completions", content=body).json()["choices"] for body in bodies)
+    assert first == second
+
+
+BAD_REQUESTS = [
+    ({"prompt": ""}, "prompt", "empty"),
+    ({"prompt": []}, "prompt", "empty"),
+    ({"prompt": [1, END + 1]}, "prompt", "257 is out of range"),
+    ({"prompt": [-1]}, "prompt", "-1 is out of range"),
+    ({"prompt": [2**63]}, "prompt", "out of range"),
+    ({"prompt": [1.5]}, "prompt", "token ids"),
+    ({"prompt": ["a", "b"]}, "prompt", "one prompt"),
+    ({"prompt": [1] * 32768}, "prompt", "maximum context length of 32768"),
+    ({"prompt": [1] * (SLOTS + 1)}, "prompt", f"KV pool of {SLOTS}"),
+    ({"prompt": [1], "max_tokens": SLOTS + 1}, "max_tokens", f"KV pool of {SLOTS}"),
+    ({"prompt": "x", "max_tokens": 0}, "max_tokens", "greater than or equal to 1"),
+    ({"prompt": "x", "temperature": "hot"}, "temperature", "number"),
+    ({"prompt": "x", "stop_token_ids": [999]}, "stop_token_ids", "out of range"),
+    ({"prompt": "x", "n": 2}, "n", "not supported"),
+    ({}, "prompt", "required"),
+    ({"messages": []}, "messages", "at least 1"),
+    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content", "text"),
+    ({"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
+]
+
+
+def test_bad_requests_get_a_400_before_any_stream_and_others_go_on(cluster):
+    expected = cluster.complete("x", 400).tokens
+    ask = {"model": cluster.model, "prompt": "x", "temperature": 0, "stream": True}
+    with cluster.openai.completions.create(**ask, extra_body=ENDLESS | {"return_token_ids": True}) as bystander:
+        for body, param, words in BAD_REQUESTS:
+            path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+            for stream in (False, True):
+                response = cluster.http.post(path, json=body | {"stream": stream})
+                error = response.json()["error"]
+                assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
+                assert words in error["message"]
+        assert [next(bystander).choices[0].token_ids[0] for _ in expected] == expected
+
+
+@pytest.mark.parametrize("raw", [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}'])
+def test_a_body_that_is_not_a_json_object(cluster, raw):
+    response = cluster.http.post("/v1/completions", content=raw)
+    assert response.status_code == 400 and "JSON" in response.json()["error"]["message"]
+
+
+def test_another_models_name(cluster):
+    with pytest.raises(openai.NotFoundError, match="not served here"):
+        cluster.openai.chat.completions.create(model="other", messages=MESSAGES)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("role", "prompt_len"), [("prefill", 30000), ("decode", 1)])
+def test_a_disconnect_frees_everything(cluster, role, prompt_len, stream):
+    max_tokens = 30002 - prompt_len
+    ask = {"prompt": [2] * prompt_len, "max_tokens": max_tokens, "ignore_eos": True, "cache_salt": str(stream)}
+    body, before = json.dumps(ask | {"stream": stream}).encode(), cluster.workers(role=role)[0]["computed_tokens"]
+    with socket.create_connection(("127.0.0.1", cluster.http.base_url.port)) as client:
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        wait_for(lambda: cluster.workers(role=role, running=1))
+    cluster.wait_until_idle()
+    assert cluster.workers(role=role)[0]["computed_tokens"] - before < 30000
+
+
+def test_the_printed_curl_line_works(cluster):
+    line = cluster.process.wait_for_output(r"(?m)^curl .*\n")[0]
+    assert json.loads(subprocess.check_output(line, shell=True))["choices"][0]["message"]["role"] == "assistant"
+
+
+def test_status(cluster):
+    output = subprocess.check_output([*BATON, "status", "--url", cluster.url], text=True)
+    for worker in cluster.workers():
+        assert re.search(rf"{worker['id']} +{worker['pid']} +ready +0 +0 +0/1900", output)
+
+
+def test_chat_shows_timings_and_outlives_a_refusal(cluster):
+    command = [*BATON, "chat", "--url", cluster.url, "--max-tokens=40", "--temperature=0"]
+    output = subprocess.check_output(command, input=f"Hello\n{'x' * 40000}\n/new\nAgain\n".encode()).decode()
+    assert len(re.findall(r"TTFT \d+ ms, [\d.]+ tokens/s", output)) == 2
+    assert "maximum context length" in output
+    assert not re.search(r"[\x00-\x08\x0b-\x1f]", output)

@@ -1,0 +1,95 @@
+"""Layouts, and the coming and going of processes."""
+
+import contextlib
+import os
+import signal
+import sys
+
+import openai
+import psutil
+import pytest
+
+from tests.support.cluster import BATON, Process, serving
+from tests.support.waiting import wait_for
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_pools_of_two_route_by_the_global_index(tiny_model):
+    with serving("up", tiny_model, "--prefill=2", "--decode=2", "--split=always") as cluster:
+        prefixes = [[n] * 160 for n in range(24)]
+        firsts = [cluster.complete(prefix, 2).route for prefix in prefixes]
+        wait_for(lambda: sum(worker["blocks_indexed"] for worker in cluster.workers()) == 2 * 24 * 10)
+        for prefix, first in zip(prefixes, firsts, strict=True):
+            again = cluster.complete([*prefix, 99], 2)
+            assert (again.cached, again.route["transferred_tokens"]) == (160, 1)
+            assert all(again.route[name] == first[name] for name in ("prefill_worker", "decode_worker"))
+        cluster.complete_at_once([{"prompt": [n] * 3000} for n in range(100, 108)])
+        assert [worker["computed_tokens"] > 0 for worker in cluster.workers()] == [True] * 4
+
+        children = psutil.Process(cluster.process.popen.pid).children()
+        cluster.wait_until_idle()
+        cluster.process.popen.send_signal(signal.SIGINT)
+        assert cluster.process.popen.wait() == 0
+        assert len(children) == 5 and all(map(is_gone, children))
+
+
+def test_up_restarts_whatever_dies_and_leaves_nothing_when_killed(tiny_model):
+    with serving("up", tiny_model, "--split=always") as cluster:
+        launcher, expected = psutil.Process(cluster.process.popen.pid), cluster.complete("Once").bits
+        (prefill,), (decode,) = cluster.workers(role="prefill"), cluster.workers(role="decode")
+
+        os.kill(prefill["pid"], signal.SIGKILL)
+        assert cluster.complete("Once").bits == expected
+
+        ask = {"model": str(tiny_model), "prompt": "x", "max_tokens": 30000, "extra_body": {"ignore_eos": True}}
+        stream = cluster.openai.completions.create(**ask, stream=True)
+        next(stream)
+        os.kill(decode["pid"], signal.SIGKILL)
+        next(child for child in launcher.children() if not is_gone(child) and "redis" in child.name()).kill()
+        with pytest.raises(openai.APIError, match=decode["id"]):
+            list(stream)
+
+        wait_for(lambda: len({w["id"] for w in cluster.workers(state="ready")} - {prefill["id"], decode["id"]}) == 2)
+        wait_for(lambda: len(cluster.workers()) == 2)
+        answer = cluster.complete("Once")
+        assert answer.bits == expected and answer.route["transferred_tokens"] == 4
+
+        cluster.wait_until_idle()
+        children = launcher.children()
+        if sys.platform == "linux":
+            launcher.kill()
+            cluster.process.popen.wait()
+            wait_for(lambda: all(map(is_gone, children)))
+
+
+def test_parts_started_one_by_one_find_each_other_in_redis(tiny_model, redis_server):
+    env = os.environ | {"BATON_REDIS": redis_server.url, "BATON_SPLIT": "always"}
+
+    def worker(role, *flags):
+        return Process([*BATON, role, tiny_model, *flags], env=env)
+
+    with serving("proxy", env=env) as cluster:
+        assert [cluster.http.get(path).status_code for path in ("/live", "/health")] == [200, 503]
+        assert cluster.http.post("/v1/completions", json={"prompt": "x"}).status_code == 503
+        with worker("prefill"), worker("decode", "--kernels=reference"), worker("prefill", "--block-size=8"):
+            wait_for(lambda: len(cluster.workers(state="ready")) == 2 and cluster.workers(state="mismatched"))
+            assert cluster.workers(state="mismatched")[0]["mismatch"] == "block_size is '8', expected '16'"
+            answer = cluster.complete([3] * 40)
+            assert answer.route["prefill_worker"] == cluster.workers(role="prefill", state="ready")[0]["id"]
+
+            with serving("proxy", env=env) as second:
+                wait_for(lambda: second.workers(role="decode", state="ready", blocks_indexed=2))
+                assert second.complete([3] * 40).tokens == answer.tokens
+
+            redis_server.stop()
+            cluster.process.wait_for_output("out of reach")
+            assert cluster.complete([4] * 40).route["transferred_tokens"] == 40
+            redis_server.start()
+            wait_for(lambda: cluster.workers(role="decode", blocks_indexed=4))
+            cluster.wait_until_idle()
+        wait_for(lambda: cluster.http.get("/health").status_code == 503)

@@ -1,0 +1,110 @@
+"""The proxy's pipeline over workers in this process, where a fault can be put at an exact stage."""
+
+import asyncio
+import time
+
+import pytest
+
+from proxy.cluster import Cluster
+from proxy.errors import ApiError
+from proxy.intake import make_order
+from proxy.journey import Journeys
+from proxy.router import Router
+from proxy.schema import Completion
+from serving_core.directory.mirror import Mirror
+from serving_core.messages import baton_pb2 as pb
+from tests.support.fake_runner import expected_answer
+from tests.support.waiting import until
+from tests.support.workers import VOCAB
+
+PROMPT = list(range(10))
+
+
+class Front:
+    def __init__(self):
+        self.cluster, self.router = Cluster(Mirror()), Router(always_split=True)
+        self.journeys = Journeys(self.cluster, self.router)
+
+    async def meet(self, *workers):
+        for worker in workers:
+            self.cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), time.monotonic())
+        await until(self.cluster.ready)
+
+    def travel(self, count=4):
+        return self.journeys.travel(make_order(Completion(prompt=PROMPT, max_tokens=count), *self.cluster.serving()))
+
+    def states(self):
+        return {name: self.cluster.state(entry) for name, entry in self.cluster.mirror.workers.items()}
+
+
+@pytest.fixture
+async def front():
+    front = Front()
+    watching = asyncio.create_task(front.cluster.watch())
+    yield front
+    watching.cancel()
+    await front.cluster.channels.close()
+    assert front.journeys.in_flight == 0 and front.router.idle
+
+
+async def route_of(pieces, count=4):
+    pieces = [piece async for piece in pieces]
+    assert [token.id for piece in pieces for token in piece.tokens] == expected_answer(PROMPT, count, VOCAB)
+    return pieces[-1].ending.route
+
+
+async def test_a_worker_lost_before_its_first_token_is_replaced(front, start_worker):
+    lost, other = await start_worker("decode-1"), await start_worker("decode-2")
+    await front.meet(lost)
+    lost.runner.pause()
+    await anext(pieces := front.travel())
+    await front.meet(other)
+    await lost.server.stop(None)
+    assert (await route_of(pieces))["decode_worker"] == "decode-2"
+    assert front.states() == {"decode-1": "unreachable", "decode-2": "ready"}
+
+
+async def test_a_worker_lost_in_mid_answer_is_an_error_and_never_a_stop(front, start_worker):
+    lost = await start_worker("decode-1")
+    await front.meet(lost)
+    lost.runner.pause()
+    pieces = front.travel()
+    lost.runner.steps_allowed.release(2)
+    assert [len((await anext(pieces)).tokens) for _ in range(2)] == [0, 1]
+    await front.meet(await start_worker("decode-2"))
+    await lost.server.stop(None)
+    with pytest.raises(ApiError, match="decode-1"):
+        await anext(pieces)
+
+
+async def test_a_full_worker_gives_a_429_before_anything_is_sent(front, start_worker):
+    worker = await start_worker("unified", waiting=1)
+    await front.meet(worker)
+    worker.runner.pause()
+    await anext(running := front.travel())
+    await until(lambda: worker.scheduler.running)
+    await anext(queued := front.travel())
+    with pytest.raises(ApiError) as refusal:
+        await anext(front.travel())
+    assert (refusal.value.status, refusal.value.headers()) == (429, {"Retry-After": "1"})
+    worker.runner.resume()
+    await route_of(running), await route_of(queued)
+
+
+async def test_workers_too_small_for_a_request_are_passed_over(front, start_worker):
+    sizes = {"prefill-small": 2, "decode-small": 4, "decode-large": 32}
+    await front.meet(*[await start_worker(name, blocks=blocks) for name, blocks in sizes.items()])
+    for _ in range(4):
+        route = await route_of(front.travel(20), 20)
+        assert (route["prefill_worker"], route["decode_worker"]) == (None, "decode-large")
+
+
+async def test_another_models_workers_wait_until_the_first_has_gone(front, start_worker):
+    old = await start_worker("unified-old")
+    await front.meet(old)
+    await front.meet(await start_worker("unified-new", weights="new"))
+    assert front.states() == {"unified-old": "ready", "unified-new": "mismatched"}
+    assert (await front.cluster.describe_workers())[1]["mismatch"] == "weights is 'new', expected 'w'"
+    front.cluster.mirror.apply(pb.Report(worker=old.info, leaving=True), 0)
+    await until(front.cluster.ready)
+    assert (await route_of(front.travel()))["decode_worker"] == "unified-new"

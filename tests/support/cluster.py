@@ -1,0 +1,101 @@
+"""Real `baton` processes, and a client for them."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import httpx
+import openai
+
+from tests.support.waiting import wait_for
+
+BATON = [sys.executable, "-m", "baton"]
+_START_DEADLINE_S = 240  # a first start compiles the kernels
+
+
+class Process:
+    def __init__(self, command, **options):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.popen = subprocess.Popen(list(map(str, command)), stdout=self._log, stderr=self._log, **options)
+
+    @property
+    def output(self):
+        with open(self._log.name) as log:  # noqa: PTH123
+            return log.read()
+
+    def wait_for_output(self, pattern):
+        def found():
+            assert self.popen.poll() is None, self.output
+            return re.search(pattern, self.output)
+
+        return wait_for(found, _START_DEADLINE_S)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.popen.terminate()
+        try:
+            self.popen.wait(30)
+        finally:
+            self.popen.kill()
+            print(self.output)
+        assert "Traceback" not in self.output
+
+
+@dataclass(frozen=True)
+class Answer:
+    tokens: list
+    logprobs: list
+    cached: int
+    route: dict
+
+    @property
+    def bits(self):
+        return self.tokens, self.logprobs  # JSON carries a double exactly
+
+
+class Cluster:
+    def __init__(self, process, url):
+        self.process, self.url = process, url
+        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+
+    def complete(self, prompt, count=8, **fields):
+        body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "logprobs": 0}
+        response = self.http.post(
+            "/v1/completions", json=body | {"ignore_eos": True, "return_token_ids": True} | fields
+        )
+        assert response.status_code == 200, response.text
+        reply = response.json()
+        choice, cached = reply["choices"][0], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return Answer(choice["token_ids"], choice["logprobs"]["token_logprobs"], cached, reply["baton"])
+
+    def complete_at_once(self, bodies):
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            return list(pool.map(lambda body: self.complete(**body), bodies))
+
+    def workers(self, **matching):
+        return [worker for worker in self.http.get("/cluster").json()["workers"] if matching.items() <= worker.items()]
+
+    def wait_until_idle(self):
+        def idle():
+            state = self.http.get("/cluster").json()
+            ready = [worker for worker in state["workers"] if worker["state"] == "ready"]
+            return not state["in_flight"] and not any(w["blocks_held"] or w["running"] or w["waiting"] for w in ready)
+
+        wait_for(idle)
+
+
+@contextlib.contextmanager
+def serving(*arguments, command=BATON, **options):
+    """`baton up` or `baton proxy`. If it is still there at the end, it must hold nothing."""
+    with Process([*command, *arguments, "--port=0"], **options) as process:
+        cluster = Cluster(process, process.wait_for_output(r"(?:Ready in .*|listens) at (http://[\d.:]+)")[1])
+        yield cluster
+        if process.popen.poll() is None:
+            cluster.wait_until_idle()
