@@ -1,6 +1,7 @@
 """The cores and memory that this process may use, and how to share them out."""
 
 import contextlib
+import ctypes
 import os
 import sys
 from collections.abc import Sequence
@@ -65,6 +66,12 @@ def available_bytes() -> int:
         stats = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         available = min(available, limit - used + int(stats["inactive_file"]) + int(stats["active_file"]))
     return available
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed between live allocations, which after loading a model can be a hundred megabytes."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def gigabytes(size_bytes: float) -> str:

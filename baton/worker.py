@@ -47,6 +47,8 @@ async def serve(model: str, role: Role, place: WorkerSettings, settings: EngineS
         from baton.services import add_services
 
         parts = assemble(folder, role, settings, threads, spare)
+        gc.collect()
+        machine.return_freed_memory()
         gc.freeze()  # a full collection over torch's and transformers' objects would be a gap in every stream
         me = parts.info
         me.id, me.role, me.pid, me.model = f"{role}-{secrets.token_hex(6)}", role, os.getpid(), model

@@ -21,7 +21,7 @@ from baton.settings import DEFAULT_MODEL
 from model_engine.model_files import locate, weight_files
 
 BLOCKS, BLOCK_BYTES = 300, 30 * 2 * 3 * 64 * 16 * 2  # the default model's; the load below fills the pool
-IDLE_S = 30
+IDLE_S = 20
 
 
 def ask(url: str, length: int) -> None:

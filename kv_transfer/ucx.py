@@ -24,6 +24,7 @@ from serving_core.errors import SetupError
 from serving_core.sockets import ANY_HOST
 
 _SEAL_BYTES = 8  # a message ends with its own tag, which shows that it came whole
+_IDLE_WAKE_MS = 20
 
 
 @dataclass(eq=False)
@@ -54,6 +55,10 @@ class UcxTransport:
             ucxx.init(options, env_takes_precedence=True, enable_python_future=True)  # else a posted receive spins
         except ucxx.exceptions.UCXError as error:
             raise SetupError(f"UCX did not start: {error}. Check UCX_NET_DEVICES and UCX_TLS.") from None
+        # ucxx's progress thread wakes each millisecond in case it missed an event, which costs 2% of a core when idle.
+        worker = ucxx.core._get_ctx().worker
+        worker.stop_progress_thread()
+        worker.start_progress_thread(epoll_timeout=_IDLE_WAKE_MS)
         self.address = bytes(ucxx.get_worker_address())
         self._links: dict[bytes, _Link] = {}
         self._operations: set[asyncio.Future[Any]] = set()

@@ -93,13 +93,14 @@ class Llama(Generic[Matrix]):
         self, arch: Architecture, weights: Weights, rope: Tensor, kernels: Kernels[Matrix], batch: Batch, cache: KVCache
     ) -> None:
         self._arch, self._rope, self._kernels, self._batch, self._cache = arch, rope, kernels, batch, cache
-        self._layers = [self._load_layer(weights, f"model.layers.{index}") for index in range(arch.layers)]
-        self._norm = self._load_norm(weights, "model.norm")
+        # The largest first: a tensor is in memory twice while it is packed.
         self._embedding = self._head = kernels.pack(
             weights.get("model.embed_tokens.weight", arch.vocab_size, arch.hidden)
         )
         if not arch.tied_embeddings:
             self._head = kernels.pack(weights.get("lm_head.weight", arch.vocab_size, arch.hidden))
+        self._layers = [self._load_layer(weights, f"model.layers.{index}") for index in range(arch.layers)]
+        self._norm = self._load_norm(weights, "model.norm")
 
         tokens, samples = len(batch.token_ids), len(batch.sample_rows)
         self._x, self._normed = torch.empty(tokens, arch.hidden), torch.empty(tokens, arch.hidden)

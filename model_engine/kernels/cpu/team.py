@@ -5,9 +5,11 @@ when its items are, not when every thread has arrived. So a thread that the syst
 only by the one item it is in.
 """
 
+import contextlib
 import functools
 import hashlib
-from collections.abc import Callable
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -90,19 +92,20 @@ def _work(ops: NDArray[Any], rows: int, thread: int, threads: int, counters: int
 
 
 @functools.cache
-def compiled_work() -> Any:
-    """Compile `_work`, or load it from Numba's cache.
-
-    Numba checks only the cached function's own file, so the name carries the shape and a digest of the whole package.
-    """
+def compiled_work(*, compile_here: bool = False) -> Any:
+    """`_work`, from Numba's cache. Another process fills that if need be, as LLVM never gives its memory back."""
+    # Numba checks only the cached function's own file, so the name carries the shape and a digest of the package.
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    _work.__qualname__ = f"work_{SHAPE.name}_{hashlib.sha256(sources).hexdigest()[:12]}"
-    signature = numba.void(numba.from_dtype(OP)[::1], *[Int] * 5)
-    jit: Callable[..., Any] = functools.partial(numba.njit, signature, nogil=True, error_model="numpy")
-    try:
-        return jit(cache=True)(_work)
-    except RuntimeError:  # there is no folder to cache in
-        return jit()(_work)
+    _work.__qualname__ = name = f"work_{SHAPE.name}_{hashlib.sha256(sources).hexdigest()[:12]}"
+    work: Any = numba.njit(nogil=True, error_model="numpy")(_work)
+    with contextlib.suppress(RuntimeError):  # there is no folder to cache in
+        work.enable_caching()
+        if not compile_here and not any(Path(work.stats.cache_path).glob(f"*{name}*.nbi")):
+            code = f"import {__name__} as team; team.compiled_work(compile_here=True)"
+            subprocess.run([sys.executable, "-P", "-c", code], check=False)
+    work.compile((numba.from_dtype(OP)[::1], *[Int] * 5))
+    work.disable_compile()
+    return work
 
 
 class Team:
