@@ -143,6 +143,8 @@ def _note_ready(workers: Sequence[Child], cluster: Cluster, console: Console) ->
         entry = entries.get(worker.pid or 0)
         if worker.proven or entry is None or cluster.state(entry) == "starting":
             continue
+        if difference := cluster.mismatch(entry):
+            raise SetupError(f"The {worker.name} differs from the workers already in this Redis: its {difference}.")
         worker.proven, info = True, entry.info
         console.print(
             f"Worker     {info.id}: kernels {info.kernels}, transport {info.transport}, "

@@ -9,17 +9,19 @@ from model_engine.engine import Engine
 from prefill_service.service import PrefillService
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import Channels, Context
+from serving_core.messages.rpc import Channels, Context, check_identity
 
 
 class _WorkerService:
-    def __init__(self, engine: Engine, text_model: pb.TextModel) -> None:
-        self._engine, self._text_model = engine, text_model
+    def __init__(self, me: pb.WorkerInfo, engine: Engine, text_model: pb.TextModel) -> None:
+        self._me, self._engine, self._text_model = me, engine, text_model
 
-    async def Describe(self, message: pb.Empty, context: Context) -> pb.TextModel:
+    async def Describe(self, peer: pb.Peer, context: Context) -> pb.TextModel:
+        await check_identity(self._me, peer.id, context)
         return self._text_model
 
-    async def GetLoad(self, message: pb.Empty, context: Context) -> pb.Load:
+    async def GetLoad(self, peer: pb.Peer, context: Context) -> pb.Load:
+        await check_identity(self._me, peer.id, context)
         return self._engine.load()
 
 
@@ -31,7 +33,7 @@ def add_services(
     transport: Transport,
     channels: Channels,
 ) -> None:
-    stubs.add_WorkerServicer_to_server(_WorkerService(engine, text_model), server)
+    stubs.add_WorkerServicer_to_server(_WorkerService(me, engine, text_model), server)
     stubs.add_FetchServicer_to_server(FetchService(me, engine, transport), server)
     stubs.add_PrefillServicer_to_server(PrefillService(me, engine), server)
     stubs.add_DecodeServicer_to_server(DecodeService(me, engine, Fetcher(me, transport, channels), channels), server)

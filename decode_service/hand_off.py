@@ -46,7 +46,7 @@ class HandOff:
             answer.route.cached_tokens = started.cached_tokens
             if request.sampling.max_tokens > 1:
                 self.engine.add(request)
-                transfer = asyncio.create_task(self._transfer(peer, started.hold_id, request, events))
+                transfer = asyncio.create_task(self._transfer(peer, call, started.hold_id, request, events))
 
             first = await _read(call, "first_token")
             answer.route.prefill_worker, answer.route.transport = peer.id, self.me.transport
@@ -56,8 +56,9 @@ class HandOff:
                 return True
 
             assert transfer
-            answer.route.transferred_tokens = await asyncio.wait_for(transfer, started.hold_s)
-            self.engine.received(request, first.id)
+            fetched = await transfer
+            answer.route.transferred_tokens = len(fetched)
+            self.engine.received(request, first.id, fetched.stop)
             answer.handed_off()
             return False
         except (TransferError, TimeoutError) as error:
@@ -69,20 +70,27 @@ class HandOff:
         self.engine.recompute(request, None if first is None else first.id)
         return False
 
-    async def _transfer(self, peer: pb.Peer, hold_id: str, request: Request, events: asyncio.Queue[Event]) -> int:
-        """Wait for the reservation, fetch what the cache lacks, and count the tokens fetched."""
+    async def _transfer(
+        self, peer: pb.Peer, prefill: Any, hold_id: str, request: Request, events: asyncio.Queue[Event]
+    ) -> range:
+        """Wait for the reservation, and fetch what the cache lacks. Returns the positions fetched."""
         admitted = await events.get()
         assert isinstance(admitted, Admitted)
-        hits = admitted.hit_tokens // self.engine.limits.block_size
-        if keys := request.keys.covering(request.tokens, request.prompt_len)[hits:]:
+        size, length = self.engine.limits.block_size, request.prompt_len
+        if prefill.done():  # this worker was full for longer than the hold. The peer may still have the whole blocks.
+            hold_id, length = "", length - length % size
+        hits = admitted.hit_tokens // size
+        if keys := request.keys.covering(request.tokens, length)[hits:]:
             buffers = [self.engine.block_bytes(block) for block in request.lease.blocks[hits : hits + len(keys)]]
-            await self.fetcher.fetch(peer, keys, buffers, hold_id)
-        return request.prompt_len - admitted.hit_tokens
+            async with asyncio.timeout(_PREFILL_DEADLINE_S):
+                await self.fetcher.fetch(peer, keys, buffers, hold_id)
+        return range(admitted.hit_tokens, length)
 
 
 async def _read(call: Any, expected: str) -> Any:
     try:
-        event = await asyncio.wait_for(call.read(), _PREFILL_DEADLINE_S)
+        async with asyncio.timeout(_PREFILL_DEADLINE_S):
+            event = await call.read()
     except grpc.aio.AioRpcError as error:
         raise TransferError(error.details()) from error
     if event is grpc.aio.EOF or not event.HasField(expected):
@@ -90,7 +98,7 @@ async def _read(call: Any, expected: str) -> Any:
     return getattr(event, expected)
 
 
-async def _stop(transfer: asyncio.Task[int]) -> None:
+async def _stop(transfer: asyncio.Task[range]) -> None:
     """Return only once the transfer has ended, even if cancelled meanwhile: its blocks are released next."""
     transfer.cancel()
     ended = asyncio.gather(transfer, return_exceptions=True)

@@ -53,12 +53,15 @@ def read_text_model(folder: Path, config: Any) -> pb.TextModel:
     if (path := folder / "generation_config.json").is_file():
         with _reading(path):
             ends.append(GenerationConfig.from_dict(json.loads(path.read_bytes())).eos_token_id)
+    end_ids = [i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None]
+    if not all(isinstance(i, int) and i >= 0 for i in end_ids):
+        raise SetupError(f"The model's eos_token_id must be token ids, but its config files give {end_ids}.")
     template = tokenizer.chat_template
     return pb.TextModel(
         tokenizer_json=backend.to_str(),
         chat_template=template.get("default") if isinstance(template, dict) else template,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        end_token_ids=sorted({i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None}),
+        end_token_ids=sorted(set(end_ids)),
     )
 
 

@@ -17,7 +17,7 @@ from serving_core.block_pool import Lease
 from serving_core.errors import QueueFull
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import sampling_from
-from serving_core.request import Capacity, Part, Request
+from serving_core.request import Capacity, Part, Request, State
 from serving_core.scheduler import Event, Scheduler
 
 
@@ -46,8 +46,9 @@ class Engine:
         """A checked request, not yet added, and its events. Leaving the block frees all that it holds."""
         tokens, sampling = list(job.prompt), sampling_from(job.sampling)
         self.capacity.check(tokens, 1 if part is Part.PREFILL else sampling.max_tokens)
-        if len(self._listeners) >= self.limits.waiting + self.limits.seats:
-            raise QueueFull(f"This worker already has {len(self._listeners)} requests. Try again shortly.")
+        # Checked here alone, and counting those that wait on a peer, so that an accepted request is never refused.
+        if sum(other.state in (State.NEW, State.WAITING) for other in self._listeners) >= self.limits.waiting:
+            raise QueueFull(f"{self.limits.waiting} requests are already waiting (--max-waiting). Try again shortly.")
         keys = KeyChain(self._model_key, job.tenant, self.limits.block_size)
         request = Request(uuid.uuid4().hex, tokens, sampling, keys, part)
         self._listeners[request] = asyncio.Queue()
@@ -63,9 +64,9 @@ class Engine:
         with self._changing():
             self._scheduler.add(request)
 
-    def received(self, request: Request, first_token: int) -> None:
+    def received(self, request: Request, first_token: int, length: int) -> None:
         with self._changing():
-            self._scheduler.received(request, first_token)
+            self._scheduler.received(request, first_token, length)
 
     def recompute(self, request: Request, first_token: int | None) -> None:
         with self._changing():

@@ -23,9 +23,7 @@ class PrefillService:
                 while True:
                     match await events.get():
                         case Admitted(hit_tokens=hit_tokens) if started is None:
-                            started = pb.PrefillEvent.Started(
-                                hold_id=request.id, hold_s=self._engine.limits.hold_s, cached_tokens=hit_tokens
-                            )
+                            started = pb.PrefillEvent.Started(hold_id=request.id, cached_tokens=hit_tokens)
                             await context.write(pb.PrefillEvent(started=started))
                         case Sampled(token=token):
                             await context.write(pb.PrefillEvent(first_token=token_message(token)))

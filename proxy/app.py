@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import contextlib
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -15,10 +16,12 @@ from proxy.replies import reply_to
 from proxy.schema import Chat, Completion, parse
 
 MAX_BODY_BYTES = 8 << 20  # a million tokens, as text or as ids
+_LARGE_BODY_BYTES = 64 << 10  # such bodies are tokenized one at a time, which bounds the memory and threads they take
 
 
 def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
     app = FastAPI(title="Baton", openapi_url=None)
+    large_body = asyncio.Lock()
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
@@ -31,8 +34,9 @@ def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
 
     async def generate(request: Request, kind: type[Completion] | type[Chat]) -> Response:
         raw = await _read_body(request)
-        model, capacity = cluster.serving()
-        order = await asyncio.to_thread(lambda: make_order(parse(kind, raw), model, capacity))
+        async with large_body if len(raw) > _LARGE_BODY_BYTES else contextlib.nullcontext():
+            model, capacities = cluster.serving()
+            order = await asyncio.to_thread(lambda: make_order(parse(kind, raw), model, capacities))
         return Delivery(journeys.travel(order), reply_to(order), stream=order.body.stream)
 
     @app.post("/v1/completions")
@@ -45,9 +49,10 @@ def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        model, capacity = cluster.serving()
+        model, capacities = cluster.serving()
+        max_model_len = max(capacity.max_model_len for capacity in capacities)
         card = {"id": model.info.model, "object": "model", "created": model.created, "owned_by": "baton"}
-        return json_response({"object": "list", "data": [card | {"max_model_len": capacity.max_model_len}]})
+        return json_response({"object": "list", "data": [card | {"max_model_len": max_model_len}]})
 
     @app.get("/health")
     async def health() -> Response:

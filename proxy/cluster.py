@@ -24,7 +24,7 @@ from serving_core.request import Capacity
 log = logging.getLogger(__name__)
 
 _WATCH_S = 0.25
-_LOAD_TIMEOUT_S = 1.0
+_LOAD_TIMEOUT_S, _SILENT_TIMEOUT_S = 1.0, 2.0
 _DESCRIBE_TIMEOUT_S = 30.0
 
 
@@ -55,8 +55,10 @@ class Cluster:
         self._failed_at: dict[str, float] = {}
 
     async def watch(self) -> None:
-        """Adopt a model whenever no decoding worker matches the present one. Runs until cancelled."""
+        """Until cancelled: drop the dead, and adopt a model whenever no decoding worker matches the present one."""
         while True:
+            if silent := self.mirror.silent(time.monotonic()):
+                await asyncio.gather(*map(self._check_on, silent))
             for record in (self._mismatches, self._failed_at):
                 for worker_id in record.keys() - self.mirror.workers.keys():
                     del record[worker_id]
@@ -67,21 +69,20 @@ class Cluster:
             else:
                 await asyncio.sleep(_WATCH_S)
 
-    def state(self, entry: Entry) -> str:
+    def mismatch(self, entry: Entry) -> str | None:
         worker = entry.info
-        if self._model is None:
-            return "starting"
-        if worker.id not in self._mismatches:
+        if self._model and worker.id not in self._mismatches:
             self._mismatches[worker.id] = self._model.mismatch(worker)
             if difference := self._mismatches[worker.id]:
                 log.warning("%s gets no requests: its %s.", worker.id, difference)
-        if self._mismatches[worker.id]:
+        return self._mismatches.get(worker.id)
+
+    def state(self, entry: Entry) -> str:
+        if self._model is None:
+            return "starting"
+        if self.mismatch(entry):
             return "mismatched"
-        # A heartbeat clears a failure. So does time, or a directory outage would bar the worker for good.
-        failed_at = self._failed_at.get(worker.id)
-        if failed_at and entry.heard_at < failed_at and time.monotonic() - failed_at < 10:
-            return "unreachable"
-        return "ready"
+        return "unreachable" if entry.heard_at < self._failed_at.get(entry.info.id, 0) else "ready"
 
     def ready(self) -> list[pb.WorkerInfo]:
         return [entry.info for entry in self.mirror.workers.values() if self.state(entry) == "ready"]
@@ -89,12 +90,12 @@ class Cluster:
     def report_failure(self, worker_id: str) -> None:
         self._failed_at[worker_id] = time.monotonic()
 
-    def serving(self) -> tuple[ServedModel, Capacity]:
-        """The model, and the most that some worker can do with it. A 503 if no request can be served now."""
-        capacities = [capacity_of(worker) for worker in self.ready() if worker.role != "prefill"]
+    def serving(self) -> tuple[ServedModel, set[Capacity]]:
+        """The model, and the sizes of the workers that can decode it. A 503 if no request can be served now."""
+        capacities = {capacity_of(worker) for worker in self.ready() if worker.role != "prefill"}
         if self._model is None or not capacities:
             raise ApiError(503, "No decode or unified worker is ready. See /cluster.")
-        return self._model, max(capacities, key=lambda capacity: capacity.room(0))
+        return self._model, capacities
 
     def candidates(self, model: ServedModel, job: pb.Job, keys: Sequence[bytes]) -> list[Candidate]:
         """The ready workers that are large enough for their part of `job`."""
@@ -110,18 +111,28 @@ class Cluster:
     async def describe_workers(self) -> list[dict[str, Any]]:
         return list(await asyncio.gather(*map(self._describe, list(self.mirror.workers.values()))))
 
-    async def _describe(self, entry: Entry) -> dict[str, Any]:
-        """The load is asked for afresh, as a heartbeat's can be a second old."""
-        worker, load = entry.info, entry.load
+    async def _check_on(self, entry: Entry) -> None:
+        """A worker that still answers stays, so that no fault of the directory's can empty the cluster."""
+        if not await self._ask_load(entry, _SILENT_TIMEOUT_S) and entry in self.mirror.silent(time.monotonic()):
+            self.mirror.remove(entry.info.id)
+
+    async def _ask_load(self, entry: Entry, timeout_s: float) -> bool:
         try:
-            load = await self._stub(worker).GetLoad(pb.Empty(), timeout=_LOAD_TIMEOUT_S)
+            entry.load = await self._stub(entry.info).GetLoad(pb.Peer(id=entry.info.id), timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.UNAVAILABLE:
-                self.report_failure(worker.id)
+            if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+                self.report_failure(entry.info.id)
+            return False
+        entry.heard_at = time.monotonic()
+        return True
+
+    async def _describe(self, entry: Entry) -> dict[str, Any]:
+        await self._ask_load(entry, _LOAD_TIMEOUT_S)  # a heartbeat's can be a second old
+        worker, load = entry.info, entry.load
         return {
             **{name: getattr(worker, name) for name in ("id", "role", "pid", "address", "transport", "kernels")},
             "state": self.state(entry),
-            "mismatch": self._mismatches.get(worker.id),
+            "mismatch": self.mismatch(entry),
             **{field.name: getattr(load, field.name) for field in pb.Load.DESCRIPTOR.fields},
             "blocks_total": worker.blocks_total,
             "blocks_indexed": len(entry.keys),
@@ -129,7 +140,7 @@ class Cluster:
 
     async def _adopt(self, worker: pb.WorkerInfo) -> None:
         try:
-            text_model = await self._stub(worker).Describe(pb.Empty(), timeout=_DESCRIBE_TIMEOUT_S)
+            text_model = await self._stub(worker).Describe(pb.Peer(id=worker.id), timeout=_DESCRIBE_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
             if worker.id not in self._failed_at:
                 log.warning("Cannot reach %s at %s: %s", worker.id, worker.address, error.details())

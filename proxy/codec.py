@@ -29,15 +29,23 @@ class Codec:
         self._template, self._special_tokens = model.chat_template, dict(model.special_tokens)
         self._render = render_jinja_template
         self._added = self._tokenizer.get_added_tokens_decoder()
+        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > max_tokens * self._longest_token:  # tokenizing takes some 250 bytes of memory a character
+            raise InvalidRequest(
+                f"A prompt of {len(text)} characters exceeds the maximum context length of {max_tokens} tokens.",
+                "prompt",
+            )
         if not text:
             return []  # not a lone BOS: an empty prompt is refused under every tokenizer
         # Unlike `encode`, the batch call lets go of the GIL.
         return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[dict[str, str]], max_tokens: int, *, add_special_tokens: bool = False
+    ) -> list[int]:
         if not self._template:
             raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
         try:
@@ -46,7 +54,7 @@ class Codec:
             )
         except Exception as error:  # a template is a program, and may raise anything at messages that it dislikes
             raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from None
-        return self.encode(rendered[0], add_special_tokens=False)  # the template writes its own
+        return self.encode(rendered[0], max_tokens, add_special_tokens=add_special_tokens)
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))

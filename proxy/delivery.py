@@ -41,10 +41,11 @@ class Delivery(Response):
                 pass
             writer.cancel()
 
-        async with asyncio.TaskGroup() as tasks:
-            writer = tasks.create_task(self._write(scope, receive, send))
-            watcher = tasks.create_task(watch_client())
-            writer.add_done_callback(lambda _: watcher.cancel())
+        with contextlib.suppress(asyncio.CancelledError):  # at shutdown, where uvicorn would log it as a crash
+            async with asyncio.TaskGroup() as tasks:
+                writer = tasks.create_task(self._write(scope, receive, send))
+                watcher = tasks.create_task(watch_client())
+                writer.add_done_callback(lambda _: watcher.cancel())
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -1,6 +1,7 @@
 """From a request's body to a job for the workers. Everything that can be refused is refused here, before the 200."""
 
 import secrets
+from collections.abc import Set
 from dataclasses import dataclass
 
 from proxy.cluster import ServedModel
@@ -21,29 +22,35 @@ class Order:
     keys: list[bytes]  # of the prompt's whole blocks
 
 
-def make_order(body: Completion | Chat, model: ServedModel, capacity: Capacity) -> Order:
+def make_order(body: Completion | Chat, model: ServedModel, capacities: Set[Capacity]) -> Order:
     """It tokenizes and hashes, so call it off the event loop."""
     if body.model and body.model != model.info.model:
         message = f"The model {body.model!r} is not served here. This server has {model.info.model!r}."
         raise ApiError(404, message, "model", "model_not_found")
     try:
-        job = _make_job(body, model, capacity)
+        job = _make_job(body, model, capacities)
     except InvalidRequest as error:
         param = "messages" if error.param == "prompt" and isinstance(body, Chat) else error.param
         raise ApiError(400, str(error), param) from None
     return Order(body, model, job, model.keys_of(job.prompt, job.tenant))
 
 
-def _make_job(body: Completion | Chat, model: ServedModel, capacity: Capacity) -> pb.Job:
+def _make_job(body: Completion | Chat, model: ServedModel, capacities: Set[Capacity]) -> pb.Job:
+    capacity = max(capacities, key=lambda capacity: capacity.room(0))
+    context = capacity.max_model_len
     if isinstance(body, Chat):
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        prompt = model.codec.encode_chat([message.for_template() for message in body.messages])
-        max_tokens = body.max_completion_tokens or body.max_tokens or max(1, capacity.room(len(prompt)))
+        messages = [message.for_template() for message in body.messages]
+        prompt = model.codec.encode_chat(messages, context, add_special_tokens=body.add_special_tokens is True)
+        max_tokens = body.max_completion_tokens or body.max_tokens or _common_room(capacities, len(prompt))
         logprobs = body.top_logprobs if body.logprobs else None
     else:
-        prompt = model.codec.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
-        max_tokens = body.max_tokens or max(1, min(_COMPLETION_TOKENS, capacity.room(len(prompt))))
+        if isinstance(body.prompt, str):
+            prompt = model.codec.encode(body.prompt, context, add_special_tokens=body.add_special_tokens is not False)
+        else:
+            prompt = body.prompt
+        max_tokens = body.max_tokens or min(_COMPLETION_TOKENS, _common_room(capacities, len(prompt)))
         logprobs = body.logprobs
     capacity.check(prompt, max_tokens)
     capacity.check_ids(body.stop_token_ids, "stop_token_ids")
@@ -57,3 +64,8 @@ def _make_job(body: Completion | Chat, model: ServedModel, capacity: Capacity) -
         stop_token_ids={*body.stop_token_ids, *([] if body.ignore_eos else model.codec.end_token_ids)},
     )
     return pb.Job(prompt=prompt, sampling=sampling, tenant=body.cache_salt)
+
+
+def _common_room(capacities: Set[Capacity], prompt_len: int) -> int:
+    """What every worker that fits the prompt can add to it. More would leave the router only the largest."""
+    return min((room for capacity in capacities if (room := capacity.room(prompt_len)) > 0), default=1)

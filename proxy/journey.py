@@ -1,5 +1,6 @@
 """A request's journey: to the workers, and back as pieces of text. Streamed and whole replies both read it."""
 
+import asyncio
 import contextlib
 import random
 import time
@@ -46,6 +47,12 @@ class Journeys:
     def __init__(self, cluster: Cluster, router: Router) -> None:
         self.in_flight = 0
         self._cluster, self._router, self._rng = cluster, router, random.Random()
+        self._calls: set[Any] = set()
+
+    def end_all(self) -> None:
+        """At shutdown: every journey under way ends in an error, which its client is told."""
+        while self._calls:
+            self._calls.pop().cancel()
 
     async def travel(self, order: Order) -> AsyncGenerator[Piece, None]:
         """An empty piece once a worker has accepted, then one for each token. Closing it cancels the request.
@@ -88,6 +95,7 @@ class Journeys:
             message.prefill.CopyFrom(pb.Peer(id=booking.prefill, address=workers[booking.prefill].info.address))
         channel = self._cluster.channels.to(booking.decode, workers[booking.decode].info.address)
         call = stubs.DecodeStub(channel).Generate(message)
+        self._calls.add(call)
         text = TextStream(order.model.codec.decode, order.job.prompt, order.body.stop)
         route, generated, first_token_at = pb.Route(), 0, 0.0
         try:
@@ -112,7 +120,12 @@ class Journeys:
                     yield Piece(fresh, [token], Ending(finish_reason, generated, route.cached_tokens, told))
                     return
             raise ApiError(500, f"Worker {booking.decode} ended the answer without a reason.")
+        except asyncio.CancelledError:
+            if call in self._calls:
+                raise
+            raise ApiError(503, "The server is shutting down.") from None
         finally:
+            self._calls.discard(call)
             call.cancel()
 
 

@@ -26,7 +26,9 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "prompt_logprobs": (),
     "response_format": ({"type": "text"},),
     "structured_outputs": (),
+    **dict.fromkeys(("guided_json", "guided_choice", "guided_regex", "guided_grammar"), ()),
     "tools": ([],),
+    "function_call": ("none", "auto"),
     "functions": ([],),
     "tool_choice": ("none", "auto"),
     "chat_template": (),
@@ -43,7 +45,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class _Object(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
@@ -68,6 +70,7 @@ class Generation(_Object):
         list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]], Field(max_length=MAX_STOPS)
     ] = []
     stop_token_ids: list[int] = []
+    add_special_tokens: bool | None = None  # by default a completion has them, and a chat leaves it to its template
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     stream: bool = False
@@ -100,6 +103,13 @@ class Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_tool_calls(cls, data: Any) -> Any:
+        if isinstance(data, dict) and (data.get("tool_calls") or data.get("function_call")):
+            raise ValueError("tool calls are not supported")
+        return data
 
     @field_validator("content", mode="before")
     @classmethod

@@ -27,17 +27,17 @@ class Proxy:
     def __init__(self, listener: socket.socket, feed: Feed, *, always_split: bool) -> None:
         self.cluster = Cluster(Mirror())
         self._listener, self._feed = listener, feed
-        app = make_app(self.cluster, Journeys(self.cluster, Router(always_split=always_split)))
+        self._journeys = Journeys(self.cluster, Router(always_split=always_split))
         self._server = _Server(
             uvicorn.Config(
-                app,
+                make_app(self.cluster, self._journeys),
                 lifespan="off",
                 ws="none",
                 log_config=None,
                 log_level="warning",
                 access_log=False,
                 timeout_keep_alive=_KEEP_ALIVE_S,
-                timeout_graceful_shutdown=_GRACE_S,
+                timeout_graceful_shutdown=_GRACE_S + 1,  # for clients that do not read
             )
         )
 
@@ -51,5 +51,7 @@ class Proxy:
                 await asyncio.shield(http)
         finally:
             self._server.should_exit = True
+            await asyncio.wait([http], timeout=_GRACE_S)
+            self._journeys.end_all()
             await http
             await self.cluster.channels.close()

@@ -11,29 +11,33 @@ class TextStream:
         self.stopped = False
         self._decode, self._stops = decode, stops
         self._held = ""  # decoded, but perhaps the start of a stop string
-        self._window = list(prompt[-_CONTEXT:])  # a few tokens already decoded, then those not yet
-        if decode(self._window).endswith(_BROKEN):
-            self._window = []
-        self._settled = len(self._window)
-        self._seen = len(decode(self._window))  # characters of the window's text that are accounted for
+        # A few tokens already decoded, then those not yet.
+        endings = (list(prompt[-count:]) for count in range(_CONTEXT, _CONTEXT + 4))
+        self._window = next((ending for ending in endings if not decode(ending).endswith(_BROKEN)), [])
+        self._settled, self._settled_text = len(self._window), decode(self._window)
 
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
         self._window.append(token)
-        text = self._decode(self._window)
-        if text.endswith(_BROKEN) or len(text) <= self._seen:  # the next token may complete the character
+        fresh = self._fresh()
+        if not fresh or fresh.endswith(_BROKEN):  # the next token may complete the character
             return ""
-        fresh = text[self._seen :]
         del self._window[: self._settled]
-        self._settled, self._seen = len(self._window), len(self._decode(self._window))
+        self._settled, self._settled_text = len(self._window), self._decode(self._window)
         return self._release(fresh)
 
     def finish(self) -> str:
         """What was held back in vain."""
         if self.stopped:
             return ""
-        text = self._release(self._decode(self._window)[self._seen :])
+        text = self._release(self._fresh())
         return text if self.stopped else text + self._held
+
+    def _fresh(self) -> str:
+        text = self._decode(self._window)
+        if text.startswith(self._settled_text):
+            return text[len(self._settled_text) :]
+        return self._decode(self._window[self._settled :])  # under byte fallback, one bad byte spoils its whole run
 
     def _release(self, fresh: str) -> str:
         text = self._held + fresh

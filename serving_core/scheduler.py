@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from serving_core.block_keys import blocks_for
 from serving_core.block_pool import BlockPool, Lease
-from serving_core.errors import QueueFull
 from serving_core.request import FinishReason, Part, Request, Sampling, State, Token
 
 
@@ -23,7 +22,7 @@ class Limits:
     batch_tokens: int  # the budget of a step
     batch_size: int  # requests that run or receive at once
     mixed_tokens: int  # prompt tokens in a step that also decodes
-    waiting: int  # bounds the memory that queued prompts take
+    waiting: int  # requests not yet admitted; the engine refuses more, which bounds the memory that prompts take
     hold_s: float  # how long a finished prefill's blocks wait for the peer
 
     @property
@@ -96,8 +95,6 @@ class Scheduler:
     def add(self, request: Request) -> None:
         assert request.state is State.NEW and request.id not in self.requests
         assert request.most_slots <= self.pool.size * self.limits.block_size, "see Capacity.check"
-        if len(self.waiting) >= self.limits.waiting:
-            raise QueueFull(f"{len(self.waiting)} requests are already waiting on this worker. Try again shortly.")
         self.requests[request.id] = request
         request.state = State.WAITING
         self.waiting.append(request)
@@ -110,11 +107,12 @@ class Scheduler:
         if request.lease not in self._stepping:  # else `commit` releases it, once the step has stopped writing
             self.pool.release(request.lease)
 
-    def received(self, request: Request, first_token: int) -> None:
-        """The whole prompt's KV has arrived from a peer: join the running batch."""
+    def received(self, request: Request, first_token: int, length: int) -> None:
+        """The KV of `length` prompt tokens, as a rule all of them, is now here: join the running batch."""
         assert request.state is State.RECEIVING
         self._detach(request)
-        self._advance(request, request.prompt_len)
+        self._advance(request, length)
+        request.computed_before = request.prompt_len
         request.tokens.append(first_token)
         request.part, request.state = Part.WHOLE, State.RUNNING
         self.running.append(request)

@@ -25,9 +25,7 @@ class EmbeddedDirectory:
     async def follow(self, mirror: Mirror) -> None:
         stubs.add_DirectoryServicer_to_server(_Inbox(mirror), self._server)
         await self._server.start()
-        while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            mirror.expire(time.monotonic())
+        await asyncio.Event().wait()
 
     async def close(self) -> None:
         await self._server.stop(None)

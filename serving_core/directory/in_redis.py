@@ -30,7 +30,7 @@ from serving_core.messages import baton_pb2 as pb
 log = logging.getLogger(__name__)
 
 WORKERS, WORKER, BLOCKS = "baton:workers", "baton:worker:{}", "baton:blocks:{}"
-_TIMEOUT_S = 3.0
+_TIMEOUT_S = 4.0
 
 
 class RedisDirectory:
@@ -38,9 +38,8 @@ class RedisDirectory:
 
     def __init__(self, url: str) -> None:
         try:
-            self._redis: Any = Redis.from_url(
-                url, socket_timeout=_TIMEOUT_S, socket_connect_timeout=_TIMEOUT_S, retry=Retry(NoBackoff(), 0)
-            )
+            # Deadlines are ours: with its own, redis-py can swallow a cancellation on Python 3.11.
+            self._redis: Any = Redis.from_url(url, socket_timeout=None, retry=Retry(NoBackoff(), 0))
             parts = urlsplit(url)
         except ValueError as error:
             raise SetupError(f"--redis is not a Redis URL such as redis://HOST:6379: {error}") from None
@@ -77,11 +76,11 @@ class RedisDirectory:
         down = False
         while True:
             try:
-                async with self._reaching(), self._redis.pubsub() as reports:
+                async with self._reaching() as deadline, self._redis.pubsub() as reports:
                     await reports.subscribe(self._channel)
-                    await self._load_all(mirror)
+                    await self._load_all(mirror, deadline, known_too=True)
                     down = False
-                    await self._listen(reports, mirror)
+                    await self._listen(reports, mirror, deadline)
             except DirectoryDown as error:
                 if not down:
                     log.warning("The directory is out of reach (%s). Routing from the last known state.", error)
@@ -91,29 +90,27 @@ class RedisDirectory:
     async def close(self) -> None:
         await self._redis.aclose()
 
-    async def _listen(self, reports: Any, mirror: Mirror) -> None:
-        steady_since = swept_at = time.monotonic()
+    async def _listen(self, reports: Any, mirror: Mirror, deadline: asyncio.Timeout) -> None:
+        """Any message renews the deadline. When there is none, a ping asks for one, so a dead subscription shows."""
+        swept_at = time.monotonic()
         while True:
-            message = await reports.get_message(ignore_subscribe_messages=True, timeout=HEARTBEAT_S)
-            if message:
+            if not (message := await reports.get_message(timeout=HEARTBEAT_S)):
+                await reports.ping()
+                continue
+            _renew(deadline)
+            if message["type"] == "message":
                 report = pb.Report.FromString(message["data"])
                 if not mirror.apply(report, time.monotonic()):
                     await self._load(report.worker.id, mirror)
-            if time.monotonic() - swept_at >= HEARTBEAT_S:
-                await self._redis.ping()
-                now = time.monotonic()
-                if now - swept_at > 3 * HEARTBEAT_S:  # Redis or this process stood still, so workers seem silent
-                    steady_since = now
-                swept_at = now
-                if now - steady_since > LIFETIME_S / 2:
-                    known = set(mirror.workers)
-                    mirror.expire(now)
-                    if gone := known - set(mirror.workers):
-                        await self._redis.srem(WORKERS, *gone)
+            if time.monotonic() - swept_at > LIFETIME_S:  # which also clears dead workers' ids from the registry
+                await self._load_all(mirror, deadline, known_too=False)
+                swept_at = time.monotonic()
 
-    async def _load_all(self, mirror: Mirror) -> None:
-        for worker_id in await self._redis.smembers(WORKERS):
-            await self._load(worker_id.decode(), mirror)
+    async def _load_all(self, mirror: Mirror, deadline: asyncio.Timeout, *, known_too: bool) -> None:
+        for worker_id in map(bytes.decode, await self._redis.smembers(WORKERS)):
+            if known_too or worker_id not in mirror.workers:
+                await self._load(worker_id, mirror)
+                _renew(deadline)
 
     async def _load(self, worker_id: str, mirror: Mirror) -> None:
         async with self._redis.pipeline(transaction=True) as batch:
@@ -127,8 +124,13 @@ class RedisDirectory:
         mirror.apply(report, time.monotonic())
 
     @contextlib.asynccontextmanager
-    async def _reaching(self) -> AsyncIterator[None]:
+    async def _reaching(self) -> AsyncIterator[asyncio.Timeout]:
         try:
-            yield
+            async with asyncio.timeout(_TIMEOUT_S) as deadline:
+                yield deadline
         except (RedisError, OSError, DecodeError) as error:
             raise DirectoryDown(f"Redis at {self.location}: {str(error).rstrip('.') or 'timed out'}") from error
+
+
+def _renew(deadline: asyncio.Timeout) -> None:
+    deadline.reschedule(asyncio.get_running_loop().time() + _TIMEOUT_S)

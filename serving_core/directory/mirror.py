@@ -10,7 +10,7 @@ from serving_core.block_keys import BlockKey
 from serving_core.messages import baton_pb2 as pb
 
 HEARTBEAT_S = 1.0
-LIFETIME_S = 6.0  # a worker that is silent for this long is taken to be gone
+LIFETIME_S = 6.0  # of a heartbeat
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Mirror:
     def apply(self, report: pb.Report, now: float) -> bool:
         """Take a report in. False if an earlier one was missed, so that the worker's keys need a snapshot."""
         if report.leaving:
-            self._remove(report.worker.id)
+            self.remove(report.worker.id)
             return True
         entry = self.workers.get(report.worker.id) or self._add(report.worker)
         entry.heard_at = now
@@ -47,10 +47,13 @@ class Mirror:
             self._holders[key] = self._holders.get(key, 0) | entry.bit
         return True
 
-    def expire(self, now: float) -> None:
-        """Call it only while reports can arrive: silence during an outage says nothing about the workers."""
-        for worker_id in [i for i, entry in self.workers.items() if now - entry.heard_at > LIFETIME_S]:
-            self._remove(worker_id)
+    def silent(self, now: float) -> list[Entry]:
+        """Workers that are gone, or else cut off from the directory: only asking them can tell."""
+        return [entry for entry in self.workers.values() if now - entry.heard_at > LIFETIME_S]
+
+    def remove(self, worker_id: str) -> None:
+        if entry := self.workers.pop(worker_id, None):
+            self._evict(entry, list(entry.keys))
 
     def prefix_lengths(self, keys: Sequence[BlockKey]) -> dict[str, int]:
         """How many leading `keys` each worker holds, in one walk however many workers there are."""
@@ -78,10 +81,6 @@ class Mirror:
         bit = next(1 << n for n in count() if 1 << n not in taken)
         self.workers[info.id] = Entry(copy(info), bit)
         return self.workers[info.id]
-
-    def _remove(self, worker_id: str) -> None:
-        if entry := self.workers.pop(worker_id, None):
-            self._evict(entry, list(entry.keys))
 
     def _evict(self, entry: Entry, keys: Iterable[BlockKey]) -> None:
         for key in keys:

@@ -6,10 +6,6 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Empty(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
 class Sampling(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "seed", "logprobs", "stop_token_ids")
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -124,14 +120,12 @@ class PrefillRequest(_message.Message):
 class PrefillEvent(_message.Message):
     __slots__ = ("started", "first_token")
     class Started(_message.Message):
-        __slots__ = ("hold_id", "hold_s", "cached_tokens")
+        __slots__ = ("hold_id", "cached_tokens")
         HOLD_ID_FIELD_NUMBER: _ClassVar[int]
-        HOLD_S_FIELD_NUMBER: _ClassVar[int]
         CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
         hold_id: str
-        hold_s: float
         cached_tokens: int
-        def __init__(self, hold_id: _Optional[str] = ..., hold_s: _Optional[float] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+        def __init__(self, hold_id: _Optional[str] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
     STARTED_FIELD_NUMBER: _ClassVar[int]
     FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
     started: PrefillEvent.Started

@@ -28,6 +28,7 @@ if _version_not_supported:
 class WorkerStub:
     """Every worker offers Worker, Decode, Prefill and Fetch. Its role only tells the router what to ask of it.
 
+    A call names the worker that it is meant for, so that a new process at the same address refuses it.
     """
 
     def __init__(self, channel):
@@ -38,12 +39,12 @@ class WorkerStub:
         """
         self.Describe = channel.unary_unary(
                 '/baton.Worker/Describe',
-                request_serializer=serving__core_dot_messages_dot_baton__pb2.Empty.SerializeToString,
+                request_serializer=serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
                 response_deserializer=serving__core_dot_messages_dot_baton__pb2.TextModel.FromString,
                 _registered_method=True)
         self.GetLoad = channel.unary_unary(
                 '/baton.Worker/GetLoad',
-                request_serializer=serving__core_dot_messages_dot_baton__pb2.Empty.SerializeToString,
+                request_serializer=serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
                 response_deserializer=serving__core_dot_messages_dot_baton__pb2.Load.FromString,
                 _registered_method=True)
 
@@ -51,6 +52,7 @@ class WorkerStub:
 class WorkerServicer:
     """Every worker offers Worker, Decode, Prefill and Fetch. Its role only tells the router what to ask of it.
 
+    A call names the worker that it is meant for, so that a new process at the same address refuses it.
     """
 
     def Describe(self, request, context):
@@ -70,12 +72,12 @@ def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
-                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.Empty.FromString,
+                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.Peer.FromString,
                     response_serializer=serving__core_dot_messages_dot_baton__pb2.TextModel.SerializeToString,
             ),
             'GetLoad': grpc.unary_unary_rpc_method_handler(
                     servicer.GetLoad,
-                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.Empty.FromString,
+                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.Peer.FromString,
                     response_serializer=serving__core_dot_messages_dot_baton__pb2.Load.SerializeToString,
             ),
     }
@@ -89,6 +91,7 @@ def add_WorkerServicer_to_server(servicer, server):
 class Worker:
     """Every worker offers Worker, Decode, Prefill and Fetch. Its role only tells the router what to ask of it.
 
+    A call names the worker that it is meant for, so that a new process at the same address refuses it.
     """
 
     @staticmethod
@@ -106,7 +109,7 @@ class Worker:
             request,
             target,
             '/baton.Worker/Describe',
-            serving__core_dot_messages_dot_baton__pb2.Empty.SerializeToString,
+            serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
             serving__core_dot_messages_dot_baton__pb2.TextModel.FromString,
             options,
             channel_credentials,
@@ -133,7 +136,7 @@ class Worker:
             request,
             target,
             '/baton.Worker/GetLoad',
-            serving__core_dot_messages_dot_baton__pb2.Empty.SerializeToString,
+            serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
             serving__core_dot_messages_dot_baton__pb2.Load.FromString,
             options,
             channel_credentials,

@@ -70,11 +70,15 @@ def pairing_with(worker_id: str, ours: pb.WorkerInfo) -> pb.Pairing:
     return pb.Pairing(worker_id=worker_id, fingerprint=ours.fingerprint)
 
 
+async def check_identity(me: pb.WorkerInfo, worker_id: str, context: Context) -> None:
+    if worker_id != me.id:
+        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"this is {me.id}, not {worker_id}")
+
+
 @contextlib.asynccontextmanager
 async def paired_call(me: pb.WorkerInfo, pairing: pb.Pairing, context: Context) -> AsyncIterator[None]:
     """Refuse a call that is meant for another process or model, and give the core's errors their status codes."""
-    if pairing.worker_id != me.id:
-        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"this is {me.id}, not {pairing.worker_id}")
+    await check_identity(me, pairing.worker_id, context)
     if difference := fingerprint.mismatch(me.fingerprint, pairing.fingerprint):
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"{me.id} refuses the fingerprint: {difference}")
     try:

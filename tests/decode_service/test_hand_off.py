@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 
 import grpc
 import pytest
@@ -130,24 +131,45 @@ async def test_a_prefill_worker_that_goes_away_is_recomputed_for(prefill, decode
 
 
 async def test_a_hold_that_expires_is_recomputed(start_worker, decode):
-    prefill = await start_worker("prefill", hold_s=0.05)
+    prefill = await start_worker("prefill", hold_s=0.5)
     prefill.transport.before_send = lambda: until(lambda: not prefill.scheduler.requests)
     route = await route_of(call(decode, prefill.peer, PROMPT[:3]), PROMPT[:3])
     assert (route.transferred_tokens, route.recomputed_tokens) == (0, 3)
 
 
-async def test_a_late_transfer_cannot_reach_blocks_that_another_request_took(start_worker, prefill):
-    decode, release = await start_worker("decode", blocks=7), asyncio.Event()
-    prefill.transport.before_send = release.wait
+async def test_a_decode_worker_that_outwaits_the_hold_takes_the_cached_blocks(start_worker):
+    prefill, decode = await start_worker("prefill", hold_s=0.05), await start_worker("decode", blocks=7)
+    decode.runner.pause()
+    ahead = call(decode, None, [7] * 22)
+    await until(lambda: decode.scheduler.running)
     stream = call(decode, prefill.peer)
-    await until(lambda: prefill.scheduler.held and decode.scheduler.receiving)
+    await until(lambda: prefill.engine.load().computed_tokens == 22 and not prefill.engine._listeners)
+    await route_of(call(decode, prefill.peer, [1], 1), [1], 1)  # behind the hold's end, on the same connection
+    decode.runner.resume()
+    route, _ = await asyncio.gather(route_of(stream), route_of(ahead, [7] * 22))
+    assert (route.transferred_tokens, route.recomputed_tokens) == (20, 2)
+
+
+async def test_a_late_transfer_cannot_reach_blocks_that_another_request_took(start_worker, prefill):
+    decode, waiting, release = await start_worker("decode", blocks=7), asyncio.Event(), asyncio.Event()
+
+    async def deaf_to_cancellation():
+        waiting.set()
+        while not release.is_set():
+            with contextlib.suppress(asyncio.CancelledError):
+                await release.wait()
+
+    prefill.transport.before_send = deaf_to_cancellation
+    stream = call(decode, prefill.peer)
+    await waiting.wait()
+    await until(lambda: decode.transport.receives_begun)
     stream.cancel()
     decode.runner.pause()
     other = call(decode, None, [7] * 22)
     decode.runner.steps_allowed.release(3)
     await until(lambda: decode.engine.load().steps == 3)
     release.set()
-    await until(lambda: prefill.idle)
+    await until(lambda: prefill.transport.sends_begun and prefill.idle)
     decode.runner.resume()
     await route_of(other, [7] * 22)
 

@@ -108,6 +108,7 @@ def test_bodies_as_clients_really_send_them(cluster):
     plain = {"messages": [{"role": "system", "content": "a\nb"}], "max_tokens": 9, "temperature": 0}
     parts = [{"role": "developer", "content": [{"type": "text", "text": text} for text in "ab"], "name": None}]
     padded = plain | {"messages": parts, "n": 1, "stop": None, "tools": [], "presence_penalty": 0.0, "user": "u"}
+    padded["max_tokens"] = 9.0
     bodies = [json.dumps(plain).encode(), json.dumps(padded, indent=2).replace("\n", "\r\n").encode("utf-8-sig")]
     first, second = (cluster.http.post("/v1/chat/completions", content=body).json()["choices"] for body in bodies)
     assert first == second
@@ -128,6 +129,9 @@ BAD_REQUESTS = [
     ({"prompt": "x", "temperature": "hot"}, "temperature", "number"),
     ({"prompt": "x", "stop_token_ids": [999]}, "stop_token_ids", "out of range"),
     ({"prompt": "x", "n": 2}, "n", "not supported"),
+    ({"prompt": "x", "guided_regex": "a"}, "guided_regex", "not supported"),
+    ({"prompt": "x" * 200_000}, "prompt", "200000 characters"),
+    ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages.0", "not supported"),
     ({}, "prompt", "required"),
     ({"messages": []}, "messages", "at least 1"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content", "text"),

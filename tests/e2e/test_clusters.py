@@ -19,7 +19,12 @@ def is_gone(process):
     return True
 
 
-def test_pools_of_two_route_by_the_global_index(tiny_model):
+def endless_stream(cluster, model):
+    ask = {"model": str(model), "prompt": "x", "max_tokens": 30000, "extra_body": {"ignore_eos": True}}
+    return cluster.openai.completions.create(**ask, stream=True)
+
+
+def test_pools_of_two_route_by_the_global_index_and_stop_cleanly(tiny_model):
     with serving("up", tiny_model, "--prefill=2", "--decode=2", "--split=always") as cluster:
         prefixes = [[n] * 160 for n in range(24)]
         firsts = [cluster.complete(prefix, 2).route for prefix in prefixes]
@@ -33,7 +38,14 @@ def test_pools_of_two_route_by_the_global_index(tiny_model):
 
         children = psutil.Process(cluster.process.popen.pid).children()
         cluster.wait_until_idle()
+        stream = endless_stream(cluster, tiny_model)
+        next(stream)
+        frozen = psutil.Process(cluster.workers(running=1)[0]["pid"])
+        frozen.suspend()
         cluster.process.popen.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        frozen.resume()
         assert cluster.process.popen.wait() == 0
         assert len(children) == 5 and all(map(is_gone, children))
 
@@ -46,8 +58,7 @@ def test_up_restarts_whatever_dies_and_leaves_nothing_when_killed(tiny_model):
         os.kill(prefill["pid"], signal.SIGKILL)
         assert cluster.complete("Once").bits == expected
 
-        ask = {"model": str(tiny_model), "prompt": "x", "max_tokens": 30000, "extra_body": {"ignore_eos": True}}
-        stream = cluster.openai.completions.create(**ask, stream=True)
+        stream = endless_stream(cluster, tiny_model)
         next(stream)
         os.kill(decode["pid"], signal.SIGKILL)
         next(child for child in launcher.children() if not is_gone(child) and "redis" in child.name()).kill()

@@ -60,6 +60,9 @@ def test_a_context_beyond_the_models(folder):
 def test_end_tokens_come_from_every_source(folder):
     edit(folder / "generation_config.json", eos_token_id=[3, 4])
     assert load(folder).text_model.end_token_ids == [3, 4, 256]
+    edit(folder / "generation_config.json", eos_token_id="3")
+    with pytest.raises(SetupError, match="eos_token_id"):
+        load(folder)
 
 
 def test_the_fingerprint_follows_contents_not_place_or_tuning(tiny_model, folder):

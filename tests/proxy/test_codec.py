@@ -16,11 +16,12 @@ def test_it_agrees_with_transformers_on_the_real_model(real_model):
         AutoTokenizer.from_pretrained(real_model),
     )
     messages = [{"role": "user", "content": TEXT + "{{ 7 * 7 }}"}]
-    assert codec.encode(TEXT) == tokenizer.encode(TEXT)
+    assert codec.encode(TEXT, 999) == tokenizer.encode(TEXT)
     assert (
-        codec.encode_chat(messages) == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        codec.encode_chat(messages, 999)
+        == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
-    assert b"".join(map(codec.token_bytes, codec.encode(TEXT))) == TEXT.encode()
+    assert b"".join(map(codec.token_bytes, codec.encode(TEXT, 999))) == TEXT.encode()
 
 
 @pytest.mark.parametrize(
@@ -29,4 +30,4 @@ def test_it_agrees_with_transformers_on_the_real_model(real_model):
 def test_a_missing_or_refusing_template_is_a_clear_error(template, message):
     codec = Codec(pb.TextModel(tokenizer_json=byte_tokenizer().to_str(), chat_template=template))
     with pytest.raises(InvalidRequest, match=message):
-        codec.encode_chat([{"role": "user", "content": "x"}])
+        codec.encode_chat([{"role": "user", "content": "x"}], 999)

@@ -11,7 +11,7 @@ from proxy.intake import make_order
 from proxy.journey import Journeys
 from proxy.router import Router
 from proxy.schema import Completion
-from serving_core.directory.mirror import Mirror
+from serving_core.directory.mirror import LIFETIME_S, Mirror
 from serving_core.messages import baton_pb2 as pb
 from tests.support.fake_runner import expected_answer
 from tests.support.waiting import until
@@ -108,3 +108,34 @@ async def test_another_models_workers_wait_until_the_first_has_gone(front, start
     front.cluster.mirror.apply(pb.Report(worker=old.info, leaving=True), 0)
     await until(front.cluster.ready)
     assert (await route_of(front.travel()))["decode_worker"] == "unified-new"
+
+
+async def test_a_request_that_waits_on_its_prefill_counts_against_the_queue(front, start_worker):
+    prefill, decode = await start_worker("prefill"), await start_worker("decode", blocks=4, waiting=1)
+    await front.meet(prefill, decode)
+    prefill.runner.pause()
+    await anext(first := front.travel())
+    await until(lambda: decode.scheduler.receiving)
+    await anext(second := front.travel())
+    with pytest.raises(ApiError, match="already waiting"):
+        await anext(front.travel())
+    prefill.runner.resume()
+    await route_of(first), await route_of(second)
+
+
+async def test_a_default_length_leaves_every_worker_eligible(front, start_worker):
+    await front.meet(await start_worker("unified-1", blocks=5), await start_worker("unified-2", blocks=6))
+    order = make_order(Completion(prompt=PROMPT), *front.cluster.serving())
+    assert order.job.sampling.max_tokens == 11
+    assert len(front.cluster.candidates(order.model, order.job, order.keys)) == 2
+
+
+async def test_a_silent_worker_is_dropped_only_if_it_does_not_answer(front, start_worker):
+    cut_off, dead, replaced = [await start_worker(f"unified-{name}") for name in ("cut-off", "dead", "replaced")]
+    await front.meet(cut_off, dead, replaced)
+    await dead.server.stop(None)
+    replaced.info.id = "a new process at the same address"
+    for entry in front.cluster.mirror.workers.values():
+        entry.heard_at -= LIFETIME_S
+    await until(lambda: not front.cluster.mirror.silent(time.monotonic()))
+    assert front.states() == {"unified-cut-off": "ready"}

@@ -57,3 +57,14 @@ def test_a_leading_space_survives_a_sentencepiece_decoder(prompt, expected):
     tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, "▁one"))
     tokenizer.decoder = decoders.Metaspace()
     assert "".join(stream([1, 0], prompt=prompt, decode=tokenizer.decode)) == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "expected"),
+    [("漢字".encode(), [256], " one"), (b"", "🙂🙂".encode()[:-2], "🙂\ufffd\ufffd"), (b"", "🙂語".encode(), "🙂語")],
+)
+def test_byte_fallback(prompt, answer, expected):
+    tokenizer = Tokenizer(models.WordLevel({f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁one": 256}, "▁one"))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    assert "".join(stream(answer, prompt=list(prompt), decode=tokenizer.decode)) == expected

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 
 import pytest
 
@@ -74,8 +75,7 @@ async def test_the_mirror_follows_a_worker_from_arrival_to_leaving(ends):
 async def test_a_mirror_that_lost_its_state_recovers(ends):
     async with following(ends[0]) as mirror, reporting(Cache(b"a"), ends[1]):
         await shows(mirror, b"a")
-        mirror.expire(now=float("inf"))
-        assert not mirror.workers
+        mirror.remove("w")
         await shows(mirror, b"a")
 
 
@@ -104,12 +104,14 @@ async def test_a_flushed_or_restarted_redis_is_refilled(redis_server):
         await shows(mirror, b"a", b"b")
 
 
-async def test_a_worker_that_falls_silent_leaves_the_mirror_and_redis(redis_server):
+async def test_a_worker_that_dies_leaves_nothing_in_redis(redis_server):
     publisher = RedisDirectory(redis_server.url)
     async with following(RedisDirectory(redis_server.url)) as mirror:
         await publisher.publish(pb.Report(worker=pb.WorkerInfo(id="w"), sequence=1, snapshot=True, stored=[b"a"]))
         await shows(mirror, b"a")
-        await until(lambda: not mirror.workers and not redis_server.client.keys())
+        mirror.remove("w")
+        redis_server.client.delete(in_redis.WORKER.format("w"), in_redis.BLOCKS.format("w"))  # as they expire
+        await until(lambda: not redis_server.client.keys())
     await publisher.close()
 
 
@@ -124,3 +126,22 @@ async def test_databases_of_one_server_are_separate_clusters(redis_server):
         cache.become(b"later")
         await shows(mirror, b"later")
         assert list(mirror.workers) == ["w"]
+
+
+async def test_a_subscription_that_falls_silent_is_made_anew(redis_server, caplog):
+    cache, url = Cache(b"a"), redis_server.url
+    async with following(RedisDirectory(url)) as mirror, reporting(cache, RedisDirectory(url)):
+        await shows(mirror, b"a")
+        redis_server.process.send_signal(signal.SIGSTOP)
+        cache.become(b"b")
+        await until(lambda: "Routing from the last known state" in caplog.text)
+        redis_server.process.send_signal(signal.SIGCONT)
+        await shows(mirror, b"b")
+
+
+async def test_no_cancellation_is_lost(redis_server):
+    for ticks in range(60):
+        async with following(RedisDirectory(redis_server.url)), reporting(Cache(), RedisDirectory(redis_server.url)):
+            for _ in range(ticks):
+                await asyncio.sleep(0)
+    assert asyncio.all_tasks() == {asyncio.current_task()}

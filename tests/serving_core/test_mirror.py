@@ -14,11 +14,12 @@ def report(worker, sequence, **fields):
     return pb.Report(worker=pb.WorkerInfo(id=worker), sequence=sequence, **fields)
 
 
-def test_a_silent_worker_expires_with_its_keys():
+def test_a_silent_worker_is_found_and_leaves_no_keys_behind():
     mirror = Mirror()
     mirror.apply(report("a", 1, stored=KEYS), now=0)
     mirror.apply(report("b", 1), now=LIFETIME_S)
-    mirror.expire(LIFETIME_S + 1)
+    assert mirror.silent(LIFETIME_S + 1) == [mirror.workers["a"]]
+    mirror.remove("a")
     mirror.apply(report("c", 1), now=LIFETIME_S)
     assert mirror.prefix_lengths(KEYS) == {"b": 0, "c": 0}
 

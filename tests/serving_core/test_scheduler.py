@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
-from serving_core.errors import InvalidRequest, QueueFull
+from serving_core.errors import InvalidRequest
 from serving_core.request import Capacity, Part, Request, Sampling, State
 from serving_core.scheduler import Admitted, Dropped, Limits, Sampled, Scheduler
 from tests.support.fake_runner import FakeRunner, expected_answer
@@ -17,8 +17,8 @@ BLOCK, HOLD_S, VOCAB = 2, 10, 2
 
 
 class Bench:
-    def __init__(self, blocks=8, budget=8, seats=8, mixed=8, waiting=100):
-        self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, budget, seats, mixed, waiting, HOLD_S))
+    def __init__(self, blocks=8, budget=8, seats=8, mixed=8):
+        self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, budget, seats, mixed, 100, HOLD_S))
         self.runner, self.now, self._ids = FakeRunner(blocks, BLOCK, VOCAB), 0, itertools.count()
 
     def add(self, prompt, count, part=Part.WHOLE, **sampling):
@@ -122,13 +122,6 @@ def test_output_that_is_not_a_number_ends_only_its_own_request():
     assert sound.generated == 3
 
 
-def test_the_queue_is_bounded():
-    bench = Bench(waiting=1)
-    bench.add([1], 1)
-    with pytest.raises(QueueFull):
-        bench.add([1], 1)
-
-
 def test_the_largest_request_that_passes_the_check_finishes():
     capacity, bench = Capacity(vocab_size=9, max_model_len=99, slots=8 * BLOCK), Bench(blocks=8)
     with pytest.raises(InvalidRequest, match="KV pool of 16"):
@@ -184,11 +177,12 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.scheduler.remove(request)
             self.scheduler.remove(request)
 
-    @rule(index=st.integers(0, 9))
-    def receive(self, index=0):
+    @rule(index=st.integers(0, 9), with_tail=st.booleans())
+    def receive(self, index=0, with_tail=True):
         if request := self.pick(index, State.RECEIVING):
-            self.bench.runner.fill(request.lease.blocks, request.tokens, request.computed)
-            self.scheduler.received(request, expected_answer(request.tokens, 1, VOCAB)[0])
+            length = request.prompt_len if with_tail else request.prompt_len // BLOCK * BLOCK
+            self.bench.runner.fill(request.lease.blocks, request.tokens[:length], request.computed)
+            self.scheduler.received(request, expected_answer(request.tokens, 1, VOCAB)[0], length)
             self.seen["received"] += 1
 
     @rule(index=st.integers(0, 9), with_token=st.booleans())

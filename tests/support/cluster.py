@@ -85,17 +85,20 @@ class Cluster:
     def wait_until_idle(self):
         def idle():
             state = self.http.get("/cluster").json()
-            ready = [worker for worker in state["workers"] if worker["state"] == "ready"]
-            return not state["in_flight"] and not any(w["blocks_held"] or w["running"] or w["waiting"] for w in ready)
+            workers = state["workers"]
+            busy = [
+                w for w in workers if w["state"] == "unreachable" or w["blocks_held"] or w["running"] or w["waiting"]
+            ]
+            return workers and not busy and not state["in_flight"]
 
         wait_for(idle)
 
 
 @contextlib.contextmanager
 def serving(*arguments, command=BATON, **options):
-    """`baton up` or `baton proxy`. If it is still there at the end, it must hold nothing."""
+    """`baton up` or `baton proxy`. If `up` is still there at the end, its workers must hold nothing."""
     with Process([*command, *arguments, "--port=0"], **options) as process:
         cluster = Cluster(process, process.wait_for_output(r"(?:Ready in .*|listens) at (http://[\d.:]+)")[1])
         yield cluster
-        if process.popen.poll() is None:
+        if arguments[0] == "up" and process.popen.poll() is None:
             cluster.wait_until_idle()

@@ -21,7 +21,7 @@ BLOCK, VOCAB = 4, 256
 class TappedTransport(TcpTransport):
     """Counts the blocks that arrive, and awaits `before_send` ahead of each piece."""
 
-    blocks_received = 0
+    blocks_received = sends_begun = receives_begun = 0
 
     async def before_send(self):
         pass
@@ -30,6 +30,7 @@ class TappedTransport(TcpTransport):
     async def sending(self, transfer_id, peer):
         async def tapped(buffers):
             await self.before_send()
+            self.sends_begun += 1
             await send(buffers)
 
         async with super().sending(transfer_id, peer) as send:
@@ -38,6 +39,7 @@ class TappedTransport(TcpTransport):
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id, peer):
         async def tapped(buffers):
+            self.receives_begun += 1
             await receive(buffers)
             self.blocks_received += len(buffers)
 

@@ -8,8 +8,10 @@ only by the one item it is in.
 import contextlib
 import functools
 import hashlib
+import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -101,11 +103,23 @@ def compiled_work(*, compile_here: bool = False) -> Any:
     with contextlib.suppress(RuntimeError):  # there is no folder to cache in
         work.enable_caching()
         if not compile_here and not any(Path(work.stats.cache_path).glob(f"*{name}*.nbi")):
-            code = f"import {__name__} as team; team.compiled_work(compile_here=True)"
-            subprocess.run([sys.executable, "-P", "-c", code], check=False)
+            command = [sys.executable, "-P", "-c", f"import {__name__} as team; team.fill_cache()"]
+            with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as compiler:
+                compiler.wait()
     work.compile((numba.from_dtype(OP)[::1], *[Int] * 5))
     work.disable_compile()
     return work
+
+
+def fill_cache() -> None:
+    """The compiling process. Its standard input closes when its parent dies, and it then follows."""
+
+    def follow_parent() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    compiled_work(compile_here=True)
 
 
 class Team:
