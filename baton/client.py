@@ -87,13 +87,20 @@ def chat(url: str, system: str | None, temperature: float, max_tokens: int) -> N
         import readline  # noqa: F401  (importing it gives `input` line editing and history)
     with _connect(url) as client:
         model = _get(client, "/v1/models", "data")["data"][0]["id"]
-        console.print(_plain(f"{model}. /new starts afresh, Ctrl-C stops an answer, Ctrl-D leaves."), style="dim")
+        console.print(
+            _plain(f"{model}. /new starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves."), style="dim"
+        )
         messages = opening
         while True:
             try:
                 line = input("> ").strip()
-            except (EOFError, KeyboardInterrupt):
+            except KeyboardInterrupt:  # as in a shell, it drops the line
                 print()
+                continue
+            except EOFError:
+                print()
+                return
+            if line == "/exit":
                 return
             if line == "/new":
                 messages = opening
@@ -103,7 +110,7 @@ def chat(url: str, system: str | None, temperature: float, max_tokens: int) -> N
                 try:
                     messages = [*asked, {"role": "assistant", "content": _answer(client, body, console)}]
                 except _Refused as error:
-                    console.print(f"\n{error}", style="red")
+                    console.print(f"\n{error}\nThat turn is forgotten; /new starts afresh.", style="red")
                 except KeyboardInterrupt:
                     console.print("\nStopped; that turn is forgotten.", style="dim")
 

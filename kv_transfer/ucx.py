@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import ipaddress
 import os
+import sys
 from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
@@ -46,7 +47,7 @@ class UcxTransport:
             import ucxx
         except ImportError as error:
             raise SetupError(
-                f"--transport ucx needs ucxx ({error}). In the checkout run: pip install '.[ucx]'"
+                f"--transport ucx needs ucxx ({error}). In the checkout run: {sys.executable} -m pip install '.[ucx]'"
             ) from None
         self._ucxx = ucxx
         # Over shared memory, a peer's death would crash this process. UCX_* variables override both options.

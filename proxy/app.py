@@ -29,7 +29,8 @@ def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def routing_error(request: Request, error: HTTPException) -> Response:
-        body = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}").body()
+        message = f"{error.detail}: {request.method} {request.url.path}. The OpenAI routes are under /v1."
+        body = ApiError(error.status_code, message).body()
         return json_response(body, error.status_code, error.headers)
 
     async def generate(request: Request, kind: type[Completion] | type[Chat]) -> Response:
@@ -47,12 +48,19 @@ def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
     async def chat_completions(request: Request) -> Response:
         return await generate(request, Chat)
 
+    def model_card(name: str | None = None) -> dict[str, object]:
+        model, capacities = cluster.serving()
+        model.check_name(name)
+        card = {"id": model.info.model, "object": "model", "created": model.created, "owned_by": "baton"}
+        return card | {"max_model_len": max(capacity.room(0) for capacity in capacities)}
+
     @app.get("/v1/models")
     async def models() -> Response:
-        model, capacities = cluster.serving()
-        max_model_len = max(capacity.max_model_len for capacity in capacities)
-        card = {"id": model.info.model, "object": "model", "created": model.created, "owned_by": "baton"}
-        return json_response({"object": "list", "data": [card | {"max_model_len": max_model_len}]})
+        return json_response({"object": "list", "data": [model_card()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        return json_response(model_card(name))
 
     @app.get("/health")
     async def health() -> Response:

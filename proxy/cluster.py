@@ -42,6 +42,11 @@ class ServedModel:
 
         return fingerprint.mismatch(terms(self.info), terms(worker))
 
+    def check_name(self, name: str | None) -> None:
+        if name and name != self.info.model:
+            message = f"The model {name!r} is not served here. This server has {self.info.model!r}."
+            raise ApiError(404, message, "model", "model_not_found")
+
     def keys_of(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
         chain = KeyChain(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
         return chain.full(prompt, len(prompt))

@@ -24,9 +24,7 @@ class Order:
 
 def make_order(body: Completion | Chat, model: ServedModel, capacities: Set[Capacity]) -> Order:
     """It tokenizes and hashes, so call it off the event loop."""
-    if body.model and body.model != model.info.model:
-        message = f"The model {body.model!r} is not served here. This server has {model.info.model!r}."
-        raise ApiError(404, message, "model", "model_not_found")
+    model.check_name(body.model)
     try:
         job = _make_job(body, model, capacities)
     except InvalidRequest as error:

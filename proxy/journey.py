@@ -74,6 +74,7 @@ class Journeys:
                 except grpc.aio.AioRpcError as error:
                     failure = ApiError(_STATUS.get(error.code(), 500), f"Worker {booking.decode}: {error.details()}")
                     if error.code() in _LOST:
+                        failure = ApiError(503, f"Worker {booking.decode} was lost ({error.details()}). Try again.")
                         self._cluster.report_failure(booking.decode)
                     if answering or failure.status not in (429, 503):
                         break

@@ -143,7 +143,8 @@ def parse(kind: type[Body], raw: bytes) -> Body:
         raise ApiError(400, "The body must be a JSON object.")
     for name, neutral in _UNSUPPORTED.items():
         if data.get(name) is not None and data[name] not in neutral:
-            raise ApiError(400, f"{name} is not supported. Leave it out.", name)
+            other_than = f" other than {orjson.dumps(neutral[0]).decode()}" if neutral else ""
+            raise ApiError(400, f"{name}{other_than} is not supported. Leave it out.", name)
     try:
         return kind.model_validate(data)
     except ValidationError as error:

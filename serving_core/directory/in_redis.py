@@ -79,6 +79,8 @@ class RedisDirectory:
                 async with self._reaching() as deadline, self._redis.pubsub() as reports:
                     await reports.subscribe(self._channel)
                     await self._load_all(mirror, deadline, known_too=True)
+                    if down:
+                        log.warning("The directory is back.")
                     down = False
                     await self._listen(reports, mirror, deadline)
             except DirectoryDown as error:

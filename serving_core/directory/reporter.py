@@ -46,6 +46,8 @@ class Reporter:
                     # While the directory is down, a plain heartbeat probes it more cheaply than a snapshot.
                     report = self._source.report(snapshot=not in_sequence and not down)
                     in_sequence = await self._publish(report) and not down
+                    if down:
+                        log.warning("The directory is back.")
                     down = False
                 except DirectoryDown as error:
                     if not down:

@@ -131,7 +131,7 @@ async def test_a_prefill_worker_that_goes_away_is_recomputed_for(prefill, decode
 
 
 async def test_a_hold_that_expires_is_recomputed(start_worker, decode):
-    prefill = await start_worker("prefill", hold_s=0.5)
+    prefill = await start_worker("prefill", hold_s=0.05)
     prefill.transport.before_send = lambda: until(lambda: not prefill.scheduler.requests)
     route = await route_of(call(decode, prefill.peer, PROMPT[:3]), PROMPT[:3])
     assert (route.transferred_tokens, route.recomputed_tokens) == (0, 3)

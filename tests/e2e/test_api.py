@@ -34,6 +34,7 @@ def cluster(shared_cluster):
 def test_probes_and_models(cluster):
     assert [cluster.http.get(path).status_code for path in ("/health", "/live")] == [200, 200]
     assert [model.id for model in cluster.openai.models.list()] == [cluster.model]
+    assert cluster.openai.models.retrieve(cluster.model).max_model_len == SLOTS + 1
     assert "/nowhere" in cluster.http.get("/nowhere").json()["error"]["message"]
 
 
