@@ -38,16 +38,14 @@ def test_pools_of_two_route_by_the_global_index_and_stop_cleanly(tiny_model):
 
         children = psutil.Process(cluster.process.popen.pid).children()
         cluster.wait_until_idle()
-        stream = endless_stream(cluster, tiny_model)
-        next(stream)
-        frozen = psutil.Process(cluster.workers(running=1)[0]["pid"])
-        frozen.suspend()
+        read, *unread = [endless_stream(cluster, tiny_model) for _ in range(16)]  # far more work than the grace allows
         cluster.process.popen.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="shutting down"):
-            list(stream)
-        frozen.resume()
+            list(read)
         assert cluster.process.popen.wait() == 0
         assert len(children) == 5 and all(map(is_gone, children))
+        for stream in unread:
+            stream.close()
 
 
 def test_up_restarts_whatever_dies_and_leaves_nothing_when_killed(tiny_model):
