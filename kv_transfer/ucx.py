@@ -10,7 +10,7 @@ import contextlib
 import ipaddress
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -128,7 +128,7 @@ class UcxTransport:
             link = await self._link_to(self.address)
             await link.endpoint.send(np.zeros(1, np.uint8), int.from_bytes(tag), force_tag=True)
 
-    def _start(self, operation: Awaitable[Any]) -> asyncio.Future[Any]:
+    def _start(self, operation: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:
         """Run an operation to its end, which keeps its staging alive whatever becomes of the caller."""
 
         async def run() -> None:
@@ -137,7 +137,9 @@ class UcxTransport:
 
         def forget(task: asyncio.Future[Any]) -> None:
             self._operations.discard(task)
-            if not task.cancelled():
+            if task.cancelled():  # by the loop's shutdown, perhaps before it began
+                operation.close()
+            else:
                 task.exception()  # a caller that still waits has it; any other has no use for it
 
         task = asyncio.ensure_future(run())
