@@ -4,7 +4,7 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
 from serving_core.block_pool import BlockPool, Lease
 
-KEYS = st.sampled_from([bytes([n]) for n in range(10)])
+KEYS = st.sampled_from([b"a", b"b", b"c", b"d", b"tail"])
 
 
 def stored(pool, *keys):
@@ -95,13 +95,20 @@ class PoolMachine(RuleBasedStateMachine):
         for index, content in enumerate(self.expected.get(lease, [])):
             if not isinstance(content, bytes):
                 self.contents[lease.blocks[index]] = self.expected[lease][index] = key
-                self.pool.publish(lease, index, key, partial=key[0] >= 8)
+                self.pool.publish(lease, index, key, partial=key == b"tail")
                 return
 
     @rule(lease=leases)
     def release(self, lease):
         self.pool.release(lease)
         self.expected.pop(lease, None)
+
+    @rule(keys=st.lists(KEYS, min_size=1, max_size=3, unique=True))
+    def leave_in_the_cache(self, keys):
+        lease = self.acquire(keys, 0)
+        for key in keys[sum(isinstance(content, bytes) for content in self.expected.get(lease, [])) :]:
+            self.fill_and_publish(lease, key)
+        self.release(lease)
 
     @rule()
     def report(self):

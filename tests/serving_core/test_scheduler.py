@@ -197,6 +197,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.bench.now += HOLD_S
 
     @invariant()
+    def a_step_keeps_its_blocks(self):
+        assert all(list(chunk.blocks) == chunk.request.lease.blocks for chunk in self.chunks or [])
+
+    @invariant()
     def every_token_is_right(self):
         self.scheduler.check_invariants()
         for event in self.scheduler.take_events():
