@@ -21,11 +21,7 @@ from serving_core.messages.rpc import pairing_with
 
 _ATTEMPTS = 3  # so that a request that kills its worker cannot go round them all
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.CANCELLED)
-_STATUS = {
-    grpc.StatusCode.INVALID_ARGUMENT: 400,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
-    **dict.fromkeys(_LOST, 503),
-}
+_STATUS = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAUSTED: 429}
 
 
 @dataclass(frozen=True)
