@@ -36,4 +36,5 @@ def add_services(
     stubs.add_WorkerServicer_to_server(_WorkerService(me, engine, text_model), server)
     stubs.add_FetchServicer_to_server(FetchService(me, engine, transport), server)
     stubs.add_PrefillServicer_to_server(PrefillService(me, engine), server)
-    stubs.add_DecodeServicer_to_server(DecodeService(me, engine, Fetcher(me, transport, channels), channels), server)
+    fetcher = Fetcher(me, transport, channels, engine.pieces)
+    stubs.add_DecodeServicer_to_server(DecodeService(me, engine, fetcher, channels), server)

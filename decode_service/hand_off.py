@@ -81,9 +81,9 @@ class HandOff:
             hold_id, length = "", length - length % size
         hits = admitted.hit_tokens // size
         if keys := request.keys.covering(request.tokens, length)[hits:]:
-            buffers = [self.engine.block_bytes(block) for block in request.lease.blocks[hits : hits + len(keys)]]
+            blocks = request.lease.blocks[hits : hits + len(keys)]
             async with asyncio.timeout(_PREFILL_DEADLINE_S):
-                await self.fetcher.fetch(peer, keys, buffers, hold_id)
+                await self.fetcher.fetch(peer, keys, blocks, hold_id)
         return range(admitted.hit_tokens, length)
 
 

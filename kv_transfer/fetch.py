@@ -3,22 +3,25 @@
 import asyncio
 import contextlib
 import secrets
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 import grpc
 
-from kv_transfer.transport import STALL_S, TRANSFER_ID_BYTES, TransferError, Transport
+from kv_transfer.transport import STALL_S, TRANSFER_ID_BYTES, Pieces, TransferError, Transport
 from serving_core.block_keys import BlockKey
 from serving_core.block_pool import Lease
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import Channels, Context, paired_call, pairing_with
 
-_PIECE_BYTES = 8 << 20  # bounds what one deadline covers, and what a transport may have to stage
+PIECES_A_PEER = 4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
 
 
 class BlockStore(Protocol):
+    pieces: Pieces
+
     async def pin(self, lease: Lease, keys: Sequence[BlockKey], hold_id: str) -> int:
         """Put the leading blocks of `keys` that are ready into an empty lease, and count them.
 
@@ -29,13 +32,11 @@ class BlockStore(Protocol):
 
     def holds(self, hold_id: str) -> bool: ...
 
-    def block_bytes(self, block: int) -> memoryview: ...
-
 
 class FetchService:
     def __init__(self, me: pb.WorkerInfo, store: BlockStore, transport: Transport) -> None:
         self._me, self._store, self._transport = me, store, transport
-        self._piece_blocks = max(1, _PIECE_BYTES // len(store.block_bytes(0)))
+        self._turns = weakref.WeakValueDictionary[bytes, asyncio.Semaphore]()  # by peer
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
         async with paired_call(self._me, request.pairing, context):
@@ -51,16 +52,17 @@ class FetchService:
         store, keys, lease = self._store, list(request.keys), Lease()
         transfer_id = secrets.token_bytes(TRANSFER_ID_BYTES)
         opened = pb.FetchEvent.Opened(transfer_id=transfer_id, transport_address=self._transport.address)
+        turns = self._turns.setdefault(request.transport_address, asyncio.Semaphore(PIECES_A_PEER))
         try:
             async with self._transport.sending(transfer_id, request.transport_address) as send:
                 await context.write(pb.FetchEvent(opened=opened))
                 while keys:
                     # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
-                    if not (count := await store.pin(lease, keys[: self._piece_blocks], request.hold_id)):
+                    if not (count := await store.pin(lease, keys[: store.pieces.most_blocks], request.hold_id)):
                         raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")
-                    await context.write(pb.FetchEvent(piece=pb.FetchEvent.Piece(keys=keys[:count])))
-                    async with asyncio.timeout(STALL_S):
-                        await send([store.block_bytes(block) for block in lease.blocks])
+                    async with turns, asyncio.timeout(STALL_S):
+                        await context.write(pb.FetchEvent(piece=pb.FetchEvent.Piece(keys=keys[:count])))
+                        await send(store.pieces.of(lease.blocks))
                     store.unpin(lease)
                     del keys[:count]
         finally:
@@ -70,13 +72,11 @@ class FetchService:
 
 
 class Fetcher:
-    def __init__(self, me: pb.WorkerInfo, transport: Transport, channels: Channels) -> None:
-        self._me, self._transport, self._channels = me, transport, channels
+    def __init__(self, me: pb.WorkerInfo, transport: Transport, channels: Channels, pieces: Pieces) -> None:
+        self._me, self._transport, self._channels, self._pieces = me, transport, channels, pieces
 
-    async def fetch(
-        self, peer: pb.Peer, keys: Sequence[BlockKey], buffers: Sequence[memoryview], hold_id: str = ""
-    ) -> None:
-        """Fill each buffer with the block of its key, or raise `TransferError`. Either way, writing has stopped."""
+    async def fetch(self, peer: pb.Peer, keys: Sequence[BlockKey], blocks: Sequence[int], hold_id: str = "") -> None:
+        """Fill each block with the KV of its key, or raise `TransferError`. Either way, writing has stopped."""
         call = stubs.FetchStub(self._channels.to(peer.id, peer.address)).Fetch(
             pb.FetchRequest(
                 pairing=pairing_with(peer.id, self._me),
@@ -87,7 +87,7 @@ class Fetcher:
             )
         )
         try:
-            await self._receive(call, list(keys), buffers)
+            await self._receive(call, list(keys), blocks)
         except grpc.aio.AioRpcError as error:
             raise TransferError(error.details()) from error
         except TimeoutError:
@@ -95,7 +95,7 @@ class Fetcher:
         finally:
             call.cancel()
 
-    async def _receive(self, call: Any, keys: list[BlockKey], buffers: Sequence[memoryview]) -> None:
+    async def _receive(self, call: Any, keys: list[BlockKey], blocks: Sequence[int]) -> None:
         filled = 0
         async with contextlib.AsyncExitStack() as stack:
             async with asyncio.timeout(STALL_S):
@@ -108,7 +108,7 @@ class Fetcher:
                 if end == filled or list(event.piece.keys) != keys[filled:end]:
                     raise TransferError("the sender offered other blocks than those asked for")
                 async with asyncio.timeout(STALL_S):
-                    await receive(buffers[filled:end])
+                    await receive(self._pieces.of(blocks[filled:end]))
                 filled = end
         if filled < len(keys):
             raise TransferError(f"only {filled} of {len(keys)} blocks came")

@@ -1,15 +1,14 @@
-"""KV over a plain socket, from the sender's pool straight into the receiver's.
+"""KV over a plain socket, from the sender's pool straight into the receiver's, or between pinned copies.
 
 Each transfer has its own connection. The receiver dials and sends the transfer's id; all that follows is blocks.
 """
 
 import asyncio
 import contextlib
-import functools
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-from kv_transfer.transport import STALL_S, TRANSFER_ID_BYTES, Move, TransferError
+from kv_transfer.transport import STALL_S, TRANSFER_ID_BYTES, Move, Piece, TransferError
 from serving_core.sockets import listen
 
 
@@ -27,8 +26,8 @@ class TcpTransport:
         loop = asyncio.get_running_loop()
         arrival = self._expected[transfer_id] = loop.create_future()
 
-        async def send(buffers: Sequence[memoryview]) -> None:
-            connection = await arrival
+        async def send(piece: Piece) -> None:
+            buffers, connection = await piece.read(), await arrival
             with _failing():
                 for buffer in buffers:
                     await loop.sock_sendall(connection, buffer)
@@ -49,7 +48,12 @@ class TcpTransport:
             with _failing():
                 await loop.sock_connect(connection, (host, int(port)))
                 await loop.sock_sendall(connection, transfer_id)
-            yield functools.partial(_receive, connection)
+
+            async def receive(piece: Piece) -> None:
+                async with piece.writing() as buffers:
+                    await _receive(connection, buffers)
+
+            yield receive
 
     async def close(self) -> None:
         for task in self._tasks:

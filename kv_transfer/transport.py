@@ -2,16 +2,47 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Any, Protocol, TypeAlias
 
 TRANSFER_ID_BYTES = 16
 STALL_S = 10.0  # the longest that one piece may take to cross
 
-Move = Callable[[Sequence[memoryview]], Awaitable[None]]
+Staging: TypeAlias = Any  # flat bytes: a NumPy array, or a CUDA tensor
 
 
 class TransferError(Exception):
     """The bytes did not all arrive, or cannot be vouched for."""
+
+
+class Piece(Protocol):
+    """Some blocks of a pool, in host or GPU memory, as the bytes that cross.
+
+    A socket reads and writes host buffers. UCX and NCCL move one sealed staging buffer, which lies where the pool does.
+    Once a call has returned, raised or been cancelled, nothing more is read from the pool or written to it.
+    """
+
+    async def read(self) -> Sequence[memoryview]:
+        """The bytes in host memory: the blocks themselves, or a copy."""
+
+    def writing(self) -> AbstractAsyncContextManager[Sequence[memoryview]]:
+        """Host buffers to fill. Their bytes are in the blocks once the context has ended well."""
+
+    async def pack(self, seal: bytes) -> Staging: ...
+
+    def blank(self) -> Staging:
+        """A buffer to receive a packed piece in."""
+
+    async def unpack(self, staging: Staging, seal: bytes) -> None:
+        """Raises `TransferError` on another seal, and the blocks may then hold anything."""
+
+
+class Pieces(Protocol):
+    most_blocks: int  # in one piece. It bounds what one deadline covers, and what a transport has to stage.
+
+    def of(self, blocks: Sequence[int]) -> Piece: ...
+
+
+Move = Callable[[Piece], Awaitable[None]]
 
 
 class Transport(Protocol):
@@ -19,7 +50,7 @@ class Transport(Protocol):
 
     - The n-th receive of a transfer gets the bytes of its n-th send. The two have the same total size.
     - Transfers do not mix, and the end of one does not harm another.
-    - Once a send or receive has returned, raised or been cancelled, its buffers are never touched again.
+    - Once a send or receive has returned, raised or been cancelled, its piece's blocks are never touched again.
     - A failure is a `TransferError`. A dead or frozen peer may raise nothing, so callers set a deadline.
     """
 

@@ -1,30 +1,25 @@
 """KV over UCX, through ucxx. A piece is one tagged message, pushed to the worker address that the receiver gave.
 
 ucxx cannot cancel one operation, and bytes go on landing after its task is cancelled. So a piece crosses between two
-staging buffers that outlive the operation, and the pools are touched only by copies on the event loop. That also makes
-a piece one large message, which UCX moves several times faster than a message a block.
+staging buffers that outlive the operation, and UCX never sees a pool. That also makes a piece one large message, which
+UCX moves several times faster than a message a block. The staging is on the GPU if the pool is.
 """
 
 import asyncio
 import contextlib
-import ipaddress
 import os
 import sys
-from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 import numpy as np
-import psutil
-from numpy.typing import NDArray
 
-from kv_transfer.transport import STALL_S, Move, TransferError
-from serving_core.block_keys import hash_fields
+from kv_transfer.seal import seals
+from kv_transfer.transport import STALL_S, Move, Piece, TransferError
 from serving_core.errors import SetupError
-from serving_core.sockets import ANY_HOST
+from serving_core.sockets import interface_of
 
-_SEAL_BYTES = 8  # a message ends with its own tag, which shows that it came whole
 _IDLE_WAKE_MS = 20
 
 
@@ -51,7 +46,8 @@ class UcxTransport:
             ) from None
         self._ucxx = ucxx
         # Over shared memory, a peer's death would crash this process. UCX_* variables override both options.
-        options = {"TLS": "^sm", "NET_DEVICES": _interface_of(host)}
+        # UCX listens on every device that it may use, so it is given only the one that `host` is on.
+        options = {"TLS": "^sm", "NET_DEVICES": interface_of(host) or "all"}
         try:
             ucxx.init(options, env_takes_precedence=True, enable_python_future=True)  # else a posted receive spins
         except ucxx.exceptions.UCXError as error:
@@ -66,12 +62,12 @@ class UcxTransport:
 
     @contextlib.asynccontextmanager
     async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[Move]:
-        link, tags, last = await self._link_to(peer), _tags(transfer_id), None
+        link, tags, last = await self._link_to(peer), seals(transfer_id), None
 
-        async def send(buffers: Sequence[memoryview]) -> None:
+        async def send(piece: Piece) -> None:
             nonlocal last
             tag = next(tags)
-            staging = np.concatenate([*buffers, np.frombuffer(tag, np.uint8)])
+            staging = await piece.pack(tag)
             last = self._start(link.endpoint.send(staging, int.from_bytes(tag), force_tag=True))
             await asyncio.shield(last)
 
@@ -88,23 +84,17 @@ class UcxTransport:
 
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[Move]:
-        tags = _tags(transfer_id)
+        tags = seals(transfer_id)
 
-        async def receive(buffers: Sequence[memoryview]) -> None:
-            tag = next(tags)
-            staging: NDArray[np.uint8] = np.empty(sum(map(len, buffers)) + _SEAL_BYTES, np.uint8)
-            staging[-_SEAL_BYTES:] = 0
+        async def receive(piece: Piece) -> None:
+            tag, staging = next(tags), piece.blank()
             operation = self._start(self._ucxx.recv(staging, int.from_bytes(tag)))
             try:
                 await asyncio.shield(operation)
             except asyncio.CancelledError:
                 asyncio.get_running_loop().call_later(STALL_S, lambda: self._start(self._flush(operation, tag)))
                 raise
-            if staging[-_SEAL_BYTES:].tobytes() != tag:
-                raise TransferError("ucx: a piece came short")
-            rest = staging.data
-            for buffer in buffers:
-                buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
+            await piece.unpack(staging, tag)
 
         yield receive
 
@@ -153,19 +143,3 @@ class UcxTransport:
             yield
         except self._ucxx.exceptions.UCXError as error:
             raise TransferError(f"ucx: {error}") from error
-
-
-def _tags(transfer_id: bytes) -> Iterator[bytes]:
-    return (hash_fields(transfer=transfer_id, piece=b"%d" % piece)[:_SEAL_BYTES] for piece in count())
-
-
-def _interface_of(host: str) -> str:
-    """UCX listens on every device that it may use, so it is given only the one that `host` is on."""
-    if host in ANY_HOST:
-        return "all"
-    with contextlib.suppress(ValueError):
-        host = "127.0.0.1" if host == "localhost" or ipaddress.ip_address(host).is_loopback else host
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(address.address == host for address in addresses):
-            return name
-    raise SetupError(f"--transport ucx needs --host to be the IP address of a network interface, not {host!r}.")

@@ -2,6 +2,9 @@
 
 One lock guards the scheduler. It is held to plan and to commit, never while the model runs, so the event loop can
 add, remove and fetch in the middle of a step. All public methods are for the event loop.
+
+Where the runner can queue a step behind the one that is running, the thread keeps one ahead: it plans and launches
+step n + 1, and only then waits for step n.
 """
 
 import asyncio
@@ -9,22 +12,23 @@ import contextlib
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator, Sequence
 
-from model_engine.runner import Runner
+from model_engine.runner import Collect, Runner
 from serving_core.block_keys import BlockKey, KeyChain
 from serving_core.block_pool import Lease
 from serving_core.errors import QueueFull
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import sampling_from
 from serving_core.request import Capacity, Part, Request, State
-from serving_core.scheduler import Event, Scheduler
+from serving_core.scheduler import Chunk, Event, Scheduler
 
 
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, capacity: Capacity, model_key: bytes) -> None:
         self.limits, self.capacity = scheduler.limits, capacity
-        self.block_bytes = runner.block_bytes
+        self.pieces = runner.pieces
         self.cache_changed = asyncio.Event()
         self._scheduler, self._runner, self._model_key = scheduler, runner, model_key
         self._lock = threading.Condition()
@@ -117,6 +121,7 @@ class Engine:
 
     def _loop(self, event_loop: asyncio.AbstractEventLoop) -> None:
         scheduler = self._scheduler
+        under_way: deque[tuple[list[Chunk], Collect]] = deque()
         while True:
             with self._lock:
                 if self._stopping:
@@ -124,11 +129,16 @@ class Engine:
                 chunks = scheduler.plan(time.monotonic())
                 if events := scheduler.take_events():
                     event_loop.call_soon_threadsafe(self._deliver, events)
-                if not chunks:
+                if not chunks and not under_way:
                     deadline = scheduler.next_deadline
                     self._lock.wait(None if deadline is None else deadline - time.monotonic())
                     continue
-            tokens = self._runner.run(chunks)
+            if chunks:
+                under_way.append((chunks, self._runner.launch(chunks)))
+                if self._runner.runs_ahead and len(under_way) == 1:
+                    continue
+            chunks, collect = under_way.popleft()
+            tokens = collect()
             with self._lock:
                 scheduler.commit(chunks, tokens, time.monotonic())
                 self._steps += 1

@@ -1,8 +1,10 @@
 """The device side of a step: from chunks to sampled tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from kv_transfer.host_pieces import HostPieces
+from kv_transfer.transport import Pieces
 from model_engine.batch import Batch
 from model_engine.checkpoint import Weights
 from model_engine.kernels.interface import Kernels
@@ -13,19 +15,26 @@ from serving_core.block_keys import blocks_for
 from serving_core.request import Token
 from serving_core.scheduler import Chunk, Limits
 
+Collect = Callable[[], list[Token | None]]  # waits for a step's end; returns a token for each chunk that samples
+
 
 class Runner(Protocol):
-    def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
-        """Write the chunks' KV into their blocks. Returns a token for each chunk that samples."""
+    runs_ahead: bool  # a step may be launched before the one before it is collected, and have chunks that follow it
+    pieces: Pieces
 
-    def block_bytes(self, block: int) -> memoryview: ...
+    def launch(self, chunks: Sequence[Chunk]) -> Collect:
+        """Start writing the chunks' KV into their blocks."""
 
 
 class ModelRunner:
+    """Computes on the calling thread, so there is nothing to gain by planning ahead."""
+
+    runs_ahead = False
+
     def __init__(
         self, config: Any, weights: Weights, kernels: Kernels[Any], cache: KVCache, limits: Limits, max_model_len: int
     ) -> None:
-        self._cache = cache
+        self.pieces: Pieces = HostPieces(cache.block_bytes)
         self._batch = Batch(limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size))
         rope = rope_table(config, max_model_len)
         self._model = Llama(Architecture.of(config), weights, rope, kernels, self._batch, cache)
@@ -35,5 +44,5 @@ class ModelRunner:
         rows = iter(self._model.forward().numpy())
         return [sample(next(rows), chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling]
 
-    def block_bytes(self, block: int) -> memoryview:
-        return self._cache.block_bytes(block)
+    def launch(self, chunks: Sequence[Chunk]) -> Collect:
+        return lambda: self.run(chunks)

@@ -77,8 +77,10 @@ class BlockPool:
             lease.blocks.append(block)
         return True
 
-    def publish(self, lease: Lease, index: int, key: BlockKey, *, partial: bool = False) -> None:
-        """Name a filled block. If its twin is already stored, the lease moves to that one.
+    def publish(
+        self, lease: Lease, index: int, key: BlockKey, *, partial: bool = False, keep: Lease | None = None
+    ) -> None:
+        """Name a filled block. If its twin is already stored, the lease moves to that one, and `keep` gets the old.
 
         A `partial` block ends a prompt: a peer can fetch it by name while it is held, but it is never cached.
         """
@@ -93,7 +95,11 @@ class BlockPool:
         elif twin != block:
             self._hold(twin)
             lease.blocks[index] = twin
-            self._drop(block)
+            if keep is None:
+                self._drop(block)
+            else:
+                keep.blocks.append(block)
+                self._leases.add(keep)
 
     def release(self, lease: Lease) -> None:
         """The one release path, safe to call twice. The tail goes first, so that a prefix outlives its endings."""

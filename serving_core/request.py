@@ -66,7 +66,9 @@ class Request:
     part: Part = Part.WHOLE
     state: State = State.NEW
     lease: Lease = field(default_factory=Lease)
+    retired: Lease = field(default_factory=Lease)  # blocks it has left for their twins, which a step still reads
     computed: int = 0  # leading tokens whose KV is in `lease`
+    stepping: int = 0  # the tokens after those that are in steps under way
     computed_before: int = 0  # the most that had been computed when KV was lost
     recomputed_tokens: int = 0
     prompt_len: int = field(init=False)
@@ -78,6 +80,13 @@ class Request:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def unplanned(self) -> int:
+        """Tokens that the next step could take. After the known ones comes the one that is being sampled."""
+        if self.stepping < self.pending:
+            return self.pending - self.stepping
+        return int(self.part is Part.WHOLE and self.generated + 1 < self.sampling.max_tokens)
 
     @property
     def generated(self) -> int:

@@ -4,7 +4,8 @@ With a budget of 8, two requests that are decoding and a new prompt of 10 tokens
 and [1, 1, 1]. A prompt's blocks are all taken at admission, so only a growing answer can run out. Then the youngest
 running request is preempted: it gives its blocks back, and later recomputes whatever the cache has not kept.
 
-Every method but `plan` may be called while a step runs.
+Every method may be called while a step runs, `plan` too: it then plans the step after, supposing that no request
+meets a stop token. One that does has a token computed in vain. Steps are committed in order.
 """
 
 from collections import deque
@@ -12,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from serving_core.block_keys import blocks_for
-from serving_core.block_pool import BlockPool, Lease
+from serving_core.block_pool import BlockPool
 from serving_core.request import FinishReason, Part, Request, Sampling, State, Token
 
 
@@ -40,6 +41,7 @@ class Chunk:
     tokens: Sequence[int]
     blocks: Sequence[int]
     sampling: Sampling | None  # set where the chunk reaches the request's end, and so yields a token
+    follows: bool = False  # its one token is that which the step before samples; `tokens` only keeps the place
 
     @property
     def end(self) -> int:
@@ -81,7 +83,7 @@ class Scheduler:
         self.receiving: set[Request] = set()
         self.held: dict[Request, float] = {}  # the deadline of each, soonest first
         self.preemptions = 0
-        self._stepping: set[Lease] = set()  # what the step under way may write to
+        self._steps_under_way = 0
         self._events: list[Event] = []
 
     @property
@@ -104,7 +106,7 @@ class Scheduler:
         self._detach(request)
         self.requests.pop(request.id, None)
         request.state = State.DONE
-        if request.lease not in self._stepping:  # else `commit` releases it, once the step has stopped writing
+        if not request.stepping:  # else `commit` releases it, once the steps have stopped writing
             self.pool.release(request.lease)
 
     def received(self, request: Request, first_token: int, length: int) -> None:
@@ -129,30 +131,36 @@ class Scheduler:
             self._requeue(request)
 
     def plan(self, now: float) -> list[Chunk]:
-        assert not self._stepping
+        """Empty if there is nothing to do before an event, or before the step under way is committed."""
+        assert self._steps_under_way <= 1
         self._expire_holds(now)
-        self._make_room()
-        chunks = [self._chunk(request, 1) for request in self.running if request.pending == 1]
+        if not self._make_room():
+            return []
+        chunks = [self._chunk(request, 1) for request in self.running if request.unplanned == 1]
         budget = self.limits.batch_tokens - len(chunks)
         if chunks:
             budget = min(budget, self.limits.mixed_tokens)
-        self._admit(budget - sum(request.pending for request in self.running if request.pending > 1))
         decoding = {chunk.request for chunk in chunks}
+        self._admit(budget - sum(request.unplanned for request in self.running if request not in decoding))
         for request in self.running:
-            if budget and request not in decoding:
+            if budget and request not in decoding and request.unplanned:
                 chunks.append(self._chunk(request, budget))
                 budget -= len(chunks[-1].tokens)
-        self._stepping = {chunk.request.lease for chunk in chunks}
+        for chunk in chunks:
+            chunk.request.stepping += len(chunk.tokens)
+        self._steps_under_way += bool(chunks)
         return chunks
 
     def commit(self, chunks: Sequence[Chunk], tokens: Sequence[Token | None], now: float) -> None:
         """`tokens` has an entry for each chunk that samples: None where the model's output was not a number."""
-        self._stepping = set()
+        self._steps_under_way -= bool(chunks)
         sampled = iter(tokens)
         for chunk in chunks:
             request, token = chunk.request, next(sampled) if chunk.sampling else None
+            request.stepping -= len(chunk.tokens)
+            self.pool.release(request.retired)
             if request.state is State.DONE:
-                self.pool.release(request.lease)
+                self.remove(request)
             elif chunk.sampling and token is None:
                 self._drop(request, "the model's output is not finite")
             else:
@@ -173,6 +181,7 @@ class Scheduler:
         assert all(request.state is state for state, home in homes.items() for request in home)
         assert len(self.running) + len(self.receiving) <= self.limits.seats
         assert not any(request.lease.blocks or request.computed for request in self.waiting)
+        assert all(r.state is State.RUNNING for r in self.requests.values() if r.stepping or r.retired.blocks)
         assert all(request.pending > 0 for request in self.running)
         assert all(r.computed <= len(r.lease.blocks) * self.limits.block_size for r in self.requests.values())
 
@@ -180,14 +189,18 @@ class Scheduler:
         for request in [request for request, deadline in self.held.items() if deadline <= now]:
             self._drop(request, f"its blocks were not fetched within {self.limits.hold_s:g} s")
 
-    def _make_room(self) -> None:
+    def _make_room(self) -> bool:
+        """False if that takes a preemption, which must wait for the step under way: its victim may be in it."""
         for request in list(self.running):
-            needed = blocks_for(len(request.tokens), self.limits.block_size)
+            needed = blocks_for(request.computed + request.stepping + request.unplanned, self.limits.block_size)
             while request.state is State.RUNNING and not self.pool.grow(request.lease, needed):
+                if self._steps_under_way:
+                    return False
                 victim = self.running[-1]
                 victim.computed_before = max(victim.computed_before, victim.computed)
                 self._requeue(victim)
                 self.preemptions += 1
+        return True
 
     def _admit(self, budget: int) -> None:
         """First come, first served. A reservation needs no budget, so it passes those that wait only for that."""
@@ -218,16 +231,17 @@ class Scheduler:
         return hits is not None
 
     def _chunk(self, request: Request, budget: int) -> Chunk:
-        start = request.computed
-        sampling = request.sampling if request.pending <= budget else None
-        return Chunk(request, start, request.tokens[start : start + budget], tuple(request.lease.blocks), sampling)
+        start = request.computed + request.stepping
+        sampling = request.sampling if request.unplanned <= budget else None
+        known = request.tokens[start : start + budget]
+        return Chunk(request, start, known or [0], tuple(request.lease.blocks), sampling, follows=not known)
 
     def _advance(self, request: Request, computed: int) -> None:
         """Raise the count of computed tokens, and publish the blocks that this fills."""
         first, request.computed = request.computed // self.limits.block_size, computed
         if computed // self.limits.block_size > first:
             for index, key in enumerate(request.keys.full(request.tokens, computed)[first:], first):
-                self.pool.publish(request.lease, index, key)
+                self.pool.publish(request.lease, index, key, keep=request.retired if request.stepping else None)
 
     def _append(self, request: Request, token: Token, now: float) -> None:
         request.tokens.append(token.id)

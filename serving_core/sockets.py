@@ -1,8 +1,12 @@
 """Listening sockets, and the address that others should dial."""
 
+import contextlib
 import errno
+import ipaddress
 import os
 import socket
+
+import psutil
 
 from serving_core.errors import SetupError
 
@@ -39,3 +43,15 @@ def reachable_host(host: str) -> str:
         return socket.gethostbyname(socket.gethostname())
     except OSError:
         raise SetupError(f"Cannot tell which address others reach {host} at. Give --advertise-host.") from None
+
+
+def interface_of(host: str) -> str | None:
+    """The name of the network interface that a listener on `host` uses. None: all of them."""
+    if host in ANY_HOST:
+        return None
+    with contextlib.suppress(ValueError):
+        host = "127.0.0.1" if host == "localhost" or ipaddress.ip_address(host).is_loopback else host
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            return name
+    raise SetupError(f"This --transport needs --host to be the IP address of a network interface, not {host!r}.")

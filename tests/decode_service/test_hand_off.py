@@ -47,6 +47,13 @@ async def test_the_decode_worker_repeats_no_work(prefill, decode, length):
     assert (prefill.engine.load().computed_tokens, decode.engine.load().computed_tokens) == (length, 4)
 
 
+async def test_workers_that_plan_a_step_ahead_answer_the_same(start_worker):
+    prefill, decode = [await start_worker(role, blocks=12, runs_ahead=True) for role in ("prefill", "decode")]
+    prompts = [PROMPT[:length] for length in (22, 1, 9, 9, 16)]
+    await asyncio.gather(*(route_of(call(decode, prefill.peer, prompt, 20), prompt, 20) for prompt in prompts))
+    assert decode.runner.followed > 0
+
+
 async def test_only_missing_blocks_cross(prefill, decode):
     await route_of(call(decode, None, PROMPT[:9], 1), PROMPT[:9], 1)
     route = await route_of(call(decode, prefill.peer))

@@ -1,12 +1,15 @@
+import asyncio
+
 import grpc
 import pytest
 
-from kv_transfer.fetch import Fetcher
+from kv_transfer.fetch import PIECES_A_PEER, Fetcher
 from kv_transfer.transport import TransferError
 from serving_core.messages import baton_pb2 as pb
 from serving_core.request import Part
 from serving_core.scheduler import Sampled
 from tests.support.fake_runner import FakeRunner
+from tests.support.waiting import until
 from tests.support.workers import BLOCK
 
 PROMPT = list(range(3 * BLOCK))
@@ -35,8 +38,8 @@ async def asker(start_worker):
 
 
 def fetch(asker, peer, keys, hold_id=""):
-    buffers = [asker.runner.block_bytes(block) for block in range(len(keys))]
-    return Fetcher(asker.info, asker.transport, asker.channels).fetch(peer, keys, buffers, hold_id)
+    fetcher = Fetcher(asker.info, asker.transport, asker.channels, asker.runner.pieces)
+    return fetcher.fetch(peer, keys, range(len(keys)), hold_id)
 
 
 async def test_any_worker_serves_the_blocks_it_has_cached(holder, asker):
@@ -44,6 +47,23 @@ async def test_any_worker_serves_the_blocks_it_has_cached(holder, asker):
     expected = FakeRunner(3, BLOCK, 1)
     expected.fill([0, 1, 2], PROMPT, 0)
     assert asker.runner.kv[:2].tolist() == expected.kv[1:].tolist()
+
+
+async def test_a_stalled_peer_has_few_pieces_in_flight_and_holds_up_no_other(start_worker, holder, asker):
+    gate, begun = asyncio.Event(), []
+
+    async def stall():
+        begun.append(None)
+        if len(begun) <= PIECES_A_PEER:
+            await gate.wait()
+
+    holder.transport.before_send = stall
+    stalled = asyncio.gather(*(fetch(asker, holder.peer, holder.keys) for _ in range(PIECES_A_PEER + 2)))
+    await until(lambda: len(holder.scheduler.pool._leases) == PIECES_A_PEER + 2 and len(begun) >= PIECES_A_PEER)
+    await fetch(await start_worker("prefill-2"), holder.peer, holder.keys)
+    assert len(begun) == PIECES_A_PEER + 1
+    gate.set()
+    await stalled
 
 
 async def test_a_block_that_is_not_there(holder, asker):

@@ -14,6 +14,7 @@ import pytest
 import pytest_asyncio
 
 from kv_transfer.choose import open_transport
+from kv_transfer.host_pieces import HostPiece
 from kv_transfer.transport import TRANSFER_ID_BYTES, TransferError
 from tests.support.transport_peer import payload
 
@@ -85,7 +86,7 @@ async def peer(transport):
 
 def scattered(buffer):
     view, third = memoryview(buffer), len(buffer) // 3
-    return [view[:third], view[third:]]
+    return HostPiece([view[:third], view[third:]])
 
 
 async def receives_whole(transport, peer, sizes):
@@ -124,7 +125,7 @@ async def test_nothing_lands_after_a_receive_is_cancelled(transport, peer):
     transfer_id, buffer = await peer.open("sending", [50_000], allowed=0), bytearray(50_000)
     async with transport.receiving(transfer_id, peer.address) as receive:
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(receive([memoryview(buffer)]), 0.05)
+            await asyncio.wait_for(receive(HostPiece([memoryview(buffer)])), 0.05)
         peer.allow(transfer_id)
         assert await peer.hear(transfer_id) != "failed"
         assert await receives_whole(transport, peer, [1 << 20])
@@ -138,8 +139,8 @@ async def test_an_abandoned_send_does_not_harm_another_transfer(transport, peer)
         with pytest.raises(TimeoutError):
             async with transport.sending(abandoned, peer.address) as stuck:
                 await peer.open("receiving", [LARGE], abandoned, allowed=0)
-                await asyncio.wait_for(stuck([memoryview(bytes(LARGE))]), 0.1)
-        await send([memoryview(bytes(1 << 20))])
+                await asyncio.wait_for(stuck(HostPiece([memoryview(bytes(LARGE))])), 0.1)
+        await send(HostPiece([memoryview(bytes(1 << 20))]))
     assert await peer.hear(going_on) == hashlib.sha256(bytes(1 << 20)).hexdigest()
     assert await sends_whole(transport, peer, [1 << 20])
 
@@ -147,7 +148,7 @@ async def test_an_abandoned_send_does_not_harm_another_transfer(transport, peer)
 async def test_a_short_piece_is_an_error(transport, peer):
     async with transport.receiving(await peer.open("sending", [20_000]), peer.address) as receive:
         with pytest.raises(TransferError):
-            await receive([memoryview(bytearray(30_000))])
+            await receive(HostPiece([memoryview(bytearray(30_000))]))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
@@ -158,12 +159,12 @@ async def test_a_lost_peer_completes_nothing_and_another_can_be_used(transport, 
         transport.sending(outgoing, peer.address) as send,
     ):
         await peer.open("receiving", [100_000, LARGE], outgoing, allowed=1)
-        await receive([memoryview(bytearray(9))])
-        await send([memoryview(bytes(100_000))])
+        await receive(HostPiece([memoryview(bytearray(9))]))
+        await send(HostPiece([memoryview(bytes(100_000))]))
         peer.process.send_signal(fault)
         for move in (receive, send):
             with pytest.raises((TransferError, TimeoutError)):
-                await asyncio.wait_for(move([memoryview(bytearray(LARGE))]), 0.3)
+                await asyncio.wait_for(move(HostPiece([memoryview(bytearray(LARGE))])), 0.3)
     async with started_peer(transport) as another:
         assert await receives_whole(transport, another, [1 << 20])
         assert await sends_whole(transport, another, [1 << 20])

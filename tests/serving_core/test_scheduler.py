@@ -1,5 +1,5 @@
 import itertools
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 from hypothesis import settings
@@ -92,6 +92,26 @@ def test_blocks_that_a_step_is_writing_stay_held_until_it_ends():
     assert bench.scheduler.pool.held == 0
 
 
+def test_a_step_is_planned_behind_the_one_that_samples_its_token():
+    bench = Bench()
+    request, prefill = bench.add([1, 0, 1], 2), bench.add([0, 0], 5, Part.PREFILL)
+    first, second = bench.scheduler.plan(0), bench.scheduler.plan(0)
+    assert [(chunk.request, chunk.start, chunk.follows) for chunk in second] == [(request, 3, True)]
+    bench.scheduler.commit(first, bench.runner.run(first), 0)
+    assert bench.scheduler.plan(0) == [] and prefill.state is State.HELD  # the last token is under way
+    bench.scheduler.commit(second, bench.runner.run(second), 0)
+    assert request.generated == 2 and is_right(request)
+
+
+def test_the_token_computed_past_a_stop_token_is_dropped():
+    bench = Bench()
+    request = bench.add([1], 9, stop_token_ids=frozenset(range(VOCAB)))
+    for chunks in [bench.scheduler.plan(0), bench.scheduler.plan(0)]:
+        assert bench.scheduler.pool.held > 0
+        bench.scheduler.commit(chunks, bench.runner.run(chunks), 0)
+    assert (request.generated, bench.scheduler.pool.held) == (1, 0)
+
+
 def test_a_hold_lasts_until_its_deadline():
     bench = Bench()
     request = bench.add(range(3), 5, Part.PREFILL)
@@ -137,7 +157,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def __init__(self, seen):
         super().__init__()
-        self.seen, self.requests, self.chunks, self.removed = seen, [], None, set()
+        self.seen, self.requests, self.steps, self.removed = seen, [], deque(), set()
 
     @initialize(budget=st.sampled_from([1, 3, 8]), seats=st.sampled_from([2, 8]), mixed=st.sampled_from([1, 8]))
     def start(self, budget, seats, mixed):
@@ -156,23 +176,35 @@ class SchedulerMachine(RuleBasedStateMachine):
     def add(self, prompt, count, part):
         self.requests.append(self.bench.add(prompt, count, part))
 
-    @rule(times=st.integers(1, 7))
-    def advance(self, times=1):
+    @property
+    def chunks(self):
+        return [chunk for step in self.steps for chunk in step]
+
+    @rule(times=st.integers(1, 7), depth=st.sampled_from([1, 2]))
+    def advance(self, times=1, depth=2):
         for _ in range(times):
-            if self.chunks is None:
-                streams = {request for request in self.scheduler.running if request.pending == 1}
-                self.chunks = self.scheduler.plan(self.bench.now)
-                assert sum(len(chunk.tokens) for chunk in self.chunks) <= self.scheduler.limits.batch_tokens
-                assert all(chunk.tokens for chunk in self.chunks)
-                assert streams & set(self.scheduler.running) <= {chunk.request for chunk in self.chunks}
-            else:
-                self.scheduler.commit(self.chunks, self.bench.runner.run(self.chunks), self.bench.now)
-                self.chunks = None
+            if len(self.steps) >= depth or not self.plan():
+                chunks = self.steps.popleft() if self.steps else []
+                self.scheduler.commit(chunks, self.bench.runner.run(chunks), self.bench.now)
+            self.a_step_keeps_its_blocks()
+
+    def plan(self):
+        streams = {request for request in self.scheduler.running if request.unplanned == 1}
+        chunks = self.scheduler.plan(self.bench.now)
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.limits.batch_tokens
+        assert all(chunk.tokens for chunk in chunks)
+        if chunks or not self.steps:
+            assert streams & set(self.scheduler.running) <= {chunk.request for chunk in chunks}
+        else:
+            self.seen["put off a preemption"] += bool(streams)
+        self.seen["followed"] += any(chunk.follows for chunk in chunks)
+        self.steps += [chunks] if chunks else []
+        return chunks
 
     @rule(index=st.integers(0, 9))
     def remove(self, index):
         if request := self.pick(index, State.WAITING, State.RECEIVING, State.RUNNING, State.HELD):
-            self.seen["removed in a step"] += any(chunk.request is request for chunk in self.chunks or [])
+            self.seen["removed in a step"] += any(chunk.request is request for chunk in self.chunks)
             self.removed.add(request)
             self.scheduler.remove(request)
             self.scheduler.remove(request)
@@ -198,7 +230,9 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @invariant()
     def a_step_keeps_its_blocks(self):
-        assert all(list(chunk.blocks) == chunk.request.lease.blocks for chunk in self.chunks or [])
+        for chunk in self.chunks:
+            assert set(chunk.blocks) <= {*chunk.request.lease.blocks, *chunk.request.retired.blocks}
+            self.seen["read a retired block"] += bool(chunk.request.retired.blocks)
 
     @invariant()
     def every_token_is_right(self):
@@ -226,4 +260,14 @@ class SchedulerMachine(RuleBasedStateMachine):
 def test_the_scheduler_keeps_its_invariants():
     seen = Counter()
     run_state_machine_as_test(lambda: SchedulerMachine(seen), settings=settings(max_examples=300))
-    assert set(+seen) == {"preempted", "hit", "received", "failed transfer", "expired", "removed in a step"}
+    assert set(+seen) == {
+        "preempted",
+        "hit",
+        "received",
+        "failed transfer",
+        "expired",
+        "removed in a step",
+        "followed",
+        "put off a preemption",
+        "read a retired block",
+    }

@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 
+from kv_transfer.host_pieces import HostPieces
 from serving_core.request import Token
 
 
@@ -28,10 +29,12 @@ def expected_answer(prompt, count, vocab_size):
 
 
 class FakeRunner:
-    def __init__(self, blocks, block_size, vocab_size):
+    def __init__(self, blocks, block_size, vocab_size, runs_ahead=False):
         self.kv = np.zeros((blocks, block_size), np.uint32)
         self.vocab_size = vocab_size
         self.steps_allowed = None  # set it to a semaphore to step by hand
+        self.runs_ahead, self.pieces = runs_ahead, HostPieces(self.block_bytes)
+        self.followed, self._sampled = 0, {}
 
     def pause(self):
         self.steps_allowed = threading.Semaphore(0)
@@ -41,17 +44,24 @@ class FakeRunner:
         if gate:
             gate.release()
 
+    def launch(self, chunks):
+        """As late as a device could be: nothing is read or written before the step is collected."""
+        return lambda: self.run(chunks)
+
     def run(self, chunks):
         if gate := self.steps_allowed:
             gate.acquire()
-        tokens = []
+        before, self._sampled = self._sampled, {}
         for chunk in chunks:
             places = [(chunk.blocks[i // self.kv.shape[1]], i % self.kv.shape[1]) for i in range(chunk.end)]
-            for position, token in enumerate(chunk.tokens, chunk.start):
+            self.followed += chunk.follows
+            for position, token in enumerate(
+                [before[chunk.request].id] if chunk.follows else chunk.tokens, chunk.start
+            ):
                 self.kv[places[position]] = zlib.crc32(b"%d," % token, self.kv[places[position - 1]] if position else 1)
             if chunk.sampling:
-                tokens.append(Token(_next_token([self.kv[place] for place in places], self.vocab_size)))
-        return tokens
+                self._sampled[chunk.request] = Token(_next_token([self.kv[place] for place in places], self.vocab_size))
+        return list(self._sampled.values())
 
     def fill(self, blocks, prompt, start):
         """Write what a peer would have sent for `prompt[start:]`."""

@@ -9,6 +9,7 @@ import sys
 import uvloop
 
 from kv_transfer.choose import open_transport
+from kv_transfer.host_pieces import HostPiece
 from kv_transfer.transport import TransferError
 
 
@@ -28,7 +29,7 @@ async def obey(transport, verb, name, peer, sizes, piece_gate):
             for piece, size in enumerate(sizes):
                 await piece_gate.acquire()
                 buffer = bytearray(payload(transfer_id, piece, size) if verb == "sending" else size)
-                await move([memoryview(buffer)])
+                await move(HostPiece([memoryview(buffer)]))
                 digest.update(buffer)
         say(name, digest.hexdigest())
     except TransferError:

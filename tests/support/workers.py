@@ -28,27 +28,27 @@ class TappedTransport(TcpTransport):
 
     @contextlib.asynccontextmanager
     async def sending(self, transfer_id, peer):
-        async def tapped(buffers):
+        async def tapped(piece):
             await self.before_send()
             self.sends_begun += 1
-            await send(buffers)
+            await send(piece)
 
         async with super().sending(transfer_id, peer) as send:
             yield tapped
 
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id, peer):
-        async def tapped(buffers):
+        async def tapped(piece):
             self.receives_begun += 1
-            await receive(buffers)
-            self.blocks_received += len(buffers)
+            await receive(piece)
+            self.blocks_received += len(piece.buffers)
 
         async with super().receiving(transfer_id, peer) as receive:
             yield tapped
 
 
 class Worker:
-    def __init__(self, name, blocks=32, hold_s=60, waiting=64, weights="w"):
+    def __init__(self, name, blocks=32, hold_s=60, waiting=64, weights="w", runs_ahead=False):
         self.server, port = bind_server("127.0.0.1", 0)
         self.info = pb.WorkerInfo(
             id=name,
@@ -63,7 +63,7 @@ class Worker:
             blocks_total=blocks,
         )
         self.peer = pb.Peer(id=name, address=self.info.address)
-        self.runner = FakeRunner(blocks, BLOCK, VOCAB)
+        self.runner = FakeRunner(blocks, BLOCK, VOCAB, runs_ahead)
         self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, 8, 8, 8, waiting, hold_s))
         model_key = fingerprint.digest(self.info.fingerprint)
         self.engine = Engine(self.scheduler, self.runner, capacity_of(self.info), model_key)
