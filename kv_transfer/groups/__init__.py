@@ -1,0 +1,1 @@
+"""KV over two-rank process groups: NCCL between GPUs, and the same code on Gloo between CPUs."""
