@@ -7,15 +7,13 @@ from pathlib import Path
 
 import torch
 
+from baton.loading import Blueprint, load
 from baton.settings import EngineSettings, Role
-from baton.sizing import pool_blocks
-from model_engine.checkpoint import Weights, read_config, read_text_model
+from model_engine.checkpoint import read_config, read_text_model
+from model_engine.dummy import dummy_text_model
 from model_engine.engine import Engine
-from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache import BlockShape, KVCache
+from model_engine.kv_cache import BlockShape
 from model_engine.llama import Architecture
-from model_engine.model_files import weights_digest
-from model_engine.runner import ModelRunner
 from serving_core import fingerprint
 from serving_core.block_pool import BlockPool
 from serving_core.errors import SetupError
@@ -23,7 +21,9 @@ from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import capacity_of
 from serving_core.scheduler import Limits, Scheduler
 
-_MIXED_TOKENS_A_THREAD = 32  # enough rows for the linear layers to be bound by arithmetic, not by memory
+# Mixed tokens: about the rows at which the linear layers turn from being bound by memory to being bound by arithmetic.
+_CPU_BATCH_TOKENS, _CPU_BATCH_SIZE, _MIXED_TOKENS_A_THREAD = 256, 128, 32
+_GPU_BATCH_TOKENS, _GPU_BATCH_SIZE, _GPU_MIXED_TOKENS = 4096, 256, 256
 
 
 @dataclass(frozen=True)
@@ -34,42 +34,53 @@ class Assembly:
 
 
 def assemble(folder: Path, role: Role, settings: EngineSettings, threads: int, spare_bytes: int) -> Assembly:
+    """`settings.device` is "cpu" or "cuda". `spare_bytes` is the host memory that is left for a pool there."""
     torch.set_num_threads(threads)
-    config = read_config(folder)
+    plan = draw_up(folder, role, settings, threads)
+    text_model = (dummy_text_model if settings.load_format == "dummy" else read_text_model)(folder, plan.config)
+    loaded = load(plan, threads, spare_bytes)
+    info = pb.WorkerInfo(
+        fingerprint=fingerprint.make_fingerprint(
+            weights=loaded.weights_digest,
+            config=dataclasses.asdict(plan.arch),
+            tokenizer=hashlib.sha256(text_model.SerializeToString(deterministic=True)).hexdigest()[:32],
+            kv_dtype=str(plan.shape.dtype).removeprefix("torch."),
+            kv_layout=loaded.kv_layout,
+            block_size=settings.block_size,
+        ),
+        device=torch.cuda.get_device_name() if settings.device == "cuda" else "cpu",
+        kernels=loaded.kernels,
+        kernels_reason=loaded.kernels_reason,
+        vocab_size=plan.arch.vocab_size,
+        max_model_len=plan.max_model_len,
+        block_size=settings.block_size,
+        blocks_total=loaded.blocks,
+    )
+    scheduler = Scheduler(BlockPool(loaded.blocks), plan.limits)
+    engine = Engine(scheduler, loaded.runner, capacity_of(info), fingerprint.digest(info.fingerprint))
+    return Assembly(engine, text_model, info)
+
+
+def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int) -> Blueprint:
+    """Fill in every default that depends on the model or the device."""
+    config, on_gpu = read_config(folder), settings.device == "cuda"
     arch = Architecture.of(config)
     max_model_len = settings.max_model_len or arch.max_positions
     if max_model_len > arch.max_positions:
         raise SetupError(f"--max-model-len is {max_model_len}, but this model goes to {arch.max_positions}. Lower it.")
-    kv_dtype = "float16" if settings.kv_dtype == "auto" else settings.kv_dtype
-    shape = BlockShape(arch.layers, arch.kv_heads, arch.head_dim, settings.block_size, getattr(torch, kv_dtype))
-    blocks = pool_blocks(settings, shape.size_bytes, max_model_len, spare_bytes)
-    mixed_tokens = _MIXED_TOKENS_A_THREAD * threads if role == "decode" else settings.max_batch_tokens
+    if settings.kv_dtype != "auto":
+        kv_dtype = getattr(torch, settings.kv_dtype)
+    else:  # a GPU computes in this type too, and a model trained in bfloat16 can overflow float16
+        kv_dtype = torch.bfloat16 if on_gpu and config.dtype != torch.float16 else torch.float16
+    batch_tokens = settings.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
+    mixed_tokens = _GPU_MIXED_TOKENS if on_gpu else _MIXED_TOKENS_A_THREAD * threads
     limits = Limits(
         block_size=settings.block_size,
-        batch_tokens=settings.max_batch_tokens,
-        batch_size=settings.max_batch_size,
-        mixed_tokens=settings.max_mixed_tokens or mixed_tokens,
+        batch_tokens=batch_tokens,
+        batch_size=settings.max_batch_size or (_GPU_BATCH_SIZE if on_gpu else _CPU_BATCH_SIZE),
+        mixed_tokens=settings.max_mixed_tokens or (mixed_tokens if role == "decode" else batch_tokens),
         waiting=settings.max_waiting,
         hold_s=settings.hold_timeout,
     )
-    text_model = read_text_model(folder, config)
-    kernels = choose_kernels(settings.kernels, threads)
-    runner = ModelRunner(config, Weights(folder), kernels, KVCache(shape, blocks), limits, max_model_len)
-    info = pb.WorkerInfo(
-        fingerprint=fingerprint.make_fingerprint(
-            weights=weights_digest(folder),
-            config=dataclasses.asdict(arch),
-            tokenizer=hashlib.sha256(text_model.SerializeToString(deterministic=True)).hexdigest()[:32],
-            kv_dtype=kv_dtype,
-            block_size=settings.block_size,
-        ),
-        kernels=kernels.name,
-        vocab_size=arch.vocab_size,
-        max_model_len=max_model_len,
-        block_size=settings.block_size,
-        blocks_total=blocks,
-    )
-    scheduler = Scheduler(BlockPool(blocks), limits)
-    return Assembly(
-        Engine(scheduler, runner, capacity_of(info), fingerprint.digest(info.fingerprint)), text_model, info
-    )
+    shape = BlockShape(arch.layers, arch.kv_heads, arch.head_dim, settings.block_size, kv_dtype)
+    return Blueprint(folder, settings, config, arch, shape, limits, max_model_len)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import gc
+import itertools
 import json
 import os
 import shlex
@@ -17,10 +18,12 @@ from rich.console import Console
 
 from baton import machine
 from baton.children import Child
+from baton.gpus import GpuShare, count_elsewhere, settle_device, share_gpus
 from baton.lifetime import stop_on_signals
 from baton.private_redis import private_redis
 from baton.settings import EngineSettings, Layout, ProxySettings, Role, as_flags
 from baton.sizing import spare_bytes
+from baton.worker import describe
 from model_engine.model_files import locate
 from proxy.cluster import Cluster
 from proxy.server import Proxy
@@ -74,16 +77,19 @@ async def up(model: str, layout: Layout, redis: str | None, front: ProxySettings
     if not roles or (redis is None and set(roles) == {"prefill"}):
         raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
     listener = listen(front.host, front.port)
-    spare_bytes(locate(model), len(roles), machine.available_bytes())
+    engine, gpus = settle_device(engine, count_elsewhere)
+    gpu_shares = share_gpus(gpus, len(roles), engine) if gpus else []
+    folder = locate(model, config_alone=engine.load_format == "dummy")
+    spare_bytes(folder, engine, len(roles), machine.available_bytes())
     stop_on_signals()
     async with _Parts() as parts:
         directory, url, description = await _open_directory(redis, parts)
         console.print(f"Model      {model}\nDirectory  {description}")
-        workers = _workers(model, roles, url, engine)
+        workers = _workers(model, roles, url, engine, gpu_shares)
         proxy = Proxy(listener, directory, always_split=front.split == "always")
         parts.start(*(worker.supervise() for worker in workers))
         parts.start(proxy.run())
-        console.print("Starting the workers. A first start also compiles the kernels for this CPU.")
+        console.print("Starting the workers. A first start also compiles the kernels.")
         with console.status("Loading the model"):
             while not all(worker.proven for worker in workers):
                 await parts.watch(_POLL_S)
@@ -119,20 +125,21 @@ async def _open_directory(url: str | None, parts: _Parts) -> tuple[Feed, str, st
     return directory, url, f"{'a private ' if server else ''}Redis at {directory.location}"
 
 
-def _workers(model: str, roles: Sequence[Role], directory_url: str, engine: EngineSettings) -> list[Child]:
+def _workers(
+    model: str, roles: Sequence[Role], directory_url: str, engine: EngineSettings, gpu_shares: Sequence[GpuShare]
+) -> list[Child]:
     # BATON_HOST and BATON_PORT are the proxy's. The URL goes by the environment, as it may hold a password.
     env = {**os.environ, "BATON_REDIS": directory_url}
     fixed = ["--host=127.0.0.1", "--port=0", "--advertise-host=127.0.0.1", f"--workers-on-host={len(roles)}", "--quiet"]
     shares = machine.share_out(machine.usable_cores(), len(roles))
     most_threads = max(1, machine.default_threads(machine.usable_cores()) // len(roles) + 1)
     children = []
-    for role, cores in zip(roles, shares, strict=True):
-        threads = engine.threads or min(most_threads, machine.default_threads(cores))
-        flags = [
-            *fixed,
-            f"--cores={','.join(map(str, cores))}",
-            *as_flags(dataclasses.replace(engine, threads=threads)),
-        ]
+    for role, cores, gpu in itertools.zip_longest(roles, shares, gpu_shares):
+        own = dataclasses.replace(engine, threads=engine.threads or min(most_threads, machine.default_threads(cores)))
+        if gpu:
+            own = dataclasses.replace(own, gpu_memory_fraction=gpu.memory_fraction)
+            env = env | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.visible)}
+        flags = [*fixed, f"--cores={','.join(map(str, cores))}", *as_flags(own)]
         children.append(Child(f"{role} worker", [sys.executable, "-P", "-m", "baton", role, *flags, "--", model], env))
     return children
 
@@ -145,11 +152,8 @@ def _note_ready(workers: Sequence[Child], cluster: Cluster, console: Console) ->
             continue
         if difference := cluster.mismatch(entry):
             raise SetupError(f"The {worker.name} differs from the workers already in this Redis: its {difference}.")
-        worker.proven, info = True, entry.info
-        console.print(
-            f"Worker     {info.id}: kernels {info.kernels}, transport {info.transport}, "
-            f"KV for {info.blocks_total * info.block_size:,} tokens"
-        )
+        worker.proven = True
+        console.print(f"Worker     {entry.info.id} {describe(entry.info)}")
 
 
 def _console() -> Console:

@@ -24,32 +24,55 @@ def flag(help: str, **options: Any) -> Any:
 class EngineSettings:
     """What a worker runs, and how. `up` hands these on to each of its workers."""
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], flag("Where the model runs. Only the CPU is supported.")] = "auto"
-    kernels: Annotated[
-        Literal["auto", "reference", "cpu"], flag("cpu: tuned for this host. reference: plain PyTorch.")
-    ] = "auto"
-    transport: Annotated[Literal["auto", "tcp", "ucx"], flag("What carries KV between workers. auto: tcp.")] = "auto"
-    kv_dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], flag("How KV is stored. auto: float16.")] = (
+    device: Annotated[Literal["auto", "cpu", "cuda"], flag("Where the model runs. auto: a GPU if there is one.")] = (
         "auto"
     )
+    kernels: Annotated[
+        Literal["auto", "reference", "cpu", "triton"],
+        flag("cpu: tuned for this host. triton: for a GPU. reference: plain PyTorch."),
+    ] = "auto"
+    transport: Annotated[
+        Literal["auto", "tcp", "ucx", "nccl"],
+        flag("What carries KV between workers. auto: ucx on a GPU where installed, else tcp."),
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"], flag("auto: safetensors. dummy: random weights, from the config alone.")
+    ] = "auto"
+    kv_dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"],
+        flag("How KV is stored; the triton kernels also compute in it. auto: 16 bits."),
+    ] = "auto"
     block_size: Annotated[int, flag("Tokens in a KV block.", min=1, max=4096)] = 16
-    kv_blocks: Annotated[
-        int | None, flag("KV blocks for each worker.", min=1, show_default="from --memory-fraction")
-    ] = None
+    kv_blocks: Annotated[int | None, flag("KV blocks for each worker.", min=1, show_default="from memory")] = None
     memory_fraction: Annotated[
-        float, flag("Share of the memory that the model leaves free to use for KV.", min=0, max=1)
+        float, flag("On a CPU: share of the memory that the model leaves free to use for KV.", min=0, max=1)
     ] = 0.5
+    gpu_memory_fraction: Annotated[
+        float | None,
+        flag(
+            "Share of its GPU's memory that each worker may take in all.",
+            min=0.001,
+            max=1,
+            show_default="0.9, which `up` divides among a GPU's workers",
+        ),
+    ] = None
+    cuda_graphs: Annotated[Literal["on", "off"], flag("Replay decode steps as CUDA graphs.")] = "on"
     max_model_len: Annotated[
         int | None, flag("Most tokens in a prompt and its answer.", min=2, show_default="the model's")
     ] = None
-    max_batch_tokens: Annotated[int, flag("Token budget of a step, and so the chunk size.", min=1, max=1 << 17)] = 256
-    max_batch_size: Annotated[int, flag("Most requests that a worker runs at once.", min=1, max=4096)] = 128
+    max_batch_tokens: Annotated[
+        int | None,
+        flag("Token budget of a step, and so the chunk size.", min=1, max=1 << 17, show_default="256; GPU: 4096"),
+    ] = None
+    max_batch_size: Annotated[
+        int | None, flag("Most requests that a worker runs at once.", min=1, max=4096, show_default="128; GPU: 256")
+    ] = None
     max_mixed_tokens: Annotated[
         int | None,
         flag(
             "Most prompt tokens in a step that also decodes. It bounds the gaps in running streams.",
             min=1,
-            show_default="32 a thread on a decode worker, else the budget",
+            show_default="on a decode worker 32 a thread or 256 a GPU, else the budget",
         ),
     ] = None
     max_waiting: Annotated[int, flag("Requests that may queue on a worker; the next gets a 429.", min=1)] = 1024
@@ -57,8 +80,8 @@ class EngineSettings:
     threads: Annotated[int | None, flag("Compute threads for each worker.", min=1, show_default="one a core")] = None
 
     def __post_init__(self) -> None:
-        if self.device == "cuda":
-            raise SetupError("--device cuda is not supported: Baton has no GPU path yet. Use --device cpu.")
+        if self.device == "cuda" and self.kernels == "cpu":
+            raise SetupError("--kernels cpu cannot run on --device cuda. Leave one of the two out.")
 
 
 @dataclass(frozen=True)

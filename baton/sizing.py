@@ -1,19 +1,19 @@
-"""Fits workers and their KV pools into memory. A pool is resident only once used, so the check is made up front."""
+"""Fits workers and their KV pools into host memory. A pool is resident only once used, so it is checked up front."""
 
 from pathlib import Path
 
 from baton.machine import gigabytes
 from baton.settings import EngineSettings
 from model_engine.model_files import weight_files
-from serving_core.block_keys import blocks_for
 from serving_core.errors import SetupError
 
 RUNTIME_BYTES = 600_000_000  # what a worker needs beside its weights and its pool
 
 
-def spare_bytes(folder: Path, workers: int, available_bytes: int) -> int:
-    """The memory that is left for each worker's pool."""
-    each = sum(path.stat().st_size for path in weight_files(folder)) + RUNTIME_BYTES
+def spare_bytes(folder: Path, settings: EngineSettings, workers: int, available_bytes: int) -> int:
+    """The memory that is left for each worker's pool, if that is in host memory."""
+    from_files = settings.device != "cuda" and settings.load_format != "dummy"
+    each = RUNTIME_BYTES + (sum(path.stat().st_size for path in weight_files(folder)) if from_files else 0)
     if workers * each >= available_bytes:
         advice = "Run fewer workers or a smaller model" if workers > 1 else "Run a smaller model"
         raise SetupError(
@@ -23,10 +23,18 @@ def spare_bytes(folder: Path, workers: int, available_bytes: int) -> int:
     return available_bytes // workers - each
 
 
-def pool_blocks(settings: EngineSettings, block_bytes: int, max_model_len: int, spare: int) -> int:
+def spare_after(spare: int, weight_bytes: int) -> int:
+    if weight_bytes >= spare:
+        raise SetupError(
+            f"Too little memory: the weights need {gigabytes(weight_bytes)}, and a worker has {gigabytes(spare)}. "
+            "Run fewer workers or a smaller model, or free some memory."
+        )
+    return spare - weight_bytes
+
+
+def pool_blocks(settings: EngineSettings, block_bytes: int, most_blocks: int, spare: int) -> int:
     if settings.kv_blocks is None:
-        most_in_use = settings.max_batch_size * blocks_for(max_model_len, settings.block_size)
-        blocks = min(int(settings.memory_fraction * spare) // block_bytes, most_in_use)
+        blocks = min(int(settings.memory_fraction * spare) // block_bytes, most_blocks)
         if not blocks:
             raise SetupError(
                 f"Too little memory: --memory-fraction {settings.memory_fraction:g} of the {gigabytes(spare)} "

@@ -6,8 +6,10 @@ import gc
 import logging
 import os
 import secrets
+import sys
 
 from baton import machine
+from baton.gpus import count_here, settle_device
 from baton.lifetime import stop_on_signals
 from baton.settings import EngineSettings, Role, WorkerSettings
 from baton.sizing import spare_bytes
@@ -16,12 +18,14 @@ from model_engine.model_files import locate
 from serving_core.directory import embedded
 from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.reporter import Publisher, Reporter
+from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.rpc import Channels, bind_server
 from serving_core.sockets import join_address, reachable_host
 
 log = logging.getLogger(__name__)
 
 _GRACE_S = 5.0  # for calls under way at shutdown
+_GPU_SWITCH_INTERVAL_S = 0.0005  # by default a busy event loop keeps the GIL for 5 ms, which is a whole decode step
 
 
 async def serve(model: str, role: Role, place: WorkerSettings, settings: EngineSettings) -> None:
@@ -36,11 +40,12 @@ async def serve(model: str, role: Role, place: WorkerSettings, settings: EngineS
         if place.redis.startswith(embedded.SCHEME)
         else RedisDirectory(place.redis)
     )
-    folder = locate(model)
-    spare = spare_bytes(folder, place.workers_on_host, machine.available_bytes())
+    settings, gpus = settle_device(settings, count_here)
+    folder = locate(model, config_alone=settings.load_format == "dummy")
+    spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes())
 
     async with contextlib.AsyncExitStack() as stack:
-        transport = open_transport(settings.transport, place.host, advertised_host)
+        transport = open_transport(settings.transport, place.host, advertised_host, on_gpu=bool(gpus))
         stack.push_async_callback(transport.close)
         log.info("Loading %s", model)
         from baton.assembly import assemble
@@ -50,6 +55,8 @@ async def serve(model: str, role: Role, place: WorkerSettings, settings: EngineS
         gc.collect()
         machine.return_freed_memory()
         gc.freeze()  # a full collection over torch's and transformers' objects would be a gap in every stream
+        if gpus:
+            sys.setswitchinterval(_GPU_SWITCH_INTERVAL_S)
         me = parts.info
         me.id, me.role, me.pid, me.model = f"{role}-{secrets.token_hex(6)}", role, os.getpid(), model
         me.address, me.transport = join_address(advertised_host, port), transport.name
@@ -62,7 +69,14 @@ async def serve(model: str, role: Role, place: WorkerSettings, settings: EngineS
         stepping = asyncio.create_task(parts.engine.run())
         stack.callback(stepping.cancel)
         stack.push_async_callback(server.stop, _GRACE_S)
-        log.info("%s is ready at %s: kernels %s, %d KV blocks", me.id, me.address, me.kernels, me.blocks_total)
+        log.info("%s is ready at %s: %s", me.id, me.address, describe(me))
         async with asyncio.TaskGroup() as tasks:  # on the way out: sign off, finish the calls, and only then stop
             tasks.create_task(Reporter(me, parts.engine, publisher).run())
             await asyncio.shield(stepping)
+
+
+def describe(worker: pb.WorkerInfo) -> str:
+    return (
+        f"on {worker.device}, transport {worker.transport}, KV for {worker.blocks_total * worker.block_size:,} tokens, "
+        f"kernels {worker.kernels}: {worker.kernels_reason}"
+    )

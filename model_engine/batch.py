@@ -9,12 +9,15 @@ from serving_core.scheduler import Chunk
 
 class Batch:
     def __init__(self, max_tokens: int, max_requests: int, max_blocks: int) -> None:
-        self.token_ids = torch.zeros(max_tokens, dtype=torch.int32)
-        self.positions = torch.zeros(max_tokens, dtype=torch.int32)
-        self.owners = torch.zeros(max_tokens, dtype=torch.int32)  # each token's row of `block_tables`
-        self.block_tables = torch.zeros(max_requests, max_blocks, dtype=torch.int32)
-        self.sample_rows = torch.zeros(max_requests, dtype=torch.int32)  # the tokens whose logits are wanted
+        self.token_ids = self._buffer(max_tokens)
+        self.positions = self._buffer(max_tokens)
+        self.owners = self._buffer(max_tokens)  # each token's row of `block_tables`
+        self.sample_rows = self._buffer(max_requests)  # the tokens whose logits are wanted
+        self.block_tables = self._buffer(max_requests, max_blocks)
         self.tokens = self.samples = 0
+
+    def _buffer(self, *shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int32)
 
     def fill(self, chunks: Sequence[Chunk]) -> None:
         ids: list[int] = []

@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import safe_open
@@ -14,6 +14,10 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from model_engine.model_files import weight_files
 from serving_core.errors import SetupError
 from serving_core.messages import baton_pb2 as pb
+
+
+class WeightSource(Protocol):
+    def get(self, name: str, *shape: int) -> Tensor: ...
 
 
 class Weights:

@@ -1,4 +1,4 @@
-"""The KV tensors.
+"""The shape of a KV block, and the KV tensors in host memory.
 
 A block is one contiguous run of bytes, [layer, keys or values, head, ...], so a transport can write straight into it.
 A head's keys are [head_dim, slot] and its values [slot, head_dim]: both of attention's products then run along the
@@ -6,6 +6,7 @@ last axis, with no sum across a vector's lanes.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -28,7 +29,20 @@ class BlockShape:
         return self.layers * 2 * self.kv_heads * self.head_dim * self.block_size * self.dtype.itemsize
 
 
+class PagedKV(Protocol):
+    shape: BlockShape
+    layout: str  # names the order of a block's bytes in a transfer, for the fingerprint
+
+    def keys(self, layer: int) -> Tensor:
+        """[block, head, head_dim, slot], with any strides"""
+
+    def values(self, layer: int) -> Tensor:
+        """[block, head, slot, head_dim], with any strides"""
+
+
 class KVCache:
+    layout = "keys by dimension"
+
     def __init__(self, shape: BlockShape, blocks: int) -> None:
         self.shape, self.blocks = shape, blocks
         raw = allocate_bytes(blocks * shape.size_bytes + _SLACK_BYTES)[:-_SLACK_BYTES]
@@ -36,11 +50,9 @@ class KVCache:
         self._data = raw.view(shape.dtype).view(blocks, shape.layers, 2, shape.kv_heads, -1)
 
     def keys(self, layer: int) -> Tensor:
-        """[block, head, head_dim, slot]"""
         return self._data[:, layer, 0].unflatten(-1, (self.shape.head_dim, self.shape.block_size))
 
     def values(self, layer: int) -> Tensor:
-        """[block, head, slot, head_dim]"""
         return self._data[:, layer, 1].unflatten(-1, (self.shape.block_size, self.shape.head_dim))
 
     def block_bytes(self, block: int) -> memoryview:

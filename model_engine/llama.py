@@ -1,5 +1,6 @@
 """The Llama architecture, written once over the kernel interface."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -8,9 +9,9 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from model_engine.batch import Batch
-from model_engine.checkpoint import Weights
+from model_engine.checkpoint import WeightSource
 from model_engine.kernels.interface import Kernels, Matrix
-from model_engine.kv_cache import KVCache
+from model_engine.kv_cache import PagedKV
 from serving_core.errors import SetupError
 
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # others change with a request's length, and so cannot be cached
@@ -33,6 +34,15 @@ class Architecture:
     mlp_bias: bool
     tied_embeddings: bool
     rope: tuple[tuple[str, Any], ...]
+
+    @property
+    def layer_weights(self) -> int:
+        """In one layer's matrices."""
+        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate)
+
+    @property
+    def weights(self) -> int:
+        return self.layers * self.layer_weights + (1 if self.tied_embeddings else 2) * self.vocab_size * self.hidden
 
     @classmethod
     def of(cls, config: Any) -> "Architecture":
@@ -90,9 +100,16 @@ class Layer(Generic[Matrix]):
 
 class Llama(Generic[Matrix]):
     def __init__(
-        self, arch: Architecture, weights: Weights, rope: Tensor, kernels: Kernels[Matrix], batch: Batch, cache: KVCache
+        self,
+        arch: Architecture,
+        weights: WeightSource,
+        rope: Tensor,
+        kernels: Kernels[Matrix],
+        batch: Batch,
+        cache: PagedKV,
     ) -> None:
-        self._arch, self._rope, self._kernels, self._batch, self._cache = arch, rope, kernels, batch, cache
+        self._arch, self._kernels, self._batch, self._cache = arch, kernels, batch, cache
+        self._rope = rope.to(kernels.device)
         # The largest first: a tensor is in memory twice while it is packed.
         self._embedding = self._head = kernels.pack(
             weights.get("model.embed_tokens.weight", arch.vocab_size, arch.hidden)
@@ -103,45 +120,48 @@ class Llama(Generic[Matrix]):
         self._norm = self._load_norm(weights, "model.norm")
 
         tokens, samples = len(batch.token_ids), len(batch.sample_rows)
-        self._x, self._normed = torch.empty(tokens, arch.hidden), torch.empty(tokens, arch.hidden)
-        self._qkv = torch.empty(tokens, (arch.heads + 2 * arch.kv_heads) * arch.head_dim)
-        self._attended = torch.empty(tokens, arch.heads * arch.head_dim)
-        self._gated = torch.empty(tokens, arch.intermediate)
-        self._logits = torch.empty(samples, arch.vocab_size)
+        buffer = functools.partial(torch.empty, dtype=kernels.dtype, device=kernels.device)
+        self._x, self._normed = buffer(tokens, arch.hidden), buffer(tokens, arch.hidden)
+        self._qkv = buffer(tokens, (arch.heads + 2 * arch.kv_heads) * arch.head_dim)
+        self._attended = buffer(tokens, arch.heads * arch.head_dim)
+        self._gated = buffer(tokens, arch.intermediate)
+        self._logits = buffer(samples, arch.vocab_size)
         self._run_layers = kernels.capture(self._pass_layers, tokens)
         self._run_head = kernels.capture(self._pass_head, samples)
 
-    def forward(self) -> Tensor:
+    def forward(self, rows: int, samples: int) -> Tensor:
         """Compute the batch into the cache. Returns [samples, vocab] logits, which last until the next call."""
-        self._run_layers(self._batch.tokens)
-        if self._batch.samples:
-            self._run_head(self._batch.samples)
-        return self._logits[: self._batch.samples]
+        self._run_layers(rows)
+        if samples:
+            self._run_head(samples)
+        return self._logits[:samples]
 
     def _pass_layers(self, rows: int) -> None:
         kernels, batch, cache, eps = self._kernels, self._batch, self._cache, self._arch.norm_eps
         x, normed, qkv = self._x[:rows], self._normed[:rows], self._qkv[:rows]
         attended, gated = self._attended[:rows], self._gated[:rows]
         kernels.embed(batch.token_ids[:rows], self._embedding, x)
+        kernels.rms_norm(x, self._layers[0].attention_norm, eps, normed)
         for index, layer in enumerate(self._layers):
-            kernels.rms_norm(x, layer.attention_norm, eps, normed)
             kernels.linear(normed, layer.qkv, qkv)
             kernels.rope_and_store(qkv, self._rope, batch, cache, index)
             kernels.attend(qkv, batch, cache, index, attended)
-            kernels.linear(attended, layer.output, x, add=True)
-            kernels.rms_norm(x, layer.mlp_norm, eps, normed)
+            kernels.add_and_norm(attended, layer.output, x, layer.mlp_norm, eps, normed)
             kernels.linear(normed, layer.gate_up, gated)
-            kernels.linear(gated, layer.down, x, add=True)
+            if index + 1 < len(self._layers):
+                kernels.add_and_norm(gated, layer.down, x, self._layers[index + 1].attention_norm, eps, normed)
+            else:  # the head normalises only the rows that are sampled
+                kernels.linear(gated, layer.down, x, add=True)
 
     def _pass_head(self, rows: int) -> None:
         normed = self._normed[:rows]
         self._kernels.rms_norm(self._x, self._norm, self._arch.norm_eps, normed, self._batch.sample_rows[:rows])
         self._kernels.linear(normed, self._head, self._logits[:rows])
 
-    def _load_norm(self, weights: Weights, name: str) -> Tensor:
-        return weights.get(f"{name}.weight", self._arch.hidden).to(torch.float32, copy=True)
+    def _load_norm(self, weights: WeightSource, name: str) -> Tensor:
+        return weights.get(f"{name}.weight", self._arch.hidden).to(self._kernels.device, torch.float32, copy=True)
 
-    def _load_layer(self, weights: Weights, prefix: str) -> Layer[Matrix]:
+    def _load_layer(self, weights: WeightSource, prefix: str) -> Layer[Matrix]:
         arch = self._arch
         queries, keys = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
 

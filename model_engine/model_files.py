@@ -11,18 +11,21 @@ from serving_core.block_keys import hash_fields
 from serving_core.errors import SetupError
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_NEEDED = ["*.json", "*.jinja", "model*.safetensors", "tokenizer.model", "merges.txt"]
+_SMALL_FILES, _WEIGHTS = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"], ["model*.safetensors"]
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def locate(model: str) -> Path:
-    """The folder that holds `model`. A complete copy in the cache is used without asking the hub."""
+def locate(model: str, *, config_alone: bool = False) -> Path:
+    """The folder that holds `model`. A complete copy in the cache is used without asking the hub.
+
+    With `config_alone`, no weights are fetched, and nothing but the config is required.
+    """
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
             raise SetupError(f"{model!r} is neither a folder nor a Hugging Face name such as ORG/MODEL.")
-        folder = _cached(model) or _download(model)
-    if missing := _missing(folder):
+        folder = _cached(model, config_alone) or _download(model, _patterns(config_alone))
+    if missing := _missing(folder, config_alone):
         raise SetupError(f"The model {model!r} has no {missing}. Baton needs a config, a tokenizer and safetensors.")
     return folder
 
@@ -34,6 +37,10 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{index} is not a safetensors index ({error!r}). Download the model again.") from None
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZERS)
 
 
 def weights_digest(folder: Path) -> str:
@@ -49,25 +56,29 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _missing(folder: Path) -> str | None:
-    for path in (folder / "config.json", *weight_files(folder)):
+def _patterns(config_alone: bool) -> list[str]:
+    return _SMALL_FILES if config_alone else _SMALL_FILES + _WEIGHTS
+
+
+def _missing(folder: Path, config_alone: bool) -> str | None:
+    for path in (folder / "config.json", *([] if config_alone else weight_files(folder))):
         if not path.is_file():
             return path.name
-    return None if any((folder / name).is_file() for name in _TOKENIZERS) else _TOKENIZERS[0]
+    return None if config_alone or has_tokenizer(folder) else _TOKENIZERS[0]
 
 
-def _cached(name: str) -> Path | None:
+def _cached(name: str, config_alone: bool) -> Path | None:
     try:
-        folder = Path(snapshot_download(name, allow_patterns=_NEEDED, local_files_only=True))
+        folder = Path(snapshot_download(name, allow_patterns=_patterns(config_alone), local_files_only=True))
     except (OSError, ValueError):
         return None
     # A download that was cut short may lack the file that holds the chat template.
-    return None if _missing(folder) or not (folder / "tokenizer_config.json").is_file() else folder
+    return None if _missing(folder, config_alone) or not (folder / "tokenizer_config.json").is_file() else folder
 
 
-def _download(name: str) -> Path:
+def _download(name: str, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(name, allow_patterns=_NEEDED))
+        return Path(snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError:
         raise SetupError(f"The model {name!r} is gated. Accept its terms on Hugging Face and set HF_TOKEN.") from None
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the file system's

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from kv_transfer.host_pieces import HostPieces
 from kv_transfer.transport import Pieces
 from model_engine.batch import Batch
-from model_engine.checkpoint import Weights
+from model_engine.checkpoint import WeightSource
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache import KVCache
 from model_engine.llama import Architecture, Llama, rope_table
@@ -32,7 +32,13 @@ class ModelRunner:
     runs_ahead = False
 
     def __init__(
-        self, config: Any, weights: Weights, kernels: Kernels[Any], cache: KVCache, limits: Limits, max_model_len: int
+        self,
+        config: Any,
+        weights: WeightSource,
+        kernels: Kernels[Any],
+        cache: KVCache,
+        limits: Limits,
+        max_model_len: int,
     ) -> None:
         self.pieces: Pieces = HostPieces(cache.block_bytes)
         self._batch = Batch(limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size))
@@ -41,7 +47,7 @@ class ModelRunner:
 
     def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
         self._batch.fill(chunks)
-        rows = iter(self._model.forward().numpy())
+        rows = iter(self._model.forward(self._batch.tokens, self._batch.samples).numpy())
         return [sample(next(rows), chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling]
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:

@@ -26,12 +26,18 @@ def uniform(seed: int, position: int, choice: int = 0) -> float:
 
 def sample(logits: Floats, sampling: Sampling, position: int) -> Token | None:
     """The token for `position`, or None if the logits are not numbers. Logprobs are the model's own, untempered."""
+    greedy = sampling.temperature < GREEDY_BELOW
+    return sample_at(logits, sampling, 0.0 if greedy else uniform(sampling.seed, position))
+
+
+def sample_at(logits: Floats, sampling: Sampling, point: float) -> Token | None:
+    """The token that covers `point`, with the kept tokens' probabilities laid end to end in the order of their ids."""
     chosen = int(logits.argmax())
     peak = logits[chosen]
     if not np.isfinite(peak):
         return None
     if sampling.temperature >= GREEDY_BELOW:
-        chosen = _draw(logits - peak, sampling, uniform(sampling.seed, position))
+        chosen = _draw(logits - peak, sampling, point)
     if sampling.logprobs is None:
         return Token(chosen)
     log_total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
@@ -41,10 +47,10 @@ def sample(logits: Floats, sampling: Sampling, position: int) -> Token | None:
 
 def _draw(shifted: Floats, sampling: Sampling, point: float) -> int:
     """Temperature, then top-k, then top-p."""
-    ids = _largest(shifted, sampling.top_k) if 0 < sampling.top_k < len(shifted) else None
+    ids = np.sort(_largest(shifted, sampling.top_k)) if 0 < sampling.top_k < len(shifted) else None
     weights = np.exp((shifted if ids is None else shifted[ids]) / np.float32(sampling.temperature))
     if sampling.top_p < 1:
-        nucleus = _nucleus(weights, sampling.top_p)
+        nucleus = np.sort(_nucleus(weights, sampling.top_p))
         ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
     running = weights.cumsum(dtype=np.float64)
     index = min(int(running.searchsorted(point * running[-1], side="right")), len(running) - 1)

@@ -135,7 +135,10 @@ class Cluster:
         await self._ask_load(entry, _LOAD_TIMEOUT_S)  # a heartbeat's can be a second old
         worker, load = entry.info, entry.load
         return {
-            **{name: getattr(worker, name) for name in ("id", "role", "pid", "address", "transport", "kernels")},
+            **{
+                name: getattr(worker, name)
+                for name in ("id", "role", "pid", "address", "device", "transport", "kernels")
+            },
             "state": self.state(entry),
             "mismatch": self.mismatch(entry),
             **{field.name: getattr(load, field.name) for field in pb.Load.DESCRIPTOR.fields},

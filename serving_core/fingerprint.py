@@ -10,7 +10,7 @@ Fingerprint = Mapping[str, str]
 
 
 def make_fingerprint(
-    *, weights: str, config: Mapping[str, object], tokenizer: str, kv_dtype: str, block_size: int
+    *, weights: str, config: Mapping[str, object], tokenizer: str, kv_dtype: str, kv_layout: str, block_size: int
 ) -> Fingerprint:
     return {
         "protocol": PROTOCOL,
@@ -19,6 +19,7 @@ def make_fingerprint(
         **{f"config.{name}": str(value) for name, value in config.items()},
         "tokenizer": tokenizer,
         "kv_dtype": kv_dtype,
+        "kv_layout": kv_layout,
         "block_size": str(block_size),
     }
 

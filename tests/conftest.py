@@ -1,8 +1,11 @@
+import os
+
 import hypothesis
 import pytest
 
 from baton.settings import DEFAULT_MODEL
 from model_engine.model_files import locate
+from tests.support.devices import GPUS
 from tests.support.redis_server import RedisServer
 from tests.support.tiny import make_tiny_model
 from tests.support.waiting import until
@@ -12,6 +15,13 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+os.environ["BATON_DEVICE"] = "cpu"  # a test that wants a GPU says so
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        if (needed := mark.kwargs.get("count", 1)) > GPUS:
+            pytest.skip(f"needs {needed} GPU(s), and torch finds {GPUS}")
 
 
 @pytest.fixture(scope="session")

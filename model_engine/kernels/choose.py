@@ -1,17 +1,42 @@
-"""Picks a back end for this machine."""
+"""Picks a back end for this machine. Each is imported only once chosen, as Numba and Triton are slow to load."""
 
+import importlib.util
+import sys
 from typing import Any
 
-from model_engine.kernels.cpu.backend import CpuKernels
-from model_engine.kernels.cpu.host import missing_features
-from model_engine.kernels.interface import Kernels
+import torch
+
+from model_engine.kernels.interface import DeviceKernels, Kernels
 from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache import BlockShape
 from serving_core.errors import SetupError
 
 
 def choose_kernels(name: str, threads: int) -> Kernels[Any]:
-    """`name` is "auto", "cpu" or "reference"."""
+    """For a CPU. `name` is "auto", "cpu" or "reference"."""
+    from model_engine.kernels.cpu.backend import CpuKernels
+    from model_engine.kernels.cpu.host import missing_features
+
     missing = missing_features()
     if name == "cpu" and missing:
         raise SetupError(f"--kernels cpu needs {', '.join(missing)}, which this CPU lacks. Use --kernels reference.")
     return ReferenceKernels() if name == "reference" or missing else CpuKernels(threads)
+
+
+def explain_choice(name: str, chosen: Kernels[Any]) -> str:
+    if name != "auto":
+        return "as asked"
+    return "this CPU lacks AVX2, FMA or F16C" if isinstance(chosen, ReferenceKernels) else "the fastest on a CPU"
+
+
+def choose_device_kernels(name: str, device: torch.device, shape: BlockShape) -> tuple[DeviceKernels[Any], str]:
+    """For a GPU, or for Triton's interpreter. `name` is "auto", "triton" or "reference". Returns the reason too."""
+    if name == "reference":
+        return ReferenceKernels(device), "as asked"
+    if not importlib.util.find_spec("triton"):
+        raise SetupError(
+            f"Triton is not installed. Run {sys.executable} -m pip install triton, or use --kernels reference."
+        )
+    from model_engine.kernels.gpu.choose import triton_kernels
+
+    return triton_kernels(device, shape)

@@ -1,16 +1,19 @@
 """What the model asks of a back end.
 
-Activations are float32 and contiguous, one row a token. Every kernel writes into memory that its caller owns, so a
+Activations are contiguous, one row a token. Every kernel writes into memory that its caller owns, so a
 whole pass can be recorded once and replayed.
 """
 
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from model_engine.batch import Batch
-from model_engine.kv_cache import KVCache
+from model_engine.device.batch import DeviceBatch
+from model_engine.device.cache import DeviceCache
+from model_engine.kv_cache import PagedKV
 
 Matrix = TypeVar("Matrix")  # a linear layer in the back end's own layout
 
@@ -19,9 +22,11 @@ Pass = Callable[[int], None]  # runs kernels over this many leading rows of fixe
 
 class Kernels(Protocol[Matrix]):
     name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations. Norm weights and the RoPE table are float32.
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """Copy `weight` [out, in], keeping its dtype. A `gated` one is the gate's rows, then the up projection's."""
+        """Copy `weight` [out, in]. A `gated` one is the gate's rows, then the up projection's."""
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
         """out = table[ids]"""
@@ -32,14 +37,36 @@ class Kernels(Protocol[Matrix]):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
         """out = x Wᵀ + b, or out += that. For a gated matrix, the result is silu(gate) * up."""
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, layer: int) -> None:
+    def add_and_norm(
+        self, x: Tensor, matrix: Matrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        """residual += x Wᵀ + b, and out = its norm."""
+
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to the cache.
 
         `qkv` is [rows, (heads + 2 * kv_heads) * head_dim]; `rope` is [positions, head_dim], cosines then sines.
         """
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, layer: int, out: Tensor) -> None:
+    def attend(self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor) -> None:
         """Causal attention of each row's queries over its request's cached positions, its own included."""
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
         """A pass with the effect of `run`, for up to `max_rows` rows. It may have less overhead."""
+
+
+class DeviceKernels(Kernels[Matrix], Protocol[Matrix]):
+    """What a device's runner needs besides. Here `qkv` and `logits` may have padding rows, past the batch's own."""
+
+    def attend(
+        self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
+    ) -> None:
+        """With a `window`, a row sees only that many positions, its own the last."""
+
+    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor) -> None:
+        """Fill a row of `picks` for each of the batch's draws. See model_engine/device/records.py."""
+
+    def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+        """Copy whole blocks into `staging`, which is flat bytes."""
+
+    def scatter(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None: ...

@@ -7,8 +7,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.batch import Batch
+from model_engine.device import records
+from model_engine.device.batch import DeviceBatch
+from model_engine.device.cache import DeviceCache
 from model_engine.kernels.interface import Pass
-from model_engine.kv_cache import KVCache
+from model_engine.kv_cache import PagedKV
+from model_engine.sampler import sample_at
+from serving_core.request import Sampling
 
 
 @dataclass(frozen=True)
@@ -19,10 +24,14 @@ class Plain:
 
 
 class ReferenceKernels:
-    name = "reference"
+    name, dtype = "reference", torch.float32
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device or torch.device("cpu")
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Plain:
-        return Plain(weight.clone(), None if bias is None else bias.to(torch.float32, copy=True), gated)
+        placed = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        return Plain(weight.to(self.device, copy=True), placed, gated)
 
     def embed(self, ids: Tensor, table: Plain, out: Tensor) -> None:
         out[:] = table.weight[ids]
@@ -38,9 +47,13 @@ class ReferenceKernels:
             y = functional.silu(gate) * up
         out[:] = out + y if add else y
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, layer: int) -> None:
-        shape, rows = cache.shape, len(qkv)
-        heads = qkv.view(rows, -1, shape.head_dim)
+    def add_and_norm(self, x: Tensor, matrix: Plain, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        self.linear(x, matrix, residual, add=True)
+        self.rms_norm(residual, weight, eps, out)
+
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
+        shape, rows = cache.shape, batch.tokens
+        heads = qkv[:rows].unflatten(1, (-1, shape.head_dim))
         positions = batch.positions[:rows]
         cos, sin = rope[positions, None].chunk(2, dim=-1)
         low, high = heads[:, : -shape.kv_heads].chunk(2, dim=-1)
@@ -52,19 +65,34 @@ class ReferenceKernels:
         cache.keys(layer)[blocks, :, :, positions % shape.block_size] = keys
         cache.values(layer)[blocks, :, positions % shape.block_size] = values
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, layer: int, out: Tensor) -> None:
-        shape, owners = cache.shape, batch.owners[: len(qkv)]
+    def attend(
+        self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
+    ) -> None:
+        shape, owners = cache.shape, batch.owners[: batch.tokens]
         for owner in owners.unique():
             rows = (owners == owner).nonzero().flatten()
             positions = batch.positions[rows]
-            seen = torch.arange(int(positions.max()) + 1)
+            seen = torch.arange(int(positions.max()) + 1, device=self.device)
             blocks, offsets = batch.block_tables[owner, seen // shape.block_size], seen % shape.block_size
             queries = qkv[rows, : out.shape[1]].view(len(rows), -1, shape.head_dim)
             keys, values = cache.keys(layer)[blocks, :, :, offsets], cache.values(layer)[blocks, :, offsets]
             q, k, v = (part.float().transpose(0, 1) for part in (queries, keys, values))  # [heads, tokens, head_dim]
-            visible = seen <= positions[:, None]
+            visible = (seen <= positions[:, None]) & (seen > positions[:, None] - (window or len(seen)))
             attended = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=True)
             out[rows] = attended.transpose(0, 1).flatten(1)
+
+    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor) -> None:
+        for row, draw in enumerate(batch.draws[: batch.samples].tolist()):
+            temperature, top_k, top_p, point, alternatives = draw
+            how = Sampling(1, temperature, int(top_k), top_p, logprobs=int(alternatives))
+            picks[row] = torch.tensor(records.pick_row(sample_at(logits[row].float().cpu().numpy(), how, point)))
+
+    def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+        staging.view(cache.shape.dtype)[:] = cache.data[:, :, block_ids].movedim(2, 0).flatten()
+
+    def scatter(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+        by_block = cache.data.movedim(2, 0)
+        by_block[block_ids] = staging.view(cache.shape.dtype).view(-1, *by_block.shape[1:])
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
         return run

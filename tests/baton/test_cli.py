@@ -61,10 +61,24 @@ def test_too_little_memory_for_the_pool_is_one_line_from_two_workers(tiny_model)
 
 @pytest.mark.parametrize(
     ("flag", "message"),
-    [("--prefill=1", "Add --decode 1"), ("--device=cuda", "no GPU path"), ("--redis=127.0.0.1", "not a Redis URL")],
+    [("--prefill=1", "Add --decode 1"), ("--redis=127.0.0.1", "not a Redis URL")],
 )
 def test_a_layout_that_cannot_serve(tiny_model, flag, message):
     assert message in one_line_error("up", tiny_model, "--port=0", flag)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--device=cuda"], "--device cuda needs a GPU, but "),
+        (["--device=cuda", "--kernels=cpu"], "cannot run on --device cuda"),
+        (["--kernels=triton", "--unified=1"], "set TRITON_INTERPRET=1"),
+    ],
+)
+def test_a_gpu_that_is_not_there(tiny_model, flags, message):
+    assert message in one_line_error(
+        "up", tiny_model, "--port=0", *flags, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="0"
+    )
 
 
 def test_an_absent_redis_is_named_without_its_password(tiny_model):

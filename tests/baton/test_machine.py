@@ -23,14 +23,14 @@ def test_a_bad_list_of_cores(text):
 
 
 def test_workers_must_fit_together(tiny_model):
-    assert 0 < spare_bytes(tiny_model, 2, 3 * RUNTIME_BYTES) < RUNTIME_BYTES / 2
+    assert 0 < spare_bytes(tiny_model, EngineSettings(), 2, 3 * RUNTIME_BYTES) < RUNTIME_BYTES / 2
     with pytest.raises(SetupError, match=r"Too little memory: 3 x .* fewer workers"):
-        spare_bytes(tiny_model, 3, 3 * RUNTIME_BYTES)
+        spare_bytes(tiny_model, EngineSettings(), 3, 3 * RUNTIME_BYTES)
 
 
 def test_the_pool_takes_its_share_but_no_more_than_could_be_used():
-    settings = EngineSettings(memory_fraction=0.5, max_batch_size=2)
-    assert pool_blocks(settings, block_bytes=10, max_model_len=1600, spare=1000) == 50
-    assert pool_blocks(settings, block_bytes=10, max_model_len=160, spare=1000) == 20
+    settings = EngineSettings(memory_fraction=0.5)
+    assert pool_blocks(settings, block_bytes=10, most_blocks=200, spare=1000) == 50
+    assert pool_blocks(settings, block_bytes=10, most_blocks=20, spare=1000) == 20
     with pytest.raises(SetupError, match="holds no KV block"):
-        pool_blocks(settings, block_bytes=10, max_model_len=160, spare=19)
+        pool_blocks(settings, block_bytes=10, most_blocks=20, spare=19)

@@ -27,15 +27,28 @@ def generate(folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, 
     config = read_config(folder)
     arch, limits = Architecture.of(config), Limits(16, budget, 8, budget, 99, 1)
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, kv_dtype), blocks)
-    runner, scheduler = (
-        ModelRunner(config, Weights(folder), kernels, cache, limits, 512),
-        Scheduler(BlockPool(blocks), limits),
-    )
+    runner = ModelRunner(config, Weights(folder), kernels, cache, limits, 512)
+    return generate_with(runner, Scheduler(BlockPool(blocks), limits), prompts, count, **sampling)
+
+
+def generate_with(runner, scheduler, prompts, count, **sampling):
     answers = [([], []) for _ in prompts]
     for index, prompt in enumerate(prompts):
-        scheduler.add(Request(str(index), list(prompt), Sampling(count, logprobs=0, **sampling), KeyChain(b"", "", 16)))
-    while chunks := scheduler.plan(0):
-        scheduler.commit(chunks, runner.run(chunks), 0)
+        scheduler.add(
+            Request(
+                str(index),
+                list(prompt),
+                Sampling(count, logprobs=0, **sampling),
+                KeyChain(b"", "", scheduler.limits.block_size),
+            )
+        )
+    under_way = []
+    while (chunks := scheduler.plan(0)) or under_way:
+        if chunks:
+            under_way.append((chunks, runner.launch(chunks)))
+        if not chunks or len(under_way) > runner.runs_ahead:
+            chunks, collect = under_way.pop(0)
+            scheduler.commit(chunks, collect(), 0)
     for event in scheduler.take_events():
         if isinstance(event, Sampled):
             tokens, logprobs = answers[int(event.request.id)]

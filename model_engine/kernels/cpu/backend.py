@@ -13,7 +13,7 @@ from model_engine.kernels.cpu import attention, dense, emit, op
 from model_engine.kernels.cpu.host import SHAPE
 from model_engine.kernels.cpu.team import Team
 from model_engine.kernels.interface import Pass
-from model_engine.kv_cache import KVCache
+from model_engine.kv_cache import KVCache, PagedKV
 
 _STORED_AS = {torch.float32: emit.FLOAT32, torch.float16: emit.FLOAT16, torch.bfloat16: emit.BFLOAT16}
 
@@ -35,6 +35,7 @@ class _Program:
 
 class CpuKernels:
     name = f"cpu ({SHAPE.name})"
+    device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, threads: int) -> None:
         self._team, self._arena = Team(threads), Arena()
@@ -65,11 +66,17 @@ class CpuKernels:
             op.LINEAR, len(x), dense.scratch_bytes(0), fields | _input(x) | _output(out) | _storage(matrix.panels.dtype)
         )
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: KVCache, layer: int) -> None:
+    def add_and_norm(
+        self, x: Tensor, matrix: Packed, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        self.linear(x, matrix, residual, add=True)
+        self.rms_norm(residual, weight, eps, out)
+
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
         fields = _paged(qkv, batch, cache, layer) | {"weight": rope}
         self._issue(op.ROPE_AND_STORE, len(qkv), dense.scratch_bytes(cache.shape.head_dim), fields)
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: KVCache, layer: int, out: Tensor) -> None:
+    def attend(self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor) -> None:
         fields = _paged(qkv, batch, cache, layer) | _output(out)
         positions = fields["table_width"] * fields["block_size"]
         self._issue(
@@ -130,7 +137,8 @@ def _storage(dtype: torch.dtype) -> dict[str, Any]:
     return {"stored_as": _STORED_AS[dtype], "item_bytes": dtype.itemsize}
 
 
-def _paged(qkv: Tensor, batch: Batch, cache: KVCache, layer: int) -> dict[str, Any]:
+def _paged(qkv: Tensor, batch: Batch, cache: PagedKV, layer: int) -> dict[str, Any]:
+    assert isinstance(cache, KVCache)
     shape = cache.shape
     return {
         **_input(qkv),

@@ -1,0 +1,89 @@
+"""The GPUs that this process may use, and how to share them out."""
+
+import ctypes
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from baton.settings import EngineSettings
+from serving_core.errors import SetupError
+
+DEFAULT_FRACTION = 0.9
+
+
+@dataclass(frozen=True)
+class GpuShare:
+    # For CUDA_VISIBLE_DEVICES, the worker's own first. That makes it the default in every thread of every library,
+    # while UCX and NCCL still see its peers' GPUs, and so can copy to them directly.
+    visible: Sequence[str]
+    memory_fraction: float
+
+
+def settle_device(
+    settings: EngineSettings, count_gpus: Callable[[], tuple[int, str]]
+) -> tuple[EngineSettings, list[str]]:
+    """The settings with "cpu" or "cuda" as their device, and the GPUs to use, as CUDA_VISIBLE_DEVICES names them."""
+    interpreting = settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if settings.device == "cpu" or (settings.device == "auto" and (settings.kernels == "cpu" or interpreting)):
+        return replace(settings, device="cpu"), []
+    count, lack = count_gpus()
+    if not count and settings.device == "cuda":
+        raise SetupError(f"--device cuda needs a GPU, but {lack}. Mend that, or use --device cpu.")
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [name.strip() for name in named.split(",")[:count]] if named else [str(index) for index in range(count)]
+    return replace(settings, device="cuda" if gpus else "cpu"), gpus
+
+
+def share_gpus(gpus: Sequence[str], workers: int, settings: EngineSettings) -> list[GpuShare]:
+    """One worker a GPU, in turn. Those that must share one share its memory equally, unless told how much to take."""
+    most = math.ceil(workers / len(gpus))
+    if most > 1 and settings.transport == "nccl":
+        raise SetupError(
+            f"--transport nccl needs a GPU for each worker, and there are {len(gpus)} for {workers}. "
+            "Use --transport ucx or tcp, which work within one GPU."
+        )
+    if (fraction := settings.gpu_memory_fraction) and most * fraction > 1:
+        raise SetupError(
+            f"{most} workers share a GPU, so each cannot have --gpu-memory-fraction {fraction:g} of it. "
+            f"Lower it to {math.floor(100 * DEFAULT_FRACTION / most) / 100:g}, or run fewer workers."
+        )
+    shares = []
+    for worker in range(workers):
+        first = worker % len(gpus)
+        sharers = len(range(first, workers, len(gpus)))
+        shares.append(GpuShare([*gpus[first:], *gpus[:first]], fraction or DEFAULT_FRACTION / sharers))
+    return shares
+
+
+def count_here() -> tuple[int, str]:
+    """How many GPUs torch can use, and what is lacking if none."""
+    if not _has_driver():
+        return 0, "this machine has no NVIDIA driver (libcuda.so.1)"
+    import torch
+
+    if not torch.version.cuda:
+        return 0, "this build of torch has no CUDA"
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return count, "torch finds none (see nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES)"
+
+
+def count_elsewhere() -> tuple[int, str]:
+    """The same, without loading torch into this process."""
+    if not _has_driver():
+        return count_here()
+    program = "from baton.gpus import count_here; print(*count_here())"
+    probe = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
+    count, _, lack = probe.stdout.strip().rpartition("\n")[2].partition(" ")
+    if not count.isdigit():
+        raise SetupError(f"torch failed to look for a GPU: {probe.stderr.strip()[-300:]}. Try --device cpu.")
+    return int(count), lack
+
+
+def _has_driver() -> bool:
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    except OSError:
+        return False

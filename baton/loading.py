@@ -1,0 +1,103 @@
+"""Puts a model on its device, with its kernels and a KV pool that fits."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from baton.gpu_sizing import fit_on_gpu, out_of_memory
+from baton.settings import EngineSettings
+from baton.sizing import pool_blocks, spare_after
+from model_engine.checkpoint import Weights, WeightSource
+from model_engine.device.cache import DeviceCache
+from model_engine.device.graphs import cuda_recorder
+from model_engine.device.runner import DeviceRunner
+from model_engine.dummy import DummyWeights
+from model_engine.kernels.choose import choose_device_kernels, choose_kernels, explain_choice
+from model_engine.kv_cache import BlockShape, KVCache
+from model_engine.llama import Architecture
+from model_engine.model_files import weights_digest
+from model_engine.runner import ModelRunner, Runner
+from serving_core.block_keys import blocks_for
+from serving_core.scheduler import Limits
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    folder: Path
+    settings: EngineSettings
+    config: Any
+    arch: Architecture
+    shape: BlockShape
+    limits: Limits
+    max_model_len: int
+
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        return self.config.dtype if self.config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+
+    @property
+    def most_blocks(self) -> int:
+        """That running requests could ever hold."""
+        return self.limits.batch_size * blocks_for(self.max_model_len, self.limits.block_size)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    blocks: int
+    kernels: str
+    kernels_reason: str
+    kv_layout: str
+    weights_digest: str
+
+
+def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
+    settings = plan.settings
+    if settings.device == "cuda":
+        return _load_on_device(plan, torch.device("cuda", 0), None)
+    if settings.load_format == "dummy":  # no files told their size beforehand
+        spare_bytes = spare_after(spare_bytes, plan.arch.weights * plan.weights_dtype.itemsize)
+    blocks = pool_blocks(settings, plan.shape.size_bytes, plan.most_blocks, spare_bytes)
+    if settings.kernels == "triton":
+        return _load_on_device(plan, torch.device("cpu"), blocks)
+    kernels, cache = choose_kernels(settings.kernels, threads), KVCache(plan.shape, blocks)
+    weights, digest = _open_weights(plan, kernels.device)
+    runner = ModelRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len)
+    return Loaded(runner, blocks, kernels.name, explain_choice(settings.kernels, kernels), cache.layout, digest)
+
+
+def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -> Loaded:
+    """Without `blocks`, the pool is sized by measuring the GPU."""
+    with out_of_memory("for this process to start", "End another program on it"):
+        kernels, reason = choose_device_kernels(plan.settings.kernels, device, plan.shape)
+        weights, digest = _open_weights(plan, device)
+        cache = DeviceCache(plan.shape, blocks or 1, device)
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # the runner's streams do not wait for the default one
+    # The reference kernels read results on the host in mid-step, which a graph cannot do.
+    graphs = device.type == "cuda" and plan.settings.kernels != "reference" and plan.settings.cuda_graphs == "on"
+
+    def build() -> DeviceRunner:
+        recorder = cuda_recorder if graphs else None
+        return DeviceRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, recorder)
+
+    if blocks:
+        runner = build()
+    else:
+        held_as = plan.weights_dtype if plan.settings.kernels == "reference" else kernels.dtype
+        runner, blocks = fit_on_gpu(
+            build,
+            plan.settings,
+            weight_bytes=plan.arch.weights * held_as.itemsize,
+            block_bytes=plan.shape.size_bytes,
+            most_blocks=plan.most_blocks,
+        )
+    return Loaded(runner, blocks, kernels.name + (" with CUDA graphs" if graphs else ""), reason, cache.layout, digest)
+
+
+def _open_weights(plan: Blueprint, device: torch.device) -> tuple[WeightSource, str]:
+    if plan.settings.load_format == "dummy":
+        return (dummy := DummyWeights(plan.weights_dtype, device)), dummy.digest
+    return Weights(plan.folder), weights_digest(plan.folder)

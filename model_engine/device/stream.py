@@ -1,0 +1,50 @@
+"""A queue of device work. On a CPU, work is done as it is issued, so every wait is over at once."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+
+class Mark:
+    """A point in a stream."""
+
+    def __init__(self, event: torch.cuda.Event | None) -> None:
+        self._event = event
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    async def reached(self) -> None:
+        """Even when cancelled, it returns only once the device has got this far."""
+        if self._event is not None and not self._event.query():
+            try:
+                await asyncio.to_thread(self.wait)
+            finally:
+                self.wait()
+
+
+class Stream:
+    def __init__(self, device: torch.device, *, urgent: bool = False) -> None:
+        self.device = device
+        self.cuda = torch.cuda.Stream(device, priority=-1 if urgent else 0) if device.type == "cuda" else None
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Work issued in the block goes here. It is a setting of the thread, so the block must not await."""
+        with torch.cuda.stream(self.cuda) if self.cuda is not None else contextlib.nullcontext():
+            yield
+
+    def mark(self) -> Mark:
+        if self.cuda is None:
+            return Mark(None)
+        event = torch.cuda.Event(blocking=True)  # a waiting thread sleeps, and leaves its core to the event loop
+        event.record(self.cuda)
+        return Mark(event)
+
+    def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Pinned memory, which the device can copy to and from while the host goes on."""
+        return torch.empty(shape, dtype=dtype, pin_memory=self.cuda is not None)

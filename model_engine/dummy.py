@@ -1,0 +1,46 @@
+"""`--load-format dummy`: a model from its config alone, for measuring speed without a download. It talks nonsense."""
+
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+
+from model_engine.checkpoint import read_text_model
+from model_engine.model_files import has_tokenizer
+from serving_core.messages import baton_pb2 as pb
+
+_STOCK = 1_000_003  # a prime, so that no two rows of a matrix start at the same place in it
+_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+
+
+class DummyWeights:
+    """Each tensor is one stock of random numbers, repeated from a place that its name gives.
+
+    That is as fast as a copy, and the same in every process and on every device, so workers can share their KV.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.digest = f"dummy {str(dtype).removeprefix('torch.')}"
+        stock = np.random.default_rng(0).uniform(-0.035, 0.035, _STOCK)  # a deviation of 0.02, as training starts with
+        self._stock = torch.from_numpy(stock).to(dtype).to(device)
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        count = torch.Size(shape).numel()
+        values = self._stock.roll(zlib.crc32(name.encode()) % _STOCK).repeat(count // _STOCK + 1)[:count].view(shape)
+        return values + 1 if name.endswith("norm.weight") else values
+
+
+def dummy_text_model(folder: Path, config: Any) -> pb.TextModel:
+    """The folder's own tokenizer if it has one. Else text is read as bytes, and any other token prints as its id."""
+    if has_tokenizer(folder):
+        return read_text_model(folder, config)
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = alphabet + [f"<{token}>" for token in range(len(alphabet), config.vocab_size)]
+    tokenizer = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return pb.TextModel(tokenizer_json=tokenizer.to_str(), chat_template=_TEMPLATE)

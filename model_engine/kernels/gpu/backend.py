@@ -1,0 +1,83 @@
+"""The `triton` back end: cuBLAS for the matrix products, and Triton for all between them.
+
+Weights, activations and KV have one type.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_engine.batch import Batch
+from model_engine.device.batch import DeviceBatch
+from model_engine.device.cache import DeviceCache
+from model_engine.kernels.gpu import blocks, rows, sampling
+from model_engine.kernels.gpu.attention import Gpu, PromptAttention, TritonAttention
+from model_engine.kernels.gpu.flash import FlashAttention
+from model_engine.kernels.interface import Pass
+from model_engine.kv_cache import PagedKV
+
+
+@dataclass(frozen=True)
+class Dense:
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+
+
+class TritonKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu, flash: FlashAttention | None = None) -> None:
+        self.name = f"triton + flash-attn {flash.version}" if flash else "triton"
+        self.device, self.dtype = device, dtype
+        self._attention = TritonAttention(gpu)
+        self._prompt_attention: PromptAttention = flash or self._attention
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
+        placed = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Dense(weight.to(self.device, self.dtype, copy=True), placed, gated)
+
+    def embed(self, ids: Tensor, table: Dense, out: Tensor) -> None:
+        torch.index_select(table.weight, 0, ids, out=out)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
+        rows.add_rms_norm(x, None, weight, eps, out, picks)
+
+    def linear(self, x: Tensor, matrix: Dense, out: Tensor, *, add: bool = False) -> None:
+        assert not (add and matrix.gated)
+        if matrix.gated:
+            rows.silu_and_multiply(functional.linear(x, matrix.weight, matrix.bias), out)
+        elif add:
+            out += functional.linear(x, matrix.weight, matrix.bias)
+        elif matrix.bias is None:
+            torch.mm(x, matrix.weight.T, out=out)
+        else:
+            torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
+
+    def add_and_norm(self, x: Tensor, matrix: Dense, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        rows.add_rms_norm(residual, functional.linear(x, matrix.weight, matrix.bias), weight, eps, out)
+
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
+        assert isinstance(batch, DeviceBatch) and isinstance(cache, DeviceCache)
+        rows.rope_and_store(qkv, rope, batch, cache, layer)
+
+    def attend(
+        self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
+    ) -> None:
+        assert isinstance(batch, DeviceBatch) and isinstance(cache, DeviceCache)
+        if batch.decodes or not batch.prompts:
+            self._attention.decodes(qkv, batch, cache, layer, out, window)
+        if batch.prompts:
+            self._prompt_attention.prompts(qkv, batch, cache, layer, out, window)
+
+    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor) -> None:
+        sampling.sample(logits, batch, picks)
+
+    def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+        blocks.copy_blocks(cache, block_ids, staging, to_pool=False)
+
+    def scatter(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+        blocks.copy_blocks(cache, block_ids, staging, to_pool=True)
+
+    def capture(self, run: Pass, max_rows: int) -> Pass:
+        return run  # the runner's graphs hold a whole step, sampling included

@@ -1,0 +1,47 @@
+"""Copies whole blocks between the pool and a staging buffer."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_engine.device.cache import DeviceCache
+from model_engine.kernels.gpu.launch import launch
+
+_TILE = 4096
+
+
+def copy_blocks(cache: DeviceCache, blocks: Tensor, staging: Tensor, *, to_pool: bool) -> None:
+    shape = cache.shape
+    planes, run = 2 * shape.layers, shape.kv_heads * shape.block_size * shape.head_dim
+    assert len(staging) == len(blocks) * shape.size_bytes
+    launch(
+        _copy_blocks,
+        (len(blocks), planes, triton.cdiv(run, _TILE)),
+        *(cache.data, staging.view(shape.dtype), blocks, cache.blocks),
+        PLANES=planes,
+        RUN=run,
+        TILE=min(_TILE, triton.next_power_of_2(run)),
+        TO_POOL=to_pool,
+    )
+
+
+@triton.jit(do_not_specialize=["pool_blocks"])
+def _copy_blocks(
+    pool: tl.tensor,  # [plane, block, run]; a plane is one layer's keys or values
+    staging: tl.tensor,  # [block, plane, run]
+    blocks: tl.tensor,
+    pool_blocks: tl.tensor,
+    PLANES: tl.constexpr,
+    RUN: tl.constexpr,
+    TILE: tl.constexpr,
+    TO_POOL: tl.constexpr,
+) -> None:
+    index, plane = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    offsets = tl.program_id(2) * TILE + tl.arange(0, TILE)
+    inside = offsets < RUN
+    pooled = pool + (plane * pool_blocks + tl.load(blocks + index)) * RUN + offsets
+    staged = staging + (index * PLANES + plane) * RUN + offsets
+    if TO_POOL:
+        tl.store(pooled, tl.load(staged, inside), inside)
+    else:
+        tl.store(staged, tl.load(pooled, inside), inside)

@@ -1,0 +1,78 @@
+"""Prompts through flash-attn, where it is installed and takes the cache as it is.
+
+Decodes stay with Triton. In a graph, flash-attn 2 would split the keys by the width of the block table and not by each
+request's length, and so give a short context to one program.
+"""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from model_engine.device.batch import DeviceBatch
+from model_engine.kv_cache import BlockShape, PagedKV
+
+_VERSION_2_PAGE = 256
+
+
+@dataclass(frozen=True)
+class FlashAttention:
+    version: int
+    call: Callable[..., Any]
+
+    def prompts(
+        self, qkv: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
+    ) -> None:
+        # Only the last axis must be contiguous. The causal mask is aligned to the last key, as a chunk needs.
+        rows, count = slice(batch.decodes, batch.tokens), batch.prompts
+        queries = qkv[rows, : out.shape[1]].unflatten(1, (-1, cache.shape.head_dim))
+        keys, values = cache.keys(layer).permute(0, 3, 1, 2), cache.values(layer).transpose(1, 2)  # [block, slot, head]
+        tables = batch.block_tables[batch.decodes : batch.decodes + count]
+        if self.version == 2:
+            paging = {
+                "block_table": tables,
+                "cu_seqlens_k": batch.key_starts[: count + 1],
+                "max_seqlen_k": batch.most_keys,
+            }
+        else:
+            paging = {"page_table": tables, "cache_seqlens": batch.key_counts[:count]}
+        attended = self.call(
+            queries,
+            keys,
+            values,
+            cu_seqlens_q=batch.query_starts[: count + 1],
+            max_seqlen_q=batch.most_queries,
+            causal=True,
+            window_size=(-1, -1) if window is None else (window - 1, 0),
+            **paging,
+        )
+        out[rows] = attended.flatten(1)
+
+
+def find_flash(shape: BlockShape, capability: int) -> tuple[FlashAttention | None, str]:
+    """The newest version that can serve, and why it or none was chosen."""
+    if shape.dtype not in (torch.float16, torch.bfloat16):
+        return None, "flash-attn has no float32"
+    if shape.head_dim % 8 or shape.head_dim > 256:
+        return None, f"flash-attn has no heads of size {shape.head_dim}"
+    reason = "flash-attn is not installed"
+    for version, module, function in (
+        (3, "flash_attn_interface", "flash_attn_with_kvcache"),
+        (2, "flash_attn", "flash_attn_varlen_func"),
+    ):
+        try:
+            call = getattr(importlib.import_module(module), function)
+        except Exception as error:  # most often a build for another torch
+            if not isinstance(error, ModuleNotFoundError) or error.name != module:
+                reason = f"flash-attn {version} does not load ({error})"
+            continue
+        if version == 3 and capability // 10 != 9:
+            reason = "flash-attn 3 is for Hopper GPUs"
+        elif version == 2 and shape.block_size % _VERSION_2_PAGE:
+            reason = f"flash-attn 2 needs a --block-size that is a multiple of {_VERSION_2_PAGE}"
+        else:
+            return FlashAttention(version, call), f"flash-attn {version} takes blocks of {shape.block_size}"
+    return None, reason

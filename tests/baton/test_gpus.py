@@ -1,0 +1,121 @@
+"""Finding and sharing GPUs, and fitting into one, with the GPU's answers made up."""
+
+import pytest
+import torch
+
+from baton import gpus, launcher
+from baton.assembly import draw_up
+from baton.gpu_sizing import CONTEXT_BYTES, LEFT_FREE_BYTES, Reading, fit_on_gpu
+from baton.gpus import settle_device, share_gpus
+from baton.settings import EngineSettings
+from serving_core.errors import SetupError
+
+GB = 10**9
+
+
+@pytest.mark.parametrize(
+    ("settings", "visible", "count", "expected"),
+    [
+        ({}, None, 2, ["0", "1"]),
+        ({"device": "cuda"}, "3, GPU-ab,99", 2, ["3", "GPU-ab"]),
+        ({}, None, 0, []),
+        ({"device": "cpu"}, None, 2, []),
+        ({"kernels": "cpu"}, None, 2, []),
+    ],
+)
+def test_which_gpus_are_used(monkeypatch, settings, visible, count, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    settled, found = settle_device(EngineSettings(**settings), lambda: (count, "none"))
+    assert (settled.device, found) == ("cuda" if expected else "cpu", expected)
+
+
+def test_the_launcher_asks_another_process(monkeypatch):
+    expected = gpus.count_here()
+    monkeypatch.setattr(gpus, "_has_driver", lambda: True)
+    assert gpus.count_elsewhere() == expected
+
+
+def test_each_worker_gets_its_own_gpu_first_and_its_share_of_it():
+    settings = EngineSettings(device="cuda")
+    workers = launcher._workers("m", ["prefill", "decode", "decode"], "", settings, share_gpus(["4", "6"], 3, settings))
+    assert [worker._env["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["4,6", "6,4", "4,6"]
+    for worker, fraction in zip(workers, (0.45, 0.9, 0.45), strict=True):
+        assert {f"--gpu-memory-fraction={fraction}", "--device=cuda"} <= set(worker._command)
+    assert [share.memory_fraction for share in share_gpus(["0"], 2, EngineSettings(gpu_memory_fraction=0.2))] == [
+        0.2
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"transport": "nccl"}, "a GPU for each worker"), ({"gpu_memory_fraction": 0.6}, "Lower it to 0.45")],
+)
+def test_what_a_shared_gpu_cannot_do(settings, message):
+    assert len(share_gpus(["0", "1"], 2, EngineSettings(**settings))) == 2
+    with pytest.raises(SetupError, match=message):
+        share_gpus(["0", "1"], 3, EngineSettings(**settings))
+
+
+def test_defaults_follow_the_device(tiny_model):
+    cpu, gpu = (draw_up(tiny_model, "decode", EngineSettings(device=device), 2) for device in ("cpu", "cuda"))
+    assert (cpu.shape.dtype, cpu.limits.batch_tokens, cpu.limits.mixed_tokens) == (torch.float16, 256, 64)
+    assert (gpu.shape.dtype, gpu.limits.batch_tokens, gpu.limits.mixed_tokens) == (torch.bfloat16, 4096, 256)
+
+
+class Card:
+    """A GPU of 80 GB, and the runner on it. A block is 1 MB."""
+
+    def __init__(self, weights=16 * GB, step=2 * GB, others=0, others_later=0):
+        self.weights, self.step, self.others, self.others_later = weights, step, others, others_later
+        self.held, self.calls = 0, []
+
+    def read(self):
+        return Reading(80 * GB, 80 * GB - self.others - self.held, self.held)
+
+    def take(self, size_bytes):
+        if size_bytes > self.read().free_bytes:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate")
+        self.held += size_bytes
+
+    def build(self):
+        self.take(self.weights)
+        return self
+
+    def warm_up(self):
+        self.take(0 if self.calls else self.step)
+        self.calls.append("warm")
+
+    def resize_pool(self, blocks):
+        self.others += self.others_later
+        self.take(blocks * 10**6)
+        self.calls.append(blocks)
+
+    def fit(self, most_blocks=10**9, **settings):
+        sizes = {"weight_bytes": self.weights, "block_bytes": 10**6, "most_blocks": most_blocks}
+        return fit_on_gpu(self.build, EngineSettings(**settings), **sizes, read=self.read)[1]
+
+
+def test_the_pool_gets_what_the_largest_step_leaves():
+    card = Card()
+    assert card.fit() == (72 * GB - 18 * GB - CONTEXT_BYTES) // 10**6
+    assert card.calls == ["warm", 53_000, "warm"]  # the graphs are recorded again, over the new pool
+    assert Card(step=5 * GB).fit(gpu_memory_fraction=0.5) == 18_000
+    assert Card(others=50 * GB).fit() == (12 * GB - LEFT_FREE_BYTES) // 10**6
+    assert (Card().fit(most_blocks=7), Card().fit(most_blocks=7, kv_blocks=9)) == (7, 9)
+
+
+@pytest.mark.parametrize(
+    ("card", "settings", "message"),
+    [
+        ({}, {"gpu_memory_fraction": 0.2}, "weights need 16.00 GB, and --gpu-memory-fraction 0.2"),
+        ({"others": 70 * GB}, {}, "with 10.00 GB free"),
+        ({"step": 70 * GB}, {}, "for the largest step. Lower --max-batch-tokens"),
+        ({"step": 60 * GB}, {}, "no KV block .* Lower --max-batch-tokens"),
+        ({}, {"kv_blocks": 60_000}, "--kv-blocks 60000 .* Lower it to 53000"),
+        ({"others_later": 20 * GB}, {}, "Lower --gpu-memory-fraction"),
+        ({"others_later": 20 * GB}, {"kv_blocks": 50_000}, "Lower --kv-blocks"),
+    ],
+)
+def test_running_out_of_memory_names_the_flag(card, settings, message):
+    with pytest.raises(SetupError, match=message):
+        Card(**card).fit(**settings)

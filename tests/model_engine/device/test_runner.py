@@ -1,0 +1,167 @@
+"""The device's runner: padded, a step ahead, and sampling on the device. On a CPU, nothing is captured by CUDA."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from kv_transfer.transport import TransferError
+from model_engine.checkpoint import Weights, read_config
+from model_engine.device.cache import DeviceCache
+from model_engine.device.graphs import buckets, cuda_recorder
+from model_engine.device.pieces import DevicePieces
+from model_engine.device.runner import DeviceRunner
+from model_engine.kernels.choose import choose_device_kernels, choose_kernels
+from model_engine.kernels.gpu import attention, rows, sampling
+from model_engine.kernels.gpu.launch import launch
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache import BlockShape
+from model_engine.llama import Architecture
+from serving_core.block_pool import BlockPool
+from serving_core.scheduler import Limits, Scheduler
+from tests.support.devices import DEVICE, GPUS
+from tests.support.offline import PROMPTS, generate, generate_with
+from tests.support.tiny import Judge, make_tiny_model
+
+SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
+
+
+def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, seats=8, budget=32):
+    config = read_config(folder)
+    arch, limits = Architecture.of(config), Limits(16, budget, seats, budget, 99, 1)
+    cache = DeviceCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, dtype), blocks, DEVICE)
+    kernels, _ = choose_device_kernels(name, DEVICE, cache.shape)
+    if GPUS:
+        torch.cuda.synchronize()
+    return DeviceRunner(config, Weights(folder), kernels, cache, limits, 512, recorder), Scheduler(
+        BlockPool(blocks), limits
+    )
+
+
+def assert_same_answers(answers, expected, tolerance=2e-4):
+    for (tokens, logprobs), (their_tokens, their_logprobs) in zip(answers, expected, strict=True):
+        assert tokens == their_tokens
+        assert logprobs == pytest.approx(their_logprobs, abs=tolerance)
+
+
+def test_buckets_waste_at_most_a_quarter_or_seven_rows():
+    assert buckets(1) == [1] and buckets(100) == [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 100]
+    assert all(after - size <= max(8, size / 4) for size, after in itertools.pairwise(buckets(4096)))
+
+
+@pytest.mark.parametrize("how", [{}, SEEDED], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("blocks", [64, 13])
+def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, how, blocks):
+    runner, scheduler = start(tiny_model, "reference", blocks=blocks)
+    runner.warm_up()
+    forward, padding = runner._model.forward, set()
+
+    def watched(rows, samples):
+        padding.add(rows - runner._batch.tokens)
+        return forward(rows, samples)
+
+    runner._model.forward = watched
+    answers, _ = generate_with(runner, scheduler, PROMPTS, 30, **how)
+    assert_same_answers(answers, generate(tiny_model, choose_kernels("reference", 1), count=30, **how)[0])
+    assert scheduler.preemptions > 0 if blocks == 13 else max(padding) > 0
+
+
+def test_the_triton_kernels_give_transformers_tokens(tmp_path):
+    folder = make_tiny_model(tmp_path, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
+    prompts, judge = [PROMPTS[0], PROMPTS[2], PROMPTS[3]], Judge(folder)
+    answers, _ = generate_with(*start(folder, "triton"), prompts, 4)
+    assert_same_answers(answers, [judge.greedy(prompt, 4) for prompt in prompts])
+
+
+class Tape(TorchDispatchMode):
+    """What a CUDA graph does: the same operations on the same memory, with every other argument frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.entries = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        assert operation is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value on the host"
+        result = operation(*arguments, **options or {})
+        if operation._schema.is_mutable:
+            self.entries.append(lambda: operation(*arguments, **options or {}))
+        elif not operation.is_view:
+            self.entries.append(lambda: result.copy_(operation(*arguments, **options or {})))
+        return result
+
+    def launch(self, *arguments, **constants):
+        self.entries.append(lambda: launch(*arguments, **constants))
+
+
+def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
+    replays = []
+
+    def record(step):
+        with pytest.MonkeyPatch.context() as patch, Tape() as tape:
+            for module in (attention, rows, sampling):
+                patch.setattr(module, "launch", tape.launch)
+            step()
+        return lambda: replays.append([entry() for entry in tape.entries])
+
+    runner, scheduler = start(tiny_model, "triton", recorder=lambda stream: record)
+    runner.record_graphs()
+    answers, _ = generate_with(runner, scheduler, PROMPTS[:3], 4, **SEEDED)
+    assert_same_answers(answers, generate(tiny_model, choose_kernels("reference", 1), PROMPTS[:3], 4, **SEEDED)[0])
+    assert len(replays) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_cuda_graphs_equal_eager_steps(tiny_model, dtype):
+    prompts, answers = [[n] * n for n in range(1, 38)], []
+    for recorder in (cuda_recorder, None):
+        runner, scheduler = start(tiny_model, "triton", dtype, recorder, blocks=256, seats=40, budget=64)
+        runner.warm_up()
+        runner.resize_pool(256)
+        runner.warm_up()
+        assert bool(runner._graphs) == bool(recorder)
+        answers.append(generate_with(runner, scheduler, prompts, 30, **SEEDED)[0])
+    assert_same_answers(*answers, tolerance=1e-5)
+
+
+@pytest.fixture
+def pools():
+    shape, kernels = BlockShape(2, 2, 8, 4, torch.bfloat16), ReferenceKernels(DEVICE)
+    source, target = (DevicePieces(DeviceCache(shape, 6, DEVICE), kernels) for _ in range(2))
+    source.cache.data.normal_()
+    if GPUS:
+        torch.cuda.synchronize()
+    return source, target
+
+
+async def test_blocks_cross_through_the_host_or_in_sealed_staging(pools):
+    source, target = pools
+    async with target.of([0, 5]).writing() as (buffer,):
+        buffer[:] = (await source.of([3, 1]).read())[0]
+    staging, packed = target.of([2]).blank(), await source.of([4]).pack(b"the seal")
+    staging[:] = packed
+    if GPUS:
+        torch.cuda.synchronize()
+    await target.of([2]).unpack(staging, b"the seal")
+    assert torch.equal(target.cache.data[:, :, [0, 5, 2]], source.cache.data[:, :, [3, 1, 4]])
+    assert not target.cache.data[:, :, [1, 3, 4]].any()
+    with pytest.raises(TransferError, match="came short"):
+        await target.of([2]).unpack(staging, b"not this")
+
+
+async def test_a_receive_that_fails_writes_no_block(pools):
+    with pytest.raises(TimeoutError):
+        async with pools[1].of([0]).writing() as (buffer,):
+            buffer[:] = b"\1" * len(buffer)
+            raise TimeoutError
+    assert not pools[1].cache.data.any()
+
+
+async def test_no_memory_for_staging_fails_only_the_transfer(pools, monkeypatch):
+    def full(size_bytes):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(pools[0], "on_device", full)
+    with pytest.raises(TransferError, match="--gpu-memory-fraction"):
+        await pools[0].of([0]).read()

@@ -1,0 +1,199 @@
+"""Each Triton kernel against its oracle: on a GPU if there is one, else in the interpreter."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+from model_engine.device import records
+from model_engine.device.cache import DeviceCache
+from model_engine.kernels.gpu import sampling
+from model_engine.kernels.gpu.backend import TritonKernels
+from model_engine.kernels.gpu.choose import describe
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache import BlockShape
+from serving_core.request import Sampling
+from serving_core.scheduler import Chunk
+from tests.support.devices import BFLOAT16, DEVICE, assert_near
+from tests.support.ragged import MIXED, Ragged, uploaded
+
+DTYPES = list(dict.fromkeys([torch.float32, torch.float16, BFLOAT16]))
+REFERENCE = ReferenceKernels(DEVICE)
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on NaN and infinity
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def triton(dtype, **gpu):
+    return TritonKernels(DEVICE, dtype, dataclasses.replace(describe(DEVICE), **gpu))
+
+
+def noise(dtype, *shape, scale=1.0):
+    return (torch.randn(shape) * scale).to(DEVICE, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [36, 2500])
+def test_the_layers_around_the_matrix_products(dtype, width):
+    x, residual, norm = noise(dtype, 5, 24), noise(dtype, 5, width), noise(torch.float32, width)
+    weight, bias = noise(dtype, 2 * width, 24, scale=0.2), noise(dtype, 2 * width)
+    picks = torch.tensor([4, 0, 2], dtype=torch.int32, device=DEVICE)
+
+    def results(kernels):
+        rows, summed, added = (tensor.to(kernels.dtype, copy=True) for tensor in (x, residual, residual))
+        plain, biased, gated, normed, picked = (torch.empty_like(summed) for _ in range(5))
+        embedded, matrix = torch.empty_like(rows[:3]), kernels.pack(weight[:width], bias[:width])
+        kernels.embed(picks, matrix, embedded)
+        kernels.linear(rows, kernels.pack(weight[:width]), plain)
+        kernels.linear(rows, matrix, biased)
+        kernels.linear(rows, matrix, added, add=True)
+        kernels.linear(rows, kernels.pack(weight, bias, gated=True), gated)
+        kernels.add_and_norm(rows, matrix, summed, norm, 1e-5, normed)
+        kernels.rms_norm(summed, norm, 0.5, picked[:3], picks)
+        return embedded, plain, biased, added, gated, summed, normed, picked[:3]
+
+    for ours, theirs in zip(results(triton(dtype)), results(REFERENCE), strict=True):
+        assert_near(ours, theirs, dtype)
+
+
+SHAPES = [  # KV heads, head size, block size, dtype; query heads for each KV head
+    (BlockShape(2, 2, 64, 16, torch.float16), 4),
+    (BlockShape(2, 1, 128, 16, BFLOAT16), 7),
+    (BlockShape(2, 3, 80, 7, BFLOAT16), 1),
+    (BlockShape(2, 1, 256, 256, torch.float16), 2),
+    (BlockShape(2, 1, 64, 1, torch.float32), 3),
+    (BlockShape(2, 1, 10, 16, torch.float16), 24),
+]
+shapes = pytest.mark.parametrize(
+    ("shape", "group"), SHAPES, ids=[f"{s.head_dim}x{group}-{s.block_size}-{s.dtype}" for s, group in SHAPES]
+)
+
+
+@shapes
+def test_rope_and_the_cache_write_leave_padding_rows_out(shape, group):
+    step = Ragged(shape, group, [(0, 1), (300, 1), (14, 9)], padding=3)
+    angles = torch.rand(301, shape.head_dim // 2, device=DEVICE) * 7
+    rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def results(kernels):
+        qkv = step.qkv.to(kernels.dtype, copy=True)
+        step.cache.data.fill_(torch.nan)
+        kernels.rope_and_store(qkv, rope, step.batch, step.cache, 1)
+        return qkv[:, : step.query_width], step.cache.data.clone()
+
+    for ours, theirs in zip(results(triton(shape.dtype)), results(REFERENCE), strict=True):
+        assert_near(ours, theirs, shape.dtype)
+
+
+@shapes
+def test_attention_over_prompts_and_decodes(shape, group):
+    step = Ragged(shape, group)
+    assert (step.batch.decodes, step.batch.prompts) == (3, 4)
+    assert_near(step.attend(triton(shape.dtype)), step.expected(), shape.dtype)
+
+
+@pytest.mark.parametrize("window", [1, 50, 100])
+def test_a_sliding_window(window):
+    step = Ragged(*SHAPES[0])
+    assert not torch.allclose(step.expected(window), step.expected(), atol=0.1)
+    assert_near(step.attend(triton(torch.float16, processors=8), window), step.expected(window), torch.float16)
+
+
+@pytest.mark.parametrize("processors", [1, 6, 132], ids=["whole", "3 splits", "most splits"])
+def test_decodes_with_their_keys_split_and_rows_of_padding(processors):
+    step = Ragged(*SHAPES[0], [(700, 1), (0, 1), (63, 1)], padding=1)
+    assert_near(step.attend(triton(torch.float16, processors=processors)), step.expected(), torch.float16)
+
+
+def test_prompts_alone_on_a_gpu_with_little_shared_memory():
+    step = Ragged(*SHAPES[0], MIXED[3:])
+    assert_near(step.attend(triton(torch.float16, shared_bytes=99 << 10)), step.expected(), torch.float16)
+
+
+def test_a_key_that_is_not_a_number_spoils_only_its_own_request():
+    step = Ragged(*SHAPES[0], [(200, 1), (200, 1)])
+    step.cache.keys(1)[step.batch.block_tables[0, 3].item()] = torch.nan
+    attended = step.attend(triton(torch.float16))
+    assert attended[1].isnan().all() and attended[2].isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [BlockShape(3, 2, 10, 7, torch.float32), BlockShape(2, 3, 128, 16, torch.bfloat16)])
+def test_gather_and_scatter(shape):
+    source, blocks = DeviceCache(shape, 9, DEVICE), torch.tensor([7, 0, 4], dtype=torch.int32, device=DEVICE)
+    source.data.normal_()
+
+    def results(kernels):
+        staging, target = (
+            torch.zeros(3 * shape.size_bytes, dtype=torch.uint8, device=DEVICE),
+            DeviceCache(shape, 8, DEVICE),
+        )
+        kernels.gather(source, blocks, staging)
+        kernels.scatter(target, blocks.flip(0), staging)
+        return staging, target.data
+
+    (staging, data), expected = results(triton(shape.dtype)), results(REFERENCE)
+    assert torch.equal(staging, expected[0]) and torch.equal(data, expected[1])
+    assert torch.equal(data[:, :, 4], source.data[:, :, 7]) and not data[:, :, 1].any()
+
+
+def sampled(kernels, logits, samplings):
+    """One row of padding follows the batch's own."""
+    batch = uploaded([Chunk(None, 0, [0], [0], how) for how in samplings])
+    picks = torch.full((len(logits) + 1, records.PICK_WIDTH), 7.0, device=DEVICE)
+    kernels.sample(torch.cat([logits, logits[:1]]), batch, picks)
+    assert (picks[-1] == 7).all() and all(0 <= token < logits.shape[1] for token in picks[:-1, records.TOKEN])
+    return records.read_picks(picks[:-1].cpu().numpy(), samplings)
+
+
+def assert_same_samples(logits, samplings):
+    ours, theirs = (sampled(kernels, logits, samplings) for kernels in (triton(logits.dtype), REFERENCE))
+    assert [token and (token.id, [i for i, _ in token.top]) for token in ours] == [
+        token and (token.id, [i for i, _ in token.top]) for token in theirs
+    ]
+    for mine, other in zip(filter(None, ours), filter(None, theirs), strict=True):
+        assert [mine.logprob, *dict(mine.top).values()] == pytest.approx(
+            [other.logprob, *dict(other.top).values()], abs=1e-4
+        )
+    return ours
+
+
+RULES = [
+    {},
+    {"temperature": 1e-9, "logprobs": 20},
+    {"temperature": 1.0},
+    {"temperature": 0.7, "top_k": 1},
+    {"temperature": 1.5, "top_k": 40, "logprobs": 3},
+    {"temperature": 1.0, "top_k": 1 << 31},
+    {"temperature": 0.8, "top_p": 0.9, "logprobs": 0},
+    {"temperature": 1.0, "top_p": 0.0},
+    {"temperature": 2.0, "top_k": 30, "top_p": 0.6},
+    {"temperature": 1e-4, "top_p": 0.999},
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_sampling_picks_the_token_that_the_host_would(dtype, monkeypatch):
+    monkeypatch.setattr(sampling, "_TILE", 512)
+    samplings = [Sampling(1, seed=seed, **rule) for seed, rule in enumerate(RULES)]
+    assert_same_samples(noise(dtype, len(samplings), 700, scale=3.0) - 4, samplings)
+
+
+def test_sampling_keeps_the_lowest_ids_of_equal_logits(monkeypatch):
+    monkeypatch.setattr(sampling, "_TILE", 16)
+    logits = torch.full((24, 20), -math.inf, dtype=torch.bfloat16, device=DEVICE)
+    logits[:, [1, 15, 16, 17, 18]], logits[:, 19] = 0.0, 0.5
+    rules = [{"top_k": 4}, {"top_p": 0.6}, {"top_k": 5, "top_p": 0.7}]
+    samplings = [Sampling(1, 1.0, seed=seed, **rules[seed % 3]) for seed in range(24)]
+    assert {token.id for token in assert_same_samples(logits, samplings)} == {1, 15, 16, 19}
+
+
+def test_sampling_from_logits_that_are_not_numbers_or_are_few():
+    logits = noise(torch.float16, 5, 6)
+    logits[0, 2], logits[1, 3], logits[2], logits[3], logits[4, 1:] = math.nan, math.inf, -math.inf, math.nan, -math.inf
+    tokens = assert_same_samples(logits, [Sampling(1, 1.0, top_k=3, top_p=0.5, logprobs=9)] * 5)
+    assert tokens[:4] == [None] * 4 and len(tokens[4].top) == 6

@@ -1,0 +1,36 @@
+import shutil
+
+import pytest
+import torch
+from tokenizers import Tokenizer
+
+from baton.assembly import assemble
+from baton.settings import EngineSettings
+from model_engine.checkpoint import read_config, read_text_model
+from model_engine.dummy import DummyWeights, dummy_text_model
+from model_engine.model_files import locate
+from serving_core.errors import SetupError
+
+
+def test_weights_are_the_same_every_time_and_differ_by_name_and_row():
+    first, second = (DummyWeights(torch.bfloat16, torch.device("cpu")) for _ in range(2))
+    weight = first.get("a.weight", 3000, 500)
+    assert torch.equal(weight, second.get("a.weight", 3000, 500))
+    assert not torch.equal(weight, first.get("b.weight", 3000, 500))
+    assert len(weight.float().unique(dim=0)) == 3000 and weight.float().std() == pytest.approx(0.02, rel=0.05)
+    assert first.get("model.norm.weight", 500).float().mean() == pytest.approx(1, rel=0.01)
+
+
+def test_a_config_alone_is_enough(tiny_model, tmp_path):
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    with pytest.raises(SetupError, match=r"no model\.safetensors"):
+        locate(str(tmp_path))
+    config = read_config(locate(str(tmp_path), config_alone=True))
+    tokenizer = Tokenizer.from_str(dummy_text_model(tmp_path, config).tokenizer_json)
+    assert tokenizer.decode([*tokenizer.encode("né ").ids, 256]) == "né <256>"
+    assert dummy_text_model(tiny_model, config) == read_text_model(tiny_model, config)
+
+
+def test_dummy_weights_must_fit_too(tiny_model):
+    with pytest.raises(SetupError, match="Too little memory: the weights need"):
+        assemble(tiny_model, "decode", EngineSettings(device="cpu", load_format="dummy"), 2, spare_bytes=100_000)

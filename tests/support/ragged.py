@@ -1,0 +1,49 @@
+"""One step's attention input, over shuffled blocks of a device cache."""
+
+import torch
+
+from model_engine.device.batch import DeviceBatch
+from model_engine.device.cache import DeviceCache
+from model_engine.kernels.reference import ReferenceKernels
+from serving_core.block_keys import blocks_for
+from serving_core.scheduler import Chunk
+from tests.support.devices import DEVICE
+
+MIXED = [(0, 1), (330, 1), (17, 1), (0, 70), (135, 45), (5, 1), (62, 2)]  # (cached, new) for each request
+
+
+def uploaded(chunks, table_width=1):
+    sizes = sum(len(chunk.tokens) for chunk in chunks) + 8, len(chunks) + 8, table_width
+    filled, batch = DeviceBatch(*sizes, torch.device("cpu")), DeviceBatch(*sizes, DEVICE)
+    filled.fill(chunks)
+    batch.upload(filled)
+    return batch
+
+
+class Ragged:
+    """Layer 1 holds each request's positions. Every other slot holds `elsewhere`, which no result may show."""
+
+    def __init__(self, shape, group, spans=MIXED, padding=0, elsewhere=torch.nan):
+        width = max(blocks_for(cached + new, shape.block_size) for cached, new in spans)
+        tables = torch.randperm(len(spans) * width).view(-1, width)
+        self.cache = DeviceCache(shape, tables.numel(), DEVICE)
+        self.cache.data.fill_(elsewhere)
+        for table, (cached, new) in zip(tables, spans, strict=True):
+            at = torch.arange(cached + new)
+            fresh = torch.randn(len(at), 2, shape.kv_heads, shape.head_dim).to(DEVICE, shape.dtype)
+            self.cache.data[1][:, table[at // shape.block_size], :, at % shape.block_size] = fresh
+        chunks = [Chunk(None, c, [0] * n, table, None) for (c, n), table in zip(spans, tables.tolist(), strict=True)]
+        self.batch = uploaded(chunks, width)
+        self.query_width = group * shape.kv_heads * shape.head_dim
+        qkv_width = self.query_width + 2 * shape.kv_heads * shape.head_dim
+        self.qkv = torch.randn(self.batch.tokens + padding, qkv_width).to(DEVICE, shape.dtype)
+
+    def attend(self, kernels, window=None):
+        """With a row on either side, to show a write out of bounds."""
+        qkv = self.qkv.to(kernels.dtype)
+        out = qkv.new_full((len(qkv) + 2, self.query_width), 7.0)
+        kernels.attend(qkv, self.batch, self.cache, 1, out[1:-1], window)
+        return out
+
+    def expected(self, window=None):
+        return self.attend(ReferenceKernels(DEVICE), window)
