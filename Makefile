@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=loadfile
 # scripts/ensure-redis may put a conda-forge Redis here.
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: run install test lint proto constraints
+.PHONY: run install test gpu-check lint proto constraints
 
 run: .venv/installed  ## Serve. Pass flags as ARGS="--decode 2 --prefill 1".
 	exec $(BIN)/baton up $(ARGS)
@@ -12,7 +13,16 @@ install: .venv/installed
 
 test: .venv/installed-dev
 	scripts/ensure-redis
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+
+# It installs nothing. It uses .venv if `make test` or `make lint` has set that up, and otherwise PYTHON.
+gpu-check: GPU_PYTHON = $(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON))
+gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export HF_HUB_OFFLINE = 1
+gpu-check:  ## The GPU tests, then the GPU benchmark. Pass it flags as ARGS="--json figures.json".
+	@$(GPU_PYTHON) -c 'import sys; from baton.gpus import count_here; count, lack = count_here(); count or sys.exit(f"error: make gpu-check needs a GPU, but {lack}.")'
+	$(GPU_PYTHON) -m pytest $(PARALLEL) --dist=load -m 'gpu or on_any_device'
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -49,7 +49,6 @@ def main(model: str = typer.Argument(DEFAULT_MODEL), threads: int = 1, kernels: 
     runner = ModelRunner(config, Weights(folder), back_end, cache, Limits(BLOCK_SIZE, 256, 32, 256, 1, 1), CONTEXT)
     weight_bytes = sum(path.stat().st_size for path in weight_files(folder))
     attention = arch.heads * arch.head_dim
-    layer_weights = arch.hidden * (2 * attention + 2 * arch.kv_heads * arch.head_dim + 3 * arch.intermediate)
 
     table = Table("requests", "new tokens", "cached", "ms", "GB/s", "GFLOP/s", title=f"{back_end.name}, {threads=}")
     for requests, tokens, cached in STEPS:
@@ -60,7 +59,7 @@ def main(model: str = typer.Argument(DEFAULT_MODEL), threads: int = 1, kernels: 
             times_s.append(time.perf_counter() - start)
         step_s = statistics.median(times_s)
         read_bytes = weight_bytes + requests * (cached + tokens) * cache.shape.size_bytes / BLOCK_SIZE
-        per_token = arch.layers * (layer_weights + 2 * attention * (cached + tokens / 2))
+        per_token = arch.layers * (arch.layer_weights + 2 * attention * (cached + tokens / 2))
         flops = 2 * requests * (tokens * per_token + arch.hidden * arch.vocab_size)
         figures = (1e3 * step_s, read_bytes / step_s / 1e9, flops / step_s / 1e9)
         table.add_row(str(requests), str(tokens), str(cached), *(f"{figure:.1f}" for figure in figures))

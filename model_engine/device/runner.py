@@ -62,7 +62,7 @@ class DeviceRunner:
         )
         self._sampled_before: dict[Request, int] = {}
         self._buckets = buckets(limits.seats)
-        self._graphs: dict[int, Step] = {}
+        self.graphs: dict[int, Step] = {}
         self.stream.mark().wait()
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
@@ -74,7 +74,7 @@ class DeviceRunner:
             self._batch.upload(filled)
             if filled.samples < filled.tokens:
                 self._step(filled.tokens, filled.samples)
-            elif graph := self._graphs.get(rows := self._buckets[bisect.bisect_left(self._buckets, filled.tokens)]):
+            elif graph := self.graphs.get(rows := self._buckets[bisect.bisect_left(self._buckets, filled.tokens)]):
                 graph()
             else:
                 self._step(rows, rows)
@@ -92,7 +92,7 @@ class DeviceRunner:
 
     def resize_pool(self, blocks: int) -> None:
         """For start-up. The graphs hold the old pool's address, so they go too."""
-        self._graphs = {}
+        self.graphs = {}
         with self.stream.current():
             self._cache.resize(blocks)
         self.stream.mark().wait()
@@ -118,7 +118,7 @@ class DeviceRunner:
             self._batch.upload(filled)
             record = self._recorder(self.stream)
             for rows in reversed(self._buckets):  # the smaller then fit in the scratch memory of the largest
-                self._graphs[rows] = record(functools.partial(self._step, rows, rows))
+                self.graphs[rows] = record(functools.partial(self._step, rows, rows))
         self.stream.mark().wait()
 
     def _step(self, rows: int, samples: int) -> None:

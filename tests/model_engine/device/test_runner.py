@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from kv_transfer.transport import TransferError
 from model_engine.checkpoint import Weights, read_config
@@ -14,6 +15,9 @@ from model_engine.device.pieces import DevicePieces
 from model_engine.device.runner import DeviceRunner
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels
 from model_engine.kernels.gpu import attention, rows, sampling
+from model_engine.kernels.gpu import blocks as blocks_module
+from model_engine.kernels.gpu.backend import TritonKernels
+from model_engine.kernels.gpu.choose import describe
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape
@@ -23,6 +27,8 @@ from serving_core.scheduler import Limits, Scheduler
 from tests.support.devices import DEVICE, GPUS
 from tests.support.offline import PROMPTS, generate, generate_with
 from tests.support.tiny import Judge, make_tiny_model
+
+pytestmark = pytest.mark.on_any_device
 
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
 
@@ -62,8 +68,8 @@ def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, how, blocks)
         return forward(rows, samples)
 
     runner._model.forward = watched
-    answers, _ = generate_with(runner, scheduler, PROMPTS, 30, **how)
-    assert_same_answers(answers, generate(tiny_model, choose_kernels("reference", 1), count=30, **how)[0])
+    answers, _ = generate_with(runner, scheduler, PROMPTS, 40, **how)
+    assert_same_answers(answers, generate(tiny_model, choose_kernels("reference", 1), count=40, **how)[0])
     assert scheduler.preemptions > 0 if blocks == 13 else max(padding) > 0
 
 
@@ -111,6 +117,41 @@ def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
     assert len(replays) == 3
 
 
+class NoHostTensors(TorchDispatchMode):
+    """Holds the `meta` device to a GPU's rules, and counts the copies back."""
+
+    downloads = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        if operation is not torch.ops.aten.copy_.default:
+            self.check(operation, tree_leaves((arguments, options)))
+        elif arguments[1].is_meta and not arguments[0].is_meta:
+            self.downloads += 1
+            return arguments[0].zero_()
+        return operation(*arguments, **options or {})
+
+    def check(self, operation, values):
+        devices = {value.device.type for value in values if isinstance(value, torch.Tensor) and value.dim()}
+        assert len(devices) <= 1, f"{operation} mixes devices"
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        self.check(kernel, [*arguments, torch.empty(1, device="meta")])
+
+
+def test_a_step_leaves_nothing_on_the_host_and_copies_back_once(tmp_path, monkeypatch):
+    folder, meta, rules = make_tiny_model(tmp_path, mlp_bias=True), torch.device("meta"), NoHostTensors()
+    for module in (attention, blocks_module, rows, sampling):
+        monkeypatch.setattr(module, "launch", rules.launch)
+    cache, limits = DeviceCache(BlockShape(2, 2, 16, 16, torch.bfloat16), 64, meta), Limits(16, 32, 8, 32, 99, 1)
+    with rules:
+        kernels = TritonKernels(meta, torch.bfloat16, describe(meta))
+        runner = DeviceRunner(read_config(folder), Weights(folder), kernels, cache, limits, 512)
+        runner.warm_up()
+        rules.downloads = 0
+        generate_with(runner, Scheduler(BlockPool(64), limits), PROMPTS[:3], 5, **SEEDED)
+    assert rules.downloads == 5
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_cuda_graphs_equal_eager_steps(tiny_model, dtype):
@@ -120,7 +161,7 @@ def test_cuda_graphs_equal_eager_steps(tiny_model, dtype):
         runner.warm_up()
         runner.resize_pool(256)
         runner.warm_up()
-        assert bool(runner._graphs) == bool(recorder)
+        assert bool(runner.graphs) == bool(recorder)
         answers.append(generate_with(runner, scheduler, prompts, 30, **SEEDED)[0])
     assert_same_answers(*answers, tolerance=1e-5)
 

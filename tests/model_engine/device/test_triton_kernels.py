@@ -21,7 +21,10 @@ from tests.support.ragged import MIXED, Ragged, uploaded
 DTYPES = list(dict.fromkeys([torch.float32, torch.float16, BFLOAT16]))
 REFERENCE = ReferenceKernels(DEVICE)
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's NumPy, on NaN and infinity
+pytestmark = [
+    pytest.mark.on_any_device,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter's NumPy, on NaN and infinity
+]
 
 
 @pytest.fixture(autouse=True)
