@@ -17,9 +17,11 @@ from model_engine.llama import Architecture
 from serving_core import fingerprint
 from serving_core.block_pool import BlockPool
 from serving_core.errors import SetupError
+from serving_core.grammar import Grammars
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import capacity_of
-from serving_core.scheduler import Limits, Scheduler
+from serving_core.scheduler import Scheduler
+from serving_core.step import Limits
 
 # Mixed tokens: about the rows at which the linear layers turn from being bound by memory to being bound by arithmetic.
 _CPU_BATCH_TOKENS, _CPU_BATCH_SIZE, _MIXED_TOKENS_A_THREAD = 256, 128, 32
@@ -37,7 +39,8 @@ def assemble(folder: Path, role: Role, settings: EngineSettings, threads: int, s
     """`settings.device` is "cpu" or "cuda". `spare_bytes` is the host memory that is left for a pool there."""
     torch.set_num_threads(threads)
     plan = draw_up(folder, role, settings, threads)
-    text_model = (dummy_text_model if settings.load_format == "dummy" else read_text_model)(folder, plan.config)
+    read = dummy_text_model if settings.load_format == "dummy" else read_text_model
+    text_model = read(folder, plan.config, trust_remote_code=settings.trust_remote_code)
     loaded = load(plan, threads, spare_bytes)
     info = pb.WorkerInfo(
         fingerprint=fingerprint.make_fingerprint(
@@ -57,13 +60,14 @@ def assemble(folder: Path, role: Role, settings: EngineSettings, threads: int, s
         blocks_total=loaded.blocks,
     )
     scheduler = Scheduler(BlockPool(loaded.blocks), plan.limits)
-    engine = Engine(scheduler, loaded.runner, capacity_of(info), fingerprint.digest(info.fingerprint))
+    grammars = Grammars(text_model, plan.arch.vocab_size)
+    engine = Engine(scheduler, loaded.runner, capacity_of(info), fingerprint.digest(info.fingerprint), grammars)
     return Assembly(engine, text_model, info)
 
 
 def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int) -> Blueprint:
     """Fill in every default that depends on the model or the device."""
-    config, on_gpu = read_config(folder), settings.device == "cuda"
+    config, on_gpu = read_config(folder, trust_remote_code=settings.trust_remote_code), settings.device == "cuda"
     arch = Architecture.of(config)
     max_model_len = settings.max_model_len or arch.max_positions
     if max_model_len > arch.max_positions:

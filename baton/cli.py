@@ -7,7 +7,18 @@ import typer
 
 from baton import lifetime
 from baton.children import ERROR_PREFIX
-from baton.settings import DEFAULT_MODEL, EngineSettings, Layout, ProxySettings, Role, WorkerSettings, flag, with_flags
+from baton.settings import (
+    DEFAULT_MODEL,
+    ClientSettings,
+    ClusterSettings,
+    EngineSettings,
+    Layout,
+    ProxySettings,
+    Role,
+    WorkerSettings,
+    flag,
+    with_flags,
+)
 from serving_core.errors import SetupError
 
 app = typer.Typer(
@@ -18,8 +29,6 @@ app = typer.Typer(
 )
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.")]
-Url = Annotated[str, flag("The proxy's address.")]
-DEFAULT_URL = "http://127.0.0.1:8000"
 
 _ROLE_HELP = {
     "prefill": "Run one worker that computes prompts for decode workers.",
@@ -39,12 +48,13 @@ def up(
         str | None, flag("The directory.", metavar="URL", show_default="a private Redis, else embedded")
     ] = None,
     engine: EngineSettings,
+    cluster: ClusterSettings,
 ) -> None:
     """Run a proxy, its workers and the directory on this machine."""
     lifetime.prepare("proxy")
     from baton import launcher
 
-    lifetime.run(launcher.up(model, layout, redis, front, engine))
+    lifetime.run(launcher.up(model, layout, redis, front, engine, cluster))
 
 
 def _add_worker_command(role: Role) -> None:
@@ -55,12 +65,13 @@ def _add_worker_command(role: Role) -> None:
         model: Model = DEFAULT_MODEL,
         place: WorkerSettings,
         engine: EngineSettings,
+        cluster: ClusterSettings,
         quiet: Annotated[bool, flag("Log only warnings.")] = False,
     ) -> None:
         lifetime.prepare(role, quiet=quiet)
         from baton import worker
 
-        lifetime.run(worker.serve(model, role, place, engine))
+        lifetime.run(worker.serve(model, role, place, engine, cluster))
 
 
 for _role in get_args(Role):
@@ -70,29 +81,32 @@ for _role in get_args(Role):
 @app.command()
 @with_flags
 def proxy(
-    *, redis: Annotated[str, flag("The directory, such as redis://HOST:6379.", metavar="URL")], front: ProxySettings
+    *,
+    redis: Annotated[str, flag("The directory, such as redis://HOST:6379.", metavar="URL")],
+    front: ProxySettings,
+    cluster: ClusterSettings,
 ) -> None:
     """Run the OpenAI-compatible proxy over the workers that are registered in Redis."""
     lifetime.prepare("proxy")
     from baton import launcher
 
-    lifetime.run(launcher.proxy_alone(redis, front))
+    lifetime.run(launcher.proxy_alone(redis, front, cluster))
 
 
 @app.command()
 @with_flags
-def status(*, url: Url = DEFAULT_URL, json: Annotated[bool, flag("Print /cluster as it comes.")] = False) -> None:
+def status(*, to: ClientSettings, json: Annotated[bool, flag("Print /cluster as it comes.")] = False) -> None:
     """Show the workers and their load."""
     from baton import client
 
-    client.status(url, json)
+    client.status(to, json)
 
 
 @app.command()
 @with_flags
 def chat(
     *,
-    url: Url = DEFAULT_URL,
+    to: ClientSettings,
     system: Annotated[str | None, flag("A system message.")] = None,
     temperature: Annotated[float, flag("0 is greedy.", min=0)] = 0.7,
     max_tokens: Annotated[int, flag("Most tokens in an answer.", min=1)] = 512,
@@ -100,7 +114,7 @@ def chat(
     """Chat in the terminal, with each answer's TTFT and tokens a second."""
     from baton import client
 
-    client.chat(url, system, temperature, max_tokens)
+    client.chat(to, system, temperature, max_tokens)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import ssl
 import sys
 import time
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ import httpx
 from rich.console import Console
 from rich.table import Table
 
+from baton.credentials import check_authority, check_key
+from baton.settings import ClientSettings
 from serving_core.errors import SetupError
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -31,10 +34,16 @@ def _console() -> Console:
 
 
 @contextlib.contextmanager
-def _connect(url: str) -> Iterator[httpx.Client]:
+def _connect(to: ClientSettings, key: str | None) -> Iterator[httpx.Client]:
+    url, verify = to.url, check_authority(to.ssl_ca, "--ssl-ca") if to.ssl_ca else ssl.create_default_context()
+    if key:
+        check_key(key, "The key")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     try:
-        with httpx.Client(base_url=base, timeout=httpx.Timeout(10, read=None)) as client:
+        with httpx.Client(
+            base_url=base, timeout=httpx.Timeout(10, read=None), headers=headers, verify=verify
+        ) as client:
             yield client
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise SetupError(f"No answer from {url} ({error}). Start `baton up`, or check --url.") from None
@@ -49,6 +58,8 @@ def _check(response: httpx.Response) -> None:
             message = response.json()["error"]["message"]
         except (ValueError, LookupError, TypeError):
             message = f"{response.url} answered {response.status_code}. Is it a Baton proxy?"
+        if response.status_code == 401:
+            message = "The server wants another key. Give --api-key for a chat, or --admin-key for the status."
         raise _Refused(_plain(message))
 
 
@@ -61,8 +72,8 @@ def _get(client: httpx.Client, path: str, key: str) -> Any:
     raise _Refused(f"{response.url} did not answer as a Baton proxy does. Check --url.")
 
 
-def status(url: str, as_json: bool) -> None:
-    with _connect(url) as client:
+def status(to: ClientSettings, as_json: bool) -> None:
+    with _connect(to, to.admin_key) as client:
         cluster = _get(client, "/cluster", "workers")
     if as_json:
         print(json.dumps(cluster, indent=2))
@@ -81,11 +92,11 @@ def status(url: str, as_json: bool) -> None:
     console.print(f"Requests in flight: {cluster['in_flight']}")
 
 
-def chat(url: str, system: str | None, temperature: float, max_tokens: int) -> None:
+def chat(to: ClientSettings, system: str | None, temperature: float, max_tokens: int) -> None:
     console, opening = _console(), [{"role": "system", "content": system}] if system else []
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` line editing and history)
-    with _connect(url) as client:
+    with _connect(to, to.api_key[0] if to.api_key else to.admin_key) as client:
         model = _get(client, "/v1/models", "data")["data"][0]["id"]
         console.print(
             _plain(f"{model}. /new starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves."), style="dim"
@@ -127,7 +138,7 @@ def _answer(client: httpx.Client, body: dict[str, Any], console: Console) -> str
             for choice in event["choices"]:
                 arrivals.append(time.perf_counter())
                 parts.append(choice["delta"]["content"])
-                print(_plain(parts[-1]), end="", flush=True)
+                print(_plain(choice["delta"].get("reasoning_content", "") + parts[-1]), end="", flush=True)
     tokens, route = event["usage"]["completion_tokens"], event["baton"]
     figures = [f"TTFT {1e3 * (arrivals[0] - sent_at):.0f} ms"]
     if tokens > 1:

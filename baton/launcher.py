@@ -7,8 +7,8 @@ import gc
 import itertools
 import json
 import os
+import secrets
 import shlex
-import socket
 import sys
 import time
 from collections.abc import Coroutine, Sequence
@@ -18,10 +18,12 @@ from rich.console import Console
 
 from baton import machine
 from baton.children import Child
+from baton.credentials import read_trust
+from baton.front import proxy_options, url_of, warn_if_open
 from baton.gpus import GpuShare, count_elsewhere, settle_device, share_gpus
 from baton.lifetime import stop_on_signals
 from baton.private_redis import private_redis
-from baton.settings import EngineSettings, Layout, ProxySettings, Role, as_flags
+from baton.settings import ClusterSettings, EngineSettings, Layout, ProxySettings, Role, as_flags
 from baton.sizing import spare_bytes
 from baton.worker import describe
 from model_engine.model_files import locate
@@ -32,7 +34,8 @@ from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.mirror import Feed
 from serving_core.directory.reporter import DirectoryDown
 from serving_core.errors import SetupError
-from serving_core.sockets import ANY_HOST, join_address, listen
+from serving_core.sockets import listen
+from serving_core.trust import Trust
 
 _POLL_S = 0.05
 _REDIS_START_S = 5.0
@@ -62,31 +65,46 @@ class _Parts(contextlib.AsyncExitStack):
             task.result()
 
 
-async def proxy_alone(redis: str, settings: ProxySettings) -> None:
+async def proxy_alone(redis: str, settings: ProxySettings, cluster: ClusterSettings) -> None:
+    options, trust = proxy_options(settings), read_trust(cluster, serves=False)
     listener, directory = listen(settings.host, settings.port), RedisDirectory(redis)
     stop_on_signals()
     async with _Parts() as parts:
         parts.push_async_callback(directory.close)
-        parts.start(Proxy(listener, directory, always_split=settings.split == "always").run())
-        _console().print(f"The proxy listens at {_url(listener)}, with the workers in Redis at {directory.location}")
+        parts.start(Proxy(listener, directory, options, trust).run())
+        warn_if_open(settings)
+        _console().print(
+            f"The proxy listens at {url_of(listener, settings)}, with the workers in Redis at {directory.location}"
+        )
         await parts.watch()
 
 
-async def up(model: str, layout: Layout, redis: str | None, front: ProxySettings, engine: EngineSettings) -> None:
+async def up(
+    model: str,
+    layout: Layout,
+    redis: str | None,
+    front: ProxySettings,
+    engine: EngineSettings,
+    cluster: ClusterSettings,
+) -> None:
     started_at, console, roles = time.monotonic(), _console(), layout.roles()
     if not roles or (redis is None and set(roles) == {"prefill"}):
         raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
+    if cluster.cluster_secret is None:
+        cluster = dataclasses.replace(cluster, cluster_secret=secrets.token_hex(32))
+    options, trust = proxy_options(front), read_trust(cluster, serves=True)
     listener = listen(front.host, front.port)
     engine, gpus = settle_device(engine, count_elsewhere)
     gpu_shares = share_gpus(gpus, len(roles), engine) if gpus else []
-    folder = locate(model, config_alone=engine.load_format == "dummy")
+    folder = locate(model, config_alone=engine.load_format == "dummy", with_code=engine.trust_remote_code)
     spare_bytes(folder, engine, len(roles), machine.available_bytes())
     stop_on_signals()
     async with _Parts() as parts:
-        directory, url, description = await _open_directory(redis, parts)
+        directory, url, description = await _open_directory(redis, parts, trust)
         console.print(f"Model      {model}\nDirectory  {description}")
-        workers = _workers(model, roles, url, engine, gpu_shares)
-        proxy = Proxy(listener, directory, always_split=front.split == "always")
+        workers = _workers(model, roles, _environment(url, cluster), engine, gpu_shares)
+        proxy = Proxy(listener, directory, options, trust)
+        warn_if_open(front)
         parts.start(*(worker.supervise() for worker in workers))
         parts.start(proxy.run())
         console.print("Starting the workers. A first start also compiles the kernels.")
@@ -95,17 +113,17 @@ async def up(model: str, layout: Layout, redis: str | None, front: ProxySettings
                 await parts.watch(_POLL_S)
                 _note_ready(workers, proxy.cluster, console)
         gc.freeze()
-        console.print(f"Ready in {time.monotonic() - started_at:.1f} s at {_url(listener)}\n")
-        console.print(_curl_line(_url(listener), model))
+        console.print(f"Ready in {time.monotonic() - started_at:.1f} s at {url_of(listener, front)}\n")
+        console.print(_curl_line(url_of(listener, front), model, front))
         await parts.watch()
 
 
-async def _open_directory(url: str | None, parts: _Parts) -> tuple[Feed, str, str]:
+async def _open_directory(url: str | None, parts: _Parts, trust: Trust) -> tuple[Feed, str, str]:
     """The proxy's end of the directory, the URL for the workers, and what to tell the user."""
     server = None
     if url is None:
         if (private := private_redis()) is None:
-            embedded = EmbeddedDirectory()
+            embedded = EmbeddedDirectory(trust)
             parts.push_async_callback(embedded.close)
             return embedded, embedded.url, "embedded in the proxy (no redis-server on PATH)"
         server, url = private
@@ -125,11 +143,17 @@ async def _open_directory(url: str | None, parts: _Parts) -> tuple[Feed, str, st
     return directory, url, f"{'a private ' if server else ''}Redis at {directory.location}"
 
 
+def _environment(directory_url: str, cluster: ClusterSettings) -> dict[str, str]:
+    """For the workers. Secrets go by it, as anyone can read a command line. The clients' keys are left out."""
+    inherited = {name: value for name, value in os.environ.items() if name not in ("BATON_API_KEY", "BATON_ADMIN_KEY")}
+    own = {f"BATON_{name.upper()}": str(value) for name, value in dataclasses.asdict(cluster).items() if value}
+    return inherited | own | {"BATON_REDIS": directory_url}
+
+
 def _workers(
-    model: str, roles: Sequence[Role], directory_url: str, engine: EngineSettings, gpu_shares: Sequence[GpuShare]
+    model: str, roles: Sequence[Role], env: dict[str, str], engine: EngineSettings, gpu_shares: Sequence[GpuShare]
 ) -> list[Child]:
-    # BATON_HOST and BATON_PORT are the proxy's. The URL goes by the environment, as it may hold a password.
-    env = {**os.environ, "BATON_REDIS": directory_url}
+    # BATON_HOST and BATON_PORT are the proxy's.
     fixed = ["--host=127.0.0.1", "--port=0", "--advertise-host=127.0.0.1", f"--workers-on-host={len(roles)}", "--quiet"]
     shares = machine.share_out(machine.usable_cores(), len(roles))
     most_threads = max(1, machine.default_threads(machine.usable_cores()) // len(roles) + 1)
@@ -160,13 +184,9 @@ def _console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://{join_address('localhost' if host in ANY_HOST else host, port)}"
-
-
-def _curl_line(url: str, model: str) -> str:
-    body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
-    return shlex.join(
-        ["curl", f"{url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", json.dumps(body)]
-    )
+def _curl_line(url: str, model: str, front: ProxySettings) -> str:
+    name = front.served_model_name[0] if front.served_model_name else model
+    body = {"model": name, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}
+    key = ["-H", "Authorization: Bearer YOUR_KEY"] if front.api_key or front.admin_key else []
+    headers = [*key, "-H", "Content-Type: application/json"]
+    return shlex.join(["curl", f"{url}/v1/chat/completions", *headers, "-d", json.dumps(body)])

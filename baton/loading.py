@@ -20,7 +20,7 @@ from model_engine.llama import Architecture
 from model_engine.model_files import weights_digest
 from model_engine.runner import ModelRunner, Runner
 from serving_core.block_keys import blocks_for
-from serving_core.scheduler import Limits
+from serving_core.step import Limits
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import typer
@@ -77,6 +78,10 @@ class EngineSettings:
     ] = None
     max_waiting: Annotated[int, flag("Requests that may queue on a worker; the next gets a 429.", min=1)] = 1024
     hold_timeout: Annotated[float, flag("Seconds that a finished prefill's KV waits to be fetched.", min=0.01)] = 30.0
+    trust_remote_code: Annotated[
+        bool,
+        typer.Option("--trust-remote-code", help="Run Python files that come with the model's config or tokenizer."),
+    ] = False
     threads: Annotated[int | None, flag("Compute threads for each worker.", min=1, show_default="one a core")] = None
 
     def __post_init__(self) -> None:
@@ -106,6 +111,43 @@ class ProxySettings:
         Literal["auto", "always"],
         flag("auto: split unless the decode worker is clearly quicker alone. always: while a prefill worker lives."),
     ] = "auto"
+    served_model_name: Annotated[
+        list[str] | None, flag("A name that clients may ask for. Repeatable.", show_default="MODEL")
+    ] = None
+    chat_template: Annotated[str | None, flag("A Jinja file, or its text.", show_default="the model's")] = None
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "llama3_json"], flag("How the model writes tool calls. auto: by its template.")
+    ] = "auto"
+    reasoning_parser: Annotated[
+        Literal["none", "think", "qwen3", "deepseek_r1"], flag("Any but none: <think> text goes to reasoning_content.")
+    ] = "none"
+    max_in_flight: Annotated[int, flag("Requests that the proxy takes at once; the next gets a 429.", min=1)] = 4096
+    api_key: Annotated[list[str] | None, flag("A client's key. Repeatable; each is a tenant.", metavar="KEY")] = None
+    admin_key: Annotated[str | None, flag("The key for /cluster and /metrics.", metavar="KEY")] = None
+    ssl_certfile: Annotated[Path | None, flag("Serve HTTPS with this PEM certificate.")] = None
+    ssl_keyfile: Annotated[Path | None, flag("Its key.", show_default="in --ssl-certfile")] = None
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """How proxies and workers know each other."""
+
+    cluster_secret: Annotated[
+        str | None, flag("Shared by all workers and proxies.", metavar="SECRET", show_default="none; `up` makes one")
+    ] = None
+    cluster_cert: Annotated[Path | None, flag("Use TLS for gRPC, with this PEM certificate for the name `baton`.")] = (
+        None
+    )
+    cluster_key: Annotated[Path | None, flag("Its key.")] = None
+    cluster_ca: Annotated[Path | None, flag("Who signed it.", show_default="--cluster-cert itself")] = None
+
+
+@dataclass(frozen=True)
+class ClientSettings:
+    url: Annotated[str, flag("The proxy's address.")] = "http://127.0.0.1:8000"
+    api_key: Annotated[list[str] | None, flag("A client's key.", metavar="KEY")] = None
+    admin_key: Annotated[str | None, flag("The operator's key.", metavar="KEY")] = None
+    ssl_ca: Annotated[Path | None, flag("Who signed the proxy's certificate.", show_default="the system's")] = None
 
 
 @dataclass(frozen=True)
@@ -125,8 +167,9 @@ class Layout:
 
 def as_flags(settings: Any) -> list[str]:
     """The command-line words that give these settings again."""
-    values = dataclasses.asdict(settings)
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+    values = {f"--{name.replace('_', '-')}": value for name, value in dataclasses.asdict(settings).items()}
+    given = {name: value for name, value in values.items() if value is not None and value is not False}
+    return [name if value is True else f"{name}={value}" for name, value in given.items()]
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

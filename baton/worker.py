@@ -7,17 +7,20 @@ import logging
 import os
 import secrets
 import sys
+import threading
 
 from baton import machine
+from baton.credentials import read_trust
 from baton.gpus import count_here, settle_device
 from baton.lifetime import stop_on_signals
-from baton.settings import EngineSettings, Role, WorkerSettings
+from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
 from baton.sizing import spare_bytes
 from kv_transfer.choose import open_transport
 from model_engine.model_files import locate
 from serving_core.directory import embedded
 from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.reporter import Publisher, Reporter
+from serving_core.grammar import WORKER_STACK_BYTES
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.rpc import Channels, bind_server
 from serving_core.sockets import join_address, reachable_host
@@ -28,20 +31,25 @@ _GRACE_S = 5.0  # for calls under way at shutdown
 _GPU_SWITCH_INTERVAL_S = 0.0005  # by default a busy event loop keeps the GIL for 5 ms, which is a whole decode step
 
 
-async def serve(model: str, role: Role, place: WorkerSettings, settings: EngineSettings) -> None:
+async def serve(
+    model: str, role: Role, place: WorkerSettings, settings: EngineSettings, cluster: ClusterSettings
+) -> None:
     """Serve until cancelled. Whatever can be checked quickly comes before the model is loaded."""
     cores = machine.parse_cores(place.cores) if place.cores else machine.usable_cores()
     machine.pin(cores)
     threads = settings.threads or machine.default_threads(cores)
-    server, port = bind_server(place.host, place.port)
+    threading.stack_size(WORKER_STACK_BYTES)
+    trust, worker_id = read_trust(cluster, serves=True), f"{role}-{secrets.token_hex(6)}"
+    trust.check_exposure(place.host)
     advertised_host = place.advertise_host or reachable_host(place.host)
+    server, port = bind_server(place.host, place.port, trust, worker_id, advertised_host)
     publisher: Publisher = (
-        embedded.EmbeddedPublisher(place.redis)
+        embedded.EmbeddedPublisher(place.redis, trust)
         if place.redis.startswith(embedded.SCHEME)
         else RedisDirectory(place.redis)
     )
     settings, gpus = settle_device(settings, count_here)
-    folder = locate(model, config_alone=settings.load_format == "dummy")
+    folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
     spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes())
 
     async with contextlib.AsyncExitStack() as stack:
@@ -58,10 +66,11 @@ async def serve(model: str, role: Role, place: WorkerSettings, settings: EngineS
         if gpus:
             sys.setswitchinterval(_GPU_SWITCH_INTERVAL_S)
         me = parts.info
-        me.id, me.role, me.pid, me.model = f"{role}-{secrets.token_hex(6)}", role, os.getpid(), model
+        me.id, me.role, me.pid, me.model = worker_id, role, os.getpid(), model
         me.address, me.transport = join_address(advertised_host, port), transport.name
+        me.proof = trust.proof(me.id, me.address)
 
-        channels = Channels()
+        channels = Channels(trust)
         stack.push_async_callback(channels.close)
         add_services(server, me, parts.engine, parts.text_model, transport, channels)
         stop_on_signals()

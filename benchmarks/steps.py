@@ -20,7 +20,7 @@ from model_engine.model_files import locate, weight_files
 from model_engine.runner import ModelRunner
 from serving_core.block_keys import KeyChain, blocks_for
 from serving_core.request import Request, Sampling
-from serving_core.scheduler import Chunk, Limits
+from serving_core.step import Chunk, Limits
 
 BLOCK_SIZE, CONTEXT = 16, 2048
 # (requests, new tokens each, tokens already cached)

@@ -15,7 +15,7 @@ from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import Channels, pairing_with
 from serving_core.request import Request
-from serving_core.scheduler import Admitted, Event
+from serving_core.step import Admitted, Event
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +33,13 @@ class HandOff:
 
     async def run(
         self, message: pb.GenerateRequest, request: Request, events: asyncio.Queue[Event], answer: Answer
-    ) -> bool:
-        """True if the first token ended the request. Otherwise the engine now has it: to decode, or to recompute."""
+    ) -> None:
+        """Unless the first tokens ended the answer, the engine now has the request: to decode, or to recompute."""
         peer = message.prefill
         call = stubs.PrefillStub(self.channels.to(peer.id, peer.address)).Prefill(
             pb.PrefillRequest(pairing=pairing_with(peer.id, self.me), job=message.job)
         )
-        transfer, first = None, None
+        transfer, first_tokens = None, list[int]()
         try:
             started = await _read(call, "started")
             answer.prefill_started()
@@ -48,27 +48,26 @@ class HandOff:
                 self.engine.add(request)
                 transfer = asyncio.create_task(self._transfer(peer, call, started.hold_id, request, events))
 
-            first = await _read(call, "first_token")
+            first = await _read(call, "first_tokens")
+            first_tokens = [token.id for token in first.tokens]
             answer.route.prefill_worker, answer.route.transport = peer.id, self.me.transport
-            finish_reason = request.sampling.finish_reason(first.id, 1)
-            await answer.send([first], finish_reason)
-            if finish_reason:
-                return True
+            await answer.send(first.tokens, first.prompt_scores)
+            if not answer.unfinished:
+                return
 
             assert transfer
             fetched = await transfer
             answer.route.transferred_tokens = len(fetched)
-            self.engine.received(request, first.id, fetched.stop)
+            self.engine.received(request, first_tokens, fetched.stop)
             answer.handed_off()
-            return False
+            return
         except (TransferError, TimeoutError) as error:
             log.warning("The hand-off from %s failed (%s). Recomputing here.", peer.id, str(error) or "timed out")
         finally:
             call.cancel()
             if transfer:
                 await _stop(transfer)
-        self.engine.recompute(request, None if first is None else first.id)
-        return False
+        self.engine.recompute(request, first_tokens)
 
     async def _transfer(
         self, peer: pb.Peer, prefill: Any, hold_id: str, request: Request, events: asyncio.Queue[Event]

@@ -8,11 +8,12 @@ from decode_service.answer import Answer
 from decode_service.hand_off import HandOff
 from kv_transfer.fetch import Fetcher
 from model_engine.engine import Engine
+from serving_core.errors import InvalidRequest
 from serving_core.messages import baton_pb2 as pb
-from serving_core.messages.convert import token_message
+from serving_core.messages.convert import score_messages, token_message
 from serving_core.messages.rpc import Channels, Context, paired_call
-from serving_core.request import FinishReason, Part
-from serving_core.scheduler import Admitted, Dropped, Event, Sampled
+from serving_core.request import Part, Request
+from serving_core.step import Admitted, Dropped, Event, Sampled
 
 
 class DecodeService:
@@ -22,30 +23,38 @@ class DecodeService:
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         part = Part.DECODE if message.HasField("prefill") else Part.WHOLE
+        async with (
+            paired_call(self._me, message.pairing, context),
+            self._engine.open(message.job, part) as (request, events),
+        ):
+            answer = Answer(request, context)
+            if part is Part.WHOLE:
+                self._engine.add(request)
+            await context.write(pb.Output(request_id=request.id))
+            if part is Part.DECODE:
+                await self._hand_off.run(message, request, events, answer)
+            await _relay(request, events, answer, context)
+
+    async def Abandon(self, message: pb.AbandonRequest, context: Context) -> pb.Nothing:
+        """That choice then never finishes, so the caller closes the stream once it has all that it wants."""
         async with paired_call(self._me, message.pairing, context):
-            with self._engine.open(message.job, part) as (request, events):
-                answer = Answer(request, context)
-                if part is Part.WHOLE:
-                    self._engine.add(request)
-                await context.write(pb.Output())
-                if part is Part.WHOLE or not await self._hand_off.run(message, request, events, answer):
-                    await _relay(events, answer, context)
+            self._engine.abandon(message.request_id, message.choice)
+        return pb.Nothing()
 
 
-async def _relay(events: asyncio.Queue[Event], answer: Answer, context: Context) -> None:
+async def _relay(request: Request, events: asyncio.Queue[Event], answer: Answer, context: Context) -> None:
     """Send tokens as they come. Those that piled up behind a slow reader go in one message."""
     tokens = []
-    while True:
-        finish_reason: FinishReason | None = None
+    while answer.unfinished:
         match await events.get():
             case Admitted():
                 answer.prefill_started()
-            case Sampled(token=token, finish_reason=finish_reason):
-                tokens.append(token_message(token))
-            case Dropped(reason=reason):
+            case Sampled(token=token, choice=choice, finish_reason=finish_reason):
+                tokens.append(token_message(token, choice, finish_reason))
+            case Dropped(request=dropped, reason=reason):
+                if dropped.steering and dropped.steering.failure:
+                    raise InvalidRequest(f"The answer cannot be held to its format: {dropped.steering.failure}.")
                 await context.abort(grpc.StatusCode.INTERNAL, reason)
-        if finish_reason or (tokens and events.empty()):
-            await answer.send(tokens, finish_reason)
+        if tokens and events.empty():
+            await answer.send(tokens, () if answer.begun else await score_messages(request.scores))
             tokens = []
-        if finish_reason:
-            return

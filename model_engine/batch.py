@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from serving_core.scheduler import Chunk
+from model_engine.draws import Draw
+from serving_core.step import Chunk
 
 
 class Batch:
@@ -23,17 +24,18 @@ class Batch:
         ids: list[int] = []
         positions: list[int] = []
         owners: list[int] = []
-        sample_rows = []
         tables = self.block_tables.numpy()
         for owner, chunk in enumerate(chunks):
             ids += chunk.tokens
             positions += range(chunk.start, chunk.end)
             owners += [owner] * len(chunk.tokens)
             tables[owner, : len(chunk.blocks)] = chunk.blocks
-            if chunk.sampling:
-                sample_rows.append(len(ids) - 1)
-        self.tokens, self.samples = len(ids), len(sample_rows)
+        self.tokens = len(ids)
         self.token_ids.numpy()[: self.tokens] = ids
         self.positions.numpy()[: self.tokens] = positions
         self.owners.numpy()[: self.tokens] = owners
-        self.sample_rows.numpy()[: self.samples] = sample_rows
+
+    def want(self, draws: Sequence[Draw]) -> None:
+        """Ask for these rows' logits: no more of them than the batch has requests."""
+        self.samples = len(draws)
+        self.sample_rows.numpy()[: self.samples] = [draw.row for draw in draws]

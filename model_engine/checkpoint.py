@@ -9,11 +9,20 @@ from typing import Any, Protocol
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from model_engine.model_files import weight_files
 from serving_core.errors import SetupError
 from serving_core.messages import baton_pb2 as pb
+
+_DEFAULT_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, 1 << 31),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "max_new_tokens": (1, 1 << 31),
+}
 
 
 class WeightSource(Protocol):
@@ -42,21 +51,24 @@ class Weights:
         return tensor
 
 
-def read_config(folder: Path) -> Any:
+def read_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
     with _reading(folder / "config.json"):
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def read_text_model(folder: Path, config: Any) -> pb.TextModel:
+def read_text_model(folder: Path, config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
     with _reading(f"the tokenizer in {folder}"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         backend = tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
     ends = [config.eos_token_id, tokenizer.eos_token_id]
+    defaults = {}
     if (path := folder / "generation_config.json").is_file():
         with _reading(path):
-            ends.append(GenerationConfig.from_dict(json.loads(path.read_bytes())).eos_token_id)
+            generation = json.loads(path.read_bytes())
+            ends.append(generation.get("eos_token_id"))
+            defaults = _generation_defaults(generation)
     end_ids = [i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None]
     if not all(isinstance(i, int) and i >= 0 for i in end_ids):
         raise SetupError(f"The model's eos_token_id must be token ids, but its config files give {end_ids}.")
@@ -64,9 +76,20 @@ def read_text_model(folder: Path, config: Any) -> pb.TextModel:
     return pb.TextModel(
         tokenizer_json=backend.to_str(),
         chat_template=template.get("default") if isinstance(template, dict) else template,
+        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
+        generation_defaults=defaults,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         end_token_ids=sorted(set(end_ids)),
     )
+
+
+def _generation_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    defaults = {name: generation[name] for name in _DEFAULT_RANGES if generation.get(name) is not None}
+    for name, value in defaults.items():
+        least, most = _DEFAULT_RANGES[name]
+        if not isinstance(value, int | float) or not least <= value <= most:
+            raise ValueError(f"its {name} is {value!r}, and must be a number from {least} to {most}")
+    return defaults | ({"temperature": 0} if generation.get("do_sample") is False else {})
 
 
 @contextlib.contextmanager
@@ -75,4 +98,6 @@ def _reading(what: Path | str) -> Iterator[None]:
         yield
     except Exception as error:  # these libraries raise whatever the damaged file leads them to
         reason = " ".join(str(error).split())[:300]
+        if "trust_remote_code" in str(error):
+            reason = "it needs Python code that comes with the model. To run that code, give --trust-remote-code."
         raise SetupError(f"Cannot read {what}: {reason}") from error

@@ -34,10 +34,10 @@ class DummyWeights:
         return values + 1 if name.endswith("norm.weight") else values
 
 
-def dummy_text_model(folder: Path, config: Any) -> pb.TextModel:
+def dummy_text_model(folder: Path, config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
     """The folder's own tokenizer if it has one. Else text is read as bytes, and any other token prints as its id."""
     if has_tokenizer(folder):
-        return read_text_model(folder, config)
+        return read_text_model(folder, config, trust_remote_code=trust_remote_code)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     words = alphabet + [f"<{token}>" for token in range(len(alphabet), config.vocab_size)]
     tokenizer = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))

@@ -13,28 +13,37 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from model_engine.runner import Collect, Runner
 from serving_core.block_keys import BlockKey, KeyChain
 from serving_core.block_pool import Lease
 from serving_core.errors import QueueFull
+from serving_core.grammar import Grammars
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import sampling_from
 from serving_core.request import Capacity, Part, Request, State
-from serving_core.scheduler import Chunk, Event, Scheduler
+from serving_core.scheduler import Scheduler
+from serving_core.steering import Steering
+from serving_core.step import Chunk, Event
+
+_GRAMMAR_THREADS = 2
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, capacity: Capacity, model_key: bytes) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, capacity: Capacity, model_key: bytes, grammars: Grammars
+    ) -> None:
         self.limits, self.capacity = scheduler.limits, capacity
         self.pieces = runner.pieces
         self.cache_changed = asyncio.Event()
         self._scheduler, self._runner, self._model_key = scheduler, runner, model_key
+        self._grammars, self._compilers = grammars, ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
         self._lock = threading.Condition()
         self._stopping = False
         self._steps = self._computed_tokens = self._largest_batch = 0
-        self._listeners: dict[Request, asyncio.Queue[Event]] = {}  # a queue is bounded by its request's max_tokens
+        self._listeners: dict[Request, asyncio.Queue[Event]] = {}  # a queue is bounded by its request's tokens
         self._progress = asyncio.Event()  # pulsed whenever a block may have been filled or a hold may have ended
 
     async def run(self) -> None:
@@ -45,11 +54,12 @@ class Engine:
             with self._changing():
                 self._stopping = True
 
-    @contextlib.contextmanager
-    def open(self, job: pb.Job, part: Part) -> Iterator[tuple[Request, asyncio.Queue[Event]]]:
+    @contextlib.asynccontextmanager
+    async def open(self, job: pb.Job, part: Part) -> AsyncIterator[tuple[Request, asyncio.Queue[Event]]]:
         """A checked request, not yet added, and its events. Leaving the block frees all that it holds."""
         tokens, sampling = list(job.prompt), sampling_from(job.sampling)
         self.capacity.check(tokens, 1 if part is Part.PREFILL else sampling.max_tokens)
+        self.capacity.check_sampling(sampling)
         # Checked here alone, and counting those that wait on a peer, so that an accepted request is never refused.
         if sum(other.state in (State.NEW, State.WAITING) for other in self._listeners) >= self.limits.waiting:
             raise QueueFull(f"{self.limits.waiting} requests are already waiting (--max-waiting). Try again shortly.")
@@ -57,24 +67,35 @@ class Engine:
         request = Request(uuid.uuid4().hex, tokens, sampling, keys, part)
         self._listeners[request] = asyncio.Queue()
         try:
+            loop, compile_grammar = asyncio.get_running_loop(), self._grammars.compile
+            matcher = await loop.run_in_executor(self._compilers, compile_grammar, job.grammar) if job.grammar else None
+            request.steering = Steering.of(sampling, job.prompt, matcher)
             yield request, self._listeners[request]
         finally:
             del self._listeners[request]
             with self._changing():
-                self._scheduler.remove(request)
+                for part_of_it in (request, *request.branches.values()):
+                    self._scheduler.remove(part_of_it)
+                request.branches.clear()  # they point back at it, and would wait for the collector
             self._deliver([])
 
     def add(self, request: Request) -> None:
         with self._changing():
             self._scheduler.add(request)
 
-    def received(self, request: Request, first_token: int, length: int) -> None:
+    def received(self, request: Request, first_tokens: Sequence[int], length: int) -> None:
         with self._changing():
-            self._scheduler.received(request, first_token, length)
+            self._scheduler.received(request, first_tokens, length)
 
-    def recompute(self, request: Request, first_token: int | None) -> None:
+    def recompute(self, request: Request, first_tokens: Sequence[int]) -> None:
         with self._changing():
-            self._scheduler.recompute(request, first_token)
+            self._scheduler.recompute(request, first_tokens)
+
+    def abandon(self, request_id: str, choice: int) -> None:
+        with self._changing():
+            for request in self._listeners:
+                if request.id == request_id:
+                    self._scheduler.abandon(request, choice)
 
     async def pin(self, lease: Lease, keys: Sequence[BlockKey], hold_id: str) -> int:
         while True:
@@ -148,7 +169,7 @@ class Engine:
 
     def _deliver(self, events: Sequence[Event]) -> None:
         for event in events:
-            if queue := self._listeners.get(event.request):
+            if queue := self._listeners.get(event.request.stem or event.request):
                 queue.put_nowait(event)
         self._progress.set()
         self._progress.clear()

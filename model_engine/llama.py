@@ -129,11 +129,16 @@ class Llama(Generic[Matrix]):
         self._run_layers = kernels.capture(self._pass_layers, tokens)
         self._run_head = kernels.capture(self._pass_head, samples)
 
-    def forward(self, rows: int, samples: int) -> Tensor:
-        """Compute the batch into the cache. Returns [samples, vocab] logits, which last until the next call."""
+    def forward(self, rows: int) -> None:
+        """Compute the batch into the cache."""
         self._run_layers(rows)
-        if samples:
-            self._run_head(samples)
+
+    def logits(self, samples: int) -> Tensor:
+        """[samples, vocab], for the batch's `sample_rows`. They last until the next call."""
+        self._run_head(samples)
+        return self.last_logits(samples)
+
+    def last_logits(self, samples: int) -> Tensor:
         return self._logits[:samples]
 
     def _pass_layers(self, rows: int) -> None:

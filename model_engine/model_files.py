@@ -15,7 +15,7 @@ _SMALL_FILES, _WEIGHTS = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"],
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-def locate(model: str, *, config_alone: bool = False) -> Path:
+def locate(model: str, *, config_alone: bool = False, with_code: bool = False) -> Path:
     """The folder that holds `model`. A complete copy in the cache is used without asking the hub.
 
     With `config_alone`, no weights are fetched, and nothing but the config is required.
@@ -24,7 +24,10 @@ def locate(model: str, *, config_alone: bool = False) -> Path:
     if not folder.is_dir():
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
             raise SetupError(f"{model!r} is neither a folder nor a Hugging Face name such as ORG/MODEL.")
-        folder = _cached(model, config_alone) or _download(model, _patterns(config_alone))
+        patterns = _SMALL_FILES + ([] if config_alone else _WEIGHTS) + (["*.py"] if with_code else [])
+        # The cache cannot tell whether a model has code that an earlier download left out.
+        cached = None if with_code else _cached(model, patterns, config_alone)
+        folder = cached or _download(model, patterns)
     if missing := _missing(folder, config_alone):
         raise SetupError(f"The model {model!r} has no {missing}. Baton needs a config, a tokenizer and safetensors.")
     return folder
@@ -56,10 +59,6 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _patterns(config_alone: bool) -> list[str]:
-    return _SMALL_FILES if config_alone else _SMALL_FILES + _WEIGHTS
-
-
 def _missing(folder: Path, config_alone: bool) -> str | None:
     for path in (folder / "config.json", *([] if config_alone else weight_files(folder))):
         if not path.is_file():
@@ -67,9 +66,9 @@ def _missing(folder: Path, config_alone: bool) -> str | None:
     return None if config_alone or has_tokenizer(folder) else _TOKENIZERS[0]
 
 
-def _cached(name: str, config_alone: bool) -> Path | None:
+def _cached(name: str, patterns: list[str], config_alone: bool) -> Path | None:
     try:
-        folder = Path(snapshot_download(name, allow_patterns=_patterns(config_alone), local_files_only=True))
+        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
     except (OSError, ValueError):
         return None
     # A download that was cut short may lack the file that holds the chat template.

@@ -7,15 +7,16 @@ from kv_transfer.host_pieces import HostPieces
 from kv_transfer.transport import Pieces
 from model_engine.batch import Batch
 from model_engine.checkpoint import WeightSource
+from model_engine.draws import draws_of
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache import KVCache
 from model_engine.llama import Architecture, Llama, rope_table
-from model_engine.sampler import sample
+from model_engine.sampler import sample_at, steer
 from serving_core.block_keys import blocks_for
 from serving_core.request import Token
-from serving_core.scheduler import Chunk, Limits
+from serving_core.step import Chunk, Limits
 
-Collect = Callable[[], list[Token | None]]  # waits for a step's end; returns a token for each chunk that samples
+Collect = Callable[[], list[Token | None]]  # waits for a step's end; returns a token for each of its draws
 
 
 class Runner(Protocol):
@@ -40,15 +41,24 @@ class ModelRunner:
         limits: Limits,
         max_model_len: int,
     ) -> None:
+        self._cache = cache
         self.pieces: Pieces = HostPieces(cache.block_bytes)
         self._batch = Batch(limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size))
         rope = rope_table(config, max_model_len)
         self._model = Llama(Architecture.of(config), weights, rope, kernels, self._batch, cache)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
+        for source, target in (chunk.copy for chunk in chunks if chunk.copy):
+            self._cache.block_bytes(target)[:] = self._cache.block_bytes(source)
         self._batch.fill(chunks)
-        rows = iter(self._model.forward(self._batch.tokens, self._batch.samples).numpy())
-        return [sample(next(rows), chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling]
+        self._model.forward(self._batch.tokens)
+        draws, most, tokens = draws_of(chunks), len(self._batch.sample_rows), []
+        for start in range(0, len(draws), most):
+            self._batch.want(group := draws[start : start + most])
+            for draw, logits in zip(group, self._model.logits(len(group)).numpy(), strict=True):
+                steered = steer(logits, how) if (how := draw.adjustment()) else None
+                tokens.append(sample_at(logits, draw.sampling, draw.point, steered, draw.given))
+        return tokens
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
         return lambda: self.run(chunks)

@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 
 from serving_core.block_keys import hash_fields
 from serving_core.request import Sampling, Token
+from serving_core.steering import Adjustment
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 GREEDY_BELOW = 1e-5  # a temperature so small would overflow
+_LAST_POINT = 1 - 1e-12  # rounding must not carry a point past the last token that has any weight
 
 
 def uniform(seed: int, position: int, choice: int = 0) -> float:
@@ -25,19 +27,26 @@ def uniform(seed: int, position: int, choice: int = 0) -> float:
 
 
 def sample(logits: Floats, sampling: Sampling, position: int) -> Token | None:
-    """The token for `position`, or None if the logits are not numbers. Logprobs are the model's own, untempered."""
-    greedy = sampling.temperature < GREEDY_BELOW
-    return sample_at(logits, sampling, 0.0 if greedy else uniform(sampling.seed, position))
+    return sample_at(logits, sampling, uniform(sampling.seed, position, sampling.choice))
 
 
-def sample_at(logits: Floats, sampling: Sampling, point: float) -> Token | None:
-    """The token that covers `point`, with the kept tokens' probabilities laid end to end in the order of their ids."""
-    chosen = int(logits.argmax())
-    peak = logits[chosen]
-    if not np.isfinite(peak):
+def sample_at(
+    logits: Floats, sampling: Sampling, point: float, steered: Floats | None = None, given: int | None = None
+) -> Token | None:
+    """The token that covers `point`, with the kept tokens' probabilities laid end to end in the order of their ids.
+
+    It is drawn from the `steered` logits, if there are any, but its logprobs are the model's own, untempered.
+    None if the logits are not numbers.
+    """
+    source = logits if steered is None else steered
+    chosen = int(source.argmax())
+    peak = source[chosen] if steered is None else logits.max()
+    if not (np.isfinite(peak) and np.isfinite(source[chosen])):
         return None
-    if sampling.temperature >= GREEDY_BELOW:
-        chosen = _draw(logits - peak, sampling, point)
+    if given is not None:
+        chosen = given
+    elif sampling.temperature >= GREEDY_BELOW:
+        chosen = _draw(source - source[chosen], sampling, point)
     if sampling.logprobs is None:
         return Token(chosen)
     log_total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
@@ -45,15 +54,26 @@ def sample_at(logits: Floats, sampling: Sampling, point: float) -> Token | None:
     return Token(chosen, float(logits[chosen]) - log_total, top)
 
 
+def steer(logits: Floats, how: Adjustment) -> Floats:
+    steered, repeated, penalty = logits.copy(), logits[how.repeated], np.float32(how.repetition_penalty)
+    steered[how.repeated] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
+    steered[how.shifted] += how.shifts
+    if how.allowed is not None:
+        steered[np.unpackbits(how.allowed, count=len(logits), bitorder="little") == 0] = -np.inf
+    return steered
+
+
 def _draw(shifted: Floats, sampling: Sampling, point: float) -> int:
-    """Temperature, then top-k, then top-p."""
+    """Temperature, then min-p, top-k and top-p."""
     ids = np.sort(_largest(shifted, sampling.top_k)) if 0 < sampling.top_k < len(shifted) else None
     weights = np.exp((shifted if ids is None else shifted[ids]) / np.float32(sampling.temperature))
+    if sampling.min_p:
+        weights[weights < sampling.min_p] = 0  # the likeliest token's weight is 1
     if sampling.top_p < 1:
         nucleus = np.sort(_nucleus(weights, sampling.top_p))
         ids, weights = nucleus if ids is None else ids[nucleus], weights[nucleus]
     running = weights.cumsum(dtype=np.float64)
-    index = min(int(running.searchsorted(point * running[-1], side="right")), len(running) - 1)
+    index = int(running.searchsorted(min(point, _LAST_POINT) * running[-1], side="right"))
     return index if ids is None else int(ids[index])
 
 

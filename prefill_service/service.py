@@ -4,10 +4,10 @@ import grpc
 
 from model_engine.engine import Engine
 from serving_core.messages import baton_pb2 as pb
-from serving_core.messages.convert import token_message
+from serving_core.messages.convert import score_messages, token_message
 from serving_core.messages.rpc import Context, paired_call
 from serving_core.request import Part
-from serving_core.scheduler import Admitted, Dropped, Sampled
+from serving_core.step import Admitted, Dropped, Sampled
 
 
 class PrefillService:
@@ -16,16 +16,21 @@ class PrefillService:
 
     async def Prefill(self, message: pb.PrefillRequest, context: Context) -> None:
         """The hold is the request itself, so it ends when the caller closes the stream or the scheduler drops it."""
-        async with paired_call(self._me, message.pairing, context):
-            with self._engine.open(message.job, Part.PREFILL) as (request, events):
-                self._engine.add(request)
-                started = None
-                while True:
-                    match await events.get():
-                        case Admitted(hit_tokens=hit_tokens) if started is None:
-                            started = pb.PrefillEvent.Started(hold_id=request.id, cached_tokens=hit_tokens)
-                            await context.write(pb.PrefillEvent(started=started))
-                        case Sampled(token=token):
-                            await context.write(pb.PrefillEvent(first_token=token_message(token)))
-                        case Dropped(reason=reason):
-                            await context.abort(grpc.StatusCode.ABORTED, reason)
+        async with (
+            paired_call(self._me, message.pairing, context),
+            self._engine.open(message.job, Part.PREFILL) as (request, events),
+        ):
+            self._engine.add(request)
+            started, firsts = None, pb.Output()
+            while True:
+                match await events.get():
+                    case Admitted(hit_tokens=hit_tokens) if started is None:
+                        started = pb.PrefillEvent.Started(hold_id=request.id, cached_tokens=hit_tokens)
+                        await context.write(pb.PrefillEvent(started=started))
+                    case Sampled(token=token, choice=choice, finish_reason=finish_reason):
+                        firsts.tokens.append(token_message(token, choice, finish_reason))
+                        if len(firsts.tokens) == request.sampling.choices:
+                            firsts.prompt_scores.extend(await score_messages(request.scores))
+                            await context.write(pb.PrefillEvent(first_tokens=firsts))
+                    case Dropped(reason=reason):
+                        await context.abort(grpc.StatusCode.ABORTED, reason)

@@ -1,27 +1,26 @@
 """The HTTP routes."""
 
 import asyncio
-import contextlib
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
+from proxy import tokenizing
+from proxy.bodies import Bodies
 from proxy.cluster import Cluster
 from proxy.delivery import Delivery, error_response, json_response
 from proxy.errors import ApiError
 from proxy.intake import make_order
 from proxy.journey import Journeys
-from proxy.replies import reply_to
-from proxy.schema import Chat, Completion, parse
-
-MAX_BODY_BYTES = 8 << 20  # a million tokens, as text or as ids
-_LARGE_BODY_BYTES = 64 << 10  # such bodies are tokenized one at a time, which bounds the memory and threads they take
+from proxy.openapi import describe_api
+from proxy.parsing import parse
+from proxy.replies import Reply
+from proxy.schema import Chat, Completion
 
 
 def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
     app = FastAPI(title="Baton", openapi_url=None)
-    large_body = asyncio.Lock()
+    bodies = Bodies()
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
@@ -34,11 +33,12 @@ def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
         return json_response(body, error.status_code, error.headers)
 
     async def generate(request: Request, kind: type[Completion] | type[Chat]) -> Response:
-        raw = await _read_body(request)
-        async with large_body if len(raw) > _LARGE_BODY_BYTES else contextlib.nullcontext():
-            model, capacities = cluster.serving()
-            order = await asyncio.to_thread(lambda: make_order(parse(kind, raw), model, capacities))
-        return Delivery(journeys.travel(order), reply_to(order), stream=order.body.stream)
+        model, capacities = cluster.serving()
+        tenant = request.scope["tenant"]
+        order = await bodies.work_on(request, lambda raw: make_order(parse(kind, raw), model, capacities, tenant))
+        if order.constraint:
+            await model.checker.check(order.constraint.grammar, order.constraint.param)
+        return Delivery(journeys.travel(order), Reply(order), stream=order.body.stream)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -48,19 +48,36 @@ def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
     async def chat_completions(request: Request) -> Response:
         return await generate(request, Chat)
 
-    def model_card(name: str | None = None) -> dict[str, object]:
-        model, capacities = cluster.serving()
+    def context_length() -> int:
+        return max(capacity.room(0) for capacity in cluster.serving()[1])
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        (model, _), context = cluster.serving(), context_length()
+        return await bodies.work_on(request, lambda raw: json_response(tokenizing.tokenize(raw, model, context)))
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        model, _ = cluster.serving()
+        return await bodies.work_on(request, lambda raw: json_response(tokenizing.detokenize(raw, model)))
+
+    def model_card(name: str) -> dict[str, object]:
+        model, _ = cluster.serving()
         model.check_name(name)
-        card = {"id": model.info.model, "object": "model", "created": model.created, "owned_by": "baton"}
-        return card | {"max_model_len": max(capacity.room(0) for capacity in capacities)}
+        card = {"id": name or model.names[0], "object": "model", "created": model.created, "owned_by": "baton"}
+        return card | {"max_model_len": context_length()}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card()]})
+        return json_response({"object": "list", "data": [model_card(name) for name in cluster.serving()[0].names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         return json_response(model_card(name))
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_response(await asyncio.to_thread(describe_api))
 
     @app.get("/health")
     async def health() -> Response:
@@ -77,15 +94,3 @@ def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
         return json_response({"in_flight": journeys.in_flight, "workers": workers})
 
     return app
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > MAX_BODY_BYTES:
-                raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
-    except ClientDisconnect:
-        raise ApiError(400, "The client hung up before its body was complete.") from None
-    return bytes(body)

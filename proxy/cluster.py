@@ -1,60 +1,37 @@
 """The proxy's view of the workers: which model they serve, and which of them can take a request now."""
 
 import asyncio
+import hmac
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
-from proxy.codec import Codec
 from proxy.errors import ApiError
 from proxy.router import Candidate
-from serving_core import fingerprint
-from serving_core.block_keys import KeyChain
+from proxy.served_model import Presentation, ServedModel
 from serving_core.directory.mirror import Entry, Mirror
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.convert import capacity_of
 from serving_core.messages.rpc import Channels
 from serving_core.request import Capacity
+from serving_core.trust import OPEN, Trust
 
 log = logging.getLogger(__name__)
 
+_STRANGER = "--cluster-secret is not this proxy's"
 _WATCH_S = 0.25
 _LOAD_TIMEOUT_S, _SILENT_TIMEOUT_S = 1.0, 2.0
 _DESCRIBE_TIMEOUT_S = 30.0
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    """The terms of the first worker that could decode. Every routable worker shares them."""
-
-    info: pb.WorkerInfo
-    codec: Codec
-    created: int
-
-    def mismatch(self, worker: pb.WorkerInfo) -> str | None:
-        def terms(info: pb.WorkerInfo) -> dict[str, str]:
-            return {**info.fingerprint, "transport": info.transport}
-
-        return fingerprint.mismatch(terms(self.info), terms(worker))
-
-    def check_name(self, name: str | None) -> None:
-        if name and name != self.info.model:
-            message = f"The model {name!r} is not served here. This server has {self.info.model!r}."
-            raise ApiError(404, message, "model", "model_not_found")
-
-    def keys_of(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
-        chain = KeyChain(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
-        return chain.full(prompt, len(prompt))
-
-
 class Cluster:
-    def __init__(self, mirror: Mirror) -> None:
-        self.mirror, self.channels = mirror, Channels()
+    def __init__(self, mirror: Mirror, trust: Trust = OPEN, presentation: Presentation | None = None) -> None:
+        self.mirror, self.channels = mirror, Channels(trust)
+        self._trust, self._presentation = trust, presentation or Presentation()
         self._model: ServedModel | None = None
         self._mismatches: dict[str, str | None] = {}  # each worker is compared with the model once
         self._failed_at: dict[str, float] = {}
@@ -68,6 +45,7 @@ class Cluster:
                 for worker_id in record.keys() - self.mirror.workers.keys():
                     del record[worker_id]
             decoders = [entry for entry in self.mirror.workers.values() if entry.info.role != "prefill"]
+            decoders = [entry for entry in decoders if self.mismatch(entry) != _STRANGER]
             states = [self.state(entry) for entry in decoders]
             if decoders and set(states) <= {"starting", "mismatched"}:
                 await self._adopt(min(decoders, key=lambda entry: self._failed_at.get(entry.info.id, 0)).info)
@@ -76,17 +54,20 @@ class Cluster:
 
     def mismatch(self, entry: Entry) -> str | None:
         worker = entry.info
-        if self._model and worker.id not in self._mismatches:
-            self._mismatches[worker.id] = self._model.mismatch(worker)
-            if difference := self._mismatches[worker.id]:
+        if worker.id not in self._mismatches:
+            if not hmac.compare_digest(worker.proof, self._trust.proof(worker.id, worker.address)):
+                self._mismatches[worker.id] = _STRANGER
+            elif self._model:
+                self._mismatches[worker.id] = self._model.mismatch(worker)
+            if difference := self._mismatches.get(worker.id):
                 log.warning("%s gets no requests: its %s.", worker.id, difference)
         return self._mismatches.get(worker.id)
 
     def state(self, entry: Entry) -> str:
-        if self._model is None:
-            return "starting"
         if self.mismatch(entry):
             return "mismatched"
+        if self._model is None:
+            return "starting"
         return "unreachable" if entry.heard_at < self._failed_at.get(entry.info.id, 0) else "ready"
 
     def ready(self) -> list[pb.WorkerInfo]:
@@ -116,12 +97,19 @@ class Cluster:
     async def describe_workers(self) -> list[dict[str, Any]]:
         return list(await asyncio.gather(*map(self._describe, list(self.mirror.workers.values()))))
 
+    async def close(self) -> None:
+        await self.channels.close()
+        if self._model:
+            await self._model.checker.close()
+
     async def _check_on(self, entry: Entry) -> None:
         """A worker that still answers stays, so that no fault of the directory's can empty the cluster."""
         if not await self._ask_load(entry, _SILENT_TIMEOUT_S) and entry in self.mirror.silent(time.monotonic()):
             self.mirror.remove(entry.info.id)
 
     async def _ask_load(self, entry: Entry, timeout_s: float) -> bool:
+        if self.mismatch(entry) == _STRANGER:  # anyone who can write to Redis could have named that address
+            return False
         try:
             entry.load = await self._stub(entry.info).GetLoad(pb.Peer(id=entry.info.id), timeout=timeout_s)
         except grpc.aio.AioRpcError as error:
@@ -155,8 +143,10 @@ class Cluster:
             self.report_failure(worker.id)
             await asyncio.sleep(_WATCH_S)
             return
-        self._model = ServedModel(worker, await asyncio.to_thread(Codec, text_model), int(time.time()))
-        self._mismatches.clear()
+        former, self._model = self._model, await asyncio.to_thread(ServedModel, worker, text_model, self._presentation)
+        self._mismatches = {name: why for name, why in self._mismatches.items() if why == _STRANGER}
+        if former:
+            await former.checker.close()
 
     def _stub(self, worker: pb.WorkerInfo) -> stubs.WorkerStub:
         return stubs.WorkerStub(self.channels.to(worker.id, worker.address))

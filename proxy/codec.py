@@ -1,9 +1,11 @@
-"""Text to tokens and back, with the tokenizer and chat template that a worker sent."""
+"""Text to tokens and back, with the tokenizer that a worker sent."""
 
-from collections.abc import Sequence
+import re
 
 from tokenizers import Tokenizer, decoders
 
+from proxy import limits, reasoning
+from proxy.tool_calls import HERMES
 from serving_core.errors import InvalidRequest
 from serving_core.messages import baton_pb2 as pb
 
@@ -16,56 +18,61 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_alphabet()
+_LONG = 1024
+_MARKERS = (HERMES.opener, HERMES.closer, reasoning.OPENER, reasoning.CLOSER)  # text, even where they are special
 
 
 class Codec:
     """Making one, and encoding, are slow enough to belong off the event loop."""
 
     def __init__(self, model: pb.TextModel) -> None:
-        from transformers.utils.chat_template_utils import render_jinja_template  # a second to import
-
         self.end_token_ids = list(model.end_token_ids)
         self._tokenizer = Tokenizer.from_str(model.tokenizer_json)
-        self._template, self._special_tokens = model.chat_template, dict(model.special_tokens)
-        self._render = render_jinja_template
         self._added = self._tokenizer.get_added_tokens_decoder()
+        self._added_ids = {token.content: token_id for token_id, token in self._added.items()}
+        self._hidden = {i for i, token in self._added.items() if token.special and token.content not in _MARKERS}
+        self._bos = self._tokenizer.token_to_id(model.special_tokens.get("bos_token", ""))
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
 
-    def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > max_tokens * self._longest_token:  # tokenizing takes some 250 bytes of memory a character
-            raise InvalidRequest(
-                f"A prompt of {len(text)} characters exceeds the maximum context length of {max_tokens} tokens.",
-                "prompt",
-            )
+    def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool = True, to_cut: bool = False) -> list[int]:
+        """`to_cut`: the caller only counts or shortens the tokens, so there may be more than `max_tokens` of them."""
+        # Tokenizing takes some 250 bytes of memory a character.
+        if len(text) > (most := max(max_tokens * self._longest_token, limits.TOKENIZE_CHARS * to_cut)):
+            limit = f"the limit of {most}" if to_cut else f"the maximum context length of {max_tokens} tokens"
+            raise InvalidRequest(f"A prompt of {len(text)} characters exceeds {limit}.", "prompt")
         if not text:
             return []  # not a lone BOS: an empty prompt is refused under every tokenizer
         # Unlike `encode`, the batch call lets go of the GIL.
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-
-    def encode_chat(
-        self, messages: Sequence[dict[str, str]], max_tokens: int, *, add_special_tokens: bool = False
-    ) -> list[int]:
-        if not self._template:
-            raise InvalidRequest("This model has no chat template. Use /v1/completions.", "messages")
-        try:
-            rendered, _ = self._render(
-                [list(messages)], chat_template=self._template, add_generation_prompt=True, **self._special_tokens
-            )
-        except Exception as error:  # a template is a program, and may raise anything at messages that it dislikes
-            raise InvalidRequest(f"The model's chat template refused these messages: {error}", "messages") from None
-        return self.encode(rendered[0], max_tokens, add_special_tokens=add_special_tokens)
+        ids = list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        has_own_bos = add_special_tokens and ids[:2] == [self._bos] * 2 and self._adds_bos()
+        return ids[1:] if has_own_bos else ids
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+        return self.spell([token for token in ids if token not in self._hidden])
+
+    def spell(self, ids: list[int]) -> str:
+        """With the special tokens."""
+        if len(ids) > _LONG:  # again, the batch call lets go of the GIL
+            return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def token_of(self, marker: str) -> int | None:
+        return self._added_ids.get(marker)
+
+    def token_name(self, token_id: int) -> str:
+        return self._tokenizer.id_to_token(token_id) or ""
+
+    def _adds_bos(self) -> bool:
+        return bool(self._tokenizer.encode("").ids[:1] == [self._bos])
 
     def token_bytes(self, token_id: int) -> bytes:
         """One token's own bytes, which may be a part of a character."""
-        piece = self._tokenizer.id_to_token(token_id) or ""
+        piece = self.token_name(token_id)
         if token_id in self._added:
             return piece.encode()
         if self._byte_level:
             return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in piece)
-        if len(piece) == 6 and piece.startswith("<0x") and piece.endswith(">"):  # SentencePiece's byte fallback
+        if re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):  # SentencePiece's byte fallback
             return bytes.fromhex(piece[3:5])
         return piece.replace("\u2581", " ").encode()

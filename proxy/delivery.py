@@ -9,10 +9,11 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from proxy.choices import Piece
 from proxy.errors import ApiError
-from proxy.journey import Piece
 from proxy.replies import Reply
 
+_LONG = 256  # tokens; writing more would hold up the event loop
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -54,7 +55,11 @@ class Delivery(Response):
                 if self._stream:
                     await self._write_events(send)
                     return
-                response = json_response(self._reply.whole([piece async for piece in self._pieces]))
+                pieces = [piece async for piece in self._pieces]
+            if len(pieces) + sum(len(piece.prompt_scores) for piece in pieces) > _LONG:
+                response = await asyncio.to_thread(lambda: json_response(self._reply.whole(pieces)))
+            else:
+                response = json_response(self._reply.whole(pieces))
         except ApiError as error:
             response = error_response(error)
         await response(scope, receive, send)
@@ -64,12 +69,16 @@ class Delivery(Response):
         events = b""
         try:
             async for piece in self._pieces:
-                events = b"".join(map(_event, self._reply.chunks(piece)))
-                if not piece.ending:  # the last events wait until the request is off the books
+                is_long = len(piece.prompt_scores) > _LONG
+                events = await asyncio.to_thread(self._events, piece) if is_long else self._events(piece)
+                if not self._reply.finished:  # the last events wait until the request is off the books
                     await send({"type": "http.response.body", "body": events, "more_body": True})
         except ApiError as error:
             events = _event(error.body())
         await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
+
+    def _events(self, piece: Piece) -> bytes:
+        return b"".join(map(_event, self._reply.chunks(piece)))
 
 
 def _event(data: Any) -> bytes:

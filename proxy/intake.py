@@ -1,67 +1,172 @@
-"""From a request's body to a job for the workers. Everything that can be refused is refused here, before the 200."""
+"""From a request's body to jobs for the workers. Everything that can be refused is refused here, before the 200."""
 
+import contextlib
+import dataclasses
 import secrets
-from collections.abc import Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
+from typing import Any
 
-from proxy.cluster import ServedModel
+from proxy import limits, reasoning
+from proxy.constraints import Calling, Constraint, Thinking, constraint_of
 from proxy.errors import ApiError
-from proxy.schema import Chat, Completion
+from proxy.schema import Chat, Completion, NamedTool, Tool
+from proxy.served_model import ServedModel
+from serving_core.block_keys import hash_fields
 from serving_core.errors import InvalidRequest
 from serving_core.messages import baton_pb2 as pb
-from serving_core.request import Capacity
+from serving_core.messages.convert import sampling_message
+from serving_core.request import Capacity, Sampling
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is all the room there is
+_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """One prompt, for all its choices."""
+
+    job: pb.Job
+    keys: list[bytes]  # of the whole blocks that a cache could spare it
+    echo: str = ""
 
 
 @dataclass(frozen=True)
 class Order:
     body: Completion | Chat
     model: ServedModel
-    job: pb.Job
-    keys: list[bytes]  # of the prompt's whole blocks
+    tickets: Sequence[Ticket]
+    constraint: Constraint | None = None
+    calling: Calling | None = None
+    thinking: Thinking | None = None
+
+    @property
+    def echo_only(self) -> bool:
+        """A worker always samples one token, which is then dropped."""
+        return self.body.max_tokens == 0 and not self.body.max_completion_tokens
 
 
-def make_order(body: Completion | Chat, model: ServedModel, capacities: Set[Capacity]) -> Order:
+def make_order(body: Completion | Chat, model: ServedModel, capacities: Set[Capacity], tenant: str = "") -> Order:
     """It tokenizes and hashes, so call it off the event loop."""
     model.check_name(body.model)
-    try:
-        job = _make_job(body, model, capacities)
-    except InvalidRequest as error:
-        param = "messages" if error.param == "prompt" and isinstance(body, Chat) else error.param
-        raise ApiError(400, str(error), param) from None
-    return Order(body, model, job, model.keys_of(job.prompt, job.tenant))
-
-
-def _make_job(body: Completion | Chat, model: ServedModel, capacities: Set[Capacity]) -> pb.Job:
-    capacity = max(capacities, key=lambda capacity: capacity.room(0))
-    context = capacity.max_model_len
-    if isinstance(body, Chat):
-        if body.top_logprobs and not body.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        messages = [message.for_template() for message in body.messages]
-        prompt = model.codec.encode_chat(messages, context, add_special_tokens=body.add_special_tokens is True)
-        max_tokens = body.max_completion_tokens or body.max_tokens or _common_room(capacities, len(prompt))
-        logprobs = body.top_logprobs if body.logprobs else None
-    else:
-        if isinstance(body.prompt, str):
-            prompt = model.codec.encode(body.prompt, context, add_special_tokens=body.add_special_tokens is not False)
+    with blaming("messages" if isinstance(body, Chat) else "prompt"):
+        texts: Sequence[str | list[int]]
+        calling = thinking = None
+        if isinstance(body, Chat):
+            calling = _calling(body, model)
+            texts = [text := model.template.render(body, body.tools if calling else [])]
+            if model.separate_reasoning if body.separate_reasoning is None else body.separate_reasoning:
+                thinking = Thinking(opened=text.rstrip().endswith(reasoning.OPENER))
         else:
-            prompt = body.prompt
-        max_tokens = body.max_tokens or min(_COMPLETION_TOKENS, _common_room(capacities, len(prompt)))
-        logprobs = body.logprobs
-    capacity.check(prompt, max_tokens)
-    capacity.check_ids(body.stop_token_ids, "stop_token_ids")
-    sampling = pb.Sampling(
-        max_tokens=max_tokens,
-        temperature=body.temperature,
-        top_k=body.top_k if 0 < body.top_k < capacity.vocab_size else 0,
-        top_p=body.top_p,
+            texts = body.prompt
+        order = Order(body, model, [], constraint_of(body, calling, thinking, model.codec.token_of), calling, thinking)
+        _check_together(order, len(texts))
+        scope = hash_fields(tenant=tenant.encode(), salt=body.cache_salt.encode()).hex()
+        return dataclasses.replace(order, tickets=[_ticket(order, text, capacities, scope) for text in texts])
+
+
+@contextlib.contextmanager
+def blaming(prompt_field: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise ApiError(400, str(error), prompt_field if error.param == "prompt" else error.param) from None
+
+
+def _calling(body: Chat, model: ServedModel) -> Calling | None:
+    choice, tools = body.tool_choice, body.tools
+    if choice == "none" or (choice == "auto" and not tools):
+        return None
+    if len({tool.function.name for tool in tools}) < len(tools):
+        raise InvalidRequest("Two of the tools have the same name.", "tools")
+    allowed: Sequence[Tool] = tools
+    if isinstance(choice, NamedTool):
+        allowed = [tool for tool in tools if tool.function.name == choice.function.name]
+    if not allowed:
+        raise InvalidRequest("tool_choice asks for a tool that is not in tools.", "tool_choice")
+    if (form := model.template.tool_format) is None:
+        raise InvalidRequest(
+            "This model's chat template writes tool calls in a format other than Hermes' and Llama 3's. "
+            "If it is one of them after all, start Baton with --tool-call-parser.",
+            "tools",
+        )
+    several = body.parallel_tool_calls and not isinstance(choice, NamedTool)
+    return Calling(form, [tool.function for tool in allowed], required=choice != "auto", several=several)
+
+
+def _check_together(order: Order, prompts: int) -> None:
+    body = order.body
+    if prompts * body.n > limits.ANSWERS:
+        raise InvalidRequest(
+            f"{prompts} prompts with n of {body.n} are over the limit of {limits.ANSWERS} answers.", "n"
+        )
+    if isinstance(body, Chat) and body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+    if order.echo_only and not (isinstance(body, Completion) and body.echo):
+        raise InvalidRequest("max_tokens is 0. It must be at least 1, except with echo.", "max_tokens")
+    if order.constraint and body.ignore_eos:
+        raise InvalidRequest(
+            f"ignore_eos cannot go with {order.constraint.param}, which ends the answer.", "ignore_eos"
+        )
+
+
+def _ticket(order: Order, text: str | list[int], capacities: Set[Capacity], tenant: str) -> Ticket:
+    body, codec = order.body, order.model.codec
+    capacity = max(capacities, key=lambda capacity: capacity.room(0))
+    if isinstance(text, str):
+        add = isinstance(body, Completion) if body.add_special_tokens is None else body.add_special_tokens
+        whole = codec.encode(
+            text, capacity.max_model_len, add_special_tokens=add, to_cut=bool(body.truncate_prompt_tokens)
+        )
+    else:
+        capacity.check_ids(whole := text, "prompt")
+    prompt = whole[-body.truncate_prompt_tokens :] if body.truncate_prompt_tokens else whole
+    sampling = _sampling(order, capacity, _common_room(capacities, len(prompt)))
+    try:
+        capacity.check(prompt, sampling.max_tokens)
+    except InvalidRequest as error:
+        named = "max_completion_tokens" if body.max_completion_tokens and error.param == "max_tokens" else error.param
+        raise InvalidRequest(str(error), named) from None
+    capacity.check_sampling(sampling)
+    grammar = order.constraint.grammar if order.constraint else ""
+    job = pb.Job(prompt=prompt, sampling=sampling_message(sampling), tenant=tenant, grammar=grammar)
+    keys = order.model.keys_of(prompt, tenant) if sampling.prompt_logprobs is None else []
+    if not (isinstance(body, Completion) and body.echo):
+        return Ticket(job, keys)
+    return Ticket(job, keys, text if isinstance(text, str) and len(prompt) == len(whole) else codec.spell(prompt))
+
+
+def _sampling(order: Order, capacity: Capacity, room: int) -> Sampling:
+    body, defaults = order.body, order.model.defaults
+    settled: dict[str, Any] = {
+        name: defaults.get(name, neutral) if getattr(body, name) is None else getattr(body, name)
+        for name, neutral in _NEUTRAL.items()
+    }
+    settled["top_k"] = int(settled["top_k"]) if 0 < settled["top_k"] < capacity.vocab_size else 0
+    if not settled["top_p"]:
+        settled |= {"top_p": 1.0, "top_k": 1}
+    if isinstance(body, Chat):
+        usual, logprobs, scores = (
+            int(defaults.get("max_new_tokens", room)),
+            body.top_logprobs if body.logprobs else None,
+            None,
+        )
+    else:
+        usual, logprobs, scores = _COMPLETION_TOKENS, body.logprobs, body.logprobs if body.echo else None
+    asked = 1 if order.echo_only else body.max_completion_tokens or body.max_tokens
+    return Sampling(
+        max_tokens=asked or min(max(usual, body.min_tokens), room),
+        min_tokens=body.min_tokens,
         seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
         logprobs=logprobs,
-        stop_token_ids={*body.stop_token_ids, *([] if body.ignore_eos else model.codec.end_token_ids)},
+        prompt_logprobs=scores,
+        stop_token_ids=frozenset([*body.stop_token_ids, *([] if body.ignore_eos else order.model.codec.end_token_ids)]),
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=tuple(body.logit_bias.items()),
+        choices=body.n,
+        **settled,
     )
-    return pb.Job(prompt=prompt, sampling=sampling, tenant=body.cache_salt)
 
 
 def _common_room(capacities: Set[Capacity], prompt_len: int) -> int:

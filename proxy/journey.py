@@ -3,40 +3,30 @@
 import asyncio
 import contextlib
 import random
-import time
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import grpc
 
+from proxy.choices import Choices, Piece
 from proxy.cluster import Cluster
 from proxy.errors import ApiError
 from proxy.intake import Order
+from proxy.merging import merged
 from proxy.router import Booking, Router
-from proxy.text_stream import TextStream
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import pairing_with
 
 _ATTEMPTS = 3  # so that a request that kills its worker cannot go round them all
-_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.CANCELLED)
+_ABANDON_S = 5.0
+_LOST = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.UNAUTHENTICATED,
+)
 _STATUS = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAUSTED: 429}
-
-
-@dataclass(frozen=True)
-class Ending:
-    finish_reason: str
-    completion_tokens: int
-    cached_tokens: int
-    route: dict[str, Any]  # the reply's `baton` object
-
-
-@dataclass(frozen=True)
-class Piece:
-    text: str = ""
-    tokens: Sequence[pb.Token] = ()
-    ending: Ending | None = None  # on the last piece
 
 
 class Journeys:
@@ -51,71 +41,74 @@ class Journeys:
             self._calls.pop().cancel()
 
     async def travel(self, order: Order) -> AsyncGenerator[Piece, None]:
-        """An empty piece once a worker has accepted, then one for each token. Closing it cancels the request.
-
-        A decode worker that is lost or full before its first token is replaced. Any other failure is an `ApiError`.
-        """
-        accepted, answering, tried = False, False, set[str]()
-        failure = ApiError(503, "No worker that can take this request is ready. See /cluster.")
+        """An empty piece once workers have accepted every prompt, then one for each token. Closing it cancels all."""
+        journeys = [self._travel(order, ticket) for ticket in range(len(order.tickets))]
         self.in_flight += 1
         try:
-            while len(tried) < _ATTEMPTS and (booking := self._dispatch(order, tried)):
-                try:
-                    async with contextlib.aclosing(self._attempt(order, booking)) as pieces:
-                        async for piece in pieces:
-                            if piece.tokens or not accepted:
-                                accepted, answering = True, bool(piece.tokens)
-                                yield piece
-                    return
-                except grpc.aio.AioRpcError as error:
-                    failure = ApiError(_STATUS.get(error.code(), 500), f"Worker {booking.decode}: {error.details()}")
-                    if error.code() in _LOST:
-                        failure = ApiError(503, f"Worker {booking.decode} was lost ({error.details()}). Try again.")
-                        self._cluster.report_failure(booking.decode)
-                    if answering or failure.status not in (429, 503):
-                        break
-                    tried.add(booking.decode)
-                finally:
-                    self._router.finished(booking)
-            raise failure
+            async with contextlib.aclosing(journeys[0] if len(journeys) == 1 else merged(journeys)) as pieces:
+                async for piece in pieces:
+                    yield piece
         finally:
             self.in_flight -= 1
 
-    def _dispatch(self, order: Order, tried: set[str]) -> Booking | None:
-        candidates = self._cluster.candidates(order.model, order.job, order.keys)
-        return self._router.dispatch(len(order.job.prompt), [c for c in candidates if c.id not in tried], self._rng)
+    async def _travel(self, order: Order, ticket: int) -> AsyncGenerator[Piece, None]:
+        """A decode worker that is lost or full before its first token is replaced. Other failures raise `ApiError`."""
+        accepted, answering, tried = False, False, set[str]()
+        failure = ApiError(503, "No worker that can take this request is ready. See /cluster.")
+        while len(tried) < _ATTEMPTS and (booking := self._dispatch(order, ticket, tried)):
+            try:
+                async with contextlib.aclosing(self._attempt(order, ticket, booking)) as pieces:
+                    async for piece in pieces:
+                        if piece or not accepted:
+                            accepted, answering = True, piece is not None
+                            yield piece or Piece()
+                return
+            except grpc.aio.AioRpcError as error:
+                failure = self._failure(error, order, booking.decode)
+                if answering or failure.status not in (429, 503):
+                    break
+                tried.add(booking.decode)
+            finally:
+                self._router.finished(booking)
+        raise failure
 
-    async def _attempt(self, order: Order, booking: Booking) -> AsyncGenerator[Piece, None]:
-        workers = self._cluster.mirror.workers
-        message = pb.GenerateRequest(pairing=pairing_with(booking.decode, order.model.info), job=order.job)
+    def _dispatch(self, order: Order, ticket: int, tried: set[str]) -> Booking | None:
+        job, keys = order.tickets[ticket].job, order.tickets[ticket].keys
+        candidates = [worker for worker in self._cluster.candidates(order.model, job, keys) if worker.id not in tried]
+        return self._router.dispatch(len(job.prompt), candidates, self._rng, job.sampling.choices)
+
+    def _failure(self, error: grpc.aio.AioRpcError, order: Order, worker: str) -> ApiError:
+        if error.code() in _LOST:
+            self._cluster.report_failure(worker)
+            return ApiError(503, f"Worker {worker} was lost ({error.details()}). Try again.")
+        status = _STATUS.get(error.code(), 500)
+        param = order.constraint.param if order.constraint and status == 400 else None  # all else was checked here
+        return ApiError(status, f"Worker {worker}: {error.details()}", param)
+
+    async def _attempt(self, order: Order, ticket: int, booking: Booking) -> AsyncGenerator[Piece | None, None]:
+        """None when the worker accepts."""
+        workers, pairing = self._cluster.mirror.workers, pairing_with(booking.decode, order.model.info)
+        message = pb.GenerateRequest(pairing=pairing, job=order.tickets[ticket].job)
         if booking.prefill:
             message.prefill.CopyFrom(pb.Peer(id=booking.prefill, address=workers[booking.prefill].info.address))
-        channel = self._cluster.channels.to(booking.decode, workers[booking.decode].info.address)
-        call = stubs.DecodeStub(channel).Generate(message)
-        self._calls.add(call)
-        text = TextStream(order.model.codec.decode, order.job.prompt, order.body.stop)
-        route, generated, first_token_at = pb.Route(), 0, 0.0
+        stub = stubs.DecodeStub(self._cluster.channels.to(booking.decode, workers[booking.decode].info.address))
+        self._calls.add(call := stub.Generate(message))
+        choices, request_id = Choices(order, ticket, booking.decode), ""
         try:
             while (output := await call.read()) is not grpc.aio.EOF:
-                if output.HasField("route"):
-                    route = output.route
                 if not output.tokens:
-                    yield Piece()
-                elif not generated:
-                    self._router.prefilled(booking)
-                    first_token_at = time.monotonic()
-                for count, token in enumerate(output.tokens, 1):
-                    generated += 1
-                    finish_reason = output.finish_reason if count == len(output.tokens) else ""
-                    fresh = "" if finish_reason == "stop" else text.push(token.id)  # an end token is not text
-                    if not finish_reason and not text.stopped:
-                        yield Piece(fresh, [token])
-                        continue
-                    fresh += text.finish()
-                    told = _tell_route(route, booking.decode, 1e3 * (time.monotonic() - first_token_at))
-                    finish_reason = "stop" if text.stopped else finish_reason
-                    yield Piece(fresh, [token], Ending(finish_reason, generated, route.cached_tokens, told))
+                    request_id = output.request_id
+                    yield None
+                    continue
+                self._router.prefilled(booking)
+                for piece in choices.read(output):
+                    yield piece
+                if choices.finished:
                     return
+                while choices.cut_short:
+                    choice = pb.AbandonRequest(pairing=pairing, request_id=request_id, choice=choices.cut_short.pop())
+                    with contextlib.suppress(grpc.aio.AioRpcError):  # it only saves work, and the stream shows a loss
+                        await stub.Abandon(choice, timeout=_ABANDON_S)
             raise ApiError(500, f"Worker {booking.decode} ended the answer without a reason.")
         except asyncio.CancelledError:
             if call in self._calls:
@@ -124,18 +117,3 @@ class Journeys:
         finally:
             self._calls.discard(call)
             call.cancel()
-
-
-def _tell_route(route: pb.Route, decode_worker: str, since_first_token_ms: float) -> dict[str, Any]:
-    return {
-        "prefill_worker": route.prefill_worker or None,
-        "decode_worker": decode_worker,
-        "transport": route.transport or None,
-        "transferred_tokens": route.transferred_tokens,
-        "recomputed_tokens": route.recomputed_tokens,
-        "migrations": 0,  # a request that has begun to answer is not moved
-        "queue_ms": round(route.queue_ms, 2),
-        "prefill_ms": round(route.prefill_ms, 2),
-        "handoff_ms": round(route.handoff_ms, 2),
-        "decode_ms": round(max(0.0, since_first_token_ms - route.handoff_ms), 2),
-    }

@@ -1,131 +1,132 @@
-"""Pieces of an answer in OpenAI's shapes."""
+"""Pieces of an answer in OpenAI's shapes. A whole reply is written as if each choice had come in one piece."""
 
+import secrets
 import time
 import uuid
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
-from proxy.intake import Order
-from proxy.journey import Ending, Piece
-from proxy.schema import Chat
-from serving_core.messages import baton_pb2 as pb
+from proxy.choices import Ending, Piece
+from proxy.intake import Order, Ticket
+from proxy.logprobs import CompletionLogprobs, chat_logprobs, joined
+from proxy.reasoning import ReasoningReader
+from proxy.schema import Chat, Completion, Json
+from proxy.tool_calls import CallPart, CallReader, Found
 
-Json = dict[str, Any]
+
+class _CompletionChoice:
+    def __init__(self, order: Order, body: Completion, ticket: Ticket) -> None:
+        self._to_echo = ticket if body.echo else None
+        self._logprobs = None if body.logprobs is None else CompletionLogprobs(order.model.codec)
+
+    def write(self, piece: Piece) -> Json:
+        ticket, self._to_echo, logprobs = self._to_echo, None, None
+        if self._logprobs and ticket:
+            prompt = self._logprobs.of_prompt(ticket.echo, ticket.job.prompt[0], piece.prompt_scores)
+            logprobs = joined(prompt, self._logprobs.of(piece.tokens))
+        elif self._logprobs:
+            logprobs = self._logprobs.of(piece.tokens)
+        reason = piece.ending.finish_reason if piece.ending else None
+        return {"text": (ticket.echo if ticket else "") + piece.text, "logprobs": logprobs, "finish_reason": reason}
 
 
-class Reply(ABC):
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
+class _ChatChoice:
+    def __init__(self, order: Order, body: Chat) -> None:
+        self._body, self._codec, self._started = body, order.model.codec, False
+        self._thoughts = order.thinking and ReasoningReader(opened=order.thinking.opened)
+        self._calls = order.calling and CallReader(order.calling.form, {f.name for f in order.calling.functions})
 
-    def __init__(self, order: Order) -> None:
-        self._order, self._started = order, False
-        self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if order.body.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": order.model.info.model,
+    def write(self, piece: Piece) -> Json:
+        body, last = self._body, piece.ending is not None
+        thought, text = self._thoughts.push(piece.text, last=last) if self._thoughts else ("", piece.text)
+        found = self._calls.push(text) if self._calls else Found(text)
+        content = found.content + (self._calls.finish() if self._calls and last else "")
+        message: Json = {} if self._started else {"role": "assistant"}
+        self._started = True
+        message["content"] = None if found.calls and not content else content
+        if thought and body.include_reasoning:
+            message["reasoning_content"] = thought
+        if found.calls:
+            message["tool_calls"] = [self._call(part) for part in found.calls]
+        reason = piece.ending.finish_reason if piece.ending else None
+        return {
+            **({"delta": message} if body.stream else {"message": message | {"refusal": None}}),
+            "logprobs": chat_logprobs(self._codec, piece.tokens) if body.logprobs else None,
+            "finish_reason": "tool_calls" if reason == "stop" and self._calls and self._calls.calls else reason,
         }
 
+    def _call(self, part: CallPart) -> Json:
+        call: Json = {"index": part.index} if self._body.stream else {}
+        if part.name is None:
+            return call | {"function": {"arguments": part.arguments}}
+        function = {"name": part.name, "arguments": part.arguments}
+        return call | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+class Reply:
+    def __init__(self, order: Order) -> None:
+        body, self._order = order.body, order
+        tickets = [ticket for ticket in order.tickets for _ in range(body.n)]
+        self._choices: Sequence[_ChatChoice | _CompletionChoice]
+        if isinstance(body, Chat):
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
+            self._choices = [_ChatChoice(order, body) for _ in tickets]
+        else:
+            prefix, kind = "cmpl", "text_completion"
+            self._choices = [_CompletionChoice(order, body, ticket) for ticket in tickets]
+        self._head = {
+            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": body.model or order.model.names[0],
+        }
+        self._prompt_tokens = sum(len(ticket.job.prompt) for ticket in order.tickets)
+        self._completion_tokens, self._unfinished = 0, len(tickets)
+        self._endings: dict[int, Ending] = {}  # each prompt's latest
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
     def whole(self, pieces: Sequence[Piece]) -> Json:
-        ending = pieces[-1].ending
-        assert ending
-        piece = Piece("".join(piece.text for piece in pieces), [t for piece in pieces for t in piece.tokens], ending)
-        return {**self._head, "choices": [self._choice(piece)], "usage": self._usage(ending), "baton": ending.route}
+        by_choice: list[list[Piece]] = [[] for _ in self._choices]
+        for piece in pieces:
+            by_choice[piece.index].append(piece)
+            self._count(piece)
+        choices = []
+        for index, own in enumerate(by_choice):
+            text, tokens = "".join(piece.text for piece in own), [token for piece in own for token in piece.tokens]
+            choices.append(self._choice(Piece(index, text, tokens, own[-1].ending, own[0].prompt_scores)))
+        return {**self._head, "choices": choices, "usage": self._usage(), "baton": self._endings[0].route}
 
     def chunks(self, piece: Piece) -> list[Json]:
         """The stream's events for a piece. The last of all tells the route."""
+        self._count(piece)
+        options = self._order.body.stream_options
         chunks: list[Json] = [{**self._head, "choices": [self._choice(piece)]}]
-        if self._order.body.stream_options.include_usage:
-            chunks[0]["usage"] = None
-            if piece.ending:
-                chunks.append({**self._head, "choices": [], "usage": self._usage(piece.ending)})
-        if piece.ending:
-            chunks[-1]["baton"] = piece.ending.route
+        if options.include_usage:
+            chunks[0]["usage"] = self._usage() if options.continuous_usage_stats else None
+            if self.finished:
+                chunks.append({**self._head, "choices": [], "usage": self._usage()})
+        if self.finished:
+            chunks[-1]["baton"] = self._endings[0].route
         return chunks
 
-    @abstractmethod
-    def _content(self, text: str) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, tokens: Sequence[pb.Token]) -> Json: ...
+    def _count(self, piece: Piece) -> None:
+        self._completion_tokens += len(piece.tokens)
+        if piece.ending:
+            self._endings[piece.index // self._order.body.n] = piece.ending
+            self._unfinished -= 1
 
     def _choice(self, piece: Piece) -> Json:
-        choice = {
-            "index": 0,
-            **self._content(piece.text),
-            "logprobs": self._logprobs(piece.tokens) if self._order.job.sampling.HasField("logprobs") else None,
-            "finish_reason": piece.ending.finish_reason if piece.ending else None,
-        }
+        choice = {"index": piece.index, **self._choices[piece.index].write(piece)}
         if self._order.body.return_token_ids:
             choice["token_ids"] = [token.id for token in piece.tokens]
-        self._started = True
         return choice
 
-    def _usage(self, ending: Ending) -> Json:
-        prompt_tokens = len(self._order.job.prompt)
+    def _usage(self) -> Json:
         return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": ending.completion_tokens,
-            "total_tokens": prompt_tokens + ending.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": ending.cached_tokens},
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(ending.cached_tokens for ending in self._endings.values())},
         }
-
-    def _spell(self, token_id: int) -> str:
-        raw = self._order.model.codec.token_bytes(token_id)
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:  # a part of a character: as OpenAI writes it, which keeps such tokens distinct
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
-
-
-class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-    _offset = 0  # characters that the tokens so far have begun
-
-    def _content(self, text: str) -> Json:
-        return {"text": text}
-
-    def _logprobs(self, tokens: Sequence[pb.Token]) -> Json:
-        offsets = []
-        for token in tokens:
-            offsets.append(self._offset)
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._order.model.codec.token_bytes(token.id))
-        return {
-            "tokens": [self._spell(token.id) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [
-                {self._spell(i): logprob for i, logprob in [*_alternatives(token), (token.id, token.logprob)]}
-                for token in tokens
-            ],
-            "text_offset": offsets,
-        }
-
-
-class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def _content(self, text: str) -> Json:
-        message = {"content": text} if self._started else {"role": "assistant", "content": text}
-        return {"delta" if self._order.body.stream else "message": message}
-
-    def _logprobs(self, tokens: Sequence[pb.Token]) -> Json:
-        def entry(token_id: int, logprob: float) -> Json:
-            raw = self._order.model.codec.token_bytes(token_id)
-            return {"token": self._spell(token_id), "logprob": logprob, "bytes": list(raw)}
-
-        return {
-            "content": [
-                {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in _alternatives(token)]}
-                for token in tokens
-            ]
-        }
-
-
-def reply_to(order: Order) -> Reply:
-    return ChatReply(order) if isinstance(order.body, Chat) else CompletionReply(order)
-
-
-def _alternatives(token: pb.Token) -> list[tuple[int, float]]:
-    return list(zip(token.top_ids, token.top_logprobs, strict=True))

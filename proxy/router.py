@@ -24,6 +24,7 @@ class Booking:
     decode: str
     prefill: str | None
     prompt_tokens: int  # still to be computed
+    streams: int = 1
 
 
 class Router:
@@ -32,7 +33,9 @@ class Router:
         self._streams: Counter[str] = Counter()
         self._backlog: Counter[str] = Counter()  # prompt tokens dispatched to a worker and not yet computed
 
-    def dispatch(self, prompt_len: int, candidates: Sequence[Candidate], rng: random.Random) -> Booking | None:
+    def dispatch(
+        self, prompt_len: int, candidates: Sequence[Candidate], rng: random.Random, streams: int = 1
+    ) -> Booking | None:
         """Choose and book at once, so that the next request of a burst sees this one. None: nobody can decode."""
 
         def work(worker: Candidate) -> int:
@@ -51,20 +54,24 @@ class Router:
             quicker_alone = LOCAL_SLOWDOWN * work(decode) + SHORT_TAIL < work(prefill)
             if self._always_split or not (short_tail or quicker_alone):
                 source = prefill
-        booking = Booking(decode.id, None if source is decode else source.id, prompt_len - source.cached_tokens)
-        self._streams[decode.id] += 1
-        self._backlog[source.id] += booking.prompt_tokens
+        booking = Booking(
+            decode.id, None if source is decode else source.id, prompt_len - source.cached_tokens, streams
+        )
+        self._streams[decode.id] += streams
+        if booking.prompt_tokens:
+            self._backlog[source.id] += booking.prompt_tokens
         return booking
 
     def prefilled(self, booking: Booking) -> None:
         """The first token has come. Safe to call twice."""
-        _subtract(self._backlog, booking.prefill or booking.decode, booking.prompt_tokens)
-        booking.prompt_tokens = 0
+        if booking.prompt_tokens:
+            _subtract(self._backlog, booking.prefill or booking.decode, booking.prompt_tokens)
+            booking.prompt_tokens = 0
 
     def finished(self, booking: Booking) -> None:
         """Call it once for each booking, however the request ended."""
         self.prefilled(booking)
-        _subtract(self._streams, booking.decode, 1)
+        _subtract(self._streams, booking.decode, booking.streams)
 
     @property
     def idle(self) -> bool:

@@ -1,47 +1,18 @@
-"""The request bodies. A field that would change the answer is honoured or refused, never ignored."""
+"""The request bodies. With proxy/unsupported.py: a field that would change the answer is honoured or refused."""
 
-import codecs
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from proxy.errors import ApiError
-from serving_core.request import MAX_LOGPROBS
+from proxy import limits
+from serving_core.request import MAX_CHOICES, MAX_LOGPROBS
 
-MAX_STOPS, MAX_STOP_CHARS = 64, 1024
-
-# Fields of OpenAI's and vLLM's that Baton does not implement, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    **dict.fromkeys(("guided_json", "guided_choice", "guided_regex", "guided_grammar"), ()),
-    "tools": ([],),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "tool_choice": ("none", "auto"),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "skip_special_tokens": (True,),
-    "include_stop_str_in_output": (False,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-}
+Json = dict[str, Any]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARS)]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
 
 class _Object(BaseModel):
@@ -55,63 +26,171 @@ class _Object(BaseModel):
 
 class StreamOptions(_Object):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class Generation(_Object):
-    """What completions and chat have in common."""
+class NamedSchema(_Object):
+    body: Json = Field(alias="schema")
 
+
+class ResponseFormat(_Object):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('json_schema must be given when, and only when, the type is "json_schema"')
+        return self
+
+
+class StructuredOutputs(_Object):
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: Json | None = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+
+    @field_validator("json_schema", mode="before", json_schema_input_type=Json | str)
+    @classmethod
+    def _schema_as_text(cls, schema: Any) -> Any:
+        return orjson.loads(schema) if isinstance(schema, str) else schema
+
+    @model_validator(mode="after")
+    def _just_one(self) -> "StructuredOutputs":
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give exactly one of json, json_object, regex and choice")
+        return self
+
+
+class ForModel(_Object):
     model: str | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Field(ge=-1)] = 0
+
+
+class Generation(ForModel):
+    """What completions and chat have in common. A sampling field that is None takes the model's own default."""
+
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    min_tokens: Annotated[int, Field(ge=0)] = 0
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=limits.TOKEN_LIST)] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]], Field(max_length=MAX_STOPS)
-    ] = []
-    stop_token_ids: list[int] = []
-    add_special_tokens: bool | None = None  # by default a completion has them, and a chat leaves it to its template
+    stop: Annotated[list[Stop], Field(max_length=limits.STOPS)] = []
+    stop_token_ids: Annotated[list[int], Field(max_length=limits.TOKEN_LIST)] = []
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+    add_special_tokens: bool | None = None  # by default a completion has them, and a chat leaves it to its template
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | None = None
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[Stop])
     @classmethod
     def _one_stop_or_several(cls, stop: Any) -> Any:
         return ([stop] if stop else []) if isinstance(stop, str) else stop
 
 
 class Completion(Generation):
-    prompt: str | list[int]
-    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    prompt: list[str | list[int]]
+    echo: bool = False
+    logprobs: Alternatives | None = None
 
-    @field_validator("prompt", mode="plain")
+    @field_validator("prompt", mode="plain", json_schema_input_type=str | list[int] | list[str | list[int]])
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise ValueError("send one prompt a request")
-            prompt = prompt[0]
-        if isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt)):
-            return prompt
-        raise ValueError("must be a string or a list of token ids")
+    def _one_prompt_or_several(cls, prompt: Any) -> Any:
+        prompts = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
+        if len(prompts) > limits.PROMPTS:
+            raise ValueError(f"there are {len(prompts)} prompts, and the limit is {limits.PROMPTS}")
+        for each in prompts:
+            if not (isinstance(each, str) or (isinstance(each, list) and all(type(token) is int for token in each))):
+                raise ValueError("must be a string or a list of token ids, or a list of those")
+        return prompts
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_means_none(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+
+class Function(_Object):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+    @field_validator("parameters")
+    @classmethod
+    def _of_an_object(cls, schema: Json) -> Json:
+        if schema.get("type", "object") != "object" or not isinstance(schema.get("properties", {}), dict):
+            raise ValueError('must be a JSON schema of type "object"')
+        return schema
+
+
+class Tool(_Object):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(_Object):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class CalledFunction(_Object):
+    name: str
+    arguments: Json = {}  # as templates want them; clients send them as text
+
+    @field_validator("arguments", mode="before", json_schema_input_type=str)
+    @classmethod
+    def _from_text(cls, arguments: Any) -> Any:
+        try:
+            return orjson.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+        except orjson.JSONDecodeError as error:
+            raise ValueError(f"is not valid JSON ({error})") from None
+
+
+class ToolCall(_Object):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class TextPart(_Object):
+    type: Literal["text"]
+    text: str
 
 
 class Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
+    content: str | None = None
     name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _no_tool_calls(cls, data: Any) -> Any:
-        if isinstance(data, dict) and (data.get("tool_calls") or data.get("function_call")):
-            raise ValueError("tool calls are not supported")
+    def _no_older_forms(cls, data: Any) -> Any:
+        for name in ("function_call", "audio"):
+            if isinstance(data, dict) and data.get(name):
+                raise ValueError(f"{name} is not supported")
         return data
 
-    @field_validator("content", mode="before")
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
     @classmethod
     def _join_text_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
@@ -120,34 +199,56 @@ class Message(_Object):
             raise ValueError('only parts of type "text" are supported')
         return "\n".join(part["text"] for part in content)
 
-    def for_template(self) -> dict[str, str]:
-        return self.model_dump(exclude_none=True) | {"role": "system" if self.role == "developer" else self.role}
+    @model_validator(mode="after")
+    def _says_something(self) -> "Message":
+        if self.role != "assistant" and self.content is None:
+            raise ValueError("content is required")
+        if self.role != "assistant" and self.tool_calls:
+            raise ValueError("only an assistant's message has tool_calls")
+        return self
 
 
-class Chat(Generation):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+class Conversation(_Object):
+    """What goes into the chat template."""
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAGES)]
+    tools: Annotated[list[Tool], Field(max_length=limits.TOOLS)] = []
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    continue_final_message: bool = False
+
+
+class Chat(Generation, Conversation):
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    top_logprobs: Alternatives = 0
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool | None = None  # by default, as --reasoning-parser says
+    include_reasoning: bool = True
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _one_error_for_all_forms(cls, choice: Any, validate: Any) -> Any:
+        try:
+            return validate(choice)
+        except ValueError:
+            named = '{"type": "function", "function": {"name": ...}}'
+            raise ValueError(f'must be "none", "auto", "required" or {named}') from None
 
 
-Body = TypeVar("Body", bound=Generation)
+class TokenizeOptions(ForModel):
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
 
 
-def parse(kind: type[Body], raw: bytes) -> Body:
-    try:
-        data = orjson.loads(raw.removeprefix(codecs.BOM_UTF8))
-    except orjson.JSONDecodeError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    if not isinstance(data, dict):
-        raise ApiError(400, "The body must be a JSON object.")
-    for name, neutral in _UNSUPPORTED.items():
-        if data.get(name) is not None and data[name] not in neutral:
-            other_than = f" other than {orjson.dumps(neutral[0]).decode()}" if neutral else ""
-            raise ApiError(400, f"{name}{other_than} is not supported. Leave it out.", name)
-    try:
-        return kind.model_validate(data)
-    except ValidationError as error:
-        first = error.errors()[0]
-        param = ".".join(map(str, first["loc"]))
-        raise ApiError(400, f"{param}: {first['msg'].removeprefix('Value error, ')}.", param) from None
+class TokenizeText(TokenizeOptions):
+    prompt: str
+
+
+class TokenizeChat(TokenizeOptions, Conversation):
+    pass
+
+
+class Detokenize(ForModel):
+    tokens: list[int]

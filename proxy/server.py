@@ -4,17 +4,32 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 import uvicorn
 
 from proxy.app import make_app
 from proxy.cluster import Cluster
+from proxy.gate import Gate, Keys
 from proxy.journey import Journeys
 from proxy.router import Router
+from proxy.served_model import Presentation
 from serving_core.directory.mirror import Feed, Mirror
+from serving_core.trust import Trust
 
 _KEEP_ALIVE_S = 75  # longer than clients' pools keep a connection, so that they close it first
 _GRACE_S = 5  # for answers under way at shutdown
+
+
+@dataclass(frozen=True)
+class Options:
+    always_split: bool
+    presentation: Presentation
+    keys: Keys
+    max_in_flight: int
+    certificate: Path | None  # for HTTPS
+    key: Path | None
 
 
 class _Server(uvicorn.Server):
@@ -24,13 +39,15 @@ class _Server(uvicorn.Server):
 
 
 class Proxy:
-    def __init__(self, listener: socket.socket, feed: Feed, *, always_split: bool) -> None:
-        self.cluster = Cluster(Mirror())
+    def __init__(self, listener: socket.socket, feed: Feed, options: Options, trust: Trust) -> None:
+        self.cluster = Cluster(Mirror(), trust, options.presentation)
         self._listener, self._feed = listener, feed
-        self._journeys = Journeys(self.cluster, Router(always_split=always_split))
+        self._journeys = Journeys(self.cluster, Router(always_split=options.always_split))
         self._server = _Server(
             uvicorn.Config(
-                make_app(self.cluster, self._journeys),
+                Gate(make_app(self.cluster, self._journeys), options.keys, options.max_in_flight),
+                ssl_certfile=options.certificate,
+                ssl_keyfile=options.key,
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -54,4 +71,4 @@ class Proxy:
             await asyncio.wait([http], timeout=_GRACE_S)
             self._journeys.end_all()
             await http
-            await self.cluster.channels.close()
+            await self.cluster.close()

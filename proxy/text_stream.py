@@ -7,9 +7,19 @@ _BROKEN = "\ufffd"
 
 
 class TextStream:
-    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        min_tokens: int = 0,
+        *,
+        keep_stop: bool = False,
+    ) -> None:
+        """A stop string that the first `min_tokens` tokens complete is ordinary text."""
         self.stopped = False
-        self._decode, self._stops = decode, stops
+        self._decode, self._stops, self._keep_stop = decode, stops, keep_stop
+        self._tokens_to_go = min_tokens + 1
         self._held = ""  # decoded, but perhaps the start of a stop string
         # A few tokens already decoded, then those not yet.
         endings = (list(prompt[-count:]) for count in range(_CONTEXT, _CONTEXT + 4))
@@ -19,6 +29,7 @@ class TextStream:
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
         self._window.append(token)
+        self._tokens_to_go -= 1
         fresh = self._fresh()
         if not fresh or fresh.endswith(_BROKEN):  # the next token may complete the character
             return ""
@@ -42,15 +53,16 @@ class TextStream:
     def _release(self, fresh: str) -> str:
         text = self._held + fresh
         # The stop string that is completed first wins, so the result does not depend on where tokens end.
-        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)[1]]
-        safe = min((_start_of_overlap(text, stop) for stop in self._stops), default=len(text))
+        starts = ((stop, text.find(stop, max(0, len(self._held) - len(stop) + 1))) for stop in self._stops)
+        if self._tokens_to_go <= 0 and (found := [(at + len(stop), at) for stop, at in starts if at >= 0]):
+            self.stopped, (end, start) = True, min(found)
+            return text[: end if self._keep_stop else start]
+        safe = min((start_of_overlap(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
 
-def _start_of_overlap(text: str, stop: str) -> int:
+def start_of_overlap(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

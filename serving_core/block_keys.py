@@ -4,6 +4,7 @@ A key is SHA-256 over its parent's key and the block's tokens, so it stands for 
 covers the model and the tenant. Each field is tagged and carries its length, so no two inputs share their bytes.
 """
 
+import copy
 import hashlib
 import struct
 from collections.abc import Sequence
@@ -28,6 +29,12 @@ class KeyChain:
     def __init__(self, model: bytes, tenant: str, block_size: int) -> None:
         self._block_size = block_size
         self._chain = [hash_fields(model=model, tenant=tenant.encode())]  # the root, then a key for each full block
+
+    def copy(self) -> "KeyChain":
+        """For a token list that goes on differently from here."""
+        twin = copy.copy(self)
+        twin._chain = list(self._chain)
+        return twin
 
     def full(self, tokens: Sequence[int], length: int) -> list[BlockKey]:
         """Keys of the whole blocks in `tokens[:length]`."""

@@ -1,15 +1,19 @@
 """One generation, as the scheduler sees it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import Lease
 from serving_core.errors import InvalidRequest
 
+if TYPE_CHECKING:
+    from serving_core.steering import Steering
+
 MAX_LOGPROBS = 20
+MAX_CHOICES = 128
 
 FinishReason = Literal["stop", "length"]
 
@@ -23,6 +27,15 @@ class Sampling:
     seed: int = 0  # unsigned, 64 bits
     logprobs: int | None = None  # how many alternatives to give beside the chosen token's own
     stop_token_ids: frozenset[int] = frozenset()
+    min_p: float = 0.0
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    prompt_logprobs: int | None = None  # as `logprobs`, for each token of the prompt but the first
+    choices: int = 1  # answers to the one prompt
+    choice: int = 0  # which of them a branch is
 
     def finish_reason(self, token: int, generated: int) -> FinishReason | None:
         """Why a request ends, if it does, at `token`, its `generated`-th."""
@@ -66,11 +79,18 @@ class Request:
     part: Part = Part.WHOLE
     state: State = State.NEW
     lease: Lease = field(default_factory=Lease)
-    retired: Lease = field(default_factory=Lease)  # blocks it has left for their twins, which a step still reads
+    retired: Lease = field(default_factory=Lease)  # blocks that are not its own, but that its next step reads
     computed: int = 0  # leading tokens whose KV is in `lease`
     stepping: int = 0  # the tokens after those that are in steps under way
     computed_before: int = 0  # the most that had been computed when KV was lost
     recomputed_tokens: int = 0
+    steering: "Steering | None" = None
+    scores: list[Token] = field(default_factory=list)  # of prompt tokens, from the second on
+    first_tokens: Sequence[int] = ()  # one for each choice, once they are known
+    stem: "Request | None" = None
+    branches: dict[int, "Request"] = field(default_factory=dict)  # by choice
+    abandoned: set[int] = field(default_factory=set)  # choices
+    copies_tail: bool = False  # its next step starts from a copy of the block in `retired`
     prompt_len: int = field(init=False)
     cached_tokens: int = field(init=False)  # prompt tokens that this worker has not had to compute
 
@@ -86,7 +106,27 @@ class Request:
         """Tokens that the next step could take. After the known ones comes the one that is being sampled."""
         if self.stepping < self.pending:
             return self.pending - self.stepping
-        return int(self.part is Part.WHOLE and self.generated + 1 < self.sampling.max_tokens)
+        return int(self.goes_on and self.generated + 1 < self.sampling.max_tokens)
+
+    @property
+    def is_stem(self) -> bool:
+        return self.sampling.choices > 1
+
+    @property
+    def goes_on(self) -> bool:
+        """Past the prompt, on this worker and as itself."""
+        return self.part is not Part.PREFILL and not self.is_stem
+
+    @property
+    def scoring(self) -> bool:
+        return self.sampling.prompt_logprobs is not None and not self.first_tokens
+
+    @property
+    def skippable(self) -> int:
+        """The leading tokens that may be cache hits: those whose logits are not needed here."""
+        if self.part is Part.DECODE:
+            return len(self.tokens)
+        return len(self.scores) if self.scoring else len(self.tokens) - 1
 
     @property
     def generated(self) -> int:
@@ -95,7 +135,29 @@ class Request:
     @property
     def most_slots(self) -> int:
         """The KV positions it can come to need on this worker. The last token's KV is never computed."""
-        return self.prompt_len + (0 if self.part is Part.PREFILL else self.sampling.max_tokens - 1)
+        return self.prompt_len + (self.sampling.max_tokens - 1 if self.goes_on else 0)
+
+    def extend(self, sampled: Sequence[int]) -> None:
+        """Take a token for each choice."""
+        self.first_tokens = self.first_tokens or sampled
+        if not self.is_stem:
+            self.tokens += sampled
+
+    def take_over(self, first_tokens: Sequence[int]) -> None:
+        """From a prefill worker, with the tokens that it got as far as sampling."""
+        self.part, self.computed_before = Part.WHOLE, self.prompt_len
+        self.extend(first_tokens)
+
+    def sprout(self) -> list["Request"]:
+        """Make a stem's branches: one for each choice that its first token did not end."""
+        for choice, token in enumerate(self.first_tokens):
+            if choice not in self.abandoned and not self.sampling.finish_reason(token, 1):
+                sampling = replace(self.sampling, choices=1, choice=choice)
+                branch = Request(f"{self.id}/{choice}", list(self.tokens), sampling, self.keys.copy(), stem=self)
+                branch.steering = self.steering and self.steering.fresh()
+                branch.take_over([token])
+                self.branches[choice] = branch
+        return list(self.branches.values())
 
 
 @dataclass(frozen=True)
@@ -116,6 +178,17 @@ class Capacity:
                 raise InvalidRequest(
                     f"Token id {token} is out of range: this model has ids 0 to {self.vocab_size - 1}.", param
                 )
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        self.check_ids(list(sampling.stop_token_ids), "stop_token_ids")
+        self.check_ids([token for token, _ in sampling.logit_bias], "logit_bias")
+        if sampling.min_tokens > sampling.max_tokens:
+            raise InvalidRequest(
+                f"min_tokens is {sampling.min_tokens}, but the answer can have only {sampling.max_tokens}.",
+                "min_tokens",
+            )
+        if sampling.min_tokens and len(sampling.stop_token_ids) >= self.vocab_size:
+            raise InvalidRequest("min_tokens cannot be reached: every token is a stop token.", "min_tokens")
 
     def check(self, prompt: Sequence[int], max_tokens: int) -> None:
         if not prompt:

@@ -6,72 +6,19 @@ running request is preempted: it gives its blocks back, and later recomputes wha
 
 Every method may be called while a step runs, `plan` too: it then plans the step after, supposing that no request
 meets a stop token. One that does has a token computed in vain. Steps are committed in order.
+
+A request for several choices is a *stem*: it computes or receives the prompt, and has each choice's first token. It
+then forks into a *branch* for each choice. Branches share the prompt's whole blocks, and copy its last, partial one.
 """
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import islice
 
-from serving_core.block_keys import blocks_for
+from serving_core.block_keys import BlockKey, blocks_for
 from serving_core.block_pool import BlockPool
-from serving_core.request import FinishReason, Part, Request, Sampling, State, Token
-
-
-@dataclass(frozen=True)
-class Limits:
-    block_size: int
-    batch_tokens: int  # the budget of a step
-    batch_size: int  # requests that run or receive at once
-    mixed_tokens: int  # prompt tokens in a step that also decodes
-    waiting: int  # requests not yet admitted; the engine refuses more, which bounds the memory that prompts take
-    hold_s: float  # how long a finished prefill's blocks wait for the peer
-
-    @property
-    def seats(self) -> int:
-        """No more requests run than a step has tokens, so every stream advances in every step."""
-        return min(self.batch_size, self.batch_tokens)
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """One request's share of a step."""
-
-    request: Request
-    start: int  # the position of `tokens[0]`
-    tokens: Sequence[int]
-    blocks: Sequence[int]
-    sampling: Sampling | None  # set where the chunk reaches the request's end, and so yields a token
-    follows: bool = False  # its one token is that which the step before samples; `tokens` only keeps the place
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-
-@dataclass(frozen=True)
-class Admitted:
-    """A request has its blocks. It comes again after a preemption."""
-
-    request: Request
-    hit_tokens: int
-
-
-@dataclass(frozen=True)
-class Sampled:
-    request: Request
-    token: Token
-    finish_reason: FinishReason | None
-
-
-@dataclass(frozen=True)
-class Dropped:
-    """The scheduler ended a request unasked."""
-
-    request: Request
-    reason: str
-
-
-Event = Admitted | Sampled | Dropped
+from serving_core.request import Part, Request, State, Token
+from serving_core.step import Admitted, Chunk, Dropped, Event, Limits, Sampled
 
 
 class Scheduler:
@@ -108,23 +55,29 @@ class Scheduler:
         request.state = State.DONE
         if not request.stepping:  # else `commit` releases it, once the steps have stopped writing
             self.pool.release(request.lease)
+            self.pool.release(request.retired)
 
-    def received(self, request: Request, first_token: int, length: int) -> None:
+    def abandon(self, request: Request, choice: int) -> None:
+        """End one choice of a stem, before or after the fork."""
+        request.abandoned.add(choice)
+        if branch := request.branches.get(choice):
+            self.remove(branch)
+
+    def received(self, request: Request, first_tokens: Sequence[int], length: int) -> None:
         """The KV of `length` prompt tokens, as a rule all of them, is now here: join the running batch."""
         assert request.state is State.RECEIVING
         self._detach(request)
         self._advance(request, length)
-        request.computed_before = request.prompt_len
-        request.tokens.append(first_token)
-        request.part, request.state = Part.WHOLE, State.RUNNING
+        request.take_over(first_tokens)
+        request.state = State.RUNNING
         self.running.append(request)
+        if request.is_stem and not request.pending:
+            self._fork(request)
 
-    def recompute(self, request: Request, first_token: int | None) -> None:
+    def recompute(self, request: Request, first_tokens: Sequence[int]) -> None:
         """The peer's KV will not come, and its transfer is stopped: compute the prompt here."""
         assert request.part is Part.DECODE
-        if first_token is not None:
-            request.tokens.append(first_token)
-        request.part, request.computed_before = Part.WHOLE, request.prompt_len
+        request.take_over(first_tokens)
         if request.state is State.NEW:
             self.add(request)
         elif request.state is State.RECEIVING:
@@ -148,26 +101,29 @@ class Scheduler:
                 budget -= len(chunks[-1].tokens)
         for chunk in chunks:
             chunk.request.stepping += len(chunk.tokens)
+            chunk.request.copies_tail = False
         self._steps_under_way += bool(chunks)
         return chunks
 
     def commit(self, chunks: Sequence[Chunk], tokens: Sequence[Token | None], now: float) -> None:
-        """`tokens` has an entry for each chunk that samples: None where the model's output was not a number."""
+        """`tokens` has each chunk's draws in turn: None where the model's output was not a number."""
         self._steps_under_way -= bool(chunks)
         sampled = iter(tokens)
         for chunk in chunks:
-            request, token = chunk.request, next(sampled) if chunk.sampling else None
+            request, drawn = chunk.request, list(filter(None, islice(sampled, chunk.draws)))
             request.stepping -= len(chunk.tokens)
             self.pool.release(request.retired)
             if request.state is State.DONE:
                 self.remove(request)
-            elif chunk.sampling and token is None:
+            elif len(drawn) < chunk.draws:
                 self._drop(request, "the model's output is not finite")
             else:
                 request.recomputed_tokens += max(0, min(chunk.end, request.computed_before) - chunk.start)
                 self._advance(request, chunk.end)
-                if token:
-                    self._append(request, token, now)
+                if chunk.scored:
+                    request.scores[chunk.start :] = drawn[: len(chunk.scored)]
+                if chunk.sampling:
+                    self._append(request, drawn[len(chunk.scored) :], now)
 
     def check_invariants(self) -> None:
         self.pool.check_invariants()
@@ -207,7 +163,7 @@ class Scheduler:
         for request in list(self.waiting):
             if budget <= 0 and request.part is not Part.DECODE:
                 continue
-            if len(self.running) + len(self.receiving) >= self.limits.seats or not self._take_blocks(request):
+            if not self._take_place(request):
                 return
             self.waiting.remove(request)
             if request.part is Part.DECODE:
@@ -220,11 +176,12 @@ class Scheduler:
                 budget -= request.pending
             self._events.append(Admitted(request, request.computed))
 
-    def _take_blocks(self, request: Request) -> bool:
-        """Match the cache, and reserve the rest plus a block's room to grow."""
+    def _take_place(self, request: Request) -> bool:
+        """Take a seat, match the cache, and reserve the rest plus a block's room to grow."""
+        if len(self.running) + len(self.receiving) >= self.limits.seats:
+            return False
         size, length = self.limits.block_size, len(request.tokens)
-        # Sampling here needs the last token's logits, so that token must not be a hit.
-        keys = request.keys.full(request.tokens, length if request.part is Part.DECODE else length - 1)
+        keys = request.keys.full(request.tokens, request.skippable)
         hits = self.pool.acquire(request.lease, keys, blocks_for(min(length + size, request.most_slots), size))
         if hits is not None:
             request.computed = hits * size
@@ -234,7 +191,10 @@ class Scheduler:
         start = request.computed + request.stepping
         sampling = request.sampling if request.unplanned <= budget else None
         known = request.tokens[start : start + budget]
-        return Chunk(request, start, known or [0], tuple(request.lease.blocks), sampling, follows=not known)
+        scored = request.tokens[start + 1 : start + 1 + budget] if request.scoring else ()
+        blocks = tuple(request.lease.blocks)
+        copy = (request.retired.blocks[0], blocks[start // self.limits.block_size]) if request.copies_tail else None
+        return Chunk(request, start, known or [0], blocks, sampling, not known, scored, copy)
 
     def _advance(self, request: Request, computed: int) -> None:
         """Raise the count of computed tokens, and publish the blocks that this fills."""
@@ -243,27 +203,50 @@ class Scheduler:
             for index, key in enumerate(request.keys.full(request.tokens, computed)[first:], first):
                 self.pool.publish(request.lease, index, key, keep=request.retired if request.stepping else None)
 
-    def _append(self, request: Request, token: Token, now: float) -> None:
-        request.tokens.append(token.id)
-        finish_reason = request.sampling.finish_reason(token.id, request.generated)
-        self._events.append(Sampled(request, token, finish_reason))
+    def _append(self, request: Request, tokens: Sequence[Token], now: float) -> None:
+        sampling, generated = request.sampling, request.generated + 1
+        if not (request.is_stem and request.first_tokens):  # else a peer has sampled them, and they have been sent
+            for choice, token in enumerate(tokens, sampling.choice):
+                self._events.append(Sampled(request, token, sampling.finish_reason(token.id, generated), choice))
+            request.extend([token.id for token in tokens])
         if request.part is Part.PREFILL:
-            self._hold(request, now)
-        elif finish_reason:
+            self._name_tail(request)
+            self._detach(request)
+            request.state = State.HELD
+            self.held[request] = now + self.limits.hold_s
+        elif request.is_stem:
+            self._fork(request)
+        elif sampling.finish_reason(tokens[0].id, generated):
             self.remove(request)
 
-    def _hold(self, request: Request, now: float) -> None:
-        if request.prompt_len % self.limits.block_size:
-            keys = request.keys.covering(request.tokens, request.prompt_len)
-            self.pool.publish(request.lease, len(keys) - 1, keys[-1], partial=True)
-        self._detach(request)
-        request.state = State.HELD
-        self.held[request] = now + self.limits.hold_s
+    def _name_tail(self, request: Request) -> list[BlockKey]:
+        """Publish the prompt's partial last block. Returns its key, if there is one."""
+        keys = request.keys.covering(request.tokens, request.prompt_len)
+        if not request.prompt_len % self.limits.block_size:
+            return []
+        self.pool.publish(request.lease, len(keys) - 1, keys[-1], partial=True)
+        return keys[-1:]
+
+    def _fork(self, stem: Request) -> None:
+        """A branch for which there is no room now waits as if preempted, and recomputes what the cache lacks."""
+        tail = self._name_tail(stem)
+        self._detach(stem)
+        stem.state = State.DONE
+        for branch in stem.sprout():
+            self.requests[branch.id] = branch
+            if not self._take_place(branch):
+                self._requeue(branch)
+                continue
+            branch.state, branch.computed = State.RUNNING, stem.prompt_len
+            branch.copies_tail = bool(tail and self.pool.acquire(branch.retired, tail))
+            self.running.append(branch)
+        self.remove(stem)
 
     def _requeue(self, request: Request) -> None:
         self._detach(request)
         self.pool.release(request.lease)
-        request.state, request.computed = State.WAITING, 0
+        self.pool.release(request.retired)
+        request.state, request.computed, request.copies_tail = State.WAITING, 0, False
         self.waiting.appendleft(request)
 
     def _drop(self, request: Request, reason: str) -> None:

@@ -14,7 +14,7 @@ from gpu_parts.workload import Workload, run_as_part
 from model_engine.device.runner import DeviceRunner
 from serving_core.block_keys import KeyChain, blocks_for
 from serving_core.request import Request, Sampling
-from serving_core.scheduler import Chunk
+from serving_core.step import Chunk
 
 
 def seconds_each(work: Callable[[], object], times: int = 20) -> float:

@@ -4,13 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from model_engine.batch import Batch
 from model_engine.device import records
+from model_engine.device.stream import Stream
+from model_engine.draws import Draw
 from serving_core.request import Request
-from serving_core.scheduler import Chunk
+from serving_core.step import Chunk
 
 _ALIGN = 4  # words. Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
 _FIELDS = 12
@@ -42,7 +45,7 @@ class DeviceBatch(Batch):
     def fill(self, chunks: Sequence[Chunk], sampled_before: Mapping[Request, int] | None = None) -> None:
         """For a batch in host memory. `sampled_before` gives each request's place in the samples of the step before."""
         super().fill(chunks)
-        self.counts.numpy()[:] = self.tokens, self.samples
+        self.counts.numpy()[0] = self.tokens
         self.decodes = next((index for index, chunk in enumerate(chunks) if len(chunk.tokens) > 1), len(chunks))
         follows, sources = self.follows.numpy(), self.sources.numpy()
         follows[:] = 0
@@ -50,9 +53,6 @@ class DeviceBatch(Batch):
             if chunk.follows:
                 assert sampled_before and row < self.decodes
                 follows[row], sources[row] = 1, sampled_before[chunk.request]
-        if self.samples:
-            draws = [records.draw_row(chunk.sampling, chunk.end) for chunk in chunks if chunk.sampling]
-            self.draws.numpy()[: self.samples] = draws
 
         prompts = chunks[self.decodes :]
         queries, keys = [len(chunk.tokens) for chunk in prompts], [chunk.end for chunk in prompts]
@@ -61,6 +61,19 @@ class DeviceBatch(Batch):
             self.query_starts.numpy()[1 : self.prompts + 1] = list(accumulate(queries))
             self.key_starts.numpy()[1 : self.prompts + 1] = list(accumulate(keys))
             self.key_counts.numpy()[: self.prompts] = keys
+
+    def want(self, draws: Sequence[Draw]) -> None:
+        super().want(draws)
+        self.counts.numpy()[1] = self.samples
+        if draws:
+            self.draws.numpy()[: self.samples] = [records.draw_row(draw) for draw in draws]
+
+    def want_instead(self, draws: Sequence[Draw], stream: Stream) -> None:
+        """As `want`, for the batch on the device, behind the work already queued."""
+        self.samples = len(draws)
+        self.counts[1:].fill_(self.samples)
+        self.sample_rows[: self.samples] = stream.upload(np.array([draw.row for draw in draws], np.int32))
+        self.draws[: self.samples] = stream.upload(np.array([records.draw_row(draw) for draw in draws], np.float32))
 
     def upload(self, filled: "DeviceBatch") -> None:
         """Queue a copy of a batch of the same sizes, which must then stay as it is until the copy has run."""

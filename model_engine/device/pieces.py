@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,7 @@ class DevicePieces:
 
     def of(self, blocks: Sequence[int]) -> "DevicePiece":
         assert 0 < len(blocks) <= self.most_blocks
-        return DevicePiece(self, list(blocks))
+        return DevicePiece(self, blocks)
 
     def prepare(self) -> None:
         """Compile the copies, and leave staging in torch's allocators: asking the driver for it can stall a step."""
@@ -54,8 +55,8 @@ class DevicePieces:
 
 
 class DevicePiece:
-    def __init__(self, pool: DevicePieces, blocks: list[int]) -> None:
-        self._pool, self._blocks = pool, blocks
+    def __init__(self, pool: DevicePieces, blocks: Sequence[int]) -> None:
+        self._pool, self._blocks = pool, np.array(blocks, np.int32)
         self._size_bytes = len(blocks) * pool.cache.shape.size_bytes
 
     async def read(self) -> Sequence[memoryview]:
@@ -76,7 +77,7 @@ class DevicePiece:
     async def pack(self, seal: bytes) -> Staging:
         with self._issuing():
             staging = self._gather(self._pool.on_device(self._size_bytes + SEAL_BYTES))
-            staging[-SEAL_BYTES:] = self._uploaded(list(seal), torch.uint8)
+            staging[-SEAL_BYTES:] = self._pool.stream.upload(np.array(list(seal), np.uint8))
         await self._pool.stream.mark().reached()
         return staging if staging.is_cuda else staging.numpy()
 
@@ -95,16 +96,13 @@ class DevicePiece:
         check_seal(found.numpy().tobytes(), seal)
 
     def _gather(self, staging: Tensor) -> Tensor:
-        self._pool.kernels.gather(self._pool.cache, self._uploaded(self._blocks), staging[: self._size_bytes])
+        self._pool.kernels.gather(self._pool.cache, self._pool.stream.upload(self._blocks), staging[: self._size_bytes])
         return staging
 
     def _scatter(self, staging: Tensor) -> None:
-        self._pool.kernels.scatter(self._pool.cache, self._uploaded(self._blocks), staging[: self._size_bytes])
-
-    def _uploaded(self, values: list[int], dtype: torch.dtype = torch.int32) -> Tensor:
-        host = self._pool.stream.host_buffer(len(values), dtype=dtype)
-        host.numpy()[:] = values
-        return host.to(self._pool.stream.device, non_blocking=True)
+        self._pool.kernels.scatter(
+            self._pool.cache, self._pool.stream.upload(self._blocks), staging[: self._size_bytes]
+        )
 
     @contextlib.contextmanager
     def _issuing(self) -> Iterator[None]:

@@ -9,21 +9,22 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.sampler import GREEDY_BELOW, uniform
+from model_engine.draws import Draw
+from model_engine.sampler import GREEDY_BELOW
 from serving_core.request import MAX_LOGPROBS, Sampling, Token
 
-TEMPERATURE, TOP_K, TOP_P, POINT, ALTERNATIVES, DRAW_WIDTH = range(6)  # a temperature of 0 is greedy
+# A temperature of 0 is greedy. GIVEN is the token to score, or -1 where one is to be sampled.
+TEMPERATURE, TOP_K, TOP_P, MIN_P, POINT, GIVEN, ALTERNATIVES, DRAW_WIDTH = range(8)
 
 TOKEN, LOGPROB, TOP_IDS = range(3)  # the logprob is NaN where the logits are not numbers; the token is always an id
 TOP_LOGPROBS = TOP_IDS + MAX_LOGPROBS
 PICK_WIDTH = TOP_LOGPROBS + MAX_LOGPROBS
 
 
-def draw_row(sampling: Sampling, position: int) -> Sequence[float]:
-    if sampling.temperature < GREEDY_BELOW:
-        return 0, 0, 1, 0, sampling.logprobs or 0
-    point = uniform(sampling.seed, position)
-    return sampling.temperature, min(sampling.top_k, 1 << 24), sampling.top_p, point, sampling.logprobs or 0
+def draw_row(draw: Draw) -> Sequence[float]:
+    how, given = draw.sampling, -1 if draw.given is None else draw.given
+    temperature = how.temperature if how.temperature >= GREEDY_BELOW else 0
+    return temperature, min(how.top_k, 1 << 24), how.top_p, how.min_p, draw.point, given, how.logprobs or 0
 
 
 def pick_row(token: Token | None) -> Sequence[float]:

@@ -1,6 +1,8 @@
 """A runner that only queues work: one upload, the step or its graph, and one copy back.
 
 Tokens are sampled on the device and stay there for the next step, so that step can be queued before this one has run.
+A step with penalties or a grammar needs that token on the host. It gets it while its own layers run, and then samples
+once more, from adjusted logits.
 """
 
 import bisect
@@ -9,7 +11,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from kv_transfer.transport import Pieces
 from model_engine.checkpoint import WeightSource
@@ -18,13 +22,16 @@ from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
 from model_engine.device.graphs import Record, Step, buckets
 from model_engine.device.pieces import DevicePieces
+from model_engine.device.steering import steer
 from model_engine.device.stream import Stream
+from model_engine.draws import Draw, draws_of
 from model_engine.kernels.interface import DeviceKernels
 from model_engine.llama import Architecture, Llama, rope_table
 from model_engine.runner import Collect
 from serving_core.block_keys import KeyChain, blocks_for
 from serving_core.request import Request, Sampling, Token
-from serving_core.scheduler import Chunk, Limits
+from serving_core.steering import Adjustment
+from serving_core.step import Chunk, Limits
 
 
 class DeviceRunner:
@@ -43,7 +50,7 @@ class DeviceRunner:
         """Without a `recorder`, decode steps are padded just the same, and run eagerly."""
         self.stream = Stream(kernels.device)
         self._kernels, self._cache, self._recorder = kernels, cache, recorder
-        self._limits, self._max_model_len = limits, max_model_len
+        self._limits, self._max_model_len, self._vocab_size = limits, max_model_len, config.vocab_size
         self._pieces = DevicePieces(cache, kernels)
         self.pieces: Pieces = self._pieces
         sizes = limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size)
@@ -61,29 +68,40 @@ class DeviceRunner:
             for _ in range(2)
         )
         self._sampled_before: dict[Request, int] = {}
+        self._before = self.stream.mark(), torch.empty(0)  # the end of the step before, and its picks on the host
         self._buckets = buckets(limits.seats)
         self.graphs: dict[int, Step] = {}
         self.stream.mark().wait()
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
-        filled, landed = next(self._host_buffers)
+        (filled, landed), draws = next(self._host_buffers), draws_of(chunks)
+        ordinary, others = [draw for draw in draws if draw.ordinary], [draw for draw in draws if not draw.ordinary]
         filled.fill(chunks, self._sampled_before)
-        sampling = [(chunk.request, chunk.sampling) for chunk in chunks if chunk.sampling]
-        self._sampled_before = {request: index for index, (request, _) in enumerate(sampling)}
+        filled.want(ordinary)
         with self.stream.current():
+            for source, target in (chunk.copy for chunk in chunks if chunk.copy):
+                self._cache.data[:, :, target] = self._cache.data[:, :, source]
             self._batch.upload(filled)
-            if filled.samples < filled.tokens:
+            if not filled.samples == filled.decodes == filled.tokens:
                 self._step(filled.tokens, filled.samples)
             elif graph := self.graphs.get(rows := self._buckets[bisect.bisect_left(self._buckets, filled.tokens)]):
                 graph()
             else:
                 self._step(rows, rows)
-            landed = landed[: len(sampling)].copy_(self._picks[: len(sampling)], non_blocking=True)
+            if any(draw.steered for draw in ordinary):
+                self._sample(self._model.last_logits(len(ordinary)), self._adjustments(ordinary, chunks), self._picks)
+            landed = landed[: len(ordinary)].copy_(self._picks[: len(ordinary)], non_blocking=True)
+            landed_others = self._draw_others(others) if others else landed[:0]
         end = self.stream.mark()
+        sampling = (chunk for chunk in chunks if chunk.sampling and chunk.sampling.choices == 1)
+        self._sampled_before = {chunk.request: index for index, chunk in enumerate(sampling)}
+        self._before = end, landed
 
         def collect() -> list[Token | None]:
             end.wait()
-            return records.read_picks(landed.numpy(), [how for _, how in sampling])
+            usual = iter(records.read_picks(landed.numpy(), [draw.sampling for draw in ordinary]))
+            rest = iter(records.read_picks(landed_others.numpy(), [draw.sampling for draw in others]))
+            return [next(usual if draw.ordinary else rest) for draw in draws]
 
         return collect
 
@@ -107,6 +125,11 @@ class DeviceRunner:
         lengths = [min(longest, (self._limits.batch_tokens + seat) // seats) for seat in range(seats)]
         for step in (lengths, [min(2, self._limits.batch_tokens)], [1], [1] * seats):
             self.run([self._trial_chunk(length) for length in step])
+        nothing, everything = np.empty(0, np.int64), np.full(self._vocab_size // 8 + 1, 0xFF, np.uint8)
+        masked = Adjustment(nothing, 1.0, nothing, np.empty(0, np.float32), everything)
+        with self.stream.current():
+            self._sample(self._model.last_logits(seats), [masked] * seats, self._picks)
+        self.stream.mark().wait()
         self._pieces.prepare()
 
     def record_graphs(self) -> None:
@@ -114,6 +137,7 @@ class DeviceRunner:
             return
         filled, _ = next(self._host_buffers)
         filled.fill([])  # every row is padding, so the cache stays as it is
+        filled.want([])
         with self.stream.current():
             self._batch.upload(filled)
             record = self._recorder(self.stream)
@@ -125,9 +149,32 @@ class DeviceRunner:
         batch, decodes = self._batch, min(rows, self._limits.seats)
         ids, before = batch.token_ids[:decodes], self._picks[:, records.TOKEN].index_select(0, batch.sources[:decodes])
         ids.copy_(torch.where(batch.follows[:decodes] != 0, before, ids))
-        logits = self._model.forward(rows, samples)
+        self._model.forward(rows)
         if samples:
-            self._kernels.sample(logits, batch, self._picks[:samples])
+            self._kernels.sample(self._model.logits(samples), batch, self._picks[:samples])
+
+    def _adjustments(self, draws: Sequence[Draw], chunks: Sequence[Chunk]) -> list[Adjustment | None]:
+        (end, picks), last = self._before, dict[Request | None, int]()
+        for chunk in chunks:
+            if chunk.follows and chunk.request.steering:
+                end.wait()
+                last[chunk.request] = int(picks.numpy()[self._sampled_before[chunk.request], records.TOKEN])
+        return [draw.adjustment(last.get(draw.steered)) for draw in draws]
+
+    def _sample(self, logits: Tensor, adjustments: Sequence[Adjustment | None], picks: Tensor) -> None:
+        steered = steer(logits, adjustments, self.stream) if any(adjustments) else None
+        self._kernels.sample(logits, self._batch, picks[: len(logits)], steered)
+
+    def _draw_others(self, draws: Sequence[Draw]) -> Tensor:
+        """Prompt tokens' scores and stems' first tokens, a batch's worth at a time. Returns their picks on the host."""
+        picks, most = self._picks.new_empty(len(draws), records.PICK_WIDTH), self._limits.seats
+        for start in range(0, len(draws), most):
+            self._batch.want_instead(group := draws[start : start + most], self.stream)
+            # A copy, as a slice of `picks` might not be aligned as the kernel was compiled for.
+            part = self._picks.new_empty(len(group), records.PICK_WIDTH)
+            self._sample(self._model.logits(len(group)), [draw.adjustment() for draw in group], part)
+            picks[start : start + most] = part
+        return self.stream.host_buffer(*picks.shape, dtype=picks.dtype).copy_(picks, non_blocking=True)
 
     def _trial_chunk(self, length: int) -> Chunk:
         request = Request("", [0] * length, Sampling(1), KeyChain(b"", "", self._limits.block_size))

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -48,3 +50,10 @@ class Stream:
     def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Pinned memory, which the device can copy to and from while the host goes on."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.cuda is not None)
+
+    def upload(self, values: NDArray[Any]) -> Tensor:
+        """Call it while this stream is current. torch keeps the pinned copy until the device has read it."""
+        source = torch.from_numpy(values)
+        host = self.host_buffer(*source.shape, dtype=source.dtype)
+        host.numpy()[...] = values
+        return host.to(self.device, non_blocking=True)

@@ -63,8 +63,11 @@ class DeviceKernels(Kernels[Matrix], Protocol[Matrix]):
     ) -> None:
         """With a `window`, a row sees only that many positions, its own the last."""
 
-    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor) -> None:
-        """Fill a row of `picks` for each of the batch's draws. See model_engine/device/records.py."""
+    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
+        """Fill a row of `picks` for each of the batch's draws. See model_engine/device/records.py.
+
+        Tokens are drawn from `steered`, which is float32, if it is given. Logprobs are always those of `logits`.
+        """
 
     def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
         """Copy whole blocks into `staging`, which is flat bytes."""

@@ -81,11 +81,13 @@ class ReferenceKernels:
             attended = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=True)
             out[rows] = attended.transpose(0, 1).flatten(1)
 
-    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor) -> None:
+    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
         for row, draw in enumerate(batch.draws[: batch.samples].tolist()):
-            temperature, top_k, top_p, point, alternatives = draw
-            how = Sampling(1, temperature, int(top_k), top_p, logprobs=int(alternatives))
-            picks[row] = torch.tensor(records.pick_row(sample_at(logits[row].float().cpu().numpy(), how, point)))
+            temperature, top_k, top_p, min_p, point, given, alternatives = draw
+            how = Sampling(1, temperature, int(top_k), top_p, logprobs=int(alternatives), min_p=min_p)
+            own, other = logits[row].float().cpu().numpy(), None if steered is None else steered[row].cpu().numpy()
+            token = sample_at(own, how, point, other, None if given < 0 else int(given))
+            picks[row] = torch.tensor(records.pick_row(token))
 
     def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
         staging.view(cache.shape.dtype)[:] = cache.data[:, :, block_ids].movedim(2, 0).flatten()

@@ -9,8 +9,9 @@ from serving_core.directory.mirror import HEARTBEAT_S, Mirror
 from serving_core.directory.reporter import DirectoryDown
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import Context, bind_server, open_channel
+from serving_core.messages.rpc import Channel, Context, bind_server
 from serving_core.sockets import join_address
+from serving_core.trust import OPEN, Trust
 
 SCHEME = "embedded://"
 
@@ -18,8 +19,8 @@ SCHEME = "embedded://"
 class EmbeddedDirectory:
     """The proxy's end. Workers take its `url` in place of a Redis URL."""
 
-    def __init__(self) -> None:
-        self._server, port = bind_server("127.0.0.1", 0)
+    def __init__(self, trust: Trust = OPEN) -> None:
+        self._server, port = bind_server("127.0.0.1", 0, trust, SCHEME)
         self.url = SCHEME + join_address("127.0.0.1", port)
 
     async def follow(self, mirror: Mirror) -> None:
@@ -42,8 +43,8 @@ class _Inbox:
 class EmbeddedPublisher:
     """A worker's end."""
 
-    def __init__(self, url: str) -> None:
-        self._channel = open_channel(url.removeprefix(SCHEME))
+    def __init__(self, url: str, trust: Trust = OPEN) -> None:
+        self._channel = Channel(SCHEME, url.removeprefix(SCHEME), trust)
         self._stub = stubs.DirectoryStub(self._channel)
 
     async def publish(self, report: pb.Report) -> bool:

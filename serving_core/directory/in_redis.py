@@ -40,9 +40,13 @@ class RedisDirectory:
         try:
             # Deadlines are ours: with its own, redis-py can swallow a cancellation on Python 3.11.
             self._redis: Any = Redis.from_url(url, socket_timeout=None, retry=Retry(NoBackoff(), 0))
+            self._redis.connection_pool.make_connection()  # which checks the URL's options
             parts = urlsplit(url)
-        except ValueError as error:
-            raise SetupError(f"--redis is not a Redis URL such as redis://HOST:6379: {error}") from None
+        except (ValueError, TypeError, RedisError) as error:  # its words may quote a part of the password
+            raise SetupError(
+                f"--redis is not a Redis URL such as redis://HOST:6379 or rediss://:PASSWORD@HOST?ssl_ca_certs=FILE "
+                f"({type(error).__name__}). In a password, write a character such as / or # with a % escape."
+            ) from None
         self.location = parts.netloc.rpartition("@")[2] or parts.path  # without the password
         # Channels, unlike keys, are shared by all of a server's databases.
         self._channel = f"baton:reports:{self._redis.connection_pool.connection_kwargs.get('db', 0)}"

@@ -163,13 +163,25 @@ class DecodeStub:
                 request_serializer=serving__core_dot_messages_dot_baton__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=serving__core_dot_messages_dot_baton__pb2.Output.FromString,
                 _registered_method=True)
+        self.Abandon = channel.unary_unary(
+                '/baton.Decode/Abandon',
+                request_serializer=serving__core_dot_messages_dot_baton__pb2.AbandonRequest.SerializeToString,
+                response_deserializer=serving__core_dot_messages_dot_baton__pb2.Nothing.FromString,
+                _registered_method=True)
 
 
 class DecodeServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """The first output is empty and means "accepted". Closing the stream cancels everything behind it.
+        """The first output has no token, and means "accepted". Closing the stream cancels everything behind it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Abandon(self, request, context):
+        """Ends one choice, and lets the others go on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -182,6 +194,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=serving__core_dot_messages_dot_baton__pb2.GenerateRequest.FromString,
                     response_serializer=serving__core_dot_messages_dot_baton__pb2.Output.SerializeToString,
+            ),
+            'Abandon': grpc.unary_unary_rpc_method_handler(
+                    servicer.Abandon,
+                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.AbandonRequest.FromString,
+                    response_serializer=serving__core_dot_messages_dot_baton__pb2.Nothing.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -221,6 +238,33 @@ class Decode:
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def Abandon(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.Decode/Abandon',
+            serving__core_dot_messages_dot_baton__pb2.AbandonRequest.SerializeToString,
+            serving__core_dot_messages_dot_baton__pb2.Nothing.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class PrefillStub:
     """Missing associated documentation comment in .proto file."""
@@ -242,7 +286,7 @@ class PrefillServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Prefill(self, request, context):
-        """Started, then the first token. The blocks are held until the caller closes the stream or the hold expires.
+        """Started, then the first tokens. The blocks are held until the caller closes the stream or the hold expires.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

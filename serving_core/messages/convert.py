@@ -1,7 +1,10 @@
 """Between the wire's messages and the core's records."""
 
+import asyncio
+from collections.abc import Sequence
+
 from serving_core.messages import baton_pb2 as pb
-from serving_core.request import MAX_LOGPROBS, Capacity, Sampling, Token
+from serving_core.request import MAX_CHOICES, MAX_LOGPROBS, Capacity, Sampling, Token
 
 
 def sampling_from(message: pb.Sampling) -> Sampling:
@@ -13,18 +16,39 @@ def sampling_from(message: pb.Sampling) -> Sampling:
         seed=message.seed,
         logprobs=min(message.logprobs, MAX_LOGPROBS) if message.HasField("logprobs") else None,
         stop_token_ids=frozenset(message.stop_token_ids),
+        min_p=message.min_p,
+        min_tokens=message.min_tokens,
+        presence_penalty=message.presence_penalty,
+        frequency_penalty=message.frequency_penalty,
+        repetition_penalty=message.repetition_penalty or 1.0,
+        logit_bias=tuple(sorted(message.logit_bias.items())),
+        prompt_logprobs=min(message.prompt_logprobs, MAX_LOGPROBS) if message.HasField("prompt_logprobs") else None,
+        choices=min(message.choices or 1, MAX_CHOICES),
     )
 
 
-def token_message(token: Token) -> pb.Token:
+def sampling_message(sampling: Sampling) -> pb.Sampling:
+    fields = {field.name: getattr(sampling, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
+    fields["logit_bias"] = dict(sampling.logit_bias)
+    return pb.Sampling(**fields)
+
+
+def token_message(token: Token, choice: int = 0, finish_reason: str | None = None) -> pb.Token:
     if token.logprob is None:
-        return pb.Token(id=token.id)
+        return pb.Token(id=token.id, choice=choice, finish_reason=finish_reason)
     return pb.Token(
         id=token.id,
+        choice=choice,
+        finish_reason=finish_reason,
         logprob=token.logprob,
         top_ids=[token_id for token_id, _ in token.top],
         top_logprobs=[logprob for _, logprob in token.top],
     )
+
+
+async def score_messages(scores: Sequence[Token]) -> list[pb.Token]:
+    """A long prompt has so many that they would hold up the event loop."""
+    return await asyncio.to_thread(lambda: list(map(token_message, scores))) if scores else []
 
 
 def capacity_of(worker: pb.WorkerInfo) -> Capacity:

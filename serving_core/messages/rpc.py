@@ -1,7 +1,9 @@
 """gRPC plumbing that every process shares: channels, servers, and the check that opens each call."""
 
 import contextlib
-from collections.abc import AsyncIterator
+import functools
+import hmac
+from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeAlias
 
 import grpc
@@ -10,6 +12,7 @@ from serving_core import fingerprint
 from serving_core.errors import InvalidRequest, QueueFull, SetupError
 from serving_core.messages import baton_pb2 as pb
 from serving_core.sockets import join_address, listen
+from serving_core.trust import OPEN, TLS_NAME, Trust
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -32,18 +35,61 @@ _CLIENT = [
 _SERVER = [("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0)]
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, options=_SHARED + _CLIENT)
+_TICKET = "baton-ticket-bin"
 
 
-def bind_server(host: str, port: int) -> tuple[grpc.aio.Server, int]:
+class Channel:
+    """To one process. As a stub's channel, it puts that process's ticket on every call."""
+
+    def __init__(self, worker_id: str, address: str, trust: Trust) -> None:
+        self._metadata = ((_TICKET, trust.ticket(worker_id, address)),)
+        if trust.authority:
+            options = [*_SHARED, *_CLIENT, ("grpc.ssl_target_name_override", TLS_NAME)]
+            self._channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(trust.authority), options)
+        else:
+            self._channel = grpc.aio.insecure_channel(address, _SHARED + _CLIENT)
+
+    def unary_unary(self, *method: Any, **codecs: Any) -> Callable[..., Any]:
+        return functools.partial(self._channel.unary_unary(*method, **codecs), metadata=self._metadata)
+
+    def unary_stream(self, *method: Any, **codecs: Any) -> Callable[..., Any]:
+        return functools.partial(self._channel.unary_stream(*method, **codecs), metadata=self._metadata)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+
+class _Doorman(grpc.aio.ServerInterceptor):
+    """Turns away a call without the ticket, before its message is parsed."""
+
+    ticket = b""
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        shown = dict(handler_call_details.invocation_metadata).get(_TICKET, b"")
+        if hmac.compare_digest(shown, self.ticket):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, requests: Any, context: Any) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the --cluster-secret differs, or this is a new process")
+
+
+def bind_server(
+    host: str, port: int, trust: Trust = OPEN, worker_id: str = "", advertised_host: str | None = None
+) -> tuple[grpc.aio.Server, int]:
     """A server that is not yet started, and its port."""
     listen(host, port).close()  # gRPC's own error does not say what is wrong
-    server = grpc.aio.server(options=_SHARED + _SERVER)
+    doorman, address = _Doorman(), join_address(host, port)
+    server = grpc.aio.server(interceptors=[doorman] if trust.secret else [], options=_SHARED + _SERVER)
     try:
-        return server, server.add_insecure_port(join_address(host, port))
+        if trust.key and trust.certificate:
+            port = server.add_secure_port(address, grpc.ssl_server_credentials([(trust.key, trust.certificate)]))
+        else:
+            port = server.add_insecure_port(address)
     except RuntimeError:
-        raise SetupError(f"Cannot listen on {join_address(host, port)}. Check --host and --port.") from None
+        raise SetupError(f"Cannot listen on {address}. Check --host and --port.") from None
+    doorman.ticket = trust.ticket(worker_id, join_address(advertised_host or host, port))
+    return server, port
 
 
 class Channels:
@@ -51,12 +97,13 @@ class Channels:
 
     _KEPT = 512
 
-    def __init__(self) -> None:
-        self._channels: dict[str, grpc.aio.Channel] = {}  # by worker id, least recently used first
+    def __init__(self, trust: Trust = OPEN) -> None:
+        self._trust = trust
+        self._channels: dict[tuple[str, str], Channel] = {}  # least recently used first
 
-    def to(self, worker_id: str, address: str) -> grpc.aio.Channel:
-        channel = self._channels.pop(worker_id) if worker_id in self._channels else open_channel(address)
-        self._channels[worker_id] = channel
+    def to(self, worker_id: str, address: str) -> Channel:
+        channel = self._channels.pop((worker_id, address), None) or Channel(worker_id, address, self._trust)
+        self._channels[worker_id, address] = channel
         if len(self._channels) > self._KEPT:
             del self._channels[next(iter(self._channels))]  # calls under way keep it open until they end
         return channel

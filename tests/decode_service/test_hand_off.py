@@ -35,7 +35,7 @@ async def route_of(stream, prompt=PROMPT, count=5):
     """Reads an answer, and checks that it is the right one."""
     outputs = [output async for output in stream]
     assert [token.id for output in outputs for token in output.tokens] == expected_answer(prompt, count, VOCAB)
-    assert outputs[-1].finish_reason
+    assert outputs[-1].tokens[-1].finish_reason
     return [output.route for output in outputs if output.HasField("route")][-1]
 
 

@@ -77,7 +77,7 @@ def test_up_restarts_whatever_dies_and_leaves_nothing_when_killed(tiny_model):
 
 
 def test_parts_started_one_by_one_find_each_other_in_redis(tiny_model, redis_server):
-    env = os.environ | {"BATON_REDIS": redis_server.url, "BATON_SPLIT": "always"}
+    env = os.environ | {"BATON_REDIS": redis_server.url, "BATON_SPLIT": "always", "BATON_CLUSTER_SECRET": "shared"}
 
     def worker(role, *flags):
         return Process([*BATON, role, tiny_model, *flags], env=env)

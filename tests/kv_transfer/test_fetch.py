@@ -7,7 +7,7 @@ from kv_transfer.fetch import PIECES_A_PEER, Fetcher
 from kv_transfer.transport import TransferError
 from serving_core.messages import baton_pb2 as pb
 from serving_core.request import Part
-from serving_core.scheduler import Sampled
+from serving_core.step import Sampled
 from tests.support.fake_runner import FakeRunner
 from tests.support.waiting import until
 from tests.support.workers import BLOCK
@@ -27,7 +27,7 @@ async def compute(worker, request, events):
 async def holder(start_worker):
     """A decode worker with PROMPT in its cache."""
     worker = await start_worker("decode")
-    with worker.engine.open(JOB, Part.WHOLE) as opened:
+    async with worker.engine.open(JOB, Part.WHOLE) as opened:
         worker.keys = await compute(worker, *opened)
     return worker
 
@@ -72,7 +72,7 @@ async def test_a_block_that_is_not_there(holder, asker):
 
 
 async def test_a_hold_that_ends_during_the_transfer_vouches_for_nothing(holder, asker):
-    with holder.engine.open(JOB, Part.PREFILL) as (request, events):
+    async with holder.engine.open(JOB, Part.PREFILL) as (request, events):
         await compute(holder, request, events)
 
         async def end_hold():

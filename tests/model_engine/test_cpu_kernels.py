@@ -7,7 +7,7 @@ from model_engine.batch import Batch
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape, KVCache
-from serving_core.scheduler import Chunk
+from serving_core.step import Chunk
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 REFERENCE = ReferenceKernels()

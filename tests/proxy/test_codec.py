@@ -1,9 +1,11 @@
 import pytest
+from tokenizers import processors
 from transformers import AutoTokenizer
 
 from model_engine.checkpoint import read_config, read_text_model
+from proxy.chat_template import ChatTemplate
 from proxy.codec import Codec
-from serving_core.errors import InvalidRequest
+from proxy.schema import Chat
 from serving_core.messages import baton_pb2 as pb
 from tests.support.tiny import byte_tokenizer
 
@@ -17,17 +19,24 @@ def test_it_agrees_with_transformers_on_the_real_model(real_model):
     )
     messages = [{"role": "user", "content": TEXT + "{{ 7 * 7 }}"}]
     assert codec.encode(TEXT, 999) == tokenizer.encode(TEXT)
-    assert (
-        codec.encode_chat(messages, 999)
-        == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    )
+    rendered = ChatTemplate(read_text_model(real_model, read_config(real_model))).render(Chat(messages=messages), [])
+    assert rendered == tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert b"".join(map(codec.token_bytes, codec.encode(TEXT, 999))) == TEXT.encode()
 
 
 @pytest.mark.parametrize(
-    ("template", "message"), [("", "no chat template"), ("{{ raise_exception('Alternate roles') }}", "Alternate roles")]
+    ("text", "add", "count"), [("a", True, 1), ("<s>a", True, 1), ("<s>a", False, 1), ("a", False, 0)]
 )
-def test_a_missing_or_refusing_template_is_a_clear_error(template, message):
-    codec = Codec(pb.TextModel(tokenizer_json=byte_tokenizer().to_str(), chat_template=template))
-    with pytest.raises(InvalidRequest, match=message):
-        codec.encode_chat([{"role": "user", "content": "x"}], 999)
+def test_a_prompt_has_one_bos(text, add, count):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 257)])
+    codec = Codec(pb.TextModel(tokenizer_json=tokenizer.to_str(), special_tokens={"bos_token": "<s>"}))
+    assert codec.encode(text, 99, add_special_tokens=add).count(257) == count
+
+
+def test_markers_are_text_even_where_they_are_special():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens(["<tool_call>", "</think>"])
+    codec = Codec(pb.TextModel(tokenizer_json=tokenizer.to_str()))
+    assert codec.decode(codec.encode("</think><end><tool_call>", 99)) == "</think><tool_call>"

@@ -126,8 +126,8 @@ async def test_a_request_that_waits_on_its_prefill_counts_against_the_queue(fron
 async def test_a_default_length_leaves_every_worker_eligible(front, start_worker):
     await front.meet(await start_worker("unified-1", blocks=5), await start_worker("unified-2", blocks=6))
     order = make_order(Completion(prompt=PROMPT), *front.cluster.serving())
-    assert order.job.sampling.max_tokens == 11
-    assert len(front.cluster.candidates(order.model, order.job, order.keys)) == 2
+    assert order.tickets[0].job.sampling.max_tokens == 11
+    assert len(front.cluster.candidates(order.model, order.tickets[0].job, order.tickets[0].keys)) == 2
 
 
 async def test_a_silent_worker_is_dropped_only_if_it_does_not_answer(front, start_worker):

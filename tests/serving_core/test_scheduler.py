@@ -10,8 +10,9 @@ from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
 from serving_core.errors import InvalidRequest
 from serving_core.request import Capacity, Part, Request, Sampling, State
-from serving_core.scheduler import Admitted, Dropped, Limits, Sampled, Scheduler
-from tests.support.fake_runner import FakeRunner, expected_answer
+from serving_core.scheduler import Scheduler
+from serving_core.step import Admitted, Dropped, Limits, Sampled
+from tests.support.fake_runner import FakeRunner, expected_answer, expected_scores
 
 BLOCK, HOLD_S, VOCAB = 2, 10, 2
 
@@ -39,7 +40,11 @@ class Bench:
 
 def is_right(request):
     prompt = request.tokens[: request.prompt_len]
-    return request.tokens == prompt + expected_answer(prompt, request.generated, VOCAB)
+    return request.tokens == prompt + expected_answer(prompt, request.generated, VOCAB, request.sampling.choice)
+
+
+def first_tokens(request):
+    return [expected_answer(request.tokens, 1, VOCAB, choice)[0] for choice in range(request.sampling.choices)]
 
 
 def test_streams_go_first_and_a_prompt_takes_the_rest_of_the_budget():
@@ -112,6 +117,31 @@ def test_the_token_computed_past_a_stop_token_is_dropped():
     assert (request.generated, bench.scheduler.pool.held) == (1, 0)
 
 
+@pytest.mark.parametrize("length", [1, 4, 5])
+def test_choices_share_one_computing_of_the_prompt(length):
+    bench = Bench(blocks=16)
+    stem = bench.add(range(length), 3, choices=3)
+    assert bench.drain() == [[length], [1, 1, 1], [1, 1, 1]]
+    assert [(branch.generated, is_right(branch)) for branch in stem.branches.values()] == [(3, True)] * 3
+    assert bench.scheduler.pool.held == 0
+
+
+def test_choices_that_do_not_fit_take_turns():
+    bench = Bench(blocks=4, seats=2)
+    stem = bench.add(range(5), 4, choices=5)
+    bench.drain()
+    assert [(branch.generated, is_right(branch)) for branch in stem.branches.values()] == [(4, True)] * 5
+
+
+def test_a_prompt_is_scored_in_full_even_when_cached():
+    bench = Bench(budget=3)
+    bench.add(range(8), 1)
+    bench.drain()
+    request = bench.add(range(8), 2, prompt_logprobs=0)
+    bench.drain()
+    assert request.scores == expected_scores(range(8)) and request.cached_tokens == 0
+
+
 def test_a_hold_lasts_until_its_deadline():
     bench = Bench()
     request = bench.add(range(3), 5, Part.PREFILL)
@@ -172,9 +202,15 @@ class SchedulerMachine(RuleBasedStateMachine):
         prompt=st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=7),
         count=st.integers(2, 10),
         part=st.sampled_from(Part),
+        how=st.sampled_from([{}, {}, {"choices": 3}, {"prompt_logprobs": 0}, {"choices": 2, "prompt_logprobs": 0}]),
     )
-    def add(self, prompt, count, part):
-        self.requests.append(self.bench.add(prompt, count, part))
+    def add(self, prompt, count, part, how):
+        self.requests.append(self.bench.add(prompt, count, part, **how))
+
+    @rule(index=st.integers(0, 9), choice=st.integers(0, 1))
+    def abandon(self, index, choice):
+        if (request := self.pick(index, *State)) and request.is_stem:
+            self.scheduler.abandon(request, choice)
 
     @property
     def chunks(self):
@@ -197,6 +233,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert streams & set(self.scheduler.running) <= {chunk.request for chunk in chunks}
         else:
             self.seen["put off a preemption"] += bool(streams)
+        self.seen["copied a tail"] += any(chunk.copy for chunk in chunks)
         self.seen["followed"] += any(chunk.follows for chunk in chunks)
         self.steps += [chunks] if chunks else []
         return chunks
@@ -214,14 +251,14 @@ class SchedulerMachine(RuleBasedStateMachine):
         if request := self.pick(index, State.RECEIVING):
             length = request.prompt_len if with_tail else request.prompt_len // BLOCK * BLOCK
             self.bench.runner.fill(request.lease.blocks, request.tokens[:length], request.computed)
-            self.scheduler.received(request, expected_answer(request.tokens, 1, VOCAB)[0], length)
+            self.scheduler.received(request, first_tokens(request), length)
             self.seen["received"] += 1
 
     @rule(index=st.integers(0, 9), with_token=st.booleans())
     def fail_transfer(self, index, with_token):
         if (request := self.pick(index, State.RECEIVING, State.WAITING)) and request.part is Part.DECODE:
             self.bench.runner.kv[request.lease.blocks[request.computed // BLOCK :]] = 0xBAD
-            self.scheduler.recompute(request, expected_answer(request.tokens, 1, VOCAB)[0] if with_token else None)
+            self.scheduler.recompute(request, first_tokens(request) if with_token else [])
             self.seen["failed transfer"] += 1
 
     @rule()
@@ -231,7 +268,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def a_step_keeps_its_blocks(self):
         for chunk in self.chunks:
-            assert set(chunk.blocks) <= {*chunk.request.lease.blocks, *chunk.request.retired.blocks}
+            assert {*chunk.blocks, *(chunk.copy or ())} <= {*chunk.request.lease.blocks, *chunk.request.retired.blocks}
             self.seen["read a retired block"] += bool(chunk.request.retired.blocks)
 
     @invariant()
@@ -239,6 +276,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler.check_invariants()
         for event in self.scheduler.take_events():
             assert not isinstance(event, Sampled) or is_right(event.request)
+            if isinstance(event, Sampled) and event.request.scores:
+                assert event.request.scores == expected_scores(event.request.tokens[: event.request.prompt_len])
+                self.seen["scored"] += 1
             self.seen["hit"] += isinstance(event, Admitted) and event.hit_tokens > 0
             self.seen["expired"] += isinstance(event, Dropped)
 
@@ -246,14 +286,20 @@ class SchedulerMachine(RuleBasedStateMachine):
         """Whatever came before, every request finishes and nothing stays held."""
         if not hasattr(self, "bench"):
             return
-        for _ in range(40 * len(self.requests)):
+        for _ in range(100 * len(self.requests)):
             self.advance()
             self.receive()
             self.pass_time()
         assert not self.scheduler.requests and self.scheduler.pool.held == 0
         for request in set(self.requests) - self.removed:
-            assert is_right(request)
-            assert request.generated == (1 if request.part is Part.PREFILL else request.sampling.max_tokens)
+            answers = [request]
+            if request.is_stem:
+                assert request.first_tokens == first_tokens(request)
+                wanted = set(range(request.sampling.choices)) - request.abandoned
+                answers = [] if request.part is Part.PREFILL else [request.branches[choice] for choice in wanted]
+            for answer in answers:
+                assert is_right(answer)
+                assert answer.generated == (1 if request.part is Part.PREFILL else request.sampling.max_tokens)
         self.seen["preempted"] += self.scheduler.preemptions
 
 
@@ -268,6 +314,8 @@ def test_the_scheduler_keeps_its_invariants():
         "expired",
         "removed in a step",
         "followed",
+        "copied a tail",
+        "scored",
         "put off a preemption",
         "read a retired block",
     }

@@ -25,7 +25,8 @@ from model_engine.kernels.gpu.attention import Gpu
 from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kv_cache import BlockShape
 from serving_core.block_pool import BlockPool
-from serving_core.scheduler import Chunk, Limits, Scheduler
+from serving_core.scheduler import Scheduler
+from serving_core.step import Chunk, Limits
 from tests.support.offline import generate_with
 
 CPU = torch.device("cpu")

@@ -17,15 +17,19 @@ def _chain(tokens):
     return sums[1:]
 
 
-def _next_token(slots, vocab_size):
-    return (zlib.crc32(np.array(slots, np.uint32).tobytes()) >> 8) % vocab_size
+def _next_token(slots, vocab_size, choice=0):
+    return (zlib.crc32(np.array(slots, np.uint32).tobytes(), choice) >> 8) % vocab_size
 
 
-def expected_answer(prompt, count, vocab_size):
+def expected_answer(prompt, count, vocab_size, choice=0):
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(_next_token(_chain(tokens), vocab_size))
+        tokens.append(_next_token(_chain(tokens), vocab_size, choice))
     return tokens[len(prompt) :]
+
+
+def expected_scores(prompt):
+    return [Token(token, -float(slot)) for token, slot in zip(prompt[1:], _chain(prompt), strict=False)]
 
 
 class FakeRunner:
@@ -52,16 +56,22 @@ class FakeRunner:
         if gate := self.steps_allowed:
             gate.acquire()
         before, self._sampled = self._sampled, {}
+        drawn = []
         for chunk in chunks:
+            if chunk.copy:
+                self.kv[chunk.copy[1]] = self.kv[chunk.copy[0]]
             places = [(chunk.blocks[i // self.kv.shape[1]], i % self.kv.shape[1]) for i in range(chunk.end)]
             self.followed += chunk.follows
             for position, token in enumerate(
                 [before[chunk.request].id] if chunk.follows else chunk.tokens, chunk.start
             ):
                 self.kv[places[position]] = zlib.crc32(b"%d," % token, self.kv[places[position - 1]] if position else 1)
-            if chunk.sampling:
-                self._sampled[chunk.request] = Token(_next_token([self.kv[place] for place in places], self.vocab_size))
-        return list(self._sampled.values())
+            slots = [self.kv[place] for place in places]
+            drawn += [Token(token, -float(slots[at])) for at, token in enumerate(chunk.scored, chunk.start)]
+            if how := chunk.sampling:
+                drawn += [Token(_next_token(slots, self.vocab_size, how.choice + n)) for n in range(how.choices)]
+                self._sampled[chunk.request] = drawn[-1]
+        return drawn
 
     def fill(self, blocks, prompt, start):
         """Write what a peer would have sent for `prompt[start:]`."""

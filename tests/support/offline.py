@@ -17,7 +17,8 @@ from model_engine.runner import ModelRunner
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
 from serving_core.request import Request, Sampling
-from serving_core.scheduler import Limits, Sampled, Scheduler
+from serving_core.scheduler import Scheduler
+from serving_core.step import Limits, Sampled
 
 PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 15, 33, 70, 150)]
 

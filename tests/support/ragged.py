@@ -6,16 +6,17 @@ from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
 from model_engine.kernels.reference import ReferenceKernels
 from serving_core.block_keys import blocks_for
-from serving_core.scheduler import Chunk
+from serving_core.step import Chunk
 from tests.support.devices import DEVICE
 
 MIXED = [(0, 1), (330, 1), (17, 1), (0, 70), (135, 45), (5, 1), (62, 2)]  # (cached, new) for each request
 
 
-def uploaded(chunks, table_width=1):
+def uploaded(chunks, table_width=1, draws=()):
     sizes = sum(len(chunk.tokens) for chunk in chunks) + 8, len(chunks) + 8, table_width
     filled, batch = DeviceBatch(*sizes, torch.device("cpu")), DeviceBatch(*sizes, DEVICE)
     filled.fill(chunks)
+    filled.want(draws)
     batch.upload(filled)
     return batch
 

@@ -8,10 +8,12 @@ from kv_transfer.tcp import TcpTransport
 from model_engine.engine import Engine
 from serving_core import fingerprint
 from serving_core.block_pool import BlockPool
+from serving_core.grammar import Grammars
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import capacity_of
 from serving_core.messages.rpc import Channels, bind_server
-from serving_core.scheduler import Limits, Scheduler
+from serving_core.scheduler import Scheduler
+from serving_core.step import Limits
 from tests.support.fake_runner import FakeRunner
 from tests.support.tiny import byte_tokenizer
 
@@ -66,7 +68,9 @@ class Worker:
         self.runner = FakeRunner(blocks, BLOCK, VOCAB, runs_ahead)
         self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, 8, 8, 8, waiting, hold_s))
         model_key = fingerprint.digest(self.info.fingerprint)
-        self.engine = Engine(self.scheduler, self.runner, capacity_of(self.info), model_key)
+        self.engine = Engine(
+            self.scheduler, self.runner, capacity_of(self.info), model_key, Grammars(pb.TextModel(), VOCAB)
+        )
         self.transport, self.channels = TappedTransport("127.0.0.1", "127.0.0.1"), Channels()
 
     @property

@@ -70,8 +70,8 @@ class TritonKernels:
         if batch.prompts:
             self._prompt_attention.prompts(qkv, batch, cache, layer, out, window)
 
-    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor) -> None:
-        sampling.sample(logits, batch, picks)
+    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
+        sampling.sample(logits, batch, picks, steered)
 
     def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
         blocks.copy_blocks(cache, block_ids, staging, to_pool=False)

@@ -13,7 +13,7 @@ from model_engine.kv_cache import BlockShape
 from serving_core.block_keys import KeyChain, blocks_for
 from serving_core.errors import SetupError
 from serving_core.request import Request, Sampling
-from serving_core.scheduler import Chunk
+from serving_core.step import Chunk
 
 INTERPRETER = Gpu(capability=80, processors=4, shared_bytes=163 << 10)  # few processors, as each program is slow
 

@@ -18,18 +18,19 @@ _UNUSED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}  # of t
 
 _TEMPERATURE, _TOP_K, _TOP_P = map(tl.constexpr, (records.TEMPERATURE, records.TOP_K, records.TOP_P))
 _POINT, _ALTERNATIVES, _DRAW_WIDTH = map(tl.constexpr, (records.POINT, records.ALTERNATIVES, records.DRAW_WIDTH))
+_MIN_P, _GIVEN = map(tl.constexpr, (records.MIN_P, records.GIVEN))
 _TOKEN, _LOGPROB, _TOP_IDS = map(tl.constexpr, (records.TOKEN, records.LOGPROB, records.TOP_IDS))
 _TOP_LOGPROBS, _PICK_WIDTH = map(tl.constexpr, (records.TOP_LOGPROBS, records.PICK_WIDTH))
 
 
-def sample(logits: Tensor, batch: DeviceBatch, picks: Tensor) -> None:
+def sample(logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None) -> None:
     tile = min(_TILE, triton.next_power_of_2(logits.shape[1]))
     launch(
         _sample,
         (len(logits),),
-        *(logits, batch.draws, batch.counts, picks),
+        *(logits, steered, batch.draws, batch.counts, picks),
         VOCAB=logits.shape[1],
-        UNUSED_BITS=_UNUSED_BITS[logits.dtype],
+        UNUSED_BITS=_UNUSED_BITS[(logits if steered is None else steered).dtype],
         TILE=tile,
         num_warps=max(1, tile // 512),
     )
@@ -38,6 +39,7 @@ def sample(logits: Tensor, batch: DeviceBatch, picks: Tensor) -> None:
 @triton.jit
 def _sample(
     logits: tl.tensor,
+    steered: tl.tensor,
     draws: tl.tensor,
     counts: tl.tensor,
     picks: tl.tensor,
@@ -52,11 +54,17 @@ def _sample(
     draws += row * _DRAW_WIDTH
     picks += row * _PICK_WIDTH
     peak, best = _next_best(logits, float("inf"), -1, VOCAB, TILE)
-    log_total = tl.log(_mass(logits, float("-inf"), peak, 1.0, VOCAB, TILE))  # NaN unless the logits are numbers
+    log_total = tl.log(_mass(logits, float("-inf"), peak, 1.0, 0.0, VOCAB, TILE))  # NaN unless the logits are numbers
 
-    token, temperature = tl.minimum(best, VOCAB - 1), tl.load(draws + _TEMPERATURE)
-    if (temperature > 0) & (log_total == log_total):
-        token = _draw(logits, draws, peak, 1 / temperature, VOCAB, UNUSED_BITS, TILE)
+    source, source_peak, token = logits, peak, best
+    if steered is not None:
+        source = steered + row * VOCAB
+        source_peak, token = _next_best(source, float("inf"), -1, VOCAB, TILE)
+    log_total = tl.where(tl.abs(source_peak) < float("inf"), log_total, float("nan"))
+    temperature, given = tl.load(draws + _TEMPERATURE), tl.load(draws + _GIVEN).to(tl.int32)
+    token = tl.where(given < 0, tl.minimum(token, VOCAB - 1), given)
+    if (given < 0) & (temperature > 0) & (log_total == log_total):
+        token = _draw(source, draws, source_peak, 1 / temperature, VOCAB, UNUSED_BITS, TILE)
     tl.store(picks + _TOKEN, token.to(tl.float32))
     tl.store(picks + _LOGPROB, tl.load(logits + token).to(tl.float32) - peak - log_total)
 
@@ -78,16 +86,16 @@ def _draw(
     UNUSED_BITS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    top_k, top_p = tl.load(draws + _TOP_K), tl.load(draws + _TOP_P)
+    top_k, top_p, min_p = tl.load(draws + _TOP_K), tl.load(draws + _TOP_P), tl.load(draws + _MIN_P)
     floor, ties = tl.full([], float("-inf"), tl.float32), tl.full([], 0.0, tl.float32)
     if (top_k > 0) & (top_k < VOCAB):
-        floor, above = _cut(logits, top_k, floor, peak, None, VOCAB, UNUSED_BITS, TILE)
+        floor, above = _cut(logits, top_k, floor, peak, None, min_p, VOCAB, UNUSED_BITS, TILE)
         ties = top_k - above
-    total = _mass(logits, floor, peak, sharpness, VOCAB, TILE) + ties * tl.exp((floor - peak) * sharpness)
+    total = _mass(logits, floor, peak, sharpness, min_p, VOCAB, TILE) + ties * _weight(floor, peak, sharpness, min_p)
     if top_p < 1:
         goal = tl.maximum(top_p * total, 0.5)  # the likeliest token, whose weight is 1, is always kept
-        new_floor, above = _cut(logits, goal, floor, peak, sharpness, VOCAB, UNUSED_BITS, TILE)
-        each = tl.maximum(tl.exp((new_floor - peak) * sharpness), 1e-30)
+        new_floor, above = _cut(logits, goal, floor, peak, sharpness, min_p, VOCAB, UNUSED_BITS, TILE)
+        each = tl.maximum(_weight(new_floor, peak, sharpness, min_p), 1e-30)
         ties = tl.minimum(tl.ceil((goal - above) / each), tl.where(new_floor == floor, ties, VOCAB))
         floor, total = new_floor, above + ties * each
 
@@ -98,7 +106,7 @@ def _draw(
         ids, values = _tile(logits, start, VOCAB, TILE)
         tied = (values == floor).to(tl.float32)
         kept = (values > floor) | ((values == floor) & (tl.cumsum(tied) <= ties))
-        weights = tl.where(kept, tl.exp((values - peak) * sharpness), 0.0)
+        weights = tl.where(kept, _weight(values, peak, sharpness, min_p), 0.0)
         token = tl.minimum(token, tl.min(tl.where((weights > 0) & (tl.cumsum(weights) > point), ids, VOCAB)))
         last = tl.maximum(last, tl.max(tl.where(weights > 0, ids, 0)))
         point -= tl.sum(weights)
@@ -113,6 +121,7 @@ def _cut(
     floor: tl.tensor,
     peak: tl.tensor,
     sharpness: tl.tensor,
+    min_p: tl.tensor,
     VOCAB: tl.constexpr,
     UNUSED_BITS: tl.constexpr,
     TILE: tl.constexpr,
@@ -121,7 +130,7 @@ def _cut(
     low, high, above = _rank_of(floor, UNUSED_BITS), _rank_of(peak, UNUSED_BITS), tl.full([], 0.0, tl.float32)
     while low < high:
         middle = (low + high) >> 1
-        mass = _mass(logits, _value_of(middle, UNUSED_BITS), peak, sharpness, VOCAB, TILE)
+        mass = _mass(logits, _value_of(middle, UNUSED_BITS), peak, sharpness, min_p, VOCAB, TILE)
         low = tl.where(mass < goal, low, middle + 1)
         high = tl.where(mass < goal, middle, high)
         above = tl.where(mass < goal, mass, above)
@@ -130,7 +139,13 @@ def _cut(
 
 @triton.jit
 def _mass(
-    logits: tl.tensor, floor: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
+    logits: tl.tensor,
+    floor: tl.tensor,
+    peak: tl.tensor,
+    sharpness: tl.tensor,
+    min_p: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     """The weight of the tokens above `floor`; without a sharpness, their number."""
     sums = tl.zeros([TILE], tl.float32)
@@ -139,8 +154,14 @@ def _mass(
         if sharpness is None:
             sums += tl.where(values <= floor, 0.0, 1.0)
         else:
-            sums += tl.where(values <= floor, 0.0, tl.exp((values - peak) * sharpness))
+            sums += tl.where(values <= floor, 0.0, _weight(values, peak, sharpness, min_p))
     return tl.sum(sums)
+
+
+@triton.jit
+def _weight(values: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, min_p: tl.tensor) -> tl.tensor:
+    weight = tl.exp((values - peak) * sharpness)
+    return tl.where(weight < min_p, 0.0, weight)
 
 
 @triton.jit

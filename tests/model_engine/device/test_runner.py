@@ -23,7 +23,8 @@ from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape
 from model_engine.llama import Architecture
 from serving_core.block_pool import BlockPool
-from serving_core.scheduler import Limits, Scheduler
+from serving_core.scheduler import Scheduler
+from serving_core.step import Limits
 from tests.support.devices import DEVICE, GPUS
 from tests.support.offline import PROMPTS, generate, generate_with
 from tests.support.tiny import Judge, make_tiny_model
@@ -63,9 +64,9 @@ def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, how, blocks)
     runner.warm_up()
     forward, padding = runner._model.forward, set()
 
-    def watched(rows, samples):
+    def watched(rows):
         padding.add(rows - runner._batch.tokens)
-        return forward(rows, samples)
+        forward(rows)
 
     runner._model.forward = watched
     answers, _ = generate_with(runner, scheduler, PROMPTS, 40, **how)

@@ -8,13 +8,15 @@ import torch
 
 from model_engine.device import records
 from model_engine.device.cache import DeviceCache
+from model_engine.draws import Draw
 from model_engine.kernels.gpu import sampling
 from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.choose import describe
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape
+from model_engine.sampler import uniform
 from serving_core.request import Sampling
-from serving_core.scheduler import Chunk
+from serving_core.step import Chunk
 from tests.support.devices import BFLOAT16, DEVICE, assert_near
 from tests.support.ragged import MIXED, Ragged, uploaded
 
@@ -144,17 +146,20 @@ def test_gather_and_scatter(shape):
     assert torch.equal(data[:, :, 4], source.data[:, :, 7]) and not data[:, :, 1].any()
 
 
-def sampled(kernels, logits, samplings):
+def sampled(kernels, logits, samplings, steered, given):
     """One row of padding follows the batch's own."""
-    batch = uploaded([Chunk(None, 0, [0], [0], how) for how in samplings])
+    draws = [Draw(row, how, uniform(how.seed, 1), given) for row, how in enumerate(samplings)]
+    batch = uploaded([Chunk(None, 0, [0], [0], how) for how in samplings], draws=draws)
     picks = torch.full((len(logits) + 1, records.PICK_WIDTH), 7.0, device=DEVICE)
-    kernels.sample(torch.cat([logits, logits[:1]]), batch, picks)
+    kernels.sample(torch.cat([logits, logits[:1]]), batch, picks, steered)
     assert (picks[-1] == 7).all() and all(0 <= token < logits.shape[1] for token in picks[:-1, records.TOKEN])
     return records.read_picks(picks[:-1].cpu().numpy(), samplings)
 
 
-def assert_same_samples(logits, samplings):
-    ours, theirs = (sampled(kernels, logits, samplings) for kernels in (triton(logits.dtype), REFERENCE))
+def assert_same_samples(logits, samplings, steered=None, given=None):
+    ours, theirs = (
+        sampled(kernels, logits, samplings, steered, given) for kernels in (triton(logits.dtype), REFERENCE)
+    )
     assert [token and (token.id, [i for i, _ in token.top]) for token in ours] == [
         token and (token.id, [i for i, _ in token.top]) for token in theirs
     ]
@@ -176,6 +181,8 @@ RULES = [
     {"temperature": 1.0, "top_p": 0.0},
     {"temperature": 2.0, "top_k": 30, "top_p": 0.6},
     {"temperature": 1e-4, "top_p": 0.999},
+    {"temperature": 3.0, "min_p": 0.3},
+    {"temperature": 3.0, "min_p": 0.2, "top_k": 600, "top_p": 0.7},
 ]
 
 
@@ -184,6 +191,15 @@ def test_sampling_picks_the_token_that_the_host_would(dtype, monkeypatch):
     monkeypatch.setattr(sampling, "_TILE", 512)
     samplings = [Sampling(1, seed=seed, **rule) for seed, rule in enumerate(RULES)]
     assert_same_samples(noise(dtype, len(samplings), 700, scale=3.0) - 4, samplings)
+
+
+def test_sampling_from_steered_logits_and_scoring_a_given_token():
+    logits, steered = noise(torch.float16, 4, 50), noise(torch.float32, 4, 50, scale=3.0)
+    steered[:, ::2], steered[3] = -math.inf, -math.inf
+    samplings = [Sampling(1, temperature, top_p=0.9, logprobs=2) for temperature in (0, 1, 9, 1)]
+    *tokens, impossible = assert_same_samples(logits, samplings, steered)
+    assert all(token.id % 2 for token in tokens) and impossible is None
+    assert {token.id for token in assert_same_samples(logits, samplings, given=0)} == {0}
 
 
 def test_sampling_keeps_the_lowest_ids_of_equal_logits(monkeypatch):

@@ -1,0 +1,71 @@
+"""Builds a proxy from settings."""
+
+import logging
+import socket
+from pathlib import Path
+
+import jinja2
+
+from baton.credentials import check_front
+from baton.settings import ProxySettings
+from proxy.gate import Keys
+from proxy.served_model import Presentation
+from proxy.server import Options
+from proxy.tool_calls import FORMATS
+from serving_core.errors import SetupError
+from serving_core.sockets import ANY_HOST, join_address
+from serving_core.trust import is_loopback
+
+log = logging.getLogger(__name__)
+
+
+def proxy_options(settings: ProxySettings) -> Options:
+    check_front(settings)
+    presentation = Presentation(
+        names=[name for name in settings.served_model_name or [] if name],
+        chat_template=None if settings.chat_template is None else read_template(settings.chat_template),
+        tool_format=FORMATS.get(settings.tool_call_parser),
+        separate_reasoning=settings.reasoning_parser != "none",
+    )
+    return Options(
+        always_split=settings.split == "always",
+        presentation=presentation,
+        keys=Keys(settings.api_key or [], settings.admin_key),
+        max_in_flight=settings.max_in_flight,
+        certificate=settings.ssl_certfile,
+        key=settings.ssl_keyfile,
+    )
+
+
+def warn_if_open(settings: ProxySettings) -> None:
+    if not (settings.api_key or settings.admin_key or is_loopback(settings.host)):
+        log.warning("Anyone who can reach this port may use it. Set --api-key and --admin-key.")
+
+
+def url_of(listener: socket.socket, settings: ProxySettings) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http{'s' * bool(settings.ssl_certfile)}://{join_address('localhost' if host in ANY_HOST else host, port)}"
+
+
+def read_template(source: str) -> str:
+    """`source` is a file's name, or the template itself."""
+    text = source
+    if "{{" not in source and "{%" not in source:
+        try:
+            raw = Path(source).expanduser().read_bytes()
+            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        except OSError as error:
+            raise SetupError(f"Cannot read --chat-template {source!r}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise SetupError(f"--chat-template {source!r} is not UTF-8 text. Save it as UTF-8.") from None
+    if "messages" not in text:
+        raise SetupError("--chat-template does not use `messages`, so it is not a chat template.")
+    # transformers' `generation` tag only marks text, so for the syntax any block will do in its place.
+    plain = (
+        text.replace("endgeneration", "endwith").replace("% generation", "% with").replace("%- generation", "%- with")
+    )
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except jinja2.TemplateSyntaxError as error:
+        raise SetupError(f"--chat-template has an error on line {error.lineno}: {error.message}") from None
+    return text

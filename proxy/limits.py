@@ -1,0 +1,14 @@
+"""What one request may ask for. Each is well above what real clients send. docs/api.md lists them."""
+
+BODY_BYTES = 8 << 20  # a million tokens, as text or as ids
+BODY_DEADLINE_S = 60.0
+NESTING = 64
+PROMPTS = 512
+ANSWERS = 2048  # prompts times choices
+MESSAGES = 16384
+STOPS, STOP_CHARS = 64, 1024
+TOKEN_LIST = 4096  # stop_token_ids, and logit_bias
+TOOLS = 512
+SCHEMA_BYTES = 1 << 20  # of all that a grammar is made from
+SCHEMA_CPU_S = 10.0
+TOKENIZE_CHARS = 1 << 20  # what /tokenize takes at least, however short the model's context

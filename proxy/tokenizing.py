@@ -1,0 +1,27 @@
+"""/tokenize and /detokenize, as vLLM has them."""
+
+from proxy.intake import blaming
+from proxy.parsing import parse, read_object, validate
+from proxy.schema import Detokenize, Json, TokenizeChat, TokenizeText
+from proxy.served_model import ServedModel
+from serving_core.messages.convert import capacity_of
+
+
+def tokenize(raw: bytes, model: ServedModel, max_model_len: int) -> Json:
+    data = read_object(raw)
+    body = validate(TokenizeText, data) if data.get("messages") is None else validate(TokenizeChat, data)
+    model.check_name(body.model)
+    with blaming("messages" if isinstance(body, TokenizeChat) else "prompt"):
+        text = model.template.render(body, body.tools) if isinstance(body, TokenizeChat) else body.prompt
+        add = isinstance(body, TokenizeText) if body.add_special_tokens is None else body.add_special_tokens
+        tokens = model.codec.encode(text, max_model_len, add_special_tokens=add, to_cut=True)
+    names = [model.codec.token_name(token) for token in tokens] if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names}
+
+
+def detokenize(raw: bytes, model: ServedModel) -> Json:
+    body = parse(Detokenize, raw)
+    model.check_name(body.model)
+    with blaming("tokens"):
+        capacity_of(model.info).check_ids(body.tokens, "tokens")
+    return {"prompt": model.codec.spell(body.tokens)}

@@ -1,0 +1,42 @@
+"""Grammars, in llguidance's Lark dialect, as matchers over a model's tokens."""
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from serving_core.errors import InvalidRequest
+from serving_core.messages import baton_pb2 as pb
+
+# llguidance recurses over a grammar, and a stack overflow ends the process. The proxy first tries each grammar in a
+# process of its own, on a quarter of the stack that a worker's threads have.
+WORKER_STACK_BYTES = 64 << 20
+
+
+class Grammars:
+    """Making one holds the GIL for a good part of a second. `compile` lets go of it."""
+
+    def __init__(self, model: pb.TextModel, vocab_size: int) -> None:
+        self._tokenizer, self._lack = None, "it has no end token"
+        if ends := list(model.end_token_ids):
+            try:
+                self._tokenizer = LLTokenizer(model.tokenizer_json, eos_token=ends)
+                if self._tokenizer.vocab_size < vocab_size:
+                    self._tokenizer = LLTokenizer(model.tokenizer_json, n_vocab=vocab_size, eos_token=ends)
+            except ValueError as error:
+                self._lack = f"llguidance cannot read its tokenizer ({error})"
+
+    def compile(self, grammar: str) -> LLMatcher:
+        if self._tokenizer is None:
+            raise InvalidRequest(f"This model's output cannot be constrained: {self._lack}.")
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InvalidRequest(failure_of(matcher))
+        return matcher
+
+
+def failure_of(matcher: LLMatcher) -> str:
+    """Without the listing of the grammar, which is ours and not the user's."""
+    lines = [line.strip() for line in matcher.get_error().splitlines()]
+    if lines[0].startswith("NoExtension"):
+        return "no text can satisfy it"
+    first = lines[0].partition("): ")[2] if lines[0].startswith("at ") else lines[0]
+    return next((line.removeprefix("error: ") for line in lines if line.startswith("error: ")), first)[:300]
