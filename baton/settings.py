@@ -57,7 +57,7 @@ class EngineSettings:
             show_default="0.9, which `up` divides among a GPU's workers",
         ),
     ] = None
-    cuda_graphs: Annotated[Literal["on", "off"], flag("Replay decode steps as CUDA graphs.")] = "on"
+    cuda_graphs: Annotated[Literal["on", "off"], flag("Replay decodes and other small steps as CUDA graphs.")] = "on"
     max_model_len: Annotated[
         int | None, flag("Most tokens in a prompt and its answer.", min=2, show_default="the model's")
     ] = None

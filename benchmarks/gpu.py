@@ -5,15 +5,17 @@ python benchmarks/gpu.py --rehearse    # a tiny model on the CPU: it checks the 
 """
 
 import dataclasses
+import functools
 import importlib.util
 import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
+import httpx
 import typer
 from rich.console import Console
 from rich.table import Table
@@ -23,7 +25,7 @@ from gpu_parts import served
 from gpu_parts.workload import FULL, REHEARSAL, Workload
 
 DECODE_TARGET, PREFILL_TARGET, IDLE_TARGET = 0.75, 0.65, 0.05  # on an H100; decode's holds up to batch 32
-_PART_DEADLINE_S = 120
+_PART_DEADLINE_S = 180
 
 Figures = dict[str, Any]
 
@@ -42,17 +44,15 @@ def run_part(name: str, folder: Path, python: str = sys.executable) -> Figures:
     return json.loads((folder / "figures.json").read_text())
 
 
-def measure(work: Workload, folder: Path, gpus: int, vllm_python: str | None) -> Iterator[tuple[str, Figures]]:
-    yield "device", run_part("device", folder)
-    yield "baton", served.unified(work, folder)
+def parts(work: Workload, folder: Path, gpus: int, vllm_python: str | None) -> dict[str, Callable[[], Any]]:
     transports = ["tcp", *["ucx"] * bool(gpus and importlib.util.find_spec("ucxx")), *["nccl"] * (gpus > 1)]
-    yield "hand_off_s", {transport: served.hand_off_s(work, folder, transport) for transport in transports}
-    yield "transformers", run_part("peer_transformers", folder)
-    if vllm_python:
-        try:
-            yield "vllm", run_part("peer_vllm", folder, vllm_python)
-        except RuntimeError as error:
-            print(f"vLLM is left out. {error}", file=sys.stderr)
+    return {
+        "device": lambda: run_part("device", folder),
+        "baton": lambda: served.unified(work, folder),
+        **{f"hand_off_{name}_s": functools.partial(served.hand_off_s, work, folder, name) for name in transports},
+        "transformers": lambda: run_part("peer_transformers", folder),
+        **({"vllm": lambda: run_part("peer_vllm", folder, vllm_python)} if vllm_python else {}),
+    }
 
 
 def report(work: Workload, figures: Figures) -> Table:
@@ -77,7 +77,7 @@ def report(work: Workload, figures: Figures) -> Table:
     cells = [f"{work.prompt / peer['prefill_s']:,.0f}/s ({limit_s / peer['prefill_s']:.0%})" for peer in peers.values()]
     rate, share = f"{work.prompt / prefill_s:,.0f} tokens/s", limit_s / prefill_s
     table.add_row(f"Prefill of {work.prompt:,}", rate, f"{share:.0%}", versus(share, PREFILL_TARGET), *cells)
-    for transport, seconds in figures["hand_off_s"].items():
+    for transport, seconds in [(name.split("_")[2], s) for name, s in figures.items() if name.startswith("hand_off")]:
         limit_s = work.prompt * work.token_bytes / device["link_bytes_s"]
         table.add_row(
             f"Hand-off of {work.prompt:,}, {transport}", f"{1e3 * seconds:.1f} ms", f"{limit_s / seconds:.1%}"
@@ -97,8 +97,14 @@ def main(
     vllm_python = vllm_python or (sys.executable if gpus and importlib.util.find_spec("vllm") else None)
     with tempfile.TemporaryDirectory() as folder:
         work.write(Path(folder))
-        for name, part in measure(work, Path(folder), gpus, vllm_python):
-            figures[name] = part
+        failed = []
+        for name, measure in parts(work, Path(folder), gpus, vllm_python).items():
+            try:
+                part = figures[name] = measure()
+            except (RuntimeError, httpx.HTTPError) as error:
+                print(f"{name} is left out: {error}", file=sys.stderr)
+                failed.append(name)
+                continue
             if name == "device":
                 console.print(
                     f"{part['name']}, kernels {part['kernels']}\n"
@@ -107,7 +113,9 @@ def main(
                 )
             if json_file:
                 json_file.write_text(json.dumps({"workload": dataclasses.asdict(work)} | figures, indent=2))
-    console.print(report(work, figures))
+    console.print(report(work, figures) if {"device", "baton"} <= figures.keys() else figures)
+    if failed:
+        sys.exit(f"error: These parts failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

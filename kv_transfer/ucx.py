@@ -36,7 +36,7 @@ class UcxTransport:
 
     name = "ucx"
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, *, on_gpu: bool = False) -> None:
         os.environ.setdefault("UCX_LOG_LEVEL", "error")
         try:
             import ucxx
@@ -52,6 +52,14 @@ class UcxTransport:
             ucxx.init(options, env_takes_precedence=True, enable_python_future=True)  # else a posted receive spins
         except ucxx.exceptions.UCXError as error:
             raise SetupError(f"UCX did not start: {error}. Check UCX_NET_DEVICES and UCX_TLS.") from None
+        # Without its CUDA module UCX still starts, and would read a GPU's address as the host's. `cuda_support` is
+        # true even then.
+        if on_gpu and "cuda" not in ucxx.core._get_ctx().context.info:
+            ucxx.stop_notifier_thread()
+            raise SetupError(
+                "UCX cannot reach GPU memory. It needs libnvidia-ml.so.1, the ucx extra for the driver's CUDA version, "
+                "and cuda_copy in UCX_TLS if that is set. Or use --transport tcp."
+            )
         # ucxx's progress thread wakes each millisecond in case it missed an event, which costs 2% of a core when idle.
         worker = ucxx.core._get_ctx().worker
         worker.stop_progress_thread()
@@ -141,5 +149,5 @@ class UcxTransport:
     def _failing(self) -> Iterator[None]:
         try:
             yield
-        except self._ucxx.exceptions.UCXError as error:
+        except (self._ucxx.exceptions.UCXError, ValueError) as error:
             raise TransferError(f"ucx: {error}") from error

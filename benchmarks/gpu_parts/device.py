@@ -59,8 +59,9 @@ def measure(work: Workload, folder: Path) -> dict[str, Any]:
         chunks = [Chunk(request, work.context - 1, work.tokens(1), table, request.sampling) for table in tables]
         (step := runner.launch(chunks))()
         if isinstance(runner, DeviceRunner):  # its buffers still hold that step
+            (graph,) = (g for bucket, g in runner.graphs.items() if bucket.rows == batch and not bucket.extent.prompts)
             with runner.stream.current():
-                decode_s[batch] = seconds_each(runner.graphs[batch])
+                decode_s[batch] = seconds_each(graph)
         else:
             decode_s[batch] = seconds_each(step)
     name = torch.cuda.get_device_name() if work.device == "cuda" else "CPU (a rehearsal: the figures mean nothing)"

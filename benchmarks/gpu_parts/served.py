@@ -24,7 +24,7 @@ def serving(work: Workload, folder: Path, *flags: str) -> Iterator[httpx.Client]
     with subprocess.Popen([*command, "--port=0", *flags], stdout=subprocess.PIPE, text=True) as server:
         try:
             if not (url := next((line.split()[-1] for line in server.stdout or [] if line.startswith("Ready")), None)):
-                raise SystemExit(f"`baton up {' '.join(flags)}` did not start.")
+                raise RuntimeError(f"`baton up {' '.join(flags)}` did not start.")
             limits = httpx.Limits(max_connections=None)
             with httpx.Client(base_url=url, timeout=120, limits=limits, trust_env=False) as client:
                 yield client
@@ -37,7 +37,7 @@ def ask(client: httpx.Client, prompt: list[int], count: int) -> dict[str, Any]:
     body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True}
     route = client.post("/v1/completions", json=body).raise_for_status().json()["baton"]
     if route["recomputed_tokens"]:
-        raise SystemExit(f"A request was recomputed, so its times are not the ones wanted: {route}")
+        raise RuntimeError(f"A request was recomputed, so its times are not the ones wanted: {route}")
     return route
 
 
@@ -55,7 +55,7 @@ def decode_step_s(client: httpx.Client, work: Workload, batch: int) -> float:
     for answer in answers:
         answer.result()
     if len(readings) < 3:
-        raise SystemExit(f"The {batch} requests hardly ran together, so there is no step time to give.")
+        raise RuntimeError(f"The {batch} requests hardly ran together, so there is no step time to give.")
     (start_s, first), (end_s, last) = readings[1], readings[-1]
     return (end_s - start_s) / (last - first)
 
@@ -70,4 +70,7 @@ def unified(work: Workload, folder: Path) -> dict[str, Any]:
 def hand_off_s(work: Workload, folder: Path, transport: str) -> float:
     """On a GPU the prompt is one chunk, so none of its KV has crossed before the prefill ends."""
     with serving(work, folder, "--split=always", f"--transport={transport}") as client:
+        for _ in range(_REPEATS):  # a cold start of NCCL can outlast a hand-off's deadline
+            with contextlib.suppress(RuntimeError):
+                ask(client, work.tokens(1), 2)
         return statistics.median(ask(client, work.tokens(work.prompt), 2)["handoff_ms"] for _ in range(_REPEATS)) / 1e3

@@ -13,6 +13,7 @@ from serving_core.errors import SetupError
 from serving_core.sockets import interface_of
 
 _POLL_S = 1e-4
+_NCCL_FORMING_S = 60  # a cold start searches the topology and loads NCCL's kernels
 
 
 class Backend(Protocol):
@@ -44,7 +45,7 @@ class Gloo:
 
 
 class Nccl:
-    def __init__(self, host: str, deadline_s: float) -> None:
+    def __init__(self, host: str) -> None:
         if not distributed.is_nccl_available():
             raise SetupError("--transport nccl needs a build of torch with NCCL. Use --transport ucx or tcp.")
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -54,7 +55,8 @@ class Nccl:
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
             "TORCH_NCCL_ENABLE_MONITORING": "0",
             "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-            "TORCH_NCCL_NONBLOCKING_TIMEOUT": f"{deadline_s:.0f}",
+            "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(_NCCL_FORMING_S),
+            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # or the watchdog sleeps a minute, and ending the group waits
         }
         if interface := interface_of(host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
@@ -63,6 +65,7 @@ class Nccl:
         torch.cuda.set_device(self.device)
         options = distributed.ProcessGroupNCCL.Options(is_high_priority_stream=True)
         options.config.blocking = 0  # a blocking start would wait without end for a peer that has died
+        options._timeout = timedelta(seconds=_NCCL_FORMING_S)  # it bounds an abort
         return distributed.ProcessGroupNCCL(store, rank, 2, options)
 
     def wait(self, work: distributed.Work, deadline_s: float, given_up: threading.Event) -> None:

@@ -18,7 +18,7 @@ SENDER, RECEIVER = 0, 1
 
 @dataclass(frozen=True)
 class _Operation:
-    buffer: Staging | int  # a size alone: receive that many bytes, and discard them
+    buffer: Staging | int  # a size alone: that many bytes, which nobody wants
     done: Callable[[], None]
 
 
@@ -38,6 +38,7 @@ class Rank:
         self._operations = queue.SimpleQueue[_Operation | None]()
         self._given_up = threading.Event()
         self._thread = threading.Thread(target=self._run, args=[open_store], name="process group", daemon=True)
+        self.move(1, lambda: None)  # NCCL connects at the first operation, so that one is not a piece
         self._thread.start()
 
     def move(self, buffer: Staging | int, done: Callable[[], None]) -> None:

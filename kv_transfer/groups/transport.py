@@ -93,7 +93,8 @@ class GroupTransport:
             dialling.cancel()
         for link in self.links:
             link.fail("this worker is stopping")
-        await asyncio.gather(*self.links.values(), return_exceptions=True)
+        if self.links:
+            await asyncio.wait(self.links.values(), timeout=2 * self._deadline_s)
 
     def _check_pair(self, peer: bytes) -> _Address:
         address = _Address.decode(peer)

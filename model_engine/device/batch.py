@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
@@ -19,15 +20,25 @@ _ALIGN = 4  # words. Triton compiles a kernel anew for a pointer that is not a m
 _FIELDS = 12
 
 
+@dataclass(frozen=True)
+class Extent:
+    """What attention is launched for: just the batch, or for a graph the most that any batch of its bucket has."""
+
+    decodes: int
+    prompts: int
+    prompt_tokens: int
+    padded: bool
+
+
 class DeviceBatch(Batch):
     """The leading chunks of one token each are the *decodes*: their row is their owner. The rest are the *prompts*."""
 
     def __init__(
         self, max_tokens: int, max_requests: int, max_blocks: int, device: torch.device, *, pinned: bool = False
     ) -> None:
-        words = 3 * max_tokens + (max_requests + 1) * (max_blocks + records.DRAW_WIDTH + 6) + _FIELDS * _ALIGN
+        words = 3 * max_tokens + (max_requests + 1) * (max_blocks + records.DRAW_WIDTH + 6) + 4 + _FIELDS * _ALIGN
         self._words, self._used = torch.zeros(words, dtype=torch.int32, device=device, pin_memory=pinned), 0
-        self.counts = self._buffer(2)  # tokens and samples. A graph's rows beyond them are padding.
+        self.counts = self._buffer(4)  # tokens, samples, decodes, prompts. A graph's rows beyond them are padding.
         self.follows = self._buffer(max_requests)  # 1 for a decode whose token the step before sampled...
         self.sources = self._buffer(max_requests)  # ...as this one of its samples
         self.draws = self._buffer(max_requests, records.DRAW_WIDTH).view(torch.float32)
@@ -36,6 +47,7 @@ class DeviceBatch(Batch):
         self.key_starts = self._buffer(max_requests + 1)  # their running sum
         super().__init__(max_tokens, max_requests, max_blocks)
         self.decodes = self.prompts = self.most_queries = self.most_keys = 0
+        self.extent = Extent(0, 0, 0, padded=False)
 
     def _buffer(self, *shape: int) -> Tensor:
         start = self._used + -self._used % _ALIGN
@@ -45,7 +57,6 @@ class DeviceBatch(Batch):
     def fill(self, chunks: Sequence[Chunk], sampled_before: Mapping[Request, int] | None = None) -> None:
         """For a batch in host memory. `sampled_before` gives each request's place in the samples of the step before."""
         super().fill(chunks)
-        self.counts.numpy()[0] = self.tokens
         self.decodes = next((index for index, chunk in enumerate(chunks) if len(chunk.tokens) > 1), len(chunks))
         follows, sources = self.follows.numpy(), self.sources.numpy()
         follows[:] = 0
@@ -57,6 +68,8 @@ class DeviceBatch(Batch):
         prompts = chunks[self.decodes :]
         queries, keys = [len(chunk.tokens) for chunk in prompts], [chunk.end for chunk in prompts]
         self.prompts, self.most_queries, self.most_keys = len(prompts), max(queries, default=0), max(keys, default=0)
+        self.counts.numpy()[:] = self.tokens, self.samples, self.decodes, self.prompts
+        self.extent = Extent(self.decodes, self.prompts, self.tokens - self.decodes, padded=False)
         if prompts:
             self.query_starts.numpy()[1 : self.prompts + 1] = list(accumulate(queries))
             self.key_starts.numpy()[1 : self.prompts + 1] = list(accumulate(keys))
@@ -71,7 +84,7 @@ class DeviceBatch(Batch):
     def want_instead(self, draws: Sequence[Draw], stream: Stream) -> None:
         """As `want`, for the batch on the device, behind the work already queued."""
         self.samples = len(draws)
-        self.counts[1:].fill_(self.samples)
+        self.counts[1:2].fill_(self.samples)
         self.sample_rows[: self.samples] = stream.upload(np.array([draw.row for draw in draws], np.int32))
         self.draws[: self.samples] = stream.upload(np.array([records.draw_row(draw) for draw in draws], np.float32))
 
@@ -82,3 +95,4 @@ class DeviceBatch(Batch):
         self._words[:end].copy_(filled._words[:end], non_blocking=True)
         self.tokens, self.samples, self.decodes = filled.tokens, filled.samples, filled.decodes
         self.prompts, self.most_queries, self.most_keys = filled.prompts, filled.most_queries, filled.most_keys
+        self.extent = filled.extent

@@ -1,16 +1,50 @@
-"""CUDA graphs of the decode step. A batch is padded to the next bucket, so that a few graphs serve every size."""
+"""CUDA graphs of a step. A batch is padded to the next bucket, so that a few graphs serve every size."""
 
+import bisect
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
+from model_engine.device.batch import DeviceBatch, Extent
 from model_engine.device.stream import Stream
+from serving_core.step import Limits
 
 Step = Callable[[], None]
 Record = Callable[[Step], Step]  # gives a step that repeats the same device work, at the same addresses
 
 
-def buckets(most: int) -> list[int]:
+# A step with more takes the device longer than the host takes to launch it kernel by kernel.
+_MOST_TOKENS, _MOST_PROMPTS = 512, 8
+
+
+@dataclass(frozen=True)
+class Bucket:
+    rows: int
+    samples: int
+    extent: Extent
+
+
+class Buckets:
+    def __init__(self, limits: Limits) -> None:
+        seats, most = limits.seats, min(_MOST_TOKENS, limits.batch_tokens)
+        self._decoding = [Bucket(rows, rows, Extent(rows, 0, 0, padded=True)) for rows in sizes_up_to(seats)]
+        self._mixed = [
+            Bucket(rows, min(rows, seats), Extent(min(rows, seats), _MOST_PROMPTS, rows, padded=True))
+            for rows in sizes_up_to(most)
+            if rows >= min(16, most)
+        ]
+
+    def largest_first(self) -> list[Bucket]:
+        return sorted(self._decoding + self._mixed, key=lambda bucket: -bucket.rows)
+
+    def of(self, batch: DeviceBatch) -> Bucket | None:
+        fitting = self._mixed if batch.prompts else self._decoding
+        index = bisect.bisect_left(fitting, batch.tokens, key=lambda bucket: bucket.rows)
+        return fitting[index] if index < len(fitting) and batch.prompts <= _MOST_PROMPTS else None
+
+
+def sizes_up_to(most: int) -> list[int]:
     """1, 2, 4, 8, 16, 24 ... 64, 80 ... 128, 160 ... up to `most`."""
     sizes = [1]
     while (size := sizes[-1]) < most:

@@ -5,7 +5,6 @@ A step with penalties or a grammar needs that token on the host. It gets it whil
 once more, from adjusted logits.
 """
 
-import bisect
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -20,7 +19,7 @@ from model_engine.checkpoint import WeightSource
 from model_engine.device import records
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
-from model_engine.device.graphs import Record, Step, buckets
+from model_engine.device.graphs import Bucket, Buckets, Record, Step
 from model_engine.device.pieces import DevicePieces
 from model_engine.device.steering import steer
 from model_engine.device.stream import Stream
@@ -47,7 +46,7 @@ class DeviceRunner:
         max_model_len: int,
         recorder: Callable[[Stream], Record] | None = None,
     ) -> None:
-        """Without a `recorder`, decode steps are padded just the same, and run eagerly."""
+        """Without a `recorder`, steps are padded just the same, and run eagerly."""
         self.stream = Stream(kernels.device)
         self._kernels, self._cache, self._recorder = kernels, cache, recorder
         self._limits, self._max_model_len, self._vocab_size = limits, max_model_len, config.vocab_size
@@ -69,8 +68,8 @@ class DeviceRunner:
         )
         self._sampled_before: dict[Request, int] = {}
         self._before = self.stream.mark(), torch.empty(0)  # the end of the step before, and its picks on the host
-        self._buckets = buckets(limits.seats)
-        self.graphs: dict[int, Step] = {}
+        self._buckets = Buckets(limits)
+        self.graphs: dict[Bucket, Step] = {}
         self.stream.mark().wait()
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
@@ -82,12 +81,11 @@ class DeviceRunner:
             for source, target in (chunk.copy for chunk in chunks if chunk.copy):
                 self._cache.data[:, :, target] = self._cache.data[:, :, source]
             self._batch.upload(filled)
-            if not filled.samples == filled.decodes == filled.tokens:
-                self._step(filled.tokens, filled.samples)
-            elif graph := self.graphs.get(rows := self._buckets[bisect.bisect_left(self._buckets, filled.tokens)]):
+            bucket = self._buckets.of(filled) or Bucket(filled.tokens, filled.samples, filled.extent)
+            if graph := self.graphs.get(bucket):
                 graph()
             else:
-                self._step(rows, rows)
+                self._step(bucket)
             if any(draw.steered for draw in ordinary):
                 self._sample(self._model.last_logits(len(ordinary)), self._adjustments(ordinary, chunks), self._picks)
             landed = landed[: len(ordinary)].copy_(self._picks[: len(ordinary)], non_blocking=True)
@@ -135,18 +133,20 @@ class DeviceRunner:
     def record_graphs(self) -> None:
         if self._recorder is None:
             return
+        self.graphs = {}
         filled, _ = next(self._host_buffers)
         filled.fill([])  # every row is padding, so the cache stays as it is
         filled.want([])
         with self.stream.current():
             self._batch.upload(filled)
             record = self._recorder(self.stream)
-            for rows in reversed(self._buckets):  # the smaller then fit in the scratch memory of the largest
-                self.graphs[rows] = record(functools.partial(self._step, rows, rows))
+            for bucket in self._buckets.largest_first():  # the smaller then fit in the scratch memory of the largest
+                self.graphs[bucket] = record(functools.partial(self._step, bucket))
         self.stream.mark().wait()
 
-    def _step(self, rows: int, samples: int) -> None:
-        batch, decodes = self._batch, min(rows, self._limits.seats)
+    def _step(self, bucket: Bucket) -> None:
+        batch, rows, samples, decodes = self._batch, bucket.rows, bucket.samples, bucket.extent.decodes
+        batch.extent = bucket.extent
         ids, before = batch.token_ids[:decodes], self._picks[:, records.TOKEN].index_select(0, batch.sources[:decodes])
         ids.copy_(torch.where(batch.follows[:decodes] != 0, before, ids))
         self._model.forward(rows)

@@ -15,6 +15,8 @@ from model_engine.kv_cache import PagedKV
 from model_engine.sampler import sample_at
 from serving_core.request import Sampling
 
+_MOST_SCORES = 1 << 24  # at once. A long prompt's would take gigabytes that the KV pool has been given.
+
 
 @dataclass(frozen=True)
 class Plain:
@@ -77,9 +79,11 @@ class ReferenceKernels:
             queries = qkv[rows, : out.shape[1]].view(len(rows), -1, shape.head_dim)
             keys, values = cache.keys(layer)[blocks, :, :, offsets], cache.values(layer)[blocks, :, offsets]
             q, k, v = (part.float().transpose(0, 1) for part in (queries, keys, values))  # [heads, tokens, head_dim]
-            visible = (seen <= positions[:, None]) & (seen > positions[:, None] - (window or len(seen)))
-            attended = functional.scaled_dot_product_attention(q, k, v, attn_mask=visible, enable_gqa=True)
-            out[rows] = attended.transpose(0, 1).flatten(1)
+            for some in torch.arange(len(rows), device=self.device).split(max(1, _MOST_SCORES // (len(q) * len(seen)))):
+                behind = positions[some, None] - seen
+                visible = (behind >= 0) & (behind < (window or len(seen)))
+                attended = functional.scaled_dot_product_attention(q[:, some], k, v, visible, enable_gqa=True)
+                out[rows[some]] = attended.transpose(0, 1).flatten(1)
 
     def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
         for row, draw in enumerate(batch.draws[: batch.samples].tolist()):

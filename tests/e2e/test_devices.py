@@ -14,6 +14,11 @@ from tests.support.waiting import wait_for
 CUDA = ["--device=cuda", "--gpu-memory-fraction=0.2", "--kv-blocks=2048", "--max-batch-tokens=64", "--split=always"]
 
 
+def wait_until_paired(cluster):
+    """A cold start of NCCL can outlast the first hand-off's deadline."""
+    wait_for(lambda: cluster.complete([255]).route["transferred_tokens"], 120)
+
+
 def assert_split_with_transformers_tokens(cluster, folder, transport, lengths, count):
     prompts, judge = [[(length + 7 * i) % 256 for i in range(length)] for length in lengths], Judge(folder)
     answers = cluster.complete_at_once([{"prompt": prompt, "count": count} for prompt in prompts])
@@ -62,9 +67,11 @@ def test_a_hand_off_between_gpu_workers(tiny_model, transport):
         env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     with serving("up", tiny_model, *CUDA, "--kv-dtype=float32", f"--transport={transport}", env=env) as cluster:
         assert "kernels triton with CUDA graphs" in cluster.process.output
+        wait_until_paired(cluster)
         assert_split_with_transformers_tokens(cluster, tiny_model, transport, lengths=(1, 16, 41, 300, 999), count=20)
 
         (lost,) = cluster.workers(role="prefill")
         os.kill(lost["pid"], signal.SIGKILL)
         wait_for(lambda: [w for w in cluster.workers(role="prefill", state="ready") if w["id"] != lost["id"]])
+        wait_until_paired(cluster)
         assert_split_with_transformers_tokens(cluster, tiny_model, transport, lengths=(77,), count=4)

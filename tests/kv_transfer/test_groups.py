@@ -1,8 +1,10 @@
 """What the process-group transport must do beyond the contract of every transport."""
 
 import asyncio
+import os
 import secrets
 import signal
+import subprocess
 import sys
 import threading
 
@@ -101,6 +103,19 @@ async def test_a_caller_without_the_token_gets_no_group(start, greeting):
     assert await reader.read() == b""
     writer.close()
     assert await cross(sender, start()) == b"block"
+
+
+def test_a_ucx_that_cannot_reach_gpu_memory_is_not_used():
+    program = """
+import asyncio
+from kv_transfer.choose import open_transport
+async def main():
+    print((transport := open_transport("auto", "127.0.0.1", "127.0.0.1", on_gpu=True)).name)
+    await transport.close()
+asyncio.run(main())
+"""
+    result = subprocess.run([sys.executable, "-c", program], env=os.environ | {"UCX_TLS": "tcp"}, capture_output=True)
+    assert (result.returncode, result.stdout) == (0, b"tcp\n") and b"cannot reach GPU memory" in result.stderr
 
 
 async def test_auto_is_tcp_on_a_cpu_and_where_ucx_cannot_start(monkeypatch, caplog):

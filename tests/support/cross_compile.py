@@ -60,7 +60,7 @@ def serve(kernels, driver):
     """Llama-3-8B's heads and vocabulary. Returns how many kernels were compiled only after the warm-up."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 128256}
     config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, head_dim=128)
-    limits, cache = Limits(16, 64, 40, 64, 99, 1), DeviceCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU)
+    limits, cache = Limits(16, 96, 40, 96, 99, 1), DeviceCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU)
     runner = DeviceRunner(config, DummyWeights(kernels.dtype, CPU), kernels, cache, limits, 512)
     runner.warm_up()
     warm = len(driver.compiled)

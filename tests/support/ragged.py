@@ -2,7 +2,7 @@
 
 import torch
 
-from model_engine.device.batch import DeviceBatch
+from model_engine.device.batch import DeviceBatch, Extent
 from model_engine.device.cache import DeviceCache
 from model_engine.kernels.reference import ReferenceKernels
 from serving_core.block_keys import blocks_for
@@ -35,6 +35,9 @@ class Ragged:
             self.cache.data[1][:, table[at // shape.block_size], :, at % shape.block_size] = fresh
         chunks = [Chunk(None, c, [0] * n, table, None) for (c, n), table in zip(spans, tables.tolist(), strict=True)]
         self.batch = uploaded(chunks, width)
+        if padding:
+            rows, prompts = self.batch.tokens + padding, self.batch.prompts
+            self.batch.extent = Extent(min(rows, len(spans) + padding), prompts and prompts + 2, rows, padded=True)
         self.query_width = group * shape.kv_heads * shape.head_dim
         qkv_width = self.query_width + 2 * shape.kv_heads * shape.head_dim
         self.qkv = torch.randn(self.batch.tokens + padding, qkv_width).to(DEVICE, shape.dtype)

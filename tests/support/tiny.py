@@ -53,3 +53,9 @@ class Judge:
             tokens.append(int(token))
             logprobs.append(float(logprob))
         return tokens, logprobs
+
+    @torch.no_grad()
+    def logprobs(self, tokens):
+        """Of each token but the first."""
+        rows = self._model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        return rows[range(len(rows)), tokens[1:]].tolist()

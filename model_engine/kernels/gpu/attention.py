@@ -2,7 +2,8 @@
 
 A program takes one KV head and a tile of query rows. A row is a (token, query head) pair, so all the heads that share
 the KV head read its keys once: with 4 such heads, a tile of 128 rows is 32 tokens. Decodes get a narrow tile of one
-token. When they are too few to fill the GPU, each one's keys are split among several programs, and then merged.
+token. When they are too few to fill the GPU, or one is very long, its keys are split among several programs, and then
+merged. A launch depends on the batch's extent alone, so a graph can replay it.
 """
 
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from model_engine.kernels.gpu.launch import launch
 from model_engine.kv_cache import PagedKV
 
 _MOST_SPLITS = 32
+_SPARE_SPLITS = 8  # launched where the extent cannot tell how many will be needed; the rest return at once
+_LONG_SHARE = tl.constexpr(4096)  # keys. One program on more would hold up the whole batch.
 _PROGRAMS_A_PROCESSOR = 4
 _LOG2_E = 1.4426950408889634
 
@@ -51,10 +54,12 @@ class TritonAttention:
     def decodes(
         self, qkv: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
     ) -> None:
-        """The launch depends on the number of rows alone, so a graph can replay it."""
-        shape, rows = cache.shape, batch.decodes if batch.prompts else len(qkv)
+        shape, rows = cache.shape, batch.extent.decodes
         heads, programs = out.shape[1] // shape.head_dim, rows * shape.kv_heads
         splits = min(_MOST_SPLITS, _PROGRAMS_A_PROCESSOR * self._gpu.processors // programs)
+        may_be_long = batch.block_tables.shape[1] * shape.block_size > 2 * _LONG_SHARE.value
+        if may_be_long or (batch.extent.padded and batch.extent.prompts):
+            splits = max(splits, _SPARE_SPLITS)
         if splits <= 1:
             self._launch(qkv, batch, cache, layer, out, window, decodes=rows)
             return
@@ -90,13 +95,13 @@ class TritonAttention:
         group, dims = qkv.shape[1] // (shape.head_dim * shape.kv_heads) - 2, triton.next_power_of_2(shape.head_dim)
         tile = self._tile(max(16, dims) * shape.dtype.itemsize, shape.dtype == torch.float32, bool(decodes))
         rows = max(tile.rows, triton.next_power_of_2(group))
-        tiles = decodes or (batch.tokens - batch.decodes) // (rows // group) + batch.prompts
+        tiles = decodes or batch.extent.prompt_tokens // (rows // group) + batch.extent.prompts
         launch(
             _attend,
             (tiles * shape.kv_heads, 1 if log_sums is None else log_sums.shape[-1]),
             *(qkv, cache.keys(layer), cache.values(layer), out, log_sums),
             *(batch.counts, batch.positions, batch.query_starts, batch.block_tables, batch.block_tables.shape[1]),
-            *((0, 0) if decodes else (batch.decodes, batch.prompts)),
+            WANTED_TILES=_PROGRAMS_A_PROCESSOR * self._gpu.processors // shape.kv_heads,
             SCALE=shape.head_dim**-0.5 * _LOG2_E,
             KV_HEADS=shape.kv_heads,
             GROUP=group,
@@ -127,7 +132,7 @@ class TritonAttention:
         return _Tile(128 if head_bytes <= 256 else 64, keys, 8, 5)
 
 
-@triton.jit(do_not_specialize=["first_prompt", "prompts"])
+@triton.jit
 def _attend(
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -139,8 +144,7 @@ def _attend(
     query_starts: tl.tensor,
     block_tables: tl.tensor,
     table_width: tl.tensor,
-    first_prompt: tl.tensor,  # both its row and its owner
-    prompts: tl.tensor,
+    WANTED_TILES: tl.constexpr,  # that would fill the GPU
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -153,16 +157,18 @@ def _attend(
     TILE_DIMS: tl.constexpr,
 ) -> None:
     kv_head = tl.program_id(0) % KV_HEADS
+    decodes, prompts = tl.load(counts + 2), tl.load(counts + 3)
     if DECODE:
         owner = tl.program_id(0) // KV_HEADS
         row = owner
-        tokens = tl.minimum(tl.load(counts) - row, 1)
+        tokens = tl.minimum(decodes - row, 1)
     else:
         # A prompt's last tile has the most keys, so it starts first.
         tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
         owner, row, tokens = _find_tile(query_starts, prompts, tile, TILE_ROWS // GROUP)
-        owner += first_prompt
-        row += first_prompt
+        owner += decodes
+        row += decodes
+        tokens = tl.where(prompts > 0, tokens, 0)
     if tokens <= 0:
         return
 
@@ -170,7 +176,6 @@ def _attend(
     used = lanes // GROUP < tokens
     inside = used[:, None] & (dims < HEAD_DIM)
     rows, heads = (row + lanes // GROUP).to(tl.int64), kv_head * GROUP + lanes % GROUP
-    queries = tl.load(qkv + (rows * (KV_HEADS * (GROUP + 2)) + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
     first = tl.load(positions + row)
     at = first + tl.minimum(lanes // GROUP, tokens - 1)
 
@@ -178,10 +183,15 @@ def _attend(
     if WINDOW is not None:
         begin = tl.maximum(first + 1 - WINDOW, 0) // TILE_KEYS * TILE_KEYS
     if log_sums is not None:
-        share = tl.cdiv(end - begin, tl.num_programs(1) * TILE_KEYS) * TILE_KEYS
+        wanted = tl.maximum(WANTED_TILES // decodes, tl.cdiv(end - begin, _LONG_SHARE))
+        share = tl.cdiv(end - begin, tl.minimum(wanted, tl.num_programs(1)) * TILE_KEYS) * TILE_KEYS
         begin += tl.program_id(1) * share
         end = tl.minimum(end, begin + share)
+        if begin >= end:
+            tl.store(log_sums + _places(rows, heads, KV_HEADS * GROUP), float("-inf"), used)
+            return
 
+    queries = tl.load(qkv + (rows * (KV_HEADS * (GROUP + 2)) + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
     table = block_tables + owner * table_width
     keys += kv_head * (BLOCK_SIZE * HEAD_DIM)
     values += kv_head * (BLOCK_SIZE * HEAD_DIM)
@@ -199,11 +209,16 @@ def _attend(
         SCALE, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, MASKED=True,
     )  # fmt: skip
 
-    total = tl.where(total == 0, 1.0, total)  # an empty split, whose peak gives it no weight
-    places = (rows * (KV_HEADS * GROUP) + heads) * tl.num_programs(1) + tl.program_id(1)
+    places = _places(rows, heads, KV_HEADS * GROUP)
     tl.store(out + places[:, None] * HEAD_DIM + dims, sums / total[:, None], inside)
     if log_sums is not None:
         tl.store(log_sums + places, peak + tl.log2(total), used)
+
+
+@triton.jit
+def _places(rows: tl.tensor, heads: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+    """In [row, head, split]."""
+    return (rows * HEADS + heads) * tl.num_programs(1) + tl.program_id(1)
 
 
 @triton.jit
@@ -278,12 +293,12 @@ def _merge(
     TILE_DIMS: tl.constexpr,
     TILE_SPLITS: tl.constexpr,
 ) -> None:
-    if tl.program_id(0) >= tl.load(counts):
+    if tl.program_id(0) >= tl.load(counts + 2):
         return
     place = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     each, dims = tl.arange(0, TILE_SPLITS), tl.arange(0, TILE_DIMS)
     logs = tl.load(log_sums + place * splits + each, each < splits, float("-inf"))
-    inside = (each < splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    inside = (logs != float("-inf"))[:, None] & (dims < HEAD_DIM)[None, :]
     attended = tl.load(parts + (place * splits + each)[:, None] * HEAD_DIM + dims[None, :], inside, 0.0)
     weights = tl.exp2(logs - tl.max(logs))
     tl.store(out + place * HEAD_DIM + dims, tl.sum(attended * weights[:, None], 0) / tl.sum(weights), dims < HEAD_DIM)

@@ -65,10 +65,11 @@ class TritonKernels:
         self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
     ) -> None:
         assert isinstance(batch, DeviceBatch) and isinstance(cache, DeviceCache)
-        if batch.decodes or not batch.prompts:
+        if batch.extent.decodes:
             self._attention.decodes(qkv, batch, cache, layer, out, window)
-        if batch.prompts:
-            self._prompt_attention.prompts(qkv, batch, cache, layer, out, window)
+        if batch.extent.prompts:  # flash-attn's launch depends on each prompt's length, so it cannot be in a graph
+            attention: PromptAttention = self._attention if batch.extent.padded else self._prompt_attention
+            attention.prompts(qkv, batch, cache, layer, out, window)
 
     def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
         sampling.sample(logits, batch, picks, steered)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from kv_transfer.transport import TransferError
 from model_engine.checkpoint import Weights, read_config
 from model_engine.device.cache import DeviceCache
-from model_engine.device.graphs import buckets, cuda_recorder
+from model_engine.device.graphs import cuda_recorder, sizes_up_to
 from model_engine.device.pieces import DevicePieces
 from model_engine.device.runner import DeviceRunner
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels
@@ -25,7 +25,7 @@ from model_engine.llama import Architecture
 from serving_core.block_pool import BlockPool
 from serving_core.scheduler import Scheduler
 from serving_core.step import Limits
-from tests.support.devices import DEVICE, GPUS
+from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
 from tests.support.offline import PROMPTS, generate, generate_with
 from tests.support.tiny import Judge, make_tiny_model
 
@@ -53,8 +53,8 @@ def assert_same_answers(answers, expected, tolerance=2e-4):
 
 
 def test_buckets_waste_at_most_a_quarter_or_seven_rows():
-    assert buckets(1) == [1] and buckets(100) == [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 100]
-    assert all(after - size <= max(8, size / 4) for size, after in itertools.pairwise(buckets(4096)))
+    assert sizes_up_to(1) == [1] and sizes_up_to(100) == [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 100]
+    assert all(after - size <= max(8, size / 4) for size, after in itertools.pairwise(sizes_up_to(4096)))
 
 
 @pytest.mark.parametrize("how", [{}, SEEDED], ids=["greedy", "seeded"])
@@ -79,6 +79,13 @@ def test_the_triton_kernels_give_transformers_tokens(tmp_path):
     prompts, judge = [PROMPTS[0], PROMPTS[2], PROMPTS[3]], Judge(folder)
     answers, _ = generate_with(*start(folder, "triton"), prompts, 4)
     assert_same_answers(answers, [judge.greedy(prompt, 4) for prompt in prompts])
+
+
+def test_sixteen_bits_stay_near_transformers(tiny_model):
+    prompts, judge = [PROMPTS[2], PROMPTS[4]], Judge(tiny_model)
+    answers, _ = generate_with(*start(tiny_model, "triton", BFLOAT16, seats=2), prompts, 3)
+    for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
+        assert logprobs == pytest.approx(judge.logprobs(prompt + tokens)[-3:], abs=10 * TOLERANCE[BFLOAT16])
 
 
 class Tape(TorchDispatchMode):
@@ -115,7 +122,7 @@ def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
     runner.record_graphs()
     answers, _ = generate_with(runner, scheduler, PROMPTS[:3], 4, **SEEDED)
     assert_same_answers(answers, generate(tiny_model, choose_kernels("reference", 1), PROMPTS[:3], 4, **SEEDED)[0])
-    assert len(replays) == 3
+    assert len(replays) == 4  # the prompts' step too
 
 
 class NoHostTensors(TorchDispatchMode):

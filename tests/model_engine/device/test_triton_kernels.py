@@ -9,9 +9,10 @@ import torch
 from model_engine.device import records
 from model_engine.device.cache import DeviceCache
 from model_engine.draws import Draw
-from model_engine.kernels.gpu import sampling
+from model_engine.kernels.gpu import attention, sampling
 from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.choose import describe
+from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape
 from model_engine.sampler import uniform
@@ -115,6 +116,38 @@ def test_decodes_with_their_keys_split_and_rows_of_padding(processors):
     assert_near(step.attend(triton(torch.float16, processors=processors)), step.expected(), torch.float16)
 
 
+def test_a_padded_step_of_prompts_and_decodes():
+    step = Ragged(*SHAPES[0], padding=5)
+    assert_near(step.attend(triton(torch.float16)), step.expected(), torch.float16)
+
+
+def test_a_long_context_is_split_even_in_a_batch_that_fills_the_gpu(monkeypatch):
+    step, launched = Ragged(BlockShape(2, 1, 16, 16, torch.float16), 2, [(8200, 1), (9, 1), (70, 1)]), []
+    monkeypatch.setattr(attention, "launch", lambda *args, **options: (launched.append(args), launch(*args, **options)))
+    assert_near(step.attend(triton(torch.float16, processors=1)), step.expected(), torch.float16)
+    log_sums = launched[-1][3]
+    assert log_sums[:, 0].isfinite().sum(1).tolist() == [3, 1, 1]
+
+
+@pytest.mark.gpu
+def test_blocks_past_two_billion_elements():
+    shape, last = BlockShape(1, 8, 128, 16, torch.float16), (1 << 17) + 5
+    cache, blocks = DeviceCache(shape, last + 1, DEVICE), torch.tensor([last], dtype=torch.int32, device=DEVICE)
+    batch = uploaded([Chunk(None, 0, [0], [last - 1], None), Chunk(None, 0, [0] * 9, [last], None)])
+    qkv, rope = noise(torch.float16, 10, 24 * 128), noise(torch.float32, 9, 128, scale=0.5)
+
+    def results(kernels):
+        cache.data[:, :, -2:] = 0
+        rows, staging = qkv.to(kernels.dtype, copy=True), qkv.new_empty(shape.size_bytes, dtype=torch.uint8)
+        kernels.rope_and_store(rows, rope, batch, cache, 0)
+        kernels.attend(rows, batch, cache, 0, out := rows.new_empty(10, 8 * 128))
+        kernels.gather(cache, blocks, staging)
+        return out, staging.view(shape.dtype)
+
+    for ours, theirs in zip(results(triton(shape.dtype)), results(REFERENCE), strict=True):
+        assert_near(ours, theirs, shape.dtype)
+
+
 def test_prompts_alone_on_a_gpu_with_little_shared_memory():
     step = Ragged(*SHAPES[0], MIXED[3:])
     assert_near(step.attend(triton(torch.float16, shared_bytes=99 << 10)), step.expected(), torch.float16)
@@ -191,6 +224,12 @@ def test_sampling_picks_the_token_that_the_host_would(dtype, monkeypatch):
     monkeypatch.setattr(sampling, "_TILE", 512)
     samplings = [Sampling(1, seed=seed, **rule) for seed, rule in enumerate(RULES)]
     assert_same_samples(noise(dtype, len(samplings), 700, scale=3.0) - 4, samplings)
+
+
+def test_sampling_over_a_real_vocabulary():
+    """Only this has the whole tile, which a GPU sums and scans across 16 warps."""
+    samplings = [Sampling(1, 1.0, logprobs=2), Sampling(1, 0.8, top_k=50, top_p=0.9, seed=1)]
+    assert_same_samples(noise(torch.bfloat16, 2, 128256, scale=5.0), samplings)
 
 
 def test_sampling_from_steered_logits_and_scoring_a_given_token():
