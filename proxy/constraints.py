@@ -94,7 +94,7 @@ def _content(body: Generation) -> tuple[str, str]:
     if structured.regex is not None:
         if (len(structured.regex) - len(structured.regex.rstrip("\\"))) % 2:
             raise InvalidRequest("structured_outputs.regex ends in a lone backslash.", "structured_outputs.regex")
-        return f"/(?:{regex_to_lark(structured.regex)})/", "structured_outputs.regex"
+        return f"/{regex_to_lark(structured.regex or '()', 'd')}/", "structured_outputs.regex"
     if structured.choice:
         return "CHOICE\nCHOICE: " + " | ".join(map(_literal, structured.choice)), "structured_outputs.choice"
     return _json(_ANY_OBJECT if structured.json_schema is None else structured.json_schema), "structured_outputs.json"

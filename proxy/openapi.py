@@ -23,7 +23,7 @@ def describe_api() -> Json:
         [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
     )
     paths: Json = {path: {"get": {"responses": _RESPONSES}} for path in _GETS}
-    paths["/v1/models/{name}"]["parameters"] = [
+    paths["/v1/models/{name}"]["get"]["parameters"] = [
         {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
     ]
     for path, bodies in _POSTS.items():

@@ -83,7 +83,7 @@ class Generation(ForModel):
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=limits.TOKEN_LIST)] = {}
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
     stop: Annotated[list[Stop], Field(max_length=limits.STOPS)] = []
     stop_token_ids: Annotated[list[int], Field(max_length=limits.TOKEN_LIST)] = []
     include_stop_str_in_output: bool = False

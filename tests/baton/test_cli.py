@@ -81,6 +81,22 @@ def test_a_gpu_that_is_not_there(tiny_model, flags, message):
     )
 
 
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--api-key=", "An --api-key is empty"),
+        ("--cluster-secret=", "--cluster-secret is empty"),
+        (f"--ssl-certfile={__file__}", "must be a PEM certificate"),
+        ("--cluster-ca=/no/such.pem", "No such file"),
+        ("--redis=redis://:hunter2/x@127.0.0.1:1", "% escape"),
+        ("--redis=rediss://127.0.0.1:1?ssl_ca_cert=x", "not a Redis URL"),
+    ],
+)
+def test_bad_credentials(flag, message):
+    error = one_line_error("proxy", "--port=0", "--redis=redis://127.0.0.1:1", flag)
+    assert message in error and "hunter2" not in error
+
+
 def test_an_absent_redis_is_named_without_its_password(tiny_model):
     address = f"127.0.0.1:{free_port()}"
     error = one_line_error("up", tiny_model, "--port=0", f"--redis=redis://:hunter2@{address}")

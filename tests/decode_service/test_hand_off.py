@@ -8,7 +8,7 @@ from kv_transfer.transport import TransferError
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import pairing_with
-from tests.support.fake_runner import expected_answer
+from tests.support.fake_runner import expected_answer, expected_scores
 from tests.support.waiting import until
 from tests.support.workers import BLOCK, VOCAB
 
@@ -52,6 +52,25 @@ async def test_workers_that_plan_a_step_ahead_answer_the_same(start_worker):
     prompts = [PROMPT[:length] for length in (22, 1, 9, 9, 16)]
     await asyncio.gather(*(route_of(call(decode, prefill.peer, prompt, 20), prompt, 20) for prompt in prompts))
     assert decode.runner.followed > 0
+
+
+@pytest.mark.parametrize("fault", [None, "transfer", "prefill"])
+async def test_choices_and_scores_are_the_same_on_every_route(prefill, decode, fault):
+    async def cut():
+        await until(lambda: prefill.scheduler.held)
+        raise TransferError("cut")
+
+    if fault == "transfer":
+        prefill.transport.before_send = cut
+    elif fault:
+        await prefill.server.stop(None)
+    outputs = [output async for output in call(decode, prefill.peer, choices=3, prompt_logprobs=0)]
+    for choice in range(3):
+        tokens = [token.id for output in outputs for token in output.tokens if token.choice == choice]
+        assert tokens == expected_answer(PROMPT, 5, VOCAB, choice)
+    scores = [(score.id, score.logprob) for output in outputs for score in output.prompt_scores]
+    assert scores == [(score.id, score.logprob) for score in expected_scores(PROMPT)]
+    assert decode.engine.load().computed_tokens == 3 * 4 + (len(PROMPT) if fault else 0)
 
 
 async def test_only_missing_blocks_cross(prefill, decode):

@@ -111,10 +111,18 @@ def test_bodies_as_clients_really_send_them(cluster):
     padded = plain | {"messages": parts, "n": 1, "stop": None, "tools": [], "presence_penalty": 0.0, "user": "u"}
     padded["max_tokens"] = 9.0
     bodies = [json.dumps(plain).encode(), json.dumps(padded, indent=2).replace("\n", "\r\n").encode("utf-8-sig")]
-    first, second = (cluster.http.post("/v1/chat/completions", content=body).json()["choices"] for body in bodies)
+    as_curl = {"Content-Type": "application/x-www-form-urlencoded"}
+    first, second = (
+        cluster.http.post("/v1/chat/completions", content=body, headers=as_curl).json()["choices"] for body in bodies
+    )
     assert first == second
 
 
+def schema(body):
+    return {"type": "json_schema", "json_schema": {"name": "n", "schema": body}}
+
+
+TOOL = {"type": "function", "function": {"name": "f"}}
 BAD_REQUESTS = [
     ({"prompt": ""}, "prompt", "empty"),
     ({"prompt": []}, "prompt", "empty"),
@@ -130,6 +138,35 @@ BAD_REQUESTS = [
     ({"prompt": "x", "stop_token_ids": [999]}, "stop_token_ids", "out of range"),
     ({"prompt": "x" * 200_000}, "prompt", "200000 characters"),
     ({}, "prompt", "required"),
+    ({"prompt": [[1], [END + 1]]}, "prompt", "out of range"),
+    ({"prompt": ["x"] * 513}, "prompt", "limit is 512"),
+    ({"prompt": ["x"] * 17, "n": 128}, "n", "limit of 2048"),
+    ({"prompt": "x", "n": 129}, "n", "128"),
+    ({"prompt": "x", "stop": ["x"] * 65}, "stop", "64"),
+    ({"prompt": "x", "logit_bias": {"257": 1}}, "logit_bias", "out of range"),
+    ({"prompt": "x", "logit_bias": {"-1": 1}}, "logit_bias", "out of range"),
+    ({"prompt": "x", "logit_bias": {"one": 1}}, "logit_bias.one", "integer"),
+    ({"prompt": "x", "logit_bias": {"1": 101}}, "logit_bias.1", "100"),
+    ({"prompt": "x", "repetition_penalty": 0}, "repetition_penalty", "0.01"),
+    ({"prompt": "x", "min_tokens": 9, "max_tokens": 8}, "min_tokens", "only 8"),
+    ({"prompt": "x", "min_tokens": 1, "stop_token_ids": list(range(END))}, "min_tokens", "every token"),
+    ({"prompt": "x", "suffix": "y"}, "suffix", "not supported"),
+    ({"prompt": "x", "tools": [TOOL]}, "tools", "not supported"),
+    ({"prompt": "x", "metadata": json.loads("[" * 70 + "]" * 70)}, "metadata", "64 deep"),
+    ({"prompt": "x", "response_format": {"type": "json_schema"}}, "response_format", "json_schema must"),
+    ({"prompt": "x", "response_format": schema({"type": "strng"})}, "response_format", "Invalid type"),
+    ({"prompt": "x", "response_format": schema({"const": "x" * 2**20})}, "response_format", "1 MiB"),
+    ({"prompt": "x", "response_format": schema({}), "ignore_eos": True}, "ignore_eos", "cannot go with"),
+    ({"prompt": "x", "structured_outputs": {"regex": "a)(b"}}, "structured_outputs.regex", "group"),
+    ({"prompt": "x", "structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "not permitted"),
+    ({"prompt": "x", "structured_outputs": {"json": "{"}}, "structured_outputs.json", "end of data"),
+    ({"messages": MESSAGES, "max_completion_tokens": 10**6}, "max_completion_tokens", "maximum context"),
+    ({"messages": MESSAGES, "tool_choice": "required"}, "tool_choice", "not in tools"),
+    ({"messages": MESSAGES, "tool_choice": "any"}, "tool_choice", "must be"),
+    ({"messages": MESSAGES, "tools": [TOOL, TOOL]}, "tools", "same name"),
+    ({"messages": MESSAGES, "tools": [{"function": {"name": 'a"'}}]}, "tools.0.function.name", "pattern"),
+    ({"messages": MESSAGES, "chat_template": "x"}, "chat_template", "not supported"),
+    ({"messages": [{"role": "user"}]}, "messages.0", "content is required"),
     ({"messages": []}, "messages", "at least 1"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content", "text"),
     ({"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
@@ -150,10 +187,26 @@ def test_bad_requests_get_a_400_before_any_stream_and_others_go_on(cluster):
         assert [next(bystander).choices[0].token_ids[0] for _ in expected] == expected
 
 
-@pytest.mark.parametrize("raw", [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"top_p": NaN}'])
-def test_a_body_that_is_not_a_json_object(cluster, raw):
+@pytest.mark.parametrize(
+    ("raw", "param"),
+    [
+        *[(raw, None) for raw in (b"", b"{", b"[]", b"[" * 100_000, b'{"seed": ' + b"9" * 5000 + b"}")],
+        (b'{"prompt": "\xff"}', "prompt"),
+        (b'{"stop": ["a", "\\ud800"]}', "stop.1"),
+        (b'{"\\udc00": 1}', "\ufffd"),
+        (b'{"top_p": NaN}', "top_p"),
+        (b'{"logit_bias": {"1": -1e999}}', "logit_bias.1"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_body_that_is_not_a_json_object(cluster, raw, param):
     response = cluster.http.post("/v1/completions", content=raw)
-    assert response.status_code == 400 and "JSON" in response.json()["error"]["message"]
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, param) and "JSON" in error["message"]
+
+
+def test_a_body_over_the_limit(cluster):
+    assert cluster.http.post("/v1/completions", json={"prompt": "x" * (8 << 20)}).status_code == 413
 
 
 def test_another_models_name(cluster):

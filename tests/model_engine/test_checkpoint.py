@@ -7,6 +7,7 @@ import pytest
 
 from baton.assembly import assemble
 from baton.settings import EngineSettings
+from model_engine.checkpoint import read_config, read_text_model
 from model_engine.model_files import locate, weights_digest
 from serving_core.errors import SetupError
 from serving_core.fingerprint import mismatch
@@ -83,3 +84,34 @@ def test_the_hub_cache_and_a_plain_copy_have_one_digest(real_model, tmp_path):
     shutil.copy(real_model / "model.safetensors", tmp_path)
     assert weights_digest(tmp_path) == weights_digest(real_model)
     (tmp_path / "model.safetensors").unlink()
+
+
+def test_generation_defaults_and_end_tokens(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+
+    def read(**generation):
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+        return read_text_model(folder, read_config(folder))
+
+    model = read(eos_token_id=[3, 4], temperature=0.6, top_k=None, top_p=0.9)
+    assert (model.end_token_ids, dict(model.generation_defaults)) == ([3, 4, 256], {"temperature": 0.6, "top_p": 0.9})
+    assert read(do_sample=False, temperature=0.6).generation_defaults["temperature"] == 0
+    with pytest.raises(SetupError, match="its top_p is 'high'"):
+        read(top_p="high")
+
+
+def test_a_models_own_code_runs_only_when_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (folder := tmp_path / "model").mkdir()
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    code = [
+        "import transformers",
+        "class Config(transformers.LlamaConfig): pass",
+        f"open('{tmp_path}/ran', 'w').close()",
+    ]
+    (folder / "own.py").write_text("\n".join(code))
+    with pytest.raises(SetupError, match="give --trust-remote-code"):
+        read_config(folder)
+    assert not (tmp_path / "ran").exists()
+    read_config(folder, trust_remote_code=True)
+    assert (tmp_path / "ran").exists()

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from model_engine.sampler import sample
 from serving_core.request import Sampling
@@ -24,6 +24,12 @@ def test_draws_follow_the_distribution_that_transformers_defines(temperature, to
     counts = Counter(sample(LOGITS, Sampling(1, temperature, top_k, top_p, seed), 3).id for seed in range(8000))
     assert set(counts) <= set(np.flatnonzero(expected))
     assert [counts[token] / 8000 for token in range(30)] == pytest.approx(expected, abs=0.015)
+
+
+def test_min_p_keeps_what_transformers_keeps():
+    kept = MinPLogitsWarper(0.2)(None, torch.tensor(LOGITS)[None] / 2)[0].isfinite().nonzero().flatten().tolist()
+    assert {sample(LOGITS, Sampling(1, 2.0, min_p=0.2, seed=seed), 0).id for seed in range(2000)} == set(kept)
+    assert 1 < len(kept) < len(LOGITS)
 
 
 def test_randomness_is_a_function_of_seed_and_position():

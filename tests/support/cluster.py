@@ -60,10 +60,14 @@ class Answer:
 
 
 class Cluster:
-    def __init__(self, process, url):
+    def __init__(self, process, url, key="unused", verify=True):
         self.process, self.url = process, url
-        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        self.http = httpx.Client(
+            base_url=url, timeout=120, trust_env=False, verify=verify, headers={"Authorization": f"Bearer {key}"}
+        )
+        self.openai = openai.OpenAI(
+            base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(verify=verify)
+        )
 
     def complete(self, prompt, count=8, **fields):
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "logprobs": 0}
@@ -95,10 +99,12 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def serving(*arguments, command=BATON, **options):
+def serving(*arguments, command=BATON, access=None, **options):
     """`baton up` or `baton proxy`. If `up` is still there at the end, its workers must hold nothing."""
     with Process([*command, *arguments, "--port=0"], **options) as process:
-        cluster = Cluster(process, process.wait_for_output(r"(?:Ready in .*|listens) at (http://[\d.:]+)")[1])
+        cluster = Cluster(
+            process, process.wait_for_output(r"(?:Ready in .*|listens) at (https?://[\d.:]+)")[1], **access or {}
+        )
         yield cluster
         if arguments[0] == "up" and process.popen.poll() is None:
             cluster.wait_until_idle()

@@ -43,13 +43,7 @@ def generate_with(runner, scheduler, prompts, count, **sampling):
                 KeyChain(b"", "", scheduler.limits.block_size),
             )
         )
-    under_way = []
-    while (chunks := scheduler.plan(0)) or under_way:
-        if chunks:
-            under_way.append((chunks, runner.launch(chunks)))
-        if not chunks or len(under_way) > runner.runs_ahead:
-            chunks, collect = under_way.pop(0)
-            scheduler.commit(chunks, collect(), 0)
+    finish(runner, scheduler)
     for event in scheduler.take_events():
         if isinstance(event, Sampled):
             tokens, logprobs = answers[int(event.request.id)]
@@ -57,6 +51,17 @@ def generate_with(runner, scheduler, prompts, count, **sampling):
             logprobs.append(event.token.logprob)
     assert scheduler.pool.held == 0 and all(len(tokens) == count for tokens, _ in answers)
     return answers, scheduler
+
+
+def finish(runner, scheduler):
+    """Steps as the engine does, until nothing is left."""
+    under_way = []
+    while (chunks := scheduler.plan(0)) or under_way:
+        if chunks:
+            under_way.append((chunks, runner.launch(chunks)))
+        if not chunks or len(under_way) > runner.runs_ahead:
+            chunks, collect = under_way.pop(0)
+            scheduler.commit(chunks, collect(), 0)
 
 
 def answers_in_every_type(folders):

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kv_transfer.transport import TransferError
-from model_engine.checkpoint import Weights, read_config
+from model_engine.checkpoint import Weights, read_config, read_text_model
 from model_engine.device.cache import DeviceCache
 from model_engine.device.graphs import cuda_recorder, sizes_up_to
 from model_engine.device.pieces import DevicePieces
@@ -20,13 +20,18 @@ from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.choose import describe
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache import BlockShape
+from model_engine.kv_cache import BlockShape, KVCache
 from model_engine.llama import Architecture
+from model_engine.runner import ModelRunner
+from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
+from serving_core.grammar import Grammars
+from serving_core.request import Request, Sampling
 from serving_core.scheduler import Scheduler
-from serving_core.step import Limits
+from serving_core.steering import Steering
+from serving_core.step import Limits, Sampled
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
-from tests.support.offline import PROMPTS, generate, generate_with
+from tests.support.offline import PROMPTS, finish, generate, generate_with
 from tests.support.tiny import Judge, make_tiny_model
 
 pytestmark = pytest.mark.on_any_device
@@ -79,6 +84,39 @@ def test_the_triton_kernels_give_transformers_tokens(tmp_path):
     prompts, judge = [PROMPTS[0], PROMPTS[2], PROMPTS[3]], Judge(folder)
     answers, _ = generate_with(*start(folder, "triton"), prompts, 4)
     assert_same_answers(answers, [judge.greedy(prompt, 4) for prompt in prompts])
+
+
+@pytest.mark.parametrize("name", ["reference", "triton"])
+def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
+    config = read_config(tiny_model)
+    digits = Grammars(read_text_model(tiny_model, config), config.vocab_size).compile("start: /[0-9]{9}/")
+    jobs = [
+        (PROMPTS[1], Sampling(4, logprobs=0, **SEEDED), None),
+        (
+            PROMPTS[2],
+            Sampling(4, 1.0, logprobs=1, repetition_penalty=3, frequency_penalty=2, logit_bias=((7, 6),)),
+            None,
+        ),
+        (PROMPTS[0], Sampling(3, 1.0, logprobs=0, choices=5), digits),
+        (PROMPTS[2][:7], Sampling(1, logprobs=0, prompt_logprobs=2), None),
+    ]
+
+    def tokens(runner, scheduler):
+        requests = [Request(str(n), list(job[0]), job[1], KeyChain(b"", "", 16)) for n, job in enumerate(jobs)]
+        for request, (prompt, how, grammar) in zip(requests, jobs, strict=True):
+            request.steering = Steering.of(how, prompt, grammar)
+            scheduler.add(request)
+        finish(runner, scheduler)
+        events = [event for event in scheduler.take_events() if isinstance(event, Sampled)]
+        drawn = [event.token for event in sorted(events, key=lambda event: (event.request.id, event.choice))]
+        return [([token.id, *dict(token.top)], [token.logprob]) for token in drawn + requests[-1].scores]
+
+    runner, scheduler = start(tiny_model, name, seats=4)
+    cache = KVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
+    host = ModelRunner(config, Weights(tiny_model), ReferenceKernels(), cache, scheduler.limits, 512)
+    expected = tokens(host, Scheduler(BlockPool(64), scheduler.limits))
+    assert len(expected) == 4 + 4 + 5 * 3 + 1 + 6
+    assert_same_answers(tokens(runner, scheduler), expected)
 
 
 def test_sixteen_bits_stay_near_transformers(tiny_model):
