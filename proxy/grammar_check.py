@@ -10,9 +10,12 @@ import os
 import resource
 import signal
 import struct
+import subprocess
 import sys
 import threading
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO
 
 from proxy import limits
 from proxy.errors import ApiError
@@ -30,16 +33,18 @@ _LENGTH = struct.Struct("<I")
 class GrammarChecker:
     def __init__(self, model: pb.TextModel, vocab_size: int, cpu_s: float = limits.SCHEMA_CPU_S) -> None:
         self._model, self._arguments = model.SerializeToString(), (str(vocab_size), str(cpu_s))
-        self._turns = asyncio.Semaphore(_HELPERS)
-        self._idle: list[asyncio.subprocess.Process] = []
+        # Threads, as the event loop's own way to start a process is a fork, which stalls it while memory is mapped.
+        self._threads = ThreadPoolExecutor(_HELPERS, "grammar check")
+        self._helpers: dict[int, subprocess.Popen[bytes]] = {}  # by thread
         self._passed = OrderedDict[bytes, None]()
+        self._closed = False
 
     async def check(self, grammar: str, param: str) -> None:
         if (digest := hashlib.sha256(grammar.encode()).digest()) in self._passed:
             return
         try:
-            async with asyncio.timeout(_WAIT_S), self._turns:
-                fault = await self._ask(grammar)
+            async with asyncio.timeout(_WAIT_S):
+                fault = await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, grammar)
         except TimeoutError:
             raise ApiError(429, "Too many schemas are waiting to be compiled. Try again shortly.") from None
         if fault:
@@ -49,61 +54,50 @@ class GrammarChecker:
             self._passed.popitem(last=False)
 
     async def close(self) -> None:
-        while self._idle:
-            await _end(self._idle.pop())
+        self._closed = True
+        for helper in list(self._helpers.values()):
+            helper.kill()
+            await asyncio.to_thread(helper.wait)
 
-    async def _ask(self, grammar: str) -> str:
-        self._idle = [helper for helper in self._idle if helper.returncode is None]
-        helper = self._idle.pop() if self._idle else await self._start()
+    def _ask(self, grammar: str) -> str:
+        helper, messages = self._helpers.get(threading.get_ident()), [grammar.encode()]
+        if self._closed:
+            raise ApiError(503, "This model is no longer served. Try again.")
+        if helper is None or helper.poll() is not None:
+            helper = self._helpers[threading.get_ident()] = subprocess.Popen(
+                [sys.executable, "-P", "-m", "proxy.grammar_check", *self._arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,  # a panic would quote the schema
+                start_new_session=True,  # it ends when its input does
+            )
+            messages.insert(0, self._model)
         assert helper.stdin and helper.stdout
-        try:
-            helper.stdin.write(_framed(grammar.encode()))
-            (length,) = _LENGTH.unpack(await helper.stdout.readexactly(_LENGTH.size))
-            fault = (await helper.stdout.readexactly(length)).decode()
-        except asyncio.IncompleteReadError:
-            status = await helper.wait()
-            if status == -signal.SIGPROF:
-                return f"it takes over {self._arguments[1]} s to compile, which is the limit"
-            if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
-                return "it is too large or too deeply nested to compile"
-            raise ApiError(503, f"The process that checks schemas ended with status {status}. Try again.") from None
-        except BaseException:
-            await _end(helper)
-            raise
-        self._idle.append(helper)
-        return fault
-
-    async def _start(self) -> asyncio.subprocess.Process:
-        helper = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "proxy.grammar_check", *self._arguments),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.DEVNULL,  # a panic would quote the schema
-            start_new_session=True,  # it ends when its input does
-        )
-        assert helper.stdin
-        helper.stdin.write(_framed(self._model))
-        return helper
+        with contextlib.suppress(BrokenPipeError):
+            for message in messages:
+                _write(helper.stdin, message)
+        if (fault := _read(helper.stdout)) is not None:
+            return fault.decode()
+        if (status := helper.wait()) == -signal.SIGPROF:
+            return f"it takes over {self._arguments[1]} s to compile, which is the limit"
+        if status in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT):
+            return "it is too large or too deeply nested to compile"
+        raise ApiError(503, f"The process that checks schemas ended with status {status}. Try again.")
 
 
-async def _end(helper: asyncio.subprocess.Process) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        helper.kill()
-    await helper.wait()
+def _write(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(_LENGTH.pack(len(message)) + message)
+    pipe.flush()
 
 
-def _framed(message: bytes) -> bytes:
-    return _LENGTH.pack(len(message)) + message
-
-
-def _read_frame() -> bytes:
-    header = sys.stdin.buffer.read(_LENGTH.size)
-    return sys.stdin.buffer.read(_LENGTH.unpack(header)[0]) if header else b""
+def _read(pipe: IO[bytes]) -> bytes | None:
+    header = pipe.read(_LENGTH.size)
+    return pipe.read(_LENGTH.unpack(header)[0]) if header else None
 
 
 def _help(vocab_size: int, cpu_s: float) -> None:
-    grammars = Grammars(pb.TextModel.FromString(_read_frame()), vocab_size)
-    while grammar := _read_frame():
+    grammars = Grammars(pb.TextModel.FromString(_read(sys.stdin.buffer) or b""), vocab_size)
+    while grammar := _read(sys.stdin.buffer):
         signal.setitimer(signal.ITIMER_PROF, cpu_s)  # unhandled, its signal ends the process
         try:
             grammars.compile(grammar.decode())
@@ -111,8 +105,7 @@ def _help(vocab_size: int, cpu_s: float) -> None:
         except InvalidRequest as error:
             fault = str(error)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        sys.stdout.buffer.write(_framed(fault.encode()))
-        sys.stdout.buffer.flush()
+        _write(sys.stdout.buffer, fault.encode())
 
 
 if __name__ == "__main__":
