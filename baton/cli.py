@@ -1,6 +1,8 @@
 """The `baton` command. Each command imports what it needs when it runs, so that `--help` and errors are quick."""
 
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, get_args
 
 import typer
@@ -117,8 +119,17 @@ def chat(
     client.chat(to, system, temperature, max_tokens)
 
 
+def _refuse_second_values(words: Sequence[str]) -> None:
+    """vLLM takes several values after one flag. Here the second would be looked up on the hub as MODEL, key or not."""
+    for flag_word, second in zip(words, words[2:], strict=False):
+        is_model = second.startswith("-") or "/" in second or Path(second).is_dir()
+        if flag_word in ("--api-key", "--served-model-name") and not is_model:
+            raise SetupError(f"{flag_word} takes one value. Repeat the flag for another, and put MODEL before it.")
+
+
 def main() -> None:
     try:
+        _refuse_second_values(sys.argv[1:])
         app(prog_name="baton")
     except SetupError as error:
         sys.exit(ERROR_PREFIX + " ".join(str(error).splitlines()))

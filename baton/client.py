@@ -46,7 +46,9 @@ def _connect(to: ClientSettings, key: str | None) -> Iterator[httpx.Client]:
         ) as client:
             yield client
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise SetupError(f"No answer from {url} ({error}). Start `baton up`, or check --url.") from None
+        advice = "Start `baton up`, or check --url and its http:// or https://"
+        advice = "Give --ssl-ca the certificate's signer" if "CERTIFICATE_VERIFY" in str(error) else advice
+        raise SetupError(f"No answer from {url} ({error}). {advice}.") from None
     except _Refused as error:
         raise SetupError(str(error)) from None
 
@@ -59,7 +61,7 @@ def _check(response: httpx.Response) -> None:
         except (ValueError, LookupError, TypeError):
             message = f"{response.url} answered {response.status_code}. Is it a Baton proxy?"
         if response.status_code == 401:
-            message = "The server wants another key. Give --api-key for a chat, or --admin-key for the status."
+            message = "The server wants one of its keys. Give --api-key for a chat, or --admin-key for the status."
         raise _Refused(_plain(message))
 
 

@@ -33,7 +33,12 @@ def check_front(settings: ProxySettings) -> None:
         check_key(settings.admin_key, "--admin-key")
     if settings.ssl_certfile or settings.ssl_keyfile:
         key_file = settings.ssl_keyfile or settings.ssl_certfile
-        check_pair(settings.ssl_certfile, key_file, "--ssl-certfile", "--ssl-keyfile")
+        check_pair(
+            settings.ssl_certfile,
+            key_file,
+            "--ssl-certfile",
+            "--ssl-keyfile" if settings.ssl_keyfile else "no --ssl-keyfile, so the key in",
+        )
 
 
 def check_key(key: str, called: str) -> None:

@@ -1,5 +1,7 @@
 """Builds a proxy from settings."""
 
+import contextlib
+import json
 import logging
 import socket
 from pathlib import Path
@@ -58,6 +60,11 @@ def read_template(source: str) -> str:
             raise SetupError(f"Cannot read --chat-template {source!r}: {error.strerror}.") from None
         except UnicodeDecodeError:
             raise SetupError(f"--chat-template {source!r} is not UTF-8 text. Save it as UTF-8.") from None
+    with contextlib.suppress(ValueError):
+        if isinstance(config := json.loads(text), dict):  # tokenizer_config.json, or chat_template.json
+            text = config.get("chat_template", {})
+            if not isinstance(text, str):
+                raise SetupError("--chat-template is JSON, with no chat_template text in it. Give the Jinja itself.")
     if "messages" not in text:
         raise SetupError("--chat-template does not use `messages`, so it is not a chat template.")
     # transformers' `generation` tag only marks text, so for the syntax any block will do in its place.

@@ -172,7 +172,7 @@ def _note_ready(workers: Sequence[Child], cluster: Cluster, console: Console) ->
     entries = {e.info.pid: e for e in cluster.mirror.workers.values() if e.info.address.startswith("127.0.0.1:")}
     for worker in workers:
         entry = entries.get(worker.pid or 0)
-        if worker.proven or entry is None or cluster.state(entry) == "starting":
+        if worker.proven or entry is None or cluster.state(entry) in ("starting", "unreachable"):
             continue
         if difference := cluster.mismatch(entry):
             raise SetupError(f"The {worker.name} differs from the workers already in this Redis: its {difference}.")

@@ -123,7 +123,7 @@ class ProxySettings:
     ] = "none"
     max_in_flight: Annotated[int, flag("Requests that the proxy takes at once; the next gets a 429.", min=1)] = 4096
     api_key: Annotated[list[str] | None, flag("A client's key. Repeatable; each is a tenant.", metavar="KEY")] = None
-    admin_key: Annotated[str | None, flag("The key for /cluster and /metrics.", metavar="KEY")] = None
+    admin_key: Annotated[str | None, flag("The key for /cluster.", metavar="KEY")] = None
     ssl_certfile: Annotated[Path | None, flag("Serve HTTPS with this PEM certificate.")] = None
     ssl_keyfile: Annotated[Path | None, flag("Its key.", show_default="in --ssl-certfile")] = None
 

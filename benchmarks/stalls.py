@@ -44,6 +44,7 @@ def heavy_requests() -> dict[str, tuple[str, dict[str, Any]]]:
     return {
         "8 MiB of text": ("/v1/completions", {"prompt": text}),
         "8 MiB of token ids": ("/v1/completions", {"prompt": rng.choices(range(10000, 40000), k=room // 7)}),
+        "8 MiB of wrong items": ("/detokenize", {"tokens": [""] * (room // 4)}),
         "16,384 messages": ("/tokenize", {"messages": [{"role": "user", "content": text[:450]}] * limits.MESSAGES}),
         "a schema of 5,000 fields": ("/v1/completions", one | {"structured_outputs": {"json": schema}}),
         "a regex too slow to compile": ("/v1/completions", one | {"structured_outputs": {"regex": "a?" * 100_000}}),

@@ -14,21 +14,18 @@ import time
 import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from model_engine.runner import Collect, Runner
 from serving_core.block_keys import BlockKey, KeyChain
 from serving_core.block_pool import Lease
 from serving_core.errors import QueueFull
-from serving_core.grammar import Grammars
+from serving_core.grammar import Grammars, Matchers
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import sampling_from
 from serving_core.request import Capacity, Part, Request, State
 from serving_core.scheduler import Scheduler
 from serving_core.steering import Steering
 from serving_core.step import Chunk, Event
-
-_GRAMMAR_THREADS = 2
 
 
 class Engine:
@@ -39,7 +36,7 @@ class Engine:
         self.pieces = runner.pieces
         self.cache_changed = asyncio.Event()
         self._scheduler, self._runner, self._model_key = scheduler, runner, model_key
-        self._grammars, self._compilers = grammars, ThreadPoolExecutor(_GRAMMAR_THREADS, "grammar")
+        self._matchers = Matchers(grammars)
         self._lock = threading.Condition()
         self._stopping = False
         self._steps = self._computed_tokens = self._largest_batch = 0
@@ -67,8 +64,7 @@ class Engine:
         request = Request(uuid.uuid4().hex, tokens, sampling, keys, part)
         self._listeners[request] = asyncio.Queue()
         try:
-            loop, compile_grammar = asyncio.get_running_loop(), self._grammars.compile
-            matcher = await loop.run_in_executor(self._compilers, compile_grammar, job.grammar) if job.grammar else None
+            matcher = await self._matchers.get(job.grammar, job.tenant) if job.grammar else None
             request.steering = Steering.of(sampling, job.prompt, matcher)
             yield request, self._listeners[request]
         finally:

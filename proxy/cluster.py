@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import grpc
 
@@ -33,7 +34,8 @@ class Cluster:
         self.mirror, self.channels = mirror, Channels(trust)
         self._trust, self._presentation = trust, presentation or Presentation()
         self._model: ServedModel | None = None
-        self._mismatches: dict[str, str | None] = {}  # each worker is compared with the model once
+        # Each worker is judged once. It goes by the entry, as an id can leave and come back with another address.
+        self._mismatches = WeakKeyDictionary[Entry, str | None]()
         self._failed_at: dict[str, float] = {}
 
     async def watch(self) -> None:
@@ -41,33 +43,32 @@ class Cluster:
         while True:
             if silent := self.mirror.silent(time.monotonic()):
                 await asyncio.gather(*map(self._check_on, silent))
-            for record in (self._mismatches, self._failed_at):
-                for worker_id in record.keys() - self.mirror.workers.keys():
-                    del record[worker_id]
+            for worker_id in self._failed_at.keys() - self.mirror.workers.keys():
+                del self._failed_at[worker_id]
             decoders = [entry for entry in self.mirror.workers.values() if entry.info.role != "prefill"]
             decoders = [entry for entry in decoders if self.mismatch(entry) != _STRANGER]
             states = [self.state(entry) for entry in decoders]
-            if decoders and set(states) <= {"starting", "mismatched"}:
+            if decoders and (self._model is None or set(states) == {"mismatched"}):
                 await self._adopt(min(decoders, key=lambda entry: self._failed_at.get(entry.info.id, 0)).info)
             else:
                 await asyncio.sleep(_WATCH_S)
 
     def mismatch(self, entry: Entry) -> str | None:
         worker = entry.info
-        if worker.id not in self._mismatches:
+        if entry not in self._mismatches:
             if not hmac.compare_digest(worker.proof, self._trust.proof(worker.id, worker.address)):
-                self._mismatches[worker.id] = _STRANGER
+                self._mismatches[entry] = _STRANGER
             elif self._model:
-                self._mismatches[worker.id] = self._model.mismatch(worker)
-            if difference := self._mismatches.get(worker.id):
+                self._mismatches[entry] = self._model.mismatch(worker)
+            if difference := self._mismatches.get(entry):
                 log.warning("%s gets no requests: its %s.", worker.id, difference)
-        return self._mismatches.get(worker.id)
+        return self._mismatches.get(entry)
 
     def state(self, entry: Entry) -> str:
         if self.mismatch(entry):
             return "mismatched"
         if self._model is None:
-            return "starting"
+            return "unreachable" if entry.info.id in self._failed_at else "starting"
         return "unreachable" if entry.heard_at < self._failed_at.get(entry.info.id, 0) else "ready"
 
     def ready(self) -> list[pb.WorkerInfo]:
@@ -139,12 +140,15 @@ class Cluster:
             text_model = await self._stub(worker).Describe(pb.Peer(id=worker.id), timeout=_DESCRIBE_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
             if worker.id not in self._failed_at:
-                log.warning("Cannot reach %s at %s: %s", worker.id, worker.address, error.details())
+                advice = "Check the network, and that --cluster-ca is set here if and only if it has --cluster-cert"
+                log.warning("Cannot reach %s at %s: %s. %s.", worker.id, worker.address, error.details(), advice)
             self.report_failure(worker.id)
             await asyncio.sleep(_WATCH_S)
             return
         former, self._model = self._model, await asyncio.to_thread(ServedModel, worker, text_model, self._presentation)
-        self._mismatches = {name: why for name, why in self._mismatches.items() if why == _STRANGER}
+        self._mismatches = WeakKeyDictionary(
+            {entry: why for entry, why in self._mismatches.items() if why == _STRANGER}
+        )
         if former:
             await former.checker.close()
 

@@ -57,6 +57,9 @@ class Codec:
             return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
+    def is_hidden(self, token_id: int) -> bool:
+        return token_id in self._hidden
+
     def token_of(self, marker: str) -> int | None:
         return self._added_ids.get(marker)
 

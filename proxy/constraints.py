@@ -13,7 +13,17 @@ from serving_core.errors import InvalidRequest
 
 # Where any amount of space is allowed, a model can fall into writing nothing else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_COMBINERS = {"additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref"}
+_COMBINERS = {
+    "additionalProperties",
+    "patternProperties",
+    "minProperties",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "$ref",
+    "const",
+    "enum",
+}
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -49,7 +59,8 @@ def constraint_of(
         return f"{name}[lazy]: ANY {_literal(text)}" if token_of(text) is None else f"{name}: TEXT {marker(text)}"
 
     content, param = _content(body)
-    rules = ["ANY: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
+    # With forcing, text that spells an added token could only be written as that token, which is not text to it.
+    rules = ['%llguidance {"no_forcing": true}', "ANY: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
     if calling and (content or calling.required or not calling.several or any(f.strict for f in calling.functions)):
         param, opener = param if content and not calling.required else "tools", calling.form.opener
         rules += _call_rules(calling, marker)
@@ -124,10 +135,7 @@ def _json(schema: Json, *, lenient: bool = False) -> str:
     if lists_all and not _COMBINERS & schema.keys():
         schema = schema | {"additionalProperties": False}  # allowed, but not asked for
     options = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
-    try:
-        return "%json " + orjson.dumps(schema | {"x-guidance": options}).decode()
-    except orjson.JSONEncodeError:  # a schema that came as text was not checked with the body
-        raise InvalidRequest("The schema is nested too deeply.", "structured_outputs.json") from None
+    return "%json " + orjson.dumps(schema | {"x-guidance": options}).decode()
 
 
 def _literal(text: str) -> str:

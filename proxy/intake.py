@@ -62,7 +62,15 @@ def make_order(body: Completion | Chat, model: ServedModel, capacities: Set[Capa
         order = Order(body, model, [], constraint_of(body, calling, thinking, model.codec.token_of), calling, thinking)
         _check_together(order, len(texts))
         scope = hash_fields(tenant=tenant.encode(), salt=body.cache_salt.encode()).hex()
-        return dataclasses.replace(order, tickets=[_ticket(order, text, capacities, scope) for text in texts])
+        tickets = [_ticket(order, text, capacities, scope) for text in texts]
+        if isinstance(body, Completion) and body.echo:
+            echoed = sum(len(ticket.job.prompt) for ticket in tickets) * body.n * ((body.logprobs or 0) + 1)
+            if echoed > limits.ECHOED:
+                raise InvalidRequest(
+                    f"Prompt tokens * n * (logprobs + 1) is {echoed}, over the limit of {limits.ECHOED}.",
+                    "echo",
+                )
+        return dataclasses.replace(order, tickets=tickets)
 
 
 @contextlib.contextmanager
@@ -104,6 +112,9 @@ def _check_together(order: Order, prompts: int) -> None:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
     if order.echo_only and not (isinstance(body, Completion) and body.echo):
         raise InvalidRequest("max_tokens is 0. It must be at least 1, except with echo.", "max_tokens")
+    if order.constraint and prompts * len(order.constraint.grammar) > limits.SCHEMA_COPIES_BYTES:
+        param, most = order.constraint.param, limits.SCHEMA_COPIES_BYTES >> 20
+        raise InvalidRequest(f"The size of {param} times {prompts} prompts is over the limit of {most} MiB.", param)
     if order.constraint and body.ignore_eos:
         raise InvalidRequest(
             f"ignore_eos cannot go with {order.constraint.param}, which ends the answer.", "ignore_eos"

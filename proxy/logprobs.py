@@ -24,7 +24,8 @@ def chat_logprobs(codec: Codec, tokens: Sequence[pb.Token]) -> Json:
 class CompletionLogprobs:
     """For one choice, whose offsets run on from piece to piece."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: Codec, skips_special: bool) -> None:
+        self._skips_special = skips_special
         self._codec, self._offset = codec, 0  # characters that the tokens so far have begun
 
     def of_prompt(self, text: str, first_token: int, scores: Sequence[pb.Token]) -> Json:
@@ -33,17 +34,18 @@ class CompletionLogprobs:
         # The text lacks a BOS, or a first space, that the tokenizer added.
         self._offset = next((_characters(part) for part in (raw, raw[1:]) if text.encode().startswith(part)), 0)
         first: Json = {"tokens": [_spelt(raw)], "token_logprobs": [None], "top_logprobs": [None], "text_offset": [0]}
-        both, self._offset = joined(first, self.of(scores)), len(text)
+        both, self._offset = joined(first, self.of(scores, in_prompt=True)), len(text)
         return both
 
-    def of(self, tokens: Sequence[pb.Token]) -> Json:
+    def of(self, tokens: Sequence[pb.Token], *, in_prompt: bool = False) -> Json:
         def spell(token_id: int) -> str:
             return _spelt(self._codec.token_bytes(token_id))
 
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
-            self._offset += _characters(self._codec.token_bytes(token.id))
+            if in_prompt or not (self._skips_special and self._codec.is_hidden(token.id)):
+                self._offset += _characters(self._codec.token_bytes(token.id))
         return {
             "tokens": [spell(token.id) for token in tokens],
             "token_logprobs": [max(token.logprob, _IMPOSSIBLE) for token in tokens],

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from proxy import limits
 from proxy.errors import ApiError
-from proxy.schema import Generation
+from proxy.schema import Generation, TokenizeChat
 from proxy.unsupported import refuse_unsupported
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -38,6 +38,8 @@ def read_object(raw: bytes) -> dict[str, Any]:
 
 
 def validate(kind: type[Body], data: dict[str, Any]) -> Body:
+    if kind is TokenizeChat:
+        refuse_unsupported({name: data.get(name) for name in ("chat_template", "documents")}, ())
     if issubclass(kind, Generation):
         refuse_unsupported(data, kind.model_fields)
         if old := {new: data[name] for name, new in _OLD_NAMES.items() if data.get(name) is not None}:
@@ -49,17 +51,14 @@ def validate(kind: type[Body], data: dict[str, Any]) -> Body:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
         param = ".".join(str(step)[:64] for step in first["loc"] if step != "[key]")
-        raise ApiError(400, f"{param}: {first['msg'].removeprefix('Value error, ')}.", param) from None
+        raise ApiError(
+            400, f"{param or 'The body'}: {first['msg'].removeprefix('Value error, ')}.", param or None
+        ) from None
 
 
 def _check_nesting(data: dict[str, Any]) -> None:
     for name, value in data.items():
-        level = [value]
-        for _ in range(limits.NESTING):
-            inner = (item.values() if type(item) is dict else item for item in level if type(item) in (dict, list))
-            if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
-                break
-        else:
+        if limits.too_deep(value):
             param = _shown(name)
             raise ApiError(400, f"{param}: nested more than {limits.NESTING} deep, which is the limit.", param)
 

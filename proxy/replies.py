@@ -5,6 +5,8 @@ import time
 import uuid
 from collections.abc import Sequence
 
+import orjson
+
 from proxy.choices import Ending, Piece
 from proxy.intake import Order, Ticket
 from proxy.logprobs import CompletionLogprobs, chat_logprobs, joined
@@ -16,7 +18,9 @@ from proxy.tool_calls import CallPart, CallReader, Found
 class _CompletionChoice:
     def __init__(self, order: Order, body: Completion, ticket: Ticket) -> None:
         self._to_echo = ticket if body.echo else None
-        self._logprobs = None if body.logprobs is None else CompletionLogprobs(order.model.codec)
+        self._logprobs = (
+            None if body.logprobs is None else CompletionLogprobs(order.model.codec, body.skip_special_tokens)
+        )
 
     def write(self, piece: Piece) -> Json:
         ticket, self._to_echo, logprobs = self._to_echo, None, None
@@ -51,7 +55,7 @@ class _ChatChoice:
         return {
             **({"delta": message} if body.stream else {"message": message | {"refusal": None}}),
             "logprobs": chat_logprobs(self._codec, piece.tokens) if body.logprobs else None,
-            "finish_reason": "tool_calls" if reason == "stop" and self._calls and self._calls.calls else reason,
+            "finish_reason": "tool_calls" if reason == "stop" and self._calls and self._calls.complete else reason,
         }
 
     def _call(self, part: CallPart) -> Json:
@@ -95,7 +99,8 @@ class Reply:
         choices = []
         for index, own in enumerate(by_choice):
             text, tokens = "".join(piece.text for piece in own), [token for piece in own for token in piece.tokens]
-            choices.append(self._choice(Piece(index, text, tokens, own[-1].ending, own[0].prompt_scores)))
+            choice = self._choice(Piece(index, text, tokens, own[-1].ending, own[0].prompt_scores))
+            choices.append(orjson.Fragment(orjson.dumps(choice)))  # one at a time, as writing holds the GIL
         return {**self._head, "choices": choices, "usage": self._usage(), "baton": self._endings[0].route}
 
     def chunks(self, piece: Piece) -> list[Json]:

@@ -1,9 +1,9 @@
 """The request bodies. With proxy/unsupported.py: a field that would change the answer is honoured or refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from proxy import limits
 from serving_core.request import MAX_CHOICES, MAX_LOGPROBS
@@ -14,6 +14,28 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARS)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 
+# pydantic holds the GIL while it makes an error for each bad item, so it must stop at the first, or never see many.
+Item = TypeVar("Item")
+List = Annotated[list[Item], Field(fail_fast=True)]
+
+
+def _few_keys(data: Any) -> Any:
+    if isinstance(data, dict) and len(data) > limits.TOKEN_LIST:
+        raise ValueError(f"it has {len(data)} entries, and the limit is {limits.TOKEN_LIST}")
+    return data
+
+
+def _from_json_text(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = orjson.loads(value)
+    except orjson.JSONDecodeError as error:
+        raise ValueError(f"is not valid JSON ({error})") from None
+    if limits.too_deep(parsed):
+        raise ValueError(f"nested more than {limits.NESTING} deep, which is the limit")
+    return parsed
+
 
 class _Object(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -21,7 +43,9 @@ class _Object(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, data: Any) -> Any:
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(_few_keys(data), dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
 
 
 class StreamOptions(_Object):
@@ -37,6 +61,13 @@ class ResponseFormat(_Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _no_bare_schema(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("schema") is not None:
+            raise ValueError('write a schema as {"type": "json_schema", "json_schema": {"schema": ...}}')
+        return data
+
     @model_validator(mode="after")
     def _has_its_schema(self) -> "ResponseFormat":
         if (self.type == "json_schema") != (self.json_schema is not None):
@@ -50,12 +81,12 @@ class StructuredOutputs(_Object):
     json_schema: Json | None = Field(None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
-    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    choice: Annotated[List[str], Field(min_length=1)] | None = None
 
     @field_validator("json_schema", mode="before", json_schema_input_type=Json | str)
     @classmethod
     def _schema_as_text(cls, schema: Any) -> Any:
-        return orjson.loads(schema) if isinstance(schema, str) else schema
+        return _from_json_text(schema)
 
     @model_validator(mode="after")
     def _just_one(self) -> "StructuredOutputs":
@@ -82,10 +113,10 @@ class Generation(ForModel):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=limits.TOKEN_LIST)] = {}
+    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(_few_keys)] = {}
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
-    stop: Annotated[list[Stop], Field(max_length=limits.STOPS)] = []
-    stop_token_ids: Annotated[list[int], Field(max_length=limits.TOKEN_LIST)] = []
+    stop: Annotated[List[Stop], Field(max_length=limits.STOPS)] = []
+    stop_token_ids: Annotated[List[int], Field(max_length=limits.TOKEN_LIST)] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -157,10 +188,7 @@ class CalledFunction(_Object):
     @field_validator("arguments", mode="before", json_schema_input_type=str)
     @classmethod
     def _from_text(cls, arguments: Any) -> Any:
-        try:
-            return orjson.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-        except orjson.JSONDecodeError as error:
-            raise ValueError(f"is not valid JSON ({error})") from None
+        return _from_json_text(arguments.strip() or "{}" if isinstance(arguments, str) else arguments)
 
 
 class ToolCall(_Object):
@@ -179,7 +207,7 @@ class Message(_Object):
     content: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = []
+    tool_calls: List[ToolCall] = []
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -211,8 +239,8 @@ class Message(_Object):
 class Conversation(_Object):
     """What goes into the chat template."""
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAGES)]
-    tools: Annotated[list[Tool], Field(max_length=limits.TOOLS)] = []
+    messages: Annotated[List[Message], Field(min_length=1, max_length=limits.MESSAGES)]
+    tools: Annotated[List[Tool], Field(max_length=limits.TOOLS)] = []
     chat_template_kwargs: Json = {}
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None  # by default, unless the final message is continued
@@ -247,8 +275,8 @@ class TokenizeText(TokenizeOptions):
 
 
 class TokenizeChat(TokenizeOptions, Conversation):
-    pass
+    tool_choice: str | Json = "auto"
 
 
 class Detokenize(ForModel):
-    tokens: list[int]
+    tokens: List[int]

@@ -12,7 +12,10 @@ def tokenize(raw: bytes, model: ServedModel, max_model_len: int) -> Json:
     body = validate(TokenizeText, data) if data.get("messages") is None else validate(TokenizeChat, data)
     model.check_name(body.model)
     with blaming("messages" if isinstance(body, TokenizeChat) else "prompt"):
-        text = model.template.render(body, body.tools) if isinstance(body, TokenizeChat) else body.prompt
+        if isinstance(body, TokenizeChat):
+            text = model.template.render(body, [] if body.tool_choice == "none" else body.tools)
+        else:
+            text = body.prompt
         add = isinstance(body, TokenizeText) if body.add_special_tokens is None else body.add_special_tokens
         tokens = model.codec.encode(text, max_model_len, add_special_tokens=add, to_cut=True)
     names = [model.codec.token_name(token) for token in tokens] if body.return_token_strs else None

@@ -83,6 +83,11 @@ class CallReader:
         self._spoke = False
         self._braces, self._object_at, self._announced = _Braces(), 0, False
 
+    @property
+    def complete(self) -> bool:
+        """There are calls, and none was cut short."""
+        return self.calls > 0 and self._read != self._arguments
+
     def push(self, text: str) -> Found:
         for char in text:
             self._read(char)

@@ -18,6 +18,10 @@ FIELDS: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (0,),
     "chat_template_kwargs": ({},),
     "reasoning_effort": (),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "separate_reasoning": (False,),
+    "include_reasoning": (True,),
     # OpenAI's
     "best_of": (1,),
     "suffix": ("",),

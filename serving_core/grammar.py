@@ -1,5 +1,8 @@
 """Grammars, in llguidance's Lark dialect, as matchers over a model's tokens."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from serving_core.errors import InvalidRequest
@@ -8,6 +11,7 @@ from serving_core.messages import baton_pb2 as pb
 # llguidance recurses over a grammar, and a stack overflow ends the process. The proxy first tries each grammar in a
 # process of its own, on a quarter of the stack that a worker's threads have.
 WORKER_STACK_BYTES = 64 << 20
+_COMPILERS, _KEPT = 2, 16
 
 
 class Grammars:
@@ -31,6 +35,23 @@ class Grammars:
         if matcher.is_error():
             raise InvalidRequest(failure_of(matcher))
         return matcher
+
+
+class Matchers:
+    """Compiles off the event loop, and once for all the prompts that share a grammar. Tenants share none."""
+
+    def __init__(self, grammars: Grammars) -> None:
+        self._grammars, self._threads = grammars, ThreadPoolExecutor(_COMPILERS, "grammar")
+        self._recent: dict[tuple[str, str], asyncio.Future[LLMatcher]] = {}  # least recently used first
+
+    async def get(self, grammar: str, tenant: str) -> LLMatcher:
+        """To be copied, never advanced."""
+        if (compiling := self._recent.pop((grammar, tenant), None)) is None:
+            compiling = asyncio.get_running_loop().run_in_executor(self._threads, self._grammars.compile, grammar)
+        self._recent[grammar, tenant] = compiling
+        if len(self._recent) > _KEPT:
+            del self._recent[next(iter(self._recent))]
+        return await asyncio.shield(compiling)
 
 
 def failure_of(matcher: LLMatcher) -> str:

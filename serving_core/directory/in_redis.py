@@ -13,8 +13,9 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
+from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from google.protobuf.message import DecodeError
 from redis.asyncio import Redis
@@ -47,6 +48,9 @@ class RedisDirectory:
                 f"--redis is not a Redis URL such as redis://HOST:6379 or rediss://:PASSWORD@HOST?ssl_ca_certs=FILE "
                 f"({type(error).__name__}). In a password, write a character such as / or # with a % escape."
             ) from None
+        for name, file in parse_qsl(parts.query):
+            if name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile") and not Path(file).is_file():
+                raise SetupError(f"--redis has {name}={file}, and there is no such file.")
         self.location = parts.netloc.rpartition("@")[2] or parts.path  # without the password
         # Channels, unlike keys, are shared by all of a server's databases.
         self._channel = f"baton:reports:{self._redis.connection_pool.connection_kwargs.get('db', 0)}"

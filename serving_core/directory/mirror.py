@@ -13,7 +13,7 @@ HEARTBEAT_S = 1.0
 LIFETIME_S = 6.0  # of a heartbeat
 
 
-@dataclass
+@dataclass(eq=False)
 class Entry:
     info: pb.WorkerInfo
     bit: int  # this worker's bit in the index's sets of holders

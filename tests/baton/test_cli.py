@@ -97,6 +97,11 @@ def test_bad_credentials(flag, message):
     assert message in error and "hunter2" not in error
 
 
+def test_a_second_key_after_one_flag_is_not_taken_for_the_model():
+    error = one_line_error("up", "--api-key", "first", "hunter2", HF_HUB_OFFLINE="1")
+    assert "Repeat the flag" in error and "hunter2" not in error
+
+
 def test_an_absent_redis_is_named_without_its_password(tiny_model):
     address = f"127.0.0.1:{free_port()}"
     error = one_line_error("up", tiny_model, "--port=0", f"--redis=redis://:hunter2@{address}")

@@ -138,6 +138,11 @@ def test_the_first_token_can_be_the_last(complete, stream):
     assert answer(END, extra={"min_tokens": 5})[1:] == (6, "stop")
 
 
+def test_a_hidden_token_takes_no_room_in_the_offsets(complete):
+    choice = complete(logit_bias={END: 100}, logprobs=0, max_tokens=3, extra_body=ENDLESS).choices[0]
+    assert (choice.text, choice.logprobs.text_offset) == ("", [0, 0, 0])
+
+
 def test_a_character_that_spans_the_hand_off_arrives_whole(complete):
     chunks = list(complete(stream=True, extra_body={"structured_outputs": {"choice": ["🙂語"]}}))
     assert [chunk.choices[0].text for chunk in chunks] == ["", "", "", "🙂", "", "", "語", ""]

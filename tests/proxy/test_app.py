@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import httpx
+import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -71,9 +72,9 @@ async def test_others_go_on_while_a_large_prompt_is_tokenized_and_a_schema_compi
 
     monkeypatch.setattr(model.codec, "encode", slow(encode, lambda text: len(text) > 1))
     monkeypatch.setattr(model.checker, "check", passes)
-    monkeypatch.setattr(worker.engine._grammars, "compile", slow(lambda grammar: None, bool))
+    monkeypatch.setattr(worker.engine._matchers._grammars, "compile", slow(lambda grammar: None, bool))
     large = [complete(client, prompt="y" * 100_000) for _ in range(40)]
-    schemas = [complete(client, response_format={"type": "json_object"}) for _ in range(2)]
+    schemas = [complete(client, guided_regex=regex) for regex in "abbbb"]
     try:
         await until(lambda: len(held) == 3)
         others = await asyncio.gather(client.get("/live"), client.get("/health"), complete(client, stream=True))
@@ -173,7 +174,7 @@ def test_a_streamed_reply_equals_a_whole_one(texts, stops, cut_bytes, rng):
 
     (streamer, pieces), (writer, same) = reply(True), reply(False)
     chunks = [chunk["choices"][0] for piece in pieces for chunk in streamer.chunks(piece)]
-    for whole in writer.whole(same)["choices"]:
+    for whole in orjson.loads(orjson.dumps(writer.whole(same)))["choices"]:
         own = [chunk for chunk in chunks if chunk["index"] == whole["index"]]
         assert gist([chunk["delta"] for chunk in own]) == gist([whole["message"]])
         assert [chunk["finish_reason"] for chunk in own] == [None] * (len(own) - 1) + [whole["finish_reason"]]

@@ -81,6 +81,10 @@ def test_a_template_file_as_editors_save_it(tmp_path, encoding):
     assert render(read_template(str(path))) == "é\nHi"
 
 
+def test_a_template_inside_a_tokenizers_config():
+    assert render(read_template('{"chat_template": "{{ messages[0].content }}\\n."}')) == "Hi\n."
+
+
 @pytest.mark.parametrize(
     ("source", "message"), [("no.jinja", "No such file"), ("{{ messages", "line 1"), ("{{ 1 }}", "not a chat template")]
 )

@@ -44,7 +44,7 @@ class Model:
         return matcher.consume_tokens(self.codec.encode(text, 999)) and matcher.is_accepting()
 
     def walks(self, **demands):
-        for rng in map(random.Random, range(25)):
+        for rng in map(random.Random, range(40)):
             matcher, tokens = self.matcher(**demands), []
             while tokens[-1:] != [END]:
                 allowed = np.flatnonzero(
@@ -67,8 +67,10 @@ def test_json_regex_and_choice(model):
     assert all(
         re.fullmatch(r"[0-9]{2}/(é|\n)", text) for text in model.walks(structured_outputs={"regex": "\\d{2}/(é|\n)"})
     )
-    choices = ["", "a|b", '"\\/\x7f\x00🙂']
+    choices = ["", "a|b", '"\\/\x7f\x00🙂', "a<end>b", "<think>"]
     assert set(model.walks(structured_outputs={"choice": choices})) == set(choices)
+    constant = {"properties": {"a": {}}, "const": {"a": 1, "b": 2}}
+    assert model.accepts('{"a": 1, "b": 2}', structured_outputs={"json": constant})
     any_object = {"response_format": {"type": "json_object"}}
     assert model.accepts('{"a": [1, {}]}', **any_object) and not model.accepts("[1]", **any_object)
 

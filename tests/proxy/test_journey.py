@@ -13,6 +13,7 @@ from proxy.router import Router
 from proxy.schema import Completion
 from serving_core.directory.mirror import LIFETIME_S, Mirror
 from serving_core.messages import baton_pb2 as pb
+from serving_core.trust import Trust
 from tests.support.fake_runner import expected_answer
 from tests.support.waiting import until
 from tests.support.workers import VOCAB
@@ -139,3 +140,18 @@ async def test_a_silent_worker_is_dropped_only_if_it_does_not_answer(front, star
         entry.heard_at -= LIFETIME_S
     await until(lambda: not front.cluster.mirror.silent(time.monotonic()))
     assert front.states() == {"unified-cut-off": "ready"}
+
+
+async def test_a_known_id_at_another_address_is_judged_afresh(start_worker):
+    trust, worker = Trust("secret"), await start_worker("unified")
+    cluster, forged = Cluster(Mirror(), trust), pb.WorkerInfo()
+    worker.info.proof = trust.proof(worker.info.id, worker.info.address)
+    cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), 0)
+    await cluster._adopt(worker.info)
+    assert cluster.ready()
+    forged.CopyFrom(worker.info)
+    forged.address = "127.0.0.1:2"
+    cluster.mirror.apply(pb.Report(worker=worker.info, leaving=True), 0)
+    cluster.mirror.apply(pb.Report(worker=forged, sequence=1), 0)
+    assert not cluster.ready()
+    await cluster.close()

@@ -66,6 +66,7 @@ def test_what_is_no_call_is_content(form, text):
 def test_arguments_stream_before_the_call_ends():
     reader = CallReader(HERMES, {"f"})
     assert [(part.name, part.arguments) for part in reader.push(CALL[: CALL.index('"}')]).calls] == [("f", '{"x": ')]
+    assert not reader.complete and reader.push("1}").calls and reader.complete
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<think>", "</think>", '{"name": "f", "arguments": {', *'{}"\\ \n;<a']
