@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import torch
 
@@ -26,6 +27,7 @@ from serving_core.step import Limits
 # Mixed tokens: about the rows at which the linear layers turn from being bound by memory to being bound by arithmetic.
 _CPU_BATCH_TOKENS, _CPU_BATCH_SIZE, _MIXED_TOKENS_A_THREAD = 256, 128, 32
 _GPU_BATCH_TOKENS, _GPU_BATCH_SIZE, _GPU_MIXED_TOKENS = 4096, 256, 256
+_GPU_TRIAL_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Assembly:
     engine: Engine
     text_model: pb.TextModel
     info: pb.WorkerInfo  # the fields that follow from the model; the worker adds who and where it is
+    mixed_tokens: dict[str, int]  # by role
+    block_bytes: int
 
 
 def assemble(folder: Path, role: Role, settings: EngineSettings, threads: int, spare_bytes: int) -> Assembly:
@@ -62,7 +66,11 @@ def assemble(folder: Path, role: Role, settings: EngineSettings, threads: int, s
     scheduler = Scheduler(BlockPool(loaded.blocks), plan.limits)
     grammars = Grammars(text_model, plan.arch.vocab_size)
     engine = Engine(scheduler, loaded.runner, capacity_of(info), fingerprint.digest(info.fingerprint), grammars)
-    return Assembly(engine, text_model, info)
+    if settings.device == "cuda" or settings.kernels != "triton":  # the interpreter would take minutes
+        tokens = _GPU_TRIAL_TOKENS if settings.device == "cuda" else _MIXED_TOKENS_A_THREAD
+        engine.vitals.calibrate(loaded.runner, plan.limits, plan.max_model_len, tokens)
+    mixed_tokens = {each: _mixed_tokens(each, settings, threads, plan.limits.batch_tokens) for each in get_args(Role)}
+    return Assembly(engine, text_model, info, mixed_tokens, plan.shape.size_bytes)
 
 
 def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int) -> Blueprint:
@@ -77,14 +85,18 @@ def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int) ->
     else:  # a GPU computes in this type too, and a model trained in bfloat16 can overflow float16
         kv_dtype = torch.bfloat16 if on_gpu and config.dtype != torch.float16 else torch.float16
     batch_tokens = settings.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
-    mixed_tokens = _GPU_MIXED_TOKENS if on_gpu else _MIXED_TOKENS_A_THREAD * threads
     limits = Limits(
         block_size=settings.block_size,
         batch_tokens=batch_tokens,
         batch_size=settings.max_batch_size or (_GPU_BATCH_SIZE if on_gpu else _CPU_BATCH_SIZE),
-        mixed_tokens=settings.max_mixed_tokens or (mixed_tokens if role == "decode" else batch_tokens),
+        mixed_tokens=_mixed_tokens(role, settings, threads, batch_tokens),
         waiting=settings.max_waiting,
         hold_s=settings.hold_timeout,
     )
     shape = BlockShape(arch.layers, arch.kv_heads, arch.head_dim, settings.block_size, kv_dtype)
     return Blueprint(folder, settings, config, arch, shape, limits, max_model_len)
+
+
+def _mixed_tokens(role: Role, settings: EngineSettings, threads: int, batch_tokens: int) -> int:
+    smooth = _GPU_MIXED_TOKENS if settings.device == "cuda" else _MIXED_TOKENS_A_THREAD * threads
+    return settings.max_mixed_tokens or (batch_tokens if role == "unified" else smooth)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import signal
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import uvloop
@@ -13,7 +13,7 @@ import uvloop
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def prepare(label: str, *, quiet: bool = False) -> None:
+def set_library_defaults() -> None:
     """Call it before the libraries are imported. Their start-up notes are noise here, and their threads unwanted."""
     for name, value in {
         "GRPC_VERBOSITY": "NONE",
@@ -25,6 +25,10 @@ def prepare(label: str, *, quiet: bool = False) -> None:
         "OPENBLAS_NUM_THREADS": "1",
     }.items():
         os.environ.setdefault(name, value)
+
+
+def prepare(label: str, *, quiet: bool = False) -> None:
+    set_library_defaults()
     logging.basicConfig(format=f"%(asctime)s {label} %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("baton").setLevel(logging.WARNING if quiet else logging.INFO)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until `stop_on_signals`, there is nothing to wind down
@@ -44,6 +48,10 @@ def stop_on_signals() -> None:
         if not task.cancelling():
             task.cancel()
 
+    on_stop_signals(stop)
+
+
+def on_stop_signals(stop: Callable[[], None]) -> None:
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) is not signal.SIG_IGN:  # nohup's choice stands
             asyncio.get_running_loop().add_signal_handler(number, stop)

@@ -1,9 +1,14 @@
 """Puts an engine on a gRPC server. Every worker offers every service, whatever its role."""
 
+import asyncio
+import contextlib
+from collections.abc import Mapping
+
 import grpc
 
 from decode_service.service import DecodeService
 from kv_transfer.fetch import Fetcher, FetchService
+from kv_transfer.prefix import PrefixFetcher
 from kv_transfer.transport import Transport
 from model_engine.engine import Engine
 from prefill_service.service import PrefillService
@@ -11,10 +16,23 @@ from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import Channels, Context, check_identity
 
+_GUESSED_BYTES_S = 1e9  # until a transfer has been measured
+_POLL_S = 0.02
+_QUIET_S, _LINGER_S = 1.0, 10.0  # for those who take over to fetch the KV: with no transfer; in all
 
-class _WorkerService:
-    def __init__(self, me: pb.WorkerInfo, engine: Engine, text_model: pb.TextModel) -> None:
-        self._me, self._engine, self._text_model = me, engine, text_model
+
+class WorkerService:
+    def __init__(
+        self,
+        me: pb.WorkerInfo,
+        engine: Engine,
+        text_model: pb.TextModel,
+        fetches: FetchService,
+        mixed: Mapping[str, int],
+    ) -> None:
+        """`mixed` has each role's most prompt tokens in a step that also decodes."""
+        self.drain_asked = asyncio.Event()
+        self._me, self._engine, self._text_model, self._fetches, self._mixed = me, engine, text_model, fetches, mixed
 
     async def Describe(self, peer: pb.Peer, context: Context) -> pb.TextModel:
         await check_identity(self._me, peer.id, context)
@@ -24,6 +42,45 @@ class _WorkerService:
         await check_identity(self._me, peer.id, context)
         return self._engine.load()
 
+    async def Change(self, change: pb.ChangeRequest, context: Context) -> pb.WorkerInfo:
+        await check_identity(self._me, change.worker_id, context)
+        if change.role:
+            if change.role not in self._mixed:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"there is no role {change.role!r}")
+            self._me.role, self._me.mixed_tokens = change.role, self._mixed[change.role]
+            self._engine.set_mixed_tokens(self._me.mixed_tokens)
+            self._announce()
+        if change.drain:
+            self._close_doors()
+            self.drain_asked.set()
+        return self._me
+
+    async def drain(self, finish_s: float) -> None:
+        """Take nothing new, let requests finish for a while, and hand the rest back."""
+        self._close_doors()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(finish_s):
+                await self._until_quiet(0)
+                return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_S):
+                self._engine.dismiss_all()
+                await self._until_quiet(_QUIET_S)
+
+    async def _until_quiet(self, for_s: float) -> None:
+        quiet_s = 0.0
+        while (busy := self._engine.open_requests or self._fetches.sending) or quiet_s < for_s:
+            quiet_s = 0.0 if busy else quiet_s + _POLL_S
+            await asyncio.sleep(_POLL_S)
+
+    def _close_doors(self) -> None:
+        self._me.draining = self._engine.draining = True
+        self._announce()
+
+    def _announce(self) -> None:
+        self._me.revision += 1
+        self._engine.cache_changed.set()
+
 
 def add_services(
     server: grpc.aio.Server,
@@ -32,9 +89,19 @@ def add_services(
     text_model: pb.TextModel,
     transport: Transport,
     channels: Channels,
-) -> None:
-    stubs.add_WorkerServicer_to_server(_WorkerService(me, engine, text_model), server)
-    stubs.add_FetchServicer_to_server(FetchService(me, engine, transport), server)
-    stubs.add_PrefillServicer_to_server(PrefillService(me, engine), server)
-    fetcher = Fetcher(me, transport, channels, engine.pieces)
-    stubs.add_DecodeServicer_to_server(DecodeService(me, engine, fetcher, channels), server)
+    mixed_tokens: Mapping[str, int],
+    block_bytes: int,
+) -> WorkerService:
+    me.seats, me.batch_tokens, me.mixed_tokens = (
+        engine.limits.seats,
+        engine.limits.batch_tokens,
+        engine.limits.mixed_tokens,
+    )
+    fetches, fetcher = FetchService(me, engine, transport), Fetcher(me, transport, channels, engine.pieces)
+    engine.measure_transfer_s = lambda: (fetcher.block_s or block_bytes / _GUESSED_BYTES_S) / engine.limits.block_size
+    prefixes, worker = PrefixFetcher(engine, fetcher), WorkerService(me, engine, text_model, fetches, mixed_tokens)
+    stubs.add_WorkerServicer_to_server(worker, server)
+    stubs.add_FetchServicer_to_server(fetches, server)
+    stubs.add_PrefillServicer_to_server(PrefillService(me, engine, prefixes), server)
+    stubs.add_DecodeServicer_to_server(DecodeService(me, engine, fetcher, prefixes, channels), server)
+    return worker

@@ -73,11 +73,14 @@ class EngineSettings:
         flag(
             "Most prompt tokens in a step that also decodes. It bounds the gaps in running streams.",
             min=1,
-            show_default="on a decode worker 32 a thread or 256 a GPU, else the budget",
+            show_default="32 a thread or 256 a GPU; on a unified worker, the budget",
         ),
     ] = None
     max_waiting: Annotated[int, flag("Requests that may queue on a worker; the next gets a 429.", min=1)] = 1024
     hold_timeout: Annotated[float, flag("Seconds that a finished prefill's KV waits to be fetched.", min=0.01)] = 30.0
+    drain_timeout: Annotated[
+        float, flag("Seconds that a draining worker lets requests finish, before it hands them back.", min=0, max=3600)
+    ] = 5.0
     trust_remote_code: Annotated[
         bool,
         typer.Option("--trust-remote-code", help="Run Python files that come with the model's config or tokenizer."),
@@ -111,6 +114,8 @@ class ProxySettings:
         Literal["auto", "always"],
         flag("auto: split unless the decode worker is clearly quicker alone. always: while a prefill worker lives."),
     ] = "auto"
+    slo_ttft: Annotated[float, flag("The time to a first token that the router plans for.", metavar="MS", min=1)] = 2000
+    slo_tpot: Annotated[float, flag("The gap between tokens that the router plans for.", metavar="MS", min=1)] = 150
     served_model_name: Annotated[
         list[str] | None, flag("A name that clients may ask for. Repeatable.", show_default="MODEL")
     ] = None

@@ -12,7 +12,7 @@ import threading
 from baton import machine
 from baton.credentials import read_trust
 from baton.gpus import count_here, settle_device
-from baton.lifetime import stop_on_signals
+from baton.lifetime import on_stop_signals
 from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
 from baton.sizing import spare_bytes
 from kv_transfer.choose import open_transport
@@ -27,14 +27,14 @@ from serving_core.sockets import join_address, reachable_host
 
 log = logging.getLogger(__name__)
 
-_GRACE_S = 5.0  # for calls under way at shutdown
+_GRACE_S = 1.0  # for calls still under way after the drain
 _GPU_SWITCH_INTERVAL_S = 0.0005  # by default a busy event loop keeps the GIL for 5 ms, which is a whole decode step
 
 
 async def serve(
     model: str, role: Role, place: WorkerSettings, settings: EngineSettings, cluster: ClusterSettings
 ) -> None:
-    """Serve until cancelled. Whatever can be checked quickly comes before the model is loaded."""
+    """Serve until drained. Whatever can be checked quickly comes before the model is loaded."""
     cores = machine.parse_cores(place.cores) if place.cores else machine.usable_cores()
     machine.pin(cores)
     threads = settings.threads or machine.default_threads(cores)
@@ -72,16 +72,32 @@ async def serve(
 
         channels = Channels(trust)
         stack.push_async_callback(channels.close)
-        add_services(server, me, parts.engine, parts.text_model, transport, channels)
-        stop_on_signals()
+        worker = add_services(
+            server, me, parts.engine, parts.text_model, transport, channels, parts.mixed_tokens, parts.block_bytes
+        )
+        on_stop_signals(worker.drain_asked.set)
         await server.start()
         stepping = asyncio.create_task(parts.engine.run())
         stack.callback(stepping.cancel)
         stack.push_async_callback(server.stop, _GRACE_S)
         log.info("%s is ready at %s: %s", me.id, me.address, describe(me))
-        async with asyncio.TaskGroup() as tasks:  # on the way out: sign off, finish the calls, and only then stop
-            tasks.create_task(Reporter(me, parts.engine, publisher).run())
-            await asyncio.shield(stepping)
+        stepping.add_done_callback(_leave_if_hung)
+        async with asyncio.TaskGroup() as tasks:  # on the way out: drain, sign off, and only then stop
+            reporting = tasks.create_task(Reporter(me, parts.engine, publisher).run())
+            asked = tasks.create_task(worker.drain_asked.wait())
+            await asyncio.wait([stepping, asked], return_when=asyncio.FIRST_COMPLETED)
+            if stepping.done():
+                stepping.result()
+            await worker.drain(settings.drain_timeout)
+            reporting.cancel()
+
+
+def _leave_if_hung(stepping: asyncio.Task[None]) -> None:
+    from model_engine.engine import StepHung
+
+    if not stepping.cancelled() and isinstance(stepping.exception(), StepHung):
+        log.error("A step has hung for over a minute. Exiting, so that this worker can be started afresh.")
+        os._exit(1)  # an orderly exit would wait for the step's thread
 
 
 def describe(worker: pb.WorkerInfo) -> str:

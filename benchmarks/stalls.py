@@ -9,8 +9,6 @@ import itertools
 import json
 import random
 import shutil
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -20,6 +18,7 @@ from typing import Any
 import httpx
 
 from baton.settings import DEFAULT_MODEL
+from launch import serving
 from model_engine.model_files import locate
 from proxy import limits
 
@@ -87,16 +86,10 @@ def measure(client: httpx.Client, path: str | None, body: bytes) -> str:
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
-        command = [sys.executable, "-m", "baton", "up", folder, "--load-format=dummy", "--port=0", "--split=always"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                url = next(line.split()[-1] for line in server.stdout or [] if line.startswith("Ready"))
-                client = httpx.Client(base_url=url, timeout=120, trust_env=False)
-                print("nothing else:", measure(client, None, b""))
-                for name, (path, body) in heavy_requests().items():
-                    print(f"{name}:", measure(client, path, json.dumps(body).encode()))
-            finally:
-                server.terminate()
+        with serving(folder, "--load-format=dummy", "--split=always") as (client, _):
+            print("nothing else:", measure(client, None, b""))
+            for name, (path, body) in heavy_requests().items():
+                print(f"{name}:", measure(client, path, json.dumps(body).encode()))
 
 
 if __name__ == "__main__":

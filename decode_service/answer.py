@@ -1,5 +1,6 @@
 """One request's stream of outputs to the proxy, and the account of the route it took."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ class Answer:
         self.unfinished = request.sampling.choices
         self._request, self._context = request, context
         self._route_sent = pb.Route()
+        self._writing: asyncio.Future[None] | None = None
         self._arrived_at = time.monotonic()
         self._started_at = self._first_token_at = 0.0
 
@@ -37,8 +39,19 @@ class Answer:
             route.prefill_ms = 1e3 * (self._first_token_at - self._started_at)
         route.cached_tokens = min(route.cached_tokens, request.cached_tokens)
         route.recomputed_tokens = sum(part.recomputed_tokens for part in (request, *request.branches.values()))
+        if request.sampling.answered:  # all but the last of a resumed prompt had been computed, on the lost worker
+            again = max(0, request.prompt_len - 1 - route.cached_tokens)
+            route.recomputed_tokens = max(route.recomputed_tokens, again)
         output = pb.Output(tokens=tokens, prompt_scores=prompt_scores)
         if route != self._route_sent:
             self._route_sent.CopyFrom(route)
             output.route.CopyFrom(route)
-        await self._context.write(output)
+        self._writing = asyncio.ensure_future(self._context.write(output))
+        self._writing.add_done_callback(lambda write: write.cancelled() or write.exception())
+        await asyncio.shield(self._writing)
+
+    async def hand_back(self) -> None:
+        """gRPC takes one write at a time, and the dismissal may have come in the middle of one."""
+        if self._writing:
+            await self._writing
+        await self._context.write(pb.Output(handed_back=True))

@@ -37,13 +37,13 @@ class HandOff:
         """Unless the first tokens ended the answer, the engine now has the request: to decode, or to recompute."""
         peer = message.prefill
         call = stubs.PrefillStub(self.channels.to(peer.id, peer.address)).Prefill(
-            pb.PrefillRequest(pairing=pairing_with(peer.id, self.me), job=message.job)
+            pb.PrefillRequest(pairing=pairing_with(peer.id, self.me), job=message.job, source=message.source)
         )
         transfer, first_tokens = None, list[int]()
         try:
             started = await _read(call, "started")
             answer.prefill_started()
-            answer.route.cached_tokens = started.cached_tokens
+            answer.route.cached_tokens, answer.route.fetched_tokens = started.cached_tokens, started.fetched_tokens
             if request.sampling.max_tokens > 1:
                 self.engine.add(request)
                 transfer = asyncio.create_task(self._transfer(peer, call, started.hold_id, request, events))

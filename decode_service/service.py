@@ -7,8 +7,9 @@ import grpc
 from decode_service.answer import Answer
 from decode_service.hand_off import HandOff
 from kv_transfer.fetch import Fetcher
+from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
-from serving_core.errors import InvalidRequest
+from serving_core.errors import InvalidRequest, Unavailable
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import score_messages, token_message
 from serving_core.messages.rpc import Channels, Context, paired_call
@@ -17,8 +18,10 @@ from serving_core.step import Admitted, Dropped, Event, Sampled
 
 
 class DecodeService:
-    def __init__(self, me: pb.WorkerInfo, engine: Engine, fetcher: Fetcher, channels: Channels) -> None:
-        self._me, self._engine = me, engine
+    def __init__(
+        self, me: pb.WorkerInfo, engine: Engine, fetcher: Fetcher, prefixes: PrefixFetcher, channels: Channels
+    ) -> None:
+        self._me, self._engine, self._prefixes = me, engine, prefixes
         self._hand_off = HandOff(me, engine, fetcher, channels)
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
@@ -28,12 +31,21 @@ class DecodeService:
             self._engine.open(message.job, part) as (request, events),
         ):
             answer = Answer(request, context)
-            if part is Part.WHOLE:
-                self._engine.add(request)
             await context.write(pb.Output(request_id=request.id))
-            if part is Part.DECODE:
-                await self._hand_off.run(message, request, events, answer)
-            await _relay(request, events, answer, context)
+            try:
+                async with self._engine.until_dismissed(request):
+                    if part is Part.DECODE:
+                        await self._hand_off.run(message, request, events, answer)
+                    else:
+                        keys = request.keys.full(request.tokens, request.skippable)
+                        blocks = await self._prefixes.fetch(message.source, keys)
+                        answer.route.fetched_tokens = blocks * self._engine.limits.block_size
+                        self._engine.add(request)
+                    await _relay(request, events, answer, context)
+            except Unavailable:
+                if not self._engine.draining:
+                    raise
+                await answer.hand_back()
 
     async def Abandon(self, message: pb.AbandonRequest, context: Context) -> pb.Nothing:
         """That choice then never finishes, so the caller closes the stream once it has all that it wants."""

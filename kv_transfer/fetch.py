@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import secrets
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import Channels, Context, paired_call, pairing_with
 
 PIECES_A_PEER = 4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
+_FADE = 0.95  # of the measured rate, with each piece
 
 
 class BlockStore(Protocol):
@@ -36,6 +38,7 @@ class BlockStore(Protocol):
 class FetchService:
     def __init__(self, me: pb.WorkerInfo, store: BlockStore, transport: Transport) -> None:
         self._me, self._store, self._transport = me, store, transport
+        self.sending = 0  # transfers under way
         self._turns = weakref.WeakValueDictionary[bytes, asyncio.Semaphore]()  # by peer
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
@@ -43,10 +46,13 @@ class FetchService:
             if request.transport != self._transport.name:
                 refusal = f"transport is {request.transport!r}, expected {self._transport.name!r}"
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
+            self.sending += 1
             try:
                 await self._send(request, context)
             except (TransferError, TimeoutError) as error:
                 await context.abort(grpc.StatusCode.ABORTED, str(error) or "the receiver stalled")
+            finally:
+                self.sending -= 1
 
     async def _send(self, request: pb.FetchRequest, context: Context) -> None:
         store, keys, lease = self._store, list(request.keys), Lease()
@@ -59,6 +65,8 @@ class FetchService:
                 while keys:
                     # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
                     if not (count := await store.pin(lease, keys[: store.pieces.most_blocks], request.hold_id)):
+                        if request.partial:
+                            return
                         raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")
                     async with turns, asyncio.timeout(STALL_S):
                         await context.write(pb.FetchEvent(piece=pb.FetchEvent.Piece(keys=keys[:count])))
@@ -74,28 +82,49 @@ class FetchService:
 class Fetcher:
     def __init__(self, me: pb.WorkerInfo, transport: Transport, channels: Channels, pieces: Pieces) -> None:
         self._me, self._transport, self._channels, self._pieces = me, transport, channels, pieces
+        self._blocks = self._seconds = 0.0  # received lately
 
-    async def fetch(self, peer: pb.Peer, keys: Sequence[BlockKey], blocks: Sequence[int], hold_id: str = "") -> None:
-        """Fill each block with the KV of its key, or raise `TransferError`. Either way, writing has stopped."""
+    @property
+    def block_s(self) -> float | None:
+        """The measured time to receive a block, if any has come."""
+        return self._seconds / self._blocks if self._blocks else None
+
+    async def fetch(
+        self,
+        peer: pb.Peer,
+        keys: Sequence[BlockKey],
+        blocks: Sequence[int],
+        hold_id: str = "",
+        *,
+        partial: bool = False,
+    ) -> int:
+        """Fill each block with the KV of its key, or raise `TransferError`. Either way, writing has stopped.
+
+        Returns how many were filled. If `partial`, that is the leading ones that the peer has.
+        """
         call = stubs.FetchStub(self._channels.to(peer.id, peer.address)).Fetch(
             pb.FetchRequest(
                 pairing=pairing_with(peer.id, self._me),
                 keys=keys,
                 hold_id=hold_id,
+                partial=partial,
                 transport=self._transport.name,
                 transport_address=self._transport.address,
             )
         )
         try:
-            await self._receive(call, list(keys), blocks)
+            filled = await self._receive(call, list(keys), blocks)
         except grpc.aio.AioRpcError as error:
             raise TransferError(error.details()) from error
         except TimeoutError:
             raise TransferError(f"the sender stalled for {STALL_S:g} s") from None
         finally:
             call.cancel()
+        if filled < len(keys) and not partial:
+            raise TransferError(f"only {filled} of {len(keys)} blocks came")
+        return filled
 
-    async def _receive(self, call: Any, keys: list[BlockKey], blocks: Sequence[int]) -> None:
+    async def _receive(self, call: Any, keys: list[BlockKey], blocks: Sequence[int]) -> int:
         filled = 0
         async with contextlib.AsyncExitStack() as stack:
             async with asyncio.timeout(STALL_S):
@@ -107,8 +136,10 @@ class Fetcher:
                 end = filled + len(event.piece.keys)
                 if end == filled or list(event.piece.keys) != keys[filled:end]:
                     raise TransferError("the sender offered other blocks than those asked for")
+                start_s = time.monotonic()
                 async with asyncio.timeout(STALL_S):
                     await receive(self._pieces.of(blocks[filled:end]))
+                self._blocks = _FADE * self._blocks + end - filled
+                self._seconds = _FADE * self._seconds + time.monotonic() - start_s
                 filled = end
-        if filled < len(keys):
-            raise TransferError(f"only {filled} of {len(keys)} blocks came")
+        return filled

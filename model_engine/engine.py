@@ -9,16 +9,18 @@ step n + 1, and only then waits for step n.
 
 import asyncio
 import contextlib
+import dataclasses
 import threading
 import time
 import uuid
-from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 from model_engine.runner import Collect, Runner
+from model_engine.vitals import TICK_S, Vitals
 from serving_core.block_keys import BlockKey, KeyChain
 from serving_core.block_pool import Lease
-from serving_core.errors import QueueFull
+from serving_core.errors import QueueFull, Unavailable
 from serving_core.grammar import Grammars, Matchers
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import sampling_from
@@ -26,6 +28,13 @@ from serving_core.request import Capacity, Part, Request, State
 from serving_core.scheduler import Scheduler
 from serving_core.steering import Steering
 from serving_core.step import Chunk, Event
+from serving_core.step_time import StepTime
+
+_GIVE_UP_S = 60.0  # on a hung step
+
+
+class StepHung(Exception):
+    """Its thread cannot be stopped, so only ending the process frees the device."""
 
 
 class Engine:
@@ -34,26 +43,68 @@ class Engine:
     ) -> None:
         self.limits, self.capacity = scheduler.limits, capacity
         self.pieces = runner.pieces
-        self.cache_changed = asyncio.Event()
+        self.cache_changed = asyncio.Event()  # or anything else that the next report should tell soon
+        self.measure_transfer_s: Callable[[], float] = lambda: 0.0  # a token; set by whoever fetches for this engine
         self._scheduler, self._runner, self._model_key = scheduler, runner, model_key
         self._matchers = Matchers(grammars)
         self._lock = threading.Condition()
         self._stopping = False
-        self._steps = self._computed_tokens = self._largest_batch = 0
+        self.vitals, self.draining = Vitals(), False
         self._listeners: dict[Request, asyncio.Queue[Event]] = {}  # a queue is bounded by its request's tokens
+        self._dismissals: dict[Request, asyncio.Timeout] = {}
         self._progress = asyncio.Event()  # pulsed whenever a block may have been filled or a hold may have ended
 
+    @property
+    def open_requests(self) -> int:
+        return len(self._listeners)
+
     async def run(self) -> None:
-        """Step until cancelled. An error in a step ends it, and should end the process."""
+        """Step until cancelled. An error in a step ends it, as does one that hangs, and should end the process."""
+        stepping = asyncio.ensure_future(asyncio.to_thread(self._loop, asyncio.get_running_loop()))
         try:
-            await asyncio.to_thread(self._loop, asyncio.get_running_loop())
+            while not (await asyncio.wait([stepping], timeout=TICK_S))[0]:
+                was_stalled = bool(self.vitals.stalled_s)
+                self.vitals.tick()
+                if bool(self.vitals.stalled_s) != was_stalled:
+                    self.cache_changed.set()
+                if self.vitals.stalled_s and not was_stalled:
+                    self.dismiss_all()
+                if self.vitals.stalled_s > _GIVE_UP_S:
+                    raise StepHung
+            stepping.result()
         finally:
+            stepping.cancel()
             with self._changing():
                 self._stopping = True
 
     @contextlib.asynccontextmanager
+    async def until_dismissed(self, request: Request) -> AsyncIterator[None]:
+        """Raises `Unavailable` out of whatever the block is waiting for, when `dismiss_all` is called."""
+        try:
+            async with asyncio.timeout(None) as self._dismissals[request]:
+                yield
+        except TimeoutError:
+            if not self._dismissals[request].expired():
+                raise
+            raise Unavailable("it is draining" if self.draining else "a step has hung") from None
+        finally:
+            self._dismissals.pop(request, None)
+
+    def dismiss_all(self) -> None:
+        """Give every request up, for another worker to go on with."""
+        for dismissal in self._dismissals.values():
+            if not dismissal.expired():
+                dismissal.reschedule(0)
+
+    def set_mixed_tokens(self, tokens: int) -> None:
+        with self._changing():
+            self.limits = self._scheduler.limits = dataclasses.replace(self.limits, mixed_tokens=tokens)
+
+    @contextlib.asynccontextmanager
     async def open(self, job: pb.Job, part: Part) -> AsyncIterator[tuple[Request, asyncio.Queue[Event]]]:
         """A checked request, not yet added, and its events. Leaving the block frees all that it holds."""
+        if self.draining or self.vitals.stalled_s:
+            raise Unavailable("it is draining" if self.draining else "a step has hung")
         tokens, sampling = list(job.prompt), sampling_from(job.sampling)
         self.capacity.check(tokens, 1 if part is Part.PREFILL else sampling.max_tokens)
         self.capacity.check_sampling(sampling)
@@ -61,8 +112,9 @@ class Engine:
         if sum(other.state in (State.NEW, State.WAITING) for other in self._listeners) >= self.limits.waiting:
             raise QueueFull(f"{self.limits.waiting} requests are already waiting (--max-waiting). Try again shortly.")
         keys = KeyChain(self._model_key, job.tenant, self.limits.block_size)
-        request = Request(uuid.uuid4().hex, tokens, sampling, keys, part)
+        request = Request(uuid.uuid4().hex, tokens, sampling, keys, part, origin=job.origin)
         self._listeners[request] = asyncio.Queue()
+        self.cache_changed.set()  # other proxies route by this load too
         try:
             matcher = await self._matchers.get(job.grammar, job.tenant) if job.grammar else None
             request.steering = Steering.of(sampling, job.prompt, matcher)
@@ -74,6 +126,7 @@ class Engine:
                     self._scheduler.remove(part_of_it)
                 request.branches.clear()  # they point back at it, and would wait for the collector
             self._deliver([])
+            self.cache_changed.set()
 
     def add(self, request: Request) -> None:
         with self._changing():
@@ -102,6 +155,15 @@ class Engine:
                     return count or 0
             await self._progress.wait()
 
+    def reserve(self, lease: Lease, keys: Sequence[BlockKey]) -> int | None:
+        with self._lock:
+            return self._scheduler.pool.acquire(lease, keys, len(keys))
+
+    def publish(self, lease: Lease, keys: Sequence[BlockKey], start: int) -> None:
+        with self._lock:
+            for index, key in enumerate(keys, start):
+                self._scheduler.pool.publish(lease, index, key)
+
     def unpin(self, lease: Lease) -> None:
         with self._changing():
             self._scheduler.pool.release(lease)
@@ -111,6 +173,7 @@ class Engine:
             return hold_id in self._scheduler.requests
 
     def load(self) -> pb.Load:
+        vitals, step_time = self.vitals, self.vitals.fit.model()
         with self._lock:
             scheduler = self._scheduler
             return pb.Load(
@@ -118,9 +181,13 @@ class Engine:
                 waiting=len(scheduler.waiting) + len(scheduler.receiving),
                 blocks_held=scheduler.pool.held,
                 preemptions=scheduler.preemptions,
-                steps=self._steps,
-                computed_tokens=self._computed_tokens,
-                largest_batch=self._largest_batch,
+                steps=vitals.steps,
+                computed_tokens=vitals.computed_tokens,
+                largest_batch=vitals.largest_batch,
+                stalled=bool(vitals.stalled_s),
+                step_time=pb.StepTime(**dataclasses.asdict(step_time)),
+                transfer_s=self.measure_transfer_s(),
+                shares=self._shares(step_time),
             )
 
     def report(self, *, snapshot: bool) -> pb.Report:
@@ -129,6 +196,19 @@ class Engine:
             if snapshot:
                 stored, evicted = self._scheduler.pool.stored_keys(), []
         return pb.Report(load=self.load(), snapshot=snapshot, stored=stored, evicted=evicted)
+
+    def _shares(self, step_time: StepTime) -> dict[str, pb.Share]:
+        shares = defaultdict[str, pb.Share](pb.Share)
+        for request in self._listeners:
+            share = shares[request.origin]
+            if request.part is not Part.PREFILL:
+                share.streams, share.context = (
+                    share.streams + request.sampling.choices,
+                    share.context + len(request.tokens),
+                )
+            if request.part is not Part.DECODE and request.pending > 1:
+                share.backlog_s += step_time.of_prompt(request.computed, len(request.tokens), self.limits.batch_tokens)
+        return shares
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -151,6 +231,8 @@ class Engine:
                     self._lock.wait(None if deadline is None else deadline - time.monotonic())
                     continue
             if chunks:
+                if not under_way:
+                    self.vitals.began(chunks)
                 under_way.append((chunks, self._runner.launch(chunks)))
                 if self._runner.runs_ahead and len(under_way) == 1:
                     continue
@@ -158,9 +240,9 @@ class Engine:
             tokens = collect()
             with self._lock:
                 scheduler.commit(chunks, tokens, time.monotonic())
-                self._steps += 1
-                self._computed_tokens += sum(len(chunk.tokens) for chunk in chunks)
-                self._largest_batch = max(self._largest_batch, len(chunks))
+                self.vitals.ended(chunks)
+                if under_way:
+                    self.vitals.began(under_way[0][0])
                 event_loop.call_soon_threadsafe(self._deliver, scheduler.take_events())
 
     def _deliver(self, events: Sequence[Event]) -> None:

@@ -2,6 +2,7 @@
 
 import grpc
 
+from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import score_messages, token_message
@@ -11,21 +12,24 @@ from serving_core.step import Admitted, Dropped, Sampled
 
 
 class PrefillService:
-    def __init__(self, me: pb.WorkerInfo, engine: Engine) -> None:
-        self._me, self._engine = me, engine
+    def __init__(self, me: pb.WorkerInfo, engine: Engine, prefixes: PrefixFetcher) -> None:
+        self._me, self._engine, self._prefixes = me, engine, prefixes
 
     async def Prefill(self, message: pb.PrefillRequest, context: Context) -> None:
         """The hold is the request itself, so it ends when the caller closes the stream or the scheduler drops it."""
         async with (
             paired_call(self._me, message.pairing, context),
             self._engine.open(message.job, Part.PREFILL) as (request, events),
+            self._engine.until_dismissed(request),
         ):
+            blocks = await self._prefixes.fetch(message.source, request.keys.full(request.tokens, request.skippable))
             self._engine.add(request)
             started, firsts = None, pb.Output()
             while True:
                 match await events.get():
                     case Admitted(hit_tokens=hit_tokens) if started is None:
                         started = pb.PrefillEvent.Started(hold_id=request.id, cached_tokens=hit_tokens)
+                        started.fetched_tokens = blocks * self._engine.limits.block_size
                         await context.write(pb.PrefillEvent(started=started))
                     case Sampled(token=token, choice=choice, finish_reason=finish_reason):
                         firsts.tokens.append(token_message(token, choice, finish_reason))

@@ -15,7 +15,7 @@ from proxy.journey import Journeys
 from proxy.openapi import describe_api
 from proxy.parsing import parse
 from proxy.replies import Reply
-from proxy.schema import Chat, Completion
+from proxy.schema import Chat, Completion, RoleChange
 
 
 def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
@@ -92,5 +92,14 @@ def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
     async def cluster_state() -> Response:
         workers = await cluster.describe_workers()
         return json_response({"in_flight": journeys.in_flight, "workers": workers})
+
+    @app.post("/cluster/workers/{worker_id}/role")
+    async def change_role(worker_id: str, request: Request) -> Response:
+        body = await bodies.work_on(request, lambda raw: parse(RoleChange, raw))
+        return json_response(await cluster.change(worker_id, role=body.role))
+
+    @app.post("/cluster/workers/{worker_id}/drain")
+    async def drain(worker_id: str) -> Response:
+        return json_response(await cluster.change(worker_id, drain=True))
 
     return app

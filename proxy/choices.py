@@ -1,6 +1,5 @@
 """Turns a worker's tokens into pieces of text, for each choice of one prompt."""
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 from proxy.intake import Order
 from proxy.text_stream import TextStream
 from serving_core.messages import baton_pb2 as pb
+
+_SUMMED = ("transferred_tokens", "fetched_tokens", "recomputed_tokens")
 
 
 @dataclass(frozen=True)
@@ -27,32 +28,51 @@ class Piece:
 
 
 class Choices:
-    def __init__(self, order: Order, ticket: int, decode_worker: str) -> None:
-        body, prompt = order.body, order.tickets[ticket].job.prompt
+    def __init__(self, order: Order, ticket: int) -> None:
+        self.ticket = order.tickets[ticket]
+        body, prompt = order.body, self.ticket.job.prompt
         self.cut_short: list[int] = []  # choices that a stop string has ended, which the worker is still to be told
-        self._order, self._first_index, self._decode_worker = order, ticket * body.n, decode_worker
+        self._order, self._first_index = order, ticket * body.n
         decode = order.model.codec.decode if body.skip_special_tokens else order.model.codec.spell
         self._open = {
             choice: TextStream(decode, prompt, body.stop, body.min_tokens, keep_stop=body.include_stop_str_in_output)
             for choice in range(body.n)
         }
-        self._unscored, self._scores = set(self._open), list[pb.Token]()
-        self._route, self._first_token_at = pb.Route(), 0.0
+        self._answers: list[list[int]] = [[] for _ in self._open]
+        self._moves = [0] * body.n
+        self._routes: dict[object, pb.Route] = {}  # by leg, the first first
+        self._scores, self._first_token_at = list[pb.Token](), 0.0
+        self._decode_worker, self._read_at = "", 0.0
+
+    @property
+    def begun(self) -> bool:
+        return bool(self._routes)
 
     @property
     def finished(self) -> bool:
         return not self._open
 
-    def read(self, output: pb.Output) -> Iterator[Piece]:
-        if output.HasField("route"):
-            self._route = output.route
-        if not self._first_token_at:
-            self._first_token_at, self._scores = time.monotonic(), list(output.prompt_scores)
+    def is_open(self, choice: int) -> bool:
+        return choice in self._open
+
+    def answer(self, choice: int) -> Sequence[int]:
+        return self._answers[choice]
+
+    def moved(self, choice: int | None) -> None:
+        """That choice, or all, must go on elsewhere."""
+        for each in self._open if choice is None else [choice]:
+            self._moves[each] += 1
+
+    def read(self, output: pb.Output, decode_worker: str, leg: object, now: float) -> Iterator[Piece]:
+        if not self.begun:
+            self._first_token_at, self._scores = now, list(output.prompt_scores)
+        if output.HasField("route") or leg not in self._routes:
+            self._routes[leg] = output.route
         for token in output.tokens:
             if token.choice in self._open:
-                scores = self._scores if token.choice in self._unscored else ()
-                self._unscored.discard(token.choice)
-                yield self._piece(token, scores)
+                self._decode_worker, self._read_at, answer = decode_worker, now, self._answers[token.choice]
+                answer.append(token.id)
+                yield self._piece(token, self._scores if len(answer) == 1 else ())
 
     def _piece(self, token: pb.Token, scores: Sequence[pb.Token]) -> Piece:
         index, text, reason = self._first_index + token.choice, self._open[token.choice], token.finish_reason
@@ -68,14 +88,14 @@ class Choices:
 
     def _end(self, choice: int, finish_reason: str) -> Ending:
         del self._open[choice]
-        route, since_first_token_ms = self._route, 1e3 * (time.monotonic() - self._first_token_at)
+        routes, since_first_token_ms = list(self._routes.values()), 1e3 * (self._read_at - self._first_token_at)
+        route = routes[0]
         told = {
             "prefill_worker": route.prefill_worker or None,
             "decode_worker": self._decode_worker,
             "transport": route.transport or None,
-            "transferred_tokens": route.transferred_tokens,
-            "recomputed_tokens": route.recomputed_tokens,
-            "migrations": 0,  # a request that has begun to answer is not moved
+            **{name: sum(getattr(each, name) for each in routes) for name in _SUMMED},
+            "migrations": max(self._moves),
             "queue_ms": round(route.queue_ms, 2),
             "prefill_ms": round(route.prefill_ms, 2),
             "handoff_ms": round(route.handoff_ms, 2),

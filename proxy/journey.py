@@ -1,25 +1,34 @@
-"""A request's journey: to the workers, and back as pieces of text. Streamed and whole replies both read it."""
+"""A request's journey: to the workers, and back as pieces of text. Streamed and whole replies both read it.
+
+When a worker is lost or drains, each open choice goes on elsewhere as a longer prompt: the tokens that were read so
+far. Its seed, penalties and grammar follow from those, so the answer is the one that it would have been.
+"""
 
 import asyncio
 import contextlib
-import random
+import dataclasses
+import time
 from collections.abc import AsyncGenerator
-from typing import Any
+from dataclasses import dataclass, field
 
 import grpc
 
 from proxy.choices import Choices, Piece
 from proxy.cluster import Cluster
 from proxy.errors import ApiError
-from proxy.intake import Order
+from proxy.intake import Order, Ticket
+from proxy.leg import Leg
 from proxy.merging import merged
-from proxy.router import Booking, Router
+from proxy.router import Ask, Booking
 from serving_core.messages import baton_pb2 as pb
-from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import pairing_with
 
-_ATTEMPTS = 3  # so that a request that kills its worker cannot go round them all
-_ABANDON_S = 5.0
+# A request that kills its worker must not go round them all. It gets one more try, on a single worker.
+LOSSES_IN_A_ROW = 2  # of workers that had accepted it, with no token between them
+LOSSES_IN_ALL = 8
+_REFUSALS = 3  # before any worker has accepted it
+_WAIT_FOR_A_WORKER_S, _RETRY_S = 60.0, 0.1  # once one has. That is time for `up` to restart the only one.
+_WAIT_FOR_A_PREFIX_S = 30.0
+
 _LOST = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.FAILED_PRECONDITION,
@@ -29,20 +38,33 @@ _LOST = (
 _STATUS = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAUSTED: 429}
 
 
+@dataclass
+class _History:
+    accepted: bool = False
+    losses: int = 0
+    losses_in_a_row: int = 0
+    refused_by: set[str] = field(default_factory=set)
+    failure: ApiError = field(default_factory=lambda: ApiError(503, "No worker that can take this request is ready."))
+    give_up_at: float = 0.0
+
+
 class Journeys:
-    def __init__(self, cluster: Cluster, router: Router) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self.in_flight = 0
-        self._cluster, self._router, self._rng = cluster, router, random.Random()
-        self._calls: set[Any] = set()
+        self._cluster, self._router = cluster, cluster.router
+        self._legs: set[Leg] = set()
+        self._prefills: dict[Booking, asyncio.Event] = {}  # those that another request waits for
+        self._ending = False
 
     def end_all(self) -> None:
         """At shutdown: every journey under way ends in an error, which its client is told."""
-        while self._calls:
-            self._calls.pop().cancel()
+        self._ending = True
+        for leg in self._legs:
+            leg.end()
 
     async def travel(self, order: Order) -> AsyncGenerator[Piece, None]:
         """An empty piece once workers have accepted every prompt, then one for each token. Closing it cancels all."""
-        journeys = [self._travel(order, ticket) for ticket in range(len(order.tickets))]
+        journeys = [self._travel(order, Choices(order, ticket), _History()) for ticket in range(len(order.tickets))]
         self.in_flight += 1
         try:
             async with contextlib.aclosing(journeys[0] if len(journeys) == 1 else merged(journeys)) as pieces:
@@ -51,69 +73,107 @@ class Journeys:
         finally:
             self.in_flight -= 1
 
-    async def _travel(self, order: Order, ticket: int) -> AsyncGenerator[Piece, None]:
-        """A decode worker that is lost or full before its first token is replaced. Other failures raise `ApiError`."""
-        accepted, answering, tried = False, False, set[str]()
-        failure = ApiError(503, "No worker that can take this request is ready. See /cluster.")
-        while len(tried) < _ATTEMPTS and (booking := self._dispatch(order, ticket, tried)):
-            try:
-                async with contextlib.aclosing(self._attempt(order, ticket, booking)) as pieces:
+    async def _travel(
+        self, order: Order, choices: Choices, history: _History, choice: int | None = None
+    ) -> AsyncGenerator[Piece, None]:
+        """For all of a prompt's choices, or after a move for one. What cannot be saved raises `ApiError`."""
+        if history.accepted:
+            yield Piece()
+        while not choices.finished and (choice is None or choices.is_open(choice)):
+            if choice is None and choices.begun:
+                apart = [
+                    self._travel(order, choices, dataclasses.replace(history, refused_by={*history.refused_by}), each)
+                    for each in range(order.body.n)
+                    if choices.is_open(each)
+                ]
+                async with contextlib.aclosing(apart[0] if len(apart) == 1 else merged(apart)) as pieces:
+                    await anext(pieces)
                     async for piece in pieces:
-                        if piece or not accepted:
-                            accepted, answering = True, piece is not None
-                            yield piece or Piece()
+                        yield piece
                 return
+            ticket = choices.ticket if choice is None else await asyncio.to_thread(_resumed, order, choices, choice)
+            leg = await self._start_leg(order, ticket, history)
+            try:
+                await self._wait_for_prefix(leg.booking)
+                async with contextlib.aclosing(leg.run(choices)) as steps:
+                    async for step in steps:
+                        if step:
+                            self._prefill_over(leg.booking)
+                            yield step
+                        elif not history.accepted:
+                            history.accepted = True
+                            yield Piece()
+                if leg.handed_back:
+                    self._note_move(leg, choices, history, choice)
+                    history.losses_in_a_row = 0
             except grpc.aio.AioRpcError as error:
-                failure = self._failure(error, order, booking.decode)
-                if answering or failure.status not in (429, 503):
-                    break
-                tried.add(booking.decode)
+                self._note_failure(error, order, leg, history)
+                self._note_move(leg, choices, history, choice)
             finally:
-                self._router.finished(booking)
-        raise failure
+                self._legs.discard(leg)
+                self._router.finished(leg.booking, time.monotonic())
+                self._prefill_over(leg.booking)
 
-    def _dispatch(self, order: Order, ticket: int, tried: set[str]) -> Booking | None:
-        job, keys = order.tickets[ticket].job, order.tickets[ticket].keys
-        candidates = [worker for worker in self._cluster.candidates(order.model, job, keys) if worker.id not in tried]
-        return self._router.dispatch(len(job.prompt), candidates, self._rng, job.sampling.choices)
+    async def _start_leg(self, order: Order, ticket: Ticket, history: _History) -> Leg:
+        how, size = ticket.job.sampling, order.model.info.block_size
+        ask = Ask(len(ticket.job.prompt), how.max_tokens, ticket.keys, size, how.choices, not history.losses_in_a_row)
+        ask = dataclasses.replace(ask, decoders_are_full=history.failure.status == 429 and not history.accepted)
+        while not self._ending:
+            if not history.accepted and len(history.refused_by) >= _REFUSALS:
+                raise history.failure
+            if booking := self._cluster.dispatch(order.model, ask, history.refused_by):
+                ticket.job.origin = self._cluster.origin
+                self._legs.add(leg := Leg(self._cluster, order, ticket.job, booking))
+                return leg
+            if not history.accepted or time.monotonic() > history.give_up_at:
+                raise history.failure
+            await asyncio.sleep(_RETRY_S)
+            history.refused_by.clear()
+        raise ApiError(503, "The server is shutting down.")
 
-    def _failure(self, error: grpc.aio.AioRpcError, order: Order, worker: str) -> ApiError:
-        if error.code() in _LOST:
-            self._cluster.report_failure(worker)
-            return ApiError(503, f"Worker {worker} was lost ({error.details()}). Try again.")
-        status = _STATUS.get(error.code(), 500)
-        param = order.constraint.param if order.constraint and status == 400 else None  # all else was checked here
-        return ApiError(status, f"Worker {worker}: {error.details()}", param)
+    async def _wait_for_prefix(self, booking: Booking) -> None:
+        if booking.after and booking.after.prefilling:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_WAIT_FOR_A_PREFIX_S):
+                    await self._prefills.setdefault(booking.after, asyncio.Event()).wait()
 
-    async def _attempt(self, order: Order, ticket: int, booking: Booking) -> AsyncGenerator[Piece | None, None]:
-        """None when the worker accepts."""
-        workers, pairing = self._cluster.mirror.workers, pairing_with(booking.decode, order.model.info)
-        message = pb.GenerateRequest(pairing=pairing, job=order.tickets[ticket].job)
-        if booking.prefill:
-            message.prefill.CopyFrom(pb.Peer(id=booking.prefill, address=workers[booking.prefill].info.address))
-        stub = stubs.DecodeStub(self._cluster.channels.to(booking.decode, workers[booking.decode].info.address))
-        self._calls.add(call := stub.Generate(message))
-        choices, request_id = Choices(order, ticket, booking.decode), ""
-        try:
-            while (output := await call.read()) is not grpc.aio.EOF:
-                if not output.tokens:
-                    request_id = output.request_id
-                    yield None
-                    continue
-                self._router.prefilled(booking)
-                for piece in choices.read(output):
-                    yield piece
-                if choices.finished:
-                    return
-                while choices.cut_short:
-                    choice = pb.AbandonRequest(pairing=pairing, request_id=request_id, choice=choices.cut_short.pop())
-                    with contextlib.suppress(grpc.aio.AioRpcError):  # it only saves work, and the stream shows a loss
-                        await stub.Abandon(choice, timeout=_ABANDON_S)
-            raise ApiError(500, f"Worker {booking.decode} ended the answer without a reason.")
-        except asyncio.CancelledError:
-            if call in self._calls:
-                raise
-            raise ApiError(503, "The server is shutting down.") from None
-        finally:
-            self._calls.discard(call)
-            call.cancel()
+    def _prefill_over(self, booking: Booking) -> None:
+        if booking.prefilling:
+            self._router.prefilled(booking, time.monotonic())
+        if waited_for := self._prefills.pop(booking, None):
+            waited_for.set()
+
+    def _note_failure(self, error: grpc.aio.AioRpcError, order: Order, leg: Leg, history: _History) -> None:
+        """Raises unless it is worth another try."""
+        worker = leg.booking.decode
+        if error.code() not in _LOST:
+            status = _STATUS.get(error.code(), 500)
+            param = order.constraint.param if order.constraint and status == 400 else None  # all else was checked here
+            history.failure = ApiError(status, f"Worker {worker}: {error.details()}", param)
+            if status != 429:
+                raise history.failure
+            return
+        self._cluster.report_failure(worker)
+        history.failure = ApiError(503, f"Worker {worker} was lost ({error.details()}). Try again.")
+        if leg.accepted:
+            history.losses += 1
+            history.losses_in_a_row = 1 if leg.answered else history.losses_in_a_row + 1
+            if history.losses_in_a_row >= LOSSES_IN_A_ROW or history.losses >= LOSSES_IN_ALL:
+                message = f"{history.losses} workers were lost while they had this request, the last being {worker}."
+                raise ApiError(500, f"{message} It is not tried again, as it may be the cause.", code="workers_lost")
+
+    def _note_move(self, leg: Leg, choices: Choices, history: _History, choice: int | None) -> None:
+        history.refused_by.add(leg.booking.decode)
+        if leg.accepted:
+            history.give_up_at = time.monotonic() + _WAIT_FOR_A_WORKER_S
+            choices.moved(choice)
+
+
+def _resumed(order: Order, choices: Choices, choice: int) -> Ticket:
+    job, answer = pb.Job(), choices.answer(choice)
+    job.CopyFrom(choices.ticket.job)
+    job.prompt.extend(answer)
+    job.sampling.ClearField("prompt_logprobs")
+    job.sampling.max_tokens -= len(answer)
+    job.sampling.choice, job.sampling.choices, job.sampling.answered = choice, 1, len(answer)
+    return Ticket(job, order.model.keys_of(job.prompt, job.tenant))

@@ -280,3 +280,7 @@ class TokenizeChat(TokenizeOptions, Conversation):
 
 class Detokenize(ForModel):
     tokens: List[int]
+
+
+class RoleChange(_Object):
+    role: Literal["prefill", "decode", "unified"]

@@ -13,7 +13,7 @@ from proxy.app import make_app
 from proxy.cluster import Cluster
 from proxy.gate import Gate, Keys
 from proxy.journey import Journeys
-from proxy.router import Router
+from proxy.router import Router, Targets
 from proxy.served_model import Presentation
 from serving_core.directory.mirror import Feed, Mirror
 from serving_core.trust import Trust
@@ -25,6 +25,7 @@ _GRACE_S = 5  # for answers under way at shutdown
 @dataclass(frozen=True)
 class Options:
     always_split: bool
+    targets: Targets
     presentation: Presentation
     keys: Keys
     max_in_flight: int
@@ -40,9 +41,11 @@ class _Server(uvicorn.Server):
 
 class Proxy:
     def __init__(self, listener: socket.socket, feed: Feed, options: Options, trust: Trust) -> None:
-        self.cluster = Cluster(Mirror(), trust, options.presentation)
+        self.cluster = Cluster(
+            Mirror(), Router(always_split=options.always_split, targets=options.targets), trust, options.presentation
+        )
         self._listener, self._feed = listener, feed
-        self._journeys = Journeys(self.cluster, Router(always_split=options.always_split))
+        self._journeys = Journeys(self.cluster)
         self._server = _Server(
             uvicorn.Config(
                 Gate(make_app(self.cluster, self._journeys), options.keys, options.max_in_flight),

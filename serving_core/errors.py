@@ -15,3 +15,7 @@ class InvalidRequest(Exception):
 
 class QueueFull(Exception):
     """A request that may succeed later."""
+
+
+class Unavailable(Exception):
+    """This worker is draining or has hung. Another can serve the request."""

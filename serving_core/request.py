@@ -36,6 +36,7 @@ class Sampling:
     prompt_logprobs: int | None = None  # as `logprobs`, for each token of the prompt but the first
     choices: int = 1  # answers to the one prompt
     choice: int = 0  # which of them a branch is
+    answered: int = 0  # tokens at the prompt's end that are this answer's start. `max_tokens` does not count them.
 
     def finish_reason(self, token: int, generated: int) -> FinishReason | None:
         """Why a request ends, if it does, at `token`, its `generated`-th."""
@@ -84,6 +85,7 @@ class Request:
     stepping: int = 0  # the tokens after those that are in steps under way
     computed_before: int = 0  # the most that had been computed when KV was lost
     recomputed_tokens: int = 0
+    origin: str = ""
     steering: "Steering | None" = None
     scores: list[Token] = field(default_factory=list)  # of prompt tokens, from the second on
     first_tokens: Sequence[int] = ()  # one for each choice, once they are known
@@ -182,7 +184,7 @@ class Capacity:
     def check_sampling(self, sampling: Sampling) -> None:
         self.check_ids(list(sampling.stop_token_ids), "stop_token_ids")
         self.check_ids([token for token, _ in sampling.logit_bias], "logit_bias")
-        if sampling.min_tokens > sampling.max_tokens:
+        if sampling.min_tokens > sampling.max_tokens + sampling.answered:
             raise InvalidRequest(
                 f"min_tokens is {sampling.min_tokens}, but the answer can have only {sampling.max_tokens}.",
                 "min_tokens",

@@ -91,7 +91,7 @@ class Scheduler:
             return []
         chunks = [self._chunk(request, 1) for request in self.running if request.unplanned == 1]
         budget = self.limits.batch_tokens - len(chunks)
-        if chunks:
+        if any(chunk.request.part is not Part.PREFILL for chunk in chunks):
             budget = min(budget, self.limits.mixed_tokens)
         decoding = {chunk.request for chunk in chunks}
         self._admit(budget - sum(request.unplanned for request in self.running if request not in decoding))
@@ -163,6 +163,8 @@ class Scheduler:
         for request in list(self.waiting):
             if budget <= 0 and request.part is not Part.DECODE:
                 continue
+            if self._is_being_computed(request):
+                continue
             if not self._take_place(request):
                 return
             self.waiting.remove(request)
@@ -175,6 +177,18 @@ class Scheduler:
                 self.running.append(request)
                 budget -= request.pending
             self._events.append(Admitted(request, request.computed))
+
+    def _is_being_computed(self, request: Request) -> bool:
+        """Whether a running prompt is about to fill a block that this one needs. Then it waits for the hit."""
+        if request.part is Part.DECODE:
+            return False
+        size, keys = self.limits.block_size, request.keys.full(request.tokens, request.skippable)
+        for other in self.running:
+            index = other.computed // size
+            will_fill = other.pending > 1 and index < min(len(keys), len(other.tokens) // size)
+            if will_fill and other.keys.full(other.tokens, (index + 1) * size)[index] == keys[index]:
+                return True
+        return False
 
     def _take_place(self, request: Request) -> bool:
         """Take a seat, match the cache, and reserve the rest plus a block's room to grow."""

@@ -49,7 +49,10 @@ class Steering:
 
     def after(self, answer: Sequence[int]) -> Adjustment:
         """For the token that follows `answer`, which extends the answer of the call before."""
-        sampling, new = self._sampling, list(answer[self._length :])
+        sampling = self._sampling
+        if sampling.answered:
+            answer = [*self._prompt[-sampling.answered :], *answer]
+        new = list(answer[self._length :])
         self._length = len(answer)
         self._answer.update(new)
         allowed = self._allowed(new)

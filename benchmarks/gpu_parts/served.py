@@ -2,8 +2,6 @@
 
 import contextlib
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +10,7 @@ from typing import Any
 
 import httpx
 
+import launch
 from gpu_parts.workload import Workload
 
 _REPEATS = 5
@@ -20,16 +19,8 @@ _POLL_S = 0.025
 
 @contextlib.contextmanager
 def serving(work: Workload, folder: Path, *flags: str) -> Iterator[httpx.Client]:
-    command = [sys.executable, "-m", "baton", "up", str(folder), f"--device={work.device}", "--load-format=dummy"]
-    with subprocess.Popen([*command, "--port=0", *flags], stdout=subprocess.PIPE, text=True) as server:
-        try:
-            if not (url := next((line.split()[-1] for line in server.stdout or [] if line.startswith("Ready")), None)):
-                raise RuntimeError(f"`baton up {' '.join(flags)}` did not start.")
-            limits = httpx.Limits(max_connections=None)
-            with httpx.Client(base_url=url, timeout=120, limits=limits, trust_env=False) as client:
-                yield client
-        finally:
-            server.terminate()
+    with launch.serving(folder, f"--device={work.device}", "--load-format=dummy", *flags) as (client, _):
+        yield client
 
 
 def ask(client: httpx.Client, prompt: list[int], count: int) -> dict[str, Any]:

@@ -26,7 +26,9 @@ class Entry:
 class Mirror:
     def __init__(self) -> None:
         self.workers: dict[str, Entry] = {}  # in the order of their arrival
+        self.changed: set[str] = set()  # workers with news; its reader empties it
         self._holders: dict[BlockKey, int] = {}
+        self._by_bit: dict[int, str] = {}
 
     def apply(self, report: pb.Report, now: float) -> bool:
         """Take a report in. False if an earlier one was missed, so that the worker's keys need a snapshot."""
@@ -35,6 +37,7 @@ class Mirror:
             return True
         entry = self.workers.get(report.worker.id) or self._add(report.worker)
         entry.heard_at = now
+        self.revise(report.worker)
         if report.sequence <= entry.sequence:  # a snapshot has overtaken it
             return True
         entry.load = copy(report.load)  # a part of a message would keep the whole alive
@@ -47,6 +50,13 @@ class Mirror:
             self._holders[key] = self._holders.get(key, 0) | entry.bit
         return True
 
+    def revise(self, info: pb.WorkerInfo) -> None:
+        if entry := self.workers.get(info.id):
+            self.changed.add(info.id)
+            if info.revision > entry.info.revision:  # only these change, so the rest stays as it was checked
+                for name in ("revision", "role", "mixed_tokens", "draining"):
+                    setattr(entry.info, name, getattr(info, name))
+
     def silent(self, now: float) -> list[Entry]:
         """Workers that are gone, or else cut off from the directory: only asking them can tell."""
         return [entry for entry in self.workers.values() if now - entry.heard_at > LIFETIME_S]
@@ -54,17 +64,17 @@ class Mirror:
     def remove(self, worker_id: str) -> None:
         if entry := self.workers.pop(worker_id, None):
             self._evict(entry, list(entry.keys))
+            del self._by_bit[entry.bit]
+            self.changed.add(worker_id)
 
     def prefix_lengths(self, keys: Sequence[BlockKey]) -> dict[str, int]:
         """How many leading `keys` each worker holds, in one walk however many workers there are."""
-        by_bit = {entry.bit: worker_id for worker_id, entry in self.workers.items()}
-        lengths = dict.fromkeys(self.workers, len(keys))
-        left = sum(by_bit)
-        for depth, key in enumerate(keys):
-            lacking = left & ~self._holders.get(key, 0)
-            for bit in _bits(lacking):
-                lengths[by_bit[bit]] = depth
-            if not (left := left ^ lacking):
+        lengths, left = dict.fromkeys(self.workers, 0), self._holders.get(keys[0], 0) if keys else 0
+        for depth, key in enumerate([*keys, b""]):
+            if (still := left & self._holders.get(key, 0)) != left:
+                for bit in _bits(left ^ still):
+                    lengths[self._by_bit[bit]] = depth
+            if not (left := still):
                 break
         return lengths
 
@@ -77,8 +87,8 @@ class Mirror:
         assert len({entry.bit for entry in self.workers.values()}) == len(self.workers)
 
     def _add(self, info: pb.WorkerInfo) -> Entry:
-        taken = {entry.bit for entry in self.workers.values()}
-        bit = next(1 << n for n in count() if 1 << n not in taken)
+        bit = next(1 << n for n in count() if 1 << n not in self._by_bit)
+        self._by_bit[bit] = info.id
         self.workers[info.id] = Entry(copy(info), bit)
         return self.workers[info.id]
 

@@ -47,6 +47,11 @@ class WorkerStub:
                 request_serializer=serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
                 response_deserializer=serving__core_dot_messages_dot_baton__pb2.Load.FromString,
                 _registered_method=True)
+        self.Change = channel.unary_unary(
+                '/baton.Worker/Change',
+                request_serializer=serving__core_dot_messages_dot_baton__pb2.ChangeRequest.SerializeToString,
+                response_deserializer=serving__core_dot_messages_dot_baton__pb2.WorkerInfo.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -67,6 +72,12 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Change(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +90,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.GetLoad,
                     request_deserializer=serving__core_dot_messages_dot_baton__pb2.Peer.FromString,
                     response_serializer=serving__core_dot_messages_dot_baton__pb2.Load.SerializeToString,
+            ),
+            'Change': grpc.unary_unary_rpc_method_handler(
+                    servicer.Change,
+                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.ChangeRequest.FromString,
+                    response_serializer=serving__core_dot_messages_dot_baton__pb2.WorkerInfo.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -138,6 +154,33 @@ class Worker:
             '/baton.Worker/GetLoad',
             serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
             serving__core_dot_messages_dot_baton__pb2.Load.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Change(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.Worker/Change',
+            serving__core_dot_messages_dot_baton__pb2.ChangeRequest.SerializeToString,
+            serving__core_dot_messages_dot_baton__pb2.WorkerInfo.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,6 +24,8 @@ def sampling_from(message: pb.Sampling) -> Sampling:
         logit_bias=tuple(sorted(message.logit_bias.items())),
         prompt_logprobs=min(message.prompt_logprobs, MAX_LOGPROBS) if message.HasField("prompt_logprobs") else None,
         choices=min(message.choices or 1, MAX_CHOICES),
+        choice=message.choice,
+        answered=message.answered,
     )
 
 

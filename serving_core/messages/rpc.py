@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from serving_core import fingerprint
-from serving_core.errors import InvalidRequest, QueueFull, SetupError
+from serving_core.errors import InvalidRequest, QueueFull, SetupError, Unavailable
 from serving_core.messages import baton_pb2 as pb
 from serving_core.sockets import join_address, listen
 from serving_core.trust import OPEN, TLS_NAME, Trust
@@ -17,7 +17,7 @@ from serving_core.trust import OPEN, TLS_NAME, Trust
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _MAX_MESSAGE_BYTES = 256 << 20  # a tokenizer, or a snapshot of a large cache
-_PING_MS = 5000  # a frozen peer fails its calls within two of these
+_PING_MS = 3000  # a frozen peer fails its calls within two of these
 _SHARED = [
     ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", _PING_MS),
@@ -132,5 +132,7 @@ async def paired_call(me: pb.WorkerInfo, pairing: pb.Pairing, context: Context) 
         yield
     except InvalidRequest as error:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except Unavailable as error:
+        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
     except QueueFull as error:
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))

@@ -77,6 +77,7 @@ def test_the_route_object(cluster):
         "decode_worker": cluster.workers(role="decode")[0]["id"],
         "transport": "tcp",
         "transferred_tokens": 40,
+        "fetched_tokens": 0,
         "recomputed_tokens": 0,
         "migrations": 0,
     }

@@ -19,8 +19,8 @@ def is_gone(process):
     return True
 
 
-def endless_stream(cluster, model):
-    ask = {"model": str(model), "prompt": "x", "max_tokens": 30000, "extra_body": {"ignore_eos": True}}
+def endless_stream(cluster, model, count=30000):
+    ask = {"model": str(model), "prompt": "x", "max_tokens": count, "extra_body": {"ignore_eos": True}}
     return cluster.openai.completions.create(**ask, stream=True)
 
 
@@ -56,12 +56,12 @@ def test_up_restarts_whatever_dies_and_leaves_nothing_when_killed(tiny_model):
         os.kill(prefill["pid"], signal.SIGKILL)
         assert cluster.complete("Once").bits == expected
 
-        stream = endless_stream(cluster, tiny_model)
+        stream = endless_stream(cluster, tiny_model, 3000)
         next(stream)
         os.kill(decode["pid"], signal.SIGKILL)
         next(child for child in launcher.children() if not is_gone(child) and "redis" in child.name()).kill()
-        with pytest.raises(openai.APIError, match=decode["id"]):
-            list(stream)
+        *chunks, last = stream  # with both workers gone, it waits for one to be restarted
+        assert (len(chunks), last.baton["migrations"]) == (2998, 1)
 
         wait_for(lambda: len({w["id"] for w in cluster.workers(state="ready")} - {prefill["id"], decode["id"]}) == 2)
         wait_for(lambda: len(cluster.workers()) == 2)

@@ -34,14 +34,14 @@ from tests.support.workers import VOCAB
 
 @pytest.fixture
 async def serve(start_worker):
-    cluster = Cluster(Mirror())
+    cluster = Cluster(Mirror(), Router(always_split=False))
     watching = asyncio.create_task(cluster.watch())
 
     async def serve(max_in_flight=99, **options):
         worker = await start_worker("unified", **options)
         cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), time.monotonic())
         await until(cluster.ready)
-        app = Gate(make_app(cluster, Journeys(cluster, Router(always_split=False))), Keys(), max_in_flight)
+        app = Gate(make_app(cluster, Journeys(cluster)), Keys(), max_in_flight)
         return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton"), worker, cluster
 
     yield serve
@@ -165,7 +165,7 @@ def test_a_streamed_reply_equals_a_whole_one(texts, stops, cut_bytes, rng):
 
     def reply(stream):
         order = make_order(Chat(messages=[{"role": "user", "content": "x"}], stream=stream, **fields), *MODEL)
-        return Reply(order), list(Choices(order, 0, "").read(pb.Output(tokens=tokens)))
+        return Reply(order), list(Choices(order, 0).read(pb.Output(tokens=tokens), "", None, 0))
 
     def gist(messages):
         texts = ["".join(message.get(name) or "" for message in messages) for name in ("content", "reasoning_content")]

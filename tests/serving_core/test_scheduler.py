@@ -71,6 +71,12 @@ def test_a_cached_prompt_recomputes_only_its_last_block():
     assert (bench.drain(), again.cached_tokens) == ([[2]], 4)
 
 
+def test_a_prefix_that_is_being_computed_is_waited_for():
+    bench = Bench(blocks=30, budget=20)
+    twins, other = [bench.add([*range(6), n], 1) for n in (7, 8)], bench.add([9] * 3, 1)
+    assert bench.drain() == [[7, 3], [1]] and all(map(is_right, [*twins, other]))
+
+
 def test_the_youngest_is_preempted_and_recomputes():
     bench = Bench(blocks=7)
     old, young = bench.add([1, 2], 12), bench.add([3, 4], 12)

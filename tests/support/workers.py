@@ -79,7 +79,10 @@ class Worker:
 
     async def start(self):
         text_model = pb.TextModel(tokenizer_json=byte_tokenizer().to_str())
-        add_services(self.server, self.info, self.engine, text_model, self.transport, self.channels)
+        mixed = dict.fromkeys(("prefill", "decode", "unified"), 8)
+        self.service = add_services(
+            self.server, self.info, self.engine, text_model, self.transport, self.channels, mixed, 4 * BLOCK
+        )
         await self.server.start()
         self._stepping = asyncio.create_task(self.engine.run())
 

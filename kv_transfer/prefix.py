@@ -1,0 +1,53 @@
+"""Brings a prompt's prefix into this worker's cache from a peer that holds it."""
+
+import asyncio
+import logging
+import weakref
+from collections.abc import Sequence
+from typing import Protocol
+
+from kv_transfer.fetch import Fetcher
+from kv_transfer.transport import STALL_S, TransferError
+from serving_core.block_keys import BlockKey
+from serving_core.block_pool import Lease
+from serving_core.messages import baton_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_DEADLINE_S = 60.0
+
+
+class Cache(Protocol):
+    def reserve(self, lease: Lease, keys: Sequence[BlockKey]) -> int | None:
+        """Fill an empty lease with a block for each key. Returns how many lead that are stored; None: no room."""
+
+    def publish(self, lease: Lease, keys: Sequence[BlockKey], start: int) -> None:
+        """The lease's blocks from `start` on now hold these keys."""
+
+    def unpin(self, lease: Lease) -> None: ...
+
+
+class PrefixFetcher:
+    def __init__(self, cache: Cache, fetcher: Fetcher) -> None:
+        self._cache, self._fetcher = cache, fetcher
+        self._turns = weakref.WeakValueDictionary[BlockKey, asyncio.Lock]()  # so that a burst fetches its prefix once
+
+    async def fetch(self, peer: pb.Peer, keys: Sequence[BlockKey]) -> int:
+        """Returns how many blocks came. It never fails: what does not come is computed."""
+        if not peer.id or not keys:
+            return 0
+        turn, lease = self._turns.setdefault(keys[0], asyncio.Lock()), Lease()
+        try:
+            async with asyncio.timeout(STALL_S) as deadline, turn:
+                deadline.reschedule(asyncio.get_running_loop().time() + _DEADLINE_S)
+                hits = self._cache.reserve(lease, keys)
+                if hits is None or hits == len(keys):
+                    return 0
+                count = await self._fetcher.fetch(peer, keys[hits:], lease.blocks[hits:], partial=True)
+                self._cache.publish(lease, keys[hits : hits + count], hits)
+                return count
+        except (TransferError, TimeoutError) as error:
+            log.warning("No prefix came from %s (%s). Computing it here.", peer.id, str(error) or "timed out")
+            return 0
+        finally:
+            self._cache.unpin(lease)

@@ -1,0 +1,17 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_a_short_run_of_chaos():
+    faults = [f"--fault={name}" for name in ("kill", "drain", "role")]
+    command = [
+        sys.executable,
+        Path(__file__).parents[2] / "benchmarks/chaos.py",
+        "--requests=150",
+        "--every=0.5",
+        *faults,
+    ]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
+    assert "0 failed, 0 wrong, 0 leaked" in output and int(re.search(r"(\d+) faults", output)[1]) > 0

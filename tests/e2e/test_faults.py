@@ -1,0 +1,277 @@
+"""Faults at exact stages, with real processes and Redis. Each ends with the undisturbed tokens and nothing held."""
+
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from serving_core import fingerprint
+from serving_core.block_keys import KeyChain, hash_fields
+from serving_core.messages import baton_pb2 as pb
+from tests.support.cluster import Cluster
+from tests.support.redis_server import RedisServer
+from tests.support.waiting import wait_for
+from tests.support.zygote import Zygote
+
+PROMPT = [(7 * i) % 256 for i in range(150)]
+HARD = {
+    "prompt": PROMPT,
+    "n": 2,
+    "seed": 5,
+    "temperature": 1.5,
+    "max_tokens": 70,
+    "min_tokens": 10,
+    "logprobs": 1,
+    "frequency_penalty": 0.5,
+    "repetition_penalty": 1.2,
+    "structured_outputs": {"regex": "([a-z]{3}é){12}"},
+}
+LONG = {"prompt": PROMPT, "seed": 1, "max_tokens": 3000, "ignore_eos": True}
+
+
+class Site:
+    """A proxy and one lasting worker, to which a test adds its own."""
+
+    def __init__(self, model, redis):
+        self.zygote, self.redis, self._model, self._salts = Zygote(), redis, model, iter(range(10**9))
+        self.cluster = self.proxy()
+        self.lasting = self.worker("unified")
+
+    def proxy(self, split="always"):
+        process = self.zygote.start("proxy", f"--redis={self.redis.url}", "--port=0", f"--split={split}")
+        return Cluster(process, process.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+
+    def worker(self, role, *flags, trap=None):
+        fixed = [f"--redis={self.redis.url}", "--threads=1", "--max-batch-tokens=32", "--kv-blocks=2000"]
+        process = self.zygote.start(role, self._model, *fixed, *flags, trap=trap)
+        process.id = process.wait_for_output(r"(\S+) is ready at")[1]
+        wait_for(lambda: [w for w in self.cluster.workers(id=process.id) if w["state"] in ("ready", "mismatched")])
+        return process
+
+    def change(self, worker, action, **body):
+        response = self.cluster.http.post(f"/cluster/workers/{worker.id}/{action}", json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, ask, meanwhile=None, cluster=None):
+        """Each choice's text, tokens and logprobs, and the route. `meanwhile` is called after the fifth event."""
+        body, choices = {"cache_salt": str(next(self._salts)), "stream": True, "return_token_ids": True} | ask, {}
+        with (cluster or self.cluster).http.stream("POST", "/v1/completions", json=body) as response:
+            events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+            for count, event in enumerate(events):
+                (piece,) = event["choices"]
+                choices.setdefault(piece["index"], []).append(piece)
+                if count == 5 and meanwhile:
+                    meanwhile()
+        return choices, event["baton"]
+
+    def reset(self, keep):
+        for child in self.zygote.children[keep:]:
+            if not child.gone and hasattr(child, "id"):  # which spares the wait for its heartbeat to lapse
+                child.kill()
+            if hasattr(child, "id"):
+                self.redis.client.delete(f"baton:worker:{child.id}")
+                leaving = pb.Report(worker=pb.WorkerInfo(id=child.id), leaving=True)
+                self.redis.client.publish("baton:reports:0", leaving.SerializeToString())
+            child.kill()
+        wait_for(lambda: len(self.cluster.workers()) == 1)
+        self.cluster.wait_until_idle()
+        self.change(self.lasting, "role", role="unified")
+
+
+@pytest.fixture(scope="module")
+def shared_site(tiny_model, tmp_path_factory):
+    redis = RedisServer(tmp_path_factory.mktemp("redis"))
+    redis.start()
+    site = Site(tiny_model, redis)
+    site.hard, site.long = site.stream(HARD)[0], site.stream(LONG)[0]
+    yield site
+    redis.stop()
+    site.zygote.close()
+
+
+@pytest.fixture
+def site(shared_site):
+    keep = len(shared_site.zygote.children)
+    yield shared_site
+    shared_site.reset(keep)
+
+
+STAGES = {
+    ("prefill", "prefill"): ("run", 3),
+    ("prefill", "transfer"): ("read", 5),
+    ("prefill", "decode"): None,
+    ("decode", "prefill"): ("writing", 1),
+    ("decode", "transfer"): ("received", 1),
+    ("decode", "decode"): ("run", 20),
+    ("unified", "prefill"): ("run", 3),
+    ("unified", "decode"): ("run", 20),
+}
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(("role", "stage"), STAGES)
+def test_a_worker_is_lost(site, role, stage, fault):
+    trap = STAGES[role, stage]
+    victim = site.worker(role, trap=trap and [*trap, fault])
+    site.change(site.lasting, "role", role="decode" if role == "prefill" else "prefill")
+    # With the lasting worker's role as it is, only a proxy that may leave a prompt unsplit picks a unified one alone.
+    cluster = site.proxy("auto") if role == "unified" else site.cluster
+    wait_for(lambda: len(cluster.workers(state="ready")) == 2)
+    choices, route = site.stream(HARD, None if trap else lambda: victim.process.send_signal(fault), cluster)
+    assert choices == site.hard
+    assert route["decode_worker"] == site.lasting.id and route["migrations"] == (role != "prefill")
+    if role == "prefill" and trap:
+        assert route["recomputed_tokens"] > 0
+    if (role, stage, fault) == ("decode", "decode", signal.SIGSTOP):  # a pair that failed comes back unaided
+        wait_for(lambda: not cluster.workers(id=victim.id, state="ready"))
+        victim.process.send_signal(signal.SIGCONT)
+        wait_for(lambda: cluster.workers(id=victim.id, state="ready", blocks_held=0))
+        choices, route = site.stream(HARD)
+        assert (choices, route["decode_worker"], route["transferred_tokens"]) == (site.hard, victim.id, len(PROMPT))
+
+
+def test_a_hung_step_takes_its_worker_out_though_the_process_answers(site):
+    victim = site.worker("decode", trap=["run", 20, None])
+    site.change(site.lasting, "role", role="prefill")
+    choices, route = site.stream(HARD)
+    assert (choices, route["migrations"]) == (site.hard, 1)
+    wait_for(lambda: site.cluster.workers(id=victim.id, state="stalled"))
+
+
+def test_a_poisonous_request_is_given_up_with_an_error_and_leaves_a_worker(site):
+    victims = [site.worker("decode", trap=["run", 1, signal.SIGKILL]) for _ in range(3)]
+    site.change(site.lasting, "role", role="prefill")
+    lines = site.cluster.http.post("/v1/completions", json=LONG | {"stream": True}).text.split("\n\n")
+    *tokens, last = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+    assert last["error"]["code"] == "workers_lost" and [e["choices"][0]["finish_reason"] for e in tokens] == [None]
+    wait_for(lambda: sum(victim.gone for victim in victims) == 2)
+
+
+@pytest.mark.parametrize("how", ["signal", "route"])
+@pytest.mark.parametrize("patience", [0, 60])
+def test_a_drain_finishes_or_moves_its_work_with_the_kv(site, how, patience):
+    leaving = site.worker("decode", f"--drain-timeout={patience}")
+    site.change(site.lasting, "role", role="prefill")
+    drain = leaving.process.terminate if how == "signal" else lambda: site.change(leaving, "drain")
+    choices, route = site.stream(LONG, drain)
+    assert (choices, route["migrations"]) == (site.long, 0 if patience else 1) and route["recomputed_tokens"] < 1000
+    wait_for(lambda: leaving.gone and not site.cluster.workers(id=leaving.id))
+
+
+def test_roles_swap_under_a_stream_and_keep_the_process_and_its_cache(site):
+    other, ask = site.worker("decode"), LONG | {"cache_salt": "roles"}
+    site.change(site.lasting, "role", role="prefill")
+
+    def swap():
+        assert site.change(other, "role", role="prefill")["pid"] == other.process.pid
+        assert site.change(site.lasting, "role", role="decode")["role"] == "decode"
+
+    assert site.stream(ask, swap)[0] == site.long
+    answer = site.cluster.complete(PROMPT, cache_salt="roles")
+    assert (answer.route["prefill_worker"], answer.route["decode_worker"], answer.cached) == (
+        other.id,
+        site.lasting.id,
+        144,
+    )
+    assert site.cluster.http.post(f"/cluster/workers/{other.id}/role", json={"role": "boss"}).status_code == 400
+    assert site.cluster.http.post("/cluster/workers/nobody/drain").status_code == 404
+
+
+def test_the_next_turn_fetches_the_last_answer_from_the_decode_worker(site):
+    prefill = site.worker("prefill")
+    site.change(site.lasting, "role", role="decode")
+    indexed = site.cluster.workers(id=site.lasting.id)[0]["blocks_indexed"]
+    history = PROMPT + site.cluster.complete(PROMPT, 1451, cache_salt="turns").tokens
+    second = site.proxy()  # it knows only what Redis does
+    wait_for(lambda: second.workers(id=site.lasting.id, state="ready", running=0) and len(second.workers()) == 2)
+    wait_for(lambda: second.workers(id=site.lasting.id)[0]["blocks_indexed"] >= min(indexed + 100, 1999))
+    answer = second.complete([*history, 1, 2], cache_salt="turns")
+    assert (answer.cached, answer.route["fetched_tokens"], answer.route["prefill_worker"]) == (1600, 1456, prefill.id)
+    assert answer.bits == site.cluster.complete([*history, 1, 2], cache_salt="afresh").bits
+
+
+def test_a_burst_computes_its_shared_prefix_once(site):
+    for _ in range(3):
+        site.worker("prefill")
+    site.change(site.lasting, "role", role="decode")
+    system = [(11 * i) % 256 for i in range(4000)]
+    site.cluster.complete_at_once([{"prompt": system + [n] * 40, "count": 2} for n in range(12)])
+    assert sum(worker["computed_tokens"] for worker in site.cluster.workers(role="prefill")) == 4000 + 12 * 40
+
+
+def test_a_stale_index_entry_costs_only_the_asking(site):
+    prefill, long = site.worker("prefill"), [9] * 4000
+    site.change(site.lasting, "role", role="decode")
+    expected = site.cluster.complete(long, cache_salt="truth").bits
+    report = pb.Report.FromString(site.redis.client.get(f"baton:worker:{site.lasting.id}"))
+    scope = hash_fields(tenant=b"", salt=b"stale").hex()
+    keys = KeyChain(fingerprint.digest(report.worker.fingerprint), scope, 16).full(long, len(long))
+    lie = pb.Report(worker=report.worker, load=report.load, sequence=10**9, snapshot=True, stored=keys)
+    second = site.proxy()
+    wait_for(lambda: len(second.workers(state="ready")) == 2)
+    site.redis.client.publish("baton:reports:0", lie.SerializeToString())
+    wait_for(lambda: second.workers(id=site.lasting.id, blocks_indexed=250))
+    answer = second.complete(long, cache_salt="stale")
+    assert (answer.bits, answer.cached, answer.route["prefill_worker"]) == (expected, 0, prefill.id)
+    leaving = pb.Report(worker=report.worker, leaving=True)  # so that the proxies read the truth again
+    site.redis.client.publish("baton:reports:0", leaving.SerializeToString())
+
+
+@pytest.mark.parametrize("fault", ["flushed", "frozen", "restarted"])
+def test_redis_fails_no_request_and_the_index_refills(site, fault):
+    site.worker("prefill")
+    site.change(site.lasting, "role", role="decode")
+    cause = {"flushed": site.redis.client.flushall, "restarted": site.redis.stop}
+    assert site.stream(LONG, cause.get(fault, lambda: site.redis.process.send_signal(signal.SIGSTOP)))[0] == site.long
+    choices, route = site.stream(HARD)
+    assert (choices, route["transferred_tokens"]) == (site.hard, len(PROMPT))
+    site.redis.start() if fault == "restarted" else site.redis.process.send_signal(signal.SIGCONT)
+
+    def refilled():
+        return all(
+            0 < site.redis.client.scard(f"baton:blocks:{w['id']}") == w["blocks_indexed"] <= 2000
+            for w in site.cluster.workers()
+        )
+
+    wait_for(refilled)
+
+
+@pytest.mark.parametrize("stage", ["prefill", "transfer"])
+def test_a_client_hangs_up_and_another_takes_the_blocks_before_the_transfer_goes_on(site, stage):
+    """The prefill worker is frozen in that stage meanwhile. The decode worker has room for one request."""
+    prefill = site.worker("prefill", trap=[*STAGES["prefill", stage], signal.SIGSTOP])
+    decode = site.worker("decode", "--kv-blocks=16")
+    body = json.dumps({"prompt": PROMPT[::-1], "max_tokens": 70}).encode()
+    with socket.create_connection(("127.0.0.1", site.cluster.http.base_url.port)) as client:
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        wait_for(lambda: prefill.process.status() == "stopped")
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(site.stream, HARD)
+        prefill.process.send_signal(signal.SIGCONT)
+        choices, route = other.result()
+    assert (choices, route["decode_worker"]) == (site.hard, decode.id)
+    site.cluster.wait_until_idle()
+
+
+@pytest.mark.parametrize(
+    ("blocks", "lengths", "count"), [(7, [64, 48] * 4, 9), (39, [48] * 8, 160)], ids=["4 and 3 of 7", "room for 3 of 8"]
+)
+def test_small_pools(site, blocks, lengths, count):
+    asks = [{"prompt": [n] * length, "count": count, "temperature": 1, "seed": n} for n, length in enumerate(lengths)]
+    expected = [answer.bits for answer in site.cluster.complete_at_once(asks)]
+    site.worker("prefill", f"--kv-blocks={blocks}")
+    decode = site.worker("decode", f"--kv-blocks={blocks}")
+    answers = site.cluster.complete_at_once([ask | {"cache_salt": f"small {blocks}"} for ask in asks])
+    assert [answer.bits for answer in answers] == expected
+    assert {answer.route["decode_worker"] for answer in answers} == {decode.id}
+    site.cluster.wait_until_idle()
+
+
+def test_a_worker_with_another_fingerprint_gets_nothing(site):
+    other = site.worker("prefill", "--kv-dtype=float32")
+    choices, route = site.stream(HARD)
+    assert (choices, route["prefill_worker"]) == (site.hard, None)
+    assert site.cluster.workers(id=other.id)[0]["mismatch"] == "kv_dtype is 'float32', expected 'float16'"

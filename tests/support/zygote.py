@@ -1,0 +1,124 @@
+"""Starts real `baton` processes in a fraction of a second, by forking one that has done the imports.
+
+A worker can be given a trap: it then signals itself, or hangs, at the n-th call of a method. That puts a fault at an
+exact stage of a request.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+
+from tests.support.waiting import wait_for
+
+
+class Forked:
+    def __init__(self, pid, log):
+        self.process, self._log = psutil.Process(pid), log
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def gone(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return not self.process.is_running() or self.process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    def wait_for_output(self, pattern):
+        def found():
+            assert not self.gone, self.output
+            return re.search(pattern, self.output)
+
+        return wait_for(found, 240)
+
+    def kill(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.process.kill()
+        wait_for(lambda: self.gone)
+
+
+class Zygote:
+    def __init__(self):
+        self._logs, self.children = tempfile.TemporaryDirectory(), []
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = subprocess.Popen([sys.executable, "-m", __name__], cwd=Path(__file__).parents[2], **pipes)
+
+    def start(self, *arguments, trap=None, namespace=None):
+        (log := Path(self._logs.name) / str(len(self.children))).touch()
+        print(json.dumps([list(map(str, arguments)), str(log), trap, namespace]), file=self._process.stdin, flush=True)
+        self.children.append(Forked(int(self._process.stdout.readline()), log))
+        return self.children[-1]
+
+    def close(self):
+        for child in self.children:
+            child.kill()
+        self._process.communicate()
+        outputs = [child.output for child in self.children]
+        self._logs.cleanup()
+        assert not [output for output in outputs if "Traceback" in output]
+
+
+def enter_namespace(name):
+    """For the calling thread, and those that it starts."""
+    with Path(f"/run/netns/{name}").open() as file:
+        assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
+
+
+def set_trap(method, count, number):
+    from kv_transfer import host_pieces
+    from model_engine.engine import Engine
+    from model_engine.runner import ModelRunner
+    from model_engine.vitals import Vitals
+
+    owner = {"run": ModelRunner, "received": Engine}.get(method, host_pieces.HostPiece)
+    original, calls = getattr(owner, method), []
+
+    def trapped(*arguments):
+        calls.append(None)
+        if len(calls) == count:
+            os.kill(os.getpid(), number) if number else threading.Event().wait()
+        return original(*arguments)
+
+    setattr(owner, method, trapped)
+    Vitals.calibrate = lambda *arguments: None  # its steps would count
+    host_pieces._PIECE_BYTES = 1  # a block a piece
+
+
+def serve():
+    from baton import lifetime
+
+    lifetime.set_library_defaults()
+    from baton import assembly, cli, launcher, services  # noqa: F401
+    from model_engine.kernels.cpu import backend  # noqa: F401
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while line := sys.stdin.readline():
+        arguments, log, trap, namespace = json.loads(line)
+        if pid := os.fork():
+            print(pid, flush=True)
+            continue
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for descriptor in (1, 2):
+            os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
+        if namespace:
+            enter_namespace(namespace)
+        if trap:
+            set_trap(*trap)
+        sys.argv = ["baton", *arguments]
+        cli.main()
+        return
+
+
+if __name__ == "__main__":
+    serve()
