@@ -163,6 +163,7 @@ class Engine:
         with self._lock:
             for index, key in enumerate(keys, start):
                 self._scheduler.pool.publish(lease, index, key)
+            self._scheduler.pool.mark_copies(lease.blocks[start : start + len(keys)])
 
     def unpin(self, lease: Lease) -> None:
         with self._changing():

@@ -27,6 +27,7 @@ class BlockPool:
         self._block_of: dict[BlockKey, int] = {}
         self._key_of: dict[int, BlockKey] = {}
         self._partial: set[int] = set()
+        self._copies: dict[int, int] = {}  # of a peer's blocks, with their hits here
         self._leases: set[Lease] = set()
         self._changes: dict[BlockKey, bool] = {}  # stored (True) or evicted, since `take_changes`
 
@@ -57,6 +58,8 @@ class BlockPool:
             return None
         for block in hits:
             self._hold(block)
+            if block in self._copies:
+                self._copies[block] += 1
         lease.blocks += hits
         self._leases.add(lease)
         self.grow(lease, total)
@@ -101,6 +104,10 @@ class BlockPool:
                 keep.blocks.append(block)
                 self._leases.add(keep)
 
+    def mark_copies(self, blocks: Sequence[int]) -> None:
+        """A peer has these too. Once they have served their one request they are evicted first, unless hit again."""
+        self._copies.update(dict.fromkeys(blocks, 0))
+
     def release(self, lease: Lease) -> None:
         """The one release path, safe to call twice. The tail goes first, so that a prefix outlives its endings."""
         while lease.blocks:
@@ -125,6 +132,7 @@ class BlockPool:
         assert all(count == 1 or block in self._key_of for block, count in holders.items()), (
             "a writable block is shared"
         )
+        assert self._copies.keys() <= self._key_of.keys()
         assert self._partial <= holders.keys()
 
     def _hold(self, block: int) -> None:
@@ -140,10 +148,13 @@ class BlockPool:
             self._unname(block)
         if block in self._key_of:
             self._cached[block] = None
+            if self._copies.get(block) == 1:
+                self._cached.move_to_end(block, last=False)
         else:
             self._blank.append(block)
 
     def _unname(self, block: int) -> BlockKey:
+        self._copies.pop(block, None)
         key = self._key_of.pop(block)
         del self._block_of[key]
         return key

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
@@ -131,3 +132,18 @@ class PoolMachine(RuleBasedStateMachine):
 
 TestPoolMachine = PoolMachine.TestCase
 TestPoolMachine.settings = settings(max_examples=150, stateful_step_count=50)
+
+
+@pytest.mark.parametrize(("hits", "survivors"), [(0, {b"copy"}), (1, {b"own"}), (2, {b"copy"})])
+def test_a_copy_of_a_peers_block_goes_first_once_used_unless_used_again(hits, survivors):
+    pool, lease = BlockPool(2), Lease()
+    for key in (b"own", b"copy"):
+        pool.acquire(lease, [], 1)
+        pool.publish(lease, 0, key)
+        pool.mark_copies(lease.blocks if key == b"copy" else [])
+        pool.release(lease)
+    for _ in range(hits):
+        pool.acquire(lease, [b"copy"])
+        pool.release(lease)
+    pool.acquire(lease, [], 1)
+    assert set(pool.stored_keys()) == survivors
