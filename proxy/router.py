@@ -186,20 +186,16 @@ class Router:
         decode = best(decoders, transfer_s + decode_s, receivers, on_time)
         if splitting:
             return prefill, decode
-        if not harmless[alone] or miss[prefill] > 1:
-            stays = miss[alone] < miss[prefill]
+        # Like workers' fitted models differ by chance, so none is trusted to compute the same tokens faster.
+        alone_s = max(ttft_s[alone], forecast.prefill_s(start[alone])[prefill])
+        pair_s, margin_s = ttft_s[prefill] + 2 * CALL_S, (_CLOSE - 1) * alone_s + 2 * CALL_S + _CLOSE_S
+        short_tail = forecast.is_one_step(start)[alone] and cached[alone] >= 2 * (ask.prompt_len - cached[alone])
+        if not harmless[alone]:
+            stays = _CLOSE * max(miss[alone], alone_s / targets.ttft_s) < miss[prefill]
+        elif short_tail or not self._is_decode[alone]:  # it stays unless a split is clearly quicker
+            stays = alone_s + decode_s[alone] < pair_s + decode_s[decode] + margin_s
         else:
-            pair_s = ttft_s[prefill] + 2 * CALL_S + decode_s[decode]
-            # Like workers' fitted models differ by chance, so none is trusted to compute the same tokens faster.
-            floor_s = forecast.prefill_s(start[alone])[prefill]
-            alone_s = max(ttft_s[alone], floor_s) + decode_s[alone]
-            short_tail = forecast.is_one_step(start)[alone] and cached[alone] >= 2 * (ask.prompt_len - cached[alone])
-            is_unified = not self._is_decode[alone]
-            margin_s = (_CLOSE - 1) * max(ttft_s[alone], floor_s) + 2 * CALL_S + _CLOSE_S
-            if short_tail or is_unified:
-                stays = alone_s < pair_s + margin_s
-            else:
-                stays = max(ttft_s[alone], floor_s) + margin_s < ttft_s[prefill] + 2 * CALL_S
+            stays = alone_s + margin_s < pair_s
         return (alone, alone) if stays else (prefill, decode)
 
     def _book(self, booking: Booking, now: float) -> None:

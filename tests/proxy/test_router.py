@@ -93,6 +93,12 @@ def test_a_busy_prefill_pool_spills_if_the_streams_keep_their_gap(gap_s, ttft_s,
     assert bool(send(router).prefill) == split
 
 
+def test_a_long_prompt_goes_to_an_idle_prefill_worker_though_it_misses_the_target_and_looks_slower():
+    assert (
+        send(router_of("p d", p={"step": StepTime(0.01, 0.002)}, d={"others": Share(streams=2)}), 5000).prefill == "p"
+    )
+
+
 def test_an_idle_prefill_worker_decodes_when_the_decode_pool_is_too_slow():
     crowded = {"others": Share(streams=200)}
     assert route(send(router_of("p d", d=crowded))) == (None, "p", None)
