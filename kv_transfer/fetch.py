@@ -19,6 +19,7 @@ from serving_core.messages.rpc import Channels, Context, paired_call, pairing_wi
 
 PIECES_A_PEER = 4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
 _FADE = 0.95  # of the measured rate, with each piece
+_OUTLIER = 10.0
 
 
 class BlockStore(Protocol):
@@ -124,6 +125,11 @@ class Fetcher:
             raise TransferError(f"only {filled} of {len(keys)} blocks came")
         return filled
 
+    def _note_piece(self, blocks: int, seconds: float) -> None:
+        if usual_s := self.block_s:  # one stall says little of the link
+            seconds = min(seconds, _OUTLIER * usual_s * blocks)
+        self._blocks, self._seconds = _FADE * self._blocks + blocks, _FADE * self._seconds + seconds
+
     async def _receive(self, call: Any, keys: list[BlockKey], blocks: Sequence[int]) -> int:
         filled = 0
         async with contextlib.AsyncExitStack() as stack:
@@ -139,7 +145,6 @@ class Fetcher:
                 start_s = time.monotonic()
                 async with asyncio.timeout(STALL_S):
                     await receive(self._pieces.of(blocks[filled:end]))
-                self._blocks = _FADE * self._blocks + end - filled
-                self._seconds = _FADE * self._seconds + time.monotonic() - start_s
+                self._note_piece(end - filled, time.monotonic() - start_s)
                 filled = end
         return filled

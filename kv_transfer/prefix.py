@@ -21,8 +21,8 @@ class Cache(Protocol):
     def reserve(self, lease: Lease, keys: Sequence[BlockKey]) -> int | None:
         """Fill an empty lease with a block for each key. Returns how many lead that are stored; None: no room."""
 
-    def publish(self, lease: Lease, keys: Sequence[BlockKey], start: int) -> None:
-        """The lease's blocks from `start` on now hold these keys."""
+    def publish(self, lease: Lease, keys: Sequence[BlockKey], start: int, *, lent: bool) -> None:
+        """The lease's blocks from `start` on now hold these keys. `lent` ones are not worth keeping after use."""
 
     def unpin(self, lease: Lease) -> None: ...
 
@@ -32,7 +32,7 @@ class PrefixFetcher:
         self._cache, self._fetcher = cache, fetcher
         self._turns = weakref.WeakValueDictionary[BlockKey, asyncio.Lock]()  # so that a burst fetches its prefix once
 
-    async def fetch(self, peer: pb.Peer, keys: Sequence[BlockKey]) -> int:
+    async def fetch(self, peer: pb.Peer, keys: Sequence[BlockKey], *, lent: bool = False) -> int:
         """Returns how many blocks came. It never fails: what does not come is computed."""
         if not peer.id or not keys:
             return 0
@@ -44,7 +44,7 @@ class PrefixFetcher:
                 if hits is None or hits == len(keys):
                     return 0
                 count = await self._fetcher.fetch(peer, keys[hits:], lease.blocks[hits:], partial=True)
-                self._cache.publish(lease, keys[hits : hits + count], hits)
+                self._cache.publish(lease, keys[hits : hits + count], hits, lent=lent)
                 return count
         except (TransferError, TimeoutError) as error:
             log.warning("No prefix came from %s (%s). Computing it here.", peer.id, str(error) or "timed out")

@@ -159,11 +159,12 @@ class Engine:
         with self._lock:
             return self._scheduler.pool.acquire(lease, keys, len(keys))
 
-    def publish(self, lease: Lease, keys: Sequence[BlockKey], start: int) -> None:
+    def publish(self, lease: Lease, keys: Sequence[BlockKey], start: int, *, lent: bool) -> None:
         with self._lock:
             for index, key in enumerate(keys, start):
                 self._scheduler.pool.publish(lease, index, key)
-            self._scheduler.pool.mark_copies(lease.blocks[start : start + len(keys)])
+            if lent:
+                self._scheduler.pool.mark_copies(lease.blocks[start : start + len(keys)])
 
     def unpin(self, lease: Lease) -> None:
         with self._changing():

@@ -22,7 +22,9 @@ class PrefillService:
             self._engine.open(message.job, Part.PREFILL) as (request, events),
             self._engine.until_dismissed(request),
         ):
-            blocks = await self._prefixes.fetch(message.source, request.keys.full(request.tokens, request.skippable))
+            blocks = await self._prefixes.fetch(
+                message.source, request.keys.full(request.tokens, request.skippable), lent=True
+            )
             self._engine.add(request)
             started, firsts = None, pb.Output()
             while True:

@@ -5,7 +5,7 @@ import hmac
 import logging
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -39,6 +39,7 @@ class Cluster:
     ) -> None:
         self.mirror, self.router, self.channels = mirror, router, Channels(trust)
         self.origin = secrets.token_hex(8)  # workers report their load by proxy, so that each can count the others'
+        self.on_silence: Callable[[str], None] = lambda worker_id: None
         self._capacities: dict[str, Capacity] = {}  # of the ready workers
         self._trust, self._presentation = trust, presentation or Presentation()
         self._model: ServedModel | None = None
@@ -165,6 +166,7 @@ class Cluster:
         """A worker that still answers stays, so that no fault of the directory's can empty the cluster."""
         if not await self._ask_load(entry, _SILENT_TIMEOUT_S) and entry in self.mirror.silent(time.monotonic()):
             self.mirror.remove(entry.info.id)
+            self.on_silence(entry.info.id)
 
     async def _ask_load(self, entry: Entry, timeout_s: float) -> bool:
         if self.mismatch(entry) == _STRANGER:  # anyone who can write to Redis could have named that address

@@ -23,9 +23,10 @@ from proxy.router import Ask, Booking
 from serving_core.messages import baton_pb2 as pb
 
 # A request that kills its worker must not go round them all. It gets one more try, on a single worker.
-LOSSES_IN_A_ROW = 2  # of workers that had accepted it, with no token between them
+LOSSES_IN_A_ROW = 2  # of workers that had accepted it, with no real progress between them
+PROGRESS_TOKENS = 8  # a choice. A retry's first token comes from its prompt, and so shows nothing.
 LOSSES_IN_ALL = 8
-_REFUSALS = 3  # before any worker has accepted it
+_REFUSALS = 3  # by full workers, before any has accepted it
 _WAIT_FOR_A_WORKER_S, _RETRY_S = 60.0, 0.1  # once one has. That is time for `up` to restart the only one.
 _WAIT_FOR_A_PREFIX_S = 30.0
 
@@ -40,7 +41,11 @@ _STATUS = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAU
 
 @dataclass
 class _History:
+    """Of one prompt, shared by its choices."""
+
     accepted: bool = False
+    refusals: int = 0
+    retry_on: str | None = None  # after a loss, all its choices go to one worker
     losses: int = 0
     losses_in_a_row: int = 0
     refused_by: set[str] = field(default_factory=set)
@@ -55,6 +60,7 @@ class Journeys:
         self._legs: set[Leg] = set()
         self._prefills: dict[Booking, asyncio.Event] = {}  # those that another request waits for
         self._ending = False
+        cluster.on_silence = self._lose
 
     def end_all(self) -> None:
         """At shutdown: every journey under way ends in an error, which its client is told."""
@@ -82,9 +88,7 @@ class Journeys:
         while not choices.finished and (choice is None or choices.is_open(choice)):
             if choice is None and choices.begun:
                 apart = [
-                    self._travel(order, choices, dataclasses.replace(history, refused_by={*history.refused_by}), each)
-                    for each in range(order.body.n)
-                    if choices.is_open(each)
+                    self._travel(order, choices, history, each) for each in range(order.body.n) if choices.is_open(each)
                 ]
                 async with contextlib.aclosing(apart[0] if len(apart) == 1 else merged(apart)) as pieces:
                     await anext(pieces)
@@ -92,7 +96,7 @@ class Journeys:
                         yield piece
                 return
             ticket = choices.ticket if choice is None else await asyncio.to_thread(_resumed, order, choices, choice)
-            leg = await self._start_leg(order, ticket, history)
+            leg, losses_before = await self._start_leg(order, ticket, history), history.losses
             try:
                 await self._wait_for_prefix(leg.booking)
                 async with contextlib.aclosing(leg.run(choices)) as steps:
@@ -107,21 +111,31 @@ class Journeys:
                     self._note_move(leg, choices, history, choice)
                     history.losses_in_a_row = 0
             except grpc.aio.AioRpcError as error:
-                self._note_failure(error, order, leg, history)
+                self._note_failure(error, order, leg, history, is_news=history.losses == losses_before)
                 self._note_move(leg, choices, history, choice)
             finally:
                 self._legs.discard(leg)
                 self._router.finished(leg.booking, time.monotonic())
                 self._prefill_over(leg.booking)
 
+    def _lose(self, worker_id: str) -> None:
+        for leg in self._legs:
+            leg.lose(worker_id)
+
     async def _start_leg(self, order: Order, ticket: Ticket, history: _History) -> Leg:
         how, size = ticket.job.sampling, order.model.info.block_size
         ask = Ask(len(ticket.job.prompt), how.max_tokens, ticket.keys, size, how.choices, not history.losses_in_a_row)
         ask = dataclasses.replace(ask, decoders_are_full=history.failure.status == 429 and not history.accepted)
         while not self._ending:
-            if not history.accepted and len(history.refused_by) >= _REFUSALS:
+            if not history.accepted and history.refusals >= _REFUSALS:
                 raise history.failure
-            if booking := self._cluster.dispatch(order.model, ask, history.refused_by):
+            booking = None
+            if history.losses_in_a_row and history.retry_on not in (None, *history.refused_by):
+                booking = self._cluster.dispatch(
+                    order.model, ask, self._cluster.mirror.workers.keys() - {history.retry_on}
+                )
+            if booking := booking or self._cluster.dispatch(order.model, ask, history.refused_by):
+                history.retry_on = booking.decode
                 ticket.job.origin = self._cluster.origin
                 self._legs.add(leg := Leg(self._cluster, order, ticket.job, booking))
                 return leg
@@ -143,8 +157,10 @@ class Journeys:
         if waited_for := self._prefills.pop(booking, None):
             waited_for.set()
 
-    def _note_failure(self, error: grpc.aio.AioRpcError, order: Order, leg: Leg, history: _History) -> None:
-        """Raises unless it is worth another try."""
+    def _note_failure(
+        self, error: grpc.aio.AioRpcError, order: Order, leg: Leg, history: _History, *, is_news: bool
+    ) -> None:
+        """Raises unless it is worth another try. A loss is no news once another choice has counted it."""
         worker = leg.booking.decode
         if error.code() not in _LOST:
             status = _STATUS.get(error.code(), 500)
@@ -152,12 +168,14 @@ class Journeys:
             history.failure = ApiError(status, f"Worker {worker}: {error.details()}", param)
             if status != 429:
                 raise history.failure
+            history.refusals += 1
             return
         self._cluster.report_failure(worker)
         history.failure = ApiError(503, f"Worker {worker} was lost ({error.details()}). Try again.")
-        if leg.accepted:
+        if leg.accepted and is_news:
             history.losses += 1
-            history.losses_in_a_row = 1 if leg.answered else history.losses_in_a_row + 1
+            progressed = leg.tokens >= PROGRESS_TOKENS * leg.booking.ask.streams
+            history.losses_in_a_row = 1 if progressed else history.losses_in_a_row + 1
             if history.losses_in_a_row >= LOSSES_IN_A_ROW or history.losses >= LOSSES_IN_ALL:
                 message = f"{history.losses} workers were lost while they had this request, the last being {worker}."
                 raise ApiError(500, f"{message} It is not tried again, as it may be the cause.", code="workers_lost")

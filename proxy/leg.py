@@ -23,7 +23,8 @@ _ABANDON_S = 5.0
 class Leg:
     def __init__(self, cluster: Cluster, order: Order, job: pb.Job, booking: Booking) -> None:
         self.booking = booking
-        self.accepted = self.answered = self.handed_back = False
+        self.accepted = self.handed_back = False
+        self.tokens = 0  # read so far
         self._cluster, self._pairing = cluster, pairing_with(booking.decode, order.model.info)
         self._decode = cluster.peer(booking.decode)
         self._message = pb.GenerateRequest(pairing=self._pairing, job=job)
@@ -31,13 +32,19 @@ class Leg:
             if worker:
                 field.CopyFrom(cluster.peer(worker))
         self._call: Any = None
-        self._ended = False
+        self._ended = self._lost = False
 
     def end(self) -> None:
         """At shutdown."""
         self._ended = True
         if self._call:
             self._call.cancel()
+
+    def lose(self, worker_id: str) -> None:
+        """That worker has fallen silent, though its connection may still answer pings."""
+        if worker_id == self._decode.id or (worker_id == self.booking.prefill and not self.tokens):
+            self._lost = True
+            self.end()
 
     async def run(self, choices: Choices) -> AsyncGenerator[Piece | None, None]:
         """None when the worker accepts. It ends with its choices, or when a draining worker hands them back."""
@@ -54,7 +61,7 @@ class Leg:
                     self.accepted, request_id = True, output.request_id
                     yield None
                     continue
-                self.answered = True
+                self.tokens += len(output.tokens)
                 for piece in choices.read(output, self._decode.id, self, time.monotonic()):
                     yield piece
                 if not any(map(choices.is_open, own)):
@@ -72,4 +79,6 @@ class Leg:
                 raise
         finally:
             call.cancel()
+        if self._lost:
+            raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata(), "silence")
         raise ApiError(503, "The server is shutting down.")

@@ -7,33 +7,40 @@ from collections.abc import AsyncGenerator, Sequence
 from proxy.choices import Piece
 
 _BUFFERED = 256  # pieces; past that, a slow client holds the workers' streams back
+_ACCEPTED = Piece()
 
 
 async def merged(journeys: Sequence[AsyncGenerator[Piece, None]]) -> AsyncGenerator[Piece, None]:
     """An empty piece once all are accepted, then their pieces as they come. The first to fail ends them all."""
     arrivals = asyncio.Queue[Piece | Exception | None](_BUFFERED)
-    everyone = asyncio.Barrier(len(journeys))
+    unaccepted = len(journeys)
 
     async def follow(journey: AsyncGenerator[Piece, None]) -> None:
+        nonlocal unaccepted
         try:
             async with contextlib.aclosing(journey):
-                accepted = await anext(journey)
-                if await everyone.wait() == 0:
-                    arrivals.put_nowait(accepted)
-                await everyone.wait()
+                await anext(journey)
+                unaccepted -= 1
+                await arrivals.put(_ACCEPTED)
                 async for piece in journey:
                     await arrivals.put(piece)
             await arrivals.put(None)
         except Exception as error:
             await arrivals.put(error)
 
-    tasks = [asyncio.create_task(follow(journey)) for journey in journeys]
+    # The accepted ones are read meanwhile, as another may be waiting for their prefix.
+    tasks, held = [asyncio.create_task(follow(journey)) for journey in journeys], [Piece()]
     try:
         for _ in tasks:
             while (arrival := await arrivals.get()) is not None:
                 if isinstance(arrival, Exception):
                     raise arrival
-                yield arrival
+                if arrival is not _ACCEPTED:
+                    held.append(arrival)
+                if not unaccepted:
+                    ready, held = held, []
+                    for piece in ready:
+                        yield piece
     finally:
         for task in tasks:
             task.cancel()

@@ -17,6 +17,7 @@ from serving_core.block_keys import BlockKey
 
 _CLOSE, _CLOSE_S = 1.25, 0.001  # predictions this near are not told apart
 _HORIZON = 64  # decode steps that count against a worker, beside the time to the first token
+_PROBE_AFTER = 16  # requests a worker. One that is passed over takes no steps, so a wrong estimate of it would stay.
 _RECENT_S = 30.0  # the work that evens out among equals
 
 
@@ -123,6 +124,8 @@ class Router:
         )
         self._recent *= math.exp(min(0, self._recent_at - now) / _RECENT_S)
         self._recent[computer], self._recent_at = self._recent[computer] + ask.prompt_len - start[computer], now
+        self._passed_over += 1
+        self._passed_over[[computer, decode]] = 0
         self._promises.make(booking, ask.keys[most:])
         self._book(booking, now)
         return booking
@@ -159,10 +162,14 @@ class Router:
         # 1 where both targets are met. Otherwise the factor by which the worse of the two is missed.
         miss = np.maximum(np.maximum(gap_s / targets.gap_s, ttft_s / targets.ttft_s), 1)
         harmless = gap_s <= targets.gap_s
+        idle = (forecast.streams == 0) & (forecast.backlog_s == 0)
+        neglected = idle & (self._passed_over > _PROBE_AFTER * len(self._ids))
 
         def best(among: Array, cost_s: Array, *preferences: Array) -> int:
             for preferred in preferences:
                 among = among & preferred if (among & preferred).any() else among
+            if (forgotten := among & neglected).any():
+                return int(np.argmax(forgotten))
             among = among & (cost_s <= cost_s[among].min() * _CLOSE + _CLOSE_S)
             among &= cached == cached[among].max()
             among &= forecast.streams == forecast.streams[among].min()
@@ -188,7 +195,9 @@ class Router:
             return prefill, decode
         # Like workers' fitted models differ by chance, so none is trusted to compute the same tokens faster.
         alone_s = max(ttft_s[alone], forecast.prefill_s(start[alone])[prefill])
-        pair_s, margin_s = ttft_s[prefill] + 2 * CALL_S, (_CLOSE - 1) * alone_s + 2 * CALL_S + _CLOSE_S
+        # Blocks cross while the prompt is computed, so only a transfer that is slower than that adds any time.
+        late_s = max(0, forecast.fetch_s(ask.prompt_len - cached)[decode] - CALL_S - ttft_s[prefill])
+        pair_s, margin_s = ttft_s[prefill] + 2 * CALL_S + late_s, (_CLOSE - 1) * alone_s + 2 * CALL_S + _CLOSE_S
         short_tail = forecast.is_one_step(start)[alone] and cached[alone] >= 2 * (ask.prompt_len - cached[alone])
         if not harmless[alone]:
             stays = _CLOSE * max(miss[alone], alone_s / targets.ttft_s) < miss[prefill]
@@ -235,6 +244,7 @@ class Router:
         self._ids, self._index = list(self._workers), {name: at for at, name in enumerate(self._workers)}
         rows = [row_of(worker, self._own.get(worker.id) or Share()) for worker in workers]
         self._table = np.array(rows, float, order="F").reshape(len(rows), len(row_of(Profile("", ""), Share())))
+        self._passed_over = np.zeros(len(workers), int)
         self._routable = np.array([worker.routable for worker in workers], bool)
         self._is_prefill, self._is_decode = (
             np.array([w.role == role for w in workers], bool) for role in ("prefill", "decode")

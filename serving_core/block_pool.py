@@ -58,7 +58,7 @@ class BlockPool:
             return None
         for block in hits:
             self._hold(block)
-            if block in self._copies:
+            if total and block in self._copies:  # without a total, it is only pinned for a peer to read
                 self._copies[block] += 1
         lease.blocks += hits
         self._leases.add(lease)

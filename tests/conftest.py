@@ -2,6 +2,7 @@ import os
 
 import hypothesis
 import pytest
+import torch
 
 from baton.settings import DEFAULT_MODEL
 from model_engine.model_files import locate
@@ -15,6 +16,8 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)  # its threads spin, which beside other tests' processes makes it many times slower
+os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["BATON_DEVICE"] = "cpu"  # a test that wants a GPU says so
 
 

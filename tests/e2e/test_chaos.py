@@ -13,5 +13,5 @@ def test_a_short_run_of_chaos():
         "--every=0.5",
         *faults,
     ]
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
-    assert "0 failed, 0 wrong, 0 leaked" in output and int(re.search(r"(\d+) faults", output)[1]) > 0
+    output = subprocess.check_output(command, text=True)
+    assert "\n0 failed, 0 wrong, 0 leaked" in output and int(re.search(r"(\d+) faults", output)[1]) > 0

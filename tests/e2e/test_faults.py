@@ -141,12 +141,13 @@ def test_a_hung_step_takes_its_worker_out_though_the_process_answers(site):
     wait_for(lambda: site.cluster.workers(id=victim.id, state="stalled"))
 
 
-def test_a_poisonous_request_is_given_up_with_an_error_and_leaves_a_worker(site):
-    victims = [site.worker("decode", trap=["run", 1, signal.SIGKILL]) for _ in range(3)]
+@pytest.mark.parametrize(("step", "choices"), [(1, 1), (8, 3)])
+def test_a_poisonous_request_is_given_up_with_an_error_and_leaves_a_worker(site, step, choices):
+    victims = [site.worker("decode", trap=["run", step, signal.SIGKILL]) for _ in range(3)]
     site.change(site.lasting, "role", role="prefill")
-    lines = site.cluster.http.post("/v1/completions", json=LONG | {"stream": True}).text.split("\n\n")
+    lines = site.cluster.http.post("/v1/completions", json=LONG | {"stream": True, "n": choices}).text.split("\n\n")
     *tokens, last = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
-    assert last["error"]["code"] == "workers_lost" and [e["choices"][0]["finish_reason"] for e in tokens] == [None]
+    assert last["error"]["code"] == "workers_lost" and {e["choices"][0]["finish_reason"] for e in tokens} == {None}
     wait_for(lambda: sum(victim.gone for victim in victims) == 2)
 
 
@@ -240,7 +241,7 @@ def test_redis_fails_no_request_and_the_index_refills(site, fault):
 
 
 @pytest.mark.parametrize("stage", ["prefill", "transfer"])
-def test_a_client_hangs_up_and_another_takes_the_blocks_before_the_transfer_goes_on(site, stage):
+def test_a_client_hangs_up_and_the_next_request_gets_its_blocks(site, stage):
     """The prefill worker is frozen in that stage meanwhile. The decode worker has room for one request."""
     prefill = site.worker("prefill", trap=[*STAGES["prefill", stage], signal.SIGSTOP])
     decode = site.worker("decode", "--kv-blocks=16")

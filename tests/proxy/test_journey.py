@@ -176,3 +176,30 @@ async def test_a_known_id_at_another_address_is_judged_afresh(start_worker):
     cluster.mirror.apply(pb.Report(worker=forged, sequence=1), 0)
     assert not cluster.ready()
     await cluster.close()
+
+
+async def test_prompts_that_wait_for_each_others_prefix_all_finish(front, start_worker, monkeypatch):
+    monkeypatch.setattr(journey, "_WAIT_FOR_A_PREFIX_S", 10**6)
+    await front.meet(*[await start_worker(name, blocks=400) for name in ("prefill-1", "prefill-2", "decode")])
+    prompts = [[3] * 200 + [n] * 60 for n in range(4)]
+    order = make_order(Completion(prompt=prompts, max_tokens=2), *front.cluster.serving())
+    endings = [piece.ending for piece in [piece async for piece in front.journeys.travel(order)] if piece.ending]
+    assert len(endings) == 4 and any(ending.route["fetched_tokens"] for ending in endings)
+
+
+async def test_workers_that_have_just_died_do_not_use_up_a_requests_tries(front, start_worker):
+    await front.meet(*(dead := [await start_worker(f"decode-{n}") for n in range(4)]), await start_worker("prefill"))
+    for worker in dead:
+        await worker.server.stop(None)
+    assert (await route_of(front.travel()))["decode_worker"] == "prefill"
+
+
+async def test_a_silent_worker_loses_its_streams_though_its_connection_lives(front, start_worker, monkeypatch):
+    await front.meet(silent := await start_worker("decode-1"))
+    silent.runner.pause()
+    await anext(pieces := front.travel())
+    await front.meet(await start_worker("decode-2"))
+    monkeypatch.setattr(front.cluster, "_ask_load", lambda *arguments: asyncio.sleep(0, False))
+    front.cluster.mirror.workers["decode-1"].heard_at -= LIFETIME_S
+    route = await route_of(pieces)
+    assert (route["decode_worker"], route["migrations"], silent.engine.load().stalled) == ("decode-2", 1, False)

@@ -50,6 +50,18 @@ def test_a_quicker_worker_gets_more():
     assert Counter(send(router).prefill for _ in range(20))["p1"] >= 15
 
 
+def test_a_worker_that_looks_slow_is_still_tried_now_and_then():
+    router, picks = router_of("p1 p2 d", True, p2={"step": StepTime(0.01, 0.0015)}), Counter()
+    for now in range(200):
+        router.finished(booking := send(router, now=now), now)
+        picks[booking.prefill] += 1
+    assert 2 <= picks["p2"] <= 10
+
+
+def test_a_link_that_is_slower_than_computing_is_not_used():
+    assert send(router_of("p d", d={"transfer_s": 0.01})).prefill is None
+
+
 def test_a_burst_spreads_evenly():
     router = router_of("p1 p2 d1 d2 d3", True)
     bookings = [send(router) for _ in range(12)]

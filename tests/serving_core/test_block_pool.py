@@ -143,7 +143,8 @@ def test_a_copy_of_a_peers_block_goes_first_once_used_unless_used_again(hits, su
         pool.mark_copies(lease.blocks if key == b"copy" else [])
         pool.release(lease)
     for _ in range(hits):
-        pool.acquire(lease, [b"copy"])
-        pool.release(lease)
+        for total in (1, 0):  # the request, and its hand-off
+            pool.acquire(lease, [b"copy"], total)
+            pool.release(lease)
     pool.acquire(lease, [], 1)
     assert set(pool.stored_keys()) == survivors
