@@ -1,9 +1,10 @@
 """Streams from 2 prefill and 2 decode workers while a seeded random fault strikes every few seconds.
 
-python benchmarks/chaos.py [--requests N] [--seed N] [--every SECONDS] [--fault NAME]...
+python benchmarks/chaos.py [--requests N] [--seed N] [--every SECONDS] [--split always|auto] [--fault NAME]...
 
 Every answer's tokens and logprobs must equal those of an undisturbed run. It exits with 1 on a failed request, a wrong
 token, a leaked block or memory that grows. The seed fixes the requests and the faults' order, but not their timing.
+It also times how long a frozen worker stays in rotation, and a role change.
 """
 
 import contextlib
@@ -99,9 +100,22 @@ def frozen(process: psutil.Process) -> Iterator[None]:
         process.send_signal(signal.SIGCONT)
 
 
-def strike(fault: str, client: httpx.Client, directory: Redis, rng: random.Random, done: threading.Event) -> bool:
+def ready_workers(client: httpx.Client) -> list[dict[str, Any]]:
+    return [worker for worker in client.get("/cluster").json()["workers"] if worker["state"] == "ready"]
+
+
+@contextlib.contextmanager
+def timed(name: str, longest_ms: Counter[str]) -> Iterator[None]:
+    start_s = time.monotonic()
+    yield
+    longest_ms[name] = max(longest_ms[name], round(1e3 * (time.monotonic() - start_s)))
+
+
+def strike(
+    fault: str, client: httpx.Client, directory: Redis, rng: random.Random, done: threading.Event, took_ms: Counter[str]
+) -> bool:
     """False if it must wait: `up` has to restart a worker first, or the next fault might leave none."""
-    ready = [worker for worker in client.get("/cluster").json()["workers"] if worker["state"] == "ready"]
+    ready = ready_workers(client)
     if len(ready) < (4 if fault.startswith("redis") else 3):
         return False
     worker = rng.choice(sorted(ready, key=lambda worker: worker["id"]))
@@ -113,10 +127,15 @@ def strike(fault: str, client: httpx.Client, directory: Redis, rng: random.Rando
             client.post(f"{route}/drain").raise_for_status()
         case "role":
             for role in ("decode" if worker["role"] == "prefill" else "prefill", worker["role"]):
-                client.post(f"{route}/role", json={"role": role}).raise_for_status()
+                with timed("a role change", took_ms):
+                    client.post(f"{route}/role", json={"role": role}).raise_for_status()
                 done.wait(1)
-        case "freeze" | "redis-freeze":
-            with frozen(process if fault == "freeze" else psutil.Process(directory.process.pid)):
+        case "freeze":
+            with frozen(process), timed("a frozen worker in rotation", took_ms):
+                while worker["id"] in [each["id"] for each in ready_workers(client)]:
+                    time.sleep(0.05)
+        case "redis-freeze":
+            with frozen(psutil.Process(directory.process.pid)):
                 done.wait(FREEZE_S)
         case "redis-restart":
             directory.stop()
@@ -149,10 +168,11 @@ def main(
     requests: int = 2000,
     seed: int = 0,
     every: float = 3.0,
+    split: str = "always",
     fault: Annotated[list[str] | None, typer.Option(help=f"Only these, of {', '.join(FAULTS)}.")] = None,
 ) -> None:
     rng, directory, done, struck = random.Random(seed), Redis(), threading.Event(), list[tuple[str, float, float]]()
-    asks, faults = make_asks(rng), fault or FAULTS
+    asks, faults, took_ms = make_asks(rng), fault or FAULTS, Counter[str]()
     turns = [(rng.randrange(KINDS), str(rng.randrange(4))) for _ in range(requests)]
     flags = [
         "--prefill=2",
@@ -160,7 +180,7 @@ def main(
         "--load-format=dummy",
         "--kv-blocks=600",
         "--drain-timeout=0.2",
-        "--split=always",
+        f"--split={split}",
     ]
     with contextlib.ExitStack() as stack:
         stack.callback(directory.stop)
@@ -175,7 +195,7 @@ def main(
                 for name in rng.sample(faults, len(faults)):
                     while not done.wait(every):
                         start_s = time.monotonic()
-                        if strike(name, client, directory, rng, done):
+                        if strike(name, client, directory, rng, done, took_ms):
                             struck.append((name, start_s, time.monotonic()))
                             break
                     if done.is_set():
@@ -205,6 +225,7 @@ def main(
         during = [outcome.pause_s for outcome in pauses if start_s - every / 2 < outcome.paused_at < end_s + every / 2]
         longest_ms[name] = max(longest_ms[name], round(1e3 * max(during, default=0)))
     print("Longest pause, ms:", dict(longest_ms))
+    print("Longest, ms:", dict(took_ms))
     if counts["failed"] or counts["wrong"] or counts["leaked"] or grown > GROWTH_BYTES:
         raise typer.Exit(1)
 

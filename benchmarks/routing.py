@@ -1,11 +1,14 @@
 """How well the router uses several caches as one, and how long it takes to decide.
 
 python benchmarks/routing.py
+
+It exits with 1 if a target is missed.
 """
 
 import os
 import random
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -42,19 +45,18 @@ def replayed_hit_rate(prompts: Sequence[list[int]], caches: int) -> float:
     return hits / sum(map(len, prompts))
 
 
-def hit_rates() -> None:
+def hit_rates(max_tokens: int) -> bool:
     prompts = shared_prefix_prompts(random.Random(0))
     flags = [f"--prefill={WORKERS}", "--decode=1", "--split=always", f"--kv-blocks={BLOCKS}", "--load-format=dummy"]
     with tiny_model() as model, serving(model, *flags) as (client, _), ThreadPoolExecutor(USERS) as users:
-        # One token each, so that the decode worker caches nothing and only the prefill workers' caches count.
-        ask = {"max_tokens": 1}
+        ask = {"max_tokens": max_tokens, "ignore_eos": True}
         replies = list(
             users.map(lambda prompt: client.post("/v1/completions", json=ask | {"prompt": prompt}).json(), prompts)
         )
         computed = [w["computed_tokens"] for w in client.get("/cluster").json()["workers"] if w["role"] == "prefill"]
     ours = sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies) / sum(map(len, prompts))
     one, served = replayed_hit_rate(prompts, 1), Counter(reply["baton"]["prefill_worker"] for reply in replies)
-    print(f"Hit rate of one cache of the total size: {one:.1%}")
+    print(f"With {max_tokens=}. Hit rate of one cache of the total size: {one:.1%}")
     for name, rate in (("Baton", ours), ("Round-robin", replayed_hit_rate(prompts, WORKERS))):
         print(f"{name}: {rate:.1%}, which is {rate / one:.1%} of that")
     print(
@@ -62,9 +64,10 @@ def hit_rates() -> None:
         end=" ",
     )
     print(f"{max(served.values()) * WORKERS / len(prompts):.2f} in requests")
+    return ours >= 0.95 * one and max(computed) <= 1.5 * statistics.mean(computed)
 
 
-def decision_time() -> None:
+def decision_time() -> bool:
     rng, mirror, router = random.Random(0), Mirror(), Router(always_split=False)
     keys = [os.urandom(32) for _ in range(8000 // BLOCK)]
     for index in range(256):  # each holds a part of the prompt, some nearly all: the longest walk there is
@@ -72,6 +75,7 @@ def decision_time() -> None:
         stored = own + [os.urandom(32) for _ in range(10**6 // 256 + 1)]
         mirror.apply(pb.Report(worker=info, sequence=1, stored=stored), 0)
         router.observe(Profile(info.id, "prefill" if index % 2 else "decode"))
+    medians_ms = []
     for name, shared in (
         ("every worker holds a part of it", len(keys)),
         ("it shares 512 tokens with each", 32),
@@ -87,8 +91,10 @@ def decision_time() -> None:
             router.finished(booking, turn)
         median_ms, p99_ms = 1e3 * statistics.median(times_s), 1e3 * statistics.quantiles(times_s, n=100)[-1]
         print(f"A decision for 8,000 tokens, where {name}: median {median_ms:.2f} ms, p99 {p99_ms:.2f} ms")
+        medians_ms.append(median_ms)
+    return max(medians_ms) < 1
 
 
 if __name__ == "__main__":
-    decision_time()
-    hit_rates()
+    # With one token each the decode worker caches nothing, and only the prefill workers' caches count.
+    sys.exit(not all([decision_time(), hit_rates(max_tokens=1), hit_rates(max_tokens=4)]))

@@ -3,7 +3,6 @@
 import json
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,7 +11,7 @@ from serving_core.block_keys import KeyChain, hash_fields
 from serving_core.messages import baton_pb2 as pb
 from tests.support.cluster import Cluster
 from tests.support.redis_server import RedisServer
-from tests.support.waiting import wait_for
+from tests.support.waiting import free_port, wait_for
 from tests.support.zygote import Zygote
 
 PROMPT = [(7 * i) % 256 for i in range(150)]
@@ -55,15 +54,15 @@ class Site:
         assert response.status_code == 200, response.text
         return response.json()
 
-    def stream(self, ask, meanwhile=None, cluster=None):
-        """Each choice's text, tokens and logprobs, and the route. `meanwhile` is called after the fifth event."""
+    def stream(self, ask, meanwhile=None, cluster=None, after=5):
+        """Each choice's text, tokens and logprobs, and the route. `meanwhile` is called `after` so many events."""
         body, choices = {"cache_salt": str(next(self._salts)), "stream": True, "return_token_ids": True} | ask, {}
         with (cluster or self.cluster).http.stream("POST", "/v1/completions", json=body) as response:
             events = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
             for count, event in enumerate(events):
                 (piece,) = event["choices"]
                 choices.setdefault(piece["index"], []).append(piece)
-                if count == 5 and meanwhile:
+                if count == after and meanwhile:
                     meanwhile()
         return choices, event["baton"]
 
@@ -141,6 +140,45 @@ def test_a_hung_step_takes_its_worker_out_though_the_process_answers(site):
     wait_for(lambda: site.cluster.workers(id=victim.id, state="stalled"))
 
 
+def test_a_busy_worker_stays_in_rotation_even_while_redis_is_gone_for_longer_than_a_heartbeat_lives(site):
+    busy, states = site.worker("decode", trap=["run", 9, "slow"]), set()
+    site.change(site.lasting, "role", role="prefill")
+    site.redis.stop()
+    try:
+        choices, route = site.stream(HARD, lambda: states.update(w["state"] for w in site.cluster.workers()))
+        assert (choices, route["decode_worker"], route["migrations"], states) == (site.hard, busy.id, 0, {"ready"})
+        assert site.stream(HARD)[1]["transferred_tokens"] == len(PROMPT)
+    finally:
+        site.redis.start()
+    wait_for(lambda: site.redis.client.scard("baton:workers") == 2)
+
+
+def test_an_unseeded_stream_moves_with_no_token_lost_or_repeated(site):
+    """It has no undisturbed twin. But each token's logprob must be the one that it has after those before it."""
+    site.worker("decode", trap=["run", 20, signal.SIGKILL])
+    site.change(site.lasting, "role", role="prefill")
+    choices, route = site.stream({"prompt": PROMPT, "n": 2, "max_tokens": 60, "ignore_eos": True, "logprobs": 0})
+    assert route["migrations"] == 1 and choices[0] != choices[1]
+    for pieces in choices.values():
+        tokens = [token for piece in pieces for token in piece["token_ids"]]
+        scored = site.cluster.complete(PROMPT + tokens, 1, echo=True).logprobs[len(PROMPT) : -1]
+        assert len(tokens) == 60
+        assert [logprob for piece in pieces for logprob in piece["logprobs"]["token_logprobs"]] == scored
+
+
+def test_a_worker_restarted_at_the_same_address_is_a_new_one(site):
+    port, ask = f"--port={free_port()}", HARD | {"cache_salt": "restart"}
+    former = site.worker("prefill", port)
+    site.change(site.lasting, "role", role="decode")
+    assert site.stream(ask)[1]["prefill_worker"] == former.id
+    former.kill()
+    latter = site.worker("prefill", port)
+    wait_for(lambda: [w["id"] for w in site.cluster.workers(role="prefill", state="ready")] == [latter.id])
+    choices, route = site.stream(HARD)
+    assert (choices, route["prefill_worker"], route["transferred_tokens"]) == (site.hard, latter.id, len(PROMPT))
+    assert latter.id != former.id and site.stream(ask)[0] == site.hard
+
+
 @pytest.mark.parametrize(("step", "choices"), [(1, 1), (8, 3)])
 def test_a_poisonous_request_is_given_up_with_an_error_and_leaves_a_worker(site, step, choices):
     victims = [site.worker("decode", trap=["run", step, signal.SIGKILL]) for _ in range(3)]
@@ -157,8 +195,9 @@ def test_a_drain_finishes_or_moves_its_work_with_the_kv(site, how, patience):
     leaving = site.worker("decode", f"--drain-timeout={patience}")
     site.change(site.lasting, "role", role="prefill")
     drain = leaving.process.terminate if how == "signal" else lambda: site.change(leaving, "drain")
-    choices, route = site.stream(LONG, drain)
+    choices, route = site.stream(LONG, drain, after=600)  # by then, fetching the answer clearly beats computing it
     assert (choices, route["migrations"]) == (site.long, 0 if patience else 1) and route["recomputed_tokens"] < 1000
+    assert patience or route["fetched_tokens"] > 0
     wait_for(lambda: leaving.gone and not site.cluster.workers(id=leaving.id))
 
 
@@ -240,21 +279,26 @@ def test_redis_fails_no_request_and_the_index_refills(site, fault):
     wait_for(refilled)
 
 
-@pytest.mark.parametrize("stage", ["prefill", "transfer"])
+@pytest.mark.parametrize("stage", ["prefill", "transfer", "decode"])
 def test_a_client_hangs_up_and_the_next_request_gets_its_blocks(site, stage):
-    """The prefill worker is frozen in that stage meanwhile. The decode worker has room for one request."""
-    prefill = site.worker("prefill", trap=[*STAGES["prefill", stage], signal.SIGSTOP])
-    decode = site.worker("decode", "--kv-blocks=16")
-    body = json.dumps({"prompt": PROMPT[::-1], "max_tokens": 70}).encode()
+    """A frozen worker keeps the request in that stage. A prefill worker thaws only once the next request, which is too
+    long for it, is decoding from the blocks that its transfer was meant for."""
+    role = "decode" if stage == "decode" else "prefill"
+    traps = {role: [*STAGES[role, stage], signal.SIGSTOP]}
+    prefill = site.worker("prefill", "--max-model-len=140", trap=traps.get("prefill"))
+    decode = site.worker("decode", "--kv-blocks=197", trap=traps.get("decode"))  # just what the next request needs
+    frozen = decode if stage == "decode" else prefill
+    body = json.dumps({"prompt": PROMPT[::-1][:130], "max_tokens": 3000, "ignore_eos": True}).encode()
     with socket.create_connection(("127.0.0.1", site.cluster.http.base_url.port)) as client:
         client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
-        wait_for(lambda: prefill.process.status() == "stopped")
-    with ThreadPoolExecutor() as pool:
-        other = pool.submit(site.stream, HARD)
-        prefill.process.send_signal(signal.SIGCONT)
-        choices, route = other.result()
-    assert (choices, route["decode_worker"]) == (site.hard, decode.id)
+        wait_for(lambda: frozen.process.status() == "stopped")
+    if frozen is decode:
+        decode.process.resume()
+    site.change(site.lasting, "role", role="prefill")
+    choices, route = site.stream(LONG, prefill.process.resume)
+    assert (choices, route["decode_worker"], route["prefill_worker"]) == (site.long, decode.id, site.lasting.id)
     site.cluster.wait_until_idle()
+    assert site.cluster.workers(id=decode.id)[0]["steps"] < 2 * 2999  # the first answer was not finished in vain
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Starts real `baton` processes in a fraction of a second, by forking one that has done the imports.
 
 A worker can be given a trap: it then signals itself, or hangs, at the n-th call of a method. That puts a fault at an
-exact stage of a request.
+exact stage of a request. A "slow" trap makes each of the first n calls take a second.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -86,7 +87,9 @@ def set_trap(method, count, number):
 
     def trapped(*arguments):
         calls.append(None)
-        if len(calls) == count:
+        if number == "slow":
+            time.sleep(len(calls) <= count)
+        elif len(calls) == count:
             os.kill(os.getpid(), number) if number else threading.Event().wait()
         return original(*arguments)
 
