@@ -1,0 +1,244 @@
+import gzip
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pool_tuner.traces import Row, Trace, read_trace
+from serving_core.errors import SetupError
+
+AZURE = """\
+TIMESTAMP,ContextTokens,GeneratedTokens
+2023-11-16 23:59:58.2500000,310,41
+2023-11-16 23:59:59.7500000,1200,7
+2023-11-17 00:00:02.2500000,95,2000
+"""
+BURSTGPT = """\
+Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type
+5,ChatGPT,0,0,0,API log
+7,ChatGPT,400,20,420,Conversation log
+40,GPT-4,1000,0,1000,API log
+107,GPT-4,30,200,230,API log
+"""
+MOONCAKE = """\
+{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}
+{"timestamp": 1500, "input_length": 1100, "output_length": 9, "hash_ids": [0, 2, 3]}
+"""
+REQUESTS = [(0.0, 310, 41), (1.5, 1200, 7), (4.0, 95, 2000)]
+HEADER = "time,input_len,output_len\n"
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("traces") / "trace"
+
+    def read(content, **options):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_trace(path, **options)
+
+    return read
+
+
+def requests(trace):
+    return [(row.at_s, row.input_len, row.output_len) for row in trace.rows]
+
+
+def with_times(times, header=HEADER):
+    return header + "".join(f'"{time}",10,2\n' for time in times)
+
+
+def offsets(trace):
+    return [row.at_s for row in trace.rows]
+
+
+def test_azure(read):
+    assert read(AZURE) == Trace((Row(2, 0.0, 310, 41), Row(3, 1.5, 1200, 7), Row(4, 4.0, 95, 2000)), True, ())
+
+
+def test_burstgpt_leaves_out_failed_requests_and_says_which(read):
+    assert read(BURSTGPT) == Trace((Row(3, 0.0, 400, 20), Row(5, 100.0, 30, 200)), True, (2, 4))
+
+
+def test_mooncake(read):
+    assert read(MOONCAKE).rows == (Row(1, 0.0, 600, 5, (0, 1)), Row(2, 1.5, 1100, 9, (0, 2, 3)))
+
+
+def test_mooncake_as_csv(read):
+    text = 'timestamp,input_length,output_length,hash_ids\n0,600,5,"[0, 1]"\n1500,1100,9,0 2 3\n2000,4,4,\n'
+    assert [(row.at_s, row.hash_ids) for row in read(text).rows] == [(0, (0, 1)), (1.5, (0, 2, 3)), (2, ())]
+
+
+def test_a_json_array_keeps_its_lines(read):
+    text = json.dumps([{"prompt_tokens": 3, "completion_tokens": 4}, {"OutputLen": 6.0, "InputLen": "5"}], indent=1)
+    assert read(text) == Trace((Row(2, 0.0, 3, 4), Row(6, 0.0, 5, 6)), False, ())
+
+
+def test_rows_are_sorted_stably_and_keep_their_lines(read):
+    trace = read('A title\n\ntime,input_len,output_len,note\n9,1,1,"two\nlines"\n\n4,3,1,\n4,2,1,\n')
+    assert trace.rows == (Row(7, 0.0, 3, 1), Row(8, 0.0, 2, 1), Row(4, 5.0, 1, 1))
+
+
+def test_a_pipe():
+    reading, writing = os.pipe()
+    os.write(writing, gzip.compress(AZURE.encode()))
+    os.close(writing)
+    try:
+        assert requests(read_trace(Path(f"/dev/fd/{reading}"))) == REQUESTS
+    finally:
+        os.close(reading)
+
+
+SAVED = {
+    "bom": AZURE.encode("utf-8-sig"),
+    "utf-16": AZURE.replace(",", "\t").encode("utf-16"),
+    "latin-1 title": ("Données, novembre\n\n" + AZURE).encode("latin-1"),
+    "gzip": gzip.compress(AZURE.encode()),
+    "crlf": AZURE.replace("\n", "\r\n"),
+    "cr": AZURE.replace("\n", "\r"),
+    "case": AZURE.lower(),
+    "spaces": AZURE.replace(",", " , "),
+    "empty rows": AZURE.replace("\n", "\n,,\n \n# a note\n"),
+    "trailing commas": AZURE.replace("\n", ",\n").replace("Tokens,\n", "Tokens\n"),
+    "german": "sep=;\n" + AZURE.replace(",", ";").replace(".", ",").replace("1200", "1.200").replace("2000", "2.000"),
+    "thousands": AZURE.replace("1200", '"1,200"').replace("2000", "2 000"),
+    "decimal commas": "Arrival (s);Input tokens;Output tokens\n1.001,0;310;41\n1.002,5;1200;7\n1.005;95,0;2000\n",
+    "day first": re.sub(r"2023-11-(\d\d)", r"\1.11.2023", AZURE),
+    "month first": re.sub(r"2023-11-(\d\d)", r"11/\1/2023", AZURE),
+    "month name": re.sub(r"2023-11-(\d\d)", r"\1 Nov 2023", AZURE),
+    "twelve hours": AZURE.replace(" 23:", " 11:")
+    .replace(" 00:", " 12:")
+    .replace("0000,", " PM,", 2)
+    .replace("0000,", " AM,"),
+    "offsets": AZURE.replace("0000,", "+00:00,", 2).replace("00:00:02.2500000", "01:00:02.25 GMT+1"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_trace_as_people_save_it(read, form):
+    assert requests(read(SAVED[form])) == REQUESTS
+
+
+@pytest.mark.parametrize(
+    ("name", "times", "options"),
+    [
+        ("arrived_at", [10, 11.5], {}),
+        ("timestamps", [1700000000000, 1700000001500], {}),
+        ("timestamp_ms", [0, 1500], {}),
+        ("Time (µs)", [0, 1500000], {}),
+        ("time", [1700000000, 1700000001.5], {}),
+        ("time", [1700000000000000, 1700000001500000], {}),
+        ("time", [1700000000000000001, 1700000001500000001], {}),
+        ("time_s", [0, 1500], {"time_unit": "ms"}),
+        ("time", ["01/02/2024 10:00:00", "01/02/2024 10:00:01.5"], {}),
+    ],
+)
+def test_units(read, name, times, options):
+    assert offsets(read(with_times(times, f"{name},input_len,output_len\n"), **options)) == [0, 1.5]
+
+
+def test_serial_days_are_asked_about(read):
+    text = with_times([45246.5, 45246.75], AZURE.splitlines(keepends=True)[0])
+    with pytest.raises(SetupError, match=r"line 2: '45246\.5'.*--time-unit days"):
+        read(text)
+    assert offsets(read(text, time_unit="days")) == [0, 21600]
+
+
+def test_a_date_order_that_matters_is_asked_about(read):
+    text = with_times(["01/02/2024 10:00:00", "02/02/2024 10:00:00"])
+    with pytest.raises(SetupError, match=r"line 3: '02/02/2024 10:00:00'.*--date-order"):
+        read(text)
+    assert offsets(read(text, date_order="dmy")) == [0, 86400]
+    assert offsets(read(text, date_order="mdy")) == [0, 31 * 86400]
+
+
+def test_one_row_settles_the_date_order_of_all(read):
+    assert offsets(read(with_times(["12/02/2024 10:00:00", "13/02/2024 10:00:00"]))) == [0, 86400]
+
+
+REFUSED = [
+    *[
+        (f"{HEADER}0,1,1\n1,{bad},1\n", f"line 3: '{bad}' in column 'input_len' is not a whole number")
+        for bad in ["NaN", "inf", "-3", "2.5", "1.234", "1e99", "99999999999", "", "1_0"]
+    ],
+    ("", "line 1: '' is all that the file holds"),
+    (HEADER, "line 1: .* no rows"),
+    ("[]", "line 1: .* no requests"),
+    (HEADER + "0,5,0\n", "line 2: '0' in column 'output_len' leaves this request empty"),
+    (b"PK\x03\x04\x14\x00\x00\x00\x08\x00\xff", "line 1: .* binary"),
+    (gzip.compress(AZURE.encode())[:-9], "gzip data is damaged"),
+    ("0,1,2\n", "line 1: '0,1,2' is not a trace's header"),
+    ("time,input_len\n0,1\n", "line 1: .* no name for the output length"),
+    ("input_len,prompt_tokens,output_len\n1,1,1\n", "line 1: 'prompt_tokens' and 'input_len' both name"),
+    ('{"input_len": 1, "input_len": 2, "output_len": 1}', "line 1: .* both name"),
+    ("0,1,2\n" + HEADER + "1,1,2\n", "line 1: '0,1,2' looks like a request above the header"),
+    (HEADER + "0,1,2\n1,1,200,2\n", "line 3: .* has 4 cell"),
+    (HEADER + "0,1,2\n1,1", "line 3: .* has 2 cell"),
+    ('input_len,output_len,note\n1,2,"open\n3,4,x\n', "line 2: .* Close its quotes"),
+    (HEADER + "0,1," + "9" * 200_000, "line 2: .* shorten"),
+    ("id,input_len,output_len\na,1,2\nTotal,1,2\n", "line 3: 'Total' marks a summary"),
+    ("send_time,input_len,output_len\n0,1,2\n", "line 1: 'send_time' suggests arrival times"),
+    ("Zeit,input_len,output_len\n2024-01-01 10:00:00,1,2\n", "line 2: .* suggests arrival times"),
+    ("time;input_len;output_len\n5;1;1\n1.250;1;1\n", "line 3: '1.250' .* may be 1.250 or 1250"),
+    (with_times([0, "nan"]), "line 3: 'nan' .* is not a time"),
+    (with_times([0, 1700000000]), "line 2: .* decades apart"),
+    (with_times([5 * 10**13, 6 * 10**13]), "line 3: .*--time-unit"),
+    (with_times(["1.70016E+12", "1.70016E+12"]), "line 2: .* lost its last digits"),
+    (with_times([0, 3000], "timestamp,input_length,output_length\n"), "line 3: .*--time-unit s or ms"),
+    (MOONCAKE.replace("1500", "1.5"), "line 2: '1.5' .*--time-unit s or ms"),
+    (with_times(["15:46.7", "15:51.0"]), "line 2: '15:46.7' .* not a full date"),
+    (with_times(["11/16/2023 18:15", "11/16/2023 18:16"]), "line 2: .* has no seconds"),
+    (with_times(["13/01/2024 10:00:00", "01/14/2024 10:00:00"]), "line 3: .* in the order of"),
+    (with_times(["23/11/16 10:00:00", "23/11/17 10:00:00"]), "line 3: .*--date-order"),
+    (with_times(["2024-01-01 10:00:00 CST"]), "line 2: .* zone"),
+    (with_times(["2024-01-01 10:00:00Z", "2024-01-01 10:00:01"]), "line 3: .* UTC offset"),
+    (MOONCAKE[:-20], "line 2: .* not valid JSON"),
+    (MOONCAKE[20:], "line 1: "),
+    ("[" + MOONCAKE, "line 1: .* never closed"),
+    (MOONCAKE + "7\n", "line 3: '7' is not a JSON object"),
+    (MOONCAKE + '{"input_length": 1, "output_length": 1}', "line 3: .* does not give its time as line 1"),
+    (MOONCAKE.replace("600", "true"), "line 1: 'true' .* not a whole number"),
+    (MOONCAKE.replace("[0, 1]", "[0, null]"), "line 1: .* not a list of whole numbers"),
+    (MOONCAKE.replace("[0, 1]", "[0, 1, 2, 3, 4]"), "line 1: .* 5 ids for 600 tokens"),
+    ('{"a": ' + "[" * 100_000, "line 1: .*too deep"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), REFUSED, ids=[message for _, message in REFUSED])
+def test_a_refusal_is_one_line_with_the_file_the_line_and_the_cause(read, content, message):
+    with pytest.raises(SetupError, match=rf"/trace[,:] .*{message}") as raised:
+        read(content)
+    assert "\n" not in str(raised.value)
+    assert len(str(raised.value)) < 500
+
+
+def test_a_path_that_is_no_file(tmp_path):
+    for path in tmp_path, tmp_path / "absent.csv":
+        with pytest.raises(SetupError, match="cannot be read"):
+            read_trace(path)
+
+
+@st.composite
+def damaged(draw):
+    sample = draw(st.sampled_from([BURSTGPT, MOONCAKE, *SAVED.values()]))
+    data = sample.encode() if isinstance(sample, str) else sample
+    pieces = st.binary(max_size=3) | st.text('0123456789,.;:-+/e"[]{} \n', max_size=6).map(str.encode)
+    for at, cut, piece in draw(st.lists(st.tuples(st.integers(0, len(data)), st.integers(0, 6), pieces), max_size=3)):
+        data = data[:at] + piece + data[at + cut :]
+    return data
+
+
+@settings(max_examples=150, derandomize=True)
+@given(content=damaged() | st.binary())
+def test_any_content_gives_a_trace_or_a_message(read, content):
+    try:
+        trace = read(content)
+    except SetupError as error:
+        assert len(str(error).splitlines()) == 1
+    else:
+        assert offsets(trace) == sorted(offsets(trace))
+        assert offsets(trace)[0] == 0
+        assert all(row.input_len >= 1 and row.output_len >= 1 for row in trace.rows)
