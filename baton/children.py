@@ -22,6 +22,11 @@ _STEADY_S = 30.0  # a child that dies sooner than this after a restart waits lon
 _LONGEST_PAUSE_S = 30.0
 
 
+def tethered(command: Sequence[str]) -> list[str]:
+    """The same command, but on Linux it dies with this process."""
+    return [sys.executable, "-I", "-S", _TETHER, str(os.getpid()), *command]
+
+
 class Child:
     def __init__(
         self, name: str, command: Sequence[str], env: Mapping[str, str] | None = None, stdin: bytes = b""
@@ -53,7 +58,7 @@ class Child:
     async def _run_once(self) -> str:
         # In a session of its own, Ctrl-C reaches it only through us, after the proxy has finished its answers.
         process = self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", _TETHER, str(os.getpid()), *self._command),
+            *tethered(self._command),
             env=self._env,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

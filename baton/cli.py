@@ -17,9 +17,19 @@ from baton.settings import (
     Layout,
     ProxySettings,
     Role,
+    RoutingSettings,
+    TargetSettings,
     WorkerSettings,
     flag,
     with_flags,
+)
+from baton.tuner.settings import (
+    EndpointSettings,
+    HardwareSettings,
+    RunSettings,
+    SimulatedLimits,
+    TuneSettings,
+    WorkloadSettings,
 )
 from serving_core.errors import SetupError
 
@@ -119,6 +129,67 @@ def chat(
     client.chat(to, system, temperature, max_tokens)
 
 
+@app.command()
+@with_flags
+def bench(
+    *, to: ClientSettings, endpoint: EndpointSettings, load: WorkloadSettings, aim: TargetSettings, run: RunSettings
+) -> None:
+    """Send a workload to any OpenAI-compatible server, and report its latency, throughput and goodput."""
+    from baton.tuner import measure
+
+    measure.bench(to, endpoint, load, aim, run)
+
+
+@app.command()
+@with_flags
+def profile(
+    *,
+    model: Model = DEFAULT_MODEL,
+    out: Annotated[Path, flag("Where to write the profile.", metavar="FILE")],
+    workers: Annotated[int, flag("On a CPU: how many workers will share this machine's cores.", min=1)] = 2,
+    seconds: Annotated[float, flag("About how long to measure for, once the workers are up.", min=1, max=3600)] = 45,
+    engine: EngineSettings,
+) -> None:
+    """Time a worker's steps and transfers on this hardware, for `simulate` and `tune`."""
+    from baton.tuner import measure
+
+    measure.profile(model, out, workers, seconds, engine)
+
+
+@app.command()
+@with_flags
+def simulate(
+    *,
+    profile: Annotated[Path, flag("From `baton profile`.", metavar="FILE")],
+    layout: Layout,
+    limits: SimulatedLimits,
+    hardware: HardwareSettings,
+    load: WorkloadSettings,
+    routing: RoutingSettings,
+    run: RunSettings,
+) -> None:
+    """Predict what `baton bench` would report of a cluster, without running one."""
+    from baton.tuner import predict
+
+    predict.simulate(profile, layout, limits, hardware, load, routing, run)
+
+
+@app.command()
+@with_flags
+def tune(
+    *,
+    model: Annotated[str | None, typer.Argument(help="To profile first.", show_default=DEFAULT_MODEL)] = None,
+    search: TuneSettings,
+    hardware: HardwareSettings,
+    load: WorkloadSettings,
+    aim: TargetSettings,
+) -> None:
+    """Find the layout of some workers that has the most goodput, and what limits it."""
+    from baton.tuner import predict
+
+    predict.tune(model, search, hardware, load, aim)
+
+
 def _refuse_second_values(words: Sequence[str]) -> None:
     """vLLM takes several values after one flag. Here the second would be looked up on the hub as MODEL, key or not."""
     for flag_word, second in zip(words, words[2:], strict=False):
@@ -129,6 +200,7 @@ def _refuse_second_values(words: Sequence[str]) -> None:
 
 def main() -> None:
     try:
+        lifetime.set_library_defaults()
         _refuse_second_values(sys.argv[1:])
         app(prog_name="baton")
     except SetupError as error:

@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import re
 import ssl
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,22 +13,12 @@ from rich.table import Table
 
 from baton.credentials import check_authority, check_key
 from baton.settings import ClientSettings
+from pool_tuner.terminal import make_console, plain
 from serving_core.errors import SetupError
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Refused(Exception):
     pass
-
-
-def _plain(text: object) -> str:
-    """What a model or a server wrote must not drive the terminal."""
-    return _CONTROL_CHARACTERS.sub("", str(text))
-
-
-def _console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160)
 
 
 @contextlib.contextmanager
@@ -62,7 +50,7 @@ def _check(response: httpx.Response) -> None:
             message = f"{response.url} answered {response.status_code}. Is it a Baton proxy?"
         if response.status_code == 401:
             message = "The server wants one of its keys. Give --api-key for a chat, or --admin-key for the status."
-        raise _Refused(_plain(message))
+        raise _Refused(plain(message))
 
 
 def _get(client: httpx.Client, path: str, key: str) -> Any:
@@ -83,25 +71,26 @@ def status(to: ClientSettings, as_json: bool) -> None:
     table = Table("worker", "pid", "state", "running", "waiting", "blocks held", "preempted", box=None, pad_edge=False)
     for worker in cluster["workers"]:
         cells = [worker[name] for name in ("id", "pid", "state", "running", "waiting")]
-        table.add_row(
-            *map(_plain, [*cells, f"{worker['blocks_held']}/{worker['blocks_total']}", worker["preemptions"]])
-        )
-    console = _console()
+        table.add_row(*map(plain, [*cells, f"{worker['blocks_held']}/{worker['blocks_total']}", worker["preemptions"]]))
+    console = make_console()
     console.print(table if cluster["workers"] else "No workers.")
     for worker in cluster["workers"]:
         if worker["mismatch"]:
-            console.print(_plain(f"{worker['id']} gets no requests: its {worker['mismatch']}"))
+            console.print(plain(f"{worker['id']} gets no requests: its {worker['mismatch']}"))
     console.print(f"Requests in flight: {cluster['in_flight']}")
+    if {worker["role"] for worker in cluster["workers"]} - {"unified"}:
+        sizes = " and ".join(f"{count} {pool}" for pool, count in cluster["recommended"].items())
+        console.print(plain(f"Recommended for the present traffic: {sizes}"))
 
 
 def chat(to: ClientSettings, system: str | None, temperature: float, max_tokens: int) -> None:
-    console, opening = _console(), [{"role": "system", "content": system}] if system else []
+    console, opening = make_console(), [{"role": "system", "content": system}] if system else []
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` line editing and history)
     with _connect(to, to.api_key[0] if to.api_key else to.admin_key) as client:
         model = _get(client, "/v1/models", "data")["data"][0]["id"]
         console.print(
-            _plain(f"{model}. /new starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves."), style="dim"
+            plain(f"{model}. /new starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves."), style="dim"
         )
         messages = opening
         while True:
@@ -136,17 +125,17 @@ def _answer(client: httpx.Client, body: dict[str, Any], console: Console) -> str
         _check(response)
         for event in _events(response):
             if "error" in event:
-                raise _Refused(_plain(event["error"]["message"]))
+                raise _Refused(plain(event["error"]["message"]))
             for choice in event["choices"]:
                 arrivals.append(time.perf_counter())
                 parts.append(choice["delta"]["content"])
-                print(_plain(choice["delta"].get("reasoning_content", "") + parts[-1]), end="", flush=True)
+                print(plain(choice["delta"].get("reasoning_content", "") + parts[-1]), end="", flush=True)
     tokens, route = event["usage"]["completion_tokens"], event["baton"]
     figures = [f"TTFT {1e3 * (arrivals[0] - sent_at):.0f} ms"]
     if tokens > 1:
         figures.append(f"{(tokens - 1) / (arrivals[-1] - arrivals[0]):.1f} tokens/s")
     workers = " -> ".join(filter(None, (route["prefill_worker"], route["decode_worker"])))
-    console.print(_plain("\n" + ", ".join([*figures, f"{tokens} tokens", workers])), style="dim", soft_wrap=True)
+    console.print(plain("\n" + ", ".join([*figures, f"{tokens} tokens", workers])), style="dim", soft_wrap=True)
     return "".join(parts)
 
 

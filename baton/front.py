@@ -11,7 +11,6 @@ import jinja2
 from baton.credentials import check_front
 from baton.settings import ProxySettings
 from proxy.gate import Keys
-from proxy.router import Targets
 from proxy.served_model import Presentation
 from proxy.server import Options
 from proxy.tool_calls import FORMATS
@@ -32,7 +31,8 @@ def proxy_options(settings: ProxySettings) -> Options:
     )
     return Options(
         always_split=settings.split == "always",
-        targets=Targets(settings.slo_ttft / 1e3, settings.slo_tpot / 1e3),
+        targets=settings.targets(),
+        rebalancing=settings.rebalancing(),
         presentation=presentation,
         keys=Keys(settings.api_key or [], settings.admin_key),
         max_in_flight=settings.max_in_flight,

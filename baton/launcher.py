@@ -27,6 +27,7 @@ from baton.settings import ClusterSettings, EngineSettings, Layout, ProxySetting
 from baton.sizing import spare_bytes
 from baton.worker import describe
 from model_engine.model_files import locate
+from pool_tuner.terminal import make_console
 from proxy.cluster import Cluster
 from proxy.server import Proxy
 from serving_core.directory.embedded import EmbeddedDirectory
@@ -73,7 +74,7 @@ async def proxy_alone(redis: str, settings: ProxySettings, cluster: ClusterSetti
         parts.push_async_callback(directory.close)
         parts.start(Proxy(listener, directory, options, trust).run())
         warn_if_open(settings)
-        _console().print(
+        make_console(soft_wrap=True).print(
             f"The proxy listens at {url_of(listener, settings)}, with the workers in Redis at {directory.location}"
         )
         await parts.watch()
@@ -87,7 +88,7 @@ async def up(
     engine: EngineSettings,
     cluster: ClusterSettings,
 ) -> None:
-    started_at, console, roles = time.monotonic(), _console(), layout.roles()
+    started_at, console, roles = time.monotonic(), make_console(soft_wrap=True), layout.roles()
     if not roles or (redis is None and set(roles) == {"prefill"}):
         raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
     if cluster.cluster_secret is None:
@@ -163,7 +164,7 @@ def _workers(
         if gpu:
             own = dataclasses.replace(own, gpu_memory_fraction=gpu.memory_fraction)
             env = env | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.visible)}
-        flags = [*fixed, f"--cores={','.join(map(str, cores))}", *as_flags(own)]
+        flags = [*fixed, f"--cores={','.join(map(str, cores))}", *as_flags(dataclasses.asdict(own))]
         children.append(Child(f"{role} worker", [sys.executable, "-P", "-m", "baton", role, *flags, "--", model], env))
     return children
 
@@ -178,10 +179,6 @@ def _note_ready(workers: Sequence[Child], cluster: Cluster, console: Console) ->
             raise SetupError(f"The {worker.name} differs from the workers already in this Redis: its {difference}.")
         worker.proven = True
         console.print(f"Worker     {entry.info.id} {describe(entry.info)}")
-
-
-def _console() -> Console:
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def _curl_line(url: str, model: str, front: ProxySettings) -> str:

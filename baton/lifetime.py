@@ -28,9 +28,9 @@ def set_library_defaults() -> None:
 
 
 def prepare(label: str, *, quiet: bool = False) -> None:
-    set_library_defaults()
     logging.basicConfig(format=f"%(asctime)s {label} %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("baton").setLevel(logging.WARNING if quiet else logging.INFO)
+    for name in ("baton", "proxy"):
+        logging.getLogger(name).setLevel(logging.WARNING if quiet else logging.INFO)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until `stop_on_signals`, there is nothing to wind down
 
 

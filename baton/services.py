@@ -42,6 +42,15 @@ class WorkerService:
         await check_identity(self._me, peer.id, context)
         return self._engine.load()
 
+    async def TakeSteps(self, peer: pb.Peer, context: Context) -> pb.Steps:
+        await check_identity(self._me, peer.id, context)
+        return pb.Steps(
+            steps=[
+                pb.Steps.Step(start_s=start_s, seconds=seconds, mix=pb.Mix(**mix._asdict()))
+                for start_s, seconds, mix in self._engine.vitals.take_steps()
+            ]
+        )
+
     async def Change(self, change: pb.ChangeRequest, context: Context) -> pb.WorkerInfo:
         await check_identity(self._me, change.worker_id, context)
         if change.role:
@@ -97,6 +106,7 @@ def add_services(
         engine.limits.batch_tokens,
         engine.limits.mixed_tokens,
     )
+    me.block_bytes = block_bytes
     fetches, fetcher = FetchService(me, engine, transport), Fetcher(me, transport, channels, engine.pieces)
     engine.measure_transfer_s = lambda: (fetcher.block_s or block_bytes / _GUESSED_BYTES_S) / engine.limits.block_size
     prefixes, worker = PrefixFetcher(engine, fetcher), WorkerService(me, engine, text_model, fetches, mixed_tokens)

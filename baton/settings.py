@@ -3,14 +3,20 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
 
 import typer
 
+from proxy.limits import IN_FLIGHT
 from serving_core.errors import SetupError
+
+if TYPE_CHECKING:  # they import numpy, which `--help` should not wait for
+    from proxy.rebalancer import Policy
+    from proxy.router import Targets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -107,15 +113,46 @@ class WorkerSettings:
 
 
 @dataclass(frozen=True)
-class ProxySettings:
-    host: Annotated[str, flag("Address to serve HTTP on.")] = "127.0.0.1"
-    port: Annotated[int, flag("Port to serve HTTP on. 0: any free one.", min=0, max=65535)] = 8000
+class TargetSettings:
+    slo_ttft: Annotated[float, flag("The target for the time to a first token.", metavar="MS", min=1, max=1e9)] = 2000
+    slo_tpot: Annotated[float, flag("The target for the gap between tokens.", metavar="MS", min=1, max=1e9)] = 150
+
+    def targets(self) -> "Targets":
+        from proxy.router import Targets
+
+        return Targets(self.slo_ttft / 1e3, self.slo_tpot / 1e3)
+
+
+@dataclass(frozen=True)
+class RoutingSettings(TargetSettings):
+    """What a proxy decides by, real or simulated."""
+
     split: Annotated[
         Literal["auto", "always"],
         flag("auto: split unless the decode worker is clearly quicker alone. always: while a prefill worker lives."),
     ] = "auto"
-    slo_ttft: Annotated[float, flag("The time to a first token that the router plans for.", metavar="MS", min=1)] = 2000
-    slo_tpot: Annotated[float, flag("The gap between tokens that the router plans for.", metavar="MS", min=1)] = 150
+    rebalance: Annotated[
+        bool, typer.Option("--rebalance", help="Move workers between the pools as the traffic changes.")
+    ] = False
+    rebalance_window: Annotated[
+        float, flag("Seconds of traffic that the pools' recommended sizes follow.", min=1, max=3600)
+    ] = 30.0
+    min_prefill: Annotated[int, flag("The fewest prefill workers to recommend or leave.", min=1)] = 1
+    min_decode: Annotated[int, flag("The fewest decode workers to recommend or leave.", min=1)] = 1
+    max_in_flight: Annotated[int, flag("Requests that the proxy takes at once; the next gets a 429.", min=1)] = (
+        IN_FLIGHT
+    )
+
+    def rebalancing(self) -> "Policy":
+        from proxy.rebalancer import Policy
+
+        return Policy(self.rebalance, self.rebalance_window, self.min_prefill, self.min_decode)
+
+
+@dataclass(frozen=True)
+class ProxySettings(RoutingSettings):
+    host: Annotated[str, flag("Address to serve HTTP on.")] = "127.0.0.1"
+    port: Annotated[int, flag("Port to serve HTTP on. 0: any free one.", min=0, max=65535)] = 8000
     served_model_name: Annotated[
         list[str] | None, flag("A name that clients may ask for. Repeatable.", show_default="MODEL")
     ] = None
@@ -126,7 +163,6 @@ class ProxySettings:
     reasoning_parser: Annotated[
         Literal["none", "think", "qwen3", "deepseek_r1"], flag("Any but none: <think> text goes to reasoning_content.")
     ] = "none"
-    max_in_flight: Annotated[int, flag("Requests that the proxy takes at once; the next gets a 429.", min=1)] = 4096
     api_key: Annotated[list[str] | None, flag("A client's key. Repeatable; each is a tenant.", metavar="KEY")] = None
     admin_key: Annotated[str | None, flag("The key for /cluster.", metavar="KEY")] = None
     ssl_certfile: Annotated[Path | None, flag("Serve HTTPS with this PEM certificate.")] = None
@@ -170,11 +206,24 @@ class Layout:
         return [role for role in get_args(Role) for _ in range(counts[role] or 0)]
 
 
-def as_flags(settings: Any) -> list[str]:
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
     """The command-line words that give these settings again."""
-    values = {f"--{name.replace('_', '-')}": value for name, value in dataclasses.asdict(settings).items()}
+    values = {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
     given = {name: value for name, value in values.items() if value is not None and value is not False}
     return [name if value is True else f"{name}={value}" for name, value in given.items()]
+
+
+def engine_from_environment() -> EngineSettings:
+    """For a command that has no flags for it."""
+    app, found = typer.Typer(), []
+
+    @app.command()
+    @with_flags
+    def read(*, engine: EngineSettings) -> None:
+        found.append(engine)
+
+    app([], standalone_mode=False)
+    return found[0]
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -191,6 +240,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def gather(**values: Any) -> None:
+        for name, value in values.items():
+            if isinstance(value, float) and math.isnan(value):  # which passes any check of a range
+                raise SetupError(f"--{name.replace('_', '-')} is nan. Give a number.")
         for name, fields in groups.items():
             values[name] = parameters[name].annotation(**{field: values.pop(field) for field in fields})
         command(**values)

@@ -18,17 +18,18 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
 from model_engine.runner import Collect, Runner
 from model_engine.vitals import TICK_S, Vitals
+from serving_core.admission import check_queue
 from serving_core.block_keys import BlockKey, KeyChain
 from serving_core.block_pool import Lease
-from serving_core.errors import QueueFull, Unavailable
+from serving_core.errors import Unavailable
 from serving_core.grammar import Grammars, Matchers
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import sampling_from
-from serving_core.request import Capacity, Part, Request, State
+from serving_core.request import Capacity, Part, Request
 from serving_core.scheduler import Scheduler
 from serving_core.steering import Steering
 from serving_core.step import Chunk, Event
-from serving_core.step_time import StepTime
+from serving_core.step_time import StepTime, backlog_s
 
 _GIVE_UP_S = 60.0  # on a hung step
 
@@ -108,9 +109,7 @@ class Engine:
         tokens, sampling = list(job.prompt), sampling_from(job.sampling)
         self.capacity.check(tokens, 1 if part is Part.PREFILL else sampling.max_tokens)
         self.capacity.check_sampling(sampling)
-        # Checked here alone, and counting those that wait on a peer, so that an accepted request is never refused.
-        if sum(other.state in (State.NEW, State.WAITING) for other in self._listeners) >= self.limits.waiting:
-            raise QueueFull(f"{self.limits.waiting} requests are already waiting (--max-waiting). Try again shortly.")
+        check_queue(self._listeners, self.limits)
         keys = KeyChain(self._model_key, job.tenant, self.limits.block_size)
         request = Request(uuid.uuid4().hex, tokens, sampling, keys, part, origin=job.origin)
         self._listeners[request] = asyncio.Queue()
@@ -184,7 +183,8 @@ class Engine:
                 blocks_held=scheduler.pool.held,
                 preemptions=scheduler.preemptions,
                 steps=vitals.steps,
-                computed_tokens=vitals.computed_tokens,
+                computed_tokens=int(vitals.done.tokens),
+                done=pb.Mix(**vitals.done._asdict()),
                 largest_batch=vitals.largest_batch,
                 stalled=bool(vitals.stalled_s),
                 step_time=pb.StepTime(**dataclasses.asdict(step_time)),
@@ -208,8 +208,7 @@ class Engine:
                     share.streams + request.sampling.choices,
                     share.context + len(request.tokens),
                 )
-            if request.part is not Part.DECODE and request.pending > 1:
-                share.backlog_s += step_time.of_prompt(request.computed, len(request.tokens), self.limits.batch_tokens)
+            share.backlog_s += backlog_s(request, step_time, self.limits)
         return shares
 
     @contextlib.contextmanager

@@ -1,24 +1,29 @@
 """What an engine knows of its own pace: how long steps and transfers take, and whether a step has hung."""
 
 import time
+from collections import deque
 
 from model_engine.runner import Runner
 from serving_core.block_keys import KeyChain, blocks_for
+from serving_core.pool_sizing import Mix
 from serving_core.request import Request, Sampling
 from serving_core.step import Chunk, Limits
-from serving_core.step_time import StepFit, Work, work_of
+from serving_core.step_time import StepFit, mix_of
 
 TICK_S = 0.25
 _STALL_S, _STALL_FACTOR = 6.0, 8.0  # a step has hung once it has taken both this long, and this many times too long
 _TRIAL_CONTEXT = 1024
+_LOGGED_STEPS = 20_000
 
 
 class Vitals:
     def __init__(self) -> None:
         self.fit = StepFit()
-        self.steps = self.computed_tokens = self.largest_batch = 0
+        self.steps = self.largest_batch = 0
+        self.done = Mix()
+        self._log: deque[tuple[float, float, Mix]] = deque(maxlen=0)
         self.stalled_s = 0.0  # for how long the step under way has counted as hung
-        self._under_way: Work | None = None
+        self._under_way: Mix | None = None
         self._since_s, self._ticks = 0.0, 0
 
     def calibrate(self, runner: Runner, limits: Limits, max_model_len: int, tokens: int) -> None:
@@ -28,22 +33,28 @@ class Vitals:
         request = Request("", [], Sampling(1), KeyChain(b"", "", limits.block_size))
         table = [0] * blocks_for(context + tokens, limits.block_size)
         for trial, (start, count) in enumerate([(0, 1), (0, 1), (context, 1), (0, tokens), (context, tokens)]):
-            chunks, start_s = [Chunk(request, start, [0] * count, table, request.sampling)], time.perf_counter()
+            chunks, start_s = [Chunk(request, start, [0] * count, table, request.sampling)], time.monotonic()
             runner.launch(chunks)()
             if trial:  # the first pays for what loads on first use
-                self.fit.observe(work_of(chunks), time.perf_counter() - start_s)
+                self.fit.observe(mix_of(chunks), time.monotonic() - start_s)
 
     def began(self, chunks: list[Chunk]) -> None:
         """The device turns to this step: it has just been launched, or the one before it has just ended."""
-        self._under_way, self._since_s, self._ticks = work_of(chunks), time.perf_counter(), 0
+        self._under_way, self._since_s, self._ticks = mix_of(chunks), time.monotonic(), 0
 
     def ended(self, chunks: list[Chunk]) -> None:
         work, self._under_way = self._under_way, None
         assert work
-        if self._ticks * TICK_S > (seconds := time.perf_counter() - self._since_s) - _STALL_S:  # else it was frozen
+        if self._ticks * TICK_S > (seconds := time.monotonic() - self._since_s) - _STALL_S:  # else it was frozen
             self.fit.observe(work, seconds)
-        self.steps, self.computed_tokens = self.steps + 1, self.computed_tokens + int(work[1])
+        self.steps, self.done = self.steps + 1, self.done.plus(work)
+        self._log.append((self._since_s, seconds, work))
         self.largest_batch = max(self.largest_batch, len(chunks))
+
+    def take_steps(self) -> list[tuple[float, float, Mix]]:
+        """The start, time and work of each step since the last call. None is kept before the first."""
+        log, self._log = self._log, deque(maxlen=_LOGGED_STEPS)
+        return list(log)
 
     def tick(self) -> None:
         """Call it every `TICK_S`. Ticks, unlike the clock, stand still while the whole process is frozen."""

@@ -1,1 +1,1 @@
-"""The place for workloads, load generation and sizing. It has no code yet."""
+"""Workloads, the load generator, profiles, the simulator, and the search for the best layout."""

@@ -3,22 +3,25 @@
 import asyncio
 
 from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from proxy import tokenizing
+from proxy.balancing import Balancing
 from proxy.bodies import Bodies
 from proxy.cluster import Cluster
 from proxy.delivery import Delivery, error_response, json_response
 from proxy.errors import ApiError
 from proxy.intake import make_order
 from proxy.journey import Journeys
+from proxy.metrics import PoolMetrics
 from proxy.openapi import describe_api
 from proxy.parsing import parse
 from proxy.replies import Reply
 from proxy.schema import Chat, Completion, RoleChange
 
 
-def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
+def make_app(cluster: Cluster, journeys: Journeys, balancing: Balancing) -> FastAPI:
     app = FastAPI(title="Baton", openapi_url=None)
     bodies = Bodies()
 
@@ -91,7 +94,12 @@ def make_app(cluster: Cluster, journeys: Journeys) -> FastAPI:
     @app.get("/cluster")
     async def cluster_state() -> Response:
         workers = await cluster.describe_workers()
-        return json_response({"in_flight": journeys.in_flight, "workers": workers})
+        sizes = {"recommended": balancing.rebalancer.recommended, "needed": balancing.rebalancer.needs}
+        return json_response({"in_flight": journeys.in_flight, "workers": workers, **sizes})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(PoolMetrics(cluster, balancing)), media_type=CONTENT_TYPE_LATEST)
 
     @app.post("/cluster/workers/{worker_id}/role")
     async def change_role(worker_id: str, request: Request) -> Response:

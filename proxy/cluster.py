@@ -30,6 +30,7 @@ _STRANGER = "--cluster-secret is not this proxy's"
 _WATCH_S = 0.25
 _LOAD_TIMEOUT_S, _SILENT_TIMEOUT_S = 1.0, 2.0
 _DESCRIBE_TIMEOUT_S, _CHANGE_TIMEOUT_S = 30.0, 5.0
+_SIZES = ("blocks_total", "block_size", "block_bytes", "max_model_len", "seats", "batch_tokens", "mixed_tokens")
 _COUNTERS = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch")
 
 
@@ -40,6 +41,7 @@ class Cluster:
         self.mirror, self.router, self.channels = mirror, router, Channels(trust)
         self.origin = secrets.token_hex(8)  # workers report their load by proxy, so that each can count the others'
         self.on_silence: Callable[[str], None] = lambda worker_id: None
+        self.suspects: set[str] = set()  # whose hand-off failed. They are called at once, and not only when silent.
         self._capacities: dict[str, Capacity] = {}  # of the ready workers
         self._trust, self._presentation = trust, presentation or Presentation()
         self._model: ServedModel | None = None
@@ -50,8 +52,9 @@ class Cluster:
     async def watch(self) -> None:
         """Until cancelled: drop the dead, and adopt a model whenever no decoding worker matches the present one."""
         while True:
-            if silent := self.mirror.silent(time.monotonic()):
-                await asyncio.gather(*map(self._check_on, silent))
+            suspects, self.suspects = self.suspects, set()
+            named = (entry for name, entry in self.mirror.workers.items() if name in suspects)
+            await asyncio.gather(*map(self._check_on, {*named, *self.mirror.silent(time.monotonic())}))
             for worker_id in self._failed_at.keys() - self.mirror.workers.keys():
                 del self._failed_at[worker_id]
             self._catch_up()
@@ -139,9 +142,9 @@ class Cluster:
                 continue
             if state == "ready":
                 self._capacities[name] = capacity_of(entry.info)
-            self.router.observe(self._profile(entry))
+            self.router.observe(self.profile(entry))
 
-    def _profile(self, entry: Entry) -> Profile:
+    def profile(self, entry: Entry) -> Profile:
         info, load, capacity, others = entry.info, entry.load, capacity_of(entry.info), Share(as_of=entry.heard_at)
         for origin, share in load.shares.items():
             if origin != self.origin:
@@ -197,7 +200,7 @@ class Cluster:
             **{name: getattr(load, name) for name in _COUNTERS},
             "step_time": {field.name: getattr(load.step_time, field.name) for field in pb.StepTime.DESCRIPTOR.fields},
             "transfer_s": load.transfer_s,
-            "blocks_total": worker.blocks_total,
+            **{name: getattr(worker, name) for name in _SIZES},
             "blocks_indexed": len(entry.keys),
         }
 

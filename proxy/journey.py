@@ -26,7 +26,7 @@ from serving_core.messages import baton_pb2 as pb
 LOSSES_IN_A_ROW = 2  # of workers that had accepted it, with no real progress between them
 PROGRESS_TOKENS = 8  # a choice. A retry's first token comes from its prompt, and so shows nothing.
 LOSSES_IN_ALL = 8
-_REFUSALS = 3  # by full workers, before any has accepted it
+REFUSALS = 3  # by full workers, before any has accepted it
 _WAIT_FOR_A_WORKER_S, _RETRY_S = 60.0, 0.1  # once one has. That is time for `up` to restart the only one.
 _WAIT_FOR_A_PREFIX_S = 30.0
 
@@ -127,7 +127,7 @@ class Journeys:
         ask = Ask(len(ticket.job.prompt), how.max_tokens, ticket.keys, size, how.choices, not history.losses_in_a_row)
         ask = dataclasses.replace(ask, decoders_are_full=history.failure.status == 429 and not history.accepted)
         while not self._ending:
-            if not history.accepted and history.refusals >= _REFUSALS:
+            if not history.accepted and history.refusals >= REFUSALS:
                 raise history.failure
             booking = None
             if history.losses_in_a_row and history.retry_on not in (None, *history.refused_by):

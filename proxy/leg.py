@@ -61,6 +61,8 @@ class Leg:
                     self.accepted, request_id = True, output.request_id
                     yield None
                     continue
+                if self.booking.prefill and not self.tokens and not output.route.prefill_worker:
+                    self._cluster.suspects.add(self.booking.prefill)
                 self.tokens += len(output.tokens)
                 for piece in choices.read(output, self._decode.id, self, time.monotonic()):
                     yield piece

@@ -2,6 +2,7 @@
 
 BODY_BYTES = 8 << 20  # a million tokens, as text or as ids
 BODY_DEADLINE_S = 60.0
+IN_FLIGHT = 4096  # the default of --max-in-flight
 NESTING = 64
 PROMPTS = 512
 ANSWERS = 2048  # prompts times choices

@@ -10,9 +10,11 @@ from pathlib import Path
 import uvicorn
 
 from proxy.app import make_app
+from proxy.balancing import Balancing
 from proxy.cluster import Cluster
 from proxy.gate import Gate, Keys
 from proxy.journey import Journeys
+from proxy.rebalancer import Policy, Rebalancer
 from proxy.router import Router, Targets
 from proxy.served_model import Presentation
 from serving_core.directory.mirror import Feed, Mirror
@@ -26,6 +28,7 @@ _GRACE_S = 5  # for answers under way at shutdown
 class Options:
     always_split: bool
     targets: Targets
+    rebalancing: Policy
     presentation: Presentation
     keys: Keys
     max_in_flight: int
@@ -46,9 +49,10 @@ class Proxy:
         )
         self._listener, self._feed = listener, feed
         self._journeys = Journeys(self.cluster)
+        self._balancing = Balancing(self.cluster, feed, Rebalancer(options.rebalancing, options.targets.gap_s))
         self._server = _Server(
             uvicorn.Config(
-                Gate(make_app(self.cluster, self._journeys), options.keys, options.max_in_flight),
+                Gate(make_app(self.cluster, self._journeys, self._balancing), options.keys, options.max_in_flight),
                 ssl_certfile=options.certificate,
                 ssl_keyfile=options.key,
                 lifespan="off",
@@ -68,6 +72,7 @@ class Proxy:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._feed.follow(self.cluster.mirror))
                 tasks.create_task(self.cluster.watch())
+                tasks.create_task(self._balancing.run())
                 await asyncio.shield(http)
         finally:
             self._server.should_exit = True

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
 
-from serving_core.step import Chunk
-
-Work = tuple[float, float, float, float]  # 1; tokens; prompts' query-key pairs; decodes' keys
+from serving_core.pool_sizing import Mix
+from serving_core.request import Part, Request
+from serving_core.step import Chunk, Limits
 
 _MEMORY = 16  # steps of a kind
 _OUTLIER = 4.0  # a step this much slower than its kind was held up by something else, such as a freeze
@@ -24,23 +23,30 @@ class StepTime:
     pair_s: float = 0.0
     key_s: float = 0.0
 
-    def of(self, work: Work) -> float:
-        return sum(rate * amount for rate, amount in zip(astuple(self), work, strict=True))
+    def of(self, mix: Mix) -> float:
+        return self.fixed_s + self.token_s * mix.tokens + self.pair_s * mix.pairs + self.key_s * mix.keys
 
     def of_prompt(self, start: int, end: int, chunk: int) -> float:
         tokens = end - start
-        return self.of((-(-tokens // chunk), tokens, tokens * (start + end) / 2, 0))
+        return self.of(Mix(tokens, tokens * (start + end) / 2)) + (-(-tokens // chunk) - 1) * self.fixed_s
 
 
-def work_of(chunks: Sequence[Chunk]) -> Work:
-    tokens = pairs = keys = 0.0
+def mix_of(chunks: Sequence[Chunk]) -> Mix:
+    tokens = pairs = keys = draws = 0.0
     for chunk in chunks:
-        tokens += (count := len(chunk.tokens))
+        tokens, draws = tokens + (count := len(chunk.tokens)), draws + (chunk.sampling is not None)
         if count > 1:
             pairs += count * (chunk.start + count / 2)
         else:
             keys += chunk.start
-    return 1, tokens, pairs, keys
+    return Mix(tokens, pairs, keys, draws)
+
+
+def backlog_s(request: Request, step: StepTime, limits: Limits) -> float:
+    """What is left of its prompt on the worker that has it open."""
+    if request.part is Part.DECODE or request.pending <= 1:
+        return 0.0
+    return step.of_prompt(request.computed, len(request.tokens), limits.batch_tokens)
 
 
 class StepFit:
@@ -50,7 +56,8 @@ class StepFit:
         self._kinds: dict[tuple[int, ...], tuple[int, NDArray[np.float64]]] = {}  # count; mean work, then seconds
         self._model, self._stale = StepTime(), False
 
-    def observe(self, work: Work, seconds: float) -> None:
+    def observe(self, mix: Mix, seconds: float) -> None:
+        work = 1, mix.tokens, mix.pairs, mix.keys  # what each of the rates is paid for
         kind = tuple(int(amount).bit_length() for amount in work)
         count, mean = self._kinds.get(kind) or (0, np.zeros(len(work) + 1))
         if count:
@@ -67,7 +74,7 @@ class StepFit:
             rows = means[:, :-1] / means[:, -1:] * weights[:, None]
             if len(np.unique(means[:, 1].astype(int) > 1)) > 1:
                 known = rows if len(kinds) >= rows.shape[1] else rows[:, :2]  # too few could be fitted in any way
-                self._model = StepTime(*map(float, _non_negative_fit(known, weights)))
+                self._model = StepTime(*map(float, non_negative_fit(known, weights)))
             else:  # steps of one size cannot tell the fixed cost from a token's, so only scale what is known
                 guess = rows @ astuple(self._model)
                 self._model = StepTime(
@@ -76,14 +83,21 @@ class StepFit:
         return self._model
 
 
-def _non_negative_fit(rows: NDArray[np.float64], targets: NDArray[np.float64]) -> NDArray[np.float64]:
-    scale = np.maximum(np.abs(rows).max(axis=0), 1e-30)
-    rows, width, fits = rows / scale, rows.shape[1], []
-    for used in (list(subset) for size in range(width, 0, -1) for subset in combinations(range(width), size)):
-        rates = np.zeros(width)
-        rates[used] = np.linalg.lstsq(rows[:, used], targets)[0]
-        if (rates >= 0).all():
-            fits.append(rates)
-            if len(used) == width:
+def non_negative_fit(rows: NDArray[np.float64], targets: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Least squares with no rate below 0, by Lawson and Hanson's method. SciPy would weigh on every worker's memory."""
+    scale = np.maximum(np.linalg.norm(rows, axis=0), 1e-30)
+    rows, rates = rows / scale, np.zeros(rows.shape[1])
+    for _ in range(3 * len(rates)):
+        used, gains = rates > 0, rows.T @ (targets - rows @ rates)
+        if gains[best := int(np.argmax(np.where(used, -np.inf, gains)))] < 1e-10 or used.all():
+            break
+        used[best] = True
+        while True:  # go towards the free fit of the rates in use, and drop the first that reaches 0
+            free = np.zeros(len(rates))
+            free[used] = np.linalg.lstsq(rows[:, used], targets)[0]
+            if not (falling := np.flatnonzero(free < 0)).size:
                 break
-    return min(fits, key=lambda rates: float(np.square(rows @ rates - targets).sum())) / scale
+            shares = rates[falling] / (rates[falling] - free[falling])
+            rates, used[falling[np.argmin(shares)]] = np.maximum(rates + shares.min() * (free - rates), 0), False
+        rates = free
+    return rates / scale

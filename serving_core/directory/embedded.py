@@ -28,6 +28,9 @@ class EmbeddedDirectory:
         await self._server.start()
         await asyncio.Event().wait()
 
+    async def lead(self, proxy_id: str) -> bool:
+        return True  # there is no other proxy
+
     async def close(self) -> None:
         await self._server.stop(None)
 

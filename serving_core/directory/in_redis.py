@@ -4,6 +4,7 @@
     baton:worker:ID     string   that worker's last report, without its keys
     baton:blocks:ID     set      the block keys it holds
     baton:reports:DB    channel  every report, whole
+    baton:leader        string   the proxy that moves workers between pools
 
 The index is stored by holder, so that a dead worker's share expires with it; the mirror inverts it.
 """
@@ -31,7 +32,13 @@ from serving_core.messages import baton_pb2 as pb
 log = logging.getLogger(__name__)
 
 WORKERS, WORKER, BLOCKS = "baton:workers", "baton:worker:{}", "baton:blocks:{}"
+LEADER = "baton:leader"
 _TIMEOUT_S = 4.0
+_LEAD = """
+if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
 
 
 class RedisDirectory:
@@ -96,6 +103,13 @@ class RedisDirectory:
                     log.warning("The directory is out of reach (%s). Routing from the last known state.", error)
                 down = True
                 await asyncio.sleep(HEARTBEAT_S / 2)
+
+    async def lead(self, proxy_id: str) -> bool:
+        try:
+            async with self._reaching():
+                return bool(await self._redis.eval(_LEAD, 1, LEADER, proxy_id, int(LIFETIME_S * 1000)))
+        except DirectoryDown:
+            return False
 
     async def close(self) -> None:
         await self._redis.aclose()

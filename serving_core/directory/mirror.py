@@ -44,11 +44,14 @@ class Mirror:
         if not report.snapshot and report.sequence != entry.sequence + 1:
             return False
         entry.sequence = report.sequence
-        self._evict(entry, list(entry.keys) if report.snapshot else report.evicted)
-        for key in report.stored:
+        self.index(entry, report.stored, list(entry.keys) if report.snapshot else report.evicted)
+        return True
+
+    def index(self, entry: Entry, stored: Iterable[BlockKey], evicted: Iterable[BlockKey]) -> None:
+        self._evict(entry, evicted)
+        for key in stored:
             entry.keys.add(key)
             self._holders[key] = self._holders.get(key, 0) | entry.bit
-        return True
 
     def revise(self, info: pb.WorkerInfo) -> None:
         if entry := self.workers.get(info.id):
@@ -102,6 +105,9 @@ class Mirror:
 class Feed(Protocol):
     async def follow(self, mirror: Mirror) -> None:
         """Keep `mirror` current until cancelled."""
+
+    async def lead(self, proxy_id: str) -> bool:
+        """Take or renew the lead among the proxies, for `LIFETIME_S`. False if another has it, or may have."""
 
     async def close(self) -> None: ...
 

@@ -270,7 +270,7 @@ class TextModel(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., generation_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "proof", "seats", "batch_tokens", "mixed_tokens", "draining", "revision")
+    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "proof", "seats", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -298,6 +298,7 @@ class WorkerInfo(_message.Message):
     MIXED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     address: str
@@ -318,10 +319,11 @@ class WorkerInfo(_message.Message):
     mixed_tokens: int
     draining: bool
     revision: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ...) -> None: ...
+    block_bytes: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares")
+    __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done")
     class SharesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -340,6 +342,7 @@ class Load(_message.Message):
     STEP_TIME_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_S_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     blocks_held: int
@@ -351,7 +354,35 @@ class Load(_message.Message):
     step_time: StepTime
     transfer_s: float
     shares: _containers.MessageMap[str, Share]
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, Share]] = ...) -> None: ...
+    done: Mix
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, Share]] = ..., done: _Optional[_Union[Mix, _Mapping]] = ...) -> None: ...
+
+class Mix(_message.Message):
+    __slots__ = ("tokens", "pairs", "keys", "draws")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PAIRS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    DRAWS_FIELD_NUMBER: _ClassVar[int]
+    tokens: float
+    pairs: float
+    keys: float
+    draws: float
+    def __init__(self, tokens: _Optional[float] = ..., pairs: _Optional[float] = ..., keys: _Optional[float] = ..., draws: _Optional[float] = ...) -> None: ...
+
+class Steps(_message.Message):
+    __slots__ = ("steps",)
+    class Step(_message.Message):
+        __slots__ = ("start_s", "seconds", "mix")
+        START_S_FIELD_NUMBER: _ClassVar[int]
+        SECONDS_FIELD_NUMBER: _ClassVar[int]
+        MIX_FIELD_NUMBER: _ClassVar[int]
+        start_s: float
+        seconds: float
+        mix: Mix
+        def __init__(self, start_s: _Optional[float] = ..., seconds: _Optional[float] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ...) -> None: ...
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedCompositeFieldContainer[Steps.Step]
+    def __init__(self, steps: _Optional[_Iterable[_Union[Steps.Step, _Mapping]]] = ...) -> None: ...
 
 class StepTime(_message.Message):
     __slots__ = ("fixed_s", "token_s", "pair_s", "key_s")

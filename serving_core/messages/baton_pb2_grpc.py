@@ -52,6 +52,11 @@ class WorkerStub:
                 request_serializer=serving__core_dot_messages_dot_baton__pb2.ChangeRequest.SerializeToString,
                 response_deserializer=serving__core_dot_messages_dot_baton__pb2.WorkerInfo.FromString,
                 _registered_method=True)
+        self.TakeSteps = channel.unary_unary(
+                '/baton.Worker/TakeSteps',
+                request_serializer=serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
+                response_deserializer=serving__core_dot_messages_dot_baton__pb2.Steps.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -78,6 +83,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TakeSteps(self, request, context):
+        """The steps since the last call. A worker keeps none before the first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +107,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Change,
                     request_deserializer=serving__core_dot_messages_dot_baton__pb2.ChangeRequest.FromString,
                     response_serializer=serving__core_dot_messages_dot_baton__pb2.WorkerInfo.SerializeToString,
+            ),
+            'TakeSteps': grpc.unary_unary_rpc_method_handler(
+                    servicer.TakeSteps,
+                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.Peer.FromString,
+                    response_serializer=serving__core_dot_messages_dot_baton__pb2.Steps.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -181,6 +198,33 @@ class Worker:
             '/baton.Worker/Change',
             serving__core_dot_messages_dot_baton__pb2.ChangeRequest.SerializeToString,
             serving__core_dot_messages_dot_baton__pb2.WorkerInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TakeSteps(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.Worker/TakeSteps',
+            serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
+            serving__core_dot_messages_dot_baton__pb2.Steps.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from serving_core.messages import baton_pb2 as pb
+from serving_core.pool_sizing import Mix
 from serving_core.request import MAX_CHOICES, MAX_LOGPROBS, Capacity, Sampling, Token
 
 
@@ -51,6 +52,10 @@ def token_message(token: Token, choice: int = 0, finish_reason: str | None = Non
 async def score_messages(scores: Sequence[Token]) -> list[pb.Token]:
     """A long prompt has so many that they would hold up the event loop."""
     return await asyncio.to_thread(lambda: list(map(token_message, scores))) if scores else []
+
+
+def mix_from(message: pb.Mix) -> Mix:
+    return Mix(message.tokens, message.pairs, message.keys, message.draws)
 
 
 def capacity_of(worker: pb.WorkerInfo) -> Capacity:

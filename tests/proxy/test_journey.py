@@ -67,6 +67,14 @@ async def test_a_worker_lost_before_its_first_token_is_replaced(front, start_wor
     assert front.states() == {"decode-1": "unreachable", "decode-2": "ready"}
 
 
+async def test_one_failed_hand_off_takes_a_dead_prefill_worker_out_of_rotation(front, start_worker, monkeypatch):
+    monkeypatch.setattr(front.cluster.mirror, "silent", lambda now: [])  # its heartbeat never lapses
+    await front.meet(lost := await start_worker("prefill-1"), await start_worker("decode-1"))
+    await lost.server.stop(None)
+    assert (await route_of(front.travel()))["prefill_worker"] is None
+    await until(lambda: front.states() == {"prefill-1": "unreachable", "decode-1": "ready"})
+
+
 async def test_an_unseeded_answer_waits_for_a_worker_and_goes_on_with_its_own_seed(front, start_worker):
     lost = await start_worker("decode-1")
     await front.meet(lost)

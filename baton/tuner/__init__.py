@@ -1,0 +1,1 @@
+"""`baton bench`, `profile`, `simulate` and `tune`: their flags, files and output."""

@@ -1,0 +1,166 @@
+"""`baton simulate` and `baton tune`: the commands that work from a profile."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from rich.console import Console
+
+from baton import machine, settings
+from baton.gpus import count_elsewhere
+from baton.tuner.files import check_outputs, read_recipe, write_output
+from baton.tuner.measure import KEPT_SETTINGS, make_profile, sending_to
+from baton.tuner.runs import Result, run_and_report, with_progress
+from baton.tuner.settings import HardwareSettings, RunSettings, SimulatedLimits, TuneSettings, WorkloadSettings
+from baton.tuner.trial_cluster import trial_cluster
+from pool_tuner.bench.endpoint import Endpoint
+from pool_tuner.layout import Layout
+from pool_tuner.profile import Profile, read_profile
+from pool_tuner.results import Outcome, summarize
+from pool_tuner.scenarios import make_workload, sample
+from pool_tuner.simulation.cluster import Simulation
+from pool_tuner.tables import as_table, comparison_rows, number, ranking_rows
+from pool_tuner.terminal import make_console, plain
+from pool_tuner.tuning.advice import Advice, Verified, advise
+from pool_tuner.tuning.search import Search, make_judge, processes, wanted_requests
+from pool_tuner.workload import Workload
+from serving_core.errors import SetupError
+
+_PROFILE_S = 30.0
+_INVENTED = 2000  # requests of a scenario, for `tune` to sample from
+_MOST_WORKERS, _MOST_PROCESSES = 4096, 16
+_SHOWN = 24  # of the ranking
+
+
+def simulate(
+    path: Path,
+    counts: settings.Layout,
+    limits: SimulatedLimits,
+    hardware: HardwareSettings,
+    load: WorkloadSettings,
+    routing: settings.RoutingSettings,
+    how: RunSettings,
+) -> None:
+    check_outputs([how.json], [path, load.trace])
+    if sum(count or 0 for count in dataclasses.astuple(counts)) > _MOST_WORKERS:
+        raise SetupError(f"At most {_MOST_WORKERS:,} workers can be simulated.")
+    profile, recipe, roles = _on(hardware, _read(path)), read_recipe(load), counts.roles()
+    if set(roles) <= {"prefill"}:
+        raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
+    prefill, decode, unified = roles.count("prefill"), roles.count("decode"), roles.count("unified")
+    layout = Layout(prefill, decode, unified, routing.split, **dataclasses.asdict(limits))
+    workload, left_out = make_workload(recipe, profile.sizes.room)
+
+    def runner(workload: Workload, watch: Callable[[Outcome], object]) -> Result:
+        policy, most = routing.rebalancing(), routing.max_in_flight
+        result = Simulation(profile, layout, routing.targets(), policy, max_in_flight=most).run(workload, watch)
+        notes = ["Busy: " + ", ".join(f"{pool} {share:.0%}" for pool, share in result.busy.items())]
+        notes[0] += f". Preemptions: {result.preemptions:,}."
+        if routing.rebalance:
+            moves = [f"{prefill}:{decode} from {at_s:,.0f} s" for at_s, prefill, decode in result.pools]
+            notes.append(f"Prefill:decode was {', '.join(moves[:12])}{', ...' * (len(moves) > 12)}.")
+        extras = {"model_id": profile.model, "busy": result.busy, "preemptions": result.preemptions}
+        return Result(result.run, notes, extras | {"pools": result.pools})
+
+    make_console(soft_wrap=True).print(plain(f"Simulating {layout.name}, with {profile.describe()}."))
+    run_and_report(runner, workload, recipe, left_out, routing.targets(), how)
+
+
+def tune(
+    model: str | None,
+    how: TuneSettings,
+    hardware: HardwareSettings,
+    load: WorkloadSettings,
+    aim: settings.TargetSettings,
+) -> None:
+    check_outputs([how.json, how.report], [how.profile, load.trace])
+    if load.concurrency or load.scenario in ("latency", "throughput") or load.rate == math.inf:
+        raise SetupError(
+            "`tune` looks for a rate, so it takes no --concurrency, and no requests all at once or singly."
+        )
+    console, recipe, targets = make_console(soft_wrap=True), read_recipe(load), aim.targets()
+    if how.profile:
+        profile = _read(how.profile)
+        if model and profile.model not in (model, str(Path(model).resolve())):
+            raise SetupError(f"The profile is of {profile.model!r}, not of {model!r}. Leave one of the two out.")
+    else:
+        engine = settings.engine_from_environment()
+        profile = make_profile(model or settings.DEFAULT_MODEL, how.workers, _PROFILE_S, engine)
+    profile, requests = _on(hardware, profile), None if recipe.trace else max(_INVENTED, load.requests or 0)
+    whole, left_out = make_workload(dataclasses.replace(recipe, requests=requests), profile.sizes.room)
+    judge, notes = make_judge(profile, whole, targets, how.workers, load.requests), left_out.notes()
+
+    with processes(min(machine.default_threads(machine.usable_cores()), _MOST_PROCESSES)) as mapper:
+        with console.status("Searching") as status:
+            search = Search(judge, how.workers, mapper, how.time_limit)
+            advice = advise(profile, judge, search.run(status.update), mapper)
+        if search.cut_short:
+            notes.append("The search was cut short, so a better layout may be missing. Raise --time-limit.")
+        if (wanted := wanted_requests(profile, whole, targets, how.workers)) > 2 * judge.workload.requests:
+            notes.append(
+                f"Each run had {judge.workload.requests:,} requests, too few to fill this cluster for long, so goodput "
+                f"may be too high. --requests {wanted} with a longer --time-limit would settle it."
+            )
+        offered = whole.rate if load.rate or (recipe.trace and recipe.trace.timed) else None
+        if offered and advice.best.goodput:
+            needed = math.ceil(how.workers * offered / advice.best.goodput)
+            notes.append(f"The workload's own rate, {number(offered)} requests/s, needs about {needed:,} workers.")
+        advice = dataclasses.replace(advice, notes=notes)
+        _print(advice, console)
+        try:
+            if how.verify:
+                advice = _verify(advice, whole, how.verify_seconds, console)
+        finally:  # a real run that fails does not lose the search
+            if how.json:
+                write_output(how.json, advice.as_json())
+            if how.report:
+                from pool_tuner.tuning.page import write_page
+
+                with console.status("Drawing the report"):
+                    write_output(how.report, write_page(advice, judge, mapper))
+
+
+def _read(path: Path) -> Profile:
+    profile = read_profile(path)
+    if unknown := sorted(profile.settings.keys() - KEPT_SETTINGS):
+        raise SetupError(f"The profile {str(path)!r} has the setting {unknown[0][:80]!r}, which a profile cannot have.")
+    return profile
+
+
+def _on(hardware: HardwareSettings, profile: Profile) -> Profile:
+    if blocks := hardware.kv_blocks:
+        sizes, given = profile.sizes.model_copy(update={"blocks": blocks}), profile.settings | {"kv_blocks": blocks}
+        profile = profile.model_copy(update={"sizes": sizes, "settings": given})
+    return profile.with_link(hardware.link_gbps) if hardware.link_gbps else profile
+
+
+def _print(advice: Advice, console: Console) -> None:
+    console.print(plain(f"Simulated with {advice.profile.describe()}. A dash is the default."), end="\n\n")
+    console.print(as_table(ranking_rows(advice.ranking[:_SHOWN]), words=2))
+    if len(advice.ranking) > _SHOWN:
+        console.print(f"... and {len(advice.ranking) - _SHOWN} more, which --json and --report have.")
+    for paragraph in ([advice.splitting, advice.bottleneck, *advice.notes], [advice.up_line(), advice.compose_line()]):
+        console.print("\n" + "\n".join(paragraph))
+
+
+def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -> Advice:
+    profile, layout, rate = advice.profile, advice.best.layout, advice.best.goodput
+    if obstacle := _obstacle(profile, len(layout.roles)) if rate else "no rate meets the targets":
+        console.print(note := f"\nNot verified: {obstacle}.")
+        return dataclasses.replace(advice, notes=[*advice.notes, note.strip()])
+    workload = sample(whole, round(rate * seconds)).at_rate(rate)
+    console.print(f"\nRunning {layout.name} for real: {workload.requests:,} requests at {number(rate)} a second.")
+    with trial_cluster(profile.model, advice.flags()) as cluster, sending_to(Endpoint(cluster.url)) as (runner, _):
+        measured = summarize(with_progress(runner, workload).run, advice.targets)
+    predicted = summarize(Simulation(profile, layout, advice.targets).run(workload).run, advice.targets)
+    console.print(as_table(comparison_rows(predicted, measured)))
+    return dataclasses.replace(advice, verified=Verified(rate, predicted, measured))
+
+
+def _obstacle(profile: Profile, workers: int) -> str | None:
+    if profile.device == "cpu":
+        needed, here, unit = workers * profile.threads, machine.default_threads(machine.usable_cores()), "cores"
+    else:
+        needed, here, unit = workers, count_elsewhere()[0], "GPUs"
+    return f"it needs {needed} {unit}, and this machine has {here}" if needed > here else None

@@ -1,0 +1,110 @@
+"""The settings of the measuring and sizing commands."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from baton.settings import flag
+
+_LONGEST = 1 << 24
+
+
+def _scale(help: str) -> Any:
+    return flag(help, min=1e-6, max=1e6)
+
+
+@dataclass(frozen=True)
+class WorkloadSettings:
+    scenario: Annotated[
+        Literal["serving", "latency", "throughput", "shared-prefix", "chat"],
+        flag("serving: at --rate. latency: one at a time. throughput: all at once. chat: conversations."),
+    ] = "serving"
+    input_len: Annotated[
+        int | None, flag("Tokens in a prompt; in a chat, in a user's message.", min=1, max=_LONGEST, show_default="512")
+    ] = None
+    output_len: Annotated[int | None, flag("Tokens in an answer.", min=1, max=_LONGEST, show_default="128")] = None
+    length_spread: Annotated[float, flag("Lengths vary evenly by this share, either way.", min=0, max=1)] = 0.0
+    prefix_len: Annotated[
+        int | None,
+        flag("Tokens of a shared prefix or system prompt.", min=0, max=_LONGEST, show_default="shared-prefix: 3/4"),
+    ] = None
+    prefixes: Annotated[int, flag("How many such prefixes there are.", min=1, max=1 << 20)] = 4
+    turns: Annotated[int, flag("Requests in a chat.", min=1, max=1000)] = 4
+    think_time: Annotated[float, flag("Seconds from an answer to a chat's next turn.", min=0, max=3600)] = 1.0
+    trace: Annotated[
+        Path | None, flag("Requests from a file: Azure, Mooncake, BurstGPT, CSV or JSON Lines.", metavar="FILE")
+    ] = None
+    time_unit: Annotated[
+        Literal["auto", "s", "ms", "us", "ns", "days"], flag("Of a trace's times, where they are numbers.")
+    ] = "auto"
+    date_order: Annotated[Literal["auto", "dmy", "mdy"], flag("Of a trace's dates, such as 01/02/2024.")] = "auto"
+    time_scale: Annotated[float, _scale("Multiplies a trace's times: 0.5 is twice as fast.")] = 1.0
+    input_scale: Annotated[float, _scale("Multiplies the prompts' lengths.")] = 1.0
+    output_scale: Annotated[float, _scale("Multiplies the answers' lengths.")] = 1.0
+    rate: Annotated[
+        float | None, flag("Requests a second; inf: all at once.", min=1e-6, show_default="the trace's own, or 1")
+    ] = None
+    burstiness: Annotated[
+        float, flag("1: Poisson arrivals. Less is burstier, more is more even.", min=0.01, max=1e6)
+    ] = 1.0
+    concurrency: Annotated[int | None, flag("Most users at once. Without --rate, always so many.", min=1)] = None
+    requests: Annotated[
+        int | None, flag("How many to send.", min=1, max=10_000_000, show_default="the whole trace, or up to 100")
+    ] = None
+    seed: Annotated[int, flag("Of the lengths and arrivals.")] = 0
+
+
+@dataclass(frozen=True)
+class EndpointSettings:
+    model: Annotated[str | None, flag("The name to ask for.", show_default="the first that the server lists")] = None
+    api: Annotated[
+        Literal["auto", "completions", "chat"], flag("The route. auto: completions, where the server has it.")
+    ] = "auto"
+    max_model_len: Annotated[
+        int | None, flag("Longer requests are counted and left out.", min=2, show_default="what the server lists")
+    ] = None
+    request_timeout: Annotated[float, flag("Seconds after which a request has failed.", min=0.01, max=1e6)] = 600.0
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    find_rate: Annotated[
+        bool, typer.Option("--find-rate", help="Search for the highest rate at which 90% meet the targets.")
+    ] = False
+    json: Annotated[Path | None, flag("Write the figures here.", metavar="FILE")] = None
+
+
+@dataclass(frozen=True)
+class SimulatedLimits:
+    max_batch_tokens: Annotated[int | None, flag("Token budget of a step.", min=1, show_default="the profile's")] = None
+    max_batch_size: Annotated[
+        int | None, flag("Most requests that a worker runs at once.", min=1, show_default="the profile's")
+    ] = None
+    max_mixed_tokens: Annotated[
+        int | None, flag("Most prompt tokens in a step that also decodes.", min=1, show_default="the profile's")
+    ] = None
+
+
+@dataclass(frozen=True)
+class HardwareSettings:
+    """Where the cluster will differ from the machine that was profiled."""
+
+    kv_blocks: Annotated[
+        int | None, flag("KV blocks for each worker.", min=1, max=1 << 24, show_default="the profile's")
+    ] = None
+    link_gbps: Annotated[
+        float | None, flag("Gigabits a second between workers.", min=1e-3, max=1e6, show_default="the profile's link")
+    ] = None
+
+
+@dataclass(frozen=True)
+class TuneSettings:
+    workers: Annotated[int, flag("How many there are to lay out.", min=1, max=1024)]
+    profile: Annotated[Path | None, flag("From `baton profile`.", metavar="FILE", show_default="made now")] = None
+    time_limit: Annotated[float, flag("Seconds to search for. Then the rest is estimated.", min=0)] = 40.0
+    verify: Annotated[bool, typer.Option("--verify", help="Run the winner for real, if it fits this machine.")] = False
+    verify_seconds: Annotated[float, flag("About how long to send it requests for.", min=0.1, max=86400)] = 90.0
+    report: Annotated[Path | None, flag("Write an HTML page here.", metavar="FILE")] = None
+    json: Annotated[Path | None, flag("Write the ranking here.", metavar="FILE")] = None

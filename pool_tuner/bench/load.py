@@ -1,0 +1,68 @@
+"""Plays a workload against a server."""
+
+import asyncio
+import contextlib
+import resource
+import time
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pool_tuner.bench.client import Client
+from pool_tuner.bench.content import Content
+from pool_tuner.results import Outcome, Run
+from pool_tuner.workload import Visit, Workload
+
+_LATE_S = 0.05
+
+
+@dataclass(frozen=True)
+class Played:
+    run: Run
+    late: int  # requests that this process was too busy to send on time
+    short: int  # answers with fewer tokens than were asked for
+
+
+async def play(
+    client: Client,
+    workload: Workload,
+    watch: Callable[[Outcome], object] = lambda outcome: None,
+    content: Content | None = None,
+) -> Played:
+    """A request goes at its time, however the others fare. Under a concurrency, its latency counts from its turn."""
+    _allow_many_sockets()
+    outcomes, gaps_s, texts = list[Outcome](), array("d"), content or Content()
+    seats, start_s = asyncio.Semaphore(workload.concurrency or len(workload.visits)), time.monotonic()
+    late = short = 0
+
+    async def pay(visit: Visit, body: bytes) -> None:
+        nonlocal short
+        try:
+            for turn, call in enumerate(visit.calls):
+                if turn:
+                    await asyncio.sleep(workload.think_s)
+                outcome, answer = await client.send(call, client.body(call, texts) if turn else body)
+                if turn + 1 < len(visit.calls):
+                    texts.answers[call.answer.name] = answer.ids if client.dialect.ids else "".join(answer.texts)
+                if not outcome.error:
+                    gaps_s.extend(answer.gaps_s)
+                    short += outcome.output_len < call.output_len
+                outcomes.append(outcome)
+                watch(outcome)
+        finally:
+            seats.release()
+
+    async with asyncio.TaskGroup() as tasks:
+        for visit in workload.visits:
+            body = client.body(visit.calls[0], texts)
+            await asyncio.sleep(start_s + visit.at_s - time.monotonic())
+            late += bool(visit.at_s and not workload.concurrency and time.monotonic() - start_s > visit.at_s + _LATE_S)
+            await seats.acquire()
+            tasks.create_task(pay(visit, body))
+    return Played(Run(outcomes, gaps_s), late, short)
+
+
+def _allow_many_sockets() -> None:
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

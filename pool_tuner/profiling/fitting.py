@@ -1,0 +1,86 @@
+"""From timed steps and requests to a profile's numbers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+import numpy as np
+
+from pool_tuner.profile import Overheads, Points, Sizes, StepModel
+from pool_tuner.profiling.trials import Lone, Step
+from serving_core.pool_sizing import Mix
+from serving_core.step_time import non_negative_fit
+
+_BETWEEN_STEPS_S = 0.01  # a shorter pause after a step is the loop's own work, and counts as a part of that step
+_OUTLIER = 2.0  # times its kind's median
+_ENOUGH = 16  # steps of a kind; more give it no more weight
+
+
+def fit_steps(runs: Sequence[Sequence[Step]]) -> tuple[StepModel, float]:
+    """The model with the least relative error whose curves bend only upwards, and that error."""
+    kinds = defaultdict[tuple[int, ...], list[tuple[float, ...]]](list)
+    for mix, seconds in (timed for run in runs for timed in _with_pauses(run)):
+        kinds[tuple(round(2 * np.log2(1 + amount)) for amount in mix)].append((*mix, seconds))
+    means, weights = [], np.sqrt([min(len(steps), _ENOUGH) for steps in kinds.values()])
+    for table in map(np.array, kinds.values()):
+        table[:, -1] = np.minimum(table[:, -1], _OUTLIER * np.median(table[:, -1]))
+        means.append(table.mean(axis=0))
+    tokens, pairs, keys, draws, times_s = np.array(means).T
+    token_bends, draw_bends = _bends(tokens.max()), _bends(draws.max())
+    columns = [np.ones(len(means)), pairs, keys, np.minimum(draws, 1)]
+    columns += [np.maximum(tokens - bend, 0) for bend in token_bends]
+    columns += [np.maximum(draws - bend, 0) for bend in draw_bends]
+    rows = np.array(columns).T / times_s[:, None]
+    rates = non_negative_fit(rows * weights[:, None], weights)
+    (fixed_s, pair_s, key_s, head_s), token_rates, draw_rates = np.split(rates, [4, 4 + len(token_bends)])
+    model = StepModel(
+        by_tokens=_points(fixed_s, fixed_s, token_bends, list(token_rates)),
+        by_draws=_points(0.0, head_s, draw_bends, list(draw_rates)),
+        pair_s=pair_s,
+        key_s=key_s,
+    )
+    return model, float(np.average(np.abs(rows @ rates - 1), weights=weights**2))
+
+
+def fit_overheads(lone: Sequence[Lone], sizes: Sizes, transfer_s: float) -> Overheads:
+    """Medians, as one request in a few meets a hiccup."""
+    split = [each for each in lone if each.outcome.split]
+    outside = [(each.outcome.input_len, each.outcome.ttft_s - each.prompt_s) for each in split]
+    longest = max(length for length, _ in outside)
+    slopes = [(b - a) / (n - m) for m, a in outside for n, b in outside if n - m >= longest / 4]
+    token_s = max(0.0, median(slopes or [0]))
+
+    def fixed_s(some: Sequence[Lone]) -> float:
+        return max(0.0, median(e.outcome.ttft_s - e.prompt_s - token_s * e.outcome.input_len for e in some))
+
+    handoffs_s = [
+        stages.handoff - transfer_s * ((each.outcome.input_len - 1) % sizes.batch_tokens + 1)
+        for each in split
+        if (stages := each.outcome.stages)
+    ]
+    request_s = fixed_s([each for each in lone if not each.outcome.split])
+    return Overheads(
+        request_s=request_s,
+        prompt_token_s=token_s,
+        split_s=max(0.0, fixed_s(split) - request_s),
+        handoff_s=max(0.0, median(handoffs_s)),
+        transfer_s=transfer_s,
+    )
+
+
+def _with_pauses(run: Sequence[Step]) -> Iterator[tuple[Mix, float]]:
+    for step, following in zip(run, [*run[1:], None], strict=False):
+        pause_s = following.start_s - step.start_s - step.seconds if following else 0.0
+        yield step.mix, step.seconds + (pause_s if 0 < pause_s < min(_BETWEEN_STEPS_S, step.seconds) else 0)
+
+
+def _bends(most: float) -> list[int]:
+    """None near the end, where a few noisy steps would set the slope of all beyond."""
+    return [1 << power for power in range(max(1, int(most).bit_length() - 2))]
+
+
+def _points(at_0: float, at_1: float, bends: Sequence[int], slopes: Sequence[float]) -> Points:
+    points = [(0.0, float(at_0)), (1.0, float(at_1))]
+    for bend, slope in zip(bends, np.cumsum(slopes), strict=True):
+        points.append((2.0 * bend, points[-1][1] + float(slope) * bend))
+    return tuple(points)

@@ -1,0 +1,128 @@
+"""The requests that make one prefill and one decode worker take steps of every kind, within a given time."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from pool_tuner.bench.client import Client
+from pool_tuner.bench.content import Content
+from pool_tuner.bench.load import play
+from pool_tuner.profile import Sizes
+from pool_tuner.results import Outcome
+from pool_tuner.workload import Call, Span, Visit, Workload
+from serving_core.errors import SetupError
+from serving_core.pool_sizing import Mix
+
+_ROUNDS = 2  # so that a slow spell of the machine's does not fall on one kind of step alone
+_LONGEST_PROMPT, _LONG_STREAMS = 16384, 8
+_FEWEST_STEPS, _MOST_STEPS = 3, 40  # at one batch size
+
+
+class Step(NamedTuple):
+    start_s: float
+    seconds: float
+    mix: Mix
+
+
+class Subject(Protocol):
+    async def take_steps(self) -> list[list[Step]]:
+        """Each worker's, since the last call."""
+
+    async def stop_splitting(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Lone:
+    """A request that had the cluster to itself."""
+
+    outcome: Outcome
+    prompt_s: float  # in its prompt's steps
+
+
+@dataclass
+class Timings:
+    steps: list[list[Step]] = field(default_factory=list)  # runs of one worker's
+    lone: list[Lone] = field(default_factory=list)
+
+
+class Trials:
+    def __init__(self, client: Client, subject: Subject, sizes: Sizes) -> None:
+        self._client, self._subject, self._sizes = client, subject, sizes
+        self._timings, self._content, self._names = Timings(), Content(), itertools.count()
+        self._token_s = self._step_s = 0.0  # rough, to fit the trials into their time
+
+    async def run(self, seconds: float) -> Timings:
+        await self._play([self._call(self._fit(16), 4)])  # which pays for what loads on first use
+        await self._subject.take_steps()
+        self._timings = Timings()
+        round_s, readers = seconds / _ROUNDS, list[Span]()
+        for _ in range(_ROUNDS):
+            await self._short_prompts(0.12 * round_s)
+            await self._alone(self._call(self._affordable(0.15 * round_s), 8))
+            await self._falling_batch([Span(next(self._names), 2) for _ in range(self._seats())], 0.35 * round_s)
+            readers = readers or await self._long_contexts(0.18 * seconds)
+            await self._falling_batch(readers, 0.1 * round_s)
+        await self._subject.stop_splitting()
+        await self._short_prompts(0.04 * seconds)
+        return self._timings
+
+    async def _short_prompts(self, seconds: float) -> None:
+        length, spent_s = 2, 0.0
+        while length == 2 or (length <= self._fit(self._sizes.batch_tokens) and spent_s < seconds):
+            lone = await self._alone(self._call(length, 3))
+            self._token_s, self._step_s = lone.prompt_s / length, self._step_s or lone.prompt_s
+            length, spent_s = 2 * length, spent_s + lone.outcome.e2el_s
+
+    async def _long_contexts(self, seconds: float) -> list[Span]:
+        """Prompts that both workers then have cached."""
+        streams = min(_LONG_STREAMS, self._seats())
+        length = max(
+            1, min(self._affordable(seconds / streams), self._sizes.blocks * self._sizes.block_size // 2 // streams)
+        )
+        calls = [self._call(length, 2) for _ in range(streams)]
+        for call in calls:
+            await self._alone(call)
+        return [call.prompt[0] for call in calls]
+
+    async def _falling_batch(self, prompts: Sequence[Span], seconds: float) -> None:
+        """All start together, and end in groups, so that the batch stays a while at each of some sizes."""
+        sizes = sorted(
+            {len(prompts)} | {n for power in range(13) for n in (1 << power, 3 << power) if n < len(prompts)}
+        )
+        # The largest are few and far between, as they are slow and their time is nearly linear.
+        sizes = [size for size in sizes if size <= 16 or size == len(prompts) or size.bit_count() == 1][::-1]
+        calls, steps = list[Call](), 0
+        for size, fewer in zip(sizes, [*sizes[1:], 0], strict=True):
+            step_s = max(self._step_s, size * self._token_s)
+            steps += min(max(round(seconds / len(sizes) / step_s), _FEWEST_STEPS), _MOST_STEPS)
+            steps += (size == len(prompts)) * min(size, round(0.005 * size / step_s))  # while they all come in
+            for prompt in prompts[fewer:size]:
+                calls.append(Call((prompt,), Span(next(self._names), min(steps + 1, self._sizes.room - prompt.length))))
+        await self._play(calls[::-1])
+
+    async def _alone(self, call: Call) -> Lone:
+        (outcome,), steps = await self._play([call])
+        self._timings.lone.append(Lone(outcome, sum(step.seconds for step in steps if step.mix.pairs)))
+        return self._timings.lone[-1]
+
+    async def _play(self, calls: Sequence[Call]) -> tuple[Sequence[Outcome], list[Step]]:
+        workload = Workload(tuple(Visit(0, (call,)) for call in calls))
+        outcomes = (await play(self._client, workload, content=self._content)).run.outcomes
+        if error := next((outcome.error for outcome in outcomes if outcome.error), None):
+            raise SetupError(f"A request failed while profiling: {error}")
+        self._timings.steps += (runs := await self._subject.take_steps())
+        return outcomes, [step for run in runs for step in run]
+
+    def _call(self, input_len: int, output_len: int) -> Call:
+        output_len = min(output_len, self._sizes.room - input_len)
+        return Call((Span(next(self._names), input_len),), Span(next(self._names), output_len))
+
+    def _seats(self) -> int:
+        return min(self._sizes.batch_size, self._sizes.waiting)
+
+    def _affordable(self, seconds: float) -> int:
+        return self._fit(min(max(2, round(seconds / self._token_s)), _LONGEST_PROMPT))
+
+    def _fit(self, length: int) -> int:
+        return min(length, self._sizes.room * 3 // 4)

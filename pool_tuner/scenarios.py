@@ -1,0 +1,180 @@
+"""Makes workloads: from a scenario's few numbers, or from a trace."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from pool_tuner.traces import HASH_BLOCK_TOKENS, Row, Trace
+from pool_tuner.workload import Call, Span, Visit, Workload
+from serving_core.errors import SetupError
+
+Scenario = Literal["serving", "latency", "throughput", "shared-prefix", "chat"]
+
+_SLICES = 4  # of a trace, in a sample of it
+_REQUESTS = {"latency": 10, "throughput": 64}
+_USUAL_REQUESTS, _USUAL_RATE = 100, 1.0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    scenario: Scenario = "serving"
+    input_len: int = 512
+    output_len: int = 128
+    length_spread: float = 0.0  # lengths are uniform within this share of the mean, either way
+    prefix_len: int | None = None
+    prefixes: int = 4
+    turns: int = 4
+    think_s: float = 1.0
+    trace: Trace | None = None
+    time_scale: float = 1.0
+    input_scale: float = 1.0
+    output_scale: float = 1.0
+    rate: float | None = None
+    burstiness: float = 1.0  # the shape of the gaps' gamma distribution: 1 is Poisson, and less is burstier
+    concurrency: int | None = None
+    requests: int | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Requests that were asked for and are not sent."""
+
+    too_long: int = 0
+    too_long_lines: Sequence[int] = field(default=(), repr=False)
+    empty_lines: Sequence[int] = field(default=(), repr=False)
+    room: int | None = None
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.too_long:
+            notes.append(
+                f"{self.too_long:,} requests are left out, as prompt and answer exceed the model's {self.room:,} tokens"
+                f"{_lines(self.too_long_lines)}. --input-scale and --output-scale shorten them."
+            )
+        if self.empty_lines:
+            count = len(self.empty_lines)
+            notes.append(f"{count:,} rows are left out, as they have no prompt or no answer{_lines(self.empty_lines)}.")
+        return notes
+
+
+def make_workload(recipe: Recipe, room: int | None) -> tuple[Workload, LeftOut]:
+    """`room`: the most tokens of prompt and answer. Longer requests are left out, and the rest keep their times."""
+    rng, trace = random.Random(recipe.seed), recipe.trace
+    if trace:
+        rows = trace.rows[: recipe.requests]
+        visits, lines = list(_replayed(rows, recipe)), [row.line for row in rows]
+    else:
+        visits, lines = list(_invented(recipe, rng)), []
+    concurrency = recipe.concurrency or (1 if recipe.scenario == "latency" else None)
+    at_once = recipe.rate == math.inf or (not recipe.rate and (concurrency or recipe.scenario == "throughput"))
+    workload = Workload(tuple(visits), concurrency, recipe.think_s)
+    if at_once:
+        workload = _timed(workload, itertools.repeat(0.0))
+    elif not (trace and trace.timed and (workload.rate or not recipe.rate)):
+        shape, arrivals = recipe.burstiness, random.Random(f"arrivals {recipe.seed}")
+        gaps = (arrivals.gammavariate(shape, 1) for _ in itertools.count())
+        workload = _timed(workload, itertools.accumulate(gaps, initial=0.0)).at_rate(recipe.rate or _USUAL_RATE)
+    elif recipe.rate:
+        workload = workload.at_rate(recipe.rate)
+
+    def fits(call: Call) -> bool:
+        return room is None or call.input_len + call.output_len <= room
+
+    kept = [Visit(visit.at_s, tuple(itertools.takewhile(fits, visit.calls))) for visit in workload.visits]
+    too_long = workload.requests - sum(len(visit.calls) for visit in kept)
+    if too_long == workload.requests:
+        shortest = min(call.input_len + call.output_len for call in workload.calls())
+        raise SetupError(
+            f"All {too_long:,} requests are too long: the shortest has {shortest:,} tokens of prompt and answer, and "
+            f"the model takes {room:,}. Shorten them, as with --input-scale and --output-scale."
+        )
+    lost = sorted(line for line, visit in zip(lines, kept, strict=False) if not visit.calls)
+    first_s = next(visit.at_s for visit in kept if visit.calls)
+    workload = replace(workload, visits=tuple(Visit(v.at_s - first_s, v.calls) for v in kept if v.calls))
+    return workload, LeftOut(too_long, lost, trace.empty_lines if trace else (), room)
+
+
+def sample(whole: Workload, requests: int) -> Workload:
+    """About so many requests that are like `whole`: a few slices from across it, or else copies that share nothing."""
+    wanted = max(2, round(requests * len(whole.visits) / whole.requests))
+    visits, count = whole.visits, len(whole.visits)
+    if wanted < count:
+        size = -(-wanted // _SLICES)
+        picks = [
+            (0, (count - size) * (2 * part + 1) // (2 * _SLICES) + i) for part in range(_SLICES) for i in range(size)
+        ]
+    else:
+        picks = [divmod(index, count) for index in range(wanted)]
+    mean_gap_s = visits[-1].at_s / max(1, count - 1) or 1.0
+    gaps = [visits[index].at_s - visits[index - 1].at_s if index else mean_gap_s for _, index in picks[1:]]
+    # What many visits share, such as a system prompt, goes on being shared.
+    firsts = [visit.calls[0].prompt[0].name for visit in visits]
+    common = {name for name, same in itertools.groupby(sorted(firsts)) if len(list(same)) > max(1, count // 20)}
+    names = 1 + max(span.name for call in whole.calls() for span in (*call.prompt, call.answer))
+
+    def copied(call: Call, lap: int) -> Call:
+        *prompt, answer = (
+            span if span.name in common else Span(span.name + lap * names, span.length)
+            for span in (*call.prompt, call.answer)
+        )
+        return Call(tuple(prompt), answer)
+
+    chosen = (Visit(0, tuple(copied(call, lap) for call in visits[index].calls)) for lap, index in picks)
+    times = itertools.accumulate(gaps if any(gaps) else [1.0] * len(gaps), initial=0.0)
+    return _timed(replace(whole, visits=tuple(chosen)), times)
+
+
+def _timed(workload: Workload, times: Iterator[float]) -> Workload:
+    visits = (Visit(at_s, visit.calls) for visit, at_s in zip(workload.visits, times, strict=False))
+    return replace(workload, visits=tuple(visits))
+
+
+def _invented(recipe: Recipe, rng: random.Random) -> Iterator[Visit]:
+    names, left = itertools.count(recipe.prefixes), recipe.requests or _REQUESTS.get(recipe.scenario, _USUAL_REQUESTS)
+    chat, shared = recipe.scenario == "chat", recipe.prefix_len or 0
+    if recipe.scenario == "shared-prefix" and recipe.prefix_len is None:
+        shared = recipe.input_len * 3 // 4
+    own = recipe.input_len if chat else recipe.input_len - shared
+    if own < 1:
+        raise SetupError(f"--prefix-len is {shared}, which leaves nothing of --input-len {recipe.input_len}. Lower it.")
+
+    def span(mean: int, scale: float) -> Span:
+        return Span(next(names), _scaled(mean, scale * (1 + recipe.length_spread * rng.uniform(-1, 1))))
+
+    while left:
+        prefix = Span(rng.randrange(recipe.prefixes), _scaled(shared, recipe.input_scale))
+        history, calls = [prefix] if shared else [], []
+        for _ in range(min(left, recipe.turns if chat else 1)):
+            history += [span(own, recipe.input_scale), span(recipe.output_len, recipe.output_scale)]
+            calls.append(Call(tuple(history[:-1]), history[-1]))
+        left -= len(calls)
+        yield Visit(0.0, tuple(calls))
+
+
+def _replayed(rows: Sequence[Row], recipe: Recipe) -> Iterator[Visit]:
+    names, hashed = itertools.count(), dict[int, int]()
+    for row in rows:
+        length, prompt, start = _scaled(row.input_len, recipe.input_scale), [], 0
+        for index, hash_id in enumerate(row.hash_ids, 1):
+            if (end := min(length, round(index * HASH_BLOCK_TOKENS * recipe.input_scale))) > start:
+                if hash_id not in hashed:
+                    hashed[hash_id] = next(names)
+                prompt.append(Span(hashed[hash_id], end - start))
+                start = end
+        if start < length:
+            prompt.append(Span(next(names), length - start))
+        answer = Span(next(names), _scaled(row.output_len, recipe.output_scale))
+        yield Visit(row.at_s * recipe.time_scale, (Call(tuple(prompt), answer),))
+
+
+def _scaled(length: int, scale: float) -> int:
+    return max(1, round(length * scale))
+
+
+def _lines(lines: Sequence[int]) -> str:
+    shown = ", ".join(map(str, lines[:5])) + ", ..." * (len(lines) > 5)
+    return f" (line{'s' * (len(lines) > 1)} {shown})" if lines else ""

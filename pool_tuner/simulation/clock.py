@@ -1,0 +1,24 @@
+"""Simulated time."""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.now = 0.0
+        self._due: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
+        self._order = itertools.count()
+
+    def at(self, when: float, action: Callable[..., None], *arguments: Any) -> None:
+        heapq.heappush(self._due, (max(when, self.now), next(self._order), action, arguments))
+
+    def after(self, seconds: float, action: Callable[..., None], *arguments: Any) -> None:
+        self.at(self.now + seconds, action, *arguments)
+
+    def advance(self) -> None:
+        """To the next event, which it runs."""
+        self.now, _, action, arguments = heapq.heappop(self._due)
+        action(*arguments)

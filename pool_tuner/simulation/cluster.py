@@ -1,0 +1,177 @@
+"""Runs a workload through a simulated cluster."""
+
+import functools
+import gc
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pool_tuner.layout import Layout
+from pool_tuner.profile import Profile, StepModel
+from pool_tuner.results import Outcome, Run
+from pool_tuner.simulation.clock import Clock
+from pool_tuner.simulation.keys import KeyMaker
+from pool_tuner.simulation.trip import REFUSED, Site, Trip
+from pool_tuner.simulation.worker import Worker
+from pool_tuner.workload import Visit, Workload
+from proxy import forecast
+from proxy.limits import IN_FLIGHT
+from proxy.rebalancer import Policy, Reading, Rebalancer
+from proxy.router import Router, Targets
+from serving_core.block_keys import BlockKey
+from serving_core.directory.mirror import Mirror
+from serving_core.messages import baton_pb2 as pb
+from serving_core.pool_sizing import Mix
+from serving_core.step_time import StepFit, StepTime, backlog_s
+
+
+@dataclass(frozen=True)
+class Simulated:
+    run: Run
+    busy: dict[str, float]  # the share of each pool's time, up to the last answer, that went to steps
+    preemptions: int
+    full_s: float  # the mean wait, after the first token, for room on a decode worker
+    pools: list[tuple[float, int, int]]  # from each time on, the prefill and decode workers
+
+
+class Simulation:
+    def __init__(
+        self,
+        profile: Profile,
+        layout: Layout,
+        targets: Targets,
+        policy: Policy | None = None,
+        *,
+        max_in_flight: int = IN_FLIGHT,
+        leaps: bool = True,
+    ) -> None:
+        """It runs once. Without `leaps` every step is planned and committed, which is slower but the same."""
+        self._profile, self._layout, self._max_in_flight = profile, layout, max_in_flight
+        self._clock, self._mirror, self._keys = Clock(), Mirror(), KeyMaker(profile.sizes.block_size)
+        self._router = Router(always_split=layout.split == "always", targets=targets)
+        self._rebalancer = Rebalancer(policy, targets.gap_s) if policy and policy.moves else None
+        self._learned = _as_learned(profile.step, profile.sizes.batch_tokens)
+        self.workers = {
+            f"w{index}": Worker(
+                f"w{index}", role, layout.limits(role, profile.sizes), profile, self._clock, leaps=leaps
+            )
+            for index, role in enumerate(layout.roles)
+        }
+        for name, worker in self.workers.items():
+            self._mirror.apply(pb.Report(worker=pb.WorkerInfo(id=name), sequence=1), 0)
+            self._router.observe(self._seen(worker))
+        self._pools = [(0.0, layout.prefill, layout.decode)]
+        self._outcomes: list[Outcome] = []
+        self._lobby: deque[Visit] = deque()
+        self._visiting = self._in_flight = 0
+
+    def run(self, workload: Workload, watch: Callable[[Outcome], object] = lambda outcome: None) -> Simulated:
+        """`watch` sees each outcome as it comes, and may end the run by raising."""
+        profile, clock, requests = self._profile, self._clock, workload.requests
+        held = self._held if workload.shares_prefixes else None
+        self._site = Site(clock, self._router, self.workers, profile.overheads, profile.sizes.block_size, held)
+        self._workload, self._watch = workload, watch
+        clock.at(0, self._arrive, 0)
+        if self._rebalancer:
+            clock.at(0, self._rebalance, self._rebalancer)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(200_000)  # or collecting would be a third of the time
+        try:
+            while len(self._outcomes) < requests:
+                clock.advance()
+        finally:
+            gc.set_threshold(*thresholds)
+        preemptions = sum(worker.scheduler.preemptions for worker in self.workers.values())
+        run = Run(self._outcomes, self._site.gaps_s, self._site.gap_counts)
+        return Simulated(run, self._busy(), preemptions, self._site.full_s / requests, self._pools)
+
+    def _arrive(self, index: int) -> None:
+        visits = self._workload.visits
+        if index + 1 < len(visits):
+            self._clock.at(visits[index + 1].at_s, self._arrive, index + 1)
+        self._lobby.append(visits[index])
+        self._let_in()
+
+    def _let_in(self) -> None:
+        if self._lobby and self._visiting != self._workload.concurrency:
+            self._visiting += 1
+            self._clock.after(0, self._send, self._lobby.popleft(), 0)
+
+    def _send(self, visit: Visit, turn: int) -> None:
+        call, on_end = visit.calls[turn], functools.partial(self._ended, visit, turn)
+        self._in_flight += 1
+        if self._in_flight > self._max_in_flight:
+            on_end(Outcome(self._clock.now, 0.0, REFUSED))
+        else:
+            Trip(self._site, call, self._keys.of(call), on_end)
+
+    def _ended(self, visit: Visit, turn: int, outcome: Outcome) -> None:
+        self._in_flight -= 1
+        self._outcomes.append(outcome)
+        self._watch(outcome)
+        if turn + 1 < len(visit.calls):
+            self._clock.after(self._workload.think_s, self._send, visit, turn + 1)
+        else:
+            self._visiting -= 1
+            self._let_in()
+
+    def _held(self, keys: Sequence[BlockKey]) -> dict[str, int]:
+        for name, worker in self.workers.items():
+            if worker.scheduler.pool.has_changes:
+                self._mirror.index(self._mirror.workers[name], *worker.scheduler.pool.take_changes())
+        return self._mirror.prefix_lengths(keys)
+
+    def _seen(self, worker: Worker) -> forecast.Profile:
+        sizes, limits = self._profile.sizes, worker.scheduler.limits
+        return forecast.Profile(
+            worker.name,
+            worker.role,
+            room=sizes.room,
+            slots=sizes.blocks * sizes.block_size,
+            seats=limits.seats,
+            batch_tokens=limits.batch_tokens,
+            mixed_tokens=limits.mixed_tokens,
+            step=self._learned,
+            transfer_s=self._profile.overheads.transfer_s,
+        )
+
+    def _rebalance(self, rebalancer: Rebalancer) -> None:
+        readings = []
+        for worker in self.workers.values():
+            worker.catch_up()
+            scheduler = worker.scheduler
+            backlog = sum(backlog_s(request, self._learned, scheduler.limits) for request in worker.listeners)
+            requests = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.receiving)
+            readings.append(Reading(self._seen(worker), Mix(*worker.done), backlog, requests))
+        if moves := rebalancer.observe(readings, self._clock.now):
+            for name, role in moves:
+                self.workers[name].role = role  # the two roles have the same limits
+                self._router.observe(self._seen(self.workers[name]))
+            roles = Counter(worker.role for worker in self.workers.values())
+            self._pools.append((self._clock.now, roles["prefill"], roles["decode"]))
+        self._clock.after(rebalancer.policy.tick_s, self._rebalance, rebalancer)
+
+    def _busy(self) -> dict[str, float]:
+        end_s = self._clock.now
+        present_s = {"prefill": 0.0, "decode": 0.0, "unified": self._layout.unified * end_s}
+        for (start_s, prefill, decode), (until_s, _, _) in zip(
+            self._pools, [*self._pools[1:], (end_s, 0, 0)], strict=True
+        ):
+            present_s["prefill"] += prefill * (until_s - start_s)
+            present_s["decode"] += decode * (until_s - start_s)
+        return {
+            role: min(1.0, sum(worker.busy_s[role] for worker in self.workers.values()) / seconds)
+            for role, seconds in present_s.items()
+            if seconds
+        }
+
+
+@functools.lru_cache(maxsize=4)
+def _as_learned(step: StepModel, budget: int) -> StepTime:
+    """The simpler model that a worker would fit from its own steps, which is all that a router knows of it."""
+    fit = StepFit()
+    for tokens in (1 << power for power in range(budget.bit_length())):
+        for context in (128, 1024):
+            for mix in (Mix(tokens, tokens * (context + tokens / 2), 0, 1), Mix(tokens, 0, tokens * context, tokens)):
+                fit.observe(mix, step.of(mix))
+    return fit.model()

@@ -1,0 +1,124 @@
+"""A worker's step loop, with the profile in place of the runner."""
+
+import contextlib
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from pool_tuner.profile import Profile
+from pool_tuner.simulation.clock import Clock
+from pool_tuner.simulation.leaps import TOKEN, LeapingScheduler
+from serving_core.block_pool import BlockPool
+from serving_core.pool_sizing import Mix
+from serving_core.request import Request
+from serving_core.step import Chunk, Event, Limits
+from serving_core.step_time import mix_of
+
+
+class Listener(Protocol):
+    def __call__(self, event: Event, at_s: float, steps: int, step_s: float) -> None:
+        """The event ends `steps` steps, whose mean time was `step_s`."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Leap:
+    start_s: float
+    steps: int
+    first: Mix
+    first_s: float
+    growth_s: float  # by which each step is longer than the one before
+
+    def end_of(self, steps: int) -> float:
+        return self.start_s + steps * (self.first_s + self.growth_s * (steps - 1) / 2)
+
+
+class Worker:
+    def __init__(self, name: str, role: str, limits: Limits, profile: Profile, clock: Clock, *, leaps: bool) -> None:
+        self.name, self.role = name, role
+        self.scheduler = LeapingScheduler(BlockPool(profile.sizes.blocks), limits)
+        self.listeners: dict[Request, Listener] = {}  # the open requests
+        self.done, self.busy_s = [0.0] * len(Mix()), defaultdict[str, float](float)  # by role
+        self.link_free_at = 0.0
+        self._step, self._clock, self._leaps = profile.step, clock, leaps
+        self._leap: _Leap | None = None
+        self._stepping = False
+        self._blocked = False  # the last plan admitted all that it could, and nothing has changed since
+        self._turn = 0  # an event that was set in an earlier turn is void
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[LeapingScheduler]:
+        """The one way to the scheduler from outside. Like an engine's, it may be changed in the middle of a step."""
+        self.catch_up()
+        yield self.scheduler
+        self._blocked = False
+        if not self._stepping:
+            self._wake_at(self._clock.now)
+
+    def catch_up(self) -> None:
+        """End a leap with the steps that are over by now, and plan the one that is under way."""
+        if leap := self._leap:
+            steps = bisect_right(range(1, leap.steps), self._clock.now, key=leap.end_of)
+            self._land(steps)
+            self._start_step(leap.end_of(steps))
+
+    def _wake_at(self, when: float) -> None:
+        self._turn += 1
+        self._clock.at(when, self._wake, self._turn)
+
+    def _wake(self, turn: int) -> None:
+        if turn != self._turn:
+            return
+        if self._leap:
+            self._land(self._leap.steps)
+        scheduler, now = self.scheduler, self._clock.now
+        if self._leaps and (self._blocked or not scheduler.waiting) and (steps := scheduler.steady_steps()):
+            streams = len(scheduler.running)
+            first = Mix(streams, 0, sum(request.computed for request in scheduler.running), streams)
+            self._leap = _Leap(now, steps, first, self._step.of(first), self._step.key_s * streams)
+            self._stepping = True
+            self._wake_at(self._leap.end_of(steps))
+        else:
+            self._start_step(now)
+
+    def _land(self, steps: int) -> None:
+        leap, self._leap = self._leap, None
+        assert leap
+        if steps:
+            streams, end_s = leap.first.draws, leap.end_of(steps)
+            self.scheduler.leap(steps, end_s)
+            keys = steps * (leap.first.keys + streams * (steps - 1) / 2)
+            self._count(Mix(steps * streams, 0, keys, steps * streams), end_s - leap.start_s)
+            self._blocked &= len(self.scheduler.running) == streams
+            self._tell(end_s, steps, (end_s - leap.start_s) / steps)
+
+    def _start_step(self, start_s: float) -> None:
+        chunks = self.scheduler.plan(start_s)
+        self._turn += 1
+        self._stepping = bool(chunks)
+        if chunks:
+            seconds = self._step.of(mix := mix_of(chunks))
+            self._blocked = mix.tokens == len(chunks)
+            self._clock.at(start_s + seconds, self._end_step, chunks, mix, seconds)
+        elif (deadline := self.scheduler.next_deadline) is not None:
+            self._wake_at(deadline)
+        self._tell(start_s, 0, 0.0)
+
+    def _end_step(self, chunks: list[Chunk], mix: Mix, seconds: float) -> None:
+        running = len(self.scheduler.running)
+        self.scheduler.commit(chunks, [TOKEN] * int(mix.draws), self._clock.now)
+        self._blocked &= len(self.scheduler.running) == running
+        self._count(mix, seconds)
+        self._tell(self._clock.now, 1, seconds)
+        self._wake(self._turn)
+
+    def _count(self, mix: Mix, seconds: float) -> None:
+        self.done = [total + amount for total, amount in zip(self.done, mix, strict=True)]
+        self.busy_s[self.role] += seconds
+
+    def _tell(self, at_s: float, steps: int, step_s: float) -> None:
+        """A listener must not change a scheduler at once, but by way of the clock."""
+        for event in self.scheduler.take_events():
+            if listener := self.listeners.get(event.request):
+                listener(event, at_s, steps, step_s)

@@ -1,0 +1,17 @@
+"""Printing in which what a model, a server or a file wrote stays text."""
+
+import re
+import sys
+
+from rich.console import Console
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    return _CONTROL_CHARACTERS.sub("", str(text))
+
+
+def make_console(*, soft_wrap: bool = False) -> Console:
+    width = None if sys.stdout.isatty() else 160
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=soft_wrap, width=width)

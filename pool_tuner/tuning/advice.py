@@ -1,0 +1,99 @@
+"""All that `baton tune` has to say, for the terminal, the JSON file and the page alike."""
+
+import dataclasses
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pool_tuner.layout import Layout
+from pool_tuner.profile import Profile
+from pool_tuner.results import Run, summarize
+from pool_tuner.terminal import plain
+from pool_tuner.tuning import verdict
+from pool_tuner.tuning.judge import Judge
+from pool_tuner.tuning.search import Candidate, Mapper
+from proxy.router import Targets
+
+_OVERLOAD, _QUIET = 1.25, 0.01
+_UNBOUNDED_GAP_S = 3600.0
+_COUNTS = ("prefill", "decode", "unified")
+
+
+@dataclass(frozen=True)
+class Verified:
+    rate: float
+    predicted: dict[str, Any]
+    measured: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Advice:
+    profile: Profile
+    targets: Targets
+    ranking: Sequence[Candidate]
+    splitting: str
+    bottleneck: str
+    rate: float  # the best layout's goodput, or a quiet rate if it has none...
+    run: Run  # ...and a run at that rate
+    notes: Sequence[str] = ()
+    verified: Verified | None = None
+
+    @property
+    def best(self) -> Candidate:
+        return self.ranking[0]
+
+    def flags(self) -> dict[str, Any]:
+        """Of `baton up`, for the best layout."""
+        profile, layout = self.profile, dataclasses.asdict(self.best.layout)
+        if not self.best.layout.prefill:
+            del layout["split"]
+        flags = {name: layout.pop(name) for name in _COUNTS} | profile.settings
+        flags |= {"threads": profile.threads} if profile.device == "cpu" else {}
+        flags |= {name: value for name, value in layout.items() if value}
+        flags |= {"slo_ttft": f"{1e3 * self.targets.ttft_s:g}", "slo_tpot": f"{1e3 * self.targets.gap_s:g}"}
+        return {name: value for name, value in flags.items() if value}
+
+    def up_line(self) -> str:
+        words = [word for name, value in self.flags().items() for word in (f"--{name.replace('_', '-')}", str(value))]
+        return plain(shlex.join(["baton", "up", self.profile.model, *words]))
+
+    def compose_line(self) -> str:
+        layout, values = self.best.layout, {"model": self.profile.model} | self.flags()
+        variables = [f"BATON_{name.upper()}={shlex.quote(str(values[name]))}" for name in values if name not in _COUNTS]
+        scales = [f"--scale {pool}={getattr(layout, pool)}" for pool in _COUNTS if pool != "unified" or layout.unified]
+        return plain(" ".join([*variables, "docker compose up", *scales]))
+
+    def as_json(self) -> str:
+        def entry(candidate: Candidate) -> dict[str, Any]:
+            fields = dataclasses.asdict(candidate)
+            return fields.pop("layout") | fields
+
+        document = {
+            "best": entry(self.best),
+            "candidates": list(map(entry, self.ranking)),
+            "splitting": self.splitting,
+            "bottleneck": self.bottleneck,
+            "up": self.up_line(),
+            "compose": self.compose_line(),
+            "predicted": summarize(self.run, self.targets),
+            "verified": self.verified and dataclasses.asdict(self.verified),
+            "notes": list(self.notes),
+        }
+        return json.dumps(document, indent=2)
+
+
+def advise(profile: Profile, judge: Judge, ranking: Sequence[Candidate], mapper: Mapper) -> Advice:
+    best = ranking[0]
+    if best.goodput:
+        rate = best.goodput
+        (run, _), (overloaded, _) = mapper(judge.simulate_at, [(best.layout, rate), (best.layout, _OVERLOAD * rate)])
+        bottleneck = verdict.on_bottleneck(best.layout, _OVERLOAD * rate, overloaded, judge)
+    else:
+        unbounded = dataclasses.replace(judge, targets=Targets(judge.targets.ttft_s, _UNBOUNDED_GAP_S))
+        layout = Layout(unified=len(best.layout.roles))
+        rate = _QUIET * unbounded.ceiling(layout).rate
+        run, _ = judge.simulate_at((layout, rate))
+        bottleneck = verdict.on_hopeless(run, judge)
+    return Advice(profile, judge.targets, ranking, verdict.on_splitting(ranking), bottleneck, rate, run.run)

@@ -1,0 +1,72 @@
+"""How much traffic one worker can keep up with, were it perfectly even.
+
+A worker is at its most efficient when its steps are as long as they may be, since each has a fixed cost. So take the
+longest period between steps that the limits allow, and ask whether a step over what arrives in that period fits in it.
+With 100 tokens a second to decode and a gap target of 0.1 s, that is whether a step of 10 streams takes under 0.1 s.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_HALVINGS = 20
+
+
+class Mix(NamedTuple):
+    """The work of a step, a request or a second."""
+
+    tokens: float = 0.0  # of prompts and decodes
+    pairs: float = 0.0  # of a query and a key, in prompts
+    keys: float = 0.0  # that decodes read
+    draws: float = 0.0  # tokens sampled
+
+    def plus(self, other: "Mix", times: float = 1.0) -> "Mix":
+        return Mix(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def times(self, factor: float) -> "Mix":
+        return Mix().plus(self, factor)
+
+    @property
+    def prompts(self) -> "Mix":
+        return Mix(max(0.0, self.tokens - self.draws), self.pairs)
+
+    @property
+    def decodes(self) -> "Mix":
+        return Mix(self.draws, 0.0, self.keys, self.draws)
+
+
+@dataclass(frozen=True)
+class Pace:
+    step_s: Callable[[Mix], float]
+    batch_tokens: int
+    mixed_tokens: int
+    seats: int
+    slots: int
+    gap_s: float
+
+    def period_s(self, each_s: Mix) -> float:
+        bounds: list[tuple[float, float]] = [(self.batch_tokens, each_s.tokens)]
+        if each_s.draws:
+            bounds += [(self.gap_s, 1.0), (self.seats, each_s.draws), (self.slots, each_s.keys)]
+            bounds += [(self.mixed_tokens, each_s.prompts.tokens)]
+        return min((most / rate for most, rate in bounds if rate > 0), default=math.inf)
+
+    def keeps_up(self, each_s: Mix) -> bool:
+        period_s = self.period_s(each_s)
+        return period_s == math.inf or self.step_s(each_s.times(period_s)) <= period_s
+
+    def headroom(self, each_s: Mix) -> float:
+        """How many times this traffic it could take. Its inverse is the number of workers that the traffic needs."""
+        return highest(lambda factor: self.keeps_up(each_s.times(factor))) if each_s.tokens else math.inf
+
+
+def highest(holds: Callable[[float], bool]) -> float:
+    """The number up to which `holds` is true, between a billionth and a billion; or else 0."""
+    low, high = 1e-9, 1e9
+    if not holds(low):
+        return 0.0
+    for _ in range(_HALVINGS):
+        middle = math.sqrt(low * high)
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return low
