@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,19 +9,18 @@ from pathlib import Path
 import httpx
 import psutil
 
+from baton.tuner.trial_cluster import trial_cluster
+
 
 @contextlib.contextmanager
 def serving(model: Path | str, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    command = [sys.executable, "-m", "baton", "up", str(model), "--port=0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            if not (url := next((line.split()[-1] for line in server.stdout or [] if line.startswith("Ready")), None)):
-                raise RuntimeError(f"`baton up {' '.join(flags)}` did not start.")
-            limits = httpx.Limits(max_connections=None)
-            with httpx.Client(base_url=url, timeout=180, limits=limits, trust_env=False) as client:
-                yield client, psutil.Process(server.pid)
-        finally:
-            server.terminate()
+    with (
+        trial_cluster(str(model), flags) as cluster,
+        httpx.Client(
+            base_url=cluster.url, timeout=180, limits=httpx.Limits(max_connections=None), trust_env=False
+        ) as client,
+    ):
+        yield client, psutil.Process(cluster.pid)
 
 
 @contextlib.contextmanager

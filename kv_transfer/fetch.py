@@ -5,7 +5,7 @@ import contextlib
 import secrets
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import grpc
@@ -84,6 +84,7 @@ class Fetcher:
     def __init__(self, me: pb.WorkerInfo, transport: Transport, channels: Channels, pieces: Pieces) -> None:
         self._me, self._transport, self._channels, self._pieces = me, transport, channels, pieces
         self._blocks = self._seconds = 0.0  # received lately
+        self._arriving = 0  # pieces
 
     @property
     def block_s(self) -> float | None:
@@ -125,7 +126,16 @@ class Fetcher:
             raise TransferError(f"only {filled} of {len(keys)} blocks came")
         return filled
 
-    def _note_piece(self, blocks: int, seconds: float) -> None:
+    @contextlib.contextmanager
+    def _timing(self, blocks: int) -> Iterator[None]:
+        """Pieces that come at once share their time, or a burst would make the link look slow."""
+        self._arriving += 1
+        start_s, sharers = time.monotonic(), self._arriving
+        try:
+            yield
+            seconds = (time.monotonic() - start_s) / max(sharers, self._arriving)
+        finally:
+            self._arriving -= 1
         if usual_s := self.block_s:  # one stall says little of the link
             seconds = min(seconds, _OUTLIER * usual_s * blocks)
         self._blocks, self._seconds = _FADE * self._blocks + blocks, _FADE * self._seconds + seconds
@@ -142,9 +152,8 @@ class Fetcher:
                 end = filled + len(event.piece.keys)
                 if end == filled or list(event.piece.keys) != keys[filled:end]:
                     raise TransferError("the sender offered other blocks than those asked for")
-                start_s = time.monotonic()
-                async with asyncio.timeout(STALL_S):
-                    await receive(self._pieces.of(blocks[filled:end]))
-                self._note_piece(end - filled, time.monotonic() - start_s)
+                with self._timing(end - filled):
+                    async with asyncio.timeout(STALL_S):
+                        await receive(self._pieces.of(blocks[filled:end]))
                 filled = end
         return filled

@@ -29,7 +29,8 @@ def read_recipe(load: WorkloadSettings) -> Recipe:
         raise SetupError("--time-scale is for a --trace with times, in place of --rate.")
     fields: dict[str, Any] = {name: getattr(load, name) for name in vars(usual) if name in vars(load)}
     fields |= {"input_len": load.input_len or usual.input_len, "output_len": load.output_len or usual.output_len}
-    return Recipe(**fields | {"trace": trace, "think_s": load.think_time})
+    fields |= {"trace": trace, "think_s": load.think_time}
+    return Recipe(**fields)
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None] = ()) -> None:

@@ -12,7 +12,7 @@ import uvloop
 from baton import machine
 from baton.credentials import check_authority, check_key
 from baton.gpus import count_elsewhere, settle_device
-from baton.settings import ClientSettings, EngineSettings, TargetSettings
+from baton.settings import ClientSettings, EngineSettings, TargetSettings, as_flags
 from baton.tuner.files import check_outputs, read_recipe, write_output
 from baton.tuner.runs import Result, Runner, run_and_report
 from baton.tuner.settings import EndpointSettings, RunSettings, WorkloadSettings
@@ -88,7 +88,7 @@ def make_profile(model: str, workers: int, seconds: float, engine: EngineSetting
         console.print("Two workers share the one GPU here. Give --kv-blocks to simulate workers that have their own.")
     flags = dataclasses.asdict(settled) | {"prefill": 1, "decode": 1, "split": "always"}
     flags |= {} if gpus else {"threads": threads}
-    with console.status("Starting two workers") as status, trial_cluster(model, flags) as cluster:
+    with console.status("Starting two workers") as status, trial_cluster(model, as_flags(flags)) as cluster:
         status.update(f"Timing their steps and transfers, for about {seconds:g} s")
         try:
             made = uvloop.run(_profile(cluster, model, threads, seconds, engine))
@@ -123,7 +123,6 @@ async def _profile(cluster: TrialCluster, model: str, threads: int, seconds: flo
         if sizes.room < _LEAST_ROOM or sizes.batch_tokens < 2:
             raise SetupError(f"Profiling needs room for {_LEAST_ROOM} tokens, and a --max-batch-tokens of 2 or more.")
         timings = await Trials(client, workers, sizes).run(seconds)
-        transfer_s = (await workers.describe())["transfer_s"]
     step, fit_error = fit_steps(timings.steps)
     given = dataclasses.asdict(engine).items() - dataclasses.asdict(EngineSettings()).items()
     return Profile(
@@ -134,6 +133,6 @@ async def _profile(cluster: TrialCluster, model: str, threads: int, seconds: flo
         settings={name: value for name, value in sorted(given) if name in KEPT_SETTINGS},
         sizes=sizes,
         step=step,
-        overheads=fit_overheads(timings.lone, sizes, transfer_s),
+        overheads=fit_overheads(timings.lone, sizes),
         fit_error=fit_error,
     )

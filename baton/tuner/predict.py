@@ -151,7 +151,10 @@ def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -
         return dataclasses.replace(advice, notes=[*advice.notes, note.strip()])
     workload = sample(whole, round(rate * seconds)).at_rate(rate)
     console.print(f"\nRunning {layout.name} for real: {workload.requests:,} requests at {number(rate)} a second.")
-    with trial_cluster(profile.model, advice.flags()) as cluster, sending_to(Endpoint(cluster.url)) as (runner, _):
+    with (
+        trial_cluster(profile.model, settings.as_flags(advice.flags())) as cluster,
+        sending_to(Endpoint(cluster.url)) as (runner, _),
+    ):
         measured = summarize(with_progress(runner, workload).run, advice.targets)
     predicted = summarize(Simulation(profile, layout, advice.targets).run(workload).run, advice.targets)
     console.print(as_table(comparison_rows(predicted, measured)))

@@ -7,7 +7,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,10 +39,10 @@ class TrialCluster:
 
 
 @contextlib.contextmanager
-def trial_cluster(model: str, flags: Mapping[str, Any]) -> Iterator[TrialCluster]:
+def trial_cluster(model: str, flags: Sequence[str]) -> Iterator[TrialCluster]:
     secret = secrets.token_hex(32)
     env = {name: value for name, value in os.environ.items() if name not in _VARIABLES}
-    command = [sys.executable, "-P", "-m", "baton", "up", "--port=0", *settings.as_flags(flags), "--", model]
+    command = [sys.executable, "-P", "-m", "baton", "up", "--port=0", *flags, "--", model]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(

@@ -27,45 +27,47 @@ def fit_steps(runs: Sequence[Sequence[Step]]) -> tuple[StepModel, float]:
         means.append(table.mean(axis=0))
     tokens, pairs, keys, draws, times_s = np.array(means).T
     token_bends, draw_bends = _bends(tokens.max()), _bends(draws.max())
-    columns = [np.ones(len(means)), pairs, keys, np.minimum(draws, 1)]
+    columns = [np.ones(len(means)), pairs, keys]
     columns += [np.maximum(tokens - bend, 0) for bend in token_bends]
     columns += [np.maximum(draws - bend, 0) for bend in draw_bends]
     rows = np.array(columns).T / times_s[:, None]
     rates = non_negative_fit(rows * weights[:, None], weights)
-    (fixed_s, pair_s, key_s, head_s), token_rates, draw_rates = np.split(rates, [4, 4 + len(token_bends)])
+    (fixed_s, pair_s, key_s), token_rates, draw_rates = np.split(rates, [3, 3 + len(token_bends)])
     model = StepModel(
-        by_tokens=_points(fixed_s, fixed_s, token_bends, list(token_rates)),
-        by_draws=_points(0.0, head_s, draw_bends, list(draw_rates)),
+        by_tokens=_points(fixed_s, token_bends, list(token_rates)),
+        by_draws=_points(0.0, draw_bends, list(draw_rates)),
         pair_s=pair_s,
         key_s=key_s,
     )
     return model, float(np.average(np.abs(rows @ rates - 1), weights=weights**2))
 
 
-def fit_overheads(lone: Sequence[Lone], sizes: Sizes, transfer_s: float) -> Overheads:
-    """Medians, as one request in a few meets a hiccup."""
-    split = [each for each in lone if each.outcome.split]
-    outside = [(each.outcome.input_len, each.outcome.ttft_s - each.prompt_s) for each in split]
-    longest = max(length for length, _ in outside)
-    slopes = [(b - a) / (n - m) for m, a in outside for n, b in outside if n - m >= longest / 4]
-    token_s = max(0.0, median(slopes or [0]))
-
-    def fixed_s(some: Sequence[Lone]) -> float:
-        return max(0.0, median(e.outcome.ttft_s - e.prompt_s - token_s * e.outcome.input_len for e in some))
-
-    handoffs_s = [
-        stages.handoff - transfer_s * ((each.outcome.input_len - 1) % sizes.batch_tokens + 1)
-        for each in split
-        if (stages := each.outcome.stages)
-    ]
-    request_s = fixed_s([each for each in lone if not each.outcome.split])
+def fit_overheads(lone: Sequence[Lone], sizes: Sizes) -> Overheads:
+    split, local = ([each for each in lone if each.outcome.split is wanted] for wanted in (True, False))
+    split_s, token_s = _line([(each.outcome.input_len, each.outcome.ttft_s - each.prompt_s) for each in split])
+    request_s = max(0.0, median(e.outcome.ttft_s - e.prompt_s - token_s * e.outcome.input_len for e in local))
+    # What crosses after the first token is the prompt's last chunk.
+    handoff_s, transfer_s = _line(
+        [
+            ((e.outcome.input_len - 1) % sizes.batch_tokens + 1, e.outcome.stages.handoff)
+            for e in split
+            if e.outcome.stages
+        ]
+    )
     return Overheads(
         request_s=request_s,
         prompt_token_s=token_s,
-        split_s=max(0.0, fixed_s(split) - request_s),
-        handoff_s=max(0.0, median(handoffs_s)),
+        split_s=max(0.0, split_s - request_s),
+        handoff_s=handoff_s,
         transfer_s=transfer_s,
     )
+
+
+def _line(points: Sequence[tuple[int, float]]) -> tuple[float, float]:
+    """Its intercept and slope, neither below 0. They are medians, as one request in a few meets a hiccup."""
+    far = max(x for x, _ in points) / 4
+    slope = max(0.0, median([(b - a) / (n - m) for m, a in points for n, b in points if n - m >= far] or [0]))
+    return max(0.0, median(y - slope * x for x, y in points)), slope
 
 
 def _with_pauses(run: Sequence[Step]) -> Iterator[tuple[Mix, float]]:
@@ -79,8 +81,8 @@ def _bends(most: float) -> list[int]:
     return [1 << power for power in range(max(1, int(most).bit_length() - 2))]
 
 
-def _points(at_0: float, at_1: float, bends: Sequence[int], slopes: Sequence[float]) -> Points:
-    points = [(0.0, float(at_0)), (1.0, float(at_1))]
+def _points(least_s: float, bends: Sequence[int], slopes: Sequence[float]) -> Points:
+    points = [(0.0, float(least_s)), (1.0, float(least_s))]
     for bend, slope in zip(bends, np.cumsum(slopes), strict=True):
         points.append((2.0 * bend, points[-1][1] + float(slope) * bend))
     return tuple(points)

@@ -54,8 +54,6 @@ class Trials:
 
     async def run(self, seconds: float) -> Timings:
         await self._play([self._call(self._fit(16), 4)])  # which pays for what loads on first use
-        await self._subject.take_steps()
-        self._timings = Timings()
         round_s, readers = seconds / _ROUNDS, list[Span]()
         for _ in range(_ROUNDS):
             await self._short_prompts(0.12 * round_s)
@@ -99,20 +97,23 @@ class Trials:
             steps += (size == len(prompts)) * min(size, round(0.005 * size / step_s))  # while they all come in
             for prompt in prompts[fewer:size]:
                 calls.append(Call((prompt,), Span(next(self._names), min(steps + 1, self._sizes.room - prompt.length))))
-        await self._play(calls[::-1])
+        _, runs = await self._play(calls[::-1])
+        # While they come in, the proxy competes for the cores as it does at no rate that could be kept up.
+        peak = max((step for run in runs for step in run), key=lambda step: (step.mix.draws, -step.start_s))
+        self._timings.steps += [[step for step in run if step.start_s > peak.start_s] for run in runs]
 
     async def _alone(self, call: Call) -> Lone:
-        (outcome,), steps = await self._play([call])
-        self._timings.lone.append(Lone(outcome, sum(step.seconds for step in steps if step.mix.pairs)))
+        (outcome,), runs = await self._play([call])
+        self._timings.steps += runs
+        self._timings.lone.append(Lone(outcome, sum(step.seconds for run in runs for step in run if step.mix.pairs)))
         return self._timings.lone[-1]
 
-    async def _play(self, calls: Sequence[Call]) -> tuple[Sequence[Outcome], list[Step]]:
+    async def _play(self, calls: Sequence[Call]) -> tuple[Sequence[Outcome], list[list[Step]]]:
         workload = Workload(tuple(Visit(0, (call,)) for call in calls))
         outcomes = (await play(self._client, workload, content=self._content)).run.outcomes
         if error := next((outcome.error for outcome in outcomes if outcome.error), None):
             raise SetupError(f"A request failed while profiling: {error}")
-        self._timings.steps += (runs := await self._subject.take_steps())
-        return outcomes, [step for run in runs for step in run]
+        return outcomes, await self._subject.take_steps()
 
     def _call(self, input_len: int, output_len: int) -> Call:
         output_len = min(output_len, self._sizes.room - input_len)

@@ -13,8 +13,13 @@ from serving_core.errors import SetupError
 class VectorShape:
     name: str
     lanes: int  # float32s in a register
-    accumulators: int  # registers that a tile may keep its sums in
+    registers: int
     strip: int  # output columns of a linear layer that one work item computes
+
+    @property
+    def accumulators(self) -> int:
+        """Registers that a tile may keep its sums in."""
+        return self.registers * 3 // 4
 
     @property
     def panel(self) -> int:
@@ -24,7 +29,7 @@ class VectorShape:
 
 SHAPES = {
     shape.name: shape
-    for shape in (VectorShape("avx512", 16, 24, 64), VectorShape("avx2", 8, 12, 32), VectorShape("neon", 4, 24, 32))
+    for shape in (VectorShape("avx512", 16, 32, 64), VectorShape("avx2", 8, 16, 32), VectorShape("neon", 4, 32, 32))
 }
 
 

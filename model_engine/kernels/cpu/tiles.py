@@ -86,8 +86,9 @@ def linear_tile(
         row_bytes = PANEL * ITEM_BYTES[kind]
         for height in emit.cases(builder, rows, range(1, LINEAR_ROWS + 1)):
             # Few rows leave registers for several panels at once, and need them to hide the FMA's latency.
+            # The weights' vectors, a row's factor and the widening mask must fit too, or the sums spill.
             panels = STRIP // PANEL
-            while 2 * panels * height > SHAPE.accumulators:
+            while 2 * panels * (height + 1) + 2 > SHAPE.registers:
                 panels //= 2
             with emit.repeat(builder, I64(STRIP // PANEL // panels)) as turn:
                 sums = _Sums(builder, height, 2 * panels, offset(builder, out, turn, 4 * PANEL * panels), 4 * STRIP)
