@@ -52,12 +52,12 @@ class LeftOut:
         notes = []
         if self.too_long:
             notes.append(
-                f"{self.too_long:,} requests are left out, as prompt and answer exceed the model's {self.room:,} tokens"
+                f"Requests left out, as prompt and answer exceed the model's {self.room:,} tokens: {self.too_long:,}"
                 f"{_lines(self.too_long_lines)}. --input-scale and --output-scale shorten them."
             )
         if self.empty_lines:
             count = len(self.empty_lines)
-            notes.append(f"{count:,} rows are left out, as they have no prompt or no answer{_lines(self.empty_lines)}.")
+            notes.append(f"Rows left out, as they have no prompt or no answer: {count:,}{_lines(self.empty_lines)}.")
         return notes
 
 

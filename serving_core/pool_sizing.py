@@ -22,7 +22,8 @@ class Mix(NamedTuple):
     draws: float = 0.0  # tokens sampled
 
     def plus(self, other: "Mix", times: float = 1.0) -> "Mix":
-        return Mix(*(mine + times * theirs for mine, theirs in zip(self, other, strict=True)))
+        (a, b, c, d), (e, f, g, h) = self, other
+        return Mix(a + times * e, b + times * f, c + times * g, d + times * h)
 
     def times(self, factor: float) -> "Mix":
         return Mix().plus(self, factor)

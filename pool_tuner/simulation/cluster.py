@@ -28,7 +28,7 @@ from serving_core.step_time import StepFit, StepTime, backlog_s
 @dataclass(frozen=True)
 class Simulated:
     run: Run
-    busy: dict[str, float]  # the share of each pool's time, up to the last answer, that went to steps
+    busy: dict[str, float]  # the share of each pool's time that went to steps, while requests were coming
     preemptions: int
     full_s: float  # the mean wait, after the first token, for room on a decode worker
     pools: list[tuple[float, int, int]]  # from each time on, the prefill and decode workers
@@ -46,15 +46,13 @@ class Simulation:
         leaps: bool = True,
     ) -> None:
         """It runs once. Without `leaps` every step is planned and committed, which is slower but the same."""
-        self._profile, self._layout, self._max_in_flight = profile, layout, max_in_flight
+        self._profile, self._layout, self._max_in_flight, self._leaps = profile, layout, max_in_flight, leaps
         self._clock, self._mirror, self._keys = Clock(), Mirror(), KeyMaker(profile.sizes.block_size)
         self._router = Router(always_split=layout.split == "always", targets=targets)
         self._rebalancer = Rebalancer(policy, targets.gap_s) if policy and policy.moves else None
         self._learned = _as_learned(profile.step, profile.sizes.batch_tokens)
         self.workers = {
-            f"w{index}": Worker(
-                f"w{index}", role, layout.limits(role, profile.sizes), profile, self._clock, leaps=leaps
-            )
+            f"w{index}": Worker(f"w{index}", role, layout.limits(role, profile.sizes), profile, self._clock)
             for index, role in enumerate(layout.roles)
         }
         for name, worker in self.workers.items():
@@ -70,6 +68,8 @@ class Simulation:
         profile, clock, requests = self._profile, self._clock, workload.requests
         held = self._held if workload.shares_prefixes else None
         self._site = Site(clock, self._router, self.workers, profile.overheads, profile.sizes.block_size, held)
+        for worker in self.workers.values():  # in a leap no block is published, and a shared prefix's are waited for
+            worker.leaps, worker.leaps_prompts = self._leaps, not held
         self._workload, self._watch = workload, watch
         clock.at(0, self._arrive, 0)
         if self._rebalancer:
@@ -83,12 +83,21 @@ class Simulation:
             gc.set_threshold(*thresholds)
         preemptions = sum(worker.scheduler.preemptions for worker in self.workers.values())
         run = Run(self._outcomes, self._site.gaps_s, self._site.gap_counts)
-        return Simulated(run, self._busy(), preemptions, self._site.full_s / requests, self._pools)
+        until_s, busy = self._busy_while_fed
+        return Simulated(
+            run,
+            busy if until_s > clock.now / 2 else self._busy(),
+            preemptions,
+            self._site.full_s / requests,
+            self._pools,
+        )
 
     def _arrive(self, index: int) -> None:
         visits = self._workload.visits
         if index + 1 < len(visits):
             self._clock.at(visits[index + 1].at_s, self._arrive, index + 1)
+        else:
+            self._busy_while_fed = self._clock.now, self._busy()
         self._lobby.append(visits[index])
         self._let_in()
 
@@ -142,7 +151,7 @@ class Simulation:
             scheduler = worker.scheduler
             backlog = sum(backlog_s(request, self._learned, scheduler.limits) for request in worker.listeners)
             requests = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.receiving)
-            readings.append(Reading(self._seen(worker), Mix(*worker.done), backlog, requests))
+            readings.append(Reading(self._seen(worker), worker.done, backlog, requests))
         if moves := rebalancer.observe(readings, self._clock.now):
             for name, role in moves:
                 self.workers[name].role = role  # the two roles have the same limits
@@ -153,6 +162,8 @@ class Simulation:
 
     def _busy(self) -> dict[str, float]:
         end_s = self._clock.now
+        for worker in self.workers.values():
+            worker.catch_up()
         present_s = {"prefill": 0.0, "decode": 0.0, "unified": self._layout.unified * end_s}
         for (start_s, prefill, decode), (until_s, _, _) in zip(
             self._pools, [*self._pools[1:], (end_s, 0, 0)], strict=True

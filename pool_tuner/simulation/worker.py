@@ -9,7 +9,7 @@ from typing import Protocol
 
 from pool_tuner.profile import Profile
 from pool_tuner.simulation.clock import Clock
-from pool_tuner.simulation.leaps import TOKEN, LeapingScheduler
+from pool_tuner.simulation.leaps import TOKEN, LeapingScheduler, Steady
 from serving_core.block_pool import BlockPool
 from serving_core.pool_sizing import Mix
 from serving_core.request import Request
@@ -25,8 +25,7 @@ class Listener(Protocol):
 @dataclass(frozen=True, slots=True)
 class _Leap:
     start_s: float
-    steps: int
-    first: Mix
+    steady: Steady
     first_s: float
     growth_s: float  # by which each step is longer than the one before
 
@@ -35,13 +34,14 @@ class _Leap:
 
 
 class Worker:
-    def __init__(self, name: str, role: str, limits: Limits, profile: Profile, clock: Clock, *, leaps: bool) -> None:
+    def __init__(self, name: str, role: str, limits: Limits, profile: Profile, clock: Clock) -> None:
         self.name, self.role = name, role
         self.scheduler = LeapingScheduler(BlockPool(profile.sizes.blocks), limits)
         self.listeners: dict[Request, Listener] = {}  # the open requests
-        self.done, self.busy_s = [0.0] * len(Mix()), defaultdict[str, float](float)  # by role
+        self.done, self.busy_s = Mix(), defaultdict[str, float](float)  # by role
         self.link_free_at = 0.0
-        self._step, self._clock, self._leaps = profile.step, clock, leaps
+        self.leaps = self.leaps_prompts = True
+        self._step, self._clock = profile.step, clock
         self._leap: _Leap | None = None
         self._stepping = False
         self._blocked = False  # the last plan admitted all that it could, and nothing has changed since
@@ -59,7 +59,7 @@ class Worker:
     def catch_up(self) -> None:
         """End a leap with the steps that are over by now, and plan the one that is under way."""
         if leap := self._leap:
-            steps = bisect_right(range(1, leap.steps), self._clock.now, key=leap.end_of)
+            steps = bisect_right(range(1, leap.steady.steps), self._clock.now, key=leap.end_of)
             self._land(steps)
             self._start_step(leap.end_of(steps))
 
@@ -71,14 +71,13 @@ class Worker:
         if turn != self._turn:
             return
         if self._leap:
-            self._land(self._leap.steps)
+            self._land(self._leap.steady.steps)
         scheduler, now = self.scheduler, self._clock.now
-        if self._leaps and (self._blocked or not scheduler.waiting) and (steps := scheduler.steady_steps()):
-            streams = len(scheduler.running)
-            first = Mix(streams, 0, sum(request.computed for request in scheduler.running), streams)
-            self._leap = _Leap(now, steps, first, self._step.of(first), self._step.key_s * streams)
-            self._stepping = True
-            self._wake_at(self._leap.end_of(steps))
+        settled = self.leaps and (self._blocked or not scheduler.waiting)
+        if settled and (steady := scheduler.steady(with_prompts=self.leaps_prompts)):
+            growth_s = self._step.key_s * len(steady.streams) + self._step.pair_s * steady.chunk**2
+            self._leap, self._stepping = _Leap(now, steady, self._step.of(steady.first), growth_s), True
+            self._wake_at(self._leap.end_of(steady.steps))
         else:
             self._start_step(now)
 
@@ -86,11 +85,10 @@ class Worker:
         leap, self._leap = self._leap, None
         assert leap
         if steps:
-            streams, end_s = leap.first.draws, leap.end_of(steps)
-            self.scheduler.leap(steps, end_s)
-            keys = steps * (leap.first.keys + streams * (steps - 1) / 2)
-            self._count(Mix(steps * streams, 0, keys, steps * streams), end_s - leap.start_s)
-            self._blocked &= len(self.scheduler.running) == streams
+            running, end_s = len(self.scheduler.running), leap.end_of(steps)
+            self.scheduler.leap(leap.steady, steps, end_s)
+            self._count(leap.steady.work(steps), end_s - leap.start_s)
+            self._blocked &= len(self.scheduler.running) == running
             self._tell(end_s, steps, (end_s - leap.start_s) / steps)
 
     def _start_step(self, start_s: float) -> None:
@@ -99,7 +97,7 @@ class Worker:
         self._stepping = bool(chunks)
         if chunks:
             seconds = self._step.of(mix := mix_of(chunks))
-            self._blocked = mix.tokens == len(chunks)
+            self._blocked = mix.tokens == len(chunks) or not chunks[-1].sampling
             self._clock.at(start_s + seconds, self._end_step, chunks, mix, seconds)
         elif (deadline := self.scheduler.next_deadline) is not None:
             self._wake_at(deadline)
@@ -114,7 +112,7 @@ class Worker:
         self._wake(self._turn)
 
     def _count(self, mix: Mix, seconds: float) -> None:
-        self.done = [total + amount for total, amount in zip(self.done, mix, strict=True)]
+        self.done = self.done.plus(mix)
         self.busy_s[self.role] += seconds
 
     def _tell(self, at_s: float, steps: int, step_s: float) -> None:

@@ -1,0 +1,149 @@
+import dataclasses
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pool_tuner.layout import Layout
+from pool_tuner.results import summarize
+from pool_tuner.scenarios import Recipe, make_workload
+from pool_tuner.simulation.cluster import Simulation
+from pool_tuner.simulation.keys import KeyMaker
+from pool_tuner.workload import Call, Span, Visit, Workload
+from proxy.rebalancer import Policy
+from proxy.router import Targets
+from serving_core.block_keys import KeyChain
+from serving_core.scheduler import Scheduler
+from tests.support.profiles import NO_OVERHEADS, make_profile
+
+SPLIT, UNIFIED = Layout(1, 1, 0, "always"), Layout(unified=1)
+
+
+def simulate(layout, recipe, profile=None, **options):
+    """It must end with nothing held."""
+    profile = profile or make_profile()
+    workload = recipe if isinstance(recipe, Workload) else make_workload(recipe, profile.sizes.room)[0]
+    simulation = Simulation(profile, layout, Targets(), **options)
+    result = simulation.run(workload)
+    for worker in simulation.workers.values():
+        worker.scheduler.check_invariants()
+        assert not (worker.scheduler.pool.held or worker.scheduler.requests or worker.listeners)
+    assert len(result.run.outcomes) == workload.requests
+    return result
+
+
+def test_a_lone_request_takes_what_the_profile_says():
+    profile, recipe = make_profile(attention_s=0), Recipe(input_len=300, output_len=11, requests=1)
+    (split,), (alone,) = (simulate(layout, recipe, profile).run.outcomes for layout in (SPLIT, UNIFIED))
+    assert alone.stages == pytest.approx((0.003, 0.3, 0, 0.2))
+    assert split.stages == pytest.approx((0.004, 0.3, 0.001 + 44e-5, 0.2))  # only the last chunk's KV is late
+    assert (split.ttft_s, split.split, alone.split) == (pytest.approx(0.304), True, False)
+
+
+def test_a_prefill_worker_queues_as_theory_says():
+    """Poisson arrivals and a fixed service time: at half load, the mean wait is half a service."""
+    recipe = Recipe(input_len=256, output_len=1, rate=0.5 / 0.256, requests=2500)
+    result = simulate(SPLIT, recipe, make_profile(NO_OVERHEADS, attention_s=0))
+    assert result.run.mean_stages().queue == pytest.approx(0.128, rel=0.15)
+    assert result.busy == pytest.approx({"prefill": 0.5, "decode": 0}, abs=0.01)
+
+
+def test_a_slow_link_is_shared():
+    recipe = Recipe("throughput", 256, 2, requests=10)
+    result = simulate(SPLIT, recipe, make_profile().with_link(0.002))  # 4 ms a token
+    assert result.run.duration_s == pytest.approx(10 * 256 * 0.004, rel=0.02)
+
+
+layouts = st.builds(
+    Layout,
+    st.integers(0, 2),
+    st.integers(1, 2),
+    st.integers(0, 1),
+    st.sampled_from(["auto", "always"]),
+    st.sampled_from([None, 3, 40]),
+    st.sampled_from([None, 2]),
+)
+recipes = st.builds(
+    Recipe,
+    input_len=st.integers(1, 200),
+    output_len=st.integers(1, 80),
+    length_spread=st.just(0.9),
+    rate=st.floats(1, 30),
+    requests=st.just(25),
+    seed=st.integers(0, 99),
+)
+
+
+@settings(max_examples=60)
+@given(layouts, recipes, st.sampled_from([40, 4000]))
+def test_leaps_change_no_time(layout, recipe, blocks):
+    quick, slow = (simulate(layout, recipe, make_profile(blocks=blocks), leaps=leaps) for leaps in (True, False))
+    quick_s, slow_s = (
+        [seconds for o in sorted(result.run.outcomes, key=lambda o: o.sent_at) for seconds in o.stages]
+        for result in (quick, slow)
+    )
+    assert quick_s == pytest.approx(slow_s, abs=1e-6) and quick.preemptions == slow.preemptions
+    assert sum(quick.run.gap_counts) == sum(outcome.output_len - 1 for outcome in quick.run.outcomes)
+
+
+def test_leaps_spare_most_plans_and_the_rest_are_the_real_schedulers(monkeypatch):
+    plans, plan = [], Scheduler.plan
+    monkeypatch.setattr(Scheduler, "plan", lambda *arguments: plans.append(None) or plan(*arguments))
+    simulate(UNIFIED, Recipe(input_len=2000, output_len=500, rate=0.1, requests=10))
+    assert 10 <= len(plans) < 100
+
+
+@settings(max_examples=40)
+@given(layouts, recipes, st.sampled_from(["chat", "shared-prefix"]), st.sampled_from([None, 1, 3]), st.booleans())
+def test_every_request_ends_whatever_is_short(layout, recipe, scenario, concurrency, moves):
+    recipe = dataclasses.replace(recipe, scenario=scenario, turns=2, concurrency=concurrency, think_s=0.1)
+    result = simulate(layout, recipe, make_profile(blocks=40, waiting=4, hold_s=0.05), policy=Policy(moves, 1))
+    assert all(o.error or sum(o.stages) == pytest.approx(o.e2el_s) for o in result.run.outcomes)
+
+
+def test_a_full_pool_preempts_and_a_full_queue_or_proxy_refuses():
+    recipe = Recipe("throughput", 48, 160, requests=8)
+    assert simulate(UNIFIED, recipe, make_profile(blocks=39)).preemptions > 0
+    for options in ({"profile": make_profile(waiting=3)}, {"max_in_flight": 3}):
+        figures = summarize(simulate(UNIFIED, recipe, **options).run, Targets())
+        assert (figures["completed"], figures["failed"], figures["attainment"]) == (3, 5, 3 / 8)
+
+
+def test_a_prefix_is_computed_once_a_cluster_and_a_turn_reuses_the_last_answer():
+    layout = Layout(4, 2, 0, "always")
+    burst = simulate(layout, Recipe("throughput", 1040, 4, prefix_len=1024, prefixes=1, requests=12))
+    assert sorted(outcome.cached_tokens for outcome in burst.run.outcomes) == [0] + [1024] * 11
+    chat = simulate(layout, Recipe("chat", 64, 65, turns=2, requests=2))
+    assert [outcome.cached_tokens for outcome in chat.run.outcomes] == [0, 128]
+
+
+def test_a_concurrency_is_kept():
+    run = simulate(UNIFIED, Recipe(input_len=8, output_len=8, length_spread=0.5, concurrency=3, requests=20)).run
+    assert summarize(run, Targets())["max_concurrent_requests"] == 3
+
+
+spans = st.builds(Span, st.integers(0, 1), st.integers(1, 7))
+
+
+@given(st.lists(st.lists(spans, min_size=1, max_size=3), min_size=2, max_size=2))
+def test_keys_are_equal_where_hashes_of_the_tokens_are(prompts):
+    maker, ours, real = KeyMaker(2), [], []
+    for index, prompt in enumerate(prompts):
+        tokens = [100 * span.name + place for span in prompt for place in range(span.length)]
+        ours.append(maker.of(Call(tuple(prompt), Span(9 + index, 3))).full(tokens, len(tokens)))
+        real.append(KeyChain(b"", "", 2).full(tokens, len(tokens)))
+    assert [a == b for a, b in zip(*ours, strict=False)] == [a == b for a, b in zip(*real, strict=False)]
+
+
+def test_rebalancing_follows_a_shift_and_beats_every_fixed_ratio():
+    first = make_workload(Recipe(input_len=1000, output_len=8, rate=2, requests=200), None)[0].visits
+    second = [Visit(100 + n / 8, (Call((Span(-2 * n - 1, 16),), Span(-2 * n - 2, 250)),)) for n in range(800)]
+    workload, targets = Workload((*first, *second)), Targets(3, 0.03)
+
+    def run(prefill, policy=None):
+        return Simulation(make_profile(), Layout(prefill, 4 - prefill, 0, "always"), targets, policy).run(workload)
+
+    moving = run(2, Policy(True, 10))
+    assert [prefill for _, prefill, _ in moving.pools][:2] == [2, 3] and moving.pools[-1][1:] == (1, 3)
+    assert len(moving.pools) <= 5
+    assert moving.run.attainment(targets) > max(run(prefill).run.attainment(targets) for prefill in (1, 2, 3))
