@@ -2,8 +2,9 @@
 
 python benchmarks/rebalancing.py PROFILE
 
-Long prompts with short answers come for a while, and then the reverse, each at 70% of what its own best ratio could keep
-up with. The rebalancer starts from 8 + 8. It exits with 1 if that has under 1.3 times the best fixed ratio's goodput.
+Long prompts with short answers come for a while, and then the reverse, each at 70% of what its own best ratio could
+keep up with. The rebalancer starts from 8 + 8. It exits with 1 if that has under 1.3 times the best fixed ratio's
+goodput.
 """
 
 from dataclasses import replace
