@@ -13,7 +13,6 @@ from serving_core.errors import SetupError
 
 Scenario = Literal["serving", "latency", "throughput", "shared-prefix", "chat"]
 
-_SLICES = 4  # of a trace, in a sample of it
 _REQUESTS = {"latency": 10, "throughput": 64}
 _USUAL_REQUESTS, _USUAL_RATE = 100, 1.0
 
@@ -73,11 +72,11 @@ def make_workload(recipe: Recipe, room: int | None) -> tuple[Workload, LeftOut]:
     at_once = recipe.rate == math.inf or (not recipe.rate and (concurrency or recipe.scenario == "throughput"))
     workload = Workload(tuple(visits), concurrency, recipe.think_s)
     if at_once:
-        workload = _timed(workload, itertools.repeat(0.0))
+        workload = timed(workload, itertools.repeat(0.0))
     elif not (trace and trace.timed and (workload.rate or not recipe.rate)):
         shape, arrivals = recipe.burstiness, random.Random(f"arrivals {recipe.seed}")
         gaps = (arrivals.gammavariate(shape, 1) for _ in itertools.count())
-        workload = _timed(workload, itertools.accumulate(gaps, initial=0.0)).at_rate(recipe.rate or _USUAL_RATE)
+        workload = timed(workload, itertools.accumulate(gaps, initial=0.0)).at_rate(recipe.rate or _USUAL_RATE)
     elif recipe.rate:
         workload = workload.at_rate(recipe.rate)
 
@@ -98,37 +97,7 @@ def make_workload(recipe: Recipe, room: int | None) -> tuple[Workload, LeftOut]:
     return workload, LeftOut(too_long, lost, trace.empty_lines if trace else (), room)
 
 
-def sample(whole: Workload, requests: int) -> Workload:
-    """About so many requests that are like `whole`: a few slices from across it, or else copies that share nothing."""
-    wanted = max(2, round(requests * len(whole.visits) / whole.requests))
-    visits, count = whole.visits, len(whole.visits)
-    if wanted < count:
-        size = -(-wanted // _SLICES)
-        picks = [
-            (0, (count - size) * (2 * part + 1) // (2 * _SLICES) + i) for part in range(_SLICES) for i in range(size)
-        ]
-    else:
-        picks = [divmod(index, count) for index in range(wanted)]
-    mean_gap_s = visits[-1].at_s / max(1, count - 1) or 1.0
-    gaps = [visits[index].at_s - visits[index - 1].at_s if index else mean_gap_s for _, index in picks[1:]]
-    # What many visits share, such as a system prompt, goes on being shared.
-    firsts = [visit.calls[0].prompt[0].name for visit in visits]
-    common = {name for name, same in itertools.groupby(sorted(firsts)) if len(list(same)) > max(1, count // 20)}
-    names = 1 + max(span.name for call in whole.calls() for span in (*call.prompt, call.answer))
-
-    def copied(call: Call, lap: int) -> Call:
-        *prompt, answer = (
-            span if span.name in common else Span(span.name + lap * names, span.length)
-            for span in (*call.prompt, call.answer)
-        )
-        return Call(tuple(prompt), answer)
-
-    chosen = (Visit(0, tuple(copied(call, lap) for call in visits[index].calls)) for lap, index in picks)
-    times = itertools.accumulate(gaps if any(gaps) else [1.0] * len(gaps), initial=0.0)
-    return _timed(replace(whole, visits=tuple(chosen)), times)
-
-
-def _timed(workload: Workload, times: Iterator[float]) -> Workload:
+def timed(workload: Workload, times: Iterator[float]) -> Workload:
     visits = (Visit(at_s, visit.calls) for visit, at_s in zip(workload.visits, times, strict=False))
     return replace(workload, visits=tuple(visits))
 

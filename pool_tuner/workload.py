@@ -1,5 +1,6 @@
 """Requests by their shape alone, for the load generator and the simulator alike."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -78,10 +79,12 @@ class Workload:
             counts.append(max(1, call.input_len - cached))
         return counts
 
-    def mean_work(self) -> Mix:
-        """Of a request, with an unbounded cache."""
-        total = Mix()
+    def works(self) -> Iterator[Mix]:
+        """Of each call, with an unbounded cache."""
         for call, fresh in zip(self.calls(), self.fresh_tokens(), strict=True):
             length, steps = call.input_len, call.output_len - 1
-            total = total.plus(Mix(fresh + steps, fresh * (length - fresh / 2), steps * (length + steps / 2), steps))
+            yield Mix(fresh + steps, fresh * (length - fresh / 2), steps * (length + steps / 2), steps)
+
+    def mean_work(self) -> Mix:
+        total = functools.reduce(Mix.plus, self.works())
         return total.times(1 / self.requests)

@@ -18,7 +18,8 @@ from pool_tuner.bench.endpoint import Endpoint
 from pool_tuner.layout import Layout
 from pool_tuner.profile import Profile, read_profile
 from pool_tuner.results import Outcome, summarize
-from pool_tuner.scenarios import make_workload, sample
+from pool_tuner.sampling import sample
+from pool_tuner.scenarios import make_workload
 from pool_tuner.simulation.cluster import Simulation
 from pool_tuner.tables import as_table, comparison_rows, number, ranking_rows
 from pool_tuner.terminal import make_console, plain
@@ -105,7 +106,7 @@ def tune(
         offered = whole.rate if load.rate or (recipe.trace and recipe.trace.timed) else None
         if offered and advice.best.goodput:
             needed = math.ceil(how.workers * offered / advice.best.goodput)
-            notes.append(f"The workload's own rate, {number(offered)} requests/s, needs about {needed:,} workers.")
+            notes.append(f"The workload's own rate, {number(offered)} requests/s, needs {_about(needed)}.")
         advice = dataclasses.replace(advice, notes=notes)
         _print(advice, console)
         try:
@@ -119,6 +120,10 @@ def tune(
 
                 with console.status("Drawing the report"):
                     write_output(how.report, write_page(advice, judge, mapper))
+
+
+def _about(workers: int) -> str:
+    return "only one worker" if workers == 1 else f"about {workers:,} workers"
 
 
 def _read(path: Path) -> Profile:

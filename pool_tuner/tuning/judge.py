@@ -2,8 +2,9 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from pool_tuner.layout import Layout
 from pool_tuner.profile import Profile
@@ -11,13 +12,14 @@ from pool_tuner.rate_search import highest_rate
 from pool_tuner.results import ATTAINMENT, Outcome
 from pool_tuner.simulation.cluster import Simulated, Simulation
 from pool_tuner.tuning.ceiling import Ceiling, ceiling_of
+from pool_tuner.tuning.swings import Stretch, highest_mean_rate
 from pool_tuner.workload import Workload
 from proxy.router import Targets
 from serving_core.pool_sizing import Mix
 
 FULLEST = 0.95  # of the ceiling. At the ceiling itself, chance alone makes a queue grow without bound.
 _QUIETEST = 1 / 64  # of the ceiling. A layout that fails there has no goodput to speak of.
-_WARM_UP = 0.15  # of the requests. They find the cluster empty, and so are not counted.
+WARM_UP = 0.15  # of the requests. They find the cluster empty, and so are not counted.
 
 
 class OutOfTime(Exception):
@@ -34,14 +36,19 @@ class Judge:
     workload: Workload  # whose arrivals are stretched to each rate
     request: Mix  # the mean one
     targets: Targets
+    stretches: Sequence[Stretch] = ()  # of the workload that this one is a sample of
     deadline: float = math.inf  # by the monotonic clock
 
     def ceiling(self, layout: Layout) -> Ceiling:
         return ceiling_of(layout, self.profile, self.request, self.targets.gap_s)
 
+    def through_swings(self, layout: Layout) -> float:
+        ceiling_for = partial(ceiling_of, layout, self.profile, gap_s=self.targets.gap_s)
+        return highest_mean_rate(self.stretches, ceiling_for, self.targets.ttft_s)
+
     def goodput(self, layout: Layout, guess: float, tolerance: float, to_beat: float = 0.0) -> float:
         """The highest rate at which enough requests meet the targets. 0 if that is below `to_beat`."""
-        most = FULLEST * self.ceiling(layout).rate
+        most = min(FULLEST * self.ceiling(layout).rate, self.through_swings(layout))
         if most <= to_beat:
             return 0.0
         least = to_beat or _QUIETEST * most
@@ -75,7 +82,7 @@ class Judge:
 
     @cached_property
     def _counted(self) -> int:
-        return self.workload.requests - int(_WARM_UP * self.workload.requests)
+        return self.workload.requests - int(WARM_UP * self.workload.requests)
 
     def _counted_from_s(self, workload: Workload) -> float:
-        return workload.visits[int(_WARM_UP * len(workload.visits))].at_s
+        return workload.visits[int(WARM_UP * len(workload.visits))].at_s

@@ -12,9 +12,10 @@ from typing import Any
 
 from pool_tuner.layout import Layout
 from pool_tuner.profile import Profile
-from pool_tuner.scenarios import sample
+from pool_tuner.sampling import sample
 from pool_tuner.tuning.ceiling import ceiling_of
-from pool_tuner.tuning.judge import FULLEST, Judge, OutOfTime
+from pool_tuner.tuning.judge import FULLEST, WARM_UP, Judge, OutOfTime
+from pool_tuner.tuning.swings import stretches_of
 from pool_tuner.workload import Workload
 from proxy.router import Targets
 
@@ -49,7 +50,7 @@ def make_judge(profile: Profile, whole: Workload, targets: Targets, workers: int
     coarse = {"block_size": sizes.block_size * times, "blocks": -(-sizes.blocks // times)}
     coarse["block_bytes"] = sizes.block_bytes * times
     profile = profile.model_copy(update={"sizes": sizes.model_copy(update=coarse)})
-    return Judge(profile, sample(whole, requests), request, targets)
+    return Judge(profile, sample(whole, requests, WARM_UP), request, targets, stretches_of(whole))
 
 
 def wanted_requests(profile: Profile, whole: Workload, targets: Targets, workers: int) -> int:

@@ -145,3 +145,14 @@ async def test_no_cancellation_is_lost(redis_server):
             for _ in range(ticks):
                 await asyncio.sleep(0)
     assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+async def test_one_proxy_leads_until_its_lease_ends_and_none_without_redis(redis_server):
+    directory = RedisDirectory(redis_server.url)
+    assert [await directory.lead(name) for name in "abab"] == [True, False, True, False]
+    assert redis_server.client.pttl(in_redis.LEADER) > 0
+    redis_server.client.delete(in_redis.LEADER)  # as it expires
+    assert [await directory.lead(name) for name in "ba"] == [True, False]
+    redis_server.stop()
+    assert not await directory.lead("b")
+    await directory.close()

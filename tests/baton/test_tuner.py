@@ -1,0 +1,132 @@
+"""`baton simulate` and `baton tune`, from an invented profile."""
+
+import html.parser
+import json
+import shlex
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from baton import machine
+from baton.cli import app
+from serving_core.errors import SetupError
+from tests.support.profiles import make_profile
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_a_profile(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(machine, "default_threads", lambda cores: 1)  # which keeps the search in this process
+    (tmp_path / "p.json").write_text(make_profile().model_dump_json())
+
+
+def run(line):
+    result = CliRunner().invoke(app, [*shlex.split(line), "--profile=p.json", "--json=o.json"], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    with open("o.json") as file:  # noqa: PTH123
+        return json.load(file), result.output
+
+
+def tune(line):
+    return run(f"tune --requests 60 {line}")
+
+
+def best_ratio(result):
+    plain = [c for c in result["candidates"] if c["split"] == "always" and not c["unified"]]
+    return max(plain, key=lambda c: c["goodput"])["prefill"]
+
+
+def test_long_prompts_and_long_answers_give_opposite_ratios():
+    prompts, _ = tune("--workers 4 --input-len 1000 --output-len 8 --slo-ttft 4000 --slo-tpot 30")
+    answers, _ = tune("--workers 4 --input-len 20 --output-len 120 --slo-ttft 4000 --slo-tpot 30")
+    assert (best_ratio(prompts), best_ratio(answers)) == (3, 1)
+    for result in (prompts, answers):
+        assert result["best"] == max(result["candidates"], key=lambda c: c["goodput"])
+        assert {(1, 3, 0), (2, 2, 0), (3, 1, 0), (0, 0, 4)} <= {
+            (c["prefill"], c["decode"], c["unified"]) for c in result["candidates"]
+        }
+
+
+def test_it_says_not_to_split_over_a_slow_link():
+    result, output = tune("--workers 2 --input-len 200 --output-len 40 --link-gbps 0.001")
+    assert result["best"]["unified"] == 2 and "Do not split: " in output
+
+
+def test_it_says_to_split_where_only_large_chunks_are_efficient_and_its_line_parses(tmp_path):
+    step = make_profile().step.model_copy(update={"by_tokens": ((0, 0.025), (256, 0.15))})
+    (tmp_path / "p.json").write_text(make_profile().model_copy(update={"step": step}).model_dump_json())
+    result, output = tune("--workers 3 --input-len 800 --output-len 20 --slo-ttft 1500 --slo-tpot 33")
+    assert "Splitting pays: " in output and " is the limit: " in result["bottleneck"]
+    up = typer.main.get_command(app).commands["up"].make_context("up", shlex.split(result["up"])[2:]).params
+    assert (up["prefill"], up["slo_tpot"], up["split"]) == (result["best"]["prefill"], 33, result["best"]["split"])
+    assert f"--scale prefill={result['best']['prefill']} " in result["compose"]
+
+
+def test_a_target_that_no_layout_meets_is_named():
+    result, output = tune("--workers 2 --input-len 500 --output-len 4 --slo-ttft 100 --verify")
+    assert result["best"]["goodput"] == 0 and "--slo-ttft would have to be over 5" in output
+    assert "Not verified: no rate meets" in output
+
+
+def test_a_traces_slow_swings_count_though_a_sample_would_miss_them(tmp_path):
+    gaps = [1 if 1500 <= n < 2100 else 2 for n in range(3000)]  # a fifth of the requests come twice as fast
+    rows = "".join(f"{sum(gaps[:n])},200,1\n" for n in range(3000))
+    (tmp_path / "t.csv").write_text(f"timestamp,input_len,output_len\n{rows}")
+    goodput = tune("--workers 1 --trace t.csv")[0]["best"]["goodput"]
+    shares = [run(f"simulate --unified 1 --trace t.csv --rate {f * goodput}")[0]["attainment"] for f in (0.97, 1.1)]
+    assert shares[0] >= 0.9 > shares[1]
+
+
+def test_the_report_loads_nothing_and_a_models_name_stays_text(tmp_path):
+    name = "<script>alert(1)</script> $(id)"
+    (tmp_path / "p.json").write_text(make_profile().model_copy(update={"model": name}).model_dump_json())
+    result, output = tune("--workers 2 --input-len 50 --output-len 8 --report r.html --verify")
+    assert shlex.split(result["up"])[2] == name and "it needs 2 cores, and this machine has 1" in output
+
+    tags, parser = [], html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.feed((tmp_path / "r.html").read_text())
+    assert [tag for tag, _ in tags if tag in ("svg", "script", "link", "img")] == ["svg"] * 4
+    assert all(
+        link.startswith("#") for _, given in tags for key, link in given.items() if key.endswith(("href", "src"))
+    )
+
+
+def test_simulate_reports_rows_that_are_too_long(tmp_path):
+    (tmp_path / "t.csv").write_text("input_len,output_len\n10,5\n9000,5\n20,5\n")
+    figures, output = run("simulate --prefill 1 --decode 1 --trace t.csv")
+    assert (figures["completed"], figures["too_long"], figures["total_input_tokens"]) == (2, 1, 30)
+    assert "8,192 tokens: 1 (line 3)" in output
+
+
+def test_simulate_finds_the_rate_at_which_a_worker_is_full():
+    figures, _ = run("simulate --unified 1 --input-len 250 --output-len 1 --burstiness 1e6 --requests 300 --find-rate")
+    assert figures["highest_rate"] == pytest.approx(4, rel=0.06) and figures["attainment"] >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("simulate --prefill 2", "Nothing here could decode"),
+        ("simulate --trace t.csv --input-len 5", "--input-len cannot go with it"),
+        ("simulate --trace o.json", "named twice"),
+        ("simulate --trace absent.csv", "absent.csv"),
+        ("simulate --time-scale 2", "--time-scale is for a --trace"),
+        ("simulate --scenario throughput --find-rate", "--find-rate needs"),
+        ("simulate --input-len 9000", "All 100 requests are too long"),
+        ("tune --workers 2 --concurrency 4", "takes no --concurrency"),
+        ("tune other --workers 2", "The profile is of 'm'"),
+        ("tune --workers 2 --report no/r.html", "its folder is missing"),
+    ],
+)
+def test_bad_input(line, message):
+    with pytest.raises(SetupError, match=message):
+        run(line)
+
+
+def test_a_profile_cannot_ask_for_remote_code(tmp_path):
+    hostile = make_profile().model_copy(update={"settings": {"trust_remote_code": 1}})
+    (tmp_path / "p.json").write_text(hostile.model_dump_json())
+    with pytest.raises(SetupError, match="which a profile cannot have"):
+        tune("--workers 1 --verify")

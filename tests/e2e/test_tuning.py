@@ -1,0 +1,83 @@
+"""Profile, simulate, bench, tune and rebalance, with real workers of a tiny model."""
+
+import json
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.cluster import BATON, Cluster
+from tests.support.waiting import wait_for
+from tests.support.zygote import Zygote
+
+
+def baton(*arguments):
+    result = subprocess.run([*BATON, *map(str, arguments)], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_tune_profiles_a_model_and_runs_its_winner(tiny_model, tmp_path):
+    profile, result = tmp_path / "p.json", tmp_path / "tune.json"
+    baton(
+        "profile", tiny_model, "--out", profile, "--seconds=1", "--kv-blocks=300", "--max-batch-size=8", "--threads=1"
+    )
+    saved = json.loads(profile.read_text())
+    assert (
+        saved["settings"] == {"device": "cpu", "kv_blocks": 300, "max_batch_size": 8}
+        and saved["step"]["by_tokens"][0][1] > 0
+    )
+
+    load = ["--input-len=40", "--output-len=8", "--requests=40", "--time-limit=0", "--verify-seconds=0.1"]
+    output = baton("tune", "--workers=1", "--profile", profile, *load, "--verify", "--json", result)
+    predicted, measured = (json.loads(result.read_text())["verified"][side] for side in ("predicted", "measured"))
+    assert measured["total_output_tokens"] == predicted["total_output_tokens"] > 0 == measured["failed"]
+    assert "predicted  measured" in output and "--unified 1" in output
+
+
+@pytest.fixture
+def zygote():
+    yield (zygote := Zygote())
+    zygote.close()
+
+
+def test_one_of_two_proxies_moves_a_worker_and_no_request_fails(tiny_model, redis_server, zygote, tmp_path):
+    shared = [f"--redis={redis_server.url}"]
+    for role in ("prefill", "decode", "decode", "decode"):
+        zygote.start(role, tiny_model, *shared, "--threads=1", "--kv-blocks=2000")
+    shared += ["--port=0", "--split=always", "--rebalance", "--rebalance-window=1"]
+    processes = [zygote.start("proxy", *shared) for _ in range(2)]
+    proxies = [Cluster(each, each.wait_for_output(r"listens at (http://[\d.:]+)")[1]) for each in processes]
+    wait_for(lambda: all(len(proxy.workers(state="ready")) == 4 for proxy in proxies))
+
+    def metric(name):
+        pages = (text_string_to_metric_families(proxy.http.get("/metrics").text) for proxy in proxies)
+        return sorted(s.value for page in pages for family in page for s in family.samples if s.name == name)
+
+    def send_long_prompts(user):
+        answers = []
+        while not moved.is_set():
+            answers.append(proxies[user % 2].complete(prompt, 4, cache_salt=f"{user} {len(answers)}").bits)
+        return answers
+
+    prompt, moved = [n % 256 for n in range(3000)], threading.Event()
+    expected = proxies[0].complete(prompt, 4).bits
+    with ThreadPoolExecutor(8) as pool:
+        users = pool.map(send_long_prompts, range(8))
+        try:
+            wait_for(lambda: len(proxies[0].workers(role="prefill")) > 1)
+            wait_for(lambda: proxies[1].http.get("/cluster").json()["recommended"]["prefill"] > 1)
+        finally:
+            moved.set()
+    assert all(bits == expected for answers in users for bits in answers)
+    assert metric("baton_rebalance_leader") == [0, 1] and metric("baton_rebalance_moves_total")[0] == 0
+    assert metric("baton_rebalance_moves_total")[1] > 0 and len(metric("baton_recommended_workers")) == 4
+
+    chat = ["--scenario=chat", "--input-len=32", "--output-len=17", "--turns=2", "--think-time=0.3", "--requests=4"]
+    output = baton("bench", "--url", proxies[1].url, *chat, "--rate=20", "--json", result := tmp_path / "bench.json")
+    figures = json.loads(result.read_text())
+    assert [figures[key] for key in ("completed", "failed", "total_input_tokens")] == [4, 0, 2 * (32 + 81)]
+    assert figures["total_cached_tokens"] >= 2 * 32 and figures["mean_stage_ms"]["prefill"] > 0 and "TTFT" in output
+    proxies[0].wait_until_idle()

@@ -1,0 +1,59 @@
+import itertools
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from pool_tuner.profile import read_profile
+from pool_tuner.profiling.fitting import fit_overheads, fit_steps
+from pool_tuner.profiling.trials import Lone, Step
+from pool_tuner.results import Outcome, Stages
+from serving_core.errors import SetupError
+from serving_core.pool_sizing import Mix
+from tests.support.profiles import make_profile
+
+VERSION_1 = Path(__file__).with_name("profile_v1.json")  # as `baton profile` wrote it. It must always open.
+
+
+def test_a_profile_of_version_1_opens_whole():
+    assert read_profile(VERSION_1).model_dump(mode="json", exclude_unset=True) == json.loads(VERSION_1.read_text())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:100], "is not JSON"),
+        (lambda text: "[]", "is not a profile"),
+        (lambda text: text.replace('"version":1', '"version":2'), "has version 2, and this Baton reads 1"),
+        (lambda text: text.replace('"blocks":4000', '"blocks":0'), "wrong at 'sizes.blocks'"),
+        (lambda text: text.replace("[40.0,0.04]", "[40.0,0.01]"), "the times must not fall"),
+        (lambda text: text.replace('"split_s":0.001', '"split_s":NaN'), "wrong at 'overheads.split_s'"),
+    ],
+)
+def test_a_bad_profile_is_named(tmp_path, change, message):
+    (path := tmp_path / "p.json").write_text(change(make_profile().model_dump_json()))
+    with pytest.raises(SetupError, match=message):
+        read_profile(path)
+
+
+def test_noisy_steps_give_their_model_back():
+    truth, rng = make_profile(attention_s=1e-6).step, random.Random(0)
+    mixes = [Mix(n, n * (cached + n / 2), 0, 1) for n in (2, 8, 32, 64, 256) for cached in (0, 512)]
+    mixes += [Mix(n, 0, n * context, n) for n in (1, 2, 4, 8, 16, 32, 128) for context in (16, 512)]
+    steps = [Step(10 * n, truth.of(mix) * rng.gauss(1, 0.03), mix) for n, mix in enumerate(mixes * 20)]
+    steps[5] = steps[5]._replace(seconds=9)  # a hiccup
+    model, error = fit_steps([steps])
+    assert error < 0.03
+    for unseen in (Mix(3, 0, 900, 3), Mix(100, 60_000, 20_000, 40), Mix(512, 512 * 1000)):
+        assert model.of(unseen) == pytest.approx(truth.of(unseen), rel=0.05)
+
+
+def test_lone_requests_give_the_overheads_back():
+    lone = []
+    for length, split in itertools.product((2, 16, 64, 128, 256, 300), (True, False)):
+        ttft_s = 1 + 0.003 + 0.002 * split + 1e-6 * length + 0.5 * (length == 64)
+        stages = Stages(0, 1, 0.001 + 1e-5 * (length if length <= 256 else length - 256), 0)
+        lone.append(Lone(Outcome(0, 2, "", ttft_s, length, 3, 0, stages, split), 1))
+    expected = {"request_s": 0.003, "prompt_token_s": 1e-6, "split_s": 0.002, "handoff_s": 0.001, "transfer_s": 1e-5}
+    assert fit_overheads(lone, make_profile().sizes).model_dump() == pytest.approx(expected)
