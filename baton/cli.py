@@ -13,12 +13,14 @@ from baton.settings import (
     DEFAULT_MODEL,
     ClientSettings,
     ClusterSettings,
+    DoctorSettings,
     EngineSettings,
     Layout,
     ProxySettings,
     Role,
     RoutingSettings,
     TargetSettings,
+    TelemetrySettings,
     WorkerSettings,
     flag,
     with_flags,
@@ -61,12 +63,14 @@ def up(
     ] = None,
     engine: EngineSettings,
     cluster: ClusterSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     """Run a proxy, its workers and the directory on this machine."""
-    lifetime.prepare("proxy")
+    lifetime.prepare("proxy", telemetry)
     from baton import launcher
 
-    lifetime.run(launcher.up(model, layout, redis, front, engine, cluster))
+    with lifetime.tracing("proxy", telemetry) as tracer:
+        lifetime.run(launcher.up(model, layout, redis, front, engine, cluster, telemetry, tracer))
 
 
 def _add_worker_command(role: Role) -> None:
@@ -78,12 +82,14 @@ def _add_worker_command(role: Role) -> None:
         place: WorkerSettings,
         engine: EngineSettings,
         cluster: ClusterSettings,
+        telemetry: TelemetrySettings,
         quiet: Annotated[bool, flag("Log only warnings.")] = False,
     ) -> None:
-        lifetime.prepare(role, quiet=quiet)
+        lifetime.prepare(role, telemetry, quiet=quiet)
         from baton import worker
 
-        lifetime.run(worker.serve(model, role, place, engine, cluster))
+        with lifetime.tracing(role, telemetry) as tracer:
+            lifetime.run(worker.serve(model, role, place, engine, cluster, tracer))
 
 
 for _role in get_args(Role):
@@ -97,12 +103,14 @@ def proxy(
     redis: Annotated[str, flag("The directory, such as redis://HOST:6379.", metavar="URL")],
     front: ProxySettings,
     cluster: ClusterSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     """Run the OpenAI-compatible proxy over the workers that are registered in Redis."""
-    lifetime.prepare("proxy")
+    lifetime.prepare("proxy", telemetry)
     from baton import launcher
 
-    lifetime.run(launcher.proxy_alone(redis, front, cluster))
+    with lifetime.tracing("proxy", telemetry) as tracer:
+        lifetime.run(launcher.proxy_alone(redis, front, cluster, tracer))
 
 
 @app.command()
@@ -127,6 +135,16 @@ def chat(
     from baton import client
 
     client.chat(to, system, temperature, max_tokens)
+
+
+@app.command()
+@with_flags
+def doctor(*, scope: DoctorSettings, cluster: ClusterSettings) -> None:
+    """Check this machine, and with --redis a running cluster, and say how to mend what is wrong."""
+    from baton.doctor.examination import examine
+
+    if not examine(scope, cluster):
+        raise typer.Exit(1)
 
 
 @app.command()

@@ -78,6 +78,7 @@ def status(to: ClientSettings, as_json: bool) -> None:
         if worker["mismatch"]:
             console.print(plain(f"{worker['id']} gets no requests: its {worker['mismatch']}"))
     console.print(f"Requests in flight: {cluster['in_flight']}")
+    console.print(plain(cluster["bottleneck"]["text"]), soft_wrap=True)
     if {worker["role"] for worker in cluster["workers"]} - {"unified"}:
         sizes = " and ".join(f"{count} {pool}" for pool, count in cluster["recommended"].items())
         console.print(plain(f"Recommended for the present traffic: {sizes}"))

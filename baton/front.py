@@ -36,6 +36,7 @@ def proxy_options(settings: ProxySettings) -> Options:
         presentation=presentation,
         keys=Keys(settings.api_key or [], settings.admin_key),
         max_in_flight=settings.max_in_flight,
+        shutdown_s=settings.shutdown_timeout,
         certificate=settings.ssl_certfile,
         key=settings.ssl_keyfile,
     )

@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import itertools
 import json
+import logging
 import os
 import secrets
 import shlex
@@ -23,7 +24,7 @@ from baton.front import proxy_options, url_of, warn_if_open
 from baton.gpus import GpuShare, count_elsewhere, settle_device, share_gpus
 from baton.lifetime import stop_on_signals
 from baton.private_redis import private_redis
-from baton.settings import ClusterSettings, EngineSettings, Layout, ProxySettings, Role, as_flags
+from baton.settings import ClusterSettings, EngineSettings, Layout, ProxySettings, Role, TelemetrySettings, as_flags
 from baton.sizing import spare_bytes
 from baton.worker import describe
 from model_engine.model_files import locate
@@ -36,7 +37,10 @@ from serving_core.directory.mirror import Feed
 from serving_core.directory.reporter import DirectoryDown
 from serving_core.errors import SetupError
 from serving_core.sockets import listen
+from serving_core.telemetry.tracing import Tracer
 from serving_core.trust import Trust
+
+log = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _REDIS_START_S = 5.0
@@ -66,16 +70,16 @@ class _Parts(contextlib.AsyncExitStack):
             task.result()
 
 
-async def proxy_alone(redis: str, settings: ProxySettings, cluster: ClusterSettings) -> None:
+async def proxy_alone(redis: str, settings: ProxySettings, cluster: ClusterSettings, tracer: Tracer) -> None:
     options, trust = proxy_options(settings), read_trust(cluster, serves=False)
     listener, directory = listen(settings.host, settings.port), RedisDirectory(redis)
     stop_on_signals()
     async with _Parts() as parts:
         parts.push_async_callback(directory.close)
-        parts.start(Proxy(listener, directory, options, trust).run())
+        parts.start(Proxy(listener, directory, options, trust, tracer).run())
         warn_if_open(settings)
-        make_console(soft_wrap=True).print(
-            f"The proxy listens at {url_of(listener, settings)}, with the workers in Redis at {directory.location}"
+        log.info(
+            "The proxy listens at %s, with the workers in Redis at %s", url_of(listener, settings), directory.location
         )
         await parts.watch()
 
@@ -87,6 +91,8 @@ async def up(
     front: ProxySettings,
     engine: EngineSettings,
     cluster: ClusterSettings,
+    telemetry: TelemetrySettings,
+    tracer: Tracer,
 ) -> None:
     started_at, console, roles = time.monotonic(), make_console(soft_wrap=True), layout.roles()
     if not roles or (redis is None and set(roles) == {"prefill"}):
@@ -103,8 +109,8 @@ async def up(
     async with _Parts() as parts:
         directory, url, description = await _open_directory(redis, parts, trust)
         console.print(f"Model      {model}\nDirectory  {description}")
-        workers = _workers(model, roles, _environment(url, cluster), engine, gpu_shares)
-        proxy = Proxy(listener, directory, options, trust)
+        workers = _workers(model, roles, _environment(url, cluster, telemetry), engine, gpu_shares)
+        proxy = Proxy(listener, directory, options, trust, tracer)
         warn_if_open(front)
         parts.start(*(worker.supervise() for worker in workers))
         parts.start(proxy.run())
@@ -114,7 +120,8 @@ async def up(
                 await parts.watch(_POLL_S)
                 _note_ready(workers, proxy.cluster, console)
         gc.freeze()
-        console.print(f"Ready in {time.monotonic() - started_at:.1f} s at {url_of(listener, front)}\n")
+        console.print(f"Ready in {time.monotonic() - started_at:.1f} s at {url_of(listener, front)}")
+        console.print("That address has a status page for a browser. Or try:\n")
         console.print(_curl_line(url_of(listener, front), model, front))
         await parts.watch()
 
@@ -144,10 +151,17 @@ async def _open_directory(url: str | None, parts: _Parts, trust: Trust) -> tuple
     return directory, url, f"{'a private ' if server else ''}Redis at {directory.location}"
 
 
-def _environment(directory_url: str, cluster: ClusterSettings) -> dict[str, str]:
+def _environment(directory_url: str, cluster: ClusterSettings, telemetry: TelemetrySettings) -> dict[str, str]:
     """For the workers. Secrets go by it, as anyone can read a command line. The clients' keys are left out."""
-    inherited = {name: value for name, value in os.environ.items() if name not in ("BATON_API_KEY", "BATON_ADMIN_KEY")}
-    own = {f"BATON_{name.upper()}": str(value) for name, value in dataclasses.asdict(cluster).items() if value}
+    left_out = (
+        "BATON_API_KEY",
+        "BATON_ADMIN_KEY",
+        "BATON_METRICS_PORT",
+        "BATON_GPU_LOCKS",
+    )  # the last are one worker's
+    inherited = {name: value for name, value in os.environ.items() if name not in left_out}
+    given = dataclasses.asdict(cluster) | dataclasses.asdict(telemetry)
+    own = {f"BATON_{name.upper()}": str(value) for name, value in given.items() if value}
     return inherited | own | {"BATON_REDIS": directory_url}
 
 

@@ -5,10 +5,14 @@ import contextlib
 import logging
 import os
 import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
 import uvloop
+
+from baton.settings import TelemetrySettings
+from serving_core.telemetry.logs import REQUESTS, JsonFormatter, PlainFormatter
+from serving_core.telemetry.tracing import OtlpTracer, Tracer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -27,11 +31,22 @@ def set_library_defaults() -> None:
         os.environ.setdefault(name, value)
 
 
-def prepare(label: str, *, quiet: bool = False) -> None:
-    logging.basicConfig(format=f"%(asctime)s {label} %(levelname)s %(message)s", datefmt="%H:%M:%S")
+def prepare(label: str, telemetry: TelemetrySettings, *, quiet: bool = False) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter((JsonFormatter if telemetry.log_format == "json" else PlainFormatter)(label))
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    REQUESTS.setLevel(logging.INFO if telemetry.log_requests else logging.WARNING)
     for name in ("baton", "proxy"):
         logging.getLogger(name).setLevel(logging.WARNING if quiet else logging.INFO)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until `stop_on_signals`, there is nothing to wind down
+
+
+@contextlib.contextmanager
+def tracing(label: str, telemetry: TelemetrySettings) -> Iterator[Tracer]:
+    endpoint = telemetry.otlp_traces_endpoint
+    with contextlib.closing(OtlpTracer(endpoint, f"baton-{label}") if endpoint else Tracer()) as tracer:
+        yield tracer
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:

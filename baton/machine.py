@@ -24,9 +24,10 @@ def usable_cores() -> list[int]:
 def default_threads(cores: Sequence[int]) -> int:
     """One for each physical core, as siblings share its FMA units, and no more than a container's CPU quota."""
     threads = len({_physical_core(core) for core in cores})
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
-        threads = min(threads, max(1, int(quota) // int(period)))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroup v2, v1
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = (int(word) for name in files for word in (_CGROUP / name).read_text().split())
+            threads = min(threads, max(1, quota // period)) if quota > 0 else threads
     return threads
 
 
@@ -61,10 +62,15 @@ def pin(cores: Sequence[int]) -> None:
 def available_bytes() -> int:
     """Free memory, within a container's limit. Cached files count as free."""
     available = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError, KeyError):
-        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
-        stats = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        available = min(available, limit - used + int(stats["inactive_file"]) + int(stats["active_file"]))
+    for folder, names, prefix in (
+        (_CGROUP, ("memory.max", "memory.current"), ""),
+        (_CGROUP / "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes"), "total_"),
+    ):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            limit, used = (int((folder / name).read_text()) for name in names)
+            stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            files = int(stats[f"{prefix}inactive_file"]) + int(stats[f"{prefix}active_file"])
+            available = min(available, limit - used + files)
     return available
 
 

@@ -9,14 +9,17 @@ import grpc
 from decode_service.service import DecodeService
 from kv_transfer.fetch import Fetcher, FetchService
 from kv_transfer.prefix import PrefixFetcher
+from kv_transfer.probe import ProbeService
 from kv_transfer.transport import Transport
 from model_engine.engine import Engine
 from prefill_service.service import PrefillService
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import Channels, Context, check_identity
+from serving_core.telemetry.load_metrics import as_one_engine, by_worker, exposition
+from serving_core.telemetry.meters import Meters
+from serving_core.telemetry.tracing import Tracer
 
-_GUESSED_BYTES_S = 1e9  # until a transfer has been measured
 _POLL_S = 0.02
 _QUIET_S, _LINGER_S = 1.0, 10.0  # for those who take over to fetch the KV: with no transfer; in all
 
@@ -31,7 +34,7 @@ class WorkerService:
         mixed: Mapping[str, int],
     ) -> None:
         """`mixed` has each role's most prompt tokens in a step that also decodes."""
-        self.drain_asked = asyncio.Event()
+        self.drain_asked, self.meters = asyncio.Event(), Meters(me.model, me.id)
         self._me, self._engine, self._text_model, self._fetches, self._mixed = me, engine, text_model, fetches, mixed
 
     async def Describe(self, peer: pb.Peer, context: Context) -> pb.TextModel:
@@ -63,6 +66,11 @@ class WorkerService:
             self._close_doors()
             self.drain_asked.set()
         return self._me
+
+    def metrics(self) -> bytes:
+        reports = [(self._me, load := self._engine.load())]
+        gauges = as_one_engine(reports, self.meters.labels, load.preemptions)
+        return exposition(self.meters.registry.collect(), gauges, by_worker(reports))
 
     async def drain(self, finish_s: float) -> None:
         """Take nothing new, let requests finish for a while, and hand the rest back."""
@@ -100,6 +108,7 @@ def add_services(
     channels: Channels,
     mixed_tokens: Mapping[str, int],
     block_bytes: int,
+    tracer: Tracer | None = None,
 ) -> WorkerService:
     me.seats, me.batch_tokens, me.mixed_tokens = (
         engine.limits.seats,
@@ -108,10 +117,12 @@ def add_services(
     )
     me.block_bytes = block_bytes
     fetches, fetcher = FetchService(me, engine, transport), Fetcher(me, transport, channels, engine.pieces)
-    engine.measure_transfer_s = lambda: (fetcher.block_s or block_bytes / _GUESSED_BYTES_S) / engine.limits.block_size
+    engine.transfers = fetcher.report
     prefixes, worker = PrefixFetcher(engine, fetcher), WorkerService(me, engine, text_model, fetches, mixed_tokens)
+    telemetry = worker.meters, tracer or Tracer()
     stubs.add_WorkerServicer_to_server(worker, server)
     stubs.add_FetchServicer_to_server(fetches, server)
-    stubs.add_PrefillServicer_to_server(PrefillService(me, engine, prefixes), server)
-    stubs.add_DecodeServicer_to_server(DecodeService(me, engine, fetcher, prefixes, channels), server)
+    stubs.add_PrefillServicer_to_server(PrefillService(me, engine, prefixes, *telemetry), server)
+    stubs.add_DecodeServicer_to_server(DecodeService(me, engine, fetcher, prefixes, channels, *telemetry), server)
+    stubs.add_ProbeServicer_to_server(ProbeService(me, engine, fetcher, channels), server)
     return worker

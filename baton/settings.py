@@ -110,6 +110,24 @@ class WorkerSettings:
     ] = None
     cores: Annotated[str | None, flag("Cores to pin the worker to, such as 0-3,8.", show_default="all")] = None
     workers_on_host: Annotated[int, flag("Workers that share this machine's free memory equally.", min=1)] = 1
+    gpu_locks: Annotated[Path | None, flag("Claim a GPU that no other worker with this folder has.", metavar="DIR")] = (
+        None
+    )
+    metrics_port: Annotated[
+        int | None, flag("Serve /metrics, /health and /live on this port of --host.", min=0, max=65535)
+    ] = None
+    admin_key: Annotated[str | None, flag("The key for /metrics.", metavar="KEY")] = None
+
+
+@dataclass(frozen=True)
+class TelemetrySettings:
+    log_format: Annotated[Literal["plain", "json"], flag("How log lines are written.")] = "plain"
+    log_requests: Annotated[
+        bool, typer.Option("--log-requests", help="Log a line for each request, with its times but no text.")
+    ] = False
+    otlp_traces_endpoint: Annotated[
+        str | None, flag("Send traces to this OpenTelemetry collector, such as http://HOST:4318.", metavar="URL")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -153,6 +171,9 @@ class RoutingSettings(TargetSettings):
 class ProxySettings(RoutingSettings):
     host: Annotated[str, flag("Address to serve HTTP on.")] = "127.0.0.1"
     port: Annotated[int, flag("Port to serve HTTP on. 0: any free one.", min=0, max=65535)] = 8000
+    shutdown_timeout: Annotated[
+        float, flag("Seconds that answers under way get when the proxy is stopped.", min=0, max=86400)
+    ] = 5.0
     served_model_name: Annotated[
         list[str] | None, flag("A name that clients may ask for. Repeatable.", show_default="MODEL")
     ] = None
@@ -164,7 +185,7 @@ class ProxySettings(RoutingSettings):
         Literal["none", "think", "qwen3", "deepseek_r1"], flag("Any but none: <think> text goes to reasoning_content.")
     ] = "none"
     api_key: Annotated[list[str] | None, flag("A client's key. Repeatable; each is a tenant.", metavar="KEY")] = None
-    admin_key: Annotated[str | None, flag("The key for /cluster.", metavar="KEY")] = None
+    admin_key: Annotated[str | None, flag("The key for /cluster, /metrics and the status page.", metavar="KEY")] = None
     ssl_certfile: Annotated[Path | None, flag("Serve HTTPS with this PEM certificate.")] = None
     ssl_keyfile: Annotated[Path | None, flag("Its key.", show_default="in --ssl-certfile")] = None
 
@@ -189,6 +210,15 @@ class ClientSettings:
     api_key: Annotated[list[str] | None, flag("A client's key.", metavar="KEY")] = None
     admin_key: Annotated[str | None, flag("The operator's key.", metavar="KEY")] = None
     ssl_ca: Annotated[Path | None, flag("Who signed the proxy's certificate.", show_default="the system's")] = None
+
+
+@dataclass(frozen=True)
+class DoctorSettings:
+    redis: Annotated[
+        str | None, flag("A cluster's directory. Its workers and their links are checked too.", metavar="URL")
+    ] = None
+    device: Annotated[Literal["auto", "cpu", "cuda"], flag("The device to check.")] = "auto"
+    transport: Annotated[Literal["auto", "tcp", "ucx", "nccl"], flag("The transport to try. auto: each.")] = "auto"
 
 
 @dataclass(frozen=True)

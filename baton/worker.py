@@ -10,11 +10,13 @@ import sys
 import threading
 
 from baton import machine
-from baton.credentials import read_trust
+from baton.credentials import check_key, read_trust
+from baton.gpu_locks import claim_gpu
 from baton.gpus import count_here, settle_device
 from baton.lifetime import on_stop_signals
 from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
 from baton.sizing import spare_bytes
+from baton.worker_http import WorkerHttp
 from kv_transfer.choose import open_transport
 from model_engine.model_files import locate
 from serving_core.directory import embedded
@@ -24,6 +26,8 @@ from serving_core.grammar import WORKER_STACK_BYTES
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.rpc import Channels, bind_server
 from serving_core.sockets import join_address, reachable_host
+from serving_core.telemetry.tracing import Tracer
+from serving_core.trust import is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +36,7 @@ _GPU_SWITCH_INTERVAL_S = 0.0005  # by default a busy event loop keeps the GIL fo
 
 
 async def serve(
-    model: str, role: Role, place: WorkerSettings, settings: EngineSettings, cluster: ClusterSettings
+    model: str, role: Role, place: WorkerSettings, settings: EngineSettings, cluster: ClusterSettings, tracer: Tracer
 ) -> None:
     """Serve until drained. Whatever can be checked quickly comes before the model is loaded."""
     cores = machine.parse_cores(place.cores) if place.cores else machine.usable_cores()
@@ -41,13 +45,17 @@ async def serve(
     threading.stack_size(WORKER_STACK_BYTES)
     trust, worker_id = read_trust(cluster, serves=True), f"{role}-{secrets.token_hex(6)}"
     trust.check_exposure(place.host)
-    advertised_host = place.advertise_host or reachable_host(place.host)
+    advertised_host = place.advertise_host or reachable_host(place.host, place.redis)
     server, port = bind_server(place.host, place.port, trust, worker_id, advertised_host)
     publisher: Publisher = (
         embedded.EmbeddedPublisher(place.redis, trust)
         if place.redis.startswith(embedded.SCHEME)
         else RedisDirectory(place.redis)
     )
+    http = _open_http(place)
+    if place.gpu_locks and settings.device != "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(claimed := claim_gpu(place.gpu_locks))
+        log.info("Claimed %s", claimed[0])
     settings, gpus = settle_device(settings, count_here)
     folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
     spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes())
@@ -68,28 +76,58 @@ async def serve(
         me = parts.info
         me.id, me.role, me.pid, me.model = worker_id, role, os.getpid(), model
         me.address, me.transport = join_address(advertised_host, port), transport.name
+        me.threads = threads
         me.proof = trust.proof(me.id, me.address)
 
         channels = Channels(trust)
         stack.push_async_callback(channels.close)
         worker = add_services(
-            server, me, parts.engine, parts.text_model, transport, channels, parts.mixed_tokens, parts.block_bytes
+            server,
+            me,
+            parts.engine,
+            parts.text_model,
+            transport,
+            channels,
+            parts.mixed_tokens,
+            parts.block_bytes,
+            tracer,
         )
         on_stop_signals(worker.drain_asked.set)
         await server.start()
         stepping = asyncio.create_task(parts.engine.run())
         stack.callback(stepping.cancel)
         stack.push_async_callback(server.stop, _GRACE_S)
+        reporter = Reporter(me, parts.engine, publisher)
+        if http:
+            http.tell_of(lambda: _state(me, parts.engine.vitals.stalled_s, reporter), worker.metrics)
         log.info("%s is ready at %s: %s", me.id, me.address, describe(me))
         stepping.add_done_callback(_leave_if_hung)
         async with asyncio.TaskGroup() as tasks:  # on the way out: drain, sign off, and only then stop
-            reporting = tasks.create_task(Reporter(me, parts.engine, publisher).run())
+            reporting = tasks.create_task(reporter.run())
             asked = tasks.create_task(worker.drain_asked.wait())
             await asyncio.wait([stepping, asked], return_when=asyncio.FIRST_COMPLETED)
             if stepping.done():
                 stepping.result()
             await worker.drain(settings.drain_timeout)
             reporting.cancel()
+
+
+def _open_http(place: WorkerSettings) -> WorkerHttp | None:
+    if place.metrics_port is None:
+        return None
+    if place.admin_key is not None:
+        check_key(place.admin_key, "--admin-key")
+    elif not is_loopback(place.host):
+        log.warning("Anyone who can reach --metrics-port may read this worker's metrics. Set --admin-key.")
+    http = WorkerHttp(place.host, place.metrics_port, place.admin_key)
+    log.info("Metrics are at http://%s/metrics", join_address(place.host, http.port))
+    return http
+
+
+def _state(me: pb.WorkerInfo, stalled_s: float, reporter: Reporter) -> str:
+    if me.draining or stalled_s:
+        return "draining" if me.draining else "stalled"
+    return "ready" if reporter.registered else "waiting for Redis"
 
 
 def _leave_if_hung(stepping: asyncio.Task[None]) -> None:
@@ -101,7 +139,8 @@ def _leave_if_hung(stepping: asyncio.Task[None]) -> None:
 
 
 def describe(worker: pb.WorkerInfo) -> str:
+    threads = f" with {worker.threads} thread{'s' * (worker.threads > 1)}" if worker.device == "cpu" else ""
     return (
-        f"on {worker.device}, transport {worker.transport}, KV for {worker.blocks_total * worker.block_size:,} tokens, "
-        f"kernels {worker.kernels}: {worker.kernels_reason}"
+        f"on {worker.device}{threads}, transport {worker.transport}, "
+        f"KV for {worker.blocks_total * worker.block_size:,} tokens, kernels {worker.kernels}: {worker.kernels_reason}"
     )

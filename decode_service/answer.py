@@ -7,16 +7,20 @@ from collections.abc import Sequence
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.rpc import Context
 from serving_core.request import Request
+from serving_core.telemetry.meters import Meters, Stopwatch
+from serving_core.telemetry.tracing import Span
 
 
 class Answer:
-    def __init__(self, request: Request, context: Context) -> None:
+    def __init__(self, request: Request, context: Context, meters: Meters, span: Span) -> None:
+        self.span, self._meters = span, meters
         self.route = pb.Route(cached_tokens=request.prompt_len)
         self.unfinished = request.sampling.choices
         self._request, self._context = request, context
         self._route_sent = pb.Route()
         self._writing: asyncio.Future[None] | None = None
         self._arrived_at = time.monotonic()
+        self._clock = Stopwatch(meters, self._arrived_at)
         self._started_at = self._first_token_at = 0.0
 
     @property
@@ -34,10 +38,16 @@ class Answer:
     async def send(self, tokens: Sequence[pb.Token], prompt_scores: Sequence[pb.Token] = ()) -> None:
         route, request = self.route, self._request
         self.unfinished -= sum(bool(token.finish_reason) for token in tokens)
+        route.cached_tokens, now = min(route.cached_tokens, request.cached_tokens), time.monotonic()
         if not self.begun:
-            self._first_token_at = time.monotonic()
-            route.prefill_ms = 1e3 * (self._first_token_at - self._started_at)
-        route.cached_tokens = min(route.cached_tokens, request.cached_tokens)
+            self._first_token_at = now
+            route.prefill_ms = 1e3 * (now - self._started_at)
+            if not route.prefill_worker:  # which counts its own
+                self._meters.prompt(request.prompt_len, route.cached_tokens)
+        for token in tokens:
+            self._clock.token(token.choice, now)
+            if reason := token.finish_reason:
+                self._clock.ended(token.choice, reason, request.prompt_len, route.queue_ms, route.prefill_ms)
         route.recomputed_tokens = sum(part.recomputed_tokens for part in (request, *request.branches.values()))
         if request.sampling.answered:  # all but the last of a resumed prompt had been computed, on the lost worker
             again = max(0, request.prompt_len - 1 - route.cached_tokens)
@@ -49,6 +59,17 @@ class Answer:
         self._writing = asyncio.ensure_future(self._context.write(output))
         self._writing.add_done_callback(lambda write: write.cancelled() or write.exception())
         await asyncio.shield(self._writing)
+
+    def close(self) -> None:
+        """Fill the span in, however far the answer came."""
+        handed_off_at, now = self._first_token_at + self.route.handoff_ms / 1e3, time.monotonic()
+        marks = [at for at in (self._arrived_at, self._started_at, self._first_token_at, handed_off_at) if at]
+        stages = zip(("queue", "prefill", "handoff", "decode"), marks, [*marks[1:], now], strict=False)
+        self.span.stages += [(name, start, end) for name, start, end in stages if end > start]
+        self.span.fields |= {"prompt_tokens": self._request.prompt_len, "output_tokens": self._clock.tokens}
+        if self.begun:
+            told = self.route.ListFields()
+            self.span.fields |= {f.name: round(value, 2) if isinstance(value, float) else value for f, value in told}
 
     async def hand_back(self) -> None:
         """gRPC takes one write at a time, and the dismissal may have come in the middle of one."""

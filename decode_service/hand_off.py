@@ -36,6 +36,7 @@ class HandOff:
     ) -> None:
         """Unless the first tokens ended the answer, the engine now has the request: to decode, or to recompute."""
         peer = message.prefill
+        message.job.traceparent = answer.span.traceparent
         call = stubs.PrefillStub(self.channels.to(peer.id, peer.address)).Prefill(
             pb.PrefillRequest(pairing=pairing_with(peer.id, self.me), job=message.job, source=message.source)
         )
@@ -62,6 +63,7 @@ class HandOff:
             answer.handed_off()
             return
         except (TransferError, TimeoutError) as error:
+            self.fetcher.fallbacks["hand_off"] += 1
             log.warning("The hand-off from %s failed (%s). Recomputing here.", peer.id, str(error) or "timed out")
         finally:
             call.cancel()

@@ -15,22 +15,36 @@ from serving_core.messages.convert import score_messages, token_message
 from serving_core.messages.rpc import Channels, Context, paired_call
 from serving_core.request import Part, Request
 from serving_core.step import Admitted, Dropped, Event, Sampled
+from serving_core.telemetry.meters import Meters
+from serving_core.telemetry.tracing import Span, Tracer
 
 
 class DecodeService:
     def __init__(
-        self, me: pb.WorkerInfo, engine: Engine, fetcher: Fetcher, prefixes: PrefixFetcher, channels: Channels
+        self,
+        me: pb.WorkerInfo,
+        engine: Engine,
+        fetcher: Fetcher,
+        prefixes: PrefixFetcher,
+        channels: Channels,
+        meters: Meters,
+        tracer: Tracer,
     ) -> None:
-        self._me, self._engine, self._prefixes = me, engine, prefixes
+        self._me, self._engine, self._prefixes, self._meters, self._tracer = me, engine, prefixes, meters, tracer
         self._hand_off = HandOff(me, engine, fetcher, channels)
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
+        with self._tracer.serving("Generate", message.job.request_id, message.job.traceparent) as span:
+            span.fields["worker"] = self._me.id
+            await self._generate(message, context, span)
+
+    async def _generate(self, message: pb.GenerateRequest, context: Context, span: Span) -> None:
         part = Part.DECODE if message.HasField("prefill") else Part.WHOLE
         async with (
             paired_call(self._me, message.pairing, context),
             self._engine.open(message.job, part) as (request, events),
         ):
-            answer = Answer(request, context)
+            answer = Answer(request, context, self._meters, span)
             await context.write(pb.Output(request_id=request.id))
             try:
                 async with self._engine.until_dismissed(request):
@@ -46,6 +60,8 @@ class DecodeService:
                 if not self._engine.draining:
                     raise
                 await answer.hand_back()
+            finally:
+                answer.close()
 
     async def Abandon(self, message: pb.AbandonRequest, context: Context) -> pb.Nothing:
         """That choice then never finishes, so the caller closes the stream once it has all that it wants."""

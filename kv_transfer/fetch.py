@@ -5,6 +5,7 @@ import contextlib
 import secrets
 import time
 import weakref
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -20,6 +21,7 @@ from serving_core.messages.rpc import Channels, Context, paired_call, pairing_wi
 PIECES_A_PEER = 4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
 _FADE = 0.95  # of the measured rate, with each piece
 _OUTLIER = 10.0
+_GUESSED_BYTES_S = 1e9  # until a transfer has been measured
 
 
 class BlockStore(Protocol):
@@ -85,11 +87,22 @@ class Fetcher:
         self._me, self._transport, self._channels, self._pieces = me, transport, channels, pieces
         self._blocks = self._seconds = 0.0  # received lately
         self._arriving = 0  # pieces
+        self._received = 0  # blocks, in all
+        self.fallbacks = Counter[str]()  # its callers count theirs here
 
     @property
     def block_s(self) -> float | None:
         """The measured time to receive a block, if any has come."""
         return self._seconds / self._blocks if self._blocks else None
+
+    def report(self) -> pb.Load:
+        size = self._me.block_bytes
+        return pb.Load(
+            transfer_s=(self.block_s or size / _GUESSED_BYTES_S) / self._me.block_size,
+            received_bytes=self._received * size,
+            received_bytes_s=size / self.block_s if self.block_s else 0,
+            fallbacks=self.fallbacks,
+        )
 
     async def fetch(
         self,
@@ -136,6 +149,7 @@ class Fetcher:
             seconds = (time.monotonic() - start_s) / max(sharers, self._arriving)
         finally:
             self._arriving -= 1
+        self._received += blocks
         if usual_s := self.block_s:  # one stall says little of the link
             seconds = min(seconds, _OUTLIER * usual_s * blocks)
         self._blocks, self._seconds = _FADE * self._blocks + blocks, _FADE * self._seconds + seconds

@@ -47,6 +47,7 @@ class PrefixFetcher:
                 self._cache.publish(lease, keys[hits : hits + count], hits, lent=lent)
                 return count
         except (TransferError, TimeoutError) as error:
+            self._fetcher.fallbacks["prefix"] += 1
             log.warning("No prefix came from %s (%s). Computing it here.", peer.id, str(error) or "timed out")
             return 0
         finally:

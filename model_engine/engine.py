@@ -45,7 +45,7 @@ class Engine:
         self.limits, self.capacity = scheduler.limits, capacity
         self.pieces = runner.pieces
         self.cache_changed = asyncio.Event()  # or anything else that the next report should tell soon
-        self.measure_transfer_s: Callable[[], float] = lambda: 0.0  # a token; set by whoever fetches for this engine
+        self.transfers: Callable[[], pb.Load] = pb.Load  # its fields on them; set by whoever fetches for this engine
         self._scheduler, self._runner, self._model_key = scheduler, runner, model_key
         self._matchers = Matchers(grammars)
         self._lock = threading.Condition()
@@ -165,6 +165,11 @@ class Engine:
             if lent:
                 self._scheduler.pool.mark_copies(lease.blocks[start : start + len(keys)])
 
+    def show(self, lease: Lease, keys: Sequence[BlockKey]) -> None:
+        with self._lock:
+            for index, key in enumerate(keys):
+                self._scheduler.pool.publish(lease, index, key, partial=True)
+
     def unpin(self, lease: Lease) -> None:
         with self._changing():
             self._scheduler.pool.release(lease)
@@ -177,7 +182,7 @@ class Engine:
         vitals, step_time = self.vitals, self.vitals.fit.model()
         with self._lock:
             scheduler = self._scheduler
-            return pb.Load(
+            load = pb.Load(
                 running=len(scheduler.running),
                 waiting=len(scheduler.waiting) + len(scheduler.receiving),
                 blocks_held=scheduler.pool.held,
@@ -188,9 +193,12 @@ class Engine:
                 largest_batch=vitals.largest_batch,
                 stalled=bool(vitals.stalled_s),
                 step_time=pb.StepTime(**dataclasses.asdict(step_time)),
-                transfer_s=self.measure_transfer_s(),
                 shares=self._shares(step_time),
+                busy_s=vitals.busy_s,
+                receiving=len(scheduler.receiving),
             )
+        load.MergeFrom(self.transfers())
+        return load
 
     def report(self, *, snapshot: bool) -> pb.Report:
         with self._lock:

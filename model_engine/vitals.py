@@ -20,7 +20,7 @@ class Vitals:
     def __init__(self) -> None:
         self.fit = StepFit()
         self.steps = self.largest_batch = 0
-        self.done = Mix()
+        self.done, self.busy_s = Mix(), 0.0
         self._log: deque[tuple[float, float, Mix]] = deque(maxlen=0)
         self.stalled_s = 0.0  # for how long the step under way has counted as hung
         self._under_way: Mix | None = None
@@ -48,6 +48,7 @@ class Vitals:
         if self._ticks * TICK_S > (seconds := time.monotonic() - self._since_s) - _STALL_S:  # else it was frozen
             self.fit.observe(work, seconds)
         self.steps, self.done = self.steps + 1, self.done.plus(work)
+        self.busy_s += seconds
         self._log.append((self._since_s, seconds, work))
         self.largest_batch = max(self.largest_batch, len(chunks))
 

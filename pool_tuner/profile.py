@@ -67,6 +67,17 @@ class Overheads(_Record):
     transfer_s: Seconds  # a token's KV
 
 
+class Crowding(_Record):
+    """The share by which a step is longer while the other workers are busy too, as they share memory and cores."""
+
+    prompts: Annotated[float, Field(ge=0, le=100)] = 0.0  # a step with any prompt token
+    decodes: Annotated[float, Field(ge=0, le=100)] = 0.0
+
+    def factor(self, mix: Mix, busy: float = 1.0) -> float:
+        """`busy`: the share of the others that are."""
+        return 1 + busy * (self.prompts if mix.pairs else self.decodes)
+
+
 class Sizes(_Record):
     """A worker's, as it was profiled."""
 
@@ -96,6 +107,7 @@ class Profile(_Record):
     sizes: Sizes
     step: StepModel
     overheads: Overheads
+    crowding: Crowding = Crowding()
     fit_error: Annotated[float, Field(ge=0)] = 0.0  # the mean relative error of `step`, over the kinds of step timed
 
     def describe(self) -> str:

@@ -1,5 +1,7 @@
 """Computes a prompt for a decode worker, and holds its blocks while that worker fetches them."""
 
+import time
+
 import grpc
 
 from kv_transfer.prefix import PrefixFetcher
@@ -9,13 +11,22 @@ from serving_core.messages.convert import score_messages, token_message
 from serving_core.messages.rpc import Context, paired_call
 from serving_core.request import Part
 from serving_core.step import Admitted, Dropped, Sampled
+from serving_core.telemetry.meters import Meters
+from serving_core.telemetry.tracing import Span, Tracer
 
 
 class PrefillService:
-    def __init__(self, me: pb.WorkerInfo, engine: Engine, prefixes: PrefixFetcher) -> None:
-        self._me, self._engine, self._prefixes = me, engine, prefixes
+    def __init__(
+        self, me: pb.WorkerInfo, engine: Engine, prefixes: PrefixFetcher, meters: Meters, tracer: Tracer
+    ) -> None:
+        self._me, self._engine, self._prefixes, self._meters, self._tracer = me, engine, prefixes, meters, tracer
 
     async def Prefill(self, message: pb.PrefillRequest, context: Context) -> None:
+        with self._tracer.serving("Prefill", message.job.request_id, message.job.traceparent) as span:
+            span.fields |= {"worker": self._me.id, "prompt_tokens": len(message.job.prompt)}
+            await self._prefill(message, context, span)
+
+    async def _prefill(self, message: pb.PrefillRequest, context: Context, span: Span) -> None:
         """The hold is the request itself, so it ends when the caller closes the stream or the scheduler drops it."""
         async with (
             paired_call(self._me, message.pairing, context),
@@ -32,10 +43,13 @@ class PrefillService:
                     case Admitted(hit_tokens=hit_tokens) if started is None:
                         started = pb.PrefillEvent.Started(hold_id=request.id, cached_tokens=hit_tokens)
                         started.fetched_tokens = blocks * self._engine.limits.block_size
+                        started_at, span.fields["cached_tokens"] = time.monotonic(), hit_tokens
+                        self._meters.prompt(request.prompt_len, hit_tokens)
                         await context.write(pb.PrefillEvent(started=started))
                     case Sampled(token=token, choice=choice, finish_reason=finish_reason):
                         firsts.tokens.append(token_message(token, choice, finish_reason))
                         if len(firsts.tokens) == request.sampling.choices:
+                            span.stages.append(("compute", started_at, time.monotonic()))
                             firsts.prompt_scores.extend(await score_messages(request.scores))
                             await context.write(pb.PrefillEvent(first_tokens=firsts))
                     case Dropped(reason=reason):

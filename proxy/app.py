@@ -1,27 +1,27 @@
-"""The HTTP routes."""
+"""The routes for clients and for probes."""
 
 import asyncio
+import time
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from proxy import tokenizing
-from proxy.balancing import Balancing
 from proxy.bodies import Bodies
 from proxy.cluster import Cluster
 from proxy.delivery import Delivery, error_response, json_response
 from proxy.errors import ApiError
 from proxy.intake import make_order
 from proxy.journey import Journeys
-from proxy.metrics import PoolMetrics
+from proxy.ledger import Ledger
 from proxy.openapi import describe_api
 from proxy.parsing import parse
 from proxy.replies import Reply
-from proxy.schema import Chat, Completion, RoleChange
+from proxy.schema import Chat, Completion
+from serving_core.telemetry.tracing import Span
 
 
-def make_app(cluster: Cluster, journeys: Journeys, balancing: Balancing) -> FastAPI:
+def make_app(cluster: Cluster, journeys: Journeys, ledger: Ledger) -> FastAPI:
     app = FastAPI(title="Baton", openapi_url=None)
     bodies = Bodies()
 
@@ -37,11 +37,14 @@ def make_app(cluster: Cluster, journeys: Journeys, balancing: Balancing) -> Fast
 
     async def generate(request: Request, kind: type[Completion] | type[Chat]) -> Response:
         model, capacities = cluster.serving()
-        tenant = request.scope["tenant"]
+        tenant, span, arrived_at = request.scope["tenant"], request.scope.get("span") or Span(), time.monotonic()
         order = await bodies.work_on(request, lambda raw: make_order(parse(kind, raw), model, capacities, tenant))
         if order.constraint:
             await model.checker.check(order.constraint.grammar, order.constraint.param)
-        return Delivery(journeys.travel(order), Reply(order), stream=order.body.stream)
+        for ticket in order.tickets:
+            ticket.job.request_id, ticket.job.traceparent = span.request_id, span.traceparent
+        pieces = ledger.watch(order, journeys.travel(order), span, arrived_at)
+        return Delivery(pieces, Reply(order, span.request_id), stream=order.body.stream)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -90,24 +93,5 @@ def make_app(cluster: Cluster, journeys: Journeys, balancing: Balancing) -> Fast
     @app.get("/live")
     async def live() -> Response:
         return json_response({"status": "ok"})
-
-    @app.get("/cluster")
-    async def cluster_state() -> Response:
-        workers = await cluster.describe_workers()
-        sizes = {"recommended": balancing.rebalancer.recommended, "needed": balancing.rebalancer.needs}
-        return json_response({"in_flight": journeys.in_flight, "workers": workers, **sizes})
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(PoolMetrics(cluster, balancing)), media_type=CONTENT_TYPE_LATEST)
-
-    @app.post("/cluster/workers/{worker_id}/role")
-    async def change_role(worker_id: str, request: Request) -> Response:
-        body = await bodies.work_on(request, lambda raw: parse(RoleChange, raw))
-        return json_response(await cluster.change(worker_id, role=body.role))
-
-    @app.post("/cluster/workers/{worker_id}/drain")
-    async def drain(worker_id: str) -> Response:
-        return json_response(await cluster.change(worker_id, drain=True))
 
     return app

@@ -1,7 +1,7 @@
 """Turns a worker's tokens into pieces of text, for each choice of one prompt."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.intake import Order
@@ -25,6 +25,7 @@ class Piece:
     tokens: Sequence[pb.Token] = ()
     ending: Ending | None = None  # on a choice's last piece
     prompt_scores: Sequence[pb.Token] = ()  # on its first
+    opening: pb.Route | None = None  # on the first of all a prompt's pieces: its way so far
 
 
 class Choices:
@@ -64,7 +65,7 @@ class Choices:
             self._moves[each] += 1
 
     def read(self, output: pb.Output, decode_worker: str, leg: object, now: float) -> Iterator[Piece]:
-        if not self.begun:
+        if opens := not self.begun:
             self._first_token_at, self._scores = now, list(output.prompt_scores)
         if output.HasField("route") or leg not in self._routes:
             self._routes[leg] = output.route
@@ -72,7 +73,9 @@ class Choices:
             if token.choice in self._open:
                 self._decode_worker, self._read_at, answer = decode_worker, now, self._answers[token.choice]
                 answer.append(token.id)
-                yield self._piece(token, self._scores if len(answer) == 1 else ())
+                piece = self._piece(token, self._scores if len(answer) == 1 else ())
+                yield replace(piece, opening=output.route) if opens else piece
+                opens = False
 
     def _piece(self, token: pb.Token, scores: Sequence[pb.Token]) -> Piece:
         index, text, reason = self._first_index + token.choice, self._open[token.choice], token.finish_reason

@@ -31,7 +31,16 @@ _WATCH_S = 0.25
 _LOAD_TIMEOUT_S, _SILENT_TIMEOUT_S = 1.0, 2.0
 _DESCRIBE_TIMEOUT_S, _CHANGE_TIMEOUT_S = 30.0, 5.0
 _SIZES = ("blocks_total", "block_size", "block_bytes", "max_model_len", "seats", "batch_tokens", "mixed_tokens")
-_COUNTERS = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch")
+_COUNTERS = (
+    "running",
+    "waiting",
+    "receiving",
+    "blocks_held",
+    "preemptions",
+    "steps",
+    "computed_tokens",
+    "largest_batch",
+)
 
 
 class Cluster:
@@ -48,6 +57,10 @@ class Cluster:
         # Each worker is judged once. It goes by the entry, as an id can leave and come back with another address.
         self._mismatches = WeakKeyDictionary[Entry, str | None]()
         self._failed_at: dict[str, float] = {}
+
+    @property
+    def model_name(self) -> str | None:
+        return self._model.names[0] if self._model else None
 
     async def watch(self) -> None:
         """Until cancelled: drop the dead, and adopt a model whenever no decoding worker matches the present one."""
@@ -193,13 +206,14 @@ class Cluster:
         return {
             **{
                 name: getattr(worker, name)
-                for name in ("id", "role", "pid", "address", "device", "transport", "kernels")
+                for name in ("id", "role", "pid", "address", "device", "transport", "kernels", "threads")
             },
             "state": self.state(entry),
             "mismatch": self.mismatch(entry),
             **{name: getattr(load, name) for name in _COUNTERS},
             "step_time": {field.name: getattr(load.step_time, field.name) for field in pb.StepTime.DESCRIPTOR.fields},
             "transfer_s": load.transfer_s,
+            "received_bytes_s": load.received_bytes_s,
             **{name: getattr(worker, name) for name in _SIZES},
             "blocks_indexed": len(entry.keys),
         }

@@ -7,6 +7,7 @@ far. Its seed, penalties and grammar follow from those, so the answer is the one
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from proxy.leg import Leg
 from proxy.merging import merged
 from proxy.router import Ask, Booking
 from serving_core.messages import baton_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 # A request that kills its worker must not go round them all. It gets one more try, on a single worker.
 LOSSES_IN_A_ROW = 2  # of workers that had accepted it, with no real progress between them
@@ -173,6 +176,7 @@ class Journeys:
         self._cluster.report_failure(worker)
         history.failure = ApiError(503, f"Worker {worker} was lost ({error.details()}). Try again.")
         if leg.accepted and is_news:
+            log.warning("Worker %s was lost in mid-request (%s).", worker, error.details())
             history.losses += 1
             progressed = leg.tokens >= PROGRESS_TOKENS * leg.booking.ask.streams
             history.losses_in_a_row = 1 if progressed else history.losses_in_a_row + 1

@@ -1,32 +1,41 @@
-"""The proxy's Prometheus metrics."""
+"""The proxy's `/metrics`: its own requests, the whole cluster as if it were one vLLM engine, and each worker."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import Any, get_args
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from prometheus_client.core import Metric
 
 from proxy.balancing import Balancing
+from proxy.bottleneck import Cause
 from proxy.cluster import Cluster
+from proxy.ledger import Ledger
+from proxy.pulse import Pulse
+from serving_core.telemetry.load_metrics import as_one_engine, by_worker, family
 
 
-class PoolMetrics(Collector):
-    def __init__(self, cluster: Cluster, balancing: Balancing) -> None:
-        self._cluster, self._balancing = cluster, balancing
+def collect(cluster: Cluster, balancing: Balancing, ledger: Ledger, pulse: Pulse, in_flight: int) -> Iterator[Metric]:
+    entries = [entry for entry in cluster.mirror.workers.values() if not cluster.mismatch(entry)]
+    reports, rebalancer = [(entry.info, entry.load) for entry in entries], balancing.rebalancer
+    if meters := ledger.meters(cluster.model_name):
+        yield from meters.registry.collect()
+        yield from as_one_engine(reports, meters.labels, pulse.preemptions)
+    yield from by_worker(reports)
 
-    def collect(self) -> Iterator[Metric]:
-        balancing, rebalancer = self._balancing, self._balancing.rebalancer
-        ready = Counter(worker.role for worker in self._cluster.ready())
-        roles = ("prefill", "decode", "unified")
-        yield _by_pool("baton_workers", "Workers that are ready.", {role: ready[role] for role in roles})
-        yield _by_pool("baton_needed_workers", "Fully busy workers that the traffic amounts to.", rebalancer.needs)
-        yield _by_pool("baton_recommended_workers", "The size that a pool should have.", rebalancer.recommended)
-        yield GaugeMetricFamily("baton_rebalance_leader", "1 on the proxy that moves workers.", balancing.leads)
-        yield CounterMetricFamily("baton_rebalance_moves", "Workers that this proxy has moved.", balancing.moves)
+    ready = Counter(dict.fromkeys(("prefill", "decode", "unified"), 0))
+    ready.update(worker.role for worker in cluster.ready())
+    loads = {name: pool.load for name, pool in pulse.pools().items() if pool.load is not None}
+    yield _by("pool", "baton_workers", "Workers that are ready.", ready)
+    yield _by("pool", "baton_needed_workers", "Fully busy workers that the traffic amounts to.", rebalancer.needs)
+    yield _by("pool", "baton_recommended_workers", "The size that a pool should have.", rebalancer.recommended)
+    yield _by("pool", "baton_pool_load", "The traffic over what the pool can take within the targets.", loads)
+    cause = pulse.verdict().cause
+    yield _by("cause", "baton_bottleneck", "1 on what is the limit.", {c: c == cause for c in get_args(Cause)})
+    yield _by("status", "baton_http_responses_total", "Answers to completions and chats.", ledger.statuses)
+    yield family("baton_requests_in_flight", "Requests on this proxy.", [({}, in_flight)])
+    yield family("baton_rebalance_leader", "1 on the proxy that moves workers.", [({}, balancing.leads)])
+    yield family("baton_rebalance_moves_total", "Workers that this proxy has moved.", [({}, balancing.moves)])
 
 
-def _by_pool(name: str, meaning: str, values: Mapping[str, float]) -> Metric:
-    gauge = GaugeMetricFamily(name, meaning, labels=["pool"])
-    for pool, value in values.items():
-        gauge.add_metric([pool], value)
-    return gauge
+def _by(label: str, name: str, meaning: str, values: Mapping[Any, float]) -> Metric:
+    return family(name, meaning, [({label: str(key)}, value) for key, value in values.items()])

@@ -16,7 +16,7 @@ _POSTS: dict[str, list[type[BaseModel]]] = {
     "/detokenize": [Detokenize],
     "/cluster/workers/{id}/role": [RoleChange],
 }
-_GETS = ("/v1/models", "/v1/models/{name}", "/health", "/live", "/cluster")
+_GETS = ("/v1/models", "/v1/models/{name}", "/health", "/live", "/cluster", "/cluster/activity", "/metrics")
 _RESPONSES = {"200": {"description": "See docs/api.md"}, "default": {"description": "An error, in OpenAI's shape"}}
 
 

@@ -67,7 +67,7 @@ class _ChatChoice:
 
 
 class Reply:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, request_id: str = "") -> None:
         body, self._order = order.body, order
         tickets = [ticket for ticket in order.tickets for _ in range(body.n)]
         self._choices: Sequence[_ChatChoice | _CompletionChoice]
@@ -78,7 +78,7 @@ class Reply:
             prefix, kind = "cmpl", "text_completion"
             self._choices = [_CompletionChoice(order, body, ticket) for ticket in tickets]
         self._head = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
+            "id": f"{prefix}-{request_id or uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
             "model": body.model or order.model.names[0],

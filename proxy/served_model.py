@@ -37,10 +37,7 @@ class ServedModel:
         self.checker = GrammarChecker(text, info.vocab_size)
 
     def mismatch(self, worker: pb.WorkerInfo) -> str | None:
-        def terms(info: pb.WorkerInfo) -> dict[str, str]:
-            return {**info.fingerprint, "transport": info.transport}
-
-        return fingerprint.mismatch(terms(self.info), terms(worker))
+        return differs(self.info, worker)
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -52,3 +49,9 @@ class ServedModel:
     def keys_of(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
         chain = KeyChain(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
         return chain.full(prompt, len(prompt))
+
+
+def differs(expected: pb.WorkerInfo, worker: pb.WorkerInfo) -> str | None:
+    """How, if the two cannot work together."""
+    ours, theirs = ({**info.fingerprint, "transport": info.transport} for info in (expected, worker))
+    return fingerprint.mismatch(ours, theirs)

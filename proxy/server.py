@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,14 +15,18 @@ from proxy.balancing import Balancing
 from proxy.cluster import Cluster
 from proxy.gate import Gate, Keys
 from proxy.journey import Journeys
+from proxy.ledger import Ledger
+from proxy.operator_routes import add_operator_routes
+from proxy.pulse import Pulse
 from proxy.rebalancer import Policy, Rebalancer
 from proxy.router import Router, Targets
 from proxy.served_model import Presentation
+from proxy.tagging import Tagging
 from serving_core.directory.mirror import Feed, Mirror
+from serving_core.telemetry.tracing import Tracer
 from serving_core.trust import Trust
 
 _KEEP_ALIVE_S = 75  # longer than clients' pools keep a connection, so that they close it first
-_GRACE_S = 5  # for answers under way at shutdown
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class Options:
     presentation: Presentation
     keys: Keys
     max_in_flight: int
+    shutdown_s: float  # for answers under way
     certificate: Path | None  # for HTTPS
     key: Path | None
 
@@ -43,16 +49,20 @@ class _Server(uvicorn.Server):
 
 
 class Proxy:
-    def __init__(self, listener: socket.socket, feed: Feed, options: Options, trust: Trust) -> None:
+    def __init__(self, listener: socket.socket, feed: Feed, options: Options, trust: Trust, tracer: Tracer) -> None:
         self.cluster = Cluster(
             Mirror(), Router(always_split=options.always_split, targets=options.targets), trust, options.presentation
         )
-        self._listener, self._feed = listener, feed
+        self._listener, self._feed, self._shutdown_s = listener, feed, options.shutdown_s
         self._journeys = Journeys(self.cluster)
         self._balancing = Balancing(self.cluster, feed, Rebalancer(options.rebalancing, options.targets.gap_s))
+        ledger = Ledger(options.targets)
+        self._pulse = Pulse(self.cluster, ledger, self._balancing.rebalancer)
+        app = make_app(self.cluster, self._journeys, ledger)
+        add_operator_routes(app, self.cluster, self._journeys, self._balancing, ledger, self._pulse)
         self._server = _Server(
             uvicorn.Config(
-                Gate(make_app(self.cluster, self._journeys, self._balancing), options.keys, options.max_in_flight),
+                Tagging(Gate(app, options.keys, options.max_in_flight), tracer, ledger.statuses),
                 ssl_certfile=options.certificate,
                 ssl_keyfile=options.key,
                 lifespan="off",
@@ -61,7 +71,7 @@ class Proxy:
                 log_level="warning",
                 access_log=False,
                 timeout_keep_alive=_KEEP_ALIVE_S,
-                timeout_graceful_shutdown=_GRACE_S + 1,  # for clients that do not read
+                timeout_graceful_shutdown=math.ceil(options.shutdown_s) + 1,  # for clients that do not read
             )
         )
 
@@ -73,10 +83,11 @@ class Proxy:
                 tasks.create_task(self._feed.follow(self.cluster.mirror))
                 tasks.create_task(self.cluster.watch())
                 tasks.create_task(self._balancing.run())
+                tasks.create_task(self._pulse.run())
                 await asyncio.shield(http)
         finally:
             self._server.should_exit = True
-            await asyncio.wait([http], timeout=_GRACE_S)
+            await asyncio.wait([http], timeout=self._shutdown_s)
             self._journeys.end_all()
             await http
             await self.cluster.close()

@@ -5,6 +5,7 @@ import errno
 import ipaddress
 import os
 import socket
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -17,8 +18,8 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """A non-blocking listener."""
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+    """A non-blocking listener. `flag` sets the port."""
     address = join_address(host, port)
     try:
         listener = socket.create_server(
@@ -27,22 +28,27 @@ def listen(host: str, port: int) -> socket.socket:
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SetupError(
-                f"{address} is already in use. Stop what listens there, or choose another --port."
+                f"{address} is already in use. Stop what listens there, or choose another {flag}."
             ) from None
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "No such host"
-        raise SetupError(f"Cannot listen on {address}: {reason}. Check --host and --port.") from None
+        raise SetupError(f"Cannot listen on {address}: {reason}. Check --host and {flag}.") from None
     listener.setblocking(False)
     return listener
 
 
-def reachable_host(host: str) -> str:
-    """For a listener on every interface, the address that this machine's name has."""
+def reachable_host(host: str, directory_url: str = "") -> str:
+    """For a listener on every interface: the address that leads to the directory, or else that of the host's name."""
     if host not in ANY_HOST:
         return host
-    try:
-        return socket.gethostbyname(socket.gethostname())
-    except OSError:
-        raise SetupError(f"Cannot tell which address others reach {host} at. Give --advertise-host.") from None
+    found, family = [], socket.AF_INET6 if ":" in host else socket.AF_INET
+    with contextlib.suppress(OSError, ValueError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((urlsplit(directory_url).hostname or "localhost", 9))  # which only looks the route up
+        found.append(probe.getsockname()[0])
+    with contextlib.suppress(OSError):
+        found.append(socket.gethostbyname(socket.gethostname()))
+    if not found:
+        raise SetupError(f"Cannot tell which address others reach {host} at. Give --advertise-host.")
+    return str(min(found, key=lambda address: ipaddress.ip_address(address).is_loopback))
 
 
 def interface_of(host: str) -> str | None:

@@ -21,7 +21,7 @@ from pool_tuner.bench.client import Client
 from pool_tuner.bench.endpoint import Endpoint, connect
 from pool_tuner.bench.load import play
 from pool_tuner.profile import Profile, Sizes
-from pool_tuner.profiling.fitting import fit_overheads, fit_steps
+from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
 from pool_tuner.profiling.trials import Trials
 from pool_tuner.results import Outcome
 from pool_tuner.scenarios import make_workload
@@ -104,6 +104,8 @@ def make_profile(model: str, workers: int, seconds: float, engine: EngineSetting
     }
     console.print(plain(f"{made.describe()}; the fit is within {made.fit_error:.1%} of the steps timed, on average."))
     console.print("\n".join(f"  {name}: {number(1e3 * seconds)} ms" for name, seconds in figures.items()))
+    slower = f"prompts {made.crowding.prompts:.0%} and streams {made.crowding.decodes:.0%} slower"
+    console.print(f"  Beside another busy worker: {slower}")
     return made
 
 
@@ -134,5 +136,6 @@ async def _profile(cluster: TrialCluster, model: str, threads: int, seconds: flo
         sizes=sizes,
         step=step,
         overheads=fit_overheads(timings.lone, sizes),
+        crowding=fit_crowding(timings.apart, timings.together, step),
         fit_error=fit_error,
     )

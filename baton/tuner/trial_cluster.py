@@ -23,7 +23,13 @@ from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.convert import mix_from
 from serving_core.messages.rpc import Channels
 
-_GROUPS = (settings.EngineSettings, settings.ProxySettings, settings.ClusterSettings, settings.Layout)
+_GROUPS = (
+    settings.EngineSettings,
+    settings.ProxySettings,
+    settings.ClusterSettings,
+    settings.TelemetrySettings,
+    settings.Layout,
+)
 # These describe the user's real cluster, which a trial must neither join nor take after.
 _VARIABLES = {
     "BATON_REDIS",

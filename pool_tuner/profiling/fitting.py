@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from pool_tuner.profile import Overheads, Points, Sizes, StepModel
+from pool_tuner.profile import Crowding, Overheads, Points, Sizes, StepModel
 from pool_tuner.profiling.trials import Lone, Step
 from serving_core.pool_sizing import Mix
 from serving_core.step_time import non_negative_fit
@@ -61,6 +61,21 @@ def fit_overheads(lone: Sequence[Lone], sizes: Sizes) -> Overheads:
         handoff_s=handoff_s,
         transfer_s=transfer_s,
     )
+
+
+def fit_crowding(apart: Sequence[Step], together: Sequence[Step], model: StepModel) -> Crowding:
+    def share(prompts: bool) -> float:
+        alone, crowded = (
+            [step.seconds / model.of(step.mix) for step in steps if bool(step.mix.pairs) is prompts]
+            for steps in (apart, together)
+        )
+        return max(0.0, _typical(crowded) / _typical(alone) - 1) if alone and crowded else 0.0
+
+    return Crowding(prompts=share(True), decodes=share(False))
+
+
+def _typical(values: Sequence[float]) -> float:
+    return float(np.minimum(values, _OUTLIER * median(values)).mean())
 
 
 def _line(points: Sequence[tuple[int, float]]) -> tuple[float, float]:

@@ -16,6 +16,7 @@ from serving_core.pool_sizing import Mix
 
 _ROUNDS = 2  # so that a slow spell of the machine's does not fall on one kind of step alone
 _LONGEST_PROMPT, _LONG_STREAMS = 16384, 8
+_TURNS = 5
 _FEWEST_STEPS, _MOST_STEPS = 3, 40  # at one batch size
 
 
@@ -44,6 +45,8 @@ class Lone:
 class Timings:
     steps: list[list[Step]] = field(default_factory=list)  # runs of one worker's
     lone: list[Lone] = field(default_factory=list)
+    apart: list[Step] = field(default_factory=list)  # like steps, while the other worker was idle...
+    together: list[Step] = field(default_factory=list)  # ...and while it was not
 
 
 class Trials:
@@ -54,16 +57,30 @@ class Trials:
 
     async def run(self, seconds: float) -> Timings:
         await self._play([self._call(self._fit(16), 4)])  # which pays for what loads on first use
-        round_s, readers = seconds / _ROUNDS, list[Span]()
+        round_s, readers = 0.8 * seconds / _ROUNDS, list[Span]()
         for _ in range(_ROUNDS):
             await self._short_prompts(0.12 * round_s)
             await self._alone(self._call(self._affordable(0.15 * round_s), 8))
             await self._falling_batch([Span(next(self._names), 2) for _ in range(self._seats())], 0.35 * round_s)
-            readers = readers or await self._long_contexts(0.18 * seconds)
+            readers = readers or await self._long_contexts(0.15 * seconds)
             await self._falling_batch(readers, 0.1 * round_s)
         await self._subject.stop_splitting()
         await self._short_prompts(0.04 * seconds)
+        await self._side_by_side(0.17 * seconds)
         return self._timings
+
+    async def _side_by_side(self, seconds: float) -> None:
+        """One request and then two, which the router gives a worker each. By turns, as a machine's speed drifts."""
+        each_s = seconds / _TURNS / 2
+        lengths = self._affordable(each_s / 2), max(_FEWEST_STEPS, min(round(each_s / 2 / self._step_s), _MOST_STEPS))
+        for _ in range(_TURNS):
+            self._timings.apart += itertools.chain(*(await self._play([self._call(*lengths)]))[1])
+            _, runs = await self._play([self._call(*lengths) for _ in range(2)])
+            if len(runs) > 1 and all(runs):
+                start_s, end_s = max(run[0].start_s for run in runs), min(run[-1].start_s for run in runs)
+                self._timings.together += (
+                    s for run in runs for s in run if start_s <= s.start_s + s.seconds / 2 <= end_s
+                )
 
     async def _short_prompts(self, seconds: float) -> None:
         length, spent_s = 2, 0.0

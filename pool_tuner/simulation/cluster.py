@@ -12,7 +12,7 @@ from pool_tuner.results import Outcome, Run
 from pool_tuner.simulation.clock import Clock
 from pool_tuner.simulation.keys import KeyMaker
 from pool_tuner.simulation.trip import REFUSED, Site, Trip
-from pool_tuner.simulation.worker import Worker
+from pool_tuner.simulation.worker import Crowd, Worker
 from pool_tuner.workload import Visit, Workload
 from proxy import forecast
 from proxy.limits import IN_FLIGHT
@@ -51,8 +51,9 @@ class Simulation:
         self._router = Router(always_split=layout.split == "always", targets=targets)
         self._rebalancer = Rebalancer(policy, targets.gap_s) if policy and policy.moves else None
         self._learned = _as_learned(profile.step, profile.sizes.batch_tokens)
+        crowd = Crowd(len(layout.roles))
         self.workers = {
-            f"w{index}": Worker(f"w{index}", role, layout.limits(role, profile.sizes), profile, self._clock)
+            f"w{index}": Worker(f"w{index}", role, layout.limits(role, profile.sizes), profile, self._clock, crowd)
             for index, role in enumerate(layout.roles)
         }
         for name, worker in self.workers.items():

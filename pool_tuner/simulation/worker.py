@@ -4,7 +4,7 @@ import contextlib
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from pool_tuner.profile import Profile
@@ -33,8 +33,16 @@ class _Leap:
         return self.start_s + steps * (self.first_s + self.growth_s * (steps - 1) / 2)
 
 
+@dataclass
+class Crowd:
+    """The workers of a cluster, as they slow each other down."""
+
+    size: int
+    stepping: set[str] = field(default_factory=set)
+
+
 class Worker:
-    def __init__(self, name: str, role: str, limits: Limits, profile: Profile, clock: Clock) -> None:
+    def __init__(self, name: str, role: str, limits: Limits, profile: Profile, clock: Clock, crowd: Crowd) -> None:
         self.name, self.role = name, role
         self.scheduler = LeapingScheduler(BlockPool(profile.sizes.blocks), limits)
         self.listeners: dict[Request, Listener] = {}  # the open requests
@@ -43,7 +51,7 @@ class Worker:
         self.leaps = self.leaps_prompts = True
         self._step, self._clock = profile.step, clock
         self._leap: _Leap | None = None
-        self._stepping = False
+        self._crowd, self._crowding = crowd, profile.crowding
         self._blocked = False  # the last plan admitted all that it could, and nothing has changed since
         self._turn = 0  # an event that was set in an earlier turn is void
 
@@ -53,7 +61,7 @@ class Worker:
         self.catch_up()
         yield self.scheduler
         self._blocked = False
-        if not self._stepping:
+        if self.name not in self._crowd.stepping:
             self._wake_at(self._clock.now)
 
     def catch_up(self) -> None:
@@ -76,7 +84,8 @@ class Worker:
         settled = self.leaps and (self._blocked or not scheduler.waiting)
         if settled and (steady := scheduler.steady(with_prompts=self.leaps_prompts)):
             growth_s = self._step.key_s * len(steady.streams) + self._step.pair_s * steady.chunk**2
-            self._leap, self._stepping = _Leap(now, steady, self._step.of(steady.first), growth_s), True
+            factor = self._join_crowd(steady.first)
+            self._leap = _Leap(now, steady, factor * self._step.of(steady.first), factor * growth_s)
             self._wake_at(self._leap.end_of(steady.steps))
         else:
             self._start_step(now)
@@ -94,9 +103,9 @@ class Worker:
     def _start_step(self, start_s: float) -> None:
         chunks = self.scheduler.plan(start_s)
         self._turn += 1
-        self._stepping = bool(chunks)
+        self._crowd.stepping.discard(self.name)
         if chunks:
-            seconds = self._step.of(mix := mix_of(chunks))
+            seconds = self._step.of(mix := mix_of(chunks)) * self._join_crowd(mix)
             self._blocked = mix.tokens == len(chunks) or not chunks[-1].sampling
             self._clock.at(start_s + seconds, self._end_step, chunks, mix, seconds)
         elif (deadline := self.scheduler.next_deadline) is not None:
@@ -110,6 +119,11 @@ class Worker:
         self._count(mix, seconds)
         self._tell(self._clock.now, 1, seconds)
         self._wake(self._turn)
+
+    def _join_crowd(self, mix: Mix) -> float:
+        """The factor by which the others slow a step down. For a leap, it stays as it is at the start."""
+        self._crowd.stepping.add(self.name)
+        return self._crowding.factor(mix, (len(self._crowd.stepping) - 1) / max(1, self._crowd.size - 1))
 
     def _count(self, mix: Mix, seconds: float) -> None:
         self.done = self.done.plus(mix)

@@ -89,7 +89,9 @@ def advise(profile: Profile, judge: Judge, ranking: Sequence[Candidate], mapper:
     if best.goodput:
         rate = best.goodput
         (run, _), (overloaded, _) = mapper(judge.simulate_at, [(best.layout, rate), (best.layout, _OVERLOAD * rate)])
-        bottleneck = verdict.on_bottleneck(best.layout, _OVERLOAD * rate, overloaded, judge)
+        bottleneck = verdict.on_swings(best.layout, rate, judge) or verdict.on_bottleneck(
+            best.layout, _OVERLOAD * rate, overloaded, judge
+        )
     else:
         unbounded = dataclasses.replace(judge, targets=Targets(judge.targets.ttft_s, _UNBOUNDED_GAP_S))
         layout = Layout(unified=len(best.layout.roles))

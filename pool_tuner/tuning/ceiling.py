@@ -18,11 +18,14 @@ class Ceiling:
 
 
 def ceiling_of(layout: Layout, profile: Profile, request: Mix, gap_s: float) -> Ceiling:
-    sizes = profile.sizes
+    sizes, crowded = profile.sizes, len(layout.roles) > 1
+
+    def step_s(mix: Mix) -> float:
+        return profile.step.of(mix) * profile.crowding.factor(mix, crowded)
 
     def pace(role: str) -> Pace:
         limits, slots = layout.limits(role, sizes), sizes.blocks * sizes.block_size
-        return Pace(profile.step.of, limits.batch_tokens, limits.mixed_tokens, limits.seats, slots, gap_s)
+        return Pace(step_s, limits.batch_tokens, limits.mixed_tokens, limits.seats, slots, gap_s)
 
     role, others = "unified" if layout.unified > layout.decode else "decode", layout.decode + layout.unified
     prefills, decoder = layout.prefill * pace("prefill").headroom(request.prompts), pace(role)

@@ -42,13 +42,13 @@ class Judge:
     def ceiling(self, layout: Layout) -> Ceiling:
         return ceiling_of(layout, self.profile, self.request, self.targets.gap_s)
 
-    def through_swings(self, layout: Layout) -> float:
+    def through_swings(self, layout: Layout) -> tuple[float, str]:
         ceiling_for = partial(ceiling_of, layout, self.profile, gap_s=self.targets.gap_s)
         return highest_mean_rate(self.stretches, ceiling_for, self.targets.ttft_s)
 
     def goodput(self, layout: Layout, guess: float, tolerance: float, to_beat: float = 0.0) -> float:
         """The highest rate at which enough requests meet the targets. 0 if that is below `to_beat`."""
-        most = min(FULLEST * self.ceiling(layout).rate, self.through_swings(layout))
+        most = min(FULLEST * self.ceiling(layout).rate, self.through_swings(layout)[0])
         if most <= to_beat:
             return 0.0
         least = to_beat or _QUIETEST * most

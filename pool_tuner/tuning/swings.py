@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
+from statistics import mode
 
 from pool_tuner.results import ATTAINMENT
 from pool_tuner.tuning.ceiling import Ceiling
@@ -37,17 +38,23 @@ def stretches_of(whole: Workload) -> list[Stretch]:
     return stretches
 
 
-def highest_mean_rate(stretches: Sequence[Stretch], ceiling_for: Callable[[Mix], Ceiling], ttft_s: float) -> float:
+def highest_mean_rate(
+    stretches: Sequence[Stretch], ceiling_for: Callable[[Mix], Ceiling], ttft_s: float
+) -> tuple[float, str]:
+    """And the pool that falls behind most often beyond it."""
     ceilings = [ceiling_for(stretch.request) for stretch in stretches]
 
-    def keeps_up(rate: float) -> bool:
-        backlog_s, late = 0.0, 0
+    def behind(rate: float) -> list[str]:
+        backlog_s, cause, late = 0.0, "", []
         for stretch, ceiling in zip(stretches, ceilings, strict=True):
             if not ceiling.rate:
-                late += 1
+                late.append(ceiling.pool)
                 continue
-            backlog_s = max(0.0, backlog_s + stretch.requests / ceiling.rate - stretch.seconds / rate)
-            late += backlog_s > (_SLACK.get(ceiling.pool, 0) * stretch.request.draws * ceiling.step_s or ttft_s)
-        return late <= _LATE * len(stretches)
+            excess_s = stretch.requests / ceiling.rate - stretch.seconds / rate
+            backlog_s, cause = max(0.0, backlog_s + excess_s), ceiling.pool if excess_s > 0 else cause
+            if backlog_s > (_SLACK.get(ceiling.pool, 0) * stretch.request.draws * ceiling.step_s or ttft_s):
+                late.append(cause)
+        return late
 
-    return highest(keeps_up)
+    rate = highest(lambda rate: len(behind(rate)) <= _LATE * len(stretches))
+    return rate, mode(behind(1.01 * rate + 1e-9) or [""])

@@ -37,6 +37,16 @@ def on_hopeless(quiet: Simulated, judge: Judge) -> str:
     return f"One worker's speed is the limit, and more workers do not help: even when idle, {' and '.join(missed)}."
 
 
+def on_swings(layout: Layout, goodput: float, judge: Judge) -> str | None:
+    """If it is a workload's busy spells that set the goodput."""
+    rate, pool = judge.through_swings(layout)
+    if goodput < rate:
+        return None
+    cause = {"prefill": "Prefill", "decode": "Decode", "link": "The KV link"}.get(pool, "The workers' speed")
+    even = f"even traffic could be {judge.ceiling(layout).rate:.3g}"
+    return f"{cause} is the limit: above {rate:.3g} requests/s it falls behind in the busy spells ({even})."
+
+
 def on_bottleneck(layout: Layout, rate: float, overloaded: Simulated, judge: Judge) -> str:
     """From a run at `rate`, somewhat above the goodput."""
     outcomes, targets, ceiling = overloaded.run.outcomes, judge.targets, judge.ceiling(layout)

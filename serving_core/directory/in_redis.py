@@ -22,7 +22,7 @@ from google.protobuf.message import DecodeError
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from serving_core.directory.mirror import HEARTBEAT_S, LIFETIME_S, Mirror
 from serving_core.directory.reporter import DirectoryDown
@@ -32,7 +32,7 @@ from serving_core.messages import baton_pb2 as pb
 log = logging.getLogger(__name__)
 
 WORKERS, WORKER, BLOCKS = "baton:workers", "baton:worker:{}", "baton:blocks:{}"
-LEADER = "baton:leader"
+LEADER, _TRIAL = "baton:leader", "baton:trial"
 _TIMEOUT_S = 4.0
 _LEAD = """
 if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
@@ -65,6 +65,21 @@ class RedisDirectory:
     async def ping(self) -> None:
         async with self._reaching():
             await self._redis.ping()
+
+    async def try_out(self) -> str:
+        """Do each kind of thing that a cluster does. Returns the server's version, if it tells."""
+        async with self._reaching():
+            await self._redis.eval(_LEAD, 1, _TRIAL, "", 1)
+            await self._redis.publish(_TRIAL, "")
+            with contextlib.suppress(ResponseError):
+                return str((await self._redis.info("server"))["redis_version"])
+        return ""
+
+    async def registered(self) -> list[pb.WorkerInfo]:
+        async with self._reaching():
+            ids = sorted(await self._redis.smembers(WORKERS))
+            heartbeats = [await self._redis.get(WORKER.format(each.decode())) for each in ids]
+            return [pb.Report.FromString(heartbeat).worker for heartbeat in heartbeats if heartbeat]
 
     async def publish(self, report: pb.Report) -> bool:
         worker_id, lifetime_ms = report.worker.id, int(LIFETIME_S * 1000)

@@ -35,6 +35,7 @@ class Reporter:
     def __init__(self, info: pb.WorkerInfo, source: Reportable, publisher: Publisher) -> None:
         self._info, self._source, self._publisher = info, source, publisher
         self._sequence = 0
+        self.registered = False  # once, at least: an outage does not stop a worker from serving
 
     async def run(self) -> None:
         """Report until cancelled, then sign off."""
@@ -46,6 +47,7 @@ class Reporter:
                     # While the directory is down, a plain heartbeat probes it more cheaply than a snapshot.
                     report = self._source.report(snapshot=not in_sequence and not down)
                     in_sequence = await self._publish(report) and not down
+                    self.registered = True
                     if down:
                         log.warning("The directory is back.")
                     down = False

@@ -62,18 +62,22 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., prompt_logprobs: _Optional[int] = ..., choices: _Optional[int] = ..., choice: _Optional[int] = ..., answered: _Optional[int] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("prompt", "sampling", "tenant", "grammar", "origin")
+    __slots__ = ("prompt", "sampling", "tenant", "grammar", "origin", "request_id", "traceparent")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     tenant: str
     grammar: str
     origin: str
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., origin: _Optional[str] = ...) -> None: ...
+    request_id: str
+    traceparent: str
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., origin: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("id", "address")
@@ -239,6 +243,22 @@ class FetchEvent(_message.Message):
     piece: FetchEvent.Piece
     def __init__(self, opened: _Optional[_Union[FetchEvent.Opened, _Mapping]] = ..., piece: _Optional[_Union[FetchEvent.Piece, _Mapping]] = ...) -> None: ...
 
+class MeasureRequest(_message.Message):
+    __slots__ = ("worker_id", "source")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    source: Peer
+    def __init__(self, worker_id: _Optional[str] = ..., source: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
+
+class Bandwidth(_message.Message):
+    __slots__ = ("size_bytes", "seconds")
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    size_bytes: int
+    seconds: float
+    def __init__(self, size_bytes: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+
 class TextModel(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "end_token_ids", "tool_template", "generation_defaults")
     class SpecialTokensEntry(_message.Message):
@@ -270,7 +290,7 @@ class TextModel(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., generation_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "proof", "seats", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes")
+    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "proof", "seats", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes", "threads")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -299,6 +319,7 @@ class WorkerInfo(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     BLOCK_BYTES_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     address: str
@@ -320,10 +341,11 @@ class WorkerInfo(_message.Message):
     draining: bool
     revision: int
     block_bytes: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ...) -> None: ...
+    threads: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done")
+    __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done", "busy_s", "received_bytes", "fallbacks", "received_bytes_s", "receiving")
     class SharesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -331,6 +353,13 @@ class Load(_message.Message):
         key: str
         value: Share
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
+    class FallbacksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_HELD_FIELD_NUMBER: _ClassVar[int]
@@ -343,6 +372,11 @@ class Load(_message.Message):
     TRANSFER_S_FIELD_NUMBER: _ClassVar[int]
     SHARES_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
+    BUSY_S_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_S_FIELD_NUMBER: _ClassVar[int]
+    RECEIVING_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     blocks_held: int
@@ -355,7 +389,12 @@ class Load(_message.Message):
     transfer_s: float
     shares: _containers.MessageMap[str, Share]
     done: Mix
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, Share]] = ..., done: _Optional[_Union[Mix, _Mapping]] = ...) -> None: ...
+    busy_s: float
+    received_bytes: int
+    fallbacks: _containers.ScalarMap[str, int]
+    received_bytes_s: float
+    receiving: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, Share]] = ..., done: _Optional[_Union[Mix, _Mapping]] = ..., busy_s: _Optional[float] = ..., received_bytes: _Optional[int] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., received_bytes_s: _Optional[float] = ..., receiving: _Optional[int] = ...) -> None: ...
 
 class Mix(_message.Message):
     __slots__ = ("tokens", "pairs", "keys", "draws")

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerStub:
-    """Every worker offers Worker, Decode, Prefill and Fetch. Its role only tells the router what to ask of it.
+    """Every worker offers Worker, Decode, Prefill, Fetch and Probe. Its role only tells the router what to ask of it.
 
     A call names the worker that it is meant for, so that a new process at the same address refuses it.
     """
@@ -60,7 +60,7 @@ class WorkerStub:
 
 
 class WorkerServicer:
-    """Every worker offers Worker, Decode, Prefill and Fetch. Its role only tells the router what to ask of it.
+    """Every worker offers Worker, Decode, Prefill, Fetch and Probe. Its role only tells the router what to ask of it.
 
     A call names the worker that it is meant for, so that a new process at the same address refuses it.
     """
@@ -122,7 +122,7 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker:
-    """Every worker offers Worker, Decode, Prefill and Fetch. Its role only tells the router what to ask of it.
+    """Every worker offers Worker, Decode, Prefill, Fetch and Probe. Its role only tells the router what to ask of it.
 
     A call names the worker that it is meant for, so that a new process at the same address refuses it.
     """
@@ -488,6 +488,123 @@ class Fetch:
             '/baton.Fetch/Fetch',
             serving__core_dot_messages_dot_baton__pb2.FetchRequest.SerializeToString,
             serving__core_dot_messages_dot_baton__pb2.FetchEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class ProbeStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Measure = channel.unary_unary(
+                '/baton.Probe/Measure',
+                request_serializer=serving__core_dot_messages_dot_baton__pb2.MeasureRequest.SerializeToString,
+                response_deserializer=serving__core_dot_messages_dot_baton__pb2.Bandwidth.FromString,
+                _registered_method=True)
+        self.Offer = channel.unary_stream(
+                '/baton.Probe/Offer',
+                request_serializer=serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
+                response_deserializer=serving__core_dot_messages_dot_baton__pb2.FetchEvent.Piece.FromString,
+                _registered_method=True)
+
+
+class ProbeServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def Measure(self, request, context):
+        """Times a transfer from the source to this worker.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Offer(self, request, context):
+        """The keys of some scratch blocks, which can be fetched until the caller closes the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ProbeServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Measure': grpc.unary_unary_rpc_method_handler(
+                    servicer.Measure,
+                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.MeasureRequest.FromString,
+                    response_serializer=serving__core_dot_messages_dot_baton__pb2.Bandwidth.SerializeToString,
+            ),
+            'Offer': grpc.unary_stream_rpc_method_handler(
+                    servicer.Offer,
+                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.Peer.FromString,
+                    response_serializer=serving__core_dot_messages_dot_baton__pb2.FetchEvent.Piece.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baton.Probe', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('baton.Probe', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Probe:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Measure(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.Probe/Measure',
+            serving__core_dot_messages_dot_baton__pb2.MeasureRequest.SerializeToString,
+            serving__core_dot_messages_dot_baton__pb2.Bandwidth.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Offer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.Probe/Offer',
+            serving__core_dot_messages_dot_baton__pb2.Peer.SerializeToString,
+            serving__core_dot_messages_dot_baton__pb2.FetchEvent.Piece.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,5 +1,6 @@
 import pytest
 
+from baton import machine
 from baton.machine import parse_cores, share_out, usable_cores
 from baton.settings import EngineSettings
 from baton.sizing import RUNTIME_BYTES, pool_blocks, spare_bytes
@@ -34,3 +35,32 @@ def test_the_pool_takes_its_share_but_no_more_than_could_be_used():
     assert pool_blocks(settings, block_bytes=10, most_blocks=20, spare=1000) == 20
     with pytest.raises(SetupError, match="holds no KV block"):
         pool_blocks(settings, block_bytes=10, most_blocks=20, spare=19)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "cpu.max": "150000 100000",
+            "memory.max": "900",
+            "memory.current": "500",
+            "memory.stat": "active_file 60\ninactive_file 40",
+        },
+        {
+            "cpu/cpu.cfs_quota_us": "150000",
+            "cpu/cpu.cfs_period_us": "100000",
+            "memory/memory.limit_in_bytes": "900",
+            "memory/memory.usage_in_bytes": "500",
+            "memory/memory.stat": "total_active_file 60\ntotal_inactive_file 40",
+        },
+    ],
+    ids=["cgroup v2", "cgroup v1"],
+)
+def test_a_containers_limits_hold(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    cores = range(10_000, 10_008)
+    assert machine.default_threads(cores) == 8
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (machine.default_threads(cores), machine.available_bytes()) == (1, 500)

@@ -73,9 +73,10 @@ def test_a_traces_slow_swings_count_though_a_sample_would_miss_them(tmp_path):
     gaps = [1 if 1500 <= n < 2100 else 2 for n in range(3000)]  # a fifth of the requests come twice as fast
     rows = "".join(f"{sum(gaps[:n])},200,1\n" for n in range(3000))
     (tmp_path / "t.csv").write_text(f"timestamp,input_len,output_len\n{rows}")
-    goodput = tune("--workers 1 --trace t.csv")[0]["best"]["goodput"]
+    result, output = tune("--workers 1 --trace t.csv")
+    goodput = result["best"]["goodput"]
     shares = [run(f"simulate --unified 1 --trace t.csv --rate {f * goodput}")[0]["attainment"] for f in (0.97, 1.1)]
-    assert shares[0] >= 0.9 > shares[1]
+    assert shares[0] >= 0.9 > shares[1] and "in the busy spells" in output
 
 
 def test_the_report_loads_nothing_and_a_models_name_stays_text(tmp_path):

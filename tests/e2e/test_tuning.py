@@ -6,9 +6,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.cluster import BATON, Cluster
+from tests.support.metrics import Metrics
 from tests.support.waiting import wait_for
 from tests.support.zygote import Zygote
 
@@ -53,8 +53,7 @@ def test_one_of_two_proxies_moves_a_worker_and_no_request_fails(tiny_model, redi
     wait_for(lambda: all(len(proxy.workers(state="ready")) == 4 for proxy in proxies))
 
     def metric(name):
-        pages = (text_string_to_metric_families(proxy.http.get("/metrics").text) for proxy in proxies)
-        return sorted(s.value for page in pages for family in page for s in family.samples if s.name == name)
+        return sorted(Metrics(proxy.http.get("/metrics"))(name) for proxy in proxies)
 
     def send_long_prompts(user):
         answers = []
@@ -73,7 +72,7 @@ def test_one_of_two_proxies_moves_a_worker_and_no_request_fails(tiny_model, redi
             moved.set()
     assert all(bits == expected for answers in users for bits in answers)
     assert metric("baton_rebalance_leader") == [0, 1] and metric("baton_rebalance_moves_total")[0] == 0
-    assert metric("baton_rebalance_moves_total")[1] > 0 and len(metric("baton_recommended_workers")) == 4
+    assert metric("baton_rebalance_moves_total")[1] > 0 and min(metric("baton_recommended_workers")) >= 2
 
     chat = ["--scenario=chat", "--input-len=32", "--output-len=17", "--turns=2", "--think-time=0.3", "--requests=4"]
     output = baton("bench", "--url", proxies[1].url, *chat, "--rate=20", "--json", result := tmp_path / "bench.json")

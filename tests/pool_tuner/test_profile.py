@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from pool_tuner.profile import read_profile
-from pool_tuner.profiling.fitting import fit_overheads, fit_steps
+from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
 from pool_tuner.profiling.trials import Lone, Step
 from pool_tuner.results import Outcome, Stages
 from serving_core.errors import SetupError
@@ -57,3 +57,9 @@ def test_lone_requests_give_the_overheads_back():
         lone.append(Lone(Outcome(0, 2, "", ttft_s, length, 3, 0, stages, split), 1))
     expected = {"request_s": 0.003, "prompt_token_s": 1e-6, "split_s": 0.002, "handoff_s": 0.001, "transfer_s": 1e-5}
     assert fit_overheads(lone, make_profile().sizes).model_dump() == pytest.approx(expected)
+
+
+def test_crowding_is_relative_to_like_steps_alone():
+    model, prompt, decode = make_profile().step, Mix(64, 2048), Mix(1, 0, 64, 1)
+    apart, together = ([Step(0, 2 * model.of(prompt), prompt), Step(0, f * model.of(decode), decode)] for f in (2, 3))
+    assert fit_crowding(apart, together, model).model_dump() == pytest.approx({"prompts": 0, "decodes": 0.5})

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pool_tuner.layout import Layout
+from pool_tuner.profile import Crowding
 from pool_tuner.results import summarize
 from pool_tuner.scenarios import Recipe, make_workload
 from pool_tuner.simulation.cluster import Simulation
@@ -46,6 +47,12 @@ def test_a_prefill_worker_queues_as_theory_says():
     result = simulate(SPLIT, recipe, make_profile(NO_OVERHEADS, attention_s=0))
     assert result.run.mean_stages().queue == pytest.approx(0.128, rel=0.15)
     assert result.busy == pytest.approx({"prefill": 0.5, "decode": 0}, abs=0.01)
+
+
+def test_only_workers_that_are_busy_at_once_slow_each_other():
+    profile = make_profile(NO_OVERHEADS, 0).model_copy(update={"crowding": Crowding(prompts=0.1, decodes=0.5)})
+    lone, pair = (simulate(Layout(unified=2), Recipe("throughput", 100, 11, requests=n), profile) for n in (1, 2))
+    assert (lone.run.duration_s, pair.run.duration_s) == pytest.approx((0.3, 0.11 + 0.3))
 
 
 def test_a_slow_link_is_shared():

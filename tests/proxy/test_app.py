@@ -14,15 +14,14 @@ from hypothesis import strategies as st
 
 from proxy import limits, unsupported
 from proxy.app import make_app
-from proxy.balancing import Balancing
 from proxy.choices import Choices
 from proxy.cluster import Cluster
 from proxy.gate import Gate, Keys
 from proxy.intake import make_order
 from proxy.journey import Journeys
-from proxy.rebalancer import Policy, Rebalancer
+from proxy.ledger import Ledger
 from proxy.replies import Reply
-from proxy.router import Router
+from proxy.router import Router, Targets
 from proxy.schema import Chat, Completion
 from proxy.served_model import Presentation, ServedModel
 from serving_core.directory.mirror import Mirror
@@ -43,8 +42,7 @@ async def serve(start_worker):
         worker = await start_worker("unified", **options)
         cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), time.monotonic())
         await until(cluster.ready)
-        balancing = Balancing(cluster, None, Rebalancer(Policy(), 1))
-        app = Gate(make_app(cluster, Journeys(cluster), balancing), Keys(), max_in_flight)
+        app = Gate(make_app(cluster, Journeys(cluster), Ledger(Targets())), Keys(), max_in_flight)
         return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton"), worker, cluster
 
     yield serve

@@ -1,0 +1,94 @@
+"""The checks of running workers, and of the links between them."""
+
+import hmac
+from collections.abc import Sequence
+from itertools import pairwise
+
+import grpc
+
+from baton.doctor.findings import Finding
+from baton.worker import describe
+from kv_transfer.probe import DEADLINE_S
+from proxy.served_model import differs
+from serving_core.directory.in_redis import RedisDirectory
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages import baton_pb2_grpc as stubs
+from serving_core.messages.rpc import Channels
+from serving_core.trust import Trust
+
+_CALL_S = 5.0
+_SLOW = 0.5  # of the time to compute a token's KV, that sending it may take. Beyond that the hand-off hardly pays.
+
+
+async def registered(url: str) -> list[pb.WorkerInfo]:
+    try:
+        return await (directory := RedisDirectory(url)).registered()
+    finally:
+        await directory.close()
+
+
+async def check_workers(workers: Sequence[pb.WorkerInfo], trust: Trust) -> list[Finding]:
+    channels, findings, sound = Channels(trust), [], []
+    members = [each for each in workers if hmac.compare_digest(each.proof, trust.proof(each.id, each.address))]
+    for stranger in (each for each in workers if each not in members):  # whose address anyone could have written
+        mend = "Give every worker, proxy and this command the same --cluster-secret."
+        findings.append(Finding(stranger.id, "FAIL", "Its --cluster-secret is not the one given here.", mend))
+    usual = min(members, key=lambda one: sum(bool(differs(one, other)) for other in members), default=None)
+    try:
+        for worker in members:
+            assert usual
+            findings.append(finding := await _check_worker(worker, usual, channels))
+            sound += [worker] * (finding.grade == "ok")
+        for source, target in _pairs(sound):
+            findings.append(await check_link(f"{source.id} -> {target.id}", source, target, channels))
+    finally:
+        await channels.close()
+    return findings
+
+
+async def check_link(
+    subject: str, source: pb.WorkerInfo, target: pb.WorkerInfo, channels: Channels, *, judge_speed: bool = True
+) -> Finding:
+    request = pb.MeasureRequest(worker_id=target.id, source=pb.Peer(id=source.id, address=source.address))
+    try:
+        link = await stubs.ProbeStub(channels.to(target.id, target.address)).Measure(request, timeout=DEADLINE_S)
+        load = await _load(source, channels)
+    except grpc.aio.AioRpcError as error:
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return Finding(subject, "note", "Not measured, as a KV pool is full.", "Try again when it is quieter.")
+        mend = "Workers must reach each other on every TCP port. Check the firewall and --advertise-host."
+        mend += " --transport tcp needs the least." * (source.transport != "tcp")
+        return Finding(subject, "FAIL", f"No KV crossed over {source.transport}: {error.details()}.", mend)
+    bytes_s = link.size_bytes / link.seconds
+    text = f"{bytes_s / 1e9:.3g} GB/s over {source.transport}, for {link.size_bytes / 1e6:.3g} MB."
+    if judge_speed and source.block_bytes / source.block_size / bytes_s > _SLOW * load.step_time.token_s > 0:
+        mend = "Use a faster network, or unified workers; `baton tune --link-gbps` compares them."
+        return Finding(subject, "note", f"{text} That is slow beside computing the KV.", mend)
+    return Finding(subject, "ok", text)
+
+
+async def _check_worker(worker: pb.WorkerInfo, usual: pb.WorkerInfo, channels: Channels) -> Finding:
+    if difference := differs(usual, worker):
+        return Finding(worker.id, "FAIL", f"Its {difference}.", f"Start it with the model and flags of {usual.id}.")
+    try:
+        load = await _load(worker, channels)
+    except grpc.aio.AioRpcError as error:
+        mend = "Check --advertise-host, the firewall, and that --cluster-ca is set here if it has --cluster-cert."
+        return Finding(worker.id, "FAIL", f"No answer at {worker.address}: {error.details()}.", mend)
+    if load.stalled:
+        return Finding(worker.id, "FAIL", "A step has hung.", "Restart it, and check its device.")
+    return Finding(worker.id, "ok", f"At {worker.address}, {describe(worker)}.")
+
+
+async def _load(worker: pb.WorkerInfo, channels: Channels) -> pb.Load:
+    return await stubs.WorkerStub(channels.to(worker.id, worker.address)).GetLoad(
+        pb.Peer(id=worker.id), timeout=_CALL_S
+    )
+
+
+def _pairs(workers: Sequence[pb.WorkerInfo]) -> list[tuple[pb.WorkerInfo, pb.WorkerInfo]]:
+    """Every worker is in one at least, and there are no more than workers."""
+    sources, targets = ([each for each in workers if (each.role == "prefill") is side] for side in (True, False))
+    if not sources or not targets:
+        return list(pairwise(workers))
+    return [(sources[n % len(sources)], targets[n % len(targets)]) for n in range(max(len(sources), len(targets)))]

@@ -1,0 +1,181 @@
+"""Keeps account of the requests that pass through this proxy: for metrics, logs, traces and the status page."""
+
+import collections
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from prometheus_client import Counter, Histogram
+
+from proxy.choices import Ending, Piece
+from proxy.errors import ApiError
+from proxy.intake import Order
+from proxy.router import Targets
+from serving_core.telemetry.meters import SECONDS, Meters, Stopwatch
+from serving_core.telemetry.tracing import Span
+
+Outcome = Literal["met", "missed", "failed", "cancelled"]  # the first two are of the latency targets
+
+STAGES = ("proxy", "queue", "prefill", "handoff", "decode")
+_KEPT = 500
+_ROUTE_COUNTS = {
+    "transferred_tokens": "Prompt tokens whose KV was handed over.",
+    "recomputed_tokens": "Tokens that were computed again, after a preemption, a failed hand-off or a move.",
+    "migrations": "Moves of a request to another worker.",
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    """It has no text of the request's, but for the id."""
+
+    id: str
+    ended_at: float  # Unix time
+    outcome: Outcome
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    ttft_ms: float | None
+    tpot_ms: float
+    stages_ms: dict[str, float]  # of its first prompt; empty if no token came
+    prefill_worker: str | None
+    decode_worker: str | None
+    migrations: int
+
+
+@dataclass
+class Tally:
+    """Since it was last taken."""
+
+    ttfts_s: list[float]
+    gaps_s: list[float]
+    output_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class ProxyMeters(Meters):
+    def __init__(self, model: str) -> None:
+        super().__init__(model, "0")  # to a gateway or a dashboard, the cluster is one engine
+
+        def counters(name: str, meaning: str, label: str, values: tuple[str, ...]) -> dict[str, Counter]:
+            family = Counter(name, meaning, ["model_name", label], registry=self.registry)
+            return {value: family.labels(model, value) for value in values}
+
+        stages = Histogram(
+            "baton_stage_seconds", "Time by stage.", ["model_name", "stage"], registry=self.registry, buckets=SECONDS
+        )
+        self.stages = {stage: stages.labels(model, stage) for stage in STAGES}
+        self.outcomes = counters("baton_requests", "Requests, by how they ended.", "outcome", get_args(Outcome))
+        self.sources = counters(
+            "baton_prompt_tokens", "Prompt tokens, by their KV's source.", "source", ("computed", "cached", "fetched")
+        )
+        self.routes = {
+            name: Counter(f"baton_{name}", meaning, ["model_name"], registry=self.registry).labels(model)
+            for name, meaning in _ROUTE_COUNTS.items()
+        }
+
+
+class Ledger:
+    def __init__(self, targets: Targets) -> None:
+        self.targets = targets
+        self.recent = collections.deque[Record](maxlen=_KEPT)
+        self.statuses = collections.Counter({200: 0})
+        self._tally = Tally([], [])
+        self._meters: ProxyMeters | None = None
+
+    def meters(self, model: str | None) -> ProxyMeters | None:
+        """They start afresh for another model, and stay while there is none."""
+        if model is not None and (self._meters is None or self._meters.labels["model_name"] != model):
+            self._meters = ProxyMeters(model)
+        return self._meters
+
+    def take_tally(self) -> Tally:
+        tally, self._tally = self._tally, Tally([], [])
+        return tally
+
+    async def watch(
+        self, order: Order, pieces: AsyncGenerator[Piece, None], span: Span, arrived_at: float
+    ) -> AsyncGenerator[Piece, None]:
+        """The same pieces."""
+        meters = self.meters(order.model.names[0])
+        assert meters
+        clock, openings, endings = Stopwatch(meters, arrived_at), dict[int, Piece](), dict[int, Ending]()
+        outcome: Outcome = "cancelled"
+        try:
+            async with contextlib.aclosing(pieces):
+                yield await anext(pieces)
+                async for piece in pieces:
+                    now, prompt = time.monotonic(), piece.index // order.body.n
+                    self._tally.output_tokens += 1
+                    if (gap_s := clock.token(piece.index, now)) is not None:
+                        self._tally.gaps_s.append(gap_s)
+                    if piece.opening:
+                        openings[prompt] = piece
+                        self._opened(meters, len(order.tickets[prompt].job.prompt), piece, now - arrived_at)
+                    if ending := piece.ending:
+                        endings[prompt], times_ms = ending, (ending.route["queue_ms"], ending.route["prefill_ms"])
+                        clock.ended(piece.index, ending.finish_reason, len(order.tickets[prompt].job.prompt), *times_ms)
+                    yield piece
+            in_time = (clock.first_at or 0) - arrived_at <= self.targets.ttft_s
+            outcome = "met" if in_time and clock.worst_tpot_s <= self.targets.gap_s else "missed"
+        except ApiError as error:
+            outcome, span.failure = "failed", error.code or str(error.status)
+            raise
+        finally:
+            self._close(meters, _record(order, span.request_id, outcome, clock, openings, endings), endings, span)
+
+    def _opened(self, meters: ProxyMeters, length: int, piece: Piece, ttft_s: float) -> None:
+        assert piece.opening
+        cached, fetched = piece.opening.cached_tokens, min(piece.opening.fetched_tokens, piece.opening.cached_tokens)
+        meters.prompt(length, cached)
+        for source, tokens in {"computed": length - cached, "cached": cached - fetched, "fetched": fetched}.items():
+            meters.sources[source].inc(tokens)
+        self._tally.ttfts_s.append(ttft_s)
+        self._tally.prompt_tokens += length
+        self._tally.cached_tokens += cached
+
+    def _close(self, meters: ProxyMeters, record: Record, endings: dict[int, Ending], span: Span) -> None:
+        self.recent.append(record)
+        meters.outcomes[record.outcome].inc()
+        for stage, ms in record.stages_ms.items():
+            meters.stages[stage].observe(ms / 1e3)
+        for name, counter in meters.routes.items():
+            counter.inc(sum(ending.route[name] for ending in endings.values()))
+        told = vars(record) | {f"{stage}_ms": ms for stage, ms in record.stages_ms.items()}
+        span.fields |= {k: v for k, v in told.items() if k not in ("id", "ended_at", "stages_ms") and v is not None}
+
+
+def _record(
+    order: Order,
+    request_id: str,
+    outcome: Outcome,
+    clock: Stopwatch,
+    openings: dict[int, Piece],
+    endings: dict[int, Ending],
+) -> Record:
+    routes = {prompt: piece.opening for prompt, piece in openings.items() if piece.opening}
+    ttft_ms, stages_ms, told = None, dict[str, float](), endings[0].route if 0 in endings else {}
+    if clock.first_at is not None:
+        first, ttft_ms = next(iter(routes.values())), 1e3 * (clock.first_at - clock.arrived_at)
+        handoff_ms, before_ms = told.get("handoff_ms", 0.0), first.queue_ms + first.prefill_ms
+        decode_ms = told.get("decode_ms", 1e3 * (time.monotonic() - clock.first_at))
+        times_ms = max(0.0, ttft_ms - before_ms), first.queue_ms, first.prefill_ms, handoff_ms, decode_ms
+        stages_ms = {stage: round(ms, 2) for stage, ms in zip(STAGES, times_ms, strict=True)}
+        told = {"prefill_worker": first.prefill_worker or None} | told
+    return Record(
+        request_id,
+        time.time(),
+        outcome,
+        sum(len(ticket.job.prompt) for ticket in order.tickets),
+        sum(route.cached_tokens for route in routes.values()),
+        clock.tokens,
+        ttft_ms and round(ttft_ms, 2),
+        round(1e3 * clock.worst_tpot_s, 2),
+        stages_ms,
+        told.get("prefill_worker"),
+        told.get("decode_worker"),
+        told.get("migrations", 0),
+    )

@@ -1,0 +1,54 @@
+"""The routes for operators: the status page, metrics, and the cluster's state and controls."""
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from proxy.balancing import Balancing
+from proxy.bodies import Bodies
+from proxy.cluster import Cluster
+from proxy.delivery import json_response
+from proxy.journey import Journeys
+from proxy.ledger import Ledger
+from proxy.metrics import collect
+from proxy.page import status_page
+from proxy.parsing import parse
+from proxy.pulse import Pulse
+from proxy.schema import RoleChange
+from serving_core.telemetry.load_metrics import exposition
+
+
+def add_operator_routes(
+    app: FastAPI, cluster: Cluster, journeys: Journeys, balancing: Balancing, ledger: Ledger, pulse: Pulse
+) -> None:
+    bodies = Bodies()
+
+    @app.get("/")
+    async def page() -> Response:
+        html, headers = status_page()
+        return Response(html, headers=headers, media_type="text/html")
+
+    @app.get("/cluster")
+    async def cluster_state() -> Response:
+        workers = await cluster.describe_workers()
+        sizes = {"recommended": balancing.rebalancer.recommended, "needed": balancing.rebalancer.needs}
+        return json_response(
+            {"in_flight": journeys.in_flight, "workers": workers, "bottleneck": pulse.verdict(), **sizes}
+        )
+
+    @app.get("/cluster/activity")
+    async def activity() -> Response:
+        return json_response(pulse.describe())
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        page = exposition(collect(cluster, balancing, ledger, pulse, journeys.in_flight))
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
+
+    @app.post("/cluster/workers/{worker_id}/role")
+    async def change_role(worker_id: str, request: Request) -> Response:
+        body = await bodies.work_on(request, lambda raw: parse(RoleChange, raw))
+        return json_response(await cluster.change(worker_id, role=body.role))
+
+    @app.post("/cluster/workers/{worker_id}/drain")
+    async def drain(worker_id: str) -> Response:
+        return json_response(await cluster.change(worker_id, drain=True))

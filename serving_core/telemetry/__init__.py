@@ -1,0 +1,1 @@
+"""What proxies and workers alike tell of themselves: logs, traces and metrics."""

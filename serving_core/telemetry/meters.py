@@ -1,0 +1,85 @@
+"""Requests' counters and histograms, under vLLM's names and with its meanings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+SECONDS = [round(step * 10**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class Meters:
+    def __init__(self, model: str, engine: str) -> None:
+        disable_created_metrics()  # they would double the number of counters' series
+        self.registry, self.labels = CollectorRegistry(), {"model_name": model, "engine": engine}
+        self._prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
+        self._queries = self._counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
+        self._hits = self._counter("prefix_cache_hits", "Prompt tokens that did not have to be computed.")
+        self.generated = self._counter("generation_tokens", "Tokens of answers.")
+        names = [*self.labels, "finished_reason"]
+        ended = Counter("vllm:request_success", "Answers that came to their end.", names, registry=self.registry)
+        self.endings = {reason: ended.labels(model, engine, reason) for reason in ("stop", "length")}
+        self.ttft = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.itl = self._histogram("inter_token_latency_seconds", "Between an answer's tokens.")
+        self.tpot = self._histogram("request_time_per_output_token_seconds", "An answer's mean gap between tokens.")
+        self.e2e = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.queue = self._histogram("request_queue_time_seconds", "Waiting for the prefill to start.")
+        self.prefill = self._histogram("request_prefill_time_seconds", "From then to the first token.")
+        self.decode = self._histogram("request_decode_time_seconds", "From the first token to the last.")
+        self.prompt_len = self._histogram("request_prompt_tokens", "A prompt's length.", _TOKENS)
+        self.answer_len = self._histogram("request_generation_tokens", "An answer's length.", _TOKENS)
+
+    def prompt(self, tokens: int, cached: int) -> None:
+        self._prompt_tokens.inc(tokens)
+        self._queries.inc(tokens)
+        self._hits.inc(cached)
+
+    def _counter(self, name: str, meaning: str) -> Counter:
+        return Counter(f"vllm:{name}", meaning, self.labels, registry=self.registry).labels(**self.labels)
+
+    def _histogram(self, name: str, meaning: str, buckets: Sequence[float] = SECONDS) -> Histogram:
+        family = Histogram(f"vllm:{name}", meaning, self.labels, registry=self.registry, buckets=buckets)
+        return family.labels(**self.labels)
+
+
+@dataclass
+class _Answer:
+    first_at: float
+    last_at: float
+    tokens: int = 1
+
+
+class Stopwatch:
+    """Times one request into the meters. As in vLLM, each choice counts as a request."""
+
+    def __init__(self, meters: Meters, arrived_at: float) -> None:
+        self.arrived_at, self.tokens = arrived_at, 0
+        self.first_at: float | None = None
+        self.worst_tpot_s = 0.0  # of the answers that have ended
+        self._meters, self._open = meters, dict[int, _Answer]()
+
+    def token(self, choice: int, now: float) -> float | None:
+        """Returns the gap before it, unless it is its answer's first."""
+        self._meters.generated.inc()
+        self.tokens += 1
+        if (answer := self._open.get(choice)) is None:
+            self._open[choice], self.first_at = _Answer(now, now), self.first_at or now
+            self._meters.ttft.observe(now - self.arrived_at)
+            return None
+        gap_s, answer.last_at, answer.tokens = now - answer.last_at, now, answer.tokens + 1
+        self._meters.itl.observe(gap_s)
+        return gap_s
+
+    def ended(self, choice: int, reason: str, prompt_len: int, queue_ms: float, prefill_ms: float) -> None:
+        meters, answer = self._meters, self._open.pop(choice)
+        meters.endings[reason].inc()
+        meters.e2e.observe(answer.last_at - self.arrived_at)
+        meters.queue.observe(queue_ms / 1e3)
+        meters.prefill.observe(prefill_ms / 1e3)
+        meters.decode.observe(decode_s := answer.last_at - answer.first_at)
+        meters.prompt_len.observe(prompt_len)
+        meters.answer_len.observe(answer.tokens)
+        if answer.tokens > 1:
+            meters.tpot.observe(tpot_s := decode_s / (answer.tokens - 1))
+            self.worst_tpot_s = max(self.worst_tpot_s, tpot_s)
