@@ -41,7 +41,7 @@ def try_workers(transport: str, gpus: int) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as model:
         (Path(model) / "config.json").write_text(json.dumps(_CONFIG))
         for name in ("tcp", "ucx", "nccl") if transport == "auto" else [transport]:
-            subject = f"Transport {name}"
+            subject = f"Transport {name}" + " (Gloo, on a CPU)" * (name == "nccl" and not gpus)
             if transport == "auto" and (obstacle := _obstacle(subject, name, gpus)):
                 yield obstacle
                 continue

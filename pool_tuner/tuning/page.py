@@ -69,6 +69,7 @@ def _by_rate(leaders: Sequence[Candidate], curves: Sequence[Sequence[tuple[float
     figure, (axes,) = _figure(1)
     for each, curve in zip(leaders, curves, strict=True):
         axes.plot(*zip(*curve, strict=True), "o-", color=_COLOURS[each.layout.family], label=each.layout.name)
+        axes.axvline(each.goodput, color=_COLOURS[each.layout.family], ls="--", lw=1)
     axes.axhline(ATTAINMENT, color="#444", ls=":", label="needed")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel="requests/s", ylabel="requests that meet the targets", ylim=(0, 1.03))
