@@ -1,0 +1,73 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t baton:cpu .
+#   docker build -f deploy/Dockerfile -t baton:cuda --build-arg DEVICE=cuda .
+
+# Any glibc image whose python3 is 3.11 or later and has venv. torch's wheels bring CUDA and NCCL themselves.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS dependencies
+ARG DEVICE=cpu
+# A folder of the build context. If it holds wheels, nothing is downloaded.
+ARG WHEELS=deploy/wheels
+# Where the CPU image gets torch. PyPI's build brings several GB of CUDA libraries.
+ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
+USER root
+ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_CONSTRAINT=/project/constraints.txt
+WORKDIR /project
+COPY ${WHEELS}/ /wheels/
+COPY pyproject.toml constraints.txt ./
+# The project is installed without its code, so that this layer outlives any change to that.
+RUN set -eu; \
+    case "$DEVICE" in \
+      cpu) extras=otel ;; \
+      cuda) extras=otel,ucx ;; \
+      *) echo "error: DEVICE is '$DEVICE'. Use cpu or cuda." >&2; exit 1 ;; \
+    esac; \
+    python3 -m venv /opt/baton; \
+    if ls /wheels/*.whl >/dev/null 2>&1; then \
+      export PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels; \
+    elif [ "$DEVICE" = cpu ]; then \
+      pip install --no-deps --index-url "$CPU_TORCH_INDEX" torch; \
+    fi; \
+    touch README.md; \
+    pip install ".[$extras]" 'setuptools>=77'; \
+    pip uninstall --yes baton-serve
+
+FROM dependencies AS package
+COPY . /source
+RUN pip wheel --no-deps --no-index --no-build-isolation --wheel-dir /dist /source
+
+FROM ${BASE_IMAGE}
+ARG DEVICE=cpu
+USER root
+# Triton compiles a launcher against Python's headers at run time. NCCL reaches RDMA devices through libibverbs.
+RUN set -eu; \
+    if [ "$DEVICE" = cuda ]; then \
+      if ! command -v gcc; then \
+        apt-get update; \
+        apt-get install -y --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers; \
+        rm -rf /var/lib/apt/lists/*; \
+      fi; \
+      echo '#include <Python.h>' | gcc -fsyntax-only -x c - \
+        -I "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+        || { echo "error: BASE_IMAGE lacks Python's headers, which Triton needs. Add python3-dev to it." >&2; exit 1; }; \
+    fi; \
+    useradd --uid 10001 --user-group --create-home baton; \
+    install -d -o baton -g baton /cache /gpu-locks
+COPY --from=dependencies /opt/baton /opt/baton
+ENV PATH=/opt/baton/bin:$PATH \
+    PYTHONUNBUFFERED=1 \
+    HF_HOME=/cache/huggingface \
+    TRITON_CACHE_DIR=/cache/triton \
+    NUMBA_CACHE_DIR=/home/baton/numba \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=package /dist /dist
+RUN pip install --no-cache-dir --no-deps --no-index /dist/*.whl
+COPY deploy/healthcheck.py /opt/baton/
+USER 10001:10001
+WORKDIR /home/baton
+# The CPU kernels, for this machine's processor. On another kind, a worker compiles its own when it starts.
+RUN [ "$DEVICE" = cuda ] || python -c 'from model_engine.kernels.cpu import team; team.compiled_work(compile_here=True)'
+EXPOSE 8000
+ENTRYPOINT ["baton"]
+CMD ["up", "--host", "0.0.0.0"]

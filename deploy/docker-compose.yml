@@ -1,0 +1,208 @@
+# Copy .env.example to .env, then:
+#   docker compose up --scale prefill=2 --scale decode=3
+# A variable with no value here is passed on from the shell or .env, if it is set there. See docs/deployment.md.
+name: baton
+
+x-confined: &confined
+  restart: unless-stopped
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: local  # which rotates
+
+x-baton: &baton
+  <<: *confined
+  image: ${IMAGE:-baton:cpu}
+  init: true  # process 1 would ignore a SIGTERM that came while the model loads
+
+# At the same path as on the host, so that BATON_MODEL and the like need no translating. Unset, it is an empty volume.
+x-host-folder: &host-folder ${HOST_FOLDER:-empty}:${HOST_FOLDER:-/mnt}:ro
+
+x-cluster-environment: &cluster-environment
+  BATON_HOST: 0.0.0.0
+  BATON_REDIS: redis://:${REDIS_PASSWORD:?copy .env.example to .env, and fill in its secrets}@redis:6379
+  BATON_CLUSTER_SECRET: ${BATON_CLUSTER_SECRET:?copy .env.example to .env, and fill in its secrets}
+  BATON_CLUSTER_CERT:
+  BATON_CLUSTER_KEY:
+  BATON_CLUSTER_CA:
+  BATON_ADMIN_KEY:  # on a worker, it guards /metrics
+  BATON_LOG_FORMAT:
+  BATON_LOG_REQUESTS:
+  BATON_OTLP_TRACES_ENDPOINT:
+
+x-worker: &worker
+  <<: *baton
+  pull_policy: never  # the proxy's service builds or pulls it
+  depends_on:
+    redis: {condition: service_healthy}
+  networks:
+    default:
+      aliases: [workers]  # for Prometheus
+  volumes:
+    - cache:/cache
+    - *host-folder
+  # A worker takes its threads and the size of its KV pool from these.
+  cpus: ${WORKER_CPUS:-${BATON_THREADS:-1}}
+  mem_limit: ${WORKER_MEMORY:-2g}
+  shm_size: 1g
+  stop_grace_period: ${BATON_DRAIN_TIMEOUT:-5}s20s  # a sum: the drain, then time for others to fetch the KV
+  healthcheck: &healthcheck
+    test: [CMD, python, -IS, /opt/baton/healthcheck.py, "9000"]
+    interval: 5s
+    timeout: 5s
+    start_period: 30m  # for a download; the first success ends it
+  environment:
+    <<: *cluster-environment
+    BATON_METRICS_PORT: 9000
+    BATON_MODEL:
+    BATON_DEVICE:
+    BATON_KERNELS:
+    BATON_TRANSPORT:
+    BATON_LOAD_FORMAT:
+    BATON_KV_DTYPE:
+    BATON_BLOCK_SIZE:
+    BATON_KV_BLOCKS:
+    BATON_MEMORY_FRACTION:
+    BATON_GPU_MEMORY_FRACTION:
+    BATON_CUDA_GRAPHS:
+    BATON_MAX_MODEL_LEN:
+    BATON_MAX_BATCH_TOKENS:
+    BATON_MAX_BATCH_SIZE:
+    BATON_MAX_MIXED_TOKENS:
+    BATON_MAX_WAITING:
+    BATON_HOLD_TIMEOUT:
+    BATON_DRAIN_TIMEOUT:
+    BATON_TRUST_REMOTE_CODE:
+    BATON_THREADS:
+    BATON_QUIET:
+    HF_TOKEN:
+    HF_ENDPOINT:
+    HF_HUB_OFFLINE:
+
+services:
+  redis:
+    <<: *confined
+    image: ${REDIS_IMAGE:-redis:7.4-alpine}
+    user: "65534:65534"
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD}
+    # The password stays off the command line. Nothing is saved, as workers refill the directory.
+    command:
+      - sh
+      - -c
+      - |
+        exec redis-server - <<END
+        requirepass "$$REDISCLI_AUTH"
+        save ""
+        END
+    tmpfs: [/data]
+    healthcheck:
+      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+      interval: 3s
+      start_period: 30s
+
+  proxy:
+    <<: *baton
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      args:
+        BASE_IMAGE:
+        WHEELS:
+        CPU_TORCH_INDEX:
+    command: [proxy]
+    # So `down` stops the proxy first, and its last answers still have their workers.
+    depends_on: [redis, prefill, decode, unified]
+    ports:
+      - host_ip: ${BATON_HOST:-127.0.0.1}
+        published: ${BATON_PORT:-8000}
+        target: 8000
+    volumes:
+      - *host-folder
+    stop_grace_period: ${BATON_SHUTDOWN_TIMEOUT:-30}s10s  # a sum
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, python, -IS, /opt/baton/healthcheck.py, "8000"]
+    environment:
+      <<: *cluster-environment
+      BATON_SHUTDOWN_TIMEOUT: ${BATON_SHUTDOWN_TIMEOUT:-30}
+      BATON_API_KEY:
+      BATON_SPLIT:
+      BATON_SLO_TTFT:
+      BATON_SLO_TPOT:
+      BATON_REBALANCE:
+      BATON_REBALANCE_WINDOW:
+      BATON_MIN_PREFILL:
+      BATON_MIN_DECODE:
+      BATON_MAX_IN_FLIGHT:
+      BATON_SERVED_MODEL_NAME:
+      BATON_CHAT_TEMPLATE:
+      BATON_TOOL_CALL_PARSER:
+      BATON_REASONING_PARSER:
+      BATON_SSL_CERTFILE:
+      BATON_SSL_KEYFILE:
+
+  prefill:
+    <<: *worker
+    command: [prefill]
+    scale: ${BATON_PREFILL:-1}
+
+  decode:
+    <<: *worker
+    command: [decode]
+    scale: ${BATON_DECODE:-1}
+
+  unified:
+    <<: *worker
+    command: [unified]
+    scale: ${BATON_UNIFIED:-0}
+
+  prometheus:
+    <<: *confined
+    profiles: [monitoring]
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+    environment:
+      ADMIN_KEY: ${BATON_ADMIN_KEY:-unused}
+      PROXY_SCHEME: http${BATON_SSL_CERTFILE:+s}
+    # Prometheus reads no variables, so these two are written to files for it.
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        printf %s "$$ADMIN_KEY" > /tmp/admin-key
+        sed "s/scheme: http /scheme: $$PROXY_SCHEME /" /etc/baton/prometheus.yml > /tmp/prometheus.yml
+        exec prometheus --config.file=/tmp/prometheus.yml --storage.tsdb.path=/prometheus
+    volumes:
+      - ./monitoring/prometheus.yml:/etc/baton/prometheus.yml:ro
+      - prometheus:/prometheus
+    healthcheck:
+      test: [CMD, wget, -qO-, "http://127.0.0.1:9090/-/ready"]
+      interval: 5s
+      start_period: 5m
+
+  grafana:
+    <<: *confined
+    profiles: [monitoring]
+    image: ${GRAFANA_IMAGE:-grafana/grafana:12.1.0}
+    depends_on: [prometheus]
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    environment:
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?copy .env.example to .env, and fill in its secrets}
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/baton/dashboards/baton.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+    volumes:
+      - ./monitoring/grafana-datasource.yml:/etc/grafana/provisioning/datasources/baton.yml:ro
+      - ./monitoring/grafana-dashboards.yml:/etc/grafana/provisioning/dashboards/baton.yml:ro
+      - ./helm/baton/dashboard.json:/etc/baton/dashboards/baton.json:ro  # a chart can read only its own files
+      - grafana:/var/lib/grafana
+    healthcheck:
+      test: [CMD, wget, -qO-, "http://127.0.0.1:3000/api/health"]
+      interval: 5s
+      start_period: 5m
+
+volumes:
+  cache:  # models, and Triton's kernels
+  empty:
+  prometheus:
+  grafana:
