@@ -1,0 +1,60 @@
+{{- $proxy := .Values.proxy }}
+{{- $flags := include "baton.proxyFlags" . | fromJson }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "baton.metadata" (list . "proxy") | nindent 2 }}
+spec:
+  replicas: {{ $proxy.replicas }}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" (list . "proxy") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "baton.selector" (list . "proxy") | nindent 8 }}
+      annotations:
+        {{- include "baton.podAnnotations" (list . $proxy) | nindent 8 }}
+    spec:
+      {{- include "baton.pod" (list . $proxy) | nindent 6 }}
+      terminationGracePeriodSeconds: {{ get $flags "shutdown-timeout" | default 5 | float64 | ceil | add 15 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "baton.selector" (list . "proxy") | nindent 14 }}
+      containers:
+        - name: proxy
+          {{- include "baton.container" . | nindent 10 }}
+          args: [proxy, --port=8000]
+          ports:
+            - {name: http, containerPort: 8000}
+          env:
+            {{- include "baton.env" (list . $flags) | nindent 12 }}
+            {{- include "baton.fromSecret" (list . "BATON_API_KEY" "api-keys") | nindent 12 }}
+            {{- with $proxy.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- include "baton.probes" (list (get $flags "ssl-certfile" | empty | ternary "HTTP" "HTTPS") 120) | nindent 10 }}
+          lifecycle:
+            preStop:  # new requests go on arriving until every node has heard that this pod is going
+              exec: {command: [sleep, "5"]}
+          resources: {{ toJson $proxy.resources }}
+          volumeMounts: {{ toJson .Values.volumeMounts }}
+      volumes: {{ toJson .Values.volumes }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" (list . "") | nindent 2 }}
+  annotations: {{ toJson $proxy.service.annotations }}
+spec:
+  type: {{ $proxy.service.type }}
+  selector:
+    {{- include "baton.selector" (list . "proxy") | nindent 4 }}
+  ports:
+    - {name: http, port: {{ $proxy.service.port }}, targetPort: http}
+---
+{{ include "baton.disruptionBudget" (list . "proxy") }}

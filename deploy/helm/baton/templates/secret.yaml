@@ -1,0 +1,15 @@
+{{- if not .Values.secrets.existingSecret }}
+{{- $given := .Values.secrets }}
+{{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "baton.name" .)).data | default dict }}
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "baton.metadata" (list . "") | nindent 2 }}
+data:
+  {{- range $key, $value := dict "cluster-secret" $given.clusterSecret "redis-password" $given.redisPassword "admin-key" $given.adminKey "api-keys" (join " " $given.apiKeys) }}
+  {{ $key }}: {{ b64enc $value | default (get $kept $key) | default (randAlphaNum 40 | b64enc) | quote }}
+  {{- end }}
+  {{- with $given.hfToken }}
+  hf-token: {{ b64enc . | quote }}
+  {{- end }}
+{{- end }}

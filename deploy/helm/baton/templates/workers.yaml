@@ -1,0 +1,87 @@
+{{- range $role, $overrides := .Values.pools }}
+{{- $pool := mergeOverwrite (deepCopy $.Values.workers) $overrides }}
+{{- $flags := dict "model" $.Values.model "host" "0.0.0.0" }}
+{{- $resources := merge (deepCopy $pool.resources) (dict "limits" dict) }}
+{{- range list $pool.gpu $pool.rdma }}
+{{- if .count }}{{ $_ := set $resources.limits .resource .count }}{{ end }}
+{{- end }}
+{{- if $pool.gpu.count }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
+{{- $flags = mergeOverwrite $flags $.Values.flags $pool.flags }}
+{{- $autoscaled := and $.Values.autoscaling.enabled (ne $role "unified") }}
+{{- if or $pool.replicas $autoscaled }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "baton.metadata" (list $ $role) | nindent 2 }}
+spec:
+  {{- if not $autoscaled }}
+  replicas: {{ $pool.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $pool.startupSeconds 600 }}
+  strategy:
+    rollingUpdate: {{ toJson $pool.rollingUpdate }}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" (list $ "worker" $role) | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "baton.selector" (list $ "worker" $role) | nindent 8 }}
+      annotations:
+        {{- include "baton.podAnnotations" (list $ $pool) | nindent 8 }}
+    spec:
+      {{- include "baton.pod" (list $ $pool) | nindent 6 }}
+      {{- if $pool.hostNamespaces }}
+      hostPID: true
+      hostIPC: true
+      {{- else }}
+      shareProcessNamespace: true  # as process 1, a worker would ignore a SIGTERM that came while the model loads
+      {{- end }}
+      # SIGTERM starts the drain. After it, a worker stays while others fetch its KV.
+      terminationGracePeriodSeconds: {{ get $flags "drain-timeout" | default 5 | float64 | ceil | add 20 }}
+      containers:
+        - name: worker
+          {{- include "baton.container" $ | nindent 10 }}
+          args: [{{ $role }}, --port=7000, --metrics-port=9000]
+          ports:
+            - {name: grpc, containerPort: 7000}
+            - {name: http, containerPort: 9000}
+          env:
+            {{- include "baton.env" (list $ $flags) | nindent 12 }}
+            {{- include "baton.fromSecret" (list $ "HF_TOKEN" "hf-token") | nindent 12 }}
+            - name: BATON_ADVERTISE_HOST
+              valueFrom:
+                fieldRef: {fieldPath: status.podIP}
+            {{- if $pool.cacheClaim }}
+            - {name: NUMBA_CACHE_DIR, value: /cache/numba}
+            {{- end }}
+            {{- with $pool.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          {{- include "baton.probes" (list "HTTP" $pool.startupSeconds) | nindent 10 }}
+          resources: {{ toJson $resources }}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            {{- if not $pool.hostNamespaces }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
+            {{- with $.Values.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: cache
+          {{- if $pool.cacheClaim }}
+          persistentVolumeClaim: {claimName: {{ quote $pool.cacheClaim }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}
+        {{- with $.Values.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+---
+{{ include "baton.disruptionBudget" (list $ "worker" $role) }}
+{{- end }}
+{{- end }}

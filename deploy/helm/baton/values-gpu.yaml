@@ -1,0 +1,17 @@
+# One GPU for each worker: helm install baton deploy/helm/baton -f deploy/helm/baton/values-gpu.yaml
+image:
+  tag: cuda
+
+workers:
+  gpu: {count: 1}
+  resources:
+    limits: {cpu: 4, memory: 32Gi}
+  sharedMemory: 8Gi
+  # A new pod would wait for ever if no GPU were spare, so an old one goes first.
+  rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+  # For InfiniBand or RoCE. The UCX wheels have no RDMA modules, so it takes NCCL.
+  # rdma: {count: 1, resource: rdma/hca}
+  # flags: {transport: nccl}

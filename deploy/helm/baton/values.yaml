@@ -1,0 +1,110 @@
+# Build deploy/Dockerfile and push it to a registry of yours. Workers with GPUs need the CUDA image.
+image:
+  repository: baton
+  tag: cpu
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# A Hugging Face name, or a folder on one of `volumes`.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Flags for the proxy and the workers alike, such as `log-format: json`. Every `flags` below has this form.
+flags: {}
+
+# Mounted in the proxy and the workers: models, chat templates, certificates.
+volumes: []
+volumeMounts: []
+
+secrets:
+  # A Secret of your own, with the keys cluster-secret, redis-password, admin-key, api-keys and, if needed, hf-token.
+  existingSecret: ""
+  # Otherwise: each of the first four that is left empty is made at random, and kept through upgrades.
+  clusterSecret: ""
+  redisPassword: ""  # letters and digits, as it goes into a URL
+  adminKey: ""
+  apiKeys: []
+  hfToken: ""
+
+proxy:
+  replicas: 2
+  flags:
+    shutdown-timeout: 30
+  env: []
+  service: {type: ClusterIP, port: 8000, annotations: {}}
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+    limits: {memory: 2Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# What all pools have in common.
+workers:
+  flags:
+    drain-timeout: 30
+  env: []
+  # A worker takes its threads and the size of its KV pool from its limits. The requests default to them.
+  resources:
+    limits: {cpu: 2, memory: 4Gi}
+  gpu: {count: 0, resource: nvidia.com/gpu}
+  # The resource is whatever your RDMA device plugin calls it. The nodes must also let containers lock memory.
+  rdma: {count: 0, resource: rdma/hca}
+  sharedMemory: 1Gi
+  # Share the node's PID and IPC namespaces, which CUDA IPC between pods needs.
+  hostNamespaces: false
+  # A ReadWriteMany claim for models and compiled kernels. Without one, each pod downloads the model for itself.
+  cacheClaim: ""
+  # How long a download and a load may take.
+  startupSeconds: 1800
+  rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  runtimeClassName: ""
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+# A pool may also override anything under `workers`. With autoscaling, `replicas` is the least.
+pools:
+  prefill: {replicas: 1, maxReplicas: 8}
+  decode: {replicas: 1, maxReplicas: 8}
+  unified: {replicas: 0}
+
+redis:
+  # A Redis of your own, in place of the chart's: rediss://:$(REDIS_PASSWORD)@HOST:6379. Kubernetes fills in the $().
+  url: ""
+  image: redis:7.4-alpine
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+networkPolicy:
+  enabled: true
+  # Who may call the proxy, as NetworkPolicy peers. Empty: anyone who has a key.
+  clients: []
+  # Who may scrape the proxy and the workers.
+  scrapers:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
+
+monitoring:
+  # For the Prometheus Operator. The labels are those that your Prometheus selects its monitors by.
+  podMonitor: {enabled: false, interval: 15s, labels: {}}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+# Has KEDA keep the prefill and decode pools at the sizes that the proxy recommends.
+autoscaling:
+  enabled: false
+  prometheusUrl: ""
+  # The name of a KEDA TriggerAuthentication, and its authModes, if Prometheus asks for credentials.
+  authentication: {name: "", modes: bearer}
+  # A pool shrinks only to the largest size that was recommended in this long.
+  scaleDownSeconds: 300
