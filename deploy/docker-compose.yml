@@ -13,6 +13,7 @@ x-confined: &confined
 x-baton: &baton
   <<: *confined
   image: ${IMAGE:-baton:cpu}
+  pull_policy: never  # the proxy's service builds it, if it is not there
   init: true  # process 1 would ignore a SIGTERM that came while the model loads
 
 # At the same path as on the host, so that BATON_MODEL and the like need no translating. Unset, it is an empty volume.
@@ -32,7 +33,6 @@ x-cluster-environment: &cluster-environment
 
 x-worker: &worker
   <<: *baton
-  pull_policy: never  # the proxy's service builds or pulls it
   depends_on:
     redis: {condition: service_healthy}
   networks:
