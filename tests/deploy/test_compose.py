@@ -1,0 +1,111 @@
+"""What Compose makes of the files. scripts/check_compose.py runs them."""
+
+import re
+import tomllib
+
+import pytest
+
+from tests.deploy.tools import DEPLOY, ROOT, WITH_GPUS, Refused, run, services, settings_from, variables_of
+
+POOLS = ("prefill", "decode", "unified")
+SECRETS = ("REDIS_PASSWORD", "BATON_CLUSTER_SECRET", "GRAFANA_PASSWORD")
+
+
+def seconds(duration):
+    return sum(
+        float(number) * {"h": 3600, "m": 60, "s": 1}[unit] for number, unit in re.findall(r"([\d.]+)(.)", duration)
+    )
+
+
+def published(config):
+    return {
+        name: [(p["host_ip"], p["published"]) for p in each["ports"]]
+        for name, each in config.items()
+        if "ports" in each
+    }
+
+
+def test_the_example_gives_a_cluster_with_one_port_on_loopback(compose, monkeypatch):
+    config = services(compose)
+    assert config.keys() == {"redis", "proxy", *POOLS} and [config[pool]["scale"] for pool in POOLS] == [1, 1, 0]
+    assert published(config) == {"proxy": [("127.0.0.1", "8000")]}
+    for name in ("proxy", *POOLS):
+        service = config[name]
+        settings = settings_from(service["command"], service["environment"], monkeypatch)
+        assert service["command"] == [name] and settings["host"] == "0.0.0.0" and not settings["admin_key"]
+        assert settings["redis"] == f"redis://:{config['redis']['environment']['REDISCLI_AUTH']}@redis:6379"
+        assert service["healthcheck"]["test"][-1] == str(settings["port" if name == "proxy" else "metrics_port"])
+
+
+def test_publishing_the_proxy_elsewhere_moves_nothing_else(compose):
+    config = services(compose, "--profile=monitoring", BATON_HOST="10.1.2.3", BATON_PORT="80")
+    assert published(config) == {"proxy": [("10.1.2.3", "80")], "grafana": [("127.0.0.1", "3000")]}
+    assert (
+        config["proxy"]["environment"]["BATON_HOST"] == "0.0.0.0" and "BATON_PORT" not in config["proxy"]["environment"]
+    )
+    mounted = [v["source"] for each in config.values() for v in each.get("volumes", []) if v["type"] == "bind"]
+    assert mounted and all((DEPLOY / path).is_file() for path in mounted)  # Docker would make a folder of a wrong one
+
+
+@pytest.mark.parametrize("secret", SECRETS)
+def test_no_secret_has_a_default(compose, secret):
+    with pytest.raises(Refused, match=f"{secret}.*copy .env.example"):
+        services(compose, **{secret: ""})
+
+
+def test_the_example_s_own_line_makes_new_secrets(compose, tmp_path):
+    example = (DEPLOY / ".env.example").read_text()
+    (tmp_path / ".env.example").write_text(example)
+    run("bash", "-c", re.search(r"\(umask.*", example)[0], cwd=tmp_path)
+    made = dict(re.findall(r"^(\w+)=([0-9a-f]{48})$", (tmp_path / ".env").read_text(), re.MULTILINE))
+    assert made.keys() == set(SECRETS) and len(set(made.values())) == len(SECRETS)
+    assert (
+        made["REDIS_PASSWORD"] in services(compose, env_file=tmp_path / ".env")["decode"]["environment"]["BATON_REDIS"]
+    )
+
+
+@pytest.mark.parametrize("source", ["shell", "file"])
+def test_each_setting_reaches_the_services_that_read_it_and_no_other(compose, source, tmp_path):
+    # The compose files decide where things listen, and a container's limits take the place of the last two.
+    fixed = {"HOST", "PORT", "METRICS_PORT", "ADVERTISE_HOST", "REDIS", "GPU_LOCKS", "CORES", "WORKERS_ON_HOST"}
+    read = {name: variables_of(name) - {f"BATON_{each}" for each in fixed} for name in ("proxy", *POOLS)}
+    given = {name: str(100 + index) for index, name in enumerate(sorted({*SECRETS, *read["proxy"], *read["decode"]}))}
+    (file := tmp_path / "env").write_text("".join(f"{name}={value}\n" for name, value in given.items()))
+    config = services(compose, **given) if source == "shell" else services(compose, env_file=file)
+    for name, wanted in read.items():
+        assert {variable for variable, _ in config[name]["environment"].items() & given.items()} == wanted
+    assert "BATON_API_KEY" in read["proxy"] - read["decode"]
+
+
+def test_limits_and_stop_periods_follow_the_settings(compose):
+    config = services(compose, BATON_THREADS="6", BATON_DRAIN_TIMEOUT="90.5", BATON_SHUTDOWN_TIMEOUT="200")
+    assert all(config[pool]["cpus"] == 6 and int(config[pool]["mem_limit"]) for pool in POOLS)
+    assert all(seconds(config[pool]["stop_grace_period"]) > 90.5 + 12 for pool in POOLS)
+    assert seconds(config["proxy"]["stop_grace_period"]) > 200
+
+
+def test_a_host_folder_has_the_same_path_inside(compose):
+    config = services(compose, HOST_FOLDER="/srv/models")
+    for name in ("proxy", *POOLS):
+        (bound,) = (volume for volume in config[name]["volumes"] if volume["type"] == "bind")
+        assert (bound["source"], bound["target"], bound["read_only"]) == ("/srv/models", "/srv/models", True)
+
+
+def test_the_gpu_file_has_workers_share_their_locks_and_namespaces(compose, monkeypatch):
+    config = services(compose, *WITH_GPUS, BATON_KV_DTYPE="bfloat16")
+    assert config["proxy"]["build"]["args"]["DEVICE"] == "cuda" and "pid" not in config["proxy"]
+    for worker in map(config.get, POOLS):
+        settings = settings_from(worker["command"], worker["environment"], monkeypatch)
+        mounts = {volume["target"]: volume["source"] for volume in worker["volumes"]}
+        assert (settings["device"], settings["kv_dtype"]) == ("cuda", "bfloat16")
+        assert (mounts[str(settings["gpu_locks"])], mounts["/cache"]) == ("gpu-locks", "cache")
+        assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1  # all
+        assert (worker["image"], worker["pid"], worker["ipc"]) == (config["proxy"]["image"], "host", "host")
+
+
+def test_the_image_is_given_every_package_and_asks_for_real_extras():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages = {pattern.rstrip("*") for pattern in project["tool"]["setuptools"]["packages"]["find"]["include"]}
+    assert packages <= {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
+    extras = set(",".join(re.findall(r"extras=([\w,]+)", (DEPLOY / "Dockerfile").read_text())).split(","))
+    assert extras <= project["project"]["optional-dependencies"].keys()  # pip only warns of an unknown one
