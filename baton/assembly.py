@@ -10,11 +10,11 @@ import torch
 
 from baton.loading import Blueprint, load
 from baton.settings import EngineSettings, Role
+from model_engine.architecture import Foreign, outline_of
 from model_engine.checkpoint import read_config, read_text_model
 from model_engine.dummy import dummy_text_model
 from model_engine.engine import Engine
 from model_engine.kv_cache import BlockShape
-from model_engine.llama import Architecture
 from serving_core import fingerprint
 from serving_core.block_pool import BlockPool
 from serving_core.errors import SetupError
@@ -56,7 +56,7 @@ def assemble(folder: Path, role: Role, settings: EngineSettings, threads: int, s
             block_size=settings.block_size,
         ),
         device=torch.cuda.get_device_name() if settings.device == "cuda" else "cpu",
-        kernels=loaded.kernels,
+        kernels=loaded.kernels + (" within transformers' model" if isinstance(plan.arch, Foreign) else ""),
         kernels_reason=loaded.kernels_reason,
         vocab_size=plan.arch.vocab_size,
         max_model_len=plan.max_model_len,
@@ -76,7 +76,7 @@ def assemble(folder: Path, role: Role, settings: EngineSettings, threads: int, s
 def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int) -> Blueprint:
     """Fill in every default that depends on the model or the device."""
     config, on_gpu = read_config(folder, trust_remote_code=settings.trust_remote_code), settings.device == "cuda"
-    arch = Architecture.of(config)
+    arch = outline_of(config)
     max_model_len = settings.max_model_len or arch.max_positions
     if max_model_len > arch.max_positions:
         raise SetupError(f"--max-model-len is {max_model_len}, but this model goes to {arch.max_positions}. Lower it.")

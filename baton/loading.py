@@ -9,6 +9,7 @@ import torch
 from baton.gpu_sizing import fit_on_gpu, out_of_memory
 from baton.settings import EngineSettings
 from baton.sizing import pool_blocks, spare_after
+from model_engine.architecture import Architecture, Outline
 from model_engine.checkpoint import Weights, WeightSource
 from model_engine.device.cache import DeviceCache
 from model_engine.device.graphs import cuda_recorder
@@ -16,8 +17,7 @@ from model_engine.device.runner import DeviceRunner
 from model_engine.dummy import DummyWeights
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels, explain_choice
 from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.llama import Architecture
-from model_engine.model_files import weights_digest
+from model_engine.model_files import weight_files, weights_digest
 from model_engine.runner import ModelRunner, Runner
 from serving_core.block_keys import blocks_for
 from serving_core.step import Limits
@@ -28,7 +28,7 @@ class Blueprint:
     folder: Path
     settings: EngineSettings
     config: Any
-    arch: Architecture
+    arch: Outline
     shape: BlockShape
     limits: Limits
     max_model_len: int
@@ -36,6 +36,15 @@ class Blueprint:
     @property
     def weights_dtype(self) -> torch.dtype:
         return self.config.dtype if self.config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+
+    def weight_bytes(self, computed_as: torch.dtype, *, converted: bool = False) -> int:
+        """transformers holds weights in the type that it computes in, as do kernels that have `converted` them."""
+        if isinstance(self.arch, Architecture):
+            return self.arch.weights * (computed_as if converted else self.weights_dtype).itemsize
+        return sum(path.stat().st_size for path in self._files()) // self.weights_dtype.itemsize * computed_as.itemsize
+
+    def _files(self) -> list[Path]:
+        return [] if self.settings.load_format == "dummy" else weight_files(self.folder)
 
     @property
     def most_blocks(self) -> int:
@@ -58,7 +67,9 @@ def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     if settings.device == "cuda":
         return _load_on_device(plan, torch.device("cuda", 0), None)
     if settings.load_format == "dummy":  # no files told their size beforehand
-        spare_bytes = spare_after(spare_bytes, plan.arch.weights * plan.weights_dtype.itemsize)
+        spare_bytes = spare_after(spare_bytes, plan.weight_bytes(torch.float32))
+    elif not isinstance(plan.arch, Architecture):  # they told only that of the stored type
+        spare_bytes = spare_after(spare_bytes, plan.weight_bytes(torch.float32) - plan.weight_bytes(plan.weights_dtype))
     blocks = pool_blocks(settings, plan.shape.size_bytes, plan.most_blocks, spare_bytes)
     if settings.kernels == "triton":
         return _load_on_device(plan, torch.device("cpu"), blocks)
@@ -76,8 +87,9 @@ def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -
         cache = DeviceCache(plan.shape, blocks or 1, device)
         if device.type == "cuda":
             torch.cuda.synchronize()  # the runner's streams do not wait for the default one
-    # The reference kernels read results on the host in mid-step, which a graph cannot do.
-    graphs = device.type == "cuda" and plan.settings.kernels != "reference" and plan.settings.cuda_graphs == "on"
+    # The reference kernels read results on the host in mid-step, which a graph cannot do. So may transformers.
+    capturable = plan.settings.kernels != "reference" and isinstance(plan.arch, Architecture)
+    graphs = device.type == "cuda" and capturable and plan.settings.cuda_graphs == "on"
 
     def build() -> DeviceRunner:
         recorder = cuda_recorder if graphs else None
@@ -86,11 +98,10 @@ def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -
     if blocks:
         runner = build()
     else:
-        held_as = plan.weights_dtype if plan.settings.kernels == "reference" else kernels.dtype
         runner, blocks = fit_on_gpu(
             build,
             plan.settings,
-            weight_bytes=plan.arch.weights * held_as.itemsize,
+            weight_bytes=plan.weight_bytes(kernels.dtype, converted=plan.settings.kernels != "reference"),
             block_bytes=plan.shape.size_bytes,
             most_blocks=plan.most_blocks,
         )

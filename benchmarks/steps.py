@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.table import Table
 
 from baton.settings import DEFAULT_MODEL
+from model_engine.architecture import Architecture
 from model_engine.checkpoint import Weights, read_config
 from model_engine.kernels.choose import choose_kernels
 from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.llama import Architecture
 from model_engine.model_files import locate, weight_files
 from model_engine.runner import ModelRunner
 from serving_core.block_keys import KeyChain, blocks_for

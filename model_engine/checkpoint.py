@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from model_engine.model_files import weight_files
 from serving_core.errors import SetupError
 from serving_core.messages import baton_pb2 as pb
 
+_AS_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")  # in a checkpoint that also has a vision tower
 _DEFAULT_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -31,17 +33,18 @@ class WeightSource(Protocol):
 
 class Weights:
     def __init__(self, folder: Path) -> None:
-        self._files: dict[str, Path] = {}
+        self.folder, self._files = folder, dict[str, tuple[Path, str]]()
         for path in weight_files(folder):
             with _reading(path), safe_open(path, "pt") as file:
-                self._files |= dict.fromkeys(file.keys(), path)
+                self._files |= {_AS_TEXT_MODEL.sub(r"\1", name): (path, name) for name in list(file.keys())}
 
     def get(self, name: str, *shape: int) -> Tensor:
         """A tensor that may be a view of the file. Copy it and let it go, and the file's pages leave memory."""
         if name not in self._files:
             raise SetupError(f"The checkpoint has no tensor {name}, which its config.json calls for.")
-        with _reading(self._files[name]), safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        path, stored_name = self._files[name]
+        with _reading(path), safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(stored_name)
         if tensor.shape != shape:
             raise SetupError(
                 f"The tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}."
@@ -53,7 +56,13 @@ class Weights:
 
 def read_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
     with _reading(folder / "config.json"):
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if config.model_type != "gemma3":
+        return config
+    for name in ("dtype", "eos_token_id", "quantization_config"):  # which are set for the whole
+        if (value := getattr(config, name, None)) is not None:
+            setattr(config.text_config, name, value)
+    return config.text_config
 
 
 def read_text_model(folder: Path, config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
@@ -62,7 +71,7 @@ def read_text_model(folder: Path, config: Any, *, trust_remote_code: bool = Fals
         backend = tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
-    ends = [config.eos_token_id, tokenizer.eos_token_id]
+    ends = [getattr(config, "eos_token_id", None), tokenizer.eos_token_id]
     defaults = {}
     if (path := folder / "generation_config.json").is_file():
         with _reading(path):

@@ -10,7 +10,7 @@ from model_engine.checkpoint import WeightSource
 from model_engine.draws import draws_of
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache import KVCache
-from model_engine.llama import Architecture, Llama, rope_table
+from model_engine.model import build_model
 from model_engine.sampler import sample_at, steer
 from serving_core.block_keys import blocks_for
 from serving_core.request import Token
@@ -44,8 +44,7 @@ class ModelRunner:
         self._cache = cache
         self.pieces: Pieces = HostPieces(cache.block_bytes)
         self._batch = Batch(limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size))
-        rope = rope_table(config, max_model_len)
-        self._model = Llama(Architecture.of(config), weights, rope, kernels, self._batch, cache)
+        self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
         for source, target in (chunk.copy for chunk in chunks if chunk.copy):

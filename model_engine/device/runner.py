@@ -25,7 +25,7 @@ from model_engine.device.steering import steer
 from model_engine.device.stream import Stream
 from model_engine.draws import Draw, draws_of
 from model_engine.kernels.interface import DeviceKernels
-from model_engine.llama import Architecture, Llama, rope_table
+from model_engine.model import build_model
 from model_engine.runner import Collect
 from serving_core.block_keys import KeyChain, blocks_for
 from serving_core.request import Request, Sampling, Token
@@ -56,8 +56,7 @@ class DeviceRunner:
         with self.stream.current():
             self._batch = DeviceBatch(*sizes, kernels.device)
             self._picks = torch.zeros(limits.seats, records.PICK_WIDTH, device=kernels.device)
-            rope = rope_table(config, max_model_len)
-            self._model = Llama(Architecture.of(config), weights, rope, kernels, self._batch, cache)
+            self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len)
         # Two steps can be under way, and each has its own host buffers.
         self._host_buffers = itertools.cycle(
             (

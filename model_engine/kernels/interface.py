@@ -4,7 +4,8 @@ Activations are contiguous, one row a token. Every kernel writes into memory tha
 whole pass can be recorded once and replayed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import torch
@@ -20,22 +21,55 @@ Matrix = TypeVar("Matrix")  # a linear layer in the back end's own layout
 Pass = Callable[[int], None]  # runs kernels over this many leading rows of fixed buffers
 
 
+@dataclass(frozen=True)
+class Routing:
+    votes: Tensor  # [rows, experts]: the router's logits, which may be overwritten
+    chosen: int
+    renormalised: bool
+
+    def decide(self) -> tuple[Tensor, Tensor]:
+        """Each row's shares and experts, both [rows, chosen]."""
+        shares, picks = self.votes.float().softmax(-1).topk(self.chosen)
+        return shares / shares.sum(-1, keepdim=True) if self.renormalised else shares, picks
+
+
+def stacked(weights: Iterable[Tensor], count: int, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """As `torch.stack`, with only one of them in memory beside the result."""
+    for index, weight in enumerate(weights):
+        if not index:
+            stack = torch.empty(count, *weight.shape, device=device, dtype=dtype or weight.dtype)
+        stack[index] = weight
+    return stack
+
+
 class Kernels(Protocol[Matrix]):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations. Norm weights and the RoPE table are float32.
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, gelu: bool = False) -> Matrix:
         """Copy `weight` [out, in]. A `gated` one is the gate's rows, then the up projection's."""
 
-    def embed(self, ids: Tensor, table: Matrix, out: Tensor) -> None:
-        """out = table[ids]"""
+    def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Matrix:
+        """The same, for a matrix of each expert."""
+
+    def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
+        """out = scale * table[ids]"""
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        """out += x"""
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        """Normalise each row's leading heads in place. `weights` is [those heads, head_dim]."""
+
+    def mix_experts(self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> None:
+        """Replace each row with the sum of its experts' results, each times its share."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
         """Normalise each row of `x`, or of `x[picks]`."""
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
-        """out = x Wᵀ + b, or out += that. For a gated matrix, the result is silu(gate) * up."""
+        """out = x Wᵀ + b, or out += that. For a gated matrix, the result is silu(gate) * up, or with tanh GELU."""
 
     def add_and_norm(
         self, x: Tensor, matrix: Matrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
@@ -48,8 +82,13 @@ class Kernels(Protocol[Matrix]):
         `qkv` is [rows, (heads + 2 * kv_heads) * head_dim]; `rope` is [positions, head_dim], cosines then sines.
         """
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor) -> None:
-        """Causal attention of each row's queries over its request's cached positions, its own included."""
+    def attend(
+        self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
+    ) -> None:
+        """Causal attention of each row's queries over its request's cached positions, its own included.
+
+        With a `window`, a row sees only that many positions, its own the last.
+        """
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
         """A pass with the effect of `run`, for up to `max_rows` rows. It may have less overhead."""
@@ -57,11 +96,6 @@ class Kernels(Protocol[Matrix]):
 
 class DeviceKernels(Kernels[Matrix], Protocol[Matrix]):
     """What a device's runner needs besides. Here `qkv` and `logits` may have padding rows, past the batch's own."""
-
-    def attend(
-        self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
-    ) -> None:
-        """With a `window`, a row sees only that many positions, its own the last."""
 
     def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
         """Fill a row of `picks` for each of the batch's draws. See model_engine/device/records.py.

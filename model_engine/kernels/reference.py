@@ -1,6 +1,7 @@
 """The kernels in plain PyTorch: slow and obvious, the oracle for every other back end."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from model_engine.batch import Batch
 from model_engine.device import records
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
-from model_engine.kernels.interface import Pass
+from model_engine.kernels.interface import Pass, Routing, stacked
 from model_engine.kv_cache import PagedKV
 from model_engine.sampler import sample_at
 from serving_core.request import Sampling
@@ -23,6 +24,7 @@ class Plain:
     weight: Tensor
     bias: Tensor | None
     gated: bool
+    gelu: bool
 
 
 class ReferenceKernels:
@@ -31,12 +33,32 @@ class ReferenceKernels:
     def __init__(self, device: torch.device | None = None) -> None:
         self.device = device or torch.device("cpu")
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Plain:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, gelu: bool = False) -> Plain:
         placed = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        return Plain(weight.to(self.device, copy=True), placed, gated)
+        return Plain(weight.to(self.device, copy=True), placed, gated, gelu)
 
-    def embed(self, ids: Tensor, table: Plain, out: Tensor) -> None:
-        out[:] = table.weight[ids]
+    def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Plain:
+        return Plain(stacked(weights, count, self.device), None, gated, gelu)
+
+    def embed(self, ids: Tensor, table: Plain, out: Tensor, scale: float = 1.0) -> None:
+        out[:] = scale * table.weight[ids].float()
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        out += x
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        heads = qkv[:, : weights.numel()].unflatten(1, weights.shape)
+        self.rms_norm(heads, weights, eps, heads)
+
+    def mix_experts(self, x: Tensor, routing: Routing, gate_up: Plain, down: Plain) -> None:
+        (shares, picks), total = routing.decide(), torch.zeros_like(x)
+        for expert in picks.unique():
+            rows, ranks = (picks == expert).nonzero(as_tuple=True)
+            gated, result = x.new_empty(len(rows), down.weight.shape[2]), x[rows]
+            self.linear(result, replace(gate_up, weight=gate_up.weight[expert]), gated)
+            self.linear(gated, replace(down, weight=down.weight[expert]), result)
+            total[rows] += shares[rows, ranks, None] * result
+        x[:] = total
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
         x = x if picks is None else x[picks]
@@ -46,7 +68,7 @@ class ReferenceKernels:
         y = functional.linear(x, matrix.weight.float(), matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
-            y = functional.silu(gate) * up
+            y = (functional.gelu(gate, approximate="tanh") if matrix.gelu else functional.silu(gate)) * up
         out[:] = out + y if add else y
 
     def add_and_norm(self, x: Tensor, matrix: Plain, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:

@@ -21,6 +21,7 @@ from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
 from model_engine.device.runner import DeviceRunner
 from model_engine.dummy import DummyWeights
+from model_engine.kernels.gpu import experts
 from model_engine.kernels.gpu.attention import Gpu
 from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kv_cache import BlockShape
@@ -100,6 +101,11 @@ def main(capability, shared_kb, dtype, *head_dims):
     late = serve(kernels, driver)
     wide = torch.zeros(1, 8192, dtype=kernels.dtype)
     kernels.add_and_norm(wide[:, :1], kernels.pack(wide.T), wide, wide[0].float(), 1e-5, wide)
+    kernels.norm_heads(wide, torch.ones(8, 256), 1e-6)
+    stack = kernels.pack_stack([wide.view(64, 128).repeat(4, 4)] * 2, 2, gated=True, gelu=True)
+    for rows in (1, 99):
+        order = experts.sort_picks(torch.zeros(rows, 1, dtype=torch.long), 2)
+        experts.product(wide[:, :512].repeat(rows, 1), stack.weight, *order)
     for head_dim in map(int, head_dims):
         attend(kernels, head_dim, window=4096 if head_dim == 256 else None)
     print(json.dumps({"late": late, "kernels": [needs(*entry) for entry in driver.compiled.values()]}))

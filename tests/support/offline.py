@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
+from model_engine.architecture import outline_of
 from model_engine.checkpoint import Weights, read_config
 from model_engine.kernels.choose import choose_kernels
 from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.llama import Architecture
 from model_engine.runner import ModelRunner
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
@@ -26,7 +26,7 @@ PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 
 def generate(folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, budget=32, blocks=64, **sampling):
     """[(tokens, logprobs)], and the scheduler that gave them."""
     config = read_config(folder)
-    arch, limits = Architecture.of(config), Limits(16, budget, 8, budget, 99, 1)
+    arch, limits = outline_of(config), Limits(16, budget, 8, budget, 99, 1)
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, kv_dtype), blocks)
     runner = ModelRunner(config, Weights(folder), kernels, cache, limits, 512)
     return generate_with(runner, Scheduler(BlockPool(blocks), limits), prompts, count, **sampling)

@@ -1,8 +1,8 @@
-"""A random Llama that is small enough to be instant, and transformers as the judge of any model."""
+"""A random model that is small enough to be instant, and transformers as the judge of any model."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 END = 256  # ids below it are bytes
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
@@ -17,7 +17,7 @@ def byte_tokenizer():
     return tokenizer
 
 
-def make_tiny_model(folder, dtype=torch.bfloat16, max_shard_size="1GB", **changes):
+def make_tiny_model(folder, dtype=torch.bfloat16, max_shard_size="1GB", model_type="llama", **changes):
     settings = {
         "vocab_size": END + 1,
         "hidden_size": 64,
@@ -27,10 +27,11 @@ def make_tiny_model(folder, dtype=torch.bfloat16, max_shard_size="1GB", **change
         "num_key_value_heads": 2,
         "max_position_embeddings": 32768,
         "bos_token_id": None,
+        "pad_token_id": None,
         "eos_token_id": END,
     }
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**settings | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | changes))
     for name, parameter in model.named_parameters():  # large enough that the answer depends on the whole context
         torch.nn.init.normal_(parameter, 1.0 if "norm" in name else 0.0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
@@ -59,3 +60,22 @@ class Judge:
         """Of each token but the first."""
         rows = self._model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
         return rows[range(len(rows)), tokens[1:]].tolist()
+
+
+_LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 8.0}
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 24}
+_GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA["rope_parameters"] = {
+    "full_attention": _LINEAR,
+    "sliding_attention": {"rope_type": "default", "rope_theta": 99.0},
+}
+_QWEN_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "head_dim": 32}
+# Each has all that its family can have. Windows are shorter than the tests' prompts and chunks.
+FAMILIES = {
+    "mistral": {"sliding_window": 21},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32, "attention_bias": True},
+    "qwen3_moe": _QWEN_MOE | {"mlp_only_layers": [0], "num_hidden_layers": 3, "norm_topk_prob": False},
+    "gemma3_text": _GEMMA,
+}

@@ -93,15 +93,21 @@ def _starts_item(op: Op, row: int) -> bool:
 
 
 @kernel
-def _softmax(scores: int, seen: int, length: int) -> float:
-    """Turn `seen` scores into unnormalised weights, zero from there to `length`, and return their sum."""
+def _softmax(scores: int, start: int, hidden: int, seen: int, length: int) -> float:
+    """Turn the scores from `hidden` to `seen` into unnormalised weights, and return their sum.
+
+    The others from `start` to `length` become zero.
+    """
+    start -= start % WIDTH  # a position always falls in the same lane
+    for i in range(start, hidden):
+        floats_at(scores)[i] = -np.inf
     for i in range(seen, ceil_div(length, WIDTH) * WIDTH):
         floats_at(scores)[i] = -np.inf
     peaks = splat(-np.inf)
-    for i in range(0, length, WIDTH):
+    for i in range(start, length, WIDTH):
         peaks = maximum(load(scores, i), peaks)
     peak, totals = splat(lane_max(peaks)), splat(0)
-    for i in range(0, length, WIDTH):
+    for i in range(start, length, WIDTH):
         weights = exp(load(scores, i) - peak)
         store(scores, i, weights)
         totals = totals + weights
@@ -109,11 +115,13 @@ def _softmax(scores: int, seen: int, length: int) -> float:
 
 
 @kernel
-def _score(op: Op, kv_head: int, table: int, length: int, height: int, queries: int, scores: int, stride: int) -> None:
+def _score(
+    op: Op, kv_head: int, table: int, start: int, length: int, height: int, queries: int, scores: int, stride: int
+) -> None:
     head_bytes = op.head_dim * op.block_size * op.item_bytes
     keys, values = op.keys + kv_head * head_bytes, op.values + kv_head * head_bytes
     blocks = ceil_div(length, op.block_size)
-    for index in range(blocks):
+    for index in range(start // op.block_size, blocks):
         place = ints_at(table)[index] * op.block_bytes
         following = ints_at(table)[min(index + 1, blocks - 1)] * op.block_bytes
         for line in range(0, head_bytes, 64):  # the hardware cannot guess where the next block lies
@@ -136,13 +144,15 @@ def _score(op: Op, kv_head: int, table: int, length: int, height: int, queries: 
 
 
 @kernel
-def _weigh(op: Op, kv_head: int, table: int, length: int, height: int, weights: int, stride: int, sums: int) -> None:
+def _weigh(
+    op: Op, kv_head: int, table: int, start: int, length: int, height: int, weights: int, stride: int, sums: int
+) -> None:
     padded = ceil_div(op.head_dim, WIDTH) * WIDTH
     values = op.values + kv_head * op.head_dim * op.block_size * op.item_bytes
     for i in range(0, height * padded, WIDTH):
         store(sums, i, splat(0))
     span = ceil_div(_SPAN, op.block_size)
-    for index in range(0, ceil_div(length, op.block_size), span):
+    for index in range(start // op.block_size, ceil_div(length, op.block_size), span):
         first = index * op.block_size
         for top in range(0, height, ATTENTION_ROWS):
             for column in range(0, op.head_dim, WIDTH):
@@ -177,16 +187,20 @@ def attend(op: Op, rows: int, item: int, scratch: int) -> None:
     stride = 4 * WIDTH * (ceil_div(length, WIDTH) + 1 | 1)  # an odd number of cache lines, so that rows do not collide
     queries, sums, scores = scratch, scratch + 4 * height * padded, scratch + 8 * height * padded
 
+    window = op.window or length
+    start = max(0, position + 1 - window) // op.block_size * op.block_size  # of the first block that a row sees
+
     scale = splat(1 / np.sqrt(head_dim))
     for i in range(height):
         query = op.x + 4 * ((row + i // op.group) * op.depth + (kv_head * op.group + i % op.group) * head_dim)
         for k in range(0, head_dim, WIDTH):
             store_below(queries + 4 * i * head_dim, k, head_dim, load_below(query, k, head_dim) * scale)
-    _score(op, kv_head, _table_of(op, row), length, height, queries, scores, stride)
+    _score(op, kv_head, _table_of(op, row), start, length, height, queries, scores, stride)
     totals = floats_at(queries)  # the queries are spent
     for i in range(height):
-        totals[i] = _softmax(scores + i * stride, position + i // op.group + 1, length)
-    _weigh(op, kv_head, _table_of(op, row), length, height, scores, stride, sums)
+        seen = position + i // op.group + 1
+        totals[i] = _softmax(scores + i * stride, start, seen - window, seen, length)
+    _weigh(op, kv_head, _table_of(op, row), start, length, height, scores, stride, sums)
     for i in range(height):
         out = op.out + 4 * ((row + i // op.group) * op.width + (kv_head * op.group + i % op.group) * head_dim)
         for k in range(0, head_dim, WIDTH):

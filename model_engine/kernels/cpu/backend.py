@@ -1,6 +1,7 @@
 """The `cpu` back end: packs weights, and turns kernel calls into ops for the team."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from model_engine.host_memory import Arena
 from model_engine.kernels.cpu import attention, dense, emit, op
 from model_engine.kernels.cpu.host import SHAPE
 from model_engine.kernels.cpu.team import Team
-from model_engine.kernels.interface import Pass
+from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache import KVCache, PagedKV
 
 _STORED_AS = {torch.float32: emit.FLOAT32, torch.float16: emit.FLOAT16, torch.bfloat16: emit.BFLOAT16}
@@ -20,10 +21,11 @@ _STORED_AS = {torch.float32: emit.FLOAT32, torch.float16: emit.FLOAT16, torch.bf
 
 @dataclass(frozen=True)
 class Packed:
-    panels: Tensor  # [panel, depth, column], in the checkpoint's dtype, padded with zeros to whole strips
+    panels: Tensor  # [panel, depth, column], in the checkpoint's dtype, zero-padded to whole strips; expert by expert
     bias: Tensor | None  # float32, in the strips' order of columns
     width: int
     gated: bool
+    gelu: bool = False
 
 
 @dataclass
@@ -40,19 +42,25 @@ class CpuKernels:
     def __init__(self, threads: int) -> None:
         self._team, self._arena = Team(threads), Arena()
         self._recording: _Program | None = None
+        self._expert_scratch: tuple[object, list[Tensor]] = None, []
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Packed:
-        depth = weight.shape[1]
-        source = _in_strips(weight, gated).view(-1, 2, SHAPE.lanes, depth)  # [panel, half, lane, depth]
-        source = source.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else source.permute(0, 3, 1, 2)
-        panels = self._arena.take(source.numel(), weight.dtype).view(source.shape).copy_(source).flatten(2)
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, gelu: bool = False) -> Packed:
         if bias is not None:
             bias = _in_strips(bias[:, None], gated).to(torch.float32, copy=True)
-        return Packed(panels, bias, len(weight) >> gated, gated)
+        return replace(self.pack_stack([weight], 1, gated=gated, gelu=gelu), bias=bias)
 
-    def embed(self, ids: Tensor, table: Packed, out: Tensor) -> None:
+    def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Packed:
+        for index, weight in enumerate(weights):
+            source = _in_strips(weight, gated).view(-1, 2, SHAPE.lanes, weight.shape[1])  # [panel, half, lane, depth]
+            source = source.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else source.permute(0, 3, 1, 2)
+            if not index:
+                panels = self._arena.take(count * source.numel(), weight.dtype).view(count, *source.shape)
+            panels[index] = source
+        return Packed(panels.flatten(3).flatten(0, 1), None, len(weight) >> gated, gated, gelu)
+
+    def embed(self, ids: Tensor, table: Packed, out: Tensor, scale: float = 1.0) -> None:
         assert ids.dtype == torch.int32 and out.shape == (len(ids), table.panels.shape[1])
-        fields = _storage(table.panels.dtype) | {"x": ids, "weight": table.panels}
+        fields = _storage(table.panels.dtype) | {"x": ids, "weight": table.panels, "scale": scale}
         self._issue(op.EMBED, len(out), dense.scratch_bytes(out.shape[1]), fields | _output(out))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
@@ -61,10 +69,34 @@ class CpuKernels:
 
     def linear(self, x: Tensor, matrix: Packed, out: Tensor, *, add: bool = False) -> None:
         assert x.shape[1] == matrix.panels.shape[1] and out.shape == (len(x), matrix.width)
-        fields = {"weight": matrix.panels, "bias": matrix.bias, "gated": matrix.gated, "add": add}
-        self._issue(
-            op.LINEAR, len(x), dense.scratch_bytes(0), fields | _input(x) | _output(out) | _storage(matrix.panels.dtype)
-        )
+        self._issue(op.LINEAR, len(x), dense.scratch_bytes(0), _product(x, matrix, out) | {"add": add})
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        assert x.shape == out.shape
+        self._issue(op.ADD, len(x), 0, _input(x) | _output(out))
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        assert weights.dtype == torch.float32 and weights.is_contiguous()
+        fields = {"weight": weights, "width": weights.numel(), "head_dim": weights.shape[1], "eps": eps}
+        self._issue(op.NORM_HEADS, len(qkv), 0, _input(qkv) | fields)
+
+    def mix_experts(self, x: Tensor, routing: Routing, gate_up: Packed, down: Packed) -> None:
+        (rows, count), picked = routing.votes.shape, len(x) * routing.chosen
+        sizes = picked, count, x.shape[1], gate_up.width
+        if self._expert_scratch[0] != sizes:  # all layers share it
+            floats = [torch.empty(picked, width) for width in (1, x.shape[1], gate_up.width)]
+            self._expert_scratch = sizes, [*floats, *(torch.empty(size, dtype=torch.int32) for size in (picked, count))]
+        shares, by_expert, gated, picks, ends = self._expert_scratch[1]
+        common = {"experts": count, "chosen": routing.chosen, "picks": picks, "ends": ends, "weight": shares}
+        for kind, fields in (
+            (op.CHOOSE, _input(routing.votes) | {"renormalised": routing.renormalised}),
+            (op.SORT, {}),
+            (op.SPREAD, _input(x) | _output(by_expert)),
+            (op.LINEAR, _product(by_expert, gate_up, gated)),
+            (op.LINEAR, _product(gated, down, by_expert)),
+            (op.COMBINE, _input(by_expert) | _output(x)),
+        ):
+            self._issue(kind, rows, dense.scratch_bytes(0), common | fields)
 
     def add_and_norm(
         self, x: Tensor, matrix: Packed, residual: Tensor, weight: Tensor, eps: float, out: Tensor
@@ -76,8 +108,10 @@ class CpuKernels:
         fields = _paged(qkv, batch, cache, layer) | {"weight": rope}
         self._issue(op.ROPE_AND_STORE, len(qkv), dense.scratch_bytes(cache.shape.head_dim), fields)
 
-    def attend(self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor) -> None:
-        fields = _paged(qkv, batch, cache, layer) | _output(out)
+    def attend(
+        self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
+    ) -> None:
+        fields = _paged(qkv, batch, cache, layer) | _output(out) | {"window": window or 0}
         positions = fields["table_width"] * fields["block_size"]
         self._issue(
             op.ATTEND, len(qkv), attention.scratch_bytes(fields["group"], fields["head_dim"], positions), fields
@@ -121,6 +155,11 @@ def _in_strips(weight: Tensor, gated: bool) -> Tensor:
     if missing := -parts.shape[1] % columns:
         parts = torch.nn.functional.pad(parts, (0, 0, 0, missing))
     return parts.unflatten(1, (-1, columns)).transpose(0, 1).flatten(0, 2).contiguous()
+
+
+def _product(x: Tensor, matrix: Packed, out: Tensor) -> dict[str, Any]:
+    fields = {"weight": matrix.panels, "bias": matrix.bias, "gated": matrix.gated, "gelu": matrix.gelu}
+    return fields | _input(x) | _output(out) | _storage(matrix.panels.dtype)
 
 
 def _input(x: Tensor) -> dict[str, Any]:

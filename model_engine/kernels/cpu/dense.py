@@ -48,43 +48,69 @@ def embed(op: Op, row: int, scratch: int) -> None:
         for part in range(parts):
             halves_at(scratch)[k * parts + part] = source[k * PANEL * parts + part]
     for k in range(0, op.width, WIDTH):
-        store_below(op.out + 4 * row * op.width, k, op.width, load_as(scratch, k, op.stored_as))
+        store_below(op.out + 4 * row * op.width, k, op.width, load_as(scratch, k, op.stored_as) * splat(op.scale))
+
+
+@kernel
+def _normalise(x: int, weight: int, width: int, eps: float, out: int) -> None:
+    squares = splat(0)
+    for k in range(0, width, WIDTH):
+        part = load_below(x, k, width)
+        squares = fma(part, part, squares)
+    scale = splat(1 / np.sqrt(np.float64(lane_sum(squares)) / width + eps))
+    for k in range(0, width, WIDTH):
+        store_below(out, k, width, load_below(x, k, width) * scale * load_below(weight, k, width))
 
 
 @kernel
 def rms_norm(op: Op, rows: int, item: int) -> None:
-    width = op.width
     for row in range(item * NORM_ROWS, min(rows, (item + 1) * NORM_ROWS)):
-        x = op.x + 4 * width * (ints_at(op.picks)[row] if op.picks else row)
-        squares = splat(0)
-        for k in range(0, width, WIDTH):
-            part = load_below(x, k, width)
-            squares = fma(part, part, squares)
-        scale = splat(1 / np.sqrt(np.float64(lane_sum(squares)) / width + op.eps))
-        for k in range(0, width, WIDTH):
-            normed = load_below(x, k, width) * scale * load_below(op.weight, k, width)
-            store_below(op.out + 4 * width * row, k, width, normed)
+        x = op.x + 4 * op.width * (ints_at(op.picks)[row] if op.picks else row)
+        _normalise(x, op.weight, op.width, op.eps, op.out + 4 * op.width * row)
+
+
+@kernel
+def norm_heads(op: Op, row: int) -> None:
+    for start in range(0, op.width, op.head_dim):
+        head = op.x + 4 * (row * op.depth + start)
+        _normalise(head, op.weight + 4 * start, op.head_dim, op.eps, head)
+
+
+@kernel
+def add(op: Op, row: int) -> None:
+    x, out = op.x + 4 * row * op.width, op.out + 4 * row * op.width
+    for k in range(0, op.width, WIDTH):
+        store_below(out, k, op.width, load_below(out, k, op.width) + load_below(x, k, op.width))
 
 
 @kernel
 def linear_items(op: Op, rows: int) -> int:
-    return ceil_div(rows, _BAND_ROWS) * ceil_div(op.width, STRIP >> op.gated)
+    return (op.experts or ceil_div(rows, _BAND_ROWS)) * ceil_div(op.width, STRIP >> op.gated)
+
+
+@kernel
+def _band(op: Op, rows: int, band: int) -> tuple[int, int]:
+    """Its first row and its end. In a stack of experts, a band is one expert's rows."""
+    if op.experts:
+        ends = ints_at(op.ends)
+        return (np.int64(ends[band - 1]) if band else 0), np.int64(ends[band])  # type: ignore[return-value]
+    tiles, bands = ceil_div(rows, LINEAR_ROWS), ceil_div(rows, _BAND_ROWS)
+    return band * tiles // bands * LINEAR_ROWS, min(rows, (band + 1) * tiles // bands * LINEAR_ROWS)
 
 
 @kernel
 def linear(op: Op, rows: int, item: int, scratch: int) -> None:
     """One band of rows times one strip of columns. A gated strip is half gate and half up projection."""
-    columns = STRIP >> op.gated
+    columns, strip_bytes = STRIP >> op.gated, STRIP * op.depth * op.item_bytes
     band, strip = divmod(item, ceil_div(op.width, columns))
-    all_tiles, bands = ceil_div(rows, LINEAR_ROWS), ceil_div(rows, _BAND_ROWS)
-    first = band * all_tiles // bands
-    tiles = (band + 1) * all_tiles // bands - first
-    strip_bytes = STRIP * op.depth * op.item_bytes
-    weights = op.weight + strip * strip_bytes
+    top, end = _band(op, rows, band)
+    if top == end:
+        return
+    tiles, weights = ceil_div(end - top, LINEAR_ROWS), op.weight + (item if op.experts else strip) * strip_bytes
     ahead_step = ceil_div(PANEL * op.item_bytes, tiles)
     for tile in range(tiles):
-        row = (first + tile) * LINEAR_ROWS
-        height = min(LINEAR_ROWS, rows - row)
+        row = top + tile * LINEAR_ROWS
+        height = min(LINEAR_ROWS, end - row)
         # Each tile prefetches its share of the next strip, so memory and arithmetic stay busy together.
         ahead = weights + strip_bytes + tile * strip_bytes // tiles
         linear_tile(height, op.x + 4 * row * op.depth, op.depth, weights, op.stored_as, scratch, ahead, ahead_step)
@@ -98,7 +124,8 @@ def linear(op: Op, rows: int, item: int, scratch: int) -> None:
                     up = load(sums, columns + j)
                     if op.bias:
                         up = up + load(op.bias, strip * STRIP + columns + j)
-                    y = y / (splat(1) + exp(splat(0) - y)) * up
+                    steepened = y * (splat(1.5957691216) + splat(0.0713548163) * y * y) if op.gelu else y  # tanh GELU
+                    y = y / (splat(1) + exp(splat(0) - steepened)) * up
                 if op.add:
                     y = y + load_below(out, strip * columns + j, op.width)
                 store_below(out, strip * columns + j, op.width, y)

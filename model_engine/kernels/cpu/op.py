@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND = range(5)
+EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS = range(7)
+CHOOSE, SORT, SPREAD, COMBINE = range(7, 11)  # in a mixture of experts
 
 Op = Any  # one record of OP; a field that its kind does not use is 0
 
@@ -23,7 +24,13 @@ OP = np.dtype(
             "stored_as",  # of the matrix, or of the cache
             "item_bytes",
             "gated",
+            "gelu",
             "add",
+            "experts",
+            "chosen",  # experts for each row
+            "renormalised",
+            "ends",  # address of the end of each expert's rows
+            "window",  # 0: none
             "keys",  # addresses of this layer's keys and values in block 0
             "values",
             "block_bytes",
@@ -37,6 +44,6 @@ OP = np.dtype(
             "table_width",
         )
     ]
-    + [("eps", np.float32)],
+    + [("eps", np.float32), ("scale", np.float32)],
     align=True,
 )

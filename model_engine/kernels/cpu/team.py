@@ -20,11 +20,25 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.kernels.cpu import attention, dense, emit
+from model_engine.kernels.cpu import attention, dense, emit, experts
 from model_engine.kernels.cpu.dense import ceil_div
 from model_engine.kernels.cpu.emit import I32, I64, Builder, Value, primitive
 from model_engine.kernels.cpu.host import SHAPE
-from model_engine.kernels.cpu.op import ATTEND, EMBED, LINEAR, OP, RMS_NORM, ROPE_AND_STORE, Op
+from model_engine.kernels.cpu.op import (
+    ADD,
+    ATTEND,
+    CHOOSE,
+    COMBINE,
+    EMBED,
+    LINEAR,
+    NORM_HEADS,
+    OP,
+    RMS_NORM,
+    ROPE_AND_STORE,
+    SORT,
+    SPREAD,
+    Op,
+)
 from model_engine.kernels.cpu.vectors import Int, kernel
 
 _LINE_BYTES = 64  # each counter has a cache line to itself
@@ -54,6 +68,8 @@ def _count_items(op: Op, rows: int) -> int:
         return ceil_div(rows, dense.NORM_ROWS)
     if op.kind == ROPE_AND_STORE:
         return op.kv_heads * ceil_div(rows, attention.ROPE_ROWS)
+    if op.kind == SORT:
+        return 1
     return op.kv_heads * rows if op.kind == ATTEND else rows
 
 
@@ -69,6 +85,18 @@ def _do_item(op: Op, rows: int, item: int, scratch: int) -> None:
         attention.rope_and_store(op, rows, item, scratch)
     elif op.kind == EMBED:
         dense.embed(op, item, scratch)
+    elif op.kind == ADD:
+        dense.add(op, item)
+    elif op.kind == NORM_HEADS:
+        dense.norm_heads(op, item)
+    elif op.kind == CHOOSE:
+        experts.choose(op, item)
+    elif op.kind == SORT:
+        experts.sort(op, rows)
+    elif op.kind == SPREAD:
+        experts.spread(op, item)
+    elif op.kind == COMBINE:
+        experts.combine(op, item)
 
 
 def _work(ops: NDArray[Any], rows: int, thread: int, threads: int, counters: int, scratch: int) -> None:

@@ -3,6 +3,7 @@
 Weights, activations and KV have one type.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -12,10 +13,10 @@ from torch.nn import functional
 from model_engine.batch import Batch
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
-from model_engine.kernels.gpu import blocks, rows, sampling
+from model_engine.kernels.gpu import blocks, experts, rows, sampling
 from model_engine.kernels.gpu.attention import Gpu, PromptAttention, TritonAttention
 from model_engine.kernels.gpu.flash import FlashAttention
-from model_engine.kernels.interface import Pass
+from model_engine.kernels.interface import Pass, Routing, stacked
 from model_engine.kv_cache import PagedKV
 
 
@@ -24,6 +25,7 @@ class Dense:
     weight: Tensor
     bias: Tensor | None
     gated: bool
+    gelu: bool
 
 
 class TritonKernels:
@@ -33,12 +35,31 @@ class TritonKernels:
         self._attention = TritonAttention(gpu)
         self._prompt_attention: PromptAttention = flash or self._attention
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Dense:
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, gelu: bool = False) -> Dense:
         placed = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Dense(weight.to(self.device, self.dtype, copy=True), placed, gated)
+        return Dense(weight.to(self.device, self.dtype, copy=True), placed, gated, gelu)
 
-    def embed(self, ids: Tensor, table: Dense, out: Tensor) -> None:
+    def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Dense:
+        return Dense(stacked(weights, count, self.device, self.dtype), None, gated, gelu)
+
+    def embed(self, ids: Tensor, table: Dense, out: Tensor, scale: float = 1.0) -> None:
         torch.index_select(table.weight, 0, ids, out=out)
+        if scale != 1:
+            out *= scale
+
+    def add(self, x: Tensor, out: Tensor) -> None:
+        out += x
+
+    def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
+        rows.norm_heads(qkv, weights, eps)
+
+    def mix_experts(self, x: Tensor, routing: Routing, gate_up: Dense, down: Dense) -> None:
+        shares, picks = routing.decide()
+        order = experts.sort_picks(picks, len(down.weight))
+        gated = x.new_empty(picks.numel(), down.weight.shape[2])
+        rows.gate_and_multiply(experts.product(x, gate_up.weight, *order), gated, gate_up.gelu)
+        results = experts.product(gated, down.weight, *order).view(*picks.shape, -1)
+        torch.bmm(shares.to(x.dtype)[:, None], results, out=x[:, None])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
         rows.add_rms_norm(x, None, weight, eps, out, picks)
@@ -46,7 +67,7 @@ class TritonKernels:
     def linear(self, x: Tensor, matrix: Dense, out: Tensor, *, add: bool = False) -> None:
         assert not (add and matrix.gated)
         if matrix.gated:
-            rows.silu_and_multiply(functional.linear(x, matrix.weight, matrix.bias), out)
+            rows.gate_and_multiply(functional.linear(x, matrix.weight, matrix.bias), out, matrix.gelu)
         elif add:
             out += functional.linear(x, matrix.weight, matrix.bias)
         elif matrix.bias is None:

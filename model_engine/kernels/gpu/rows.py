@@ -20,9 +20,15 @@ def add_rms_norm(
     launch(_add_rms_norm, (len(out),), x, delta, weight, picks, out, eps, WIDTH=x.shape[1], TILE=tile, num_warps=warps)
 
 
-def silu_and_multiply(gate_up: Tensor, out: Tensor) -> None:
+def gate_and_multiply(gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
     grid = len(out), triton.cdiv(out.shape[1], _ACTIVATION_TILE)
-    launch(_silu_and_multiply, grid, gate_up, out, WIDTH=out.shape[1], TILE=_ACTIVATION_TILE, num_warps=8)
+    launch(_gate_and_multiply, grid, gate_up, out, WIDTH=out.shape[1], TILE=_ACTIVATION_TILE, GELU=gelu, num_warps=8)
+
+
+def norm_heads(qkv: Tensor, weights: Tensor, eps: float) -> None:
+    heads, head_dim = weights.shape
+    sizes = {"WIDTH": qkv.shape[1], "HEAD_DIM": head_dim, "TILE": triton.next_power_of_2(head_dim)}
+    launch(_norm_heads, (len(qkv), heads), qkv, weights, eps, **sizes, num_warps=1)
 
 
 def rope_and_store(qkv: Tensor, rope: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int) -> None:
@@ -69,13 +75,27 @@ def _add_rms_norm(
 
 
 @triton.jit
-def _silu_and_multiply(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+def _gate_and_multiply(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, GELU: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
     gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    steepened = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate  # tanh GELU, as a sigmoid
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(steepened) * up, inside)
+
+
+@triton.jit
+def _norm_heads(
+    qkv: tl.tensor, weights: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    dims = tl.arange(0, TILE)
+    places, row = tl.program_id(1) * HEAD_DIM + dims, qkv + tl.program_id(0).to(tl.int64) * WIDTH
+    values = tl.load(row + places, dims < HEAD_DIM, 0.0).to(tl.float32)
+    normed = values * tl.rsqrt(tl.sum(values * values) / HEAD_DIM + eps)
+    tl.store(row + places, normed * tl.load(weights + places, dims < HEAD_DIM, 0.0), dims < HEAD_DIM)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kv_transfer.transport import TransferError
+from model_engine.architecture import outline_of
 from model_engine.checkpoint import Weights, read_config, read_text_model
 from model_engine.device.cache import DeviceCache
 from model_engine.device.graphs import cuda_recorder, sizes_up_to
@@ -21,7 +22,6 @@ from model_engine.kernels.gpu.choose import describe
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.llama import Architecture
 from model_engine.runner import ModelRunner
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
@@ -32,7 +32,7 @@ from serving_core.steering import Steering
 from serving_core.step import Limits, Sampled
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
 from tests.support.offline import PROMPTS, finish, generate, generate_with
-from tests.support.tiny import Judge, make_tiny_model
+from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 
 pytestmark = pytest.mark.on_any_device
 
@@ -41,7 +41,7 @@ SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
 
 def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, seats=8, budget=32):
     config = read_config(folder)
-    arch, limits = Architecture.of(config), Limits(16, budget, seats, budget, 99, 1)
+    arch, limits = outline_of(config), Limits(16, budget, seats, budget, 99, 1)
     cache = DeviceCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, dtype), blocks, DEVICE)
     kernels, _ = choose_device_kernels(name, DEVICE, cache.shape)
     if GPUS:
@@ -79,9 +79,19 @@ def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, how, blocks)
     assert scheduler.preemptions > 0 if blocks == 13 else max(padding) > 0
 
 
-def test_the_triton_kernels_give_transformers_tokens(tmp_path):
-    folder = make_tiny_model(tmp_path, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
-    prompts, judge = [PROMPTS[0], PROMPTS[2], PROMPTS[3]], Judge(folder)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        {"model_type": "gemma3_text", **FAMILIES["gemma3_text"]},
+        {"model_type": "mixtral", **FAMILIES["mixtral"]},
+        {"model_type": "gpt_neox", "num_key_value_heads": 4},
+    ],
+    ids=["llama", "gemma3", "mixtral", "through transformers"],
+)
+def test_the_triton_kernels_give_transformers_tokens(tmp_path, changes):
+    folder = make_tiny_model(tmp_path, **changes)
+    prompts, judge = [PROMPTS[0], PROMPTS[3]], Judge(folder)
     answers, _ = generate_with(*start(folder, "triton"), prompts, 4)
     assert_same_answers(answers, [judge.greedy(prompt, 4) for prompt in prompts])
 

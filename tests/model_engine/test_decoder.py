@@ -3,7 +3,7 @@ import torch
 
 from model_engine.kernels.choose import choose_kernels
 from tests.support.offline import PROMPTS, generate
-from tests.support.tiny import Judge, make_tiny_model
+from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 
 SCALED = {"rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 VARIANTS = {
@@ -16,6 +16,7 @@ VARIANTS = {
         "rope_parameters": SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     },
     "yarn rope": {"rope_parameters": SCALED | {"rope_type": "yarn"}, "max_position_embeddings": 512},
+    **{name: {"model_type": name, **changes} for name, changes in FAMILIES.items()},
 }
 
 
@@ -42,3 +43,11 @@ def test_the_bits_do_not_depend_on_batch_chunk_threads_or_preemption(tiny_model,
         assert run(PROMPTS, threads, budget=budget)[0] == alone
     answers, scheduler = run(PROMPTS, 2, blocks=13)
     assert scheduler.preemptions > 0 and answers == alone
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+def test_nor_do_they_with_windows_or_experts(tmp_path, family):
+    folder = make_tiny_model(tmp_path, model_type=family, **FAMILIES[family])
+    alone = [generate(folder, choose_kernels("cpu", 1), [prompt], 20, budget=256)[0][0] for prompt in PROMPTS]
+    for threads, budget in [(1, 1), (3, 17)]:
+        assert generate(folder, choose_kernels("cpu", threads), PROMPTS, 20, budget=budget)[0] == alone

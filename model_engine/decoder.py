@@ -1,0 +1,108 @@
+"""Every family's forward pass, written once over the kernel interface."""
+
+import functools
+from collections.abc import Sequence
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from model_engine.architecture import Architecture
+from model_engine.batch import Batch
+from model_engine.checkpoint import WeightSource
+from model_engine.families import FAMILIES
+from model_engine.kernels.interface import Kernels, Matrix, Routing
+from model_engine.kv_cache import PagedKV
+from model_engine.layers import Layer, Loader
+
+
+class Decoder(Generic[Matrix]):
+    def __init__(
+        self,
+        arch: Architecture,
+        weights: WeightSource,
+        ropes: Sequence[Tensor],
+        kernels: Kernels[Matrix],
+        batch: Batch,
+        cache: PagedKV,
+    ) -> None:
+        self._arch, self._ropes, self._kernels, self._batch, self._cache = arch, ropes, kernels, batch, cache
+        self._embedding_scale = arch.hidden**0.5 if FAMILIES[arch.model_type].scaled_embeddings else 1.0
+        load = Loader(arch, weights, kernels)
+        # The largest first: a tensor is in memory twice while it is packed.
+        self._embedding = load.table("model.embed_tokens")
+        self._head = self._embedding if arch.tied_embeddings else load.table("lm_head")
+        self._layers = [load.layer(index) for index in range(arch.layers)]
+        self._norm = load.norm("model.norm")
+
+        tokens, samples = len(batch.token_ids), len(batch.sample_rows)
+        buffer = functools.partial(torch.empty, dtype=kernels.dtype, device=kernels.device)
+        self._x, self._normed = buffer(tokens, arch.hidden), buffer(tokens, arch.hidden)
+        self._qkv = buffer(tokens, (arch.heads + 2 * arch.kv_heads) * arch.head_dim)
+        self._attended = buffer(tokens, arch.heads * arch.head_dim)
+        self._gated = buffer(tokens, arch.intermediate)
+        self._votes = buffer(tokens, arch.experts.count if arch.experts else 0)
+        self._logits = buffer(samples, arch.vocab_size)
+        self._run_layers = kernels.capture(self._pass_layers, tokens)
+        self._run_head = kernels.capture(self._pass_head, samples)
+
+    def forward(self, rows: int) -> None:
+        self._run_layers(rows)
+
+    def logits(self, samples: int) -> Tensor:
+        self._run_head(samples)
+        return self.last_logits(samples)
+
+    def last_logits(self, samples: int) -> Tensor:
+        return self._logits[:samples]
+
+    def _pass_layers(self, rows: int) -> None:
+        kernels, batch, cache, arch = self._kernels, self._batch, self._cache, self._arch
+        x, normed, qkv, attended = self._x[:rows], self._normed[:rows], self._qkv[:rows], self._attended[:rows]
+        kernels.embed(batch.token_ids[:rows], self._embedding, x, self._embedding_scale)
+        kernels.rms_norm(x, self._layers[0].attention_norm, arch.norm_eps, normed)
+        # After the last layer, the head normalises only the rows that are sampled.
+        next_norms = [*(layer.attention_norm for layer in self._layers[1:]), None]
+        for index, (layer, next_norm) in enumerate(zip(self._layers, next_norms, strict=True)):
+            kernels.linear(normed, layer.qkv, qkv)
+            if layer.head_norms is not None:
+                kernels.norm_heads(qkv, layer.head_norms, arch.norm_eps)
+            kernels.rope_and_store(qkv, self._ropes[index], batch, cache, index)
+            kernels.attend(qkv, batch, cache, index, attended, arch.windows[index])
+            self._add_product(attended, layer.output, layer.output_norms[0], layer.mlp_norm)
+            self._pass_mlp(layer, rows, next_norm)
+
+    def _pass_mlp(self, layer: Layer[Matrix], rows: int, next_norm: Tensor | None) -> None:
+        kernels, normed, experts = self._kernels, self._normed[:rows], self._arch.experts
+        if layer.router is None or experts is None:
+            kernels.linear(normed, layer.gate_up, gated := self._gated[:rows])
+            self._add_product(gated, layer.down, layer.output_norms[1], next_norm)
+        else:
+            kernels.linear(normed, layer.router, votes := self._votes[:rows])
+            kernels.mix_experts(normed, Routing(votes, experts.chosen, experts.renormalised), layer.gate_up, layer.down)
+            self._add_normed(rows, layer.output_norms[1], next_norm)
+
+    def _add_product(self, inputs: Tensor, matrix: Matrix, own_norm: Tensor | None, next_norm: Tensor | None) -> None:
+        """Add to the residual, and leave its norm in `normed`."""
+        kernels, x, normed = self._kernels, self._x[: len(inputs)], self._normed[: len(inputs)]
+        if own_norm is not None:
+            kernels.linear(inputs, matrix, normed)
+            self._add_normed(len(inputs), own_norm, next_norm)
+        elif next_norm is None:
+            kernels.linear(inputs, matrix, x, add=True)
+        else:
+            kernels.add_and_norm(inputs, matrix, x, next_norm, self._arch.norm_eps, normed)
+
+    def _add_normed(self, rows: int, own_norm: Tensor | None, next_norm: Tensor | None) -> None:
+        """The same, for what is in `normed`."""
+        kernels, x, normed, eps = self._kernels, self._x[:rows], self._normed[:rows], self._arch.norm_eps
+        if own_norm is not None:
+            kernels.rms_norm(normed, own_norm, eps, normed)
+        kernels.add(normed, x)
+        if next_norm is not None:
+            kernels.rms_norm(x, next_norm, eps, normed)
+
+    def _pass_head(self, rows: int) -> None:
+        normed = self._normed[:rows]
+        self._kernels.rms_norm(self._x, self._norm, self._arch.norm_eps, normed, self._batch.sample_rows[:rows])
+        self._kernels.linear(normed, self._head, self._logits[:rows])

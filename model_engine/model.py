@@ -1,0 +1,35 @@
+"""What a runner asks of a model, and the choice of the code that runs it."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from model_engine.architecture import Architecture, outline_of
+from model_engine.batch import Batch
+from model_engine.checkpoint import WeightSource
+from model_engine.decoder import Decoder
+from model_engine.kernels.interface import Kernels
+from model_engine.kv_cache import PagedKV
+from model_engine.rope import rope_tables
+
+
+class Model(Protocol):
+    def forward(self, rows: int) -> None:
+        """Compute the batch into the cache."""
+
+    def logits(self, samples: int) -> Tensor:
+        """[samples, vocab], for the batch's `sample_rows`. They last until the next call."""
+
+    def last_logits(self, samples: int) -> Tensor: ...
+
+
+def build_model(
+    config: Any, weights: WeightSource, kernels: Kernels[Any], batch: Batch, cache: PagedKV, positions: int
+) -> Model:
+    if isinstance(arch := outline_of(config), Architecture):
+        return Decoder(
+            arch, weights, rope_tables(config, arch.head_dim, positions, kernels.device), kernels, batch, cache
+        )
+    from model_engine.foreign import ForeignModel  # transformers' modelling code takes seconds to import
+
+    return ForeignModel(config, arch, weights, kernels, batch, cache, positions)
