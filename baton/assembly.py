@@ -2,19 +2,24 @@
 
 import dataclasses
 import hashlib
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
 import torch
 
-from baton.loading import Blueprint, load
+from baton.loading import Blueprint, Loaded, load
+from baton.ranks.meeting import Company
 from baton.settings import EngineSettings, Role
 from model_engine.architecture import Foreign, outline_of
 from model_engine.checkpoint import read_config, read_text_model
 from model_engine.dummy import dummy_text_model
 from model_engine.engine import Engine
 from model_engine.kv_cache import BlockShape
+from model_engine.parallel.group import ALONE, Group
+from model_engine.parallel.steps import LeadingRunner
 from serving_core import fingerprint
 from serving_core.block_pool import BlockPool
 from serving_core.errors import SetupError
@@ -36,16 +41,36 @@ class Assembly:
     text_model: pb.TextModel
     info: pb.WorkerInfo  # the fields that follow from the model; the worker adds who and where it is
     mixed_tokens: dict[str, int]  # by role
-    block_bytes: int
+    shape: BlockShape  # of a whole block
+    piece_blocks: int  # the most in one piece of a transfer, whichever ranks carry it
+    calibrate: Callable[[], None]  # once the other ranks take steps
 
 
-def assemble(folder: Path, role: Role, settings: EngineSettings, threads: int, spare_bytes: int) -> Assembly:
+def load_shard(
+    folder: Path, role: Role, settings: EngineSettings, threads: int, spare_bytes: int, group: Group
+) -> tuple[Blueprint, Loaded]:
     """`settings.device` is "cpu" or "cuda". `spare_bytes` is the host memory that is left for a pool there."""
     torch.set_num_threads(threads)
-    plan = draw_up(folder, role, settings, threads)
-    read = dummy_text_model if settings.load_format == "dummy" else read_text_model
-    text_model = read(folder, plan.config, trust_remote_code=settings.trust_remote_code)
+    plan = draw_up(folder, role, settings, threads, group)
+    shared = ("device", "kernels", "transport", "load_format", "kv_dtype", "block_size", "cuda_graphs")
+    terms = {name: getattr(settings, name) for name in shared} | dataclasses.asdict(plan.arch)
+    terms |= {"tp": group.shard.degree.tp, "max_model_len": plan.max_model_len, "seats": plan.limits.seats}
+    _check_alike(group, terms | {"max_batch_tokens": plan.limits.batch_tokens})
     loaded = load(plan, threads, spare_bytes)
+    _check_alike(group, {"weights": loaded.weights_digest})
+    return plan, loaded
+
+
+def assemble(
+    folder: Path, role: Role, settings: EngineSettings, threads: int, spare_bytes: int, company: Company | None = None
+) -> Assembly:
+    """On rank 0."""
+    company = company or Company()
+    read = dummy_text_model if settings.load_format == "dummy" else read_text_model
+    config = read_config(folder, trust_remote_code=settings.trust_remote_code)
+    text_model = read(folder, config, trust_remote_code=settings.trust_remote_code)
+    plan, loaded = load_shard(folder, role, settings, threads, spare_bytes, company.group)
+    runner = LeadingRunner(loaded.runner, [line.steps for line in company.lines]) if company.lines else loaded.runner
     info = pb.WorkerInfo(
         fingerprint=fingerprint.make_fingerprint(
             weights=loaded.weights_digest,
@@ -62,21 +87,40 @@ def assemble(folder: Path, role: Role, settings: EngineSettings, threads: int, s
         max_model_len=plan.max_model_len,
         block_size=settings.block_size,
         blocks_total=loaded.blocks,
+        tp=company.group.shard.degree.tp,
+        pp=company.group.shard.degree.pp,
     )
     scheduler = Scheduler(BlockPool(loaded.blocks), plan.limits)
     grammars = Grammars(text_model, plan.arch.vocab_size)
-    engine = Engine(scheduler, loaded.runner, capacity_of(info), fingerprint.digest(info.fingerprint), grammars)
-    if settings.device == "cuda" or settings.kernels != "triton":  # the interpreter would take minutes
-        tokens = _GPU_TRIAL_TOKENS if settings.device == "cuda" else _MIXED_TOKENS_A_THREAD
-        engine.vitals.calibrate(loaded.runner, plan.limits, plan.max_model_len, tokens)
+    engine = Engine(scheduler, runner, capacity_of(info), fingerprint.digest(info.fingerprint), grammars)
     mixed_tokens = {each: _mixed_tokens(each, settings, threads, plan.limits.batch_tokens) for each in get_args(Role)}
-    return Assembly(engine, text_model, info, mixed_tokens, plan.shape.size_bytes)
+    whole = dataclasses.replace(plan.shape, layers=plan.arch.layers, kv_heads=plan.arch.kv_heads)
+
+    def calibrate() -> None:
+        if settings.device == "cuda" or settings.kernels != "triton":  # the interpreter would take minutes
+            tokens = _GPU_TRIAL_TOKENS if settings.device == "cuda" else _MIXED_TOKENS_A_THREAD
+            engine.vitals.calibrate(runner, plan.limits, plan.max_model_len, tokens)
+
+    most_blocks = max(1, runner.pieces.most_blocks * plan.shape.size_bytes // whole.size_bytes)
+    return Assembly(engine, text_model, info, mixed_tokens, whole, most_blocks, calibrate)
 
 
-def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int) -> Blueprint:
+def _check_alike(group: Group, terms: Mapping[str, object]) -> None:
+    first, *others = map(json.loads, group.exchange(json.dumps({k: str(v) for k, v in terms.items()}).encode()))
+    for rank, other in enumerate(others, 1):
+        if difference := fingerprint.mismatch(first, other):
+            raise SetupError(f"Rank {rank} differs from rank 0: its {difference}. Give all the same model and flags.")
+
+
+def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int, group: Group = ALONE) -> Blueprint:
     """Fill in every default that depends on the model or the device."""
     config, on_gpu = read_config(folder, trust_remote_code=settings.trust_remote_code), settings.device == "cuda"
     arch = outline_of(config)
+    if isinstance(arch, Foreign) and group.shard.degree.ranks > 1:
+        raise SetupError(
+            f"This {arch.model_type!r} model runs through transformers' code, which has one rank a worker."
+        )
+    group.shard.degree.check(arch.layers, arch.heads, arch.kv_heads)
     max_model_len = settings.max_model_len or arch.max_positions
     if max_model_len > arch.max_positions:
         raise SetupError(f"--max-model-len is {max_model_len}, but this model goes to {arch.max_positions}. Lower it.")
@@ -92,9 +136,11 @@ def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int) ->
         mixed_tokens=_mixed_tokens(role, settings, threads, batch_tokens),
         waiting=settings.max_waiting,
         hold_s=settings.hold_timeout,
+        stages=group.shard.degree.pp,
     )
-    shape = BlockShape(arch.layers, arch.kv_heads, arch.head_dim, settings.block_size, kv_dtype)
-    return Blueprint(folder, settings, config, arch, shape, limits, max_model_len)
+    cut = group.shard.cut(arch.layers, arch.kv_heads)
+    shape = BlockShape(len(cut.layers), len(cut.heads), arch.head_dim, settings.block_size, kv_dtype)
+    return Blueprint(folder, settings, config, arch, shape, limits, max_model_len, group)
 
 
 def _mixed_tokens(role: Role, settings: EngineSettings, threads: int, batch_tokens: int) -> int:

@@ -13,6 +13,7 @@ from baton.settings import (
     DEFAULT_MODEL,
     ClientSettings,
     ClusterSettings,
+    Degrees,
     DoctorSettings,
     EngineSettings,
     Layout,
@@ -57,6 +58,7 @@ def up(
     *,
     model: Model = DEFAULT_MODEL,
     layout: Layout,
+    degrees: Degrees,
     front: ProxySettings,
     redis: Annotated[
         str | None, flag("The directory.", metavar="URL", show_default="a private Redis, else embedded")
@@ -70,7 +72,7 @@ def up(
     from baton import launcher
 
     with lifetime.tracing("proxy", telemetry) as tracer:
-        lifetime.run(launcher.up(model, layout, redis, front, engine, cluster, telemetry, tracer))
+        lifetime.run(launcher.up(model, layout, degrees, redis, front, engine, cluster, telemetry, tracer))
 
 
 def _add_worker_command(role: Role) -> None:

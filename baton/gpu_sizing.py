@@ -43,8 +43,12 @@ def fit_on_gpu(
     block_bytes: int,
     most_blocks: int,
     read: Callable[[], Reading] = read_gpu,
+    agree: Callable[[int], int] = int,
 ) -> tuple[DeviceRunner, int]:
-    """`build` gives a runner with a pool of one block. Returns it ready to serve, and the size of its pool."""
+    """`build` gives a runner with a pool of one block. Returns it ready to serve, and the size of its pool.
+
+    `agree` gives the least of what the worker's ranks could each hold.
+    """
     fraction = settings.gpu_memory_fraction or DEFAULT_FRACTION
     with out_of_memory("for this process to start", "End another program on it"):
         before = read()
@@ -59,7 +63,7 @@ def fit_on_gpu(
         runner = build()
         runner.warm_up()
     after = read()
-    fitting = after.spare_bytes(fraction) // block_bytes
+    fitting = agree(after.spare_bytes(fraction) // block_bytes)
     if not fitting:
         raise SetupError(
             f"Too little GPU memory: the model and its largest step take {gigabytes(after.held_bytes)}, which leaves "

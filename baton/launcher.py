@@ -24,7 +24,16 @@ from baton.front import proxy_options, url_of, warn_if_open
 from baton.gpus import GpuShare, count_elsewhere, settle_device, share_gpus
 from baton.lifetime import stop_on_signals
 from baton.private_redis import private_redis
-from baton.settings import ClusterSettings, EngineSettings, Layout, ProxySettings, Role, TelemetrySettings, as_flags
+from baton.settings import (
+    ClusterSettings,
+    Degrees,
+    EngineSettings,
+    Layout,
+    ProxySettings,
+    Role,
+    TelemetrySettings,
+    as_flags,
+)
 from baton.sizing import spare_bytes
 from baton.worker import describe
 from model_engine.model_files import locate
@@ -87,6 +96,7 @@ async def proxy_alone(redis: str, settings: ProxySettings, cluster: ClusterSetti
 async def up(
     model: str,
     layout: Layout,
+    degrees: Degrees,
     redis: str | None,
     front: ProxySettings,
     engine: EngineSettings,
@@ -102,14 +112,17 @@ async def up(
     options, trust = proxy_options(front), read_trust(cluster, serves=True)
     listener = listen(front.host, front.port)
     engine, gpus = settle_device(engine, count_elsewhere)
-    gpu_shares = share_gpus(gpus, len(roles), engine) if gpus else []
+    ranks = [degrees.of(role).ranks for role in roles]
+    if 0 < len(gpus) < max(ranks):
+        raise SetupError(f"Each of a worker's {max(ranks)} ranks needs a GPU of its own, and there are {len(gpus)}.")
+    gpu_shares = share_gpus(gpus, sum(ranks), engine) if gpus else []
     folder = locate(model, config_alone=engine.load_format == "dummy", with_code=engine.trust_remote_code)
     spare_bytes(folder, engine, len(roles), machine.available_bytes())
     stop_on_signals()
     async with _Parts() as parts:
         directory, url, description = await _open_directory(redis, parts, trust)
         console.print(f"Model      {model}\nDirectory  {description}")
-        workers = _workers(model, roles, _environment(url, cluster, telemetry), engine, gpu_shares)
+        workers = _workers(model, roles, degrees, _environment(url, cluster, telemetry), engine, gpu_shares)
         proxy = Proxy(listener, directory, options, trust, tracer)
         warn_if_open(front)
         parts.start(*(worker.supervise() for worker in workers))
@@ -158,6 +171,7 @@ def _environment(directory_url: str, cluster: ClusterSettings, telemetry: Teleme
         "BATON_ADMIN_KEY",
         "BATON_METRICS_PORT",
         "BATON_GPU_LOCKS",
+        "RANK",
     )  # the last are one worker's
     inherited = {name: value for name, value in os.environ.items() if name not in left_out}
     given = dataclasses.asdict(cluster) | dataclasses.asdict(telemetry)
@@ -166,19 +180,27 @@ def _environment(directory_url: str, cluster: ClusterSettings, telemetry: Teleme
 
 
 def _workers(
-    model: str, roles: Sequence[Role], env: dict[str, str], engine: EngineSettings, gpu_shares: Sequence[GpuShare]
+    model: str,
+    roles: Sequence[Role],
+    degrees: Degrees,
+    env: dict[str, str],
+    engine: EngineSettings,
+    gpu_shares: Sequence[GpuShare],
 ) -> list[Child]:
     # BATON_HOST and BATON_PORT are the proxy's.
     fixed = ["--host=127.0.0.1", "--port=0", "--advertise-host=127.0.0.1", f"--workers-on-host={len(roles)}", "--quiet"]
-    shares = machine.share_out(machine.usable_cores(), len(roles))
-    most_threads = max(1, machine.default_threads(machine.usable_cores()) // len(roles) + 1)
+    ends = list(itertools.accumulate(degrees.of(role).ranks for role in roles))
+    shares = machine.share_out(machine.usable_cores(), ends[-1])  # by rank
+    most_threads = max(1, machine.default_threads(machine.usable_cores()) // ends[-1] + 1)
     children = []
-    for role, cores, gpu in itertools.zip_longest(roles, shares, gpu_shares):
-        own = dataclasses.replace(engine, threads=engine.threads or min(most_threads, machine.default_threads(cores)))
-        if gpu:
-            own = dataclasses.replace(own, gpu_memory_fraction=gpu.memory_fraction)
-            env = env | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.visible)}
-        flags = [*fixed, f"--cores={','.join(map(str, cores))}", *as_flags(dataclasses.asdict(own))]
+    for role, start, end in zip(roles, [0, *ends], ends, strict=False):
+        threads = engine.threads or min(most_threads, *map(machine.default_threads, shares[start:end]))
+        own, cores = dataclasses.replace(engine, threads=threads), sorted(set().union(*shares[start:end]))
+        if gpus := gpu_shares[start:end]:
+            own = dataclasses.replace(own, gpu_memory_fraction=min(gpu.memory_fraction for gpu in gpus))
+            env = env | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[0].visible)}
+        given = dataclasses.asdict(own) | dataclasses.asdict(degrees.of(role))
+        flags = [*fixed, f"--cores={','.join(map(str, cores))}", *as_flags(given)]
         children.append(Child(f"{role} worker", [sys.executable, "-P", "-m", "baton", role, *flags, "--", model], env))
     return children
 

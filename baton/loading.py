@@ -18,6 +18,7 @@ from model_engine.dummy import DummyWeights
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels, explain_choice
 from model_engine.kv_cache import BlockShape, KVCache
 from model_engine.model_files import weight_files, weights_digest
+from model_engine.parallel.group import ALONE, Group
 from model_engine.runner import ModelRunner, Runner
 from serving_core.block_keys import blocks_for
 from serving_core.step import Limits
@@ -29,9 +30,10 @@ class Blueprint:
     settings: EngineSettings
     config: Any
     arch: Outline
-    shape: BlockShape
+    shape: BlockShape  # of this rank's part of a block
     limits: Limits
     max_model_len: int
+    group: Group = ALONE
 
     @property
     def weights_dtype(self) -> torch.dtype:
@@ -40,7 +42,8 @@ class Blueprint:
     def weight_bytes(self, computed_as: torch.dtype, *, converted: bool = False) -> int:
         """transformers holds weights in the type that it computes in, as do kernels that have `converted` them."""
         if isinstance(self.arch, Architecture):
-            return self.arch.weights * (computed_as if converted else self.weights_dtype).itemsize
+            held_as = computed_as if converted else self.weights_dtype
+            return self.arch.weights * held_as.itemsize // self.group.shard.degree.ranks
         return sum(path.stat().st_size for path in self._files()) // self.weights_dtype.itemsize * computed_as.itemsize
 
     def _files(self) -> list[Path]:
@@ -70,12 +73,12 @@ def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
         spare_bytes = spare_after(spare_bytes, plan.weight_bytes(torch.float32))
     elif not isinstance(plan.arch, Architecture):  # they told only that of the stored type
         spare_bytes = spare_after(spare_bytes, plan.weight_bytes(torch.float32) - plan.weight_bytes(plan.weights_dtype))
-    blocks = pool_blocks(settings, plan.shape.size_bytes, plan.most_blocks, spare_bytes)
+    blocks = plan.group.least(pool_blocks(settings, plan.shape.size_bytes, plan.most_blocks, spare_bytes))
     if settings.kernels == "triton":
         return _load_on_device(plan, torch.device("cpu"), blocks)
     kernels, cache = choose_kernels(settings.kernels, threads), KVCache(plan.shape, blocks)
     weights, digest = _open_weights(plan, kernels.device)
-    runner = ModelRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len)
+    runner = ModelRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, plan.group)
     return Loaded(runner, blocks, kernels.name, explain_choice(settings.kernels, kernels), cache.layout, digest)
 
 
@@ -93,7 +96,7 @@ def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -
 
     def build() -> DeviceRunner:
         recorder = cuda_recorder if graphs else None
-        return DeviceRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, recorder)
+        return DeviceRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, recorder, plan.group)
 
     if blocks:
         runner = build()
@@ -104,6 +107,7 @@ def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -
             weight_bytes=plan.weight_bytes(kernels.dtype, converted=plan.settings.kernels != "reference"),
             block_bytes=plan.shape.size_bytes,
             most_blocks=plan.most_blocks,
+            agree=plan.group.least,
         )
     return Loaded(runner, blocks, kernels.name + (" with CUDA graphs" if graphs else ""), reason, cache.layout, digest)
 

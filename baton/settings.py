@@ -13,6 +13,7 @@ import typer
 
 from proxy.limits import IN_FLIGHT
 from serving_core.errors import SetupError
+from serving_core.sharding import Degree
 
 if TYPE_CHECKING:  # they import numpy, which `--help` should not wait for
     from proxy.rebalancer import Policy
@@ -110,6 +111,8 @@ class WorkerSettings:
     ] = None
     cores: Annotated[str | None, flag("Cores to pin the worker to, such as 0-3,8.", show_default="all")] = None
     workers_on_host: Annotated[int, flag("Workers that share this machine's free memory equally.", min=1)] = 1
+    tp: Annotated[int, flag("Tensor parallelism: ranks that share each layer.", min=1, max=256)] = 1
+    pp: Annotated[int, flag("Pipeline parallelism: stages that the layers are divided into.", min=1, max=256)] = 1
     gpu_locks: Annotated[Path | None, flag("Claim a GPU that no other worker with this folder has.", metavar="DIR")] = (
         None
     )
@@ -117,6 +120,21 @@ class WorkerSettings:
         int | None, flag("Serve /metrics, /health and /live on this port of --host.", min=0, max=65535)
     ] = None
     admin_key: Annotated[str | None, flag("The key for /metrics.", metavar="KEY")] = None
+
+
+@dataclass(frozen=True)
+class Degrees:
+    """Each pool's --tp and --pp, for `up`."""
+
+    prefill_tp: Annotated[int, flag("Tensor parallelism of each prefill worker.", min=1, max=256)] = 1
+    prefill_pp: Annotated[int, flag("Pipeline parallelism of each prefill worker.", min=1, max=256)] = 1
+    decode_tp: Annotated[int, flag("Tensor parallelism of each decode worker.", min=1, max=256)] = 1
+    decode_pp: Annotated[int, flag("Pipeline parallelism of each decode worker.", min=1, max=256)] = 1
+    unified_tp: Annotated[int, flag("Tensor parallelism of each unified worker.", min=1, max=256)] = 1
+    unified_pp: Annotated[int, flag("Pipeline parallelism of each unified worker.", min=1, max=256)] = 1
+
+    def of(self, role: str) -> Degree:
+        return Degree(getattr(self, f"{role}_tp"), getattr(self, f"{role}_pp"))
 
 
 @dataclass(frozen=True)

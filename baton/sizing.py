@@ -3,17 +3,20 @@
 from pathlib import Path
 
 from baton.machine import gigabytes
+from baton.ranks.seat import Seat
 from baton.settings import EngineSettings
 from model_engine.model_files import weight_files
 from serving_core.errors import SetupError
 
 RUNTIME_BYTES = 600_000_000  # what a worker needs beside its weights and its pool
+_ALONE = Seat()
 
 
-def spare_bytes(folder: Path, settings: EngineSettings, workers: int, available_bytes: int) -> int:
-    """The memory that is left for each worker's pool, if that is in host memory."""
+def spare_bytes(folder: Path, settings: EngineSettings, workers: int, available_bytes: int, seat: Seat = _ALONE) -> int:
+    """The memory that is left for each rank's pool, if that is in host memory."""
     from_files = settings.device != "cuda" and settings.load_format != "dummy"
-    each = RUNTIME_BYTES + (sum(path.stat().st_size for path in weight_files(folder)) if from_files else 0)
+    weights = sum(path.stat().st_size for path in weight_files(folder)) if from_files else 0
+    workers, each = workers * seat.local_ranks, RUNTIME_BYTES + weights // seat.shard.degree.ranks
     if workers * each >= available_bytes:
         advice = "Run fewer workers or a smaller model" if workers > 1 else "Run a smaller model"
         raise SetupError(

@@ -8,16 +8,19 @@ import os
 import secrets
 import sys
 import threading
+from typing import TYPE_CHECKING
 
 from baton import machine
 from baton.credentials import check_key, read_trust
-from baton.gpu_locks import claim_gpu
-from baton.gpus import count_here, settle_device
 from baton.lifetime import on_stop_signals
+from baton.ranks.seat import settle_in, take_seat
 from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
 from baton.sizing import spare_bytes
 from baton.worker_http import WorkerHttp
 from kv_transfer.choose import open_transport
+from kv_transfer.recutting import LocalRank, Rank, Recutting
+from kv_transfer.remote_rank import RemoteRank
+from kv_transfer.transport import Transport
 from model_engine.model_files import locate
 from serving_core.directory import embedded
 from serving_core.directory.in_redis import RedisDirectory
@@ -25,9 +28,13 @@ from serving_core.directory.reporter import Publisher, Reporter
 from serving_core.grammar import WORKER_STACK_BYTES
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.rpc import Channels, bind_server
-from serving_core.sockets import join_address, reachable_host
+from serving_core.sockets import ANY_HOST, join_address, reachable_host
 from serving_core.telemetry.tracing import Tracer
 from serving_core.trust import is_loopback
+
+if TYPE_CHECKING:  # they import torch
+    from baton.assembly import Assembly
+    from baton.ranks.meeting import Company
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +46,12 @@ async def serve(
     model: str, role: Role, place: WorkerSettings, settings: EngineSettings, cluster: ClusterSettings, tracer: Tracer
 ) -> None:
     """Serve until drained. Whatever can be checked quickly comes before the model is loaded."""
-    cores = machine.parse_cores(place.cores) if place.cores else machine.usable_cores()
-    machine.pin(cores)
-    threads = settings.threads or machine.default_threads(cores)
+    seat = take_seat(model, role, place, settings, cluster)
+    if seat.shard.rank:
+        from baton.ranks import follower
+
+        await follower.serve(model, role, place, settings, read_trust(cluster, serves=False), seat)
+        return
     threading.stack_size(WORKER_STACK_BYTES)
     trust, worker_id = read_trust(cluster, serves=True), f"{role}-{secrets.token_hex(6)}"
     trust.check_exposure(place.host)
@@ -53,25 +63,30 @@ async def serve(
         else RedisDirectory(place.redis)
     )
     http = _open_http(place)
-    if place.gpu_locks and settings.device != "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(claimed := claim_gpu(place.gpu_locks))
-        log.info("Claimed %s", claimed[0])
-    settings, gpus = settle_device(settings, count_here)
+    settings, threads = settle_in(seat, place, settings)
+    on_gpu = settings.device == "cuda"
     folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
-    spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes())
+    spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
 
     async with contextlib.AsyncExitStack() as stack:
-        transport = open_transport(settings.transport, place.host, advertised_host, on_gpu=bool(gpus))
+        transport = open_transport(settings.transport, place.host, advertised_host, on_gpu=on_gpu)
         stack.push_async_callback(transport.close)
         log.info("Loading %s", model)
         from baton.assembly import assemble
+        from baton.ranks.meeting import meet
         from baton.services import add_services
 
-        parts = assemble(folder, role, settings, threads, spare)
+        company = meet(
+            seat, place.host, advertised_host if place.host in ANY_HOST else place.host, trust, on_gpu=on_gpu
+        )
+        parts = assemble(folder, role, settings, threads, spare, company)
+        parts.engine.pieces = recutting = await _join_ranks(company, parts, transport)
+        parts.calibrate()
+        company.serving.set()
         gc.collect()
         machine.return_freed_memory()
         gc.freeze()  # a full collection over torch's and transformers' objects would be a gap in every stream
-        if gpus:
+        if on_gpu:
             sys.setswitchinterval(_GPU_SWITCH_INTERVAL_S)
         me = parts.info
         me.id, me.role, me.pid, me.model = worker_id, role, os.getpid(), model
@@ -86,10 +101,10 @@ async def serve(
             me,
             parts.engine,
             parts.text_model,
-            transport,
+            recutting,
             channels,
             parts.mixed_tokens,
-            parts.block_bytes,
+            parts.shape.size_bytes,
             tracer,
         )
         on_stop_signals(worker.drain_asked.set)
@@ -110,6 +125,14 @@ async def serve(
                 stepping.result()
             await worker.drain(settings.drain_timeout)
             reporting.cancel()
+
+
+async def _join_ranks(company: "Company", parts: "Assembly", own: Transport) -> Recutting:
+    ranks: list[Rank] = [LocalRank(own, parts.engine.pieces)]
+    ranks += [RemoteRank(*await asyncio.open_connection(sock=line.orders)) for line in company.lines]
+    addresses, shape = company.group.exchange(own.address), parts.shape
+    spread = pb.Spread(addresses=addresses, tp=parts.info.tp, layers=shape.layers, kv_heads=shape.kv_heads)
+    return Recutting(own.name, ranks, spread, parts.piece_blocks)
 
 
 def _open_http(place: WorkerSettings) -> WorkerHttp | None:
@@ -140,7 +163,8 @@ def _leave_if_hung(stepping: asyncio.Task[None]) -> None:
 
 def describe(worker: pb.WorkerInfo) -> str:
     threads = f" with {worker.threads} thread{'s' * (worker.threads > 1)}" if worker.device == "cpu" else ""
+    ranks = f" a rank, TP {worker.tp} and PP {worker.pp}" if worker.tp * worker.pp > 1 else ""
     return (
-        f"on {worker.device}{threads}, transport {worker.transport}, "
+        f"on {worker.device}{threads}{ranks}, transport {worker.transport}, "
         f"KV for {worker.blocks_total * worker.block_size:,} tokens, kernels {worker.kernels}: {worker.kernels_reason}"
     )

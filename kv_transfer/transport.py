@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, TypeAlias
 
+from serving_core.sharding import Cut
+
 TRANSFER_ID_BYTES = 16
 STALL_S = 10.0  # the longest that one piece may take to cross
 
@@ -39,7 +41,8 @@ class Piece(Protocol):
 class Pieces(Protocol):
     most_blocks: int  # in one piece. It bounds what one deadline covers, and what a transport has to stage.
 
-    def of(self, blocks: Sequence[int]) -> Piece: ...
+    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> Piece:
+        """With a `cut`, only those layers and heads of each."""
 
 
 Move = Callable[[Piece], Awaitable[None]]

@@ -1,4 +1,8 @@
-"""Every family's forward pass, written once over the kernel interface."""
+"""Every family's forward pass, written once over the kernel interface.
+
+Under tensor parallelism a rank has some of the heads and of the MLP's width, and the ranks add their results up twice a
+layer. In a pipeline it has some of the layers, and hands the residual on.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -14,6 +18,8 @@ from model_engine.families import FAMILIES
 from model_engine.kernels.interface import Kernels, Matrix, Routing
 from model_engine.kv_cache import PagedKV
 from model_engine.layers import Layer, Loader
+from model_engine.parallel.group import Group
+from model_engine.parallel.vocabulary import Vocabulary
 
 
 class Decoder(Generic[Matrix]):
@@ -25,24 +31,25 @@ class Decoder(Generic[Matrix]):
         kernels: Kernels[Matrix],
         batch: Batch,
         cache: PagedKV,
+        group: Group,
     ) -> None:
         self._arch, self._ropes, self._kernels, self._batch, self._cache = arch, ropes, kernels, batch, cache
         self._embedding_scale = arch.hidden**0.5 if FAMILIES[arch.model_type].scaled_embeddings else 1.0
-        load = Loader(arch, weights, kernels)
+        self._group, self._shard = group, group.shard
+        load, self._indices = Loader(arch, weights, kernels, group.shard), group.shard.cut(arch.layers, 1).layers
         # The largest first: a tensor is in memory twice while it is packed.
-        self._embedding = load.table("model.embed_tokens")
-        self._head = self._embedding if arch.tied_embeddings else load.table("lm_head")
-        self._layers = [load.layer(index) for index in range(arch.layers)]
+        self._vocabulary = Vocabulary(arch, weights, kernels, batch, group)
+        self._layers = [load.layer(index) for index in self._indices]
         self._norm = load.norm("model.norm")
 
         tokens, samples = len(batch.token_ids), len(batch.sample_rows)
         buffer = functools.partial(torch.empty, dtype=kernels.dtype, device=kernels.device)
         self._x, self._normed = buffer(tokens, arch.hidden), buffer(tokens, arch.hidden)
-        self._qkv = buffer(tokens, (arch.heads + 2 * arch.kv_heads) * arch.head_dim)
-        self._attended = buffer(tokens, arch.heads * arch.head_dim)
-        self._gated = buffer(tokens, arch.intermediate)
+        heads = len(group.shard.of(arch.heads))
+        self._qkv = buffer(tokens, (heads + 2 * cache.shape.kv_heads) * arch.head_dim)
+        self._attended = buffer(tokens, heads * arch.head_dim)
+        self._gated = buffer(tokens, len(group.shard.of(arch.intermediate)))
         self._votes = buffer(tokens, arch.experts.count if arch.experts else 0)
-        self._logits = buffer(samples, arch.vocab_size)
         self._run_layers = kernels.capture(self._pass_layers, tokens)
         self._run_head = kernels.capture(self._pass_head, samples)
 
@@ -54,12 +61,16 @@ class Decoder(Generic[Matrix]):
         return self.last_logits(samples)
 
     def last_logits(self, samples: int) -> Tensor:
-        return self._logits[:samples]
+        return self._vocabulary.logits[:samples]
 
     def _pass_layers(self, rows: int) -> None:
         kernels, batch, cache, arch = self._kernels, self._batch, self._cache, self._arch
         x, normed, qkv, attended = self._x[:rows], self._normed[:rows], self._qkv[:rows], self._attended[:rows]
-        kernels.embed(batch.token_ids[:rows], self._embedding, x, self._embedding_scale)
+        if self._shard.stage:
+            kernels.between(lambda rows: self._group.take(self._x[:rows]), rows)
+        else:
+            self._vocabulary.embed(x, self._embedding_scale)
+            self._add_up(self._x, rows)
         kernels.rms_norm(x, self._layers[0].attention_norm, arch.norm_eps, normed)
         # After the last layer, the head normalises only the rows that are sampled.
         next_norms = [*(layer.attention_norm for layer in self._layers[1:]), None]
@@ -67,10 +78,12 @@ class Decoder(Generic[Matrix]):
             kernels.linear(normed, layer.qkv, qkv)
             if layer.head_norms is not None:
                 kernels.norm_heads(qkv, layer.head_norms, arch.norm_eps)
-            kernels.rope_and_store(qkv, self._ropes[index], batch, cache, index)
-            kernels.attend(qkv, batch, cache, index, attended, arch.windows[index])
+            kernels.rope_and_store(qkv, self._ropes[self._indices[index]], batch, cache, index)
+            kernels.attend(qkv, batch, cache, index, attended, arch.windows[self._indices[index]])
             self._add_product(attended, layer.output, layer.output_norms[0], layer.mlp_norm)
             self._pass_mlp(layer, rows, next_norm)
+        if not self._shard.is_last:
+            kernels.between(lambda rows: self._group.hand_on(self._x[:rows]), rows)
 
     def _pass_mlp(self, layer: Layer[Matrix], rows: int, next_norm: Tensor | None) -> None:
         kernels, normed, experts = self._kernels, self._normed[:rows], self._arch.experts
@@ -85,7 +98,7 @@ class Decoder(Generic[Matrix]):
     def _add_product(self, inputs: Tensor, matrix: Matrix, own_norm: Tensor | None, next_norm: Tensor | None) -> None:
         """Add to the residual, and leave its norm in `normed`."""
         kernels, x, normed = self._kernels, self._x[: len(inputs)], self._normed[: len(inputs)]
-        if own_norm is not None:
+        if own_norm is not None or self._shard.degree.tp > 1:
             kernels.linear(inputs, matrix, normed)
             self._add_normed(len(inputs), own_norm, next_norm)
         elif next_norm is None:
@@ -96,13 +109,20 @@ class Decoder(Generic[Matrix]):
     def _add_normed(self, rows: int, own_norm: Tensor | None, next_norm: Tensor | None) -> None:
         """The same, for what is in `normed`."""
         kernels, x, normed, eps = self._kernels, self._x[:rows], self._normed[:rows], self._arch.norm_eps
+        self._add_up(self._normed, rows)
         if own_norm is not None:
             kernels.rms_norm(normed, own_norm, eps, normed)
         kernels.add(normed, x)
         if next_norm is not None:
             kernels.rms_norm(x, next_norm, eps, normed)
 
+    def _add_up(self, buffer: Tensor, rows: int) -> None:
+        if self._shard.degree.tp > 1:
+            self._kernels.between(lambda rows: self._group.add_up(buffer[:rows]), rows)
+
     def _pass_head(self, rows: int) -> None:
-        normed = self._normed[:rows]
-        self._kernels.rms_norm(self._x, self._norm, self._arch.norm_eps, normed, self._batch.sample_rows[:rows])
-        self._kernels.linear(normed, self._head, self._logits[:rows])
+        """Before the last stage it does nothing, and what is sampled there is dropped."""
+        if self._shard.is_last:
+            normed = self._normed[:rows]
+            self._kernels.rms_norm(self._x, self._norm, self._arch.norm_eps, normed, self._batch.sample_rows[:rows])
+            self._vocabulary.score(normed)

@@ -4,7 +4,7 @@ One lock guards the scheduler. It is held to plan and to commit, never while the
 add, remove and fetch in the middle of a step. All public methods are for the event loop.
 
 Where the runner can queue a step behind the one that is running, the thread keeps one ahead: it plans and launches
-step n + 1, and only then waits for step n.
+step n + 1, and only then waits for step n. For a pipeline it keeps a step under way for each stage.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ import uuid
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 
+from kv_transfer.transport import Pieces
 from model_engine.runner import Collect, Runner
 from model_engine.vitals import TICK_S, Vitals
 from serving_core.admission import check_queue
@@ -43,7 +44,7 @@ class Engine:
         self, scheduler: Scheduler, runner: Runner, capacity: Capacity, model_key: bytes, grammars: Grammars
     ) -> None:
         self.limits, self.capacity = scheduler.limits, capacity
-        self.pieces = runner.pieces
+        self.pieces: Pieces = runner.pieces
         self.cache_changed = asyncio.Event()  # or anything else that the next report should tell soon
         self.transfers: Callable[[], pb.Load] = pb.Load  # its fields on them; set by whoever fetches for this engine
         self._scheduler, self._runner, self._model_key = scheduler, runner, model_key
@@ -243,7 +244,7 @@ class Engine:
                 if not under_way:
                     self.vitals.began(chunks)
                 under_way.append((chunks, self._runner.launch(chunks)))
-                if self._runner.runs_ahead and len(under_way) == 1:
+                if len(under_way) < max(self.limits.stages, 1 + self._runner.runs_ahead):
                     continue
             chunks, collect = under_way.popleft()
             tokens = collect()

@@ -47,6 +47,7 @@ class KVCache:
         self.shape, self.blocks = shape, blocks
         raw = allocate_bytes(blocks * shape.size_bytes + _SLACK_BYTES)[:-_SLACK_BYTES]
         self._bytes = raw.numpy().data
+        self.by_head = raw.numpy().reshape(blocks, shape.layers, 2, shape.kv_heads, -1)  # bytes
         self._data = raw.view(shape.dtype).view(blocks, shape.layers, 2, shape.kv_heads, -1)
 
     def keys(self, layer: int) -> Tensor:

@@ -10,6 +10,7 @@ from model_engine.checkpoint import WeightSource
 from model_engine.decoder import Decoder
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache import PagedKV
+from model_engine.parallel.group import Group
 from model_engine.rope import rope_tables
 
 
@@ -24,11 +25,17 @@ class Model(Protocol):
 
 
 def build_model(
-    config: Any, weights: WeightSource, kernels: Kernels[Any], batch: Batch, cache: PagedKV, positions: int
+    config: Any,
+    weights: WeightSource,
+    kernels: Kernels[Any],
+    batch: Batch,
+    cache: PagedKV,
+    positions: int,
+    group: Group,
 ) -> Model:
     if isinstance(arch := outline_of(config), Architecture):
         return Decoder(
-            arch, weights, rope_tables(config, arch.head_dim, positions, kernels.device), kernels, batch, cache
+            arch, weights, rope_tables(config, arch.head_dim, positions, kernels.device), kernels, batch, cache, group
         )
     from model_engine.foreign import ForeignModel  # transformers' modelling code takes seconds to import
 

@@ -11,6 +11,7 @@ from model_engine.draws import draws_of
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache import KVCache
 from model_engine.model import build_model
+from model_engine.parallel.group import ALONE, Group
 from model_engine.sampler import sample_at, steer
 from serving_core.block_keys import blocks_for
 from serving_core.request import Token
@@ -40,11 +41,12 @@ class ModelRunner:
         cache: KVCache,
         limits: Limits,
         max_model_len: int,
+        group: Group = ALONE,
     ) -> None:
         self._cache = cache
-        self.pieces: Pieces = HostPieces(cache.block_bytes)
+        self.pieces: Pieces = HostPieces(cache.block_bytes, cache.by_head)
         self._batch = Batch(limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size))
-        self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len)
+        self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
         for source, target in (chunk.copy for chunk in chunks if chunk.copy):

@@ -206,7 +206,7 @@ class Cluster:
         return {
             **{
                 name: getattr(worker, name)
-                for name in ("id", "role", "pid", "address", "device", "transport", "kernels", "threads")
+                for name in ("id", "role", "pid", "address", "device", "transport", "kernels", "threads", "tp", "pp")
             },
             "state": self.state(entry),
             "mismatch": self.mismatch(entry),

@@ -85,17 +85,21 @@ class Scheduler:
 
     def plan(self, now: float) -> list[Chunk]:
         """Empty if there is nothing to do before an event, or before the step under way is committed."""
-        assert self._steps_under_way <= 1
+        assert self._steps_under_way < max(2, self.limits.stages)
         self._expire_holds(now)
         if not self._make_room():
             return []
-        chunks = [self._chunk(request, 1) for request in self.running if request.unplanned == 1]
+        stages, streams = self.limits.stages, [request for request in self._plannable() if request.unplanned == 1]
+        # A pipeline is kept full by giving each step only its share of them.
+        chunks = [self._chunk(request, 1) for request in streams[: -(-len(self.running) // stages)]]
         budget = self.limits.batch_tokens - len(chunks)
         if any(chunk.request.part is not Part.PREFILL for chunk in chunks):
             budget = min(budget, self.limits.mixed_tokens)
         decoding = {chunk.request for chunk in chunks}
+        if stages > 1:  # the other streams are left for the next step
+            decoding.update(request for request in self.running if request.unplanned == 1)
         self._admit(budget - sum(request.unplanned for request in self.running if request not in decoding))
-        for request in self.running:
+        for request in self._plannable():
             if budget and request not in decoding and request.unplanned:
                 chunks.append(self._chunk(request, budget))
                 budget -= len(chunks[-1].tokens)
@@ -112,7 +116,8 @@ class Scheduler:
         for chunk in chunks:
             request, drawn = chunk.request, list(filter(None, islice(sampled, chunk.draws)))
             request.stepping -= len(chunk.tokens)
-            self.pool.release(request.retired)
+            if self.limits.stages == 1 or not request.stepping:  # else a later step may still read them
+                self.pool.release(request.retired)
             if request.state is State.DONE:
                 self.remove(request)
             elif len(drawn) < chunk.draws:
@@ -140,6 +145,10 @@ class Scheduler:
         assert all(r.state is State.RUNNING for r in self.requests.values() if r.stepping or r.retired.blocks)
         assert all(request.pending > 0 for request in self.running)
         assert all(r.computed <= len(r.lease.blocks) * self.limits.block_size for r in self.requests.values())
+
+    def _plannable(self) -> list[Request]:
+        """In a pipeline no step can follow on from a token that is still being sampled."""
+        return self.running if self.limits.stages == 1 else [r for r in self.running if r.stepping < r.pending]
 
     def _expire_holds(self, now: float) -> None:
         for request in [request for request, deadline in self.held.items() if deadline <= now]:

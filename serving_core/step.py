@@ -14,6 +14,7 @@ class Limits:
     mixed_tokens: int  # prompt tokens in a step that also decodes
     waiting: int  # requests not yet admitted; the engine refuses more, which bounds the memory that prompts take
     hold_s: float  # how long a finished prefill's blocks wait for the peer
+    stages: int = 1  # of a pipeline, each of which can have a step of its own
 
     @property
     def seats(self) -> int:

@@ -28,6 +28,7 @@ _GROUPS = (
     settings.ProxySettings,
     settings.ClusterSettings,
     settings.TelemetrySettings,
+    settings.Degrees,
     settings.Layout,
 )
 # These describe the user's real cluster, which a trial must neither join nor take after.

@@ -18,6 +18,7 @@ from kv_transfer.transport import Staging, TransferError
 from model_engine.device.cache import DeviceCache
 from model_engine.device.stream import Stream
 from model_engine.kernels.interface import DeviceKernels
+from serving_core.sharding import Cut
 
 _PIECE_BYTES = 32 << 20
 _PEERS_PREPARED_FOR = 2
@@ -29,9 +30,9 @@ class DevicePieces:
         self.stream = Stream(kernels.device, urgent=True)  # a short copy must not queue behind a whole prefill
         self.most_blocks = max(1, _PIECE_BYTES // cache.shape.size_bytes)
 
-    def of(self, blocks: Sequence[int]) -> "DevicePiece":
+    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> "DevicePiece":
         assert 0 < len(blocks) <= self.most_blocks
-        return DevicePiece(self, blocks)
+        return DevicePiece(self, blocks, cut)
 
     def prepare(self) -> None:
         """Compile the copies, and leave staging in torch's allocators: asking the driver for it can stall a step."""
@@ -55,9 +56,13 @@ class DevicePieces:
 
 
 class DevicePiece:
-    def __init__(self, pool: DevicePieces, blocks: Sequence[int]) -> None:
-        self._pool, self._blocks = pool, np.array(blocks, np.int32)
+    def __init__(self, pool: DevicePieces, blocks: Sequence[int], cut: Cut | None) -> None:
+        self._pool, self._blocks, self._cut = pool, np.array(blocks, np.int32), None
         self._size_bytes = len(blocks) * pool.cache.shape.size_bytes
+        if cut is not None:  # as [block, layer, keys or values, head, ...]
+            layers, heads = (slice(span.start, span.stop) for span in (cut.layers, cut.heads))
+            self._cut = pool.cache.data[layers, :, :, heads].movedim(2, 0)
+            self._size_bytes = len(blocks) * self._cut[0].numel() * self._cut.itemsize
 
     async def read(self) -> Sequence[memoryview]:
         with self._issuing():
@@ -96,13 +101,19 @@ class DevicePiece:
         check_seal(found.numpy().tobytes(), seal)
 
     def _gather(self, staging: Tensor) -> Tensor:
-        self._pool.kernels.gather(self._pool.cache, self._pool.stream.upload(self._blocks), staging[: self._size_bytes])
+        blocks, own = self._pool.stream.upload(self._blocks), staging[: self._size_bytes]
+        if self._cut is None:
+            self._pool.kernels.gather(self._pool.cache, blocks, own)
+        else:
+            own.view(self._cut.dtype).view(-1, *self._cut.shape[1:]).copy_(self._cut[blocks])
         return staging
 
     def _scatter(self, staging: Tensor) -> None:
-        self._pool.kernels.scatter(
-            self._pool.cache, self._pool.stream.upload(self._blocks), staging[: self._size_bytes]
-        )
+        blocks, own = self._pool.stream.upload(self._blocks), staging[: self._size_bytes]
+        if self._cut is None:
+            self._pool.kernels.scatter(self._pool.cache, blocks, own)
+        else:
+            self._cut[blocks] = own.view(self._cut.dtype).view(-1, *self._cut.shape[1:])
 
     @contextlib.contextmanager
     def _issuing(self) -> Iterator[None]:

@@ -26,6 +26,7 @@ from model_engine.device.stream import Stream
 from model_engine.draws import Draw, draws_of
 from model_engine.kernels.interface import DeviceKernels
 from model_engine.model import build_model
+from model_engine.parallel.group import ALONE, Group
 from model_engine.runner import Collect
 from serving_core.block_keys import KeyChain, blocks_for
 from serving_core.request import Request, Sampling, Token
@@ -45,6 +46,7 @@ class DeviceRunner:
         limits: Limits,
         max_model_len: int,
         recorder: Callable[[Stream], Record] | None = None,
+        group: Group = ALONE,
     ) -> None:
         """Without a `recorder`, steps are padded just the same, and run eagerly."""
         self.stream = Stream(kernels.device)
@@ -56,7 +58,7 @@ class DeviceRunner:
         with self.stream.current():
             self._batch = DeviceBatch(*sizes, kernels.device)
             self._picks = torch.zeros(limits.seats, records.PICK_WIDTH, device=kernels.device)
-            self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len)
+            self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
         # Two steps can be under way, and each has its own host buffers.
         self._host_buffers = itertools.cycle(
             (

@@ -90,6 +90,9 @@ class Kernels(Protocol[Matrix]):
         With a `window`, a row sees only that many positions, its own the last.
         """
 
+    def between(self, run: Pass, rows: int) -> None:
+        """Call Python between two kernels, also in each replay of a captured pass, with that replay's rows."""
+
     def capture(self, run: Pass, max_rows: int) -> Pass:
         """A pass with the effect of `run`, for up to `max_rows` rows. It may have less overhead."""
 

@@ -122,5 +122,8 @@ class ReferenceKernels:
         by_block = cache.data.movedim(2, 0)
         by_block[block_ids] = staging.view(cache.shape.dtype).view(-1, *by_block.shape[1:])
 
+    def between(self, run: Pass, rows: int) -> None:
+        run(rows)
+
     def capture(self, run: Pass, max_rows: int) -> Pass:
         return run

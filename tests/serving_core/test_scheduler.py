@@ -18,8 +18,8 @@ BLOCK, HOLD_S, VOCAB = 2, 10, 2
 
 
 class Bench:
-    def __init__(self, blocks=8, budget=8, seats=8, mixed=8):
-        self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, budget, seats, mixed, 100, HOLD_S))
+    def __init__(self, blocks=8, budget=8, seats=8, mixed=8, stages=1):
+        self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, budget, seats, mixed, 100, HOLD_S, stages))
         self.runner, self.now, self._ids = FakeRunner(blocks, BLOCK, VOCAB), 0, itertools.count()
 
     def add(self, prompt, count, part=Part.WHOLE, **sampling):
@@ -191,13 +191,14 @@ def test_the_largest_request_that_passes_the_check_finishes():
 class SchedulerMachine(RuleBasedStateMachine):
     """Any call may fall between `plan` and `commit`, as it does in a worker."""
 
-    def __init__(self, seen):
+    def __init__(self, seen, stages):
         super().__init__()
+        self.stages = stages
         self.seen, self.requests, self.steps, self.removed = seen, [], deque(), set()
 
     @initialize(budget=st.sampled_from([1, 3, 8]), seats=st.sampled_from([2, 8]), mixed=st.sampled_from([1, 8]))
     def start(self, budget, seats, mixed):
-        self.bench = Bench(8, budget, seats, mixed)
+        self.bench = Bench(8, budget, seats, mixed, self.stages)
         self.scheduler = self.bench.scheduler
 
     def pick(self, index, *states):
@@ -225,7 +226,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(times=st.integers(1, 7), depth=st.sampled_from([1, 2]))
     def advance(self, times=1, depth=2):
         for _ in range(times):
-            if len(self.steps) >= depth or not self.plan():
+            if len(self.steps) >= max(depth, self.stages) or not self.plan():
                 chunks = self.steps.popleft() if self.steps else []
                 self.scheduler.commit(chunks, self.bench.runner.run(chunks), self.bench.now)
             self.a_step_keeps_its_blocks()
@@ -235,7 +236,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         chunks = self.scheduler.plan(self.bench.now)
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.limits.batch_tokens
         assert all(chunk.tokens for chunk in chunks)
-        if chunks or not self.steps:
+        if self.stages > 1:
+            self.seen["filled the pipeline"] += bool(chunks) and len(self.steps) + 1 == self.stages
+        elif chunks or not self.steps:
             assert streams & set(self.scheduler.running) <= {chunk.request for chunk in chunks}
         else:
             self.seen["put off a preemption"] += bool(streams)
@@ -311,7 +314,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 def test_the_scheduler_keeps_its_invariants():
     seen = Counter()
-    run_state_machine_as_test(lambda: SchedulerMachine(seen), settings=settings(max_examples=300))
+    run_state_machine_as_test(lambda: SchedulerMachine(seen, 1), settings=settings(max_examples=300))
     assert set(+seen) == {
         "preempted",
         "hit",
@@ -325,3 +328,20 @@ def test_the_scheduler_keeps_its_invariants():
         "put off a preemption",
         "read a retired block",
     }
+
+
+def test_so_it_does_with_a_pipeline():
+    seen = Counter()
+    run_state_machine_as_test(lambda: SchedulerMachine(seen, 3), settings=settings(max_examples=100))
+    assert {"filled the pipeline", "preempted", "read a retired block", "copied a tail"} <= set(+seen)
+    assert not seen["followed"]
+
+
+def test_a_pipelines_steps_share_the_streams_out_and_take_a_prompts_chunks_in_a_row():
+    bench = Bench(blocks=30, stages=3)
+    streams = [bench.add([n], 2) for n in range(6)]
+    bench.step()
+    steps = [bench.scheduler.plan(0) for _ in range(3)]
+    assert [[chunk.request for chunk in step] for step in steps] == [streams[:2], streams[2:4], streams[4:]]
+    (bench := Bench(blocks=30, stages=3)).add(range(20), 1)
+    assert [bench.scheduler.plan(0)[0].start for _ in range(3)] == [0, 8, 16]

@@ -55,9 +55,13 @@ class Zygote:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen([sys.executable, "-m", __name__], cwd=Path(__file__).parents[2], **pipes)
 
-    def start(self, *arguments, trap=None, namespace=None):
+    def start(self, *arguments, trap=None, namespace=None, env=None):
         (log := Path(self._logs.name) / str(len(self.children))).touch()
-        print(json.dumps([list(map(str, arguments)), str(log), trap, namespace]), file=self._process.stdin, flush=True)
+        print(
+            json.dumps([list(map(str, arguments)), str(log), trap, namespace, env]),
+            file=self._process.stdin,
+            flush=True,
+        )
         self.children.append(Forked(int(self._process.stdout.readline()), log))
         return self.children[-1]
 
@@ -107,7 +111,7 @@ def serve():
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while line := sys.stdin.readline():
-        arguments, log, trap, namespace = json.loads(line)
+        arguments, log, trap, namespace, env = json.loads(line)
         if pid := os.fork():
             print(pid, flush=True)
             continue
@@ -116,6 +120,7 @@ def serve():
             os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), descriptor)
         if namespace:
             enter_namespace(namespace)
+        os.environ.update(env or {})
         if trap:
             set_trap(*trap)
         sys.argv = ["baton", *arguments]

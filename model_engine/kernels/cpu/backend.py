@@ -33,6 +33,7 @@ class _Program:
     ops: list[Any] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # the ops hold only addresses; this keeps them valid
     scratch_bytes: int = 0
+    calls: list[tuple[int, Pass]] = field(default_factory=list)  # each after so many ops
 
 
 class CpuKernels:
@@ -117,17 +118,26 @@ class CpuKernels:
             op.ATTEND, len(qkv), attention.scratch_bytes(fields["group"], fields["head_dim"], positions), fields
         )
 
+    def between(self, run: Pass, rows: int) -> None:
+        if self._recording:
+            self._recording.calls.append((len(self._recording.ops), run))
+        else:
+            run(rows)
+
     def capture(self, run: Pass, max_rows: int) -> Pass:
         program = self._recording = _Program()
         try:
             run(max_rows)
         finally:
             self._recording = None
-        ops = np.array(program.ops, op.OP)
+        *runs, last = np.split(np.array(program.ops, op.OP), [count for count, _ in program.calls])
 
         def replay(rows: int) -> None:
             assert rows <= max_rows
-            self._team.run(ops, rows, program.scratch_bytes)
+            for ops, (_, call) in zip(runs, program.calls, strict=True):
+                self._team.run(ops, rows, program.scratch_bytes)
+                call(rows)
+            self._team.run(last, rows, program.scratch_bytes)
 
         return replay
 

@@ -101,5 +101,8 @@ class TritonKernels:
     def scatter(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
         blocks.copy_blocks(cache, block_ids, staging, to_pool=True)
 
+    def between(self, run: Pass, rows: int) -> None:
+        run(rows)
+
     def capture(self, run: Pass, max_rows: int) -> Pass:
         return run  # the runner's graphs hold a whole step, sampling included

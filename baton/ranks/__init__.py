@@ -1,0 +1,1 @@
+"""A worker of several processes: how they start, meet, and end together."""

@@ -1,0 +1,64 @@
+"""The life of a rank other than 0: it runs the steps and the transfers that it is told to."""
+
+import asyncio
+import gc
+import os
+import signal
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from baton import machine
+from baton.ranks.seat import Seat, give_up, settle_in
+from baton.settings import EngineSettings, Role, WorkerSettings
+from baton.sizing import spare_bytes
+from kv_transfer.choose import open_transport
+from kv_transfer.recutting import LocalRank
+from kv_transfer.remote_rank import obey
+from model_engine.model_files import locate
+from serving_core.errors import SetupError
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages.framing import read_framed
+from serving_core.sockets import ANY_HOST, reachable_host
+from serving_core.trust import Trust
+
+
+async def serve(
+    model: str, role: Role, place: WorkerSettings, settings: EngineSettings, trust: Trust, seat: Seat
+) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)  # rank 0 drains, and this one ends when that does
+    trust.check_exposure(place.host)
+    address = place.advertise_host or reachable_host(place.host, place.redis)
+    settings, threads = settle_in(seat, place, settings)
+    from baton.assembly import load_shard
+    from baton.ranks.meeting import last_words, meet
+    from model_engine.parallel.steps import follow
+
+    on_gpu = settings.device == "cuda"
+    company = meet(seat, place.host, address if place.host in ANY_HOST else place.host, trust, on_gpu=on_gpu)
+    try:
+        folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
+        spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
+        transport = open_transport(settings.transport, place.host, address, on_gpu=on_gpu)
+        runner = load_shard(folder, role, settings, threads, spare, company.group)[1].runner
+        company.group.exchange(transport.address)
+    except SetupError as error:
+        last_words(company, str(error))
+        if seat.spawned:
+            os._exit(1)
+        raise
+    gc.collect()
+    machine.return_freed_memory()
+    gc.freeze()
+
+    def check(step: Future[None]) -> None:
+        if error := step.exception():
+            last_words(company, cause := f"A step failed on rank {seat.shard.rank}: {error!r}")
+            give_up(cause)
+
+    (line,), stepping = company.lines, ThreadPoolExecutor(1, "steps")
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(obey(LocalRank(transport, runner.pieces), *await asyncio.open_connection(sock=line.orders)))
+        plans, _writer = await asyncio.open_connection(sock=line.steps)  # which would close the socket if let go
+        while plan := await read_framed(plans, pb.StepPlan):
+            stepping.submit(follow, runner, plan).add_done_callback(check)
+        os._exit(0)

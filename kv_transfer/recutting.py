@@ -1,0 +1,106 @@
+"""A transfer between two workers, as one between each pair of their ranks that have a part of the blocks in common.
+
+At TP 2 to PP 2 that is four: each sender's heads, in each receiver's layers. The bytes go from rank to rank, and rank 0
+only says which blocks are next. Between two lone ranks it is the plain transfer.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from google.protobuf.message import DecodeError
+
+from kv_transfer.transport import TRANSFER_ID_BYTES, Pieces, TransferError, Transport
+from serving_core.messages import baton_pb2 as pb
+from serving_core.sharding import Cut, Degree, Shard
+
+MoveBlocks = Callable[[Sequence[int]], Awaitable[None]]
+
+
+class Rank(Protocol):
+    def open(self, strand: pb.Strand) -> AbstractAsyncContextManager[MoveBlocks]:
+        """Under the contract of `Transport`."""
+
+
+@dataclass(frozen=True)
+class LocalRank:
+    transport: Transport
+    pieces: Pieces
+
+    @contextlib.asynccontextmanager
+    async def open(self, strand: pb.Strand) -> AsyncIterator[MoveBlocks]:
+        cut = Cut(range(*strand.layers), range(*strand.heads)) if strand.layers else None
+        async with (self.transport.sending if strand.sends else self.transport.receiving)(
+            strand.id, strand.peer
+        ) as move:
+            yield lambda blocks: move(self.pieces.of(blocks, cut))
+
+
+class Recutting:
+    """It is a worker's `Transport`, and its `Pieces` too: here a piece is only a list of blocks."""
+
+    def __init__(self, name: str, ranks: Sequence[Rank], spread: pb.Spread, most_blocks: int) -> None:
+        self.name, self.address, self.most_blocks = name, spread.SerializeToString(), most_blocks
+        self._ranks, self._spread = ranks, spread
+
+    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> Any:
+        return list(blocks)
+
+    def sending(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[Any]:
+        return self._open(transfer_id, peer, sends=True)
+
+    def receiving(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[Any]:
+        return self._open(transfer_id, peer, sends=False)
+
+    async def close(self) -> None:
+        """Each rank closes its own transport."""
+
+    @contextlib.asynccontextmanager
+    async def _open(self, transfer_id: bytes, peer: bytes, *, sends: bool) -> AsyncIterator[MoveBlocks]:
+        ours, theirs, moves = self._spread, _read_spread(peer), []
+        async with contextlib.AsyncExitStack() as stack:
+            for index, (source, target, cut) in enumerate(strands(*((ours, theirs) if sends else (theirs, ours)))):
+                own, other = (source, target) if sends else (target, source)
+                name = hashlib.sha256(transfer_id + b"%d" % index).digest()[:TRANSFER_ID_BYTES]
+                strand = pb.Strand(id=name, peer=theirs.addresses[other], sends=sends)
+                if part := cut.within(_cuts(ours)[own]):
+                    strand.layers[:], strand.heads[:] = ([span.start, span.stop] for span in (part.layers, part.heads))
+                moves.append(await stack.enter_async_context(self._ranks[own].open(strand)))
+            yield moves[0] if len(moves) == 1 else lambda blocks: _all([move(blocks) for move in moves])
+
+
+def strands(senders: pb.Spread, receivers: pb.Spread) -> Iterator[tuple[int, int, Cut]]:
+    """Sender, receiver and what crosses. Ranks that keep the same head take turns to send it."""
+    keepers: dict[Cut, list[int]] = {}
+    for rank, cut in enumerate(_cuts(senders)):
+        keepers.setdefault(cut, []).append(rank)
+    for target, wanted in enumerate(_cuts(receivers)):
+        for kept, ranks in keepers.items():
+            if common := kept & wanted:
+                yield ranks[target % len(ranks)], target, common
+
+
+def _cuts(spread: pb.Spread) -> list[Cut]:
+    degree = Degree(spread.tp, len(spread.addresses) // spread.tp)
+    return [Shard(degree, rank).cut(spread.layers, spread.kv_heads) for rank in range(degree.ranks)]
+
+
+def _read_spread(address: bytes) -> pb.Spread:
+    with contextlib.suppress(DecodeError):
+        if (spread := pb.Spread.FromString(address)).tp and len(spread.addresses) >= spread.tp:
+            return spread
+    raise TransferError("the peer's address does not list its ranks")
+
+
+async def _all(moves: Sequence[Awaitable[None]]) -> None:
+    """The first failure stops the rest, and it returns only once all have stopped."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for move in moves:
+                tasks.create_task(move)  # type: ignore[arg-type]
+    except* TransferError as failures:
+        raise failures.exceptions[0] from None

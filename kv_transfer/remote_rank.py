@@ -1,0 +1,111 @@
+"""Rank 0's hold on another rank's transfers, and that rank's end of it. Each order gets exactly one reply."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Sequence
+
+from kv_transfer.recutting import MoveBlocks, Rank
+from kv_transfer.transport import TransferError
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages.framing import framed, read_framed
+
+
+class RemoteRank:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._writer, self._numbers = writer, itertools.count()
+        self._replies: dict[int, asyncio.Future[str]] = {}
+        self._reading = asyncio.create_task(self._read(reader))
+
+    @contextlib.asynccontextmanager
+    async def open(self, strand: pb.Strand) -> AsyncIterator[MoveBlocks]:
+        async def move(blocks: Sequence[int]) -> None:
+            await self._order(pb.RankOrder(strand_id=strand.id, blocks=blocks))
+
+        try:
+            await self._order(pb.RankOrder(strand_id=strand.id, open=strand))
+            yield move
+        finally:
+            await self._close(strand.id)
+
+    async def _order(self, order: pb.RankOrder) -> None:
+        try:
+            failure = await asyncio.shield(self._send(order))
+        except asyncio.CancelledError:
+            await self._close(order.strand_id)
+            raise
+        if failure:
+            raise TransferError(failure)
+
+    async def _close(self, strand_id: bytes) -> None:
+        """However often it is cancelled, it returns only once that rank has left the blocks alone."""
+        closed, cancelled = self._send(pb.RankOrder(strand_id=strand_id, close=True)), False
+        while not closed.done():
+            try:
+                await asyncio.shield(closed)
+            except asyncio.CancelledError:
+                cancelled = True
+        if cancelled:
+            raise asyncio.CancelledError
+
+    def _send(self, order: pb.RankOrder) -> asyncio.Future[str]:
+        order.number = next(self._numbers)
+        reply = self._replies[order.number] = asyncio.get_running_loop().create_future()
+        if self._reading.done():
+            self._replies.pop(order.number).set_result("a rank has ended")
+        else:
+            self._writer.write(framed(order))
+        return reply
+
+    async def _read(self, reader: asyncio.StreamReader) -> None:
+        try:
+            while reply := await read_framed(reader, pb.RankReply):
+                self._replies.pop(reply.number).set_result(reply.failure)
+        finally:
+            while self._replies:
+                self._replies.popitem()[1].set_result("a rank has ended")
+
+
+async def obey(rank: Rank, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Until rank 0 has gone."""
+    strands: dict[bytes, tuple[asyncio.Task[None], asyncio.Queue[pb.RankOrder], list[int]]] = {}
+
+    def reply(number: int, failure: str = "") -> None:
+        writer.write(framed(pb.RankReply(number=number, failure=failure)))
+
+    async def carry(strand: pb.Strand, orders: asyncio.Queue[pb.RankOrder], unanswered: list[int]) -> None:
+        try:
+            async with rank.open(strand) as move:
+                while True:
+                    reply(unanswered.pop(0))
+                    await move(list((await orders.get()).blocks))
+        except TransferError as error:
+            while unanswered:
+                reply(unanswered.pop(0), str(error))
+
+    def start(order: pb.RankOrder) -> None:
+        def ended(task: asyncio.Task[None]) -> None:
+            del strands[order.strand_id]
+            for number in unanswered:
+                reply(number, "the transfer was closed")
+
+        orders, unanswered = asyncio.Queue[pb.RankOrder](), [order.number]
+        (task := tasks.create_task(carry(order.open, orders, unanswered))).add_done_callback(ended)
+        strands[order.strand_id] = task, orders, unanswered
+
+    async with asyncio.TaskGroup() as tasks:
+        while order := await read_framed(reader, pb.RankOrder):
+            if order.HasField("open"):
+                start(order)
+            elif order.strand_id not in strands:
+                reply(order.number, "the transfer has ended")
+            elif order.close:
+                task, number = strands[order.strand_id][0], order.number
+                task.add_done_callback(lambda _, number=number: reply(number))  # type: ignore[misc]
+                if not task.cancelling():
+                    task.cancel()
+            else:
+                strands[order.strand_id][1].put_nowait(order)
+                strands[order.strand_id][2].append(order.number)
+        for task, _, _ in strands.values():
+            task.cancel()

@@ -1,0 +1,78 @@
+"""How a model and its KV are divided among a worker's ranks: by layer into stages, and within a stage by head."""
+
+from dataclasses import dataclass
+
+from serving_core.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Degree:
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+    def check(self, layers: int, heads: int, kv_heads: int) -> None:
+        """With fewer KV heads than ranks, each is kept by several."""
+        fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+        if self.tp not in fitting:
+            raise SetupError(
+                f"Tensor parallelism of {self.tp} does not divide this model's {heads} heads and {kv_heads} KV heads. "
+                f"These degrees do: {', '.join(map(str, fitting))}."
+            )
+        if self.pp > layers:
+            raise SetupError(f"Pipeline parallelism of {self.pp} is more than this model's layers. Use 1 to {layers}.")
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A part of every block."""
+
+    layers: range
+    heads: range
+
+    def __bool__(self) -> bool:
+        return bool(self.layers and self.heads)
+
+    def __and__(self, other: "Cut") -> "Cut":
+        pairs = (self.layers, other.layers), (self.heads, other.heads)
+        return Cut(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs))
+
+    def within(self, whole: "Cut") -> "Cut | None":
+        """As one who keeps only `whole` counts it. None if it is all of that."""
+        pairs = (self.layers, whole.layers.start), (self.heads, whole.heads.start)
+        return None if self == whole else Cut(*(range(own.start - start, own.stop - start) for own, start in pairs))
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's. Rank 0 has the scheduler, so it is in the last stage, where tokens are sampled."""
+
+    degree: Degree = Degree()
+    rank: int = 0
+
+    @property
+    def stage(self) -> int:
+        return self.degree.pp - 1 - self.rank // self.degree.tp
+
+    @property
+    def part(self) -> int:
+        """Its place within its stage."""
+        return self.rank % self.degree.tp
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage == self.degree.pp - 1
+
+    def of(self, width: int) -> range:
+        return _share(width, self.part, self.degree.tp)
+
+    def cut(self, layers: int, kv_heads: int) -> Cut:
+        heads = self.of(kv_heads)
+        return Cut(_share(layers, self.stage, self.degree.pp), range(heads.start, max(heads.stop, heads.start + 1)))
+
+
+def _share(total: int, index: int, count: int) -> range:
+    return range(total * index // count, total * (index + 1) // count)

@@ -1,0 +1,145 @@
+"""Workers of several ranks, as real processes, against transformers in float32."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from serving_core.messages import baton_pb2 as pb
+from serving_core.messages import baton_pb2_grpc as stubs
+from serving_core.messages.rpc import Channels, pairing_with
+from tests.support.cluster import Cluster, Process, serving
+from tests.support.tiny import FAMILIES, Judge, make_tiny_model
+from tests.support.waiting import free_port, wait_for
+from tests.support.zygote import Zygote
+
+PROMPT = [(11 * i) % 257 for i in range(75)]  # longer than a window and than a chunk, and from every rank's tokens
+EXACT = ["--kv-dtype=float32", "--max-batch-tokens=32", "--kv-blocks=400", "--threads=1"]
+
+
+@pytest.fixture(scope="module")
+def zygote():
+    yield (zygote := Zygote())
+    zygote.close()
+
+
+@pytest.fixture
+def start(zygote, redis_server):
+    """Starts a worker's ranks as torchrun would. Returns them, the first with the worker's `info`."""
+
+    def start(model, *flags, tp=1, pp=1, wait=True, env=None):
+        place = {"WORLD_SIZE": tp * pp, "LOCAL_WORLD_SIZE": tp * pp, "MASTER_PORT": free_port()}
+        flags, ranks = [f"--redis={redis_server.url}", f"--tp={tp}", f"--pp={pp}", *EXACT, *flags], []
+        for rank in range(tp * pp):
+            seat = {name: str(value) for name, value in (place | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            own = model[rank] if isinstance(model, list) else model
+            ranks.append(zygote.start("decode", own, *flags, env=seat | {"MASTER_ADDR": "127.0.0.1"} | (env or {})))
+        if wait:
+            key = "baton:worker:" + ranks[0].wait_for_output(r"(\S+) is ready at")[1]
+            ranks[0].info = pb.Report.FromString(wait_for(lambda: redis_server.client.get(key))).worker
+        return ranks
+
+    yield start
+    for child in zygote.children:
+        child.kill()
+
+
+async def assert_hand_off(prefill, decode, expected, tenant=""):
+    (source, target), channels = (prefill[0].info, decode[0].info), Channels()
+    job = pb.Job(prompt=PROMPT, tenant=tenant, sampling=pb.Sampling(max_tokens=6, top_p=1, logprobs=0, choices=2))
+    peer = pb.Peer(id=source.id, address=source.address)
+    request = pb.GenerateRequest(pairing=pairing_with(target.id, target), job=job, prefill=peer)
+    outputs = [output async for output in stubs.DecodeStub(channels.to(target.id, target.address)).Generate(request)]
+    await channels.close()
+    route = [output.route for output in outputs if output.HasField("route")][-1]
+    assert (route.transferred_tokens, route.recomputed_tokens) == (len(PROMPT), 0)
+    for choice in (0, 1):
+        tokens = [token for output in outputs for token in output.tokens if token.choice == choice]
+        assert [token.id for token in tokens] == expected[0]
+        assert [token.logprob for token in tokens] == pytest.approx(expected[1], abs=3e-4)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "ucx"])
+async def test_kv_is_recut_between_degrees(tmp_path, start, transport):
+    model = make_tiny_model(tmp_path, attention_bias=True, mlp_bias=True, num_hidden_layers=3)
+    one, tp2, other_tp2, pp2 = (
+        start(model, f"--transport={transport}", **degree) for degree in ({}, {"tp": 2}, {"tp": 2}, {"pp": 2})
+    )
+    expected = Judge(model).greedy(PROMPT, 6)
+    for case, pair in enumerate([(tp2, one), (one, tp2), (tp2, other_tp2), (pp2, tp2), (one, pp2)]):
+        await assert_hand_off(*pair, expected, str(case))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_each_family_across_a_hand_off_from_two_ranks_with_one_kv_head(tmp_path, start, family):
+    model = make_tiny_model(tmp_path, model_type=family, **FAMILIES[family] | {"num_key_value_heads": 1})
+    target = start(model, tp=2, pp=2) if family == "gemma3_text" else start(model)
+    await assert_hand_off(start(model, tp=2), target, Judge(model).greedy(PROMPT, 6))
+
+
+async def test_the_gpus_runner_too_in_the_interpreter(tiny_model, start):
+    flags, env = ["--kernels=triton"], {"TRITON_INTERPRET": "1"}
+    source, target = start(tiny_model, *flags, pp=2, env=env), start(tiny_model, *flags, tp=2, env=env)
+    await assert_hand_off(source, target, Judge(tiny_model).greedy(PROMPT, 6))
+
+
+def test_ranks_that_differ_or_do_not_fit_say_so(tiny_model, tmp_path, start):
+    other = make_tiny_model(tmp_path, rms_norm_eps=0.5)
+    for ranks, message in [
+        (start([tiny_model, other], tp=2, wait=False), "Rank 1 differs from rank 0: its norm_eps is '0.5'"),
+        (start(tiny_model, tp=3, wait=False), "These degrees do: 1, 2, 4."),
+    ]:
+        wait_for(lambda ranks=ranks: all(rank.gone for rank in ranks))
+        assert message in ranks[0].output
+
+
+@pytest.mark.parametrize(("victim", "fault"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
+def test_a_lost_rank_ends_its_worker_and_the_stream_moves(tiny_model, zygote, start, redis_server, victim, fault):
+    ranks, proxy = start(tiny_model, pp=2), zygote.start("proxy", f"--redis={redis_server.url}", "--port=0")
+    cluster = Cluster(proxy, proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+    wait_for(lambda: cluster.workers(state="ready"))
+    ask = {"model": str(tiny_model), "prompt": PROMPT, "max_tokens": 3000, "extra_body": {"ignore_eos": True}}
+    stream = cluster.openai.completions.create(**ask, stream=True)
+    next(stream)
+    ranks[victim].process.send_signal(fault)
+    start(tiny_model)
+    *chunks, last = stream
+    assert (len(chunks), last.baton["migrations"]) == (2998, 1)
+    wait_for(lambda: ranks[1 - victim].gone)
+
+
+def test_up_gives_each_pool_its_degree_and_leaves_no_rank_behind(tiny_model):
+    with serving("up", tiny_model, "--prefill-tp=2", "--decode-pp=2", "--split=always", *EXACT) as cluster:
+        assert {(w["role"], w["tp"], w["pp"]) for w in cluster.workers()} == {("prefill", 2, 1), ("decode", 1, 2)}
+        judge, prompts = Judge(tiny_model), [PROMPT[start:] for start in range(0, 75, 15)]
+        answers = cluster.complete_at_once([{"prompt": prompt} for prompt in prompts])
+        assert [answer.tokens for answer in answers] == [judge.greedy(prompt, 8)[0] for prompt in prompts]
+        scored = cluster.complete(PROMPT, 1, echo=True)
+        assert scored.logprobs[1:-1] == pytest.approx(judge.logprobs(PROMPT), abs=3e-4)
+
+        cluster.wait_until_idle()
+        (follower,) = psutil.Process(cluster.workers(role="prefill")[0]["pid"]).children()
+        follower.kill()
+        cluster.process.wait_for_output("Rank 1 has ended, so its worker ends too. Restarting it.")
+        everyone = psutil.Process(cluster.process.popen.pid).children(recursive=True)
+        cluster.process.popen.terminate()
+        cluster.process.popen.wait()
+        wait_for(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in everyone))
+
+
+def test_torchrun_starts_a_worker(tiny_model, redis_server):
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    command = [*torchrun, "--nproc-per-node=2", "-m", "baton", "unified", tiny_model, "--tp=2", *EXACT]
+    with Process(command, env=os.environ | {"BATON_REDIS": redis_server.url}) as process:
+        worker = process.wait_for_output(r"(\S+) is ready at .* TP 2")[1]
+        report = wait_for(lambda: redis_server.client.get(f"baton:worker:{worker}"))
+        os.kill(pb.Report.FromString(report).worker.pid, signal.SIGTERM)
+        assert process.popen.wait() == 0
