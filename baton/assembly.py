@@ -136,7 +136,7 @@ def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int, gr
         mixed_tokens=_mixed_tokens(role, settings, threads, batch_tokens),
         waiting=settings.max_waiting,
         hold_s=settings.hold_timeout,
-        stages=group.shard.degree.pp,
+        stages=min(settings.pipeline_batches or group.shard.degree.pp, group.shard.degree.pp),
     )
     cut = group.shard.cut(arch.layers, arch.kv_heads)
     shape = BlockShape(len(cut.layers), len(cut.heads), arch.head_dim, settings.block_size, kv_dtype)

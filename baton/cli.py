@@ -35,6 +35,7 @@ from baton.tuner.settings import (
     WorkloadSettings,
 )
 from serving_core.errors import SetupError
+from serving_core.sharding import Degree
 
 app = typer.Typer(
     help="An LLM server that runs prefill and decode in separate worker pools.",
@@ -166,14 +167,23 @@ def profile(
     *,
     model: Model = DEFAULT_MODEL,
     out: Annotated[Path, flag("Where to write the profile.", metavar="FILE")],
-    workers: Annotated[int, flag("On a CPU: how many workers will share this machine's cores.", min=1)] = 2,
+    workers: Annotated[
+        int, flag("On a CPU: how many workers, or their ranks, will share this machine's cores.", min=1)
+    ] = 2,
     seconds: Annotated[float, flag("About how long to measure for, once the workers are up.", min=1, max=3600)] = 45,
+    tp: Annotated[
+        list[int] | None, flag("A tensor parallelism to time. Repeatable.", min=1, max=256, show_default="1")
+    ] = None,
+    pp: Annotated[
+        list[int] | None,
+        flag("A pipeline parallelism to time, with each --tp. Repeatable.", min=1, max=256, show_default="1"),
+    ] = None,
     engine: EngineSettings,
 ) -> None:
     """Time a worker's steps and transfers on this hardware, for `simulate` and `tune`."""
     from baton.tuner import measure
 
-    measure.profile(model, out, workers, seconds, engine)
+    measure.profile(model, out, workers, seconds, engine, [Degree(a, b) for a in tp or [1] for b in pp or [1]])
 
 
 @app.command()
@@ -182,6 +192,7 @@ def simulate(
     *,
     profile: Annotated[Path, flag("From `baton profile`.", metavar="FILE")],
     layout: Layout,
+    degrees: Degrees,
     limits: SimulatedLimits,
     hardware: HardwareSettings,
     load: WorkloadSettings,
@@ -191,7 +202,7 @@ def simulate(
     """Predict what `baton bench` would report of a cluster, without running one."""
     from baton.tuner import predict
 
-    predict.simulate(profile, layout, limits, hardware, load, routing, run)
+    predict.simulate(profile, layout, degrees, limits, hardware, load, routing, run)
 
 
 @app.command()

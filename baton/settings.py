@@ -83,6 +83,9 @@ class EngineSettings:
             show_default="32 a thread or 256 a GPU; on a unified worker, the budget",
         ),
     ] = None
+    pipeline_batches: Annotated[
+        int | None, flag("Steps that a pipeline has under way at once.", min=1, max=256, show_default="one a stage")
+    ] = None
     max_waiting: Annotated[int, flag("Requests that may queue on a worker; the next gets a 429.", min=1)] = 1024
     hold_timeout: Annotated[float, flag("Seconds that a finished prefill's KV waits to be fetched.", min=0.01)] = 30.0
     drain_timeout: Annotated[

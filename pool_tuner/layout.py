@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pool_tuner.profile import Sizes
+from pool_tuner.profile import Profile
+from serving_core.sharding import Degree
 from serving_core.step import Limits
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A limit that is None is the profile's."""
+    """A limit or a degree that is None is the profile's."""
 
     prefill: int = 0
     decode: int = 0
@@ -18,6 +19,15 @@ class Layout:
     max_batch_tokens: int | None = None
     max_batch_size: int | None = None
     max_mixed_tokens: int | None = None
+    prefill_degree: Degree | None = None
+    decode_degree: Degree | None = None  # of unified workers too
+
+    def worker(self, role: str, profile: Profile) -> Profile:
+        return profile.at(self.prefill_degree if role == "prefill" else self.decode_degree)
+
+    def devices(self, profile: Profile) -> int:
+        counts = {"prefill": self.prefill, "decode": self.decode + self.unified}
+        return sum(count * self.worker(role, profile).degree.ranks for role, count in counts.items())
 
     @property
     def roles(self) -> list[str]:
@@ -34,10 +44,15 @@ class Layout:
     @property
     def name(self) -> str:
         counts = {"prefill": self.prefill, "decode": self.decode, "unified": self.unified}
-        return " + ".join(f"{count} {role}" for role, count in counts.items() if count)
+        return " + ".join(f"{count} {role}{self._label(role)}" for role, count in counts.items() if count)
 
-    def limits(self, role: str, sizes: Sizes) -> Limits:
+    def limits(self, role: str, profile: Profile) -> Limits:
+        sizes = (worker := self.worker(role, profile)).sizes
         budget = self.max_batch_tokens or sizes.batch_tokens
         mixed = self.max_mixed_tokens or (budget if role == "unified" else sizes.mixed_tokens)
         batch_size = self.max_batch_size or sizes.batch_size
-        return Limits(sizes.block_size, budget, batch_size, mixed, sizes.waiting, sizes.hold_s)
+        return Limits(sizes.block_size, budget, batch_size, mixed, sizes.waiting, sizes.hold_s, worker.pp)
+
+    def _label(self, role: str) -> str:
+        degree = self.prefill_degree if role == "prefill" else self.decode_degree
+        return f" (TP {degree.tp}, PP {degree.pp})" if degree else ""

@@ -2,15 +2,17 @@
 
 import json
 from bisect import bisect_right
+from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from serving_core.errors import SetupError
 from serving_core.pool_sizing import Mix
+from serving_core.sharding import Degree
 
 VERSION = 1
 
@@ -101,7 +103,9 @@ class Profile(_Record):
     version: Literal[1] = 1
     model: str
     device: str  # "cpu", or the GPU's name
-    threads: Count
+    threads: Count  # of a rank
+    tp: Annotated[int, Field(ge=1, le=256)] = 1
+    pp: Annotated[int, Field(ge=1, le=256)] = 1  # `step` is the time through all stages
     transport: str
     settings: dict[str, str | int | float] = {}  # of the engine, where they were not the defaults
     sizes: Sizes
@@ -110,15 +114,44 @@ class Profile(_Record):
     crowding: Crowding = Crowding()
     fit_error: Annotated[float, Field(ge=0)] = 0.0  # the mean relative error of `step`, over the kinds of step timed
 
+    others: tuple["Profile", ...] = ()  # the same model and hardware, at other degrees
+
+    @property
+    def degree(self) -> Degree:
+        return Degree(self.tp, self.pp)
+
+    @property
+    def degrees(self) -> list[Degree]:
+        return [each.degree for each in (self, *self.others)]
+
+    def at(self, degree: Degree | None) -> "Profile":
+        """None is its own."""
+        for each in (self, *self.others):
+            if degree in (None, each.degree):
+                return each
+        known = " and ".join(f"--tp {each.tp} --pp {each.pp}" for each in self.degrees)
+        raise SetupError(f"The profile has only {known}. Give `baton profile` the degrees that you want to simulate.")
+
+    def changed(self, change: Callable[["Profile"], dict[str, Any]]) -> "Profile":
+        """At every degree."""
+        others = tuple(each.model_copy(update=change(each)) for each in self.others)
+        return self.model_copy(update=change(self) | {"others": others})
+
     def describe(self) -> str:
         threads = f"{self.threads} CPU thread{'s' * (self.threads > 1)}"
-        return f"{self.model} on {threads if self.device == 'cpu' else self.device} a worker"
+        unit = "worker" if self.degrees == [Degree()] else "rank"
+        return f"{self.model} on {threads if self.device == 'cpu' else self.device} a {unit}"
 
     def with_link(self, gigabits_s: float) -> "Profile":
         """As if KV crossed a network of that speed, where that is slower than the link that was timed."""
         wire_s = 8 * self.sizes.block_bytes / self.sizes.block_size / (gigabits_s * 1e9)
-        overheads = self.overheads.model_copy(update={"transfer_s": max(wire_s, self.overheads.transfer_s)})
-        return self.model_copy(update={"overheads": overheads})
+
+        def slowed(each: Profile) -> dict[str, Any]:
+            return {
+                "overheads": each.overheads.model_copy(update={"transfer_s": max(wire_s, each.overheads.transfer_s)})
+            }
+
+        return self.changed(slowed)
 
 
 def read_profile(path: Path) -> Profile:

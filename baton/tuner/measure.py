@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import grpc
@@ -30,10 +30,15 @@ from pool_tuner.terminal import make_console, plain
 from pool_tuner.workload import Workload
 from serving_core.errors import SetupError
 from serving_core.pool_sizing import Mix
+from serving_core.sharding import Degree
 
 _LEAST_ROOM = 32
 # A profile is data, and may come from anyone. So it cannot ask for a model's code to be run.
-KEPT_SETTINGS = {field.name for field in dataclasses.fields(EngineSettings)} - {"trust_remote_code", "threads"}
+KEPT_SETTINGS = {field.name for field in dataclasses.fields(EngineSettings)} - {
+    "trust_remote_code",
+    "threads",
+    "pipeline_batches",
+}
 
 
 def bench(
@@ -74,19 +79,28 @@ async def _play(client: Client, workload: Workload, watch: Callable[[Outcome], o
     return Result(played.run, notes, {"model_id": client.model})
 
 
-def profile(model: str, out: Path, workers: int, seconds: float, engine: EngineSettings) -> None:
+def profile(
+    model: str, out: Path, workers: int, seconds: float, engine: EngineSettings, degrees: Sequence[Degree]
+) -> None:
+    """The file is written after each degree, so that one that fails does not lose the others."""
     check_outputs([out])
-    made = make_profile(model, workers, seconds, engine)
-    write_output(out, made.model_dump_json(indent=2))
+    made: list[Profile] = []
+    for degree in sorted(set(degrees), key=lambda degree: (degree.ranks, degree.pp)):
+        made.append(make_profile(model, workers, seconds, engine, degree))
+        write_output(out, made[0].model_copy(update={"others": tuple(made[1:])}).model_dump_json(indent=2))
     make_console(soft_wrap=True).print(plain(f"Wrote {out}"))
 
 
-def make_profile(model: str, workers: int, seconds: float, engine: EngineSettings) -> Profile:
+def make_profile(
+    model: str, workers: int, seconds: float, engine: EngineSettings, degree: Degree = Degree()
+) -> Profile:
     console, (settled, gpus) = make_console(soft_wrap=True), settle_device(engine, count_elsewhere)
     threads = engine.threads or max(1, machine.default_threads(machine.usable_cores()) // workers)
-    if len(gpus) == 1 and not engine.kv_blocks:
-        console.print("Two workers share the one GPU here. Give --kv-blocks to simulate workers that have their own.")
+    if 0 < len(gpus) < 2 * degree.ranks and not engine.kv_blocks:
+        console.print("Two workers share the GPUs here. Give --kv-blocks to simulate workers that have their own.")
     flags = dataclasses.asdict(settled) | {"prefill": 1, "decode": 1, "split": "always"}
+    flags |= {f"{role}_{name}": count for role in ("prefill", "decode") for name, count in vars(degree).items()}
+    flags |= {"pipeline_batches": 1}  # so that a step is timed through all stages, with no wait behind another
     flags |= {} if gpus else {"threads": threads}
     with console.status("Starting two workers") as status, trial_cluster(model, as_flags(flags)) as cluster:
         status.update(f"Timing their steps and transfers, for about {seconds:g} s")
@@ -95,6 +109,7 @@ def make_profile(model: str, workers: int, seconds: float, engine: EngineSetting
         except grpc.aio.AioRpcError as error:
             raise SetupError(f"A worker was lost while it was being profiled ({error.details()}).") from None
     step, sizes = made.step, made.sizes
+    at = f", TP {degree.tp} and PP {degree.pp}" * (degree.ranks > 1)
     streams, chunk = min(32, sizes.batch_size), sizes.batch_tokens
     figures = {
         "A step of one stream": step.of(Mix(1, 0, 512, 1)),
@@ -102,7 +117,9 @@ def make_profile(model: str, workers: int, seconds: float, engine: EngineSetting
         f"A prompt's first {chunk} tokens": step.of(Mix(chunk, chunk**2 / 2)),
         "A hand-off of as many": made.overheads.handoff_s + chunk * made.overheads.transfer_s,
     }
-    console.print(plain(f"{made.describe()}; the fit is within {made.fit_error:.1%} of the steps timed, on average."))
+    console.print(
+        plain(f"{made.describe()}{at}; the fit is within {made.fit_error:.1%} of the steps timed, on average.")
+    )
     console.print("\n".join(f"  {name}: {number(1e3 * seconds)} ms" for name, seconds in figures.items()))
     slower = f"prompts {made.crowding.prompts:.0%} and streams {made.crowding.decodes:.0%} slower"
     console.print(f"  Beside another busy worker: {slower}")
@@ -131,6 +148,8 @@ async def _profile(cluster: TrialCluster, model: str, threads: int, seconds: flo
         model=str(Path(model).resolve()) if Path(model).is_dir() else model,
         device=worker["device"],
         threads=threads,
+        tp=worker["tp"],
+        pp=worker["pp"],
         transport=worker["transport"],
         settings={name: value for name, value in sorted(given) if name in KEPT_SETTINGS},
         sizes=sizes,

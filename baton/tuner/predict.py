@@ -27,6 +27,7 @@ from pool_tuner.tuning.advice import Advice, Verified, advise
 from pool_tuner.tuning.search import Search, make_judge, processes, wanted_requests
 from pool_tuner.workload import Workload
 from serving_core.errors import SetupError
+from serving_core.sharding import Degree
 
 _PROFILE_S = 30.0
 _INVENTED = 2000  # requests of a scenario, for `tune` to sample from
@@ -37,6 +38,7 @@ _SHOWN = 24  # of the ranking
 def simulate(
     path: Path,
     counts: settings.Layout,
+    degrees: settings.Degrees,
     limits: SimulatedLimits,
     hardware: HardwareSettings,
     load: WorkloadSettings,
@@ -51,7 +53,16 @@ def simulate(
         raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
     prefill, decode, unified = roles.count("prefill"), roles.count("decode"), roles.count("unified")
     layout = Layout(prefill, decode, unified, routing.split, **dataclasses.asdict(limits))
-    workload, left_out = make_workload(recipe, profile.sizes.room)
+    if decode and unified and degrees.of("decode") != degrees.of("unified"):
+        raise SetupError("Decode and unified workers are simulated at one degree. Give both the same.")
+    # With no degree given, it is the profile's first.
+    given = (
+        None if each == Degree() and each not in profile.degrees else each
+        for each in map(degrees.of, ("prefill", "decode" if decode else "unified"))
+    )
+    first, second = (None if each == profile.degree else each for each in given)
+    layout = dataclasses.replace(layout, prefill_degree=first, decode_degree=second)
+    workload, left_out = make_workload(recipe, min(layout.worker(role, profile).sizes.room for role in set(roles)))
 
     def runner(workload: Workload, watch: Callable[[Outcome], object]) -> Result:
         policy, most = routing.rebalancing(), routing.max_in_flight
@@ -89,6 +100,10 @@ def tune(
         engine = settings.engine_from_environment()
         profile = make_profile(model or settings.DEFAULT_MODEL, how.workers, _PROFILE_S, engine)
     profile, requests = _on(hardware, profile), None if recipe.trace else max(_INVENTED, load.requests or 0)
+    if how.workers < profile.degree.ranks:
+        raise SetupError(
+            f"--workers counts devices, and a worker of this profile has {profile.degree.ranks}. Raise it."
+        )
     whole, left_out = make_workload(dataclasses.replace(recipe, requests=requests), profile.sizes.room)
     judge, notes = make_judge(profile, whole, targets, how.workers, load.requests), left_out.notes()
 
@@ -123,7 +138,7 @@ def tune(
 
 
 def _about(workers: int) -> str:
-    return "only one worker" if workers == 1 else f"about {workers:,} workers"
+    return "only one device" if workers == 1 else f"about {workers:,} devices"
 
 
 def _read(path: Path) -> Profile:
@@ -135,8 +150,8 @@ def _read(path: Path) -> Profile:
 
 def _on(hardware: HardwareSettings, profile: Profile) -> Profile:
     if blocks := hardware.kv_blocks:
-        sizes, given = profile.sizes.model_copy(update={"blocks": blocks}), profile.settings | {"kv_blocks": blocks}
-        profile = profile.model_copy(update={"sizes": sizes, "settings": given})
+        profile = profile.changed(lambda each: {"sizes": each.sizes.model_copy(update={"blocks": blocks})})
+        profile = profile.model_copy(update={"settings": profile.settings | {"kv_blocks": blocks}})
     return profile.with_link(hardware.link_gbps) if hardware.link_gbps else profile
 
 
@@ -151,7 +166,7 @@ def _print(advice: Advice, console: Console) -> None:
 
 def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -> Advice:
     profile, layout, rate = advice.profile, advice.best.layout, advice.best.goodput
-    if obstacle := _obstacle(profile, len(layout.roles)) if rate else "no rate meets the targets":
+    if obstacle := _obstacle(profile, layout.devices(profile)) if rate else "no rate meets the targets":
         console.print(note := f"\nNot verified: {obstacle}.")
         return dataclasses.replace(advice, notes=[*advice.notes, note.strip()])
     workload = sample(whole, round(rate * seconds)).at_rate(rate)

@@ -101,7 +101,7 @@ class HardwareSettings:
 
 @dataclass(frozen=True)
 class TuneSettings:
-    workers: Annotated[int, flag("How many there are to lay out.", min=1, max=1024)]
+    workers: Annotated[int, flag("Devices to lay out: GPUs, or shares of a CPU as profiled.", min=1, max=1024)]
     profile: Annotated[Path | None, flag("From `baton profile`.", metavar="FILE", show_default="made now")] = None
     time_limit: Annotated[float, flag("Seconds to search for. Then the rest is estimated.", min=0)] = 40.0
     verify: Annotated[bool, typer.Option("--verify", help="Run the winner for real, if it fits this machine.")] = False

@@ -50,10 +50,11 @@ class Simulation:
         self._clock, self._mirror, self._keys = Clock(), Mirror(), KeyMaker(profile.sizes.block_size)
         self._router = Router(always_split=layout.split == "always", targets=targets)
         self._rebalancer = Rebalancer(policy, targets.gap_s) if policy and policy.moves else None
-        self._learned = _as_learned(profile.step, profile.sizes.batch_tokens)
         crowd = Crowd(len(layout.roles))
         self.workers = {
-            f"w{index}": Worker(f"w{index}", role, layout.limits(role, profile.sizes), profile, self._clock, crowd)
+            f"w{index}": Worker(
+                f"w{index}", role, layout.limits(role, profile), layout.worker(role, profile), self._clock, crowd
+            )
             for index, role in enumerate(layout.roles)
         }
         for name, worker in self.workers.items():
@@ -68,9 +69,16 @@ class Simulation:
         """`watch` sees each outcome as it comes, and may end the run by raising."""
         profile, clock, requests = self._profile, self._clock, workload.requests
         held = self._held if workload.shares_prefixes else None
-        self._site = Site(clock, self._router, self.workers, profile.overheads, profile.sizes.block_size, held)
+        self._site = Site(
+            clock,
+            self._router,
+            self.workers,
+            self._layout.worker("prefill", profile).overheads,
+            profile.sizes.block_size,
+            held,
+        )
         for worker in self.workers.values():  # in a leap no block is published, and a shared prefix's are waited for
-            worker.leaps, worker.leaps_prompts = self._leaps, not held
+            worker.leaps, worker.leaps_prompts = self._leaps and worker.profile.pp == 1, not held
         self._workload, self._watch = workload, watch
         clock.at(0, self._arrive, 0)
         if self._rebalancer:
@@ -132,7 +140,7 @@ class Simulation:
         return self._mirror.prefix_lengths(keys)
 
     def _seen(self, worker: Worker) -> forecast.Profile:
-        sizes, limits = self._profile.sizes, worker.scheduler.limits
+        sizes, limits = worker.profile.sizes, worker.scheduler.limits
         return forecast.Profile(
             worker.name,
             worker.role,
@@ -141,7 +149,7 @@ class Simulation:
             seats=limits.seats,
             batch_tokens=limits.batch_tokens,
             mixed_tokens=limits.mixed_tokens,
-            step=self._learned,
+            step=_as_learned(worker.profile.step, sizes.batch_tokens),
             transfer_s=self._profile.overheads.transfer_s,
         )
 
@@ -149,10 +157,10 @@ class Simulation:
         readings = []
         for worker in self.workers.values():
             worker.catch_up()
-            scheduler = worker.scheduler
-            backlog = sum(backlog_s(request, self._learned, scheduler.limits) for request in worker.listeners)
+            scheduler, seen = worker.scheduler, self._seen(worker)
+            backlog = sum(backlog_s(request, seen.step, scheduler.limits) for request in worker.listeners)
             requests = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.receiving)
-            readings.append(Reading(self._seen(worker), worker.done, backlog, requests))
+            readings.append(Reading(seen, worker.done, backlog, requests))
         if moves := rebalancer.observe(readings, self._clock.now):
             for name, role in moves:
                 self.workers[name].role = role  # the two roles have the same limits
@@ -178,7 +186,7 @@ class Simulation:
         }
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=64)
 def _as_learned(step: StepModel, budget: int) -> StepTime:
     """The simpler model that a worker would fit from its own steps, which is all that a router knows of it."""
     fit = StepFit()

@@ -43,7 +43,7 @@ class Crowd:
 
 class Worker:
     def __init__(self, name: str, role: str, limits: Limits, profile: Profile, clock: Clock, crowd: Crowd) -> None:
-        self.name, self.role = name, role
+        self.name, self.role, self.profile = name, role, profile
         self.scheduler = LeapingScheduler(BlockPool(profile.sizes.blocks), limits)
         self.listeners: dict[Request, Listener] = {}  # the open requests
         self.done, self.busy_s = Mix(), defaultdict[str, float](float)  # by role
@@ -52,6 +52,7 @@ class Worker:
         self._step, self._clock = profile.step, clock
         self._leap: _Leap | None = None
         self._crowd, self._crowding = crowd, profile.crowding
+        self._under_way, self._stage_free_at = 0, [0.0] * limits.stages
         self._blocked = False  # the last plan admitted all that it could, and nothing has changed since
         self._turn = 0  # an event that was set in an earlier turn is void
 
@@ -61,7 +62,7 @@ class Worker:
         self.catch_up()
         yield self.scheduler
         self._blocked = False
-        if self.name not in self._crowd.stepping:
+        if self._under_way < len(self._stage_free_at):
             self._wake_at(self._clock.now)
 
     def catch_up(self) -> None:
@@ -86,6 +87,7 @@ class Worker:
             growth_s = self._step.key_s * len(steady.streams) + self._step.pair_s * steady.chunk**2
             factor = self._join_crowd(steady.first)
             self._leap = _Leap(now, steady, factor * self._step.of(steady.first), factor * growth_s)
+            self._under_way += 1
             self._wake_at(self._leap.end_of(steady.steps))
         else:
             self._start_step(now)
@@ -93,6 +95,7 @@ class Worker:
     def _land(self, steps: int) -> None:
         leap, self._leap = self._leap, None
         assert leap
+        self._under_way -= 1
         if steps:
             running, end_s = len(self.scheduler.running), leap.end_of(steps)
             self.scheduler.leap(leap.steady, steps, end_s)
@@ -101,19 +104,25 @@ class Worker:
             self._tell(end_s, steps, (end_s - leap.start_s) / steps)
 
     def _start_step(self, start_s: float) -> None:
-        chunks = self.scheduler.plan(start_s)
+        """Or for a pipeline, as many as it has room for. A step waits at each stage for the one before it."""
         self._turn += 1
-        self._crowd.stepping.discard(self.name)
-        if chunks:
-            seconds = self._step.of(mix := mix_of(chunks)) * self._join_crowd(mix)
+        stages = len(self._stage_free_at)
+        while self._under_way < stages and (chunks := self.scheduler.plan(start_s)):
+            stage_s, at_s = self._step.of(mix := mix_of(chunks)) * self._join_crowd(mix) / stages, start_s
+            for stage, free_at in enumerate(self._stage_free_at):
+                self._stage_free_at[stage] = at_s = max(at_s, free_at) + stage_s
             self._blocked = mix.tokens == len(chunks) or not chunks[-1].sampling
-            self._clock.at(start_s + seconds, self._end_step, chunks, mix, seconds)
-        elif (deadline := self.scheduler.next_deadline) is not None:
-            self._wake_at(deadline)
+            self._under_way += 1
+            self._clock.at(at_s, self._end_step, chunks, mix, stage_s)
+        if not self._under_way:
+            self._crowd.stepping.discard(self.name)
+            if (deadline := self.scheduler.next_deadline) is not None:
+                self._wake_at(deadline)
         self._tell(start_s, 0, 0.0)
 
     def _end_step(self, chunks: list[Chunk], mix: Mix, seconds: float) -> None:
         running = len(self.scheduler.running)
+        self._under_way -= 1
         self.scheduler.commit(chunks, [TOKEN] * int(mix.draws), self._clock.now)
         self._blocked &= len(self.scheduler.running) == running
         self._count(mix, seconds)

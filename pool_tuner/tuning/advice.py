@@ -46,14 +46,22 @@ class Advice:
 
     def flags(self) -> dict[str, Any]:
         """Of `baton up`, for the best layout."""
-        profile, layout = self.profile, dataclasses.asdict(self.best.layout)
+        profile, layout = self.profile, self._fields(self.best.layout)
         if not self.best.layout.prefill:
             del layout["split"]
         flags = {name: layout.pop(name) for name in _COUNTS} | profile.settings
         flags |= {"threads": profile.threads} if profile.device == "cpu" else {}
-        flags |= {name: value for name, value in layout.items() if value}
+        flags |= {name: value for name, value in layout.items() if value != 1 or name.startswith("max_")}
         flags |= {"slo_ttft": f"{1e3 * self.targets.ttft_s:g}", "slo_tpot": f"{1e3 * self.targets.gap_s:g}"}
         return {name: value for name, value in flags.items() if value}
+
+    def _fields(self, layout: Layout) -> dict[str, Any]:
+        """Under the names of the flags."""
+        fields = {name: value for name, value in vars(layout).items() if not name.endswith("_degree")}
+        for role in (role for role in _COUNTS if fields[role]):
+            worker = layout.worker(role, self.profile)
+            fields |= {f"{role}_tp": worker.tp, f"{role}_pp": worker.pp}
+        return fields
 
     def up_line(self) -> str:
         words = [word for name, value in self.flags().items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -68,7 +76,8 @@ class Advice:
     def as_json(self) -> str:
         def entry(candidate: Candidate) -> dict[str, Any]:
             fields = dataclasses.asdict(candidate)
-            return fields.pop("layout") | fields
+            del fields["layout"]
+            return self._fields(candidate.layout) | fields
 
         document = {
             "best": entry(self.best),
@@ -94,7 +103,7 @@ def advise(profile: Profile, judge: Judge, ranking: Sequence[Candidate], mapper:
         )
     else:
         unbounded = dataclasses.replace(judge, targets=Targets(judge.targets.ttft_s, _UNBOUNDED_GAP_S))
-        layout = Layout(unified=len(best.layout.roles))
+        layout = next(each.layout for each in ranking if each.layout.family == "unified")
         rate = _QUIET * unbounded.ceiling(layout).rate
         run, _ = judge.simulate_at((layout, rate))
         bottleneck = verdict.on_hopeless(run, judge)

@@ -18,14 +18,17 @@ class Ceiling:
 
 
 def ceiling_of(layout: Layout, profile: Profile, request: Mix, gap_s: float) -> Ceiling:
-    sizes, crowded = profile.sizes, len(layout.roles) > 1
-
-    def step_s(mix: Mix) -> float:
-        return profile.step.of(mix) * profile.crowding.factor(mix, crowded)
+    crowded = len(layout.roles) > 1
 
     def pace(role: str) -> Pace:
-        limits, slots = layout.limits(role, sizes), sizes.blocks * sizes.block_size
-        return Pace(step_s, limits.batch_tokens, limits.mixed_tokens, limits.seats, slots, gap_s)
+        """A pipeline is like one stage of it, with that stage's share of the streams and of the gap."""
+        limits, worker = layout.limits(role, profile), layout.worker(role, profile)
+        seats, slots = (max(1, most // worker.pp) for most in (limits.seats, worker.sizes.blocks * limits.block_size))
+
+        def step_s(mix: Mix) -> float:
+            return worker.step.of(mix) * profile.crowding.factor(mix, crowded) / worker.pp
+
+        return Pace(step_s, limits.batch_tokens, limits.mixed_tokens, seats, slots, gap_s / worker.pp)
 
     role, others = "unified" if layout.unified > layout.decode else "decode", layout.decode + layout.unified
     prefills, decoder = layout.prefill * pace("prefill").headroom(request.prompts), pace(role)
@@ -37,7 +40,9 @@ def ceiling_of(layout: Layout, profile: Profile, request: Mix, gap_s: float) -> 
     rates = {role: highest(lambda rate: decoder.keeps_up(each_decoder(rate)))}
     if layout.prefill and layout.split == "always":
         rates["prefill"] = prefills
-        if transfer_s := request.prompts.tokens * profile.overheads.transfer_s:
+        if transfer_s := request.prompts.tokens * layout.worker("prefill", profile).overheads.transfer_s:
             rates["link"] = min(layout.prefill, others) / transfer_s
     pool = min(reversed(rates), key=rates.__getitem__)
-    return Ceiling(rates[pool], pool, min(gap_s, decoder.period_s(each_decoder(rates[role]))))
+    return Ceiling(
+        rates[pool], pool, min(gap_s, layout.worker(role, profile).pp * decoder.period_s(each_decoder(rates[role])))
+    )

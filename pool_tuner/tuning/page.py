@@ -59,7 +59,7 @@ def _by_ratio(advice: Advice, leaders: Sequence[Candidate]) -> str:
     for each in leaders:
         axes.axhline(each.goodput, color=_COLOURS[each.layout.family], ls="--", label=f"tuned: {each.layout.name}")
     axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
-    workers = len(advice.best.layout.roles)
+    workers = max(counts, default=0) + 1
     axes.set(xlabel=f"prefill workers, of {workers}", ylabel="requests/s", xlim=(0.3, max(workers, 2) - 0.3))
     axes.set_ylim(bottom=0)
     return _svg(figure, axes)

@@ -1,6 +1,7 @@
 """Which layouts to simulate, and in what order, so that the likeliest winners come first and time can run out."""
 
 import contextlib
+import itertools
 import math
 import multiprocessing
 import signal
@@ -18,6 +19,7 @@ from pool_tuner.tuning.judge import FULLEST, WARM_UP, Judge, OutOfTime
 from pool_tuner.tuning.swings import stretches_of
 from pool_tuner.workload import Workload
 from proxy.router import Targets
+from serving_core.sharding import Degree
 
 CLOSE, _ROUGH = 0.03, 0.1  # how nearly a goodput is found: for a layout that could win, and for one that cannot
 _LIFETIMES = 8  # of a request, that a simulation should last
@@ -47,15 +49,17 @@ def make_judge(profile: Profile, whole: Workload, targets: Targets, workers: int
         )
     length = sum(call.input_len + call.output_len for call in whole.calls()) / whole.requests
     times = 1 << max(0, int(math.log2(length / _BLOCKS_A_REQUEST / sizes.block_size)))
-    coarse = {"block_size": sizes.block_size * times, "blocks": -(-sizes.blocks // times)}
-    coarse["block_bytes"] = sizes.block_bytes * times
-    profile = profile.model_copy(update={"sizes": sizes.model_copy(update=coarse)})
-    return Judge(profile, sample(whole, requests, WARM_UP), request, targets, stretches_of(whole))
+
+    def coarser(each: Profile) -> dict[str, Any]:
+        coarse = {"block_size": sizes.block_size * times, "block_bytes": sizes.block_bytes * times}
+        return {"sizes": each.sizes.model_copy(update=coarse | {"blocks": -(-each.sizes.blocks // times)})}
+
+    return Judge(profile.changed(coarser), sample(whole, requests, WARM_UP), request, targets, stretches_of(whole))
 
 
 def wanted_requests(profile: Profile, whole: Workload, targets: Targets, workers: int) -> int:
     request = whole.mean_work()
-    ceiling = ceiling_of(Layout(unified=workers), profile, request, targets.gap_s)
+    ceiling = ceiling_of(Layout(unified=workers // profile.degree.ranks), profile, request, targets.gap_s)
     return max(_FEWEST, round(_LIFETIMES * ceiling.rate * request.draws * ceiling.step_s))
 
 
@@ -77,29 +81,41 @@ class Search:
 
     def run(self, on_stage: Callable[[str], object] = lambda stage: None) -> list[Candidate]:
         """Best first: every plain ratio, and whatever else was found to be the best of its kind so far."""
-        count = self._workers
-        ratios = sorted((Layout(p, count - p, 0, "always") for p in range(1, count)), key=self._ceiling, reverse=True)
-        unified = Layout(unified=count, max_batch_tokens=self._smooth_budget())
+        count, degrees = self._workers, [None, *self._judge.profile.degrees[1:]]
+        ratios = [ratio for pair in itertools.product(degrees, repeat=2) for ratio in self._ratios(*pair)]
+        ratios.sort(key=self._ceiling, reverse=True)
+        plain = [ratio for ratio in ratios if ratio.is_plain_ratio]
+        unsplit = [Layout(unified=n, decode_degree=d) for d in degrees if (n := count // self._ranks(d))]
+        unified, *rivals = (replace(each, max_batch_tokens=self._smooth_budget(each.decode_degree)) for each in unsplit)
         on_stage("The likeliest layouts")
         self._measure([*ratios[:1], unified], CLOSE, patient=True)
+        self._measure(rivals, CLOSE)
         self._measure(ratios[1:3], CLOSE)
         self._climb("split", ratios)
         on_stage("Budgets, batch limits and routing")
         self._climb("unified")
         self._climb("split")
         on_stage("Mixed layouts")
-        if count > 2:
+        if ratios and count > 2:
             self._measure(self._mixed_seeds(), CLOSE)
             self._climb("mixed")
         on_stage("The other ratios")
-        self._measure([layout for layout in [*ratios, Layout(unified=count)] if layout not in self._found], _ROUGH)
+        self._measure([layout for layout in [*plain, unsplit[0]] if layout not in self._found], _ROUGH)
         candidates = [Candidate(layout, goodput, self._ceiling(layout)) for layout, goodput in self._found.items()]
-        candidates += [self._estimate(layout) for layout in ratios if layout not in self._found]
+        candidates += [self._estimate(layout) for layout in plain if layout not in self._found]
         # Among equals the simplest leads: no split, then the fewest flags.
         return sorted(
             candidates,
             key=lambda c: (-c.goodput, not c.simulated, c.goodput == 0 and -c.ceiling, c.layout.family != "unified"),
         )
+
+    def _ranks(self, degree: Degree | None) -> int:
+        return self._judge.profile.at(degree).degree.ranks
+
+    def _ratios(self, prefill: Degree | None, decode: Degree | None) -> Iterator[Layout]:
+        for count in range(1, self._workers // self._ranks(prefill) + 1):
+            if decodes := (self._workers - count * self._ranks(prefill)) // self._ranks(decode):
+                yield Layout(count, decodes, 0, "always", prefill_degree=prefill, decode_degree=decode)
 
     def _measure(self, layouts: Sequence[Layout], tolerance: float, to_beat: float = 0, patient: bool = False) -> None:
         """`patient`: these are simulated however long that takes, so that there is an answer."""
@@ -127,7 +143,7 @@ class Search:
 
     def _neighbours(self, layout: Layout) -> Iterator[Layout]:
         sizes = self._judge.profile.sizes
-        limits = layout.limits("decode" if layout.prefill else "unified", sizes)
+        limits = layout.limits("decode" if layout.prefill else "unified", self._judge.profile)
         for factor in (0.5, 2) if layout.prefill else (0.5, 0.75, 1.5, 2):
             if _LEAST_BUDGET <= (budget := round(limits.batch_tokens * factor)) <= sizes.batch_tokens:
                 yield replace(layout, max_batch_tokens=budget if budget < sizes.batch_tokens else None)
@@ -147,23 +163,35 @@ class Search:
             for source, target in ((a, b) for a in counts for b in counts if a != b and counts[a] and counts[b]):
                 moved = counts | {source: counts[source] - 1, target: counts[target] + 1}
                 rival = replace(layout, prefill=moved["prefill"], decode=moved["decode"], unified=moved["unified"])
-                if rival.family == layout.family and rival.decode:
+                if (
+                    rival.family == layout.family
+                    and rival.decode
+                    and rival.devices(self._judge.profile) <= self._workers
+                ):
                     yield rival
 
     def _mixed_seeds(self) -> list[Layout]:
         """The best ratio, with a quarter and with half of the workers made unified."""
-        split, count, seeds = self._best("split"), self._workers, []
+        split, seeds = self._best("split"), []
         assert split
-        for unified in sorted({max(1, count // 4), min(count // 2, count - 2)}):
-            prefill = min(max(1, round(split.prefill * (count - unified) / count)), count - unified - 1)
-            seeds.append(Layout(prefill, count - unified - prefill, unified, max_mixed_tokens=self._smooth_budget()))
+        count, ranks, prefill_ranks = self._workers, self._ranks(split.decode_degree), self._ranks(split.prefill_degree)
+        budget = self._smooth_budget(split.decode_degree)
+        for unified in sorted({max(1, count // ranks // 4), min(count // ranks // 2, count // ranks - 2)}):
+            left = count - unified * ranks
+            prefill = min(max(1, round(split.prefill * left / count)), (left - ranks) // prefill_ranks)
+            if unified > 0 < prefill:
+                counts = prefill, (left - prefill * prefill_ranks) // ranks, unified
+                seeds.append(Layout(*counts, "auto", None, None, budget, split.prefill_degree, split.decode_degree))
         return seeds
 
-    def _smooth_budget(self) -> int | None:
+    def _smooth_budget(self, degree: Degree | None) -> int | None:
         """The largest power of two whose steps, full of a usual prompt and some streams, stay within the gap target."""
         judge, budget = self._judge, self._judge.profile.sizes.batch_tokens
         while budget > _LEAST_BUDGET:
-            if judge.profile.step.of(judge.request.times(budget / judge.request.tokens)) <= judge.targets.gap_s:
+            if (
+                judge.profile.at(degree).step.of(judge.request.times(budget / judge.request.tokens))
+                <= judge.targets.gap_s
+            ):
                 break
             budget = 1 << (budget - 1).bit_length() - 1
         return budget if budget < judge.profile.sizes.batch_tokens else None

@@ -18,7 +18,7 @@ def on_splitting(ranking: Sequence[Candidate]) -> str:
     if not ranking[0].goodput:
         return "No layout meets these targets at any rate, so they are ranked by the rate that they keep up with."
     if split is None:
-        return "Do not split: there is only one worker."
+        return "Do not split: there is room for only one worker."
     both = f"{split.layout.name} gives {split.goodput:.3g} requests/s, and {unified.layout.name} {unified.goodput:.3g}"
     if split.goodput <= unified.goodput:
         return f"Do not split: {both}."

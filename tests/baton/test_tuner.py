@@ -131,3 +131,17 @@ def test_a_profile_cannot_ask_for_remote_code(tmp_path):
     (tmp_path / "p.json").write_text(hostile.model_dump_json())
     with pytest.raises(SetupError, match="which a profile cannot have"):
         tune("--workers 1 --verify")
+
+
+def test_devices_go_to_the_degree_that_each_pool_needs(tmp_path):
+    one = make_profile()
+    quick = one.step.model_copy(update={"by_tokens": ((0, 0.012), (20, 0.012), (40, 0.028))})
+    both = one.model_copy(update={"others": (one.model_copy(update={"tp": 2, "step": quick}),)})
+    (tmp_path / "p.json").write_text(both.model_dump_json())
+    result, _ = tune("--workers 5 --input-len 400 --output-len 30 --slo-tpot 16 --report r.html")
+    best = result["best"]
+    assert (best["prefill_tp"], best["decode_tp"]) == (1, 2) and best["prefill"] + 2 * best["decode"] == 5
+    assert " --decode-tp 2 " in result["up"] and "--prefill-tp" not in result["up"]
+    assert run("simulate --unified 1 --unified-tp 2 --requests 1")[0]["median_tpot_ms"] < 16
+    with pytest.raises(SetupError, match="only --tp 1 --pp 1 and --tp 2 --pp 1"):
+        run("simulate --decode-pp 2")

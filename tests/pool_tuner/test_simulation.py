@@ -154,3 +154,11 @@ def test_rebalancing_follows_a_shift_and_beats_every_fixed_ratio():
     assert [prefill for _, prefill, _ in moving.pools][:2] == [2, 3] and moving.pools[-1][1:] == (1, 3)
     assert len(moving.pools) <= 5
     assert moving.run.attainment(targets) > max(run(prefill).run.attainment(targets) for prefill in (1, 2, 3))
+
+
+def test_a_pipeline_is_no_quicker_for_one_stream_but_overlaps_a_prompts_chunks():
+    profile = make_profile(NO_OVERHEADS, 0).model_copy(update={"pp": 2})
+    (lone,) = simulate(UNIFIED, Recipe(input_len=1024, output_len=11, requests=1), profile).run.outcomes
+    assert (lone.ttft_s, lone.tpot_s) == pytest.approx((5 * 0.128, 0.02))
+    busy = simulate(SPLIT, Recipe("throughput", 16, 101, requests=80), profile).run
+    assert summarize(busy, Targets())["median_tpot_ms"] == pytest.approx(40, rel=0.1)  # two steps of 40 at once
