@@ -22,7 +22,7 @@ gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export HF_HUB_OFFLINE = 1
 gpu-check:  ## The GPU tests, then the GPU benchmark. Pass it flags as ARGS="--json figures.json".
 	@$(GPU_PYTHON) -c 'import sys; from baton.gpus import count_here; count, lack = count_here(); count or sys.exit(f"error: make gpu-check needs a GPU, but {lack}.")'
-	$(GPU_PYTHON) -m pytest $(PARALLEL) --dist=load -m 'gpu or on_any_device' tests/model_engine/device tests/e2e/test_devices.py; \
+	$(GPU_PYTHON) -m pytest $(PARALLEL) --dist=load -m 'gpu or on_any_device' tests/model_engine/device tests/e2e/test_devices.py tests/e2e/test_parallel.py; \
 	tests=$$?; $(GPU_PYTHON) benchmarks/gpu.py $(ARGS) && exit $$tests
 
 lint: .venv/installed-dev

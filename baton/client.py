@@ -68,9 +68,11 @@ def status(to: ClientSettings, as_json: bool) -> None:
     if as_json:
         print(json.dumps(cluster, indent=2))
         return
-    table = Table("worker", "pid", "state", "running", "waiting", "blocks held", "preempted", box=None, pad_edge=False)
+    table = Table(
+        "worker", "role", "pid", "state", "running", "waiting", "blocks held", "preempted", box=None, pad_edge=False
+    )
     for worker in cluster["workers"]:
-        cells = [worker[name] for name in ("id", "pid", "state", "running", "waiting")]
+        cells = [worker[name] for name in ("id", "role", "pid", "state", "running", "waiting")]
         table.add_row(*map(plain, [*cells, f"{worker['blocks_held']}/{worker['blocks_total']}", worker["preemptions"]]))
     console = make_console()
     console.print(table if cluster["workers"] else "No workers.")

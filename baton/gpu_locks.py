@@ -15,7 +15,7 @@ def claim_gpu(folder: Path) -> list[str]:
     for index, gpu in enumerate(gpus):
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock = os.open(folder / f"{quote(gpu, safe='')}.lock", os.O_RDONLY | os.O_CREAT, 0o644)
+            lock = os.open(folder / f"{quote(gpu, safe='')}.lock", os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise SetupError(f"Cannot use --gpu-locks {str(folder)!r}: {error.strerror}.") from None
         try:
@@ -41,5 +41,7 @@ def _visible() -> list[str]:
         raise SetupError(
             "--gpu-locks needs nvidia-smi to list a GPU. Check the driver, and that the container has GPUs."
         )
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        raise SetupError("--gpu-locks needs a GPU, and an empty CUDA_VISIBLE_DEVICES hides them all. Unset it.")
     named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
     return [uuids[int(name)] if name.isdecimal() and int(name) < len(uuids) else name for name in named] or uuids

@@ -20,7 +20,7 @@ from pool_tuner.profile import read_profile
 from pool_tuner.results import summarize
 from pool_tuner.scenarios import Recipe, make_workload
 from pool_tuner.simulation.cluster import Simulation
-from pool_tuner.tables import number
+from pool_tuner.terminal import number
 from proxy.router import Targets
 
 FIGURES = ("median_ttft_ms", "median_tpot_ms", "output_throughput")

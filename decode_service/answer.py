@@ -32,6 +32,10 @@ class Answer:
             self._started_at = time.monotonic()
             self.route.queue_ms = 1e3 * (self._started_at - self._arrived_at)
 
+    def got_room(self) -> None:
+        if self.begun:
+            self.route.room_ms = 1e3 * (time.monotonic() - self._first_token_at)
+
     def handed_off(self) -> None:
         self.route.handoff_ms = 1e3 * (time.monotonic() - self._first_token_at)
 

@@ -47,7 +47,7 @@ class HandOff:
             answer.route.cached_tokens, answer.route.fetched_tokens = started.cached_tokens, started.fetched_tokens
             if request.sampling.max_tokens > 1:
                 self.engine.add(request)
-                transfer = asyncio.create_task(self._transfer(peer, call, started.hold_id, request, events))
+                transfer = asyncio.create_task(self._transfer(peer, call, started.hold_id, request, events, answer))
 
             first = await _read(call, "first_tokens")
             first_tokens = [token.id for token in first.tokens]
@@ -72,11 +72,12 @@ class HandOff:
         self.engine.recompute(request, first_tokens)
 
     async def _transfer(
-        self, peer: pb.Peer, prefill: Any, hold_id: str, request: Request, events: asyncio.Queue[Event]
+        self, peer: pb.Peer, prefill: Any, hold_id: str, request: Request, events: asyncio.Queue[Event], answer: Answer
     ) -> range:
         """Wait for the reservation, and fetch what the cache lacks. Returns the positions fetched."""
         admitted = await events.get()
         assert isinstance(admitted, Admitted)
+        answer.got_room()
         size, length = self.engine.limits.block_size, request.prompt_len
         if prefill.done():  # this worker was full for longer than the hold. The peer may still have the whole blocks.
             hold_id, length = "", length - length % size

@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 
 
 class Stages(NamedTuple):
-    """Seconds, as in a reply's `baton` object."""
+    """Seconds, as in a reply's `baton` object, but that the queue is all that comes before the prefill."""
 
     queue: float
     prefill: float

@@ -46,6 +46,7 @@ class LeftOut:
     too_long_lines: Sequence[int] = field(default=(), repr=False)
     empty_lines: Sequence[int] = field(default=(), repr=False)
     room: int | None = None
+    beyond_the_trace: int = 0
 
     def notes(self) -> list[str]:
         notes = []
@@ -57,6 +58,8 @@ class LeftOut:
         if self.empty_lines:
             count = len(self.empty_lines)
             notes.append(f"Rows left out, as they have no prompt or no answer: {count:,}{_lines(self.empty_lines)}.")
+        if self.beyond_the_trace:
+            notes.append(f"The trace has {self.beyond_the_trace:,} rows fewer than --requests asks for.")
         return notes
 
 
@@ -94,7 +97,8 @@ def make_workload(recipe: Recipe, room: int | None) -> tuple[Workload, LeftOut]:
     lost = sorted(line for line, visit in zip(lines, kept, strict=False) if not visit.calls)
     first_s = next(visit.at_s for visit in kept if visit.calls)
     workload = replace(workload, visits=tuple(Visit(v.at_s - first_s, v.calls) for v in kept if v.calls))
-    return workload, LeftOut(too_long, lost, trace.empty_lines if trace else (), room)
+    beyond = max(0, (recipe.requests or 0) - len(trace.rows)) if trace else 0
+    return workload, LeftOut(too_long, lost, trace.empty_lines if trace else (), room, beyond)
 
 
 def timed(workload: Workload, times: Iterator[float]) -> Workload:

@@ -6,7 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from pool_tuner.results import LATENCIES
-from pool_tuner.terminal import plain
+from pool_tuner.terminal import number, plain
 from pool_tuner.tuning.search import Candidate
 
 Rows = list[list[str]]
@@ -31,10 +31,6 @@ def as_table(rows: Rows, *, words: int = 1) -> Table:
     for row in rows[1:]:
         table.add_row(*map(plain, row))
     return table
-
-
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def latency_rows(figures: Mapping[str, Any]) -> Rows:

@@ -102,6 +102,7 @@ class Choices:
             "queue_ms": round(route.queue_ms, 2),
             "prefill_ms": round(route.prefill_ms, 2),
             "handoff_ms": round(route.handoff_ms, 2),
+            "room_ms": round(route.room_ms, 2),
             "decode_ms": round(max(0.0, since_first_token_ms - route.handoff_ms), 2),
         }
         return Ending(finish_reason, route.cached_tokens, told)

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from prometheus_client import Counter, Histogram
 
@@ -13,10 +13,11 @@ from proxy.choices import Ending, Piece
 from proxy.errors import ApiError
 from proxy.intake import Order
 from proxy.router import Targets
+from serving_core.messages import baton_pb2 as pb
 from serving_core.telemetry.meters import SECONDS, Meters, Stopwatch
 from serving_core.telemetry.tracing import Span
 
-Outcome = Literal["met", "missed", "failed", "cancelled"]  # the first two are of the latency targets
+Outcome = Literal["met", "missed", "refused", "failed", "cancelled"]  # the first two are of the latency targets
 
 STAGES = ("proxy", "queue", "prefill", "handoff", "decode")
 _KEPT = 500
@@ -39,10 +40,12 @@ class Record:
     output_tokens: int
     ttft_ms: float | None
     tpot_ms: float
-    stages_ms: dict[str, float]  # of its first prompt; empty if no token came
+    stages_ms: dict[str, float]  # of the prompt whose first token came last; empty if none came
     prefill_worker: str | None
     decode_worker: str | None
     migrations: int
+    room_ms: float = 0.0  # of the hand-off
+    total_ms: float = 0.0
 
 
 @dataclass
@@ -102,7 +105,11 @@ class Ledger:
         """The same pieces."""
         meters = self.meters(order.model.names[0])
         assert meters
-        clock, openings, endings = Stopwatch(meters, arrived_at), dict[int, Piece](), dict[int, Ending]()
+        clock, openings, endings = (
+            Stopwatch(meters, arrived_at),
+            dict[int, tuple[pb.Route, float]](),
+            dict[int, Ending](),
+        )
         outcome: Outcome = "cancelled"
         try:
             async with contextlib.aclosing(pieces):
@@ -113,23 +120,22 @@ class Ledger:
                     if (gap_s := clock.token(piece.index, now)) is not None:
                         self._tally.gaps_s.append(gap_s)
                     if piece.opening:
-                        openings[prompt] = piece
-                        self._opened(meters, len(order.tickets[prompt].job.prompt), piece, now - arrived_at)
+                        openings[prompt] = piece.opening, now
+                        self._opened(meters, len(order.tickets[prompt].job.prompt), piece.opening, now - arrived_at)
                     if ending := piece.ending:
                         endings[prompt], times_ms = ending, (ending.route["queue_ms"], ending.route["prefill_ms"])
                         clock.ended(piece.index, ending.finish_reason, len(order.tickets[prompt].job.prompt), *times_ms)
                     yield piece
-            in_time = (clock.first_at or 0) - arrived_at <= self.targets.ttft_s
+            in_time = max(at for _, at in openings.values()) - arrived_at <= self.targets.ttft_s
             outcome = "met" if in_time and clock.worst_tpot_s <= self.targets.gap_s else "missed"
         except ApiError as error:
-            outcome, span.failure = "failed", error.code or str(error.status)
+            outcome, span.failure = "refused" if error.status == 429 else "failed", error.code or str(error.status)
             raise
         finally:
             self._close(meters, _record(order, span.request_id, outcome, clock, openings, endings), endings, span)
 
-    def _opened(self, meters: ProxyMeters, length: int, piece: Piece, ttft_s: float) -> None:
-        assert piece.opening
-        cached, fetched = piece.opening.cached_tokens, min(piece.opening.fetched_tokens, piece.opening.cached_tokens)
+    def _opened(self, meters: ProxyMeters, length: int, route: pb.Route, ttft_s: float) -> None:
+        cached, fetched = route.cached_tokens, min(route.fetched_tokens, route.cached_tokens)
         meters.prompt(length, cached)
         for source, tokens in {"computed": length - cached, "cached": cached - fetched, "fetched": fetched}.items():
             meters.sources[source].inc(tokens)
@@ -153,15 +159,15 @@ def _record(
     request_id: str,
     outcome: Outcome,
     clock: Stopwatch,
-    openings: dict[int, Piece],
+    openings: dict[int, tuple[pb.Route, float]],
     endings: dict[int, Ending],
 ) -> Record:
-    routes = {prompt: piece.opening for prompt, piece in openings.items() if piece.opening}
-    ttft_ms, stages_ms, told = None, dict[str, float](), endings[0].route if 0 in endings else {}
-    if clock.first_at is not None:
-        first, ttft_ms = next(iter(routes.values())), 1e3 * (clock.first_at - clock.arrived_at)
+    ttft_ms, stages_ms, told = None, dict[str, float](), dict[str, Any]()
+    if openings:
+        prompt, (first, first_at) = list(openings.items())[-1]
+        ttft_ms, told = 1e3 * (first_at - clock.arrived_at), endings[prompt].route if prompt in endings else {}
         handoff_ms, before_ms = told.get("handoff_ms", 0.0), first.queue_ms + first.prefill_ms
-        decode_ms = told.get("decode_ms", 1e3 * (time.monotonic() - clock.first_at))
+        decode_ms = told.get("decode_ms", 1e3 * (time.monotonic() - first_at))
         times_ms = max(0.0, ttft_ms - before_ms), first.queue_ms, first.prefill_ms, handoff_ms, decode_ms
         stages_ms = {stage: round(ms, 2) for stage, ms in zip(STAGES, times_ms, strict=True)}
         told = {"prefill_worker": first.prefill_worker or None} | told
@@ -170,7 +176,7 @@ def _record(
         time.time(),
         outcome,
         sum(len(ticket.job.prompt) for ticket in order.tickets),
-        sum(route.cached_tokens for route in routes.values()),
+        sum(route.cached_tokens for route, _ in openings.values()),
         clock.tokens,
         ttft_ms and round(ttft_ms, 2),
         round(1e3 * clock.worst_tpot_s, 2),
@@ -178,4 +184,6 @@ def _record(
         told.get("prefill_worker"),
         told.get("decode_worker"),
         told.get("migrations", 0),
+        told.get("room_ms", 0.0),
+        round(1e3 * (time.monotonic() - clock.arrived_at), 2),
     )

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from proxy.bottleneck import Pool, Verdict, diagnose
+from proxy.bottleneck import Lately, Pool, Verdict, diagnose
 from proxy.cluster import Cluster
 from proxy.ledger import Ledger
 from proxy.rebalancer import Rebalancer
@@ -40,6 +40,8 @@ class Pulse:
         self.preemptions = 0  # since this proxy's start; a sum over the workers would fall when one leaves
         self._cluster, self._ledger, self._rebalancer = cluster, ledger, rebalancer
         self._counters = deque[tuple[float, dict[str, tuple[float, int]]]](maxlen=round(_LATELY_S / TICK_S))
+        self._refusals = deque([0], maxlen=round(_LATELY_S / TICK_S))  # the count so far, at each tick
+        self._ready_at: dict[str, float] = {}  # when each role last had a worker
 
     async def run(self) -> None:
         while True:
@@ -50,6 +52,8 @@ class Pulse:
         tally = self._ledger.take_tally()
         latencies, tokens = (*_quantiles(tally.ttfts_s), *_quantiles(tally.gaps_s)), tally.output_tokens
         self.history.append(Point(time.time(), *latencies, tokens, tally.prompt_tokens, tally.cached_tokens))
+        self._refusals.append(self._ledger.statuses[429])
+        self._ready_at |= {worker.role: time.time() for worker in self._cluster.ready()}
         loads = {name: entry.load for name, entry in self._cluster.mirror.workers.items()}
         before = self._counters[-1][1] if self._counters else {}
         self.preemptions += sum(max(0, loads[name].preemptions - before[name][1]) for name in before.keys() & loads)
@@ -72,12 +76,18 @@ class Pulse:
                     preemptions=sum(preemptions for _, preemptions in changes),
                     busy=fmean(busy for busy, _ in changes),
                     load=None if need is None else need / len(loads),
+                    step_s=fmean(load.step_time.fixed_s + load.step_time.token_s for load in loads.values()),
                 )
         return pools
 
     def verdict(self) -> Verdict:
-        since = time.time() - _LATELY_S
-        return diagnose(self.pools(), [r for r in self._ledger.recent if r.ended_at > since], self._ledger.targets)
+        now, pools = time.time(), self.pools()
+        requests = [record for record in self._ledger.recent if record.ended_at > now - _LATELY_S]
+        had = {role for role, at in self._ready_at.items() if at > now - _KEPT_S} | {"decode"}  # prefill needs one
+        lost = sorted((had & {"prefill", "decode"}) - pools.keys()) if "unified" not in pools else []
+        requests = [record for record in requests if record.outcome != "refused"]  # they are counted by their status
+        lately = Lately(requests, self._ledger.statuses[429] - self._refusals[0], lost[0] if lost else None)
+        return diagnose(pools, lately, self._ledger.targets)
 
     def describe(self) -> dict[str, Any]:
         targets = self._ledger.targets

@@ -53,6 +53,9 @@ class Pace:
             bounds += [(self.mixed_tokens, each_s.prompts.tokens)]
         return min((most / rate for most, rate in bounds if rate > 0), default=math.inf)
 
+    def is_short_of_slots(self, each_s: Mix) -> bool:
+        return each_s.keys > 0 and self.slots / each_s.keys <= self.period_s(each_s)
+
     def keeps_up(self, each_s: Mix) -> bool:
         period_s = self.period_s(each_s)
         return period_s == math.inf or self.step_s(each_s.times(period_s)) <= period_s

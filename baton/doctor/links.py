@@ -43,6 +43,9 @@ async def check_workers(workers: Sequence[pb.WorkerInfo], trust: Trust) -> list[
             findings.append(await check_link(f"{source.id} -> {target.id}", source, target, channels))
     finally:
         await channels.close()
+    if {worker.role for worker in sound} == {"prefill"}:
+        text = "No decode worker is there, so the prefill workers serve whole requests."
+        findings.append(Finding("Pools", "FAIL", text, "Start one, or read the log of the one that ended."))
     return findings
 
 
@@ -73,7 +76,7 @@ async def _check_worker(worker: pb.WorkerInfo, usual: pb.WorkerInfo, channels: C
     try:
         load = await _load(worker, channels)
     except grpc.aio.AioRpcError as error:
-        mend = "Check --advertise-host, the firewall, and that --cluster-ca is set here if it has --cluster-cert."
+        mend = "If it is running: check --advertise-host, the firewall, and --cluster-ca if it has --cluster-cert."
         return Finding(worker.id, "FAIL", f"No answer at {worker.address}: {error.details()}.", mend)
     if load.stalled:
         return Finding(worker.id, "FAIL", "A step has hung.", "Restart it, and check its device.")

@@ -25,8 +25,7 @@ from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
 from pool_tuner.profiling.trials import Trials
 from pool_tuner.results import Outcome
 from pool_tuner.scenarios import make_workload
-from pool_tuner.tables import number
-from pool_tuner.terminal import make_console, plain
+from pool_tuner.terminal import make_console, number, plain
 from pool_tuner.workload import Workload
 from serving_core.errors import SetupError
 from serving_core.pool_sizing import Mix

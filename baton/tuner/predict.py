@@ -17,12 +17,12 @@ from baton.tuner.trial_cluster import trial_cluster
 from pool_tuner.bench.endpoint import Endpoint
 from pool_tuner.layout import Layout
 from pool_tuner.profile import Profile, read_profile
-from pool_tuner.results import Outcome, summarize
+from pool_tuner.results import ATTAINMENT, Outcome, summarize
 from pool_tuner.sampling import sample
 from pool_tuner.scenarios import make_workload
 from pool_tuner.simulation.cluster import Simulation
-from pool_tuner.tables import as_table, comparison_rows, number, ranking_rows
-from pool_tuner.terminal import make_console, plain
+from pool_tuner.tables import as_table, comparison_rows, ranking_rows
+from pool_tuner.terminal import make_console, number, plain
 from pool_tuner.tuning.advice import Advice, Verified, advise
 from pool_tuner.tuning.search import Search, make_judge, processes, wanted_requests
 from pool_tuner.workload import Workload
@@ -105,13 +105,17 @@ def tune(
             f"--workers counts devices, and a worker of this profile has {profile.degree.ranks}. Raise it."
         )
     whole, left_out = make_workload(dataclasses.replace(recipe, requests=requests), profile.sizes.room)
-    judge, notes = make_judge(profile, whole, targets, how.workers, load.requests), left_out.notes()
+    even = not recipe.trace and recipe.burstiness >= 1
+    judge, notes = make_judge(profile, whole, targets, how.workers, load.requests, even=even), left_out.notes()
 
     with processes(min(machine.default_threads(machine.usable_cores()), _MOST_PROCESSES)) as mapper:
         with console.status("Searching") as status:
             search = Search(judge, how.workers, mapper, how.time_limit)
             advice = advise(profile, judge, search.run(status.update), mapper)
         if search.cut_short:
+            advice = dataclasses.replace(
+                advice, splitting=f"Of the layouts that there was time for: {advice.splitting}"
+            )
             notes.append("The search was cut short, so a better layout may be missing. Raise --time-limit.")
         if (wanted := wanted_requests(profile, whole, targets, how.workers)) > 2 * judge.workload.requests:
             notes.append(
@@ -121,7 +125,9 @@ def tune(
         offered = whole.rate if load.rate or (recipe.trace and recipe.trace.timed) else None
         if offered and advice.best.goodput:
             needed = math.ceil(how.workers * offered / advice.best.goodput)
-            notes.append(f"The workload's own rate, {number(offered)} requests/s, needs {_about(needed)}.")
+            scaled = f"would take {needed:,} device{'s' * (needed > 1)} at this goodput a device"
+            check = " Fewer absorb bursts less well, so tune for that number too." * (needed < how.workers)
+            notes.append(f"The workload's own rate, {number(offered)} requests/s, {scaled}.{check}")
         advice = dataclasses.replace(advice, notes=notes)
         _print(advice, console)
         try:
@@ -135,10 +141,6 @@ def tune(
 
                 with console.status("Drawing the report"):
                     write_output(how.report, write_page(advice, judge, mapper))
-
-
-def _about(workers: int) -> str:
-    return "only one device" if workers == 1 else f"about {workers:,} devices"
 
 
 def _read(path: Path) -> Profile:
@@ -175,10 +177,20 @@ def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -
         trial_cluster(profile.model, settings.as_flags(advice.flags())) as cluster,
         sending_to(Endpoint(cluster.url)) as (runner, _),
     ):
-        measured = summarize(with_progress(runner, workload).run, advice.targets)
-    predicted = summarize(Simulation(profile, layout, advice.targets).run(workload).run, advice.targets)
+        measured = summarize((real := with_progress(runner, workload)).run, advice.targets)
+    predicted = summarize(
+        Simulation(profile, layout, advice.targets, max_in_flight=len(workload.visits)).run(workload).run,
+        advice.targets,
+    )
     console.print(as_table(comparison_rows(predicted, measured)))
-    return dataclasses.replace(advice, verified=Verified(rate, predicted, measured))
+    notes = list(real.notes)
+    if measured["attainment"] < ATTAINMENT:
+        notes.append(
+            f"Not confirmed: only {measured['attainment']:.0%} met the targets for real. The proxy and the load "
+            "generator also need cores. If they had some, profile again on a quiet machine, or use `bench --find-rate`."
+        )
+    console.print("\n".join(notes))
+    return dataclasses.replace(advice, notes=[*advice.notes, *notes], verified=Verified(rate, predicted, measured))
 
 
 def _obstacle(profile: Profile, workers: int) -> str | None:

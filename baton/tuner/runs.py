@@ -14,8 +14,8 @@ from baton.tuner.settings import RunSettings
 from pool_tuner.rate_search import highest_rate
 from pool_tuner.results import ATTAINMENT, Outcome, Run, summarize
 from pool_tuner.scenarios import LeftOut, Recipe
-from pool_tuner.tables import as_table, latency_rows, number, total_lines
-from pool_tuner.terminal import make_console, plain
+from pool_tuner.tables import as_table, latency_rows, total_lines
+from pool_tuner.terminal import make_console, number, plain
 from pool_tuner.workload import Workload
 from proxy.router import Targets
 from serving_core.errors import SetupError
@@ -81,7 +81,7 @@ def _find_rate(
 ) -> tuple[Workload, Result, dict[str, Any]]:
     if not (start := workload.rate) or workload.concurrency:
         raise SetupError(
-            "--find-rate needs several requests that come at a rate: not all at once, nor a --concurrency."
+            "--find-rate needs several requests that come at a rate: not all at once, nor a --concurrency. Give --rate."
         )
     results: dict[float, Result] = {}
 

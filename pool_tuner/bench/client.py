@@ -127,7 +127,10 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[bytes
 
 
 def _outcome(call: Call, answer: Answer, sent_at: float) -> Outcome:
-    usage, route = answer.usage, answer.route
+    usage, route, stages = answer.usage, answer.route, None
+    if route:  # all the wait before the prefill counts as the queue, that in the proxy too
+        prefill_s, *later_s = (route[f"{stage}_ms"] / 1e3 for stage in Stages._fields[1:])
+        stages = Stages(max(0.0, answer.times_s[0] - sent_at - prefill_s), prefill_s, *later_s)
     return Outcome(
         sent_at,
         e2el_s=answer.times_s[-1] - sent_at,
@@ -135,7 +138,7 @@ def _outcome(call: Call, answer: Answer, sent_at: float) -> Outcome:
         input_len=int(usage.get("prompt_tokens") or call.input_len),
         output_len=int(usage.get("completion_tokens") or len(answer.ids) or len(answer.times_s)),
         cached_tokens=int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0),
-        stages=Stages(*(route[f"{stage}_ms"] / 1e3 for stage in Stages._fields)) if route else None,
+        stages=stages,
         split=bool(route and route["prefill_worker"]),
     )
 

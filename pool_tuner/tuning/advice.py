@@ -5,6 +5,7 @@ import json
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from pool_tuner.layout import Layout
@@ -14,10 +15,12 @@ from pool_tuner.terminal import plain
 from pool_tuner.tuning import verdict
 from pool_tuner.tuning.judge import Judge
 from pool_tuner.tuning.search import Candidate, Mapper
+from proxy.limits import IN_FLIGHT
 from proxy.router import Targets
 
 _OVERLOAD, _QUIET = 1.25, 0.01
 _UNBOUNDED_GAP_S = 3600.0
+_SPARE_ROOM = 2  # times the mean number of requests in flight
 _COUNTS = ("prefill", "decode", "unified")
 
 
@@ -53,6 +56,9 @@ class Advice:
         flags |= {"threads": profile.threads} if profile.device == "cpu" else {}
         flags |= {name: value for name, value in layout.items() if value != 1 or name.startswith("max_")}
         flags |= {"slo_ttft": f"{1e3 * self.targets.ttft_s:g}", "slo_tpot": f"{1e3 * self.targets.gap_s:g}"}
+        in_flight = self.rate * fmean(outcome.e2el_s for outcome in self.run.outcomes)
+        if (wanted := 1 << round(_SPARE_ROOM * in_flight).bit_length()) > IN_FLIGHT:
+            flags["max_in_flight"] = wanted
         return {name: value for name, value in flags.items() if value}
 
     def _fields(self, layout: Layout) -> dict[str, Any]:
@@ -71,7 +77,8 @@ class Advice:
         layout, values = self.best.layout, {"model": self.profile.model} | self.flags()
         variables = [f"BATON_{name.upper()}={shlex.quote(str(values[name]))}" for name in values if name not in _COUNTS]
         scales = [f"--scale {pool}={getattr(layout, pool)}" for pool in _COUNTS if pool != "unified" or layout.unified]
-        return plain(" ".join([*variables, "docker compose up", *scales]))
+        files = [] if self.profile.device == "cpu" else ["-f docker-compose.yml -f docker-compose.gpu.yml"]
+        return plain(" ".join([*variables, "docker compose", *files, "up", *scales]))
 
     def as_json(self) -> str:
         def entry(candidate: Candidate) -> dict[str, Any]:

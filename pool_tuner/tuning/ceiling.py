@@ -15,6 +15,7 @@ class Ceiling:
     rate: float
     pool: str  # that sets it, or "link"
     step_s: float  # of a worker that decodes, at that rate
+    kv_is_full: bool  # there, which is what bounds its batch
 
 
 def ceiling_of(layout: Layout, profile: Profile, request: Mix, gap_s: float) -> Ceiling:
@@ -43,6 +44,6 @@ def ceiling_of(layout: Layout, profile: Profile, request: Mix, gap_s: float) -> 
         if transfer_s := request.prompts.tokens * layout.worker("prefill", profile).overheads.transfer_s:
             rates["link"] = min(layout.prefill, others) / transfer_s
     pool = min(reversed(rates), key=rates.__getitem__)
-    return Ceiling(
-        rates[pool], pool, min(gap_s, layout.worker(role, profile).pp * decoder.period_s(each_decoder(rates[role])))
-    )
+    fullest = each_decoder(rates[role])
+    step_s = min(gap_s, layout.worker(role, profile).pp * decoder.period_s(fullest))
+    return Ceiling(rates[pool], pool, step_s, pool == role and decoder.is_short_of_slots(fullest))

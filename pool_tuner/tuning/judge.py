@@ -48,6 +48,8 @@ class Judge:
 
     def goodput(self, layout: Layout, guess: float, tolerance: float, to_beat: float = 0.0) -> float:
         """The highest rate at which enough requests meet the targets. 0 if that is below `to_beat`."""
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
         most = min(FULLEST * self.ceiling(layout).rate, self.through_swings(layout)[0])
         if most <= to_beat:
             return 0.0

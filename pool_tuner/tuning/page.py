@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pool_tuner.results import ATTAINMENT, Run, Stages, percentiles
 from pool_tuner.tables import comparison_rows, ranking_rows
-from pool_tuner.terminal import plain
+from pool_tuner.terminal import number, plain
 from pool_tuner.tuning.advice import Advice
 from pool_tuner.tuning.judge import Judge
 from pool_tuner.tuning.search import Candidate, Mapper
@@ -43,6 +43,7 @@ def write_page(advice: Advice, judge: Judge, mapper: Mapper) -> str:
         template, autoescape=True, finalize=lambda v: v if hasattr(v, "__html__") else plain(v)
     ).render(
         advice=advice,
+        number=number,
         plots=plots,
         ranking=ranking_rows(advice.ranking),
         comparison=verified and comparison_rows(verified.predicted, verified.measured),

@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from pool_tuner.layout import Layout
@@ -19,6 +19,7 @@ from pool_tuner.tuning.judge import FULLEST, WARM_UP, Judge, OutOfTime
 from pool_tuner.tuning.swings import stretches_of
 from pool_tuner.workload import Workload
 from proxy.router import Targets
+from serving_core.pool_sizing import Mix
 from serving_core.sharding import Degree
 
 CLOSE, _ROUGH = 0.03, 0.1  # how nearly a goodput is found: for a layout that could win, and for one that cannot
@@ -28,6 +29,7 @@ _MOST_DECODES = 300_000
 _BLOCKS_A_REQUEST = 16  # at least. Larger blocks cost less to simulate, and change little but the waste in the last.
 _LEAST_BUDGET = 8
 _CLIMBS = 4
+_BATCH = 32  # layouts handed out at once
 
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
@@ -40,8 +42,13 @@ class Candidate:
     simulated: bool = True  # else time ran out, and its goodput is estimated from its ceiling
 
 
-def make_judge(profile: Profile, whole: Workload, targets: Targets, workers: int, requests: int | None) -> Judge:
-    """Without `requests`, it simulates as many as fill the cluster several times over, within bounds."""
+def make_judge(
+    profile: Profile, whole: Workload, targets: Targets, workers: int, requests: int | None, *, even: bool
+) -> Judge:
+    """Without `requests`, it simulates as many as fill the cluster several times over, within bounds.
+
+    An `even` workload has no busy spells but those of chance, which a simulation does see.
+    """
     request, sizes = whole.mean_work(), profile.sizes
     if requests is None:
         requests = min(
@@ -54,7 +61,13 @@ def make_judge(profile: Profile, whole: Workload, targets: Targets, workers: int
         coarse = {"block_size": sizes.block_size * times, "block_bytes": sizes.block_bytes * times}
         return {"sizes": each.sizes.model_copy(update=coarse | {"blocks": -(-each.sizes.blocks // times)})}
 
-    return Judge(profile.changed(coarser), sample(whole, requests, WARM_UP), request, targets, stretches_of(whole))
+    return Judge(
+        profile.changed(coarser),
+        sample(whole, requests, WARM_UP),
+        request,
+        targets,
+        () if even else stretches_of(whole),
+    )
 
 
 def wanted_requests(profile: Profile, whole: Workload, targets: Targets, workers: int) -> int:
@@ -78,6 +91,7 @@ class Search:
         self._found: dict[Layout, float] = {}
         self._tried: set[Layout] = set()
         self.cut_short = False
+        self._ceiling = cache(lambda layout: judge.ceiling(layout).rate)
 
     def run(self, on_stage: Callable[[str], object] = lambda stage: None) -> list[Candidate]:
         """Best first: every plain ratio, and whatever else was found to be the best of its kind so far."""
@@ -120,12 +134,16 @@ class Search:
     def _measure(self, layouts: Sequence[Layout], tolerance: float, to_beat: float = 0, patient: bool = False) -> None:
         """`patient`: these are simulated however long that takes, so that there is an answer."""
         judge = replace(self._judge, deadline=math.inf) if patient else self._judge
-        tasks = [(layout, to_beat or self._estimate(layout).goodput, tolerance, to_beat) for layout in layouts]
-        for layout, goodput in zip(layouts, self._map(partial(_goodput, judge), tasks), strict=True):
-            self._tried.add(layout)
-            self.cut_short |= goodput is None
-            if goodput is not None and (goodput or not to_beat):
-                self._found[layout] = goodput
+        for batch in (layouts[start : start + _BATCH] for start in range(0, len(layouts), _BATCH)):
+            if time.monotonic() > judge.deadline:
+                self.cut_short = True
+                return
+            tasks = [(layout, to_beat or self._estimate(layout).goodput, tolerance, to_beat) for layout in batch]
+            for layout, goodput in zip(batch, self._map(partial(_goodput, judge), tasks), strict=True):
+                self._tried.add(layout)
+                self.cut_short |= goodput is None
+                if goodput is not None and (goodput or not to_beat):
+                    self._found[layout] = goodput
 
     def _climb(self, family: str, among: Sequence[Layout] | None = None) -> None:
         """Challenge a family's best with its neighbours. One run at a slightly higher rate disposes of most."""
@@ -187,6 +205,8 @@ class Search:
     def _smooth_budget(self, degree: Degree | None) -> int | None:
         """The largest power of two whose steps, full of a usual prompt and some streams, stay within the gap target."""
         judge, budget = self._judge, self._judge.profile.sizes.batch_tokens
+        if judge.profile.at(degree).step.of(Mix(1, 0, 1, 1)) > judge.targets.gap_s:  # then none helps
+            return None
         while budget > _LEAST_BUDGET:
             if (
                 judge.profile.at(degree).step.of(judge.request.times(budget / judge.request.tokens))
@@ -195,9 +215,6 @@ class Search:
                 break
             budget = 1 << (budget - 1).bit_length() - 1
         return budget if budget < judge.profile.sizes.batch_tokens else None
-
-    def _ceiling(self, layout: Layout) -> float:
-        return self._judge.ceiling(layout).rate
 
     def _estimate(self, layout: Layout) -> Candidate:
         """It reaches the same share of its ceiling as the most similar layout that was simulated."""

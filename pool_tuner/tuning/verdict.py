@@ -8,6 +8,7 @@ import numpy as np
 from pool_tuner.layout import Layout
 from pool_tuner.results import ATTAINMENT
 from pool_tuner.simulation.cluster import Simulated
+from pool_tuner.terminal import number
 from pool_tuner.tuning.judge import Judge
 from pool_tuner.tuning.search import CLOSE, Candidate
 
@@ -19,7 +20,8 @@ def on_splitting(ranking: Sequence[Candidate]) -> str:
         return "No layout meets these targets at any rate, so they are ranked by the rate that they keep up with."
     if split is None:
         return "Do not split: there is room for only one worker."
-    both = f"{split.layout.name} gives {split.goodput:.3g} requests/s, and {unified.layout.name} {unified.goodput:.3g}"
+    both = f"{split.layout.name} gives {number(split.goodput)} requests/s, "
+    both += f"and {unified.layout.name} {number(unified.goodput)}"
     if split.goodput <= unified.goodput:
         return f"Do not split: {both}."
     if split.goodput <= unified.goodput * (1 + CLOSE):
@@ -43,8 +45,9 @@ def on_swings(layout: Layout, goodput: float, judge: Judge) -> str | None:
     if goodput < rate:
         return None
     cause = {"prefill": "Prefill", "decode": "Decode", "link": "The KV link"}.get(pool, "The workers' speed")
-    even = f"even traffic could be {judge.ceiling(layout).rate:.3g}"
-    return f"{cause} is the limit: above {rate:.3g} requests/s it falls behind in the busy spells ({even})."
+    cause = "KV memory" if pool in ("decode", "unified") and judge.ceiling(layout).kv_is_full else cause
+    even = f"even traffic could be {number(judge.ceiling(layout).rate)}"
+    return f"{cause} is the limit: above {number(rate)} requests/s it falls behind in the busy spells ({even})."
 
 
 def on_bottleneck(layout: Layout, rate: float, overloaded: Simulated, judge: Judge) -> str:
@@ -53,7 +56,7 @@ def on_bottleneck(layout: Layout, rate: float, overloaded: Simulated, judge: Jud
     late = [o.stages for o in outcomes if o.stages and o.ttft_s > targets.ttft_s]
     slow = [o.stages for o in outcomes if o.stages and o.tpot_s > targets.gap_s]
     busy = ", ".join(f"{pool} workers are {share:.0%} busy" for pool, share in overloaded.busy.items())
-    decoders = "Decode" if layout.decode else "The workers' speed"
+    decoders = "KV memory" if ceiling.kv_is_full else "Decode" if layout.decode else "The workers' speed"
     if max(len(late), len(slow)) < (1 - ATTAINMENT) / 2 * len(outcomes):
         names = {"prefill": "Prefill", "link": "The KV link"}
         cause, effect = names.get(ceiling.pool, decoders), "work comes faster than it is done, so queues would grow"
@@ -67,11 +70,11 @@ def on_bottleneck(layout: Layout, rate: float, overloaded: Simulated, judge: Jud
         if overloaded.preemptions > len(outcomes) / 20:
             cause, effect = "KV memory", f"{effect}streams are preempted {overloaded.preemptions:,} times"
         elif handoff_s > decode_s / 4 and overloaded.full_s * len(outcomes) > handoff_s * len(slow) / 2:
-            cause, effect = "Decode", f"{effect}they wait {handoff_s:.2g} s for a seat or for KV memory"
+            cause, effect = decoders, f"{effect}they wait {handoff_s:.2g} s for a seat or for KV memory"
         elif handoff_s > decode_s / 4:
             cause, effect = "The KV link", f"{effect}their hand-off takes {handoff_s:.2g} s"
         elif all(outcome.split for outcome in overloaded.run.completed):
             cause, effect = "Decode", f"{effect}large batches make the steps long"
         else:
             cause, effect = decoders, f"{effect}prompts and streams share the steps"
-    return f"{cause} is the limit: at {rate:.3g} requests/s, {effect} ({busy})."
+    return f"{cause} is the limit: at {number(rate)} requests/s, {effect} ({busy})."

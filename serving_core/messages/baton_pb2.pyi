@@ -131,7 +131,7 @@ class Token(_message.Message):
     def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., choice: _Optional[int] = ..., finish_reason: _Optional[str] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("prefill_worker", "transport", "cached_tokens", "transferred_tokens", "recomputed_tokens", "queue_ms", "prefill_ms", "handoff_ms", "fetched_tokens")
+    __slots__ = ("prefill_worker", "transport", "cached_tokens", "transferred_tokens", "recomputed_tokens", "queue_ms", "prefill_ms", "handoff_ms", "fetched_tokens", "room_ms")
     PREFILL_WORKER_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -141,6 +141,7 @@ class Route(_message.Message):
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_MS_FIELD_NUMBER: _ClassVar[int]
     FETCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ROOM_MS_FIELD_NUMBER: _ClassVar[int]
     prefill_worker: str
     transport: str
     cached_tokens: int
@@ -150,7 +151,8 @@ class Route(_message.Message):
     prefill_ms: float
     handoff_ms: float
     fetched_tokens: int
-    def __init__(self, prefill_worker: _Optional[str] = ..., transport: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., fetched_tokens: _Optional[int] = ...) -> None: ...
+    room_ms: float
+    def __init__(self, prefill_worker: _Optional[str] = ..., transport: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., fetched_tokens: _Optional[int] = ..., room_ms: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("tokens", "route", "prompt_scores", "request_id", "handed_back")

@@ -55,7 +55,6 @@ class Stopwatch:
 
     def __init__(self, meters: Meters, arrived_at: float) -> None:
         self.arrived_at, self.tokens = arrived_at, 0
-        self.first_at: float | None = None
         self.worst_tpot_s = 0.0  # of the answers that have ended
         self._meters, self._open = meters, dict[int, _Answer]()
 
@@ -64,7 +63,7 @@ class Stopwatch:
         self._meters.generated.inc()
         self.tokens += 1
         if (answer := self._open.get(choice)) is None:
-            self._open[choice], self.first_at = _Answer(now, now), self.first_at or now
+            self._open[choice] = _Answer(now, now)
             self._meters.ttft.observe(now - self.arrived_at)
             return None
         gap_s, answer.last_at, answer.tokens = now - answer.last_at, now, answer.tokens + 1

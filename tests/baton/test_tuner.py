@@ -145,3 +145,7 @@ def test_devices_go_to_the_degree_that_each_pool_needs(tmp_path):
     assert run("simulate --unified 1 --unified-tp 2 --requests 1")[0]["median_tpot_ms"] < 16
     with pytest.raises(SetupError, match="only --tp 1 --pp 1 and --tp 2 --pp 1"):
         run("simulate --decode-pp 2")
+
+
+def test_a_small_pool_is_named_as_the_limit(tmp_path):
+    assert tune("--workers 1 --kv-blocks 40 --input-len 100 --output-len 100")[0]["bottleneck"].startswith("KV memory")

@@ -85,6 +85,14 @@ async def test_the_gpus_runner_too_in_the_interpreter(tiny_model, start):
     await assert_hand_off(source, target, Judge(tiny_model).greedy(PROMPT, 6))
 
 
+@pytest.mark.gpu(count=2)
+@pytest.mark.parametrize("degree", ["--unified-tp=2", "--unified-pp=2"])
+def test_on_two_gpus_with_graphs(tiny_model, degree):
+    with serving("up", tiny_model, "--device=cuda", "--unified=1", degree, *EXACT) as cluster:
+        assert "CUDA graphs" in cluster.workers()[0]["kernels"]
+        assert cluster.complete(PROMPT, 6).tokens == Judge(tiny_model).greedy(PROMPT, 6)[0]
+
+
 def test_ranks_that_differ_or_do_not_fit_say_so(tiny_model, tmp_path, start):
     other = make_tiny_model(tmp_path, rms_norm_eps=0.5)
     for ranks, message in [

@@ -68,11 +68,12 @@ def test_one_of_two_proxies_moves_a_worker_and_no_request_fails(tiny_model, redi
         try:
             wait_for(lambda: len(proxies[0].workers(role="prefill")) > 1)
             wait_for(lambda: proxies[1].http.get("/cluster").json()["recommended"]["prefill"] > 1)
+            wait_for(lambda: Metrics(proxies[1].http.get("/metrics"))("baton_recommended_workers", pool="prefill") > 1)
         finally:
             moved.set()
     assert all(bits == expected for answers in users for bits in answers)
     assert metric("baton_rebalance_leader") == [0, 1] and metric("baton_rebalance_moves_total")[0] == 0
-    assert metric("baton_rebalance_moves_total")[1] > 0 and min(metric("baton_recommended_workers")) >= 2
+    assert metric("baton_rebalance_moves_total")[1] > 0
 
     chat = ["--scenario=chat", "--input-len=32", "--output-len=17", "--turns=2", "--think-time=0.3", "--requests=4"]
     output = baton("bench", "--url", proxies[1].url, *chat, "--rate=20", "--json", result := tmp_path / "bench.json")
