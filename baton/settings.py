@@ -13,6 +13,7 @@ import typer
 
 from proxy.limits import IN_FLIGHT
 from serving_core.errors import SetupError
+from serving_core.sharding import Degree
 
 if TYPE_CHECKING:  # they import numpy, which `--help` should not wait for
     from proxy.rebalancer import Policy
@@ -82,6 +83,9 @@ class EngineSettings:
             show_default="32 a thread or 256 a GPU; on a unified worker, the budget",
         ),
     ] = None
+    pipeline_batches: Annotated[
+        int | None, flag("Steps that a pipeline has under way at once.", min=1, max=256, show_default="one a stage")
+    ] = None
     max_waiting: Annotated[int, flag("Requests that may queue on a worker; the next gets a 429.", min=1)] = 1024
     hold_timeout: Annotated[float, flag("Seconds that a finished prefill's KV waits to be fetched.", min=0.01)] = 30.0
     drain_timeout: Annotated[
@@ -110,6 +114,8 @@ class WorkerSettings:
     ] = None
     cores: Annotated[str | None, flag("Cores to pin the worker to, such as 0-3,8.", show_default="all")] = None
     workers_on_host: Annotated[int, flag("Workers that share this machine's free memory equally.", min=1)] = 1
+    tp: Annotated[int, flag("Tensor parallelism: ranks that share each layer.", min=1, max=256)] = 1
+    pp: Annotated[int, flag("Pipeline parallelism: stages that the layers are divided into.", min=1, max=256)] = 1
     gpu_locks: Annotated[Path | None, flag("Claim a GPU that no other worker with this folder has.", metavar="DIR")] = (
         None
     )
@@ -117,6 +123,21 @@ class WorkerSettings:
         int | None, flag("Serve /metrics, /health and /live on this port of --host.", min=0, max=65535)
     ] = None
     admin_key: Annotated[str | None, flag("The key for /metrics.", metavar="KEY")] = None
+
+
+@dataclass(frozen=True)
+class Degrees:
+    """Each pool's --tp and --pp, for `up`."""
+
+    prefill_tp: Annotated[int, flag("Tensor parallelism of each prefill worker.", min=1, max=256)] = 1
+    prefill_pp: Annotated[int, flag("Pipeline parallelism of each prefill worker.", min=1, max=256)] = 1
+    decode_tp: Annotated[int, flag("Tensor parallelism of each decode worker.", min=1, max=256)] = 1
+    decode_pp: Annotated[int, flag("Pipeline parallelism of each decode worker.", min=1, max=256)] = 1
+    unified_tp: Annotated[int, flag("Tensor parallelism of each unified worker.", min=1, max=256)] = 1
+    unified_pp: Annotated[int, flag("Pipeline parallelism of each unified worker.", min=1, max=256)] = 1
+
+    def of(self, role: str) -> Degree:
+        return Degree(getattr(self, f"{role}_tp"), getattr(self, f"{role}_pp"))
 
 
 @dataclass(frozen=True)

@@ -17,16 +17,17 @@ from baton.tuner.trial_cluster import trial_cluster
 from pool_tuner.bench.endpoint import Endpoint
 from pool_tuner.layout import Layout
 from pool_tuner.profile import Profile, read_profile
-from pool_tuner.results import Outcome, summarize
+from pool_tuner.results import ATTAINMENT, Outcome, summarize
 from pool_tuner.sampling import sample
 from pool_tuner.scenarios import make_workload
 from pool_tuner.simulation.cluster import Simulation
-from pool_tuner.tables import as_table, comparison_rows, number, ranking_rows
-from pool_tuner.terminal import make_console, plain
+from pool_tuner.tables import as_table, comparison_rows, ranking_rows
+from pool_tuner.terminal import make_console, number, plain
 from pool_tuner.tuning.advice import Advice, Verified, advise
 from pool_tuner.tuning.search import Search, make_judge, processes, wanted_requests
 from pool_tuner.workload import Workload
 from serving_core.errors import SetupError
+from serving_core.sharding import Degree
 
 _PROFILE_S = 30.0
 _INVENTED = 2000  # requests of a scenario, for `tune` to sample from
@@ -37,6 +38,7 @@ _SHOWN = 24  # of the ranking
 def simulate(
     path: Path,
     counts: settings.Layout,
+    degrees: settings.Degrees,
     limits: SimulatedLimits,
     hardware: HardwareSettings,
     load: WorkloadSettings,
@@ -51,7 +53,16 @@ def simulate(
         raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
     prefill, decode, unified = roles.count("prefill"), roles.count("decode"), roles.count("unified")
     layout = Layout(prefill, decode, unified, routing.split, **dataclasses.asdict(limits))
-    workload, left_out = make_workload(recipe, profile.sizes.room)
+    if decode and unified and degrees.of("decode") != degrees.of("unified"):
+        raise SetupError("Decode and unified workers are simulated at one degree. Give both the same.")
+    # With no degree given, it is the profile's first.
+    given = (
+        None if each == Degree() and each not in profile.degrees else each
+        for each in map(degrees.of, ("prefill", "decode" if decode else "unified"))
+    )
+    first, second = (None if each == profile.degree else each for each in given)
+    layout = dataclasses.replace(layout, prefill_degree=first, decode_degree=second)
+    workload, left_out = make_workload(recipe, min(layout.worker(role, profile).sizes.room for role in set(roles)))
 
     def runner(workload: Workload, watch: Callable[[Outcome], object]) -> Result:
         policy, most = routing.rebalancing(), routing.max_in_flight
@@ -89,14 +100,22 @@ def tune(
         engine = settings.engine_from_environment()
         profile = make_profile(model or settings.DEFAULT_MODEL, how.workers, _PROFILE_S, engine)
     profile, requests = _on(hardware, profile), None if recipe.trace else max(_INVENTED, load.requests or 0)
+    if how.workers < profile.degree.ranks:
+        raise SetupError(
+            f"--workers counts devices, and a worker of this profile has {profile.degree.ranks}. Raise it."
+        )
     whole, left_out = make_workload(dataclasses.replace(recipe, requests=requests), profile.sizes.room)
-    judge, notes = make_judge(profile, whole, targets, how.workers, load.requests), left_out.notes()
+    even = not recipe.trace and recipe.burstiness >= 1
+    judge, notes = make_judge(profile, whole, targets, how.workers, load.requests, even=even), left_out.notes()
 
     with processes(min(machine.default_threads(machine.usable_cores()), _MOST_PROCESSES)) as mapper:
         with console.status("Searching") as status:
             search = Search(judge, how.workers, mapper, how.time_limit)
             advice = advise(profile, judge, search.run(status.update), mapper)
         if search.cut_short:
+            advice = dataclasses.replace(
+                advice, splitting=f"Of the layouts that there was time for: {advice.splitting}"
+            )
             notes.append("The search was cut short, so a better layout may be missing. Raise --time-limit.")
         if (wanted := wanted_requests(profile, whole, targets, how.workers)) > 2 * judge.workload.requests:
             notes.append(
@@ -106,7 +125,9 @@ def tune(
         offered = whole.rate if load.rate or (recipe.trace and recipe.trace.timed) else None
         if offered and advice.best.goodput:
             needed = math.ceil(how.workers * offered / advice.best.goodput)
-            notes.append(f"The workload's own rate, {number(offered)} requests/s, needs {_about(needed)}.")
+            scaled = f"would take {needed:,} device{'s' * (needed > 1)} at this goodput a device"
+            check = " Fewer absorb bursts less well, so tune for that number too." * (needed < how.workers)
+            notes.append(f"The workload's own rate, {number(offered)} requests/s, {scaled}.{check}")
         advice = dataclasses.replace(advice, notes=notes)
         _print(advice, console)
         try:
@@ -122,10 +143,6 @@ def tune(
                     write_output(how.report, write_page(advice, judge, mapper))
 
 
-def _about(workers: int) -> str:
-    return "only one worker" if workers == 1 else f"about {workers:,} workers"
-
-
 def _read(path: Path) -> Profile:
     profile = read_profile(path)
     if unknown := sorted(profile.settings.keys() - KEPT_SETTINGS):
@@ -135,8 +152,8 @@ def _read(path: Path) -> Profile:
 
 def _on(hardware: HardwareSettings, profile: Profile) -> Profile:
     if blocks := hardware.kv_blocks:
-        sizes, given = profile.sizes.model_copy(update={"blocks": blocks}), profile.settings | {"kv_blocks": blocks}
-        profile = profile.model_copy(update={"sizes": sizes, "settings": given})
+        profile = profile.changed(lambda each: {"sizes": each.sizes.model_copy(update={"blocks": blocks})})
+        profile = profile.model_copy(update={"settings": profile.settings | {"kv_blocks": blocks}})
     return profile.with_link(hardware.link_gbps) if hardware.link_gbps else profile
 
 
@@ -151,7 +168,7 @@ def _print(advice: Advice, console: Console) -> None:
 
 def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -> Advice:
     profile, layout, rate = advice.profile, advice.best.layout, advice.best.goodput
-    if obstacle := _obstacle(profile, len(layout.roles)) if rate else "no rate meets the targets":
+    if obstacle := _obstacle(profile, layout.devices(profile)) if rate else "no rate meets the targets":
         console.print(note := f"\nNot verified: {obstacle}.")
         return dataclasses.replace(advice, notes=[*advice.notes, note.strip()])
     workload = sample(whole, round(rate * seconds)).at_rate(rate)
@@ -160,10 +177,20 @@ def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -
         trial_cluster(profile.model, settings.as_flags(advice.flags())) as cluster,
         sending_to(Endpoint(cluster.url)) as (runner, _),
     ):
-        measured = summarize(with_progress(runner, workload).run, advice.targets)
-    predicted = summarize(Simulation(profile, layout, advice.targets).run(workload).run, advice.targets)
+        measured = summarize((real := with_progress(runner, workload)).run, advice.targets)
+    predicted = summarize(
+        Simulation(profile, layout, advice.targets, max_in_flight=len(workload.visits)).run(workload).run,
+        advice.targets,
+    )
     console.print(as_table(comparison_rows(predicted, measured)))
-    return dataclasses.replace(advice, verified=Verified(rate, predicted, measured))
+    notes = list(real.notes)
+    if measured["attainment"] < ATTAINMENT:
+        notes.append(
+            f"Not confirmed: only {measured['attainment']:.0%} met the targets for real. The proxy and the load "
+            "generator also need cores. If they had some, profile again on a quiet machine, or use `bench --find-rate`."
+        )
+    console.print("\n".join(notes))
+    return dataclasses.replace(advice, notes=[*advice.notes, *notes], verified=Verified(rate, predicted, measured))
 
 
 def _obstacle(profile: Profile, workers: int) -> str | None:

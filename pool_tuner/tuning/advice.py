@@ -5,6 +5,7 @@ import json
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from pool_tuner.layout import Layout
@@ -14,10 +15,12 @@ from pool_tuner.terminal import plain
 from pool_tuner.tuning import verdict
 from pool_tuner.tuning.judge import Judge
 from pool_tuner.tuning.search import Candidate, Mapper
+from proxy.limits import IN_FLIGHT
 from proxy.router import Targets
 
 _OVERLOAD, _QUIET = 1.25, 0.01
 _UNBOUNDED_GAP_S = 3600.0
+_SPARE_ROOM = 2  # times the mean number of requests in flight
 _COUNTS = ("prefill", "decode", "unified")
 
 
@@ -46,14 +49,25 @@ class Advice:
 
     def flags(self) -> dict[str, Any]:
         """Of `baton up`, for the best layout."""
-        profile, layout = self.profile, dataclasses.asdict(self.best.layout)
+        profile, layout = self.profile, self._fields(self.best.layout)
         if not self.best.layout.prefill:
             del layout["split"]
         flags = {name: layout.pop(name) for name in _COUNTS} | profile.settings
         flags |= {"threads": profile.threads} if profile.device == "cpu" else {}
-        flags |= {name: value for name, value in layout.items() if value}
+        flags |= {name: value for name, value in layout.items() if value != 1 or name.startswith("max_")}
         flags |= {"slo_ttft": f"{1e3 * self.targets.ttft_s:g}", "slo_tpot": f"{1e3 * self.targets.gap_s:g}"}
+        in_flight = self.rate * fmean(outcome.e2el_s for outcome in self.run.outcomes)
+        if (wanted := 1 << round(_SPARE_ROOM * in_flight).bit_length()) > IN_FLIGHT:
+            flags["max_in_flight"] = wanted
         return {name: value for name, value in flags.items() if value}
+
+    def _fields(self, layout: Layout) -> dict[str, Any]:
+        """Under the names of the flags."""
+        fields = {name: value for name, value in vars(layout).items() if not name.endswith("_degree")}
+        for role in (role for role in _COUNTS if fields[role]):
+            worker = layout.worker(role, self.profile)
+            fields |= {f"{role}_tp": worker.tp, f"{role}_pp": worker.pp}
+        return fields
 
     def up_line(self) -> str:
         words = [word for name, value in self.flags().items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -63,12 +77,14 @@ class Advice:
         layout, values = self.best.layout, {"model": self.profile.model} | self.flags()
         variables = [f"BATON_{name.upper()}={shlex.quote(str(values[name]))}" for name in values if name not in _COUNTS]
         scales = [f"--scale {pool}={getattr(layout, pool)}" for pool in _COUNTS if pool != "unified" or layout.unified]
-        return plain(" ".join([*variables, "docker compose up", *scales]))
+        files = [] if self.profile.device == "cpu" else ["-f docker-compose.yml -f docker-compose.gpu.yml"]
+        return plain(" ".join([*variables, "docker compose", *files, "up", *scales]))
 
     def as_json(self) -> str:
         def entry(candidate: Candidate) -> dict[str, Any]:
             fields = dataclasses.asdict(candidate)
-            return fields.pop("layout") | fields
+            del fields["layout"]
+            return self._fields(candidate.layout) | fields
 
         document = {
             "best": entry(self.best),
@@ -94,7 +110,7 @@ def advise(profile: Profile, judge: Judge, ranking: Sequence[Candidate], mapper:
         )
     else:
         unbounded = dataclasses.replace(judge, targets=Targets(judge.targets.ttft_s, _UNBOUNDED_GAP_S))
-        layout = Layout(unified=len(best.layout.roles))
+        layout = next(each.layout for each in ranking if each.layout.family == "unified")
         rate = _QUIET * unbounded.ceiling(layout).rate
         run, _ = judge.simulate_at((layout, rate))
         bottleneck = verdict.on_hopeless(run, judge)
