@@ -14,6 +14,7 @@ install: .venv/installed
 test: .venv/installed-dev
 	scripts/ensure-redis
 	scripts/ensure-chromium
+	scripts/ensure-deploy-tools
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
 # It installs nothing. It uses .venv if `make test` or `make lint` has set that up, and otherwise PYTHON.

@@ -51,7 +51,7 @@ x-worker: &worker
     interval: 5s
     timeout: 5s
     start_period: 30m  # for a download; the first success ends it
-  environment:
+  environment: &worker-environment
     <<: *cluster-environment
     BATON_METRICS_PORT: 9000
     BATON_MODEL:
@@ -69,6 +69,7 @@ x-worker: &worker
     BATON_MAX_BATCH_TOKENS:
     BATON_MAX_BATCH_SIZE:
     BATON_MAX_MIXED_TOKENS:
+    BATON_PIPELINE_BATCHES:
     BATON_MAX_WAITING:
     BATON_HOLD_TIMEOUT:
     BATON_DRAIN_TIMEOUT:
@@ -145,16 +146,28 @@ services:
   prefill:
     <<: *worker
     command: [prefill]
+    environment:
+      <<: *worker-environment
+      BATON_TP: ${BATON_PREFILL_TP:-}
+      BATON_PP: ${BATON_PREFILL_PP:-}
     scale: ${BATON_PREFILL:-1}
 
   decode:
     <<: *worker
     command: [decode]
+    environment:
+      <<: *worker-environment
+      BATON_TP: ${BATON_DECODE_TP:-}
+      BATON_PP: ${BATON_DECODE_PP:-}
     scale: ${BATON_DECODE:-1}
 
   unified:
     <<: *worker
     command: [unified]
+    environment:
+      <<: *worker-environment
+      BATON_TP: ${BATON_UNIFIED_TP:-}
+      BATON_PP: ${BATON_UNIFIED_PP:-}
     scale: ${BATON_UNIFIED:-0}
 
   prometheus:

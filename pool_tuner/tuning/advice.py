@@ -76,6 +76,11 @@ class Advice:
     def compose_line(self) -> str:
         layout, values = self.best.layout, {"model": self.profile.model} | self.flags()
         variables = [f"BATON_{name.upper()}={shlex.quote(str(values[name]))}" for name in values if name not in _COUNTS]
+        if (
+            self.profile.device == "cpu"
+            and (ranks := max(layout.worker(r, self.profile).degree.ranks for r in _COUNTS)) > 1
+        ):
+            variables.append(f"WORKER_CPUS={ranks * self.profile.threads}")
         scales = [f"--scale {pool}={getattr(layout, pool)}" for pool in _COUNTS if pool != "unified" or layout.unified]
         files = [] if self.profile.device == "cpu" else ["-f docker-compose.yml -f docker-compose.gpu.yml"]
         return plain(" ".join([*variables, "docker compose", *files, "up", *scales]))

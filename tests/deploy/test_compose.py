@@ -68,6 +68,7 @@ def test_the_example_s_own_line_makes_new_secrets(compose, tmp_path):
 def test_each_setting_reaches_the_services_that_read_it_and_no_other(compose, source, tmp_path):
     # The compose files decide where things listen, and a container's limits take the place of the last two.
     fixed = {"HOST", "PORT", "METRICS_PORT", "ADVERTISE_HOST", "REDIS", "GPU_LOCKS", "CORES", "WORKERS_ON_HOST"}
+    fixed |= {"TP", "PP"}  # which each pool has under a name of its own
     read = {name: variables_of(name) - {f"BATON_{each}" for each in fixed} for name in ("proxy", *POOLS)}
     given = {name: str(100 + index) for index, name in enumerate(sorted({*SECRETS, *read["proxy"], *read["decode"]}))}
     (file := tmp_path / "env").write_text("".join(f"{name}={value}\n" for name, value in given.items()))
@@ -75,6 +76,12 @@ def test_each_setting_reaches_the_services_that_read_it_and_no_other(compose, so
     for name, wanted in read.items():
         assert {variable for variable, _ in config[name]["environment"].items() & given.items()} == wanted
     assert "BATON_API_KEY" in read["proxy"] - read["decode"]
+
+
+def test_each_pool_has_its_own_degrees(compose, monkeypatch):
+    config = services(compose, BATON_PREFILL_TP="2", BATON_DECODE_PP="3")
+    settings = [settings_from(config[pool]["command"], config[pool]["environment"], monkeypatch) for pool in POOLS]
+    assert [(each["tp"], each["pp"]) for each in settings] == [(2, 1), (1, 3), (1, 1)]
 
 
 def test_limits_and_stop_periods_follow_the_settings(compose):
