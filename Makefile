@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PARALLEL := --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# One more process than cores, as the tests of faults mostly wait.
+PARALLEL := --numprocesses=$(shell echo $$(($$(getconf _NPROCESSORS_ONLN) + 1))) --maxprocesses=4 --dist=loadfile
 # scripts/ensure-redis may put a conda-forge Redis here.
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 

@@ -93,6 +93,7 @@ def _add_worker_command(role: Role) -> None:
 
         with lifetime.tracing(role, telemetry) as tracer:
             lifetime.run(worker.serve(model, role, place, engine, cluster, tracer))
+        lifetime.exit_now()
 
 
 for _role in get_args(Role):

@@ -54,6 +54,12 @@ def run(main: Coroutine[Any, Any, None]) -> None:
         uvloop.run(main)
 
 
+def exit_now() -> None:
+    """Once all is closed. Taking torch apart takes a second, and can hang on NCCL while its graphs live."""
+    logging.shutdown()
+    os._exit(0)
+
+
 def stop_on_signals() -> None:
     """From now on a signal cancels the calling task, once, so that it can wind down undisturbed."""
     task = asyncio.current_task()

@@ -72,9 +72,13 @@ async def serve(
         transport = open_transport(settings.transport, place.host, advertised_host, on_gpu=on_gpu)
         stack.push_async_callback(transport.close)
         log.info("Loading %s", model)
+        gc.disable()  # collecting would be a fifth of these imports' time
         from baton.assembly import assemble
-        from baton.ranks.meeting import meet
+        from baton.ranks.meeting import meet, say_goodbye
         from baton.services import add_services
+
+        gc.freeze()
+        gc.enable()
 
         company = meet(
             seat, place.host, advertised_host if place.host in ANY_HOST else place.host, trust, on_gpu=on_gpu
@@ -83,6 +87,7 @@ async def serve(
         parts.engine.pieces = recutting = await _join_ranks(company, parts, transport)
         parts.calibrate()
         company.serving.set()
+        gc.unfreeze()
         gc.collect()
         machine.return_freed_memory()
         gc.freeze()  # a full collection over torch's and transformers' objects would be a gap in every stream
@@ -125,6 +130,7 @@ async def serve(
                 stepping.result()
             await worker.drain(settings.drain_timeout)
             reporting.cancel()
+        say_goodbye(company)
 
 
 async def _join_ranks(company: "Company", parts: "Assembly", own: Transport) -> Recutting:

@@ -112,6 +112,10 @@ def _outline(config: Any) -> dict[str, Any]:
             f"This model is quantised ({method or 'by an unnamed method'}), which Baton does not read. "
             "Use its float32, float16 or bfloat16 checkpoint."
         )
+    if not config.is_encoder_decoder and hasattr(config, "text_config"):
+        raise SetupError(
+            f"A {config.model_type!r} model is multimodal. Baton runs only Gemma 3's text part, and text models."
+        )
     if config.is_encoder_decoder or not hasattr(config, "num_attention_heads"):
         raise SetupError(
             f"A {config.model_type!r} model is not a decoder with attention, which is all that Baton runs."

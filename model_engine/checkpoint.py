@@ -30,6 +30,8 @@ _DEFAULT_RANGES = {
 class WeightSource(Protocol):
     def get(self, name: str, *shape: int) -> Tensor: ...
 
+    def has(self, name: str) -> bool: ...
+
 
 class Weights:
     def __init__(self, folder: Path) -> None:
@@ -37,6 +39,9 @@ class Weights:
         for path in weight_files(folder):
             with _reading(path), safe_open(path, "pt") as file:
                 self._files |= {_AS_TEXT_MODEL.sub(r"\1", name): (path, name) for name in list(file.keys())}
+
+    def has(self, name: str) -> bool:
+        return name in self._files
 
     def get(self, name: str, *shape: int) -> Tensor:
         """A tensor that may be a view of the file. Copy it and let it go, and the file's pages leave memory."""
@@ -59,7 +64,7 @@ def read_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if config.model_type != "gemma3":
         return config
-    for name in ("dtype", "eos_token_id", "quantization_config"):  # which are set for the whole
+    for name in ("dtype", "eos_token_id", "quantization_config", "tie_word_embeddings"):  # which are set for the whole
         if (value := getattr(config, name, None)) is not None:
             setattr(config.text_config, name, value)
     return config.text_config

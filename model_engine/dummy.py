@@ -28,6 +28,10 @@ class DummyWeights:
         stock = np.random.default_rng(0).uniform(-0.035, 0.035, _STOCK)  # a deviation of 0.02, as training starts with
         self._stock = torch.from_numpy(stock).to(dtype).to(device)
 
+    def has(self, name: str) -> bool:
+        """It would make up any, but stores none."""
+        return False
+
     def get(self, name: str, *shape: int) -> Tensor:
         count = torch.Size(shape).numel()
         values = self._stock.roll(zlib.crc32(name.encode()) % _STOCK).repeat(count // _STOCK + 1)[:count].view(shape)

@@ -25,6 +25,7 @@ from serving_core.errors import SetupError
 
 _HARMLESS = ("position_ids", "cache_position", "use_cache", "is_causal", "output_router_logits", "return_dict")
 _TRIAL = [7, 3, 9, 4, 1, 8, 2, 6, 5, 0, 3, 7]
+_TRIAL_WINDOW = 4
 _TOLERANCE = {torch.float32: 1e-3}  # of the logits' size; in 16 bits, a tenth
 
 Attend = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]  # on [rows, heads, head_dim]; the last is the window
@@ -45,6 +46,7 @@ class ForeignModel:
         unturned = torch.tensor([1.0, 0.0], device=kernels.device).repeat_interleave(outline.head_dim // 2)
         self._no_rope = unturned.repeat(positions, 1)
         self._layer = 0  # that attends next
+        self._has_windows = False  # a config may name one that the code ignores
         self._attend: Attend = self._paged
         self._output: Any = None  # the decoder's
         self._logits = torch.empty(0)
@@ -102,7 +104,9 @@ class ForeignModel:
             raise SetupError(f"its heads are {[list(part.shape[1:]) for part in (q, k, v)]}, as in latent attention")
         if scaling is not None:
             q = q * (scaling * outline.head_dim**0.5)
-        attended = self._attend(q, k, v, sliding_window or outline.windows[self._layer])
+        attended = self._attend(
+            q, k, v, (sliding_window or outline.windows[self._layer]) if self._has_windows else None
+        )
         self._layer += 1
         return attended.view(1, *q.shape), None
 
@@ -118,7 +122,12 @@ class ForeignModel:
         model, device, count = self._model, self._kernels.device, len(_TRIAL)
         prompt = torch.tensor(_TRIAL, device=device)
         with torch.no_grad():
-            expected = model(input_ids=prompt[None], use_cache=False).logits[0].float()
+            expected = whole = model(input_ids=prompt[None], use_cache=False).logits[0].float()
+            if window := getattr(model.config, "sliding_window", None):  # its masks go by the config, at each call
+                model.config.sliding_window = _TRIAL_WINDOW
+                expected = model(input_ids=prompt[None], use_cache=False).logits[0].float()
+                model.config.sliding_window = window
+        self._has_windows = window == _TRIAL_WINDOW or not torch.equal(expected, whole)
         if not model._supports_attention_backend:
             raise SetupError("its code has an attention of its own, which cannot be replaced")
         AttentionInterface.register(name := f"baton_{id(self)}", self._attention)
@@ -128,7 +137,7 @@ class ForeignModel:
 
         def dense(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
             behind = positions[:, None] - positions
-            visible = (owners[:, None] == owners) & (behind >= 0) & (behind < (window or count))
+            visible = (owners[:, None] == owners) & (behind >= 0) & (behind < (_TRIAL_WINDOW if window else count))
             q, k, v = (part.transpose(0, 1) for part in (q, k.to(q.dtype), v))
             return (
                 functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1).contiguous()

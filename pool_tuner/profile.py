@@ -139,7 +139,11 @@ class Profile(_Record):
 
     def describe(self) -> str:
         threads = f"{self.threads} CPU thread{'s' * (self.threads > 1)}"
-        unit = "worker" if self.degrees == [Degree()] else "rank"
+        unit = (
+            "worker"
+            if self.degrees == [Degree()]
+            else f"rank (TP {self.tp}, PP {self.pp}{', unless said' * bool(self.others)})"
+        )
         return f"{self.model} on {threads if self.device == 'cpu' else self.device} a {unit}"
 
     def with_link(self, gigabits_s: float) -> "Profile":

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import hypothesis
@@ -6,11 +7,13 @@ import torch
 
 from baton.settings import DEFAULT_MODEL
 from model_engine.model_files import locate
+from tests.support.cluster import Cluster
 from tests.support.devices import GPUS
 from tests.support.redis_server import RedisServer
 from tests.support.tiny import make_tiny_model
-from tests.support.waiting import until
+from tests.support.waiting import until, wait_for
 from tests.support.workers import Worker
+from tests.support.zygote import Zygote
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -43,6 +46,42 @@ def redis_server(tmp_path):
     server.start()
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def shared_zygote():
+    yield (zygote := Zygote())
+    zygote.close()
+
+
+@pytest.fixture
+def zygote(shared_zygote):
+    with shared_zygote.scope():
+        yield shared_zygote
+
+
+@pytest.fixture(scope="session")
+def forked(shared_zygote, tmp_path_factory):
+    """As `serving("up", "--split=always")`, where `up` itself is not the subject. It starts many times sooner."""
+
+    @contextlib.contextmanager
+    def start(model, *flags, roles=("prefill", "decode"), env=None):
+        (redis := RedisServer(tmp_path_factory.mktemp("redis"))).start()
+        try:
+            with shared_zygote.scope():
+                place = [f"--redis={redis.url}", "--threads=1", "--workers-on-host=2"]
+                workers = [shared_zygote.start(role, model, *place, *flags, env=env) for role in roles]
+                proxy = shared_zygote.start("proxy", place[0], "--port=0", "--split=always")
+                cluster = Cluster(proxy, proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+                for worker in workers:
+                    worker.wait_for_output("is ready at")
+                wait_for(lambda: len(cluster.workers(state="ready")) == len(roles))
+                yield cluster
+                cluster.wait_until_idle()
+        finally:
+            redis.stop()
+
+    return start
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import asyncio
 import gc
 import os
-import signal
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from baton import machine
+from baton.lifetime import on_stop_signals
 from baton.ranks.seat import Seat, give_up, settle_in
 from baton.settings import EngineSettings, Role, WorkerSettings
 from baton.sizing import spare_bytes
@@ -24,17 +24,16 @@ from serving_core.trust import Trust
 async def serve(
     model: str, role: Role, place: WorkerSettings, settings: EngineSettings, trust: Trust, seat: Seat
 ) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)  # rank 0 drains, and this one ends when that does
     trust.check_exposure(place.host)
     address = place.advertise_host or reachable_host(place.host, place.redis)
     settings, threads = settle_in(seat, place, settings)
     from baton.assembly import load_shard
-    from baton.ranks.meeting import last_words, meet
+    from baton.ranks.meeting import ask_to_drain, last_words, meet
     from model_engine.parallel.steps import follow
 
     on_gpu = settings.device == "cuda"
     company = meet(seat, place.host, address if place.host in ANY_HOST else place.host, trust, on_gpu=on_gpu)
+    on_stop_signals(lambda: ask_to_drain(company))
     try:
         folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
         spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
@@ -61,4 +60,4 @@ async def serve(
         plans, _writer = await asyncio.open_connection(sock=line.steps)  # which would close the socket if let go
         while plan := await read_framed(plans, pb.StepPlan):
             stepping.submit(follow, runner, plan).add_done_callback(check)
-        os._exit(0)
+        await asyncio.Event().wait()  # rank 0 has gone, and the heartbeat ends this process

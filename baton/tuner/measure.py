@@ -108,7 +108,6 @@ def make_profile(
         except grpc.aio.AioRpcError as error:
             raise SetupError(f"A worker was lost while it was being profiled ({error.details()}).") from None
     step, sizes = made.step, made.sizes
-    at = f", TP {degree.tp} and PP {degree.pp}" * (degree.ranks > 1)
     streams, chunk = min(32, sizes.batch_size), sizes.batch_tokens
     figures = {
         "A step of one stream": step.of(Mix(1, 0, 512, 1)),
@@ -116,9 +115,7 @@ def make_profile(
         f"A prompt's first {chunk} tokens": step.of(Mix(chunk, chunk**2 / 2)),
         "A hand-off of as many": made.overheads.handoff_s + chunk * made.overheads.transfer_s,
     }
-    console.print(
-        plain(f"{made.describe()}{at}; the fit is within {made.fit_error:.1%} of the steps timed, on average.")
-    )
+    console.print(plain(f"{made.describe()}; the fit is within {made.fit_error:.1%} of the steps timed, on average."))
     console.print("\n".join(f"  {name}: {number(1e3 * seconds)} ms" for name, seconds in figures.items()))
     slower = f"prompts {made.crowding.prompts:.0%} and streams {made.crowding.decodes:.0%} slower"
     console.print(f"  Beside another busy worker: {slower}")

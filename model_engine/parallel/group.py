@@ -1,11 +1,13 @@
 """What a worker's ranks do together: NCCL on GPUs, and Gloo on a CPU. Every rank must make the same calls in turn."""
 
+import contextlib
 import os
 from datetime import timedelta
 from typing import Any
 
 from torch import Tensor, distributed
 
+from serving_core.errors import SetupError
 from serving_core.sharding import Shard
 from serving_core.sockets import interface_of
 
@@ -53,7 +55,9 @@ def _form(store: distributed.Store | None, name: str, rank: int, size: int, host
         return None
     kind: Any = distributed.ProcessGroupNCCL if on_gpu else distributed.ProcessGroupGloo
     if on_gpu:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface_of(host)}")
+        if "NCCL_SOCKET_IFNAME" not in os.environ and host != "127.0.0.1":  # it would also bind the hand-off's groups
+            with contextlib.suppress(SetupError):  # not an interface's address, so NCCL chooses
+                os.environ["NCCL_SOCKET_IFNAME"] = f"={interface_of(host)}"
         options = kind.Options()
     else:
         options = kind._Options()

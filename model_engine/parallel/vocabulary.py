@@ -26,14 +26,17 @@ class Vocabulary(Generic[Matrix]):
         self._height = self._each if tp == 1 else (self._each // _ALIGN + 1) * _ALIGN
 
         def load(name: str) -> Matrix:
-            own = weights.get(f"{name}.weight", arch.vocab_size, arch.hidden)[self._first : self._first + self._each]
+            own = weights.get(name, arch.vocab_size, arch.hidden)[self._first : self._first + self._each]
             return kernels.pack(own if tp == 1 else torch.nn.functional.pad(own, (0, 0, 0, self._height - len(own))))
 
-        if shard.stage == 0 or (shard.is_last and arch.tied_embeddings):
-            self._embedding = self._head = load("model.embed_tokens")
-        if shard.is_last and not arch.tied_embeddings:
-            self._head = load("lm_head")
-        self.logits = torch.empty(samples, arch.vocab_size, dtype=kernels.dtype, device=kernels.device)
+        inputs, outputs = _names(arch, weights)
+        if shard.stage == 0:
+            self._embedding = load(inputs)
+        if shard.is_last:
+            self._head = self._embedding if shard.stage == 0 and inputs == outputs else load(outputs)
+        self.logits = (torch.empty if shard.is_last else torch.zeros)(
+            samples, arch.vocab_size, dtype=kernels.dtype, device=kernels.device
+        )
         if tp > 1:
             self._ids = torch.zeros_like(batch.token_ids)
             self._own, self._all = (
@@ -66,3 +69,16 @@ class Vocabulary(Generic[Matrix]):
         self._group.gather(self._own[:rows], parts)
         for part, out in zip(parts, self.logits[:rows].split(self._each, dim=1), strict=False):
             out[:] = part[:, : out.shape[1]]
+
+
+def _names(arch: Architecture, weights: WeightSource) -> tuple[str, str]:
+    """As in transformers, two tables that differ stay apart whatever the config says. Merged fine-tunes have such."""
+    inputs, outputs = names = "model.embed_tokens.weight", "lm_head.weight"
+    if not arch.tied_embeddings:
+        return names
+    if not weights.has(outputs):
+        return inputs, inputs
+    if not weights.has(inputs):
+        return outputs, outputs
+    first, second = (weights.get(name, arch.vocab_size, arch.hidden) for name in names)
+    return (inputs, inputs) if torch.equal(first, second) else names

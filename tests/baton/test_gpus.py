@@ -7,7 +7,7 @@ from baton import gpus, launcher
 from baton.assembly import draw_up
 from baton.gpu_sizing import CONTEXT_BYTES, LEFT_FREE_BYTES, Reading, fit_on_gpu
 from baton.gpus import settle_device, share_gpus
-from baton.settings import EngineSettings
+from baton.settings import Degrees, EngineSettings
 from serving_core.errors import SetupError
 
 GB = 10**9
@@ -37,7 +37,9 @@ def test_the_launcher_asks_another_process(monkeypatch):
 
 def test_each_worker_gets_its_own_gpu_first_and_its_share_of_it():
     settings = EngineSettings(device="cuda")
-    workers = launcher._workers("m", ["prefill", "decode", "decode"], {}, settings, share_gpus(["4", "6"], 3, settings))
+    workers = launcher._workers(
+        "m", ["prefill", "decode", "decode"], Degrees(), {}, settings, share_gpus(["4", "6"], 3, settings)
+    )
     assert [worker._env["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["4,6", "6,4", "4,6"]
     for worker, fraction in zip(workers, (0.45, 0.9, 0.45), strict=True):
         assert {f"--gpu-memory-fraction={fraction}", "--device=cuda"} <= set(worker._command)

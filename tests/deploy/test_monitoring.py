@@ -13,15 +13,8 @@ from scripts.check_compose import dashboard_queries
 from tests.deploy.tools import CHART, DEPLOY, Refused, render, run, services
 from tests.support.cluster import Cluster, Process
 from tests.support.waiting import free_port, wait_for
-from tests.support.zygote import Zygote
 
 KEY = "operator"
-
-
-@pytest.fixture
-def zygote():
-    yield (zygote := Zygote())
-    zygote.close()
 
 
 def check_health(port):

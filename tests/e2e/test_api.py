@@ -70,7 +70,7 @@ def test_a_streamed_chat_equals_a_whole_one(cluster):
 
 def test_the_route_object(cluster):
     route = cluster.complete([1] * 40, cache_salt="route").route
-    times = [route.pop(name) for name in ("queue_ms", "prefill_ms", "handoff_ms", "decode_ms")]
+    times = [route.pop(name) for name in ("queue_ms", "prefill_ms", "handoff_ms", "room_ms", "decode_ms")]
     assert min(times) >= 0 and sum(times) > 0
     assert route == {
         "prefill_worker": cluster.workers(role="prefill")[0]["id"],
@@ -241,7 +241,7 @@ def test_the_printed_curl_line_works(cluster):
 def test_status(cluster):
     output = subprocess.check_output([*BATON, "status", "--url", cluster.url], text=True)
     for worker in cluster.workers():
-        assert re.search(rf"{worker['id']} +{worker['pid']} +ready +0 +0 +0/1900", output)
+        assert re.search(rf"{worker['id']} +{worker['role']} +{worker['pid']} +ready +0 +0 +0/1900", output)
 
 
 def test_chat_shows_timings_and_outlives_a_refusal(cluster):

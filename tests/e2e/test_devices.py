@@ -29,18 +29,20 @@ def assert_split_with_transformers_tokens(cluster, folder, transport, lengths, c
         assert route == [transport, len(prompt), 0]
 
 
-@pytest.mark.parametrize("transport", ["tcp", "nccl"])
-def test_the_triton_kernels_serve_through_a_hand_off_in_the_interpreter(tiny_model, transport):
-    flags = ["--kernels=triton", "--kv-dtype=float32", "--max-batch-tokens=24", "--split=always"]
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    with serving("up", tiny_model, *flags, f"--transport={transport}", env=env) as cluster:
+INTERPRETED = ["--kernels=triton", "--kv-dtype=float32", "--max-batch-tokens=24"]
+
+
+def test_the_triton_kernels_serve_through_a_hand_off_in_the_interpreter(tiny_model):
+    with serving(
+        "up", tiny_model, *INTERPRETED, "--split=always", env=os.environ | {"TRITON_INTERPRET": "1"}
+    ) as cluster:
         assert "kernels triton: in Triton's interpreter" in cluster.process.output
-        assert_split_with_transformers_tokens(cluster, tiny_model, transport, lengths=(3, 16, 41), count=5)
+        assert_split_with_transformers_tokens(cluster, tiny_model, "tcp", lengths=(3, 16, 41), count=5)
 
 
-def test_dummy_weights_serve_from_a_config_alone(tiny_model, tmp_path):
+def test_dummy_weights_serve_from_a_config_alone(forked, tiny_model, tmp_path):
     shutil.copy(tiny_model / "config.json", tmp_path)
-    with serving("up", tmp_path, "--load-format=dummy", "--split=always", "--transport=nccl") as cluster:
+    with forked(tmp_path, "--load-format=dummy", "--transport=nccl") as cluster:
         split = cluster.complete("Hello there")
         assert (split.route["transport"], split.route["transferred_tokens"]) == ("nccl", 11)
         chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}

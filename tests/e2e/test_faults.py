@@ -194,7 +194,12 @@ def test_a_poisonous_request_is_given_up_with_an_error_and_leaves_a_worker(site,
 def test_a_drain_finishes_or_moves_its_work_with_the_kv(site, how, patience):
     leaving = site.worker("decode", f"--drain-timeout={patience}")
     site.change(site.lasting, "role", role="prefill")
-    drain = leaving.process.terminate if how == "signal" else lambda: site.change(leaving, "drain")
+    site.worker("prefill")  # it has timed no transfer, so no slow spell can have put it off fetching
+
+    def drain():
+        site.change(site.lasting, "role", role="decode")
+        leaving.process.terminate() if how == "signal" else site.change(leaving, "drain")
+
     choices, route = site.stream(LONG, drain, after=600)  # by then, fetching the answer clearly beats computing it
     assert (choices, route["migrations"]) == (site.long, 0 if patience else 1) and route["recomputed_tokens"] < 1000
     assert patience or route["fetched_tokens"] > 0

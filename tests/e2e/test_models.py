@@ -6,7 +6,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from model_engine.kernels.choose import choose_kernels
 from model_engine.model_files import locate
-from tests.support.cluster import serving
 from tests.support.offline import PROMPTS, generate
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 
@@ -16,9 +15,9 @@ TEXT = "In a relay race, four runners take turns to carry a baton round the trac
 @pytest.mark.parametrize(
     ("name", "is_foreign"), [("HuggingFaceTB/SmolLM2-360M-Instruct", False), ("distilbert/distilgpt2", True)]
 )
-def test_real_weights(name, is_foreign):
+def test_real_weights(forked, name, is_foreign):
     prompt = AutoTokenizer.from_pretrained(folder := locate(name)).encode(TEXT)
-    with serving("up", name, "--kv-dtype=float32", "--split=always", "--max-batch-tokens=16") as cluster:
+    with forked(name, "--kv-dtype=float32", "--max-batch-tokens=16") as cluster:
         answer = cluster.complete(TEXT, 5)
         assert ("transformers" in cluster.workers()[0]["kernels"]) is is_foreign
     tokens, logprobs = Judge(folder).greedy(prompt, 5)

@@ -13,16 +13,9 @@ from serving_core.messages.rpc import Channels, pairing_with
 from tests.support.cluster import Cluster, Process, serving
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 from tests.support.waiting import free_port, wait_for
-from tests.support.zygote import Zygote
 
 PROMPT = [(11 * i) % 257 for i in range(75)]  # longer than a window and than a chunk, and from every rank's tokens
 EXACT = ["--kv-dtype=float32", "--max-batch-tokens=32", "--kv-blocks=400", "--threads=1"]
-
-
-@pytest.fixture(scope="module")
-def zygote():
-    yield (zygote := Zygote())
-    zygote.close()
 
 
 @pytest.fixture
@@ -41,9 +34,7 @@ def start(zygote, redis_server):
             ranks[0].info = pb.Report.FromString(wait_for(lambda: redis_server.client.get(key))).worker
         return ranks
 
-    yield start
-    for child in zygote.children:
-        child.kill()
+    return start
 
 
 async def assert_hand_off(prefill, decode, expected, tenant=""):
@@ -80,7 +71,7 @@ async def test_each_family_across_a_hand_off_from_two_ranks_with_one_kv_head(tmp
 
 
 async def test_the_gpus_runner_too_in_the_interpreter(tiny_model, start):
-    flags, env = ["--kernels=triton"], {"TRITON_INTERPRET": "1"}
+    flags, env = ["--kernels=triton", "--transport=nccl"], {"TRITON_INTERPRET": "1"}
     source, target = start(tiny_model, *flags, pp=2, env=env), start(tiny_model, *flags, tp=2, env=env)
     await assert_hand_off(source, target, Judge(tiny_model).greedy(PROMPT, 6))
 
@@ -116,6 +107,7 @@ def test_a_lost_rank_ends_its_worker_and_the_stream_moves(tiny_model, zygote, st
     *chunks, last = stream
     assert (len(chunks), last.baton["migrations"]) == (2998, 1)
     wait_for(lambda: ranks[1 - victim].gone)
+    assert f"error: Rank {victim} has " in ranks[1 - victim].output
 
 
 def test_up_gives_each_pool_its_degree_and_leaves_no_rank_behind(tiny_model):
@@ -149,5 +141,6 @@ def test_torchrun_starts_a_worker(tiny_model, redis_server):
     with Process(command, env=os.environ | {"BATON_REDIS": redis_server.url}) as process:
         worker = process.wait_for_output(r"(\S+) is ready at .* TP 2")[1]
         report = wait_for(lambda: redis_server.client.get(f"baton:worker:{worker}"))
-        os.kill(pb.Report.FromString(report).worker.pid, signal.SIGTERM)
+        first = psutil.Process(pb.Report.FromString(report).worker.pid)
+        next(rank for rank in first.parent().children() if rank != first).terminate()  # which drains the whole
         assert process.popen.wait() == 0

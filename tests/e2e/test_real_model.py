@@ -34,9 +34,9 @@ def transformers_answers(real_model, story):
 
 
 @pytest.mark.parametrize("transport", ["tcp", "ucx"])
-def test_the_split_path_equals_transformers_in_float32(transport, story, transformers_answers):
-    flags = [f"--transport={transport}", "--kv-dtype=float32", "--split=always", f"--max-batch-tokens={CHUNK}"]
-    with serving("up", *flags) as cluster:
+def test_the_split_path_equals_transformers_in_float32(forked, transport, story, transformers_answers):
+    flags = [f"--transport={transport}", "--kv-dtype=float32", f"--max-batch-tokens={CHUNK}"]
+    with forked(DEFAULT_MODEL, *flags) as cluster:
         for length, (tokens, logprobs) in transformers_answers.items():
             cold, warm = (cluster.complete(story[:length], cache_salt=str(length)) for _ in range(2))
             for answer in (cold, warm):
@@ -58,9 +58,9 @@ def requests(story):
 
 
 @pytest.fixture(scope="module")
-def baseline(requests):
+def baseline(forked, requests):
     """Unified, cold, alone, unchunked, on three threads."""
-    with serving("up", "--unified=1", "--threads=3") as cluster:
+    with forked(DEFAULT_MODEL, "--threads=3", roles=["unified"]) as cluster:
         answers = [cluster.complete(**request) for request in requests]
         (worker,) = cluster.workers()
     assert (worker["largest_batch"], worker["steps"], worker["preemptions"]) == (1, 4 * 52, 0)
@@ -69,8 +69,8 @@ def baseline(requests):
     return [answer.bits for answer in answers]
 
 
-def test_the_bits_are_the_same_split_chunked_batched_and_cached(requests, baseline):
-    with serving("up", "--split=always", "--threads=1", "--max-batch-tokens=13") as cluster:
+def test_the_bits_are_the_same_split_chunked_batched_and_cached(forked, requests, baseline):
+    with forked(DEFAULT_MODEL, "--threads=1", "--max-batch-tokens=13") as cluster:
         cold, cached = (cluster.complete_at_once(requests) for _ in range(2))
         (prefill,), (decode,) = cluster.workers(role="prefill"), cluster.workers(role="decode")
     assert [answer.bits for answer in cold] == [answer.bits for answer in cached] == baseline
@@ -80,9 +80,9 @@ def test_the_bits_are_the_same_split_chunked_batched_and_cached(requests, baseli
     assert decode["largest_batch"] > 1
 
 
-def test_the_bits_are_the_same_after_preemption(requests, baseline):
+def test_the_bits_are_the_same_after_preemption(forked, requests, baseline):
     """Two of the short requests are admitted with three blocks each, and grow to need five."""
-    with serving("up", "--split=always", "--threads=2", "--kv-blocks=8") as cluster:
+    with forked(DEFAULT_MODEL, "--threads=2", "--kv-blocks=8") as cluster:
         answers = cluster.complete_at_once(requests)
         (decode,) = cluster.workers(role="decode")
     assert [answer.bits for answer in answers] == baseline

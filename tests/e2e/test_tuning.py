@@ -5,12 +5,9 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from tests.support.cluster import BATON, Cluster
 from tests.support.metrics import Metrics
 from tests.support.waiting import wait_for
-from tests.support.zygote import Zygote
 
 
 def baton(*arguments):
@@ -35,12 +32,6 @@ def test_tune_profiles_a_model_and_runs_its_winner(tiny_model, tmp_path):
     predicted, measured = (json.loads(result.read_text())["verified"][side] for side in ("predicted", "measured"))
     assert measured["total_output_tokens"] == predicted["total_output_tokens"] > 0 == measured["failed"]
     assert "predicted  measured" in output and "--unified 1" in output
-
-
-@pytest.fixture
-def zygote():
-    yield (zygote := Zygote())
-    zygote.close()
 
 
 def test_one_of_two_proxies_moves_a_worker_and_no_request_fails(tiny_model, redis_server, zygote, tmp_path):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from model_engine.kernels.choose import choose_kernels
 from tests.support.offline import PROMPTS, generate
@@ -51,3 +52,12 @@ def test_nor_do_they_with_windows_or_experts(tmp_path, family):
     alone = [generate(folder, choose_kernels("cpu", 1), [prompt], 20, budget=256)[0][0] for prompt in PROMPTS]
     for threads, budget in [(1, 1), (3, 17)]:
         assert generate(folder, choose_kernels("cpu", threads), PROMPTS, 20, budget=budget)[0] == alone
+
+
+@pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight"])
+def test_a_stored_output_layer_counts_though_the_config_says_tied(tmp_path, dropped):
+    config, weights = make_tiny_model(tmp_path) / "config.json", tmp_path / "model.safetensors"
+    config.write_text(config.read_text().replace('"tie_word_embeddings": false', '"tie_word_embeddings": true'))
+    save_file({name: tensor.clone() for name, tensor in load_file(weights).items() if name != dropped}, weights)
+    ((tokens, _),), _ = generate(tmp_path, choose_kernels("cpu", 1), PROMPTS[2:3])
+    assert tokens == Judge(tmp_path).greedy(PROMPTS[2], 6)[0]

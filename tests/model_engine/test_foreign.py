@@ -14,7 +14,14 @@ RUN = {
     "gpt2": UNGROUPED | {"max_position_embeddings": 512, "scale_attn_by_inverse_layer_idx": True},
     "opt": UNGROUPED | {"max_position_embeddings": 512, "ffn_dim": 80, "word_embed_proj_dim": 32},
     "phi3": {"sliding_window": 20},
-    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.1},
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.1, "sliding_window": 20},  # which it ignores
+    "qwen2_moe": {
+        "use_sliding_window": True,
+        "sliding_window": 20,
+        "num_experts": 4,
+        "moe_intermediate_size": 8,
+        "shared_expert_intermediate_size": 8,
+    },
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "llama": {"hidden_act": "relu"},
 }

@@ -6,6 +6,7 @@ exact stage of a request. A "slow" trap makes each of the first n calls take a s
 
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import re
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -65,6 +67,17 @@ class Zygote:
         self.children.append(Forked(int(self._process.stdout.readline()), log))
         return self.children[-1]
 
+    @contextlib.contextmanager
+    def scope(self):
+        """Those that start within it end with it, and must have printed no traceback."""
+        before = len(self.children)
+        try:
+            yield
+        finally:
+            for child in self.children[before:]:
+                child.kill()
+        assert not [child.output for child in self.children[before:] if "Traceback" in child.output]
+
     def close(self):
         for child in self.children:
             child.kill()
@@ -107,7 +120,11 @@ def serve():
 
     lifetime.set_library_defaults()
     from baton import assembly, cli, launcher, services  # noqa: F401
-    from model_engine.kernels.cpu import backend  # noqa: F401
+    from model_engine.kernels.cpu import backend, team  # noqa: F401
+
+    import_module("transformers.models.llama.configuration_llama")
+    team.compiled_work()
+    gc.freeze()
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while line := sys.stdin.readline():
