@@ -70,12 +70,14 @@ class Trials:
         return self._timings
 
     async def _side_by_side(self, seconds: float) -> None:
-        """One request and then two, which the router gives a worker each. By turns, as a machine's speed drifts."""
+        """A request alone, and then beside a stream on the other worker. By turns, as a machine's speed drifts."""
         each_s = seconds / _TURNS / 2
-        lengths = self._affordable(each_s / 2), max(_FEWEST_STEPS, min(round(each_s / 2 / self._step_s), _MOST_STEPS))
+        length = self._affordable(0.6 * each_s)
+        steps = max(_FEWEST_STEPS, min(round(0.4 * each_s / self._step_s), _MOST_STEPS))
+        stream = steps + min(round(length * self._token_s / self._step_s), _MOST_STEPS)
         for _ in range(_TURNS):
-            self._timings.apart += itertools.chain(*(await self._play([self._call(*lengths)]))[1])
-            _, runs = await self._play([self._call(*lengths) for _ in range(2)])
+            self._timings.apart += itertools.chain(*(await self._play([self._call(length, steps)]))[1])
+            _, runs = await self._play([self._call(length, steps), self._call(1, stream)])
             if len(runs) > 1 and all(runs):
                 start_s, end_s = max(run[0].start_s for run in runs), min(run[-1].start_s for run in runs)
                 self._timings.together += (
