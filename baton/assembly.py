@@ -46,19 +46,17 @@ class Assembly:
     calibrate: Callable[[], None]  # once the other ranks take steps
 
 
-def load_shard(
-    folder: Path, role: Role, settings: EngineSettings, threads: int, spare_bytes: int, group: Group
-) -> tuple[Blueprint, Loaded]:
+def load_shard(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     """`settings.device` is "cpu" or "cuda". `spare_bytes` is the host memory that is left for a pool there."""
     torch.set_num_threads(threads)
-    plan = draw_up(folder, role, settings, threads, group)
+    settings, group = plan.settings, plan.group
     shared = ("device", "kernels", "transport", "load_format", "kv_dtype", "block_size", "cuda_graphs")
     terms = {name: getattr(settings, name) for name in shared} | dataclasses.asdict(plan.arch)
     terms |= {"tp": group.shard.degree.tp, "max_model_len": plan.max_model_len, "seats": plan.limits.seats}
     _check_alike(group, terms | {"max_batch_tokens": plan.limits.batch_tokens})
     loaded = load(plan, threads, spare_bytes)
     _check_alike(group, {"weights": loaded.weights_digest})
-    return plan, loaded
+    return loaded
 
 
 def assemble(
@@ -67,9 +65,9 @@ def assemble(
     """On rank 0."""
     company = company or Company()
     read = dummy_text_model if settings.load_format == "dummy" else read_text_model
-    config = read_config(folder, trust_remote_code=settings.trust_remote_code)
-    text_model = read(folder, config, trust_remote_code=settings.trust_remote_code)
-    plan, loaded = load_shard(folder, role, settings, threads, spare_bytes, company.group)
+    plan = draw_up(folder, role, settings, threads, company.group)
+    text_model = read(folder, plan.config, trust_remote_code=settings.trust_remote_code)
+    loaded = load_shard(plan, threads, spare_bytes)
     runner = LeadingRunner(loaded.runner, [line.steps for line in company.lines]) if company.lines else loaded.runner
     info = pb.WorkerInfo(
         fingerprint=fingerprint.make_fingerprint(

@@ -166,13 +166,8 @@ async def _open_directory(url: str | None, parts: _Parts, trust: Trust) -> tuple
 
 def _environment(directory_url: str, cluster: ClusterSettings, telemetry: TelemetrySettings) -> dict[str, str]:
     """For the workers. Secrets go by it, as anyone can read a command line. The clients' keys are left out."""
-    left_out = (
-        "BATON_API_KEY",
-        "BATON_ADMIN_KEY",
-        "BATON_METRICS_PORT",
-        "BATON_GPU_LOCKS",
-        "RANK",
-    )  # the last are one worker's
+    of_one_worker = ("BATON_METRICS_PORT", "BATON_GPU_LOCKS", "RANK")
+    left_out = ("BATON_API_KEY", "BATON_ADMIN_KEY", *of_one_worker)
     inherited = {name: value for name, value in os.environ.items() if name not in left_out}
     given = dataclasses.asdict(cluster) | dataclasses.asdict(telemetry)
     own = {f"BATON_{name.upper()}": str(value) for name, value in given.items() if value}

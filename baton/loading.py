@@ -17,7 +17,7 @@ from model_engine.device.runner import DeviceRunner
 from model_engine.dummy import DummyWeights
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels, explain_choice
 from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.model_files import weight_files, weights_digest
+from model_engine.model_files import stored_bytes, weights_digest
 from model_engine.parallel.group import ALONE, Group
 from model_engine.runner import ModelRunner, Runner
 from serving_core.block_keys import blocks_for
@@ -44,10 +44,8 @@ class Blueprint:
         if isinstance(self.arch, Architecture):
             held_as = computed_as if converted else self.weights_dtype
             return self.arch.weights * held_as.itemsize // self.group.shard.degree.ranks
-        return sum(path.stat().st_size for path in self._files()) // self.weights_dtype.itemsize * computed_as.itemsize
-
-    def _files(self) -> list[Path]:
-        return [] if self.settings.load_format == "dummy" else weight_files(self.folder)
+        stored = 0 if self.settings.load_format == "dummy" else stored_bytes(self.folder)
+        return stored // self.weights_dtype.itemsize * computed_as.itemsize
 
     @property
     def most_blocks(self) -> int:

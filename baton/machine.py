@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -74,10 +75,13 @@ def available_bytes() -> int:
     return available
 
 
-def return_freed_memory() -> None:
-    """glibc keeps what was freed between live allocations, which after loading a model can be a hundred megabytes."""
-    with contextlib.suppress(AttributeError):
+def settle_memory() -> None:
+    """Once the model is loaded: give back what loading freed, and keep the collector off all that is left."""
+    gc.unfreeze()
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # glibc keeps what was freed between live allocations, up to 100 MB
         ctypes.CDLL(None).malloc_trim(0)
+    gc.freeze()  # a full collection over torch's and transformers' objects would be a gap in every stream
 
 
 def gigabytes(size_bytes: float) -> str:

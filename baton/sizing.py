@@ -5,7 +5,7 @@ from pathlib import Path
 from baton.machine import gigabytes
 from baton.ranks.seat import Seat
 from baton.settings import EngineSettings
-from model_engine.model_files import weight_files
+from model_engine.model_files import stored_bytes
 from serving_core.errors import SetupError
 
 RUNTIME_BYTES = 600_000_000  # what a worker needs beside its weights and its pool
@@ -15,7 +15,7 @@ _ALONE = Seat()
 def spare_bytes(folder: Path, settings: EngineSettings, workers: int, available_bytes: int, seat: Seat = _ALONE) -> int:
     """The memory that is left for each rank's pool, if that is in host memory."""
     from_files = settings.device != "cuda" and settings.load_format != "dummy"
-    weights = sum(path.stat().st_size for path in weight_files(folder)) if from_files else 0
+    weights = stored_bytes(folder) if from_files else 0
     workers, each = workers * seat.local_ranks, RUNTIME_BYTES + weights // seat.shard.degree.ranks
     if workers * each >= available_bytes:
         advice = "Run fewer workers or a smaller model" if workers > 1 else "Run a smaller model"

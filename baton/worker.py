@@ -28,7 +28,7 @@ from serving_core.directory.reporter import Publisher, Reporter
 from serving_core.grammar import WORKER_STACK_BYTES
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.rpc import Channels, bind_server
-from serving_core.sockets import ANY_HOST, join_address, reachable_host
+from serving_core.sockets import dialled_host, join_address, reachable_host
 from serving_core.telemetry.tracing import Tracer
 from serving_core.trust import is_loopback
 
@@ -80,17 +80,12 @@ async def serve(
         gc.freeze()
         gc.enable()
 
-        company = meet(
-            seat, place.host, advertised_host if place.host in ANY_HOST else place.host, trust, on_gpu=on_gpu
-        )
+        company = meet(seat, place.host, dialled_host(place.host, advertised_host), trust, on_gpu=on_gpu)
         parts = assemble(folder, role, settings, threads, spare, company)
         parts.engine.pieces = recutting = await _join_ranks(company, parts, transport)
         parts.calibrate()
         company.serving.set()
-        gc.unfreeze()
-        gc.collect()
-        machine.return_freed_memory()
-        gc.freeze()  # a full collection over torch's and transformers' objects would be a gap in every stream
+        machine.settle_memory()
         if on_gpu:
             sys.setswitchinterval(_GPU_SWITCH_INTERVAL_S)
         me = parts.info

@@ -7,7 +7,7 @@ from kv_transfer.tcp import TcpTransport
 from kv_transfer.transport import Transport
 from kv_transfer.ucx import UcxTransport
 from serving_core.errors import SetupError
-from serving_core.sockets import ANY_HOST
+from serving_core.sockets import dialled_host
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def open_transport(name: str, host: str, advertised_host: str, *, on_gpu: bool =
         from kv_transfer.groups.backends import Gloo, Nccl  # these import torch
         from kv_transfer.groups.transport import GroupTransport
 
-        backend = Nccl(host) if on_gpu else Gloo(advertised_host if host in ANY_HOST else host)
+        backend = Nccl(host) if on_gpu else Gloo(dialled_host(host, advertised_host))
         return GroupTransport(host, advertised_host, backend)
     if name == "auto" and on_gpu and importlib.util.find_spec("ucxx"):
         try:

@@ -42,6 +42,10 @@ def weight_files(folder: Path) -> list[Path]:
         raise SetupError(f"{index} is not a safetensors index ({error!r}). Download the model again.") from None
 
 
+def stored_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in weight_files(folder))
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZERS)
 

@@ -51,6 +51,11 @@ def reachable_host(host: str, directory_url: str = "") -> str:
     return str(min(found, key=lambda address: ipaddress.ip_address(address).is_loopback))
 
 
+def dialled_host(host: str, advertised_host: str) -> str:
+    """One address of a listener on `host`, for a library that cannot take "all of them"."""
+    return advertised_host if host in ANY_HOST else host
+
+
 def interface_of(host: str) -> str | None:
     """The name of the network interface that a listener on `host` uses. None: all of them."""
     if host in ANY_HOST:

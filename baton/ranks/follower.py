@@ -1,7 +1,6 @@
 """The life of a rank other than 0: it runs the steps and the transfers that it is told to."""
 
 import asyncio
-import gc
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -17,7 +16,7 @@ from model_engine.model_files import locate
 from serving_core.errors import SetupError
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.framing import read_framed
-from serving_core.sockets import ANY_HOST, reachable_host
+from serving_core.sockets import dialled_host, reachable_host
 from serving_core.trust import Trust
 
 
@@ -27,27 +26,25 @@ async def serve(
     trust.check_exposure(place.host)
     address = place.advertise_host or reachable_host(place.host, place.redis)
     settings, threads = settle_in(seat, place, settings)
-    from baton.assembly import load_shard
+    from baton.assembly import draw_up, load_shard
     from baton.ranks.meeting import ask_to_drain, last_words, meet
     from model_engine.parallel.steps import follow
 
     on_gpu = settings.device == "cuda"
-    company = meet(seat, place.host, address if place.host in ANY_HOST else place.host, trust, on_gpu=on_gpu)
+    company = meet(seat, place.host, dialled_host(place.host, address), trust, on_gpu=on_gpu)
     on_stop_signals(lambda: ask_to_drain(company))
     try:
         folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
         spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
         transport = open_transport(settings.transport, place.host, address, on_gpu=on_gpu)
-        runner = load_shard(folder, role, settings, threads, spare, company.group)[1].runner
+        runner = load_shard(draw_up(folder, role, settings, threads, company.group), threads, spare).runner
         company.group.exchange(transport.address)
     except SetupError as error:
         last_words(company, str(error))
         if seat.spawned:
             os._exit(1)
         raise
-    gc.collect()
-    machine.return_freed_memory()
-    gc.freeze()
+    machine.settle_memory()
 
     def check(step: Future[None]) -> None:
         if error := step.exception():

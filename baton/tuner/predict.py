@@ -56,11 +56,9 @@ def simulate(
     if decode and unified and degrees.of("decode") != degrees.of("unified"):
         raise SetupError("Decode and unified workers are simulated at one degree. Give both the same.")
     # With no degree given, it is the profile's first.
-    given = (
-        None if each == Degree() and each not in profile.degrees else each
-        for each in map(degrees.of, ("prefill", "decode" if decode else "unified"))
-    )
-    first, second = (None if each == profile.degree else each for each in given)
+    usual = {profile.degree} | ({Degree()} - set(profile.degrees))
+    given = degrees.of("prefill"), degrees.of("decode" if decode else "unified")
+    first, second = (None if each in usual else each for each in given)
     layout = dataclasses.replace(layout, prefill_degree=first, decode_degree=second)
     workload, left_out = make_workload(recipe, min(layout.worker(role, profile).sizes.room for role in set(roles)))
 

@@ -15,7 +15,7 @@ from kv_transfer.groups.link import Kind, Link
 from kv_transfer.groups.rank import RECEIVER, SENDER
 from kv_transfer.seal import seals
 from kv_transfer.transport import STALL_S, TRANSFER_ID_BYTES, Move, Piece, Staging, TransferError
-from serving_core.sockets import ANY_HOST, listen
+from serving_core.sockets import dialled_host, listen
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class GroupTransport:
 
     def __init__(self, host: str, advertised_host: str, backend: Backend, deadline_s: float = STALL_S) -> None:
         self._host, self._backend, self._deadline_s = host, backend, deadline_s
-        self._own_address = advertised_host if host in ANY_HOST else host  # a store looks its address's name up
+        self._own_address = dialled_host(host, advertised_host)  # a store looks its address's name up
         listener, self._token = listen(host, 0), secrets.token_bytes(TRANSFER_ID_BYTES)
         self.address = _Address(advertised_host, listener.getsockname()[1], self._token, backend.gpu_id).encode()
         self.links: dict[Link, asyncio.Task[None]] = {}  # each until its group is gone
