@@ -10,9 +10,11 @@ from typing import get_args
 
 import torch
 
-from baton.loading import Blueprint, Loaded, load
+from baton.loading import Blueprint, Loaded, load, sixteen_bits
+from baton.offloading import open_medium, places_for
 from baton.ranks.meeting import Company
 from baton.settings import EngineSettings, Role
+from kv_transfer.offload import Tier
 from model_engine.architecture import Foreign, outline_of
 from model_engine.checkpoint import read_config, read_text_model
 from model_engine.dummy import dummy_text_model
@@ -21,18 +23,22 @@ from model_engine.kv_cache import BlockShape
 from model_engine.parallel.group import ALONE, Group
 from model_engine.parallel.steps import LeadingRunner
 from serving_core import fingerprint
+from serving_core.block_keys import blocks_for
 from serving_core.block_pool import BlockPool
+from serving_core.drafting import Drafter
 from serving_core.errors import SetupError
 from serving_core.grammar import Grammars
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import capacity_of
 from serving_core.scheduler import Scheduler
 from serving_core.step import Limits
+from serving_core.tiered_pool import TieredPool
 
 # Mixed tokens: about the rows at which the linear layers turn from being bound by memory to being bound by arithmetic.
 _CPU_BATCH_TOKENS, _CPU_BATCH_SIZE, _MIXED_TOKENS_A_THREAD = 256, 128, 32
 _GPU_BATCH_TOKENS, _GPU_BATCH_SIZE, _GPU_MIXED_TOKENS = 4096, 256, 256
 _GPU_TRIAL_TOKENS = 1024
+_GAIN_OF_RUNNING_AHEAD = 0.2  # a guess at the host's share of a step
 
 
 @dataclass(frozen=True)
@@ -44,19 +50,26 @@ class Assembly:
     shape: BlockShape  # of a whole block
     piece_blocks: int  # the most in one piece of a transfer, whichever ranks carry it
     calibrate: Callable[[], None]  # once the other ranks take steps
+    tier: Tier | None = None
 
 
 def load_shard(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     """`settings.device` is "cpu" or "cuda". `spare_bytes` is the host memory that is left for a pool there."""
     torch.set_num_threads(threads)
     settings, group = plan.settings, plan.group
-    shared = ("device", "kernels", "transport", "load_format", "kv_dtype", "block_size", "cuda_graphs")
+    shared = ["device", "kernels", "transport", "load_format", "kv_dtype", "block_size", "cuda_graphs"]
+    shared += ["quantize", "kv_offload_gb"]
     terms = {name: getattr(settings, name) for name in shared} | dataclasses.asdict(plan.arch)
     terms |= {"tp": group.shard.degree.tp, "max_model_len": plan.max_model_len, "seats": plan.limits.seats}
     _check_alike(group, terms | {"max_batch_tokens": plan.limits.batch_tokens})
+    medium = open_medium(plan, spare_bytes)
     loaded = load(plan, threads, spare_bytes)
     _check_alike(group, {"weights": loaded.weights_digest})
-    return loaded
+    return (
+        dataclasses.replace(loaded, tier=Tier(medium, loaded.runner.pieces, plan.shape.size_bytes))
+        if medium
+        else loaded
+    )
 
 
 def assemble(
@@ -77,6 +90,7 @@ def assemble(
             kv_dtype=str(plan.shape.dtype).removeprefix("torch."),
             kv_layout=loaded.kv_layout,
             block_size=settings.block_size,
+            quantisation=settings.quantize,
         ),
         device=torch.cuda.get_device_name() if settings.device == "cuda" else "cpu",
         kernels=loaded.kernels + (" within transformers' model" if isinstance(plan.arch, Foreign) else ""),
@@ -88,11 +102,15 @@ def assemble(
         tp=company.group.shard.degree.tp,
         pp=company.group.shard.degree.pp,
     )
-    scheduler = Scheduler(BlockPool(loaded.blocks), plan.limits)
+    step_blocks = blocks_for(plan.limits.batch_tokens, settings.block_size)
+    pool = TieredPool(loaded.blocks, places_for(plan), step_blocks) if loaded.tier else BlockPool(loaded.blocks)
+    scheduler = Scheduler(pool, plan.limits)
     grammars = Grammars(text_model, plan.arch.vocab_size)
     engine = Engine(scheduler, runner, capacity_of(info), fingerprint.digest(info.fingerprint), grammars)
+    if settings.speculate == "ngram":
+        scheduler.drafter = Drafter(engine.vitals.fit.last_model, _GAIN_OF_RUNNING_AHEAD * runner.runs_ahead)
     mixed_tokens = {each: _mixed_tokens(each, settings, threads, plan.limits.batch_tokens) for each in get_args(Role)}
-    whole = dataclasses.replace(plan.shape, layers=plan.arch.layers, kv_heads=plan.arch.kv_heads)
+    whole = plan.whole_shape
 
     def calibrate() -> None:
         if settings.device == "cuda" or settings.kernels != "triton":  # the interpreter would take minutes
@@ -100,7 +118,7 @@ def assemble(
             engine.vitals.calibrate(runner, plan.limits, plan.max_model_len, tokens)
 
     most_blocks = max(1, runner.pieces.most_blocks * plan.shape.size_bytes // whole.size_bytes)
-    return Assembly(engine, text_model, info, mixed_tokens, whole, most_blocks, calibrate)
+    return Assembly(engine, text_model, info, mixed_tokens, whole, most_blocks, calibrate, loaded.tier)
 
 
 def _check_alike(group: Group, terms: Mapping[str, object]) -> None:
@@ -118,14 +136,17 @@ def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int, gr
         raise SetupError(
             f"This {arch.model_type!r} model runs through transformers' code, which has one rank a worker."
         )
+    if isinstance(arch, Foreign) and settings.quantize != "none":
+        raise SetupError(
+            f"This {arch.model_type!r} model runs through transformers' code, which --quantize cannot change."
+        )
     group.shard.degree.check(arch.layers, arch.heads, arch.kv_heads)
     max_model_len = settings.max_model_len or arch.max_positions
     if max_model_len > arch.max_positions:
         raise SetupError(f"--max-model-len is {max_model_len}, but this model goes to {arch.max_positions}. Lower it.")
-    if settings.kv_dtype != "auto":
-        kv_dtype = getattr(torch, settings.kv_dtype)
-    else:  # a GPU computes in this type too, and a model trained in bfloat16 can overflow float16
-        kv_dtype = torch.bfloat16 if on_gpu and config.dtype != torch.float16 else torch.float16
+    kv_dtype = (
+        sixteen_bits(config, settings.device) if settings.kv_dtype == "auto" else getattr(torch, settings.kv_dtype)
+    )
     batch_tokens = settings.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
     limits = Limits(
         block_size=settings.block_size,

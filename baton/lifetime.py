@@ -11,6 +11,7 @@ from typing import Any
 import uvloop
 
 from baton.settings import TelemetrySettings
+from serving_core.sockets import allow_many_sockets
 from serving_core.telemetry.logs import REQUESTS, JsonFormatter, PlainFormatter
 from serving_core.telemetry.tracing import OtlpTracer, Tracer
 
@@ -50,6 +51,7 @@ def tracing(label: str, telemetry: TelemetrySettings) -> Iterator[Tracer]:
 
 
 def run(main: Coroutine[Any, Any, None]) -> None:
+    allow_many_sockets()
     with contextlib.suppress(asyncio.CancelledError):
         uvloop.run(main)
 

@@ -1,6 +1,6 @@
 """Puts a model on its device, with its kernels and a KV pool that fits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from baton.gpu_sizing import fit_on_gpu, out_of_memory
 from baton.settings import EngineSettings
 from baton.sizing import pool_blocks, spare_after
+from kv_transfer.offload import Tier
 from model_engine.architecture import Architecture, Outline
 from model_engine.checkpoint import Weights, WeightSource
 from model_engine.device.cache import DeviceCache
@@ -39,10 +40,18 @@ class Blueprint:
     def weights_dtype(self) -> torch.dtype:
         return self.config.dtype if self.config.dtype in (torch.float16, torch.float32) else torch.bfloat16
 
+    @property
+    def whole_shape(self) -> BlockShape:
+        return replace(self.shape, layers=self.arch.layers, kv_heads=self.arch.kv_heads)
+
+    @property
+    def int8(self) -> bool:
+        return self.settings.quantize == "int8"
+
     def weight_bytes(self, computed_as: torch.dtype, *, converted: bool = False) -> int:
         """transformers holds weights in the type that it computes in, as do kernels that have `converted` them."""
         if isinstance(self.arch, Architecture):
-            held_as = computed_as if converted else self.weights_dtype
+            held_as = torch.int8 if self.int8 else computed_as if converted else self.weights_dtype
             return self.arch.weights * held_as.itemsize // self.group.shard.degree.ranks
         stored = 0 if self.settings.load_format == "dummy" else stored_bytes(self.folder)
         return stored // self.weights_dtype.itemsize * computed_as.itemsize
@@ -61,6 +70,12 @@ class Loaded:
     kernels_reason: str
     kv_layout: str
     weights_digest: str
+    tier: Tier | None = None
+
+
+def sixteen_bits(config: Any, device: str) -> torch.dtype:
+    """A GPU computes in this type too, and a model trained in bfloat16 can overflow float16."""
+    return torch.bfloat16 if device == "cuda" and config.dtype != torch.float16 else torch.float16
 
 
 def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
@@ -74,7 +89,7 @@ def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     blocks = plan.group.least(pool_blocks(settings, plan.shape.size_bytes, plan.most_blocks, spare_bytes))
     if settings.kernels == "triton":
         return _load_on_device(plan, torch.device("cpu"), blocks)
-    kernels, cache = choose_kernels(settings.kernels, threads), KVCache(plan.shape, blocks)
+    kernels, cache = choose_kernels(settings.kernels, threads, int8=plan.int8), KVCache(plan.shape, blocks)
     weights, digest = _open_weights(plan, kernels.device)
     runner = ModelRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, plan.group)
     return Loaded(runner, blocks, kernels.name, explain_choice(settings.kernels, kernels), cache.layout, digest)
@@ -83,7 +98,8 @@ def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
 def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -> Loaded:
     """Without `blocks`, the pool is sized by measuring the GPU."""
     with out_of_memory("for this process to start", "End another program on it"):
-        kernels, reason = choose_device_kernels(plan.settings.kernels, device, plan.shape)
+        dtype = sixteen_bits(plan.config, device.type) if plan.shape.dtype == torch.int8 else plan.shape.dtype
+        kernels, reason = choose_device_kernels(plan.settings.kernels, device, plan.shape, dtype, int8=plan.int8)
         weights, digest = _open_weights(plan, device)
         cache = DeviceCache(plan.shape, blocks or 1, device)
         if device.type == "cuda":

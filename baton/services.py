@@ -116,7 +116,10 @@ def add_services(
         engine.limits.mixed_tokens,
     )
     me.block_bytes = block_bytes
-    fetches, fetcher = FetchService(me, engine, transport), Fetcher(me, transport, channels, engine.pieces)
+    fetches, fetcher = (
+        FetchService(me, engine, transport),
+        Fetcher(me, transport, channels, engine.pieces, engine.until_writable),
+    )
     engine.transfers = fetcher.report
     prefixes, worker = PrefixFetcher(engine, fetcher), WorkerService(me, engine, text_model, fetches, mixed_tokens)
     telemetry = worker.meters, tracer or Tracer()

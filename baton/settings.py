@@ -47,8 +47,8 @@ class EngineSettings:
         Literal["auto", "dummy"], flag("auto: safetensors. dummy: random weights, from the config alone.")
     ] = "auto"
     kv_dtype: Annotated[
-        Literal["auto", "float32", "float16", "bfloat16"],
-        flag("How KV is stored; the triton kernels also compute in it. auto: 16 bits."),
+        Literal["auto", "float32", "float16", "bfloat16", "int8"],
+        flag("How KV is stored. The triton kernels also compute in it, but for int8. auto: 16 bits."),
     ] = "auto"
     block_size: Annotated[int, flag("Tokens in a KV block.", min=1, max=4096)] = 16
     kv_blocks: Annotated[int | None, flag("KV blocks for each worker.", min=1, show_default="from memory")] = None
@@ -96,6 +96,23 @@ class EngineSettings:
         typer.Option("--trust-remote-code", help="Run Python files that come with the model's config or tokenizer."),
     ] = False
     threads: Annotated[int | None, flag("Compute threads for each worker.", min=1, show_default="one a core")] = None
+    quantize: Annotated[Literal["none", "int8"], flag("int8: hold the weights in 8 bits, with a scale a row.")] = "none"
+    speculate: Annotated[
+        Literal["none", "ngram"],
+        flag("ngram: guess tokens from the prompt and the answer, and check them in one step."),
+    ] = "none"
+    kv_offload_gb: Annotated[
+        float,
+        flag("GB in which each worker keeps evicted KV: host memory for a GPU, a file for a CPU.", min=0, max=1e6),
+    ] = 0
+    kv_offload_dir: Annotated[
+        Path | None,
+        flag(
+            "Where that file is. With it, a GPU worker uses one too.",
+            metavar="DIR",
+            show_default="the temporary folder",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.kernels == "cpu":

@@ -18,6 +18,7 @@ from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
 from baton.sizing import spare_bytes
 from baton.worker_http import WorkerHttp
 from kv_transfer.choose import open_transport
+from kv_transfer.offload import carry_out
 from kv_transfer.recutting import LocalRank, Rank, Recutting
 from kv_transfer.remote_rank import RemoteRank
 from kv_transfer.transport import Transport
@@ -120,16 +121,19 @@ async def serve(
         async with asyncio.TaskGroup() as tasks:  # on the way out: drain, sign off, and only then stop
             reporting = tasks.create_task(reporter.run())
             asked = tasks.create_task(worker.drain_asked.wait())
+            moving = parts.tier and tasks.create_task(carry_out(parts.engine, recutting.offload, _leave_tier))
             await asyncio.wait([stepping, asked], return_when=asyncio.FIRST_COMPLETED)
             if stepping.done():
                 stepping.result()
             await worker.drain(settings.drain_timeout)
             reporting.cancel()
+            if moving:
+                moving.cancel()
         say_goodbye(company)
 
 
 async def _join_ranks(company: "Company", parts: "Assembly", own: Transport) -> Recutting:
-    ranks: list[Rank] = [LocalRank(own, parts.engine.pieces)]
+    ranks: list[Rank] = [LocalRank(own, parts.engine.pieces, parts.tier)]
     ranks += [RemoteRank(*await asyncio.open_connection(sock=line.orders)) for line in company.lines]
     addresses, shape = company.group.exchange(own.address), parts.shape
     spread = pb.Spread(addresses=addresses, tp=parts.info.tp, layers=shape.layers, kv_heads=shape.kv_heads)
@@ -160,6 +164,11 @@ def _leave_if_hung(stepping: asyncio.Task[None]) -> None:
     if not stepping.cancelled() and isinstance(stepping.exception(), StepHung):
         log.error("A step has hung for over a minute. Exiting, so that this worker can be started afresh.")
         os._exit(1)  # an orderly exit would wait for the step's thread
+
+
+def _leave_tier() -> None:
+    log.error("Offloaded KV has not been read or written for a minute. Exiting. Check --kv-offload-dir.")
+    os._exit(1)
 
 
 def describe(worker: pb.WorkerInfo) -> str:

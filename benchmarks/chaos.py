@@ -11,10 +11,7 @@ import contextlib
 import itertools
 import json
 import random
-import secrets
 import signal
-import socket
-import subprocess
 import sys
 import threading
 import time
@@ -29,7 +26,7 @@ import psutil
 import redis
 import typer
 
-from launch import serving, tiny_model
+from launch import Redis, serving, tiny_model
 
 FAULTS = ["kill", "freeze", "terminate", "drain", "role", "redis-restart", "redis-freeze", "redis-flush"]
 USERS, KINDS = 6, 60
@@ -71,24 +68,6 @@ def stream(client: httpx.Client, ask: dict[str, Any]) -> Outcome:
             )
             times_s.append(time.monotonic())
     return Outcome(choices, event["baton"]["migrations"], *max((b - a, a) for a, b in itertools.pairwise(times_s)))
-
-
-class Redis:
-    def __init__(self) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port, self._password = probe.getsockname()[1], secrets.token_hex(8)
-        self.url = f"redis://:{self._password}@127.0.0.1:{self._port}"
-        self.start()
-
-    def start(self) -> None:
-        settings = ["--bind", "127.0.0.1", "--port", str(self._port), "--requirepass", self._password, "--save", ""]
-        self.process = subprocess.Popen(
-            ["redis-server", *settings, "--dbfilename", "none.rdb"], stdout=subprocess.DEVNULL
-        )
-
-    def stop(self) -> None:
-        self.process.kill()
-        self.process.wait()
 
 
 @contextlib.contextmanager

@@ -8,30 +8,14 @@ The model is the default one's tokenizer on one tiny layer, so that a stream's o
 import itertools
 import json
 import random
-import shutil
-import tempfile
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import httpx
 
-from baton.settings import DEFAULT_MODEL
-from launch import serving
-from model_engine.model_files import locate
+from launch import CONTEXT, real_tokenizer_model, serving
 from proxy import limits
-
-CONTEXT = 131072
-
-
-def write_model(folder: Path) -> None:
-    source = locate(DEFAULT_MODEL)
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(source / name, folder)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": CONTEXT, "eos_token_id": 2}
-    (folder / "config.json").write_text(json.dumps(config | sizes))
 
 
 def heavy_requests() -> dict[str, tuple[str, dict[str, Any]]]:
@@ -84,12 +68,10 @@ def measure(client: httpx.Client, path: str | None, body: bytes) -> str:
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder))
-        with serving(folder, "--load-format=dummy", "--split=always") as (client, _):
-            print("nothing else:", measure(client, None, b""))
-            for name, (path, body) in heavy_requests().items():
-                print(f"{name}:", measure(client, path, json.dumps(body).encode()))
+    with real_tokenizer_model() as folder, serving(folder, "--load-format=dummy", "--split=always") as (client, _):
+        print("nothing else:", measure(client, None, b""))
+        for name, (path, body) in heavy_requests().items():
+            print(f"{name}:", measure(client, path, json.dumps(body).encode()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Step times of the model alone, with no server around it.
 
-python benchmarks/steps.py [MODEL] [--threads N] [--kernels cpu|reference]
+python benchmarks/steps.py [MODEL] [--threads N] [--kernels cpu|reference] [--int8] [--kv-dtype TYPE]
 """
 
 import statistics
@@ -36,18 +36,22 @@ def chunks_of(requests: int, tokens: int, cached: int) -> list[Chunk]:
     ]
 
 
-def main(model: str = typer.Argument(DEFAULT_MODEL), threads: int = 1, kernels: str = "auto") -> None:
+def main(
+    model: str = typer.Argument(DEFAULT_MODEL),
+    threads: int = 1,
+    kernels: str = "auto",
+    int8: bool = False,
+    kv_dtype: str = "float16",
+) -> None:
     torch.set_num_threads(threads)
     folder = locate(model)
     config = read_config(folder)
     arch = Architecture.of(config)
-    cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, BLOCK_SIZE, torch.float16), 512)
-    for layer in range(arch.layers):  # untouched pages would all be one page of zeros, which is always in cache
-        cache.keys(layer).fill_(0.1)
-        cache.values(layer).fill_(0.1)
-    back_end = choose_kernels(kernels, threads)
+    cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, BLOCK_SIZE, getattr(torch, kv_dtype)), 512)
+    cache.by_head.fill(0x2E)  # untouched pages would all be one page of zeros, which is always in cache
+    back_end = choose_kernels(kernels, threads, int8=int8)
     runner = ModelRunner(config, Weights(folder), back_end, cache, Limits(BLOCK_SIZE, 256, 32, 256, 1, 1), CONTEXT)
-    weight_bytes = sum(path.stat().st_size for path in weight_files(folder))
+    weight_bytes = arch.weights if int8 else sum(path.stat().st_size for path in weight_files(folder))
     attention = arch.heads * arch.head_dim
 
     table = Table("requests", "new tokens", "cached", "ms", "GB/s", "GFLOP/s", title=f"{back_end.name}, {threads=}")

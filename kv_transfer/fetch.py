@@ -6,7 +6,7 @@ import secrets
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import grpc
@@ -83,7 +83,15 @@ class FetchService:
 
 
 class Fetcher:
-    def __init__(self, me: pb.WorkerInfo, transport: Transport, channels: Channels, pieces: Pieces) -> None:
+    def __init__(
+        self,
+        me: pb.WorkerInfo,
+        transport: Transport,
+        channels: Channels,
+        pieces: Pieces,
+        until_writable: Callable[[Sequence[int]], Awaitable[None]] | None = None,
+    ) -> None:
+        self._until_writable = until_writable
         self._me, self._transport, self._channels, self._pieces = me, transport, channels, pieces
         self._blocks = self._seconds = 0.0  # received lately
         self._arriving = 0  # pieces
@@ -117,6 +125,8 @@ class Fetcher:
 
         Returns how many were filled. If `partial`, that is the leading ones that the peer has.
         """
+        if self._until_writable:
+            await self._until_writable(blocks)
         call = stubs.FetchStub(self._channels.to(peer.id, peer.address)).Fetch(
             pb.FetchRequest(
                 pairing=pairing_with(peer.id, self._me),

@@ -6,7 +6,9 @@ only says which blocks are next. Between two lone ranks it is the plain transfer
 
 import asyncio
 import contextlib
+import functools
 import hashlib
+import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -14,7 +16,9 @@ from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
 
+from kv_transfer.offload import Tier
 from kv_transfer.transport import TRANSFER_ID_BYTES, Pieces, TransferError, Transport
+from serving_core.block_pool import Move
 from serving_core.messages import baton_pb2 as pb
 from serving_core.sharding import Cut, Degree, Shard
 
@@ -30,9 +34,13 @@ class Rank(Protocol):
 class LocalRank:
     transport: Transport
     pieces: Pieces
+    tier: Tier | None = None
 
     @contextlib.asynccontextmanager
     async def open(self, strand: pb.Strand) -> AsyncIterator[MoveBlocks]:
+        if strand.places and self.tier:
+            yield functools.partial(self.tier.move, places=strand.places, saves=strand.sends)
+            return
         cut = Cut(range(*strand.layers), range(*strand.heads)) if strand.layers else None
         async with (self.transport.sending if strand.sends else self.transport.receiving)(
             strand.id, strand.peer
@@ -55,6 +63,16 @@ class Recutting:
 
     def receiving(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[Any]:
         return self._open(transfer_id, peer, sends=False)
+
+    async def offload(self, move: Move) -> None:
+        """Each rank moves its own part of the blocks."""
+        strand = pb.Strand(id=secrets.token_bytes(TRANSFER_ID_BYTES), sends=move.saves, places=move.places)
+
+        async def on(rank: Rank) -> None:
+            async with rank.open(strand) as carry:
+                await carry(move.blocks)
+
+        await _all([on(rank) for rank in self._ranks])
 
     async def close(self) -> None:
         """Each rank closes its own transport."""

@@ -16,13 +16,16 @@ class Draw:
     point: float = 0.0
     given: int | None = None  # a prompt's own next token: it is scored, not sampled
     steered: Request | None = None
-    ordinary: bool = False  # a chunk's one sample. A step has no more of these than it has seats.
+    ordinary: bool = False  # a chunk's one sample, or a draft's. A step has no more of these than it has seats.
+    drafts: Sequence[int] = ()  # that it supposes
 
     def adjustment(self, last_token: int | None = None) -> Adjustment | None:
         """`last_token` is for a chunk that follows: the request does not have it yet."""
         if (request := self.steered) is None or request.steering is None:
             return None
         answer = request.tokens[request.prompt_len :]
+        if self.drafts:
+            return request.steering.supposing(answer, self.drafts)
         return request.steering.after(answer if last_token is None else [*answer, last_token])
 
 
@@ -36,7 +39,9 @@ def draws_of(chunks: Sequence[Chunk]) -> list[Draw]:
         row += len(chunk.tokens)
         if how := chunk.sampling:
             steered = chunk.request if chunk.request.steering else None
-            for choice in range(how.choice, how.choice + how.choices):
-                point = uniform(how.seed, chunk.end, choice) if how.temperature >= GREEDY_BELOW else 0.0
-                draws.append(Draw(row - 1, how, point, steered=steered, ordinary=how.choices == 1))
+            for supposed in range(chunk.drafts + 1):
+                behind, drafts = chunk.drafts - supposed, chunk.tokens[1 : 1 + supposed]
+                for choice in range(how.choice, how.choice + how.choices):
+                    point = uniform(how.seed, chunk.end - behind, choice) if how.temperature >= GREEDY_BELOW else 0.0
+                    draws.append(Draw(row - 1 - behind, how, point, None, steered, how.choices == 1, drafts))
     return draws

@@ -15,13 +15,14 @@ import time
 import uuid
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import cast
 
 from kv_transfer.transport import Pieces
 from model_engine.runner import Collect, Runner
 from model_engine.vitals import TICK_S, Vitals
 from serving_core.admission import check_queue
 from serving_core.block_keys import BlockKey, KeyChain
-from serving_core.block_pool import Lease
+from serving_core.block_pool import Lease, Move
 from serving_core.errors import Unavailable
 from serving_core.grammar import Grammars, Matchers
 from serving_core.messages import baton_pb2 as pb
@@ -31,6 +32,7 @@ from serving_core.scheduler import Scheduler
 from serving_core.steering import Steering
 from serving_core.step import Chunk, Event
 from serving_core.step_time import StepTime, backlog_s
+from serving_core.tiered_pool import TieredPool
 
 _GIVE_UP_S = 60.0  # on a hung step
 
@@ -55,6 +57,7 @@ class Engine:
         self._listeners: dict[Request, asyncio.Queue[Event]] = {}  # a queue is bounded by its request's tokens
         self._dismissals: dict[Request, asyncio.Timeout] = {}
         self._progress = asyncio.Event()  # pulsed whenever a block may have been filled or a hold may have ended
+        self._moves_queued = asyncio.Event()
 
     @property
     def open_requests(self) -> int:
@@ -151,13 +154,38 @@ class Engine:
             with self._lock:
                 if hold_id and not self.holds(hold_id):
                     return 0
-                if (count := self._scheduler.pool.acquire(lease, keys)) or not hold_id:
+                recalled = not hold_id and self._scheduler.pool.recall(keys)
+                if not recalled and ((count := self._scheduler.pool.acquire(lease, keys)) or not hold_id):
                     return count or 0
+            self._note_moves()
             await self._progress.wait()
 
     def reserve(self, lease: Lease, keys: Sequence[BlockKey]) -> int | None:
         with self._lock:
-            return self._scheduler.pool.acquire(lease, keys, len(keys))
+            hits = self._scheduler.pool.acquire(lease, keys, len(keys))
+        self._note_moves()
+        return hits
+
+    async def until_writable(self, blocks: Sequence[int]) -> None:
+        while True:
+            with self._lock:
+                if self._scheduler.pool.is_writable(blocks):
+                    return
+            await self._progress.wait()
+
+    async def next_move(self) -> Move:
+        pool = cast(TieredPool, self._scheduler.pool)
+        while not pool.has_moves:
+            self._moves_queued.clear()
+            await self._moves_queued.wait()
+        with self._lock:
+            return pool.take_move()
+
+    def end_move(self, move: Move, *, failed: bool = False) -> None:
+        pool = cast(TieredPool, self._scheduler.pool)
+        with self._changing():
+            (pool.close_tier if failed else pool.end_move)(move)
+        self._deliver([])
 
     def publish(self, lease: Lease, keys: Sequence[BlockKey], start: int, *, lent: bool) -> None:
         with self._lock:
@@ -197,6 +225,10 @@ class Engine:
                 shares=self._shares(step_time),
                 busy_s=vitals.busy_s,
                 receiving=len(scheduler.receiving),
+                drafted_tokens=scheduler.drafted,
+                accepted_tokens=scheduler.accepted,
+                blocks_offloaded=scheduler.pool.offloaded,
+                restored_blocks=scheduler.pool.restored,
             )
         load.MergeFrom(self.transfers())
         return load
@@ -234,8 +266,13 @@ class Engine:
                 if self._stopping:
                     return
                 chunks = scheduler.plan(time.monotonic())
-                if events := scheduler.take_events():
+                if (events := scheduler.take_events()) or scheduler.pool.has_moves:
                     event_loop.call_soon_threadsafe(self._deliver, events)
+                size = self.limits.block_size
+                while not scheduler.pool.is_writable(block for chunk in chunks for block in chunk.written(size)):
+                    if self._stopping:
+                        return
+                    self._lock.wait()
                 if not chunks and not under_way:
                     deadline = scheduler.next_deadline
                     self._lock.wait(None if deadline is None else deadline - time.monotonic())
@@ -261,5 +298,10 @@ class Engine:
                 queue.put_nowait(event)
         self._progress.set()
         self._progress.clear()
+        self._note_moves()
         if self._scheduler.pool.has_changes:
             self.cache_changed.set()
+
+    def _note_moves(self) -> None:
+        if self._scheduler.pool.has_moves:
+            self._moves_queued.set()

@@ -2,7 +2,8 @@
 
 A block is one contiguous run of bytes, [layer, keys or values, head, ...], so a transport can write straight into it.
 A head's keys are [head_dim, slot] and its values [slot, head_dim]: both of attention's products then run along the
-last axis, with no sum across a vector's lanes.
+last axis, with no sum across a vector's lanes. In int8, each is followed by its slots' scales, which so go wherever
+the block does.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from model_engine.host_memory import allocate_bytes
+from model_engine.int8 import KV_SCALE
 
 _SLACK_BYTES = 64  # a vector load that starts in the last block may end past it
 
@@ -25,8 +27,19 @@ class BlockShape:
     dtype: torch.dtype
 
     @property
+    def head_bytes(self) -> int:
+        """Of one head's keys, or values."""
+        scale_bytes = KV_SCALE.itemsize if self.dtype == torch.int8 else 0
+        return self.block_size * (self.head_dim * self.dtype.itemsize + scale_bytes)
+
+    @property
     def size_bytes(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim * self.block_size * self.dtype.itemsize
+        return self.layers * 2 * self.kv_heads * self.head_bytes
+
+    def split(self, heads: Tensor) -> tuple[Tensor, Tensor]:
+        """Heads' bytes, along the last axis, as their numbers and their scales."""
+        count = self.block_size * self.head_dim
+        return heads.view(self.dtype)[..., :count], heads.view(KV_SCALE)[..., count * self.dtype.itemsize // 2 :]
 
 
 class PagedKV(Protocol):
@@ -39,6 +52,9 @@ class PagedKV(Protocol):
     def values(self, layer: int) -> Tensor:
         """[block, head, slot, head_dim], with any strides"""
 
+    def scales(self, layer: int) -> Tensor:
+        """[keys or values, block, head, slot], with any strides. Only int8 has any."""
+
 
 class KVCache:
     layout = "keys by dimension"
@@ -48,13 +64,16 @@ class KVCache:
         raw = allocate_bytes(blocks * shape.size_bytes + _SLACK_BYTES)[:-_SLACK_BYTES]
         self._bytes = raw.numpy().data
         self.by_head = raw.numpy().reshape(blocks, shape.layers, 2, shape.kv_heads, -1)  # bytes
-        self._data = raw.view(shape.dtype).view(blocks, shape.layers, 2, shape.kv_heads, -1)
+        self._data, self._scales = shape.split(raw.view(self.by_head.shape))
 
     def keys(self, layer: int) -> Tensor:
         return self._data[:, layer, 0].unflatten(-1, (self.shape.head_dim, self.shape.block_size))
 
     def values(self, layer: int) -> Tensor:
         return self._data[:, layer, 1].unflatten(-1, (self.shape.block_size, self.shape.head_dim))
+
+    def scales(self, layer: int) -> Tensor:
+        return self._scales[:, layer].transpose(0, 1)
 
     def block_bytes(self, block: int) -> memoryview:
         size = self.shape.size_bytes

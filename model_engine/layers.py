@@ -90,7 +90,7 @@ class Loader(Generic[Matrix]):
         names, stack = [f"{at}.experts.{expert}" for expert in range(experts.count)], self._kernels.pack_stack
         gates = (self._by_outputs({f"{name}.{part}": inner for part in gate_up})[0] for name in names)
         return (
-            self._kernels.pack(self._weights.get(f"{at}.gate.weight", experts.count, arch.hidden)),
+            self._kernels.pack(self._weights.get(f"{at}.gate.weight", experts.count, arch.hidden), exact=True),
             stack(gates, experts.count, gated=True, gelu=arch.gelu),
             stack((self._by_inputs(f"{name}.{down}", inner)[0] for name in names), experts.count),
         )

@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from kv_transfer.host_pieces import HostPieces
 from kv_transfer.transport import Pieces
 from model_engine.batch import Batch
 from model_engine.checkpoint import WeightSource
-from model_engine.draws import draws_of
-from model_engine.kernels.interface import Kernels
+from model_engine.draws import Draw, draws_of
+from model_engine.kernels.interface import HostKernels
 from model_engine.kv_cache import KVCache
 from model_engine.model import build_model
 from model_engine.parallel.group import ALONE, Group
-from model_engine.sampler import sample_at, steer
+from model_engine.sampler import steer, with_logprobs
 from serving_core.block_keys import blocks_for
 from serving_core.request import Token
 from serving_core.step import Chunk, Limits
@@ -37,13 +39,13 @@ class ModelRunner:
         self,
         config: Any,
         weights: WeightSource,
-        kernels: Kernels[Any],
+        kernels: HostKernels[Any],
         cache: KVCache,
         limits: Limits,
         max_model_len: int,
         group: Group = ALONE,
     ) -> None:
-        self._cache = cache
+        self._cache, self._kernels = cache, kernels
         self.pieces: Pieces = HostPieces(cache.block_bytes, cache.by_head)
         self._batch = Batch(limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size))
         self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
@@ -53,13 +55,22 @@ class ModelRunner:
             self._cache.block_bytes(target)[:] = self._cache.block_bytes(source)
         self._batch.fill(chunks)
         self._model.forward(self._batch.tokens)
-        draws, most, tokens = draws_of(chunks), len(self._batch.sample_rows), []
-        for start in range(0, len(draws), most):
-            self._batch.want(group := draws[start : start + most])
-            for draw, logits in zip(group, self._model.logits(len(group)).numpy(), strict=True):
-                steered = steer(logits, how) if (how := draw.adjustment()) else None
-                tokens.append(sample_at(logits, draw.sampling, draw.point, steered, draw.given))
-        return tokens
+        draws, most = draws_of(chunks), len(self._batch.sample_rows)
+        return [token for start in range(0, len(draws), most) for token in self._sample(draws[start : start + most])]
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
         return lambda: self.run(chunks)
+
+    def _sample(self, draws: Sequence[Draw]) -> list[Token | None]:
+        self._batch.want(draws)
+        logits = self._model.logits(len(draws))
+        own = list(rows := logits.numpy())  # logprobs are the model's own, however it is steered
+        for row, draw in enumerate(draws):
+            if (how := draw.adjustment()) and np.isfinite(own[row].max()):
+                own[row], rows[row] = own[row].copy(), steer(own[row], how)
+        return [
+            None
+            if token < 0
+            else with_logprobs(token if draw.given is None else draw.given, row, draw.sampling.logprobs)
+            for token, row, draw in zip(self._kernels.draw(logits, draws), own, draws, strict=True)
+        ]

@@ -38,20 +38,25 @@ def sample_at(
     It is drawn from the `steered` logits, if there are any, but its logprobs are the model's own, untempered.
     None if the logits are not numbers.
     """
-    source = logits if steered is None else steered
-    chosen = int(source.argmax())
-    peak = source[chosen] if steered is None else logits.max()
-    if not (np.isfinite(peak) and np.isfinite(source[chosen])):
+    chosen = choose(logits if steered is None else steered, sampling, point)
+    if chosen < 0 or not np.isfinite(logits.max()):
         return None
-    if given is not None:
-        chosen = given
-    elif sampling.temperature >= GREEDY_BELOW:
-        chosen = _draw(source - source[chosen], sampling, point)
-    if sampling.logprobs is None:
-        return Token(chosen)
-    log_total = float(peak) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
-    top = tuple((int(i), float(logits[i]) - log_total) for i in _largest(logits, sampling.logprobs))
-    return Token(chosen, float(logits[chosen]) - log_total, top)
+    return with_logprobs(chosen if given is None else given, logits, sampling.logprobs)
+
+
+def choose(logits: Floats, sampling: Sampling, point: float) -> int:
+    """-1 if the logits are not numbers."""
+    if not np.isfinite(logits[best := int(logits.argmax())]):
+        return -1
+    return best if sampling.temperature < GREEDY_BELOW else _draw(logits - logits[best], sampling, point)
+
+
+def with_logprobs(token: int, logits: Floats, alternatives: int | None) -> Token:
+    if alternatives is None:
+        return Token(token)
+    log_total = float(peak := logits.max()) + float(np.log(np.exp(logits - peak).sum(dtype=np.float64)))
+    top = tuple((int(i), float(logits[i]) - log_total) for i in _largest(logits, alternatives))
+    return Token(token, float(logits[token]) - log_total, top)
 
 
 def steer(logits: Floats, how: Adjustment) -> Floats:

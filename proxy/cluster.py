@@ -40,6 +40,10 @@ _COUNTERS = (
     "steps",
     "computed_tokens",
     "largest_batch",
+    "drafted_tokens",
+    "accepted_tokens",
+    "blocks_offloaded",
+    "restored_blocks",
 )
 
 

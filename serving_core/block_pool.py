@@ -5,7 +5,7 @@ least recently used first), or blank. A block gets its key only once it is fille
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from serving_core.block_keys import BlockKey
@@ -18,9 +18,24 @@ class Lease:
     blocks: list[int] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Move:
+    """Between blocks and the places of a second tier. See serving_core/tiered_pool.py."""
+
+    blocks: list[int]
+    places: list[int]
+    keys: Sequence[BlockKey] = ()  # of the blocks that it brings back
+    lease: Lease = field(default_factory=Lease)  # which holds them meanwhile
+
+    @property
+    def saves(self) -> bool:
+        return not self.keys
+
+
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
+        self.restored = 0  # blocks that have come back from a second tier
         self._refs = [0] * size
         self._blank = list(reversed(range(size)))  # a stack, so that memory already touched is used first
         self._cached: OrderedDict[int, None] = OrderedDict()  # next to evict first
@@ -42,6 +57,22 @@ class BlockPool:
     @property
     def has_changes(self) -> bool:
         return bool(self._changes)
+
+    @property
+    def offloaded(self) -> int:
+        return 0
+
+    @property
+    def has_moves(self) -> bool:
+        return False
+
+    def is_writable(self, blocks: Iterable[int]) -> bool:
+        """False while what they last held is still to be saved."""
+        return True
+
+    def recall(self, keys: Sequence[BlockKey], total: int = 0) -> bool:
+        """Whether to wait for more of `keys` to come back from a second tier. They come only if `total` blocks fit."""
+        return False
 
     def acquire(self, lease: Lease, keys: Sequence[BlockKey], total: int = 0) -> int | None:
         """Fill an empty lease with the longest stored run of `keys`, then with fresh blocks up to `total`.
@@ -74,8 +105,7 @@ class BlockPool:
             if self._blank:
                 block = self._blank.pop()
             else:
-                block, _ = self._cached.popitem(last=False)
-                self._note(self._unname(block), stored=False)
+                self._evict(block := self._cached.popitem(last=False)[0])
             self._refs[block] = 1
             lease.blocks.append(block)
         return True
@@ -152,6 +182,9 @@ class BlockPool:
                 self._cached.move_to_end(block, last=False)
         else:
             self._blank.append(block)
+
+    def _evict(self, block: int) -> None:
+        self._note(self._unname(block), stored=False)
 
     def _unname(self, block: int) -> BlockKey:
         self._copies.pop(block, None)

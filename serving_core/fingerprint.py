@@ -10,12 +10,19 @@ Fingerprint = Mapping[str, str]
 
 
 def make_fingerprint(
-    *, weights: str, config: Mapping[str, object], tokenizer: str, kv_dtype: str, kv_layout: str, block_size: int
+    *,
+    weights: str,
+    config: Mapping[str, object],
+    tokenizer: str,
+    kv_dtype: str,
+    kv_layout: str,
+    block_size: int,
+    quantisation: str = "none",
 ) -> Fingerprint:
     return {
         "protocol": PROTOCOL,
         "weights": weights,
-        "quantisation": "none",
+        "quantisation": quantisation,
         **{f"config.{name}": str(value) for name, value in config.items()},
         "tokenizer": tokenizer,
         "kv_dtype": kv_dtype,

@@ -10,6 +10,7 @@ from serving_core.block_pool import Lease
 from serving_core.errors import InvalidRequest
 
 if TYPE_CHECKING:
+    from serving_core.drafting import Trail
     from serving_core.steering import Steering
 
 MAX_LOGPROBS = 20
@@ -93,6 +94,7 @@ class Request:
     branches: dict[int, "Request"] = field(default_factory=dict)  # by choice
     abandoned: set[int] = field(default_factory=set)  # choices
     copies_tail: bool = False  # its next step starts from a copy of the block in `retired`
+    trail: "Trail | None" = None
     prompt_len: int = field(init=False)
     cached_tokens: int = field(init=False)  # prompt tokens that this worker has not had to compute
 

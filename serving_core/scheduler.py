@@ -7,16 +7,21 @@ running request is preempted: it gives its blocks back, and later recomputes wha
 Every method may be called while a step runs, `plan` too: it then plans the step after, supposing that no request
 meets a stop token. One that does has a token computed in vain. Steps are committed in order.
 
+With a drafter, a step of streams alone may also have guesses at their next tokens. Each guess gets a draw, as if it
+were known. They are kept as far as they equal what was drawn before them, so the answer is the one without guesses.
+
 A request for several choices is a *stem*: it computes or receives the prompt, and has each choice's first token. It
 then forks into a *branch* for each choice. Branches share the prompt's whole blocks, and copy its last, partial one.
 """
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
 from serving_core.block_keys import BlockKey, blocks_for
 from serving_core.block_pool import BlockPool
+from serving_core.drafting import Drafter
 from serving_core.request import Part, Request, State, Token
 from serving_core.step import Admitted, Chunk, Dropped, Event, Limits, Sampled
 
@@ -29,7 +34,9 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.receiving: set[Request] = set()
         self.held: dict[Request, float] = {}  # the deadline of each, soonest first
-        self.preemptions = 0
+        self.drafter: Drafter | None = None
+        self.preemptions = self.drafted = self.accepted = 0
+        self._drafts_under_way = 0
         self._steps_under_way = 0
         self._events: list[Event] = []
 
@@ -87,7 +94,7 @@ class Scheduler:
         """Empty if there is nothing to do before an event, or before the step under way is committed."""
         assert self._steps_under_way < max(2, self.limits.stages)
         self._expire_holds(now)
-        if not self._make_room():
+        if (self._drafts_under_way and self.limits.stages == 1) or not self._make_room():
             return []
         stages, streams = self.limits.stages, [request for request in self._plannable() if request.unplanned == 1]
         # A pipeline is kept full by giving each step only its share of them.
@@ -103,8 +110,15 @@ class Scheduler:
             if budget and request not in decoding and request.unplanned:
                 chunks.append(self._chunk(request, budget))
                 budget -= len(chunks[-1].tokens)
+        if self.drafter and chunks and all(chunk.request in decoding for chunk in chunks):
+            room = min(budget, self.limits.seats - len(chunks))
+            if drafts := self.drafter.propose([chunk.request for chunk in chunks], room):
+                if self._steps_under_way and stages == 1:
+                    return []  # they go on from tokens that are still being sampled
+                chunks = self._with_drafts(chunks, drafts)
         for chunk in chunks:
-            chunk.request.stepping += len(chunk.tokens)
+            self._drafts_under_way += chunk.drafts
+            chunk.request.stepping += len(chunk.tokens) - chunk.drafts
             chunk.request.copies_tail = False
         self._steps_under_way += bool(chunks)
         return chunks
@@ -114,21 +128,26 @@ class Scheduler:
         self._steps_under_way -= bool(chunks)
         sampled = iter(tokens)
         for chunk in chunks:
-            request, drawn = chunk.request, list(filter(None, islice(sampled, chunk.draws)))
-            request.stepping -= len(chunk.tokens)
+            request, end = chunk.request, chunk.end - chunk.drafts
+            drawn = list(filter(None, islice(sampled, chunk.draws - chunk.drafts)))
+            after_drafts = list(islice(sampled, chunk.drafts))
+            self._drafts_under_way -= chunk.drafts
+            request.stepping -= end - chunk.start
             if self.limits.stages == 1 or not request.stepping:  # else a later step may still read them
                 self.pool.release(request.retired)
             if request.state is State.DONE:
                 self.remove(request)
-            elif len(drawn) < chunk.draws:
+            elif len(drawn) < chunk.draws - chunk.drafts:
                 self._drop(request, "the model's output is not finite")
             else:
-                request.recomputed_tokens += max(0, min(chunk.end, request.computed_before) - chunk.start)
-                self._advance(request, chunk.end)
+                request.recomputed_tokens += max(0, min(end, request.computed_before) - chunk.start)
+                self._advance(request, end)
                 if chunk.scored:
                     request.scores[chunk.start :] = drawn[: len(chunk.scored)]
                 if chunk.sampling:
                     self._append(request, drawn[len(chunk.scored) :], now)
+                if chunk.drafts:
+                    self._accept(request, chunk.tokens[1:], after_drafts, now)
 
     def check_invariants(self) -> None:
         self.pool.check_invariants()
@@ -205,7 +224,10 @@ class Scheduler:
             return False
         size, length = self.limits.block_size, len(request.tokens)
         keys = request.keys.full(request.tokens, request.skippable)
-        hits = self.pool.acquire(request.lease, keys, blocks_for(min(length + size, request.most_slots), size))
+        total = blocks_for(min(length + size, request.most_slots), size)
+        if request.part is not Part.DECODE and self.pool.recall(keys, total):
+            return False
+        hits = self.pool.acquire(request.lease, keys, total)
         if hits is not None:
             request.computed = hits * size
         return hits is not None
@@ -218,6 +240,27 @@ class Scheduler:
         blocks = tuple(request.lease.blocks)
         copy = (request.retired.blocks[0], blocks[start // self.limits.block_size]) if request.copies_tail else None
         return Chunk(request, start, known or [0], blocks, sampling, not known, scored, copy)
+
+    def _with_drafts(self, chunks: list[Chunk], drafts: dict[Request, list[int]]) -> list[Chunk]:
+        """No one is preempted for a draft. Chunks of one token stay in front, where a device wants them."""
+        plain, longer = [], []
+        for chunk in chunks:
+            lease, own = chunk.request.lease, drafts.get(chunk.request)
+            if own and self.pool.grow(lease, blocks_for(chunk.end + len(own), self.limits.block_size)):
+                longer.append(replace(chunk, tokens=[*chunk.tokens, *own], blocks=tuple(lease.blocks), drafts=len(own)))
+            else:
+                plain.append(chunk)
+        return plain + longer
+
+    def _accept(self, request: Request, drafts: Sequence[int], tokens: Sequence[Token | None], now: float) -> None:
+        """The KV of the drafts that are not kept lies past `computed`, and is overwritten."""
+        self.drafted += len(drafts)
+        for draft, token in zip(drafts, tokens, strict=True):
+            if request.state is State.DONE or request.tokens[-1] != draft or token is None:
+                return
+            self.accepted += 1
+            self._advance(request, request.computed + 1)
+            self._append(request, [token], now)
 
     def _advance(self, request: Request, computed: int) -> None:
         """Raise the count of computed tokens, and publish the blocks that this fills."""

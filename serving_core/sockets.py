@@ -4,6 +4,7 @@ import contextlib
 import errno
 import ipaddress
 import os
+import resource
 import socket
 from urllib.parse import urlsplit
 
@@ -66,3 +67,10 @@ def interface_of(host: str) -> str | None:
         if any(address.address == host for address in addresses):
             return name
     raise SetupError(f"This --transport needs --host to be the IP address of a network interface, not {host!r}.")
+
+
+def allow_many_sockets() -> None:
+    """The usual limit of 1,024 open files would be reached at about a thousand streams."""
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -3,6 +3,7 @@
 All of it follows from the request's settings and tokens. So any worker can take up an answer at any point.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,6 +65,12 @@ class Steering:
             shifts |= dict.fromkeys(sampling.stop_token_ids, -np.inf)
         shifted, amounts = np.fromiter(shifts, np.int64), np.fromiter(shifts.values(), np.float32)
         return Adjustment(self._seen(new), sampling.repetition_penalty, shifted, amounts, allowed)
+
+    def supposing(self, answer: Sequence[int], drafts: Sequence[int]) -> Adjustment:
+        """For the token that would follow `drafts`. They leave no trace."""
+        twin = copy.copy(self)
+        twin._answer, twin._matcher = self._answer.copy(), self._matcher and self._matcher.deep_copy()
+        return twin.after([*answer, *drafts])
 
     def _seen(self, new: Sequence[int]) -> Ids:
         if self._sampling.repetition_penalty == 1:

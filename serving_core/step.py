@@ -34,6 +34,7 @@ class Chunk:
     follows: bool = False  # its one token is that which the step before samples; `tokens` only keeps the place
     scored: Sequence[int] = ()  # for its leading tokens, the prompt's next one, whose logprob is wanted
     copy: tuple[int, int] | None = None  # before the step, the first of these blocks is copied onto the second
+    drafts: int = 0  # its last so many tokens are guesses, and each has a draw of its own
 
     @property
     def end(self) -> int:
@@ -41,8 +42,11 @@ class Chunk:
 
     @property
     def draws(self) -> int:
-        """The tokens that it gives back: those scored, then one for each choice."""
-        return len(self.scored) + (self.sampling.choices if self.sampling else 0)
+        """The tokens that it gives back: those scored, then one for each choice, and one for each draft."""
+        return len(self.scored) + (self.sampling.choices if self.sampling else 0) + self.drafts
+
+    def written(self, block_size: int) -> Sequence[int]:
+        return self.blocks[self.start // block_size : (self.end - 1) // block_size + 1]
 
 
 @dataclass(frozen=True)

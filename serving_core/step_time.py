@@ -34,8 +34,10 @@ class StepTime:
 def mix_of(chunks: Sequence[Chunk]) -> Mix:
     tokens = pairs = keys = draws = 0.0
     for chunk in chunks:
-        tokens, draws = tokens + (count := len(chunk.tokens)), draws + (chunk.sampling is not None)
-        if count > 1:
+        tokens, draws = tokens + (count := len(chunk.tokens)), draws + (chunk.sampling is not None) + chunk.drafts
+        if chunk.drafts:
+            keys, pairs = keys + chunk.start, pairs + chunk.drafts * chunk.start
+        elif count > 1:
             pairs += count * (chunk.start + count / 2)
         else:
             keys += chunk.start
@@ -65,6 +67,10 @@ class StepFit:
         count = min(count + 1, _MEMORY)
         self._kinds[kind] = count, mean + (np.array([*work, max(seconds, 1e-6)]) - mean) / count
         self._stale = True
+
+    def last_model(self) -> StepTime:
+        """Without fitting anew, which is too slow for every step."""
+        return self._model
 
     def model(self) -> StepTime:
         """The least relative error with no negative rate. It may be called while another thread observes."""

@@ -37,7 +37,7 @@ async def serve(
         folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
         spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
         transport = open_transport(settings.transport, place.host, address, on_gpu=on_gpu)
-        runner = load_shard(draw_up(folder, role, settings, threads, company.group), threads, spare).runner
+        loaded = load_shard(draw_up(folder, role, settings, threads, company.group), threads, spare)
         company.group.exchange(transport.address)
     except SetupError as error:
         last_words(company, str(error))
@@ -53,8 +53,13 @@ async def serve(
 
     (line,), stepping = company.lines, ThreadPoolExecutor(1, "steps")
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(obey(LocalRank(transport, runner.pieces), *await asyncio.open_connection(sock=line.orders)))
+        tasks.create_task(
+            obey(
+                LocalRank(transport, loaded.runner.pieces, loaded.tier),
+                *await asyncio.open_connection(sock=line.orders),
+            )
+        )
         plans, _writer = await asyncio.open_connection(sock=line.steps)  # which would close the socket if let go
         while plan := await read_framed(plans, pb.StepPlan):
-            stepping.submit(follow, runner, plan).add_done_callback(check)
+            stepping.submit(follow, loaded.runner, plan).add_done_callback(check)
         await asyncio.Event().wait()  # rank 0 has gone, and the heartbeat ends this process

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from model_engine.kernels.interface import DeviceKernels, Kernels
+from model_engine.kernels.interface import DeviceKernels, HostKernels, Kernels
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape
 from serving_core.errors import SetupError
 
 
-def choose_kernels(name: str, threads: int) -> Kernels[Any]:
+def choose_kernels(name: str, threads: int, *, int8: bool = False) -> HostKernels[Any]:
     """For a CPU. `name` is "auto", "cpu" or "reference"."""
     from model_engine.kernels.cpu.backend import CpuKernels
     from model_engine.kernels.cpu.host import missing_features
@@ -20,7 +20,7 @@ def choose_kernels(name: str, threads: int) -> Kernels[Any]:
     missing = missing_features()
     if name == "cpu" and missing:
         raise SetupError(f"--kernels cpu needs {', '.join(missing)}, which this CPU lacks. Use --kernels reference.")
-    return ReferenceKernels() if name == "reference" or missing else CpuKernels(threads)
+    return ReferenceKernels(int8=int8) if name == "reference" or missing else CpuKernels(threads, int8=int8)
 
 
 def explain_choice(name: str, chosen: Kernels[Any]) -> str:
@@ -29,14 +29,19 @@ def explain_choice(name: str, chosen: Kernels[Any]) -> str:
     return "this CPU lacks AVX2, FMA or F16C" if isinstance(chosen, ReferenceKernels) else "the fastest on a CPU"
 
 
-def choose_device_kernels(name: str, device: torch.device, shape: BlockShape) -> tuple[DeviceKernels[Any], str]:
-    """For a GPU, or for Triton's interpreter. `name` is "auto", "triton" or "reference". Returns the reason too."""
+def choose_device_kernels(
+    name: str, device: torch.device, shape: BlockShape, dtype: torch.dtype | None = None, *, int8: bool = False
+) -> tuple[DeviceKernels[Any], str]:
+    """For a GPU, or for Triton's interpreter. `name` is "auto", "triton" or "reference". Returns the reason too.
+
+    Triton computes in `dtype`, or else in the cache's type.
+    """
     if name == "reference":
-        return ReferenceKernels(device), "as asked"
+        return ReferenceKernels(device, int8=int8), "as asked"
     if not importlib.util.find_spec("triton"):
         raise SetupError(
             f"Triton is not installed. Run {sys.executable} -m pip install triton, or use --kernels reference."
         )
     from model_engine.kernels.gpu.choose import triton_kernels
 
-    return triton_kernels(device, shape)
+    return triton_kernels(device, shape, dtype, int8=int8)

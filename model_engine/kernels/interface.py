@@ -4,7 +4,7 @@ Activations are contiguous, one row a token. Every kernel writes into memory tha
 whole pass can be recorded once and replayed.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -14,6 +14,8 @@ from torch import Tensor
 from model_engine.batch import Batch
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
+from model_engine.draws import Draw
+from model_engine.int8 import quantised
 from model_engine.kv_cache import PagedKV
 
 Matrix = TypeVar("Matrix")  # a linear layer in the back end's own layout
@@ -42,13 +44,36 @@ def stacked(weights: Iterable[Tensor], count: int, device: torch.device, dtype: 
     return stack
 
 
+def stacked_as_int8(weights: Iterable[Tensor], count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The stack, and its rows' scales."""
+    scales = []
+
+    def integers(weight: Tensor) -> Tensor:
+        own, own_scales = quantised(weight.to(device))
+        scales.append(own_scales)
+        return own
+
+    return stacked(map(integers, weights), count, device), torch.stack(scales)
+
+
 class Kernels(Protocol[Matrix]):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations. Norm weights and the RoPE table are float32.
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, gelu: bool = False) -> Matrix:
-        """Copy `weight` [out, in]. A `gated` one is the gate's rows, then the up projection's."""
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        gelu: bool = False,
+        exact: bool = False,
+    ) -> Matrix:
+        """Copy `weight` [out, in]. A `gated` one is the gate's rows, then the up projection's.
+
+        A back end that was made for int8 quantises it, unless it must be `exact`.
+        """
 
     def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Matrix:
         """The same, for a matrix of each expert."""
@@ -95,6 +120,13 @@ class Kernels(Protocol[Matrix]):
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
         """A pass with the effect of `run`, for up to `max_rows` rows. It may have less overhead."""
+
+
+class HostKernels(Kernels[Matrix], Protocol[Matrix]):
+    """What a runner on the CPU needs besides."""
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """A token for each row, by the rules of model_engine/sampler.py; -1 where the logits are not numbers."""
 
 
 class DeviceKernels(Kernels[Matrix], Protocol[Matrix]):

@@ -1,6 +1,6 @@
 """The kernels in plain PyTorch: slow and obvious, the oracle for every other back end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -11,9 +11,11 @@ from model_engine.batch import Batch
 from model_engine.device import records
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
-from model_engine.kernels.interface import Pass, Routing, stacked
+from model_engine.draws import Draw
+from model_engine.int8 import KV_SCALE, quantised
+from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
 from model_engine.kv_cache import PagedKV
-from model_engine.sampler import sample_at
+from model_engine.sampler import choose, sample_at
 from serving_core.request import Sampling
 
 _MOST_SCORES = 1 << 24  # at once. A long prompt's would take gigabytes that the KV pool has been given.
@@ -25,23 +27,44 @@ class Plain:
     bias: Tensor | None
     gated: bool
     gelu: bool
+    scales: Tensor | None = None  # of an int8 weight's rows
+
+    def floats(self, rows: Tensor | slice = slice(None)) -> Tensor:
+        return self.weight[rows].float() * (1 if self.scales is None else self.scales[rows, None])
+
+    def expert(self, index: Tensor | int) -> "Plain":
+        return replace(self, weight=self.weight[index], scales=None if self.scales is None else self.scales[index])
 
 
 class ReferenceKernels:
     name, dtype = "reference", torch.float32
 
-    def __init__(self, device: torch.device | None = None) -> None:
-        self.device = device or torch.device("cpu")
+    def __init__(self, device: torch.device | None = None, *, int8: bool = False) -> None:
+        self.device, self._int8 = device or torch.device("cpu"), int8
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, gelu: bool = False) -> Plain:
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        gelu: bool = False,
+        exact: bool = False,
+    ) -> Plain:
         placed = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        return Plain(weight.to(self.device, copy=True), placed, gated, gelu)
+        own, scales = (
+            quantised(weight.to(self.device)) if self._int8 and not exact else (weight.to(self.device, copy=True), None)
+        )
+        return Plain(own, placed, gated, gelu, scales)
 
     def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Plain:
-        return Plain(stacked(weights, count, self.device), None, gated, gelu)
+        if not self._int8:
+            return Plain(stacked(weights, count, self.device), None, gated, gelu)
+        stack, scales = stacked_as_int8(weights, count, self.device)
+        return Plain(stack, None, gated, gelu, scales)
 
     def embed(self, ids: Tensor, table: Plain, out: Tensor, scale: float = 1.0) -> None:
-        out[:] = scale * table.weight[ids].float()
+        out[:] = scale * table.floats(ids)
 
     def add(self, x: Tensor, out: Tensor) -> None:
         out += x
@@ -55,8 +78,8 @@ class ReferenceKernels:
         for expert in picks.unique():
             rows, ranks = (picks == expert).nonzero(as_tuple=True)
             gated, result = x.new_empty(len(rows), down.weight.shape[2]), x[rows]
-            self.linear(result, replace(gate_up, weight=gate_up.weight[expert]), gated)
-            self.linear(gated, replace(down, weight=down.weight[expert]), result)
+            self.linear(result, gate_up.expert(expert), gated)
+            self.linear(gated, down.expert(expert), result)
             total[rows] += shares[rows, ranks, None] * result
         x[:] = total
 
@@ -65,7 +88,7 @@ class ReferenceKernels:
         out[:] = weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))
 
     def linear(self, x: Tensor, matrix: Plain, out: Tensor, *, add: bool = False) -> None:
-        y = functional.linear(x, matrix.weight.float(), matrix.bias)
+        y = functional.linear(x, matrix.floats(), matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = (functional.gelu(gate, approximate="tanh") if matrix.gelu else functional.silu(gate)) * up
@@ -83,11 +106,18 @@ class ReferenceKernels:
         low, high = heads[:, : -shape.kv_heads].chunk(2, dim=-1)
         heads[:, : -shape.kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
-        largest = torch.finfo(shape.dtype).max
-        keys, values = heads[:, -2 * shape.kv_heads :].clamp(-largest, largest).to(shape.dtype).chunk(2, dim=1)
-        blocks = batch.block_tables[batch.owners[:rows], positions // shape.block_size]
-        cache.keys(layer)[blocks, :, :, positions % shape.block_size] = keys
-        cache.values(layer)[blocks, :, positions % shape.block_size] = values
+        fresh = heads[:, -2 * shape.kv_heads :]
+        blocks, slots = (
+            batch.block_tables[batch.owners[:rows], positions // shape.block_size],
+            positions % shape.block_size,
+        )
+        if shape.dtype == torch.int8:
+            fresh, scales = quantised(fresh, KV_SCALE)
+            for stored, own in zip(cache.scales(layer), scales.chunk(2, dim=1), strict=True):
+                stored[blocks, :, slots] = own
+        else:
+            fresh = fresh.clamp(-torch.finfo(shape.dtype).max, torch.finfo(shape.dtype).max).to(shape.dtype)
+        cache.keys(layer)[blocks, :, :, slots], cache.values(layer)[blocks, :, slots] = fresh.chunk(2, dim=1)
 
     def attend(
         self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
@@ -100,12 +130,18 @@ class ReferenceKernels:
             blocks, offsets = batch.block_tables[owner, seen // shape.block_size], seen % shape.block_size
             queries = qkv[rows, : out.shape[1]].view(len(rows), -1, shape.head_dim)
             keys, values = cache.keys(layer)[blocks, :, :, offsets], cache.values(layer)[blocks, :, offsets]
+            if shape.dtype == torch.int8:
+                key_scales, value_scales = (scales[blocks, :, offsets, None].float() for scales in cache.scales(layer))
+                keys, values = keys * key_scales, values * value_scales
             q, k, v = (part.float().transpose(0, 1) for part in (queries, keys, values))  # [heads, tokens, head_dim]
             for some in torch.arange(len(rows), device=self.device).split(max(1, _MOST_SCORES // (len(q) * len(seen)))):
                 behind = positions[some, None] - seen
                 visible = (behind >= 0) & (behind < (window or len(seen)))
                 attended = functional.scaled_dot_product_attention(q[:, some], k, v, visible, enable_gqa=True)
                 out[rows[some]] = attended.transpose(0, 1).flatten(1)
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return [choose(row, draw.sampling, draw.point) for row, draw in zip(logits.numpy(), draws, strict=True)]
 
     def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
         for row, draw in enumerate(batch.draws[: batch.samples].tolist()):

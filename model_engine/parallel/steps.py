@@ -35,6 +35,7 @@ class LeadingRunner:
                 choices=choices,
                 scored=chunk.scored,
                 copy=chunk.copy,
+                drafts=chunk.drafts,
             )
         with in_company():
             for follower in self._followers:
@@ -57,6 +58,7 @@ def follow(runner: Runner, plan: pb.StepPlan) -> None:
             Sampling(1, choices=each.choices) if each.choices else None,
             scored=list(each.scored),
             copy=(each.copy[0], each.copy[1]) if each.copy else None,
+            drafts=each.drafts,
         )
         for each in plan.chunks
     ]

@@ -1,8 +1,6 @@
 """Plays a workload against a server."""
 
 import asyncio
-import contextlib
-import resource
 import time
 from array import array
 from collections.abc import Callable
@@ -12,6 +10,7 @@ from pool_tuner.bench.client import Client
 from pool_tuner.bench.content import Content
 from pool_tuner.results import Outcome, Run
 from pool_tuner.workload import Visit, Workload
+from serving_core.sockets import allow_many_sockets
 
 _LATE_S = 0.05
 
@@ -30,7 +29,7 @@ async def play(
     content: Content | None = None,
 ) -> Played:
     """A request goes at its time, however the others fare. Under a concurrency, its latency counts from its turn."""
-    _allow_many_sockets()
+    allow_many_sockets()
     outcomes, gaps_s, texts = list[Outcome](), array("d"), content or Content()
     seats, start_s = asyncio.Semaphore(workload.concurrency or len(workload.visits)), time.monotonic()
     late = short = 0
@@ -60,9 +59,3 @@ async def play(
             await seats.acquire()
             tasks.create_task(pay(visit, body))
     return Played(Run(outcomes, gaps_s), late, short)
-
-
-def _allow_many_sockets() -> None:
-    with contextlib.suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -274,18 +274,20 @@ class Spread(_message.Message):
     def __init__(self, addresses: _Optional[_Iterable[bytes]] = ..., tp: _Optional[int] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ...) -> None: ...
 
 class Strand(_message.Message):
-    __slots__ = ("id", "peer", "sends", "layers", "heads")
+    __slots__ = ("id", "peer", "sends", "layers", "heads", "places")
     ID_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
     SENDS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     HEADS_FIELD_NUMBER: _ClassVar[int]
+    PLACES_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     peer: bytes
     sends: bool
     layers: _containers.RepeatedScalarFieldContainer[int]
     heads: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[bytes] = ..., peer: _Optional[bytes] = ..., sends: _Optional[bool] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ...) -> None: ...
+    places: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[bytes] = ..., peer: _Optional[bytes] = ..., sends: _Optional[bool] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RankOrder(_message.Message):
     __slots__ = ("number", "strand_id", "open", "blocks", "close")
@@ -312,20 +314,22 @@ class RankReply(_message.Message):
 class StepPlan(_message.Message):
     __slots__ = ("chunks",)
     class Chunk(_message.Message):
-        __slots__ = ("start", "tokens", "blocks", "choices", "scored", "copy")
+        __slots__ = ("start", "tokens", "blocks", "choices", "scored", "copy", "drafts")
         START_FIELD_NUMBER: _ClassVar[int]
         TOKENS_FIELD_NUMBER: _ClassVar[int]
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
         CHOICES_FIELD_NUMBER: _ClassVar[int]
         SCORED_FIELD_NUMBER: _ClassVar[int]
         COPY_FIELD_NUMBER: _ClassVar[int]
+        DRAFTS_FIELD_NUMBER: _ClassVar[int]
         start: int
         tokens: _containers.RepeatedScalarFieldContainer[int]
         blocks: _containers.RepeatedScalarFieldContainer[int]
         choices: int
         scored: _containers.RepeatedScalarFieldContainer[int]
         copy: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., choices: _Optional[int] = ..., scored: _Optional[_Iterable[int]] = ..., copy: _Optional[_Iterable[int]] = ...) -> None: ...
+        drafts: int
+        def __init__(self, start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., choices: _Optional[int] = ..., scored: _Optional[_Iterable[int]] = ..., copy: _Optional[_Iterable[int]] = ..., drafts: _Optional[int] = ...) -> None: ...
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     chunks: _containers.RepeatedCompositeFieldContainer[StepPlan.Chunk]
     def __init__(self, chunks: _Optional[_Iterable[_Union[StepPlan.Chunk, _Mapping]]] = ...) -> None: ...
@@ -420,7 +424,7 @@ class WorkerInfo(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done", "busy_s", "received_bytes", "fallbacks", "received_bytes_s", "receiving")
+    __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done", "busy_s", "received_bytes", "fallbacks", "received_bytes_s", "receiving", "drafted_tokens", "accepted_tokens", "restored_blocks", "blocks_offloaded")
     class SharesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -452,6 +456,10 @@ class Load(_message.Message):
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_BYTES_S_FIELD_NUMBER: _ClassVar[int]
     RECEIVING_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_OFFLOADED_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     blocks_held: int
@@ -469,7 +477,11 @@ class Load(_message.Message):
     fallbacks: _containers.ScalarMap[str, int]
     received_bytes_s: float
     receiving: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, Share]] = ..., done: _Optional[_Union[Mix, _Mapping]] = ..., busy_s: _Optional[float] = ..., received_bytes: _Optional[int] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., received_bytes_s: _Optional[float] = ..., receiving: _Optional[int] = ...) -> None: ...
+    drafted_tokens: int
+    accepted_tokens: int
+    restored_blocks: int
+    blocks_offloaded: int
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, Share]] = ..., done: _Optional[_Union[Mix, _Mapping]] = ..., busy_s: _Optional[float] = ..., received_bytes: _Optional[int] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., received_bytes_s: _Optional[float] = ..., receiving: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., restored_blocks: _Optional[int] = ..., blocks_offloaded: _Optional[int] = ...) -> None: ...
 
 class Mix(_message.Message):
     __slots__ = ("tokens", "pairs", "keys", "draws")

@@ -64,6 +64,14 @@ def by_worker(reports: Reports) -> Iterator[Metric]:
             [(at, load.blocks_held / (info.blocks_total or 1)) for at, info, load in rows],
         ),
         ("busy_seconds_total", "Time spent in steps.", [(at, load.busy_s) for at, _, load in rows]),
+        ("drafted_tokens_total", "Guesses that it has checked.", [(at, load.drafted_tokens) for at, _, load in rows]),
+        ("accepted_tokens_total", "Those that were right.", [(at, load.accepted_tokens) for at, _, load in rows]),
+        ("offloaded_blocks", "KV blocks in its second tier.", [(at, load.blocks_offloaded) for at, _, load in rows]),
+        (
+            "restored_blocks_total",
+            "Blocks that came back from it.",
+            [(at, load.restored_blocks) for at, _, load in rows],
+        ),
         ("received_bytes_total", "KV that came from other workers.", [(at, load.received_bytes) for at, load in links]),
         ("transfer_bytes_per_second", "How fast it came, lately.", [(at, load.received_bytes_s) for at, load in links]),
         (

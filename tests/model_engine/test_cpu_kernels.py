@@ -1,12 +1,16 @@
 """Each CPU kernel against its oracle, on shapes that are ragged in every direction."""
 
+import math
+
 import pytest
 import torch
 
 from model_engine.batch import Batch
+from model_engine.draws import Draw
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape, KVCache
+from serving_core.request import Sampling
 from serving_core.step import Chunk
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -91,7 +95,7 @@ class Paged:
 
     def run(self, kernels, chunk_size):
         cache = KVCache(self.shape, 3 * len(self.tables[0]))
-        cache.keys(1).fill_(torch.nan), cache.values(1).fill_(torch.nan)
+        cache.by_head[:, 1] = 0xFF
         batch, results = Batch(sum(self.LENGTHS), 3, len(self.tables[0])), [[], [], []]
         for start in range(0, 300, chunk_size):
             parts = {i: qkv[start : start + chunk_size] for i, qkv in enumerate(self.qkv) if start < len(qkv)}
@@ -105,18 +109,19 @@ class Paged:
         return torch.cat([rows for result in results for rows in result]), cache
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8])
 @pytest.mark.parametrize(("block_size", "head_dim", "group"), [(16, 64, 3), (1, 8, 1), (7, 40, 2), (200, 128, 5)])
 def test_rope_cache_write_and_attention(cpu, dtype, block_size, head_dim, group):
     paged = Paged(dtype, block_size, head_dim, group)
     (ours, our_cache), (theirs, their_cache) = paged.run(cpu, 110), paged.run(REFERENCE, 110)
-    for part in (KVCache.keys, KVCache.values):
+    for part in (KVCache.keys, KVCache.values, KVCache.scales):
         torch.testing.assert_close(part(our_cache, 1), part(their_cache, 1), atol=0, rtol=0, equal_nan=True)
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
 
 
-def test_attention_has_the_same_bits_at_any_chunk_size_and_thread_count(cpu):
-    paged = Paged(torch.float16, 16, 64, 3)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+def test_attention_has_the_same_bits_at_any_chunk_size_and_thread_count(cpu, dtype):
+    paged = Paged(dtype, 16, 64, 3)
     decoded, _ = paged.run(CpuKernels(threads=1), 1)
     for chunk_size in (2, 7, 16, 300):
         assert torch.equal(paged.run(cpu, chunk_size)[0], decoded)
@@ -126,6 +131,87 @@ def test_a_float16_cache_saturates(cpu):
     paged = Paged(torch.float16, 16, 16, 1)
     paged.qkv = [qkv * 1e5 for qkv in paged.qkv]
     assert paged.run(cpu, 300)[0].isfinite().all()
+
+
+def test_an_int8_cache_is_near_a_float_one_at_any_magnitude_and_hides_no_flaw(cpu):
+    paged = Paged(torch.int8, 16, 64, 1)
+    paged.qkv[1][:, -128:] *= 1e-12
+    paged.qkv[2][:, -128:] *= 1e12
+    paged.qkv[2][5, 128:] = 0
+    ours, cache = paged.run(cpu, 300)
+    paged.shape = BlockShape(2, 2, 64, 16, torch.float32)
+    exact, wide = paged.run(cpu, 300)
+    assert 0 < ((ours - exact).double().norm(dim=1) / exact.double().norm(dim=1)).max() < 0.03
+    assert cache.shape.size_bytes / wide.shape.size_bytes == (64 + 2) / (64 * 4)
+
+    paged.shape, paged.qkv[1][0, 130], paged.qkv[2][0, -1] = cache.shape, torch.nan, torch.inf
+    assert paged.run(cpu, 300)[0].isfinite().all(1).tolist() == [True] + [False] * 337
+
+
+@pytest.mark.parametrize(("depth", "width", "gated"), [(1, 2, False), (37, 70, True), (576, 192, False)])
+def test_int8_weights(depth, width, gated):
+    weight, bias = torch.randn(width, depth) * torch.logspace(-3, 0, width)[:, None] / depth**0.5, torch.randn(width)
+    weight[1] = 0
+    cpu, reference = CpuKernels(2, int8=True), ReferenceKernels(int8=True)
+    for rows in (1, 5, 49):
+        x = torch.randn(rows, depth)
+        ours, theirs = (linear(kernels, x, weight, bias, gated) for kernels in (cpu, reference))
+        torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
+    cpu.embed(torch.arange(width).int(), table := cpu.pack(weight), rows := torch.empty(width, depth))
+    assert table.panels.dtype == torch.int8 and cpu.pack(weight, exact=True).panels.dtype == weight.dtype
+    assert ((rows - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
+
+
+RULES = [
+    {},
+    {"temperature": 1e-9},
+    {"temperature": 1.0},
+    {"temperature": 0.7, "top_k": 1},
+    {"temperature": 1.5, "top_k": 40},
+    {"temperature": 1.0, "top_k": 1 << 31},
+    {"temperature": 0.8, "top_p": 0.9},
+    {"temperature": 1.0, "top_p": 1e-300},
+    {"temperature": 2.0, "top_k": 30, "top_p": 0.6},
+    {"temperature": 1e-4, "top_p": 0.999},
+    {"temperature": 3.0, "min_p": 0.3},
+    {"temperature": 3.0, "min_p": 0.2, "top_k": 600, "top_p": 0.7},
+]
+
+
+@pytest.mark.parametrize("vocab", [1, 7, 700, 4096])
+@pytest.mark.parametrize("kind", ["plain", "tied", "masked", "far apart"])
+def test_drawing_picks_the_token_that_the_oracle_does(cpu, vocab, kind):
+    points = [0.0, *torch.rand(12).tolist()]
+    draws = [Draw(0, Sampling(1, **rule), point) for rule in RULES for point in points]
+    logits = torch.randn(len(draws), vocab) * (1e4 if kind == "far apart" else 3) - 20
+    if kind == "tied":
+        logits = logits.round()
+    if kind == "masked":
+        logits[:, 1:][torch.rand(len(draws), vocab - 1) < 0.98] = -math.inf
+    ours, theirs = cpu.draw(logits, draws), REFERENCE.draw(logits, draws)
+    for draw, row, mine, other in zip(draws, logits, ours, theirs, strict=True):
+        has_no_weight = (row.max() - row[other]) > 64 * draw.sampling.temperature  # the kernel's exp is then 0
+        assert mine == other or (has_no_weight and draw.point == 0 and mine > other), draw
+
+
+def test_the_last_point_draws_a_token_that_has_weight(cpu):
+    logits = torch.randn(50, 1000)
+    logits[:, 300:] = -math.inf
+    assert cpu.draw(logits, [Draw(0, Sampling(1, 1.0), 1 - 2**-53)] * 50) == [299] * 50
+
+
+def test_logits_that_are_not_numbers_draw_no_token(cpu):
+    logits = torch.randn(6, 40)
+    logits[0, 2], logits[1, 39], logits[2, 3], logits[3, 38], logits[4] = (
+        math.nan,
+        math.nan,
+        math.inf,
+        math.inf,
+        -math.inf,
+    )
+    for how in (Sampling(1), Sampling(1, 1.0, top_p=0.5)):
+        *flawed, sound = cpu.draw(logits, [Draw(0, how)] * 6)
+        assert flawed == [-1] * 5 and sound >= 0
 
 
 def test_a_captured_pass_replays_on_fresh_input_and_fewer_rows(cpu):

@@ -54,6 +54,20 @@ def test_nor_do_they_with_windows_or_experts(tmp_path, family):
         assert generate(folder, choose_kernels("cpu", threads), PROMPTS, 20, budget=budget)[0] == alone
 
 
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
+def test_int8_weights_and_kv_keep_the_bits_and_equal_the_oracle(tmp_path, family):
+    folder = make_tiny_model(tmp_path, model_type=family, **FAMILIES[family])
+
+    def run(name, threads, int8=True, **options):
+        return generate(folder, choose_kernels(name, threads, int8=int8), **options)[0]
+
+    assert run("cpu", 1, kv_dtype=torch.int8, budget=1) == run("cpu", 3, kv_dtype=torch.int8, budget=70)
+    ours = run("cpu", 2)
+    assert ours != run("cpu", 2, int8=False)
+    for (tokens, logprobs), (their_tokens, their_logprobs) in zip(ours, run("reference", 1), strict=True):
+        assert tokens == their_tokens and logprobs == pytest.approx(their_logprobs, abs=1e-4)
+
+
 @pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight"])
 def test_a_stored_output_layer_counts_though_the_config_says_tied(tmp_path, dropped):
     config, weights = make_tiny_model(tmp_path) / "config.json", tmp_path / "model.safetensors"

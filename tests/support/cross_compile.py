@@ -21,7 +21,7 @@ from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
 from model_engine.device.runner import DeviceRunner
 from model_engine.dummy import DummyWeights
-from model_engine.kernels.gpu import experts
+from model_engine.kernels.gpu import experts, int8
 from model_engine.kernels.gpu.attention import Gpu
 from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kv_cache import BlockShape
@@ -71,11 +71,16 @@ def serve(kernels, driver):
     return len(driver.compiled) - warm
 
 
-def attend(kernels, head_dim, window):
-    cache, batch = DeviceCache(BlockShape(1, 8, head_dim, 16, kernels.dtype), 1, CPU), DeviceBatch(8, 2, 32, CPU)
+def attend(kernels, head_dim, window, kv_dtype=None):
+    cache, batch = (
+        DeviceCache(BlockShape(1, 8, head_dim, 16, kv_dtype or kernels.dtype), 1, CPU),
+        DeviceBatch(8, 2, 32, CPU),
+    )
     batch.fill([Chunk(None, 0, [0] * length, [0], None) for length in (1, 7)])
     qkv, out = (torch.zeros(8, heads * head_dim, dtype=kernels.dtype) for heads in (48, 32))
     kernels.attend(qkv, batch, cache, 0, out, window)
+    if kv_dtype:
+        kernels.rope_and_store(qkv, torch.zeros(8, head_dim), batch, cache, 0)
 
 
 def needs(kernel, options):
@@ -106,6 +111,9 @@ def main(capability, shared_kb, dtype, *head_dims):
     for rows in (1, 99):
         order = experts.sort_picks(torch.zeros(rows, 1, dtype=torch.long), 2)
         experts.product(wide[:, :512].repeat(rows, 1), stack.weight, *order)
+        int8.product(wide[:, :512].repeat(rows, 1), stack.weight[0].char(), torch.ones(256), None)
+    experts.product(wide[:, :512].repeat(rows, 1), stack.weight.char(), *order, torch.ones(2, 256))
+    attend(kernels, 128, None, torch.int8)
     for head_dim in map(int, head_dims):
         attend(kernels, head_dim, window=4096 if head_dim == 256 else None)
     print(json.dumps({"late": late, "kernels": [needs(*entry) for entry in driver.compiled.values()]}))

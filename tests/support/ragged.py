@@ -4,6 +4,7 @@ import torch
 
 from model_engine.device.batch import DeviceBatch, Extent
 from model_engine.device.cache import DeviceCache
+from model_engine.int8 import KV_SCALE, quantised
 from model_engine.kernels.reference import ReferenceKernels
 from serving_core.block_keys import blocks_for
 from serving_core.step import Chunk
@@ -24,15 +25,19 @@ def uploaded(chunks, table_width=1, draws=()):
 class Ragged:
     """Layer 1 holds each request's positions. Every other slot holds `elsewhere`, which no result may show."""
 
-    def __init__(self, shape, group, spans=MIXED, padding=0, elsewhere=torch.nan):
+    def __init__(self, shape, group, spans=MIXED, padding=0, elsewhere=torch.nan, dtype=None):
         width = max(blocks_for(cached + new, shape.block_size) for cached, new in spans)
         tables = torch.randperm(len(spans) * width).view(-1, width)
         self.cache = DeviceCache(shape, tables.numel(), DEVICE)
-        self.cache.data.fill_(elsewhere)
+        self.cache.data.fill_(-1 if shape.dtype == torch.int8 else elsewhere)  # two bytes of that are a NaN scale
         for table, (cached, new) in zip(tables, spans, strict=True):
             at = torch.arange(cached + new)
-            fresh = torch.randn(len(at), 2, shape.kv_heads, shape.head_dim).to(DEVICE, shape.dtype)
-            self.cache.data[1][:, table[at // shape.block_size], :, at % shape.block_size] = fresh
+            blocks, slots = table[at // shape.block_size], at % shape.block_size
+            fresh = torch.randn(len(at), 2, shape.kv_heads, shape.head_dim).to(DEVICE)
+            if shape.dtype == torch.int8:
+                fresh, self.cache.scales(1)[:, blocks, :, slots] = quantised(fresh, KV_SCALE)
+            keys, values = fresh.to(shape.dtype).unbind(1)
+            self.cache.keys(1)[blocks, :, :, slots], self.cache.values(1)[blocks, :, slots] = keys, values
         chunks = [Chunk(None, c, [0] * n, table, None) for (c, n), table in zip(spans, tables.tolist(), strict=True)]
         self.batch = uploaded(chunks, width)
         if padding:
@@ -40,7 +45,7 @@ class Ragged:
             self.batch.extent = Extent(min(rows, len(spans) + padding), prompts and prompts + 2, rows, padded=True)
         self.query_width = group * shape.kv_heads * shape.head_dim
         qkv_width = self.query_width + 2 * shape.kv_heads * shape.head_dim
-        self.qkv = torch.randn(self.batch.tokens + padding, qkv_width).to(DEVICE, shape.dtype)
+        self.qkv = torch.randn(self.batch.tokens + padding, qkv_width).to(DEVICE, dtype or shape.dtype)
 
     def attend(self, kernels, window=None):
         """With a row on either side, to show a write out of bounds."""

@@ -7,11 +7,14 @@ see, their weight is exactly 0, which leaves the row's sums unchanged.
 
 import numpy as np
 
+from model_engine.int8 import LARGEST, LEAST_SCALE
 from model_engine.kernels.cpu.dense import ceil_div
+from model_engine.kernels.cpu.emit import BFLOAT16, INT8
 from model_engine.kernels.cpu.op import Op
 from model_engine.kernels.cpu.tiles import ATTENTION_ROWS, score_tile, value_tile
 from model_engine.kernels.cpu.vectors import (
     WIDTH,
+    bytes_at,
     exp,
     floats_at,
     halves_at,
@@ -20,7 +23,9 @@ from model_engine.kernels.cpu.vectors import (
     lane_max,
     lane_sum,
     load,
+    load_as,
     load_below,
+    longs_at,
     maximum,
     prefetch,
     splat,
@@ -32,10 +37,12 @@ from model_engine.kernels.cpu.vectors import (
 ROPE_ROWS = 16  # in one work item
 _TOKENS = 8  # neighbouring tokens of a request that share one reading of its KV
 _SPAN = 128  # positions whose values stay in the first-level cache while the tiles pass over them
+_AHEAD = 8  # blocks. The hardware cannot guess where the next ones lie, so the tiles prefetch them as they compute.
 
 
 def scratch_bytes(group: int, head_dim: int, positions: int) -> int:
-    return 4 * _TOKENS * group * (2 * (head_dim + WIDTH) + positions + 4 * WIDTH)
+    row = positions + 4 * WIDTH
+    return 4 * (_TOKENS * group * (2 * (head_dim + WIDTH) + row) + 2 * row) + 8 * (2 * positions + _AHEAD)
 
 
 @kernel
@@ -53,15 +60,32 @@ def _rotate(head: int, rope: int, half: int) -> None:
 
 
 @kernel
-def _write(op: Op, head: int, target: int, stride: int, scratch: int) -> None:
-    """Store a head's numbers in the cache's type, `stride` elements apart."""
+def _scale_of(op: Op, head: int, target: int, scratch: int) -> float:
+    """As in model_engine/int8.py. It is stored at `target`."""
+    peaks, flaws = splat(0), splat(0)
     for i in range(0, op.head_dim, WIDTH):
-        store_as(scratch, i, op.stored_as, load_below(head, i, op.head_dim))
-    if op.item_bytes == 2:
-        for i in range(op.head_dim):
+        x = load_below(head, i, op.head_dim)
+        peaks, flaws = maximum(maximum(x, splat(0) - x), peaks), flaws + x * splat(0)
+    scale = max(lane_max(peaks) / np.float32(LARGEST), np.float32(LEAST_SCALE)) if lane_sum(flaws) == 0 else np.nan
+    store_as(scratch, 0, BFLOAT16, splat(scale))
+    halves_at(target)[0] = halves_at(scratch)[0]
+    return lane_max(load_as(scratch, 0, BFLOAT16))
+
+
+@kernel
+def _write(op: Op, head: int, place: int, slot: int, slot_stride: int, stride: int, scratch: int) -> None:
+    """Store a head's numbers in the cache's type, in the block at `place`. The strides are in elements."""
+    scale, target = splat(1), place + slot * slot_stride * op.item_bytes
+    if op.stored_as == INT8:
+        scale = splat(_scale_of(op, head, place + op.head_dim * op.block_size + 2 * slot, scratch))
+    for i in range(0, op.head_dim, WIDTH):
+        store_as(scratch, i, op.stored_as, load_below(head, i, op.head_dim) / scale)
+    for i in range(op.head_dim):
+        if op.item_bytes == 1:
+            bytes_at(target)[i * stride] = bytes_at(scratch)[i]
+        elif op.item_bytes == 2:
             halves_at(target)[i * stride] = halves_at(scratch)[i]
-    else:
-        for i in range(op.head_dim):
+        else:
             ints_at(target)[i * stride] = ints_at(scratch)[i]
 
 
@@ -79,10 +103,9 @@ def rope_and_store(op: Op, rows: int, item: int, scratch: int) -> None:
         _rotate(key, rope, op.head_dim // 2)
 
         index, slot = divmod(position, op.block_size)
-        place = ints_at(_table_of(op, row))[index] * op.block_bytes
-        place += kv_head * op.head_dim * op.block_size * op.item_bytes
-        _write(op, key, op.keys + place + slot * op.item_bytes, op.block_size, scratch)
-        _write(op, key + op.kv_heads * head_bytes, op.values + place + slot * op.head_dim * op.item_bytes, 1, scratch)
+        place = ints_at(_table_of(op, row))[index] * op.block_bytes + kv_head * op.head_bytes
+        _write(op, key, op.keys + place, slot, 1, op.block_size, scratch)
+        _write(op, key + op.kv_heads * head_bytes, op.values + place, slot, op.head_dim, 1, scratch)
 
 
 @kernel
@@ -115,45 +138,65 @@ def _softmax(scores: int, start: int, hidden: int, seen: int, length: int) -> fl
 
 
 @kernel
-def _score(
-    op: Op, kv_head: int, table: int, start: int, length: int, height: int, queries: int, scores: int, stride: int
-) -> None:
-    head_bytes = op.head_dim * op.block_size * op.item_bytes
-    keys, values = op.keys + kv_head * head_bytes, op.values + kv_head * head_bytes
-    blocks = ceil_div(length, op.block_size)
-    for index in range(start // op.block_size, blocks):
-        place = ints_at(table)[index] * op.block_bytes
-        following = ints_at(table)[min(index + 1, blocks - 1)] * op.block_bytes
-        for line in range(0, head_bytes, 64):  # the hardware cannot guess where the next block lies
-            prefetch(keys + following + line)
-            prefetch(values + place + line)
+def _first_block(op: Op, row: int) -> int:
+    return max(0, ints_at(op.positions)[row] + 1 - op.window) // op.block_size if op.window else 0
+
+
+@kernel
+def _list_blocks(op: Op, kv_head: int, row: int, count: int, next_row: int, listed: int) -> None:
+    """Addresses in the order of reading: `count` blocks' keys, their values, and the first keys of `next_row`."""
+    table, addresses = ints_at(_table_of(op, row) + 4 * _first_block(op, row)), longs_at(listed)
+    for i in range(count):
+        place = table[i] * op.block_bytes + kv_head * op.head_bytes
+        addresses[i], addresses[count + i] = op.keys + place, op.values + place
+    table, first = ints_at(_table_of(op, next_row)), _first_block(op, next_row)
+    for i in range(_AHEAD):
+        block = table[min(first + i, ints_at(op.positions)[next_row] // op.block_size)]
+        addresses[2 * count + i] = op.keys + block * op.block_bytes + kv_head * op.head_bytes
+
+
+@kernel
+def _rescale(op: Op, blocks: int, start: int, length: int, height: int, rows: int, stride: int, scales: int) -> None:
+    """Multiply each position's scores or weights by the scale of its int8 key or value."""
+    for index in range(ceil_div(length - start, op.block_size)):
+        source = longs_at(blocks)[index] + op.head_dim * op.block_size
+        for slot in range(0, op.block_size, WIDTH):
+            store(scales, index * op.block_size + slot, load_as(source, slot, BFLOAT16))
+    for row in range(height):
+        own = rows + row * stride + 4 * start
+        for i in range(0, length - start, WIDTH):
+            store_below(own, i, length - start, load(own, i) * load(scales, i))
+
+
+@kernel
+def _score(op: Op, blocks: int, start: int, length: int, height: int, queries: int, scores: int, stride: int) -> None:
+    for index in range(ceil_div(length - start, op.block_size)):
         # A tile may run past the end of a block. The next block's scores, or the softmax, overwrite that part.
-        first = index * op.block_size
+        first, ahead = start + index * op.block_size, longs_at(blocks)[index + _AHEAD]
+        prefetch(ahead + op.head_bytes - 1)  # its scales
         for slot in range(0, min(op.block_size, length - first), WIDTH):
             for top in range(0, height, ATTENTION_ROWS):
                 score_tile(
                     min(ATTENTION_ROWS, height - top),
                     queries + 4 * top * op.head_dim,
                     op.head_dim,
-                    keys + place + slot * op.item_bytes,
+                    longs_at(blocks)[index] + slot * op.item_bytes,
                     op.block_size,
                     op.stored_as,
                     scores + top * stride + 4 * (first + slot),
                     stride,
+                    ahead + slot * op.head_dim * op.item_bytes,
                 )
 
 
 @kernel
-def _weigh(
-    op: Op, kv_head: int, table: int, start: int, length: int, height: int, weights: int, stride: int, sums: int
-) -> None:
+def _weigh(op: Op, blocks: int, start: int, length: int, height: int, weights: int, stride: int, sums: int) -> None:
     padded = ceil_div(op.head_dim, WIDTH) * WIDTH
-    values = op.values + kv_head * op.head_dim * op.block_size * op.item_bytes
     for i in range(0, height * padded, WIDTH):
         store(sums, i, splat(0))
     span = ceil_div(_SPAN, op.block_size)
-    for index in range(start // op.block_size, ceil_div(length, op.block_size), span):
-        first = index * op.block_size
+    for index in range(0, ceil_div(length - start, op.block_size), span):
+        first = start + index * op.block_size
         for top in range(0, height, ATTENTION_ROWS):
             for column in range(0, op.head_dim, WIDTH):
                 value_tile(
@@ -161,14 +204,14 @@ def _weigh(
                     weights + top * stride + 4 * first,
                     stride,
                     min(span * op.block_size, length - first),
-                    values + column * op.item_bytes,
-                    table + 4 * index,
-                    op.block_bytes,
+                    blocks + 8 * index,
+                    column,
                     op.block_size,
                     op.head_dim,
                     op.stored_as,
                     sums + 4 * (top * padded + column),
                     4 * padded,
+                    blocks + 8 * (index + _AHEAD),
                 )
 
 
@@ -186,21 +229,27 @@ def attend(op: Op, rows: int, item: int, scratch: int) -> None:
     padded = ceil_div(head_dim, WIDTH) * WIDTH
     stride = 4 * WIDTH * (ceil_div(length, WIDTH) + 1 | 1)  # an odd number of cache lines, so that rows do not collide
     queries, sums, scores = scratch, scratch + 4 * height * padded, scratch + 8 * height * padded
-
-    window = op.window or length
-    start = max(0, position + 1 - window) // op.block_size * op.block_size  # of the first block that a row sees
+    scales, window = scores + height * stride, op.window or length
+    start = _first_block(op, row) * op.block_size
+    count, keys = ceil_div(length - start, op.block_size), scales + 8 * (length + op.block_size + WIDTH >> 1)
+    values = keys + 8 * count
+    _list_blocks(op, kv_head, row, count, min(row + tokens, rows - 1), keys)
 
     scale = splat(1 / np.sqrt(head_dim))
     for i in range(height):
         query = op.x + 4 * ((row + i // op.group) * op.depth + (kv_head * op.group + i % op.group) * head_dim)
         for k in range(0, head_dim, WIDTH):
             store_below(queries + 4 * i * head_dim, k, head_dim, load_below(query, k, head_dim) * scale)
-    _score(op, kv_head, _table_of(op, row), start, length, height, queries, scores, stride)
+    _score(op, keys, start, length, height, queries, scores, stride)
+    if op.stored_as == INT8:
+        _rescale(op, keys, start, length, height, scores, stride, scales)
     totals = floats_at(queries)  # the queries are spent
     for i in range(height):
         seen = position + i // op.group + 1
         totals[i] = _softmax(scores + i * stride, start, seen - window, seen, length)
-    _weigh(op, kv_head, _table_of(op, row), start, length, height, scores, stride, sums)
+    if op.stored_as == INT8:
+        _rescale(op, values, start, length, height, scores, stride, scales)
+    _weigh(op, values, start, length, height, scores, stride, sums)
     for i in range(height):
         out = op.out + 4 * ((row + i // op.group) * op.width + (kv_head * op.group + i % op.group) * head_dim)
         for k in range(0, head_dim, WIDTH):

@@ -1,6 +1,6 @@
 """The `cpu` back end: packs weights, and turns kernel calls into ops for the team."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,23 +9,33 @@ import torch
 from torch import Tensor
 
 from model_engine.batch import Batch
+from model_engine.draws import Draw
 from model_engine.host_memory import Arena
-from model_engine.kernels.cpu import attention, dense, emit, op
+from model_engine.int8 import quantised
+from model_engine.kernels.cpu import attention, dense, emit, op, sampling
 from model_engine.kernels.cpu.host import SHAPE
 from model_engine.kernels.cpu.team import Team
 from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache import KVCache, PagedKV
+from model_engine.sampler import GREEDY_BELOW
 
-_STORED_AS = {torch.float32: emit.FLOAT32, torch.float16: emit.FLOAT16, torch.bfloat16: emit.BFLOAT16}
+_STORED_AS = {
+    torch.float32: emit.FLOAT32,
+    torch.float16: emit.FLOAT16,
+    torch.bfloat16: emit.BFLOAT16,
+    torch.int8: emit.INT8,
+}
+_FEW_DRAWS = 4
 
 
 @dataclass(frozen=True)
 class Packed:
-    panels: Tensor  # [panel, depth, column], in the checkpoint's dtype, zero-padded to whole strips; expert by expert
+    panels: Tensor  # [panel, depth, column], in the checkpoint's dtype or int8, in whole strips; expert by expert
     bias: Tensor | None  # float32, in the strips' order of columns
     width: int
     gated: bool
     gelu: bool = False
+    scales: Tensor | None = None  # of int8 panels, ordered as `bias`; expert by expert
 
 
 @dataclass
@@ -40,28 +50,49 @@ class CpuKernels:
     name = f"cpu ({SHAPE.name})"
     device, dtype = torch.device("cpu"), torch.float32
 
-    def __init__(self, threads: int) -> None:
-        self._team, self._arena = Team(threads), Arena()
+    def __init__(self, threads: int, *, int8: bool = False) -> None:
+        self._team, self._arena, self._int8 = Team(threads), Arena(), int8
         self._recording: _Program | None = None
         self._expert_scratch: tuple[object, list[Tensor]] = None, []
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, gelu: bool = False) -> Packed:
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        gelu: bool = False,
+        exact: bool = False,
+    ) -> Packed:
         if bias is not None:
             bias = _in_strips(bias[:, None], gated).to(torch.float32, copy=True)
-        return replace(self.pack_stack([weight], 1, gated=gated, gelu=gelu), bias=bias)
+        return replace(self._pack([weight], 1, gated, self._int8 and not exact), bias=bias, gelu=gelu)
 
     def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Packed:
+        return replace(self._pack(weights, count, gated, self._int8), gelu=gelu)
+
+    def _pack(self, weights: Iterable[Tensor], count: int, gated: bool, int8: bool) -> Packed:
+        scales = []
         for index, weight in enumerate(weights):
+            if int8:
+                weight, own = quantised(weight)
+                scales.append(_in_strips(own[:, None], gated))
             source = _in_strips(weight, gated).view(-1, 2, SHAPE.lanes, weight.shape[1])  # [panel, half, lane, depth]
             source = source.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else source.permute(0, 3, 1, 2)
             if not index:
                 panels = self._arena.take(count * source.numel(), weight.dtype).view(count, *source.shape)
             panels[index] = source
-        return Packed(panels.flatten(3).flatten(0, 1), None, len(weight) >> gated, gated, gelu)
+        joined = torch.cat(scales) if int8 else None
+        return Packed(panels.flatten(3).flatten(0, 1), None, len(weight) >> gated, gated, scales=joined)
 
     def embed(self, ids: Tensor, table: Packed, out: Tensor, scale: float = 1.0) -> None:
         assert ids.dtype == torch.int32 and out.shape == (len(ids), table.panels.shape[1])
-        fields = _storage(table.panels.dtype) | {"x": ids, "weight": table.panels, "scale": scale}
+        fields = _storage(table.panels.dtype) | {
+            "x": ids,
+            "weight": table.panels,
+            "scales": table.scales,
+            "scale": scale,
+        }
         self._issue(op.EMBED, len(out), dense.scratch_bytes(out.shape[1]), fields | _output(out))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
@@ -118,6 +149,17 @@ class CpuKernels:
             op.ATTEND, len(qkv), attention.scratch_bytes(fields["group"], fields["head_dim"], positions), fields
         )
 
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        settings = [
+            (how.temperature if how.temperature >= GREEDY_BELOW else 0, how.top_k, how.top_p, how.min_p, draw.point)
+            for draw in draws
+            for how in [draw.sampling]
+        ]
+        picks = torch.empty(len(draws), dtype=torch.int32)
+        fields = _input(logits) | {"weight": torch.from_numpy(np.array(settings, np.float64)), "picks": picks}
+        self._issue(op.DRAW, len(draws), sampling.scratch_bytes(logits.shape[1]), fields)
+        return picks.tolist()
+
     def between(self, run: Pass, rows: int) -> None:
         if self._recording:
             self._recording.calls.append((len(self._recording.ops), run))
@@ -155,7 +197,7 @@ class CpuKernels:
         program.ops.append(record[0])
         program.scratch_bytes = max(program.scratch_bytes, scratch_bytes)
         if program is not self._recording:
-            self._team.run(record, rows, scratch_bytes)
+            self._team.run(record, rows, scratch_bytes, alone=kind == op.DRAW and rows <= _FEW_DRAWS)
 
 
 def _in_strips(weight: Tensor, gated: bool) -> Tensor:
@@ -169,7 +211,7 @@ def _in_strips(weight: Tensor, gated: bool) -> Tensor:
 
 def _product(x: Tensor, matrix: Packed, out: Tensor) -> dict[str, Any]:
     fields = {"weight": matrix.panels, "bias": matrix.bias, "gated": matrix.gated, "gelu": matrix.gelu}
-    return fields | _input(x) | _output(out) | _storage(matrix.panels.dtype)
+    return fields | {"scales": matrix.scales} | _input(x) | _output(out) | _storage(matrix.panels.dtype)
 
 
 def _input(x: Tensor) -> dict[str, Any]:
@@ -195,6 +237,7 @@ def _paged(qkv: Tensor, batch: Batch, cache: PagedKV, layer: int) -> dict[str, A
         "keys": cache.keys(layer),
         "values": cache.values(layer),
         "block_bytes": shape.size_bytes,
+        "head_bytes": shape.head_bytes,
         "block_size": shape.block_size,
         "kv_heads": shape.kv_heads,
         "group": qkv.shape[1] // (shape.head_dim * shape.kv_heads) - 2,

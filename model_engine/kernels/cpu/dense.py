@@ -10,9 +10,10 @@ from model_engine.kernels.cpu.op import Op
 from model_engine.kernels.cpu.tiles import LANES, LINEAR_ROWS, PANEL, STRIP, linear_tile
 from model_engine.kernels.cpu.vectors import (
     WIDTH,
+    bytes_at,
     exp,
+    floats_at,
     fma,
-    halves_at,
     ints_at,
     kernel,
     lane_sum,
@@ -20,6 +21,7 @@ from model_engine.kernels.cpu.vectors import (
     load_as,
     load_below,
     splat,
+    store,
     store_below,
 )
 
@@ -40,15 +42,16 @@ def ceil_div(a: int, b: int) -> int:
 def embed(op: Op, row: int, scratch: int) -> None:
     """A token's embedding is one column of a packed matrix, so a tied output layer needs no second copy."""
     token = ints_at(op.x)[row]
-    column, parts = token % PANEL, op.item_bytes // 2
+    column, size = token % PANEL, op.item_bytes
     if op.stored_as == BFLOAT16:
         column = column % LANES * 2 + column // LANES
-    source = halves_at(op.weight + (token // PANEL * op.width * PANEL + column) * op.item_bytes)
+    source = bytes_at(op.weight + (token // PANEL * op.width * PANEL + column) * size)
     for k in range(op.width):
-        for part in range(parts):
-            halves_at(scratch)[k * parts + part] = source[k * PANEL * parts + part]
+        for part in range(size):
+            bytes_at(scratch)[k * size + part] = source[k * PANEL * size + part]
+    scale = splat(op.scale * floats_at(op.scales)[token] if op.scales else op.scale)
     for k in range(0, op.width, WIDTH):
-        store_below(op.out + 4 * row * op.width, k, op.width, load_as(scratch, k, op.stored_as) * splat(op.scale))
+        store_below(op.out + 4 * row * op.width, k, op.width, load_as(scratch, k, op.stored_as) * scale)
 
 
 @kernel
@@ -106,7 +109,8 @@ def linear(op: Op, rows: int, item: int, scratch: int) -> None:
     top, end = _band(op, rows, band)
     if top == end:
         return
-    tiles, weights = ceil_div(end - top, LINEAR_ROWS), op.weight + (item if op.experts else strip) * strip_bytes
+    matrix_strip = item if op.experts else strip
+    tiles, weights = ceil_div(end - top, LINEAR_ROWS), op.weight + matrix_strip * strip_bytes
     ahead_step = ceil_div(PANEL * op.item_bytes, tiles)
     for tile in range(tiles):
         row = top + tile * LINEAR_ROWS
@@ -116,6 +120,9 @@ def linear(op: Op, rows: int, item: int, scratch: int) -> None:
         linear_tile(height, op.x + 4 * row * op.depth, op.depth, weights, op.stored_as, scratch, ahead, ahead_step)
         for i in range(height):
             sums, out = scratch + 4 * i * STRIP, op.out + 4 * (row + i) * op.width
+            if op.scales:
+                for j in range(0, STRIP, WIDTH):
+                    store(sums, j, load(sums, j) * load(op.scales, matrix_strip * STRIP + j))
             for j in range(0, min(columns, op.width - strip * columns), WIDTH):
                 y = load(sums, j)
                 if op.bias:

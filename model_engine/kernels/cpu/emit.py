@@ -12,10 +12,10 @@ from numba.extending import intrinsic
 Builder = Any
 Value = Any
 
-FLOAT32, FLOAT16, BFLOAT16 = range(3)  # how weights or KV are stored
-ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2}
+FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)  # how weights or KV are stored
+ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2, INT8: 1}
 
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 
@@ -84,6 +84,8 @@ def widen(builder: Builder, address: Value, stored_as: int, lanes: int) -> Value
         return load(builder, address, floats)
     if stored_as == FLOAT16:
         return builder.fpext(load(builder, address, vector(F16, lanes)), floats)
+    if stored_as == INT8:
+        return builder.sitofp(builder.sext(load(builder, address, vector(I8, lanes)), vector(I32, lanes)), floats)
     bits = builder.zext(load(builder, address, vector(I16, lanes)), vector(I32, lanes))
     return builder.bitcast(builder.shl(bits, constant(I32, lanes, 16)), floats)
 

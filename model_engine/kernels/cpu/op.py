@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS = range(7)
-CHOOSE, SORT, SPREAD, COMBINE = range(7, 11)  # in a mixture of experts
+EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS, DRAW = range(8)
+CHOOSE, SORT, SPREAD, COMBINE = range(8, 12)  # in a mixture of experts
 
 Op = Any  # one record of OP; a field that its kind does not use is 0
 
@@ -20,6 +20,7 @@ OP = np.dtype(
             "width",
             "weight",  # address of a packed matrix, a norm's weights or the RoPE table
             "bias",
+            "scales",  # address of an int8 matrix's, one for each output
             "picks",  # address of the rows of x to read
             "stored_as",  # of the matrix, or of the cache
             "item_bytes",
@@ -34,6 +35,7 @@ OP = np.dtype(
             "keys",  # addresses of this layer's keys and values in block 0
             "values",
             "block_bytes",
+            "head_bytes",  # of one head's keys or values in a block, with their scales
             "block_size",
             "kv_heads",
             "group",  # query heads for each KV head

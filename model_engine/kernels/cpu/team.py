@@ -20,7 +20,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.kernels.cpu import attention, dense, emit, experts
+from model_engine.kernels.cpu import attention, dense, emit, experts, sampling
 from model_engine.kernels.cpu.dense import ceil_div
 from model_engine.kernels.cpu.emit import I32, I64, Builder, Value, primitive
 from model_engine.kernels.cpu.host import SHAPE
@@ -29,6 +29,7 @@ from model_engine.kernels.cpu.op import (
     ATTEND,
     CHOOSE,
     COMBINE,
+    DRAW,
     EMBED,
     LINEAR,
     NORM_HEADS,
@@ -85,6 +86,8 @@ def _do_item(op: Op, rows: int, item: int, scratch: int) -> None:
         attention.rope_and_store(op, rows, item, scratch)
     elif op.kind == EMBED:
         dense.embed(op, item, scratch)
+    elif op.kind == DRAW:
+        sampling.draw(op, item, scratch)
     elif op.kind == ADD:
         dense.add(op, item)
     elif op.kind == NORM_HEADS:
@@ -158,13 +161,14 @@ class Team:
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), "baton-kernels")
         self._scratch = np.empty((threads, 0), np.uint8)
 
-    def run(self, ops: NDArray[Any], rows: int, scratch_bytes: int) -> None:
+    def run(self, ops: NDArray[Any], rows: int, scratch_bytes: int, *, alone: bool = False) -> None:
+        """`alone` is for work that is done before a helper would wake."""
         if scratch_bytes + _LINE_BYTES > self._scratch.shape[1]:
             self._scratch = np.empty((self._threads, scratch_bytes + _LINE_BYTES), np.uint8)
         counters = np.zeros((len(ops) * (self._threads + 1) + 1) * _LINE_BYTES, np.uint8)
         calls = [
             (ops, rows, thread, self._threads, _aligned(counters), _aligned(self._scratch[thread]))
-            for thread in range(self._threads)
+            for thread in range(1 if alone else self._threads)
         ]
         helpers = [self._helpers.submit(self._work, *call) for call in calls[1:]]
         self._work(*calls[0])

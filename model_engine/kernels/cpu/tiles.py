@@ -104,7 +104,7 @@ def linear_tile(
                 sums.write()
 
 
-@primitive(types.void, *[Int] * 8)
+@primitive(types.void, *[Int] * 9)
 def score_tile(
     builder: Builder,
     rows: Value,
@@ -115,14 +115,19 @@ def score_tile(
     stored_as: Value,
     out: Value,
     out_stride: Value,
+    ahead: Value,
 ) -> None:
-    """out[rows, WIDTH] = queries[rows, head_dim] @ keys[head_dim, :WIDTH], whose rows are `block_size` long."""
+    """out[rows, WIDTH] = queries[rows, head_dim] @ keys[head_dim, :WIDTH], whose rows are `block_size` long.
+
+    It prefetches as many bytes as it reads, from `ahead`.
+    """
     query_stride = builder.mul(head_dim, I64(4))
     for kind in emit.cases(builder, stored_as, ITEM_BYTES):
         for height in emit.cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
             sums = _Sums(builder, height, WIDTH // LANES, out, out_stride)
             with emit.repeat(builder, head_dim) as k:
                 row = offset(builder, keys, builder.mul(k, block_size), ITEM_BYTES[kind])
+                emit.prefetch(builder, offset(builder, ahead, k, WIDTH * ITEM_BYTES[kind]))
                 sums.add(queries, query_stride, k, _run(builder, row, kind, WIDTH))
             sums.write()
 
@@ -134,25 +139,31 @@ def value_tile(
     weights: Value,
     weight_stride: Value,
     count: Value,
-    values: Value,
-    table: Value,
-    block_bytes: Value,
+    blocks: Value,
+    column: Value,
     block_size: Value,
     head_dim: Value,
     stored_as: Value,
     out: Value,
     out_stride: Value,
+    ahead: Value,
 ) -> None:
-    """out[rows, WIDTH] += weights[rows, count] @ V[count, :WIDTH], where V lies in the blocks that `table` lists."""
-    blocks = builder.udiv(builder.add(count, builder.sub(block_size, I64(1))), block_size)
+    """out[rows, WIDTH] += weights[rows, count] @ V[count, column:][:, :WIDTH]
+
+    `blocks` lists the addresses of V's blocks. It prefetches this column's share of those that `ahead` lists.
+    """
+    block_count = builder.udiv(builder.add(count, builder.sub(block_size, I64(1))), block_size)
     for kind in emit.cases(builder, stored_as, ITEM_BYTES):
+        size = ITEM_BYTES[kind]
         for height in emit.cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
             sums = _Sums(builder, height, WIDTH // LANES, out, out_stride, resume=True)
-            with emit.repeat(builder, blocks) as index:
-                block = builder.sext(emit.load(builder, offset(builder, table, index, 4), I32), I64)
-                start, first = offset(builder, values, block, block_bytes), builder.mul(index, block_size)
+            with emit.repeat(builder, block_count) as index:
+                block, later = (emit.load(builder, offset(builder, own, index, 8), I64) for own in (blocks, ahead))
+                start, first = offset(builder, block, column, size), builder.mul(index, block_size)
+                later = offset(builder, later, builder.mul(column, block_size), size)
                 slots = emit.call(builder, "llvm.smin.i64", I64, block_size, builder.sub(count, first))
                 with emit.repeat(builder, slots) as slot:
-                    row = offset(builder, start, builder.mul(slot, head_dim), ITEM_BYTES[kind])
+                    row = offset(builder, start, builder.mul(slot, head_dim), size)
+                    emit.prefetch(builder, offset(builder, later, slot, WIDTH * size))
                     sums.add(weights, weight_stride, builder.add(first, slot), _run(builder, row, kind, WIDTH))
             sums.write()

@@ -7,12 +7,14 @@ order, and the same bits, everywhere.
 import operator
 from typing import Any
 
+from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
+from model_engine import int8
 from model_engine.kernels.cpu import emit
-from model_engine.kernels.cpu.emit import F16, F32, I16, I32, I64, Builder, Value, primitive
+from model_engine.kernels.cpu.emit import F16, F32, F64, I8, I16, I32, I64, Builder, Value, primitive
 
 WIDTH = 16
 
@@ -43,6 +45,8 @@ def _pointer_to(element: Any, llvm_element: Any) -> Any:
 
 
 floats_at, ints_at, halves_at = _pointer_to(Float, F32), _pointer_to(types.int32, I32), _pointer_to(types.uint16, I16)
+bytes_at, longs_at = _pointer_to(types.uint8, I8), _pointer_to(Int, I64)
+doubles_at = _pointer_to(types.float64, F64)
 
 
 def _floats(value: float) -> Value:
@@ -117,6 +121,9 @@ def store_as(builder: Builder, address: Value, index: Value, stored_as: Value, x
         narrow = x
         if kind == emit.FLOAT16:
             narrow = builder.fptrunc(_clamp(builder, x, 65504.0), emit.vector(F16, WIDTH))
+        elif kind == emit.INT8:
+            whole = emit.call(builder, f"llvm.rint.v{WIDTH}f32", _FLOATS, _clamp(builder, x, int8.LARGEST))
+            narrow = builder.trunc(builder.fptosi(whole, emit.vector(I32, WIDTH)), emit.vector(I8, WIDTH))
         elif kind == emit.BFLOAT16:
             bits = builder.bitcast(x, emit.vector(I32, WIDTH))
             odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
@@ -138,6 +145,23 @@ def fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
 @primitive(Vector, Vector, Vector)
 def maximum(builder: Builder, a: Value, b: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@primitive(Vector, Vector, Vector, Vector)
+def where_within(builder: Builder, x: Value, limit: Value, value: Value) -> Value:
+    """`value` in the lanes where x <= limit, and 0 in the others."""
+    return builder.select(builder.fcmp_ordered("<=", x, limit), value, _floats(0))
+
+
+@primitive(Int, Vector, Vector)
+def lanes_within(builder: Builder, x: Value, limit: Value) -> Value:
+    """A bit for each lane where x <= limit."""
+    return builder.zext(builder.bitcast(builder.fcmp_ordered("<=", x, limit), ir.IntType(WIDTH)), I64)
+
+
+@primitive(Int, Int)
+def lowest_bit(builder: Builder, bits: Value) -> Value:
+    return builder.cttz(bits, cgutils.true_bit)
 
 
 @primitive(Float, Vector)

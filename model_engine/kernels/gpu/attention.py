@@ -47,6 +47,9 @@ class _Tile:
     stages: int
 
 
+_WIDENING_TILE = _Tile(64, 32, 8, 3)  # for prompts over int8 KV, which passes through registers
+
+
 class TritonAttention:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -93,7 +96,9 @@ class TritonAttention:
     ) -> None:
         shape = cache.shape
         group, dims = qkv.shape[1] // (shape.head_dim * shape.kv_heads) - 2, triton.next_power_of_2(shape.head_dim)
-        tile = self._tile(max(16, dims) * shape.dtype.itemsize, shape.dtype == torch.float32, bool(decodes))
+        tile = self._tile(max(16, dims) * qkv.dtype.itemsize, qkv.dtype == torch.float32, bool(decodes))
+        if shape.dtype == torch.int8 and not decodes:
+            tile = _WIDENING_TILE
         rows = max(tile.rows, triton.next_power_of_2(group))
         tiles = decodes or batch.extent.prompt_tokens // (rows // group) + batch.extent.prompts
         launch(
@@ -107,6 +112,7 @@ class TritonAttention:
             GROUP=group,
             HEAD_DIM=shape.head_dim,
             BLOCK_SIZE=shape.block_size,
+            HEAD_RUN=shape.head_bytes // shape.dtype.itemsize,
             WINDOW=window,
             DECODE=bool(decodes),
             TILE_ROWS=rows,
@@ -150,6 +156,7 @@ def _attend(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    HEAD_RUN: tl.constexpr,
     WINDOW: tl.constexpr,
     DECODE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -193,8 +200,8 @@ def _attend(
 
     queries = tl.load(qkv + (rows * (KV_HEADS * (GROUP + 2)) + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
     table = block_tables + owner * table_width
-    keys += kv_head * (BLOCK_SIZE * HEAD_DIM)
-    values += kv_head * (BLOCK_SIZE * HEAD_DIM)
+    keys += kv_head * HEAD_RUN
+    values += kv_head * HEAD_RUN
     peak = tl.full([TILE_ROWS], -1e30, tl.float32)  # finite, as a row may see none of a tile's keys
     total = tl.zeros([TILE_ROWS], tl.float32)
     sums = tl.zeros([TILE_ROWS, TILE_DIMS], tl.float32)
@@ -202,11 +209,11 @@ def _attend(
         begin = (first + 1) // TILE_KEYS * TILE_KEYS
         peak, total, sums = _sweep(
             queries, keys, values, table, at, 0, begin, peak, total, sums,
-            SCALE, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, MASKED=False,
+            SCALE, KV_HEADS, HEAD_DIM, BLOCK_SIZE, HEAD_RUN, WINDOW, TILE_KEYS, MASKED=False,
         )  # fmt: skip
     peak, total, sums = _sweep(
         queries, keys, values, table, at, begin, end, peak, total, sums,
-        SCALE, KV_HEADS, HEAD_DIM, BLOCK_SIZE, WINDOW, TILE_KEYS, MASKED=True,
+        SCALE, KV_HEADS, HEAD_DIM, BLOCK_SIZE, HEAD_RUN, WINDOW, TILE_KEYS, MASKED=True,
     )  # fmt: skip
 
     places = _places(rows, heads, KV_HEADS * GROUP)
@@ -251,22 +258,18 @@ def _sweep(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    HEAD_RUN: tl.constexpr,
     WINDOW: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tensor:
     """Carry a running softmax over the positions [begin, end). Slots past `end` may hold NaN, and are not read."""
-    dims = tl.arange(0, queries.shape[1])[None, :]
     for start in range(begin, end, TILE_KEYS):
         seen = start + tl.arange(0, TILE_KEYS)
-        inside = dims < HEAD_DIM
-        if MASKED:
-            blocks = tl.load(table + seen // BLOCK_SIZE, seen < end, 0)
-            inside = inside & (seen < end)[:, None]
-        else:
-            blocks = tl.load(table + seen // BLOCK_SIZE)
-        slots = (blocks.to(tl.int64) * (KV_HEADS * BLOCK_SIZE) + seen % BLOCK_SIZE)[:, None] * HEAD_DIM + dims
-        scores = tl.dot(queries, tl.trans(tl.load(keys + slots, inside, 0.0)), input_precision="ieee") * SCALE
+        known = seen < end if MASKED else tl.full([TILE_KEYS], True, tl.int1)
+        heads = tl.load(table + seen // BLOCK_SIZE, known, 0).to(tl.int64) * (KV_HEADS * HEAD_RUN)
+        tile_keys = _read(keys, heads, seen % BLOCK_SIZE, known, queries, HEAD_DIM, BLOCK_SIZE)
+        scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee") * SCALE
         if MASKED:
             behind = at[:, None] - seen[None, :]
             visible = behind >= 0
@@ -276,10 +279,31 @@ def _sweep(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(weights, 1)
-        tile_values = tl.load(values + slots, inside, 0.0)
+        tile_values = _read(values, heads, seen % BLOCK_SIZE, known, queries, HEAD_DIM, BLOCK_SIZE)
         sums = tl.dot(weights.to(tile_values.dtype), tile_values, sums * decay[:, None], input_precision="ieee")
         peak = new_peak
     return peak, total, sums
+
+
+@triton.jit
+def _read(
+    plane: tl.tensor,
+    heads: tl.tensor,
+    slots: tl.tensor,
+    known: tl.tensor,
+    like: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """A tile of keys or values, with the width and the type of `like`."""
+    dims = tl.arange(0, like.shape[1])[None, :]
+    tile = tl.load(plane + (heads + slots * HEAD_DIM)[:, None] + dims, known[:, None] & (dims < HEAD_DIM), 0.0)
+    if plane.dtype.element_ty == tl.int8:
+        scales = (plane + BLOCK_SIZE * HEAD_DIM).to(tl.pointer_type(tl.int16)) + heads // 2 + slots
+        tile = (
+            tile.to(tl.float32) * (tl.load(scales, known, 0).to(tl.int32) << 16).to(tl.float32, bitcast=True)[:, None]
+        )
+    return tile.to(like.dtype)
 
 
 @triton.jit(do_not_specialize=["splits"])

@@ -1,6 +1,6 @@
 """The `triton` back end: cuBLAS for the matrix products, and Triton for all between them.
 
-Weights, activations and KV have one type.
+Weights, activations and KV have one type, but for those that are int8.
 """
 
 from collections.abc import Iterable
@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from model_engine.batch import Batch
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
-from model_engine.kernels.gpu import blocks, experts, rows, sampling
+from model_engine.int8 import quantised
+from model_engine.kernels.gpu import blocks, experts, int8, rows, sampling
 from model_engine.kernels.gpu.attention import Gpu, PromptAttention, TritonAttention
 from model_engine.kernels.gpu.flash import FlashAttention
-from model_engine.kernels.interface import Pass, Routing, stacked
+from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
 from model_engine.kv_cache import PagedKV
 
 
@@ -26,24 +26,57 @@ class Dense:
     bias: Tensor | None
     gated: bool
     gelu: bool
+    scales: Tensor | None = None  # of an int8 weight's rows
+
+    def product(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if self.scales is not None:
+            return int8.product(x, self.weight, self.scales, self.bias, out)
+        if self.bias is None:
+            return torch.mm(x, self.weight.T, out=out)
+        return torch.addmm(self.bias, x, self.weight.T, out=out)
 
 
 class TritonKernels:
-    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu, flash: FlashAttention | None = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        gpu: Gpu,
+        flash: FlashAttention | None = None,
+        *,
+        int8: bool = False,
+    ) -> None:
         self.name = f"triton + flash-attn {flash.version}" if flash else "triton"
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self._int8 = device, dtype, int8
         self._attention = TritonAttention(gpu)
         self._prompt_attention: PromptAttention = flash or self._attention
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, gelu: bool = False) -> Dense:
+    def pack(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        gelu: bool = False,
+        exact: bool = False,
+    ) -> Dense:
         placed = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Dense(weight.to(self.device, self.dtype, copy=True), placed, gated, gelu)
+        if exact or not self._int8:
+            return Dense(weight.to(self.device, self.dtype, copy=True), placed, gated, gelu)
+        integers, scales = quantised(weight.to(self.device))
+        return Dense(integers, placed, gated, gelu, scales)
 
     def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Dense:
-        return Dense(stacked(weights, count, self.device, self.dtype), None, gated, gelu)
+        if not self._int8:
+            return Dense(stacked(weights, count, self.device, self.dtype), None, gated, gelu)
+        stack, scales = stacked_as_int8(weights, count, self.device)
+        return Dense(stack, None, gated, gelu, scales)
 
     def embed(self, ids: Tensor, table: Dense, out: Tensor, scale: float = 1.0) -> None:
-        torch.index_select(table.weight, 0, ids, out=out)
+        if table.scales is None:
+            torch.index_select(table.weight, 0, ids, out=out)
+        else:
+            torch.mul(table.weight.index_select(0, ids), table.scales.index_select(0, ids)[:, None], out=out)
         if scale != 1:
             out *= scale
 
@@ -57,8 +90,8 @@ class TritonKernels:
         shares, picks = routing.decide()
         order = experts.sort_picks(picks, len(down.weight))
         gated = x.new_empty(picks.numel(), down.weight.shape[2])
-        rows.gate_and_multiply(experts.product(x, gate_up.weight, *order), gated, gate_up.gelu)
-        results = experts.product(gated, down.weight, *order).view(*picks.shape, -1)
+        rows.gate_and_multiply(experts.product(x, gate_up.weight, *order, gate_up.scales), gated, gate_up.gelu)
+        results = experts.product(gated, down.weight, *order, down.scales).view(*picks.shape, -1)
         torch.bmm(shares.to(x.dtype)[:, None], results, out=x[:, None])
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
@@ -67,16 +100,14 @@ class TritonKernels:
     def linear(self, x: Tensor, matrix: Dense, out: Tensor, *, add: bool = False) -> None:
         assert not (add and matrix.gated)
         if matrix.gated:
-            rows.gate_and_multiply(functional.linear(x, matrix.weight, matrix.bias), out, matrix.gelu)
+            rows.gate_and_multiply(matrix.product(x), out, matrix.gelu)
         elif add:
-            out += functional.linear(x, matrix.weight, matrix.bias)
-        elif matrix.bias is None:
-            torch.mm(x, matrix.weight.T, out=out)
+            out += matrix.product(x)
         else:
-            torch.addmm(matrix.bias, x, matrix.weight.T, out=out)
+            matrix.product(x, out)
 
     def add_and_norm(self, x: Tensor, matrix: Dense, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        rows.add_rms_norm(residual, functional.linear(x, matrix.weight, matrix.bias), weight, eps, out)
+        rows.add_rms_norm(residual, matrix.product(x), weight, eps, out)
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
         assert isinstance(batch, DeviceBatch) and isinstance(cache, DeviceCache)

@@ -12,7 +12,7 @@ _TILE = 4096
 
 def copy_blocks(cache: DeviceCache, blocks: Tensor, staging: Tensor, *, to_pool: bool) -> None:
     shape = cache.shape
-    planes, run = 2 * shape.layers, shape.kv_heads * shape.block_size * shape.head_dim
+    planes, run = 2 * shape.layers, shape.kv_heads * shape.head_bytes // shape.dtype.itemsize
     assert len(staging) == len(blocks) * shape.size_bytes
     launch(
         _copy_blocks,

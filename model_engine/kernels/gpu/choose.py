@@ -1,5 +1,7 @@
 """Makes the `triton` back end for the device at hand, and says why it is as it is."""
 
+import functools
+
 import torch
 import triton
 
@@ -31,7 +33,10 @@ def describe(device: torch.device) -> Gpu:
     return Gpu(10 * major + minor, found["multiprocessor_count"], found["max_shared_mem"])
 
 
-def triton_kernels(device: torch.device, shape: BlockShape) -> tuple[TritonKernels, str]:
+def triton_kernels(
+    device: torch.device, shape: BlockShape, dtype: torch.dtype | None = None, *, int8: bool = False
+) -> tuple[TritonKernels, str]:
+    make = functools.partial(TritonKernels, device, dtype or shape.dtype, int8=int8)
     if shape.head_dim > 256:
         raise SetupError(f"--kernels triton has heads up to size 256, not {shape.head_dim}. Use --kernels reference.")
     if device.type != "cuda":
@@ -39,14 +44,14 @@ def triton_kernels(device: torch.device, shape: BlockShape) -> tuple[TritonKerne
             raise SetupError("--kernels triton needs a GPU. To check it on a CPU, slowly, set TRITON_INTERPRET=1.")
         if shape.dtype == torch.bfloat16:
             raise SetupError("Triton's interpreter cannot multiply bfloat16. Use --kv-dtype float16 or float32.")
-        return TritonKernels(device, shape.dtype, INTERPRETER), "in Triton's interpreter, as TRITON_INTERPRET is set"
+        return make(INTERPRETER), "in Triton's interpreter, as TRITON_INTERPRET is set"
     if INTERPRETED:
         raise SetupError("TRITON_INTERPRET is set, and the interpreter is for the CPU. Unset it, or use --device cpu.")
     gpu = describe(device)
     flash, reason = find_flash(shape, gpu.capability)
     if flash and (fault := flash_fault(flash, device, shape, gpu)):
-        return TritonKernels(device, shape.dtype, gpu), f"flash-attn {flash.version} {fault}"
-    return TritonKernels(device, shape.dtype, gpu, flash), reason
+        return make(gpu), f"flash-attn {flash.version} {fault}"
+    return make(gpu, flash), reason
 
 
 def flash_fault(flash: FlashAttention, device: torch.device, shape: BlockShape, gpu: Gpu) -> str | None:

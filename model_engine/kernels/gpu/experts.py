@@ -17,14 +17,14 @@ def sort_picks(picks: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return order, torch.searchsorted(in_order, torch.arange(experts + 1, device=picks.device))
 
 
-def product(x: Tensor, stack: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+def product(x: Tensor, stack: Tensor, order: Tensor, bounds: Tensor, scales: Tensor | None = None) -> Tensor:
     """Each pick's row times its expert's matrix, of `stack` [expert, out, in]. `x` has a row a pick, or a token."""
     experts, width, depth = stack.shape
     out = x.new_empty(len(order), width)
     launch(
         _product,
         (triton.cdiv(width, _COLUMNS), experts),
-        *(x, stack, out, order, bounds),
+        *(x, stack, scales, out, order, bounds),
         PICKS=len(order) // len(x),
         WIDTH=width,
         DEPTH=depth,
@@ -41,6 +41,7 @@ def product(x: Tensor, stack: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
 def _product(
     x: tl.tensor,
     stack: tl.tensor,
+    scales: tl.tensor,  # of an int8 stack; else None
     out: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
@@ -63,6 +64,8 @@ def _product(
             rows = tl.load(x + picks // PICKS * DEPTH + k[None, :], k[None, :] < DEPTH, 0.0)
             inside = (k[:, None] < DEPTH) & (columns < WIDTH)
             weights = tl.load(stack + (expert * WIDTH + columns) * DEPTH + k[:, None], inside, 0.0)
-            sums = tl.dot(rows, weights, sums, input_precision="ieee")
+            sums = tl.dot(rows, weights.to(rows.dtype), sums, input_precision="ieee")
+        if scales is not None:
+            sums *= tl.load(scales + expert * WIDTH + columns, columns < WIDTH, 0.0)
         tl.store(out + picks * WIDTH + columns, sums, (places < end) & (columns < WIDTH))
         first += ROWS

@@ -4,11 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine import int8
 from model_engine.device.batch import DeviceBatch
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kv_cache import PagedKV
 
 _ACTIVATION_TILE = 2048
+_LARGEST, _LEAST_SCALE = tl.constexpr(float(int8.LARGEST)), tl.constexpr(int8.LEAST_SCALE)
 
 
 def add_rms_norm(
@@ -43,6 +45,7 @@ def rope_and_store(qkv: Tensor, rope: Tensor, batch: DeviceBatch, cache: PagedKV
         KV_HEADS=shape.kv_heads,
         HALF=shape.head_dim // 2,
         BLOCK_SIZE=shape.block_size,
+        HEAD_RUN=shape.head_bytes // shape.dtype.itemsize,
         TILE_HEADS=triton.next_power_of_2(heads),
         TILE_KV_HEADS=triton.next_power_of_2(shape.kv_heads),
         TILE_HALF=triton.next_power_of_2(shape.head_dim // 2),
@@ -113,6 +116,7 @@ def _rope_and_store(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    HEAD_RUN: tl.constexpr,  # elements from one head of the cache to the next
     TILE_HEADS: tl.constexpr,
     TILE_KV_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
@@ -129,24 +133,46 @@ def _rope_and_store(
 
     heads = tl.arange(0, TILE_HEADS)[:, None]
     queries = start + heads * 2 * HALF + dims
-    _rotate(queries, queries, (heads < HEADS) & (dims < HALF), cos, sin, HALF)
+    inside = (heads < HEADS) & (dims < HALF)
+    low, high = _halves(queries, inside, HALF)
+    tl.debug_barrier()  # a small tile is loaded by several warps, and only one of them stores it in place
+    tl.store(queries, low * cos - high * sin, inside)
+    tl.store(queries + HALF, high * cos + low * sin, inside)
 
     kv_heads = tl.arange(0, TILE_KV_HEADS)[:, None]
-    inside = (kv_heads < KV_HEADS) & (dims < HALF)
-    slots = ((block * KV_HEADS + kv_heads) * BLOCK_SIZE + position % BLOCK_SIZE) * 2 * HALF + dims
+    used, places, slot = kv_heads < KV_HEADS, (block * KV_HEADS + kv_heads) * HEAD_RUN, position % BLOCK_SIZE
     new_keys = start + (HEADS + kv_heads) * 2 * HALF + dims
-    _rotate(new_keys, keys + slots, inside, cos, sin, HALF)
-    new_values = new_keys + KV_HEADS * 2 * HALF
-    tl.store(values + slots, tl.load(new_values, inside), inside)
-    tl.store(values + slots + HALF, tl.load(new_values + HALF, inside), inside)
+    low, high = _halves(new_keys, used & (dims < HALF), HALF)
+    _write(keys + places, slot, low * cos - high * sin, high * cos + low * sin, used, HALF, BLOCK_SIZE)
+    low, high = _halves(new_keys + KV_HEADS * 2 * HALF, used & (dims < HALF), HALF)
+    _write(values + places, slot, low, high, used, HALF, BLOCK_SIZE)
 
 
 @triton.jit
-def _rotate(
-    source: tl.tensor, target: tl.tensor, inside: tl.tensor, cos: tl.tensor, sin: tl.tensor, HALF: tl.constexpr
+def _halves(heads: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    return tl.load(heads, inside, 0.0).to(tl.float32), tl.load(heads + HALF, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _write(
+    heads: tl.tensor,
+    slot: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    used: tl.tensor,
+    HALF: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
-    tl.debug_barrier()  # a small tile is loaded by several warps, and only one of them stores it in place
-    tl.store(target, low * cos - high * sin, inside)
-    tl.store(target + HALF, high * cos + low * sin, inside)
+    """Fill a slot of each head. An int8 one is quantised as in model_engine/int8.py."""
+    dims = tl.arange(0, low.shape[1])[None, :]
+    if heads.dtype.element_ty == tl.int8:
+        peak = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]
+        bits = tl.maximum(peak / _LARGEST, _LEAST_SCALE).to(tl.int32, bitcast=True)
+        bits = tl.where(tl.sum(low * 0 + high * 0, 1)[:, None] == 0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        scales = (heads + BLOCK_SIZE * 2 * HALF).to(tl.pointer_type(tl.int16))
+        tl.store(scales + slot, bits.to(tl.int16), used)
+        scale = (bits << 16).to(tl.float32, bitcast=True)
+        low = tl.clamp(tl.floor(low / scale + 0.5), -_LARGEST, _LARGEST)
+        high = tl.clamp(tl.floor(high / scale + 0.5), -_LARGEST, _LARGEST)
+    tl.store(heads + slot * 2 * HALF + dims, low, used & (dims < HALF))
+    tl.store(heads + slot * 2 * HALF + HALF + dims, high, used & (dims < HALF))

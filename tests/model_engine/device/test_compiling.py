@@ -6,7 +6,7 @@ from pathlib import Path
 
 SHARED_KB = {80: 163, 90: 227, 86: 99}  # the most that one program may use
 KERNELS = {"_add_rms_norm", "_rope_and_store", "_gate_and_multiply", "_attend", "_merge", "_sample", "_copy_blocks"}
-KERNELS |= {"_norm_heads", "_product"}
+KERNELS |= {"_norm_heads", "_product", "_int8_product"}
 
 
 def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu(tmp_path):
@@ -26,6 +26,6 @@ def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu(tmp_path):
         assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
         for kernel in report["kernels"]:
             assert kernel["shared_bytes"] <= SHARED_KB[capability] << 10 and not kernel["spilled_bytes"], kernel
-            assert kernel["name"] not in ("_attend", "_product") or (kernel["tensor_cores"] and kernel["prefetches"]), (
-                kernel
-            )
+            assert kernel["name"] not in ("_attend", "_product", "_int8_product") or (
+                kernel["tensor_cores"] and kernel["prefetches"]
+            ), kernel

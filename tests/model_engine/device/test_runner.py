@@ -39,11 +39,11 @@ pytestmark = pytest.mark.on_any_device
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
 
 
-def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, seats=8, budget=32):
+def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, seats=8, budget=32, int8=False):
     config = read_config(folder)
     arch, limits = outline_of(config), Limits(16, budget, seats, budget, 99, 1)
     cache = DeviceCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, dtype), blocks, DEVICE)
-    kernels, _ = choose_device_kernels(name, DEVICE, cache.shape)
+    kernels, _ = choose_device_kernels(name, DEVICE, cache.shape, int8=int8)
     if GPUS:
         torch.cuda.synchronize()
     return DeviceRunner(config, Weights(folder), kernels, cache, limits, 512, recorder), Scheduler(
@@ -94,6 +94,12 @@ def test_the_triton_kernels_give_transformers_tokens(tmp_path, changes):
     prompts, judge = [PROMPTS[0], PROMPTS[3]], Judge(folder)
     answers, _ = generate_with(*start(folder, "triton"), prompts, 4)
     assert_same_answers(answers, [judge.greedy(prompt, 4) for prompt in prompts])
+
+
+def test_int8_experts_answer_as_on_the_host(tmp_path):
+    folder = make_tiny_model(tmp_path, model_type="mixtral", **FAMILIES["mixtral"])
+    answers, _ = generate_with(*start(folder, "triton", int8=True), PROMPTS[2:3], 2)
+    assert_same_answers(answers, generate(folder, ReferenceKernels(int8=True), PROMPTS[2:3], 2)[0])
 
 
 @pytest.mark.parametrize("name", ["reference", "triton"])

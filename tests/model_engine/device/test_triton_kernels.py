@@ -35,8 +35,8 @@ def seeded():
     torch.manual_seed(0)
 
 
-def triton(dtype, **gpu):
-    return TritonKernels(DEVICE, dtype, dataclasses.replace(describe(DEVICE), **gpu))
+def triton(dtype, int8=False, **gpu):
+    return TritonKernels(DEVICE, dtype, dataclasses.replace(describe(DEVICE), **gpu), int8=int8)
 
 
 def noise(dtype, *shape, scale=1.0):
@@ -44,8 +44,8 @@ def noise(dtype, *shape, scale=1.0):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [36, 2500])
-def test_the_layers_around_the_matrix_products(dtype, width):
+@pytest.mark.parametrize(("width", "int8"), [(36, False), (2500, False), (70, True)])
+def test_the_layers_around_the_matrix_products(dtype, width, int8):
     x, residual, norm = noise(dtype, 5, 24), noise(dtype, 5, width), noise(torch.float32, width)
     weight, bias = noise(dtype, 2 * width, 24, scale=0.2), noise(dtype, 2 * width)
     picks = torch.tensor([4, 0, 2], dtype=torch.int32, device=DEVICE)
@@ -63,8 +63,21 @@ def test_the_layers_around_the_matrix_products(dtype, width):
         kernels.rms_norm(summed, norm, 0.5, picked[:3], picks)
         return embedded, plain, biased, added, gated, summed, normed, picked[:3]
 
-    for ours, theirs in zip(results(triton(dtype)), results(REFERENCE), strict=True):
+    for ours, theirs in zip(results(triton(dtype, int8)), results(ReferenceKernels(DEVICE, int8=int8)), strict=True):
         assert_near(ours, theirs, dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 70, 300], ids=["a small tile", "large tiles", "cuBLAS"])
+def test_int8_products(rows):
+    x, weight = noise(BFLOAT16, rows, 300), noise(BFLOAT16, 40, 300, scale=0.05)
+
+    def result(kernels):
+        out = torch.full((rows + 2, 40), 7.0, dtype=kernels.dtype, device=DEVICE)
+        kernels.linear(x.to(kernels.dtype), matrix := kernels.pack(weight), out[1:-1])
+        assert matrix.weight.dtype == torch.int8
+        return out
+
+    assert_near(result(triton(BFLOAT16, int8=True)), result(ReferenceKernels(DEVICE, int8=True)), BFLOAT16)
 
 
 SHAPES = [  # KV heads, head size, block size, dtype; query heads for each KV head
@@ -101,6 +114,33 @@ def test_attention_over_prompts_and_decodes(shape, group):
     step = Ragged(shape, group)
     assert (step.batch.decodes, step.batch.prompts) == (3, 4)
     assert_near(step.attend(triton(shape.dtype)), step.expected(), shape.dtype)
+
+
+@pytest.mark.parametrize(("head_dim", "block_size"), [(64, 16), (10, 7)])
+def test_an_int8_cache_is_written_and_read_as_the_oracle_does(head_dim, block_size):
+    shape, kernels = BlockShape(2, 2, head_dim, block_size, torch.int8), triton(BFLOAT16)
+    step = Ragged(shape, 2, [(0, 1), (150, 1), (70, 40)], padding=3, dtype=BFLOAT16)
+    angles = torch.rand(151, head_dim // 2, device=DEVICE) * 7
+    rope, before, step.qkv[2, step.query_width :] = (
+        torch.cat([angles.cos(), angles.sin()], 1),
+        step.cache.data.clone(),
+        0,
+    )
+
+    def written(kernels):
+        step.cache.data[:] = before
+        kernels.rope_and_store(step.qkv.to(kernels.dtype, copy=True), rope, step.batch, step.cache, 1)
+        return [part(1).float() for part in (step.cache.keys, step.cache.values, step.cache.scales)]
+
+    (*theirs, their_scales), (*ours, our_scales) = written(REFERENCE), written(kernels)
+    torch.testing.assert_close(our_scales, their_scales, rtol=2**-7, atol=0, equal_nan=True)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1)  # a tie may be rounded either way
+    assert (ours[0] != theirs[0]).float().mean() < 0.01
+    assert_near(step.attend(kernels), step.expected(), BFLOAT16)
+
+    step.qkv[1, -1] = torch.nan
+    written(kernels)
+    assert step.attend(kernels)[1:4].isnan().any(1).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("window", [1, 50, 100])
@@ -160,10 +200,17 @@ def test_a_key_that_is_not_a_number_spoils_only_its_own_request():
     assert attended[1].isnan().all() and attended[2].isfinite().all()
 
 
-@pytest.mark.parametrize("shape", [BlockShape(3, 2, 10, 7, torch.float32), BlockShape(2, 3, 128, 16, torch.bfloat16)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        BlockShape(3, 2, 10, 7, torch.float32),
+        BlockShape(2, 3, 128, 16, torch.bfloat16),
+        BlockShape(2, 2, 10, 7, torch.int8),
+    ],
+)
 def test_gather_and_scatter(shape):
     source, blocks = DeviceCache(shape, 9, DEVICE), torch.tensor([7, 0, 4], dtype=torch.int32, device=DEVICE)
-    source.data.normal_()
+    source.data.random_(100)
 
     def results(kernels):
         staging, target = (

@@ -1,0 +1,39 @@
+"""Sets a rank's second tier of KV up, from --kv-offload-gb."""
+
+import tempfile
+
+from baton.loading import Blueprint
+from baton.machine import gigabytes
+from kv_transfer.offload import InFile, InMemory, Medium
+from serving_core.errors import SetupError
+
+
+def places_for(plan: Blueprint) -> int:
+    """The blocks that it holds. The size is the whole worker's, and every rank comes to the same count."""
+    if not (size_gb := plan.settings.kv_offload_gb):
+        return 0
+    if not (places := int(size_gb * 1e9) // plan.whole_shape.size_bytes):
+        raise SetupError(
+            f"--kv-offload-gb {size_gb:g} is less than one block of {plan.whole_shape.size_bytes:,} bytes."
+        )
+    return places
+
+
+def open_medium(plan: Blueprint, spare_bytes: int) -> Medium | None:
+    settings, size_bytes = plan.settings, places_for(plan) * plan.shape.size_bytes
+    if not size_bytes:
+        return None
+    if settings.device == "cuda" and settings.kv_offload_dir is None:
+        if size_bytes > spare_bytes:
+            raise SetupError(
+                f"Too little memory: --kv-offload-gb needs {gigabytes(size_bytes)} here, and {gigabytes(spare_bytes)} "
+                "is free for it. Lower it, or give --kv-offload-dir."
+            )
+        return InMemory(size_bytes)
+    try:
+        return InFile(size_bytes, settings.kv_offload_dir)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot make a file of {gigabytes(size_bytes)} in {settings.kv_offload_dir or tempfile.gettempdir()}: "
+            f"{error.strerror}. Lower --kv-offload-gb, or give another --kv-offload-dir."
+        ) from None
