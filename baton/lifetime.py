@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -16,6 +17,7 @@ from serving_core.telemetry.logs import REQUESTS, JsonFormatter, PlainFormatter
 from serving_core.telemetry.tracing import OtlpTracer, Tracer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_YOUNG_OBJECTS = 20_000  # more than a step's tokens make, or those would be taken for old and set off full collections
 
 
 def set_library_defaults() -> None:
@@ -52,6 +54,7 @@ def tracing(label: str, telemetry: TelemetrySettings) -> Iterator[Tracer]:
 
 def run(main: Coroutine[Any, Any, None]) -> None:
     allow_many_sockets()
+    gc.set_threshold(_YOUNG_OBJECTS)
     with contextlib.suppress(asyncio.CancelledError):
         uvloop.run(main)
 

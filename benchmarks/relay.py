@@ -72,8 +72,9 @@ async def measure(port: int, proxy: psutil.Process, streams: int, tokens: int) -
         start, end = await mark(first), await mark(last)
         seconds, cpu_s, count = (after - before for before, after in zip(start, end, strict=True))
         print(
-            f"From {first:.0%} to {last:.0%}: {count / seconds:,.0f} a second; the proxy takes {1e6 * cpu_s / count:.0f} µs "
-            f"each, {cpu_s / seconds:.0%} of a core and {proxy.memory_info().rss / 1e6:.0f} MB"
+            f"From {first:.0%} to {last:.0%}: {count / seconds:,.0f} a second. "
+            f"The proxy takes {1e6 * cpu_s / count:.0f} µs each, "
+            f"{cpu_s / seconds:.0%} of a core and {proxy.memory_info().rss / 1e6:.0f} MB"
         )
     await mark(1)
     print(f"{sum(reader.is_whole and reader.events == tokens for reader in readers)} of {streams} streams came whole")

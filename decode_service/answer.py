@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 
+from decode_service.trunk import Trunk
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.rpc import Context
 from serving_core.request import Request
@@ -12,7 +13,10 @@ from serving_core.telemetry.tracing import Span
 
 
 class Answer:
-    def __init__(self, request: Request, context: Context, meters: Meters, span: Span) -> None:
+    def __init__(
+        self, request: Request, context: Context, meters: Meters, span: Span, trunk: Trunk | None = None, tag: int = 0
+    ) -> None:
+        self._trunk, self._tag = trunk, tag
         self.span, self._meters = span, meters
         self.route = pb.Route(cached_tokens=request.prompt_len)
         self.unfinished = request.sampling.choices
@@ -60,12 +64,17 @@ class Answer:
         if route != self._route_sent:
             self._route_sent.CopyFrom(route)
             output.route.CopyFrom(route)
+        if self._trunk:
+            self._trunk.put(self._tag, output)
+            return
         self._writing = asyncio.ensure_future(self._context.write(output))
         self._writing.add_done_callback(lambda write: write.cancelled() or write.exception())
         await asyncio.shield(self._writing)
 
     def close(self) -> None:
         """Fill the span in, however far the answer came."""
+        if self._trunk:
+            self._trunk.put(self._tag, None)
         handed_off_at, now = self._first_token_at + self.route.handoff_ms / 1e3, time.monotonic()
         marks = [at for at in (self._arrived_at, self._started_at, self._first_token_at, handed_off_at) if at]
         stages = zip(("queue", "prefill", "handoff", "decode"), marks, [*marks[1:], now], strict=False)

@@ -6,13 +6,14 @@ import grpc
 
 from decode_service.answer import Answer
 from decode_service.hand_off import HandOff
+from decode_service.trunk import Trunk
 from kv_transfer.fetch import Fetcher
 from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
 from serving_core.errors import InvalidRequest, Unavailable
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import score_messages, token_message
-from serving_core.messages.rpc import Channels, Context, paired_call
+from serving_core.messages.rpc import Channels, Context, check_identity, paired_call
 from serving_core.request import Part, Request
 from serving_core.step import Admitted, Dropped, Event, Sampled
 from serving_core.telemetry.meters import Meters
@@ -32,6 +33,7 @@ class DecodeService:
     ) -> None:
         self._me, self._engine, self._prefixes, self._meters, self._tracer = me, engine, prefixes, meters, tracer
         self._hand_off = HandOff(me, engine, fetcher, channels)
+        self._trunks: dict[str, Trunk] = {}
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         with self._tracer.serving("Generate", message.job.request_id, message.job.traceparent) as span:
@@ -44,8 +46,9 @@ class DecodeService:
             paired_call(self._me, message.pairing, context),
             self._engine.open(message.job, part) as (request, events),
         ):
-            answer = Answer(request, context, self._meters, span)
-            await context.write(pb.Output(request_id=request.id))
+            trunk = self._trunks.get(message.trunk)
+            answer = Answer(request, context, self._meters, span, trunk, message.tag)
+            await context.write(pb.Output(request_id=request.id, on_trunk=trunk is not None))
             try:
                 async with self._engine.until_dismissed(request):
                     if part is Part.DECODE:
@@ -62,6 +65,16 @@ class DecodeService:
                 await answer.hand_back()
             finally:
                 answer.close()
+
+    async def Listen(self, message: pb.ListenRequest, context: Context) -> None:
+        await check_identity(self._me, message.worker_id, context)
+        if not message.trunk or message.trunk in self._trunks:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a trunk needs a name of its own")
+        trunk = self._trunks[message.trunk] = Trunk()
+        try:
+            await trunk.pour(context)
+        finally:
+            del self._trunks[message.trunk]
 
     async def Abandon(self, message: pb.AbandonRequest, context: Context) -> pb.Nothing:
         """That choice then never finishes, so the caller closes the stream once it has all that it wants."""

@@ -172,6 +172,7 @@ class Fetcher:
                     raise TransferError("the sender opened no transfer")
                 opening = self._transport.receiving(event.opened.transfer_id, event.opened.transport_address)
                 receive = await stack.enter_async_context(opening)
+            self._pieces.expect(blocks[: self._pieces.most_blocks])
             while (event := await call.read()) is not grpc.aio.EOF:
                 end = filled + len(event.piece.keys)
                 if end == filled or list(event.piece.keys) != keys[filled:end]:
@@ -180,4 +181,5 @@ class Fetcher:
                     async with asyncio.timeout(STALL_S):
                         await receive(self._pieces.of(blocks[filled:end]))
                 filled = end
+                self._pieces.expect(blocks[end : end + self._pieces.most_blocks])
         return filled

@@ -1,6 +1,10 @@
 """Pieces of a pool in host memory."""
 
+import asyncio
 import contextlib
+import ctypes
+import mmap
+import sys
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +16,7 @@ from kv_transfer.transport import Staging
 from serving_core.sharding import Cut
 
 _PIECE_BYTES = 8 << 20
+_MADV_POPULATE_WRITE = 23  # from Linux 5.14; an older one refuses it
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,7 @@ class HostPieces:
         """`by_head` is the same memory, as [block, layer, keys or values, head, byte]."""
         self._block_bytes, self._by_head = block_bytes, by_head
         self.most_blocks = max(1, _PIECE_BYTES // len(block_bytes(0)))
+        self._resident: set[int] = set()
 
     def of(self, blocks: Sequence[int], cut: Cut | None = None) -> HostPiece | CutPiece:
         if cut is None:
@@ -80,3 +86,16 @@ class HostPieces:
         return CutPiece(
             self._by_head[:, cut.layers.start : cut.layers.stop, :, cut.heads.start : cut.heads.stop], blocks
         )
+
+    def expect(self, blocks: Sequence[int]) -> None:
+        """Memory that is touched for the first time takes longer to get than its bytes take to come."""
+        if sys.platform == "linux" and (fresh := set(blocks) - self._resident):
+            self._resident |= fresh
+            asyncio.get_running_loop().run_in_executor(None, _populate, list(map(self._block_bytes, sorted(fresh))))
+
+
+def _populate(buffers: Sequence[memoryview]) -> None:
+    madvise = ctypes.CDLL(None).madvise  # unlike mmap's, it lets go of the GIL
+    for buffer in buffers:
+        page, offset = divmod(np.asarray(buffer).ctypes.data, mmap.PAGESIZE)
+        madvise(ctypes.c_void_p(page * mmap.PAGESIZE), ctypes.c_size_t(offset + len(buffer)), _MADV_POPULATE_WRITE)

@@ -58,6 +58,10 @@ class Recutting:
     def of(self, blocks: Sequence[int], cut: Cut | None = None) -> Any:
         return list(blocks)
 
+    def expect(self, blocks: Sequence[int]) -> None:
+        if isinstance(own := self._ranks[0], LocalRank):
+            own.pieces.expect(blocks)
+
     def sending(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[Any]:
         return self._open(transfer_id, peer, sends=True)
 

@@ -44,6 +44,9 @@ class Pieces(Protocol):
     def of(self, blocks: Sequence[int], cut: Cut | None = None) -> Piece:
         """With a `cut`, only those layers and heads of each."""
 
+    def expect(self, blocks: Sequence[int]) -> None:
+        """A hint that these are to be received next. It changes no byte."""
+
 
 Move = Callable[[Piece], Awaitable[None]]
 

@@ -15,6 +15,7 @@ from proxy.errors import ApiError
 from proxy.forecast import Profile, Share
 from proxy.router import Ask, Booking, Router
 from proxy.served_model import Presentation, ServedModel
+from proxy.trunks import Trunks
 from serving_core.directory.mirror import Entry, Mirror
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
@@ -52,6 +53,7 @@ class Cluster:
         self, mirror: Mirror, router: Router, trust: Trust = OPEN, presentation: Presentation | None = None
     ) -> None:
         self.mirror, self.router, self.channels = mirror, router, Channels(trust)
+        self.trunks = Trunks()
         self.origin = secrets.token_hex(8)  # workers report their load by proxy, so that each can count the others'
         self.on_silence: Callable[[str], None] = lambda worker_id: None
         self.suspects: set[str] = set()  # whose hand-off failed. They are called at once, and not only when silent.

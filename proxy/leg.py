@@ -13,9 +13,10 @@ from proxy.cluster import Cluster
 from proxy.errors import ApiError
 from proxy.intake import Order
 from proxy.router import Booking
+from proxy.trunks import Inbox
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import pairing_with
+from serving_core.messages.rpc import lost, pairing_with
 
 _ABANDON_S = 5.0
 
@@ -32,11 +33,13 @@ class Leg:
             if worker:
                 field.CopyFrom(cluster.peer(worker))
         self._call: Any = None
-        self._ended = self._lost = False
+        self._inbox = Inbox()
+        self._ended = self._lost = self._on_trunk = False
 
     def end(self) -> None:
         """At shutdown."""
         self._ended = True
+        self._inbox.put_nowait(b"")
         if self._call:
             self._call.cancel()
 
@@ -49,16 +52,19 @@ class Leg:
     async def run(self, choices: Choices) -> AsyncGenerator[Piece | None, None]:
         """None when the worker accepts. It ends with its choices, or when a draining worker hands them back."""
         stub = stubs.DecodeStub(self._cluster.channels.to(self._decode.id, self._decode.address))
-        call = self._call = stub.Generate(self._message)
+        on_leaving = contextlib.ExitStack()
         how, request_id = self._message.job.sampling, ""
         own = range(how.choice, how.choice + how.choices)
         try:
-            while not self._ended and (output := await call.read()) is not grpc.aio.EOF:
+            on_leaving.enter_context(self._cluster.trunks.join(stub, self._message, self._inbox))
+            self._call = stub.Generate(self._message)
+            on_leaving.callback(self._call.cancel)
+            while not self._ended and (output := await self._read()) is not grpc.aio.EOF:
                 if output.handed_back:
                     self.handed_back = True
                     return
                 if not output.tokens:
-                    self.accepted, request_id = True, output.request_id
+                    self.accepted, request_id, self._on_trunk = True, output.request_id, output.on_trunk
                     yield None
                     continue
                 if self.booking.prefill and not self.tokens and not output.route.prefill_worker:
@@ -80,7 +86,17 @@ class Leg:
             if not self._ended:
                 raise
         finally:
-            call.cancel()
+            on_leaving.close()
         if self._lost:
-            raise grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata(), "silence")
+            raise lost("silence")
         raise ApiError(503, "The server is shutting down.")
+
+    async def _read(self) -> Any:
+        """From the trunk while it has any, so that how the call ends is learnt only after its last token."""
+        if self._on_trunk:
+            if isinstance(arrival := await self._inbox.get(), Exception):
+                raise arrival
+            if arrival:
+                return pb.Output.FromString(arrival)
+            self._on_trunk = False
+        return await self._call.read()

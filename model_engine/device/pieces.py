@@ -34,6 +34,9 @@ class DevicePieces:
         assert 0 < len(blocks) <= self.most_blocks
         return DevicePiece(self, blocks, cut)
 
+    def expect(self, blocks: Sequence[int]) -> None:
+        """A device's pool is all resident."""
+
     def prepare(self) -> None:
         """Compile the copies, and leave staging in torch's allocators: asking the driver for it can stall a step."""
         with self.stream.current():

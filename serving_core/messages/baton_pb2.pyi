@@ -103,16 +103,36 @@ class Pairing(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("pairing", "job", "prefill", "source")
+    __slots__ = ("pairing", "job", "prefill", "source", "trunk", "tag")
     PAIRING_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TRUNK_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
     pairing: Pairing
     job: Job
     prefill: Peer
     source: Peer
-    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
+    trunk: str
+    tag: int
+    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ..., trunk: _Optional[str] = ..., tag: _Optional[int] = ...) -> None: ...
+
+class ListenRequest(_message.Message):
+    __slots__ = ("worker_id", "trunk")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    TRUNK_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    trunk: str
+    def __init__(self, worker_id: _Optional[str] = ..., trunk: _Optional[str] = ...) -> None: ...
+
+class Outputs(_message.Message):
+    __slots__ = ("tags", "outputs")
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    tags: _containers.RepeatedScalarFieldContainer[int]
+    outputs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, tags: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top_ids", "top_logprobs", "choice", "finish_reason")
@@ -155,18 +175,20 @@ class Route(_message.Message):
     def __init__(self, prefill_worker: _Optional[str] = ..., transport: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., fetched_tokens: _Optional[int] = ..., room_ms: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("tokens", "route", "prompt_scores", "request_id", "handed_back")
+    __slots__ = ("tokens", "route", "prompt_scores", "request_id", "handed_back", "on_trunk")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     HANDED_BACK_FIELD_NUMBER: _ClassVar[int]
+    ON_TRUNK_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     route: Route
     prompt_scores: _containers.RepeatedCompositeFieldContainer[Token]
     request_id: str
     handed_back: bool
-    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_scores: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., request_id: _Optional[str] = ..., handed_back: _Optional[bool] = ...) -> None: ...
+    on_trunk: bool
+    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_scores: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., request_id: _Optional[str] = ..., handed_back: _Optional[bool] = ..., on_trunk: _Optional[bool] = ...) -> None: ...
 
 class AbandonRequest(_message.Message):
     __slots__ = ("pairing", "request_id", "choice")

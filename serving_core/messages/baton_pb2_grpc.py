@@ -250,6 +250,11 @@ class DecodeStub:
                 request_serializer=serving__core_dot_messages_dot_baton__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=serving__core_dot_messages_dot_baton__pb2.Output.FromString,
                 _registered_method=True)
+        self.Listen = channel.unary_stream(
+                '/baton.Decode/Listen',
+                request_serializer=serving__core_dot_messages_dot_baton__pb2.ListenRequest.SerializeToString,
+                response_deserializer=serving__core_dot_messages_dot_baton__pb2.Outputs.FromString,
+                _registered_method=True)
         self.Abandon = channel.unary_unary(
                 '/baton.Decode/Abandon',
                 request_serializer=serving__core_dot_messages_dot_baton__pb2.AbandonRequest.SerializeToString,
@@ -262,6 +267,13 @@ class DecodeServicer:
 
     def Generate(self, request, context):
         """The first output has no token, and means "accepted". Closing the stream cancels everything behind it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Listen(self, request, context):
+        """The trunk: tokens of all the Generate calls that name it, a step's in one message.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -281,6 +293,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=serving__core_dot_messages_dot_baton__pb2.GenerateRequest.FromString,
                     response_serializer=serving__core_dot_messages_dot_baton__pb2.Output.SerializeToString,
+            ),
+            'Listen': grpc.unary_stream_rpc_method_handler(
+                    servicer.Listen,
+                    request_deserializer=serving__core_dot_messages_dot_baton__pb2.ListenRequest.FromString,
+                    response_serializer=serving__core_dot_messages_dot_baton__pb2.Outputs.SerializeToString,
             ),
             'Abandon': grpc.unary_unary_rpc_method_handler(
                     servicer.Abandon,
@@ -315,6 +332,33 @@ class Decode:
             '/baton.Decode/Generate',
             serving__core_dot_messages_dot_baton__pb2.GenerateRequest.SerializeToString,
             serving__core_dot_messages_dot_baton__pb2.Output.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Listen(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.Decode/Listen',
+            serving__core_dot_messages_dot_baton__pb2.ListenRequest.SerializeToString,
+            serving__core_dot_messages_dot_baton__pb2.Outputs.FromString,
             options,
             channel_credentials,
             insecure,

@@ -114,6 +114,10 @@ class Channels:
             await self._channels.popitem()[1].close()
 
 
+def lost(details: str) -> grpc.aio.AioRpcError:
+    return grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
+
+
 def pairing_with(worker_id: str, ours: pb.WorkerInfo) -> pb.Pairing:
     return pb.Pairing(worker_id=worker_id, fingerprint=ours.fingerprint)
 
