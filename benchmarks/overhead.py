@@ -16,9 +16,9 @@ import typer
 
 from baton.settings import DEFAULT_MODEL
 from launch import serving_from
+from options import story
 
 STEPS = 100
-TOPICS = ["the sea", "a robot", "an old town", "bread", "a long winter", "two friends", "the moon", "a garden"]
 
 
 def timed_worker() -> None:
@@ -49,11 +49,7 @@ def timed_worker() -> None:
 
 
 def main(model: str = typer.Argument(DEFAULT_MODEL), batch: int = 32, threads: int = 2) -> None:
-    how = {"temperature": 1.0, "top_p": 0.9, "max_tokens": STEPS + 28, "ignore_eos": True, "stream": True}
-    asks = [
-        how | {"seed": seed, "messages": [{"role": "user", "content": f"Write a story about {TOPICS[seed % 8]}."}]}
-        for seed in range(batch)
-    ]
+    asks = [story(seed) | {"top_p": 0.9, "max_tokens": STEPS + 28, "stream": True} for seed in range(batch)]
     with (
         serving_from(__file__, model, str(batch), f"--threads={threads}") as (client, _),
         ThreadPoolExecutor(batch) as pool,
