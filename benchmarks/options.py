@@ -76,6 +76,11 @@ def compare(name: str, clients: Sequence[httpx.Client], rounds: Sequence[list[As
     )
 
 
+def guesses(client: httpx.Client) -> list[int]:
+    workers = client.get("/cluster").json()["workers"]
+    return [sum(worker[count] for worker in workers) for count in ("drafted_tokens", "accepted_tokens")]
+
+
 def speculate(pair: Pair, rounds: int) -> None:
     with pair(["--speculate=ngram"]) as clients:
         for name, asks in {
@@ -86,7 +91,10 @@ def speculate(pair: Pair, rounds: int) -> None:
             "4 stories at once": [[story(4 * n + i) | {"max_tokens": 64} for i in range(4)] for n in range(rounds)],
             "32 at once": [[story(32 * n + i) | {"max_tokens": 32} for i in range(32)] for n in range(rounds)],
         }.items():
+            before = guesses(clients[1])
             compare(name, clients, asks, same_tokens=True)
+            drafted, accepted = (now - then for now, then in zip(guesses(clients[1]), before, strict=True))
+            print(f"  {accepted} of {drafted} drafts were right")
 
 
 def quantize(pair: Pair, rounds: int) -> None:

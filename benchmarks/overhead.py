@@ -23,18 +23,24 @@ STEPS = 100
 
 def timed_worker() -> None:
     from baton.cli import main
-    from model_engine.kernels.cpu import op, team
+    from model_engine.kernels.cpu import team
+    from model_engine.kernels.cpu.backend import CpuKernels
     from model_engine.runner import ModelRunner
     from serving_core.step import Chunk
 
     batch, kernels_s, marks = int(sys.argv.pop(sys.argv.index("--quiet") + 1)), [], []
-    work, run = team.compiled_work(), ModelRunner.run
+    work, run, draw = team.compiled_work(), ModelRunner.run, CpuKernels.draw
 
-    def timed_work(ops: Any, *arguments: int) -> None:
+    def timed_work(*arguments: Any) -> None:
         start_s = time.thread_time()
-        work(ops, *arguments)
-        if ops[0]["kind"] != op.DRAW:
-            kernels_s.append(time.thread_time() - start_s)
+        work(*arguments)
+        kernels_s.append(time.thread_time() - start_s)
+
+    def untimed_draw(self: CpuKernels, *arguments: Any) -> list[int]:
+        self.finish()
+        count, tokens = len(kernels_s), draw(self, *arguments)
+        del kernels_s[count:]
+        return tokens
 
     def marked_run(self: ModelRunner, chunks: Sequence[Chunk]) -> Any:
         if len(chunks) == batch and all(chunk.request.generated for chunk in chunks):
@@ -44,7 +50,7 @@ def timed_worker() -> None:
                 print(f"{outside_ms:.2f} ms of a step of {step_ms:.1f} ms: {outside_ms / step_ms:.1%}", flush=True)
         return run(self, chunks)
 
-    team.compiled_work, ModelRunner.run = lambda: timed_work, marked_run
+    team.compiled_work, ModelRunner.run, CpuKernels.draw = lambda: timed_work, marked_run, untimed_draw
     main()
 
 

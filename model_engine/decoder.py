@@ -50,6 +50,7 @@ class Decoder(Generic[Matrix]):
         self._attended = buffer(tokens, heads * arch.head_dim)
         self._gated = buffer(tokens, len(group.shard.of(arch.intermediate)))
         self._votes = buffer(tokens, arch.experts.count if arch.experts else 0)
+        self._logits = [self._vocabulary.logits[:rows] for rows in range(samples + 1)]  # slicing lets go of the GIL
         self._run_layers = kernels.capture(self._pass_layers, tokens)
         self._run_head = kernels.capture(self._pass_head, samples)
 
@@ -61,7 +62,7 @@ class Decoder(Generic[Matrix]):
         return self.last_logits(samples)
 
     def last_logits(self, samples: int) -> Tensor:
-        return self._vocabulary.logits[:samples]
+        return self._logits[samples]
 
     def _pass_layers(self, rows: int) -> None:
         kernels, batch, cache, arch = self._kernels, self._batch, self._cache, self._arch

@@ -54,9 +54,12 @@ class ModelRunner:
         for source, target in (chunk.copy for chunk in chunks if chunk.copy):
             self._cache.block_bytes(target)[:] = self._cache.block_bytes(source)
         self._batch.fill(chunks)
-        self._model.forward(self._batch.tokens)
-        draws, most = draws_of(chunks), len(self._batch.sample_rows)
-        return [token for start in range(0, len(draws), most) for token in self._sample(draws[start : start + most])]
+        draws, most, tokens = draws_of(chunks), len(self._batch.sample_rows), []
+        with self._kernels.together():
+            self._model.forward(self._batch.tokens)
+            for start in range(0, len(draws), most):
+                tokens += self._sample(draws[start : start + most])
+        return tokens
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
         return lambda: self.run(chunks)
@@ -66,8 +69,10 @@ class ModelRunner:
         logits = self._model.logits(len(draws))
         own = list(rows := logits.numpy())  # logprobs are the model's own, however it is steered
         for row, draw in enumerate(draws):
-            if (how := draw.adjustment()) and np.isfinite(own[row].max()):
-                own[row], rows[row] = own[row].copy(), steer(own[row], how)
+            if how := draw.adjustment():
+                self._kernels.finish()
+                if np.isfinite(own[row].max()):
+                    own[row], rows[row] = own[row].copy(), steer(own[row], how)
         return [
             None
             if token < 0

@@ -5,6 +5,7 @@ whole pass can be recorded once and replayed.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -127,6 +128,12 @@ class HostKernels(Kernels[Matrix], Protocol[Matrix]):
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         """A token for each row, by the rules of model_engine/sampler.py; -1 where the logits are not numbers."""
+
+    def together(self) -> AbstractContextManager[None]:
+        """Within it, captured passes may be put off until any other call, or until its end."""
+
+    def finish(self) -> None:
+        """Run what has been put off."""
 
 
 class DeviceKernels(Kernels[Matrix], Protocol[Matrix]):

@@ -1,5 +1,6 @@
 """The kernels in plain PyTorch: slow and obvious, the oracle for every other back end."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -160,6 +161,12 @@ class ReferenceKernels:
 
     def between(self, run: Pass, rows: int) -> None:
         run(rows)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def finish(self) -> None:
+        """It puts nothing off."""
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
         return run

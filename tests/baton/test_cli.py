@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 import typer
 
+from baton.assembly import draw_up
 from baton.cli import app
-from baton.settings import Layout
+from baton.offloading import open_medium
+from baton.settings import EngineSettings, Layout
+from serving_core.errors import SetupError
 from tests.support.cluster import BATON
 from tests.support.waiting import free_port
 
@@ -49,6 +52,19 @@ def test_a_taken_port(command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"127.0.0.1:{port} is already in use" in one_line_error(*command, BATON_PORT=str(port))
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"kv_offload_gb": 1e-9}, "less than one block"),
+        ({"kv_offload_gb": 1, "kv_offload_dir": Path("/no/such/folder")}, "in /no/such/folder: No such file"),
+        ({"kv_offload_gb": 3, "device": "cuda"}, "needs 3.00 GB here, and 2.00 GB is free"),
+    ],
+)
+def test_a_second_tier_that_cannot_be_had(tiny_model, flags, cause):
+    with pytest.raises(SetupError, match=cause):
+        open_medium(draw_up(tiny_model, "unified", EngineSettings(**flags), 1), 2 * 10**9)
 
 
 def test_too_little_memory_for_the_workers(tiny_model):
@@ -111,3 +127,9 @@ def test_an_absent_redis_is_named_without_its_password(tiny_model):
 @pytest.mark.parametrize("command", ["status", "chat"])
 def test_an_absent_proxy(command):
     assert "Start `baton up`" in one_line_error(command, f"--url=127.0.0.1:{free_port()}")
+
+
+def test_a_model_through_transformers_cannot_be_quantised(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(SetupError, match="'gpt2' model runs through transformers' code, which --quantize"):
+        draw_up(tmp_path, "unified", EngineSettings(quantize="int8"), 1)

@@ -85,9 +85,14 @@ def test_parts_started_one_by_one_find_each_other_in_redis(tiny_model, redis_ser
     with serving("proxy", env=env) as cluster:
         assert [cluster.http.get(path).status_code for path in ("/live", "/health")] == [200, 503]
         assert cluster.http.post("/v1/completions", json={"prompt": "x"}).status_code == 503
-        with worker("prefill"), worker("decode", "--kernels=reference"), worker("prefill", "--block-size=8"):
+        with (
+            worker("prefill"),
+            worker("decode", "--kernels=reference"),
+            worker("prefill", "--block-size=8", "--quantize=int8"),
+        ):
             wait_for(lambda: len(cluster.workers(state="ready")) == 2 and cluster.workers(state="mismatched"))
-            assert cluster.workers(state="mismatched")[0]["mismatch"] == "block_size is '8', expected '16'"
+            differences = "block_size is '8', expected '16'; quantisation is 'int8', expected 'none'"
+            assert cluster.workers(state="mismatched")[0]["mismatch"] == differences
             answer = cluster.complete([3] * 40)
             assert answer.route["prefill_worker"] == cluster.workers(role="prefill", state="ready")[0]["id"]
 

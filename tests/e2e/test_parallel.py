@@ -70,6 +70,39 @@ async def test_each_family_across_a_hand_off_from_two_ranks_with_one_kv_head(tmp
     await assert_hand_off(start(model, tp=2), target, Judge(model).greedy(PROMPT, 6))
 
 
+async def test_int8_kv_is_recut_with_its_scales_and_ranks_draft_and_offload(tiny_model, start):
+    flags = ["--kv-dtype=int8", "--speculate=ngram", "--kv-blocks=10", "--kv-offload-gb=0.01"]
+    source, target, alone = (
+        start(tiny_model, *flags, pp=2),
+        start(tiny_model, *flags, tp=2),
+        start(tiny_model, flags[0]),
+    )
+    channels = Channels()
+
+    async def ask(worker, tenant, prefill=None):
+        how = pb.Sampling(max_tokens=60, top_p=1, logprobs=0, logit_bias={7: 50})
+        info, job = worker[0].info, pb.Job(prompt=PROMPT, tenant=tenant, sampling=how)
+        request = pb.GenerateRequest(pairing=pairing_with(info.id, info), job=job, prefill=prefill)
+        outputs = [output async for output in stubs.DecodeStub(channels.to(info.id, info.address)).Generate(request)]
+        return [token.logprob for output in outputs for token in output.tokens], outputs[1].route.cached_tokens
+
+    expected, _ = await ask(alone, "")
+    peer = pb.Peer(id=source[0].info.id, address=source[0].info.address)
+    routes = [(target, "a", peer), (target, "b", None), (source, "b", None), (target, "a", None), (source, "a", None)]
+    for route, cached in zip(routes, (0, 0, 0, 64, 64), strict=True):
+        assert await ask(*route) == (pytest.approx(expected, abs=0.05), cached)
+    for info in (source[0].info, target[0].info):
+        for turn in range(100):  # a worker drafts once its own timing of steps says that it pays
+            load = await stubs.WorkerStub(channels.to(info.id, info.address)).GetLoad(pb.Peer(id=info.id))
+            if load.accepted_tokens:
+                break
+            assert (await ask(source if info is source[0].info else target, str(turn)))[0] == pytest.approx(
+                expected, abs=0.05
+            )
+        assert load.accepted_tokens and load.restored_blocks and not load.fallbacks
+    await channels.close()
+
+
 async def test_the_gpus_runner_too_in_the_interpreter(tiny_model, start):
     flags, env = ["--kernels=triton", "--transport=nccl"], {"TRITON_INTERPRET": "1"}
     source, target = start(tiny_model, *flags, pp=2, env=env), start(tiny_model, *flags, tp=2, env=env)

@@ -2,9 +2,13 @@
 
 import asyncio
 import time
+from types import SimpleNamespace
 
+import grpc
 import pytest
 
+from decode_service.service import DecodeService
+from decode_service.trunk import Trunk
 from proxy import journey
 from proxy.cluster import Cluster
 from proxy.errors import ApiError
@@ -211,3 +215,59 @@ async def test_a_silent_worker_loses_its_streams_though_its_connection_lives(fro
     front.cluster.mirror.workers["decode-1"].heard_at -= LIFETIME_S
     route = await route_of(pieces)
     assert (route["decode_worker"], route["migrations"], silent.engine.load().stalled) == ("decode-2", 1, False)
+
+
+async def test_a_steps_tokens_share_one_message_and_the_trunk_closes_after_the_last(front, start_worker, monkeypatch):
+    sizes, pour = [], Trunk.pour
+
+    def counting(self, context):
+        return pour(
+            self, SimpleNamespace(write=lambda message: sizes.append(len(message.tags)) or context.write(message))
+        )
+
+    monkeypatch.setattr(Trunk, "pour", counting)
+    await front.meet(worker := await start_worker("unified", blocks=64))
+    worker.runner.pause()
+    journeys = [front.travel(20) for _ in range(5)]
+    for pieces in journeys:
+        await anext(pieces)
+    worker.runner.resume()
+    await asyncio.gather(*(route_of(pieces, 20) for pieces in journeys))
+    assert max(sizes) >= 4 and not front.cluster.trunks._open
+
+
+async def test_a_client_that_does_not_read_holds_up_no_other(front, start_worker):
+    await front.meet(await start_worker("unified", blocks=64))
+    await anext(idle := front.travel(90))
+    await route_of(front.travel(90), 90)
+    await route_of(idle, 90)
+
+
+async def test_a_worker_without_trunks_answers_on_each_requests_own_stream(front, start_worker, monkeypatch):
+    async def unknown(self, message, context):
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not found")
+
+    monkeypatch.setattr(DecodeService, "Listen", unknown)
+    await front.meet(await start_worker("unified"))
+    for route in await asyncio.gather(route_of(front.travel()), route_of(front.travel())):
+        assert route["migrations"] == 0
+
+
+async def test_a_broken_trunk_moves_its_streams(front, start_worker, monkeypatch):
+    pour, broken = Trunk.pour, asyncio.Event()
+
+    async def pour_until_broken(self, context):
+        pouring = asyncio.create_task(pour(self, context))
+        await broken.wait()
+        broken.clear()
+        pouring.cancel()
+
+    monkeypatch.setattr(Trunk, "pour", pour_until_broken)
+    await front.meet(first := await start_worker("decode-1"))
+    first.runner.pause()
+    await anext(earlier := front.travel())  # by which time the trunk is open
+    await anext(pieces := front.travel())
+    await earlier.aclose()
+    await front.meet(await start_worker("decode-2"))
+    broken.set()
+    assert (await route_of(pieces))["decode_worker"] == "decode-2"

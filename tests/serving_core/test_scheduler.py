@@ -4,22 +4,34 @@ from collections import Counter, deque
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
+from serving_core.drafting import Drafter
 from serving_core.errors import InvalidRequest
 from serving_core.request import Capacity, Part, Request, Sampling, State
 from serving_core.scheduler import Scheduler
 from serving_core.step import Admitted, Dropped, Limits, Sampled
+from serving_core.step_time import StepTime
+from serving_core.tiered_pool import TieredPool
 from tests.support.fake_runner import FakeRunner, expected_answer, expected_scores
 
 BLOCK, HOLD_S, VOCAB = 2, 10, 2
 
 
 class Bench:
-    def __init__(self, blocks=8, budget=8, seats=8, mixed=8, stages=1):
-        self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, budget, seats, mixed, 100, HOLD_S, stages))
+    def __init__(self, blocks=8, budget=8, seats=8, mixed=8, stages=1, places=0, ahead=0, sound_moves=10**6):
+        self.sound_moves = sound_moves
+        pool, self.tier = TieredPool(blocks, places, ahead) if places else BlockPool(blocks), {}
+        self.scheduler = Scheduler(pool, Limits(BLOCK, budget, seats, mixed, 100, HOLD_S, stages))
         self.runner, self.now, self._ids = FakeRunner(blocks, BLOCK, VOCAB), 0, itertools.count()
 
     def add(self, prompt, count, part=Part.WHOLE, **sampling):
@@ -33,6 +45,22 @@ class Bench:
         self.scheduler.commit(chunks, self.runner.run(chunks), self.now)
         self.scheduler.check_invariants()
         return [len(chunk.tokens) for chunk in chunks]
+
+    def carry(self):
+        self.sound_moves -= 1
+        fails = self.sound_moves < 0
+        move, kv = self.scheduler.pool.take_move(), self.runner.kv
+        for block, place in zip(move.blocks, move.places, strict=True):
+            if move.saves:
+                self.tier[place] = kv[block].copy()
+            else:
+                kv[block] = 0xBAD if fails else self.tier[place]
+        (self.scheduler.pool.close_tier if fails else self.scheduler.pool.end_move)(move)
+
+    def make_writable(self, blocks):
+        """With no more moves than that takes."""
+        while not self.scheduler.pool.is_writable(blocks):
+            self.carry()
 
     def drain(self):
         return list(iter(self.step, []))
@@ -191,15 +219,37 @@ def test_the_largest_request_that_passes_the_check_finishes():
 class SchedulerMachine(RuleBasedStateMachine):
     """Any call may fall between `plan` and `commit`, as it does in a worker."""
 
-    def __init__(self, seen, stages):
+    def __init__(self, seen, stages, options=False):
         super().__init__()
-        self.stages = stages
+        self.stages, self.options = stages, options
         self.seen, self.requests, self.steps, self.removed = seen, [], deque(), set()
 
-    @initialize(budget=st.sampled_from([1, 3, 8]), seats=st.sampled_from([2, 8]), mixed=st.sampled_from([1, 8]))
-    def start(self, budget, seats, mixed):
-        self.bench = Bench(8, budget, seats, mixed, self.stages)
-        self.scheduler = self.bench.scheduler
+    @initialize(
+        budget=st.sampled_from([1, 3, 8]),
+        seats=st.sampled_from([2, 8]),
+        mixed=st.sampled_from([1, 8]),
+        tier=st.sampled_from([(1, 0), (4, 1), (24, 0), (24, 3), (24, 0, 3), (4, 1, 9)]),
+    )
+    def start(self, budget, seats, mixed, tier):
+        self.bench = Bench(8, budget, seats, mixed, self.stages, *tier if self.options else ())
+        self.scheduler, self.index = self.bench.scheduler, set()
+        if self.options:
+            self.scheduler.drafter = Drafter(lambda: StepTime(1, 0.01))
+
+    @precondition(lambda self: self.scheduler.pool.has_moves)
+    @rule()
+    def carry(self):
+        self.bench.carry()
+
+    @precondition(lambda self: self.options and self.requests)
+    @rule(index=st.integers(0, 9), times=st.integers(1, 12))
+    def ask_again(self, index, times):
+        earlier = self.pick(index, *State)
+        self.add(earlier.tokens[:7], 9, Part.WHOLE, {})
+        for _ in range(times):
+            self.advance(2)
+            if self.scheduler.pool.has_moves:
+                self.bench.carry()
 
     def pick(self, index, *states):
         fitting = [request for request in self.requests if request.state in states]
@@ -244,6 +294,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.seen["put off a preemption"] += bool(streams)
         self.seen["copied a tail"] += any(chunk.copy for chunk in chunks)
         self.seen["followed"] += any(chunk.follows for chunk in chunks)
+        self.bench.make_writable([block for chunk in chunks for block in chunk.written(BLOCK)])
         self.steps += [chunks] if chunks else []
         return chunks
 
@@ -259,6 +310,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def receive(self, index=0, with_tail=True):
         if request := self.pick(index, State.RECEIVING):
             length = request.prompt_len if with_tail else request.prompt_len // BLOCK * BLOCK
+            self.bench.make_writable(request.lease.blocks[request.computed // BLOCK :])
             self.bench.runner.fill(request.lease.blocks, request.tokens[:length], request.computed)
             self.scheduler.received(request, first_tokens(request), length)
             self.seen["received"] += 1
@@ -266,6 +318,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(index=st.integers(0, 9), with_token=st.booleans())
     def fail_transfer(self, index, with_token):
         if (request := self.pick(index, State.RECEIVING, State.WAITING)) and request.part is Part.DECODE:
+            self.bench.make_writable(request.lease.blocks[request.computed // BLOCK :])
             self.bench.runner.kv[request.lease.blocks[request.computed // BLOCK :]] = 0xBAD
             self.scheduler.recompute(request, first_tokens(request) if with_token else [])
             self.seen["failed transfer"] += 1
@@ -279,6 +332,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         for chunk in self.chunks:
             assert {*chunk.blocks, *(chunk.copy or ())} <= {*chunk.request.lease.blocks, *chunk.request.retired.blocks}
             self.seen["read a retired block"] += bool(chunk.request.retired.blocks)
+
+    @invariant()
+    def the_index_has_what_is_stored(self):
+        stored, evicted = self.scheduler.pool.take_changes()
+        assert self.index.isdisjoint(stored) and self.index.issuperset(evicted)
+        self.index = self.index.union(stored).difference(evicted)
+        assert self.index == set(self.scheduler.pool.stored_keys())
 
     @invariant()
     def every_token_is_right(self):
@@ -299,6 +359,8 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.advance()
             self.receive()
             self.pass_time()
+            if self.scheduler.pool.has_moves:
+                self.bench.carry()
         assert not self.scheduler.requests and self.scheduler.pool.held == 0
         for request in set(self.requests) - self.removed:
             answers = [request]
@@ -310,6 +372,10 @@ class SchedulerMachine(RuleBasedStateMachine):
                 assert is_right(answer)
                 assert answer.generated == (1 if request.part is Part.PREFILL else request.sampling.max_tokens)
         self.seen["preempted"] += self.scheduler.preemptions
+        self.seen["lost the tier"] += self.bench.sound_moves < 0
+        self.seen["restored"] += self.scheduler.pool.restored
+        self.seen["kept a draft"] += self.scheduler.accepted
+        self.seen["refused a draft"] += self.scheduler.drafted - self.scheduler.accepted
 
 
 def test_the_scheduler_keeps_its_invariants():
@@ -335,6 +401,13 @@ def test_so_it_does_with_a_pipeline():
     run_state_machine_as_test(lambda: SchedulerMachine(seen, 3), settings=settings(max_examples=100))
     assert {"filled the pipeline", "preempted", "read a retired block", "copied a tail"} <= set(+seen)
     assert not seen["followed"]
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_so_it_does_with_drafts_and_a_second_tier(stages):
+    seen = Counter()
+    run_state_machine_as_test(lambda: SchedulerMachine(seen, stages, True), settings=settings(max_examples=80))
+    assert {"restored", "lost the tier", "kept a draft", "refused a draft", "preempted"} <= set(+seen)
 
 
 def test_a_pipelines_steps_share_the_streams_out_and_take_a_prompts_chunks_in_a_row():

@@ -59,3 +59,16 @@ def test_a_grammar_rules_from_the_first_token_and_over_min_tokens():
 def test_a_grammar_that_has_failed_allows_nothing():
     steering = Steering.of(Sampling(9), [1], GRAMMARS.compile('start: "a"'))
     assert not np.isfinite(steer(LOGITS, steering.after([B]))).any() and steering.failure
+
+
+def test_drafts_are_supposed_and_leave_no_trace():
+    how = Sampling(9, frequency_penalty=1, repetition_penalty=2)
+    steering = Steering.of(how, [1], GRAMMARS.compile('start: "a" ("b" | "c")+'))
+
+    def afresh(answer):
+        return steer(LOGITS, steering.fresh().after(answer))
+
+    steering.after([A])
+    assert np.array_equal(steer(LOGITS, steering.supposing([A], [B, B])), afresh([A, B, B]))
+    assert not np.isfinite(steer(LOGITS, steering.supposing([A], [A]))).any() and not steering.failure
+    assert np.array_equal(steer(LOGITS, steering.after([A, C])), afresh([A, C]))

@@ -69,7 +69,10 @@ class FakeRunner:
             slots = [self.kv[place] for place in places]
             drawn += [Token(token, -float(slots[at])) for at, token in enumerate(chunk.scored, chunk.start)]
             if how := chunk.sampling:
-                drawn += [Token(_next_token(slots, self.vocab_size, how.choice + n)) for n in range(how.choices)]
+                for end in range(chunk.end - chunk.drafts, chunk.end + 1):
+                    drawn += [
+                        Token(_next_token(slots[:end], self.vocab_size, how.choice + n)) for n in range(how.choices)
+                    ]
                 self._sampled[chunk.request] = drawn[-1]
         return drawn
 

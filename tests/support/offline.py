@@ -18,6 +18,7 @@ from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
 from serving_core.request import Request, Sampling
 from serving_core.scheduler import Scheduler
+from serving_core.steering import Steering
 from serving_core.step import Limits, Sampled
 
 PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 15, 33, 70, 150)]
@@ -35,14 +36,8 @@ def generate(folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, 
 def generate_with(runner, scheduler, prompts, count, **sampling):
     answers = [([], []) for _ in prompts]
     for index, prompt in enumerate(prompts):
-        scheduler.add(
-            Request(
-                str(index),
-                list(prompt),
-                Sampling(count, logprobs=0, **sampling),
-                KeyChain(b"", "", scheduler.limits.block_size),
-            )
-        )
+        how, keys = Sampling(count, logprobs=0, **sampling), KeyChain(b"", "", scheduler.limits.block_size)
+        scheduler.add(Request(str(index), list(prompt), how, keys, steering=Steering.of(how, prompt)))
     finish(runner, scheduler)
     for event in scheduler.take_events():
         if isinstance(event, Sampled):
@@ -69,6 +64,8 @@ def answers_in_every_type(folders):
     answers = [
         generate(Path(folder), kernels, kv_dtype=dtype)[0] for folder, dtype in zip(folders, dtypes, strict=True)
     ]
+    quantised = choose_kernels("cpu", 2, int8=True)
+    answers.append(generate(Path(folders[0]), quantised, kv_dtype=torch.int8, temperature=1.0, top_p=0.9)[0])
     return json.dumps({"kernels": kernels.name, "answers": answers})
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 from baton.services import add_services
+from kv_transfer.offload import InFile, Tier, carry_out
 from kv_transfer.tcp import TcpTransport
 from model_engine.engine import Engine
 from serving_core import fingerprint
@@ -14,6 +15,7 @@ from serving_core.messages.convert import capacity_of
 from serving_core.messages.rpc import Channels, bind_server
 from serving_core.scheduler import Scheduler
 from serving_core.step import Limits
+from serving_core.tiered_pool import TieredPool
 from tests.support.fake_runner import FakeRunner
 from tests.support.tiny import byte_tokenizer
 
@@ -50,7 +52,7 @@ class TappedTransport(TcpTransport):
 
 
 class Worker:
-    def __init__(self, name, blocks=32, hold_s=60, waiting=64, weights="w", runs_ahead=False):
+    def __init__(self, name, blocks=32, hold_s=60, waiting=64, weights="w", runs_ahead=False, places=0):
         self.server, port = bind_server("127.0.0.1", 0)
         self.info = pb.WorkerInfo(
             id=name,
@@ -66,11 +68,14 @@ class Worker:
         )
         self.peer = pb.Peer(id=name, address=self.info.address)
         self.runner = FakeRunner(blocks, BLOCK, VOCAB, runs_ahead)
-        self.scheduler = Scheduler(BlockPool(blocks), Limits(BLOCK, 8, 8, 8, waiting, hold_s))
+        self.scheduler = Scheduler(
+            TieredPool(blocks, places) if places else BlockPool(blocks), Limits(BLOCK, 8, 8, 8, waiting, hold_s)
+        )
         model_key = fingerprint.digest(self.info.fingerprint)
         self.engine = Engine(
             self.scheduler, self.runner, capacity_of(self.info), model_key, Grammars(pb.TextModel(), VOCAB)
         )
+        self.tier = Tier(InFile(places * 4 * BLOCK, None), self.runner.pieces, 4 * BLOCK) if places else None
         self.transport, self.channels = TappedTransport("127.0.0.1", "127.0.0.1"), Channels()
 
     @property
@@ -85,8 +90,18 @@ class Worker:
         )
         await self.server.start()
         self._stepping = asyncio.create_task(self.engine.run())
+        self._moving = self.tier and asyncio.create_task(carry_out(self.engine, self._carry, lambda: None))
+
+    async def before_move(self, move):
+        pass
+
+    async def _carry(self, move):
+        await self.before_move(move)
+        await self.tier.move(move.blocks, move.places, saves=move.saves)
 
     async def stop(self):
+        if self._moving:
+            self._moving.cancel()
         await self.server.stop(None)
         self._stepping.cancel()
         with contextlib.suppress(asyncio.CancelledError):

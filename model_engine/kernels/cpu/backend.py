@@ -1,10 +1,10 @@
 """The `cpu` back end: packs weights, and turns kernel calls into ops for the team."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from model_engine.host_memory import Arena
 from model_engine.int8 import quantised
 from model_engine.kernels.cpu import attention, dense, emit, op, sampling
 from model_engine.kernels.cpu.host import SHAPE
+from model_engine.kernels.cpu.programs import Programs
 from model_engine.kernels.cpu.team import Team
 from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache import KVCache, PagedKV
@@ -25,7 +26,6 @@ _STORED_AS = {
     torch.bfloat16: emit.BFLOAT16,
     torch.int8: emit.INT8,
 }
-_FEW_DRAWS = 4
 
 
 @dataclass(frozen=True)
@@ -38,21 +38,14 @@ class Packed:
     scales: Tensor | None = None  # of int8 panels, ordered as `bias`; expert by expert
 
 
-@dataclass
-class _Program:
-    ops: list[Any] = field(default_factory=list)
-    tensors: list[Tensor] = field(default_factory=list)  # the ops hold only addresses; this keeps them valid
-    scratch_bytes: int = 0
-    calls: list[tuple[int, Pass]] = field(default_factory=list)  # each after so many ops
-
-
 class CpuKernels:
     name = f"cpu ({SHAPE.name})"
     device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, threads: int, *, int8: bool = False) -> None:
-        self._team, self._arena, self._int8 = Team(threads), Arena(), int8
-        self._recording: _Program | None = None
+        self._programs, self._arena, self._int8 = Programs(Team(threads)), Arena(), int8
+        self._issue = self._programs.issue
+        self._drawing: _Drawing | None = None
         self._expert_scratch: tuple[object, list[Tensor]] = None, []
 
     def pack(
@@ -150,54 +143,51 @@ class CpuKernels:
         )
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        settings = [
-            (how.temperature if how.temperature >= GREEDY_BELOW else 0, how.top_k, how.top_p, how.min_p, draw.point)
-            for draw in draws
-            for how in [draw.sampling]
-        ]
-        picks = torch.empty(len(draws), dtype=torch.int32)
-        fields = _input(logits) | {"weight": torch.from_numpy(np.array(settings, np.float64)), "picks": picks}
-        self._issue(op.DRAW, len(draws), sampling.scratch_bytes(logits.shape[1]), fields)
-        return picks.tolist()
+        if self._drawing is None or not self._drawing.fits(logits):
+            self._drawing = _Drawing(self._programs, logits)
+        return self._drawing.draw(draws)
 
     def between(self, run: Pass, rows: int) -> None:
-        if self._recording:
-            self._recording.calls.append((len(self._recording.ops), run))
-        else:
-            run(rows)
+        self._programs.between(run, rows)
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
-        program = self._recording = _Program()
-        try:
-            run(max_rows)
-        finally:
-            self._recording = None
-        *runs, last = np.split(np.array(program.ops, op.OP), [count for count, _ in program.calls])
+        return self._programs.capture(run, max_rows)
 
-        def replay(rows: int) -> None:
-            assert rows <= max_rows
-            for ops, (_, call) in zip(runs, program.calls, strict=True):
-                self._team.run(ops, rows, program.scratch_bytes)
-                call(rows)
-            self._team.run(last, rows, program.scratch_bytes)
+    def together(self) -> AbstractContextManager[None]:
+        return self._programs.together()
 
-        return replay
+    def finish(self) -> None:
+        self._programs.finish()
 
-    def _issue(self, kind: int, rows: int, scratch_bytes: int, fields: dict[str, Any]) -> None:
-        """Record an op, or outside `capture` run it now."""
-        program = self._recording or _Program()
-        record = np.zeros(1, op.OP)
-        record["kind"] = kind
-        for name, value in fields.items():
-            if isinstance(value, Tensor):
-                program.tensors.append(value)
-                record[name] = value.data_ptr()
-            elif value is not None:
-                record[name] = value
-        program.ops.append(record[0])
-        program.scratch_bytes = max(program.scratch_bytes, scratch_bytes)
-        if program is not self._recording:
-            self._team.run(record, rows, scratch_bytes, alone=kind == op.DRAW and rows <= _FEW_DRAWS)
+
+class _Drawing:
+    """A captured draw from one buffer of logits."""
+
+    def __init__(self, programs: Programs, logits: Tensor) -> None:
+        settings, picks = (
+            torch.empty(len(logits), sampling.SETTINGS, dtype=torch.float64),
+            torch.empty(len(logits), dtype=torch.int32),
+        )
+        fields, scratch_bytes = (
+            _input(logits) | {"weight": settings, "picks": picks},
+            sampling.scratch_bytes(logits.shape[1]),
+        )
+        self._run = programs.capture(lambda rows: programs.issue(op.DRAW, rows, scratch_bytes, fields), len(logits))
+        self._programs, self._settings, self._picks = programs, settings.numpy(), picks.numpy()
+        self._source = logits.data_ptr(), logits.shape[1]
+
+    def fits(self, logits: Tensor) -> bool:
+        return (logits.data_ptr(), logits.shape[1]) == self._source and len(logits) <= len(self._picks)
+
+    def draw(self, draws: Sequence[Draw]) -> list[int]:
+        for row, draw in enumerate(draws):
+            how = draw.sampling
+            temperature = how.temperature if how.temperature >= GREEDY_BELOW else 0
+            self._settings[row] = temperature, how.top_k, how.top_p, how.min_p, draw.point
+        self._run(len(draws))
+        self._programs.finish()
+        picks: list[int] = self._picks[: len(draws)].tolist()
+        return picks
 
 
 def _in_strips(weight: Tensor, gated: bool) -> Tensor:

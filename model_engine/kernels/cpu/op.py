@@ -14,6 +14,7 @@ OP = np.dtype(
         (name, np.int64)
         for name in (
             "kind",
+            "part",  # which of the passes that run together it is from. Each has its own number of rows.
             "x",  # address of the input, [rows, depth]
             "depth",
             "out",  # address of the output, [rows, width]

@@ -12,6 +12,8 @@ import os
 import subprocess
 import sys
 import threading
+from array import array
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -40,7 +42,7 @@ from model_engine.kernels.cpu.op import (
     SPREAD,
     Op,
 )
-from model_engine.kernels.cpu.vectors import Int, kernel
+from model_engine.kernels.cpu.vectors import Int, kernel, longs_at
 
 _LINE_BYTES = 64  # each counter has a cache line to itself
 _SPINS = 4000  # a few microseconds; after that a waiting thread offers its core to whoever else wants it
@@ -102,10 +104,11 @@ def _do_item(op: Op, rows: int, item: int, scratch: int) -> None:
         experts.combine(op, item)
 
 
-def _work(ops: NDArray[Any], rows: int, thread: int, threads: int, counters: int, scratch: int) -> None:
+def _work(ops: NDArray[Any], row_counts: int, thread: int, threads: int, counters: int, scratch: int) -> None:
     """`counters` is [op, threads + 1]: the items claimed from each thread's share, then the items finished."""
     for index in range(len(ops)):
         op, claimed = ops[index], counters + index * (threads + 1) * _LINE_BYTES
+        rows = longs_at(row_counts)[op.part]
         items, mine = _count_items(op, rows), 0
         for turn in range(threads):
             share = (thread + turn) % threads
@@ -159,16 +162,18 @@ class Team:
     def __init__(self, threads: int) -> None:
         self._threads, self._work = threads, compiled_work()
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), "baton-kernels")
-        self._scratch = np.empty((threads, 0), np.uint8)
+        self._scratch, self._counters, self._rows = _Buffer(), _Buffer(), _Buffer()
 
-    def run(self, ops: NDArray[Any], rows: int, scratch_bytes: int, *, alone: bool = False) -> None:
-        """`alone` is for work that is done before a helper would wake."""
-        if scratch_bytes + _LINE_BYTES > self._scratch.shape[1]:
-            self._scratch = np.empty((self._threads, scratch_bytes + _LINE_BYTES), np.uint8)
-        counters = np.zeros((len(ops) * (self._threads + 1) + 1) * _LINE_BYTES, np.uint8)
+    def run(self, ops: NDArray[Any], rows: int | Sequence[int], scratch_bytes: int) -> None:
+        """`rows` is for all the ops, or for each part."""
+        threads, each = self._threads, scratch_bytes + -scratch_bytes % _LINE_BYTES
+        self._scratch.take(threads * each)
+        # NumPy would let go of the GIL, and the step would then wait while the event loop passed the last tokens on.
+        self._counters.put(bytes(len(ops) * (threads + 1) * _LINE_BYTES))
+        self._rows.put(array("q", [rows] if isinstance(rows, int) else rows).tobytes())
         calls = [
-            (ops, rows, thread, self._threads, _aligned(counters), _aligned(self._scratch[thread]))
-            for thread in range(1 if alone else self._threads)
+            (ops, self._rows.address, thread, threads, self._counters.address, self._scratch.address + thread * each)
+            for thread in range(threads)
         ]
         helpers = [self._helpers.submit(self._work, *call) for call in calls[1:]]
         self._work(*calls[0])
@@ -177,6 +182,18 @@ class Team:
                 helper.result()
 
 
-def _aligned(memory: NDArray[np.uint8]) -> int:
-    address: int = memory.ctypes.data
-    return address + -address % _LINE_BYTES
+class _Buffer:
+    """It starts on a cache line, and moves only to grow."""
+
+    def __init__(self) -> None:
+        self._bytes, self.address = memoryview(bytearray()), 0
+
+    def take(self, size_bytes: int) -> memoryview:
+        if size_bytes > len(self._bytes):
+            memory = np.empty(size_bytes + _LINE_BYTES, np.uint8)
+            skipped = -memory.ctypes.data % _LINE_BYTES
+            self._bytes, self.address = memory.data[skipped:], memory.ctypes.data + skipped
+        return self._bytes[:size_bytes]
+
+    def put(self, contents: bytes) -> None:
+        self.take(len(contents))[:] = contents

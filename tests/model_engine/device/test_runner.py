@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from kv_transfer.offload import InFile, InMemory, Tier
 from kv_transfer.transport import TransferError
 from model_engine.architecture import outline_of
 from model_engine.checkpoint import Weights, read_config, read_text_model
@@ -25,11 +26,13 @@ from model_engine.kv_cache import BlockShape, KVCache
 from model_engine.runner import ModelRunner
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
+from serving_core.drafting import Drafter
 from serving_core.grammar import Grammars
 from serving_core.request import Request, Sampling
 from serving_core.scheduler import Scheduler
 from serving_core.steering import Steering
 from serving_core.step import Limits, Sampled
+from serving_core.step_time import StepTime
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
 from tests.support.offline import PROMPTS, finish, generate, generate_with
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
@@ -100,6 +103,31 @@ def test_int8_experts_answer_as_on_the_host(tmp_path):
     folder = make_tiny_model(tmp_path, model_type="mixtral", **FAMILIES["mixtral"])
     answers, _ = generate_with(*start(folder, "triton", int8=True), PROMPTS[2:3], 2)
     assert_same_answers(answers, generate(folder, ReferenceKernels(int8=True), PROMPTS[2:3], 2)[0])
+
+
+@pytest.mark.parametrize("name", ["reference", "triton"])
+def test_drafts_change_no_token(tiny_model, name):
+    how = {"temperature": 1.0, "seed": 3, "logit_bias": ((7, 60), (8, 60)), "frequency_penalty": 0.01}
+    prompts, count = [[7, 8, 8, 7, 7] * 3, PROMPTS[1]], 40 if name == "reference" else 8
+    runner, scheduler = start(tiny_model, name)
+    scheduler.drafter = Drafter(lambda: StepTime(1, 0.001), least_gain=0.05)
+    answers, _ = generate_with(runner, scheduler, prompts, count, **how)
+    assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), prompts, count, **how)[0])
+    assert 0 < scheduler.accepted < scheduler.drafted
+
+
+@pytest.mark.parametrize("medium", [InMemory, lambda size: InFile(size, None)], ids=["memory", "file"])
+async def test_int8_blocks_come_back_from_the_second_tier_with_their_scales(medium):
+    cache = DeviceCache(BlockShape(2, 2, 16, 4, torch.int8), 8, DEVICE)
+    before = cache.data.random_(100).clone()
+    if GPUS:
+        torch.cuda.synchronize()
+    pieces = DevicePieces(cache, TritonKernels(DEVICE, torch.float16, describe(DEVICE)))
+    pieces.most_blocks = 2
+    tier = Tier(medium(5 * cache.shape.size_bytes), pieces, cache.shape.size_bytes)
+    await tier.move([6, 0, 3], [4, 0, 1], saves=True)
+    await tier.move([1, 2, 7], [0, 1, 4], saves=False)
+    assert torch.equal(cache.data, before[:, :, [0, 0, 3, 3, 4, 5, 6, 6]])
 
 
 @pytest.mark.parametrize("name", ["reference", "triton"])

@@ -1,0 +1,48 @@
+"""The opt-in flags, all at once, through real processes and a hand-off."""
+
+import pytest
+
+from baton.settings import DEFAULT_MODEL
+from tests.support.waiting import wait_for
+
+INT8 = ["--quantize=int8", "--kv-dtype=int8"]
+REST = ["--speculate=ngram", "--kv-offload-gb=0.05", "--kv-blocks=8"]
+VERSE = "The baton goes from hand to hand, and the runner goes from lane to lane.\n" * 3
+ASKS = [
+    {},
+    {"temperature": 0.7, "top_p": 0.9, "seed": 4},
+    {"temperature": 0.3, "seed": 1, "repetition_penalty": 1.02, "frequency_penalty": 0.05},
+    {"structured_outputs": {"regex": "[A-Za-z ,]{150,400}"}, "ignore_eos": False},
+]
+
+
+def total(cluster, count):
+    return sum(worker[count] for worker in cluster.workers())
+
+
+def test_the_real_model_gives_the_same_bits_with_drafts_and_offloading_as_without(forked):
+    with forked(DEFAULT_MODEL, *INT8, roles=["unified"]) as plain:
+        expected = [plain.complete(VERSE, 24, **ask) for ask in ASKS]
+        line = plain.http.post("/detokenize", json={"tokens": expected[0].tokens}).json()["prompt"]
+        assert VERSE.startswith(line)
+    with forked(DEFAULT_MODEL, *INT8, *REST) as cluster:
+        for salt, (ask, theirs) in enumerate(zip(ASKS, expected, strict=True)):
+            ours = cluster.complete(VERSE, 24, cache_salt=str(salt), **ask)
+            assert ours.bits == theirs.bits and ours.route["transferred_tokens"] > 48 and not ours.cached
+        wait_for(lambda: cluster.complete(VERSE, 24).bits == expected[0].bits and total(cluster, "accepted_tokens"))
+        again = cluster.complete(VERSE, 24, cache_salt="0")
+        assert (again.bits, again.cached) == (expected[0].bits, 48) and total(cluster, "restored_blocks") >= 3
+        for worker in cluster.workers():
+            assert worker["block_bytes"] == 30 * 2 * 3 * 16 * (64 + 2) and worker["blocks_indexed"] > 8
+        assert 'baton_worker_accepted_tokens_total{pool="decode"' in cluster.http.get("/metrics").text
+
+
+def test_so_do_the_triton_kernels_in_the_interpreter(forked, tiny_model):
+    flags, prompts = ["--kernels=triton", *INT8, *REST[:2], "--kv-blocks=2"], [[n] * 18 for n in (7, 8, 7)]
+    with forked(tiny_model, *INT8, roles=["unified"]) as plain:
+        expected = plain.complete(prompts[0], 5, logit_bias={"7": 50})
+    with forked(tiny_model, *flags, env={"TRITON_INTERPRET": "1"}) as cluster:
+        first, _, again = (cluster.complete(prompt, 5, logit_bias={"7": 50}) for prompt in prompts)
+        for answer, cached in zip((first, again), (0, 16), strict=True):
+            assert answer.logprobs == pytest.approx(expected.logprobs, abs=0.1) and answer.cached == cached
+        assert first.route["transferred_tokens"] == 18 and total(cluster, "restored_blocks")
