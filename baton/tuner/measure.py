@@ -32,11 +32,13 @@ from serving_core.pool_sizing import Mix
 from serving_core.sharding import Degree
 
 _LEAST_ROOM = 32
+_NOT_SIMULATED = {"speculate", "kv_offload_gb", "kv_offload_dir"}  # and so left off while profiling
 # A profile is data, and may come from anyone. So it cannot ask for a model's code to be run.
 KEPT_SETTINGS = {field.name for field in dataclasses.fields(EngineSettings)} - {
     "trust_remote_code",
     "threads",
     "pipeline_batches",
+    *_NOT_SIMULATED,
 }
 
 
@@ -97,7 +99,10 @@ def make_profile(
     threads = engine.threads or max(1, machine.default_threads(machine.usable_cores()) // workers)
     if 0 < len(gpus) < 2 * degree.ranks and not engine.kv_blocks:
         console.print("Two workers share the GPUs here. Give --kv-blocks to simulate workers that have their own.")
-    flags = dataclasses.asdict(settled) | {"prefill": 1, "decode": 1, "split": "always"}
+    if engine.speculate != "none" or engine.kv_offload_gb:
+        console.print("The simulator models neither --speculate nor --kv-offload-gb, so the profile is made without.")
+    flags = {name: value for name, value in dataclasses.asdict(settled).items() if name not in _NOT_SIMULATED}
+    flags |= {"prefill": 1, "decode": 1, "split": "always"}
     flags |= {f"{role}_{name}": count for role in ("prefill", "decode") for name, count in vars(degree).items()}
     flags |= {"pipeline_batches": 1}  # so that a step is timed through all stages, with no wait behind another
     flags |= {} if gpus else {"threads": threads}

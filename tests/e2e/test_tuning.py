@@ -18,14 +18,12 @@ def baton(*arguments):
 
 def test_tune_profiles_a_model_and_runs_its_winner(tiny_model, tmp_path):
     profile, result = tmp_path / "p.json", tmp_path / "tune.json"
-    baton(
-        "profile", tiny_model, "--out", profile, "--seconds=1", "--kv-blocks=300", "--max-batch-size=8", "--threads=1"
-    )
+    flags = ["--seconds=1", "--kv-blocks=300", "--max-batch-size=8", "--threads=1", "--kv-dtype=int8"]
+    unused = ["--speculate=ngram", "--kv-offload-gb=1", "--kv-offload-dir", tmp_path / "missing"]
+    assert "made without" in baton("profile", tiny_model, "--out", profile, *flags, *unused)
     saved = json.loads(profile.read_text())
-    assert (
-        saved["settings"] == {"device": "cpu", "kv_blocks": 300, "max_batch_size": 8}
-        and saved["step"]["by_tokens"][0][1] > 0
-    )
+    assert saved["settings"] == {"device": "cpu", "kv_blocks": 300, "kv_dtype": "int8", "max_batch_size": 8}
+    assert saved["step"]["by_tokens"][0][1] > 0
 
     load = ["--input-len=40", "--output-len=8", "--requests=40", "--time-limit=0", "--verify-seconds=0.1"]
     output = baton("tune", "--workers=1", "--profile", profile, *load, "--verify", "--json", result)
