@@ -89,7 +89,8 @@ def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     blocks = plan.group.least(pool_blocks(settings, plan.shape.size_bytes, plan.most_blocks, spare_bytes))
     if settings.kernels == "triton":
         return _load_on_device(plan, torch.device("cpu"), blocks)
-    kernels, cache = choose_kernels(settings.kernels, threads, int8=plan.int8), KVCache(plan.shape, blocks)
+    kernels = choose_kernels(settings.kernels, threads, int8=plan.int8, kv_dtype=plan.shape.dtype)
+    cache = KVCache(plan.shape, blocks)
     weights, digest = _open_weights(plan, kernels.device)
     runner = ModelRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, plan.group)
     return Loaded(runner, blocks, kernels.name, explain_choice(settings.kernels, kernels), cache.layout, digest)

@@ -1,4 +1,4 @@
-"""What this CPU can do at best: read memory, and multiply and add in float32.
+"""What this CPU can do at best: read memory, and multiply and add.
 
 python benchmarks/limits.py [--threads N]
 """
@@ -13,8 +13,8 @@ import typer
 
 from model_engine.host_memory import allocate_bytes
 from model_engine.kernels.cpu import emit
-from model_engine.kernels.cpu.emit import F32, Builder, Value, primitive
-from model_engine.kernels.cpu.host import SHAPE
+from model_engine.kernels.cpu.emit import F32, I32, Builder, Value, primitive
+from model_engine.kernels.cpu.host import QUICK_PAIRS, SHAPE
 from model_engine.kernels.cpu.vectors import WIDTH, Float, Int, lane_sum, load, prefetch, splat
 
 READ_BYTES, TURNS, TRIALS = 1 << 29, 10_000_000, 15
@@ -31,24 +31,25 @@ def read(address: int, size_bytes: int, streams: int) -> float:
     return lane_sum(total)
 
 
-@primitive(Float, Int, Float)
-def _chains(builder: Builder, turns: Value, seed: Value) -> Value:
-    """As many independent chains of FMAs as a tile has."""
-    factor = emit.splat(builder, seed, SHAPE.lanes)
-    slots = [numba.core.cgutils.alloca_once(builder, factor.type) for _ in range(SHAPE.accumulators)]
-    for index, slot in enumerate(slots):
-        builder.store(emit.constant(F32, SHAPE.lanes, index), slot)
-    with emit.repeat(builder, turns):
+def multiplier(pairs: bool) -> Callable[[int, float], float]:
+    @primitive(Float, Int, Float)
+    def chains(builder: Builder, turns: Value, seed: Value) -> Value:
+        """As many independent chains as a tile has."""
+        factor = emit.splat(builder, seed, SHAPE.lanes)
+        words = builder.bitcast(factor, emit.vector(I32, SHAPE.lanes))
+        slots = [numba.core.cgutils.alloca_once(builder, factor.type) for _ in range(SHAPE.accumulators)]
+        for index, slot in enumerate(slots):
+            builder.store(emit.constant(F32, SHAPE.lanes, index), slot)
+        with emit.repeat(builder, turns):
+            for slot in slots:
+                sums = builder.load(slot)
+                sums = emit.dot_pairs(builder, words, words, sums) if pairs else emit.fma(builder, sums, factor, factor)
+                builder.store(sums, slot)
         for slot in slots:
-            builder.store(emit.fma(builder, builder.load(slot), factor, factor), slot)
-    for slot in slots:
-        factor = builder.fadd(factor, builder.load(slot))
-    return emit.call(builder, f"llvm.vector.reduce.fmax.v{SHAPE.lanes}f32", F32, factor)
+            factor = builder.fadd(factor, builder.load(slot))
+        return emit.call(builder, f"llvm.vector.reduce.fmax.v{SHAPE.lanes}f32", F32, factor)
 
-
-@numba.njit(nogil=True)
-def multiply(turns: int, seed: float) -> float:
-    return _chains(turns, seed)
+    return numba.njit(nogil=True)(lambda turns, seed: chains(turns, seed))
 
 
 def median_s(threads: int, work: Callable[[int], object]) -> float:
@@ -69,12 +70,15 @@ def bytes_s(threads: int) -> float:
     )
 
 
-def flops(threads: int) -> float:
-    return 2 * threads * TURNS * SHAPE.accumulators * SHAPE.lanes / median_s(threads, lambda _: multiply(TURNS, 0.5))
+def flops(threads: int, *, pairs: bool = False) -> float:
+    multiply, each = multiplier(pairs), (4 if pairs else 2) * TURNS * SHAPE.accumulators * SHAPE.lanes
+    return threads * each / median_s(threads, lambda _: multiply(TURNS, 0.5))
 
 
 def main(threads: int = 1) -> None:
-    print(f"{SHAPE.name}, {threads=}: {bytes_s(threads) / 1e9:.1f} GB/s, {flops(threads) / 1e9:.0f} GFLOP/s")
+    print(f"{SHAPE.name}, {threads=}: {bytes_s(threads) / 1e9:.1f} GB/s, {flops(threads) / 1e9:.0f} GFLOP/s in float32")
+    if QUICK_PAIRS:
+        print(f"{flops(threads, pairs=True) / 1e9:.0f} GFLOP/s in bfloat16")
 
 
 if __name__ == "__main__":

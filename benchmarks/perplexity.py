@@ -29,6 +29,7 @@ from serving_core.step import Chunk, Limits
 WINDOW, BLOCK_SIZE = 1024, 16
 SETTINGS = {
     "16 bits": (False, torch.float16),
+    "--kv-dtype float32": (False, torch.float32),
     "--quantize int8": (True, torch.float16),
     "--kv-dtype int8": (False, torch.int8),
     "both": (True, torch.int8),
@@ -38,7 +39,8 @@ SETTINGS = {
 def losses(folder: Path, windows: list[list[int]], int8: bool, kv_dtype: torch.dtype) -> list[float]:
     """Each window's mean negative logprob."""
     config, blocks = read_config(folder), WINDOW // BLOCK_SIZE
-    arch, kernels = Architecture.of(config), choose_kernels("cpu", len(machine.usable_cores()), int8=int8)
+    arch = Architecture.of(config)
+    kernels = choose_kernels("cpu", len(machine.usable_cores()), int8=int8, kv_dtype=kv_dtype)
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, BLOCK_SIZE, kv_dtype), blocks)
     runner = ModelRunner(config, Weights(folder), kernels, cache, Limits(BLOCK_SIZE, WINDOW, 64, WINDOW, 1, 1), WINDOW)
     request = Request("", [], Sampling(1, prompt_logprobs=0), KeyChain(b"", "", BLOCK_SIZE))

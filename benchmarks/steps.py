@@ -49,7 +49,7 @@ def main(
     arch = Architecture.of(config)
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, BLOCK_SIZE, getattr(torch, kv_dtype)), 512)
     cache.by_head.fill(0x2E)  # untouched pages would all be one page of zeros, which is always in cache
-    back_end = choose_kernels(kernels, threads, int8=int8)
+    back_end = choose_kernels(kernels, threads, int8=int8, kv_dtype=cache.shape.dtype)
     runner = ModelRunner(config, Weights(folder), back_end, cache, Limits(BLOCK_SIZE, 256, 32, 256, 1, 1), CONTEXT)
     weight_bytes = arch.weights if int8 else sum(path.stat().st_size for path in weight_files(folder))
     attention = arch.heads * arch.head_dim

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from serving_core.block_keys import hash_fields
 
-PROTOCOL = "3"  # raise it when a message's meaning or the layout of a block's bytes changes
+PROTOCOL = "4"  # raise it when a message's meaning, the layout of a block's bytes or the arithmetic changes
 
 Fingerprint = Mapping[str, str]
 

@@ -12,15 +12,19 @@ from model_engine.kv_cache import BlockShape
 from serving_core.errors import SetupError
 
 
-def choose_kernels(name: str, threads: int, *, int8: bool = False) -> HostKernels[Any]:
-    """For a CPU. `name` is "auto", "cpu" or "reference"."""
+def choose_kernels(
+    name: str, threads: int, *, int8: bool = False, kv_dtype: torch.dtype = torch.float32
+) -> HostKernels[Any]:
+    """For a CPU. `name` is "auto", "cpu" or "reference". Only beside a float32 cache is every product in float32."""
     from model_engine.kernels.cpu.backend import CpuKernels
     from model_engine.kernels.cpu.host import missing_features
 
     missing = missing_features()
     if name == "cpu" and missing:
         raise SetupError(f"--kernels cpu needs {', '.join(missing)}, which this CPU lacks. Use --kernels reference.")
-    return ReferenceKernels(int8=int8) if name == "reference" or missing else CpuKernels(threads, int8=int8)
+    if name == "reference" or missing:
+        return ReferenceKernels(int8=int8)
+    return CpuKernels(threads, int8=int8, rounds=kv_dtype != torch.float32)
 
 
 def explain_choice(name: str, chosen: Kernels[Any]) -> str:

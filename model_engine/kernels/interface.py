@@ -73,7 +73,7 @@ class Kernels(Protocol[Matrix]):
     ) -> Matrix:
         """Copy `weight` [out, in]. A `gated` one is the gate's rows, then the up projection's.
 
-        A back end that was made for int8 quantises it, unless it must be `exact`.
+        A back end that was made for int8 quantises it, and one may round its input, unless it must be `exact`.
         """
 
     def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Matrix:

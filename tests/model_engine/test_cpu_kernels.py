@@ -49,6 +49,27 @@ def test_linear(cpu, dtype, depth, width, gated):
             torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
 
 
+@pytest.mark.parametrize(("depth", "width"), [(2, 2), (37, 70), (576, 192)])
+def test_rounding_changes_a_product_as_rounding_its_input_would_and_in_no_other_bit(cpu, depth, width):
+    """Where the host multiplies pairs, this sets that instruction against plain FMAs."""
+    rounding, weight = CpuKernels(2, rounds=True), torch.randn(width, depth).bfloat16()
+    for rows in (1, 2, 3, 4, 5, 6, 7, 49, 101):
+        x = torch.randn(rows, depth) * torch.randn(rows, depth).mul(3).exp()
+        assert torch.equal(linear(rounding, x, weight), linear(cpu, x.bfloat16().float(), weight))
+
+
+@pytest.mark.parametrize(("dtype", "exact"), [(torch.bfloat16, True), (torch.float16, False), (torch.float32, False)])
+def test_other_matrices_take_their_input_whole(dtype, exact):
+    rounding, x, out = CpuKernels(1, rounds=True), torch.randn(3, 8), torch.empty(3, 8)
+    rounding.linear(x, rounding.pack(torch.eye(8).to(dtype), exact=exact), out)
+    assert torch.equal(out, x)
+
+
+def test_no_nan_is_rounded_to_a_number():
+    x = torch.tensor([[0x7FFFFFFF, 0], [-1, 0], [0x7F800001, 0]], dtype=torch.int32).view(torch.float32)
+    assert linear(CpuKernels(1, rounds=True), x, torch.ones(2, 2).bfloat16()).isnan().all()
+
+
 def test_the_activation_holds_over_the_whole_range(cpu):
     x = torch.linspace(-120, 120, 2001)[:, None]
     weight, bias = torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0])
@@ -64,8 +85,10 @@ def test_a_row_has_the_same_bits_alone_and_in_any_batch(cpu):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_embed(cpu, dtype):
-    table, ids, out = torch.randn(70, 21).to(dtype), torch.randperm(70).int(), torch.empty(70, 21)
+@pytest.mark.parametrize("width", [21, 22])
+def test_embed(dtype, width):
+    cpu = CpuKernels(3, rounds=True)
+    table, ids, out = torch.randn(70, width).to(dtype), torch.randperm(70).int(), torch.empty(70, width)
     cpu.embed(ids, cpu.pack(table), out)
     assert torch.equal(out, table[ids].float())
 

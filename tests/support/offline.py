@@ -60,7 +60,7 @@ def finish(runner, scheduler):
 
 
 def answers_in_every_type(folders):
-    kernels, dtypes = choose_kernels("cpu", 2), (torch.float16, torch.bfloat16, torch.float32)
+    kernels, dtypes = choose_kernels("cpu", 2, kv_dtype=torch.float16), (torch.float16, torch.bfloat16, torch.float32)
     answers = [
         generate(Path(folder), kernels, kv_dtype=dtype)[0] for folder, dtype in zip(folders, dtypes, strict=True)
     ]

@@ -13,9 +13,10 @@ from model_engine.draws import Draw
 from model_engine.host_memory import Arena
 from model_engine.int8 import quantised
 from model_engine.kernels.cpu import attention, dense, emit, op, sampling
-from model_engine.kernels.cpu.host import SHAPE
+from model_engine.kernels.cpu.host import QUICK_PAIRS, SHAPE
 from model_engine.kernels.cpu.programs import Programs
 from model_engine.kernels.cpu.team import Team
+from model_engine.kernels.cpu.vectors import WIDTH
 from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache import KVCache, PagedKV
 from model_engine.sampler import GREEDY_BELOW
@@ -36,13 +37,17 @@ class Packed:
     gated: bool
     gelu: bool = False
     scales: Tensor | None = None  # of int8 panels, ordered as `bias`; expert by expert
+    rounds: bool = False  # its input, to bfloat16
+    in_pairs: bool = False
 
 
 class CpuKernels:
     name = f"cpu ({SHAPE.name})"
     device, dtype = torch.device("cpu"), torch.float32
 
-    def __init__(self, threads: int, *, int8: bool = False) -> None:
+    def __init__(self, threads: int, *, int8: bool = False, rounds: bool = False) -> None:
+        """With `rounds`, a bfloat16 matrix takes its input in bfloat16 too. The sums are float32 either way."""
+        self._rounds, self._rounded = rounds, torch.empty(0)
         self._programs, self._arena, self._int8 = Programs(Team(threads)), Arena(), int8
         self._issue = self._programs.issue
         self._drawing: _Drawing | None = None
@@ -59,33 +64,30 @@ class CpuKernels:
     ) -> Packed:
         if bias is not None:
             bias = _in_strips(bias[:, None], gated).to(torch.float32, copy=True)
-        return replace(self._pack([weight], 1, gated, self._int8 and not exact), bias=bias, gelu=gelu)
+        return replace(self._pack([weight], 1, gated, exact), bias=bias, gelu=gelu)
 
     def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Packed:
-        return replace(self._pack(weights, count, gated, self._int8), gelu=gelu)
+        return replace(self._pack(weights, count, gated, False), gelu=gelu)
 
-    def _pack(self, weights: Iterable[Tensor], count: int, gated: bool, int8: bool) -> Packed:
-        scales = []
+    def _pack(self, weights: Iterable[Tensor], count: int, gated: bool, exact: bool) -> Packed:
+        scales, int8 = [], self._int8 and not exact
         for index, weight in enumerate(weights):
             if int8:
                 weight, own = quantised(weight)
                 scales.append(_in_strips(own[:, None], gated))
-            source = _in_strips(weight, gated).view(-1, 2, SHAPE.lanes, weight.shape[1])  # [panel, half, lane, depth]
-            source = source.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else source.permute(0, 3, 1, 2)
+            rounds = self._rounds and not exact and weight.dtype == torch.bfloat16
+            in_pairs = rounds and QUICK_PAIRS and weight.shape[1] % 2 == 0
+            source = _in_panels(_in_strips(weight, gated), in_pairs)
             if not index:
                 panels = self._arena.take(count * source.numel(), weight.dtype).view(count, *source.shape)
             panels[index] = source
         joined = torch.cat(scales) if int8 else None
-        return Packed(panels.flatten(3).flatten(0, 1), None, len(weight) >> gated, gated, scales=joined)
+        panels = panels.view(-1, weight.shape[1], SHAPE.panel)
+        return Packed(panels, None, len(weight) >> gated, gated, scales=joined, rounds=rounds, in_pairs=in_pairs)
 
     def embed(self, ids: Tensor, table: Packed, out: Tensor, scale: float = 1.0) -> None:
         assert ids.dtype == torch.int32 and out.shape == (len(ids), table.panels.shape[1])
-        fields = _storage(table.panels.dtype) | {
-            "x": ids,
-            "weight": table.panels,
-            "scales": table.scales,
-            "scale": scale,
-        }
+        fields = _matrix(table) | {"x": ids, "scale": scale}
         self._issue(op.EMBED, len(out), dense.scratch_bytes(out.shape[1]), fields | _output(out))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
@@ -94,7 +96,16 @@ class CpuKernels:
 
     def linear(self, x: Tensor, matrix: Packed, out: Tensor, *, add: bool = False) -> None:
         assert x.shape[1] == matrix.panels.shape[1] and out.shape == (len(x), matrix.width)
-        self._issue(op.LINEAR, len(x), dense.scratch_bytes(0), _product(x, matrix, out) | {"add": add})
+        self._multiply(len(x), x, matrix, out, {"add": add})
+
+    def _multiply(self, rows: int, x: Tensor, matrix: Packed, out: Tensor, fields: dict[str, Any]) -> None:
+        fields = fields | _matrix(matrix) | _input(x)
+        if matrix.rounds:
+            if len(self._rounded) < x.numel() + WIDTH:
+                self._rounded = torch.empty(x.numel() + WIDTH)
+            self._issue(op.ROUND, rows, 0, fields | {"out": self._rounded})
+            fields["x"] = self._rounded
+        self._issue(op.LINEAR, rows, dense.scratch_bytes(0), fields | _output(out))
 
     def add(self, x: Tensor, out: Tensor) -> None:
         assert x.shape == out.shape
@@ -113,15 +124,12 @@ class CpuKernels:
             self._expert_scratch = sizes, [*floats, *(torch.empty(size, dtype=torch.int32) for size in (picked, count))]
         shares, by_expert, gated, picks, ends = self._expert_scratch[1]
         common = {"experts": count, "chosen": routing.chosen, "picks": picks, "ends": ends, "weight": shares}
-        for kind, fields in (
-            (op.CHOOSE, _input(routing.votes) | {"renormalised": routing.renormalised}),
-            (op.SORT, {}),
-            (op.SPREAD, _input(x) | _output(by_expert)),
-            (op.LINEAR, _product(by_expert, gate_up, gated)),
-            (op.LINEAR, _product(gated, down, by_expert)),
-            (op.COMBINE, _input(by_expert) | _output(x)),
-        ):
-            self._issue(kind, rows, dense.scratch_bytes(0), common | fields)
+        self._issue(op.CHOOSE, rows, 0, common | _input(routing.votes) | {"renormalised": routing.renormalised})
+        self._issue(op.SORT, rows, 0, common)
+        self._issue(op.SPREAD, rows, 0, common | _input(x) | _output(by_expert))
+        self._multiply(rows, by_expert, gate_up, gated, common)
+        self._multiply(rows, gated, down, by_expert, common)
+        self._issue(op.COMBINE, rows, 0, common | _input(by_expert) | _output(x))
 
     def add_and_norm(
         self, x: Tensor, matrix: Packed, residual: Tensor, weight: Tensor, eps: float, out: Tensor
@@ -199,9 +207,19 @@ def _in_strips(weight: Tensor, gated: bool) -> Tensor:
     return parts.unflatten(1, (-1, columns)).transpose(0, 1).flatten(0, 2).contiguous()
 
 
-def _product(x: Tensor, matrix: Packed, out: Tensor) -> dict[str, Any]:
+def _in_panels(weight: Tensor, in_pairs: bool) -> Tensor:
+    """In the order that the tile reads: panel by panel, and in each along the depth."""
+    depth = weight.shape[1]
+    if in_pairs:
+        return weight.view(-1, SHAPE.panel, depth // 2, 2).transpose(1, 2).flip(3)
+    halves = weight.view(-1, 2, SHAPE.lanes, depth)
+    return halves.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
+
+
+def _matrix(matrix: Packed) -> dict[str, Any]:
     fields = {"weight": matrix.panels, "bias": matrix.bias, "gated": matrix.gated, "gelu": matrix.gelu}
-    return fields | {"scales": matrix.scales} | _input(x) | _output(out) | _storage(matrix.panels.dtype)
+    stored = _storage(matrix.panels.dtype) | ({"stored_as": emit.PAIRS} if matrix.in_pairs else {})
+    return fields | stored | {"scales": matrix.scales}
 
 
 def _input(x: Tensor) -> dict[str, Any]:

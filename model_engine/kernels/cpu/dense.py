@@ -5,7 +5,7 @@ Each does one work item of an op. `scratch` is the address of memory that belong
 
 import numpy as np
 
-from model_engine.kernels.cpu.emit import BFLOAT16
+from model_engine.kernels.cpu.emit import BFLOAT16, PAIRS
 from model_engine.kernels.cpu.op import Op
 from model_engine.kernels.cpu.tiles import LANES, LINEAR_ROWS, PANEL, STRIP, linear_tile
 from model_engine.kernels.cpu.vectors import (
@@ -20,12 +20,15 @@ from model_engine.kernels.cpu.vectors import (
     load,
     load_as,
     load_below,
+    rounded_to_bfloat16,
     splat,
     store,
     store_below,
+    store_pairs,
 )
 
 NORM_ROWS = 8  # in one work item
+ROUND_NUMBERS = 4096  # likewise
 _BAND_ROWS = 8 * LINEAR_ROWS  # a band of x stays in the second-level cache while the strips pass over it
 
 
@@ -47,11 +50,13 @@ def embed(op: Op, row: int, scratch: int) -> None:
         column = column % LANES * 2 + column // LANES
     source = bytes_at(op.weight + (token // PANEL * op.width * PANEL + column) * size)
     for k in range(op.width):
+        place = (k // 2 * 2 * PANEL + column + 1 - k % 2 if op.stored_as == PAIRS else k * PANEL) * size
         for part in range(size):
-            bytes_at(scratch)[k * size + part] = source[k * PANEL * size + part]
+            bytes_at(scratch)[k * size + part] = source[place + part]
+    stored_as = BFLOAT16 if op.stored_as == PAIRS else op.stored_as
     scale = splat(op.scale * floats_at(op.scales)[token] if op.scales else op.scale)
     for k in range(0, op.width, WIDTH):
-        store_below(op.out + 4 * row * op.width, k, op.width, load_as(scratch, k, op.stored_as) * scale)
+        store_below(op.out + 4 * row * op.width, k, op.width, load_as(scratch, k, stored_as) * scale)
 
 
 @kernel
@@ -87,6 +92,22 @@ def add(op: Op, row: int) -> None:
 
 
 @kernel
+def round_count(op: Op, rows: int) -> int:
+    return rows * max(1, op.chosen) * op.depth
+
+
+@kernel
+def round_input(op: Op, rows: int, item: int) -> None:
+    """To bfloat16, kept in pairs for a matrix of pairs and else as float32. `out` has room for whole vectors."""
+    end = min(round_count(op, rows), (item + 1) * ROUND_NUMBERS)
+    for i in range(item * ROUND_NUMBERS, end, WIDTH):
+        if op.stored_as == PAIRS:
+            store_pairs(op.out, i, load_below(op.x, i, end))
+        else:
+            store(op.out, i, rounded_to_bfloat16(load_below(op.x, i, end)))
+
+
+@kernel
 def linear_items(op: Op, rows: int) -> int:
     return (op.experts or ceil_div(rows, _BAND_ROWS)) * ceil_div(op.width, STRIP >> op.gated)
 
@@ -111,13 +132,14 @@ def linear(op: Op, rows: int, item: int, scratch: int) -> None:
         return
     matrix_strip = item if op.experts else strip
     tiles, weights = ceil_div(end - top, LINEAR_ROWS), op.weight + matrix_strip * strip_bytes
-    ahead_step = ceil_div(PANEL * op.item_bytes, tiles)
+    depth = op.depth // 2 if op.stored_as == PAIRS else op.depth
+    ahead_step = ceil_div(PANEL * (4 if op.stored_as == PAIRS else op.item_bytes), tiles)
     for tile in range(tiles):
         row = top + tile * LINEAR_ROWS
         height = min(LINEAR_ROWS, end - row)
         # Each tile prefetches its share of the next strip, so memory and arithmetic stay busy together.
         ahead = weights + strip_bytes + tile * strip_bytes // tiles
-        linear_tile(height, op.x + 4 * row * op.depth, op.depth, weights, op.stored_as, scratch, ahead, ahead_step)
+        linear_tile(height, op.x + 4 * row * depth, depth, weights, op.stored_as, scratch, ahead, ahead_step)
         for i in range(height):
             sums, out = scratch + 4 * i * STRIP, op.out + 4 * (row + i) * op.width
             if op.scales:

@@ -1,6 +1,7 @@
 """Small pieces of LLVM IR that the intrinsics share. An address is an int64 throughout."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ Builder = Any
 Value = Any
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)  # how weights or KV are stored
+PAIRS = 4  # bfloat16, two steps of depth in a word with the earlier on top, as `dot_pairs` takes them
 ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2, INT8: 1}
 
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
@@ -35,6 +37,27 @@ def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Value]],
         return intrinsic(typer)
 
     return define
+
+
+def never_inlined(emit: Callable[..., None]) -> Callable[..., None]:
+    """Put `emit`'s code in a function of its own, where it has every register.
+
+    Inlined, it would lose many to constants that LLVM keeps at hand for the loop around it.
+    """
+
+    @functools.wraps(emit)
+    def emit_call(builder: Builder, *values: Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        function = cgutils.get_or_insert_function(builder.module, kind, emit.__name__)
+        if function.is_declaration:
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            inside = ir.IRBuilder(function.append_basic_block())
+            emit(inside, *function.args)
+            inside.ret_void()
+        builder.call(function, values)
+
+    return emit_call
 
 
 def vector(element: Any, lanes: int) -> Any:
@@ -70,6 +93,23 @@ def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
 
 def fma(builder: Builder, a: Value, b: Value, c: Value) -> Value:
     return call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
+
+
+class _BFloat16(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BF16 = _BFloat16()
+
+
+def dot_pairs(builder: Builder, a: Value, b: Value, c: Value) -> Value:
+    """Each word of `a` and `b` is two bfloat16s. The bits are those of an FMA of the upper, then one of the lower.
+
+    Only numbers under 1e-38 differ: it takes them as zero.
+    """
+    a, b = (builder.bitcast(words, vector(_BF16, 32)) for words in (a, b))
+    return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", c.type, c, a, b)
 
 
 def prefetch(builder: Builder, address: Value) -> None:

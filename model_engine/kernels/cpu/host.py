@@ -53,4 +53,10 @@ def _host_shape() -> VectorShape:
     return SHAPES["avx512" if binding.get_host_cpu_features().get("avx512f") else "avx2"]
 
 
+def _has_quick_pairs() -> bool:
+    """On AMD, the only maker with SSE4a, the bfloat16 dot product does twice an FMA's work in the same time."""
+    return SHAPE.name == "avx512" and all(map(binding.get_host_cpu_features().get, ("avx512bf16", "sse4a")))
+
+
 SHAPE = _host_shape()
+QUICK_PAIRS = not _is_arm() and _has_quick_pairs()

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS, DRAW = range(8)
-CHOOSE, SORT, SPREAD, COMBINE = range(8, 12)  # in a mixture of experts
+EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS, DRAW, ROUND = range(9)
+CHOOSE, SORT, SPREAD, COMBINE = range(9, 13)  # in a mixture of experts
 
 Op = Any  # one record of OP; a field that its kind does not use is 0
 

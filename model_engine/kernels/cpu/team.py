@@ -38,6 +38,7 @@ from model_engine.kernels.cpu.op import (
     OP,
     RMS_NORM,
     ROPE_AND_STORE,
+    ROUND,
     SORT,
     SPREAD,
     Op,
@@ -67,6 +68,8 @@ def _yield_core(builder: Builder) -> None:
 def _count_items(op: Op, rows: int) -> int:
     if op.kind == LINEAR:
         return dense.linear_items(op, rows)
+    if op.kind == ROUND:
+        return ceil_div(dense.round_count(op, rows), dense.ROUND_NUMBERS)
     if op.kind == RMS_NORM:
         return ceil_div(rows, dense.NORM_ROWS)
     if op.kind == ROPE_AND_STORE:
@@ -80,6 +83,8 @@ def _count_items(op: Op, rows: int) -> int:
 def _do_item(op: Op, rows: int, item: int, scratch: int) -> None:
     if op.kind == LINEAR:
         dense.linear(op, rows, item, scratch)
+    elif op.kind == ROUND:
+        dense.round_input(op, rows, item)
     elif op.kind == ATTEND:
         attention.attend(op, rows, item, scratch)
     elif op.kind == RMS_NORM:

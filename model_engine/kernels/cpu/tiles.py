@@ -10,8 +10,8 @@ from numba import types
 from numba.core import cgutils
 
 from model_engine.kernels.cpu import emit
-from model_engine.kernels.cpu.emit import F32, I32, I64, ITEM_BYTES, Builder, Value, offset, primitive
-from model_engine.kernels.cpu.host import SHAPE
+from model_engine.kernels.cpu.emit import F32, I32, I64, ITEM_BYTES, PAIRS, Builder, Value, offset, primitive
+from model_engine.kernels.cpu.host import QUICK_PAIRS, SHAPE
 from model_engine.kernels.cpu.vectors import WIDTH, Int
 
 LANES, PANEL, STRIP = SHAPE.lanes, SHAPE.panel, SHAPE.strip
@@ -19,6 +19,7 @@ LINEAR_ROWS = 6
 ATTENTION_ROWS = min(12, SHAPE.accumulators * LANES // WIDTH)
 
 _REGISTER = emit.vector(F32, LANES)
+_STEP_BYTES = ITEM_BYTES | ({PAIRS: 4} if QUICK_PAIRS else {})  # of a matrix, for one column and one k
 
 
 class _Sums:
@@ -38,12 +39,14 @@ class _Sums:
             builder.store(emit.load(builder, home, _REGISTER) if resume else emit.constant(F32, LANES, 0), slot)
 
     def add(self, x: Value, x_stride: Value, k: Value, vectors: Sequence[Value]) -> None:
-        builder = self._builder
+        """`x` holds what the vectors do: float32s, or words of pairs."""
+        builder, element = self._builder, vectors[0].type.element
+        multiply_add = emit.fma if element == F32 else emit.dot_pairs
         for row, slots in enumerate(self._slots):
-            scalar = emit.load(builder, offset(builder, offset(builder, x, row, x_stride), k, 4), F32)
+            scalar = emit.load(builder, offset(builder, offset(builder, x, row, x_stride), k, 4), element)
             factor = emit.splat(builder, scalar, LANES)
             for slot, vector in zip(slots, vectors, strict=True):
-                builder.store(emit.fma(builder, factor, vector, builder.load(slot)), slot)
+                builder.store(multiply_add(builder, factor, vector, builder.load(slot)), slot)
 
     def write(self) -> None:
         for slot, home in self._homes:
@@ -56,6 +59,8 @@ def _run(builder: Builder, address: Value, stored_as: int, width: int) -> list[V
 
 
 def _panel_row(builder: Builder, address: Value, stored_as: int) -> list[Value]:
+    if stored_as == PAIRS:
+        return [emit.load(builder, offset(builder, address, i, 4), emit.vector(I32, LANES)) for i in (0, LANES)]
     if stored_as != emit.BFLOAT16:
         return _run(builder, address, stored_as, PANEL)
     # Word i holds columns i and i + LANES, so one load gives two vectors, by a shift and by a mask.
@@ -66,6 +71,7 @@ def _panel_row(builder: Builder, address: Value, stored_as: int) -> list[Value]:
 
 
 @primitive(types.void, *[Int] * 8)
+@emit.never_inlined
 def linear_tile(
     builder: Builder,
     rows: Value,
@@ -77,13 +83,13 @@ def linear_tile(
     ahead: Value,
     ahead_step: Value,
 ) -> None:
-    """out[rows, STRIP] = x[rows, depth] @ strip, which is [panel, depth, PANEL].
+    """out[rows, STRIP] = x[rows, depth] @ strip, which is [panel, depth, PANEL]. A pair counts once in `depth`.
 
     It prefetches from `ahead`, moving on by `ahead_step` bytes for each panel and k.
     """
     x_stride = builder.mul(depth, I64(4))
-    for kind in emit.cases(builder, stored_as, ITEM_BYTES):
-        row_bytes = PANEL * ITEM_BYTES[kind]
+    for kind in emit.cases(builder, stored_as, _STEP_BYTES):
+        row_bytes = PANEL * _STEP_BYTES[kind]
         for height in emit.cases(builder, rows, range(1, LINEAR_ROWS + 1)):
             # Few rows leave registers for several panels at once, and need them to hide the FMA's latency.
             # The weights' vectors, a row's factor and the widening mask must fit too, or the sums spill.
@@ -105,6 +111,7 @@ def linear_tile(
 
 
 @primitive(types.void, *[Int] * 9)
+@emit.never_inlined
 def score_tile(
     builder: Builder,
     rows: Value,
@@ -133,6 +140,7 @@ def score_tile(
 
 
 @primitive(types.void, *[Int] * 12)
+@emit.never_inlined
 def value_tile(
     builder: Builder,
     rows: Value,

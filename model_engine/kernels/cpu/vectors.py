@@ -63,6 +63,14 @@ def _clamp(builder: Builder, x: Value, limit: float) -> Value:
     return builder.select(builder.fcmp_ordered("<", x, _floats(-limit)), _floats(-limit), x)
 
 
+def _bfloat16s(builder: Builder, x: Value) -> Value:
+    bits = builder.bitcast(x, emit.vector(I32, WIDTH))
+    odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
+    rounded = builder.add(bits, builder.add(odd, _ints(0x7FFF)))
+    kept = builder.select(builder.fcmp_unordered("uno", x, x), _ints(0x7FC00000), rounded)  # a NaN might carry over
+    return builder.trunc(builder.lshr(kept, _ints(16)), emit.vector(I16, WIDTH))
+
+
 @primitive(Vector, Float)
 def splat(builder: Builder, scalar: Value) -> Value:
     return emit.splat(builder, scalar, WIDTH)
@@ -125,11 +133,21 @@ def store_as(builder: Builder, address: Value, index: Value, stored_as: Value, x
             whole = emit.call(builder, f"llvm.rint.v{WIDTH}f32", _FLOATS, _clamp(builder, x, int8.LARGEST))
             narrow = builder.trunc(builder.fptosi(whole, emit.vector(I32, WIDTH)), emit.vector(I8, WIDTH))
         elif kind == emit.BFLOAT16:
-            bits = builder.bitcast(x, emit.vector(I32, WIDTH))
-            odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
-            rounded = builder.add(bits, builder.add(odd, _ints(0x7FFF)))
-            narrow = builder.trunc(builder.lshr(rounded, _ints(16)), emit.vector(I16, WIDTH))
+            narrow = _bfloat16s(builder, x)
         emit.store(builder, emit.offset(builder, address, index, emit.ITEM_BYTES[kind]), narrow)
+
+
+@primitive(types.void, Int, Int, Vector)
+def store_pairs(builder: Builder, address: Value, index: Value, x: Value) -> None:
+    halves, swapped = _bfloat16s(builder, x), ir.Constant(emit.vector(I32, WIDTH), [i ^ 1 for i in range(WIDTH)])
+    emit.store(builder, emit.offset(builder, address, index, 2), builder.shuffle_vector(halves, halves, swapped))
+
+
+@primitive(Vector, Vector)
+def rounded_to_bfloat16(builder: Builder, x: Value) -> Value:
+    return builder.bitcast(
+        builder.shl(builder.zext(_bfloat16s(builder, x), emit.vector(I32, WIDTH)), _ints(16)), _FLOATS
+    )
 
 
 @primitive(types.void, Int)
