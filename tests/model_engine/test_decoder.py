@@ -36,7 +36,7 @@ def test_both_back_ends_equal_transformers(tmp_path, variant):
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}])
 def test_the_bits_do_not_depend_on_batch_chunk_threads_or_preemption(tiny_model, sampling):
     def run(prompts, threads, **limits):
-        kernels = choose_kernels("cpu", threads)
+        kernels = choose_kernels("cpu", threads, kv_dtype=torch.float16)
         return generate(tiny_model, kernels, prompts, 40, torch.float16, **limits, **sampling)
 
     alone = [run([prompt], 1, budget=256)[0][0] for prompt in PROMPTS]
