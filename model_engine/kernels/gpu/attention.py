@@ -134,7 +134,7 @@ class TritonAttention:
         if decode:
             return _Tile(16, keys, 4, 3)
         if self._gpu.shared_bytes < 150_000:
-            return _Tile(64, 64 if head_bytes <= 128 else 32, 4 if head_bytes <= 256 else 8, 3)
+            return _Tile(64, 32, 4 if head_bytes <= 256 else 8, 3)
         return _Tile(128 if head_bytes <= 256 else 64, keys, 8, 5)
 
 
