@@ -1,11 +1,15 @@
 """Sets a rank's second tier of KV up, from --kv-offload-gb."""
 
+import errno
+import logging
 import tempfile
 
 from baton.loading import Blueprint
 from baton.machine import gigabytes
 from kv_transfer.offload import InFile, InMemory, Medium
 from serving_core.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 
 def places_for(plan: Blueprint) -> int:
@@ -22,6 +26,8 @@ def places_for(plan: Blueprint) -> int:
 def open_medium(plan: Blueprint, spare_bytes: int) -> Medium | None:
     settings, size_bytes = plan.settings, places_for(plan) * plan.shape.size_bytes
     if not size_bytes:
+        if settings.kv_offload_dir:
+            log.warning("--kv-offload-dir does nothing without --kv-offload-gb.")
         return None
     if settings.device == "cuda" and settings.kv_offload_dir is None:
         if size_bytes > spare_bytes:
@@ -33,7 +39,8 @@ def open_medium(plan: Blueprint, spare_bytes: int) -> Medium | None:
     try:
         return InFile(size_bytes, settings.kv_offload_dir)
     except OSError as error:
+        too_large = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise SetupError(
             f"Cannot make a file of {gigabytes(size_bytes)} in {settings.kv_offload_dir or tempfile.gettempdir()}: "
-            f"{error.strerror}. Lower --kv-offload-gb, or give another --kv-offload-dir."
+            f"{error.strerror}. {'Lower --kv-offload-gb, or give' if too_large else 'Give'} another --kv-offload-dir."
         ) from None

@@ -24,6 +24,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["BATON_DEVICE"] = "cpu"  # a test that wants a GPU says so
 
 
+def pytest_collection_modifyitems(items):
+    """The files that take minutes go first, so that no core waits for one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("e2e", "device") and "shapes" not in item.path.name)
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("gpu"):
         if (needed := mark.kwargs.get("count", 1)) > GPUS:

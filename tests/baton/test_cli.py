@@ -58,7 +58,10 @@ def test_a_taken_port(command):
     ("flags", "cause"),
     [
         ({"kv_offload_gb": 1e-9}, "less than one block"),
-        ({"kv_offload_gb": 1, "kv_offload_dir": Path("/no/such/folder")}, "in /no/such/folder: No such file"),
+        (
+            {"kv_offload_gb": 1, "kv_offload_dir": Path("/no/such/folder")},
+            "folder: No such file or directory. Give another",
+        ),
         ({"kv_offload_gb": 3, "device": "cuda"}, "needs 3.00 GB here, and 2.00 GB is free"),
     ],
 )

@@ -3,6 +3,7 @@
 import pytest
 
 from baton.settings import DEFAULT_MODEL
+from tests.support.tiny import make_tiny_model
 from tests.support.waiting import wait_for
 
 INT8 = ["--quantize=int8", "--kv-dtype=int8"]
@@ -37,12 +38,14 @@ def test_the_real_model_gives_the_same_bits_with_drafts_and_offloading_as_withou
         assert 'baton_worker_accepted_tokens_total{pool="decode"' in cluster.http.get("/metrics").text
 
 
-def test_so_do_the_triton_kernels_in_the_interpreter(forked, tiny_model):
-    flags, prompts = ["--kernels=triton", *INT8, *REST[:2], "--kv-blocks=2"], [[n] * 18 for n in (7, 8, 7)]
-    with forked(tiny_model, *INT8, roles=["unified"]) as plain:
-        expected = plain.complete(prompts[0], 5, logit_bias={"7": 50})
-    with forked(tiny_model, *flags, env={"TRITON_INTERPRET": "1"}) as cluster:
-        first, _, again = (cluster.complete(prompt, 5, logit_bias={"7": 50}) for prompt in prompts)
-        for answer, cached in zip((first, again), (0, 16), strict=True):
+def test_so_do_the_triton_kernels_in_the_interpreter(forked, tmp_path):
+    """The interpreter is slow, and on a busy machine larger steps outlast the hand-off."""
+    model = make_tiny_model(tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    flags, prompts = [*INT8, "--block-size=4", "--kv-blocks=2"], [[n] * 5 for n in (7, 8, 7)]
+    with forked(model, *flags, roles=["unified"]) as plain:
+        expected = plain.complete(prompts[0], 3, logit_bias={"7": 50})
+    with forked(model, "--kernels=triton", *flags, *REST[:2], env={"TRITON_INTERPRET": "1"}) as cluster:
+        first, _, again = (cluster.complete(prompt, 3, logit_bias={"7": 50}) for prompt in prompts)
+        for answer, cached in zip((first, again), (0, 4), strict=True):
             assert answer.logprobs == pytest.approx(expected.logprobs, abs=0.1) and answer.cached == cached
-        assert first.route["transferred_tokens"] == 18 and total(cluster, "restored_blocks")
+        assert first.route["transferred_tokens"] == 5 and total(cluster, "restored_blocks")

@@ -18,6 +18,7 @@ from model_engine.kernels.cpu.vectors import (
     exp,
     floats_at,
     halves_at,
+    inlined_kernel,
     ints_at,
     kernel,
     lane_max,
@@ -168,7 +169,7 @@ def _rescale(op: Op, blocks: int, start: int, length: int, height: int, rows: in
             store_below(own, i, length - start, load(own, i) * load(scales, i))
 
 
-@kernel
+@inlined_kernel
 def _score(op: Op, blocks: int, start: int, length: int, height: int, queries: int, scores: int, stride: int) -> None:
     for index in range(ceil_div(length - start, op.block_size)):
         # A tile may run past the end of a block. The next block's scores, or the softmax, overwrite that part.
@@ -189,7 +190,7 @@ def _score(op: Op, blocks: int, start: int, length: int, height: int, queries: i
                 )
 
 
-@kernel
+@inlined_kernel
 def _weigh(op: Op, blocks: int, start: int, length: int, height: int, weights: int, stride: int, sums: int) -> None:
     padded = ceil_div(op.head_dim, WIDTH) * WIDTH
     for i in range(0, height * padded, WIDTH):
@@ -215,7 +216,7 @@ def _weigh(op: Op, blocks: int, start: int, length: int, height: int, weights: i
                 )
 
 
-@kernel
+@inlined_kernel
 def attend(op: Op, rows: int, item: int, scratch: int) -> None:
     """One KV head, for the run of tokens that starts at a row. For a row inside a run there is nothing to do."""
     kv_head, row = divmod(item, rows)

@@ -14,6 +14,7 @@ from model_engine.kernels.cpu.vectors import (
     exp,
     floats_at,
     fma,
+    inlined_kernel,
     ints_at,
     kernel,
     lane_sum,
@@ -122,7 +123,7 @@ def _band(op: Op, rows: int, band: int) -> tuple[int, int]:
     return band * tiles // bands * LINEAR_ROWS, min(rows, (band + 1) * tiles // bands * LINEAR_ROWS)
 
 
-@kernel
+@inlined_kernel
 def linear(op: Op, rows: int, item: int, scratch: int) -> None:
     """One band of rows times one strip of columns. A gated strip is half gate and half up projection."""
     columns, strip_bytes = STRIP >> op.gated, STRIP * op.depth * op.item_bytes

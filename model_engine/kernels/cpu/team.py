@@ -43,7 +43,7 @@ from model_engine.kernels.cpu.op import (
     SPREAD,
     Op,
 )
-from model_engine.kernels.cpu.vectors import Int, kernel, longs_at
+from model_engine.kernels.cpu.vectors import Int, inlined_kernel, kernel, longs_at
 
 _LINE_BYTES = 64  # each counter has a cache line to itself
 _SPINS = 4000  # a few microseconds; after that a waiting thread offers its core to whoever else wants it
@@ -79,7 +79,7 @@ def _count_items(op: Op, rows: int) -> int:
     return op.kv_heads * rows if op.kind == ATTEND else rows
 
 
-@kernel
+@inlined_kernel
 def _do_item(op: Op, rows: int, item: int, scratch: int) -> None:
     if op.kind == LINEAR:
         dense.linear(op, rows, item, scratch)

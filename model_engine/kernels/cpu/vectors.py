@@ -19,6 +19,8 @@ from model_engine.kernels.cpu.emit import F16, F32, F64, I8, I16, I32, I64, Buil
 WIDTH = 16
 
 kernel: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+# For the way down to a tile. Numba would otherwise compile every tile again for each function on that way.
+inlined_kernel: Any = njit(inline="always")
 
 _FLOATS = emit.vector(F32, WIDTH)
 

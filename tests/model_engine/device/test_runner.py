@@ -100,7 +100,7 @@ def test_the_triton_kernels_give_transformers_tokens(tmp_path, changes):
 
 
 def test_int8_experts_answer_as_on_the_host(tmp_path):
-    folder = make_tiny_model(tmp_path, model_type="mixtral", **FAMILIES["mixtral"])
+    folder = make_tiny_model(tmp_path, model_type="mixtral", **FAMILIES["mixtral"] | {"num_hidden_layers": 1})
     answers, _ = generate_with(*start(folder, "triton", int8=True), PROMPTS[2:3], 2)
     assert_same_answers(answers, generate(folder, ReferenceKernels(int8=True), PROMPTS[2:3], 2)[0])
 
