@@ -21,6 +21,7 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)  # its threads spin, which beside other tests' processes makes it many times slower
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred processes would compile Baton anew
 os.environ["BATON_DEVICE"] = "cpu"  # a test that wants a GPU says so
 
 

@@ -6,6 +6,7 @@ only by the one item it is in.
 """
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import os
@@ -143,6 +144,7 @@ def compiled_work(*, compile_here: bool = False) -> Any:
         work.enable_caching()
         if not compile_here and not any(Path(work.stats.cache_path).glob(f"*{name}*.nbi")):
             command = [sys.executable, "-P", "-c", f"import {__name__} as team; team.fill_cache()"]
+            command.append(work.stats.cache_path)
             with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as compiler:
                 compiler.wait()
     work.compile((numba.from_dtype(OP)[::1], *[Int] * 5))
@@ -151,13 +153,18 @@ def compiled_work(*, compile_here: bool = False) -> Any:
 
 
 def fill_cache() -> None:
-    """The compiling process. Its standard input closes when its parent dies, and it then follows."""
+    """The compiling process. Its standard input closes when its parent dies, and it then follows.
+
+    Those that start together take turns by a lock on the cache's folder, so all but the first find the work done.
+    """
 
     def follow_parent() -> None:
         os.read(0, 1)
         os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
+    with contextlib.suppress(OSError):  # some file systems have no locks
+        fcntl.flock(os.open(sys.argv[1], os.O_RDONLY), fcntl.LOCK_EX)
     compiled_work(compile_here=True)
 
 
