@@ -14,7 +14,7 @@ from model_engine.kernels.interface import HostKernels
 from model_engine.kv_cache import KVCache
 from model_engine.model import build_model
 from model_engine.parallel.group import ALONE, Group
-from model_engine.sampler import Floats, steer, with_logprobs
+from model_engine.sampler import steer, with_logprobs
 from serving_core.block_keys import blocks_for
 from serving_core.request import Token
 from serving_core.step import Chunk, Limits
@@ -49,7 +49,6 @@ class ModelRunner:
         self.pieces: Pieces = HostPieces(cache.block_bytes, cache.by_head)
         self._batch = Batch(limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size))
         self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
-        self._viewed: tuple[object, Floats] = None, np.empty(0, np.float32)  # kept for the reason in `Batch`
 
     def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
         for source, target in (chunk.copy for chunk in chunks if chunk.copy):
@@ -68,9 +67,7 @@ class ModelRunner:
     def _sample(self, draws: Sequence[Draw]) -> list[Token | None]:
         self._batch.want(draws)
         logits = self._model.logits(len(draws))
-        if logits is not self._viewed[0]:
-            self._viewed = logits, logits.numpy()
-        own = list(rows := self._viewed[1])  # logprobs are the model's own, however it is steered
+        own = list(rows := logits.numpy())  # logprobs are the model's own, however it is steered
         for row, draw in enumerate(draws):
             if how := draw.adjustment():
                 self._kernels.finish()
