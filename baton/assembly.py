@@ -113,7 +113,9 @@ def assemble(
     whole = plan.whole_shape
 
     def calibrate() -> None:
-        if settings.device == "cuda" or settings.kernels != "triton":  # the interpreter would take minutes
+        if settings.device != "cuda" and settings.kernels == "triton":  # the interpreter would take minutes
+            engine.vitals.watches = False
+        else:
             tokens = _GPU_TRIAL_TOKENS if settings.device == "cuda" else _MIXED_TOKENS_A_THREAD
             engine.vitals.calibrate(runner, plan.limits, plan.max_model_len, tokens)
 

@@ -23,6 +23,7 @@ class Vitals:
         self.done, self.busy_s = Mix(), 0.0
         self._log: deque[tuple[float, float, Mix]] = deque(maxlen=0)
         self.stalled_s = 0.0  # for how long the step under way has counted as hung
+        self.watches = True  # for hung steps. That takes some idea of how long a step should be.
         self._under_way: Mix | None = None
         self._since_s, self._ticks = 0.0, 0
 
@@ -61,7 +62,7 @@ class Vitals:
         """Call it every `TICK_S`. Ticks, unlike the clock, stand still while the whole process is frozen."""
         self._ticks += 1
         work, taken_s = self._under_way, self._ticks * TICK_S
-        if work is None or taken_s <= _STALL_S:
+        if work is None or taken_s <= _STALL_S or not self.watches:
             self.stalled_s = 0.0
         else:
             self.stalled_s = max(0.0, taken_s - max(_STALL_S, _STALL_FACTOR * self.fit.model().of(work)))

@@ -39,7 +39,6 @@ def test_the_real_model_gives_the_same_bits_with_drafts_and_offloading_as_withou
 
 
 def test_so_do_the_triton_kernels_in_the_interpreter(forked, tmp_path):
-    """The interpreter is slow, and on a busy machine larger steps outlast the hand-off."""
     model = make_tiny_model(tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     flags, prompts = [*INT8, "--block-size=4", "--kv-blocks=2"], [[n] * 5 for n in (7, 8, 7)]
     with forked(model, *flags, roles=["unified"]) as plain:

@@ -41,3 +41,10 @@ def test_a_hung_step_is_told_from_a_slow_one(usual_s, stalled_after_s):
     vitals.ended(chunks)
     vitals.tick()
     assert not vitals.stalled_s
+
+
+def test_a_step_that_is_not_watched_never_counts_as_hung():
+    vitals = Vitals()
+    vitals.watches = False
+    vitals.began(step((0, 200)))
+    assert not any(vitals.tick() or vitals.stalled_s for _ in range(999))
