@@ -1,0 +1,214 @@
+from collections import Counter, deque
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from serving_core.drafting import Drafter
+from serving_core.request import Part, State
+from serving_core.step import Admitted, Dropped, Sampled
+from serving_core.step_time import StepTime
+from tests.support.fake_runner import expected_scores
+from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, first_tokens, is_right
+
+
+class SchedulerMachine(RuleBasedStateMachine):
+    """Any call may fall between `plan` and `commit`, as it does in a worker."""
+
+    def __init__(self, seen, stages, options=False):
+        super().__init__()
+        self.stages, self.options = stages, options
+        self.seen, self.requests, self.steps, self.removed = seen, [], deque(), set()
+
+    @initialize(
+        budget=st.sampled_from([1, 3, 8]),
+        seats=st.sampled_from([2, 8]),
+        mixed=st.sampled_from([1, 8]),
+        tier=st.sampled_from([(1, 0), (4, 1), (24, 0), (24, 3), (24, 0, 3), (4, 1, 9)]),
+    )
+    def start(self, budget, seats, mixed, tier):
+        self.bench = Bench(8, budget, seats, mixed, self.stages, *tier if self.options else ())
+        self.scheduler, self.index = self.bench.scheduler, set()
+        if self.options:
+            self.scheduler.drafter = Drafter(lambda: StepTime(1, 0.01))
+
+    @precondition(lambda self: self.scheduler.pool.has_moves)
+    @rule()
+    def carry(self):
+        self.bench.carry()
+
+    @precondition(lambda self: self.options and self.requests)
+    @rule(index=st.integers(0, 9), times=st.integers(1, 12))
+    def ask_again(self, index, times):
+        earlier = self.pick(index, *State)
+        self.add(earlier.tokens[:7], 9, Part.WHOLE, {})
+        for _ in range(times):
+            self.advance(2)
+            if self.scheduler.pool.has_moves:
+                self.bench.carry()
+
+    def pick(self, index, *states):
+        fitting = [request for request in self.requests if request.state in states]
+        return fitting[index % len(fitting)] if fitting else None
+
+    @rule(
+        prompt=st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=7),
+        count=st.integers(2, 10),
+        part=st.sampled_from(Part),
+        how=st.sampled_from([{}, {}, {"choices": 3}, {"prompt_logprobs": 0}, {"choices": 2, "prompt_logprobs": 0}]),
+    )
+    def add(self, prompt, count, part, how):
+        self.requests.append(self.bench.add(prompt, count, part, **how))
+
+    @rule(index=st.integers(0, 9), choice=st.integers(0, 1))
+    def abandon(self, index, choice):
+        if (request := self.pick(index, *State)) and request.is_stem:
+            self.scheduler.abandon(request, choice)
+
+    @property
+    def chunks(self):
+        return [chunk for step in self.steps for chunk in step]
+
+    @rule(times=st.integers(1, 7), depth=st.sampled_from([1, 2]))
+    def advance(self, times=1, depth=2):
+        for _ in range(times):
+            if len(self.steps) >= max(depth, self.stages) or not self.plan():
+                chunks = self.steps.popleft() if self.steps else []
+                self.scheduler.commit(chunks, self.bench.runner.run(chunks), self.bench.now)
+            self.a_step_keeps_its_blocks()
+
+    def plan(self):
+        streams = {request for request in self.scheduler.running if request.unplanned == 1}
+        chunks = self.scheduler.plan(self.bench.now)
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.limits.batch_tokens
+        assert all(chunk.tokens for chunk in chunks)
+        if self.stages > 1:
+            self.seen["filled the pipeline"] += bool(chunks) and len(self.steps) + 1 == self.stages
+        elif chunks or not self.steps:
+            assert streams & set(self.scheduler.running) <= {chunk.request for chunk in chunks}
+        else:
+            self.seen["put off a preemption"] += bool(streams)
+        self.seen["copied a tail"] += any(chunk.copy for chunk in chunks)
+        self.seen["followed"] += any(chunk.follows for chunk in chunks)
+        self.bench.make_writable([block for chunk in chunks for block in chunk.written(BLOCK)])
+        self.steps += [chunks] if chunks else []
+        return chunks
+
+    @rule(index=st.integers(0, 9))
+    def remove(self, index):
+        if request := self.pick(index, State.WAITING, State.RECEIVING, State.RUNNING, State.HELD):
+            self.seen["removed in a step"] += any(chunk.request is request for chunk in self.chunks)
+            self.removed.add(request)
+            self.scheduler.remove(request)
+            self.scheduler.remove(request)
+
+    @rule(index=st.integers(0, 9), with_tail=st.booleans())
+    def receive(self, index=0, with_tail=True):
+        if request := self.pick(index, State.RECEIVING):
+            length = request.prompt_len if with_tail else request.prompt_len // BLOCK * BLOCK
+            self.bench.make_writable(request.lease.blocks[request.computed // BLOCK :])
+            self.bench.runner.fill(request.lease.blocks, request.tokens[:length], request.computed)
+            self.scheduler.received(request, first_tokens(request), length)
+            self.seen["received"] += 1
+
+    @rule(index=st.integers(0, 9), with_token=st.booleans())
+    def fail_transfer(self, index, with_token):
+        if (request := self.pick(index, State.RECEIVING, State.WAITING)) and request.part is Part.DECODE:
+            self.bench.make_writable(request.lease.blocks[request.computed // BLOCK :])
+            self.bench.runner.kv[request.lease.blocks[request.computed // BLOCK :]] = 0xBAD
+            self.scheduler.recompute(request, first_tokens(request) if with_token else [])
+            self.seen["failed transfer"] += 1
+
+    @rule()
+    def pass_time(self):
+        self.bench.now += HOLD_S
+
+    @invariant()
+    def a_step_keeps_its_blocks(self):
+        for chunk in self.chunks:
+            assert {*chunk.blocks, *(chunk.copy or ())} <= {*chunk.request.lease.blocks, *chunk.request.retired.blocks}
+            self.seen["read a retired block"] += bool(chunk.request.retired.blocks)
+
+    @invariant()
+    def the_index_has_what_is_stored(self):
+        stored, evicted = self.scheduler.pool.take_changes()
+        assert self.index.isdisjoint(stored) and self.index.issuperset(evicted)
+        self.index = self.index.union(stored).difference(evicted)
+        assert self.index == set(self.scheduler.pool.stored_keys())
+
+    @invariant()
+    def every_token_is_right(self):
+        self.scheduler.check_invariants()
+        for event in self.scheduler.take_events():
+            assert not isinstance(event, Sampled) or is_right(event.request)
+            if isinstance(event, Sampled) and event.request.scores:
+                assert event.request.scores == expected_scores(event.request.tokens[: event.request.prompt_len])
+                self.seen["scored"] += 1
+            self.seen["hit"] += isinstance(event, Admitted) and event.hit_tokens > 0
+            self.seen["expired"] += isinstance(event, Dropped)
+
+    def teardown(self):
+        """Whatever came before, every request finishes and nothing stays held."""
+        if not hasattr(self, "bench"):
+            return
+        for _ in range(100 * len(self.requests)):
+            self.advance()
+            self.receive()
+            self.pass_time()
+            if self.scheduler.pool.has_moves:
+                self.bench.carry()
+        assert not self.scheduler.requests and self.scheduler.pool.held == 0
+        for request in set(self.requests) - self.removed:
+            answers = [request]
+            if request.is_stem:
+                assert request.first_tokens == first_tokens(request)
+                wanted = set(range(request.sampling.choices)) - request.abandoned
+                answers = [] if request.part is Part.PREFILL else [request.branches[choice] for choice in wanted]
+            for answer in answers:
+                assert is_right(answer)
+                assert answer.generated == (1 if request.part is Part.PREFILL else request.sampling.max_tokens)
+        self.seen["preempted"] += self.scheduler.preemptions
+        self.seen["lost the tier"] += self.bench.sound_moves < 0
+        self.seen["restored"] += self.scheduler.pool.restored
+        self.seen["kept a draft"] += self.scheduler.accepted
+        self.seen["refused a draft"] += self.scheduler.drafted - self.scheduler.accepted
+
+
+def test_the_scheduler_keeps_its_invariants():
+    seen = Counter()
+    run_state_machine_as_test(lambda: SchedulerMachine(seen, 1), settings=settings(max_examples=300))
+    assert set(+seen) == {
+        "preempted",
+        "hit",
+        "received",
+        "failed transfer",
+        "expired",
+        "removed in a step",
+        "followed",
+        "copied a tail",
+        "scored",
+        "put off a preemption",
+        "read a retired block",
+    }
+
+
+def test_so_it_does_with_a_pipeline():
+    seen = Counter()
+    run_state_machine_as_test(lambda: SchedulerMachine(seen, 3), settings=settings(max_examples=100))
+    assert {"filled the pipeline", "preempted", "read a retired block", "copied a tail"} <= set(+seen)
+    assert not seen["followed"]
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_so_it_does_with_drafts_and_a_second_tier(stages):
+    seen = Counter()
+    run_state_machine_as_test(lambda: SchedulerMachine(seen, stages, True), settings=settings(max_examples=80))
+    assert {"restored", "lost the tier", "kept a draft", "refused a draft", "preempted"} <= set(+seen)

@@ -1,0 +1,61 @@
+"""A real scheduler and pool, stepped by hand over a fake model."""
+
+import itertools
+
+from serving_core.block_keys import KeyChain
+from serving_core.block_pool import BlockPool
+from serving_core.request import Part, Request, Sampling
+from serving_core.scheduler import Scheduler
+from serving_core.step import Limits
+from serving_core.tiered_pool import TieredPool
+from tests.support.fake_runner import FakeRunner, expected_answer
+
+BLOCK, HOLD_S, VOCAB = 2, 10, 2
+
+
+class Bench:
+    def __init__(self, blocks=8, budget=8, seats=8, mixed=8, stages=1, places=0, ahead=0, sound_moves=10**6):
+        self.sound_moves = sound_moves
+        pool, self.tier = TieredPool(blocks, places, ahead) if places else BlockPool(blocks), {}
+        self.scheduler = Scheduler(pool, Limits(BLOCK, budget, seats, mixed, 100, HOLD_S, stages))
+        self.runner, self.now, self._ids = FakeRunner(blocks, BLOCK, VOCAB), 0, itertools.count()
+
+    def add(self, prompt, count, part=Part.WHOLE, **sampling):
+        keys = KeyChain(b"", "", BLOCK)
+        request = Request(str(next(self._ids)), list(prompt), Sampling(count, **sampling), keys, part)
+        self.scheduler.add(request)
+        return request
+
+    def step(self):
+        chunks = self.scheduler.plan(self.now)
+        self.scheduler.commit(chunks, self.runner.run(chunks), self.now)
+        self.scheduler.check_invariants()
+        return [len(chunk.tokens) for chunk in chunks]
+
+    def carry(self):
+        self.sound_moves -= 1
+        fails = self.sound_moves < 0
+        move, kv = self.scheduler.pool.take_move(), self.runner.kv
+        for block, place in zip(move.blocks, move.places, strict=True):
+            if move.saves:
+                self.tier[place] = kv[block].copy()
+            else:
+                kv[block] = 0xBAD if fails else self.tier[place]
+        (self.scheduler.pool.close_tier if fails else self.scheduler.pool.end_move)(move)
+
+    def make_writable(self, blocks):
+        """With no more moves than that takes."""
+        while not self.scheduler.pool.is_writable(blocks):
+            self.carry()
+
+    def drain(self):
+        return list(iter(self.step, []))
+
+
+def is_right(request):
+    prompt = request.tokens[: request.prompt_len]
+    return request.tokens == prompt + expected_answer(prompt, request.generated, VOCAB, request.sampling.choice)
+
+
+def first_tokens(request):
+    return [expected_answer(request.tokens, 1, VOCAB, choice)[0] for choice in range(request.sampling.choices)]
