@@ -1,11 +1,13 @@
 """Every vector shape runs on any host, and all give the bits of the host's own, which the oracle has checked."""
 
+import fcntl
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from model_engine.kernels.cpu.host import SHAPE, SHAPES
@@ -38,3 +40,15 @@ def test_compiled_code_is_cached():
     code = "from model_engine.kernels.cpu.team import compiled_work; print(len(compiled_work().stats.cache_hits))"
     hits = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(2)]
     assert int(hits[1]) == 1
+
+
+def test_the_compiler_holds_the_caches_folder_while_it_works(tmp_path):
+    code = "import sys, time; from model_engine.kernels.cpu import team\n"
+    code += "team.compiled_work = lambda **_: print(flush=True) or time.sleep(600); team.fill_cache(sys.argv[1])"
+    folder = os.open(tmp_path, os.O_RDONLY)
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as one:
+        assert one.stdout.readline()
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)  # it has followed its parent's pipe
+    os.close(folder)

@@ -143,8 +143,8 @@ def compiled_work(*, compile_here: bool = False) -> Any:
     with contextlib.suppress(RuntimeError):  # there is no folder to cache in
         work.enable_caching()
         if not compile_here and not any(Path(work.stats.cache_path).glob(f"*{name}*.nbi")):
-            command = [sys.executable, "-P", "-c", f"import {__name__} as team; team.fill_cache()"]
-            command.append(work.stats.cache_path)
+            code = f"import sys, {__name__} as team; team.fill_cache(sys.argv[1])"
+            command = [sys.executable, "-P", "-c", code, work.stats.cache_path]
             with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as compiler:
                 compiler.wait()
     work.compile((numba.from_dtype(OP)[::1], *[Int] * 5))
@@ -152,7 +152,7 @@ def compiled_work(*, compile_here: bool = False) -> Any:
     return work
 
 
-def fill_cache() -> None:
+def fill_cache(folder: str) -> None:
     """The compiling process. Its standard input closes when its parent dies, and it then follows.
 
     Those that start together take turns by a lock on the cache's folder, so all but the first find the work done.
@@ -164,7 +164,7 @@ def fill_cache() -> None:
 
     threading.Thread(target=follow_parent, daemon=True).start()
     with contextlib.suppress(OSError):  # some file systems have no locks
-        fcntl.flock(os.open(sys.argv[1], os.O_RDONLY), fcntl.LOCK_EX)
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
     compiled_work(compile_here=True)
 
 
