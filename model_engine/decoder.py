@@ -52,10 +52,15 @@ class Decoder(Generic[Matrix]):
         self._votes = buffer(tokens, arch.experts.count if arch.experts else 0)
         self._logits = [self._vocabulary.logits[:rows] for rows in range(samples + 1)]  # slicing lets go of the GIL
         self._run_layers = kernels.capture(self._pass_layers, tokens)
+        self._run_rest = kernels.capture(functools.partial(self._pass_from_attention, len(self._layers) - 1), tokens)
         self._run_head = kernels.capture(self._pass_head, samples)
 
-    def forward(self, rows: int) -> None:
+    def forward(self, rows: int, wanted: int | None = None) -> None:
         self._run_layers(rows)
+        if wanted is None or not self._shard.is_last:
+            self._run_rest(rows)
+        elif wanted:
+            self._run_rest(wanted)
 
     def logits(self, samples: int) -> Tensor:
         self._run_head(samples)
@@ -65,26 +70,31 @@ class Decoder(Generic[Matrix]):
         return self._logits[samples]
 
     def _pass_layers(self, rows: int) -> None:
-        kernels, batch, cache, arch = self._kernels, self._batch, self._cache, self._arch
-        x, normed, qkv, attended = self._x[:rows], self._normed[:rows], self._qkv[:rows], self._attended[:rows]
+        """Up to the last layer's keys and values, which is as far as a row that is not sampled need go."""
+        kernels, arch = self._kernels, self._arch
+        x, normed, qkv = self._x[:rows], self._normed[:rows], self._qkv[:rows]
         if self._shard.stage:
             kernels.between(lambda rows: self._group.take(self._x[:rows]), rows)
         else:
             self._vocabulary.embed(x, self._embedding_scale)
             self._add_up(self._x, rows)
         kernels.rms_norm(x, self._layers[0].attention_norm, arch.norm_eps, normed)
-        # After the last layer, the head normalises only the rows that are sampled.
-        next_norms = [*(layer.attention_norm for layer in self._layers[1:]), None]
-        for index, (layer, next_norm) in enumerate(zip(self._layers, next_norms, strict=True)):
+        for index, layer in enumerate(self._layers):
+            if index:
+                self._pass_from_attention(index - 1, rows)
             kernels.linear(normed, layer.qkv, qkv)
             if layer.head_norms is not None:
                 kernels.norm_heads(qkv, layer.head_norms, arch.norm_eps)
-            kernels.rope_and_store(qkv, self._ropes[self._indices[index]], batch, cache, index)
-            kernels.attend(qkv, batch, cache, index, attended, arch.windows[self._indices[index]])
-            self._add_product(attended, layer.output, layer.output_norms[0], layer.mlp_norm)
-            self._pass_mlp(layer, rows, next_norm)
-        if not self._shard.is_last:
-            kernels.between(lambda rows: self._group.hand_on(self._x[:rows]), rows)
+            kernels.rope_and_store(qkv, self._ropes[self._indices[index]], self._batch, self._cache, index)
+
+    def _pass_from_attention(self, index: int, rows: int) -> None:
+        layer, window, attended = self._layers[index], self._arch.windows[self._indices[index]], self._attended[:rows]
+        self._kernels.attend(self._qkv[:rows], self._batch, self._cache, index, attended, window)
+        self._add_product(attended, layer.output, layer.output_norms[0], layer.mlp_norm)
+        is_last = layer is self._layers[-1]  # after which the head normalises only the rows that are sampled
+        self._pass_mlp(layer, rows, None if is_last else self._layers[index + 1].attention_norm)
+        if is_last and not self._shard.is_last:
+            self._kernels.between(lambda rows: self._group.hand_on(self._x[:rows]), rows)
 
     def _pass_mlp(self, layer: Layer[Matrix], rows: int, next_norm: Tensor | None) -> None:
         kernels, normed, experts = self._kernels, self._normed[:rows], self._arch.experts

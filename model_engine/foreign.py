@@ -54,7 +54,7 @@ class ForeignModel:
             self._model = _load(config, weights, kernels)
             self._try_out()
 
-    def forward(self, rows: int) -> None:
+    def forward(self, rows: int, wanted: int | None = None) -> None:
         self._run(self._batch.token_ids[:rows], self._batch.positions[:rows], self._paged)
 
     def logits(self, samples: int) -> Tensor:

@@ -15,8 +15,8 @@ from model_engine.rope import rope_tables
 
 
 class Model(Protocol):
-    def forward(self, rows: int) -> None:
-        """Compute the batch into the cache."""
+    def forward(self, rows: int, wanted: int | None = None) -> None:
+        """Compute the batch into the cache. If `wanted` is given, logits will be asked of only so many leading rows."""
 
     def logits(self, samples: int) -> Tensor:
         """[samples, vocab], for the batch's `sample_rows`. They last until the next call."""

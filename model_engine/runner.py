@@ -56,7 +56,7 @@ class ModelRunner:
         self._batch.fill(chunks)
         draws, most, tokens = draws_of(chunks), len(self._batch.sample_rows), []
         with self._kernels.together():
-            self._model.forward(self._batch.tokens)
+            self._model.forward(self._batch.tokens, draws[-1].row + 1 if draws else 0)
             for start in range(0, len(draws), most):
                 tokens += self._sample(draws[start : start + most])
         return tokens

@@ -123,7 +123,7 @@ class ReferenceKernels:
     def attend(
         self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
     ) -> None:
-        shape, owners = cache.shape, batch.owners[: batch.tokens]
+        shape, owners = cache.shape, batch.owners[: min(batch.tokens, len(qkv))]
         for owner in owners.unique():
             rows = (owners == owner).nonzero().flatten()
             positions = batch.positions[rows]
