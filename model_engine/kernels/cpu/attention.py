@@ -5,6 +5,8 @@ its softmax, and every sum runs in the order of absolute positions. Where a tile
 see, their weight is exactly 0, which leaves the row's sums unchanged.
 """
 
+from typing import Any
+
 import numpy as np
 
 from model_engine.int8 import LARGEST, LEAST_SCALE
@@ -74,26 +76,33 @@ def _scale_of(op: Op, head: int, target: int, scratch: int) -> float:
 
 
 @kernel
+def _spread(source: Any, target: Any, start: int, end: int, stride: int) -> None:
+    for i in range(start, end):
+        target[i * stride] = source[i]
+
+
+@kernel
 def _write(op: Op, head: int, place: int, slot: int, slot_stride: int, stride: int, scratch: int) -> None:
     """Store a head's numbers in the cache's type, in the block at `place`. The strides are in elements."""
     scale, target = splat(1), place + slot * slot_stride * op.item_bytes
     if op.stored_as == INT8:
         scale = splat(_scale_of(op, head, place + op.head_dim * op.block_size + 2 * slot, scratch))
+    whole = op.head_dim - op.head_dim % WIDTH if stride == 1 else 0
     for i in range(0, op.head_dim, WIDTH):
-        store_as(scratch, i, op.stored_as, load_below(head, i, op.head_dim) / scale)
-    for i in range(op.head_dim):
-        if op.item_bytes == 1:
-            bytes_at(target)[i * stride] = bytes_at(scratch)[i]
-        elif op.item_bytes == 2:
-            halves_at(target)[i * stride] = halves_at(scratch)[i]
-        else:
-            ints_at(target)[i * stride] = ints_at(scratch)[i]
+        x = load_below(head, i, op.head_dim)
+        store_as(target if i < whole else scratch, i, op.stored_as, x / scale if op.stored_as == INT8 else x)
+    if op.item_bytes == 1:
+        _spread(bytes_at(scratch), bytes_at(target), whole, op.head_dim, stride)
+    elif op.item_bytes == 2:
+        _spread(halves_at(scratch), halves_at(target), whole, op.head_dim, stride)
+    else:
+        _spread(ints_at(scratch), ints_at(target), whole, op.head_dim, stride)
 
 
 @kernel
 def rope_and_store(op: Op, rows: int, item: int, scratch: int) -> None:
     """Some rows of one KV head and of its query heads."""
-    kv_head, part = divmod(item, ceil_div(rows, ROPE_ROWS))
+    part, kv_head = divmod(item, op.kv_heads)
     head_bytes = 4 * op.head_dim
     for row in range(part * ROPE_ROWS, min(rows, (part + 1) * ROPE_ROWS)):
         position = ints_at(op.positions)[row]

@@ -21,6 +21,7 @@ from model_engine.kernels.cpu.vectors import (
     load,
     load_as,
     load_below,
+    prefetch,
     rounded_to_bfloat16,
     splat,
     store,
@@ -138,6 +139,9 @@ def linear(op: Op, rows: int, item: int, scratch: int) -> None:
     for tile in range(tiles):
         row = top + tile * LINEAR_ROWS
         height = min(LINEAR_ROWS, end - row)
+        for i in range(height):
+            for j in range(0, columns, WIDTH):
+                prefetch(op.out + 4 * ((row + i) * op.width + strip * columns + j))
         # Each tile prefetches its share of the next strip, so memory and arithmetic stay busy together.
         ahead = weights + strip_bytes + tile * strip_bytes // tiles
         linear_tile(height, op.x + 4 * row * depth, depth, weights, op.stored_as, scratch, ahead, ahead_step)
