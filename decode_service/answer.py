@@ -21,7 +21,7 @@ class Answer:
         self.route = pb.Route(cached_tokens=request.prompt_len)
         self.unfinished = request.sampling.choices
         self._request, self._context = request, context
-        self._route_sent = pb.Route()
+        self._counts_sent: tuple[int, int] | None = None  # None: the next output carries the route in any case
         self._writing: asyncio.Future[None] | None = None
         self._arrived_at = time.monotonic()
         self._clock = Stopwatch(meters, self._arrived_at)
@@ -38,38 +38,44 @@ class Answer:
 
     def got_room(self) -> None:
         if self.begun:
-            self.route.room_ms = 1e3 * (time.monotonic() - self._first_token_at)
+            self.route.room_ms, self._counts_sent = 1e3 * (time.monotonic() - self._first_token_at), None
 
     def handed_off(self) -> None:
-        self.route.handoff_ms = 1e3 * (time.monotonic() - self._first_token_at)
+        self.route.handoff_ms, self._counts_sent = 1e3 * (time.monotonic() - self._first_token_at), None
 
     async def send(self, tokens: Sequence[pb.Token], prompt_scores: Sequence[pb.Token] = ()) -> None:
-        route, request = self.route, self._request
-        self.unfinished -= sum(bool(token.finish_reason) for token in tokens)
-        route.cached_tokens, now = min(route.cached_tokens, request.cached_tokens), time.monotonic()
-        if not self.begun:
-            self._first_token_at = now
-            route.prefill_ms = 1e3 * (now - self._started_at)
-            if not route.prefill_worker:  # which counts its own
-                self._meters.prompt(request.prompt_len, route.cached_tokens)
+        route, request, now = self.route, self._request, time.monotonic()
+        output = pb.Output(tokens=tokens, prompt_scores=prompt_scores)
+        recomputed = request.recomputed_tokens
+        for branch in request.branches.values():
+            recomputed += branch.recomputed_tokens
+        if (counts := (request.cached_tokens, recomputed)) != self._counts_sent:
+            self._counts_sent = counts
+            self._update_route(recomputed, now)
+            output.route.CopyFrom(route)
         for token in tokens:
             self._clock.token(token.choice, now)
             if reason := token.finish_reason:
+                self.unfinished -= 1
                 self._clock.ended(token.choice, reason, request.prompt_len, route.queue_ms, route.prefill_ms)
-        route.recomputed_tokens = sum(part.recomputed_tokens for part in (request, *request.branches.values()))
-        if request.sampling.answered:  # all but the last of a resumed prompt had been computed, on the lost worker
-            again = max(0, request.prompt_len - 1 - route.cached_tokens)
-            route.recomputed_tokens = max(route.recomputed_tokens, again)
-        output = pb.Output(tokens=tokens, prompt_scores=prompt_scores)
-        if route != self._route_sent:
-            self._route_sent.CopyFrom(route)
-            output.route.CopyFrom(route)
         if self._trunk:
             self._trunk.put(self._tag, output)
             return
         self._writing = asyncio.ensure_future(self._context.write(output))
         self._writing.add_done_callback(lambda write: write.cancelled() or write.exception())
         await asyncio.shield(self._writing)
+
+    def _update_route(self, recomputed: int, now: float) -> None:
+        route, request = self.route, self._request
+        route.cached_tokens = min(route.cached_tokens, request.cached_tokens)
+        if not self.begun:
+            self._first_token_at = now
+            route.prefill_ms = 1e3 * (now - self._started_at)
+            if not route.prefill_worker:  # which counts its own
+                self._meters.prompt(request.prompt_len, route.cached_tokens)
+        if request.sampling.answered:  # all but the last of a resumed prompt had been computed, on the lost worker
+            recomputed = max(recomputed, request.prompt_len - 1 - route.cached_tokens)
+        route.recomputed_tokens = recomputed
 
     def close(self) -> None:
         """Fill the span in, however far the answer came."""

@@ -67,15 +67,18 @@ class ModelRunner:
     def _sample(self, draws: Sequence[Draw]) -> list[Token | None]:
         self._batch.want(draws)
         logits = self._model.logits(len(draws))
-        own = list(rows := logits.numpy())  # logprobs are the model's own, however it is steered
+        own = {}  # of the rows that are steered, as logprobs are the model's own
         for row, draw in enumerate(draws):
             if how := draw.adjustment():
                 self._kernels.finish()
-                if np.isfinite(own[row].max()):
-                    own[row], rows[row] = own[row].copy(), steer(own[row], how)
-        return [
-            None
-            if token < 0
-            else with_logprobs(token if draw.given is None else draw.given, row, draw.sampling.logprobs)
-            for token, row, draw in zip(self._kernels.draw(logits, draws), own, draws, strict=True)
-        ]
+                if np.isfinite((scores := logits.numpy()[row]).max()):
+                    own[row] = scores.copy()
+                    scores[:] = steer(scores, how)
+        tokens: list[Token | None] = []
+        for row, (draw, drawn) in enumerate(zip(draws, self._kernels.draw(logits, draws), strict=True)):
+            token, logprobs = drawn if draw.given is None else draw.given, draw.sampling.logprobs
+            if drawn < 0 or logprobs is None:
+                tokens.append(None if drawn < 0 else Token(token))
+            else:
+                tokens.append(with_logprobs(token, own.get(row, logits.numpy()[row]), logprobs))
+        return tokens

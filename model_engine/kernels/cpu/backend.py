@@ -1,5 +1,6 @@
 """The `cpu` back end: packs weights, and turns kernel calls into ops for the team."""
 
+from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -172,26 +173,26 @@ class _Drawing:
     """A captured draw from one buffer of logits."""
 
     def __init__(self, programs: Programs, logits: Tensor) -> None:
-        settings, picks = (
-            torch.empty(len(logits), sampling.SETTINGS, dtype=torch.float64),
-            torch.empty(len(logits), dtype=torch.int32),
-        )
+        settings = torch.empty(len(logits) * sampling.SETTINGS, dtype=torch.float64)
+        picks = torch.empty(len(logits), dtype=torch.int32)
         fields, scratch_bytes = (
             _input(logits) | {"weight": settings, "picks": picks},
             sampling.scratch_bytes(logits.shape[1]),
         )
         self._run = programs.capture(lambda rows: programs.issue(op.DRAW, rows, scratch_bytes, fields), len(logits))
-        self._programs, self._settings, self._picks = programs, settings.numpy(), picks.numpy()
+        self._programs, self._settings, self._picks = programs, settings.numpy().data, picks.numpy().data
         self._source = logits.data_ptr(), logits.shape[1]
 
     def fits(self, logits: Tensor) -> bool:
         return (logits.data_ptr(), logits.shape[1]) == self._source and len(logits) <= len(self._picks)
 
     def draw(self, draws: Sequence[Draw]) -> list[int]:
-        for row, draw in enumerate(draws):
+        settings: list[float] = []
+        for draw in draws:
             how = draw.sampling
             temperature = how.temperature if how.temperature >= GREEDY_BELOW else 0
-            self._settings[row] = temperature, how.top_k, how.top_p, how.min_p, draw.point
+            settings += temperature, how.top_k, how.top_p, how.min_p, draw.point
+        self._settings[: len(settings)] = array("d", settings)
         self._run(len(draws))
         self._programs.finish()
         picks: list[int] = self._picks[: len(draws)].tolist()
