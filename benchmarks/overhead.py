@@ -2,11 +2,16 @@
 
 python benchmarks/overhead.py [MODEL] [--batch N] [--threads N]
 
-It is the CPU time of all the worker's threads, gRPC's included, less that in the forward pass and the output layer,
-against the time from step to step. So work that overlaps a kernel counts too. Requests are streamed, with top-p.
+Requests are streamed, with top-p. The model is the forward pass and the output layer; drawing tokens is outside it.
+There are two figures, both against the time from step to step:
+
+- The step's time: that in which the stepping thread is not in the model, plus the CPU time of the event loop and gRPC,
+  divided by the model's threads, as the others go on meanwhile.
+- All CPU time outside the model, added up over the worker's threads. On several cores that is an upper bound.
 """
 
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,26 +33,35 @@ def timed_worker() -> None:
     from model_engine.runner import ModelRunner
     from serving_core.step import Chunk
 
-    batch, kernels_s, marks = int(sys.argv.pop(sys.argv.index("--quiet") + 1)), [], []
+    batch, marks = int(sys.argv.pop(sys.argv.index("--quiet") + 1)), []
     work, run, draw = team.compiled_work(), ModelRunner.run, CpuKernels.draw
+    threads, drawing = int(sys.argv[-2].removeprefix("--threads=")), threading.Event()
+    model_s, model_cpu_s, team_cpu_s = [0.0], [0.0] * threads, [0.0] * threads
 
     def timed_work(*arguments: Any) -> None:
-        start_s = time.thread_time()
+        thread, start_s, start_cpu_s = arguments[2], time.monotonic(), time.thread_time()
         work(*arguments)
-        kernels_s.append(time.thread_time() - start_s)
+        team_cpu_s[thread] += (cpu_s := time.thread_time() - start_cpu_s)
+        if not drawing.is_set():
+            model_cpu_s[thread] += cpu_s
+            model_s[0] += 0 if thread else time.monotonic() - start_s
 
     def untimed_draw(self: CpuKernels, *arguments: Any) -> list[int]:
         self.finish()
-        count, tokens = len(kernels_s), draw(self, *arguments)
-        del kernels_s[count:]
+        drawing.set()
+        tokens = draw(self, *arguments)
+        drawing.clear()
         return tokens
 
     def marked_run(self: ModelRunner, chunks: Sequence[Chunk]) -> Any:
         if len(chunks) == batch and all(chunk.request.generated for chunk in chunks):
-            marks.append((time.monotonic(), time.process_time() - sum(kernels_s)))
+            now_s, cpu_s = time.monotonic(), time.process_time()
+            beside_s = cpu_s - time.thread_time() - sum(team_cpu_s[1:])
+            marks.append((now_s, now_s - model_s[0] + beside_s / threads, cpu_s - sum(model_cpu_s)))
             if len(marks) == STEPS + 1:
-                step_ms, outside_ms = (1e3 * (b - a) / STEPS for a, b in zip(marks[0], marks[-1], strict=True))
-                print(f"{outside_ms:.2f} ms of a step of {step_ms:.1f} ms: {outside_ms / step_ms:.1%}", flush=True)
+                step_ms, *outside = (1e3 * (b - a) / STEPS for a, b in zip(marks[0], marks[-1], strict=True))
+                for name, ms in zip(("The step's time", "All CPU time"), outside, strict=True):
+                    print(f"{name}: {ms:.2f} ms of a step of {step_ms:.1f} ms, {ms / step_ms:.1%}", flush=True)
         return run(self, chunks)
 
     team.compiled_work, ModelRunner.run, CpuKernels.draw = lambda: timed_work, marked_run, untimed_draw
