@@ -25,6 +25,7 @@ from model_engine.kernels.cpu.vectors import (
     load_below,
     lowest_bit,
     maximum,
+    prefetch,
     splat,
     store,
     where_within,
@@ -62,6 +63,7 @@ def _gather(logits: int, vocab: int, peak: float, how: Any, reach: float, lists:
     for first in range(0, vocab, _RUN):
         sums = splat(0)
         for i in range(first, min(vocab, first + _RUN), WIDTH):
+            prefetch(logits + 4 * (vocab + i))  # the next row
             gap = splat(peak) - load_below(logits, i, vocab)
             if i + WIDTH > vocab:
                 store(gaps, count, gap)
