@@ -106,6 +106,8 @@ class CpuKernels:
                 self._rounded = torch.empty(x.numel() + WIDTH)
             self._issue(op.ROUND, rows, 0, fields | {"out": self._rounded})
             fields["x"] = self._rounded
+        if matrix.in_pairs:  # each of which counts as one number
+            fields |= {"depth": x.shape[1] // 2, "item_bytes": 4}
         self._issue(op.LINEAR, rows, dense.scratch_bytes(0), fields | _output(out))
 
     def add(self, x: Tensor, out: Tensor) -> None:

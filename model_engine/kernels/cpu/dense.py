@@ -134,8 +134,7 @@ def linear(op: Op, rows: int, item: int, scratch: int) -> None:
         return
     matrix_strip = item if op.experts else strip
     tiles, weights = ceil_div(end - top, LINEAR_ROWS), op.weight + matrix_strip * strip_bytes
-    depth = op.depth // 2 if op.stored_as == PAIRS else op.depth
-    ahead_step = ceil_div(PANEL * (4 if op.stored_as == PAIRS else op.item_bytes), tiles)
+    ahead_step = ceil_div(PANEL * op.item_bytes, tiles)
     for tile in range(tiles):
         row = top + tile * LINEAR_ROWS
         height = min(LINEAR_ROWS, end - row)
@@ -144,7 +143,7 @@ def linear(op: Op, rows: int, item: int, scratch: int) -> None:
                 prefetch(op.out + 4 * ((row + i) * op.width + strip * columns + j))
         # Each tile prefetches its share of the next strip, so memory and arithmetic stay busy together.
         ahead = weights + strip_bytes + tile * strip_bytes // tiles
-        linear_tile(height, op.x + 4 * row * depth, depth, weights, op.stored_as, scratch, ahead, ahead_step)
+        linear_tile(height, op.x + 4 * row * op.depth, op.depth, weights, op.stored_as, scratch, ahead, ahead_step)
         for i in range(height):
             sums, out = scratch + 4 * i * STRIP, op.out + 4 * (row + i) * op.width
             if op.scales:
