@@ -57,10 +57,8 @@ class Decoder(Generic[Matrix]):
 
     def forward(self, rows: int, wanted: int | None = None) -> None:
         self._run_layers(rows)
-        if wanted is None or not self._shard.is_last:
-            self._run_rest(rows)
-        elif wanted:
-            self._run_rest(wanted)
+        # At least one row: its all-reduce is how rank 0 knows that the others have stored their keys and values.
+        self._run_rest(rows if wanted is None or not self._shard.is_last else max(1, wanted))
 
     def logits(self, samples: int) -> Tensor:
         self._run_head(samples)

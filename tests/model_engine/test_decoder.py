@@ -2,7 +2,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from model_engine.architecture import Architecture
+from model_engine.checkpoint import Weights, read_config
 from model_engine.kernels.choose import choose_kernels
+from model_engine.kv_cache import BlockShape, KVCache
+from model_engine.parallel.group import Group
+from model_engine.runner import ModelRunner
+from serving_core.sharding import Degree, Shard
+from serving_core.step import Chunk, Limits
 from tests.support.offline import PROMPTS, generate
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 
@@ -75,3 +82,14 @@ def test_a_stored_output_layer_counts_though_the_config_says_tied(tmp_path, drop
     save_file({name: tensor.clone() for name, tensor in load_file(weights).items() if name != dropped}, weights)
     ((tokens, _),), _ = generate(tmp_path, choose_kernels("cpu", 1), PROMPTS[2:3])
     assert tokens == Judge(tmp_path).greedy(PROMPTS[2], 6)[0]
+
+
+def test_ranks_meet_after_the_last_layers_kv_even_in_a_step_that_samples_nothing(tiny_model):
+    """Rank 0 publishes the blocks as its step ends, and a peer may then read any rank's part."""
+    arch, group, stored = Architecture.of(config := read_config(tiny_model)), Group(Shard(Degree(tp=2))), []
+    cache = KVCache(BlockShape(arch.layers, arch.kv_heads // 2, arch.head_dim, 16, torch.float32), 1)
+    group.add_up = lambda x: stored.append(bool(cache.values(arch.layers - 1).any()))
+    limits = Limits(16, 16, 1, 16, 1, 1)
+    runner = ModelRunner(config, Weights(tiny_model), choose_kernels("cpu", 1), cache, limits, 16, group)
+    assert runner.run([Chunk(None, 0, range(16), [0], None)]) == []
+    assert stored[-1] and not stored[0]
