@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import hypothesis
@@ -28,6 +29,7 @@ os.environ["BATON_DEVICE"] = "cpu"  # a test that wants a GPU says so
 def pytest_collection_modifyitems(items):
     """The files that take minutes go first, so that no core waits for one at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("e2e", "device") and "shapes" not in item.path.name)
+    gc.freeze()  # the imports, which every full collection would walk
 
 
 def pytest_runtest_setup(item):

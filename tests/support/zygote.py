@@ -125,6 +125,7 @@ def serve():
     import_module("transformers.models.llama.configuration_llama")
     team.compiled_work()
     gc.freeze()
+    gc.unfreeze = lambda: None  # collecting the imports, which copies their pages, would be most of a worker's start
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while line := sys.stdin.readline():

@@ -8,6 +8,7 @@ only by the one item it is in.
 import contextlib
 import fcntl
 import functools
+import gc
 import hashlib
 import os
 import subprocess
@@ -165,6 +166,7 @@ def fill_cache(folder: str) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
     with contextlib.suppress(OSError):  # some file systems have no locks
         fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+    gc.disable()  # collecting would be a fifth of the time
     compiled_work(compile_here=True)
 
 
