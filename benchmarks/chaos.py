@@ -42,7 +42,7 @@ class Outcome:
     paused_at: float  # ...and when it began
 
 
-def make_asks(rng: random.Random) -> list[dict[str, Any]]:
+def make_asks(rng: random.Random, kinds: int) -> list[dict[str, Any]]:
     prefixes = [rng.choices(range(512), k=rng.randrange(300, 1500)) for _ in range(5)]
     extras = [{}, {"temperature": 0}, {"n": 3}, {"frequency_penalty": 1, "repetition_penalty": 1.2}, {"top_p": 0.8}]
     fixed = {"logprobs": 0, "stream": True, "return_token_ids": True}
@@ -51,7 +51,7 @@ def make_asks(rng: random.Random) -> list[dict[str, Any]]:
         | {"max_tokens": rng.randrange(1, 200)}
         | rng.choice(extras)
         | fixed
-        for kind in range(KINDS)
+        for kind in range(kinds)
     ]
 
 
@@ -151,8 +151,8 @@ def main(
     fault: Annotated[list[str] | None, typer.Option(help=f"Only these, of {', '.join(FAULTS)}.")] = None,
 ) -> None:
     rng, directory, done, struck = random.Random(seed), Redis(), threading.Event(), list[tuple[str, float, float]]()
-    asks, faults, took_ms = make_asks(rng), fault or FAULTS, Counter[str]()
-    turns = [(rng.randrange(KINDS), str(rng.randrange(4))) for _ in range(requests)]
+    asks, faults, took_ms = make_asks(rng, min(KINDS, requests // 4 + 1)), fault or FAULTS, Counter[str]()
+    turns = [(rng.randrange(len(asks)), str(rng.randrange(4))) for _ in range(requests)]
     flags = [
         "--prefill=2",
         "--decode=2",

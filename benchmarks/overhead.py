@@ -5,8 +5,8 @@ python benchmarks/overhead.py [MODEL] [--batch N] [--threads N]
 Requests are streamed, with top-p. The model is the forward pass and the output layer; drawing tokens is outside it.
 There are two figures, both against the time from step to step:
 
-- The step's time: that in which the stepping thread is not in the model, plus the CPU time of the event loop and gRPC,
-  divided by the model's threads, as the others go on meanwhile.
+- An estimate of the step's time: that in which the stepping thread is not in the model, plus the CPU time of the event
+  loop and gRPC, shared among the model's threads. It misses their waits for one that is set aside in mid-item.
 - All CPU time outside the model, added up over the worker's threads. On several cores that is an upper bound.
 """
 
@@ -60,7 +60,7 @@ def timed_worker() -> None:
             marks.append((now_s, now_s - model_s[0] + beside_s / threads, cpu_s - sum(model_cpu_s)))
             if len(marks) == STEPS + 1:
                 step_ms, *outside = (1e3 * (b - a) / STEPS for a, b in zip(marks[0], marks[-1], strict=True))
-                for name, ms in zip(("The step's time", "All CPU time"), outside, strict=True):
+                for name, ms in zip(("The step's time, estimated", "All CPU time"), outside, strict=True):
                     print(f"{name}: {ms:.2f} ms of a step of {step_ms:.1f} ms, {ms / step_ms:.1%}", flush=True)
         return run(self, chunks)
 

@@ -47,7 +47,7 @@ class Answer:
         route, request, now = self.route, self._request, time.monotonic()
         output = pb.Output(tokens=tokens, prompt_scores=prompt_scores)
         recomputed = request.recomputed_tokens
-        for branch in request.branches.values():
+        for branch in tuple(request.branches.values()):  # the stepping thread fills it
             recomputed += branch.recomputed_tokens
         if (counts := (request.cached_tokens, recomputed)) != self._counts_sent:
             self._counts_sent = counts

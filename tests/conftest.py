@@ -73,13 +73,13 @@ def forked(shared_zygote, tmp_path_factory):
     """As `serving("up", "--split=always")`, where `up` itself is not the subject. It starts many times sooner."""
 
     @contextlib.contextmanager
-    def start(model, *flags, roles=("prefill", "decode"), env=None):
+    def start(model, *flags, roles=("prefill", "decode"), env=None, proxy_flags=()):
         (redis := RedisServer(tmp_path_factory.mktemp("redis"))).start()
         try:
             with shared_zygote.scope():
                 place = [f"--redis={redis.url}", "--threads=1", "--workers-on-host=2"]
                 workers = [shared_zygote.start(role, model, *place, *flags, env=env) for role in roles]
-                proxy = shared_zygote.start("proxy", place[0], "--port=0", "--split=always")
+                proxy = shared_zygote.start("proxy", place[0], "--port=0", "--split=always", *proxy_flags)
                 cluster = Cluster(proxy, proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1])
                 for worker in workers:
                     worker.wait_for_output("is ready at")

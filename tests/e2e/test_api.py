@@ -8,7 +8,7 @@ import subprocess
 import openai
 import pytest
 
-from tests.support.cluster import BATON, serving
+from tests.support.cluster import BATON
 from tests.support.tiny import END
 from tests.support.waiting import wait_for
 
@@ -18,8 +18,8 @@ ENDLESS = {"max_tokens": 30000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def shared_cluster(tiny_model):
-    with serving("up", tiny_model, "--split=always", "--kv-blocks=1900") as cluster:
+def shared_cluster(forked, tiny_model):
+    with forked(tiny_model, "--kv-blocks=1900") as cluster:
         cluster.model = str(tiny_model)
         yield cluster
 
@@ -231,11 +231,6 @@ def test_a_disconnect_frees_everything(cluster, role, prompt_len, stream):
         wait_for(lambda: cluster.workers(role=role, running=1))
     cluster.wait_until_idle()
     assert cluster.workers(role=role)[0]["computed_tokens"] - before < 30000
-
-
-def test_the_printed_curl_line_works(cluster):
-    line = cluster.process.wait_for_output(r"(?m)^curl .*\n")[0]
-    assert json.loads(subprocess.check_output(line, shell=True))["choices"][0]["message"]["role"] == "assistant"
 
 
 def test_status(cluster):

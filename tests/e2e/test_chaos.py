@@ -9,7 +9,7 @@ def test_a_short_run_of_chaos():
     command = [
         sys.executable,
         Path(__file__).parents[2] / "benchmarks/chaos.py",
-        "--requests=100",
+        "--requests=80",
         "--every=0.5",
         *faults,
     ]

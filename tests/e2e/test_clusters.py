@@ -1,8 +1,10 @@
 """Layouts, and the coming and going of processes."""
 
 import contextlib
+import json
 import os
 import signal
+import subprocess
 import sys
 
 import openai
@@ -52,6 +54,8 @@ def test_up_restarts_whatever_dies_and_leaves_nothing_when_killed(tiny_model):
     with serving("up", tiny_model, "--split=always") as cluster:
         launcher, expected = psutil.Process(cluster.process.popen.pid), cluster.complete("Once").bits
         (prefill,), (decode,) = cluster.workers(role="prefill"), cluster.workers(role="decode")
+        printed = cluster.process.wait_for_output(r"(?m)^curl .*\n")[0]
+        assert json.loads(subprocess.check_output(printed, shell=True))["choices"][0]["message"]["role"] == "assistant"
 
         os.kill(prefill["pid"], signal.SIGKILL)
         assert cluster.complete("Once").bits == expected

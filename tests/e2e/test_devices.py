@@ -32,11 +32,9 @@ def assert_split_with_transformers_tokens(cluster, folder, transport, lengths, c
 INTERPRETED = ["--kernels=triton", "--kv-dtype=float32", "--max-batch-tokens=24"]
 
 
-def test_the_triton_kernels_serve_through_a_hand_off_in_the_interpreter(tiny_model):
-    with serving(
-        "up", tiny_model, *INTERPRETED, "--split=always", env=os.environ | {"TRITON_INTERPRET": "1"}
-    ) as cluster:
-        assert "kernels triton: in Triton's interpreter" in cluster.process.output
+def test_the_triton_kernels_serve_through_a_hand_off_in_the_interpreter(forked, tiny_model):
+    with forked(tiny_model, *INTERPRETED, env={"TRITON_INTERPRET": "1"}) as cluster:
+        assert [worker["kernels"] for worker in cluster.workers()] == ["triton"] * 2
         assert_split_with_transformers_tokens(cluster, tiny_model, "tcp", lengths=(3, 16, 41), count=5)
 
 

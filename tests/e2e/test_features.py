@@ -10,7 +10,6 @@ import schemathesis
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.cluster import serving
 from tests.support.tiny import END, Judge, byte_tokenizer
 
 MESSAGES = [{"role": "user", "content": "Hello"}]
@@ -21,9 +20,9 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": UNIT}} fo
 
 
 @pytest.fixture(scope="module")
-def shared_cluster(tiny_model):
-    flags = ["--split=always", "--kv-dtype=float32", "--max-batch-tokens=24", "--max-model-len=700"]
-    with serving("up", tiny_model, *flags, "--served-model-name=tiny", "--served-model-name=alias") as cluster:
+def shared_cluster(forked, tiny_model):
+    flags = ["--kv-dtype=float32", "--max-batch-tokens=24", "--max-model-len=700"]
+    with forked(tiny_model, *flags, proxy_flags=["--served-model-name=tiny", "--served-model-name=alias"]) as cluster:
         yield cluster
 
 

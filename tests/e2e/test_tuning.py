@@ -65,8 +65,11 @@ def test_one_of_two_proxies_moves_a_worker_and_no_request_fails(tiny_model, redi
     assert metric("baton_rebalance_moves_total")[1] > 0
 
     chat = ["--scenario=chat", "--input-len=32", "--output-len=17", "--turns=2", "--think-time=0.3", "--requests=4"]
+    hits = Metrics(proxies[1].http.get("/metrics"))("vllm:prefix_cache_hits_total")
     output = baton("bench", "--url", proxies[1].url, *chat, "--rate=20", "--json", result := tmp_path / "bench.json")
     figures = json.loads(result.read_text())
     assert [figures[key] for key in ("completed", "failed", "total_input_tokens")] == [4, 0, 2 * (32 + 81)]
-    assert figures["total_cached_tokens"] >= 2 * 32 and figures["mean_stage_ms"]["prefill"] > 0 and "TTFT" in output
+    hits = Metrics(proxies[1].http.get("/metrics"))("vllm:prefix_cache_hits_total") - hits
+    assert figures["total_cached_tokens"] == hits  # so short a prefix need not draw a turn to the worker that has it
+    assert figures["mean_stage_ms"]["prefill"] > 0 and "TTFT" in output
     proxies[0].wait_until_idle()
