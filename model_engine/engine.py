@@ -290,16 +290,18 @@ class Engine:
                 self.vitals.ended(chunks)
                 if under_way:
                     self.vitals.began(under_way[0][0])
-                event_loop.call_soon_threadsafe(self._deliver, scheduler.take_events())
+                at_a_prompt = any(chunk.start <= chunk.request.prompt_len for chunk in chunks)  # or just handed over
+                event_loop.call_soon_threadsafe(self._deliver, scheduler.take_events(), at_a_prompt)
 
-    def _deliver(self, events: Sequence[Event]) -> None:
+    def _deliver(self, events: Sequence[Event], report_soon: bool = True) -> None:
+        """The blocks of an answer under way can wait for the heartbeat: no other prompt can have its text yet."""
         for event in events:
             if queue := self._listeners.get(event.request.stem or event.request):
                 queue.put_nowait(event)
         self._progress.set()
         self._progress.clear()
         self._note_moves()
-        if self._scheduler.pool.has_changes:
+        if report_soon and self._scheduler.pool.has_changes:
             self.cache_changed.set()
 
     def _note_moves(self) -> None:

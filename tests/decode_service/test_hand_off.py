@@ -223,3 +223,26 @@ async def test_a_worker_checks_a_job_for_itself(decode, prompt, count):
     with pytest.raises(grpc.aio.AioRpcError) as refusal:
         await call(decode, None, prompt, count).read()
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+@pytest.mark.parametrize("handed_over", [False, True])
+async def test_a_prompt_is_reported_early_but_an_answer_only_once_it_ends(prefill, decode, handed_over):
+    async def step(count):
+        last = engine.load().steps + count
+        decode.runner.steps_allowed.release(count)
+        await until(lambda: engine.load().steps == last)
+        await asyncio.sleep(0)  # the last step's delivery is queued by now
+
+    engine, prompt = decode.engine, PROMPT[:BLOCK]
+    decode.runner.pause()
+    stream = call(decode, prefill.peer if handed_over else None, prompt, 20)
+    await until(lambda: decode.scheduler.running)
+    engine.cache_changed.clear()
+    await step(2)
+    assert engine.cache_changed.is_set() and len(engine.report(snapshot=False).stored) == 1
+    engine.cache_changed.clear()
+    await step(2 * BLOCK)
+    assert not engine.cache_changed.is_set() and len(engine.report(snapshot=False).stored) == 2
+    decode.runner.resume()
+    await route_of(stream, prompt, 20)
+    await until(engine.cache_changed.is_set)
