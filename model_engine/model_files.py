@@ -5,13 +5,15 @@ import json
 import re
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download
+from huggingface_hub.utils import filter_repo_objects
 
 from serving_core.block_keys import hash_fields
 from serving_core.errors import SetupError
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _SMALL_FILES, _WEIGHTS = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"], ["model*.safetensors"]
+_TRAINING_LOGS = ["*_results.json", "trainer_state.json"]
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -27,7 +29,7 @@ def locate(model: str, *, config_alone: bool = False, with_code: bool = False) -
         patterns = _SMALL_FILES + ([] if config_alone else _WEIGHTS) + (["*.py"] if with_code else [])
         # The cache cannot tell whether a model has code that an earlier download left out.
         cached = None if with_code else _cached(model, patterns, config_alone)
-        folder = cached or _download(model, patterns)
+        folder = cached or _download(model, patterns, config_alone)
     if missing := _missing(folder, config_alone):
         raise SetupError(f"The model {model!r} has no {missing}. Baton needs a config, a tokenizer and safetensors.")
     return folder
@@ -79,14 +81,41 @@ def _cached(name: str, patterns: list[str], config_alone: bool) -> Path | None:
     return None if _missing(folder, config_alone) or not (folder / "tokenizer_config.json").is_file() else folder
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+
+
+def _fetch(name: str, patterns: list[str], config_alone: bool) -> Path:
+    """Some mirrors serve a model's files but not the listing that a snapshot needs. Then each is asked for by name."""
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        folder = Path(snapshot_download(name, allow_patterns=patterns))
+        if not _missing(folder, config_alone):  # without a listing, it gives what an earlier download left
+            return folder
+    except errors.LocalEntryNotFoundError as error:
+        if _status(error) != 404:
+            raise
+    files = [file.rfilename for file in model_info(name).siblings or []]
+    wanted = set(filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_TRAINING_LOGS))
+    if "config.json" not in wanted:
+        raise SetupError(f"The model {name!r} has no config.json. Baton needs a config, a tokenizer and safetensors.")
+    # The weights come last, so that a download that is cut short never looks complete.
+    for file in sorted(wanted, key=lambda file: file.endswith(".safetensors")):
+        try:
+            hf_hub_download(name, file)
+        except errors.EntryNotFoundError:
+            raise SetupError(f"The hub lists {file} for the model {name!r}, but did not send it. Try again.") from None
+    return Path(hf_hub_download(name, "config.json", local_files_only=True)).parent
+
+
+def _download(name: str, patterns: list[str], config_alone: bool) -> Path:
+    try:
+        return _fetch(name, patterns, config_alone)
+    except SetupError:
+        raise
     except errors.GatedRepoError:
         raise SetupError(f"The model {name!r} is gated. Accept its terms on Hugging Face and set HF_TOKEN.") from None
     except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the file system's
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-        if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        if isinstance(error, errors.RepositoryNotFoundError) or _status(error) in (401, 403, 404):
             raise SetupError(
                 f"There is no folder or Hugging Face model {name!r}. Check the name, or set HF_TOKEN if it is private."
             ) from None
