@@ -31,7 +31,7 @@ def locate(model: str, *, config_alone: bool = False, with_code: bool = False) -
         cached = None if with_code else _cached(model, patterns, config_alone)
         folder = cached or _download(model, patterns, config_alone)
     if missing := _missing(folder, config_alone):
-        raise SetupError(f"The model {model!r} has no {missing}. Baton needs a config, a tokenizer and safetensors.")
+        raise _lacks(model, missing)
     return folder
 
 
@@ -72,6 +72,10 @@ def _missing(folder: Path, config_alone: bool) -> str | None:
     return None if config_alone or has_tokenizer(folder) else _TOKENIZERS[0]
 
 
+def _lacks(model: str, file: str) -> SetupError:
+    return SetupError(f"The model {model!r} has no {file}. Baton needs a config, a tokenizer and safetensors.")
+
+
 def _cached(name: str, patterns: list[str], config_alone: bool) -> Path | None:
     try:
         folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
@@ -97,7 +101,7 @@ def _fetch(name: str, patterns: list[str], config_alone: bool) -> Path:
     files = [file.rfilename for file in model_info(name).siblings or []]
     wanted = set(filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_TRAINING_LOGS))
     if "config.json" not in wanted:
-        raise SetupError(f"The model {name!r} has no config.json. Baton needs a config, a tokenizer and safetensors.")
+        raise _lacks(name, "config.json")
     # The weights come last, so that a download that is cut short never looks complete.
     for file in sorted(wanted, key=lambda file: file.endswith(".safetensors")):
         try:
