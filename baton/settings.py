@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # they import numpy, which `--help` should not wait for
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Role = Literal["prefill", "decode", "unified"]
+TransportName = Literal["auto", "tcp", "ipc", "ucx", "nccl"]
 
 
 def flag(help: str, **options: Any) -> Any:
@@ -40,8 +41,8 @@ class EngineSettings:
         flag("cpu: tuned for this host. triton: for a GPU. reference: plain PyTorch."),
     ] = "auto"
     transport: Annotated[
-        Literal["auto", "tcp", "ucx", "nccl"],
-        flag("What carries KV between workers. auto: ucx on a GPU where installed, else tcp."),
+        TransportName,
+        flag("What carries KV between workers. auto: on GPUs, the quickest that each pair has; on CPUs, tcp."),
     ] = "auto"
     load_format: Annotated[
         Literal["auto", "dummy"], flag("auto: safetensors. dummy: random weights, from the config alone.")
@@ -65,6 +66,10 @@ class EngineSettings:
         ),
     ] = None
     cuda_graphs: Annotated[Literal["on", "off"], flag("Replay decodes and other small steps as CUDA graphs.")] = "on"
+    deterministic: Annotated[
+        bool,
+        typer.Option("--deterministic", help="On a GPU, give the same bits in any batch and on every route."),
+    ] = False
     max_model_len: Annotated[
         int | None, flag("Most tokens in a prompt and its answer.", min=2, show_default="the model's")
     ] = None
@@ -256,7 +261,7 @@ class DoctorSettings:
         str | None, flag("A cluster's directory. Its workers and their links are checked too.", metavar="URL")
     ] = None
     device: Annotated[Literal["auto", "cpu", "cuda"], flag("The device to check.")] = "auto"
-    transport: Annotated[Literal["auto", "tcp", "ucx", "nccl"], flag("The transport to try. auto: each.")] = "auto"
+    transport: Annotated[TransportName, flag("The transport to try. auto: each.")] = "auto"
 
 
 @dataclass(frozen=True)
