@@ -1,17 +1,25 @@
 """The GPUs that this process may use, and how to share them out."""
 
 import ctypes
+import importlib.util
 import math
 import os
+import runpy
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from baton.settings import EngineSettings
 from serving_core.errors import SetupError
 
 DEFAULT_FRACTION = 0.9
+
+_PROBE = str(Path(__file__).with_name("cuda_probe.py"))
+_PROBE_S = 120  # a driver that is not kept loaded takes seconds for each GPU
+_NO_DRIVER = "this machine has no NVIDIA driver (libcuda.so.1)"
+_NO_CUDA_BUILD = "this build of torch has no CUDA"
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,7 @@ def share_gpus(gpus: Sequence[str], workers: int, settings: EngineSettings) -> l
     if most > 1 and settings.transport == "nccl":
         raise SetupError(
             f"--transport nccl needs a GPU for each worker, and there are {len(gpus)} for {workers}. "
-            "Use --transport ucx or tcp, which work within one GPU."
+            "Leave --transport out, as the others work within one GPU."
         )
     if (fraction := settings.gpu_memory_fraction) and most * fraction > 1:
         raise SetupError(
@@ -61,25 +69,43 @@ def share_gpus(gpus: Sequence[str], workers: int, settings: EngineSettings) -> l
 def count_here() -> tuple[int, str]:
     """How many GPUs torch can use, and what is lacking if none."""
     if not _has_driver():
-        return 0, "this machine has no NVIDIA driver (libcuda.so.1)"
+        return 0, _NO_DRIVER
     import torch
 
     if not torch.version.cuda:
-        return 0, "this build of torch has no CUDA"
+        return 0, _NO_CUDA_BUILD
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return count, "torch finds none (see nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES)"
 
 
 def count_elsewhere() -> tuple[int, str]:
-    """The same, without loading torch into this process."""
+    """The same, without the seconds that importing torch takes.
+
+    Another process asks the driver, which once started would ignore a change to CUDA_VISIBLE_DEVICES.
+    """
     if not _has_driver():
-        return count_here()
-    program = "from baton.gpus import count_here; print(*count_here())"
-    probe = subprocess.run([sys.executable, "-P", "-c", program], capture_output=True, text=True)
-    count, _, lack = probe.stdout.strip().rpartition("\n")[2].partition(" ")
-    if not count.isdigit():
-        raise SetupError(f"torch failed to look for a GPU: {probe.stderr.strip()[-300:]}. Try --device cpu.")
-    return int(count), lack
+        return 0, _NO_DRIVER
+    built_for = _cuda_version_of_torch()
+    if not built_for:
+        return 0, _NO_CUDA_BUILD
+    try:
+        command = [sys.executable, "-I", "-S", _PROBE]
+        probe = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_PROBE_S)
+        driver_version, count = map(int, probe.stdout.split()[-2:])
+    except (subprocess.SubprocessError, ValueError) as error:
+        raise SetupError(f"The NVIDIA driver did not answer: {error} See nvidia-smi, or use --device cpu.") from None
+    driver_major = driver_version // 1000
+    if driver_major < int(built_for.partition(".")[0]):  # within a major version, any driver will do
+        return 0, f"torch is built for CUDA {built_for}, and the driver is for CUDA {driver_major}"
+    return count, "the driver finds none (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
+
+
+def _cuda_version_of_torch() -> str | None:
+    """`torch.version.cuda`, from that module alone."""
+    package = importlib.util.find_spec("torch")
+    assert package and package.origin
+    version: str | None = runpy.run_path(str(Path(package.origin).with_name("version.py")))["cuda"]
+    return version
 
 
 def _has_driver() -> bool:

@@ -1,5 +1,8 @@
 """Finding and sharing GPUs, and fitting into one, with the GPU's answers made up."""
 
+import os
+import subprocess
+
 import pytest
 import torch
 
@@ -29,10 +32,38 @@ def test_which_gpus_are_used(monkeypatch, settings, visible, count, expected):
     assert (settled.device, found) == ("cuda" if expected else "cpu", expected)
 
 
-def test_the_launcher_asks_another_process(monkeypatch):
-    expected = gpus.count_here()
-    monkeypatch.setattr(gpus, "_has_driver", lambda: True)
-    assert gpus.count_elsewhere() == expected
+def test_the_driver_s_count_is_torch_s():
+    assert gpus.count_elsewhere()[0] == gpus.count_here()[0]
+    assert gpus._cuda_version_of_torch() == torch.version.cuda
+
+
+@pytest.fixture
+def count_with_driver(tmp_path, monkeypatch):
+    """Builds a libcuda.so.1 of three functions, which the probe's process then loads."""
+
+    def count(torch_cuda="13.0", version=13010, init="return 0"):
+        source = f"""
+            int cuDriverGetVersion(int *version) {{ *version = {version}; return 0; }}
+            int cuInit(unsigned flags) {{ {init}; }}
+            int cuDeviceGetCount(int *count) {{ *count = 3; return 0; }}
+        """
+        compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+        subprocess.run(compiler, input=source, text=True, check=True)
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+        monkeypatch.setattr(gpus, "_has_driver", lambda: True)
+        monkeypatch.setattr(gpus, "_cuda_version_of_torch", lambda: torch_cuda)
+        return gpus.count_elsewhere()
+
+    return count
+
+
+def test_gpus_count_only_if_torch_can_use_them(count_with_driver):
+    assert count_with_driver()[0] == count_with_driver(torch_cuda="13.2")[0] == count_with_driver("12.8")[0] == 3
+    assert count_with_driver(version=12080) == (0, "torch is built for CUDA 13.0, and the driver is for CUDA 12")
+    assert count_with_driver(torch_cuda=None) == (0, "this build of torch has no CUDA")
+    assert count_with_driver(init="return 100")[0] == 0  # CUDA_ERROR_NO_DEVICE
+    with pytest.raises(SetupError, match="The NVIDIA driver did not answer"):
+        count_with_driver(init="__builtin_exit(7)")
 
 
 def test_each_worker_gets_its_own_gpu_first_and_its_share_of_it():
