@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from model_engine.progress import Progress, parse_line
 from serving_core.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Child:
     ) -> None:
         self.name = name
         self.proven = False  # once it has been ready, its death means a restart and not a failed start-up
+        self.progress: Progress | None = None  # the last that it reported
         self._command, self._env, self._stdin = command, env, stdin
         self._process: asyncio.subprocess.Process | None = None
 
@@ -73,6 +75,8 @@ class Child:
         async for raw in process.stderr:
             if (line := raw.decode(errors="replace").rstrip()).startswith(ERROR_PREFIX):
                 cause = line.removeprefix(ERROR_PREFIX)
+            elif progress := parse_line(line):
+                self.progress = progress
             else:
                 print(line, file=sys.stderr)
         status = await process.wait()

@@ -89,8 +89,9 @@ def _add_worker_command(role: Role) -> None:
         quiet: Annotated[bool, flag("Log only warnings.")] = False,
     ) -> None:
         lifetime.prepare(role, telemetry, quiet=quiet)
-        from baton import worker
+        from baton import progress, worker
 
+        progress.show_own_progress(f"{role} worker", telemetry.log_format, quiet=quiet)
         with lifetime.tracing(role, telemetry) as tracer:
             lifetime.run(worker.serve(model, role, place, engine, cluster, tracer))
         lifetime.exit_now()

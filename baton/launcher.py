@@ -17,7 +17,7 @@ from typing import Any
 
 from rich.console import Console
 
-from baton import machine
+from baton import machine, progress
 from baton.children import Child
 from baton.credentials import read_trust
 from baton.front import proxy_options, url_of, warn_if_open
@@ -128,9 +128,10 @@ async def up(
         parts.start(*(worker.supervise() for worker in workers))
         parts.start(proxy.run())
         console.print("Starting the workers. A first start also compiles the kernels.")
-        with console.status("Loading the model"):
+        with contextlib.closing(progress.open_display(console, telemetry.log_format)) as display:
             while not all(worker.proven for worker in workers):
                 await parts.watch(_POLL_S)
+                _show_progress(workers, display)
                 _note_ready(workers, proxy.cluster, console)
         gc.freeze()
         console.print(f"Ready in {time.monotonic() - started_at:.1f} s at {url_of(listener, front)}")
@@ -171,7 +172,7 @@ def _environment(directory_url: str, cluster: ClusterSettings, telemetry: Teleme
     inherited = {name: value for name, value in os.environ.items() if name not in left_out}
     given = dataclasses.asdict(cluster) | dataclasses.asdict(telemetry)
     own = {f"BATON_{name.upper()}": str(value) for name, value in given.items() if value}
-    return inherited | own | {"BATON_REDIS": directory_url}
+    return inherited | own | {"BATON_REDIS": directory_url, progress.TO_PARENT: "1"}
 
 
 def _workers(
@@ -198,6 +199,19 @@ def _workers(
         flags = [*fixed, f"--cores={','.join(map(str, cores))}", *as_flags(given)]
         children.append(Child(f"{role} worker", [sys.executable, "-P", "-m", "baton", role, *flags, "--", model], env))
     return children
+
+
+def _show_progress(workers: Sequence[Child], display: progress.Display) -> None:
+    for number, worker in enumerate(workers, 1):
+        name = f"{worker.name} {number}"
+        if worker.proven:
+            display.remove(name)
+        elif worker.progress is None:
+            display.wait(name, "Starting")
+        elif worker.progress.done_bytes < worker.progress.total_bytes:
+            display.show(name, worker.progress)
+        else:
+            display.wait(name, "Preparing the kernels")
 
 
 def _note_ready(workers: Sequence[Child], cluster: Cluster, console: Console) -> None:

@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
@@ -34,8 +35,18 @@ def set_library_defaults() -> None:
         os.environ.setdefault(name, value)
 
 
+class _CurrentStderr:
+    """While progress bars are drawn, `sys.stderr` is replaced by a file that writes above them."""
+
+    def write(self, text: str) -> None:
+        sys.stderr.write(text)
+        sys.stderr.flush()
+
+
 def prepare(label: str, telemetry: TelemetrySettings, *, quiet: bool = False) -> None:
-    handler = logging.StreamHandler()
+    if telemetry.log_format == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    handler = logging.StreamHandler(_CurrentStderr())
     handler.setFormatter((JsonFormatter if telemetry.log_format == "json" else PlainFormatter)(label))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)

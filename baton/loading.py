@@ -1,11 +1,13 @@
 """Puts a model on its device, with its kernels and a KV pool that fits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from baton import kernel_cache, progress
 from baton.gpu_sizing import fit_on_gpu, out_of_memory
 from baton.settings import EngineSettings
 from baton.sizing import pool_blocks, spare_after
@@ -15,11 +17,14 @@ from model_engine.checkpoint import Weights, WeightSource
 from model_engine.device.cache import DeviceCache
 from model_engine.device.graphs import cuda_recorder
 from model_engine.device.runner import DeviceRunner
+from model_engine.device_weights import DeviceWeights
+from model_engine.digest import WeightsDigest
 from model_engine.dummy import DummyWeights
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels, explain_choice
 from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.model_files import stored_bytes, weights_digest
+from model_engine.model_files import stored_bytes
 from model_engine.parallel.group import ALONE, Group
+from model_engine.progress import no_report
 from model_engine.runner import ModelRunner, Runner
 from serving_core.block_keys import blocks_for
 from serving_core.step import Limits
@@ -80,6 +85,8 @@ def sixteen_bits(config: Any, device: str) -> torch.dtype:
 
 def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     settings = plan.settings
+    if settings.kernels == "triton" or (settings.device == "cuda" and settings.kernels != "reference"):
+        kernel_cache.ensure_writable()
     if settings.device == "cuda":
         return _load_on_device(plan, torch.device("cuda", 0), None)
     if settings.load_format == "dummy":  # no files told their size beforehand
@@ -93,7 +100,7 @@ def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     cache = KVCache(plan.shape, blocks)
     weights, digest = _open_weights(plan, kernels.device)
     runner = ModelRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, plan.group)
-    return Loaded(runner, blocks, kernels.name, explain_choice(settings.kernels, kernels), cache.layout, digest)
+    return Loaded(runner, blocks, kernels.name, explain_choice(settings.kernels, kernels), cache.layout, digest())
 
 
 def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -> Loaded:
@@ -124,10 +131,17 @@ def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -
             most_blocks=plan.most_blocks,
             agree=plan.group.least,
         )
-    return Loaded(runner, blocks, kernels.name + (" with CUDA graphs" if graphs else ""), reason, cache.layout, digest)
+    return Loaded(
+        runner, blocks, kernels.name + (" with CUDA graphs" if graphs else ""), reason, cache.layout, digest()
+    )
 
 
-def _open_weights(plan: Blueprint, device: torch.device) -> tuple[WeightSource, str]:
+def _open_weights(plan: Blueprint, device: torch.device) -> tuple[WeightSource, Callable[[], str]]:
+    """The weights, and a function to call for their digest once they are loaded."""
+    report = progress.report if plan.group.shard.rank == 0 else no_report
     if plan.settings.load_format == "dummy":
-        return (dummy := DummyWeights(plan.weights_dtype, device)), dummy.digest
-    return Weights(plan.folder), weights_digest(plan.folder)
+        dummy = DummyWeights(plan.weights_dtype, device, report)
+        return dummy, lambda: dummy.digest
+    for_device_runner = device.type == "cuda" or plan.settings.kernels == "triton"
+    weights = DeviceWeights(plan.folder, device, report) if for_device_runner else Weights(plan.folder, report)
+    return weights, WeightsDigest(plan.folder, report).confirmed

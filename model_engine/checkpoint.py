@@ -4,6 +4,8 @@ import contextlib
 import json
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,10 +15,14 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from model_engine.model_files import weight_files
+from model_engine.progress import Report, no_report
+from model_engine.weights import OnDemandReader, Part, WeightReader
 from serving_core.errors import SetupError
 from serving_core.messages import baton_pb2 as pb
 
 _AS_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")  # in a checkpoint that also has a vision tower
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_LENGTH_BYTES = 8  # a file starts with the length of its header
 _DEFAULT_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -28,39 +34,84 @@ _DEFAULT_RANGES = {
 
 
 class WeightSource(Protocol):
-    def get(self, name: str, *shape: int) -> Tensor: ...
+    """Where a model's weights come from."""
 
-    def has(self, name: str) -> bool: ...
+    def reader(self) -> AbstractContextManager[WeightReader]: ...
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies in a checkpoint."""
+
+    path: Path
+    name: str  # in that file
+    dtype_name: str
+    shape: tuple[int, ...]
+    offset: int  # of its first byte in the file
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.dtype_name]
 
 
 class Weights:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._files = folder, dict[str, tuple[Path, str]]()
-        for path in weight_files(folder):
-            with _reading(path), safe_open(path, "pt") as file:
-                self._files |= {_AS_TEXT_MODEL.sub(r"\1", name): (path, name) for name in list(file.keys())}
+    """The tensors in a folder's safetensors files, mapped into host memory one at a time."""
+
+    def __init__(self, folder: Path, report: Report = no_report) -> None:
+        self.folder = folder
+        self._report = report
+        self._tensors = {
+            _AS_TEXT_MODEL.sub(r"\1", tensor.name): tensor for path in weight_files(folder) for tensor in _index(path)
+        }
 
     def has(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
-    def get(self, name: str, *shape: int) -> Tensor:
-        """A tensor that may be a view of the file. Copy it and let it go, and the file's pages leave memory."""
-        if name not in self._files:
-            raise SetupError(f"The checkpoint has no tensor {name}, which its config.json calls for.")
-        path, stored_name = self._files[name]
-        with _reading(path), safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored_name)
-        if tensor.shape != shape:
+    def find(self, part: Part) -> StoredTensor:
+        if part.name not in self._tensors:
+            raise SetupError(f"The checkpoint has no tensor {part.name}, which its config.json calls for.")
+        stored = self._tensors[part.name]
+        if stored.shape != part.whole_shape:
             raise SetupError(
-                f"The tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}."
+                f"The tensor {part.name} has shape {list(stored.shape)}, "
+                f"but config.json implies {list(part.whole_shape)}."
             )
-        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise SetupError(f"The tensor {name} is {tensor.dtype}. Baton reads float32, float16 and bfloat16.")
+        if stored.dtype_name not in _DTYPES:
+            raise SetupError(
+                f"The tensor {part.name} is {stored.dtype_name}. Baton reads float32, float16 and bfloat16."
+            )
+        return stored
+
+    def dtype_of(self, part: Part) -> torch.dtype:
+        return self.find(part).dtype
+
+    def whole(self, part: Part) -> Tensor:
+        """A view of the file. Once it is let go, the file's pages leave this process's memory."""
+        stored = self.find(part)
+        with reading(stored.path), safe_open(stored.path, "pt") as file:
+            tensor: Tensor = file.get_tensor(stored.name)
         return tensor
+
+    @contextlib.contextmanager
+    def reader(self) -> Iterator[WeightReader]:
+        yield OnDemandReader(self, self._report)
+
+
+def _index(path: Path) -> list[StoredTensor]:
+    """safetensors checks the header against the file, but does not tell its offsets."""
+    with reading(path), safe_open(path, "pt") as checked, path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = json.loads(file.read(header_bytes))
+        entries = {name: header[name] for name in checked.offset_keys()}
+    data_offset = _LENGTH_BYTES + header_bytes
+    return [
+        StoredTensor(path, name, entry["dtype"], tuple(entry["shape"]), data_offset + entry["data_offsets"][0])
+        for name, entry in entries.items()
+    ]
 
 
 def read_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
-    with _reading(folder / "config.json"):
+    with reading(folder / "config.json"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if config.model_type != "gemma3":
         return config
@@ -71,7 +122,7 @@ def read_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
 
 
 def read_text_model(folder: Path, config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
-    with _reading(f"the tokenizer in {folder}"):
+    with reading(f"the tokenizer in {folder}"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         backend = tokenizer.backend_tokenizer
         backend.no_truncation()
@@ -79,7 +130,7 @@ def read_text_model(folder: Path, config: Any, *, trust_remote_code: bool = Fals
     ends = [getattr(config, "eos_token_id", None), tokenizer.eos_token_id]
     defaults = {}
     if (path := folder / "generation_config.json").is_file():
-        with _reading(path):
+        with reading(path):
             generation = json.loads(path.read_bytes())
             ends.append(generation.get("eos_token_id"))
             defaults = _generation_defaults(generation)
@@ -107,7 +158,8 @@ def _generation_defaults(generation: dict[str, Any]) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def _reading(what: Path | str) -> Iterator[None]:
+def reading(what: Path | str) -> Iterator[None]:
+    """Turns any error in the block into one line that names `what`."""
     try:
         yield
     except Exception as error:  # these libraries raise whatever the damaged file leads them to

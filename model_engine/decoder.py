@@ -36,11 +36,16 @@ class Decoder(Generic[Matrix]):
         self._arch, self._ropes, self._kernels, self._batch, self._cache = arch, ropes, kernels, batch, cache
         self._embedding_scale = arch.hidden**0.5 if FAMILIES[arch.model_type].scaled_embeddings else 1.0
         self._group, self._shard = group, group.shard
-        load, self._indices = Loader(arch, weights, kernels, group.shard), group.shard.cut(arch.layers, 1).layers
-        # The largest first: a tensor is in memory twice while it is packed.
-        self._vocabulary = Vocabulary(arch, weights, kernels, batch, group)
-        self._layers = [load.layer(index) for index in self._indices]
-        self._norm = load.norm("model.norm")
+        self._indices = group.shard.cut(arch.layers, 1).layers
+        with weights.reader() as reader:
+            loader = Loader(arch, reader, kernels, group.shard)
+            layers = [loader.layer(index) for index in self._indices]
+            norm = loader.norm("model.norm")
+            # The largest is taken first: a tensor is in memory twice while it is packed.
+            self._vocabulary = Vocabulary(arch, reader, kernels, batch, group)
+            self._layers = [take() for take in layers]
+            self._norm = norm()
+        torch.cuda.empty_cache()  # or what reading and packing have freed would count against the KV pool
 
         tokens, samples = len(batch.token_ids), len(batch.sample_rows)
         buffer = functools.partial(torch.empty, dtype=kernels.dtype, device=kernels.device)

@@ -1,6 +1,8 @@
 """`--load-format dummy`: a model from its config alone, for measuring speed without a download. It talks nonsense."""
 
+import contextlib
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from model_engine.checkpoint import read_text_model
 from model_engine.model_files import has_tokenizer
+from model_engine.progress import Report, no_report
+from model_engine.weights import OnDemandReader, Part, WeightReader
 from serving_core.messages import baton_pb2 as pb
 
 _STOCK = 1_000_003  # a prime, so that no two rows of a matrix start at the same place in it
@@ -23,7 +27,8 @@ class DummyWeights:
     That is as fast as a copy, and the same in every process and on every device, so workers can share their KV.
     """
 
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, report: Report = no_report) -> None:
+        self._report = report
         self.digest = f"dummy {str(dtype).removeprefix('torch.')}"
         stock = np.random.default_rng(0).uniform(-0.035, 0.035, _STOCK)  # a deviation of 0.02, as training starts with
         self._stock = torch.from_numpy(stock).to(dtype).to(device)
@@ -32,10 +37,18 @@ class DummyWeights:
         """It would make up any, but stores none."""
         return False
 
-    def get(self, name: str, *shape: int) -> Tensor:
-        count = torch.Size(shape).numel()
-        values = self._stock.roll(zlib.crc32(name.encode()) % _STOCK).repeat(count // _STOCK + 1)[:count].view(shape)
-        return values + 1 if name.endswith("norm.weight") else values
+    def dtype_of(self, part: Part) -> torch.dtype:
+        return self._stock.dtype
+
+    def whole(self, part: Part) -> Tensor:
+        count = torch.Size(part.whole_shape).numel()
+        stock = self._stock.roll(zlib.crc32(part.name.encode()) % _STOCK)
+        values = stock.repeat(count // _STOCK + 1)[:count].view(part.whole_shape)
+        return values + 1 if part.name.endswith("norm.weight") else values
+
+    @contextlib.contextmanager
+    def reader(self) -> Iterator[WeightReader]:
+        yield OnDemandReader(self, self._report)
 
 
 def dummy_text_model(folder: Path, config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, cut down to one rank's shard, fused, and packed for a back end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -7,16 +8,16 @@ import torch
 from torch import Tensor
 
 from model_engine.architecture import Architecture
-from model_engine.checkpoint import WeightSource
 from model_engine.families import FAMILIES
 from model_engine.kernels.interface import Kernels, Matrix
+from model_engine.weights import Part, WeightReader
 from serving_core.sharding import Shard
-
-_Span = tuple[int, range]  # a width, and this rank's share of it
 
 
 @dataclass(frozen=True)
 class Layer(Generic[Matrix]):
+    """One rank's weights of one layer."""
+
     attention_norm: Tensor
     qkv: Matrix
     head_norms: Tensor | None  # [heads + kv_heads, head_dim]
@@ -28,69 +29,120 @@ class Layer(Generic[Matrix]):
     output_norms: tuple[Tensor, Tensor] | tuple[None, None]  # of attention, and of the MLP
 
 
+@dataclass(frozen=True)
+class _Span:
+    """A width, and this rank's share of it."""
+
+    width: int
+    own: range
+
+
+_Fields = dict[str, Callable[[], Any]]  # for some fields of a `Layer`, the function that gives each
+
+
 class Loader(Generic[Matrix]):
-    def __init__(self, arch: Architecture, weights: WeightSource, kernels: Kernels[Matrix], shard: Shard) -> None:
-        self._arch, self._family, self._weights, self._kernels = arch, FAMILIES[arch.model_type], weights, kernels
+    """Each method requests tensors from the reader, and returns a function that takes and packs them."""
+
+    def __init__(self, arch: Architecture, reader: WeightReader, kernels: Kernels[Matrix], shard: Shard) -> None:
+        self._arch = arch
+        self._family = FAMILIES[arch.model_type]
+        self._reader = reader
+        self._kernels = kernels
         self._shard = shard
 
-    def norm(self, name: str, width: int | None = None) -> Tensor:
-        weight = self._weights.get(f"{name}.weight", width or self._arch.hidden)
-        return weight.to(self._kernels.device, torch.float32) + self._family.norm_offset
+    def norm(self, name: str, width: int | None = None) -> Callable[[], Tensor]:
+        weight = self._reader.request(Part(f"{name}.weight", (width or self._arch.hidden,)))
+        return lambda: weight().to(self._kernels.device, torch.float32) + self._family.norm_offset
 
-    def layer(self, index: int) -> Layer[Matrix]:
-        arch, family, at, pack = self._arch, self._family, f"model.layers.{index}", self._kernels.pack
-        heads, kv_heads = self._shard.of(arch.heads), self._shard.cut(arch.layers, arch.kv_heads).heads
-        queries, keys = (
-            (count * arch.head_dim, range(own.start * arch.head_dim, own.stop * arch.head_dim))
-            for count, own in ((arch.heads, heads), (arch.kv_heads, kv_heads))
-        )
-        qkv = {f"{at}.self_attn.{part}_proj": rows for part, rows in (("q", queries), ("k", keys), ("v", keys))}
+    def layer(self, index: int) -> Callable[[], Layer[Matrix]]:
+        at = f"model.layers.{index}"
+        has_experts = self._arch.experts and index in self._arch.experts.layers
+        fields = self._norms(at)
+        fields |= self._attention(f"{at}.self_attn")
+        fields |= self._experts(f"{at}.{self._family.experts_at}") if has_experts else self._mlp(f"{at}.mlp")
+        return lambda: Layer(**{name: take() for name, take in fields.items()})
+
+    def _norms(self, at: str) -> _Fields:
+        fields: _Fields = {"attention_norm": self.norm(f"{at}.input_layernorm")}
         after_attention = self.norm(f"{at}.post_attention_layernorm")
-        return Layer(
-            self.norm(f"{at}.input_layernorm"),
-            pack(*self._by_outputs(qkv, arch.attention_bias or family.qkv_bias)),
-            self._head_norms(f"{at}.self_attn", len(heads), len(kv_heads)) if family.head_norms else None,
-            pack(*self._by_inputs(f"{at}.self_attn.o_proj", queries, arch.attention_bias)),
-            self.norm(f"{at}.pre_feedforward_layernorm") if family.output_norms else after_attention,
-            *(self._experts(at) if arch.experts and index in arch.experts.layers else self._mlp(at)),
-            (after_attention, self.norm(f"{at}.post_feedforward_layernorm")) if family.output_norms else (None, None),
-        )
+        if not self._family.output_norms:
+            return fields | {"mlp_norm": after_attention, "output_norms": lambda: (None, None)}
+        before_mlp = self.norm(f"{at}.pre_feedforward_layernorm")
+        after_mlp = self.norm(f"{at}.post_feedforward_layernorm")
+        return fields | {"mlp_norm": before_mlp, "output_norms": lambda: (after_attention(), after_mlp())}
 
-    def _by_outputs(self, parts: dict[str, _Span], biased: bool = False) -> tuple[Tensor, Tensor | None]:
-        """This rank's outputs of some projections of the residual, as one matrix."""
+    def _attention(self, at: str) -> _Fields:
+        arch = self._arch
+        heads = self._shard.of(arch.heads)
+        kv_heads = self._shard.cut(arch.layers, arch.kv_heads).heads
+        queries = self._span_of_heads(arch.heads, heads)
+        keys = self._span_of_heads(arch.kv_heads, kv_heads)
+        projections = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
+        return {
+            "qkv": self._column_parallel(projections, biased=arch.attention_bias or self._family.qkv_bias),
+            "head_norms": self._head_norms(at, len(heads), len(kv_heads)),
+            "output": self._row_parallel(f"{at}.o_proj", queries, biased=arch.attention_bias),
+        }
 
-        def joined(kind: str, *depth: int) -> Tensor:
-            wholes = ((self._weights.get(f"{name}.{kind}", width, *depth), own) for name, (width, own) in parts.items())
-            return torch.cat([whole[own.start : own.stop] for whole, own in wholes])
+    def _span_of_heads(self, heads: int, own: range) -> _Span:
+        head_dim = self._arch.head_dim
+        return _Span(heads * head_dim, range(own.start * head_dim, own.stop * head_dim))
 
-        return joined("weight", self._arch.hidden), joined("bias") if biased else None
+    def _head_norms(self, at: str, heads: int, kv_heads: int) -> Callable[[], Tensor | None]:
+        if not self._family.head_norms:
+            return lambda: None
+        queries = self.norm(f"{at}.q_norm", self._arch.head_dim)
+        keys = self.norm(f"{at}.k_norm", self._arch.head_dim)
+        return lambda: torch.stack([queries() * self._arch.query_scale] * heads + [keys()] * kv_heads)
 
-    def _by_inputs(self, name: str, inputs: _Span, biased: bool = False) -> tuple[Tensor, Tensor | None]:
-        """A projection onto the residual. The ranks' results are added up, so only one has the bias."""
-        (depth, own), hidden = inputs, self._arch.hidden
-        bias = self._weights.get(f"{name}.bias", hidden) if biased and not self._shard.part else None
-        return self._weights.get(f"{name}.weight", hidden, depth)[:, own.start : own.stop].contiguous(), bias
+    def _mlp(self, at: str) -> _Fields:
+        arch = self._arch
+        inner = _Span(arch.intermediate, self._shard.of(arch.intermediate))
+        projections = {f"{at}.gate_proj": inner, f"{at}.up_proj": inner}
+        return {
+            "router": lambda: None,
+            "gate_up": self._column_parallel(projections, biased=arch.mlp_bias, gated=True),
+            "down": self._row_parallel(f"{at}.down_proj", inner, biased=arch.mlp_bias),
+        }
 
-    def _head_norms(self, at: str, heads: int, kv_heads: int) -> Tensor:
-        queries, keys = (self.norm(f"{at}.{part}_norm", self._arch.head_dim) for part in "qk")
-        return torch.stack([queries * self._arch.query_scale] * heads + [keys] * kv_heads)
-
-    def _mlp(self, at: str) -> tuple[Any, Matrix, Matrix]:
-        arch, pack = self._arch, self._kernels.pack
-        inner = arch.intermediate, self._shard.of(arch.intermediate)
-        gate_up = self._by_outputs({f"{at}.mlp.{part}_proj": inner for part in ("gate", "up")}, arch.mlp_bias)
-        down = self._by_inputs(f"{at}.mlp.down_proj", inner, arch.mlp_bias)
-        return None, pack(*gate_up, gated=True, gelu=arch.gelu), pack(*down)
-
-    def _experts(self, at: str) -> tuple[Any, Matrix, Matrix]:
+    def _experts(self, at: str) -> _Fields:
         """Every rank has a part of every expert."""
-        arch, experts, at = self._arch, self._arch.experts, f"{at}.{self._family.experts_at}"
+        arch = self._arch
+        experts = arch.experts
         assert experts
-        (*gate_up, down), inner = self._family.expert_parts, (experts.width, self._shard.of(experts.width))
-        names, stack = [f"{at}.experts.{expert}" for expert in range(experts.count)], self._kernels.pack_stack
-        gates = (self._by_outputs({f"{name}.{part}": inner for part in gate_up})[0] for name in names)
-        return (
-            self._kernels.pack(self._weights.get(f"{at}.gate.weight", experts.count, arch.hidden), exact=True),
-            stack(gates, experts.count, gated=True, gelu=arch.gelu),
-            stack((self._by_inputs(f"{name}.{down}", inner)[0] for name in names), experts.count),
-        )
+        gate, up, down = self._family.expert_parts
+        inner = _Span(experts.width, self._shard.of(experts.width))
+        names = [f"{at}.experts.{expert}" for expert in range(experts.count)]
+        router = self._reader.request(Part(f"{at}.gate.weight", (experts.count, arch.hidden)))
+        gate_ups = [self._own_outputs({f"{name}.{gate}": inner, f"{name}.{up}": inner}) for name in names]
+        downs = [self._own_inputs(f"{name}.{down}", inner) for name in names]
+        pack_stack = self._kernels.pack_stack
+        return {
+            "router": lambda: self._kernels.pack(router(), exact=True),
+            "gate_up": lambda: pack_stack((take() for take in gate_ups), experts.count, gated=True, gelu=arch.gelu),
+            "down": lambda: pack_stack((take() for take in downs), experts.count),
+        }
+
+    def _column_parallel(
+        self, projections: dict[str, _Span], *, biased: bool, gated: bool = False
+    ) -> Callable[[], Matrix]:
+        """This rank's outputs of some projections of the residual, as one matrix."""
+        weight = self._own_outputs(projections)
+        biases = [Part(f"{name}.bias", (span.width,), rows=span.own) for name, span in projections.items()]
+        bias = self._reader.request(*biases) if biased else lambda: None
+        return lambda: self._kernels.pack(weight(), bias(), gated=gated, gelu=gated and self._arch.gelu)
+
+    def _row_parallel(self, name: str, inputs: _Span, *, biased: bool) -> Callable[[], Matrix]:
+        """A projection onto the residual. The ranks' results are added up, so only one has the bias."""
+        weight = self._own_inputs(name, inputs)
+        has_bias = biased and self._shard.part == 0
+        bias = self._reader.request(Part(f"{name}.bias", (self._arch.hidden,))) if has_bias else lambda: None
+        return lambda: self._kernels.pack(weight(), bias())
+
+    def _own_outputs(self, projections: dict[str, _Span]) -> Callable[[], Tensor]:
+        hidden = self._arch.hidden
+        parts = [Part(f"{name}.weight", (span.width, hidden), rows=span.own) for name, span in projections.items()]
+        return self._reader.request(*parts)
+
+    def _own_inputs(self, name: str, inputs: _Span) -> Callable[[], Tensor]:
+        return self._reader.request(Part(f"{name}.weight", (self._arch.hidden, inputs.width), columns=inputs.own))

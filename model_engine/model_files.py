@@ -1,6 +1,5 @@
 """Finds a model's files, by folder or by Hugging Face name. It imports no torch, so a wrong name fails at once."""
 
-import hashlib
 import json
 import re
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download
 from huggingface_hub.utils import filter_repo_objects
 
-from serving_core.block_keys import hash_fields
 from serving_core.errors import SetupError
 
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
@@ -50,19 +48,6 @@ def stored_bytes(folder: Path) -> int:
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZERS)
-
-
-def weights_digest(folder: Path) -> str:
-    """The same for the same bytes, wherever they lie."""
-    return hash_fields(**{path.name: _sha256(path).encode() for path in weight_files(folder)}).hex()[:32]
-
-
-def _sha256(path: Path) -> str:
-    target = path.resolve()
-    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
-        return target.name  # the hub's cache names a large file by its SHA-256
-    with target.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _missing(folder: Path, config_alone: bool) -> str | None:

@@ -1,5 +1,6 @@
 """The embedding and the output layer, each rank of a stage with a run of the tokens."""
 
+from collections.abc import Callable
 from typing import Generic
 
 import torch
@@ -7,16 +8,16 @@ from torch import Tensor
 
 from model_engine.architecture import Architecture
 from model_engine.batch import Batch
-from model_engine.checkpoint import WeightSource
 from model_engine.kernels.interface import Kernels, Matrix
 from model_engine.parallel.group import Group
+from model_engine.weights import Part, WeightReader
 
 _ALIGN = 64  # rows, as a GPU's products like
 
 
 class Vocabulary(Generic[Matrix]):
     def __init__(
-        self, arch: Architecture, weights: WeightSource, kernels: Kernels[Matrix], batch: Batch, group: Group
+        self, arch: Architecture, reader: WeightReader, kernels: Kernels[Matrix], batch: Batch, group: Group
     ) -> None:
         shard, tp, samples = group.shard, group.shard.degree.tp, len(batch.sample_rows)
         self._kernels, self._batch, self._group, self._size = kernels, batch, group, arch.vocab_size
@@ -24,16 +25,7 @@ class Vocabulary(Generic[Matrix]):
         self._first = shard.part * self._each
         # A divided table has the same height on every rank, and ends in zeros, for the tokens that others have.
         self._height = self._each if tp == 1 else (self._each // _ALIGN + 1) * _ALIGN
-
-        def load(name: str) -> Matrix:
-            own = weights.get(name, arch.vocab_size, arch.hidden)[self._first : self._first + self._each]
-            return kernels.pack(own if tp == 1 else torch.nn.functional.pad(own, (0, 0, 0, self._height - len(own))))
-
-        inputs, outputs = _names(arch, weights)
-        if shard.stage == 0:
-            self._embedding = load(inputs)
-        if shard.is_last:
-            self._head = self._embedding if shard.stage == 0 and inputs == outputs else load(outputs)
+        self._load_tables(arch, reader)
         self.logits = (torch.empty if shard.is_last else torch.zeros)(
             samples, arch.vocab_size, dtype=kernels.dtype, device=kernels.device
         )
@@ -43,6 +35,40 @@ class Vocabulary(Generic[Matrix]):
                 self.logits.new_empty(samples, self._height),
                 self.logits.new_empty(tp * samples * self._height),
             )
+
+    def _load_tables(self, arch: Architecture, reader: WeightReader) -> None:
+        shard = self._group.shard
+        own_rows = range(arch.vocab_size)[self._first : self._first + self._each]
+
+        def request(name: str) -> Callable[[], Tensor]:
+            return reader.request(Part(name, (arch.vocab_size, arch.hidden), rows=own_rows))
+
+        inputs, outputs = _names(arch, reader)
+        if shard.degree.pp > 1:
+            if shard.stage == 0:
+                self._embedding = self._pack(request(inputs)())
+            if shard.is_last:
+                self._head = self._pack(request(outputs)())
+        elif inputs == outputs:
+            self._embedding = self._head = self._pack(request(inputs)())
+        else:
+            take_embedding = request(inputs)
+            take_head = request(outputs)
+            if arch.tied_embeddings:
+                self._pack_tied(take_embedding(), take_head())
+            else:
+                self._embedding = self._pack(take_embedding())
+                self._head = self._pack(take_head())
+
+    def _pack_tied(self, embedding: Tensor, head: Tensor) -> None:
+        """As in transformers, two tables that differ stay apart whatever the config says. Some merges have such."""
+        self._embedding = self._pack(embedding)
+        self._head = self._embedding if torch.equal(embedding, head) else self._pack(head)
+
+    def _pack(self, own: Tensor) -> Matrix:
+        if len(own) < self._height:
+            own = torch.nn.functional.pad(own, (0, 0, 0, self._height - len(own)))
+        return self._kernels.pack(own)
 
     def embed(self, out: Tensor, scale: float) -> None:
         """Under tensor parallelism, the ranks' results are still to be added up."""
@@ -71,14 +97,12 @@ class Vocabulary(Generic[Matrix]):
             out[:] = part[:, : out.shape[1]]
 
 
-def _names(arch: Architecture, weights: WeightSource) -> tuple[str, str]:
-    """As in transformers, two tables that differ stay apart whatever the config says. Merged fine-tunes have such."""
-    inputs, outputs = names = "model.embed_tokens.weight", "lm_head.weight"
-    if not arch.tied_embeddings:
-        return names
-    if not weights.has(outputs):
+def _names(arch: Architecture, reader: WeightReader) -> tuple[str, str]:
+    """Of the embedding and the output layer. A checkpoint with tied tables may store either, or both."""
+    inputs = "model.embed_tokens.weight"
+    outputs = "lm_head.weight"
+    if arch.tied_embeddings and not reader.has(outputs):
         return inputs, inputs
-    if not weights.has(inputs):
+    if arch.tied_embeddings and not reader.has(inputs):
         return outputs, outputs
-    first, second = (weights.get(name, arch.vocab_size, arch.hidden) for name in names)
-    return (inputs, inputs) if torch.equal(first, second) else names
+    return inputs, outputs

@@ -8,7 +8,7 @@ import pytest
 from baton.assembly import assemble
 from baton.settings import EngineSettings
 from model_engine.checkpoint import read_config, read_text_model
-from model_engine.model_files import locate, weights_digest
+from model_engine.model_files import locate
 from serving_core.errors import SetupError
 from serving_core.fingerprint import mismatch
 
@@ -76,12 +76,6 @@ def test_the_fingerprint_follows_contents_not_place_or_tuning(tiny_model, folder
     assert difference().startswith("config.rope")
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1] + b"\x01")
     assert "weights is" in difference()
-
-
-def test_the_hub_cache_and_a_plain_copy_have_one_digest(real_model, tmp_path):
-    shutil.copy(real_model / "model.safetensors", tmp_path)
-    assert weights_digest(tmp_path) == weights_digest(real_model)
-    (tmp_path / "model.safetensors").unlink()
 
 
 def test_generation_defaults_and_end_tokens(tiny_model, tmp_path):
