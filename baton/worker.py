@@ -18,6 +18,7 @@ from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
 from baton.sizing import spare_bytes
 from baton.worker_http import WorkerHttp
 from kv_transfer.choose import open_transport
+from kv_transfer.groups.turns import Turns
 from kv_transfer.offload import carry_out
 from kv_transfer.recutting import LocalRank, Rank, Recutting
 from kv_transfer.remote_rank import RemoteRank
@@ -70,20 +71,24 @@ async def serve(
     spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
 
     async with contextlib.AsyncExitStack() as stack:
-        transport = open_transport(settings.transport, place.host, advertised_host, on_gpu=on_gpu)
+        turns = Turns(with_steps=settings.transport == "nccl" and seat.shard.degree.ranks > 1)
+        transport = await open_transport(settings.transport, place.host, advertised_host, on_gpu=on_gpu, turns=turns)
         stack.push_async_callback(transport.close)
         log.info("Loading %s", model)
         gc.disable()  # collecting would be a fifth of these imports' time
         from baton.assembly import assemble
         from baton.ranks.meeting import meet, say_goodbye
         from baton.services import add_services
+        from baton.transfers import less_staging, share_addresses
 
         gc.freeze()
         gc.enable()
 
         company = meet(seat, place.host, dialled_host(place.host, advertised_host), trust, on_gpu=on_gpu)
-        parts = assemble(folder, role, settings, threads, spare, company)
-        parts.engine.pieces = recutting = await _join_ranks(company, parts, transport)
+        parts = assemble(folder, role, less_staging(settings, transport.gpu_bytes), threads, spare, company)
+        addresses = share_addresses(company.group, transport.address, turns, role)
+        parts.engine.pieces = recutting = await _join_ranks(company, parts, transport, addresses)
+        parts.engine.step_turn = turns.step
         parts.calibrate()
         company.serving.set()
         machine.settle_memory()
@@ -92,6 +97,7 @@ async def serve(
         me = parts.info
         me.id, me.role, me.pid, me.model = worker_id, role, os.getpid(), model
         me.address, me.transport = join_address(advertised_host, port), transport.name
+        me.transport_reason = transport.reason
         me.threads = threads
         me.proof = trust.proof(me.id, me.address)
 
@@ -132,10 +138,10 @@ async def serve(
         say_goodbye(company)
 
 
-async def _join_ranks(company: "Company", parts: "Assembly", own: Transport) -> Recutting:
+async def _join_ranks(company: "Company", parts: "Assembly", own: Transport, addresses: list[bytes]) -> Recutting:
     ranks: list[Rank] = [LocalRank(own, parts.engine.pieces, parts.tier)]
     ranks += [RemoteRank(*await asyncio.open_connection(sock=line.orders)) for line in company.lines]
-    addresses, shape = company.group.exchange(own.address), parts.shape
+    shape = parts.shape
     spread = pb.Spread(addresses=addresses, tp=parts.info.tp, layers=shape.layers, kv_heads=shape.kv_heads)
     return Recutting(own.name, ranks, spread, parts.piece_blocks)
 
@@ -174,7 +180,8 @@ def _leave_tier() -> None:
 def describe(worker: pb.WorkerInfo) -> str:
     threads = f" with {worker.threads} thread{'s' * (worker.threads > 1)}" if worker.device == "cpu" else ""
     ranks = f" a rank, TP {worker.tp} and PP {worker.pp}" if worker.tp * worker.pp > 1 else ""
+    choices = f" ({worker.transport_reason})" if worker.transport_reason else ""
     return (
-        f"on {worker.device}{threads}{ranks}, transport {worker.transport}, "
+        f"on {worker.device}{threads}{ranks}, transport {worker.transport}{choices}, "
         f"KV for {worker.blocks_total * worker.block_size:,} tokens, kernels {worker.kernels}: {worker.kernels_reason}"
     )

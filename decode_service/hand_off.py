@@ -51,7 +51,9 @@ class HandOff:
 
             first = await _read(call, "first_tokens")
             first_tokens = [token.id for token in first.tokens]
-            answer.route.prefill_worker, answer.route.transport = peer.id, self.me.transport
+            answer.route.prefill_worker = peer.id
+            if self.me.transport != "auto":  # for which only a transfer can tell
+                answer.route.transport = self.me.transport
             await answer.send(first.tokens, first.prompt_scores)
             if not answer.unfinished:
                 return
@@ -85,7 +87,8 @@ class HandOff:
         if keys := request.keys.covering(request.tokens, length)[hits:]:
             blocks = request.lease.blocks[hits : hits + len(keys)]
             async with asyncio.timeout(_PREFILL_DEADLINE_S):
-                await self.fetcher.fetch(peer, keys, blocks, hold_id)
+                fetched = await self.fetcher.fetch(peer, keys, blocks, hold_id)
+            answer.route.transport = fetched.transport
         return range(admitted.hit_tokens, length)
 
 

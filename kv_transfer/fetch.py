@@ -5,8 +5,9 @@ import contextlib
 import secrets
 import time
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import grpc
@@ -16,6 +17,7 @@ from serving_core.block_keys import BlockKey
 from serving_core.block_pool import Lease
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
+from serving_core.messages.convert import pairs_as
 from serving_core.messages.rpc import Channels, Context, paired_call, pairing_with
 
 PIECES_A_PEER = 4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
@@ -46,7 +48,7 @@ class FetchService:
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
         async with paired_call(self._me, request.pairing, context):
-            if request.transport != self._transport.name:
+            if pairs_as(request.transport) != pairs_as(self._transport.name):
                 refusal = f"transport is {request.transport!r}, expected {self._transport.name!r}"
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
             self.sending += 1
@@ -71,8 +73,9 @@ class FetchService:
                         if request.partial:
                             return
                         raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")
-                    async with turns, asyncio.timeout(STALL_S):
-                        await context.write(pb.FetchEvent(piece=pb.FetchEvent.Piece(keys=keys[:count])))
+                    async with turns:
+                        async with asyncio.timeout(STALL_S):
+                            await context.write(pb.FetchEvent(piece=pb.FetchEvent.Piece(keys=keys[:count])))
                         await send(store.pieces.of(lease.blocks))
                     store.unpin(lease)
                     del keys[:count]
@@ -80,6 +83,33 @@ class FetchService:
             store.unpin(lease)
         if request.hold_id and not store.holds(request.hold_id):
             raise TransferError("the hold has ended")
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """How many blocks a fetch filled, and what carried them."""
+
+    blocks: int
+    transport: str
+    reason: str
+
+
+class _Rate:
+    """The time that a block has lately taken to come, with gather, crossing and scatter overlapped as they were."""
+
+    def __init__(self) -> None:
+        self.total_blocks = 0
+        self._blocks = 0.0
+        self._seconds = 0.0
+
+    @property
+    def block_s(self) -> float | None:
+        return self._seconds / self._blocks if self._blocks else None
+
+    def add(self, blocks: int, seconds: float) -> None:
+        self.total_blocks += blocks
+        self._blocks = _FADE * self._blocks + blocks
+        self._seconds = _FADE * self._seconds + seconds
 
 
 class Fetcher:
@@ -93,21 +123,25 @@ class Fetcher:
     ) -> None:
         self._until_writable = until_writable
         self._me, self._transport, self._channels, self._pieces = me, transport, channels, pieces
-        self._blocks = self._seconds = 0.0  # received lately
+        self._rate = _Rate()
+        self._rates = defaultdict[str, _Rate](_Rate)  # by transport
         self._arriving = 0  # pieces
-        self._received = 0  # blocks, in all
         self.fallbacks = Counter[str]()  # its callers count theirs here
 
     @property
     def block_s(self) -> float | None:
         """The measured time to receive a block, if any has come."""
-        return self._seconds / self._blocks if self._blocks else None
+        return self._rate.block_s
 
     def report(self) -> pb.Load:
         size = self._me.block_bytes
         return pb.Load(
             transfer_s=(self.block_s or size / _GUESSED_BYTES_S) / self._me.block_size,
-            received_bytes=self._received * size,
+            received={
+                name: pb.Received(size_bytes=rate.total_blocks * size, bytes_s=size / rate.block_s)
+                for name, rate in self._rates.items()
+                if rate.block_s
+            },
             received_bytes_s=size / self.block_s if self.block_s else 0,
             fallbacks=self.fallbacks,
         )
@@ -120,10 +154,10 @@ class Fetcher:
         hold_id: str = "",
         *,
         partial: bool = False,
-    ) -> int:
+    ) -> Fetched:
         """Fill each block with the KV of its key, or raise `TransferError`. Either way, writing has stopped.
 
-        Returns how many were filled. If `partial`, that is the leading ones that the peer has.
+        If `partial`, it fills the leading ones that the peer has.
         """
         if self._until_writable:
             await self._until_writable(blocks)
@@ -138,19 +172,19 @@ class Fetcher:
             )
         )
         try:
-            filled = await self._receive(call, list(keys), blocks)
+            fetched = await self._receive(call, list(keys), blocks)
         except grpc.aio.AioRpcError as error:
             raise TransferError(error.details()) from error
         except TimeoutError:
             raise TransferError(f"the sender stalled for {STALL_S:g} s") from None
         finally:
             call.cancel()
-        if filled < len(keys) and not partial:
-            raise TransferError(f"only {filled} of {len(keys)} blocks came")
-        return filled
+        if fetched.blocks < len(keys) and not partial:
+            raise TransferError(f"only {fetched.blocks} of {len(keys)} blocks came")
+        return fetched
 
     @contextlib.contextmanager
-    def _timing(self, blocks: int) -> Iterator[None]:
+    def _timing(self, blocks: int, transport: str) -> Iterator[None]:
         """Pieces that come at once share their time, or a burst would make the link look slow."""
         self._arriving += 1
         start_s, sharers = time.monotonic(), self._arriving
@@ -159,12 +193,13 @@ class Fetcher:
             seconds = (time.monotonic() - start_s) / max(sharers, self._arriving)
         finally:
             self._arriving -= 1
-        self._received += blocks
-        if usual_s := self.block_s:  # one stall says little of the link
-            seconds = min(seconds, _OUTLIER * usual_s * blocks)
-        self._blocks, self._seconds = _FADE * self._blocks + blocks, _FADE * self._seconds + seconds
+        own = self._rates[transport]
+        if own.block_s:  # one stall says little of the link
+            seconds = min(seconds, _OUTLIER * own.block_s * blocks)
+        own.add(blocks, seconds)
+        self._rate.add(blocks, seconds)
 
-    async def _receive(self, call: Any, keys: list[BlockKey], blocks: Sequence[int]) -> int:
+    async def _receive(self, call: Any, keys: list[BlockKey], blocks: Sequence[int]) -> Fetched:
         filled = 0
         async with contextlib.AsyncExitStack() as stack:
             async with asyncio.timeout(STALL_S):
@@ -177,9 +212,8 @@ class Fetcher:
                 end = filled + len(event.piece.keys)
                 if end == filled or list(event.piece.keys) != keys[filled:end]:
                     raise TransferError("the sender offered other blocks than those asked for")
-                with self._timing(end - filled):
-                    async with asyncio.timeout(STALL_S):
-                        await receive(self._pieces.of(blocks[filled:end]))
+                with self._timing(end - filled, receive.transport):
+                    await receive(self._pieces.of(blocks[filled:end]))
                 filled = end
                 self._pieces.expect(blocks[end : end + self._pieces.most_blocks])
-        return filled
+        return Fetched(filled, receive.transport, receive.reason)

@@ -43,9 +43,9 @@ class PrefixFetcher:
                 hits = self._cache.reserve(lease, keys)
                 if hits is None or hits == len(keys):
                     return 0
-                count = await self._fetcher.fetch(peer, keys[hits:], lease.blocks[hits:], partial=True)
-                self._cache.publish(lease, keys[hits : hits + count], hits, lent=lent)
-                return count
+                fetched = await self._fetcher.fetch(peer, keys[hits:], lease.blocks[hits:], partial=True)
+                self._cache.publish(lease, keys[hits : hits + fetched.blocks], hits, lent=lent)
+                return fetched.blocks
         except (TransferError, TimeoutError) as error:
             self._fetcher.fallbacks["prefix"] += 1
             log.warning("No prefix came from %s (%s). Computing it here.", peer.id, str(error) or "timed out")

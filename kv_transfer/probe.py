@@ -52,7 +52,7 @@ class ProbeService:
                     await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "a KV pool is full")
                 for _ in range(_ROUNDS):
                     start_s = time.monotonic()
-                    await self._fetcher.fetch(source, keys, lease.blocks)
+                    fetched = await self._fetcher.fetch(source, keys, lease.blocks)
                     times_s.append(time.monotonic() - start_s)
         except grpc.aio.AioRpcError as error:
             await context.abort(grpc.StatusCode.ABORTED, f"gRPC to {source.address}: {error.details()}")
@@ -60,7 +60,12 @@ class ProbeService:
             await context.abort(grpc.StatusCode.ABORTED, str(error))
         finally:
             offer.cancel()
-        return pb.Bandwidth(size_bytes=len(keys) * self._me.block_bytes, seconds=min(times_s))
+        return pb.Bandwidth(
+            size_bytes=len(keys) * self._me.block_bytes,
+            seconds=min(times_s),
+            transport=fetched.transport,
+            reason=fetched.reason,
+        )
 
     @contextlib.contextmanager
     def _scratch(self) -> Iterator[tuple[Lease, list[BlockKey]]]:

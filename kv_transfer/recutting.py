@@ -4,30 +4,30 @@ At TP 2 to PP 2 that is four: each sender's heads, in each receiver's layers. Th
 only says which blocks are next. Between two lone ranks it is the plain transfer.
 """
 
-import asyncio
 import contextlib
 import functools
 import hashlib
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
 
 from kv_transfer.offload import Tier
-from kv_transfer.transport import TRANSFER_ID_BYTES, Pieces, TransferError, Transport
+from kv_transfer.overlap import run_together
+from kv_transfer.transport import TRANSFER_ID_BYTES, OpenTransfer, Pieces, TransferError, Transport
 from serving_core.block_pool import Move
 from serving_core.messages import baton_pb2 as pb
 from serving_core.sharding import Cut, Degree, Shard
 
-MoveBlocks = Callable[[Sequence[int]], Awaitable[None]]
+PARTS_A_PIECE = 32  # at most. A piece costs a gRPC message, an order to each rank, and a pause in the pipeline.
 
 
 class Rank(Protocol):
-    def open(self, strand: pb.Strand) -> AbstractAsyncContextManager[MoveBlocks]:
-        """Under the contract of `Transport`."""
+    def open(self, strand: pb.Strand) -> AbstractAsyncContextManager[OpenTransfer]:
+        """Under the contract of `Transport`, with a list of blocks for a piece."""
 
 
 @dataclass(frozen=True)
@@ -37,22 +37,23 @@ class LocalRank:
     tier: Tier | None = None
 
     @contextlib.asynccontextmanager
-    async def open(self, strand: pb.Strand) -> AsyncIterator[MoveBlocks]:
+    async def open(self, strand: pb.Strand) -> AsyncIterator[OpenTransfer]:
         if strand.places and self.tier:
-            yield functools.partial(self.tier.move, places=strand.places, saves=strand.sends)
+            yield OpenTransfer(functools.partial(self.tier.move, places=strand.places, saves=strand.sends), "offload")
             return
         cut = Cut(range(*strand.layers), range(*strand.heads)) if strand.layers else None
-        async with (self.transport.sending if strand.sends else self.transport.receiving)(
-            strand.id, strand.peer
-        ) as move:
-            yield lambda blocks: move(self.pieces.of(blocks, cut))
+        opening = self.transport.sending if strand.sends else self.transport.receiving
+        async with opening(strand.id, strand.peer) as transfer:
+            yield replace(transfer, move=lambda blocks: transfer(self.pieces.of(blocks, cut)))
 
 
 class Recutting:
     """It is a worker's `Transport`, and its `Pieces` too: here a piece is only a list of blocks."""
 
-    def __init__(self, name: str, ranks: Sequence[Rank], spread: pb.Spread, most_blocks: int) -> None:
-        self.name, self.address, self.most_blocks = name, spread.SerializeToString(), most_blocks
+    def __init__(self, name: str, ranks: Sequence[Rank], spread: pb.Spread, part_blocks: int) -> None:
+        self.name = name
+        self.address = spread.SerializeToString()
+        self.most_blocks = PARTS_A_PIECE * part_blocks
         self._ranks, self._spread = ranks, spread
 
     def of(self, blocks: Sequence[int], cut: Cut | None = None) -> Any:
@@ -62,10 +63,10 @@ class Recutting:
         if isinstance(own := self._ranks[0], LocalRank):
             own.pieces.expect(blocks)
 
-    def sending(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[Any]:
+    def sending(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[OpenTransfer]:
         return self._open(transfer_id, peer, sends=True)
 
-    def receiving(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[Any]:
+    def receiving(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[OpenTransfer]:
         return self._open(transfer_id, peer, sends=False)
 
     async def offload(self, move: Move) -> None:
@@ -76,13 +77,13 @@ class Recutting:
             async with rank.open(strand) as carry:
                 await carry(move.blocks)
 
-        await _all([on(rank) for rank in self._ranks])
+        await run_together([on(rank) for rank in self._ranks])
 
     async def close(self) -> None:
         """Each rank closes its own transport."""
 
     @contextlib.asynccontextmanager
-    async def _open(self, transfer_id: bytes, peer: bytes, *, sends: bool) -> AsyncIterator[MoveBlocks]:
+    async def _open(self, transfer_id: bytes, peer: bytes, *, sends: bool) -> AsyncIterator[OpenTransfer]:
         ours, theirs, moves = self._spread, _read_spread(peer), []
         async with contextlib.AsyncExitStack() as stack:
             for index, (source, target, cut) in enumerate(strands(*((ours, theirs) if sends else (theirs, ours)))):
@@ -92,7 +93,11 @@ class Recutting:
                 if part := cut.within(_cuts(ours)[own]):
                     strand.layers[:], strand.heads[:] = ([span.start, span.stop] for span in (part.layers, part.heads))
                 moves.append(await stack.enter_async_context(self._ranks[own].open(strand)))
-            yield moves[0] if len(moves) == 1 else lambda blocks: _all([move(blocks) for move in moves])
+            yield OpenTransfer(
+                lambda blocks: run_together([move(blocks) for move in moves]),
+                "+".join(sorted({move.transport for move in moves})),
+                "; ".join(sorted({move.reason for move in moves if move.reason})),
+            )
 
 
 def strands(senders: pb.Spread, receivers: pb.Spread) -> Iterator[tuple[int, int, Cut]]:
@@ -116,13 +121,3 @@ def _read_spread(address: bytes) -> pb.Spread:
         if (spread := pb.Spread.FromString(address)).tp and len(spread.addresses) >= spread.tp:
             return spread
     raise TransferError("the peer's address does not list its ranks")
-
-
-async def _all(moves: Sequence[Awaitable[None]]) -> None:
-    """The first failure stops the rest, and it returns only once all have stopped."""
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            for move in moves:
-                tasks.create_task(move)  # type: ignore[arg-type]
-    except* TransferError as failures:
-        raise failures.exceptions[0] from None

@@ -5,37 +5,40 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator, Sequence
 
-from kv_transfer.recutting import MoveBlocks, Rank
-from kv_transfer.transport import TransferError
+from kv_transfer.recutting import Rank
+from kv_transfer.transport import OpenTransfer, TransferError
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.framing import framed, read_framed
+
+_ENDED = pb.RankReply(failure="a rank has ended")
 
 
 class RemoteRank:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer, self._numbers = writer, itertools.count()
-        self._replies: dict[int, asyncio.Future[str]] = {}
+        self._replies: dict[int, asyncio.Future[pb.RankReply]] = {}
         self._reading = asyncio.create_task(self._read(reader))
 
     @contextlib.asynccontextmanager
-    async def open(self, strand: pb.Strand) -> AsyncIterator[MoveBlocks]:
+    async def open(self, strand: pb.Strand) -> AsyncIterator[OpenTransfer]:
         async def move(blocks: Sequence[int]) -> None:
             await self._order(pb.RankOrder(strand_id=strand.id, blocks=blocks))
 
         try:
-            await self._order(pb.RankOrder(strand_id=strand.id, open=strand))
-            yield move
+            opened = await self._order(pb.RankOrder(strand_id=strand.id, open=strand))
+            yield OpenTransfer(move, opened.transport, opened.reason)
         finally:
             await self._close(strand.id)
 
-    async def _order(self, order: pb.RankOrder) -> None:
+    async def _order(self, order: pb.RankOrder) -> pb.RankReply:
         try:
-            failure = await asyncio.shield(self._send(order))
+            reply = await asyncio.shield(self._send(order))
         except asyncio.CancelledError:
             await self._close(order.strand_id)
             raise
-        if failure:
-            raise TransferError(failure)
+        if reply.failure:
+            raise TransferError(reply.failure)
+        return reply
 
     async def _close(self, strand_id: bytes) -> None:
         """However often it is cancelled, it returns only once that rank has left the blocks alone."""
@@ -48,11 +51,11 @@ class RemoteRank:
         if cancelled:
             raise asyncio.CancelledError
 
-    def _send(self, order: pb.RankOrder) -> asyncio.Future[str]:
+    def _send(self, order: pb.RankOrder) -> asyncio.Future[pb.RankReply]:
         order.number = next(self._numbers)
         reply = self._replies[order.number] = asyncio.get_running_loop().create_future()
         if self._reading.done():
-            self._replies.pop(order.number).set_result("a rank has ended")
+            self._replies.pop(order.number).set_result(_ENDED)
         else:
             self._writer.write(framed(order))
         return reply
@@ -60,10 +63,10 @@ class RemoteRank:
     async def _read(self, reader: asyncio.StreamReader) -> None:
         try:
             while reply := await read_framed(reader, pb.RankReply):
-                self._replies.pop(reply.number).set_result(reply.failure)
+                self._replies.pop(reply.number).set_result(reply)
         finally:
             while self._replies:
-                self._replies.popitem()[1].set_result("a rank has ended")
+                self._replies.popitem()[1].set_result(_ENDED)
 
 
 async def obey(rank: Rank, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -76,9 +79,11 @@ async def obey(rank: Rank, reader: asyncio.StreamReader, writer: asyncio.StreamW
     async def carry(strand: pb.Strand, orders: asyncio.Queue[pb.RankOrder], unanswered: list[int]) -> None:
         try:
             async with rank.open(strand) as move:
+                opened = pb.RankReply(number=unanswered.pop(0), transport=move.transport, reason=move.reason)
+                writer.write(framed(opened))
                 while True:
-                    reply(unanswered.pop(0))
                     await move(list((await orders.get()).blocks))
+                    reply(unanswered.pop(0))
         except TransferError as error:
             while unanswered:
                 reply(unanswered.pop(0), str(error))

@@ -1,16 +1,14 @@
-"""The end of a staging buffer. It is new for each piece, so it shows that this very piece came, and came whole."""
+"""The end of a staging buffer. It is new for each part, so it shows that this very part came, and came whole."""
 
 from collections.abc import Iterator
 from itertools import count
 
-from kv_transfer.transport import TransferError
+from kv_transfer.transport import SEAL_BYTES, TransferError
 from serving_core.block_keys import hash_fields
-
-SEAL_BYTES = 8
 
 
 def seals(transfer_id: bytes) -> Iterator[bytes]:
-    """One for each piece of a transfer, the same at both ends."""
+    """One for each part of a transfer, the same at both ends."""
     return (hash_fields(transfer=transfer_id, piece=b"%d" % piece)[:SEAL_BYTES] for piece in count())
 
 

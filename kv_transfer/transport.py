@@ -1,15 +1,24 @@
-"""What carries a transfer's bytes. Which blocks they are is agreed over gRPC; a transport knows only an id."""
+"""What carries a transfer's bytes. Which blocks they are is agreed over gRPC; a transport knows only an id.
+
+A transfer is a row of pieces, each of the blocks that were ready together. A transport splits a piece into parts, so
+that its staging is bounded, and so that one part is gathered while the one before it crosses or is scattered.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from serving_core.sharding import Cut
 
 TRANSFER_ID_BYTES = 16
-STALL_S = 10.0  # the longest that one piece may take to cross
+STALL_S = 10.0  # the longest that one part may take to cross
+SEAL_BYTES = 8
+HOST_PART_BYTES = 8 << 20
+DEVICE_PART_BYTES = (32 << 20) - SEAL_BYTES  # torch rounds a pinned buffer up to a power of two
 
-Staging: TypeAlias = Any  # flat bytes: a NumPy array, or a CUDA tensor
+Staging: TypeAlias = Any  # flat bytes: a NumPy array in host memory, or a tensor on the pool's device
+_Block = TypeVar("_Block")
 
 
 class TransferError(Exception):
@@ -19,9 +28,15 @@ class TransferError(Exception):
 class Piece(Protocol):
     """Some blocks of a pool, in host or GPU memory, as the bytes that cross.
 
-    A socket reads and writes host buffers. UCX and NCCL move one sealed staging buffer, which lies where the pool does.
+    A socket reads and writes host buffers. UCX and NCCL move one sealed staging buffer. `ipc` brings its own staging.
     Once a call has returned, raised or been cancelled, nothing more is read from the pool or written to it.
     """
+
+    @property
+    def size_bytes(self) -> int: ...
+
+    def split(self, most_bytes: int) -> Sequence["Piece"]:
+        """Its parts: as many whole blocks in each as fit, and at least one."""
 
     async def read(self) -> Sequence[memoryview]:
         """The bytes in host memory: the blocks themselves, or a copy."""
@@ -29,9 +44,15 @@ class Piece(Protocol):
     def writing(self) -> AbstractAsyncContextManager[Sequence[memoryview]]:
         """Host buffers to fill. Their bytes are in the blocks once the context has ended well."""
 
-    async def pack(self, seal: bytes) -> Staging: ...
+    async def gather(self, staging: Staging) -> None:
+        """Copy the blocks into a buffer of their size, which lies where the pool does."""
 
-    def blank(self) -> Staging:
+    async def scatter(self, staging: Staging) -> None: ...
+
+    async def pack(self, seal: bytes, *, on_host: bool = False) -> Staging:
+        """A sealed copy, which lies where the pool does unless it is to be `on_host`."""
+
+    def blank(self, *, on_host: bool = False) -> Staging:
         """A buffer to receive a packed piece in."""
 
     async def unpack(self, staging: Staging, seal: bytes) -> None:
@@ -39,7 +60,7 @@ class Piece(Protocol):
 
 
 class Pieces(Protocol):
-    most_blocks: int  # in one piece. It bounds what one deadline covers, and what a transport has to stage.
+    most_blocks: int  # in a piece that is used without being split
 
     def of(self, blocks: Sequence[int], cut: Cut | None = None) -> Piece:
         """With a `cut`, only those layers and heads of each."""
@@ -48,7 +69,16 @@ class Pieces(Protocol):
         """A hint that these are to be received next. It changes no byte."""
 
 
-Move = Callable[[Piece], Awaitable[None]]
+@dataclass(frozen=True)
+class OpenTransfer:
+    """One end of a transfer. Call it with each piece in turn."""
+
+    move: Callable[[Any], Awaitable[None]]
+    transport: str  # what really carries the bytes, as the receiver knows it
+    reason: str = ""  # why, where there was a choice
+
+    def __call__(self, piece: Any) -> Awaitable[None]:
+        return self.move(piece)
 
 
 class Transport(Protocol):
@@ -57,15 +87,21 @@ class Transport(Protocol):
     - The n-th receive of a transfer gets the bytes of its n-th send. The two have the same total size.
     - Transfers do not mix, and the end of one does not harm another.
     - Once a send or receive has returned, raised or been cancelled, its piece's blocks are never touched again.
-    - A failure is a `TransferError`. A dead or frozen peer may raise nothing, so callers set a deadline.
+    - A failure is a `TransferError`, and so is a part that has not crossed within `STALL_S`.
     """
 
     name: str
     address: bytes  # what a peer needs to reach this end
 
-    def sending(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[Move]:
+    def sending(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[OpenTransfer]:
         """Enter it before the receiver learns the id."""
 
-    def receiving(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[Move]: ...
+    def receiving(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[OpenTransfer]: ...
 
     async def close(self) -> None: ...
+
+
+def split_blocks(blocks: Sequence[_Block], block_bytes: int, most_bytes: int) -> list[Sequence[_Block]]:
+    """The blocks of each part. Both ends of a transfer split by this one rule."""
+    count = max(1, most_bytes // block_bytes)
+    return [blocks[start : start + count] for start in range(0, len(blocks), count)]

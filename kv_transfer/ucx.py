@@ -1,26 +1,40 @@
-"""KV over UCX, through ucxx. A piece is one tagged message, pushed to the worker address that the receiver gave.
+"""KV over UCX, through ucxx. A part is one tagged message, pushed to the worker address that the receiver gave.
 
-ucxx cannot cancel one operation, and bytes go on landing after its task is cancelled. So a piece crosses between two
-staging buffers that outlive the operation, and UCX never sees a pool. That also makes a piece one large message, which
-UCX moves several times faster than a message a block. The staging is on the GPU if the pool is.
+ucxx cannot cancel one operation, and bytes go on landing after its task is cancelled. So a part crosses between two
+staging buffers that outlive the operation, and UCX never sees a pool. That also makes a part one large message, which
+UCX moves several times faster than a message a block. A GPU's staging is in pinned host memory, unless the link
+can take it from the GPU directly.
 """
 
 import asyncio
 import contextlib
+import functools
 import os
 import sys
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from kv_transfer.overlap import Crossing, overlap
 from kv_transfer.seal import seals
-from kv_transfer.transport import STALL_S, Move, Piece, TransferError
+from kv_transfer.transport import HOST_PART_BYTES, STALL_S, OpenTransfer, Piece, TransferError
+from kv_transfer.ucx_abilities import add_gpu_facts, rdma_ports, read_abilities, stages_on_gpu, try_registering
 from serving_core.errors import SetupError
+from serving_core.messages import baton_pb2 as pb
 from serving_core.sockets import interface_of
+from serving_core.trust import is_loopback
 
 _IDLE_WAKE_MS = 20
+
+
+def net_devices(host: str, rdma: Sequence[str]) -> str:
+    """UCX listens on every device that it may use. So it gets the one that `host` is on, and RDMA beyond loopback."""
+    interface = interface_of(host)
+    if interface is None:
+        return "all"
+    return interface if is_loopback(host) else ",".join([interface, *rdma])
 
 
 @dataclass(eq=False)
@@ -36,7 +50,7 @@ class UcxTransport:
 
     name = "ucx"
 
-    def __init__(self, host: str, *, on_gpu: bool = False) -> None:
+    def __init__(self, host: str, part_bytes: int = HOST_PART_BYTES, *, on_gpu: bool = False) -> None:
         os.environ.setdefault("UCX_LOG_LEVEL", "error")
         try:
             import ucxx
@@ -46,65 +60,75 @@ class UcxTransport:
             ) from None
         self._ucxx = ucxx
         # Over shared memory, a peer's death would crash this process. UCX_* variables override both options.
-        # UCX listens on every device that it may use, so it is given only the one that `host` is on.
-        options = {"TLS": "^sm", "NET_DEVICES": interface_of(host) or "all"}
+        options = {"TLS": "^sm", "NET_DEVICES": net_devices(host, rdma_ports() if on_gpu else [])}
         try:
             ucxx.init(options, env_takes_precedence=True, enable_python_future=True)  # else a posted receive spins
         except ucxx.exceptions.UCXError as error:
             raise SetupError(f"UCX did not start: {error}. Check UCX_NET_DEVICES and UCX_TLS.") from None
-        # Without its CUDA module UCX still starts, and would read a GPU's address as the host's. `cuda_support` is
-        # true even then.
-        if on_gpu and "cuda" not in ucxx.core._get_ctx().context.info:
-            ucxx.stop_notifier_thread()
-            raise SetupError(
-                "UCX cannot reach GPU memory. It needs libnvidia-ml.so.1, the ucx extra for the driver's CUDA version, "
-                "and cuda_copy in UCX_TLS if that is set. Or use --transport tcp."
-            )
+        context = ucxx.core._get_ctx().context
+        gpu_registration = functools.partial(try_registering, context.handle, "cuda") if on_gpu else None
+        self.abilities = read_abilities(context.info, gpu_registration)
+        if on_gpu:
+            add_gpu_facts(self.abilities)
         # ucxx's progress thread wakes each millisecond in case it missed an event, which costs 2% of a core when idle.
         worker = ucxx.core._get_ctx().worker
         worker.stop_progress_thread()
         worker.start_progress_thread(epoll_timeout=_IDLE_WAKE_MS)
-        self.address = bytes(ucxx.get_worker_address())
+        self._worker_address = bytes(ucxx.get_worker_address())
+        self.address = pb.UcxAddress(worker=self._worker_address, abilities=self.abilities).SerializeToString()
+        self._part_bytes = part_bytes
+        self._on_gpu = on_gpu
         self._links: dict[bytes, _Link] = {}
         self._operations: set[asyncio.Future[Any]] = set()
 
     @contextlib.asynccontextmanager
-    async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[Move]:
-        link, tags, last = await self._link_to(peer), seals(transfer_id), None
+    async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
+        receiver = pb.UcxAddress.FromString(peer)
+        on_host = not stages_on_gpu(self.abilities, receiver.abilities)
+        link = await self._link_to(receiver.worker)
+        tags = seals(transfer_id)
+        last: asyncio.Future[Any] | None = None
 
-        async def send(piece: Piece) -> None:
+        async def send(part: Piece, crossing: Crossing) -> None:
             nonlocal last
             tag = next(tags)
-            staging = await piece.pack(tag)
-            last = self._start(link.endpoint.send(staging, int.from_bytes(tag), force_tag=True))
-            await asyncio.shield(last)
+            staging = await part.pack(tag, on_host=on_host)
+            async with crossing:
+                last = self._start(link.endpoint.send(staging, int.from_bytes(tag), force_tag=True))
+                await asyncio.shield(last)
 
         link.users += 1
         try:
-            yield send
+            yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), send), self.name)
         finally:
             link.users -= 1
             # Only closing the endpoint frees a send that nobody receives. The transfers that share it finish first.
-            if last and not last.done() and self._links.get(peer) is link:
-                del self._links[peer]
-            if not link.users and self._links.get(peer) is not link:
+            if last and not last.done() and self._links.get(receiver.worker) is link:
+                del self._links[receiver.worker]
+            if not link.users and self._links.get(receiver.worker) is not link:
                 asyncio.get_running_loop().call_later(STALL_S, link.endpoint.abort)
 
     @contextlib.asynccontextmanager
-    async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[Move]:
+    async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
+        on_host = not stages_on_gpu(self.abilities, pb.UcxAddress.FromString(peer).abilities)
         tags = seals(transfer_id)
 
-        async def receive(piece: Piece) -> None:
-            tag, staging = next(tags), piece.blank()
-            operation = self._start(self._ucxx.recv(staging, int.from_bytes(tag)))
-            try:
-                await asyncio.shield(operation)
-            except asyncio.CancelledError:
-                asyncio.get_running_loop().call_later(STALL_S, lambda: self._start(self._flush(operation, tag)))
-                raise
-            await piece.unpack(staging, tag)
+        async def receive(part: Piece, crossing: Crossing) -> None:
+            tag = next(tags)
+            staging = part.blank(on_host=on_host)
+            async with crossing:
+                operation = self._start(self._ucxx.recv(staging, int.from_bytes(tag)))
+                try:
+                    await asyncio.shield(operation)
+                except asyncio.CancelledError:
+                    asyncio.get_running_loop().call_later(STALL_S, lambda: self._start(self._flush(operation, tag)))
+                    raise
+            await part.unpack(staging, tag)
 
-        yield receive
+        reason = ""
+        if self._on_gpu:
+            reason = "through pinned host memory" if on_host else "straight to GPU memory"
+        yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), receive), self.name, reason)
 
     async def close(self) -> None:
         while self._links:
@@ -123,7 +147,7 @@ class UcxTransport:
     async def _flush(self, receive: asyncio.Future[Any], tag: bytes) -> None:
         """End a receive whose message never came, and so free its staging, by sending it one ourselves."""
         if not receive.done():
-            link = await self._link_to(self.address)
+            link = await self._link_to(self._worker_address)
             await link.endpoint.send(np.zeros(1, np.uint8), int.from_bytes(tag), force_tag=True)
 
     def _start(self, operation: Coroutine[Any, Any, Any]) -> asyncio.Future[Any]:

@@ -49,6 +49,8 @@ class Engine:
         self.pieces: Pieces = runner.pieces
         self.cache_changed = asyncio.Event()  # or anything else that the next report should tell soon
         self.transfers: Callable[[], pb.Load] = pb.Load  # its fields on them; set by whoever fetches for this engine
+        # Held while a step is collected, which for a worker of several ranks is all of its time on this device.
+        self.step_turn: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._scheduler, self._runner, self._model_key = scheduler, runner, model_key
         self._matchers = Matchers(grammars)
         self._lock = threading.Condition()
@@ -284,7 +286,8 @@ class Engine:
                 if len(under_way) < max(self.limits.stages, 1 + self._runner.runs_ahead):
                     continue
             chunks, collect = under_way.popleft()
-            tokens = collect()
+            with self.step_turn():
+                tokens = collect()
             with self._lock:
                 scheduler.commit(chunks, tokens, time.monotonic())
                 self.vitals.ended(chunks)

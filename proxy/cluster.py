@@ -214,6 +214,7 @@ class Cluster:
                 name: getattr(worker, name)
                 for name in ("id", "role", "pid", "address", "device", "transport", "kernels", "threads", "tp", "pp")
             },
+            "transport_reason": worker.transport_reason or None,
             "state": self.state(entry),
             "mismatch": self.mismatch(entry),
             **{name: getattr(load, name) for name in _COUNTERS},

@@ -12,6 +12,7 @@ from proxy.tool_calls import ToolFormat
 from serving_core import fingerprint
 from serving_core.block_keys import KeyChain
 from serving_core.messages import baton_pb2 as pb
+from serving_core.messages.convert import pairs_as
 
 
 @dataclass(frozen=True)
@@ -53,5 +54,5 @@ class ServedModel:
 
 def differs(expected: pb.WorkerInfo, worker: pb.WorkerInfo) -> str | None:
     """How, if the two cannot work together."""
-    ours, theirs = ({**info.fingerprint, "transport": info.transport} for info in (expected, worker))
+    ours, theirs = ({**info.fingerprint, "transport": pairs_as(info.transport)} for info in (expected, worker))
     return fingerprint.mismatch(ours, theirs)

@@ -63,7 +63,8 @@ async def check_link(
         mend += " --transport tcp needs the least." * (source.transport != "tcp")
         return Finding(subject, "FAIL", f"No KV crossed over {source.transport}: {error.details()}.", mend)
     bytes_s = link.size_bytes / link.seconds
-    text = f"{bytes_s / 1e9:.3g} GB/s over {source.transport}, for {link.size_bytes / 1e6:.3g} MB."
+    reason = f" ({link.reason})" if link.reason else ""
+    text = f"{bytes_s / 1e9:.3g} GB/s over {link.transport}{reason}, for {link.size_bytes / 1e6:.3g} MB."
     if judge_speed and source.block_bytes / source.block_size / bytes_s > _SLOW * load.step_time.token_s > 0:
         mend = "Use a faster network, or unified workers; `baton tune --link-gbps` compares them."
         return Finding(subject, "note", f"{text} That is slow beside computing the KV.", mend)

@@ -40,7 +40,7 @@ def try_workers(transport: str, gpus: int) -> Iterator[Finding]:
     flags, tried = [*_FLAGS, f"--device={'cuda' if gpus else 'cpu'}"], None
     with tempfile.TemporaryDirectory() as model:
         (Path(model) / "config.json").write_text(json.dumps(_CONFIG))
-        for name in ("tcp", "ucx", "nccl") if transport == "auto" else [transport]:
+        for name in _transports(transport, gpus):
             subject = f"Transport {name}" + " (Gloo, on a CPU)" * (name == "nccl" and not gpus)
             if transport == "auto" and (obstacle := _obstacle(subject, name, gpus)):
                 yield obstacle
@@ -60,12 +60,21 @@ def try_workers(transport: str, gpus: int) -> Iterator[Finding]:
             yield failure("Kernels", error)
 
 
+def _transports(asked: str, gpus: int) -> list[str]:
+    """On a GPU, `auto` is tried in place of `ipc`: it uses that where it can, and otherwise tells why not."""
+    if asked != "auto":
+        return [asked]
+    return ["tcp", "auto" if gpus else "ipc", "ucx", "nccl"]
+
+
 def _obstacle(subject: str, transport: str, gpus: int) -> Finding | None:
+    if transport == "ipc" and sys.platform != "linux":
+        return Finding(subject, "note", "It needs Linux.", "Use tcp, which is the default on a CPU.")
     if transport == "ucx" and not importlib.util.find_spec("ucxx"):
-        mend = f"It is the default on GPUs. In the checkout run: {sys.executable} -m pip install '.[ucx]'"
+        mend = f"It is for RDMA between GPU machines. In the checkout run: {sys.executable} -m pip install '.[ucx]'"
         return Finding(subject, "note", "It is not installed.", mend)
     if transport == "nccl" and gpus == 1:
-        return Finding(subject, "note", "It needs a GPU for each worker.", "On one GPU, use ucx or tcp.")
+        return Finding(subject, "note", "It needs a GPU for each worker.", "On one GPU, use auto.")
     return None
 
 

@@ -10,6 +10,7 @@ from baton.ranks.seat import Seat, give_up, settle_in
 from baton.settings import EngineSettings, Role, WorkerSettings
 from baton.sizing import spare_bytes
 from kv_transfer.choose import open_transport
+from kv_transfer.groups.turns import Turns
 from kv_transfer.recutting import LocalRank
 from kv_transfer.remote_rank import obey
 from model_engine.model_files import locate
@@ -28,6 +29,7 @@ async def serve(
     settings, threads = settle_in(seat, place, settings)
     from baton.assembly import draw_up, load_shard
     from baton.ranks.meeting import ask_to_drain, last_words, meet
+    from baton.transfers import less_staging, share_addresses
     from model_engine.parallel.steps import follow
 
     on_gpu = settings.device == "cuda"
@@ -36,9 +38,11 @@ async def serve(
     try:
         folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
         spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
-        transport = open_transport(settings.transport, place.host, address, on_gpu=on_gpu)
+        turns = Turns(with_steps=settings.transport == "nccl")
+        transport = await open_transport(settings.transport, place.host, address, on_gpu=on_gpu, turns=turns)
+        settings = less_staging(settings, transport.gpu_bytes)
         loaded = load_shard(draw_up(folder, role, settings, threads, company.group), threads, spare)
-        company.group.exchange(transport.address)
+        share_addresses(company.group, transport.address, turns, role)
     except SetupError as error:
         last_words(company, str(error))
         if seat.spawned:
@@ -61,5 +65,5 @@ async def serve(
         )
         plans, _writer = await asyncio.open_connection(sock=line.steps)  # which would close the socket if let go
         while plan := await read_framed(plans, pb.StepPlan):
-            stepping.submit(follow, loaded.runner, plan).add_done_callback(check)
+            stepping.submit(follow, loaded.runner, plan, turns).add_done_callback(check)
         await asyncio.Event().wait()  # rank 0 has gone, and the heartbeat ends this process

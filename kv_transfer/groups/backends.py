@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import distributed
 
+from kv_transfer.transport import STALL_S
 from serving_core.errors import SetupError
 from serving_core.sockets import interface_of
 
@@ -45,9 +46,10 @@ class Gloo:
 
 
 class Nccl:
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, *, holds_up_steps: bool = False) -> None:
+        """If forming a group `holds_up_steps`, this worker's own groups have already warmed NCCL up."""
         if not distributed.is_nccl_available():
-            raise SetupError("--transport nccl needs a build of torch with NCCL. Use --transport ucx or tcp.")
+            raise SetupError("--transport nccl needs a build of torch with NCCL. Use --transport auto.")
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.gpu_id = str(torch.cuda.get_device_properties(self.device).uuid)
         # By default torch ends the whole process when a group fails. Here only that group is aborted.
@@ -55,7 +57,7 @@ class Nccl:
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
             "TORCH_NCCL_ENABLE_MONITORING": "0",
             "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
-            "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(_NCCL_FORMING_S),
+            "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(int(STALL_S) if holds_up_steps else _NCCL_FORMING_S),
             "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # or the watchdog sleeps a minute, and ending the group waits
         }
         if interface := interface_of(host):

@@ -13,8 +13,18 @@ from torch import distributed
 from kv_transfer.groups.backends import Backend
 from kv_transfer.groups.link import Kind, Link
 from kv_transfer.groups.rank import RECEIVER, SENDER
+from kv_transfer.groups.turns import Turns
+from kv_transfer.overlap import Crossing, overlap
 from kv_transfer.seal import seals
-from kv_transfer.transport import STALL_S, TRANSFER_ID_BYTES, Move, Piece, Staging, TransferError
+from kv_transfer.transport import (
+    HOST_PART_BYTES,
+    STALL_S,
+    TRANSFER_ID_BYTES,
+    OpenTransfer,
+    Piece,
+    Staging,
+    TransferError,
+)
 from serving_core.sockets import dialled_host, listen
 
 
@@ -40,53 +50,68 @@ class _Address:
 class GroupTransport:
     name = "nccl"
 
-    def __init__(self, host: str, advertised_host: str, backend: Backend, deadline_s: float = STALL_S) -> None:
+    def __init__(
+        self,
+        host: str,
+        advertised_host: str,
+        backend: Backend,
+        turns: Turns,
+        part_bytes: int = HOST_PART_BYTES,
+        deadline_s: float = STALL_S,
+    ) -> None:
+        self._turns = turns
+        self._part_bytes = part_bytes
         self._host, self._backend, self._deadline_s = host, backend, deadline_s
         self._own_address = dialled_host(host, advertised_host)  # a store looks its address's name up
         listener, self._token = listen(host, 0), secrets.token_bytes(TRANSFER_ID_BYTES)
         self.address = _Address(advertised_host, listener.getsockname()[1], self._token, backend.gpu_id).encode()
         self.links: dict[Link, asyncio.Task[None]] = {}  # each until its group is gone
         self._asks: dict[bytes, asyncio.Queue[Link]] = {}  # by transfer that is being sent
-        self._expected: dict[bytes, tuple[Staging, asyncio.Future[None]]] = {}  # by piece that was asked for
+        self._expected: dict[bytes, tuple[Staging, asyncio.Future[None]]] = {}  # by part that was asked for
         self._dialled: dict[_Address, asyncio.Task[Link]] = {}
         self._server = asyncio.create_task(asyncio.start_server(self._accept, sock=listener))
 
     @contextlib.asynccontextmanager
-    async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[Move]:
+    async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         self._check_pair(peer)
-        asks, piece_seals = asyncio.Queue[Link](), seals(transfer_id)
+        asks = asyncio.Queue[Link]()
+        part_seals = seals(transfer_id)
 
-        async def send(piece: Piece) -> None:
-            seal = next(piece_seals)
-            staging = await piece.pack(seal)
-            link = await asks.get()
-            with link.waiter() as sent:
-                link.say(Kind.COMING, _piece_id(seal), len(staging))
-                link.move(staging, sent)
-                await sent
+        async def send(part: Piece, crossing: Crossing) -> None:
+            seal = next(part_seals)
+            staging = await part.pack(seal)
+            async with crossing:
+                link = await asks.get()
+                with link.waiter() as sent:
+                    link.say(Kind.COMING, _part_id(seal), len(staging))
+                    link.move(staging, sent)
+                    await sent
 
         self._asks[transfer_id] = asks
         try:
-            yield send
+            yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), send), self.name)
         finally:
             del self._asks[transfer_id]
 
     @contextlib.asynccontextmanager
-    async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[Move]:
-        link, piece_seals = await self._link_to(self._check_pair(peer)), seals(transfer_id)
+    async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
+        link = await self._link_to(self._check_pair(peer))
+        part_seals = seals(transfer_id)
 
-        async def receive(piece: Piece) -> None:
-            seal, staging = next(piece_seals), piece.blank()
-            with link.waiter() as arrived:
-                self._expected[_piece_id(seal)] = staging, arrived
-                try:
-                    link.say(Kind.ASK, transfer_id)
-                    await arrived
-                finally:
-                    self._expected.pop(_piece_id(seal), None)
-            await piece.unpack(staging, seal)
+        async def receive(part: Piece, crossing: Crossing) -> None:
+            seal = next(part_seals)
+            staging = part.blank()
+            async with crossing:
+                with link.waiter() as arrived:
+                    self._expected[_part_id(seal)] = staging, arrived
+                    try:
+                        link.say(Kind.ASK, transfer_id)
+                        await arrived
+                    finally:
+                        self._expected.pop(_part_id(seal), None)
+            await part.unpack(staging, seal)
 
-        yield receive
+        yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), receive), self.name)
 
     async def close(self) -> None:
         (await self._server).close()
@@ -103,7 +128,7 @@ class GroupTransport:
             raise TransferError("nccl: one of the two workers is on a GPU and the other is not. Use --transport tcp.")
         if address.gpu_id and address.gpu_id == self._backend.gpu_id:
             raise TransferError(
-                f"nccl needs two distinct GPUs, and both workers are on {address.gpu_id}. Use --transport ucx or tcp."
+                f"nccl needs two distinct GPUs, and both workers are on {address.gpu_id}. Use --transport auto."
             )
         return address
 
@@ -145,9 +170,16 @@ class GroupTransport:
             token, _ = await link.hear(Kind.HELLO)
         if not secrets.compare_digest(token, self._token):
             return
+        earlier = await link.is_earlier(self._turns, SENDER)
         listener = listen(self._host, 0)  # left to itself, the store would listen on every interface
         port = listener.getsockname()[1]
-        link.form(self._backend, SENDER, lambda: self._store(self._own_address, port, listener.detach()))
+        link.form(
+            self._backend,
+            SENDER,
+            lambda: self._store(self._own_address, port, listener.detach()),
+            self._turns,
+            earlier=earlier,
+        )
         link.say(Kind.STORE, number=port)
         while True:
             transfer_id, _ = await link.hear(Kind.ASK)
@@ -156,11 +188,12 @@ class GroupTransport:
 
     async def _receive_on(self, peer: _Address, link: Link) -> None:
         link.say(Kind.HELLO, peer.token)
+        earlier = await link.is_earlier(self._turns, RECEIVER)
         _, port = await link.hear(Kind.STORE)
-        link.form(self._backend, RECEIVER, lambda: self._store(peer.host, port))
+        link.form(self._backend, RECEIVER, lambda: self._store(peer.host, port), self._turns, earlier=earlier)
         while True:
-            piece_id, size = await link.hear(Kind.COMING)
-            staging, arrived = self._expected.pop(piece_id, (None, None))
+            part_id, size = await link.hear(Kind.COMING)
+            staging, arrived = self._expected.pop(part_id, (None, None))
             if staging is not None and len(staging) == size:
                 link.move(staging, arrived)
                 continue
@@ -179,7 +212,7 @@ class GroupTransport:
         )
 
 
-def _piece_id(seal: bytes) -> bytes:
+def _part_id(seal: bytes) -> bytes:
     return seal.ljust(TRANSFER_ID_BYTES, b"\0")
 
 

@@ -13,26 +13,31 @@ import torch
 from torch import Tensor
 
 from kv_transfer.fetch import PIECES_A_PEER
-from kv_transfer.seal import SEAL_BYTES, check_seal
-from kv_transfer.transport import Staging, TransferError
+from kv_transfer.overlap import PARTS_AT_ONCE
+from kv_transfer.seal import check_seal
+from kv_transfer.transport import DEVICE_PART_BYTES, SEAL_BYTES, Staging, TransferError, split_blocks
 from model_engine.device.cache import DeviceCache
 from model_engine.device.stream import Stream
 from model_engine.kernels.interface import DeviceKernels
 from serving_core.sharding import Cut
 
-_PIECE_BYTES = 32 << 20
-_PEERS_PREPARED_FOR = 2
-
 
 class DevicePieces:
+    """The pieces of one rank's pool, and the staging for their parts."""
+
     def __init__(self, cache: DeviceCache, kernels: DeviceKernels[Any]) -> None:
         self.cache, self.kernels = cache, kernels
         self.stream = Stream(kernels.device, urgent=True)  # a short copy must not queue behind a whole prefill
-        self.most_blocks = max(1, _PIECE_BYTES // cache.shape.size_bytes)
+        self.most_blocks = max(1, DEVICE_PART_BYTES // cache.shape.size_bytes)
+        self._staging_bytes = max(DEVICE_PART_BYTES, cache.shape.size_bytes) + SEAL_BYTES
 
     def of(self, blocks: Sequence[int], cut: Cut | None = None) -> "DevicePiece":
-        assert 0 < len(blocks) <= self.most_blocks
-        return DevicePiece(self, blocks, cut)
+        assert blocks
+        if cut is None:
+            return DevicePiece(self, blocks, None)
+        layers = slice(cut.layers.start, cut.layers.stop)
+        heads = slice(cut.heads.start, cut.heads.stop)
+        return DevicePiece(self, blocks, self.cache.data[layers, :, :, heads].movedim(2, 0))
 
     def expect(self, blocks: Sequence[int]) -> None:
         """A device's pool is all resident."""
@@ -40,7 +45,7 @@ class DevicePieces:
     def prepare(self) -> None:
         """Compile the copies, and leave staging in torch's allocators: asking the driver for it can stall a step."""
         with self.stream.current():
-            held = [(self.on_device(1), self.on_host(1)) for _ in range(_PEERS_PREPARED_FOR * PIECES_A_PEER)]
+            held = [(self.on_device(1), self.on_host(1)) for _ in range(PIECES_A_PEER * PARTS_AT_ONCE)]
             block = torch.zeros(1, dtype=torch.int32, device=self.stream.device)
             staging = self.on_device(self.cache.shape.size_bytes)
             self.kernels.gather(self.cache, block, staging)
@@ -51,72 +56,108 @@ class DevicePieces:
     # Staging always has the largest size. So the allocators hand out the same few buffers, which UCX registers once.
 
     def on_device(self, size_bytes: int) -> Tensor:
-        most_bytes = self.most_blocks * self.cache.shape.size_bytes + SEAL_BYTES
-        return torch.empty(most_bytes, dtype=torch.uint8, device=self.stream.device)[:size_bytes]
+        assert size_bytes <= self._staging_bytes
+        return torch.empty(self._staging_bytes, dtype=torch.uint8, device=self.stream.device)[:size_bytes]
 
     def on_host(self, size_bytes: int) -> Tensor:
-        return self.stream.host_buffer(self.most_blocks * self.cache.shape.size_bytes, dtype=torch.uint8)[:size_bytes]
+        assert size_bytes <= self._staging_bytes
+        return self.stream.host_buffer(self._staging_bytes, dtype=torch.uint8)[:size_bytes]
 
 
 class DevicePiece:
-    def __init__(self, pool: DevicePieces, blocks: Sequence[int], cut: Cut | None) -> None:
-        self._pool, self._blocks, self._cut = pool, np.array(blocks, np.int32), None
-        self._size_bytes = len(blocks) * pool.cache.shape.size_bytes
-        if cut is not None:  # as [block, layer, keys or values, head, ...]
-            layers, heads = (slice(span.start, span.stop) for span in (cut.layers, cut.heads))
-            self._cut = pool.cache.data[layers, :, :, heads].movedim(2, 0)
-            self._size_bytes = len(blocks) * self._cut[0].numel() * self._cut.itemsize
+    """UCX and NCCL write to a blank outside the stream. So no staging is let go before the stream is done with it."""
+
+    def __init__(self, pool: DevicePieces, blocks: Sequence[int], cut: Tensor | None) -> None:
+        """`cut` is a view of every block, as [block, layer, keys or values, head, ...]."""
+        self._pool = pool
+        self._blocks = blocks
+        self._cut = cut
+        self._block_bytes = pool.cache.shape.size_bytes if cut is None else cut.nbytes // len(cut)
+        self.size_bytes = len(blocks) * self._block_bytes
+
+    def split(self, most_bytes: int) -> Sequence["DevicePiece"]:
+        parts = split_blocks(self._blocks, self._block_bytes, most_bytes)
+        return [DevicePiece(self._pool, blocks, self._cut) for blocks in parts]
 
     async def read(self) -> Sequence[memoryview]:
-        with self._issuing():
-            host = self._pool.on_host(self._size_bytes)
-            host.copy_(self._gather(self._pool.on_device(self._size_bytes)), non_blocking=True)
-        await self._pool.stream.mark().reached()
+        host = self._pool.on_host(self.size_bytes)
+        await self._download(host)
         return [host.numpy().data]
 
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[Sequence[memoryview]]:
-        host = self._pool.on_host(self._size_bytes)
+        host = self._pool.on_host(self.size_bytes)
         yield [host.numpy().data]
+        await self._upload(host)
+
+    async def gather(self, staging: Staging) -> None:
         with self._issuing():
-            self._scatter(self._pool.on_device(self._size_bytes).copy_(host, non_blocking=True))
+            self._gather(_as_tensor(staging))
         await self._pool.stream.mark().reached()
 
-    async def pack(self, seal: bytes) -> Staging:
+    async def scatter(self, staging: Staging) -> None:
         with self._issuing():
-            staging = self._gather(self._pool.on_device(self._size_bytes + SEAL_BYTES))
+            self._scatter(_as_tensor(staging))
+        await self._pool.stream.mark().reached()
+
+    async def pack(self, seal: bytes, *, on_host: bool = False) -> Staging:
+        if on_host:
+            host = self._pool.on_host(self.size_bytes + SEAL_BYTES)
+            await self._download(host[:-SEAL_BYTES])
+            host.numpy().data[-SEAL_BYTES:] = seal
+            return host.numpy()
+        with self._issuing():
+            staging = self._pool.on_device(self.size_bytes + SEAL_BYTES)
+            self._gather(staging[:-SEAL_BYTES])
             staging[-SEAL_BYTES:] = self._pool.stream.upload(np.array(list(seal), np.uint8))
         await self._pool.stream.mark().reached()
-        return staging if staging.is_cuda else staging.numpy()
+        return staging
 
-    def blank(self) -> Staging:
-        # A worker has one transport, so every earlier use of this memory was awaited before it was let go.
+    def blank(self, *, on_host: bool = False) -> Staging:
+        if on_host:
+            return self._pool.on_host(self.size_bytes + SEAL_BYTES).numpy()
         with self._issuing():
-            staging = self._pool.on_device(self._size_bytes + SEAL_BYTES)
-        return staging if staging.is_cuda else staging.numpy()
+            return self._pool.on_device(self.size_bytes + SEAL_BYTES)
 
     async def unpack(self, staging: Staging, seal: bytes) -> None:
+        if isinstance(staging, np.ndarray):
+            check_seal(staging[-SEAL_BYTES:].tobytes(), seal)
+            await self._upload(torch.from_numpy(staging[:-SEAL_BYTES]))
+            return
         with self._issuing():
             found = self._pool.stream.host_buffer(SEAL_BYTES, dtype=torch.uint8)
-            found.copy_(torch.as_tensor(staging)[-SEAL_BYTES:], non_blocking=True)
-            self._scatter(torch.as_tensor(staging))
+            found.copy_(staging[-SEAL_BYTES:], non_blocking=True)
+            self._scatter(staging[:-SEAL_BYTES])
         await self._pool.stream.mark().reached()
         check_seal(found.numpy().tobytes(), seal)
 
-    def _gather(self, staging: Tensor) -> Tensor:
-        blocks, own = self._pool.stream.upload(self._blocks), staging[: self._size_bytes]
+    async def _download(self, host: Tensor) -> None:
+        with self._issuing():
+            staging = self._pool.on_device(self.size_bytes)
+            self._gather(staging)
+            host.copy_(staging, non_blocking=True)
+        await self._pool.stream.mark().reached()
+
+    async def _upload(self, host: Tensor) -> None:
+        with self._issuing():
+            staging = self._pool.on_device(self.size_bytes)
+            staging.copy_(host, non_blocking=True)
+            self._scatter(staging)
+        await self._pool.stream.mark().reached()
+
+    def _gather(self, staging: Tensor) -> None:
+        blocks = self._pool.stream.upload(np.array(self._blocks, np.int32))
         if self._cut is None:
-            self._pool.kernels.gather(self._pool.cache, blocks, own)
-        else:
-            own.view(self._cut.dtype).view(-1, *self._cut.shape[1:]).copy_(self._cut[blocks])
-        return staging
+            self._pool.kernels.gather(self._pool.cache, blocks, staging)
+        else:  # `cut[blocks]`, with no temporary of the part's size
+            torch.ops.aten.index.Tensor_out(self._cut, [blocks], out=_shaped_like(self._cut, staging))
 
     def _scatter(self, staging: Tensor) -> None:
-        blocks, own = self._pool.stream.upload(self._blocks), staging[: self._size_bytes]
+        blocks = self._pool.stream.upload(np.array(self._blocks, np.int32))
         if self._cut is None:
-            self._pool.kernels.scatter(self._pool.cache, blocks, own)
+            self._pool.kernels.scatter(self._pool.cache, blocks, staging)
         else:
-            self._cut[blocks] = own.view(self._cut.dtype).view(-1, *self._cut.shape[1:])
+            self._cut[blocks] = _shaped_like(self._cut, staging)
 
     @contextlib.contextmanager
     def _issuing(self) -> Iterator[None]:
@@ -125,3 +166,12 @@ class DevicePiece:
                 yield
         except torch.OutOfMemoryError:
             raise TransferError("the GPU has no memory left to stage a piece. Lower --gpu-memory-fraction.") from None
+
+
+def _as_tensor(staging: Staging) -> Tensor:
+    """On a CPU, shared staging is a NumPy array."""
+    return torch.from_numpy(staging) if isinstance(staging, np.ndarray) else staging
+
+
+def _shaped_like(cut: Tensor, staging: Tensor) -> Tensor:
+    return staging.view(cut.dtype).view(-1, *cut.shape[1:])

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+_POLL_S = 0.0005  # a copy ends about this soon, and two hops between threads would take as long again
 
 
 class Mark:
@@ -22,11 +25,18 @@ class Mark:
 
     async def reached(self) -> None:
         """Even when cancelled, it returns only once the device has got this far."""
-        if self._event is not None and not self._event.query():
-            try:
-                await asyncio.to_thread(self.wait)
-            finally:
-                self.wait()
+        if self._event is None:
+            return
+        end_s = time.monotonic() + _POLL_S
+        try:
+            while not self._event.query():
+                if time.monotonic() < end_s:
+                    await asyncio.sleep(0)
+                else:
+                    await asyncio.to_thread(self.wait)
+        except asyncio.CancelledError:
+            self.wait()
+            raise
 
 
 class Stream:

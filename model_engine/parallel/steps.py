@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 
+from kv_transfer.groups.turns import Turns
 from model_engine.runner import Collect, Runner
 from serving_core.block_keys import KeyChain
 from serving_core.messages import baton_pb2 as pb
@@ -48,7 +49,7 @@ class LeadingRunner:
         return collect
 
 
-def follow(runner: Runner, plan: pb.StepPlan) -> None:
+def follow(runner: Runner, plan: pb.StepPlan, turns: Turns) -> None:
     chunks = [
         Chunk(
             _NOBODY,
@@ -62,7 +63,7 @@ def follow(runner: Runner, plan: pb.StepPlan) -> None:
         )
         for each in plan.chunks
     ]
-    with in_company():
+    with in_company(), turns.step():
         runner.launch(chunks)()
 
 

@@ -276,12 +276,16 @@ class MeasureRequest(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., source: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
 
 class Bandwidth(_message.Message):
-    __slots__ = ("size_bytes", "seconds")
+    __slots__ = ("size_bytes", "seconds", "transport", "reason")
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     size_bytes: int
     seconds: float
-    def __init__(self, size_bytes: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+    transport: str
+    reason: str
+    def __init__(self, size_bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., transport: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Spread(_message.Message):
     __slots__ = ("addresses", "tp", "layers", "kv_heads")
@@ -294,6 +298,68 @@ class Spread(_message.Message):
     layers: int
     kv_heads: int
     def __init__(self, addresses: _Optional[_Iterable[bytes]] = ..., tp: _Optional[int] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ...) -> None: ...
+
+class RankAddress(_message.Message):
+    __slots__ = ("host", "transports", "lacks")
+    class TransportsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class LacksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    LACKS_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    transports: _containers.ScalarMap[str, bytes]
+    lacks: _containers.ScalarMap[str, str]
+    def __init__(self, host: _Optional[str] = ..., transports: _Optional[_Mapping[str, bytes]] = ..., lacks: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class IpcAddress(_message.Message):
+    __slots__ = ("listener", "watch_id", "handle", "label", "size_bytes", "part_bytes")
+    LISTENER_FIELD_NUMBER: _ClassVar[int]
+    WATCH_ID_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PART_BYTES_FIELD_NUMBER: _ClassVar[int]
+    listener: bytes
+    watch_id: bytes
+    handle: bytes
+    label: bytes
+    size_bytes: int
+    part_bytes: int
+    def __init__(self, listener: _Optional[bytes] = ..., watch_id: _Optional[bytes] = ..., handle: _Optional[bytes] = ..., label: _Optional[bytes] = ..., size_bytes: _Optional[int] = ..., part_bytes: _Optional[int] = ...) -> None: ...
+
+class UcxAddress(_message.Message):
+    __slots__ = ("worker", "abilities")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    ABILITIES_FIELD_NUMBER: _ClassVar[int]
+    worker: bytes
+    abilities: UcxAbilities
+    def __init__(self, worker: _Optional[bytes] = ..., abilities: _Optional[_Union[UcxAbilities, _Mapping]] = ...) -> None: ...
+
+class UcxAbilities(_message.Message):
+    __slots__ = ("rdma", "registers_gpu_memory", "cuda_ipc", "pid_namespace", "gpus")
+    RDMA_FIELD_NUMBER: _ClassVar[int]
+    REGISTERS_GPU_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    CUDA_IPC_FIELD_NUMBER: _ClassVar[int]
+    PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    GPUS_FIELD_NUMBER: _ClassVar[int]
+    rdma: bool
+    registers_gpu_memory: bool
+    cuda_ipc: bool
+    pid_namespace: str
+    gpus: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rdma: _Optional[bool] = ..., registers_gpu_memory: _Optional[bool] = ..., cuda_ipc: _Optional[bool] = ..., pid_namespace: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Strand(_message.Message):
     __slots__ = ("id", "peer", "sends", "layers", "heads", "places")
@@ -326,12 +392,16 @@ class RankOrder(_message.Message):
     def __init__(self, number: _Optional[int] = ..., strand_id: _Optional[bytes] = ..., open: _Optional[_Union[Strand, _Mapping]] = ..., blocks: _Optional[_Iterable[int]] = ..., close: _Optional[bool] = ...) -> None: ...
 
 class RankReply(_message.Message):
-    __slots__ = ("number", "failure")
+    __slots__ = ("number", "failure", "transport", "reason")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     number: int
     failure: str
-    def __init__(self, number: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...
+    transport: str
+    reason: str
+    def __init__(self, number: _Optional[int] = ..., failure: _Optional[str] = ..., transport: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class StepPlan(_message.Message):
     __slots__ = ("chunks",)
@@ -387,7 +457,7 @@ class TextModel(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., generation_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "proof", "seats", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes", "threads", "tp", "pp")
+    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "proof", "seats", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes", "threads", "tp", "pp", "transport_reason")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -419,6 +489,7 @@ class WorkerInfo(_message.Message):
     THREADS_FIELD_NUMBER: _ClassVar[int]
     TP_FIELD_NUMBER: _ClassVar[int]
     PP_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_REASON_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     address: str
@@ -443,10 +514,11 @@ class WorkerInfo(_message.Message):
     threads: int
     tp: int
     pp: int
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ...) -> None: ...
+    transport_reason: str
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., transport_reason: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done", "busy_s", "received_bytes", "fallbacks", "received_bytes_s", "receiving", "drafted_tokens", "accepted_tokens", "restored_blocks", "blocks_offloaded")
+    __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done", "busy_s", "fallbacks", "received_bytes_s", "receiving", "drafted_tokens", "accepted_tokens", "restored_blocks", "blocks_offloaded", "received")
     class SharesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -461,6 +533,13 @@ class Load(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ReceivedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Received
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Received, _Mapping]] = ...) -> None: ...
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_HELD_FIELD_NUMBER: _ClassVar[int]
@@ -474,7 +553,6 @@ class Load(_message.Message):
     SHARES_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     BUSY_S_FIELD_NUMBER: _ClassVar[int]
-    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_BYTES_S_FIELD_NUMBER: _ClassVar[int]
     RECEIVING_FIELD_NUMBER: _ClassVar[int]
@@ -482,6 +560,7 @@ class Load(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RESTORED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_OFFLOADED_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     blocks_held: int
@@ -495,7 +574,6 @@ class Load(_message.Message):
     shares: _containers.MessageMap[str, Share]
     done: Mix
     busy_s: float
-    received_bytes: int
     fallbacks: _containers.ScalarMap[str, int]
     received_bytes_s: float
     receiving: int
@@ -503,7 +581,16 @@ class Load(_message.Message):
     accepted_tokens: int
     restored_blocks: int
     blocks_offloaded: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, Share]] = ..., done: _Optional[_Union[Mix, _Mapping]] = ..., busy_s: _Optional[float] = ..., received_bytes: _Optional[int] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., received_bytes_s: _Optional[float] = ..., receiving: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., restored_blocks: _Optional[int] = ..., blocks_offloaded: _Optional[int] = ...) -> None: ...
+    received: _containers.MessageMap[str, Received]
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, Share]] = ..., done: _Optional[_Union[Mix, _Mapping]] = ..., busy_s: _Optional[float] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., received_bytes_s: _Optional[float] = ..., receiving: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., restored_blocks: _Optional[int] = ..., blocks_offloaded: _Optional[int] = ..., received: _Optional[_Mapping[str, Received]] = ...) -> None: ...
+
+class Received(_message.Message):
+    __slots__ = ("size_bytes", "bytes_s")
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_S_FIELD_NUMBER: _ClassVar[int]
+    size_bytes: int
+    bytes_s: float
+    def __init__(self, size_bytes: _Optional[int] = ..., bytes_s: _Optional[float] = ...) -> None: ...
 
 class Mix(_message.Message):
     __slots__ = ("tokens", "pairs", "keys", "draws")

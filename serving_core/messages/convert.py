@@ -60,3 +60,8 @@ def mix_from(message: pb.Mix) -> Mix:
 
 def capacity_of(worker: pb.WorkerInfo) -> Capacity:
     return Capacity(worker.vocab_size, worker.max_model_len, worker.blocks_total * worker.block_size)
+
+
+def pairs_as(transport: str) -> str:
+    """Two workers can exchange KV if this is the same for their transports: `auto` always has tcp."""
+    return "tcp" if transport == "auto" else transport

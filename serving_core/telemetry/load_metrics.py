@@ -52,9 +52,19 @@ def as_one_engine(reports: Reports, labels: Mapping[str, str], preemptions: int)
     yield family("vllm:cache_config_info", "The KV pool's size.", [({**labels, **size}, 1) for size in sizes])
 
 
+def _received(info: pb.WorkerInfo, load: pb.Load) -> dict[str, pb.Received]:
+    """By transport. One that is certain to be used is there from the start, at 0."""
+    certain = {} if info.transport == "auto" else {info.transport: pb.Received()}
+    return certain | dict(load.received)
+
+
 def by_worker(reports: Reports) -> Iterator[Metric]:
     rows = [({"worker": info.id, "pool": info.role}, info, load) for info, load in reports]
-    links = [(labels | {"transport": info.transport}, load) for labels, info, load in rows]
+    links = [
+        (labels | {"transport": transport}, received)
+        for labels, info, load in rows
+        for transport, received in _received(info, load).items()
+    ]
     for name, meaning, samples in (
         ("requests_running", "Requests in its batch.", [(at, load.running) for at, _, load in rows]),
         ("requests_waiting", "Requests in its queue.", [(at, load.waiting - load.receiving) for at, _, load in rows]),
@@ -72,8 +82,8 @@ def by_worker(reports: Reports) -> Iterator[Metric]:
             "Blocks that came back from it.",
             [(at, load.restored_blocks) for at, _, load in rows],
         ),
-        ("received_bytes_total", "KV that came from other workers.", [(at, load.received_bytes) for at, load in links]),
-        ("transfer_bytes_per_second", "How fast it came, lately.", [(at, load.received_bytes_s) for at, load in links]),
+        ("received_bytes_total", "KV that came from other workers.", [(at, each.size_bytes) for at, each in links]),
+        ("transfer_bytes_per_second", "How fast it came, lately.", [(at, each.bytes_s) for at, each in links]),
         (
             "fallbacks_total",
             "Transfers that failed, so that it computed the KV itself.",

@@ -52,7 +52,7 @@ async def assert_hand_off(prefill, decode, expected, tenant=""):
         assert [token.logprob for token in tokens] == pytest.approx(expected[1], abs=3e-4)
 
 
-@pytest.mark.parametrize("transport", ["tcp", "ucx"])
+@pytest.mark.parametrize("transport", ["tcp", "ipc", "ucx"])
 async def test_kv_is_recut_between_degrees(tmp_path, start, transport):
     model = make_tiny_model(tmp_path, attention_bias=True, mlp_bias=True, num_hidden_layers=3)
     one, tp2, other_tp2, pp2 = (

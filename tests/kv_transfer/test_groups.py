@@ -1,19 +1,17 @@
 """What the process-group transport must do beyond the contract of every transport."""
 
 import asyncio
-import os
 import secrets
 import signal
-import subprocess
-import sys
 import threading
 
 import pytest
 
-from kv_transfer.choose import open_transport
 from kv_transfer.groups.backends import Gloo
 from kv_transfer.groups.transport import GroupTransport
+from kv_transfer.groups.turns import Turns
 from kv_transfer.host_pieces import HostPiece
+from kv_transfer.pairing import RankTransport
 from kv_transfer.transport import TransferError
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
 from tests.support.waiting import until
@@ -26,7 +24,7 @@ async def start():
     opened = []
 
     def start(backend=None):
-        opened.append(GroupTransport(HOST, HOST, backend or Gloo(HOST)))
+        opened.append(GroupTransport(HOST, HOST, backend or Gloo(HOST), Turns()))
         return opened[-1]
 
     yield start
@@ -46,16 +44,17 @@ async def cross(sender, receiver, data=b"block"):
 
 
 async def test_a_frozen_or_dead_peer_ends_its_groups_and_new_ones_form(start):
-    transport = start()
+    groups = start()
+    transport = RankTransport("nccl", [groups])
     async with started_peer(transport) as peer:
         for fault in (signal.SIGSTOP, signal.SIGKILL):
             assert await receives_whole(transport, peer, [9]) and await sends_whole(transport, peer, [9])
-            assert len(transport.links) == 2
+            assert len(groups.links) == 2
             async with transport.receiving(await peer.open("sending", [9], allowed=0), peer.address) as receive:
                 peer.process.send_signal(fault)
                 with pytest.raises(TransferError, match="silent" if fault == signal.SIGSTOP else "has gone"):
                     await receive(HostPiece([memoryview(bytearray(9))]))
-            await until(lambda: not transport.links)
+            await until(lambda: not groups.links)
             if fault == signal.SIGSTOP:
                 peer.process.send_signal(signal.SIGCONT)
                 await peer.open("sending", [])  # an answer, so it has seen its sockets closed
@@ -103,25 +102,3 @@ async def test_a_caller_without_the_token_gets_no_group(start, greeting):
     assert await reader.read() == b""
     writer.close()
     assert await cross(sender, start()) == b"block"
-
-
-def test_a_ucx_that_cannot_reach_gpu_memory_is_not_used():
-    program = """
-import asyncio
-from kv_transfer.choose import open_transport
-async def main():
-    print((transport := open_transport("auto", "127.0.0.1", "127.0.0.1", on_gpu=True)).name)
-    await transport.close()
-asyncio.run(main())
-"""
-    result = subprocess.run([sys.executable, "-c", program], env=os.environ | {"UCX_TLS": "tcp"}, capture_output=True)
-    assert (result.returncode, result.stdout) == (0, b"tcp\n") and b"cannot reach GPU memory" in result.stderr
-
-
-async def test_auto_is_tcp_on_a_cpu_and_where_ucx_cannot_start(monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "ucxx", None)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
-    for on_gpu in (False, True):
-        transport = open_transport("auto", HOST, HOST, on_gpu=on_gpu)
-        assert transport.name == "tcp" and ("UCX cannot be used" in caplog.text) == on_gpu
-        await transport.close()

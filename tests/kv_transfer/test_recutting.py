@@ -42,7 +42,7 @@ async def worker(degree, *, filled):
         writer.close()
         await task
     for transport in transports:
-        assert not transport._expected
+        assert not transport.listener.expected
         await transport.close()
 
 

@@ -8,19 +8,19 @@ import signal
 import pytest
 import pytest_asyncio
 
-from kv_transfer.choose import open_transport
 from kv_transfer.host_pieces import HostPiece
 from kv_transfer.transport import TRANSFER_ID_BYTES, TransferError
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
+from tests.support.transport_peer import open_named
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")  # ucxx belongs to the first loop that it sees
 
 LARGE = 32 << 20  # more than the sockets can buffer
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["tcp", "ucx", "nccl"])
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["tcp", "ipc", "ucx", "nccl"])
 async def transport(request):
-    transport = open_transport(request.param, "127.0.0.1", "127.0.0.1")
+    transport = await open_named(request.param)
     assert transport.name == request.param
     yield transport
     await transport.close()
@@ -49,7 +49,8 @@ async def test_nothing_lands_after_a_receive_is_cancelled(transport, peer):
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(receive(HostPiece([memoryview(buffer)])), 0.05)
         peer.allow(transfer_id)
-        assert await peer.hear(transfer_id) != "failed"
+        # Over ipc only the receiver copies, so there the sender learns that nothing was taken.
+        assert (await peer.hear(transfer_id) == "failed") == (transport.name == "ipc")
         assert await receives_whole(transport, peer, [1 << 20])
     assert not any(buffer)
 

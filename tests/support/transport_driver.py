@@ -44,9 +44,9 @@ class Peer:
 
 
 @contextlib.asynccontextmanager
-async def started_peer(transport):
+async def started_peer(transport, program="tests.support.transport_peer"):
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "tests.support.transport_peer", transport.name),
+        *(sys.executable, "-m", program, transport.name),
         cwd=Path(__file__).parents[2],
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,

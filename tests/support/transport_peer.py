@@ -8,13 +8,20 @@ import sys
 
 import uvloop
 
-from kv_transfer.choose import open_transport
+from kv_transfer.choose import open_all, open_transport
 from kv_transfer.host_pieces import HostPiece
 from kv_transfer.transport import TransferError
 
 
 def payload(transfer_id, piece, size):
     return random.Random(transfer_id + bytes([piece])).randbytes(size)
+
+
+async def open_named(name):
+    """`auto` is as on a GPU, but with shared memory for CUDA IPC."""
+    if name == "auto":
+        return await open_all("127.0.0.1", "127.0.0.1", on_gpu=False)
+    return await open_transport(name, "127.0.0.1", "127.0.0.1")
 
 
 def say(*words):
@@ -37,7 +44,7 @@ async def obey(transport, verb, name, peer, sizes, piece_gate):
 
 
 async def main():
-    transport, gates, tasks = open_transport(sys.argv[1], "127.0.0.1", "127.0.0.1"), {}, []
+    transport, gates, tasks = await open_named(sys.argv[1]), {}, []
     say("address", transport.address.hex())
     while line := await asyncio.to_thread(sys.stdin.readline):
         verb, name, *rest = json.loads(line)

@@ -6,6 +6,7 @@ import contextlib
 from baton.services import add_services
 from kv_transfer.offload import InFile, Tier, carry_out
 from kv_transfer.tcp import TcpTransport
+from kv_transfer.transport import OpenTransfer
 from model_engine.engine import Engine
 from serving_core import fingerprint
 from serving_core.block_pool import BlockPool
@@ -38,7 +39,7 @@ class TappedTransport(TcpTransport):
             await send(piece)
 
         async with super().sending(transfer_id, peer) as send:
-            yield tapped
+            yield OpenTransfer(tapped, self.name)
 
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id, peer):
@@ -48,7 +49,7 @@ class TappedTransport(TcpTransport):
             self.blocks_received += len(piece.buffers)
 
         async with super().receiving(transfer_id, peer) as receive:
-            yield tapped
+            yield OpenTransfer(tapped, self.name)
 
 
 class Worker:

@@ -94,7 +94,7 @@ def enter_namespace(name):
 
 
 def set_trap(method, count, number):
-    from kv_transfer import host_pieces
+    from kv_transfer import host_pieces, recutting
     from model_engine.engine import Engine
     from model_engine.runner import ModelRunner
     from model_engine.vitals import Vitals
@@ -112,7 +112,7 @@ def set_trap(method, count, number):
 
     setattr(owner, method, trapped)
     Vitals.calibrate = lambda *arguments: None  # its steps would count
-    host_pieces._PIECE_BYTES = 1  # a block a piece
+    host_pieces.HOST_PART_BYTES = recutting.PARTS_A_PIECE = 1  # a block a piece
 
 
 def serve():
