@@ -58,13 +58,13 @@ def load_shard(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     torch.set_num_threads(threads)
     settings, group = plan.settings, plan.group
     shared = ["device", "kernels", "transport", "load_format", "kv_dtype", "block_size", "cuda_graphs"]
-    shared += ["quantize", "kv_offload_gb"]
+    shared += ["quantize", "kv_offload_gb", "deterministic"]
     terms = {name: getattr(settings, name) for name in shared} | dataclasses.asdict(plan.arch)
     terms |= {"tp": group.shard.degree.tp, "max_model_len": plan.max_model_len, "seats": plan.limits.seats}
     _check_alike(group, terms | {"max_batch_tokens": plan.limits.batch_tokens})
     medium = open_medium(plan, spare_bytes)
     loaded = load(plan, threads, spare_bytes)
-    _check_alike(group, {"weights": loaded.weights_digest})
+    _check_alike(group, {"weights": loaded.weights_digest, "arithmetic": loaded.arithmetic})
     return (
         dataclasses.replace(loaded, tier=Tier(medium, loaded.runner.pieces, plan.shape.size_bytes))
         if medium
@@ -90,6 +90,7 @@ def assemble(
             kv_dtype=str(plan.shape.dtype).removeprefix("torch."),
             kv_layout=loaded.kv_layout,
             block_size=settings.block_size,
+            arithmetic=loaded.arithmetic,
             quantisation=settings.quantize,
         ),
         device=torch.cuda.get_device_name() if settings.device == "cuda" else "cpu",
@@ -142,6 +143,13 @@ def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int, gr
         raise SetupError(
             f"This {arch.model_type!r} model runs through transformers' code, which --quantize cannot change."
         )
+    if isinstance(arch, Foreign) and settings.deterministic:
+        raise SetupError(
+            f"This {arch.model_type!r} model runs through transformers' code, whose sums change with the batch. "
+            "Leave --deterministic out."
+        )
+    if settings.deterministic or not on_gpu:
+        group = group.in_rank_order()
     group.shard.degree.check(arch.layers, arch.heads, arch.kv_heads)
     max_model_len = settings.max_model_len or arch.max_positions
     if max_model_len > arch.max_positions:

@@ -61,7 +61,7 @@ def fit_on_gpu(
         )
     with out_of_memory("for the largest step", "Lower --max-batch-tokens or --max-batch-size"):
         runner = build()
-        runner.warm_up()
+        runner.warm_up(all_graphs=False)
     after = read()
     fitting = agree(after.spare_bytes(fraction) // block_bytes)
     if not fitting:

@@ -27,6 +27,8 @@ from model_engine.parallel.group import ALONE, Group
 from model_engine.progress import no_report
 from model_engine.runner import ModelRunner, Runner
 from serving_core.block_keys import blocks_for
+from serving_core.errors import SetupError
+from serving_core.fingerprint import DEFAULT_ARITHMETIC
 from serving_core.step import Limits
 
 
@@ -75,6 +77,7 @@ class Loaded:
     kernels_reason: str
     kv_layout: str
     weights_digest: str
+    arithmetic: str = DEFAULT_ARITHMETIC
     tier: Tier | None = None
 
 
@@ -97,6 +100,8 @@ def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     if settings.kernels == "triton":
         return _load_on_device(plan, torch.device("cpu"), blocks)
     kernels = choose_kernels(settings.kernels, threads, int8=plan.int8, kv_dtype=plan.shape.dtype)
+    if settings.deterministic and kernels.name == "reference":
+        raise SetupError("This CPU lacks AVX2, FMA or F16C, and plain PyTorch cannot be --deterministic. Leave it out.")
     cache = KVCache(plan.shape, blocks)
     weights, digest = _open_weights(plan, kernels.device)
     runner = ModelRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, plan.group)
@@ -107,7 +112,10 @@ def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -
     """Without `blocks`, the pool is sized by measuring the GPU."""
     with out_of_memory("for this process to start", "End another program on it"):
         dtype = sixteen_bits(plan.config, device.type) if plan.shape.dtype == torch.int8 else plan.shape.dtype
-        kernels, reason = choose_device_kernels(plan.settings.kernels, device, plan.shape, dtype, int8=plan.int8)
+        settings, budget = plan.settings, plan.limits.batch_tokens
+        kernels = choose_device_kernels(
+            settings.kernels, device, plan.shape, dtype, budget, int8=plan.int8, deterministic=settings.deterministic
+        )
         weights, digest = _open_weights(plan, device)
         cache = DeviceCache(plan.shape, blocks or 1, device)
         if device.type == "cuda":
@@ -131,9 +139,8 @@ def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -
             most_blocks=plan.most_blocks,
             agree=plan.group.least,
         )
-    return Loaded(
-        runner, blocks, kernels.name + (" with CUDA graphs" if graphs else ""), reason, cache.layout, digest()
-    )
+    name = kernels.name + (" with CUDA graphs" if graphs else "")
+    return Loaded(runner, blocks, name, kernels.reason(), cache.layout, digest(), kernels.arithmetic)
 
 
 def _open_weights(plan: Blueprint, device: torch.device) -> tuple[WeightSource, Callable[[], str]]:

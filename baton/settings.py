@@ -122,6 +122,8 @@ class EngineSettings:
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.kernels == "cpu":
             raise SetupError("--kernels cpu cannot run on --device cuda. Leave one of the two out.")
+        if self.deterministic and self.kernels == "reference":
+            raise SetupError("--kernels reference cannot be --deterministic. Leave one of the two out.")
 
 
 @dataclass(frozen=True)

@@ -24,16 +24,24 @@ class Batch:
         ids: list[int] = []
         positions: list[int] = []
         owners: list[int] = []
-        tables = self.block_tables.numpy()
         for owner, chunk in enumerate(chunks):
             ids += chunk.tokens
             positions += range(chunk.start, chunk.end)
             owners += [owner] * len(chunk.tokens)
-            tables[owner, : len(chunk.blocks)] = chunk.blocks
         self.tokens = len(ids)
         self.token_ids.numpy()[: self.tokens] = ids
         self.positions.numpy()[: self.tokens] = positions
         self.owners.numpy()[: self.tokens] = owners
+        self._fill_tables(chunks)
+
+    def _fill_tables(self, chunks: Sequence[Chunk]) -> None:
+        tables = self.block_tables.numpy()
+        for owner, chunk in enumerate(chunks):
+            tables[owner, : len(chunk.blocks)] = chunk.blocks
+
+    def blocks_at(self, rows: torch.Tensor | slice, indices: torch.Tensor) -> torch.Tensor:
+        """The blocks at `indices` in the tables of these rows' requests."""
+        return self.block_tables[self.owners[rows], indices]
 
     def want(self, draws: Sequence[Draw]) -> None:
         """Ask for these rows' logits: no more of them than the batch has requests."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from model_engine.sampler import GREEDY_BELOW, uniform
 from serving_core.request import Request, Sampling
-from serving_core.steering import Adjustment
+from serving_core.steering import Adjustment, Mask
 from serving_core.step import Chunk
 
 
@@ -18,15 +18,24 @@ class Draw:
     steered: Request | None = None
     ordinary: bool = False  # a chunk's one sample, or a draft's. A step has no more of these than it has seats.
     drafts: Sequence[int] = ()  # that it supposes
+    follows: bool = False  # its row's token is that which the step before samples
 
-    def adjustment(self, last_token: int | None = None) -> Adjustment | None:
-        """`last_token` is for a chunk that follows: the request does not have it yet."""
+    @property
+    def masked(self) -> bool:
+        """Whether a grammar limits it."""
+        return bool(self.steered and self.steered.steering and self.steered.steering.has_grammar)
+
+    def adjustment(self) -> Adjustment | None:
         if (request := self.steered) is None or request.steering is None:
             return None
         answer = request.tokens[request.prompt_len :]
-        if self.drafts:
-            return request.steering.supposing(answer, self.drafts)
-        return request.steering.after(answer if last_token is None else [*answer, last_token])
+        return request.steering.supposing(answer, self.drafts) if self.drafts else request.steering.after(answer)
+
+    def mask(self, last_tokens: Sequence[int]) -> Mask:
+        """For a masked draw. If it follows, `last_tokens` is the one that the request does not have yet."""
+        request = self.steered
+        assert request and request.steering
+        return request.steering.mask_after([*request.tokens[request.prompt_len :], *last_tokens], self.drafts)
 
 
 def draws_of(chunks: Sequence[Chunk]) -> list[Draw]:
@@ -43,5 +52,6 @@ def draws_of(chunks: Sequence[Chunk]) -> list[Draw]:
                 behind, drafts = chunk.drafts - supposed, chunk.tokens[1 : 1 + supposed]
                 for choice in range(how.choice, how.choice + how.choices):
                     point = uniform(how.seed, chunk.end - behind, choice) if how.temperature >= GREEDY_BELOW else 0.0
-                    draws.append(Draw(row - 1 - behind, how, point, None, steered, how.choices == 1, drafts))
+                    ordinary = how.choices == 1
+                    draws.append(Draw(row - 1 - behind, how, point, None, steered, ordinary, drafts, chunk.follows))
     return draws

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from serving_core.block_keys import hash_fields
 
-PROTOCOL = "4"  # raise it when a message's meaning, the layout of a block's bytes or the arithmetic changes
+PROTOCOL = "5"  # raise it when a message's meaning, the layout of a block's bytes or the arithmetic changes
+DEFAULT_ARITHMETIC = "default"  # of all kernels but those that --deterministic asks for on a GPU
 
 Fingerprint = Mapping[str, str]
 
@@ -17,6 +18,7 @@ def make_fingerprint(
     kv_dtype: str,
     kv_layout: str,
     block_size: int,
+    arithmetic: str = DEFAULT_ARITHMETIC,
     quantisation: str = "none",
 ) -> Fingerprint:
     return {
@@ -25,6 +27,7 @@ def make_fingerprint(
         "quantisation": quantisation,
         **{f"config.{name}": str(value) for name, value in config.items()},
         "tokenizer": tokenizer,
+        "arithmetic": arithmetic,
         "kv_dtype": kv_dtype,
         "kv_layout": kv_layout,
         "block_size": str(block_size),

@@ -16,6 +16,7 @@ from serving_core.grammar import failure_of
 from serving_core.request import Sampling
 
 Ids = NDArray[np.int64]
+Mask = NDArray[np.uint8]  # a bit for each token, lowest first; it may run past the vocabulary
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Adjustment:
     repetition_penalty: float
     shifted: Ids
     shifts: NDArray[np.float32]
-    allowed: NDArray[np.uint8] | None  # a bit for each token, lowest first; it may run past the vocabulary
+    allowed: Mask | None
 
 
 class Steering:
@@ -35,6 +36,7 @@ class Steering:
         self.failure: str | None = None
         self._sampling, self._prompt, self._start = sampling, prompt, start
         self._matcher: LLMatcher | None = None
+        self._matched = 0  # tokens of the answer that the matcher has consumed
         self._answer = Counter[int]()
         self._length = 0
         self._repeated: Ids | None = None
@@ -45,23 +47,26 @@ class Steering:
         needed = penalised or sampling.logit_bias or sampling.min_tokens or start is not None
         return cls(sampling, prompt, start) if needed else None
 
+    @property
+    def has_grammar(self) -> bool:
+        return self._start is not None
+
     def fresh(self) -> "Steering":
         return Steering(self._sampling, self._prompt, self._start)
 
     def after(self, answer: Sequence[int]) -> Adjustment:
         """For the token that follows `answer`, which extends the answer of the call before."""
         sampling = self._sampling
-        if sampling.answered:
-            answer = [*self._prompt[-sampling.answered :], *answer]
+        allowed = self.mask_after(answer) if self.has_grammar else None
+        answer = self._whole(answer)
         new = list(answer[self._length :])
         self._length = len(answer)
         self._answer.update(new)
-        allowed = self._allowed(new)
         shifts = dict(sampling.logit_bias)
         if sampling.presence_penalty or sampling.frequency_penalty:
             for token, count in self._answer.items():
                 shifts[token] = shifts.get(token, 0) - sampling.presence_penalty - count * sampling.frequency_penalty
-        if self._length < sampling.min_tokens and not _only_these(allowed, sampling.stop_token_ids):
+        if self._length < sampling.min_tokens and allowed is None:
             shifts |= dict.fromkeys(sampling.stop_token_ids, -np.inf)
         shifted, amounts = np.fromiter(shifts, np.int64), np.fromiter(shifts.values(), np.float32)
         return Adjustment(self._seen(new), sampling.repetition_penalty, shifted, amounts, allowed)
@@ -72,6 +77,31 @@ class Steering:
         twin._answer, twin._matcher = self._answer.copy(), self._matcher and self._matcher.deep_copy()
         return twin.after([*answer, *drafts])
 
+    def mask_after(self, answer: Sequence[int], drafts: Sequence[int] = ()) -> Mask:
+        """What the grammar and `min_tokens` allow after `answer` and `drafts`. The drafts leave no trace."""
+        assert self._start is not None
+        if drafts:
+            twin = copy.copy(self)
+            twin._matcher = self._matcher and self._matcher.deep_copy()
+            return twin.mask_after([*answer, *drafts])
+        answer = self._whole(answer)
+        if self._matcher is None:
+            self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(list(answer[self._matched :]))
+        self._matched = len(answer)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._matcher.is_error():
+            self.failure = failure_of(self._matcher)
+            return np.zeros_like(mask)  # llguidance would allow the end token, which would pass for a good ending
+        if len(answer) < self._sampling.min_tokens:
+            return _without_stops(mask, self._sampling.stop_token_ids)
+        return mask
+
+    def _whole(self, answer: Sequence[int]) -> Sequence[int]:
+        """With the start that another worker gave it."""
+        answered = self._sampling.answered
+        return [*self._prompt[-answered:], *answer] if answered else answer
+
     def _seen(self, new: Sequence[int]) -> Ids:
         if self._sampling.repetition_penalty == 1:
             return np.empty(0, np.int64)
@@ -81,20 +111,10 @@ class Steering:
             self._repeated = np.append(self._repeated, unseen)
         return self._repeated
 
-    def _allowed(self, new: list[int]) -> NDArray[np.uint8] | None:
-        if self._start is None:
-            return None
-        if self._matcher is None:
-            self._matcher = self._start.deep_copy()
-        self._matcher.consume_tokens(new)
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if not self._matcher.is_error():
-            return mask
-        self.failure = failure_of(self._matcher)
-        return np.zeros_like(mask)  # llguidance would allow the end token, which would pass for a good ending
 
-
-def _only_these(allowed: NDArray[np.uint8] | None, tokens: frozenset[int]) -> bool:
-    if allowed is None:
-        return False
-    return int(np.bitwise_count(allowed).sum()) == sum(int(allowed[token // 8]) >> token % 8 & 1 for token in tokens)
+def _without_stops(mask: Mask, stops: frozenset[int]) -> Mask:
+    """A grammar that allows nothing else may still end."""
+    rest = mask.copy()
+    for token in stops:
+        rest[token // 8] &= 0xFF ^ (1 << token % 8)
+    return rest if rest.any() else mask

@@ -38,10 +38,14 @@ class Buckets:
     def largest_first(self) -> list[Bucket]:
         return sorted(self._decoding + self._mixed, key=lambda bucket: -bucket.rows)
 
+    def largest_of_each_kind(self) -> list[Bucket]:
+        return [self._mixed[-1], self._decoding[-1]]
+
     def of(self, batch: DeviceBatch) -> Bucket | None:
-        fitting = self._mixed if batch.prompts else self._decoding
+        prompts = batch.summary.prompts
+        fitting = self._mixed if prompts else self._decoding
         index = bisect.bisect_left(fitting, batch.tokens, key=lambda bucket: bucket.rows)
-        return fitting[index] if index < len(fitting) and batch.prompts <= _MOST_PROMPTS else None
+        return fitting[index] if index < len(fitting) and prompts <= _MOST_PROMPTS else None
 
 
 def sizes_up_to(most: int) -> list[int]:

@@ -1,13 +1,13 @@
-"""A runner that only queues work: one upload, the step or its graph, and one copy back.
+"""A runner that only queues work: an upload, the step or its graph, and one copy back.
 
 Tokens are sampled on the device and stay there for the next step, so that step can be queued before this one has run.
-A step with penalties or a grammar needs that token on the host. It gets it while its own layers run, and then samples
-once more, from adjusted logits.
+Penalties, biases and `min_tokens` are applied there too. Only a grammar needs the last token on the host. The mask is
+made while the step's layers run, and such draws are made after the others.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,9 @@ from model_engine.device import records
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
 from model_engine.device.graphs import Bucket, Buckets, Record, Step
+from model_engine.device.logits_state import LogitsState
 from model_engine.device.pieces import DevicePieces
-from model_engine.device.steering import steer
+from model_engine.device.segments import DecodeSplitter
 from model_engine.device.stream import Stream
 from model_engine.draws import Draw, draws_of
 from model_engine.kernels.interface import DeviceKernels
@@ -30,7 +31,7 @@ from model_engine.parallel.group import ALONE, Group
 from model_engine.runner import Collect
 from serving_core.block_keys import KeyChain, blocks_for
 from serving_core.request import Request, Sampling, Token
-from serving_core.steering import Adjustment
+from serving_core.steering import Mask, Steering
 from serving_core.step import Chunk, Limits
 
 
@@ -51,13 +52,15 @@ class DeviceRunner:
         """Without a `recorder`, steps are padded just the same, and run eagerly."""
         self.stream = Stream(kernels.device)
         self._kernels, self._cache, self._recorder = kernels, cache, recorder
-        self._limits, self._max_model_len, self._vocab_size = limits, max_model_len, config.vocab_size
+        self._limits, self._max_model_len = limits, max_model_len
         self._pieces = DevicePieces(cache, kernels)
         self.pieces: Pieces = self._pieces
-        sizes = limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size)
+        splitter = DecodeSplitter(max(1, kernels.parallel_programs // cache.shape.kv_heads), max_model_len)
+        sizes = limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size), splitter
         with self.stream.current():
             self._batch = DeviceBatch(*sizes, kernels.device)
             self._picks = torch.zeros(limits.seats, records.PICK_WIDTH, device=kernels.device)
+            self._state = LogitsState(limits.seats, config.vocab_size, self.stream)
             self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
         # Two steps can be under way, and each has its own host buffers.
         self._host_buffers = itertools.cycle(
@@ -77,8 +80,10 @@ class DeviceRunner:
         (filled, landed), draws = next(self._host_buffers), draws_of(chunks)
         ordinary, others = [draw for draw in draws if draw.ordinary], [draw for draw in draws if not draw.ordinary]
         filled.fill(chunks, self._sampled_before)
-        filled.want(ordinary)
         with self.stream.current():
+            steered = [chunk.request for chunk in chunks if chunk.sampling and chunk.request.steering]
+            state_rows = self._state.update(steered)
+            filled.want(ordinary, state_rows)
             for source, target in (chunk.copy for chunk in chunks if chunk.copy):
                 self._cache.data[:, :, target] = self._cache.data[:, :, source]
             self._batch.upload(filled)
@@ -87,10 +92,10 @@ class DeviceRunner:
                 graph()
             else:
                 self._step(bucket)
-            if any(draw.steered for draw in ordinary):
-                self._sample(self._model.last_logits(len(ordinary)), self._adjustments(ordinary, chunks), self._picks)
+            if steered:
+                self._sample_masked(ordinary, self._picks)
             landed = landed[: len(ordinary)].copy_(self._picks[: len(ordinary)], non_blocking=True)
-            landed_others = self._draw_others(others) if others else landed[:0]
+            landed_others = self._draw_others(others, state_rows) if others else landed[:0]
         end = self.stream.mark()
         sampling = (chunk for chunk in chunks if chunk.sampling and chunk.sampling.choices == 1)
         self._sampled_before = {chunk.request: index for index, chunk in enumerate(sampling)}
@@ -114,24 +119,25 @@ class DeviceRunner:
             self._cache.resize(blocks)
         self.stream.mark().wait()
 
-    def warm_up(self) -> None:
-        """Record the graphs, and run the largest step and a transfer's copies. Block 0 is overwritten.
+    def warm_up(self, *, all_graphs: bool = True) -> None:
+        """Record the graphs, and run a step of each size and a transfer's copies. Block 0 is overwritten.
 
-        Afterwards every kernel is compiled, and torch holds all the memory that serving will ask of it.
+        Afterwards every kernel is chosen and compiled, and torch holds all the memory that serving will ask of it.
+        The largest graphs alone are enough to show how much that is.
         """
-        self.record_graphs()  # first, as each capture empties the allocator's cache
-        seats, longest = self._limits.seats, self._max_model_len
-        lengths = [min(longest, (self._limits.batch_tokens + seat) // seats) for seat in range(seats)]
-        for step in (lengths, [min(2, self._limits.batch_tokens)], [1], [1] * seats):
-            self.run([self._trial_chunk(length) for length in step])
-        nothing, everything = np.empty(0, np.int64), np.full(self._vocab_size // 8 + 1, 0xFF, np.uint8)
-        masked = Adjustment(nothing, 1.0, nothing, np.empty(0, np.float32), everything)
+        self.record_graphs(all_graphs=all_graphs)  # first, as each capture empties the allocator's cache
+        for tokens in _halvings(self._limits.batch_tokens):
+            self._run_trial(tokens, requests=-(-tokens // self._max_model_len))
+        for requests in _halvings(self._limits.seats):
+            self._run_trial(requests, requests)
+        self._run_trial(self._limits.batch_tokens, self._limits.seats)
+        self._run_trial(self._limits.batch_tokens, requests=1)
         with self.stream.current():
-            self._sample(self._model.last_logits(seats), [masked] * seats, self._picks)
+            self._state.set_masks({0: np.zeros(self._state.masks.shape[1], np.uint8)})
         self.stream.mark().wait()
         self._pieces.prepare()
 
-    def record_graphs(self) -> None:
+    def record_graphs(self, *, all_graphs: bool = True) -> None:
         if self._recorder is None:
             return
         self.graphs = {}
@@ -141,7 +147,8 @@ class DeviceRunner:
         with self.stream.current():
             self._batch.upload(filled)
             record = self._recorder(self.stream)
-            for bucket in self._buckets.largest_first():  # the smaller then fit in the scratch memory of the largest
+            # The smaller then fit in the scratch memory of the largest.
+            for bucket in self._buckets.largest_first() if all_graphs else self._buckets.largest_of_each_kind():
                 self.graphs[bucket] = record(functools.partial(self._step, bucket))
         self.stream.mark().wait()
 
@@ -152,31 +159,48 @@ class DeviceRunner:
         ids.copy_(torch.where(batch.follows[:decodes] != 0, before, ids))
         self._model.forward(rows)
         if samples:
-            self._kernels.sample(self._model.logits(samples), batch, self._picks[:samples])
+            self._kernels.sample(self._model.logits(samples), batch, self._state, self._picks[:samples], masked=False)
 
-    def _adjustments(self, draws: Sequence[Draw], chunks: Sequence[Chunk]) -> list[Adjustment | None]:
-        (end, picks), last = self._before, dict[Request | None, int]()
-        for chunk in chunks:
-            if chunk.follows and chunk.request.steering:
-                end.wait()
-                last[chunk.request] = int(picks.numpy()[self._sampled_before[chunk.request], records.TOKEN])
-        return [draw.adjustment(last.get(draw.steered)) for draw in draws]
+    def _sample_masked(self, draws: Sequence[Draw], picks: Tensor) -> None:
+        """Make those of the batch's draws that have a grammar."""
+        if masks := {index: self._mask_of(draw) for index, draw in enumerate(draws) if draw.masked}:
+            self._state.set_masks(masks)
+            logits = self._model.last_logits(len(draws))
+            self._kernels.sample(logits, self._batch, self._state, picks[: len(draws)], masked=True)
 
-    def _sample(self, logits: Tensor, adjustments: Sequence[Adjustment | None], picks: Tensor) -> None:
-        steered = steer(logits, adjustments, self.stream) if any(adjustments) else None
-        self._kernels.sample(logits, self._batch, picks[: len(logits)], steered)
+    def _mask_of(self, draw: Draw) -> Mask:
+        if not draw.follows:
+            return draw.mask([])
+        assert draw.steered
+        end, picks = self._before
+        end.wait()
+        return draw.mask([int(picks.numpy()[self._sampled_before[draw.steered], records.TOKEN])])
 
-    def _draw_others(self, draws: Sequence[Draw]) -> Tensor:
+    def _draw_others(self, draws: Sequence[Draw], state_rows: Mapping[Request, int]) -> Tensor:
         """Prompt tokens' scores and stems' first tokens, a batch's worth at a time. Returns their picks on the host."""
         picks, most = self._picks.new_empty(len(draws), records.PICK_WIDTH), self._limits.seats
         for start in range(0, len(draws), most):
-            self._batch.want_instead(group := draws[start : start + most], self.stream)
+            self._batch.want_instead(group := draws[start : start + most], state_rows, self.stream)
             # A copy, as a slice of `picks` might not be aligned as the kernel was compiled for.
             part = self._picks.new_empty(len(group), records.PICK_WIDTH)
-            self._sample(self._model.logits(len(group)), [draw.adjustment() for draw in group], part)
+            self._kernels.sample(self._model.logits(len(group)), self._batch, self._state, part, masked=False)
+            self._sample_masked(group, part)
             picks[start : start + most] = part
         return self.stream.host_buffer(*picks.shape, dtype=picks.dtype).copy_(picks, non_blocking=True)
 
-    def _trial_chunk(self, length: int) -> Chunk:
-        request = Request("", [0] * length, Sampling(1), KeyChain(b"", "", self._limits.block_size))
-        return Chunk(request, 0, request.tokens, [0] * blocks_for(length, self._limits.block_size), request.sampling)
+    def _run_trial(self, tokens: int, requests: int) -> None:
+        """A step of that many tokens, as far as the context allows, shared among that many requests."""
+        requests = min(requests, self._limits.seats)
+        lengths = [min(self._max_model_len, (tokens + index) // requests) for index in range(requests)]
+        plain = [self._trial_chunk(length, Sampling(1)) for length in lengths[:-1]]
+        self.run([*plain, self._trial_chunk(lengths[-1], Sampling(1, logit_bias=((0, 1.0),), answered=1))])
+
+    def _trial_chunk(self, length: int, how: Sampling) -> Chunk:
+        tokens, block_size = [0] * length, self._limits.block_size
+        request = Request("", tokens, how, KeyChain(b"", "", block_size), steering=Steering.of(how, tokens))
+        return Chunk(request, 0, tokens, [0] * blocks_for(length, block_size), how)
+
+
+def _halvings(most: int) -> list[int]:
+    """`most`, and each power of two below it. Kernels are chosen for sizes rounded up to a power of two."""
+    return [most, *(1 << bits for bits in reversed(range((most - 1).bit_length())))]

@@ -34,18 +34,25 @@ def explain_choice(name: str, chosen: Kernels[Any]) -> str:
 
 
 def choose_device_kernels(
-    name: str, device: torch.device, shape: BlockShape, dtype: torch.dtype | None = None, *, int8: bool = False
-) -> tuple[DeviceKernels[Any], str]:
-    """For a GPU, or for Triton's interpreter. `name` is "auto", "triton" or "reference". Returns the reason too.
+    name: str,
+    device: torch.device,
+    shape: BlockShape,
+    dtype: torch.dtype,
+    budget: int,
+    *,
+    int8: bool = False,
+    deterministic: bool = False,
+) -> DeviceKernels[Any]:
+    """For a GPU, or for Triton's interpreter. `name` is "auto", "triton" or "reference".
 
-    Triton computes in `dtype`, or else in the cache's type.
+    Triton computes in `dtype`, and is timed for steps of up to `budget` tokens.
     """
     if name == "reference":
-        return ReferenceKernels(device, int8=int8), "as asked"
+        return ReferenceKernels(device, int8=int8)
     if not importlib.util.find_spec("triton"):
         raise SetupError(
             f"Triton is not installed. Run {sys.executable} -m pip install triton, or use --kernels reference."
         )
     from model_engine.kernels.gpu.choose import triton_kernels
 
-    return triton_kernels(device, shape, dtype, int8=int8)
+    return triton_kernels(device, shape, dtype, budget, int8=int8, deterministic=deterministic)

@@ -15,6 +15,7 @@ from torch import Tensor
 from model_engine.batch import Batch
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
+from model_engine.device.logits_state import LogitsState
 from model_engine.draws import Draw
 from model_engine.int8 import quantised
 from model_engine.kv_cache import PagedKV
@@ -139,10 +140,17 @@ class HostKernels(Kernels[Matrix], Protocol[Matrix]):
 class DeviceKernels(Kernels[Matrix], Protocol[Matrix]):
     """What a device's runner needs besides. Here `qkv` and `logits` may have padding rows, past the batch's own."""
 
-    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
-        """Fill a row of `picks` for each of the batch's draws. See model_engine/device/records.py.
+    arithmetic: str  # for the fingerprint: DEFAULT_ARITHMETIC, or all that the bits of a result depend on
+    parallel_programs: int  # of attention for decodes, that the device runs at once
 
-        Tokens are drawn from `steered`, which is float32, if it is given. Logprobs are always those of `logits`.
+    def reason(self) -> str:
+        """Why these kernels run. It is known once a step has."""
+
+    def sample(self, logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
+        """Fill a row of `picks` for the batch's draws that have a grammar's mask, or else for those that have none.
+
+        A draw with a row of `state` is made from adjusted logits, but its logprobs are the model's own.
+        See model_engine/device/records.py.
         """
 
     def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:

@@ -4,20 +4,24 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from model_engine.batch import Batch
-from model_engine.device import records
+from model_engine.device import logits_state, records
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
+from model_engine.device.logits_state import LogitsState
 from model_engine.draws import Draw
 from model_engine.int8 import KV_SCALE, quantised
 from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
 from model_engine.kv_cache import PagedKV
-from model_engine.sampler import choose, sample_at
+from model_engine.sampler import choose, sample_at, steer
+from serving_core.fingerprint import DEFAULT_ARITHMETIC
 from serving_core.request import Sampling
+from serving_core.steering import Adjustment
 
 _MOST_SCORES = 1 << 24  # at once. A long prompt's would take gigabytes that the KV pool has been given.
 
@@ -39,9 +43,13 @@ class Plain:
 
 class ReferenceKernels:
     name, dtype = "reference", torch.float32
+    arithmetic, parallel_programs = DEFAULT_ARITHMETIC, 1
 
     def __init__(self, device: torch.device | None = None, *, int8: bool = False) -> None:
         self.device, self._int8 = device or torch.device("cpu"), int8
+
+    def reason(self) -> str:
+        return "as asked"
 
     def pack(
         self,
@@ -108,10 +116,8 @@ class ReferenceKernels:
         heads[:, : -shape.kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
         fresh = heads[:, -2 * shape.kv_heads :]
-        blocks, slots = (
-            batch.block_tables[batch.owners[:rows], positions // shape.block_size],
-            positions % shape.block_size,
-        )
+        blocks = batch.blocks_at(slice(rows), positions // shape.block_size)
+        slots = positions % shape.block_size
         if shape.dtype == torch.int8:
             fresh, scales = quantised(fresh, KV_SCALE)
             for stored, own in zip(cache.scales(layer), scales.chunk(2, dim=1), strict=True):
@@ -128,7 +134,7 @@ class ReferenceKernels:
             rows = (owners == owner).nonzero().flatten()
             positions = batch.positions[rows]
             seen = torch.arange(int(positions.max()) + 1, device=self.device)
-            blocks, offsets = batch.block_tables[owner, seen // shape.block_size], seen % shape.block_size
+            blocks, offsets = batch.blocks_at(rows[:1], seen // shape.block_size), seen % shape.block_size
             queries = qkv[rows, : out.shape[1]].view(len(rows), -1, shape.head_dim)
             keys, values = cache.keys(layer)[blocks, :, :, offsets], cache.values(layer)[blocks, :, offsets]
             if shape.dtype == torch.int8:
@@ -144,12 +150,17 @@ class ReferenceKernels:
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return [choose(row, draw.sampling, draw.point) for row, draw in zip(logits.numpy(), draws, strict=True)]
 
-    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
-        for row, draw in enumerate(batch.draws[: batch.samples].tolist()):
-            temperature, top_k, top_p, min_p, point, given, alternatives = draw
-            how = Sampling(1, temperature, int(top_k), top_p, logprobs=int(alternatives), min_p=min_p)
-            own, other = logits[row].float().cpu().numpy(), None if steered is None else steered[row].cpu().numpy()
-            token = sample_at(own, how, point, other, None if given < 0 else int(given))
+    def sample(self, logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
+        for row, fields in enumerate(batch.draws[: batch.samples].tolist()):
+            draw = records.DrawRow(*fields)
+            if bool(draw.masked) != masked:
+                continue
+            how = Sampling(
+                1, draw.temperature, int(draw.top_k), draw.top_p, logprobs=int(draw.alternatives), min_p=draw.min_p
+            )
+            own = logits[row].float().cpu().numpy()
+            adjusted = None if draw.state_row < 0 else steer(own, _adjustment(draw, row, batch, state))
+            token = sample_at(own, how, draw.point, adjusted, None if draw.given < 0 else int(draw.given))
             picks[row] = torch.tensor(records.pick_row(token))
 
     def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
@@ -170,3 +181,18 @@ class ReferenceKernels:
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
         return run
+
+
+def _adjustment(draw: records.DrawRow, row: int, batch: DeviceBatch, state: LogitsState) -> Adjustment:
+    """What the device's state stands for, as the host's sampler takes it."""
+    tallies = state.tallies[int(draw.state_row)].cpu().numpy()
+    end = int(batch.sample_rows[row]) + 1
+    uncounted = batch.token_ids[end - int(draw.uncounted) : end].cpu().numpy()
+    counts = tallies // logits_state.IN_ANSWER + np.bincount(uncounted, minlength=len(tallies))
+    repeated = np.flatnonzero((counts > 0) | (tallies & logits_state.IN_PROMPT > 0))
+    penalties = draw.presence_penalty * (counts > 0) + draw.frequency_penalty * counts
+    shifts = state.biases[int(draw.state_row)].cpu().numpy() - penalties.astype(np.float32)
+    if draw.bars_stops:
+        shifts[tallies & logits_state.IS_STOP > 0] = -np.inf
+    allowed = state.masks[row].cpu().numpy() if draw.masked else None
+    return Adjustment(repeated, draw.repetition_penalty, np.arange(len(shifts)), shifts, allowed)

@@ -114,9 +114,9 @@ class Card:
         self.take(self.weights)
         return self
 
-    def warm_up(self):
+    def warm_up(self, all_graphs=True):
         self.take(0 if self.calls else self.step)
-        self.calls.append("warm")
+        self.calls.append("warm" if all_graphs else "measure")
 
     def resize_pool(self, blocks):
         self.others += self.others_later
@@ -131,7 +131,7 @@ class Card:
 def test_the_pool_gets_what_the_largest_step_leaves():
     card = Card()
     assert card.fit() == (72 * GB - 18 * GB - CONTEXT_BYTES) // 10**6
-    assert card.calls == ["warm", 53_000, "warm"]  # the graphs are recorded again, over the new pool
+    assert card.calls == ["measure", 53_000, "warm"]  # most graphs are recorded only once, over the new pool
     assert Card(step=5 * GB).fit(gpu_memory_fraction=0.5) == 18_000
     assert Card(others=50 * GB).fit() == (12 * GB - LEFT_FREE_BYTES) // 10**6
     assert (Card().fit(most_blocks=7), Card().fit(most_blocks=7, kv_blocks=9)) == (7, 9)

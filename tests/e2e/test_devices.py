@@ -1,14 +1,21 @@
 """The GPU path, as real processes: in Triton's interpreter and on Gloo anywhere, and on GPUs where there are some."""
 
 import importlib.util
+import json
 import os
+import re
 import shutil
 import signal
 
 import pytest
 
+from baton.assembly import assemble, draw_up
+from baton.settings import EngineSettings
+from serving_core.errors import SetupError
+from serving_core.fingerprint import mismatch
 from tests.support.cluster import serving
-from tests.support.tiny import Judge
+from tests.support.devices import DEVICE, GPUS
+from tests.support.tiny import Judge, make_tiny_model
 from tests.support.waiting import wait_for
 
 CUDA = ["--device=cuda", "--gpu-memory-fraction=0.2", "--kv-blocks=2048", "--max-batch-tokens=64", "--split=always"]
@@ -30,12 +37,70 @@ def assert_split_with_transformers_tokens(cluster, folder, transport, lengths, c
 
 
 INTERPRETED = ["--kernels=triton", "--kv-dtype=float32", "--max-batch-tokens=24"]
+SEEDED = {"temperature": 0.8, "top_p": 0.95, "seed": 3, "repetition_penalty": 1.05}
 
 
-def test_the_triton_kernels_serve_through_a_hand_off_in_the_interpreter(forked, tiny_model):
-    with forked(tiny_model, *INTERPRETED, env={"TRITON_INTERPRET": "1"}) as cluster:
-        assert [worker["kernels"] for worker in cluster.workers()] == ["triton"] * 2
-        assert_split_with_transformers_tokens(cluster, tiny_model, "tcp", lengths=(3, 16, 41), count=5)
+def stream_and_kill_the_decoder(cluster, prompt, count):
+    """The tokens and logprobs, and the route."""
+    body = {"prompt": prompt, "max_tokens": count, "logprobs": 0, "ignore_eos": True, "return_token_ids": True}
+    decoders, tokens, logprobs = cluster.workers(role="decode"), [], []
+    with cluster.http.stream("POST", "/v1/completions", json=body | SEEDED | {"stream": True}) as response:
+        for event in (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")):
+            tokens += event["choices"][0]["token_ids"]
+            logprobs += event["choices"][0]["logprobs"]["token_logprobs"]
+            if len(tokens) >= 2 and decoders:  # the first token is the prefill worker's
+                os.kill(decoders.pop()["pid"], signal.SIGKILL)
+    return (tokens, logprobs), event["baton"]
+
+
+@pytest.mark.on_any_device
+def test_deterministic_triton_kernels_give_the_same_bits_on_every_route(forked, tiny_model, tmp_path):
+    if GPUS:  # real heads in bfloat16, several segments of keys, and chunks too large for a graph
+        sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8}
+        folder, length, count, others = make_tiny_model(tmp_path, **sizes), 1500, 2000, 40
+        flags = ["--device=cuda", "--gpu-memory-fraction=0.2", "--kv-blocks=8192", "--max-batch-tokens=640"]
+    else:
+        folder, length, count, others, flags = tiny_model, 41, 6, 2, INTERPRETED
+    prompt, env = [7 * index % 256 for index in range(length)], {"TRITON_INTERPRET": "0" if GPUS else "1"}
+    with forked(folder, *flags, "--deterministic", env=env) as cluster:
+        assert all(worker["kernels"].startswith("deterministic triton") for worker in cluster.workers())
+        if not GPUS:
+            assert_split_with_transformers_tokens(cluster, folder, "tcp", lengths=(3, 16), count=3)
+
+        split = cluster.complete(prompt, count, **SEEDED)
+        assert split.route["transferred_tokens"] == length and not split.cached
+
+        beside = [{"prompt": [index] * (5 + 11 * index), "count": count} for index in range(others)]
+        own = {"prompt": prompt, "count": count, "cache_salt": "in a batch", **SEEDED}
+        assert cluster.complete_at_once([*beside, own])[-1].bits == split.bits
+        wait_for(lambda: max(worker["largest_batch"] for worker in cluster.workers()) > 1)
+
+        cached = cluster.complete(prompt, count, **SEEDED)
+        assert cached.cached and cached.bits == split.bits
+
+        # The prefill worker goes on, and computes as a prompt what the other had decoded.
+        bits, route = stream_and_kill_the_decoder(cluster, prompt, count)
+        assert route["migrations"] == 1 and bits == split.bits
+
+
+def test_deterministic_is_refused_where_it_would_not_hold(tmp_path):
+    with pytest.raises(SetupError, match="--kernels reference cannot be --deterministic"):
+        EngineSettings(kernels="reference", deterministic=True)
+    folder = make_tiny_model(tmp_path, model_type="gpt_neox", num_key_value_heads=4)
+    with pytest.raises(SetupError, match=r"transformers' code.*Leave --deterministic out"):
+        draw_up(folder, "unified", EngineSettings(device="cpu", deterministic=True), threads=1)
+
+
+@pytest.mark.on_any_device
+def test_deterministic_workers_pair_only_with_their_like(tiny_model):
+    def fingerprint(**settings):
+        engine = EngineSettings(device=DEVICE.type, kernels="triton", kv_blocks=4, max_batch_tokens=16, **settings)
+        return assemble(tiny_model, "unified", engine, threads=1, spare_bytes=1 << 30).info.fingerprint
+
+    assert re.fullmatch(
+        r"arithmetic is 'deterministic on sm_\d+ with Triton [\d.]+', expected 'default'",
+        mismatch(fingerprint(), fingerprint(deterministic=True)),
+    )
 
 
 def test_dummy_weights_serve_from_a_config_alone(forked, tiny_model, tmp_path):
@@ -55,6 +120,7 @@ def test_dummy_weights_serve_from_a_config_alone(forked, tiny_model, tmp_path):
     "transport",
     [
         pytest.param("tcp", marks=pytest.mark.gpu),
+        pytest.param("auto", marks=pytest.mark.gpu),
         pytest.param("ucx", marks=pytest.mark.gpu),
         pytest.param("nccl", marks=pytest.mark.gpu(count=2)),
     ],
@@ -68,6 +134,7 @@ def test_a_hand_off_between_gpu_workers(tiny_model, transport):
     with serving("up", tiny_model, *CUDA, "--kv-dtype=float32", f"--transport={transport}", env=env) as cluster:
         assert "kernels triton with CUDA graphs" in cluster.process.output
         wait_until_paired(cluster)
+        transport = "ipc" if transport == "auto" else transport
         assert_split_with_transformers_tokens(cluster, tiny_model, transport, lengths=(1, 16, 41, 300, 999), count=20)
 
         (lost,) = cluster.workers(role="prefill")

@@ -1,6 +1,6 @@
 """Compiles, without a GPU, every kernel that Baton's own calls would launch on one. Prints what each needs, as JSON.
 
-python -m tests.support.cross_compile CAPABILITY SHARED_KB DTYPE HEAD_DIM...
+python -m tests.support.cross_compile CAPABILITY SHARED_KB [--every-candidate]
 """
 
 import json
@@ -20,10 +20,13 @@ from triton.backends.compiler import GPUTarget
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
 from model_engine.device.runner import DeviceRunner
+from model_engine.device.segments import DecodeSplitter
 from model_engine.dummy import DummyWeights
-from model_engine.kernels.gpu import experts, int8
-from model_engine.kernels.gpu.attention import Gpu
+from model_engine.kernels.gpu import cudnn
 from model_engine.kernels.gpu.backend import TritonKernels
+from model_engine.kernels.gpu.card import Gpu
+from model_engine.kernels.gpu.tuner import Tuner
+from model_engine.kernels.interface import Routing
 from model_engine.kv_cache import BlockShape
 from serving_core.block_pool import BlockPool
 from serving_core.scheduler import Scheduler
@@ -31,6 +34,7 @@ from serving_core.step import Chunk, Limits
 from tests.support.offline import generate_with
 
 CPU = torch.device("cpu")
+_VARIANT = ("HEAD_DIM", "WINDOW", "DETERMINISTIC", "GATED", "ROWS", "COLUMNS", "STEP", "TILE_ROWS", "TILE_KEYS")
 
 
 class AbsentGpu:
@@ -57,30 +61,63 @@ class AbsentGpu:
         return 0
 
 
+class TryingEach(Tuner):
+    """Launches every candidate on its trial, as timing on a GPU would."""
+
+    def choose(self, task, candidates, prepare):
+        trial = prepare()
+        for candidate in candidates:
+            if str(candidate) != "cuBLAS":
+                trial.result(candidate)
+                trial.work(candidate)
+        return candidates[0]
+
+
 def serve(kernels, driver):
     """Llama-3-8B's heads and vocabulary. Returns how many kernels were compiled only after the warm-up."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 128256}
     config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, head_dim=128)
-    limits, cache = Limits(16, 96, 40, 96, 99, 1), DeviceCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU)
+    limits, cache = Limits(16, 300, 40, 300, 99, 1), DeviceCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU)
     runner = DeviceRunner(config, DummyWeights(kernels.dtype, CPU), kernels, cache, limits, 512)
     runner.warm_up()
     warm = len(driver.compiled)
     runner.resize_pool(256)
-    generate_with(runner, Scheduler(BlockPool(256), limits), [[n] * n for n in range(1, 36)], 9)
+    generate_with(runner, Scheduler(BlockPool(256), limits), [[n] * n for n in range(1, 36)], 9, min_tokens=2)
     runner.pieces.prepare()
     return len(driver.compiled) - warm
 
 
-def attend(kernels, head_dim, window, kv_dtype=None):
-    cache, batch = (
-        DeviceCache(BlockShape(1, 8, head_dim, 16, kv_dtype or kernels.dtype), 1, CPU),
-        DeviceBatch(8, 2, 32, CPU),
-    )
+def attend(kernels, head_dim, window=None, kv_dtype=None):
+    cache = DeviceCache(BlockShape(1, 8, head_dim, 16, kv_dtype or kernels.dtype), 1, CPU)
+    batch = DeviceBatch(8, 2, 32, DecodeSplitter(4, 512), CPU)
     batch.fill([Chunk(None, 0, [0] * length, [0], None) for length in (1, 7)])
     qkv, out = (torch.zeros(8, heads * head_dim, dtype=kernels.dtype) for heads in (48, 32))
     kernels.attend(qkv, batch, cache, 0, out, window)
     if kv_dtype:
         kernels.rope_and_store(qkv, torch.zeros(8, head_dim), batch, cache, 0)
+
+
+def around_cudnn():
+    def stand_in(queries, keys, values, causal):
+        return queries, torch.zeros(queries.shape[:3])
+
+    cache = DeviceCache(BlockShape(1, 8, 128, 16, torch.bfloat16), 1, CPU)
+    batch = DeviceBatch(8, 1, 1, DecodeSplitter(1, 16), CPU)
+    batch.fill([Chunk(None, 3, [0] * 8, [0], None)])
+    qkv, out = (torch.zeros(8, heads * 128, dtype=torch.bfloat16) for heads in (48, 32))
+    cudnn.CudnnAttention(8, stand_in, stand_in).prompts(qkv, batch, cache, 0, out, None)
+
+
+def other_layers(kernels, row_counts):
+    wide = torch.zeros(1, 8192, dtype=kernels.dtype)
+    kernels.add_and_norm(wide[:, :16], kernels.pack(wide.T.repeat(1, 16)), wide, wide[0].float(), 1e-5, wide)
+    kernels.norm_heads(wide, torch.ones(8, 256), 1e-6)
+    weight = torch.zeros(512, 256, dtype=kernels.dtype)
+    gate_up = kernels.pack_stack([weight] * 2, 2, gated=True, gelu=True)
+    down = kernels.pack_stack([weight[:256]] * 2, 2)
+    for rows in row_counts:
+        x = torch.zeros(rows, 256, dtype=kernels.dtype)
+        kernels.mix_experts(x, Routing(x[:, :2].contiguous(), 2, renormalised=True), gate_up, down)
 
 
 def needs(kernel, options):
@@ -91,8 +128,9 @@ def needs(kernel, options):
     registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return {
         "name": kernel.name,
-        "variant": {name: options[name] for name in ("HEAD_DIM", "DECODE", "WINDOW") if name in options},
+        "variant": {name: options[name] for name in _VARIANT if name in options},
         "shared_bytes": kernel.metadata.shared,
+        "warps": kernel.metadata.num_warps,
         "registers": registers,
         "spilled_bytes": stack_bytes,
         "tensor_cores": "mma" in kernel.asm["ptx"],
@@ -100,22 +138,20 @@ def needs(kernel, options):
     }
 
 
-def main(capability, shared_kb, dtype, *head_dims):
-    driver = AbsentGpu(int(capability))
-    kernels = TritonKernels(CPU, getattr(torch, dtype), Gpu(int(capability), 132, int(shared_kb) << 10))
-    late = serve(kernels, driver)
-    wide = torch.zeros(1, 8192, dtype=kernels.dtype)
-    kernels.add_and_norm(wide[:, :1], kernels.pack(wide.T), wide, wide[0].float(), 1e-5, wide)
-    kernels.norm_heads(wide, torch.ones(8, 256), 1e-6)
-    stack = kernels.pack_stack([wide.view(64, 128).repeat(4, 4)] * 2, 2, gated=True, gelu=True)
-    for rows in (1, 99):
-        order = experts.sort_picks(torch.zeros(rows, 1, dtype=torch.long), 2)
-        experts.product(wide[:, :512].repeat(rows, 1), stack.weight, *order)
-        int8.product(wide[:, :512].repeat(rows, 1), stack.weight[0].char(), torch.ones(256), None)
-    experts.product(wide[:, :512].repeat(rows, 1), stack.weight.char(), *order, torch.ones(2, 256))
-    attend(kernels, 128, None, torch.int8)
-    for head_dim in map(int, head_dims):
-        attend(kernels, head_dim, window=4096 if head_dim == 256 else None)
+def main(capability, shared_kb, every_candidate=False):
+    driver, gpu = AbsentGpu(int(capability)), Gpu("absent", int(capability), 132, int(shared_kb) << 10)
+
+    def kernels(**options):
+        return TritonKernels(CPU, torch.bfloat16, gpu, TryingEach() if every_candidate else Tuner(), **options)
+
+    late = serve(kernels(deterministic=True), driver) + serve(kernels(), driver)
+    other_layers(kernels(), row_counts=(1, 99))
+    other_layers(kernels(int8=True), row_counts=(1, 99))
+    around_cudnn()
+    for deterministic in (True, False) if every_candidate else (True,):
+        attend(kernels(deterministic=deterministic), 128, kv_dtype=torch.int8)
+        attend(kernels(deterministic=deterministic), 256, window=4096)
+        attend(kernels(deterministic=deterministic), 64)
     print(json.dumps({"late": late, "kernels": [needs(*entry) for entry in driver.compiled.values()]}))
 
 

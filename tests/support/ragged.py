@@ -1,10 +1,17 @@
 """One step's attention input, over shuffled blocks of a device cache."""
 
+import dataclasses
+
 import torch
 
 from model_engine.device.batch import DeviceBatch, Extent
 from model_engine.device.cache import DeviceCache
+from model_engine.device.segments import DecodeSplitter
 from model_engine.int8 import KV_SCALE, quantised
+from model_engine.kernels.gpu.attention import NO_LIBRARIES
+from model_engine.kernels.gpu.backend import TritonKernels
+from model_engine.kernels.gpu.card import describe
+from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
 from serving_core.block_keys import blocks_for
 from serving_core.step import Chunk
@@ -13,19 +20,37 @@ from tests.support.devices import DEVICE
 MIXED = [(0, 1), (330, 1), (17, 1), (0, 70), (135, 45), (5, 1), (62, 2)]  # (cached, new) for each request
 
 
-def uploaded(chunks, table_width=1, draws=()):
-    sizes = sum(len(chunk.tokens) for chunk in chunks) + 8, len(chunks) + 8, table_width
+def uploaded(chunks, table_width=1, draws=(), state_rows=None, parallel_items=8):
+    splitter = DecodeSplitter(parallel_items, max(chunk.end for chunk in chunks))
+    sizes = sum(len(chunk.tokens) for chunk in chunks) + 8, len(chunks) + 8, table_width, splitter
     filled, batch = DeviceBatch(*sizes, torch.device("cpu")), DeviceBatch(*sizes, DEVICE)
     filled.fill(chunks)
-    filled.want(draws)
+    filled.want(draws, state_rows)
     batch.upload(filled)
     return batch
+
+
+def triton(dtype, libraries=NO_LIBRARIES, *, int8=False, deterministic=False, tuner=None, **gpu):
+    """The back end with each task's first candidate, or with those that `tuner` picks."""
+    card = dataclasses.replace(describe(DEVICE), **gpu)
+    return TritonKernels(DEVICE, dtype, card, tuner or Tuner(), libraries, int8=int8, deterministic=deterministic)
+
+
+class Nth(Tuner):
+    """Takes each task's n-th candidate, or its last."""
+
+    def __init__(self, index):
+        super().__init__()
+        self._index = index
+
+    def choose(self, task, candidates, prepare):
+        return candidates[min(self._index, len(candidates) - 1)]
 
 
 class Ragged:
     """Layer 1 holds each request's positions. Every other slot holds `elsewhere`, which no result may show."""
 
-    def __init__(self, shape, group, spans=MIXED, padding=0, elsewhere=torch.nan, dtype=None):
+    def __init__(self, shape, group, spans=MIXED, padding=0, elsewhere=torch.nan, dtype=None, parallel_items=8):
         width = max(blocks_for(cached + new, shape.block_size) for cached, new in spans)
         tables = torch.randperm(len(spans) * width).view(-1, width)
         self.cache = DeviceCache(shape, tables.numel(), DEVICE)
@@ -39,9 +64,9 @@ class Ragged:
             keys, values = fresh.to(shape.dtype).unbind(1)
             self.cache.keys(1)[blocks, :, :, slots], self.cache.values(1)[blocks, :, slots] = keys, values
         chunks = [Chunk(None, c, [0] * n, table, None) for (c, n), table in zip(spans, tables.tolist(), strict=True)]
-        self.batch = uploaded(chunks, width)
+        self.chunks, self.batch = chunks, uploaded(chunks, width, parallel_items=parallel_items)
         if padding:
-            rows, prompts = self.batch.tokens + padding, self.batch.prompts
+            rows, prompts = self.batch.tokens + padding, self.batch.summary.prompts
             self.batch.extent = Extent(min(rows, len(spans) + padding), prompts and prompts + 2, rows, padded=True)
         self.query_width = group * shape.kv_heads * shape.head_dim
         qkv_width = self.query_width + 2 * shape.kv_heads * shape.head_dim

@@ -1,55 +1,70 @@
-"""The `triton` back end: cuBLAS for the matrix products, and Triton for all between them.
+"""The `triton` back end. Weights, activations and KV have one type, but for those that are int8.
 
-Weights, activations and KV have one type, but for those that are int8.
+Each product and each kind of attention has several candidates. The tuner picks one when that work first comes, which is
+in the runner's warm-up.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
+import triton
 from torch import Tensor
 
 from model_engine.batch import Batch
 from model_engine.device.batch import DeviceBatch
 from model_engine.device.cache import DeviceCache
+from model_engine.device.logits_state import LogitsState
 from model_engine.int8 import quantised
-from model_engine.kernels.gpu import blocks, experts, int8, rows, sampling
-from model_engine.kernels.gpu.attention import Gpu, PromptAttention, TritonAttention
-from model_engine.kernels.gpu.flash import FlashAttention
+from model_engine.kernels.gpu import blocks, rows, sampling
+from model_engine.kernels.gpu.attention import NO_LIBRARIES, Attention, Libraries, choose_attention
+from model_engine.kernels.gpu.attention_trials import Trials
+from model_engine.kernels.gpu.card import Gpu
+from model_engine.kernels.gpu.experts import Experts
+from model_engine.kernels.gpu.products import Dense, Products
+from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS, Tuner
 from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
 from model_engine.kv_cache import PagedKV
+from serving_core.fingerprint import DEFAULT_ARITHMETIC
 
-
-@dataclass(frozen=True)
-class Dense:
-    weight: Tensor
-    bias: Tensor | None
-    gated: bool
-    gelu: bool
-    scales: Tensor | None = None  # of an int8 weight's rows
-
-    def product(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        if self.scales is not None:
-            return int8.product(x, self.weight, self.scales, self.bias, out)
-        if self.bias is None:
-            return torch.mm(x, self.weight.T, out=out)
-        return torch.addmm(self.bias, x, self.weight.T, out=out)
+_PROGRAMS_A_PROCESSOR = 4
 
 
 class TritonKernels:
+    """The kernels for one model on one GPU. If `deterministic`, a row's bits depend on nothing else in its step."""
+
     def __init__(
         self,
         device: torch.device,
         dtype: torch.dtype,
         gpu: Gpu,
-        flash: FlashAttention | None = None,
+        tuner: Tuner,
+        libraries: Libraries = NO_LIBRARIES,
         *,
         int8: bool = False,
+        deterministic: bool = False,
     ) -> None:
-        self.name = f"triton + flash-attn {flash.version}" if flash else "triton"
-        self.device, self.dtype, self._int8 = device, dtype, int8
-        self._attention = TritonAttention(gpu)
-        self._prompt_attention: PromptAttention = flash or self._attention
+        assert not (deterministic and (libraries.flash or libraries.cudnn))
+        self.device, self.dtype = device, dtype
+        self.parallel_programs = _PROGRAMS_A_PROCESSOR * gpu.processors
+        self.name = "deterministic triton" if deterministic else "triton"
+        # Another kind of tensor core rounds differently, and another compiler may sum a row in another order.
+        fixed_order = f"deterministic on sm_{gpu.capability} with Triton {triton.__version__}"
+        self.arithmetic = fixed_order if deterministic else DEFAULT_ARITHMETIC
+        self._gpu, self._tuner, self._libraries = gpu, tuner, libraries
+        self._int8, self._deterministic = int8, deterministic
+        self._products = Products(gpu, tuner, deterministic=deterministic)
+        self._experts = Experts(gpu, tuner, deterministic=deterministic)
+        self._attention: Attention | None = None
+
+    def reason(self) -> str:
+        chosen, libraries = self._attention, self._libraries
+        notes = [libraries.note]
+        if chosen and (libraries.flash or libraries.cudnn):
+            notes.insert(0, f"by timing, {chosen.describe_prompts()}")
+        for library in filter(None, (libraries.flash, libraries.cudnn)):
+            if fault := self._tuner.faults.get(str(library)):
+                notes.append(f"{library} {fault}")
+        return "; ".join(filter(None, notes))
 
     def pack(
         self,
@@ -87,27 +102,19 @@ class TritonKernels:
         rows.norm_heads(qkv, weights, eps)
 
     def mix_experts(self, x: Tensor, routing: Routing, gate_up: Dense, down: Dense) -> None:
-        shares, picks = routing.decide()
-        order = experts.sort_picks(picks, len(down.weight))
-        gated = x.new_empty(picks.numel(), down.weight.shape[2])
-        rows.gate_and_multiply(experts.product(x, gate_up.weight, *order, gate_up.scales), gated, gate_up.gelu)
-        results = experts.product(gated, down.weight, *order, down.scales).view(*picks.shape, -1)
-        torch.bmm(shares.to(x.dtype)[:, None], results, out=x[:, None])
+        self._experts.mix(x, routing, gate_up, down)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
         rows.add_rms_norm(x, None, weight, eps, out, picks)
 
     def linear(self, x: Tensor, matrix: Dense, out: Tensor, *, add: bool = False) -> None:
-        assert not (add and matrix.gated)
-        if matrix.gated:
-            rows.gate_and_multiply(matrix.product(x), out, matrix.gelu)
-        elif add:
-            out += matrix.product(x)
+        if add:
+            out += self._products.product(x, matrix)
         else:
-            matrix.product(x, out)
+            self._products.product(x, matrix, out)
 
     def add_and_norm(self, x: Tensor, matrix: Dense, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        rows.add_rms_norm(residual, matrix.product(x), weight, eps, out)
+        rows.add_rms_norm(residual, self._products.product(x, matrix), weight, eps, out)
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
         assert isinstance(batch, DeviceBatch) and isinstance(cache, DeviceCache)
@@ -117,14 +124,19 @@ class TritonKernels:
         self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
     ) -> None:
         assert isinstance(batch, DeviceBatch) and isinstance(cache, DeviceCache)
-        if batch.extent.decodes:
-            self._attention.decodes(qkv, batch, cache, layer, out, window)
-        if batch.extent.prompts:  # flash-attn's launch depends on each prompt's length, so it cannot be in a graph
-            attention: PromptAttention = self._attention if batch.extent.padded else self._prompt_attention
-            attention.prompts(qkv, batch, cache, layer, out, window)
+        if self._attention is None:
+            self._attention = self._choose_attention(batch, cache, heads=out.shape[1] // cache.shape.head_dim)
+        self._attention.attend(qkv, batch, cache, layer, out, window)
 
-    def sample(self, logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None = None) -> None:
-        sampling.sample(logits, batch, picks, steered)
+    def _choose_attention(self, batch: DeviceBatch, cache: PagedKV, heads: int) -> Attention:
+        budget, seats = min(len(batch.token_ids), MOST_TUNED_TOKENS), len(batch.sample_rows)
+        trials = Trials(cache.shape, heads, self.dtype, self.device, budget, batch.splitter.parallel_items)
+        return choose_attention(
+            trials, seats, self._gpu, self._tuner, self._libraries, deterministic=self._deterministic
+        )
+
+    def sample(self, logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
+        sampling.sample(logits, batch, state, picks, masked=masked)
 
     def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
         blocks.copy_blocks(cache, block_ids, staging, to_pool=False)

@@ -1,71 +1,165 @@
-"""A mixture of experts. The rows are sorted by expert on the device, so a step still fits in a CUDA graph."""
+"""A mixture of experts. The rows are sorted by expert on the device, so a step still fits in a CUDA graph.
+
+A *pick* is one row's use of one expert. A row's picks are chosen and added up in one order, whatever the batch.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.launch import launch
+from model_engine.kernels.gpu.products import BASELINE, Dense, Tile, tile_product, tiles_for, tuned_size
+from model_engine.kernels.gpu.tuner import Trial, Tuner
+from model_engine.kernels.interface import Routing
 
-_COLUMNS, _DEPTH = 64, 64
-_FEW_ROWS, _MANY_ROWS = 16, 64  # in a tile
+_SUM_TILE = 1024
 
 
-def sort_picks(picks: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+class Experts:
+    """Runs a layer's experts, with the tiles that the tuner chose when that kind and size first came."""
+
+    def __init__(self, gpu: Gpu, tuner: Tuner, *, deterministic: bool) -> None:
+        self._gpu, self._tuner, self._deterministic = gpu, tuner, deterministic
+        self._chosen: dict[tuple[str, int], Tile] = {}
+
+    def mix(self, x: Tensor, routing: Routing, gate_up: Dense, down: Dense) -> None:
+        shares, picks = route(routing)
+        order, bounds = _sort_picks(picks, len(down.weight))
+        gated = _multiply(x, gate_up, order, bounds, self._tile(gate_up, picks, x.dtype))
+        results = _multiply(gated, down, order, bounds, self._tile(down, picks, x.dtype))
+        grid = len(x), triton.cdiv(x.shape[1], _SUM_TILE)
+        launch(_add_up_picks, grid, results, shares, x, CHOSEN=routing.chosen, WIDTH=x.shape[1], TILE=_SUM_TILE)
+
+    def _tile(self, stack: Dense, picks: Tensor, dtype: torch.dtype) -> Tile:
+        key = stack.kind, tuned_size(len(picks))
+        if key not in self._chosen:
+            self._chosen[key] = self._choose(stack, key[1], picks.shape[1], dtype)
+        return self._chosen[key]
+
+    def _choose(self, stack: Dense, rows: int, chosen: int, dtype: torch.dtype) -> Tile:
+        (experts, _, depth), device = stack.weight.shape, stack.weight.device
+
+        def prepare() -> Trial[Tile]:
+            x = torch.randn(rows if stack.gated else rows * chosen, depth, dtype=dtype, device=device)
+            order, bounds = _sort_picks(torch.randint(experts, (rows, chosen), device=device), experts)
+
+            def result(tile: Tile) -> Tensor:
+                return _multiply(x, stack, order, bounds, tile)
+
+            return Trial(result, result(BASELINE), self._deterministic, result)
+
+        candidates = tiles_for(tuned_size(-(-rows * chosen // experts)), dtype, self._gpu)
+        return self._tuner.choose(f"{rows} rows by {chosen} of {stack.kind}", candidates, prepare)
+
+
+def route(routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's shares and experts, both [rows, chosen]. Of equal votes, the lowest expert comes first."""
+    votes = routing.votes
+    shares = votes.new_empty(len(votes), routing.chosen, dtype=torch.float32)
+    picks = votes.new_empty(len(votes), routing.chosen, dtype=torch.int64)
+    launch(
+        _route,
+        (len(votes),),
+        *(votes, shares, picks),
+        EXPERTS=votes.shape[1],
+        CHOSEN=routing.chosen,
+        RENORMALISED=routing.renormalised,
+        TILE=triton.next_power_of_2(votes.shape[1]),
+        num_warps=1,
+    )
+    return shares, picks
+
+
+def _sort_picks(picks: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """The picks' flat indices in the order of their experts, and the bounds of each expert's in that order."""
     in_order, order = picks.flatten().sort()
     return order, torch.searchsorted(in_order, torch.arange(experts + 1, device=picks.device))
 
 
-def product(x: Tensor, stack: Tensor, order: Tensor, bounds: Tensor, scales: Tensor | None = None) -> Tensor:
-    """Each pick's row times its expert's matrix, of `stack` [expert, out, in]. `x` has a row a pick, or a token."""
-    experts, width, depth = stack.shape
-    out = x.new_empty(len(order), width)
+def _multiply(x: Tensor, stack: Dense, order: Tensor, bounds: Tensor, tile: Tile) -> Tensor:
+    """Each pick's row times its expert's matrix. `x` has a row a pick, or a row a token."""
+    out = x.new_empty(len(order), stack.width)
     launch(
-        _product,
-        (triton.cdiv(width, _COLUMNS), experts),
-        *(x, stack, scales, out, order, bounds),
+        _expert_product,
+        (tile.column_tiles(stack), len(stack.weight)),
+        *(x, stack.weight, stack.scales, out, order, bounds, stack.width, x.shape[1]),
         PICKS=len(order) // len(x),
-        WIDTH=width,
-        DEPTH=depth,
-        ROWS=_FEW_ROWS if len(order) <= _FEW_ROWS * experts else _MANY_ROWS,
-        COLUMNS=_COLUMNS,
-        STEP=_DEPTH,
-        num_warps=4,
-        num_stages=3,
+        **tile.constants(stack),
     )
     return out
 
 
 @triton.jit
-def _product(
+def _route(
+    votes: tl.tensor,
+    shares: tl.tensor,
+    picks: tl.tensor,
+    EXPERTS: tl.constexpr,
+    CHOSEN: tl.constexpr,
+    RENORMALISED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    experts = tl.arange(0, TILE)
+    logits = tl.load(votes + row * EXPERTS + experts, experts < EXPERTS, float("-inf")).to(tl.float32)
+    weights = tl.exp(logits - tl.max(logits))
+    # Negative for those that are taken or do not exist. A row that is not numbers still gets experts that exist.
+    open_weights = tl.where(experts < EXPERTS, tl.where(weights == weights, weights, 0.0), -1.0)
+    ranks = tl.full([TILE], CHOSEN, tl.int32)
+    for rank in range(CHOSEN):
+        best = tl.min(tl.where(open_weights == tl.max(open_weights), experts, TILE))
+        ranks = tl.where(experts == best, rank, ranks)
+        open_weights = tl.where(experts == best, -1.0, open_weights)
+    taken = ranks < CHOSEN
+    total = tl.sum(tl.where(taken, weights, 0.0) if RENORMALISED else weights)
+    tl.store(shares + row * CHOSEN + ranks, weights / total, taken)
+    tl.store(picks + row * CHOSEN + ranks, experts, taken)
+
+
+@triton.jit
+def _expert_product(
     x: tl.tensor,
     stack: tl.tensor,
     scales: tl.tensor,  # of an int8 stack; else None
     out: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
     PICKS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     expert = tl.program_id(1).to(tl.int64)
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    first_output = expert * width * (2 if GATED else 1)
+    stack += first_output * depth
+    if scales is not None:
+        scales += first_output
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     first, end = tl.load(bounds + expert), tl.load(bounds + expert + 1)
     while first < end:
-        places = first + tl.arange(0, ROWS)[:, None]
-        picks = tl.load(order + places, places < end, 0)
-        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, DEPTH, STEP):
-            k = start + tl.arange(0, STEP)
-            rows = tl.load(x + picks // PICKS * DEPTH + k[None, :], k[None, :] < DEPTH, 0.0)
-            inside = (k[:, None] < DEPTH) & (columns < WIDTH)
-            weights = tl.load(stack + (expert * WIDTH + columns) * DEPTH + k[:, None], inside, 0.0)
-            sums = tl.dot(rows, weights.to(rows.dtype), sums, input_precision="ieee")
-        if scales is not None:
-            sums *= tl.load(scales + expert * WIDTH + columns, columns < WIDTH, 0.0)
-        tl.store(out + picks * WIDTH + columns, sums, (places < end) & (columns < WIDTH))
+        places = first + tl.arange(0, ROWS)
+        used = places < end
+        picks = tl.load(order + places, used, 0)
+        inputs = x + picks // PICKS * depth
+        result = tile_product(inputs, used, stack, scales, None, columns, width, depth, GATED, GELU, STEP)
+        tl.store(out + picks[:, None] * width + columns[None, :], result, used[:, None] & (columns < width)[None, :])
         first += ROWS
+
+
+@triton.jit
+def _add_up_picks(
+    results: tl.tensor, shares: tl.tensor, out: tl.tensor, CHOSEN: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    sums = tl.zeros([TILE], tl.float32)
+    for rank in tl.static_range(CHOSEN):
+        pick = row * CHOSEN + rank
+        sums += tl.load(shares + pick) * tl.load(results + pick * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, sums, columns < WIDTH)

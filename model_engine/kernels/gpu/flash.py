@@ -23,19 +23,23 @@ class FlashAttention:
     version: int
     call: Callable[..., Any]
 
+    def __str__(self) -> str:
+        return f"flash-attn {self.version}"
+
     def prompts(
         self, qkv: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
     ) -> None:
         # Only the last axis must be contiguous. The causal mask is aligned to the last key, as a chunk needs.
-        rows, count = slice(batch.decodes, batch.tokens), batch.prompts
+        summary = batch.summary
+        rows, count = slice(summary.decodes, batch.tokens), summary.prompts
         queries = qkv[rows, : out.shape[1]].unflatten(1, (-1, cache.shape.head_dim))
         keys, values = cache.keys(layer).permute(0, 3, 1, 2), cache.values(layer).transpose(1, 2)  # [block, slot, head]
-        tables = batch.block_tables[batch.decodes : batch.decodes + count]
+        tables = batch.prompt_tables()
         if self.version == 2:
             paging = {
                 "block_table": tables,
                 "cu_seqlens_k": batch.key_starts[: count + 1],
-                "max_seqlen_k": batch.most_keys,
+                "max_seqlen_k": max(summary.key_counts),
             }
         else:
             paging = {"page_table": tables, "cache_seqlens": batch.key_counts[:count]}
@@ -44,7 +48,7 @@ class FlashAttention:
             keys,
             values,
             cu_seqlens_q=batch.query_starts[: count + 1],
-            max_seqlen_q=batch.most_queries,
+            max_seqlen_q=max(summary.prompt_lengths),
             causal=True,
             window_size=(-1, -1) if window is None else (window - 1, 0),
             **paging,
@@ -53,7 +57,7 @@ class FlashAttention:
 
 
 def find_flash(shape: BlockShape, capability: int) -> tuple[FlashAttention | None, str]:
-    """The newest version that can serve, and why it or none was chosen."""
+    """The newest version that can serve, or else why none can."""
     if shape.dtype not in (torch.float16, torch.bfloat16):
         return None, f"flash-attn has no {str(shape.dtype).removeprefix('torch.')}"
     if shape.head_dim % 8 or shape.head_dim > 256:
@@ -74,5 +78,5 @@ def find_flash(shape: BlockShape, capability: int) -> tuple[FlashAttention | Non
         elif version == 2 and shape.block_size % _VERSION_2_PAGE:
             reason = f"flash-attn 2 needs a --block-size that is a multiple of {_VERSION_2_PAGE}"
         else:
-            return FlashAttention(version, call), f"flash-attn {version} takes blocks of {shape.block_size}"
+            return FlashAttention(version, call), ""
     return None, reason

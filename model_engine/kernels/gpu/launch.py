@@ -7,6 +7,10 @@ from typing import Any
 import triton
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+if INTERPRETED:
+    from model_engine.kernels.gpu.interpreter import sum_as_tensor_cores
+
+    sum_as_tensor_cores()
 
 # The interpreter keeps the current program's id in a global, and a worker launches from two threads.
 _ONE_AT_A_TIME = threading.Lock() if INTERPRETED else contextlib.nullcontext()

@@ -1,15 +1,19 @@
-"""The fused kernels between a layer's matrix products. Each computes in float32 and rounds once."""
+"""The fused kernels between a layer's matrix products. Each computes in float32.
+
+A program takes one row, so a row's bits do not depend on the batch.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from model_engine import int8
-from model_engine.device.batch import DeviceBatch
+from model_engine.device.batch import TOKENS, DeviceBatch
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kv_cache import PagedKV
 
 _ACTIVATION_TILE = 2048
+_TOKENS = tl.constexpr(TOKENS)
 _LARGEST, _LEAST_SCALE = tl.constexpr(float(int8.LARGEST)), tl.constexpr(int8.LEAST_SCALE)
 
 
@@ -40,7 +44,7 @@ def rope_and_store(qkv: Tensor, rope: Tensor, batch: DeviceBatch, cache: PagedKV
         _rope_and_store,
         (len(qkv),),
         *(qkv, rope, cache.keys(layer), cache.values(layer)),
-        *(batch.counts, batch.positions, batch.owners, batch.block_tables, batch.block_tables.shape[1]),
+        *(batch.counts, batch.positions, batch.table_starts, batch.block_tables),
         HEADS=heads,
         KV_HEADS=shape.kv_heads,
         HALF=shape.head_dim // 2,
@@ -72,6 +76,7 @@ def _add_rms_norm(
     values = tl.load(x + source * WIDTH + columns, inside, 0.0).to(tl.float32)
     if delta is not None:
         values += tl.load(delta + source * WIDTH + columns, inside, 0.0).to(tl.float32)
+        values = values.to(x.dtype.element_ty).to(tl.float32)  # as the next stage of a pipeline would get it
         tl.store(x + source * WIDTH + columns, values, inside)
     normed = values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
     tl.store(out + row * WIDTH + columns, normed * scale, inside)
@@ -86,8 +91,13 @@ def _gate_and_multiply(
     inside = columns < WIDTH
     gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gated_by(gate, up, GELU), inside)
+
+
+@triton.jit
+def gated_by(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
     steepened = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate  # tanh GELU, as a sigmoid
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(steepened) * up, inside)
+    return gate * tl.sigmoid(steepened) * up
 
 
 @triton.jit
@@ -109,9 +119,8 @@ def _rope_and_store(
     values: tl.tensor,
     counts: tl.tensor,
     positions: tl.tensor,
-    owners: tl.tensor,
+    table_starts: tl.tensor,
     block_tables: tl.tensor,
-    table_width: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -122,10 +131,10 @@ def _rope_and_store(
     TILE_HALF: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(counts):
+    if row >= tl.load(counts + _TOKENS):
         return
     position = tl.load(positions + row).to(tl.int64)
-    block = tl.load(block_tables + tl.load(owners + row) * table_width + position // BLOCK_SIZE).to(tl.int64)
+    block = tl.load(block_tables + tl.load(table_starts + row) + position // BLOCK_SIZE).to(tl.int64)
     dims = tl.arange(0, TILE_HALF)[None, :]
     cos = tl.load(rope + 2 * position * HALF + dims, dims < HALF, 0.0)
     sin = tl.load(rope + (2 * position + 1) * HALF + dims, dims < HALF, 0.0)

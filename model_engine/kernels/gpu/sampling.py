@@ -2,69 +2,91 @@
 
 Nothing is sorted. Top-k and top-p each come down to a *cut*: a logit, and how many of the tokens that have just that
 logit are kept, lowest ids first. The logit is found by bisection over its bits.
+
+There is one compiled kernel, and a row's way through it depends only on its own request. So its bits do too.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.device import records
-from model_engine.device.batch import DeviceBatch
+from model_engine.device import logits_state, records
+from model_engine.device.batch import SAMPLES, DeviceBatch
+from model_engine.device.logits_state import LogitsState
 from model_engine.kernels.gpu.launch import launch
 
 _TILE = 8192
-_UNUSED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}  # of the mantissa, once widened to float32
 
-_TEMPERATURE, _TOP_K, _TOP_P = map(tl.constexpr, (records.TEMPERATURE, records.TOP_K, records.TOP_P))
-_POINT, _ALTERNATIVES, _DRAW_WIDTH = map(tl.constexpr, (records.POINT, records.ALTERNATIVES, records.DRAW_WIDTH))
-_MIN_P, _GIVEN = map(tl.constexpr, (records.MIN_P, records.GIVEN))
+_SAMPLES, _DRAW_WIDTH = tl.constexpr(SAMPLES), tl.constexpr(records.DRAW_WIDTH)
+_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _POINT, _GIVEN, _ALTERNATIVES = (
+    tl.constexpr(records.DrawRow._fields.index(name))
+    for name in ("temperature", "top_k", "top_p", "min_p", "point", "given", "alternatives")
+)
+_STATE_ROW, _UNCOUNTED, _BARS_STOPS, _MASKED = (
+    tl.constexpr(records.DrawRow._fields.index(name)) for name in ("state_row", "uncounted", "bars_stops", "masked")
+)
+_REPETITION, _PRESENCE, _FREQUENCY = (
+    tl.constexpr(records.DrawRow._fields.index(f"{name}_penalty")) for name in ("repetition", "presence", "frequency")
+)
+_IS_STOP, _IN_PROMPT = tl.constexpr(logits_state.IS_STOP), tl.constexpr(logits_state.IN_PROMPT)
+_IN_ANSWER = tl.constexpr(logits_state.IN_ANSWER)
 _TOKEN, _LOGPROB, _TOP_IDS = map(tl.constexpr, (records.TOKEN, records.LOGPROB, records.TOP_IDS))
 _TOP_LOGPROBS, _PICK_WIDTH = map(tl.constexpr, (records.TOP_LOGPROBS, records.PICK_WIDTH))
 
 
-def sample(logits: Tensor, batch: DeviceBatch, picks: Tensor, steered: Tensor | None) -> None:
+def sample(logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
+    assert logits.shape[1] == state.tallies.shape[1]
     tile = min(_TILE, triton.next_power_of_2(logits.shape[1]))
     launch(
         _sample,
         (len(logits),),
-        *(logits, steered, batch.draws, batch.counts, picks),
+        *(logits, batch.draws, batch.counts, batch.sample_rows, batch.token_ids),
+        *(state.tallies, state.biases, state.masks, state.adjusted, picks, int(masked)),
         VOCAB=logits.shape[1],
-        UNUSED_BITS=_UNUSED_BITS[(logits if steered is None else steered).dtype],
         TILE=tile,
         num_warps=max(1, tile // 512),
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["masked"])
 def _sample(
     logits: tl.tensor,
-    steered: tl.tensor,
     draws: tl.tensor,
     counts: tl.tensor,
+    sample_rows: tl.tensor,
+    token_ids: tl.tensor,
+    tallies: tl.tensor,
+    biases: tl.tensor,
+    masks: tl.tensor,
+    adjusted: tl.tensor,
     picks: tl.tensor,
+    masked: tl.tensor,
     VOCAB: tl.constexpr,
-    UNUSED_BITS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(counts + 1):
+    draws += row * _DRAW_WIDTH
+    if (row >= tl.load(counts + _SAMPLES)) | (tl.load(draws + _MASKED) != masked):
         return
     logits += row * VOCAB
-    draws += row * _DRAW_WIDTH
     picks += row * _PICK_WIDTH
     peak, best = _next_best(logits, float("inf"), -1, VOCAB, TILE)
     log_total = tl.log(_mass(logits, float("-inf"), peak, 1.0, 0.0, VOCAB, TILE))  # NaN unless the logits are numbers
+    log_total = tl.where(tl.abs(peak) < float("inf"), log_total, float("nan"))
 
-    source, source_peak, token = logits, peak, best
-    if steered is not None:
-        source = steered + row * VOCAB
-        source_peak, token = _next_best(source, float("inf"), -1, VOCAB, TILE)
-    log_total = tl.where(tl.abs(source_peak) < float("inf"), log_total, float("nan"))
-    temperature, given = tl.load(draws + _TEMPERATURE), tl.load(draws + _GIVEN).to(tl.int32)
-    token = tl.where(given < 0, tl.minimum(token, VOCAB - 1), given)
-    if (given < 0) & (temperature > 0) & (log_total == log_total):
-        token = _draw(source, draws, source_peak, 1 / temperature, VOCAB, UNUSED_BITS, TILE)
+    state_row = tl.load(draws + _STATE_ROW).to(tl.int64)
+    if state_row < 0:
+        token = _choose(logits, draws, peak, best, log_total, VOCAB, TILE)
+    else:
+        own = adjusted + row * VOCAB
+        _adjust(
+            logits, draws, token_ids + tl.load(sample_rows + row), tallies + state_row * VOCAB,
+            biases + state_row * VOCAB, masks + row * ((VOCAB + 7) // 8), own, VOCAB, TILE,
+        )  # fmt: skip
+        tl.debug_barrier()  # a thread may read what another has stored
+        own_peak, own_best = _next_best(own, float("inf"), -1, VOCAB, TILE)
+        log_total = tl.where(tl.abs(own_peak) < float("inf"), log_total, float("nan"))
+        token = _choose(own, draws, own_peak, own_best, log_total, VOCAB, TILE)
     tl.store(picks + _TOKEN, token.to(tl.float32))
     tl.store(picks + _LOGPROB, tl.load(logits + token).to(tl.float32) - peak - log_total)
 
@@ -77,24 +99,69 @@ def _sample(
 
 
 @triton.jit
+def _adjust(
+    logits: tl.tensor,
+    draws: tl.tensor,
+    last_input: tl.tensor,  # the address of the token at the draw's row
+    tallies: tl.tensor,
+    biases: tl.tensor,
+    mask: tl.tensor,
+    out: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    repetition, presence = tl.load(draws + _REPETITION), tl.load(draws + _PRESENCE)
+    frequency, uncounted = tl.load(draws + _FREQUENCY), tl.load(draws + _UNCOUNTED).to(tl.int32)
+    barred_tally = tl.load(draws + _BARS_STOPS).to(tl.int32) * _IS_STOP
+    is_masked = tl.load(draws + _MASKED).to(tl.int32) != 0
+    for start in range(0, VOCAB, TILE):
+        ids, values = _tile(logits, start, VOCAB, TILE)
+        tally = tl.load(tallies + ids, ids < VOCAB, 0)
+        for back in range(uncounted):
+            tally += tl.where(ids == tl.load(last_input - back), _IN_ANSWER, 0)
+        count = (tally // _IN_ANSWER).to(tl.float32)
+        values = tl.where(tally >= _IN_PROMPT, tl.where(values > 0, values / repetition, values * repetition), values)
+        values += tl.load(biases + ids, ids < VOCAB, 0.0) - tl.where(count > 0, presence, 0.0) - count * frequency
+        allowed = (tl.load(mask + ids // 8, is_masked & (ids < VOCAB), 0xFF).to(tl.int32) >> (ids % 8)) & 1
+        barred = (allowed == 0) | ((tally & barred_tally) != 0)
+        tl.store(out + ids, tl.where(barred, float("-inf"), values), ids < VOCAB)
+
+
+@triton.jit
+def _choose(
+    logits: tl.tensor,
+    draws: tl.tensor,
+    peak: tl.tensor,
+    best: tl.tensor,
+    log_total: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    temperature, given = tl.load(draws + _TEMPERATURE), tl.load(draws + _GIVEN).to(tl.int32)
+    token = tl.where(given < 0, tl.minimum(best, VOCAB - 1), given)
+    if (given < 0) & (temperature > 0) & (log_total == log_total):
+        token = _draw(logits, draws, peak, 1 / temperature, VOCAB, TILE)
+    return token
+
+
+@triton.jit
 def _draw(
     logits: tl.tensor,
     draws: tl.tensor,
     peak: tl.tensor,
     sharpness: tl.tensor,
     VOCAB: tl.constexpr,
-    UNUSED_BITS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     top_k, top_p, min_p = tl.load(draws + _TOP_K), tl.load(draws + _TOP_P), tl.load(draws + _MIN_P)
     floor, ties = tl.full([], float("-inf"), tl.float32), tl.full([], 0.0, tl.float32)
     if (top_k > 0) & (top_k < VOCAB):
-        floor, above = _cut(logits, top_k, floor, peak, None, min_p, VOCAB, UNUSED_BITS, TILE)
+        floor, above = _cut(logits, top_k, floor, peak, None, min_p, VOCAB, TILE)
         ties = top_k - above
     total = _mass(logits, floor, peak, sharpness, min_p, VOCAB, TILE) + ties * _weight(floor, peak, sharpness, min_p)
     if top_p < 1:
         goal = tl.maximum(top_p * total, 0.5)  # the likeliest token, whose weight is 1, is always kept
-        new_floor, above = _cut(logits, goal, floor, peak, sharpness, min_p, VOCAB, UNUSED_BITS, TILE)
+        new_floor, above = _cut(logits, goal, floor, peak, sharpness, min_p, VOCAB, TILE)
         each = tl.maximum(_weight(new_floor, peak, sharpness, min_p), 1e-30)
         ties = tl.minimum(tl.ceil((goal - above) / each), tl.where(new_floor == floor, ties, VOCAB))
         floor, total = new_floor, above + ties * each
@@ -123,18 +190,44 @@ def _cut(
     sharpness: tl.tensor,
     min_p: tl.tensor,
     VOCAB: tl.constexpr,
-    UNUSED_BITS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """The least logit from `floor` up with under `goal` of mass above it, and that mass."""
-    low, high, above = _rank_of(floor, UNUSED_BITS), _rank_of(peak, UNUSED_BITS), tl.full([], 0.0, tl.float32)
+    low, high, above = _rank_of(floor), _rank_of(peak), tl.full([], 0.0, tl.float32)
     while low < high:
         middle = (low + high) >> 1
-        mass = _mass(logits, _value_of(middle, UNUSED_BITS), peak, sharpness, min_p, VOCAB, TILE)
-        low = tl.where(mass < goal, low, middle + 1)
-        high = tl.where(mass < goal, middle, high)
-        above = tl.where(mass < goal, mass, above)
-    return _value_of(high, UNUSED_BITS), above
+        mass, before, after = _probe(logits, _value_of(middle), peak, sharpness, min_p, VOCAB, TILE)
+        if mass < goal:  # each bound moves on to the nearest logit, as those of 16 bits lie far apart in float32
+            high = tl.maximum(tl.minimum(_rank_of(before), middle), low)
+            above = mass
+        else:
+            low = tl.minimum(tl.maximum(_rank_of(after), middle + 1), high)
+    return _value_of(high), above
+
+
+@triton.jit
+def _probe(
+    logits: tl.tensor,
+    floor: tl.tensor,
+    peak: tl.tensor,
+    sharpness: tl.tensor,
+    min_p: tl.tensor,
+    VOCAB: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """The weight of the tokens above `floor`, or without a sharpness their number; and the logits on either side."""
+    sums = tl.zeros([TILE], tl.float32)
+    before, after = tl.full([TILE], float("-inf"), tl.float32), tl.full([TILE], float("inf"), tl.float32)
+    for start in range(0, VOCAB, TILE):
+        _, values = _tile(logits, start, VOCAB, TILE)
+        below = values <= floor
+        if sharpness is None:
+            sums += tl.where(below, 0.0, 1.0)
+        else:
+            sums += tl.where(below, 0.0, _weight(values, peak, sharpness, min_p))
+        before = tl.where(below, tl.maximum(before, values), before)
+        after = tl.where(below, after, tl.minimum(after, values))
+    return tl.sum(sums), tl.max(before), tl.min(after)
 
 
 @triton.jit
@@ -147,15 +240,8 @@ def _mass(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The weight of the tokens above `floor`; without a sharpness, their number."""
-    sums = tl.zeros([TILE], tl.float32)
-    for start in range(0, VOCAB, TILE):
-        _, values = _tile(logits, start, VOCAB, TILE)
-        if sharpness is None:
-            sums += tl.where(values <= floor, 0.0, 1.0)
-        else:
-            sums += tl.where(values <= floor, 0.0, _weight(values, peak, sharpness, min_p))
-    return tl.sum(sums)
+    """The weight of the tokens above `floor`. The compiler drops the rest of the probe."""
+    return _probe(logits, floor, peak, sharpness, min_p, VOCAB, TILE)[0]
 
 
 @triton.jit
@@ -186,14 +272,14 @@ def _tile(logits: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, TILE: tl.con
 
 
 @triton.jit
-def _rank_of(value: tl.tensor, UNUSED_BITS: tl.constexpr) -> tl.tensor:
+def _rank_of(value: tl.tensor) -> tl.tensor:
     """Integers in the order of the floats, with neighbours one apart."""
     bits = value.to(tl.int32, bitcast=True)
-    magnitude = ((bits & 0x7FFFFFFF) >> UNUSED_BITS).to(tl.int64)
+    magnitude = (bits & 0x7FFFFFFF).to(tl.int64)
     return tl.where(bits < 0, -magnitude, magnitude)
 
 
 @triton.jit
-def _value_of(rank: tl.tensor, UNUSED_BITS: tl.constexpr) -> tl.tensor:
-    magnitude = (tl.abs(rank).to(tl.int32) << UNUSED_BITS).to(tl.float32, bitcast=True)
+def _value_of(rank: tl.tensor) -> tl.tensor:
+    magnitude = tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
     return tl.where(rank < 0, -magnitude, magnitude)

@@ -5,14 +5,16 @@ import sys
 from pathlib import Path
 
 SHARED_KB = {80: 163, 90: 227, 86: 99}  # the most that one program may use
-KERNELS = {"_add_rms_norm", "_rope_and_store", "_gate_and_multiply", "_attend", "_merge", "_sample", "_copy_blocks"}
-KERNELS |= {"_norm_heads", "_product", "_int8_product"}
+ON_TENSOR_CORES = {"_attend_prompts", "_attend_decodes", "_product", "_expert_product"}
+KERNELS = {"_add_rms_norm", "_rope_and_store", "_gate_and_multiply", "_norm_heads", "_sample", "_copy_blocks"}
+KERNELS |= {"_route", "_add_up_picks", "_copy_positions", "_blend", *ON_TENSOR_CORES}
+FEW_SPILLED_BYTES = 32  # ptxas gives up a few registers where that fits one more program on a processor
 
 
 def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu(tmp_path):
     compilers = {
         capability: subprocess.Popen(
-            [sys.executable, "-m", "tests.support.cross_compile", str(capability), str(kb), "bfloat16", "64", "256"],
+            [sys.executable, "-m", "tests.support.cross_compile", str(capability), str(kb)],
             cwd=Path(__file__).parents[3],
             env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path / str(capability)), "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
@@ -25,7 +27,6 @@ def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu(tmp_path):
         assert report["late"] == 0, "a kernel would be compiled while serving, not at start-up"
         assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
         for kernel in report["kernels"]:
-            assert kernel["shared_bytes"] <= SHARED_KB[capability] << 10 and not kernel["spilled_bytes"], kernel
-            assert kernel["name"] not in ("_attend", "_product", "_int8_product") or (
-                kernel["tensor_cores"] and kernel["prefetches"]
-            ), kernel
+            assert kernel["shared_bytes"] <= SHARED_KB[capability] << 10, kernel
+            assert kernel["spilled_bytes"] <= FEW_SPILLED_BYTES, kernel
+            assert kernel["name"] not in ON_TENSOR_CORES or (kernel["tensor_cores"] and kernel["prefetches"]), kernel

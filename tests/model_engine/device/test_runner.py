@@ -1,6 +1,7 @@
 """The device's runner: padded, a step ahead, and sampling on the device. On a CPU, nothing is captured by CUDA."""
 
 import itertools
+import sys
 
 import pytest
 import torch
@@ -13,14 +14,16 @@ from model_engine.architecture import outline_of
 from model_engine.checkpoint import Weights, read_config, read_text_model
 from model_engine.device.cache import DeviceCache
 from model_engine.device.graphs import cuda_recorder, sizes_up_to
+from model_engine.device.logits_state import IN_ANSWER, IN_PROMPT, IS_STOP, LogitsState
 from model_engine.device.pieces import DevicePieces
 from model_engine.device.runner import DeviceRunner
+from model_engine.device.stream import Mark, Stream
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels
-from model_engine.kernels.gpu import attention, rows, sampling
-from model_engine.kernels.gpu import blocks as blocks_module
+from model_engine.kernels.gpu import launch as launching
 from model_engine.kernels.gpu.backend import TritonKernels
-from model_engine.kernels.gpu.choose import describe
+from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.launch import launch
+from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape, KVCache
 from model_engine.runner import ModelRunner
@@ -35,6 +38,7 @@ from serving_core.step import Limits, Sampled
 from serving_core.step_time import StepTime
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
 from tests.support.offline import PROMPTS, finish, generate, generate_with
+from tests.support.ragged import triton
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 
 pytestmark = pytest.mark.on_any_device
@@ -42,11 +46,11 @@ pytestmark = pytest.mark.on_any_device
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
 
 
-def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, seats=8, budget=32, int8=False):
+def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, seats=8, budget=32, **options):
     config = read_config(folder)
     arch, limits = outline_of(config), Limits(16, budget, seats, budget, 99, 1)
     cache = DeviceCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, dtype), blocks, DEVICE)
-    kernels, _ = choose_device_kernels(name, DEVICE, cache.shape, int8=int8)
+    kernels = choose_device_kernels(name, DEVICE, cache.shape, dtype, budget, **options)
     if GPUS:
         torch.cuda.synchronize()
     return DeviceRunner(config, Weights(folder), kernels, cache, limits, 512, recorder), Scheduler(
@@ -122,7 +126,7 @@ async def test_int8_blocks_come_back_from_the_second_tier_with_their_scales(medi
     before = cache.data.random_(100).clone()
     if GPUS:
         torch.cuda.synchronize()
-    pieces = DevicePieces(cache, TritonKernels(DEVICE, torch.float16, describe(DEVICE)))
+    pieces = DevicePieces(cache, triton(torch.float16))
     pieces.most_blocks = 2
     tier = Tier(medium(5 * cache.shape.size_bytes), pieces, cache.shape.size_bytes)
     await tier.move([6, 0, 3], [4, 0, 1], saves=True)
@@ -141,7 +145,7 @@ def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
             Sampling(4, 1.0, logprobs=1, repetition_penalty=3, frequency_penalty=2, logit_bias=((7, 6),)),
             None,
         ),
-        (PROMPTS[0], Sampling(3, 1.0, logprobs=0, choices=5), digits),
+        (PROMPTS[0], Sampling(3, 1.0, logprobs=0, choices=5, frequency_penalty=1), digits),
         (PROMPTS[2][:7], Sampling(1, logprobs=0, prompt_logprobs=2), None),
     ]
 
@@ -163,11 +167,53 @@ def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
     assert_same_answers(tokens(runner, scheduler), expected)
 
 
+PENALISED = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.5, "logit_bias": ((7, 6),)}
+
+
+def test_penalties_neither_wait_for_the_host_nor_sample_twice(tiny_model, monkeypatch):
+    """More requests come and go than the device has rows of state."""
+    how = PENALISED | SEEDED | {"min_tokens": 9, "stop_token_ids": frozenset([7])}
+    runner, scheduler = start(tiny_model, "reference", seats=3)
+    launch, sample, calls = runner.launch, runner._kernels.sample, []
+
+    def watched_launch(chunks):
+        with monkeypatch.context() as patch:
+            patch.setattr(Mark, "wait", lambda mark: pytest.fail("a launch waited for the device"))
+            calls.append([])
+            return launch(chunks)
+
+    runner.launch = watched_launch
+    runner._kernels.sample = lambda *args, **options: calls[-1].append(sample(*args, **options))
+    answers, _ = generate_with(runner, scheduler, PROMPTS, 9, **how)
+    assert max(map(len, calls)) == 1
+    assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), count=9, **how)[0])
+    assert answers != generate(tiny_model, ReferenceKernels(), count=9, **SEEDED)[0]
+
+
+def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
+    how = Sampling(9, answered=1, stop_token_ids=frozenset([3]), **PENALISED)
+    first, second, third = (Request("", [n, 4, 5], how, None) for n in range(3))
+    state = LogitsState(2, 8, Stream(DEVICE))
+    assert state.update([first, second]) == {first: 0, second: 1}
+    first.tokens += [6, 6]
+    assert state.update([third, first]) == {third: 1, first: 0}
+    before = state.tallies[0].tolist()
+    assert before == [IN_PROMPT, 0, 0, IS_STOP, IN_PROMPT, IN_ANSWER, 2 * IN_ANSWER, 0]
+    state.update([second, third])
+    assert state.tallies[state.update([first])[first]].tolist() == before
+
+
 def test_sixteen_bits_stay_near_transformers(tiny_model):
     prompts, judge = [PROMPTS[2], PROMPTS[4]], Judge(tiny_model)
     answers, _ = generate_with(*start(tiny_model, "triton", BFLOAT16, seats=2), prompts, 3)
     for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
         assert logprobs == pytest.approx(judge.logprobs(prompt + tokens)[-3:], abs=10 * TOLERANCE[BFLOAT16])
+
+
+def replace_launch(patch, instead):
+    for module in list(sys.modules.values()):
+        if module is not launching and getattr(module, "__name__", "").startswith(f"{launching.__package__}."):
+            patch.setattr(module, "launch", instead, raising=False)
 
 
 class Tape(TorchDispatchMode):
@@ -195,8 +241,7 @@ def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
 
     def record(step):
         with pytest.MonkeyPatch.context() as patch, Tape() as tape:
-            for module in (attention, rows, sampling):
-                patch.setattr(module, "launch", tape.launch)
+            replace_launch(patch, tape.launch)
             step()
         return lambda: replays.append([entry() for entry in tape.entries])
 
@@ -230,11 +275,10 @@ class NoHostTensors(TorchDispatchMode):
 
 def test_a_step_leaves_nothing_on_the_host_and_copies_back_once(tmp_path, monkeypatch):
     folder, meta, rules = make_tiny_model(tmp_path, mlp_bias=True), torch.device("meta"), NoHostTensors()
-    for module in (attention, blocks_module, rows, sampling):
-        monkeypatch.setattr(module, "launch", rules.launch)
+    replace_launch(monkeypatch, rules.launch)
     cache, limits = DeviceCache(BlockShape(2, 2, 16, 16, torch.bfloat16), 64, meta), Limits(16, 32, 8, 32, 99, 1)
     with rules:
-        kernels = TritonKernels(meta, torch.bfloat16, describe(meta))
+        kernels = TritonKernels(meta, torch.bfloat16, describe(meta), Tuner())
         runner = DeviceRunner(read_config(folder), Weights(folder), kernels, cache, limits, 512)
         runner.warm_up()
         rules.downloads = 0

@@ -1,6 +1,5 @@
 """Each Triton kernel against its oracle: on a GPU if there is one, else in the interpreter."""
 
-import dataclasses
 import math
 
 import pytest
@@ -8,18 +7,19 @@ import torch
 
 from model_engine.device import records
 from model_engine.device.cache import DeviceCache
+from model_engine.device.logits_state import LogitsState
+from model_engine.device.stream import Stream
 from model_engine.draws import Draw
-from model_engine.kernels.gpu import attention, sampling
-from model_engine.kernels.gpu.backend import TritonKernels
-from model_engine.kernels.gpu.choose import describe
-from model_engine.kernels.gpu.launch import launch
+from model_engine.kernels.gpu import sampling
+from model_engine.kernels.interface import Routing
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import BlockShape
 from model_engine.sampler import uniform
-from serving_core.request import Sampling
+from serving_core.request import Request, Sampling
+from serving_core.steering import Steering
 from serving_core.step import Chunk
 from tests.support.devices import BFLOAT16, DEVICE, assert_near
-from tests.support.ragged import MIXED, Ragged, uploaded
+from tests.support.ragged import MIXED, Nth, Ragged, triton, uploaded
 
 DTYPES = list(dict.fromkeys([torch.float32, torch.float16, BFLOAT16]))
 REFERENCE = ReferenceKernels(DEVICE)
@@ -35,17 +35,15 @@ def seeded():
     torch.manual_seed(0)
 
 
-def triton(dtype, int8=False, **gpu):
-    return TritonKernels(DEVICE, dtype, dataclasses.replace(describe(DEVICE), **gpu), int8=int8)
-
-
 def noise(dtype, *shape, scale=1.0):
     return (torch.randn(shape) * scale).to(DEVICE, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("width", "int8"), [(36, False), (2500, False), (70, True)])
-def test_the_layers_around_the_matrix_products(dtype, width, int8):
+@pytest.mark.parametrize(
+    ("width", "int8", "deterministic"), [(36, False, True), (36, False, False), (2500, False, False), (70, True, False)]
+)
+def test_the_layers_around_the_matrix_products(dtype, width, int8, deterministic):
     x, residual, norm = noise(dtype, 5, 24), noise(dtype, 5, width), noise(torch.float32, width)
     weight, bias = noise(dtype, 2 * width, 24, scale=0.2), noise(dtype, 2 * width)
     picks = torch.tensor([4, 0, 2], dtype=torch.int32, device=DEVICE)
@@ -63,7 +61,11 @@ def test_the_layers_around_the_matrix_products(dtype, width, int8):
         kernels.rms_norm(summed, norm, 0.5, picked[:3], picks)
         return embedded, plain, biased, added, gated, summed, normed, picked[:3]
 
-    for ours, theirs in zip(results(triton(dtype, int8)), results(ReferenceKernels(DEVICE, int8=int8)), strict=True):
+    for ours, theirs in zip(
+        results(triton(dtype, int8=int8, deterministic=deterministic)),
+        results(ReferenceKernels(DEVICE, int8=int8)),
+        strict=True,
+    ):
         assert_near(ours, theirs, dtype)
 
 
@@ -78,6 +80,20 @@ def test_int8_products(rows):
         return out
 
     assert_near(result(triton(BFLOAT16, int8=True)), result(ReferenceKernels(DEVICE, int8=True)), BFLOAT16)
+
+
+@pytest.mark.parametrize("renormalised", [False, True])
+def test_experts(renormalised):
+    x, votes = noise(BFLOAT16, 20, 40), noise(BFLOAT16, 20, 6, scale=3.0)
+    votes[3] = torch.nan
+    gate_up, down = noise(BFLOAT16, 6, 2 * 50, 40, scale=0.2), noise(BFLOAT16, 6, 40, 50, scale=0.2)
+
+    def result(kernels):
+        rows, routing = x.to(kernels.dtype, copy=True), Routing(votes, 3, renormalised)
+        kernels.mix_experts(rows, routing, kernels.pack_stack(gate_up, 6, gated=True), kernels.pack_stack(down, 6))
+        return rows
+
+    assert_near(result(triton(BFLOAT16)), result(REFERENCE), BFLOAT16)
 
 
 SHAPES = [  # KV heads, head size, block size, dtype; query heads for each KV head
@@ -112,7 +128,7 @@ def test_rope_and_the_cache_write_leave_padding_rows_out(shape, group):
 @shapes
 def test_attention_over_prompts_and_decodes(shape, group):
     step = Ragged(shape, group)
-    assert (step.batch.decodes, step.batch.prompts) == (3, 4)
+    assert (step.batch.summary.decodes, step.batch.summary.prompts) == (3, 4)
     assert_near(step.attend(triton(shape.dtype)), step.expected(), shape.dtype)
 
 
@@ -143,17 +159,28 @@ def test_an_int8_cache_is_written_and_read_as_the_oracle_does(head_dim, block_si
     assert step.attend(kernels)[1:4].isnan().any(1).tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize("candidate", [1, 2])
+def test_attention_with_the_tiles_that_timing_may_choose(candidate):
+    step = Ragged(*SHAPES[0])
+    assert_near(step.attend(triton(torch.float16, tuner=Nth(candidate))), step.expected(), torch.float16)
+
+
 @pytest.mark.parametrize("window", [1, 50, 100])
 def test_a_sliding_window(window):
     step = Ragged(*SHAPES[0])
     assert not torch.allclose(step.expected(window), step.expected(), atol=0.1)
-    assert_near(step.attend(triton(torch.float16, processors=8), window), step.expected(window), torch.float16)
+    assert_near(step.attend(triton(torch.float16), window), step.expected(window), torch.float16)
 
 
-@pytest.mark.parametrize("processors", [1, 6, 132], ids=["whole", "3 splits", "most splits"])
-def test_decodes_with_their_keys_split_and_rows_of_padding(processors):
-    step = Ragged(*SHAPES[0], [(700, 1), (0, 1), (63, 1)], padding=1)
-    assert_near(step.attend(triton(torch.float16, processors=processors)), step.expected(), torch.float16)
+@pytest.mark.parametrize(
+    ("parallel_items", "items"), [(1, 3), (2, 5), (66, 6)], ids=["whole", "one split", "two split"]
+)
+def test_decodes_with_their_keys_split_and_rows_of_padding(parallel_items, items):
+    step = Ragged(*SHAPES[0], [(700, 1), (0, 1), (256, 1)], padding=1, parallel_items=parallel_items)
+    kernels = triton(torch.float16)
+    assert step.batch.summary.items == items
+    for _ in range(2):  # the second time needs the kernel's counters back at zero
+        assert_near(step.attend(kernels), step.expected(), torch.float16)
 
 
 def test_a_padded_step_of_prompts_and_decodes():
@@ -161,12 +188,13 @@ def test_a_padded_step_of_prompts_and_decodes():
     assert_near(step.attend(triton(torch.float16)), step.expected(), torch.float16)
 
 
-def test_a_long_context_is_split_even_in_a_batch_that_fills_the_gpu(monkeypatch):
-    step, launched = Ragged(BlockShape(2, 1, 16, 16, torch.float16), 2, [(8200, 1), (9, 1), (70, 1)]), []
-    monkeypatch.setattr(attention, "launch", lambda *args, **options: (launched.append(args), launch(*args, **options)))
-    assert_near(step.attend(triton(torch.float16, processors=1)), step.expected(), torch.float16)
-    log_sums = launched[-1][3]
-    assert log_sums[:, 0].isfinite().sum(1).tolist() == [3, 1, 1]
+@pytest.mark.parametrize("window", [None, 5000])
+def test_a_long_context_has_more_items_than_a_graph_has_programs(window):
+    spans = [(8200, 1), (9, 1), (70, 1)]
+    step = Ragged(BlockShape(2, 1, 16, 16, torch.float16), 2, spans, padding=1, parallel_items=2)
+    step.qkv *= 3  # or so many keys would average to nothing
+    assert step.batch.summary.items == 25 + 2
+    assert_near(step.attend(triton(torch.float16), window), step.expected(window), torch.float16)
 
 
 @pytest.mark.gpu
@@ -195,7 +223,7 @@ def test_prompts_alone_on_a_gpu_with_little_shared_memory():
 
 def test_a_key_that_is_not_a_number_spoils_only_its_own_request():
     step = Ragged(*SHAPES[0], [(200, 1), (200, 1)])
-    step.cache.keys(1)[step.batch.block_tables[0, 3].item()] = torch.nan
+    step.cache.keys(1)[step.chunks[0].blocks[3]] = torch.nan
     attended = step.attend(triton(torch.float16))
     assert attended[1].isnan().all() and attended[2].isfinite().all()
 
@@ -226,20 +254,24 @@ def test_gather_and_scatter(shape):
     assert torch.equal(data[:, :, 4], source.data[:, :, 7]) and not data[:, :, 1].any()
 
 
-def sampled(kernels, logits, samplings, steered, given):
-    """One row of padding follows the batch's own."""
-    draws = [Draw(row, how, uniform(how.seed, 1), given) for row, how in enumerate(samplings)]
-    batch = uploaded([Chunk(None, 0, [0], [0], how) for how in samplings], draws=draws)
+def sampled(kernels, logits, samplings, given):
+    """One row of padding follows the batch's own. Each request's tokens are 1, 2, 2."""
+    requests = [Request("", [1, 2, 2], how, None, steering=Steering.of(how, [1, 2, 2])) for how in samplings]
+    draws = [
+        Draw(row, request.sampling, uniform(request.sampling.seed, 1), given, request if request.steering else None)
+        for row, request in enumerate(requests)
+    ]
+    state = LogitsState(len(logits) + 1, logits.shape[1], Stream(DEVICE))
+    state_rows = state.update([request for request in requests if request.steering])
+    batch = uploaded([Chunk(None, 0, [0], [0], how) for how in samplings], draws=draws, state_rows=state_rows)
     picks = torch.full((len(logits) + 1, records.PICK_WIDTH), 7.0, device=DEVICE)
-    kernels.sample(torch.cat([logits, logits[:1]]), batch, picks, steered)
+    kernels.sample(torch.cat([logits, logits[:1]]), batch, state, picks, masked=False)
     assert (picks[-1] == 7).all() and all(0 <= token < logits.shape[1] for token in picks[:-1, records.TOKEN])
     return records.read_picks(picks[:-1].cpu().numpy(), samplings)
 
 
-def assert_same_samples(logits, samplings, steered=None, given=None):
-    ours, theirs = (
-        sampled(kernels, logits, samplings, steered, given) for kernels in (triton(logits.dtype), REFERENCE)
-    )
+def assert_same_samples(logits, samplings, given=None):
+    ours, theirs = (sampled(kernels, logits, samplings, given) for kernels in (triton(logits.dtype), REFERENCE))
     assert [token and (token.id, [i for i, _ in token.top]) for token in ours] == [
         token and (token.id, [i for i, _ in token.top]) for token in theirs
     ]
@@ -279,13 +311,29 @@ def test_sampling_over_a_real_vocabulary():
     assert_same_samples(noise(torch.bfloat16, 2, 128256, scale=5.0), samplings)
 
 
-def test_sampling_from_steered_logits_and_scoring_a_given_token():
-    logits, steered = noise(torch.float16, 4, 50), noise(torch.float32, 4, 50, scale=3.0)
-    steered[:, ::2], steered[3] = -math.inf, -math.inf
-    samplings = [Sampling(1, temperature, top_p=0.9, logprobs=2) for temperature in (0, 1, 9, 1)]
-    *tokens, impossible = assert_same_samples(logits, samplings, steered)
+def test_sampling_from_adjusted_logits_and_scoring_a_given_token():
+    logits, evens = noise(torch.float16, 4, 50), frozenset(range(0, 50, 2))
+    logits[3, 1::2] = -math.inf
+    how = {"top_p": 0.9, "logprobs": 2, "min_tokens": 1, "stop_token_ids": evens, "repetition_penalty": 1.3}
+    samplings = [Sampling(1, temperature, **how) for temperature in (0, 1, 9, 1)]
+    *tokens, impossible = assert_same_samples(logits, samplings)
     assert all(token.id % 2 for token in tokens) and impossible is None
-    assert {token.id for token in assert_same_samples(logits, samplings, given=0)} == {0}
+    assert {token.id for token in assert_same_samples(logits[:3], samplings[:3], given=0)} == {0}
+
+
+def test_each_penalty_moves_the_likeliest_token():
+    logits = torch.tensor([1.0, 3.0, 4.0, 2.5], device=DEVICE).repeat(7, 1)
+    rules = [
+        {},
+        {"repetition_penalty": 2.0},
+        {"presence_penalty": 2.0},  # the prompt does not count
+        {"presence_penalty": 2.0, "answered": 2},
+        {"presence_penalty": 0.7, "answered": 2},
+        {"frequency_penalty": 0.7, "answered": 2},
+        {"logit_bias": ((0, 3.5),)},
+    ]
+    tokens = assert_same_samples(logits, [Sampling(1, logprobs=0, **rule) for rule in rules])
+    assert [token.id for token in tokens] == [2, 3, 2, 1, 2, 1, 0]
 
 
 def test_sampling_keeps_the_lowest_ids_of_equal_logits(monkeypatch):

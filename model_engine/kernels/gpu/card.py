@@ -1,0 +1,35 @@
+"""What the kernels need to know of the GPU."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from serving_core.errors import SetupError
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A kind of card."""
+
+    name: str
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # the most that one program may use
+
+
+INTERPRETER = Gpu("interpreter", 80, processors=4, shared_bytes=163 << 10)  # few processors, as each program is slow
+
+
+def describe(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return INTERPRETER
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        raise SetupError(f"Baton's Triton kernels need sm_80 or later, not sm_{major}{minor}. Use --kernels reference.")
+    try:
+        found = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
+    except Exception as error:  # its first use builds Triton's bridge to the driver
+        raise SetupError(f"Triton did not start: {error}. It needs a C compiler and Python's headers.") from None
+    name = torch.cuda.get_device_name(device)
+    return Gpu(name, 10 * major + minor, found["multiprocessor_count"], found["max_shared_mem"])

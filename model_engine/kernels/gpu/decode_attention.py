@@ -1,0 +1,175 @@
+"""Paged attention for decodes, in Triton.
+
+The programs share out the step's work items (model_engine/device/segments.py), so one launch suits any mix of short
+and long contexts, and a graph can replay it. A split decode's items each store a partial result, and the last of
+them to end folds all of them, in the order of their segments.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_engine.device import batch as layout
+from model_engine.device import segments
+from model_engine.device.batch import DeviceBatch
+from model_engine.kernels.gpu.launch import launch
+from model_engine.kernels.gpu.softmax import (
+    LEAST_PEAK,
+    AttentionTile,
+    attend_range,
+    first_key,
+    fold,
+    no_keys,
+    segment_of,
+    segment_start,
+)
+from model_engine.kv_cache import PagedKV
+
+_SPARE_WAVES = 3  # of programs that a graph launches for split decodes. With more items, a program takes several.
+_FOLDS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
+_ITEMS = tl.constexpr(layout.ITEMS)
+_ROW, _SEGMENT, _FIRST_PARTIAL = map(tl.constexpr, (segments.ROW, segments.SEGMENT, segments.FIRST_PARTIAL))
+_ITEM_WIDTH, _WHOLE = map(tl.constexpr, (segments.ITEM_WIDTH, segments.WHOLE))
+
+
+@dataclass(frozen=True)
+class TritonDecodes:
+    """A program takes one token's query heads for one KV head."""
+
+    tile: AttentionTile
+    deterministic: bool
+
+    def __str__(self) -> str:
+        return f"Triton {self.tile}"
+
+    def decodes(
+        self,
+        qkv: Tensor,
+        batch: DeviceBatch,
+        cache: PagedKV,
+        layer: int,
+        out: Tensor,
+        window: int | None,
+        arrivals: Tensor,
+    ) -> None:
+        """`arrivals` is [decode, KV head]: zeros, which the kernel counts in and leaves as zeros."""
+        shape, splitter, rows = cache.shape, batch.splitter, batch.extent.decodes
+        items = batch.summary.items
+        if batch.extent.padded:
+            items = min(splitter.most_items(rows), rows + _SPARE_WAVES * splitter.parallel_items)
+        heads = out.shape[1] // shape.head_dim
+        partial_sums = torch.empty(splitter.most_partials(rows), heads, shape.head_dim, device=out.device)
+        partial_stats = torch.empty(splitter.most_partials(rows), heads, 2, device=out.device)
+        constants = self.tile.constants(shape, qkv, window, self.deterministic)
+        launch(
+            _attend_decodes,
+            (items * shape.kv_heads,),
+            *(qkv, cache.keys(layer), cache.values(layer), out, partial_sums, partial_stats, arrivals),
+            *(batch.counts, batch.items, batch.positions, batch.table_starts, batch.block_tables),
+            TILE_GROUP=triton.next_power_of_2(constants["GROUP"]),
+            **constants,
+        )
+
+
+@triton.jit
+def _attend_decodes(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    partial_sums: tl.tensor,  # [partial, head, dim]
+    partial_stats: tl.tensor,  # [partial, head, peak or total]
+    arrivals: tl.tensor,
+    counts: tl.tensor,
+    items: tl.tensor,
+    positions: tl.tensor,
+    table_starts: tl.tensor,
+    block_tables: tl.tensor,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_RUN: tl.constexpr,  # elements from one head of the cache to the next
+    WINDOW: tl.constexpr,
+    DETERMINISTIC: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+    TILE_DIMS: tl.constexpr,
+    TILE_GROUP: tl.constexpr,
+) -> None:
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    kv_head = tl.program_id(0) % KV_HEADS
+    index, item_count = tl.program_id(0) // KV_HEADS, tl.load(counts + _ITEMS)
+    while index < item_count:
+        item = items + index * _ITEM_WIDTH
+        row, segment, first_partial = tl.load(item + _ROW), tl.load(item + _SEGMENT), tl.load(item + _FIRST_PARTIAL)
+        position = tl.load(positions + row)
+        table = block_tables + tl.load(table_starts + row)
+        window_start = first_key(position, WINDOW, TILE_KEYS)
+        begin, end = window_start, position + 1
+        if segment != _WHOLE:
+            begin = tl.maximum(begin, segment_start(segment))
+            end = tl.minimum(end, segment_start(segment + 1))
+        if begin < end:  # else the segment lies before the window
+            lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIMS)[None, :]
+            heads = kv_head * GROUP + lanes
+            inside = (lanes < GROUP)[:, None] & (dims < HEAD_DIM)
+            queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
+            peak, total, sums = attend_range(
+                queries, keys + kv_head * HEAD_RUN, values + kv_head * HEAD_RUN, table,
+                position + lanes * 0, begin, None, end,
+                SCALE, KV_HEADS * HEAD_RUN, HEAD_DIM, BLOCK_SIZE, WINDOW, DETERMINISTIC, TILE_KEYS,
+            )  # fmt: skip
+            if segment == _WHOLE:
+                tl.store(out + (row * HEADS + heads)[:, None] * HEAD_DIM + dims, sums / total[:, None], inside)
+            else:
+                places = (first_partial + segment) * HEADS + heads
+                tl.store(partial_sums + places[:, None] * HEAD_DIM + dims, sums, inside)
+                tl.store(partial_stats + 2 * places, peak, lanes < GROUP)
+                tl.store(partial_stats + 2 * places + 1, total, lanes < GROUP)
+                low, high = first_partial + segment_of(window_start), first_partial + segment_of(position) + 1
+                counter = arrivals + row * KV_HEADS + kv_head
+                tl.debug_barrier()  # one thread counts, and its release must cover the stores of all
+                if tl.atomic_add(counter, 1, sem="acq_rel") == high - low - 1:
+                    tl.debug_barrier()
+                    tl.store(counter, 0)
+                    _fold_partials(
+                        partial_sums, partial_stats, low, high, out + row * HEADS * HEAD_DIM, kv_head * GROUP,
+                        HEADS, GROUP, HEAD_DIM, TILE_GROUP, TILE_DIMS,
+                    )  # fmt: skip
+        index += tl.num_programs(0) // KV_HEADS
+
+
+@triton.jit
+def _fold_partials(
+    partial_sums: tl.tensor,
+    partial_stats: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    out: tl.tensor,  # the decode's row
+    first_head: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    TILE_GROUP: tl.constexpr,
+    TILE_DIMS: tl.constexpr,
+) -> None:
+    """The loads pass this processor's L1 cache by, as other processors stored the partials."""
+    lanes, dims = tl.arange(0, TILE_GROUP), tl.arange(0, TILE_DIMS)[None, :]
+    heads = first_head + lanes
+    state = no_keys(TILE_GROUP, TILE_DIMS)
+    for first in tl.range(low, high, _FOLDS_AT_ONCE, num_stages=1):
+        for offset in tl.static_range(_FOLDS_AT_ONCE):
+            places = (first + offset) * HEADS + heads
+            used = (lanes < GROUP) & (first + offset < high)
+            peak = tl.load(partial_stats + 2 * places, used, LEAST_PEAK, cache_modifier=".cg")
+            total = tl.load(partial_stats + 2 * places + 1, used, 0.0, cache_modifier=".cg")
+            inside = used[:, None] & (dims < HEAD_DIM)
+            sums = tl.load(partial_sums + places[:, None] * HEAD_DIM + dims, inside, 0.0, cache_modifier=".cg")
+            state = fold(state, (peak, total, sums))
+    attended = state[2] / state[1][:, None]
+    tl.store(out + heads[:, None] * HEAD_DIM + dims, attended, (lanes < GROUP)[:, None] & (dims < HEAD_DIM))

@@ -1,0 +1,240 @@
+"""Matrix products: by cuBLAS, or by a Triton kernel that also applies int8 scales, the bias and the gate.
+
+The kernel never splits K. One program sums an output's terms in order, so a row's bits do not depend on the batch.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_engine.kernels.gpu import rows as row_kernels
+from model_engine.kernels.gpu.card import Gpu
+from model_engine.kernels.gpu.launch import launch
+from model_engine.kernels.gpu.rows import gated_by
+from model_engine.kernels.gpu.tuner import Trial, Tuner
+
+_FEWEST_ROWS, _MOST_ROWS = 16, 4096  # of the sizes that are tuned
+_MOST_INT8_ROWS = 256  # up to which reading int8 weights is likely to beat widening them for cuBLAS
+_ROW_TILES_TOGETHER = tl.constexpr(8)  # they go through the columns together, so that their inputs stay in L2
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A linear layer, or a stack of one for each expert."""
+
+    weight: Tensor
+    bias: Tensor | None
+    gated: bool
+    gelu: bool
+    scales: Tensor | None = None  # of an int8 weight's rows
+
+    @property
+    def width(self) -> int:
+        """Of its result."""
+        return self.weight.shape[-2] // (1 + self.gated)
+
+    @functools.cached_property
+    def kind(self) -> str:
+        """All that its speed depends on."""
+        sizes = "x".join(map(str, self.weight.shape))
+        return f"{sizes} {str(self.weight.dtype).removeprefix('torch.')}{' gated' * self.gated}"
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The part of a product that one program computes."""
+
+    rows: int
+    columns: int  # of the weights: a gated product has half as many outputs
+    step: int  # along K
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.step}, {self.warps} warps, {self.stages} stages"
+
+    def product(self, x: Tensor, matrix: Dense, out: Tensor) -> None:
+        launch(
+            _product,
+            (triton.cdiv(len(x), self.rows) * self.column_tiles(matrix),),
+            *(x, matrix.weight, matrix.scales, matrix.bias, out, len(x), matrix.width, x.shape[1]),
+            **self.constants(matrix),
+        )
+
+    def column_tiles(self, matrix: Dense) -> int:
+        return -(-matrix.weight.shape[-2] // self.columns)
+
+    def constants(self, matrix: Dense) -> dict[str, int]:
+        return {
+            "GATED": matrix.gated,
+            "GELU": matrix.gelu,
+            "ROWS": self.rows,
+            "COLUMNS": self.columns // (1 + matrix.gated),
+            "STEP": self.step,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "enable_fp_fusion": False,  # the compiler might fuse a multiply and an add in one tile and not in another
+        }
+
+
+@dataclass(frozen=True)
+class Cublas:
+    """It picks its own tiles, and may split K."""
+
+    def __str__(self) -> str:
+        return "cuBLAS"
+
+    def product(self, x: Tensor, matrix: Dense, out: Tensor) -> None:
+        weight = matrix.weight
+        if matrix.scales is not None:
+            weight = torch.mul(weight, matrix.scales[:, None], out=x.new_empty(weight.shape))
+        sums = x.new_empty(len(x), len(weight)) if matrix.gated else out
+        if matrix.bias is None:
+            torch.mm(x, weight.T, out=sums)
+        else:
+            torch.addmm(matrix.bias, x, weight.T, out=sums)
+        if matrix.gated:
+            row_kernels.gate_and_multiply(sums, out, matrix.gelu)
+
+
+BASELINE = Tile(32, 64, 32, 4, 2)  # it fits any card and type. Every other candidate is checked against it.
+
+# By the most rows that they are for. Few rows are bound by reading the weights, which takes a program on every
+# processor, each with many bytes in flight. Many rows are bound by arithmetic, which takes large tiles.
+_TILES = {
+    16: [Tile(16, 32, 256, 4, 5), Tile(16, 64, 256, 4, 4), Tile(16, 64, 128, 4, 5)],
+    32: [Tile(32, 32, 256, 4, 4), Tile(32, 64, 128, 4, 5), Tile(64, 64, 128, 4, 5)],
+    64: [Tile(64, 32, 256, 4, 4), Tile(64, 64, 128, 4, 5), Tile(64, 128, 64, 4, 4)],
+    256: [Tile(64, 64, 128, 4, 5), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 8, 5)],
+    _MOST_ROWS: [Tile(128, 128, 64, 8, 5), Tile(128, 256, 64, 8, 4)],
+}
+
+
+def tuned_size(rows: int) -> int:
+    return min(max(1 << (rows - 1).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
+
+
+def tiles_for(rows: int, dtype: torch.dtype, gpu: Gpu) -> Sequence[Tile]:
+    """The candidates, with as many stages as fit in the card's shared memory."""
+    if dtype == torch.float32:  # no tensor cores
+        return [BASELINE]
+    fitting = []
+    for tile in next(tiles for most, tiles in _TILES.items() if rows <= most):
+        stage_bytes = (tile.rows + tile.columns) * tile.step * dtype.itemsize
+        fitting.append(replace(tile, stages=min(tile.stages, gpu.shared_bytes // stage_bytes)))
+    return [*fitting, BASELINE]
+
+
+class Products:
+    """Runs each product in the way that the tuner chose when that kind and size first came."""
+
+    def __init__(self, gpu: Gpu, tuner: Tuner, *, deterministic: bool) -> None:
+        self._gpu, self._tuner, self._deterministic = gpu, tuner, deterministic
+        self._chosen: dict[tuple[str, int], Tile | Cublas] = {}
+
+    def product(self, x: Tensor, matrix: Dense, out: Tensor | None = None) -> Tensor:
+        """x Wᵀ + b, through the gate if there is one."""
+        out = x.new_empty(len(x), matrix.width) if out is None else out
+        key = matrix.kind, tuned_size(len(x))
+        if key not in self._chosen:
+            self._chosen[key] = self._choose(matrix, key[1], x.dtype)
+        self._chosen[key].product(x, matrix, out)
+        return out
+
+    def _choose(self, matrix: Dense, rows: int, dtype: torch.dtype) -> Tile | Cublas:
+        candidates: list[Tile | Cublas] = [*tiles_for(rows, dtype, self._gpu)]
+        if not self._deterministic:
+            likely_best = matrix.scales is None or rows > _MOST_INT8_ROWS
+            candidates.insert(0 if likely_best else -1, Cublas())
+
+        def prepare() -> Trial[Tile | Cublas]:
+            x = torch.randn(rows, matrix.weight.shape[1], dtype=dtype, device=matrix.weight.device)
+
+            def result(candidate: Tile | Cublas) -> Tensor:
+                candidate.product(x, matrix, out := x.new_zeros(rows, matrix.width))
+                return out
+
+            expected = result(BASELINE)
+            scratch = torch.empty_like(expected)
+            return Trial(result, expected, self._deterministic, lambda candidate: candidate.product(x, matrix, scratch))
+
+        return self._tuner.choose(f"{rows} rows by {matrix.kind}", candidates, prepare)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _product(
+    x: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    programs_together = _ROW_TILES_TOGETHER * tl.cdiv(width, COLUMNS)
+    first_row_tile = tl.program_id(0) // programs_together * _ROW_TILES_TOGETHER
+    row_tiles = tl.minimum(tl.cdiv(count, ROWS) - first_row_tile, _ROW_TILES_TOGETHER)
+    place = tl.program_id(0) % programs_together
+    rows = ((first_row_tile + place % row_tiles) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    columns = place // row_tiles * COLUMNS + tl.arange(0, COLUMNS)
+    used = rows < count
+    result = tile_product(x + rows * depth, used, weight, scales, bias, columns, width, depth, GATED, GELU, STEP)
+    tl.store(out + rows[:, None] * width + columns[None, :], result, used[:, None] & (columns < width)[None, :])
+
+
+@triton.jit
+def tile_product(
+    inputs: tl.tensor,  # each row's address
+    used: tl.tensor,  # which rows there are
+    weight: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """One tile of the result, in float32. A gated weight's up projection starts at row `width`."""
+    inside = columns < width
+    k = tl.arange(0, STEP)
+    rows = inputs[:, None] + k[None, :]
+    weights = weight + columns.to(tl.int64)[None, :] * depth + k[:, None]
+    up_weights = weight + (columns + width).to(tl.int64)[None, :] * depth + k[:, None]
+    sums = tl.zeros((inputs.shape[0], columns.shape[0]), tl.float32)
+    up_sums = tl.zeros((inputs.shape[0], columns.shape[0]), tl.float32)
+    for start in range(0, depth, STEP):
+        left = k < depth - start
+        values = tl.load(rows + start, used[:, None] & left[None, :], 0.0)
+        present = left[:, None] & inside[None, :]
+        sums = tl.dot(values, tl.load(weights + start, present, 0.0).to(values.dtype), sums, input_precision="ieee")
+        if GATED:
+            up_tile = tl.load(up_weights + start, present, 0.0).to(values.dtype)
+            up_sums = tl.dot(values, up_tile, up_sums, input_precision="ieee")
+    sums = _scaled_and_biased(sums, scales, bias, columns, inside)
+    if GATED:
+        sums = gated_by(sums, _scaled_and_biased(up_sums, scales, bias, columns + width, inside), GELU)
+    return sums
+
+
+@triton.jit
+def _scaled_and_biased(
+    sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, columns: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    if scales is not None:
+        sums *= tl.load(scales + columns, inside, 0.0)[None, :]
+    if bias is not None:
+        sums += tl.load(bias + columns, inside, 0.0).to(tl.float32)[None, :]
+    return sums

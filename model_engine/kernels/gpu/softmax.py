@@ -1,0 +1,185 @@
+"""The running softmax over paged keys, which attention for prompts and for decodes share.
+
+A program takes one KV head and a tile of query rows. A row is a (token, query head) pair, so all the heads that share
+the KV head read its keys once: with 4 such heads, a tile of 128 rows is 32 tokens.
+
+A softmax's state is each row's `peak` score, the `total` of its weights, and its weighted `sums` of values. In
+deterministic mode each segment of keys (model_engine/device/segments.py) has a softmax of its own, and the segments are
+*folded* together in order. So it does not matter whether one program or many took them. Key tiles start at multiples
+of their size, and every sum is a tensor core's, so neither does the tile's height or its number of warps.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_engine.device import segments
+from model_engine.kv_cache import BlockShape
+
+_LOG2_E = 1.4426950408889634
+_SHORTEST, _A_DOUBLING = tl.constexpr(segments.SHORTEST_SEGMENT), tl.constexpr(segments.SEGMENTS_A_DOUBLING)
+LEAST_PEAK = tl.constexpr(-1e30)  # finite, as a row may see none of a tile's keys
+_NARROWEST_DOT = tl.constexpr(16)
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    """The query rows that one program takes, and the keys that it takes at a time.
+
+    Half of the stages go to the block table's lookup, so 3 prefetch one tile of keys and values, and 5 two.
+    """
+
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.keys}, {self.warps} warps, {self.stages} stages"
+
+    def constants(self, shape: BlockShape, qkv: Tensor, window: int | None, deterministic: bool) -> dict[str, Any]:
+        group = qkv.shape[1] // (shape.head_dim * shape.kv_heads) - 2
+        return {
+            "SCALE": shape.head_dim**-0.5 * _LOG2_E,
+            "KV_HEADS": shape.kv_heads,
+            "GROUP": group,
+            "HEAD_DIM": shape.head_dim,
+            "BLOCK_SIZE": shape.block_size,
+            "HEAD_RUN": shape.head_bytes // shape.dtype.itemsize,
+            "WINDOW": window,
+            "DETERMINISTIC": deterministic,
+            "TILE_ROWS": max(self.rows, 1 << (group - 1).bit_length()),
+            "TILE_KEYS": self.keys,
+            "TILE_DIMS": max(16, 1 << (shape.head_dim - 1).bit_length()),
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "enable_fp_fusion": False,  # the compiler might fuse a multiply and an add in one kernel and not in another
+        }
+
+
+@triton.jit
+def segment_start(index: tl.tensor) -> tl.tensor:
+    doublings = tl.maximum(index // _A_DOUBLING - 1, 0)
+    return ((index - doublings * _A_DOUBLING) * _SHORTEST) << doublings
+
+
+@triton.jit
+def segment_of(position: tl.tensor) -> tl.tensor:
+    index, skipped = position // _SHORTEST, position * 0
+    while index >= 2 * _A_DOUBLING:
+        index //= 2
+        skipped += _A_DOUBLING
+    return index + skipped
+
+
+@triton.jit
+def first_key(position: tl.tensor, WINDOW: tl.constexpr, TILE_KEYS: tl.constexpr) -> tl.tensor:
+    """The start of the first tile of keys that a row at this position sees."""
+    return position * 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0) // TILE_KEYS * TILE_KEYS
+
+
+@triton.jit
+def no_keys(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
+    """The state before any key."""
+    return tl.full([ROWS], LEAST_PEAK, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIMS], tl.float32)
+
+
+@triton.jit
+def fold(state: tl.tensor, later: tl.tensor) -> tl.tensor:
+    """Folding with a state of no keys changes no bit."""
+    peak, total, sums = state
+    later_peak, later_total, later_sums = later
+    new_peak = tl.maximum(peak, later_peak)
+    decay, later_decay = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
+    total = tl.fma(total, decay, later_total * later_decay)
+    return new_peak, total, tl.fma(sums, decay[:, None], later_sums * later_decay[:, None])
+
+
+@triton.jit
+def attend_range(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    at: tl.tensor,  # each row's position
+    begin: tl.tensor,
+    plain_end: tl.tensor,  # every row sees all the keys before it, so they need no mask. None: mask them all.
+    end: tl.tensor,
+    SCALE: tl.constexpr,
+    BLOCK_RUN: tl.constexpr,  # elements from one block of the cache to the next
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    DETERMINISTIC: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+) -> tl.tensor:
+    """The state for the positions [begin, end). Slots past `end` may hold NaN, and are not read."""
+    ROWS: tl.constexpr = queries.shape[0]
+    folded = no_keys(ROWS, queries.shape[1])
+    peak, _, sums = no_keys(ROWS, queries.shape[1])
+    totals = tl.zeros([ROWS, _NARROWEST_DOT if DETERMINISTIC else 1], tl.float32)  # the same in each column
+    segment = segment_of(begin)
+    for MASKED in tl.static_range(1 if plain_end is None else 0, 2):
+        stop = end if MASKED else plain_end
+        for start in range(begin, stop, TILE_KEYS):
+            seen = start + tl.arange(0, TILE_KEYS)
+            known = seen < end if MASKED else tl.full([TILE_KEYS], True, tl.int1)
+            heads = tl.load(table + seen // BLOCK_SIZE, known, 0).to(tl.int64) * BLOCK_RUN
+            tile_keys = _read(keys, heads, seen % BLOCK_SIZE, known, queries, HEAD_DIM, BLOCK_SIZE)
+            scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee")
+            if MASKED:
+                scores = _masked(scores, at[:, None] - seen[None, :], WINDOW)
+            # In the loop and after the product, so that neither the prefetches nor the tensor cores are held up.
+            if DETERMINISTIC:  # noqa: SIM102
+                if start == segment_start(segment + 1):
+                    folded = fold(folded, (peak, tl.max(totals, 1), sums))
+                    peak, _, sums = no_keys(ROWS, queries.shape[1])
+                    totals = tl.zeros_like(totals)
+                    segment += 1
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+            weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
+            decay = tl.exp2(peak - new_peak)[:, None]
+            rounded = weights.to(queries.dtype)
+            if DETERMINISTIC:  # the order of `tl.sum` depends on how the tile lies across the warps
+                ones = tl.full([TILE_KEYS, _NARROWEST_DOT], 1.0, tl.float32).to(queries.dtype)
+                totals = tl.dot(rounded, ones, totals * decay, input_precision="ieee")
+            else:
+                totals = tl.fma(totals, decay, tl.sum(weights, 1)[:, None])
+            tile_values = _read(values, heads, seen % BLOCK_SIZE, known, queries, HEAD_DIM, BLOCK_SIZE)
+            sums = tl.dot(rounded, tile_values, sums * decay, input_precision="ieee")
+            peak = new_peak
+        begin = stop
+    last = peak, tl.max(totals, 1), sums
+    return fold(folded, last) if DETERMINISTIC else last
+
+
+@triton.jit
+def _masked(scores: tl.tensor, behind: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    visible = behind >= 0
+    if WINDOW is not None:
+        visible = visible & (behind < WINDOW)
+    return tl.where(visible, scores, float("-inf"))
+
+
+@triton.jit
+def _read(
+    plane: tl.tensor,
+    heads: tl.tensor,
+    slots: tl.tensor,
+    known: tl.tensor,
+    like: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """A tile of keys or values, with the width and the type of `like`."""
+    dims = tl.arange(0, like.shape[1])[None, :]
+    tile = tl.load(plane + (heads + slots * HEAD_DIM)[:, None] + dims, known[:, None] & (dims < HEAD_DIM), 0.0)
+    if plane.dtype.element_ty == tl.int8:
+        scales = (plane + BLOCK_SIZE * HEAD_DIM).to(tl.pointer_type(tl.int16)) + heads // 2 + slots
+        tile = (
+            tile.to(tl.float32) * (tl.load(scales, known, 0).to(tl.int32) << 16).to(tl.float32, bitcast=True)[:, None]
+        )
+    return tile.to(like.dtype)
