@@ -19,7 +19,7 @@ from serving_core.request import Request, Sampling
 from serving_core.step import Chunk
 
 _CONTEXT = 4 * SHORTEST_SEGMENT + 77  # of a decode
-_CHECKED_ROWS = 5
+_MOST_CHECKED_ROWS = 512
 _UNEVEN = 37  # keys, so that a chunk starts in the middle of a block and of a tile
 _INT8_SCALE = 0.02
 
@@ -66,10 +66,12 @@ class Trials:
         cache, tables = self._cache(count, width)
         timed = self._step(cache, [(_CONTEXT - 1, 1, table) for table in tables], self.parallel_items)
 
-        first = _CONTEXT - _CHECKED_ROWS
-        prompt = self._step(cache, [(first, _CHECKED_ROWS, tables[0])])
+        # Rounding to 16 bits hides most small differences, so it takes some 100,000 numbers to show one.
+        checked_rows = min(2 * self.parallel_items + 3, _MOST_CHECKED_ROWS)
+        first = _CONTEXT - checked_rows
+        prompt = self._step(cache, [(first, checked_rows, tables[0])])
         rows = [(position, 1, tables[0]) for position in range(first, _CONTEXT)]
-        checked = [replace(self._step(cache, rows, items), qkv=prompt.qkv) for items in (1, 2 * _CHECKED_ROWS)]
+        checked = [replace(self._step(cache, rows, items), qkv=prompt.qkv) for items in (1, 4 * checked_rows)]
         return Trial(
             result=lambda kernel: torch.cat([step.afresh().decodes(kernel) for step in checked]),
             expected=prompt.prompts(baseline).repeat(len(checked), 1),

@@ -20,6 +20,7 @@ from model_engine.kernels.gpu.tuner import Trial, Tuner
 
 _FEWEST_ROWS, _MOST_ROWS = 16, 4096  # of the sizes that are tuned
 _MOST_INT8_ROWS = 256  # up to which reading int8 weights is likely to beat widening them for cuBLAS
+_CHECKED_NUMBERS = 1 << 19  # rounding to 16 bits hides most small differences, so it takes many to show one
 _ROW_TILES_TOGETHER = tl.constexpr(8)  # they go through the columns together, so that their inputs stay in L2
 
 
@@ -153,15 +154,15 @@ class Products:
             candidates.insert(0 if likely_best else -1, Cublas())
 
         def prepare() -> Trial[Tile | Cublas]:
-            x = torch.randn(rows, matrix.weight.shape[1], dtype=dtype, device=matrix.weight.device)
+            checked_rows = max(rows, min(_CHECKED_NUMBERS // matrix.width, _MOST_ROWS))
+            x = torch.randn(checked_rows, matrix.weight.shape[1], dtype=dtype, device=matrix.weight.device)
 
             def result(candidate: Tile | Cublas) -> Tensor:
-                candidate.product(x, matrix, out := x.new_zeros(rows, matrix.width))
+                candidate.product(x, matrix, out := x.new_zeros(checked_rows, matrix.width))
                 return out
 
-            expected = result(BASELINE)
-            scratch = torch.empty_like(expected)
-            return Trial(result, expected, self._deterministic, lambda candidate: candidate.product(x, matrix, scratch))
+            timed = x[:rows], matrix, x.new_empty(rows, matrix.width)
+            return Trial(result, result(BASELINE), self._deterministic, lambda candidate: candidate.product(*timed))
 
         return self._tuner.choose(f"{rows} rows by {matrix.kind}", candidates, prepare)
 
