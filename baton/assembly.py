@@ -11,7 +11,7 @@ from typing import get_args
 import torch
 
 from baton.loading import Blueprint, Loaded, load, sixteen_bits
-from baton.offloading import open_medium, places_for
+from baton.offloading import memory_bytes, open_medium, places_for
 from baton.ranks.meeting import Company
 from baton.settings import EngineSettings, Role
 from kv_transfer.offload import Tier
@@ -63,7 +63,7 @@ def load_shard(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
     terms |= {"tp": group.shard.degree.tp, "max_model_len": plan.max_model_len, "seats": plan.limits.seats}
     _check_alike(group, terms | {"max_batch_tokens": plan.limits.batch_tokens})
     medium = open_medium(plan, spare_bytes)
-    loaded = load(plan, threads, spare_bytes)
+    loaded = load(plan, threads, spare_bytes - memory_bytes(plan))
     _check_alike(group, {"weights": loaded.weights_digest, "arithmetic": loaded.arithmetic})
     return (
         dataclasses.replace(loaded, tier=Tier(medium, loaded.runner.pieces, plan.shape.size_bytes))

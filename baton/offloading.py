@@ -3,6 +3,9 @@
 import errno
 import logging
 import tempfile
+from pathlib import Path
+
+import psutil
 
 from baton.loading import Blueprint
 from baton.machine import gigabytes
@@ -10,6 +13,8 @@ from kv_transfer.offload import InFile, InMemory, Medium
 from serving_core.errors import SetupError
 
 log = logging.getLogger(__name__)
+
+_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
 
 def places_for(plan: Blueprint) -> int:
@@ -23,18 +28,33 @@ def places_for(plan: Blueprint) -> int:
     return places
 
 
+def memory_bytes(plan: Blueprint) -> int:
+    """What this rank's tier takes of the host's memory: all of its size, unless it is a file on a disk."""
+    settings = plan.settings
+    size_bytes = places_for(plan) * plan.shape.size_bytes
+    if not size_bytes or (settings.device == "cuda" and settings.kv_offload_dir is None):
+        return size_bytes
+    return size_bytes if is_in_memory(settings.kv_offload_dir or Path(tempfile.gettempdir())) else 0
+
+
+def is_in_memory(folder: Path) -> bool:
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    folder = folder.resolve()
+    return next((mounts[place] for place in (folder, *folder.parents) if place in mounts), "") in _IN_MEMORY
+
+
 def open_medium(plan: Blueprint, spare_bytes: int) -> Medium | None:
     settings, size_bytes = plan.settings, places_for(plan) * plan.shape.size_bytes
     if not size_bytes:
         if settings.kv_offload_dir:
             log.warning("--kv-offload-dir does nothing without --kv-offload-gb.")
         return None
+    if memory_bytes(plan) > spare_bytes:
+        raise SetupError(
+            f"Too little memory: --kv-offload-gb needs {gigabytes(size_bytes)} here, and {gigabytes(spare_bytes)} "
+            "is free for that. Lower it, or give a --kv-offload-dir that is on a disk."
+        )
     if settings.device == "cuda" and settings.kv_offload_dir is None:
-        if size_bytes > spare_bytes:
-            raise SetupError(
-                f"Too little memory: --kv-offload-gb needs {gigabytes(size_bytes)} here, and {gigabytes(spare_bytes)} "
-                "is free for it. Lower it, or give --kv-offload-dir."
-            )
         return InMemory(size_bytes)
     try:
         return InFile(size_bytes, settings.kv_offload_dir)

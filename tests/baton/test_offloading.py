@@ -1,0 +1,41 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from baton.assembly import draw_up, load_shard
+from baton.offloading import is_in_memory
+from baton.settings import EngineSettings
+from serving_core.errors import SetupError
+
+MB = 10**6
+
+
+@pytest.fixture
+def mounts(tmp_path, monkeypatch):
+    """`ram` is a tmpfs on a disk, and has a disk mounted within it."""
+    kinds = {Path("/"): "ext4", tmp_path / "ram": "tmpfs", tmp_path / "ram" / "disk": "xfs"}
+    (tmp_path / "ram" / "disk").mkdir(parents=True)
+    table = [SimpleNamespace(mountpoint=str(place), fstype=kind) for place, kind in kinds.items()]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
+    return tmp_path
+
+
+def test_a_folder_is_in_memory_by_its_nearest_mount(mounts):
+    (mounts / "link").symlink_to(mounts / "ram")
+    found = {name: is_in_memory(mounts / name) for name in ("ram/deep", "link", "ram/disk", "ramp")}
+    assert found == {"ram/deep": True, "link": True, "ram/disk": False, "ramp": False}
+
+
+def test_a_tier_in_memory_is_taken_from_the_pool(tiny_model, mounts):
+    def pool_mb(folder, tier_mb):
+        settings = EngineSettings(
+            device="cpu", kernels="reference", memory_fraction=1, kv_offload_gb=tier_mb / 1e3, kv_offload_dir=folder
+        )
+        plan = draw_up(tiny_model, "unified", settings, threads=1)
+        return round(load_shard(plan, 1, spare_bytes=10 * MB).blocks * plan.shape.size_bytes / MB)
+
+    assert (pool_mb(mounts, 4), pool_mb(mounts / "ram", 4), pool_mb(mounts, 11)) == (10, 6, 10)
+    with pytest.raises(SetupError, match="--kv-offload-dir that is on a disk"):
+        pool_mb(mounts / "ram", 11)
