@@ -51,7 +51,8 @@ class Layout:
         budget = self.max_batch_tokens or sizes.batch_tokens
         mixed = self.max_mixed_tokens or (budget if role == "unified" else sizes.mixed_tokens)
         batch_size = self.max_batch_size or sizes.batch_size
-        return Limits(sizes.block_size, budget, batch_size, mixed, sizes.waiting, sizes.hold_s, worker.pp)
+        paced = role == "unified" and not self.max_mixed_tokens
+        return Limits(sizes.block_size, budget, batch_size, mixed, sizes.waiting, sizes.hold_s, worker.pp, paced)
 
     def _label(self, role: str) -> str:
         degree = self.prefill_degree if role == "prefill" else self.decode_degree

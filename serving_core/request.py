@@ -1,5 +1,6 @@
 """One generation, as the scheduler sees it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -87,6 +88,7 @@ class Request:
     computed_before: int = 0  # the most that had been computed when KV was lost
     recomputed_tokens: int = 0
     origin: str = ""
+    gap_s: float = math.inf  # the target for the gap between its tokens
     steering: "Steering | None" = None
     scores: list[Token] = field(default_factory=list)  # of prompt tokens, from the second on
     first_tokens: Sequence[int] = ()  # one for each choice, once they are known

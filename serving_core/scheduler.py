@@ -15,20 +15,24 @@ then forks into a *branch* for each choice. Branches share the prompt's whole bl
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 
 from serving_core.block_keys import BlockKey, blocks_for
 from serving_core.block_pool import BlockPool
 from serving_core.drafting import Drafter
+from serving_core.pacing import paced_tokens
+from serving_core.pool_sizing import Mix
 from serving_core.request import Part, Request, State, Token
 from serving_core.step import Admitted, Chunk, Dropped, Event, Limits, Sampled
+from serving_core.step_time import StepTime
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: Limits) -> None:
-        self.pool, self.limits = pool, limits
+    def __init__(self, pool: BlockPool, limits: Limits, step_time: Callable[[], StepTime] = StepTime) -> None:
+        """`step_time` gives the worker's latest measure of its steps, for `limits.paced`."""
+        self.pool, self.limits, self.step_time = pool, limits, step_time
         self.requests: dict[str, Request] = {}  # every one that is not done
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
@@ -100,18 +104,20 @@ class Scheduler:
         # A pipeline is kept full by giving each step only its share of them.
         chunks = [self._chunk(request, 1) for request in streams[: -(-len(self.running) // stages)]]
         budget = self.limits.batch_tokens - len(chunks)
-        if any(chunk.request.part is not Part.PREFILL for chunk in chunks):
-            budget = min(budget, self.limits.mixed_tokens)
+        answers = [chunk.request for chunk in chunks if chunk.request.part is not Part.PREFILL]
         decoding = {chunk.request for chunk in chunks}
         if stages > 1:  # the other streams are left for the next step
             decoding.update(request for request in self.running if request.unplanned == 1)
-        self._admit(budget - sum(request.unplanned for request in self.running if request not in decoding))
+        unplanned = sum(request.unplanned for request in self.running if request not in decoding)
+        if unplanned or self.waiting:
+            self._admit(self.prompt_budget(answers, budget) - unplanned)
+            budget = self.prompt_budget(answers, budget)  # a prompt that was just admitted may start far in
         for request in self._plannable():
             if budget and request not in decoding and request.unplanned:
                 chunks.append(self._chunk(request, budget))
                 budget -= len(chunks[-1].tokens)
         if self.drafter and chunks and all(chunk.request in decoding for chunk in chunks):
-            room = min(budget, self.limits.seats - len(chunks))
+            room = min(budget, self.limits.mixed_tokens, self.limits.seats - len(chunks))
             if drafts := self.drafter.propose([chunk.request for chunk in chunks], room):
                 if self._steps_under_way and stages == 1:
                     return []  # they go on from tokens that are still being sampled
@@ -122,6 +128,22 @@ class Scheduler:
             chunk.request.copies_tail = False
         self._steps_under_way += bool(chunks)
         return chunks
+
+    def prompt_budget(self, streams: Sequence[Request], budget: int, later_steps: int = 0, chunk: int = 0) -> int:
+        """The prompt tokens that a step may have beside `streams`, out of `budget`.
+
+        With `later_steps`, it is for the step that follows so many with `chunk` tokens of the oldest prompt each.
+        """
+        if not streams:
+            return budget
+        budget = min(budget, self.limits.mixed_tokens)
+        if not self.limits.paced:
+            return budget
+        keys = sum(stream.computed for stream in streams) + later_steps * len(streams)
+        starts = [request.computed + request.stepping for request in self.running if request.unplanned > 1] or [0]
+        starts[0] += later_steps * chunk
+        gap_s = min(stream.gap_s for stream in streams) / self.limits.stages  # a token passes through every stage
+        return paced_tokens(self.step_time(), Mix(len(streams), 0, keys), max(starts), gap_s, budget)
 
     def commit(self, chunks: Sequence[Chunk], tokens: Sequence[Token | None], now: float) -> None:
         """`tokens` has each chunk's draws in turn: None where the model's output was not a number."""

@@ -15,6 +15,7 @@ class Limits:
     waiting: int  # requests not yet admitted; the engine refuses more, which bounds the memory that prompts take
     hold_s: float  # how long a finished prefill's blocks wait for the peer
     stages: int = 1  # of a pipeline, each of which can have a step of its own
+    paced: bool = False  # a step that also decodes takes no more prompt tokens than its streams' gap target allows
 
     @property
     def seats(self) -> int:

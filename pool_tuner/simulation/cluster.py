@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pool_tuner.layout import Layout
-from pool_tuner.profile import Profile, StepModel
+from pool_tuner.profile import Profile
 from pool_tuner.results import Outcome, Run
 from pool_tuner.simulation.clock import Clock
 from pool_tuner.simulation.keys import KeyMaker
@@ -21,8 +21,7 @@ from proxy.router import Router, Targets
 from serving_core.block_keys import BlockKey
 from serving_core.directory.mirror import Mirror
 from serving_core.messages import baton_pb2 as pb
-from serving_core.pool_sizing import Mix
-from serving_core.step_time import StepFit, StepTime, backlog_s
+from serving_core.step_time import backlog_s
 
 
 @dataclass(frozen=True)
@@ -149,7 +148,7 @@ class Simulation:
             seats=limits.seats,
             batch_tokens=limits.batch_tokens,
             mixed_tokens=limits.mixed_tokens,
-            step=_as_learned(worker.profile.step, sizes.batch_tokens),
+            step=worker.step_time,
             transfer_s=self._profile.overheads.transfer_s,
         )
 
@@ -184,14 +183,3 @@ class Simulation:
             for role, seconds in present_s.items()
             if seconds
         }
-
-
-@functools.lru_cache(maxsize=64)
-def _as_learned(step: StepModel, budget: int) -> StepTime:
-    """The simpler model that a worker would fit from its own steps, which is all that a router knows of it."""
-    fit = StepFit()
-    for tokens in (1 << power for power in range(budget.bit_length())):
-        for context in (128, 1024):
-            for mix in (Mix(tokens, tokens * (context + tokens / 2), 0, 1), Mix(tokens, 0, tokens * context, tokens)):
-                fit.observe(mix, step.of(mix))
-    return fit.model()

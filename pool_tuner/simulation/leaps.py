@@ -44,10 +44,14 @@ class LeapingScheduler(Scheduler):
             streams.append(request)
         chunk, pairs = 0, 0.0
         if prompt:
-            chunk = min(limits.batch_tokens - len(streams), limits.mixed_tokens) if streams else limits.batch_tokens
+            budget = limits.batch_tokens - len(streams)
+            chunk = self.prompt_budget(streams, budget)
             if not with_prompts or chunk < 2 or prompt.computed_before > prompt.computed:
                 return None
             steps, pairs = min(steps, (prompt.pending - 1) // chunk), chunk * (prompt.computed + chunk / 2)
+            if limits.paced and streams:  # its chunks shrink as the contexts grow
+                changes = (n for n in range(1, steps) if self.prompt_budget(streams, budget, n, chunk) != chunk)
+                steps = next(changes, steps)
         first = Mix(len(streams) + chunk, pairs, keys, len(streams))
         return Steady(steps, streams, prompt, chunk, first) if steps else None
 

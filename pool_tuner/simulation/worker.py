@@ -1,20 +1,21 @@
 """A worker's step loop, with the profile in place of the runner."""
 
 import contextlib
+import functools
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Protocol
 
-from pool_tuner.profile import Profile
+from pool_tuner.profile import Profile, StepModel
 from pool_tuner.simulation.clock import Clock
 from pool_tuner.simulation.leaps import TOKEN, LeapingScheduler, Steady
 from serving_core.block_pool import BlockPool
 from serving_core.pool_sizing import Mix
 from serving_core.request import Request
 from serving_core.step import Chunk, Event, Limits
-from serving_core.step_time import mix_of
+from serving_core.step_time import StepFit, StepTime, mix_of
 
 
 class Listener(Protocol):
@@ -44,7 +45,9 @@ class Crowd:
 class Worker:
     def __init__(self, name: str, role: str, limits: Limits, profile: Profile, clock: Clock, crowd: Crowd) -> None:
         self.name, self.role, self.profile = name, role, profile
-        self.scheduler = LeapingScheduler(BlockPool(profile.sizes.blocks), limits)
+        self.step_time = _as_learned(profile.step, profile.sizes.batch_tokens)
+        of_a_stage = StepTime(*(rate / limits.stages for rate in astuple(self.step_time)))
+        self.scheduler = LeapingScheduler(BlockPool(profile.sizes.blocks), limits, lambda: of_a_stage)
         self.listeners: dict[Request, Listener] = {}  # the open requests
         self.done, self.busy_s = Mix(), defaultdict[str, float](float)  # by role
         self.link_free_at = 0.0
@@ -143,3 +146,14 @@ class Worker:
         for event in self.scheduler.take_events():
             if listener := self.listeners.get(event.request):
                 listener(event, at_s, steps, step_s)
+
+
+@functools.lru_cache(maxsize=64)
+def _as_learned(step: StepModel, budget: int) -> StepTime:
+    """The simpler model that a worker would fit from its own steps, which is all that a router knows of it."""
+    fit = StepFit()
+    for tokens in (1 << power for power in range(budget.bit_length())):
+        for context in (128, 1024):
+            for mix in (Mix(tokens, tokens * (context + tokens / 2), 0, 1), Mix(tokens, 0, tokens * context, tokens)):
+                fit.observe(mix, step.of(mix))
+    return fit.model()

@@ -1,0 +1,51 @@
+"""A unified worker's mixed steps follow the gap target. The times are those of a small model on two cores."""
+
+import dataclasses
+
+import pytest
+
+from serving_core.block_keys import KeyChain
+from serving_core.block_pool import BlockPool
+from serving_core.pacing import paced_tokens
+from serving_core.pool_sizing import Mix
+from serving_core.request import Request, Sampling, Token
+from serving_core.scheduler import Scheduler
+from serving_core.step import Limits
+from serving_core.step_time import StepTime, mix_of
+
+STEP = StepTime(fixed_s=0.012, token_s=0.0008, pair_s=5e-7, key_s=1e-6)
+PACED = Limits(16, 256, 128, 256, 99, 1, paced=True)
+
+
+def steps_of_a_long_prompt(limits, *gaps_s):
+    """Beside a stream for each target."""
+    scheduler, mixes = Scheduler(BlockPool(999), limits, lambda: STEP), []
+    for index, gap_s in enumerate(gaps_s):
+        scheduler.add(Request(str(index), [index] * 8, Sampling(500), KeyChain(b"", "", 16), gap_s=gap_s))
+    scheduler.commit(chunks := scheduler.plan(0), [Token(0)] * len(chunks), 0)
+    scheduler.add(prompt := Request("prompt", [9] * 1500, Sampling(1), KeyChain(b"", "", 16)))
+    while prompt.id in scheduler.requests:
+        mixes.append(mix_of(chunks := scheduler.plan(0)))
+        scheduler.commit(chunks, [Token(0)] * sum(chunk.draws for chunk in chunks), 0)
+    return mixes
+
+
+@pytest.mark.parametrize("gap_s", [0.06, 0.15])
+def test_steps_fill_the_tightest_target_and_do_not_pass_it(gap_s):
+    *times_s, _ = map(STEP.of, steps_of_a_long_prompt(PACED, 9.0, gap_s))
+    assert 0.5 * gap_s < min(times_s) and max(times_s) <= 0.8 * gap_s
+
+
+def test_a_fixed_limit_does_not_follow_it():
+    assert max(map(STEP.of, steps_of_a_long_prompt(dataclasses.replace(PACED, paced=False), 0.15))) > 0.3
+
+
+def test_with_no_stream_or_an_easy_target_a_prompt_has_the_whole_budget():
+    assert {mix.tokens for gaps_s in ([], [9.0]) for mix in steps_of_a_long_prompt(PACED, *gaps_s)[:-1]} == {256}
+
+
+def test_prompts_advance_where_the_target_cannot_be_met():
+    decodes = Mix(100, 0, 100_000)  # 192 ms
+    assert paced_tokens(STEP, decodes, 0, gap_s=0.15, most=999) == 224  # about as long again
+    assert paced_tokens(STEP, decodes, 0, gap_s=0.2, most=999) == 48
+    assert paced_tokens(STEP, Mix(1), 10**6, gap_s=0.15, most=999) == 16
