@@ -33,6 +33,24 @@ RUN set -eu; \
     pip install ".[$extras]" 'setuptools>=77'; \
     pip uninstall --yes baton-serve
 
+# The UCX wheel has no RDMA. This stage leaves one that has in /opt/ucx, or else leaves that folder empty.
+FROM dependencies AS ucx
+ARG DEVICE=cpu
+# conda-forge or a mirror of it. With `none`, or with a wheel folder, the image has only the wheel's UCX.
+ARG UCX_CHANNEL=conda-forge
+COPY deploy/install_ucx.py ./
+RUN set -eu; \
+    mkdir -p /opt/ucx; \
+    if [ "$DEVICE" = cpu ]; then \
+      exit 0; \
+    elif [ "$UCX_CHANNEL" = none ] || ls /wheels/*.whl >/dev/null 2>&1; then \
+      echo "warning: this image's UCX has no RDMA. For InfiniBand or RoCE, use --transport nccl." >&2; \
+    else \
+      pip install py-rattler==0.28.0; \
+      python install_ucx.py "$UCX_CHANNEL" /opt/ucx \
+        || { echo "error: UCX did not come from $UCX_CHANNEL. Set UCX_CHANNEL to a mirror, or to none." >&2; exit 1; }; \
+    fi
+
 FROM dependencies AS package
 COPY . /source
 RUN pip wheel --no-deps --no-index --no-build-isolation --wheel-dir /dist /source
@@ -55,12 +73,28 @@ RUN set -eu; \
     useradd --uid 10001 --user-group --create-home baton; \
     install -d -o baton -g baton /cache /gpu-locks
 COPY --from=dependencies /opt/baton /opt/baton
-ENV PATH=/opt/baton/bin:$PATH \
+COPY --from=ucx /opt/ucx /opt/ucx
+# GKE mounts the driver at /usr/local/nvidia, and tells the loader nothing. Triton too looks in LD_LIBRARY_PATH.
+# All that a start compiles or downloads for a GPU goes in /cache.
+ENV PATH=/opt/baton/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
     PYTHONUNBUFFERED=1 \
     HF_HOME=/cache/huggingface \
     TRITON_CACHE_DIR=/cache/triton \
+    CUDA_CACHE_PATH=/cache/cuda \
     NUMBA_CACHE_DIR=/home/baton/numba \
+    RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# ucxx takes the UCX that the loader finds, and the wheel's without a word if there is none. So the build checks which.
+# That folder's libibverbs serves NCCL too, as a process can have only one.
+RUN set -eu; \
+    if [ -d /opt/ucx/lib ]; then \
+      echo /opt/ucx/lib > /etc/ld.so.conf.d/00-ucx.conf; \
+      ldconfig; \
+      test -e /opt/ucx/lib/ucx/libuct_cuda.so; \
+      python -c 'import ucxx; ucxx.init(); print(ucxx.core._get_ctx().context.info)' | grep -E 'component .*: +ib$' \
+        || { echo "error: ucxx has not loaded the UCX with RDMA. Is another in BASE_IMAGE's LD_LIBRARY_PATH?" >&2; exit 1; }; \
+    fi
 COPY --from=package /dist /dist
 RUN pip install --no-cache-dir --no-deps --no-index /dist/*.whl
 COPY deploy/healthcheck.py /opt/baton/

@@ -11,7 +11,7 @@ x-worker: &worker
           - {driver: nvidia, count: all, capabilities: [gpu]}
   volumes:
     - gpu-locks:/gpu-locks
-  # Without one PID namespace, UCX cannot use CUDA IPC and goes over TCP. NCCL also wants one /dev/shm.
+  # CUDA IPC, by which KV goes from GPU to GPU, needs one PID and one IPC namespace. NCCL also wants one /dev/shm.
   pid: host
   ipc: host
   ulimits:
@@ -22,6 +22,11 @@ x-worker: &worker
   environment:
     BATON_DEVICE: cuda
     BATON_GPU_LOCKS: /gpu-locks
+    # NCCL knows a machine by its host name, and each container has its own. Between two machines it uses no NVLink.
+    NCCL_HOSTID: ${NCCL_HOSTID:-baton-compose}
+    # It would pass these kinds of memory over an abstract socket, which does not reach another network namespace.
+    NCCL_CUMEM_ENABLE: ${NCCL_CUMEM_ENABLE:-0}
+    NCCL_CUMEM_HOST_ENABLE: ${NCCL_CUMEM_HOST_ENABLE:-0}
     CUDA_VISIBLE_DEVICES:
     UCX_TLS:
     UCX_NET_DEVICES:

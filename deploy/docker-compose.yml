@@ -116,6 +116,7 @@ services:
         BASE_IMAGE:
         WHEELS:
         CPU_TORCH_INDEX:
+        UCX_CHANNEL:
     command: [proxy]
     # So `down` stops the proxy first, and its last answers still have their workers.
     depends_on: [redis, prefill, decode, unified]
@@ -220,7 +221,7 @@ services:
       start_period: 5m
 
 volumes:
-  cache:  # models, and Triton's kernels
+  cache:  # models, their digests, and compiled kernels
   empty:
   prometheus:
   grafana:

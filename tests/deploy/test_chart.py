@@ -148,6 +148,28 @@ def test_devices_become_limits_pool_by_pool(monkeypatch):
         assert (spec.get("hostPID", False), "shareProcessNamespace" in spec) == (pool == "decode", pool != "decode")
 
 
+def test_nccl_is_told_of_the_node_only_where_pods_share_its_namespaces():
+    own = [{"name": "NCCL_CUMEM_ENABLE", "value": "1"}]
+    pools = {"decode": {"hostNamespaces": True}, "unified": {"replicas": 1, "hostNamespaces": True, "env": own}}
+    objects = render({"pools": pools}, ON_GPUS)
+
+    def nccl(pool):
+        variables = [each for each in container(objects, pool)["env"] if each["name"].startswith("NCCL_")]
+        return sorted((each["name"], each.get("value") or each["valueFrom"]) for each in variables)
+
+    common = [("NCCL_CUMEM_HOST_ENABLE", "0"), ("NCCL_HOSTID", {"fieldRef": {"fieldPath": "spec.nodeName"}})]
+    assert nccl("prefill") == []
+    assert nccl("decode") == [("NCCL_CUMEM_ENABLE", "0"), *common]
+    assert nccl("unified") == [("NCCL_CUMEM_ENABLE", "1"), *common]
+
+
+def test_the_gpu_workers_take_a_transport_and_determinism(monkeypatch):
+    objects = render({"workers": {"flags": {"transport": "ipc", "deterministic": True}}}, ON_GPUS)
+    for pool in ("prefill", "decode"):
+        given = settings(objects, pool, monkeypatch)
+        assert (given["transport"], given["deterministic"]) == ("ipc", True)
+
+
 def test_an_autoscaled_pool_leaves_its_size_to_the_autoscaler():
     objects = render(EVERYTHING | {"pools": {"decode": {"replicas": 3, "maxReplicas": 20}, "unified": {"replicas": 2}}})
     scalers = {

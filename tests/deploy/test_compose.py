@@ -110,6 +110,23 @@ def test_the_gpu_file_has_workers_share_their_locks_and_namespaces(compose, monk
         assert (worker["image"], worker["pid"], worker["ipc"]) == (config["proxy"]["image"], "host", "host")
 
 
+def test_nccl_takes_the_gpu_workers_for_one_machine(compose):
+    def nccl(**variables):
+        config = services(compose, *WITH_GPUS, **variables)
+        names = ("NCCL_HOSTID", "NCCL_CUMEM_ENABLE", "NCCL_CUMEM_HOST_ENABLE")
+        return {tuple(config[pool]["environment"][name] for name in names) for pool in POOLS}
+
+    assert nccl() == {("baton-compose", "0", "0")}
+    assert nccl(NCCL_HOSTID="rack-7", NCCL_CUMEM_ENABLE="1") == {("rack-7", "1", "0")}
+
+
+def test_the_gpu_workers_take_a_transport_and_determinism(compose, monkeypatch):
+    config = services(compose, *WITH_GPUS, BATON_TRANSPORT="ipc", BATON_DETERMINISTIC="true")
+    for worker in map(config.get, POOLS):
+        settings = settings_from(worker["command"], worker["environment"], monkeypatch)
+        assert (settings["transport"], settings["deterministic"]) == ("ipc", True)
+
+
 def test_the_image_is_given_every_package_and_asks_for_real_extras():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     packages = {pattern.rstrip("*") for pattern in project["tool"]["setuptools"]["packages"]["find"]["include"]}

@@ -12,6 +12,8 @@ workers:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-  # For InfiniBand or RoCE. The UCX wheels have no RDMA modules, so it takes NCCL.
+  # So that a new pod need not download or hash the model, or compile and time the kernels.
+  # cacheClaim: baton-cache
+
+  # For InfiniBand or RoCE. KV then goes over UCX.
   # rdma: {count: 1, resource: rdma/hca}
-  # flags: {transport: nccl}

@@ -51,9 +51,9 @@ workers:
   # The resource is whatever your RDMA device plugin calls it. The nodes must also let containers lock memory.
   rdma: {count: 0, resource: rdma/hca}
   sharedMemory: 1Gi
-  # Share the node's PID and IPC namespaces, which CUDA IPC between pods needs.
+  # Share the node's PID and IPC namespaces, which CUDA IPC between pods needs, and tell NCCL which pods share a node.
   hostNamespaces: false
-  # A ReadWriteMany claim for models and compiled kernels. Without one, each pod downloads the model for itself.
+  # A ReadWriteMany claim for models, their digests and compiled kernels. Without one, each new pod makes its own.
   cacheClaim: ""
   # How long a download and a load may take.
   startupSeconds: 1800

@@ -110,6 +110,20 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 {{- end }}
 
+{{/*
+Takes a pool's own variables, which win. NCCL knows a machine by its host name, and each pod has its own. It would pass
+cuMem memory over an abstract socket, which does not reach another pod's network namespace.
+*/}}
+{{- define "baton.ncclOnOneNode" -}}
+{{- $variables := dict "NCCL_HOSTID" (dict "valueFrom" (dict "fieldRef" (dict "fieldPath" "spec.nodeName"))) }}
+{{- $_ := set $variables "NCCL_CUMEM_ENABLE" (dict "value" "0") }}
+{{- $_ := set $variables "NCCL_CUMEM_HOST_ENABLE" (dict "value" "0") }}
+{{- range . }}{{ $_ := unset $variables .name }}{{ end }}
+{{- range $name, $source := $variables }}
+- {{ merge (dict "name" $name) $source | toJson }}
+{{- end }}
+{{- end }}
+
 {{/* Takes the scheme, and the seconds that a start may take. */}}
 {{- define "baton.probes" -}}
 startupProbe:

@@ -56,6 +56,9 @@ spec:
             {{- if $pool.cacheClaim }}
             - {name: NUMBA_CACHE_DIR, value: /cache/numba}
             {{- end }}
+            {{- if $pool.hostNamespaces }}
+            {{- include "baton.ncclOnOneNode" $pool.env | nindent 12 }}
+            {{- end }}
             {{- with $pool.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
