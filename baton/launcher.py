@@ -37,6 +37,7 @@ from baton.settings import (
 from baton.sizing import spare_bytes
 from baton.worker import describe
 from model_engine.model_files import locate
+from model_engine.progress import READING
 from pool_tuner.terminal import make_console
 from proxy.cluster import Cluster
 from proxy.server import Proxy
@@ -211,7 +212,7 @@ def _show_progress(workers: Sequence[Child], display: progress.Display) -> None:
         elif worker.progress.done_bytes < worker.progress.total_bytes:
             display.show(name, worker.progress)
         else:
-            display.wait(name, "Preparing the kernels")
+            display.wait(name, "Preparing the kernels" if worker.progress.stage == READING else "Loading the model")
 
 
 def _note_ready(workers: Sequence[Child], cluster: Cluster, console: Console) -> None:

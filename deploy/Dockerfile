@@ -85,6 +85,7 @@ ENV PATH=/opt/baton/bin:$PATH:/usr/local/nvidia/bin \
     NUMBA_CACHE_DIR=/home/baton/numba \
     RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY deploy/check_ucx.py /opt/baton/
 # ucxx takes the UCX that the loader finds, and the wheel's without a word if there is none. So the build checks which.
 # That folder's libibverbs serves NCCL too, as a process can have only one.
 RUN set -eu; \
@@ -92,8 +93,7 @@ RUN set -eu; \
       echo /opt/ucx/lib > /etc/ld.so.conf.d/00-ucx.conf; \
       ldconfig; \
       test -e /opt/ucx/lib/ucx/libuct_cuda.so; \
-      python -c 'import ucxx; ucxx.init(); print(ucxx.core._get_ctx().context.info)' | grep -E 'component .*: +ib$' \
-        || { echo "error: ucxx has not loaded the UCX with RDMA. Is another in BASE_IMAGE's LD_LIBRARY_PATH?" >&2; exit 1; }; \
+      python /opt/baton/check_ucx.py; \
     fi
 COPY --from=package /dist /dist
 RUN pip install --no-cache-dir --no-deps --no-index /dist/*.whl

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import rattler
 
-# A version that the libucxx of constraints.txt accepts, for the CUDA of its wheel.
-PACKAGES = ["ucx ==1.20.1", "cuda-version 13.*", "rdma-core 65.*"]
+# A version that the libucxx of constraints.txt accepts, for the CUDA of its wheel. 1.20.1 fails check_ucx.py.
+PACKAGES = ["ucx ==1.19.1", "cuda-version 13.*", "rdma-core 65.*"]
 # The folder goes first in the loader's search, so it keeps only what is UCX's or RDMA's, and not its own libstdc++.
 NOT_KEPT = ["libstdc++", "libgcc_s", "libgomp", "libatomic", "libitm", "libquadmath", "libsystemd", "libudev", "libcap"]
 

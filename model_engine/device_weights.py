@@ -22,8 +22,8 @@ from torch import Tensor
 
 from model_engine.checkpoint import StoredTensor, Weights, reading
 from model_engine.device.stream import Stream
-from model_engine.progress import Counter, Report, no_report
-from model_engine.weights import READING, Part, WeightReader
+from model_engine.progress import READING, Counter, Report, no_report
+from model_engine.weights import Part, WeightReader
 
 
 @dataclass(frozen=True)

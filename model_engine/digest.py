@@ -19,7 +19,7 @@ from filelock import FileLock
 from huggingface_hub import constants
 
 from model_engine.model_files import weight_files
-from model_engine.progress import Counter, Report, no_report
+from model_engine.progress import HASHING, Counter, Report, no_report
 from serving_core.block_keys import hash_fields
 from serving_core.errors import SetupError
 
@@ -112,7 +112,9 @@ class _File:
 
 def _digest(files: Sequence[_File], report: Report) -> str:
     """Processes that start together share the files out: each takes those that are free, then waits for the rest."""
-    counter = Counter("Hashing the weights", report, sum(file.size_bytes for file in files if not file.sha256))
+    counter = Counter(HASHING, report, sum(file.size_bytes for file in files if not file.sha256))
+    if counter.total_bytes:
+        counter.add(0)  # so that a process that only waits shows why
     with ThreadPoolExecutor(_THREADS, "hash") as threads:
         for wait in (False, True):
             find = functools.partial(_File.find_sha256, count=counter.add, wait=wait)

@@ -5,6 +5,9 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+HASHING = "Hashing the weights"
+READING = "Reading the weights"
+
 
 @dataclass(frozen=True)
 class Progress:

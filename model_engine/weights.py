@@ -12,9 +12,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from model_engine.progress import Counter, Report
-
-READING = "Reading the weights"
+from model_engine.progress import READING, Counter, Report
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import sys
 import pytest
 from packaging.requirements import Requirement
 
-from tests.deploy.tools import DEPLOY, ROOT, run
+from tests.deploy.tools import DEPLOY, ROOT, Refused, run
 
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
 
@@ -66,6 +66,11 @@ def test_the_wheel_defers_to_the_loader_s_ucx_and_has_its_own_for_when_there_is_
         run("cc", "-shared", "-xc", "-", "-o", tmp_path / f"lib{name}.so", input="int installed;")
     variables["LD_LIBRARY_PATH"] = str(tmp_path)
     assert set(run(sys.executable, "-c", code, variables=variables).split()) == {"True"}
+
+
+def test_the_build_would_not_take_the_wheel_s_ucx_for_one_with_rdma():
+    with pytest.raises(Refused, match=r"(?s)has self, tcp.*with no RDMA"):
+        run(sys.executable, DEPLOY / "check_ucx.py")
 
 
 def test_the_ucx_with_rdma_is_one_that_ucxx_accepts():
