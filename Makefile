@@ -5,7 +5,7 @@ PARALLEL := --numprocesses=$(shell echo $$(($$(getconf _NPROCESSORS_ONLN) + 1)))
 # scripts/ensure-redis may put a conda-forge Redis here.
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: run install test gpu-check lint proto constraints
+.PHONY: run install test gpu-bundle gpu-check gpu-race gpu-tune lint proto constraints
 
 run: .venv/installed  ## Serve. Pass flags as ARGS="--decode 2 --prefill 1".
 	exec $(BIN)/baton up $(ARGS)
@@ -18,14 +18,23 @@ test: .venv/installed-dev
 	scripts/ensure-deploy-tools
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
 
-# It installs nothing. It uses .venv if `make test` or `make lint` has set that up, and otherwise PYTHON.
-gpu-check: GPU_PYTHON = $(if $(wildcard .venv/installed-dev),$(BIN)/python,$(PYTHON))
-gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
-gpu-check: export HF_HUB_OFFLINE = 1
-gpu-check:  ## The GPU tests, then the GPU benchmark. Pass it flags as ARGS="--json figures.json".
-	@$(GPU_PYTHON) -c 'import sys; from baton.gpus import count_here; count, lack = count_here(); count or sys.exit(f"error: make gpu-check needs a GPU, but {lack}.")'
-	$(GPU_PYTHON) -m pytest $(PARALLEL) --dist=load -m 'gpu or on_any_device' tests/model_engine/device tests/e2e/test_devices.py tests/e2e/test_parallel.py; \
-	tests=$$?; $(GPU_PYTHON) benchmarks/gpu.py $(ARGS) && exit $$tests
+gpu-bundle: .venv/installed  ## Pack what a GPU machine with no network lacks, into .gpu-bundle.
+	scripts/ensure-redis
+	$(BIN)/python -m scripts.gpu_bundle $(ARGS)
+
+# These three install nothing. They use .venv if it has their packages, and otherwise PYTHON with any bundle that is here.
+gpu-check: NEEDS = .venv/installed-dev
+gpu-race gpu-tune: NEEDS = .venv/installed
+GPU_PYTHON = $(if $(wildcard $(NEEDS)),$(BIN)/python,$(PYTHON) scripts/gpu_run.py)
+
+gpu-check:  ## The GPU tests. Pass pytest's flags as ARGS="-x -k hand_off".
+	$(GPU_PYTHON) scripts/gpu_check.py $(ARGS)
+
+gpu-race:  ## Baton against vLLM. Pick parts and a time budget as ARGS="baton vllm --seconds 500".
+	$(GPU_PYTHON) benchmarks/gpu_race.py $(ARGS)
+
+gpu-tune:  ## Time the kernels' tiles on this card, and write its file.
+	$(GPU_PYTHON) -m baton.tune_kernels $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
