@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ NEVER_S = 1e12
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(BENCHMARKS)
+    import gpu_race
     from race import records, servers
     from race.course import Course
     from race.report import print_report
@@ -35,22 +37,22 @@ def test_a_rehearsal_gives_every_kind_of_figure_and_outlives_a_crash(tmp_path):
     python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{STAND_IN}" "$@"\n')
     python.chmod(0o755)
     workloads = [f"--workload={name}" for name in ("short256_penalty", "single", "prefill4k", "serving")]
-    parts = ["baton", "vllm", "handoff", "deterministic", "vllm-start"]
+    parts = ["baton", "vllm", "handoff", "vllm-start"]
     result = race(*parts, *workloads, "--rehearse", f"--folder={tmp_path}", f"--vllm-python={python}")
 
     recorded = {(record.part, record.name): record for record in records.read_latest(tmp_path / "figures.jsonl")}
     assert [key for key, record in recorded.items() if record.error] == [("vllm", "short256_penalty")], result
-    assert len(recorded) == 3 * len(workloads) + 3
+    assert len(recorded) == 2 * len(workloads) + 3
     assert result.returncode == 1 and "Some measurements failed" in result.stderr
     for line in [
         r"single +decode, tokens/s +[\d.,]+ +[\d.,]+ +[\d.]+x +1.1x, \w+ +[\d.]+% +[\d.]+% +80%, \w+",
         r"short256_penalty +decode, tokens/s +[\d.,]+ +failed",
         r"serving +p99 ITL, ms +[\d.,]+ +[\d.,]+ +[\d.]+x +1.0x, \w+",
-        r"prefill4k +median TTFT, ms +[\d.,]+ +[\d.,]+ +-?[\d.]+% +under 5%, \w+",
+        r"prefill4k +median TTFT, ms +[\d.,]+ +[\d.,]+ +[\d.]+x +1.0x, \w+ +[\d.]+% +[\d.]+%",
         r"auto +tcp +[\d.,]+ +under 10, \w+",
         r"start +warm start, s +not run +[\d.]+ +2.0x",
         r"vllm \(single, prefill4k, serving\) ran as: vllm serve .*\(version 0.0.1\)",
-        r"deterministic \(.*\) ran as: baton up --unified=1 --device=cpu --deterministic",
+        r"baton \(.*\) ran as: baton up --unified=1 --device=cpu",
     ]:
         assert re.search(line, result.stdout), line
     assert not [process for process in psutil.process_iter(["cmdline"]) if str(tmp_path) in str(process.info)]
@@ -59,6 +61,33 @@ def test_a_rehearsal_gives_every_kind_of_figure_and_outlives_a_crash(tmp_path):
 def test_a_wrong_name_is_refused_before_anything_starts():
     result = race("baton", "--workload=singel")
     assert result.returncode == 1 and "There is no workload 'singel'. Choose from: single, " in result.stderr
+
+
+def test_each_part_starts_its_own_server_and_baton_leaves_half_the_time_to_vllm(monkeypatch):
+    monkeypatch.setenv("GPU_BUNDLE_VLLM", "/bundle/vllm")
+    monkeypatch.setenv("PYTHONPATH", "/bundle/baton/site")
+    plan = gpu_race.Plan(gpu_race.PARTS, None, ["auto", "tcp"], ["--device=cuda"], [], None, rehearse=False)
+    course = mock.create_autospec(Course, instance=True)
+    for part in plan.parts:
+        gpu_race.run_part(part, plan, course, Path("model"), NEVER_S)
+
+    vllm = "VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 vllm serve --disable-uvicorn-access-log"
+    parts, started, *_ = zip(*(call.args for call in course.method_calls), strict=False)
+    assert [(part, server.setting) for part, server in zip(parts, started, strict=True)] == [
+        ("baton", "baton up --unified=1 --device=cuda"),
+        ("vllm", vllm),
+        ("handoff", "baton up --split=always --transport=auto --device=cuda"),
+        ("handoff", "baton up --split=always --transport=tcp --device=cuda"),
+        ("deterministic", "baton up --unified=1 --device=cuda --deterministic"),
+        ("baton", "baton up --unified=1 --device=cuda"),
+        ("vllm", vllm),
+    ]
+    assert [server.env["PYTHONPATH"] for server in started[:2]] == [
+        "/bundle/baton/site",
+        "/bundle/vllm:/bundle/baton/site",
+    ]
+    deadlines_s = [call.args[-1] for call in course.method_calls]
+    assert deadlines_s == pytest.approx([NEVER_S / 2, *[NEVER_S] * 6], rel=1e-3)
 
 
 def stand_in(*flags):
