@@ -1,12 +1,16 @@
 """Text to tokens and back, with the tokenizer that a worker sent."""
 
+import contextlib
+import itertools
 import re
+import threading
+from collections.abc import Iterator
 
 from tokenizers import Tokenizer, decoders
 
 from proxy import limits, reasoning
 from proxy.tool_calls import HERMES
-from serving_core.errors import InvalidRequest
+from serving_core.errors import ContextOverflow, InvalidRequest
 from serving_core.messages import baton_pb2 as pb
 
 
@@ -19,7 +23,23 @@ def _byte_alphabet() -> dict[str, int]:
 
 _BYTE_OF = _byte_alphabet()
 _LONG = 1024
+_CHARS_PER_TOKEN = 6  # more than prose or code has, so a text with this many for each token of the context seldom fits
+_WINDOW_CHARS = 1 << 15
+_HUGE_CHARS = 1 << 20  # tokenizing takes some 250 bytes of memory a character
 _MARKERS = (HERMES.opener, HERMES.closer, reasoning.OPENER, reasoning.CLOSER)  # text, even where they are special
+
+
+def token_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """With no BOS added. Unlike `encode`, the batch call lets go of the GIL."""
+    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+def _added_around_a_text(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that a tokenizer puts before any text, and those that it puts after."""
+    sample = tokenizer.encode("a")
+    leading = len(list(itertools.takewhile(bool, sample.special_tokens_mask)))
+    trailing = sum(sample.special_tokens_mask) - leading
+    return sample.ids[:leading], sample.ids[len(sample.ids) - trailing :]
 
 
 class Codec:
@@ -34,19 +54,48 @@ class Codec:
         self._bos = self._tokenizer.token_to_id(model.special_tokens.get("bos_token", ""))
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
+        self._before, self._after = _added_around_a_text(self._tokenizer)
+        self._huge_text_lock = threading.Lock()
 
     def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool = True, to_cut: bool = False) -> list[int]:
         """`to_cut`: the caller only counts or shortens the tokens, so there may be more than `max_tokens` of them."""
-        # Tokenizing takes some 250 bytes of memory a character.
-        if len(text) > (most := max(max_tokens * self._longest_token, limits.TOKENIZE_CHARS * to_cut)):
-            limit = f"the limit of {most}" if to_cut else f"the maximum context length of {max_tokens} tokens"
-            raise InvalidRequest(f"A prompt of {len(text)} characters exceeds {limit}.", "prompt")
-        if not text:
+        with self.admitted(text, max_tokens, to_cut=to_cut):
+            ids = token_ids(self._tokenizer, text)
+        return self.with_special_tokens(ids) if add_special_tokens else ids
+
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
+        """Add what the tokenizer adds to a text, but no second BOS."""
+        if not ids:
             return []  # not a lone BOS: an empty prompt is refused under every tokenizer
-        # Unlike `encode`, the batch call lets go of the GIL.
-        ids = list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
-        has_own_bos = add_special_tokens and ids[:2] == [self._bos] * 2 and self._adds_bos()
-        return ids[1:] if has_own_bos else ids
+        has_own_bos = self._before == ids[:1] == [self._bos]
+        return ([] if has_own_bos else self._before) + ids + self._after
+
+    @contextlib.contextmanager
+    def admitted(self, text: str, max_tokens: int, *, to_cut: bool) -> Iterator[None]:
+        """Bounds the cost of tokenizing `text` in the block. Huge texts take turns, and hopeless ones are refused."""
+        most_chars = max_tokens * self._longest_token
+        if to_cut:
+            most_chars = max(most_chars, limits.TOKENIZE_CHARS)
+            if len(text) > most_chars:
+                raise InvalidRequest(f"A prompt of {len(text)} characters exceeds the limit of {most_chars}.", "prompt")
+        elif len(text) > most_chars or self._is_surely_over(text, max_tokens):
+            detail = f"A prompt of {len(text)} characters has more. Shorten the prompt."
+            raise ContextOverflow(max_tokens, detail, "prompt")
+        with self._huge_text_lock if len(text) > _HUGE_CHARS else contextlib.nullcontext():
+            yield
+
+    def _is_surely_over(self, text: str, max_tokens: int) -> bool:
+        """Count a suspiciously long text's tokens a window at a time, and only until there are too many."""
+        if len(text) <= max(max_tokens * _CHARS_PER_TOKEN, _WINDOW_CHARS):
+            return False
+        tokens = 0
+        for start in range(0, len(text), _WINDOW_CHARS):
+            window = text[start : start + _WINDOW_CHARS]
+            tokens += len(token_ids(self._tokenizer, window))
+            if tokens > max_tokens + self._longest_token:
+                return True
+            tokens -= self._longest_token  # the cut may have broken a token into as many
+        return False
 
     def decode(self, ids: list[int]) -> str:
         return self.spell([token for token in ids if token not in self._hidden])
@@ -65,9 +114,6 @@ class Codec:
 
     def token_name(self, token_id: int) -> str:
         return self._tokenizer.id_to_token(token_id) or ""
-
-    def _adds_bos(self) -> bool:
-        return bool(self._tokenizer.encode("").ids[:1] == [self._bos])
 
     def token_bytes(self, token_id: int) -> bytes:
         """One token's own bytes, which may be a part of a character."""

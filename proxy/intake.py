@@ -13,7 +13,7 @@ from proxy.errors import ApiError
 from proxy.schema import Chat, Completion, NamedTool, Tool
 from proxy.served_model import ServedModel
 from serving_core.block_keys import hash_fields
-from serving_core.errors import InvalidRequest
+from serving_core.errors import ContextOverflow, InvalidRequest
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import sampling_message
 from serving_core.request import Capacity, Sampling
@@ -78,7 +78,9 @@ def blaming(prompt_field: str) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        raise ApiError(400, str(error), prompt_field if error.param == "prompt" else error.param) from None
+        param = prompt_field if error.param == "prompt" else error.param
+        code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
+        raise ApiError(400, str(error), param, code) from None
 
 
 def _calling(body: Chat, model: ServedModel) -> Calling | None:
@@ -136,8 +138,9 @@ def _ticket(order: Order, text: str | list[int], capacities: Set[Capacity], tena
     try:
         capacity.check(prompt, sampling.max_tokens)
     except InvalidRequest as error:
-        named = "max_completion_tokens" if body.max_completion_tokens and error.param == "max_tokens" else error.param
-        raise InvalidRequest(str(error), named) from None
+        if body.max_completion_tokens and error.param == "max_tokens":
+            error.param = "max_completion_tokens"
+        raise
     capacity.check_sampling(sampling)
     grammar = order.constraint.grammar if order.constraint else ""
     job = pb.Job(prompt=prompt, sampling=sampling_message(sampling), tenant=tenant, grammar=grammar)

@@ -15,6 +15,7 @@ SCHEMA_BYTES = 1 << 20  # of all that a grammar is made from
 SCHEMA_COPIES_BYTES = 64 << 20  # that, times the prompts
 SCHEMA_CPU_S = 10.0
 TOKENIZE_CHARS = 1 << 20  # what /tokenize takes at least, however short the model's context
+TOKENIZING_THREADS = 4  # for large bodies
 
 
 def too_deep(value: object) -> bool:

@@ -13,6 +13,16 @@ class InvalidRequest(Exception):
         self.param = param
 
 
+class ContextOverflow(InvalidRequest):
+    """A prompt, with its answer, that is longer than the model can take.
+
+    The message starts with OpenAI's words, by which gateways such as LiteLLM know to try a model with more room.
+    """
+
+    def __init__(self, context_tokens: int, detail: str, param: str) -> None:
+        super().__init__(f"This model's maximum context length is {context_tokens} tokens. {detail}", param)
+
+
 class QueueFull(Exception):
     """A request that may succeed later."""
 

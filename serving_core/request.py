@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import Lease
-from serving_core.errors import InvalidRequest
+from serving_core.errors import ContextOverflow, InvalidRequest
 
 if TYPE_CHECKING:
     from serving_core.drafting import Trail
@@ -202,14 +202,12 @@ class Capacity:
         self.check_ids(prompt, "prompt")
         if max_tokens < 1:
             raise InvalidRequest(f"max_tokens is {max_tokens}; it must be at least 1.", "max_tokens")
-        if max_tokens > self.room(len(prompt)):
-            limit = (
-                f"the maximum context length of {self.max_model_len} tokens"
-                if len(prompt) + max_tokens > self.max_model_len
-                else f"a worker's KV pool of {self.slots} tokens (--kv-blocks)"
-            )
-            raise InvalidRequest(
-                f"A prompt of {len(prompt)} tokens and an answer of up to {max_tokens} exceed {limit}. "
-                "Shorten the prompt or lower max_tokens.",
-                "max_tokens" if self.room(len(prompt)) > 0 else "prompt",
-            )
+        room = self.room(len(prompt))
+        if max_tokens <= room:
+            return
+        detail = f"A prompt of {len(prompt)} tokens and an answer of up to {max_tokens} exceed it."
+        if self.room(0) < self.max_model_len:
+            detail += f" It is set by a worker's KV pool of {self.slots} tokens (--kv-blocks)."
+        if room > 0:
+            raise ContextOverflow(self.room(0), f"{detail} Shorten the prompt or lower max_tokens.", "max_tokens")
+        raise ContextOverflow(self.room(0), f"{detail} Shorten the prompt.", "prompt")

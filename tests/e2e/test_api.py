@@ -131,7 +131,7 @@ BAD_REQUESTS = [
     ({"prompt": [-1]}, "prompt", "-1 is out of range"),
     ({"prompt": [2**63]}, "prompt", "out of range"),
     ({"prompt": [1.5]}, "prompt", "token ids"),
-    ({"prompt": [1] * 32768}, "prompt", "maximum context length of 32768"),
+    ({"prompt": [1] * 32768}, "prompt", "maximum context length is"),
     ({"prompt": [1] * (SLOTS + 1)}, "prompt", f"KV pool of {SLOTS}"),
     ({"prompt": [1], "max_tokens": SLOTS + 1}, "max_tokens", f"KV pool of {SLOTS}"),
     ({"prompt": "x", "max_tokens": 0}, "max_tokens", "at least 1"),
