@@ -6,6 +6,7 @@ import time
 
 from proxy.cluster import Cluster
 from proxy.errors import ApiError
+from proxy.periodic import repeat
 from proxy.rebalancer import Reading, Rebalancer
 from serving_core.directory.mirror import HEARTBEAT_S, Feed
 from serving_core.messages.convert import mix_from
@@ -22,17 +23,16 @@ class Balancing:
         """Until cancelled. Only a move waits for the directory, so recommendations go on through an outage."""
         async with asyncio.TaskGroup() as tasks:
             if self.rebalancer.policy.moves:
-                tasks.create_task(self._stand_for_leader())
-            while True:
-                moves = self.rebalancer.observe(self._readings(), time.monotonic())
-                if moves and self.leads and await self._feed.lead(self._cluster.origin):
-                    await asyncio.gather(*(self._move(*move) for move in moves))
-                await asyncio.sleep(self.rebalancer.policy.tick_s)
+                tasks.create_task(repeat("Standing for leader", self._stand_for_leader, HEARTBEAT_S))
+            await repeat("Sizing the pools", self._balance, self.rebalancer.policy.tick_s)
+
+    async def _balance(self) -> None:
+        moves = self.rebalancer.observe(self._readings(), time.monotonic())
+        if moves and self.leads and await self._feed.lead(self._cluster.origin):
+            await asyncio.gather(*(self._move(*move) for move in moves))
 
     async def _stand_for_leader(self) -> None:
-        while True:
-            self.leads = await self._feed.lead(self._cluster.origin)
-            await asyncio.sleep(HEARTBEAT_S)
+        self.leads = await self._feed.lead(self._cluster.origin)
 
     def _readings(self) -> list[Reading]:
         return [

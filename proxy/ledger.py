@@ -4,7 +4,7 @@ import collections
 import contextlib
 import time
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 from prometheus_client import Counter, Histogram
@@ -46,6 +46,7 @@ class Record:
     migrations: int
     room_ms: float = 0.0  # of the hand-off
     total_ms: float = 0.0
+    status: int | None = None  # of the error that it ended in
 
 
 @dataclass
@@ -85,6 +86,8 @@ class Ledger:
     def __init__(self, targets: Targets) -> None:
         self.targets = targets
         self.recent = collections.deque[Record](maxlen=_KEPT)
+        # Those refused for any reason but load. They are kept apart, so that they cannot push the others out.
+        self.rejected = collections.deque[Record](maxlen=_KEPT)
         self.statuses = collections.Counter({200: 0})
         self._tally = Tally([], [])
         self._meters: ProxyMeters | None = None
@@ -94,6 +97,28 @@ class Ledger:
         if model is not None and (self._meters is None or self._meters.labels["model_name"] != model):
             self._meters = ProxyMeters(model)
         return self._meters
+
+    def answered(self, span: Span, status: int) -> None:
+        """Count an answer's status. A request that was refused before `watch` saw it gets its record here."""
+        self.statuses[status] += 1
+        if status < 400 or "outcome" in span.fields:
+            return
+        record = Record(
+            id=span.request_id,
+            ended_at=time.time(),
+            outcome="failed" if status == 500 else "refused",
+            prompt_tokens=0,
+            cached_tokens=0,
+            output_tokens=0,
+            ttft_ms=None,
+            tpot_ms=0.0,
+            stages_ms={},
+            prefill_worker=None,
+            decode_worker=None,
+            migrations=0,
+            status=status,
+        )
+        (self.recent if status in (429, 500) else self.rejected).append(record)
 
     def take_tally(self) -> Tally:
         tally, self._tally = self._tally, Tally([], [])
@@ -111,6 +136,7 @@ class Ledger:
             dict[int, Ending](),
         )
         outcome: Outcome = "cancelled"
+        status = None
         try:
             async with contextlib.aclosing(pieces):
                 yield await anext(pieces)
@@ -130,9 +156,11 @@ class Ledger:
             outcome = "met" if in_time and clock.worst_tpot_s <= self.targets.gap_s else "missed"
         except ApiError as error:
             outcome, span.failure = "refused" if error.status == 429 else "failed", error.code or str(error.status)
+            status = error.status
             raise
         finally:
-            self._close(meters, _record(order, span.request_id, outcome, clock, openings, endings), endings, span)
+            record = _record(order, span.request_id, outcome, clock, openings, endings)
+            self._close(meters, replace(record, status=status), endings, span)
 
     def _opened(self, meters: ProxyMeters, length: int, route: pb.Route, ttft_s: float) -> None:
         cached, fetched = route.cached_tokens, min(route.fetched_tokens, route.cached_tokens)
@@ -151,7 +179,8 @@ class Ledger:
         for name, counter in meters.routes.items():
             counter.inc(sum(ending.route[name] for ending in endings.values()))
         told = vars(record) | {f"{stage}_ms": ms for stage, ms in record.stages_ms.items()}
-        span.fields |= {k: v for k, v in told.items() if k not in ("id", "ended_at", "stages_ms") and v is not None}
+        untold = ("id", "ended_at", "stages_ms", "status")
+        span.fields |= {name: value for name, value in told.items() if name not in untold and value is not None}
 
 
 def _record(

@@ -1,10 +1,10 @@
 """The cluster's last few minutes, sampled from the ledger and the workers' reports."""
 
-import asyncio
+import heapq
 import time
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
+from dataclasses import astuple, dataclass
 from statistics import fmean
 from typing import Any
 
@@ -13,11 +13,16 @@ import numpy as np
 from proxy.bottleneck import Lately, Pool, Verdict, diagnose
 from proxy.cluster import Cluster
 from proxy.ledger import Ledger
+from proxy.periodic import repeat
 from proxy.rebalancer import Rebalancer
+from serving_core.directory.mirror import Entry
+from serving_core.step_time import StepTime
 
 TICK_S = 2.0
 _KEPT_S, _LATELY_S = 300, 30
 _SHOWN = 50  # requests
+_START_S = 600  # that the first workers may take to load, before their absence is a fault
+_ROLES = ("prefill", "decode", "unified")
 
 
 @dataclass(frozen=True)
@@ -35,62 +40,57 @@ class Point:
 
 
 class Pulse:
+    """Keeps what the status page, `baton status` and the metrics say of the recent past."""
+
     def __init__(self, cluster: Cluster, ledger: Ledger, rebalancer: Rebalancer) -> None:
         self.history = deque[Point](maxlen=round(_KEPT_S / TICK_S))
         self.preemptions = 0  # since this proxy's start; a sum over the workers would fall when one leaves
-        self._cluster, self._ledger, self._rebalancer = cluster, ledger, rebalancer
+        self._cluster = cluster
+        self._ledger = ledger
+        self._rebalancer = rebalancer
         self._counters = deque[tuple[float, dict[str, tuple[float, int]]]](maxlen=round(_LATELY_S / TICK_S))
-        self._refusals = deque([0], maxlen=round(_LATELY_S / TICK_S))  # the count so far, at each tick
+        self._sizes = deque[Counter[str]](maxlen=round(_LATELY_S / TICK_S))  # ready workers by role, at each tick
         self._ready_at: dict[str, float] = {}  # when each role last had a worker
+        self._started_at = time.monotonic()
 
     async def run(self) -> None:
-        while True:
-            self.sample()
-            await asyncio.sleep(TICK_S)
+        """Until cancelled."""
+        await repeat("Sampling for the status page", self.sample, TICK_S)
 
-    def sample(self) -> None:
-        tally = self._ledger.take_tally()
-        latencies, tokens = (*_quantiles(tally.ttfts_s), *_quantiles(tally.gaps_s)), tally.output_tokens
-        self.history.append(Point(time.time(), *latencies, tokens, tally.prompt_tokens, tally.cached_tokens))
-        self._refusals.append(self._ledger.statuses[429])
-        self._ready_at |= {worker.role: time.time() for worker in self._cluster.ready()}
+    async def sample(self) -> None:
+        sizes = Counter(worker.role for worker in self._cluster.ready())
+        self._sizes.append(sizes)
+        self._ready_at |= dict.fromkeys(sizes, time.time())
+
         loads = {name: entry.load for name, entry in self._cluster.mirror.workers.items()}
         before = self._counters[-1][1] if self._counters else {}
         self.preemptions += sum(max(0, loads[name].preemptions - before[name][1]) for name in before.keys() & loads)
         counters = {name: (load.busy_s, load.preemptions) for name, load in loads.items()}
         self._counters.append((time.monotonic(), counters))
 
+        tally = self._ledger.take_tally()
+        latencies = (*_quantiles(tally.ttfts_s), *_quantiles(tally.gaps_s))
+        tokens = (tally.output_tokens, tally.prompt_tokens, tally.cached_tokens)
+        self.history.append(Point(time.time(), *latencies, *tokens))
+
     def pools(self) -> dict[str, Pool]:
-        pools, ready = {}, [self._cluster.mirror.workers[worker.id] for worker in self._cluster.ready()]
-        for role in ("prefill", "decode", "unified"):
-            if loads := {entry.info.id: entry.load for entry in ready if entry.info.role == role}:
-                changes = [self._change(name, load.busy_s, load.preemptions) for name, load in loads.items()]
-                blocks = sum(entry.info.blocks_total for entry in ready if entry.info.role == role)
-                need = self._rebalancer.needs.get(role)
-                pools[role] = Pool(
-                    workers=len(loads),
-                    running=sum(load.running for load in loads.values()),
-                    waiting=sum(load.waiting - load.receiving for load in loads.values()),
-                    kv_usage=sum(load.blocks_held for load in loads.values()) / blocks,
-                    backlog_s=fmean(sum(share.backlog_s for share in load.shares.values()) for load in loads.values()),
-                    preemptions=sum(preemptions for _, preemptions in changes),
-                    busy=fmean(busy for busy, _ in changes),
-                    load=None if need is None else need / len(loads),
-                    step_s=fmean(load.step_time.fixed_s + load.step_time.token_s for load in loads.values()),
-                )
-        return pools
+        ready = [self._cluster.mirror.workers[worker.id] for worker in self._cluster.ready()]
+        by_role = {role: [entry for entry in ready if entry.info.role == role] for role in _ROLES}
+        return {role: self._pool(role, entries) for role, entries in by_role.items() if entries}
 
     def verdict(self) -> Verdict:
-        now, pools = time.time(), self.pools()
-        requests = [record for record in self._ledger.recent if record.ended_at > now - _LATELY_S]
-        had = {role for role, at in self._ready_at.items() if at > now - _KEPT_S} | {"decode"}  # prefill needs one
-        lost = sorted((had & {"prefill", "decode"}) - pools.keys()) if "unified" not in pools else []
-        requests = [record for record in requests if record.outcome != "refused"]  # they are counted by their status
-        lately = Lately(requests, self._ledger.statuses[429] - self._refusals[0], lost[0] if lost else None)
-        return diagnose(pools, lately, self._ledger.targets)
+        now = time.time()
+        pools = self.pools()
+        lately = Lately(
+            requests=[record for record in self._ledger.recent if record.ended_at > now - _LATELY_S],
+            lost_pool=self._lost_pool(pools, now),
+            starting=self._is_starting(),
+        )
+        return diagnose(pools, lately, self._ledger.targets, self._rebalancer.recommended)
 
     def describe(self) -> dict[str, Any]:
         targets = self._ledger.targets
+        records = [*self._ledger.recent, *self._ledger.rejected]
         return {
             "model": self._cluster.model_name,
             "now": time.time(),
@@ -98,8 +98,42 @@ class Pulse:
             "targets": {"ttft_ms": 1e3 * targets.ttft_s, "tpot_ms": 1e3 * targets.gap_s},
             "pools": self.pools(),
             "history": list(self.history),
-            "requests": list(self._ledger.recent)[: -_SHOWN - 1 : -1],
+            "requests": heapq.nlargest(_SHOWN, records, key=lambda record: record.ended_at),
         }
+
+    def _pool(self, role: str, entries: Sequence[Entry]) -> Pool:
+        loads = [entry.load for entry in entries]
+        changes = [self._change(entry.info.id, entry.load.busy_s, entry.load.preemptions) for entry in entries]
+        steps = [astuple(self._cluster.profile(entry).step) for entry in entries]
+        need = self._rebalancer.needs.get(role)
+        return Pool(
+            workers=len(entries),
+            fewest_workers=min([len(entries), *(sizes[role] for sizes in self._sizes if sizes[role])]),
+            running=sum(load.running for load in loads),
+            waiting=sum(load.waiting - load.receiving for load in loads),
+            kv_usage=sum(load.blocks_held for load in loads) / sum(entry.info.blocks_total for entry in entries),
+            backlog_s=fmean(sum(share.backlog_s for share in load.shares.values()) for load in loads),
+            preemptions=sum(preemptions for _, preemptions in changes),
+            busy=fmean(busy for busy, _ in changes),
+            load=None if need is None else need / len(entries),
+            step=StepTime(*map(fmean, zip(*steps, strict=True))),
+            batch_tokens=max(entry.info.batch_tokens for entry in entries),
+        )
+
+    def _lost_pool(self, pools: Collection[str], now: float) -> str | None:
+        if "unified" in pools:
+            return None
+        if "decode" not in pools:
+            return "decode"
+        had_prefill = self._ready_at.get("prefill", 0) > now - _KEPT_S
+        return "prefill" if had_prefill and "prefill" not in pools else None
+
+    def _is_starting(self) -> bool:
+        """Until a worker that decodes has been ready, unless one is in trouble or they take too long."""
+        if self._ready_at.keys() - {"prefill"} or time.monotonic() > self._started_at + _START_S:
+            return False
+        states = map(self._cluster.state, self._cluster.mirror.workers.values())
+        return all(state in ("starting", "ready") for state in states)
 
     def _change(self, worker: str, busy_s: float, preemptions: int) -> tuple[float, int]:
         """Its share of busy time and its preemptions, since the oldest sample that has it."""

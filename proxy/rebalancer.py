@@ -47,14 +47,18 @@ class Rebalancer:
     def __init__(self, policy: Policy, gap_s: float) -> None:
         self.policy, self._gap_s = policy, gap_s
         self.needs = dict.fromkeys(POOLS, 0.0)  # workers, were they fully busy
+        self._most_useful = dict.fromkeys(POOLS, 1)  # workers
         self._readings: dict[str, Reading] = {}
         self._totals: deque[tuple[float, Mix]] = deque()  # of the cluster's work, through the window
+        self._requests: deque[dict[str, int]] = deque()  # that each pool had work for, at the times of `_totals`
         self._wish: tuple[object, float] = None, 0.0  # the direction of a move and the pools then; since when
 
     @property
     def recommended(self) -> dict[str, int]:
+        """The sizes that the amount of work calls for. `bottleneck.diagnose` has the last word."""
         least = {"prefill": self.policy.least_prefill, "decode": self.policy.least_decode}
-        return {pool: max(least[pool], math.ceil(self.needs[pool] / _AIM)) for pool in POOLS}
+        wanted = {pool: min(math.ceil(self.needs[pool] / _AIM), self._most_useful[pool]) for pool in POOLS}
+        return {pool: max(least[pool], wanted[pool]) for pool in POOLS}
 
     def observe(self, readings: Sequence[Reading], now: float) -> list[tuple[str, str]]:
         """Take the ready workers' readings, every `tick_s`. Returns the moves that are due: id, new role."""
@@ -63,8 +67,10 @@ class Rebalancer:
         for name in self._readings.keys() & before.keys():
             total = total.plus(self._readings[name].done).plus(before[name].done, -1)
         self._totals.append((now, total))
+        self._requests.append(self._count_requests())
         while len(self._totals) > 2 and self._totals[1][0] <= now - self.policy.window_s:
             self._totals.popleft()
+            self._requests.popleft()
         then, earlier = self._totals[0]
         if not self._readings:  # nothing is known, so what was recommended stands
             return []
@@ -76,9 +82,17 @@ class Rebalancer:
     def _pool(self, role: str) -> list[Reading]:
         return [reading for reading in self._readings.values() if reading.worker.role == role]
 
+    def _count_requests(self) -> dict[str, int]:
+        with_prompts = [each for each in self._readings.values() if each.worker.role == "prefill" or each.backlog_s]
+        return {
+            "prefill": sum(reading.requests for reading in with_prompts),
+            "decode": sum(reading.requests for reading in self._pool("decode") or self._readings.values()),
+        }
+
     def _estimate(self, each_s: Mix) -> None:
-        backlog_s = sum(reading.backlog_s for reading in self._readings.values())
-        prefill = 1 / self._pace("prefill", Mix()).headroom(each_s.prompts) + backlog_s / self.policy.window_s
+        window_s = self.policy.window_s
+        backlog_s = sum(min(each.backlog_s, window_s * each.requests) for each in self._readings.values())
+        prefill = 1 / self._pace("prefill", Mix()).headroom(each_s.prompts) + backlog_s / window_s
         decode = 0.0
         if each_s.draws:
             pace = self._pace("decode", each_s.decodes.times(1 / each_s.draws))
@@ -86,7 +100,10 @@ class Rebalancer:
             # A pool that has fallen behind does little more work than one that is just full. Its queue tells.
             streams = sum(reading.requests for reading in self._pool("decode"))
             decode = max(1 / headroom, streams / (most.draws * pace.period_s(most)))
-        self.needs = {"prefill": prefill, "decode": decode}
+        needs = {"prefill": prefill, "decode": decode}
+        # However long a request is, it keeps only one worker of a pool busy.
+        self._most_useful = {pool: max(1, *(counts[pool] for counts in self._requests)) for pool in POOLS}
+        self.needs = {pool: min(need, float(self._most_useful[pool])) for pool, need in needs.items()}
 
     def _pace(self, role: str, one_stream: Mix) -> Pace:
         """Of that pool's mean worker. A target that a lone stream would miss is raised to a little over its gap."""

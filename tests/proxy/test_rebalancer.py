@@ -18,14 +18,14 @@ class Pools:
         self.rebalancer, self.now, self.moves = Rebalancer(Policy(True, 8, **policy), 0.1), 0, []
         self._done = Mix()
 
-    def run(self, seconds, prefill, decode, backlog_s=0):
+    def run(self, seconds, prefill, decode, backlog_s=0, requests=8):
         """The traffic is in fully busy workers."""
         for _ in range(seconds):
             self.now += 1
             self._done = self._done.plus(Mix(prefill + decode, 0, 0, decode), 1000 / len(self.roles))
             sizes = {"room": 9999, "slots": 9999, "seats": 128, "batch_tokens": 256, "mixed_tokens": 32}
             readings = [
-                Reading(Profile(name, role, step=STEP, **sizes), self._done, backlog_s * (role == "prefill"), 0)
+                Reading(Profile(name, role, step=STEP, **sizes), self._done, backlog_s * (role == "prefill"), requests)
                 for name, role in self.roles.items()
             ]
             self.moves += (moves := self.rebalancer.observe(readings, self.now))
@@ -58,6 +58,20 @@ def test_nothing_moves_for(phases):
 def test_a_queue_counts_though_the_pool_can_do_no_more():
     assert Pools(2, 2).run(20, 2, 1) == (2, 2)
     assert Pools(2, 2).run(20, 2, 1, backlog_s=8) == (3, 1)
+
+
+def test_one_long_prompt_needs_one_worker():
+    pools = Pools(1, 1)
+    pools.run(20, 1, 0, backlog_s=100, requests=1)
+    assert pools.rebalancer.recommended == {"prefill": 1, "decode": 1}
+    assert pools.rebalancer.needs["prefill"] == 1
+
+
+def test_a_long_prompt_counts_as_one_worker_among_short_ones_too():
+    pools = Pools(1, 1)
+    pools.run(4, 0.2, 0.2, requests=50)
+    pools.run(1, 0.2, 0.2, backlog_s=1000, requests=1)
+    assert pools.rebalancer.recommended["prefill"] == 2
 
 
 def test_each_pool_keeps_its_minimum():

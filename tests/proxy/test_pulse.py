@@ -1,0 +1,68 @@
+"""The proxy's periodic tasks, and what they keep for the status page."""
+
+import asyncio
+import errno
+import logging
+
+import pytest
+
+from proxy import pulse
+from proxy.balancing import Balancing
+from proxy.cluster import Cluster
+from proxy.ledger import Ledger
+from proxy.rebalancer import Policy, Rebalancer
+from proxy.router import Router, Targets
+from serving_core.directory.mirror import Mirror
+from serving_core.telemetry.tracing import Span
+from tests.support.waiting import until
+
+
+class Parts:
+    def __init__(self):
+        self.cluster = Cluster(Mirror(), Router(always_split=False))
+        self.ledger = Ledger(Targets())
+        self.rebalancer = Rebalancer(Policy(window_s=0.01), 0.1)
+        self.pulse = pulse.Pulse(self.cluster, self.ledger, self.rebalancer)
+        self.balancing = Balancing(self.cluster, None, self.rebalancer)
+
+
+@pytest.mark.parametrize(
+    ("task", "part", "method"), [("pulse", "ledger", "take_tally"), ("balancing", "rebalancer", "observe")]
+)
+async def test_a_periodic_task_outlives_its_errors_and_logs_them_once(task, part, method, monkeypatch, caplog):
+    parts, calls = Parts(), []
+    real = getattr(getattr(parts, part), method)
+
+    def fail_at_first(*arguments):
+        calls.append(arguments)
+        if len(calls) <= 3:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real(*arguments)
+
+    monkeypatch.setattr(pulse, "TICK_S", 0.001)
+    monkeypatch.setattr(getattr(parts, part), method, fail_at_first)
+    running = asyncio.create_task(getattr(parts, task).run())
+    await until(lambda: len(calls) > 4 or running.done())
+    assert not running.done()
+    running.cancel()
+    (error,) = [record for record in caplog.records if record.levelno == logging.ERROR]
+    assert "Too many open files" in error.getMessage()
+
+
+async def test_a_start_is_no_fault_until_it_takes_too_long(monkeypatch):
+    parts = Parts()
+    assert parts.pulse.verdict().level == "starting"
+    monkeypatch.setattr(pulse, "_START_S", 0)
+    assert parts.pulse.verdict().level == "problem"
+
+
+async def test_refusals_are_listed_once_and_strangers_push_no_request_out_of_the_verdict():
+    parts = Parts()
+    parts.ledger.answered(Span("full"), 429)
+    parts.ledger.answered(Span("served"), 200)
+    parts.ledger.answered(Span("recorded", fields={"outcome": "refused"}), 429)
+    assert [(each.id, each.status) for each in parts.pulse.describe()["requests"]] == [("full", 429)]
+    for _ in range(1000):
+        parts.ledger.answered(Span("no key"), 401)
+    assert parts.pulse.describe()["requests"][0].status == 401
+    assert [each.id for each in parts.ledger.recent] == ["full"]
