@@ -1,14 +1,17 @@
 """Turns a worker's tokens into pieces of text, for each choice of one prompt."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.intake import Order
+from proxy.schema import Chat
 from proxy.text_stream import TextStream
 from serving_core.messages import baton_pb2 as pb
 
 _SUMMED = ("transferred_tokens", "fetched_tokens", "recomputed_tokens")
+_FEW_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,16 @@ class Piece:
 class Choices:
     def __init__(self, order: Order, ticket: int) -> None:
         self.ticket = order.tickets[ticket]
-        body, prompt = order.body, self.ticket.job.prompt
+        body = order.body
         self.cut_short: list[int] = []  # choices that a stop string has ended, which the worker is still to be told
         self._order, self._first_index = order, ticket * body.n
         decode = order.model.codec.decode if body.skip_special_tokens else order.model.codec.spell
+        before = _text_before(order, self.ticket.job.prompt)
         self._open = {
-            choice: TextStream(decode, prompt, body.stop, body.min_tokens, keep_stop=body.include_stop_str_in_output)
+            choice: TextStream(decode, before, body.stop, body.min_tokens, keep_stop=body.include_stop_str_in_output)
             for choice in range(body.n)
         }
-        self._answers: list[list[int]] = [[] for _ in self._open]
+        self._answers = [array("I") for _ in self._open]
         self._moves = [0] * body.n
         self._routes: dict[object, pb.Route] = {}  # by leg, the first first
         self._scores, self._first_token_at = list[pb.Token](), 0.0
@@ -65,6 +69,7 @@ class Choices:
             self._moves[each] += 1
 
     def read(self, output: pb.Output, decode_worker: str, leg: object, now: float) -> Iterator[Piece]:
+        """`leg` stands for the call that brought the output. It is kept, so it should be small."""
         if opens := not self.begun:
             self._first_token_at, self._scores = now, list(output.prompt_scores)
         if output.HasField("route") or leg not in self._routes:
@@ -106,3 +111,18 @@ class Choices:
             "decode_ms": round(max(0.0, since_first_token_ms - route.handoff_ms), 2),
         }
         return Ending(finish_reason, route.cached_tokens, told)
+
+
+def _text_before(order: Order, prompt: Sequence[int]) -> Sequence[int]:
+    """The tokens that the answer's text goes on from.
+
+    SentencePiece writes a text's first word with a space, and drops that when it decodes. A chat's answer is such a
+    text of its own, unless it continues a message, or is held to a regex or a choice, for which the space counts.
+    """
+    body = order.body
+    if isinstance(body, Chat) and not body.continue_final_message and not body.structured_outputs:
+        return ()
+    codec = order.model.codec
+    if codec.decode(list(prompt[-1:])):
+        return prompt
+    return codec.encode(".", _FEW_TOKENS, add_special_tokens=False)  # a hidden token would not keep the space

@@ -3,7 +3,8 @@
     Hermes, Qwen    <tool_call>\\n{"name": "f", "arguments": {"x": 1}}\\n</tool_call>    anywhere, any number
     Llama 3         {"name": "f", "parameters": {"x": 1}}                              the whole answer; `;` between
 
-The reader takes one character at a time, so what it finds does not depend on where tokens end.
+The reader takes one character at a time, so what it finds does not depend on where tokens end. It never goes back over
+what it holds, so a character costs the same however much that is.
 """
 
 import contextlib
@@ -34,7 +35,8 @@ class ToolFormat:
 
 HERMES = ToolFormat("<tool_call>", "</tool_call>", "arguments", "\n")
 LLAMA_3 = ToolFormat("", "", "parameters", "; ")
-FORMATS = {"hermes": HERMES, "llama3_json": LLAMA_3}
+MISTRAL = ToolFormat("[TOOL_CALLS]", "", "arguments", ", ")  # a JSON list follows the opener: see call_lists.py
+FORMATS = {"hermes": HERMES, "llama3_json": LLAMA_3, "mistral": MISTRAL}
 
 
 def format_of(template: str) -> ToolFormat | None:
@@ -77,11 +79,22 @@ class CallReader:
 
     def __init__(self, form: ToolFormat, names: Container[str]) -> None:
         self.calls = 0
-        self._form, self._names = form, names
+        self._form = form
+        self._names = names
         self._read: Callable[[str], None] = self._text
-        self._found, self._held = Found(), ""
         self._spoke = False
-        self._braces, self._object_at, self._announced = _Braces(), 0, False
+        # Found since the last `push`.
+        self._content: list[str] = []
+        self._parts: list[CallPart] = []
+        self._fresh_arguments: list[str] = []
+        # Not yet known to be content: these characters, and then the start of an opener or a closer.
+        self._held: list[str] = []
+        self._marker = ""
+        # Of the call that is being read.
+        self._braces = _Braces()
+        self._object_at = 0
+        self._head_tried = False
+        self._announced = False
 
     @property
     def complete(self) -> bool:
@@ -91,70 +104,113 @@ class CallReader:
     def push(self, text: str) -> Found:
         for char in text:
             self._read(char)
-        found, self._found = self._found, Found()
+        self._flush_arguments()
+        found = Found("".join(self._content), self._parts)
+        self._content = []
+        self._parts = []
         return found
 
     def finish(self) -> str:
         """Content that was held back in vain."""
+        held = "".join(self._held) + self._marker
         in_call = self._announced and self._read != self._text
-        return "" if in_call or (self.calls and self._held.isspace()) else self._held
+        return "" if in_call or (self.calls and held.isspace()) else held
 
     def _text(self, char: str) -> None:
         opener = self._form.opener
-        if not opener and not self._spoke:
-            if char == "{":
-                self._open()
-                self._read(char)
-                return
-            if self.calls and char in ";,":
-                return
-        self._held += char
-        if opener and self._held.endswith(opener):
+        if not opener:
+            self._bare_text(char)
+            return
+        text = self._marker + char
+        if text == opener:
+            self._held += opener
+            self._marker = ""
             self._open()
             return
-        # Space before a call belongs to the call.
-        self._say(len(self._held[: start_of_overlap(self._held, opener) if opener else None].rstrip()))
+        marker_at = start_of_overlap(text, opener)
+        self._marker = text[marker_at:]
+        for plain in text[:marker_at]:
+            self._plain(plain)
+
+    def _bare_text(self, char: str) -> None:
+        """Without an opener, a call can only come before any content."""
+        if not self._spoke and char == "{":
+            self._open()
+            self._read(char)
+        elif self._spoke or not (self.calls and char in ";,"):
+            self._plain(char)
+
+    def _plain(self, char: str) -> None:
+        """Space is held, as that before a call belongs to the call."""
+        self._held.append(char)
+        if not char.isspace():
+            self._say_held()
 
     def _open(self) -> None:
-        self._read, self._braces, self._announced = self._object, _Braces(), False
+        self._read = self._object
+        self._braces = _Braces()
+        self._head_tried = self._announced = False
 
     def _object(self, char: str) -> None:
-        braces, depth = self._braces, self._braces.depth
+        depth = self._braces.depth
         if not depth and char != "{" and not char.isspace():
             self._give_up()
             self._read(char)
             return
-        self._held += char
-        braces.step(char)
-        if (depth, braces.depth) == (0, 1):
+        self._held.append(char)
+        self._braces.step(char)
+        change = (depth, self._braces.depth)
+        closer = self._form.closer
+        if change == (0, 1):
             self._object_at = len(self._held) - 1
-        elif (depth, braces.depth) == (1, 2) and not self._announced:
-            if (head := _HEAD.fullmatch(self._held, self._object_at)) and self._announce(head[1], "{"):
+        elif change == (1, 2) and not self._head_tried:
+            self._head_tried = True
+            head = _HEAD.fullmatch(self._held_object())
+            if head and self._announce(head[1], "{"):
                 self._read = self._arguments
-        elif (depth, braces.depth) == (1, 0):
-            if self._announced or self._announce_whole(self._held[self._object_at :]):
-                self._read, self._held = self._closing if self._form.closer else self._text, ""
+        elif change == (1, 0):
+            if self._announced or self._announce_whole(self._held_object()):
+                self._end_call(self._closing if closer else self._text)
             else:
                 self._give_up()
-        elif self._announced and self._form.closer and self._held.endswith(self._form.closer):  # a brace is missing
-            self._read, self._held = self._text, ""
+        elif self._announced and closer and "".join(self._held[-len(closer) :]) == closer:  # a brace is missing
+            self._end_call(self._text)
+
+    def _held_object(self) -> str:
+        return "".join(self._held[self._object_at :])
 
     def _arguments(self, char: str) -> None:
-        if not self._found.calls:
-            self._found.calls.append(CallPart(self.calls - 1, None))
-        self._found.calls[-1].arguments += char
+        self._fresh_arguments.append(char)
         self._braces.step(char)
         if self._braces.depth == 1:
+            self._flush_arguments()
             self._read = self._object
 
-    def _closing(self, char: str) -> None:
-        rest = (self._held + char).lstrip()
-        if self._form.closer.startswith(rest) and rest != self._form.closer:
-            self._held += char
+    def _flush_arguments(self) -> None:
+        if not self._fresh_arguments:
             return
-        again, self._held, self._read = "" if rest == self._form.closer else self._held + char, "", self._text
-        for earlier in again:
-            self._read(earlier)
+        if not self._parts:
+            self._parts.append(CallPart(self.calls - 1, None))
+        self._parts[-1].arguments += "".join(self._fresh_arguments)
+        self._fresh_arguments.clear()
+
+    def _closing(self, char: str) -> None:
+        if char.isspace() and not self._marker:
+            self._held.append(char)
+            return
+        self._marker += char
+        if self._marker == self._form.closer:
+            self._end_call(self._text)
+        elif not self._form.closer.startswith(self._marker):  # the closer is missing
+            again = [*self._held, *self._marker]
+            self._end_call(self._text)
+            for earlier in again:
+                self._read(earlier)
+
+    def _end_call(self, then: Callable[[str], None]) -> None:
+        self._held.clear()
+        self._marker = ""
+        self._read = then
 
     def _announce_whole(self, text: str) -> bool:
         with contextlib.suppress(ValueError, RecursionError):
@@ -171,14 +227,16 @@ class CallReader:
     def _announce(self, name: str, arguments: str) -> bool:
         """Without an opener, only its name tells a call from an answer in JSON."""
         if self._form.opener or name in self._names:
-            self._found.calls.append(CallPart(self.calls, name, arguments))
-            self.calls, self._announced = self.calls + 1, True
+            self._parts.append(CallPart(self.calls, name, arguments))
+            self.calls += 1
+            self._announced = True
         return self._announced
 
     def _give_up(self) -> None:
-        self._say(len(self._held))
+        self._say_held()
         self._read = self._text
 
-    def _say(self, length: int) -> None:
-        self._found.content += self._held[:length]
-        self._held, self._spoke = self._held[length:], self._spoke or length > 0
+    def _say_held(self) -> None:
+        self._content += self._held
+        self._held.clear()
+        self._spoke = True

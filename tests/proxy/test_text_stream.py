@@ -3,8 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
+from proxy.codec import Codec
 from proxy.text_stream import TextStream
+from serving_core.messages import baton_pb2 as pb
+from tests.support.sentencepiece import sentencepiece_tokenizer
 from tests.support.tiny import END, byte_tokenizer
+from tests.support.work import characters_handled
 
 TOKENIZER = byte_tokenizer()
 ALPHABET = "abé語🙂"
@@ -68,3 +72,48 @@ def test_byte_fallback(prompt, answer, expected):
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     assert "".join(stream(answer, prompt=list(prompt), decode=tokenizer.decode)) == expected
+
+
+BYTE_TOKENS = {Codec(pb.TextModel(tokenizer_json=TOKENIZER.to_str())).token_bytes(i): i for i in range(END)}
+LEAD, TAIL = BYTE_TOKENS[b"\xe8"], BYTE_TOKENS[b"\x80"]
+
+
+@pytest.mark.parametrize("run", [[TAIL], [LEAD], [END], ids("\ufffd"), [LEAD, END, TAIL]])
+def test_a_run_of_broken_or_hidden_tokens_costs_no_more_as_it_grows(run):
+    sizes = []
+
+    def decode(tokens):
+        sizes.append(len(tokens))
+        return TOKENIZER.decode(tokens)
+
+    tokens = [*run * 300, *ids("語!")]
+    assert "".join(stream(tokens, decode=decode)) == TOKENIZER.decode(tokens)
+    assert max(sizes) <= 32
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from([b"\x80", b"\xe8", b"\xf0\x9f", b"\x99\x82\xf0\x9f", b"\x99", b"\x82"]), min_size=16))
+def test_no_character_is_lost_where_a_long_broken_run_is_cut(tokens):
+    def decode(window):
+        return b"".join(window).decode(errors="replace")
+
+    assert "".join(stream(tokens, decode=decode)) == decode(tokens)
+
+
+@pytest.mark.parametrize("length", range(12, 40))
+def test_a_long_broken_run_under_byte_fallback_shows_each_byte_once(length):
+    tokenizer = sentencepiece_tokenizer()
+    tokens = [*[tokenizer.token_to_id("<0xE8>")] * length, tokenizer.token_to_id("▁fish")]
+    assert "".join(stream(tokens, decode=tokenizer.decode)) == "\ufffd" * length + " fish"
+
+
+def test_long_stop_strings_that_overlap_cost_no_more_than_others():
+    text = ("a" * 499 + "b") * 2
+
+    def work(stops):
+        return characters_handled(lambda: stream(ids(text), stops))
+
+    never_begun = [f"{'x' * 1000}{n}" for n in range(64)]
+    overlapping = [f"{'a' * 300}{n}{'a' * 700}" for n in range(63)] + [text + "c"]
+    assert work(overlapping) < work(never_begun) + 2 * 64 * len(text) ** 2
+    assert "".join(stream(ids(text), overlapping)) == text
