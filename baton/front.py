@@ -27,7 +27,7 @@ def proxy_options(settings: ProxySettings) -> Options:
         names=[name for name in settings.served_model_name or [] if name],
         chat_template=None if settings.chat_template is None else read_template(settings.chat_template),
         tool_format=FORMATS.get(settings.tool_call_parser),
-        separate_reasoning=settings.reasoning_parser != "none",
+        separate_reasoning=None if settings.reasoning_parser == "auto" else settings.reasoning_parser != "none",
     )
     return Options(
         always_split=settings.split == "always",

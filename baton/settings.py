@@ -85,7 +85,7 @@ class EngineSettings:
         flag(
             "Most prompt tokens in a step that also decodes. It bounds the gaps in running streams.",
             min=1,
-            show_default="32 a thread or 256 a GPU; on a unified worker, the budget",
+            show_default="32 a thread or 256 a GPU; on a unified worker, what fits in the proxy's --slo-tpot",
         ),
     ] = None
     pipeline_batches: Annotated[
@@ -94,8 +94,21 @@ class EngineSettings:
     max_waiting: Annotated[int, flag("Requests that may queue on a worker; the next gets a 429.", min=1)] = 1024
     hold_timeout: Annotated[float, flag("Seconds that a finished prefill's KV waits to be fetched.", min=0.01)] = 30.0
     drain_timeout: Annotated[
-        float, flag("Seconds that a draining worker lets requests finish, before it hands them back.", min=0, max=3600)
+        float,
+        flag(
+            "Seconds that a draining worker lets requests finish, before they move to other workers.", min=0, max=3600
+        ),
     ] = 5.0
+    finish_timeout: Annotated[
+        float, flag("Seconds more that it gives the requests that no other worker can take.", min=0, max=86400)
+    ] = 120.0
+    release: Annotated[
+        str | None,
+        flag(
+            "A label that the cluster has not had yet lets workers change its weights, flags or version.",
+            metavar="LABEL",
+        ),
+    ] = None
     trust_remote_code: Annotated[
         bool,
         typer.Option("--trust-remote-code", help="Run Python files that come with the model's config or tokenizer."),
@@ -224,11 +237,13 @@ class ProxySettings(RoutingSettings):
     ] = None
     chat_template: Annotated[str | None, flag("A Jinja file, or its text.", show_default="the model's")] = None
     tool_call_parser: Annotated[
-        Literal["auto", "hermes", "llama3_json"], flag("How the model writes tool calls. auto: by its template.")
+        Literal["auto", "hermes", "llama3_json", "mistral"],
+        flag("How the model writes tool calls. auto: by its template."),
     ] = "auto"
     reasoning_parser: Annotated[
-        Literal["none", "think", "qwen3", "deepseek_r1"], flag("Any but none: <think> text goes to reasoning_content.")
-    ] = "none"
+        Literal["auto", "none", "think", "qwen3", "deepseek_r1"],
+        flag("Whether <think> text goes to the reasoning field. auto: if the chat template has that form."),
+    ] = "auto"
     api_key: Annotated[list[str] | None, flag("A client's key. Repeatable; each is a tenant.", metavar="KEY")] = None
     admin_key: Annotated[str | None, flag("The key for /cluster, /metrics and the status page.", metavar="KEY")] = None
     ssl_certfile: Annotated[Path | None, flag("Serve HTTPS with this PEM certificate.")] = None

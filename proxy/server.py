@@ -62,7 +62,7 @@ class Proxy:
         add_operator_routes(app, self.cluster, self._journeys, self._balancing, ledger, self._pulse)
         self._server = _Server(
             uvicorn.Config(
-                Tagging(Gate(app, options.keys, options.max_in_flight), tracer, ledger.statuses),
+                Tagging(Gate(app, options.keys, options.max_in_flight), tracer, ledger.answered),
                 ssl_certfile=options.certificate,
                 ssl_keyfile=options.key,
                 lifespan="off",

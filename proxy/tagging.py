@@ -2,20 +2,22 @@
 
 import re
 import uuid
-from collections import Counter
+from collections.abc import Callable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serving_core.telemetry.tracing import Tracer
+from serving_core.telemetry.tracing import Span, Tracer
 
 _ROUTES = ("/v1/completions", "/v1/chat/completions")
 _USABLE_ID = re.compile(r"[A-Za-z0-9_.:=+/-]{1,128}")  # it goes into logs and headers
 
 
 class Tagging:
-    def __init__(self, app: ASGIApp, tracer: Tracer, statuses: Counter[int]) -> None:
-        self._app, self._tracer, self._statuses = app, tracer, statuses
+    def __init__(self, app: ASGIApp, tracer: Tracer, on_answer: Callable[[Span, int], None]) -> None:
+        self._app = app
+        self._tracer = tracer
+        self._on_answer = on_answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] != "POST" or scope["path"] not in _ROUTES:
@@ -27,7 +29,8 @@ class Tagging:
         async def send_tagged(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
-                self._statuses[status := message["status"]] += 1
+                status = message["status"]
+                self._on_answer(span, status)
                 span.fields["status"] = status
                 span.failure = span.failure or (str(status) if status >= 500 else "")
             await send(message)
