@@ -40,16 +40,17 @@ class Recipe:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Requests that were asked for and are not sent."""
+    """Requests that were asked for and are not sent, and how the others were read."""
 
     too_long: int = 0
     too_long_lines: Sequence[int] = field(default=(), repr=False)
     empty_lines: Sequence[int] = field(default=(), repr=False)
     room: int | None = None
     beyond_the_trace: int = 0
+    reading: Sequence[str] = ()
 
     def notes(self) -> list[str]:
-        notes = []
+        notes = list(self.reading)
         if self.too_long:
             notes.append(
                 f"Requests left out, as prompt and answer exceed the model's {self.room:,} tokens: {self.too_long:,}"
@@ -57,7 +58,7 @@ class LeftOut:
             )
         if self.empty_lines:
             count = len(self.empty_lines)
-            notes.append(f"Rows left out, as they have no prompt or no answer: {count:,}{_lines(self.empty_lines)}.")
+            notes.append(f"Rows left out, as a token count is 0 or missing: {count:,}{_lines(self.empty_lines)}.")
         if self.beyond_the_trace:
             notes.append(f"The trace has {self.beyond_the_trace:,} rows fewer than --requests asks for.")
         return notes
@@ -98,7 +99,9 @@ def make_workload(recipe: Recipe, room: int | None) -> tuple[Workload, LeftOut]:
     first_s = next(visit.at_s for visit in kept if visit.calls)
     workload = replace(workload, visits=tuple(Visit(v.at_s - first_s, v.calls) for v in kept if v.calls))
     beyond = max(0, (recipe.requests or 0) - len(trace.rows)) if trace else 0
-    return workload, LeftOut(too_long, lost, trace.empty_lines if trace else (), room, beyond)
+    return workload, LeftOut(
+        too_long, lost, trace.empty_lines if trace else (), room, beyond, trace.notes if trace else ()
+    )
 
 
 def timed(workload: Workload, times: Iterator[float]) -> Workload:

@@ -8,12 +8,20 @@ from typing import Any
 
 from baton.tuner.settings import WorkloadSettings
 from pool_tuner.scenarios import Recipe
-from pool_tuner.traces import read_trace
+from pool_tuner.traces import Meaning, read_trace
 from serving_core.errors import SetupError
 
 
 def read_recipe(load: WorkloadSettings) -> Recipe:
     trace, usual = None, Recipe()
+    columns: dict[Meaning, str | None] = {
+        "time": load.time_column,
+        "input length": load.input_column,
+        "output length": load.output_column,
+    }
+    named = {meaning: name for meaning, name in columns.items() if name}
+    if named and not load.trace:
+        raise SetupError("--time-column, --input-column and --output-column are for a --trace. Give one.")
     if load.trace:
         given = {"--input-len": load.input_len, "--output-len": load.output_len, "--prefix-len": load.prefix_len}
         given |= {"--length-spread": bool(load.length_spread)}
@@ -22,7 +30,7 @@ def read_recipe(load: WorkloadSettings) -> Recipe:
             raise SetupError(
                 f"--trace has the lengths, so {clash} cannot go with it. See --input-scale and --output-scale."
             )
-        trace = read_trace(load.trace, time_unit=load.time_unit, date_order=load.date_order)
+        trace = read_trace(load.trace, time_unit=load.time_unit, date_order=load.date_order, named=named)
         if trace.timed and load.burstiness != 1:
             raise SetupError("--trace has the times, so --burstiness cannot go with it.")
     if load.time_scale != 1 and (load.rate or not (trace and trace.timed)):

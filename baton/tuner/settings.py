@@ -15,6 +15,10 @@ def _scale(help: str) -> Any:
     return flag(help, min=1e-6, max=1e6)
 
 
+def _column(contents: str) -> Any:
+    return flag(f"A trace's column of {contents}.", metavar="NAME", show_default="found by its name")
+
+
 @dataclass(frozen=True)
 class WorkloadSettings:
     scenario: Annotated[
@@ -36,6 +40,9 @@ class WorkloadSettings:
     trace: Annotated[
         Path | None, flag("Requests from a file: Azure, Mooncake, BurstGPT, CSV or JSON Lines.", metavar="FILE")
     ] = None
+    time_column: Annotated[str | None, _column("arrivals, or none to draw them at --rate")] = None
+    input_column: Annotated[str | None, _column("prompt lengths")] = None
+    output_column: Annotated[str | None, _column("answer lengths")] = None
     time_unit: Annotated[
         Literal["auto", "s", "ms", "us", "ns", "days"], flag("Of a trace's times, where they are numbers.")
     ] = "auto"

@@ -7,7 +7,19 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from operator import itemgetter
 
-from pool_tuner.traces.columns import Column, Meaning, Table, locate, meaning_of, refuse_unnamed_times, squeeze
+from pool_tuner.traces.arrivals import locate_time, refuse_time_like_names
+from pool_tuner.traces.columns import (
+    LENGTHS,
+    Column,
+    Meaning,
+    Named,
+    Table,
+    is_uncounted,
+    locate,
+    meaning_of,
+    positions_of,
+    squeeze,
+)
 from pool_tuner.traces.problem import Problem
 
 _DELIMITERS = ",;\t|"
@@ -16,38 +28,46 @@ _MAX_HEADER_CHARS = 20_000
 _TOTALS = {"total", "totals", "grandtotal", "sum", "average", "mean"}
 
 
-def read_csv(text: str) -> Table:
+def read_csv(text: str, named: Named) -> Table:
     source = io.StringIO(text)
-    above, names, delimiter = _find_header(source)
+    above, names, delimiter = _find_header(source, named)
     header_line = len(above) + 1
-    positions = locate(header_line, names)
+    positions = locate(header_line, names, named)
     _refuse_rows_above(above, delimiter, positions)
 
-    pick, input_at = itemgetter(*positions.values()), positions["input length"]
+    input_at = positions["input length"]
+    output_at = positions["output length"]
     width = len(names)
     lines: list[int] = []
+    uncounted_lines: list[int] = []
     picked: list[tuple[str, ...]] = []
     first = last = names
     for line, row in _rows(source, delimiter, header_line + 1):
-        if len(row) != width or not row[input_at].isdigit():
+        if len(row) != width or not (row[input_at].isdigit() and row[output_at].isdigit()):
             if _is_filler(row):
                 continue
             if len(row) != width:
                 _check_width(line, row, names, first if lines else row, delimiter)
+            if is_uncounted(row[input_at], row[output_at]):
+                uncounted_lines.append(line)
+                continue
         if not lines:
             first = row
+            time_at = locate_time(header_line, names, line, row, named)
+            if time_at is not None:
+                positions["time"] = time_at
+            pick = itemgetter(*positions.values())
         last = row
         lines.append(line)
         picked.append(pick(row))
 
     if not lines:
-        raise Problem(header_line, delimiter.join(names), "is a header with no rows under it. Add a row a request.")
-    if "time" not in positions:
-        refuse_unnamed_times(header_line, names=names)
-        refuse_unnamed_times(lines[0], values=first)
-        if above:  # a header of two rows may name the time in the upper one alone
-            upper = [name for name in _split(above[-1], delimiter) if meaning_of(name) == "time"]
-            refuse_unnamed_times(len(above), names=upper)
+        what = "no row that has token counts" if uncounted_lines else "no rows"
+        raise Problem(header_line, delimiter.join(names), f"is a header with {what} under it. Add a row a request.")
+    if above and "time" not in positions and "time" not in named:
+        # A header of two rows may name the time in the upper one alone.
+        upper = [name for name in _split(above[-1], delimiter) if meaning_of(name) == "time"]
+        refuse_time_like_names(len(above), upper)
     for cell, top in zip(last, first, strict=False):
         if squeeze(cell) in _TOTALS and cell != top:
             raise Problem(lines[-1], cell, "marks a summary, not a request. Remove the row.")
@@ -55,21 +75,21 @@ def read_csv(text: str) -> Table:
         meaning: Column(names[position], lines, [cells[index] for cells in picked])
         for index, (meaning, position) in enumerate(positions.items())
     }
-    return Table(columns, comma_separated=delimiter == ",")
+    return Table(columns, comma_separated=delimiter == ",", uncounted_lines=uncounted_lines)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line[:_MAX_HEADER_CHARS]], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _find_header(source: Iterable[str]) -> tuple[list[str], list[str], str]:
+def _find_header(source: Iterable[str], named: Named) -> tuple[list[str], list[str], str]:
     """The lines above the header, its names and its delimiter. `source` is left at the line after it."""
     above: list[str] = []
     nearest: tuple[list[str], list[str], str] | None = None
     for line in islice(source, _HEADER_WITHIN_LINES):
         for delimiter in _DELIMITERS:
             names = _split(line, delimiter)
-            lengths = {meaning_of(name) for name in names} & {"input length", "output length"}
+            lengths = [meaning for meaning in LENGTHS if positions_of(meaning, names, named)]
             if len(lengths) == 2:
                 return above, names, delimiter
             if lengths and not nearest:
@@ -84,7 +104,7 @@ def _find_header(source: Iterable[str]) -> tuple[list[str], list[str], str]:
         number,
         line.strip(),
         f"is not a trace's header, nor is another of the first {_HEADER_WITHIN_LINES} lines. "
-        "Start with a line such as timestamp,input_len,output_len, or give JSON Lines with those keys.",
+        "Start with a line such as timestamp,input_len,output_len, or give --input-column and --output-column.",
     )
 
 

@@ -17,6 +17,7 @@ _MAX_CHARS = 80
 _MICROSECOND = timedelta(microseconds=1)
 _PAST_THE_HOUR = re.compile(r"(?<=\d):([0-5]\d):([0-5]\d(?:[.,]\d+)?)(?![\d:])")
 _IN_FIGURES = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:])")
+_ACCESS_LOG = re.compile(r"^(\d\d)/([A-Za-z]{3})/(\d{4}):")  # 02/Mar/2026:09:00:00 +0000
 _SECONDS = re.compile(r"\d:\d\d:\d\d|T\d{6}")
 _DEFAULTS = datetime(2000, 1, 1), datetime(2004, 3, 3)
 
@@ -84,6 +85,7 @@ def _parse(cell: str, parse_hour: Callable[[str], datetime]) -> datetime:
     except ValueError:
         if len(cell) > _MAX_CHARS:
             raise
+    cell = _ACCESS_LOG.sub(r"\1 \2 \3 ", cell.strip("[]"))
     # dateutil is a hundred times slower, so it sees each hour once and the minutes and seconds are added here.
     past = _PAST_THE_HOUR.search(cell)
     if not past:

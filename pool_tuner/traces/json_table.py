@@ -3,15 +3,29 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
-from pool_tuner.traces.columns import Column, Meaning, Table, locate, refuse_unnamed_times, squeeze
+from pool_tuner.traces.arrivals import locate_time
+from pool_tuner.traces.columns import (
+    LENGTHS,
+    Column,
+    Meaning,
+    Named,
+    Table,
+    is_uncounted,
+    locate,
+    meaning_of,
+    positions_of,
+    squeeze,
+)
 from pool_tuner.traces.problem import Problem
 
 # Title lines may come first. One with a brace or a key in it is a damaged request, and one that ends in a
 # number after a delimiter is a row of CSV.
 _START = re.compile(r"(?:(?![^\n]*(?:[{}]|\":|[,;\t] ?\d+\n))[^\n\[]*\n){0,100}+\s*+(?=\{|\[\s*[{\]])")
 _BETWEEN = re.compile(r"(?:[\s,\ufeff]+|(?:#|//|```)[^\n]*)*+")
+_DEEPEST = 4  # levels of objects within a request
 
 Pairs = tuple[tuple[str, Any], ...]
 
@@ -22,33 +36,52 @@ def json_start(text: str) -> int | None:
     return match.end() if match else None
 
 
-def read_json(text: str, start: int) -> Table:
+def read_json(text: str, start: int, named: Named) -> Table:
     layouts: dict[tuple[str, ...], dict[Meaning, int]] = {}
     names: dict[Meaning, str] = {}
     lines: list[int] = []
+    uncounted: list[tuple[int, tuple[str, ...]]] = []  # line and keys
     cells: dict[Meaning, list[str]] = {"time": [], "input length": [], "output length": [], "hash ids": []}
-    first_time_key = ""
+    has_lengths = cache(lambda keys: all(positions_of(meaning, keys, named) for meaning in LENGTHS))
+    lengths_in = cache(lambda keys: locate(line, keys, named))
     for line, pairs in _objects(text, start):
-        keys = tuple(key for key, _ in pairs)
+        flat = list(_flatten(pairs))
+        keys = tuple(key for key, _ in flat)
+        if not has_lengths(keys) or is_uncounted(*(_cell(flat[lengths_in(keys)[each]][1]) for each in LENGTHS)):
+            uncounted.append((line, keys))
+            continue
         if keys not in layouts:
-            layouts[keys] = found = locate(line, keys)
-            names = {meaning: keys[position] for meaning, position in found.items()} | names
-            time_key = keys[found["time"]] if "time" in found else ""
-            if not lines:
-                first_time_key = time_key
-            if squeeze(time_key) != squeeze(first_time_key):  # another key may be another unit
+            found = layouts[keys] = dict(lengths_in(keys))
+            time_at = locate_time(line, keys, line, [_cell(value) for _, value in flat], named)
+            time_key = ""
+            if time_at is not None:
+                found["time"] = time_at
+                time_key = keys[time_at]
+            if lines and squeeze(time_key) != squeeze(names.get("time", "")):  # another key may be another unit
                 complaint = f"does not give its time as line {lines[0]} does. Use one key for it in every request."
                 raise Problem(line, ", ".join(keys), complaint)
-            if not time_key:
-                refuse_unnamed_times(line, keys, [value for _, value in pairs if isinstance(value, str)])
+            names = {meaning: keys[position] for meaning, position in found.items()} | names
         positions = layouts[keys]
         lines.append(line)
         for meaning, column in cells.items():
-            column.append(_cell(pairs[positions[meaning]][1]) if meaning in positions else "")
+            column.append(_cell(flat[positions[meaning]][1]) if meaning in positions else "")
+    if not lines and uncounted:
+        line, keys = max(uncounted, key=lambda each: len(each[1]))
+        locate(line, keys, named)  # which says what name it lacks
+        raise Problem(line, ", ".join(keys), "has no token counts, nor has any other. Give a trace with some.")
     if not lines:
         raise Problem(text.count("\n", 0, start) + 1, text[start:], "holds no requests. Add an object for each.")
     columns = {meaning: Column(name, lines, cells[meaning]) for meaning, name in names.items()}
-    return Table(columns, comma_separated=True)
+    return Table(columns, comma_separated=True, uncounted_lines=[line for line, _ in uncounted])
+
+
+def _flatten(pairs: Pairs, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """A nested value comes under its keys joined by dots, such as usage.prompt_tokens."""
+    for key, value in pairs:
+        if isinstance(value, tuple) and depth < _DEEPEST and not meaning_of(key):
+            yield from _flatten(value, f"{prefix}{key}.", depth + 1)
+        else:
+            yield prefix + key, value
 
 
 def _objects(text: str, at: int) -> Iterator[tuple[int, Pairs]]:

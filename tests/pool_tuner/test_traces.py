@@ -82,6 +82,72 @@ def test_rows_are_sorted_stably_and_keep_their_lines(read):
     assert trace.rows == (Row(7, 0.0, 3, 1), Row(8, 0.0, 2, 1), Row(4, 5.0, 1, 1))
 
 
+NGINX = """\
+status,request_time,time_iso8601,prompt_tokens,completion_tokens
+200,0.25,2025-06-01T12:00:00+02:00,7,3
+502,0.30,2025-06-01T12:00:01+02:00,-,-
+200,0.75,2025-06-01T12:00:04+02:00,9,5
+"""
+USAGE = """\
+{"created": 1750000000, "usage": {"prompt_tokens": 7, "completion_tokens": 3, "details": {"cached_tokens": 1}}}
+{"created": 1750000001, "usage": null}
+{"created": 1750000004, "usage": {"prompt_tokens": 9, "completion_tokens": 5}}
+"""
+LOGS = {
+    "nginx": (NGINX, "time_iso8601", 3),
+    "nginx, local time": (
+        re.sub(r"2025-06-01T(.{8})\+02:00", r"[01/Jun/2025:\1 +0200]", NGINX.replace("iso8601", "local")),
+        "time_local",
+        3,
+    ),
+    "nginx, msec": (
+        re.sub(r"2025.{14}(\d)\+02:00", r"175000000\1.250", NGINX.replace("time_iso8601", "msec")),
+        "msec",
+        3,
+    ),
+    "a duration beside a timestamp": (NGINX.replace("time_iso8601", "timestamp"), "timestamp", 3),
+    "empty cells": (NGINX.replace("-,-", ","), "time_iso8601", 3),
+    "replies": (USAGE, "created", 2),
+    "an error in place of a reply": (
+        USAGE.replace('"created": 1750000001, "usage": null', '"error": {}'),
+        "created",
+        2,
+    ),
+    "null counts": (USAGE.replace("null", '{"prompt_tokens": 5, "completion_tokens": null}'), "created", 2),
+    "opentelemetry": (
+        USAGE.replace("created", "start_time")
+        .replace('"usage"', '"attributes"')
+        .replace("prompt_", "gen_ai.usage.input_")
+        .replace("completion_", "gen_ai.usage.output_"),
+        "start_time",
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("form", LOGS)
+def test_a_gateways_log_gives_its_arrivals_and_says_from_which_column(read, form):
+    text, column, failed_line = LOGS[form]
+    trace = read(text)
+    assert (requests(trace), trace.empty_lines) == ([(0, 7, 3), (4, 9, 5)], (failed_line,))
+    (note,) = trace.notes
+    assert f"2 requests over 4 s, with arrivals from '{column}'" in note
+
+
+def test_columns_can_be_named(read):
+    text = "request_time,a,b,input_len\n0,7,3,1\n2,9,5,1\n"
+    lengths = {"input length": "A", "output length": "b"}
+    assert requests(read(text, named=lengths | {"time": "request_time"})) == [(0, 7, 3), (2, 9, 5)]
+    assert "no arrival times, with prompt lengths from 'a'" in read(text, named=lengths | {"time": "none"}).notes[0]
+    with pytest.raises(SetupError, match=r"has no column 'when'\. Correct --time-column"):
+        read(text, named=lengths | {"time": "when"})
+
+
+def test_a_vague_column_that_is_out_of_order_is_pointed_out(read):
+    assert "If they are durations" in read(with_times([1.2, 0.9, 1.4])).notes[1]
+    assert len(read(with_times([0.9, 1.2, 1.4])).notes) == 1
+
+
 def test_a_pipe():
     reading, writing = os.pipe()
     os.write(writing, gzip.compress(AZURE.encode()))
@@ -181,6 +247,12 @@ REFUSED = [
     (HEADER + "0,1," + "9" * 200_000, "line 2: .* shorten"),
     ("id,input_len,output_len\na,1,2\nTotal,1,2\n", "line 3: 'Total' marks a summary"),
     ("send_time,input_len,output_len\n0,1,2\n", "line 1: 'send_time' suggests arrival times"),
+    ("request_time,input_len,output_len\n0.9,1,2\n1.2,1,2\n", "line 1: 'request_time' .* may be a duration"),
+    (NGINX.replace("request_time", "time"), "line 1: 'time' and 'time_iso8601' may each be the arrivals"),
+    (USAGE.replace("created", "received"), "line 1: '1750000000' in column 'received' suggests arrival times"),
+    ('{"usage": {"prompt_tokens": 1}}', "line 1: 'usage.prompt_tokens' has no name for the output length"),
+    ('{"input_len": null, "output_len": null}', "line 1: .* has no token counts"),
+    (HEADER + "0,-,-\n", "line 1: .* no row that has token counts"),
     ("Zeit,input_len,output_len\n2024-01-01 10:00:00,1,2\n", "line 2: .* suggests arrival times"),
     ("time;input_len;output_len\n5;1;1\n1.250;1;1\n", "line 3: '1.250' .* may be 1.250 or 1250"),
     (with_times([0, "nan"]), "line 3: 'nan' .* is not a time"),

@@ -89,7 +89,7 @@ def test_a_traces_times_and_lengths_scale(trace_of):
 def test_rows_that_are_too_long_or_empty_are_counted_and_named(trace_of):
     trace = trace_of("timestamp,input_len,output_len\n0,95,6\n1,95,5\n2,7,0\n4,10,10\n5,500,1\n")
     workload, left_out = make_workload(Recipe(trace=trace), 100)
-    too_long, empty = left_out.notes()
+    _, too_long, empty = left_out.notes()
     assert times(workload) == [0, 3] and "100 tokens: 2 (lines 2, 6)" in too_long and "1 (line 4)" in empty
     with pytest.raises(SetupError, match="All 4 requests are too long: the shortest has 20 tokens"):
         make_workload(Recipe(trace=trace), 19)
