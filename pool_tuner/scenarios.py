@@ -5,6 +5,8 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 from pool_tuner.traces import HASH_BLOCK_TOKENS, Row, Trace
@@ -102,6 +104,28 @@ def make_workload(recipe: Recipe, room: int | None) -> tuple[Workload, LeftOut]:
     return workload, LeftOut(
         too_long, lost, trace.empty_lines if trace else (), room, beyond, trace.notes if trace else ()
     )
+
+
+def describe_workload(recipe: Recipe, workload: Workload, trace_path: Path | None) -> str:
+    """In a sentence or two, for someone who has not seen the command."""
+    inputs = [call.input_len for call in workload.calls()]
+    outputs = [call.output_len for call in workload.calls()]
+    source = f"{workload.requests:,} requests of {trace_path.name}" if trace_path else f"the {recipe.scenario} scenario"
+    text = f"Workload: {source}, with prompts of {_lengths(inputs)} and answers of {_lengths(outputs)}."
+    if (recipe.input_scale, recipe.output_scale) != (1, 1):
+        text += f" That is after scaling them by {recipe.input_scale:g} and {recipe.output_scale:g}."
+    if workload.shares_prefixes:
+        text += f" A cache could supply {1 - sum(workload.fresh_tokens()) / sum(inputs):.0%} of the prompts' tokens."
+    if recipe.trace and recipe.trace.timed:
+        return f"{text} Arrivals follow the trace's pattern."
+    pattern = "Poisson" if recipe.burstiness == 1 else f"burstiness {recipe.burstiness:g}"
+    return f"{text} Arrivals are random ({pattern})."
+
+
+def _lengths(lengths: Sequence[int]) -> str:
+    if min(lengths) == max(lengths):
+        return f"{lengths[0]:,} tokens"
+    return f"{min(lengths):,} to {max(lengths):,} tokens (mean {fmean(lengths):,.0f})"
 
 
 def timed(workload: Workload, times: Iterator[float]) -> Workload:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from baton.tuner.settings import EndpointSettings, RunSettings, WorkloadSettings
 from baton.tuner.trial_cluster import TrialCluster, trial_cluster, workers_of
 from pool_tuner.bench.client import Client
 from pool_tuner.bench.endpoint import Endpoint, connect
-from pool_tuner.bench.load import play
+from pool_tuner.bench.load import Played, play
 from pool_tuner.profile import Profile, Sizes
 from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
 from pool_tuner.profiling.trials import Trials
@@ -64,20 +65,31 @@ def sending_to(endpoint: Endpoint) -> Iterator[tuple[Runner, int | None]]:
         stack = contextlib.AsyncExitStack()
         client, room = loop.run(stack.enter_async_context(connect(endpoint)))
         try:
-            yield lambda workload, watch: loop.run(_play(client, workload, watch)), room
+            yield functools.partial(_play, loop, client), room
         finally:
             loop.run(stack.aclose())
 
 
-async def _play(client: Client, workload: Workload, watch: Callable[[Outcome], object]) -> Result:
-    played, notes = await play(client, workload, watch), []
+def _play(loop: asyncio.Runner, client: Client, workload: Workload, watch: Callable[[Outcome], object]) -> Result:
+    played = Played()
+    notes = []
+    interrupted = False
+    try:
+        loop.run(play(client, workload, watch, into=played))
+    except KeyboardInterrupt:
+        if not played.outcomes:
+            raise
+        interrupted = True
+        notes.append(f"Stopped by Ctrl-C, when {len(played.outcomes):,} of {workload.requests:,} requests had ended.")
+        if unfinished := played.sent - len(played.outcomes):
+            notes[0] += f" The {unfinished:,} under way are left out, so the latencies may be too low."
     if not client.dialect.ids:
         notes.append(f"Prompts went to {client.dialect.route} as words, so their lengths in tokens are approximate.")
     if played.short:
         notes.append(f"{played.short:,} answers were shorter than asked: the server does not honour ignore_eos.")
     if played.late:
         notes.append(f"{played.late:,} requests left late, as the load generator was short of CPU.")
-    return Result(played.run, notes, {"model_id": client.model})
+    return Result(played.run, notes, {"model_id": client.model}, interrupted)
 
 
 def profile(

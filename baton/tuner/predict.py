@@ -1,5 +1,6 @@
 """`baton simulate` and `baton tune`: the commands that work from a profile."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from rich.console import Console
 from baton import machine, settings
 from baton.gpus import count_elsewhere
 from baton.tuner.files import check_outputs, read_recipe, write_output
+from baton.tuner.interrupts import saving
 from baton.tuner.measure import KEPT_SETTINGS, make_profile, sending_to
 from baton.tuner.runs import Result, run_and_report, with_progress
 from baton.tuner.settings import HardwareSettings, RunSettings, SimulatedLimits, TuneSettings, WorkloadSettings
@@ -19,12 +21,13 @@ from pool_tuner.layout import Layout
 from pool_tuner.profile import Profile, read_profile
 from pool_tuner.results import ATTAINMENT, Outcome, summarize
 from pool_tuner.sampling import sample
-from pool_tuner.scenarios import make_workload
+from pool_tuner.scenarios import describe_workload, make_workload
 from pool_tuner.simulation.cluster import Simulation
 from pool_tuner.tables import as_table, comparison_rows, ranking_rows
 from pool_tuner.terminal import make_console, number, plain
 from pool_tuner.tuning.advice import Advice, Verified, advise
-from pool_tuner.tuning.search import Search, make_judge, processes, wanted_requests
+from pool_tuner.tuning.judge import Judge
+from pool_tuner.tuning.search import Mapper, Search, make_judge, processes, wanted_requests
 from pool_tuner.workload import Workload
 from serving_core.errors import SetupError
 from serving_core.sharding import Degree
@@ -33,6 +36,10 @@ _PROFILE_S = 30.0
 _INVENTED = 2000  # requests of a scenario, for `tune` to sample from
 _MOST_WORKERS, _MOST_PROCESSES = 4096, 16
 _SHOWN = 24  # of the ranking
+_KEY = (
+    "budget, batch and mixed are --max-batch-tokens, --max-batch-size and --max-mixed-tokens; a dash is the default.\n"
+    "ceiling is the rate that perfectly even traffic could reach."
+)
 
 
 def simulate(
@@ -106,39 +113,77 @@ def tune(
     even = not recipe.trace and recipe.burstiness >= 1
     judge, notes = make_judge(profile, whole, targets, how.workers, load.requests, even=even), left_out.notes()
 
-    with processes(min(machine.default_threads(machine.usable_cores()), _MOST_PROCESSES)) as mapper:
-        with console.status("Searching") as status:
-            search = Search(judge, how.workers, mapper, how.time_limit)
-            advice = advise(profile, judge, search.run(status.update), mapper)
-        if search.cut_short:
-            advice = dataclasses.replace(
-                advice, splitting=f"Of the layouts that there was time for: {advice.splitting}"
-            )
-            notes.append("The search was cut short, so a better layout may be missing. Raise --time-limit.")
-        if (wanted := wanted_requests(profile, whole, targets, how.workers)) > 2 * judge.workload.requests:
-            notes.append(
-                f"Each run had {judge.workload.requests:,} requests, too few to fill this cluster for long, so goodput "
-                f"may be too high. --requests {wanted} with a longer --time-limit would settle it."
-            )
-        offered = whole.rate if load.rate or (recipe.trace and recipe.trace.timed) else None
-        if offered and advice.best.goodput:
-            needed = math.ceil(how.workers * offered / advice.best.goodput)
-            scaled = f"would take {needed:,} device{'s' * (needed > 1)} at this goodput a device"
-            check = " Fewer absorb bursts less well, so tune for that number too." * (needed < how.workers)
-            notes.append(f"The workload's own rate, {number(offered)} requests/s, {scaled}.{check}")
-        advice = dataclasses.replace(advice, notes=notes)
-        _print(advice, console)
+    with contextlib.ExitStack() as helpers:
+        mapper = helpers.enter_context(processes(min(machine.default_threads(machine.usable_cores()), _MOST_PROCESSES)))
+        search = Search(judge, how.workers, mapper, how.time_limit)
         try:
-            if how.verify:
-                advice = _verify(advice, whole, how.verify_seconds, console)
-        finally:  # a real run that fails does not lose the search
-            if how.json:
-                write_output(how.json, advice.as_json())
-            if how.report:
-                from pool_tuner.tuning.page import write_page
+            with console.status("Searching") as status:
+                ranking = search.run(status.update)
+        except KeyboardInterrupt:
+            console.print("Stopped before any layout was simulated, so nothing is saved.")
+            raise
+        if search.interrupted:
+            helpers.close()  # they are still busy with the search
+            mapper = map
 
-                with console.status("Drawing the report"):
-                    write_output(how.report, write_page(advice, judge, mapper))
+        advice = None
+        try:
+            with saving():
+                advice = advise(profile, judge, ranking, mapper)
+                if search.cut_short:
+                    splitting = f"Of the layouts that there was time for: {advice.splitting}"
+                    advice = dataclasses.replace(advice, splitting=splitting)
+                offered = whole.rate if load.rate or (recipe.trace and recipe.trace.timed) else None
+                notes += _on_the_search(search, judge, wanted_requests(profile, whole, targets, how.workers))
+                notes += _on_deploying(advice, offered, how.workers)
+                workload = describe_workload(recipe, whole, load.trace)
+                advice = dataclasses.replace(advice, notes=notes, workload=workload, interrupted=search.interrupted)
+                _print(advice, console)
+            if how.verify and not advice.interrupted:
+                advice = _verify(advice, whole, how.verify_seconds, console)
+        finally:  # a real run that fails or is stopped does not lose the search
+            if advice:
+                with saving():
+                    _save(advice, how, judge, mapper, console)
+    if advice.interrupted:
+        raise KeyboardInterrupt
+
+
+def _on_the_search(search: Search, judge: Judge, wanted: int) -> list[str]:
+    notes = []
+    if search.interrupted:
+        notes.append("Ctrl-C stopped the search, so a better layout may be missing.")
+    elif search.cut_short:
+        notes.append("The search was cut short, so a better layout may be missing. Raise --time-limit.")
+    if wanted > 2 * judge.workload.requests:
+        notes.append(
+            f"Each run had {judge.workload.requests:,} requests, too few to fill this cluster for long, so goodput "
+            f"may be too high. --requests {wanted} with a longer --time-limit would settle it."
+        )
+    return notes
+
+
+def _on_deploying(advice: Advice, offered: float | None, devices: int) -> list[str]:
+    notes = []
+    if offered and advice.best.goodput:
+        layout = advice.layout_for(offered)
+        needed = layout.devices(advice.profile)
+        scaled = f"would take {needed:,} device{'s' * (needed > 1)} ({layout.name}) at this goodput a worker"
+        check = " Fewer absorb bursts less well, so tune for that number too." * (needed < devices)
+        notes.append(f"The workload's own rate, {number(offered)} requests/s, {scaled}.{check}")
+    if advice.profile.settings.get("load_format") == "dummy":
+        notes.append("The profile timed random weights. The commands load real ones, so the model must have them.")
+    return notes
+
+
+def _save(advice: Advice, how: TuneSettings, judge: Judge, mapper: Mapper, console: Console) -> None:
+    if how.json:
+        write_output(how.json, advice.as_json())
+    if how.report:
+        from pool_tuner.tuning.page import write_page
+
+        with console.status("Drawing the report"):
+            write_output(how.report, write_page(advice, judge, mapper))
 
 
 def _read(path: Path) -> Profile:
@@ -156,12 +201,14 @@ def _on(hardware: HardwareSettings, profile: Profile) -> Profile:
 
 
 def _print(advice: Advice, console: Console) -> None:
-    console.print(plain(f"Simulated with {advice.profile.describe()}. A dash is the default."), end="\n\n")
+    console.print(plain(f"Simulated with {advice.profile.describe()}."))
+    console.print(plain(advice.workload), end="\n\n")
     console.print(as_table(ranking_rows(advice.ranking[:_SHOWN]), words=2))
     if len(advice.ranking) > _SHOWN:
         console.print(f"... and {len(advice.ranking) - _SHOWN} more, which --json and --report have.")
+    console.print(_KEY)
     for paragraph in ([advice.splitting, advice.bottleneck, *advice.notes], [advice.up_line(), advice.compose_line()]):
-        console.print("\n" + "\n".join(paragraph))
+        console.print(plain("\n" + "\n".join(paragraph)))
 
 
 def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -> Advice:
@@ -172,7 +219,7 @@ def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -
     workload = sample(whole, round(rate * seconds)).at_rate(rate)
     console.print(f"\nRunning {layout.name} for real: {workload.requests:,} requests at {number(rate)} a second.")
     with (
-        trial_cluster(profile.model, settings.as_flags(advice.flags())) as cluster,
+        trial_cluster(profile.model, settings.as_flags(advice.trial_flags())) as cluster,
         sending_to(Endpoint(cluster.url)) as (runner, _),
     ):
         measured = summarize((real := with_progress(runner, workload)).run, advice.targets)
@@ -188,7 +235,8 @@ def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -
             "generator also need cores. If they had some, profile again on a quiet machine, or use `bench --find-rate`."
         )
     console.print("\n".join(notes))
-    return dataclasses.replace(advice, notes=[*advice.notes, *notes], verified=Verified(rate, predicted, measured))
+    verified = Verified(rate, predicted, measured)
+    return dataclasses.replace(advice, notes=[*advice.notes, *notes], verified=verified, interrupted=real.interrupted)
 
 
 def _obstacle(profile: Profile, workers: int) -> str | None:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from baton.tuner.files import write_output
+from baton.tuner.interrupts import saving
 from baton.tuner.settings import RunSettings
 from pool_tuner.rate_search import highest_rate
 from pool_tuner.results import ATTAINMENT, Outcome, Run, summarize
@@ -29,6 +30,7 @@ class Result:
     run: Run
     notes: list[str] = field(default_factory=list)
     extras: dict[str, Any] = field(default_factory=dict)  # for the JSON
+    interrupted: bool = False  # by Ctrl-C, so that `run` has only the requests that had ended
 
 
 Runner = Callable[[Workload, Callable[[Outcome], object]], Result]
@@ -47,14 +49,33 @@ def with_progress(runner: Runner, workload: Workload) -> Result:
 def run_and_report(
     runner: Runner, workload: Workload, recipe: Recipe, left_out: LeftOut, targets: Targets, how: RunSettings
 ) -> dict[str, Any]:
+    """After a Ctrl-C it reports what was measured, and then raises `KeyboardInterrupt`."""
     console, search = make_console(soft_wrap=True), dict[str, Any]()
     for note in left_out.notes():
-        console.print(note)
-    if how.find_rate:
-        workload, result, search = _find_rate(runner, workload, targets, console)
-    else:
-        result = with_progress(runner, workload)
-    figures = {
+        console.print(plain(note))
+    try:
+        if how.find_rate:
+            workload, result, search = _find_rate(runner, workload, targets, console)
+        else:
+            result = with_progress(runner, workload)
+    except KeyboardInterrupt:
+        console.print("Stopped before any result, so nothing is saved.")
+        raise
+    with saving():
+        figures = _figures(result, workload, recipe, left_out, targets) | search
+        console.print(plain("\n".join(total_lines(figures))), end="\n\n")
+        console.print(as_table(latency_rows(figures)))
+        for note in result.notes:
+            console.print(plain(note))
+        if how.json:
+            write_output(how.json, json.dumps(figures, indent=2))
+    if result.interrupted:
+        raise KeyboardInterrupt
+    return figures
+
+
+def _figures(result: Result, workload: Workload, recipe: Recipe, left_out: LeftOut, targets: Targets) -> dict[str, Any]:
+    return {
         "date": datetime.now().astimezone().strftime("%Y%m%d-%H%M%S"),
         "num_prompts": workload.requests,
         "request_rate": workload.rate or "inf",
@@ -64,16 +85,9 @@ def run_and_report(
         "too_long": left_out.too_long,
         "empty_rows": len(left_out.empty_lines),
         **result.extras,
-        **search,
+        "interrupted": result.interrupted,
         "notes": [*left_out.notes(), *result.notes],
     }
-    console.print(plain("\n".join(total_lines(figures))), end="\n\n")
-    console.print(as_table(latency_rows(figures)))
-    for note in result.notes:
-        console.print(plain(note))
-    if how.json:
-        write_output(how.json, json.dumps(figures, indent=2))
-    return figures
 
 
 def _find_rate(
@@ -83,17 +97,33 @@ def _find_rate(
         raise SetupError(
             "--find-rate needs several requests that come at a rate: not all at once, nor a --concurrency. Give --rate."
         )
-    results: dict[float, Result] = {}
+    results: dict[float, Result] = {}  # of the rates that were run to their end
+    cut_short: dict[float, Result] = {}
 
     def passes(rate: float) -> bool:
-        results[rate] = with_progress(runner, workload.at_rate(rate))
-        share = results[rate].run.attainment(targets)
+        result = with_progress(runner, workload.at_rate(rate))
+        if result.interrupted:
+            cut_short[rate] = result
+            raise KeyboardInterrupt
+        results[rate] = result
+        share = result.run.attainment(targets)
         console.print(f"At {number(rate)} requests/s, {share:.1%} meet the targets.")
         return share >= ATTAINMENT
 
-    best = highest_rate(passes, start, least=_SLOWEST * start, most=_FASTEST * start)
-    result = results[rate := best or min(results)]
-    if not best:
+    interrupted = False
+    try:
+        best = highest_rate(passes, start, least=_SLOWEST * start, most=_FASTEST * start)
+    except KeyboardInterrupt:
+        if not results and not cut_short:
+            raise
+        interrupted = True
+        best = max((rate for rate, each in results.items() if each.run.attainment(targets) >= ATTAINMENT), default=0.0)
+    rate = best or min(results or cut_short)
+    result = replace((results or cut_short)[rate], interrupted=interrupted)
+    if interrupted:
+        so_far = f"The highest rate to pass so far is {number(best)} requests/s" if best else "No rate has passed yet"
+        result.notes.append(f"Ctrl-C stopped the search. {so_far}.")
+    elif not best:
         result.notes.append("No rate that was tried meets the targets. These are the figures of the lowest.")
     else:
         result.notes.append(

@@ -4,7 +4,7 @@ import asyncio
 import time
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pool_tuner.bench.client import Client
 from pool_tuner.bench.content import Content
@@ -15,11 +15,19 @@ from serving_core.sockets import allow_many_sockets
 _LATE_S = 0.05
 
 
-@dataclass(frozen=True)
+@dataclass
 class Played:
-    run: Run
-    late: int  # requests that this process was too busy to send on time
-    short: int  # answers with fewer tokens than were asked for
+    """What has been measured so far."""
+
+    outcomes: list[Outcome] = field(default_factory=list)
+    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
+    sent: int = 0
+    late: int = 0  # requests that this process was too busy to send on time
+    short: int = 0  # answers with fewer tokens than were asked for
+
+    @property
+    def run(self) -> Run:
+        return Run(self.outcomes, self.gaps_s)
 
 
 async def play(
@@ -27,26 +35,30 @@ async def play(
     workload: Workload,
     watch: Callable[[Outcome], object] = lambda outcome: None,
     content: Content | None = None,
+    into: Played | None = None,
 ) -> Played:
-    """A request goes at its time, however the others fare. Under a concurrency, its latency counts from its turn."""
+    """A request goes at its time, however the others fare. Under a concurrency, its latency counts from its turn.
+
+    A caller that may cancel this keeps what was measured by passing `into`.
+    """
     allow_many_sockets()
-    outcomes, gaps_s, texts = list[Outcome](), array("d"), content or Content()
+    played = into or Played()
+    texts = content or Content()
     seats, start_s = asyncio.Semaphore(workload.concurrency or len(workload.visits)), time.monotonic()
-    late = short = 0
 
     async def pay(visit: Visit, body: bytes) -> None:
-        nonlocal short
         try:
             for turn, call in enumerate(visit.calls):
                 if turn:
                     await asyncio.sleep(workload.think_s)
+                played.sent += 1
                 outcome, answer = await client.send(call, client.body(call, texts) if turn else body)
                 if turn + 1 < len(visit.calls):
                     texts.answers[call.answer.name] = answer.ids if client.dialect.ids else "".join(answer.texts)
                 if not outcome.error:
-                    gaps_s.extend(answer.gaps_s)
-                    short += outcome.output_len < call.output_len
-                outcomes.append(outcome)
+                    played.gaps_s.extend(answer.gaps_s)
+                    played.short += outcome.output_len < call.output_len
+                played.outcomes.append(outcome)
                 watch(outcome)
         finally:
             seats.release()
@@ -55,7 +67,8 @@ async def play(
         for visit in workload.visits:
             body = client.body(visit.calls[0], texts)
             await asyncio.sleep(start_s + visit.at_s - time.monotonic())
-            late += bool(visit.at_s and not workload.concurrency and time.monotonic() - start_s > visit.at_s + _LATE_S)
+            if visit.at_s and not workload.concurrency and time.monotonic() - start_s > visit.at_s + _LATE_S:
+                played.late += 1
             await seats.acquire()
             tasks.create_task(pay(visit, body))
-    return Played(Run(outcomes, gaps_s), late, short)
+    return played

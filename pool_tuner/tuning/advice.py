@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,13 +43,19 @@ class Advice:
     run: Run  # ...and a run at that rate
     notes: Sequence[str] = ()
     verified: Verified | None = None
+    workload: str = ""  # in words
+    interrupted: bool = False
 
     @property
     def best(self) -> Candidate:
         return self.ranking[0]
 
     def flags(self) -> dict[str, Any]:
-        """Of `baton up`, for the best layout."""
+        """Of `baton up`, to serve with the best layout. Random weights are for timing alone, so it has real ones."""
+        return {name: value for name, value in self.trial_flags().items() if name != "load_format"}
+
+    def trial_flags(self) -> dict[str, Any]:
+        """Of `baton up`, to time the best layout with workers like those that were profiled."""
         profile, layout = self.profile, self._fields(self.best.layout)
         if not self.best.layout.prefill:
             del layout["split"]
@@ -60,6 +67,13 @@ class Advice:
         if (wanted := 1 << round(_SPARE_ROOM * in_flight).bit_length()) > IN_FLIGHT:
             flags["max_in_flight"] = wanted
         return {name: value for name, value in flags.items() if value}
+
+    def layout_for(self, rate: float) -> Layout:
+        """The best layout, with each pool grown or shrunk by whole workers until it would serve that rate."""
+        layout = self.best.layout
+        factor = rate / self.best.goodput
+        prefill, decode, unified = (math.ceil(round(factor * getattr(layout, role), 9)) for role in _COUNTS)
+        return dataclasses.replace(layout, prefill=prefill, decode=decode, unified=unified)
 
     def _fields(self, layout: Layout) -> dict[str, Any]:
         """Under the names of the flags."""
@@ -96,6 +110,8 @@ class Advice:
             "candidates": list(map(entry, self.ranking)),
             "splitting": self.splitting,
             "bottleneck": self.bottleneck,
+            "workload": self.workload,
+            "interrupted": self.interrupted,
             "up": self.up_line(),
             "compose": self.compose_line(),
             "predicted": summarize(self.run, self.targets),
@@ -115,7 +131,7 @@ def advise(profile: Profile, judge: Judge, ranking: Sequence[Candidate], mapper:
         )
     else:
         unbounded = dataclasses.replace(judge, targets=Targets(judge.targets.ttft_s, _UNBOUNDED_GAP_S))
-        layout = next(each.layout for each in ranking if each.layout.family == "unified")
+        layout = next((each.layout for each in ranking if each.layout.family == "unified"), best.layout)
         rate = _QUIET * unbounded.ceiling(layout).rate
         run, _ = judge.simulate_at((layout, rate))
         bottleneck = verdict.on_hopeless(run, judge)

@@ -1,6 +1,7 @@
 """The report: one HTML page that loads nothing and runs nothing."""
 
 import io
+import textwrap
 from collections.abc import Sequence
 from importlib.resources import files
 
@@ -19,8 +20,21 @@ from pool_tuner.tuning.judge import Judge
 from pool_tuner.tuning.search import Candidate, Mapper
 
 _SHARES = (0.5, 0.75, 1.0, 1.25, 1.5)  # of a layout's goodput
-_COLOURS = {"split": "#0072b2", "unified": "#d55e00", "mixed": "#009e73"}
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "baton", "axes.spines.top": False, "axes.spines.right": False}
+# Stages and unified workers have the status page's colours.
+_STAGE_COLOURS = {"queue": "#e69f00", "prefill": "#2b8fd0", "handoff": "#cc79a7", "decode": "#009e73"}
+_COLOURS = {"split": "#d55e00", "unified": "#8064d0", "mixed": "#a08a2c"}
+_GREY = "#8a94a0"
+_WIDTH_IN = 4.2  # at which the text can be read on a phone. A wide screen has two plots side by side.
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "baton",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": _GREY,
+    "xtick.color": _GREY,
+    "ytick.color": _GREY,
+    "savefig.transparent": True,
+}
 
 
 def write_page(advice: Advice, judge: Judge, mapper: Mapper) -> str:
@@ -34,8 +48,10 @@ def write_page(advice: Advice, judge: Judge, mapper: Mapper) -> str:
         plots = {
             "Goodput by ratio": _by_ratio(advice, leaders),
             "Attainment by rate": _by_rate(leaders, curves),
-            "Latency, each layout at its own goodput": _latencies(advice, leaders, runs),
-            "A request's mean time by stage, likewise": _by_stage(leaders, runs),
+            "Time to first token": _latency("ttft", advice.targets.ttft_s, leaders, runs),
+            "Time per output token": _latency("tpot", advice.targets.gap_s, leaders, runs),
+            "Gap between tokens": _latency("itl", None, leaders, runs),
+            "A request's mean time by stage": _by_stage(leaders, runs),
         }
     template = files(__package__).joinpath("page.html").read_text("utf-8")
     verified = advice.verified
@@ -51,15 +67,15 @@ def write_page(advice: Advice, judge: Judge, mapper: Mapper) -> str:
 
 
 def _by_ratio(advice: Advice, leaders: Sequence[Candidate]) -> str:
-    figure, (axes,) = _figure(1)
+    figure, axes = _figure()
     ratios = sorted((c for c in advice.ranking if c.layout.is_plain_ratio), key=lambda c: c.layout.prefill)
     counts = [each.layout.prefill for each in ratios]
-    colours = [_COLOURS["split"] if each.simulated else "#b3d5e8" for each in ratios]
-    axes.bar(counts, [each.goodput for each in ratios], color=colours, label="--split always, default limits")
-    axes.plot(counts, [each.ceiling for each in ratios], "_", color="#444", markersize=14, label="its ceiling")
+    colours = [(_COLOURS["split"], 1 if each.simulated else 0.35) for each in ratios]
+    axes.bar(counts, [each.goodput for each in ratios], color=colours or None, label="--split always, default limits")
+    axes.plot(counts, [each.ceiling for each in ratios], "_", color=_GREY, markersize=14, label="its ceiling")
     for each in leaders:
         axes.axhline(each.goodput, color=_COLOURS[each.layout.family], ls="--", label=f"tuned: {each.layout.name}")
-    axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
     workers = max(counts, default=0) + 1
     axes.set(xlabel=f"prefill workers, of {workers}", ylabel="requests/s", xlim=(0.3, max(workers, 2) - 0.3))
     axes.set_ylim(bottom=0)
@@ -67,48 +83,50 @@ def _by_ratio(advice: Advice, leaders: Sequence[Candidate]) -> str:
 
 
 def _by_rate(leaders: Sequence[Candidate], curves: Sequence[Sequence[tuple[float, float]]]) -> str:
-    figure, (axes,) = _figure(1)
+    figure, axes = _figure()
     for each, curve in zip(leaders, curves, strict=True):
         axes.plot(*zip(*curve, strict=True), "o-", color=_COLOURS[each.layout.family], label=each.layout.name)
         axes.axvline(each.goodput, color=_COLOURS[each.layout.family], ls="--", lw=1)
-    axes.axhline(ATTAINMENT, color="#444", ls=":", label="needed")
+    axes.axhline(ATTAINMENT, color=_GREY, ls=":", label="needed")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set(xlabel="requests/s", ylabel="requests that meet the targets", ylim=(0, 1.03))
     return _svg(figure, axes)
 
 
-def _latencies(advice: Advice, leaders: Sequence[Candidate], runs: Sequence[Run]) -> str:
-    figure, panels = _figure(3)
-    points, targets = list(np.linspace(0, 99.5, 100)), {"ttft": advice.targets.ttft_s, "tpot": advice.targets.gap_s}
-    for axes, name in zip(panels, ("ttft", "tpot", "itl"), strict=True):
-        for each, run in zip(leaders, runs, strict=True):
-            if len((sampled := run.latencies_ms(name))[0]):
-                colour = _COLOURS[each.layout.family]
-                axes.plot(percentiles(*sampled, points), points, color=colour, label=each.layout.name)
-        if name in targets and 1e3 * targets[name] < 3 * axes.get_xlim()[1]:
-            axes.axvline(1e3 * targets[name], color="#444", ls=":", label="target")
-        axes.set(xlabel=f"{name.upper()}, ms", xlim=0, ylim=(0, 100))
-    panels[0].set_ylabel("percentile")
-    return _svg(figure, panels[0])
-
-
-def _by_stage(leaders: Sequence[Candidate], runs: Sequence[Run]) -> str:
-    figure, (axes,) = _figure(1, height=1.3 + 0.4 * len(leaders))
-    means = np.array([run.mean_stages() or [0] * len(Stages._fields) for run in runs])
-    names, colours = [each.layout.name for each in leaders], ("#999999", "#56b4e9", "#cc79a7", "#e69f00")
-    for index, (stage, colour) in enumerate(zip(Stages._fields, colours, strict=True)):
-        axes.barh(names, means[:, index], left=means[:, :index].sum(axis=1), color=colour, label=stage)
-    axes.invert_yaxis()
-    axes.set_xlabel("seconds")
+def _latency(name: str, target_s: float | None, leaders: Sequence[Candidate], runs: Sequence[Run]) -> str:
+    figure, axes = _figure()
+    points = list(np.linspace(0, 99.5, 100))
+    for each, run in zip(leaders, runs, strict=True):
+        values, weights = run.latencies_ms(name)
+        if len(values):
+            colour = _COLOURS[each.layout.family]
+            axes.plot(percentiles(values, weights, points), points, color=colour, label=each.layout.name)
+    if target_s and 1e3 * target_s < 3 * axes.get_xlim()[1]:
+        axes.axvline(1e3 * target_s, color=_GREY, ls=":", label="target")
+    axes.set(xlabel=f"{name.upper()}, ms", ylabel="percentile", xlim=0, ylim=(0, 100))
     return _svg(figure, axes)
 
 
-def _figure(panels: int, height: float = 3.6) -> tuple[Figure, list[Axes]]:
-    figure = Figure((8.5, height), layout="constrained")
-    return figure, list(figure.subplots(1, panels, sharey=True, squeeze=False)[0])
+def _by_stage(leaders: Sequence[Candidate], runs: Sequence[Run]) -> str:
+    figure, axes = _figure(height_in=1.5 + 0.7 * len(leaders))
+    means = np.array([run.mean_stages() or [0] * len(Stages._fields) for run in runs])
+    names = [each.layout.name.replace(" + ", "\n+ ") for each in leaders]
+    for index, stage in enumerate(Stages._fields):
+        axes.barh(names, means[:, index], left=means[:, :index].sum(axis=1), color=_STAGE_COLOURS[stage], label=stage)
+    axes.invert_yaxis()
+    axes.set_xlabel("seconds")
+    return _svg(figure, axes, legend_columns=2)
 
 
-def _svg(figure: Figure, labelled: Axes) -> str:
-    figure.legend(*labelled.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+def _figure(height_in: float = 3.8) -> tuple[Figure, Axes]:
+    figure = Figure((_WIDTH_IN, height_in), layout="constrained")
+    return figure, figure.subplots()
+
+
+def _svg(figure: Figure, axes: Axes, legend_columns: int = 1) -> str:
+    handles, labels = axes.get_legend_handles_labels()
+    if handles:
+        labels = [textwrap.fill(label, 44) for label in labels]
+        figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns, frameon=False)
     figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]

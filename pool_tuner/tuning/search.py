@@ -6,7 +6,7 @@ import math
 import multiprocessing
 import signal
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -31,7 +31,7 @@ _LEAST_BUDGET = 8
 _CLIMBS = 4
 _BATCH = 32  # layouts handed out at once
 
-Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,16 @@ def wanted_requests(profile: Profile, whole: Workload, targets: Targets, workers
 @contextlib.contextmanager
 def processes(count: int) -> Iterator[Mapper]:
     if count == 1:
-        yield lambda function, items: [function(item) for item in items]
+        yield map
         return
-    with multiprocessing.get_context("spawn").Pool(count, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        yield lambda function, items: pool.map(function, items, chunksize=1)
+    # Ctrl-C is this process's to handle. The others inherit that they ignore it, and so do while they still import.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        pool = multiprocessing.get_context("spawn").Pool(count)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    with pool:
+        yield pool.imap
 
 
 class Search:
@@ -91,15 +97,28 @@ class Search:
         self._found: dict[Layout, float] = {}
         self._tried: set[Layout] = set()
         self.cut_short = False
+        self.interrupted = False
         self._ceiling = cache(lambda layout: judge.ceiling(layout).rate)
 
     def run(self, on_stage: Callable[[str], object] = lambda stage: None) -> list[Candidate]:
-        """Best first: every plain ratio, and whatever else was found to be the best of its kind so far."""
+        """Best first: every plain ratio, and whatever else was found to be the best of its kind so far.
+
+        Ctrl-C ends the search as running out of time does, unless no layout has been measured yet.
+        """
         count, degrees = self._workers, [None, *self._judge.profile.degrees[1:]]
         ratios = [ratio for pair in itertools.product(degrees, repeat=2) for ratio in self._ratios(*pair)]
         ratios.sort(key=self._ceiling, reverse=True)
         plain = [ratio for ratio in ratios if ratio.is_plain_ratio]
         unsplit = [Layout(unified=n, decode_degree=d) for d in degrees if (n := count // self._ranks(d))]
+        try:
+            self._search(ratios, unsplit, on_stage)
+        except KeyboardInterrupt:
+            if not self._found:
+                raise
+            self.interrupted = self.cut_short = True
+        return self._ranking(plain)
+
+    def _search(self, ratios: Sequence[Layout], unsplit: Sequence[Layout], on_stage: Callable[[str], object]) -> None:
         unified, *rivals = (replace(each, max_batch_tokens=self._smooth_budget(each.decode_degree)) for each in unsplit)
         on_stage("The likeliest layouts")
         self._measure([*ratios[:1], unified], CLOSE, patient=True)
@@ -110,11 +129,14 @@ class Search:
         self._climb("unified")
         self._climb("split")
         on_stage("Mixed layouts")
-        if ratios and count > 2:
+        if ratios and self._workers > 2:
             self._measure(self._mixed_seeds(), CLOSE)
             self._climb("mixed")
         on_stage("The other ratios")
+        plain = [ratio for ratio in ratios if ratio.is_plain_ratio]
         self._measure([layout for layout in [*plain, unsplit[0]] if layout not in self._found], _ROUGH)
+
+    def _ranking(self, plain: Sequence[Layout]) -> list[Candidate]:
         candidates = [Candidate(layout, goodput, self._ceiling(layout)) for layout, goodput in self._found.items()]
         candidates += [self._estimate(layout) for layout in plain if layout not in self._found]
         # Among equals the simplest leads: no split, then the fewest flags.

@@ -14,8 +14,10 @@ from pool_tuner.tuning.search import CLOSE, Candidate
 
 
 def on_splitting(ranking: Sequence[Candidate]) -> str:
-    unified = next(each for each in ranking if each.layout.family == "unified")
+    unified = next((each for each in ranking if each.layout.family == "unified"), None)
     split = next((each for each in ranking if each.layout.family != "unified"), None)
+    if unified is None:
+        return "No unified layout was simulated, so it is not known whether splitting pays."
     if not ranking[0].goodput:
         return "No layout meets these targets at any rate, so they are ranked by the rate that they keep up with."
     if split is None:
@@ -55,7 +57,6 @@ def on_bottleneck(layout: Layout, rate: float, overloaded: Simulated, judge: Jud
     outcomes, targets, ceiling = overloaded.run.outcomes, judge.targets, judge.ceiling(layout)
     late = [o.stages for o in outcomes if o.stages and o.ttft_s > targets.ttft_s]
     slow = [o.stages for o in outcomes if o.stages and o.tpot_s > targets.gap_s]
-    busy = ", ".join(f"{pool} workers are {share:.0%} busy" for pool, share in overloaded.busy.items())
     decoders = "KV memory" if ceiling.kv_is_full else "Decode" if layout.decode else "The workers' speed"
     if max(len(late), len(slow)) < (1 - ATTAINMENT) / 2 * len(outcomes):
         names = {"prefill": "Prefill", "link": "The KV link"}
@@ -77,4 +78,4 @@ def on_bottleneck(layout: Layout, rate: float, overloaded: Simulated, judge: Jud
             cause, effect = "Decode", f"{effect}large batches make the steps long"
         else:
             cause, effect = decoders, f"{effect}prompts and streams share the steps"
-    return f"{cause} is the limit: at {number(rate)} requests/s, {effect} ({busy})."
+    return f"{cause} is the limit: at {number(rate)} requests/s, {effect}."

@@ -88,7 +88,7 @@ def test_the_report_loads_nothing_and_a_models_name_stays_text(tmp_path):
     tags, parser = [], html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.feed((tmp_path / "r.html").read_text())
-    assert [tag for tag, _ in tags if tag in ("svg", "script", "link", "img")] == ["svg"] * 4
+    assert [tag for tag, _ in tags if tag in ("svg", "script", "link", "img")] == ["svg"] * 6
     assert all(
         link.startswith("#") for _, given in tags for key, link in given.items() if key.endswith(("href", "src"))
     )
@@ -113,6 +113,7 @@ def test_simulate_finds_the_rate_at_which_a_worker_is_full():
         ("simulate --trace t.csv --input-len 5", "--input-len cannot go with it"),
         ("simulate --trace o.json", "named twice"),
         ("simulate --trace absent.csv", "absent.csv"),
+        ("simulate --time-column sent", "are for a --trace"),
         ("simulate --time-scale 2", "--time-scale is for a --trace"),
         ("simulate --scenario throughput --find-rate", "--find-rate needs"),
         ("simulate --input-len 9000", "All 100 requests are too long"),
@@ -145,6 +146,32 @@ def test_devices_go_to_the_degree_that_each_pool_needs(tmp_path):
     assert run("simulate --unified 1 --unified-tp 2 --requests 1")[0]["median_tpot_ms"] < 16
     with pytest.raises(SetupError, match="only --tp 1 --pp 1 and --tp 2 --pp 1"):
         run("simulate --decode-pp 2")
+
+
+def test_the_commands_load_real_weights_though_the_profile_had_random_ones(tmp_path):
+    timed = make_profile().model_copy(update={"settings": {"load_format": "dummy", "kv_dtype": "int8"}})
+    (tmp_path / "p.json").write_text(timed.model_dump_json())
+    result, output = tune("--workers 1 --input-len 50 --output-len 4")
+    assert "dummy" not in result["up"] + result["compose"] and "--kv-dtype int8" in result["up"]
+    assert "The profile timed random weights" in output
+
+
+def test_a_rate_takes_whole_workers(tmp_path):
+    (tmp_path / "p.json").write_text(make_profile().model_copy(update={"tp": 4}).model_dump_json())
+    line = "--workers 4 --input-len 50 --output-len 4 --time-limit 0"
+    goodput = tune(line)[0]["best"]["goodput"]
+    assert "would take 20 devices (5 unified)" in tune(f"{line} --rate {4.4 * goodput}")[1]
+
+
+def test_a_trace_is_told_by_its_columns_which_flags_can_choose(tmp_path):
+    (tmp_path / "t.csv").write_text("sent,a,b\n0,10,5\n30,20,5\n")
+    figures, output = run("simulate --trace t.csv --time-column sent --input-column a --output-column b")
+    assert figures["duration"] > 30 and "over 30 s, with arrivals from 'sent', prompt lengths from 'a'" in output
+
+
+def test_the_limit_is_not_followed_by_figures_of_another_pool():
+    result, _ = tune("--workers 2 --input-len 400 --output-len 20 --time-limit 0")
+    assert " is the limit: " in result["bottleneck"] and "busy" not in result["bottleneck"]
 
 
 def test_a_small_pool_is_named_as_the_limit(tmp_path):
