@@ -123,7 +123,8 @@ def read_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
 
 def read_text_model(folder: Path, config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
     with reading(f"the tokenizer in {folder}"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        # Where mistral-common is installed, transformers would prefer its tokenizer, which has no tokenizer.json.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
         backend = tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
