@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tokenizers import Tokenizer, decoders
 
 from proxy import limits, reasoning
-from proxy.tool_calls import HERMES
+from proxy.tool_calls import HERMES, MISTRAL
 from serving_core.errors import ContextOverflow, InvalidRequest
 from serving_core.messages import baton_pb2 as pb
 
@@ -26,7 +26,8 @@ _LONG = 1024
 _CHARS_PER_TOKEN = 6  # more than prose or code has, so a text with this many for each token of the context seldom fits
 _WINDOW_CHARS = 1 << 15
 _HUGE_CHARS = 1 << 20  # tokenizing takes some 250 bytes of memory a character
-_MARKERS = (HERMES.opener, HERMES.closer, reasoning.OPENER, reasoning.CLOSER)  # text, even where they are special
+# The tags that Baton reads in an answer. They are decoded as text even where they are special tokens.
+MARKERS = (HERMES.opener, HERMES.closer, MISTRAL.opener, *reasoning.TAGS)
 
 
 def token_ids(tokenizer: Tokenizer, text: str) -> list[int]:
@@ -47,20 +48,20 @@ class Codec:
 
     def __init__(self, model: pb.TextModel) -> None:
         self.end_token_ids = list(model.end_token_ids)
-        self._tokenizer = Tokenizer.from_str(model.tokenizer_json)
-        self._added = self._tokenizer.get_added_tokens_decoder()
+        self.tokenizer = Tokenizer.from_str(model.tokenizer_json)
+        self._added = self.tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in self._added.items()}
-        self._hidden = {i for i, token in self._added.items() if token.special and token.content not in _MARKERS}
-        self._bos = self._tokenizer.token_to_id(model.special_tokens.get("bos_token", ""))
-        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
-        self._byte_level = isinstance(self._tokenizer.decoder, decoders.ByteLevel)
-        self._before, self._after = _added_around_a_text(self._tokenizer)
+        self._hidden = {i for i, token in self._added.items() if token.special and token.content not in MARKERS}
+        self._bos = self.tokenizer.token_to_id(model.special_tokens.get("bos_token", ""))
+        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+        self._byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
+        self._before, self._after = _added_around_a_text(self.tokenizer)
         self._huge_text_lock = threading.Lock()
 
     def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool = True, to_cut: bool = False) -> list[int]:
         """`to_cut`: the caller only counts or shortens the tokens, so there may be more than `max_tokens` of them."""
         with self.admitted(text, max_tokens, to_cut=to_cut):
-            ids = token_ids(self._tokenizer, text)
+            ids = token_ids(self.tokenizer, text)
         return self.with_special_tokens(ids) if add_special_tokens else ids
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
@@ -91,7 +92,7 @@ class Codec:
         tokens = 0
         for start in range(0, len(text), _WINDOW_CHARS):
             window = text[start : start + _WINDOW_CHARS]
-            tokens += len(token_ids(self._tokenizer, window))
+            tokens += len(token_ids(self.tokenizer, window))
             if tokens > max_tokens + self._longest_token:
                 return True
             tokens -= self._longest_token  # the cut may have broken a token into as many
@@ -103,8 +104,8 @@ class Codec:
     def spell(self, ids: list[int]) -> str:
         """With the special tokens."""
         if len(ids) > _LONG:  # again, the batch call lets go of the GIL
-            return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+            return str(self.tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
 
     def is_hidden(self, token_id: int) -> bool:
         return token_id in self._hidden
@@ -113,7 +114,7 @@ class Codec:
         return self._added_ids.get(marker)
 
     def token_name(self, token_id: int) -> str:
-        return self._tokenizer.id_to_token(token_id) or ""
+        return self.tokenizer.id_to_token(token_id) or ""
 
     def token_bytes(self, token_id: int) -> bytes:
         """One token's own bytes, which may be a part of a character."""

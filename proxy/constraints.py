@@ -1,43 +1,58 @@
 """Writes what a request demands of its answer's form as one grammar, in llguidance's Lark dialect."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import orjson
 from llguidance import regex_to_lark
 
-from proxy import limits, reasoning
+from proxy import json_schemas, limits
+from proxy.call_lists import CallListReader
+from proxy.histories import SHORT_ID_CHARS
+from proxy.reasoning import THINK, ReasoningReader, ThoughtFormat
 from proxy.schema import Function, Generation, Json
-from proxy.tool_calls import ToolFormat
+from proxy.tool_calls import MISTRAL, CallReader, ToolFormat
 from serving_core.errors import InvalidRequest
 
 # Where any amount of space is allowed, a model can fall into writing nothing else.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_COMBINERS = {
-    "additionalProperties",
-    "patternProperties",
-    "minProperties",
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "$ref",
-    "const",
-    "enum",
-}
 _ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True)
 class Calling:
+    """The tool calls that an answer may or must have."""
+
     form: ToolFormat
     functions: Sequence[Function]  # that may be called
     required: bool
     several: bool
+    shown_others: bool = False  # the prompt has tools that may not be called
+
+    @property
+    def needs_grammar(self) -> bool:
+        return self.required or self.shown_others or not self.several or any(f.strict for f in self.functions)
+
+    def reader(self) -> CallReader | CallListReader:
+        names = {function.name for function in self.functions}
+        return CallListReader(names) if self.form == MISTRAL else CallReader(self.form, names)
+
+    def new_id(self) -> str:
+        """An id for a call, which the model's template takes back."""
+        digits = secrets.token_hex(12)
+        return digits[:SHORT_ID_CHARS] if self.form == MISTRAL else f"call_{digits}"
 
 
 @dataclass(frozen=True)
 class Thinking:
+    """An answer may start with a thought, which is kept apart from its content."""
+
     opened: bool  # by the prompt
+    form: ThoughtFormat = THINK
+
+    def reader(self) -> ReasoningReader:
+        return ReasoningReader(self.form, opened=self.opened)
 
 
 @dataclass(frozen=True)
@@ -61,7 +76,7 @@ def constraint_of(
     content, param = _content(body)
     # With forcing, text that spells an added token could only be written as that token, which is not text to it.
     rules = ['%llguidance {"no_forcing": true}', "ANY: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
-    if calling and (content or calling.required or not calling.several or any(f.strict for f in calling.functions)):
+    if calling and (content or calling.needs_grammar):
         param, opener = param if content and not calling.required else "tools", calling.form.opener
         rules += _call_rules(calling, marker)
         if calling.required or content:
@@ -79,13 +94,12 @@ def constraint_of(
     if content:
         rules.append(f"content: {content}")
     # Text may not spell a marker that is a token out of smaller ones, as the grammar would not see it.
-    markers = [
-        text for text in (reasoning.CLOSER, calling.form.opener if calling else "") if token_of(text) is not None
-    ]
+    tags = thinking.form if thinking else THINK
+    markers = [text for text in (tags.closer, calling.form.opener if calling else "") if token_of(text) is not None]
     rules.append("TEXT: ANY" + "".join(f" & ~(ANY {_literal(text)} ANY)" for text in markers))
     if thinking:
-        thought = "thought SPACE?" if thinking.opened else f"({marker(reasoning.OPENER)} thought SPACE?)?"
-        rules += [f"start: {thought} answer", up_to("thought", reasoning.CLOSER)]
+        thought = "thought SPACE?" if thinking.opened else f"({marker(tags.opener)} thought SPACE?)?"
+        rules += [f"start: {thought} answer", up_to("thought", tags.closer)]
     else:
         rules.append("start: answer")
     if len((grammar := "\n".join(rules)).encode()) > limits.SCHEMA_BYTES:
@@ -119,21 +133,21 @@ def _call_rules(calling: Calling, marker: Callable[[str], str]) -> list[str]:
         schema = {"properties": {}} if function.parameters is None else function.parameters
         held_to = _ANY_OBJECT | schema if function.strict or calling.required else _ANY_OBJECT
         alternatives.append(f'{_literal(head)} {_json(held_to, lenient=not function.strict)} "}}"')
+    named = "named: " + "\n  | ".join(alternatives)
+    if form == MISTRAL:
+        more = f"({_literal(form.separator)} named)*" if calling.several else ""
+        return [f'calls: " "? "[" named {more} "]"', named]
     call = rf'"\n" named "\n" {marker(form.closer)}' if form.opener else "named"
     more = f"({_literal(form.separator)} {marker(form.opener) if form.opener else ''} call)*" if calling.several else ""
-    return [f"calls: call {more}", f"call: {call}", "named: " + "\n  | ".join(alternatives)]
+    return [f"calls: call {more}", f"call: {call}", named]
 
 
 def _json(schema: Json, *, lenient: bool = False) -> str:
     """A `lenient` schema has the keywords that llguidance lacks ignored, not refused."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    lists_all = (
-        isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(isinstance(name, str) and name in properties for name in required)
-    )
-    if lists_all and not _COMBINERS & schema.keys():
-        schema = schema | {"additionalProperties": False}  # allowed, but not asked for
+    schema = orjson.loads(orjson.dumps(schema))  # a copy to change
+    json_schemas.close_objects(schema)
+    if lenient:
+        json_schemas.drop_backtracking_patterns(schema)
     options = _SPACING | {"lenient": lenient, "coerce_one_of": lenient}
     return "%json " + orjson.dumps(schema | {"x-guidance": options}).decode()
 

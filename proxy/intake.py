@@ -8,15 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from proxy import limits, reasoning
+from proxy.chat_prompt import ChatPrompt, encode_chat
 from proxy.constraints import Calling, Constraint, Thinking, constraint_of
 from proxy.errors import ApiError
-from proxy.schema import Chat, Completion, NamedTool, Tool
+from proxy.schema import AllowedTools, Chat, Completion, NamedTool
 from proxy.served_model import ServedModel
 from serving_core.block_keys import hash_fields
 from serving_core.errors import ContextOverflow, InvalidRequest
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.convert import sampling_message
-from serving_core.request import Capacity, Sampling
+from serving_core.request import Capacity, Sampling, check_min_tokens
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is all the room there is
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -54,15 +55,22 @@ def make_order(body: Completion | Chat, model: ServedModel, capacities: Set[Capa
         calling = thinking = None
         if isinstance(body, Chat):
             calling = _calling(body, model)
-            texts = [text := model.template.render(body, body.tools if calling else [])]
-            if model.separate_reasoning if body.separate_reasoning is None else body.separate_reasoning:
-                thinking = Thinking(opened=text.rstrip().endswith(reasoning.OPENER))
+            prompt = encode_chat(
+                model,
+                body,
+                body.tools if calling else [],
+                max(capacity.room(0) for capacity in capacities),
+                add_special_tokens=bool(body.add_special_tokens),
+                to_cut=bool(body.truncate_prompt_tokens),
+            )
+            texts = [prompt.ids]
+            thinking = _thinking(body, model, prompt)
         else:
             texts = body.prompt
         order = Order(body, model, [], constraint_of(body, calling, thinking, model.codec.token_of), calling, thinking)
         _check_together(order, len(texts))
         scope = hash_fields(tenant=tenant.encode(), salt=body.cache_salt.encode()).hex()
-        tickets = [_ticket(order, text, capacities, scope) for text in texts]
+        tickets = _tickets(order, texts, capacities, scope)
         if isinstance(body, Completion) and body.echo:
             echoed = sum(len(ticket.job.prompt) for ticket in tickets) * body.n * ((body.logprobs or 0) + 1)
             if echoed > limits.ECHOED:
@@ -89,19 +97,46 @@ def _calling(body: Chat, model: ServedModel) -> Calling | None:
         return None
     if len({tool.function.name for tool in tools}) < len(tools):
         raise InvalidRequest("Two of the tools have the same name.", "tools")
-    allowed: Sequence[Tool] = tools
+    offered = {tool.function.name for tool in tools}
     if isinstance(choice, NamedTool):
-        allowed = [tool for tool in tools if tool.function.name == choice.function.name]
-    if not allowed:
-        raise InvalidRequest("tool_choice asks for a tool that is not in tools.", "tool_choice")
+        allowed, required = {choice.function.name}, True
+    elif isinstance(choice, AllowedTools):
+        allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+        required = choice.allowed_tools.mode == "required"
+    else:
+        allowed, required = offered, choice == "required"
+    if not allowed or not allowed <= offered:
+        which = repr(min(allowed - offered)) if allowed else "a tool"
+        raise InvalidRequest(f"tool_choice asks for {which}, which is not in tools.", "tool_choice")
     if (form := model.template.tool_format) is None:
         raise InvalidRequest(
-            "This model's chat template writes tool calls in a format other than Hermes' and Llama 3's. "
-            "If it is one of them after all, start Baton with --tool-call-parser.",
+            "This model's chat template writes tool calls in a format other than Hermes', Llama 3's and Mistral's "
+            "list. If it is one of them after all, start Baton with --tool-call-parser.",
             "tools",
         )
-    several = body.parallel_tool_calls and not isinstance(choice, NamedTool)
-    return Calling(form, [tool.function for tool in allowed], required=choice != "auto", several=several)
+    return Calling(
+        form,
+        [tool.function for tool in tools if tool.function.name in allowed],
+        required=required,
+        several=body.parallel_tool_calls and not isinstance(choice, NamedTool),
+        shown_others=allowed != offered,
+    )
+
+
+def _thinking(body: Chat, model: ServedModel, prompt: ChatPrompt) -> Thinking | None:
+    """The request decides whether thoughts are separated, or else the operator, or else the template."""
+    form = model.template.thought_format or reasoning.THINK
+    ending = prompt.quoted.rstrip()
+    separate = model.separate_reasoning if body.separate_reasoning is None else body.separate_reasoning
+    if separate is None:
+        # A template turns thinking off by writing an empty thought.
+        separate = model.template.thought_format is not None and not ending.endswith(form.closer)
+    if not separate:
+        return None
+    last = body.messages[-1]
+    begun = (last.content or "") if body.continue_final_message and last.role == "assistant" else ""
+    in_mid_thought = begun.rfind(form.opener) > begun.rfind(form.closer)
+    return Thinking(opened=in_mid_thought or ending.endswith(form.opener), form=form)
 
 
 def _check_together(order: Order, prompts: int) -> None:
@@ -123,34 +158,59 @@ def _check_together(order: Order, prompts: int) -> None:
         )
 
 
-def _ticket(order: Order, text: str | list[int], capacities: Set[Capacity], tenant: str) -> Ticket:
-    body, codec = order.body, order.model.codec
+def _tickets(order: Order, texts: Sequence[str | list[int]], capacities: Set[Capacity], tenant: str) -> list[Ticket]:
+    """What the prompts have in common, such as a long logit_bias, is checked and converted once."""
+    body = order.body
     capacity = max(capacities, key=lambda capacity: capacity.room(0))
+    sampling = _sampling(order, capacity)
+    capacity.check_sampling(sampling)
+    grammar = order.constraint.grammar if order.constraint else ""
+    shared = pb.Job(sampling=sampling_message(sampling), tenant=tenant, grammar=grammar)
+
+    tickets = []
+    for text in texts:
+        prompt, echo = _prompt_and_echo(order, text, capacity)
+        job = pb.Job()
+        job.CopyFrom(shared)
+        job.sampling.max_tokens = _max_tokens(order, prompt, capacity, _common_room(capacities, len(prompt)))
+        job.sampling.seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
+        job.prompt.extend(prompt)
+        keys = order.model.keys_of(prompt, tenant) if sampling.prompt_logprobs is None else []
+        tickets.append(Ticket(job, keys, echo))
+    return tickets
+
+
+def _prompt_and_echo(order: Order, text: str | list[int], capacity: Capacity) -> tuple[list[int], str]:
+    body, codec = order.body, order.model.codec
     if isinstance(text, str):
-        add = isinstance(body, Completion) if body.add_special_tokens is None else body.add_special_tokens
-        whole = codec.encode(
-            text, capacity.max_model_len, add_special_tokens=add, to_cut=bool(body.truncate_prompt_tokens)
-        )
+        add = body.add_special_tokens is not False
+        whole = codec.encode(text, capacity.room(0), add_special_tokens=add, to_cut=bool(body.truncate_prompt_tokens))
     else:
-        capacity.check_ids(whole := text, "prompt")
+        capacity.check_ids(text, "prompt")
+        whole = text
     prompt = whole[-body.truncate_prompt_tokens :] if body.truncate_prompt_tokens else whole
-    sampling = _sampling(order, capacity, _common_room(capacities, len(prompt)))
+    if not (isinstance(body, Completion) and body.echo):
+        return prompt, ""
+    return prompt, text if isinstance(text, str) and len(prompt) == len(whole) else codec.spell(prompt)
+
+
+def _max_tokens(order: Order, prompt: Sequence[int], capacity: Capacity, room: int) -> int:
+    body = order.body
+    usual = int(order.model.defaults.get("max_new_tokens", room)) if isinstance(body, Chat) else _COMPLETION_TOKENS
+    asked = 1 if order.echo_only else body.max_completion_tokens or body.max_tokens
+    max_tokens = asked or min(max(usual, body.min_tokens), room)
     try:
-        capacity.check(prompt, sampling.max_tokens)
+        capacity.check(prompt, max_tokens)
     except InvalidRequest as error:
         if body.max_completion_tokens and error.param == "max_tokens":
             error.param = "max_completion_tokens"
         raise
-    capacity.check_sampling(sampling)
-    grammar = order.constraint.grammar if order.constraint else ""
-    job = pb.Job(prompt=prompt, sampling=sampling_message(sampling), tenant=tenant, grammar=grammar)
-    keys = order.model.keys_of(prompt, tenant) if sampling.prompt_logprobs is None else []
-    if not (isinstance(body, Completion) and body.echo):
-        return Ticket(job, keys)
-    return Ticket(job, keys, text if isinstance(text, str) and len(prompt) == len(whole) else codec.spell(prompt))
+    check_min_tokens(body.min_tokens, max_tokens)
+    return max_tokens
 
 
-def _sampling(order: Order, capacity: Capacity, room: int) -> Sampling:
+def _sampling(order: Order, capacity: Capacity) -> Sampling:
+    """Each prompt then gets its own `max_tokens` and `seed`."""
     body, defaults = order.body, order.model.defaults
     settled: dict[str, Any] = {
         name: defaults.get(name, neutral) if getattr(body, name) is None else getattr(body, name)
@@ -160,18 +220,14 @@ def _sampling(order: Order, capacity: Capacity, room: int) -> Sampling:
     if not settled["top_p"]:
         settled |= {"top_p": 1.0, "top_k": 1}
     if isinstance(body, Chat):
-        usual, logprobs, scores = (
-            int(defaults.get("max_new_tokens", room)),
-            body.top_logprobs if body.logprobs else None,
-            None,
-        )
+        logprobs = body.top_logprobs if body.logprobs else None
+        scores = None
     else:
-        usual, logprobs, scores = _COMPLETION_TOKENS, body.logprobs, body.logprobs if body.echo else None
-    asked = 1 if order.echo_only else body.max_completion_tokens or body.max_tokens
+        logprobs = body.logprobs
+        scores = body.logprobs if body.echo else None
     return Sampling(
-        max_tokens=asked or min(max(usual, body.min_tokens), room),
+        max_tokens=capacity.room(0),
         min_tokens=body.min_tokens,
-        seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
         logprobs=logprobs,
         prompt_logprobs=scores,
         stop_token_ids=frozenset([*body.stop_token_ids, *([] if body.ignore_eos else order.model.codec.end_token_ids)]),

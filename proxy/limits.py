@@ -8,6 +8,7 @@ PROMPTS = 512
 ANSWERS = 2048  # prompts times choices
 ECHOED = 1 << 22  # prompt tokens, times choices, times one more than logprobs
 MESSAGES = 16384
+BRACKETS = 1 << 20  # of < and [ in a chat's texts, each of which is marked
 STOPS, STOP_CHARS = 64, 1024
 TOKEN_LIST = 4096  # stop_token_ids, and logit_bias
 TOOLS = 512

@@ -1,9 +1,11 @@
 """The request bodies. With proxy/unsupported.py: a field that would change the answer is honoured or refused."""
 
+import contextlib
 from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import from_json
 
 from proxy import limits
 from serving_core.request import MAX_CHOICES, MAX_LOGPROBS
@@ -37,6 +39,11 @@ def _from_json_text(value: Any) -> Any:
     return parsed
 
 
+def _from_cut_json(text: str) -> Any:
+    """As much of it as there is, down to the start of a string."""
+    return from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+
+
 class _Object(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -54,7 +61,7 @@ class StreamOptions(_Object):
 
 
 class NamedSchema(_Object):
-    body: Json = Field(alias="schema")
+    body: Json = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(_Object):
@@ -181,6 +188,18 @@ class NamedTool(_Object):
     function: Function
 
 
+class ToolSubset(_Object):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[List[NamedTool], Field(max_length=limits.TOOLS)]
+
+
+class AllowedTools(_Object):
+    """The model is shown all the tools, so that the prompt stays cached, but may call only these."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
 class CalledFunction(_Object):
     name: str
     arguments: Json = {}  # as templates want them; clients send them as text
@@ -188,7 +207,16 @@ class CalledFunction(_Object):
     @field_validator("arguments", mode="before", json_schema_input_type=str)
     @classmethod
     def _from_text(cls, arguments: Any) -> Any:
-        return _from_json_text(arguments.strip() or "{}" if isinstance(arguments, str) else arguments)
+        """A model wrote them, and may have been cut short or written no JSON. That is no fault of the client's."""
+        if not isinstance(arguments, str):
+            return arguments
+        text = arguments.strip() or "{}"
+        for parse in (orjson.loads, _from_cut_json):
+            with contextlib.suppress(ValueError):
+                parsed = parse(text)
+                if isinstance(parsed, dict) and not limits.too_deep(parsed):
+                    return parsed
+        return {"arguments": arguments}
 
 
 class ToolCall(_Object):
@@ -206,7 +234,7 @@ class Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: List[ToolCall] = []
     tool_call_id: str | None = None
 
@@ -250,7 +278,7 @@ class Conversation(_Object):
 class Chat(Generation, Conversation):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     separate_reasoning: bool | None = None  # by default, as --reasoning-parser says
     include_reasoning: bool = True
@@ -262,7 +290,8 @@ class Chat(Generation, Conversation):
             return validate(choice)
         except ValueError:
             named = '{"type": "function", "function": {"name": ...}}'
-            raise ValueError(f'must be "none", "auto", "required" or {named}') from None
+            allowed = '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}'
+            raise ValueError(f'must be "none", "auto", "required", {named} or {allowed}') from None
 
 
 class TokenizeOptions(ForModel):

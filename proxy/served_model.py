@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from proxy.chat_template import ChatTemplate
 from proxy.codec import Codec
+from proxy.control_tokens import ControlTokens
 from proxy.errors import ApiError
 from proxy.grammar_check import GrammarChecker
 from proxy.tool_calls import ToolFormat
@@ -22,7 +23,7 @@ class Presentation:
     names: Sequence[str] = ()
     chat_template: str | None = None
     tool_format: ToolFormat | None = None
-    separate_reasoning: bool = False
+    separate_reasoning: bool | None = None  # None: if the template shows a format for thoughts
 
 
 class ServedModel:
@@ -35,6 +36,9 @@ class ServedModel:
         self.separate_reasoning = presentation.separate_reasoning
         self.codec = Codec(text)
         self.template = ChatTemplate(text, presentation.chat_template, presentation.tool_format)
+        self.control_tokens = ControlTokens(
+            self.codec.tokenizer, self.template.source, text.special_tokens.get("unk_token")
+        )
         self.checker = GrammarChecker(text, info.vocab_size)
 
     def mismatch(self, worker: pb.WorkerInfo) -> str | None:

@@ -1,5 +1,6 @@
 """/tokenize and /detokenize, as vLLM has them."""
 
+from proxy.chat_prompt import encode_chat
 from proxy.intake import blaming
 from proxy.parsing import parse, read_object, validate
 from proxy.schema import Detokenize, Json, TokenizeChat, TokenizeText
@@ -12,12 +13,12 @@ def tokenize(raw: bytes, model: ServedModel, max_model_len: int) -> Json:
     body = validate(TokenizeText, data) if data.get("messages") is None else validate(TokenizeChat, data)
     model.check_name(body.model)
     with blaming("messages" if isinstance(body, TokenizeChat) else "prompt"):
-        if isinstance(body, TokenizeChat):
-            text = model.template.render(body, [] if body.tool_choice == "none" else body.tools)
-        else:
-            text = body.prompt
         add = isinstance(body, TokenizeText) if body.add_special_tokens is None else body.add_special_tokens
-        tokens = model.codec.encode(text, max_model_len, add_special_tokens=add, to_cut=True)
+        if isinstance(body, TokenizeChat):
+            tools = [] if body.tool_choice == "none" else body.tools
+            tokens = encode_chat(model, body, tools, max_model_len, add_special_tokens=add, to_cut=True).ids
+        else:
+            tokens = model.codec.encode(body.prompt, max_model_len, add_special_tokens=add, to_cut=True)
     names = [model.codec.token_name(token) for token in tokens] if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names}
 

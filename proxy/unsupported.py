@@ -17,7 +17,7 @@ FIELDS: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "top_logprobs": (0,),
     "chat_template_kwargs": ({},),
-    "reasoning_effort": (),
+    "reasoning_effort": ("none",),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "separate_reasoning": (False,),

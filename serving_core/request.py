@@ -166,6 +166,11 @@ class Request:
         return list(self.branches.values())
 
 
+def check_min_tokens(min_tokens: int, max_tokens: int) -> None:
+    if min_tokens > max_tokens:
+        raise InvalidRequest(f"min_tokens is {min_tokens}, but the answer can have only {max_tokens}.", "min_tokens")
+
+
 @dataclass(frozen=True)
 class Capacity:
     """What one worker can ever serve. The proxy checks it before it answers, and the worker again."""
@@ -188,11 +193,7 @@ class Capacity:
     def check_sampling(self, sampling: Sampling) -> None:
         self.check_ids(list(sampling.stop_token_ids), "stop_token_ids")
         self.check_ids([token for token, _ in sampling.logit_bias], "logit_bias")
-        if sampling.min_tokens > sampling.max_tokens + sampling.answered:
-            raise InvalidRequest(
-                f"min_tokens is {sampling.min_tokens}, but the answer can have only {sampling.max_tokens}.",
-                "min_tokens",
-            )
+        check_min_tokens(sampling.min_tokens, sampling.max_tokens + sampling.answered)
         if sampling.min_tokens and len(sampling.stop_token_ids) >= self.vocab_size:
             raise InvalidRequest("min_tokens cannot be reached: every token is a stop token.", "min_tokens")
 

@@ -3,7 +3,7 @@ import pytest
 from baton.front import read_template
 from proxy.chat_template import ChatTemplate
 from proxy.schema import Chat
-from proxy.tool_calls import HERMES, LLAMA_3
+from proxy.tool_calls import HERMES, LLAMA_3, MISTRAL
 from serving_core.errors import InvalidRequest, SetupError
 from serving_core.messages import baton_pb2 as pb
 from tests.support.tiny import TEMPLATE
@@ -20,7 +20,8 @@ HELLO = [{"role": "user", "content": "Hi"}]
 
 def render(template, messages=HELLO, **fields):
     chat = Chat(messages=messages, **fields)
-    return ChatTemplate(pb.TextModel(chat_template=template)).render(chat, chat.tools)
+    renderer = ChatTemplate(pb.TextModel(chat_template=template))
+    return renderer.render(renderer.input_of(chat, chat.tools))
 
 
 def test_a_template_that_knows_tools_gets_them_as_objects():
@@ -40,7 +41,13 @@ def test_for_one_that_does_not_they_are_spelt_out():
 
 @pytest.mark.parametrize(
     ("template", "form"),
-    [("tools <tool_call>", HERMES), ("tools ipython", LLAMA_3), ("", HERMES), ("tools [TOOL_CALLS]", None)],
+    [
+        ("tools <tool_call>", HERMES),
+        ("tools ipython", LLAMA_3),
+        ("", HERMES),
+        ("tools [TOOL_CALLS]", MISTRAL),
+        ("tools <call:", None),
+    ],
 )
 def test_the_tool_format_follows_the_template(template, form):
     assert ChatTemplate(pb.TextModel(chat_template="x", tool_template=template)).tool_format is form
@@ -49,6 +56,7 @@ def test_the_tool_format_follows_the_template(template, form):
 def test_options_reach_the_template():
     assert render("{{ enable_thinking }}", chat_template_kwargs={"enable_thinking": False}) == "False"
     assert render("{{ enable_thinking }}", reasoning_effort="none") == "False"
+    assert render("{{ messages[0].content }}", reasoning_effort="none") == "Hi"
     assert render("{{ add_generation_prompt }}", add_generation_prompt=False) == "False"
     assert render("{{ messages[0].content }}<end>", continue_final_message=True) == "Hi"
     developer = [{"role": "developer", "content": "{{ 7 * 7 }}"}]

@@ -19,7 +19,8 @@ def test_it_agrees_with_transformers_on_the_real_model(real_model):
     )
     messages = [{"role": "user", "content": TEXT + "{{ 7 * 7 }}"}]
     assert codec.encode(TEXT, 999) == tokenizer.encode(TEXT)
-    rendered = ChatTemplate(read_text_model(real_model, read_config(real_model))).render(Chat(messages=messages), [])
+    template = ChatTemplate(read_text_model(real_model, read_config(real_model)))
+    rendered = template.render(template.input_of(Chat(messages=messages), []))
     assert rendered == tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert b"".join(map(codec.token_bytes, codec.encode(TEXT, 999))) == TEXT.encode()
 

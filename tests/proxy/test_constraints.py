@@ -14,7 +14,7 @@ from proxy.errors import ApiError
 from proxy.grammar_check import GrammarChecker
 from proxy.reasoning import ReasoningReader
 from proxy.schema import Completion, Function
-from proxy.tool_calls import HERMES, LLAMA_3, CallReader
+from proxy.tool_calls import HERMES, LLAMA_3, MISTRAL
 from serving_core.grammar import Grammars
 from serving_core.messages import baton_pb2 as pb
 from tests.support.tiny import END, byte_tokenizer
@@ -25,7 +25,7 @@ PLACE = {
     "required": ["unit"],
 }
 FUNCTIONS = [Function(name="weather", parameters=PLACE, strict=True), Function(name="now", strict=True)]
-MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]"]
 
 
 class Model:
@@ -75,12 +75,13 @@ def test_json_regex_and_choice(model):
     assert model.accepts('{"a": [1, {}]}', **any_object) and not model.accepts("[1]", **any_object)
 
 
-@pytest.mark.parametrize("form", [HERMES, LLAMA_3])
+@pytest.mark.parametrize("form", [HERMES, LLAMA_3, MISTRAL])
 @pytest.mark.parametrize("several", [False, True])
 def test_required_calls(model, form, several):
     counts, names = set(), set()
-    for text in model.walks(calling=Calling(form, FUNCTIONS, required=True, several=several)):
-        reader = CallReader(form, {"weather", "now"})
+    calling = Calling(form, FUNCTIONS, required=True, several=several)
+    for text in model.walks(calling=calling):
+        reader = calling.reader()
         found = reader.push(text)
         assert not found.content + reader.finish()
         for call in found.calls:

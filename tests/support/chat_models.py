@@ -1,0 +1,55 @@
+"""Models as the proxy sees them, with no worker: a tokenizer of bytes and tags, and a chat template."""
+
+import orjson
+
+from proxy.intake import make_order
+from proxy.parsing import parse
+from proxy.schema import Chat
+from proxy.served_model import Presentation, ServedModel
+from serving_core.messages import baton_pb2 as pb
+from serving_core.request import Capacity
+from tests.support.tiny import END, TEMPLATE, byte_tokenizer
+
+CONTEXT = 9999
+
+
+def chat_model(template=TEMPLATE, special=(), added=(), tokenizer=None, **presentation):
+    tokenizer = tokenizer or byte_tokenizer()
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(added))
+    text = pb.TextModel(
+        tokenizer_json=tokenizer.to_str(),
+        chat_template=template,
+        special_tokens={"eos_token": "<end>"},
+        end_token_ids=[END],
+    )
+    return served(text, **presentation)
+
+
+def served(text, **presentation):
+    return ServedModel(pb.WorkerInfo(model="m", block_size=4, vocab_size=300), text, Presentation(**presentation))
+
+
+def order_of(model, messages, **fields):
+    body = parse(Chat, orjson.dumps({"messages": messages} | fields))
+    return make_order(body, model, {Capacity(10**6, CONTEXT, CONTEXT)})
+
+
+def prompt_ids(model, messages, **fields):
+    return list(order_of(model, messages, **fields).tickets[0].job.prompt)
+
+
+def prompt_text(model, messages, **fields):
+    return model.codec.spell(prompt_ids(model, messages, **fields))
+
+
+def said(role, content, **fields):
+    return {"role": role, "content": content} | fields
+
+
+def tool(name="f", **fields):
+    return {"type": "function", "function": {"name": name} | fields}
+
+
+def call(call_id, arguments="{}", name="f"):
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
