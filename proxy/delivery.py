@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Mapping
 from typing import Any
 
 import orjson
@@ -13,7 +13,7 @@ from proxy.choices import Piece
 from proxy.errors import ApiError
 from proxy.replies import Reply
 
-_LONG = 256  # tokens; writing more would hold up the event loop
+_CHUNK_BYTES = 1 << 20  # a whole reply that is longer goes in chunks
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -38,8 +38,7 @@ class Delivery(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch_client() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+            await _hang_up(receive)
             writer.cancel()
 
         with contextlib.suppress(asyncio.CancelledError):  # at shutdown, where uvicorn would log it as a crash
@@ -55,30 +54,63 @@ class Delivery(Response):
                 if self._stream:
                     await self._write_events(send)
                     return
-                pieces = [piece async for piece in self._pieces]
-            if len(pieces) + sum(len(piece.prompt_scores) for piece in pieces) > _LONG:
-                response = await asyncio.to_thread(lambda: json_response(self._reply.whole(pieces)))
-            else:
-                response = json_response(self._reply.whole(pieces))
+                async for piece in self._pieces:
+                    self._reply.keep(piece)
         except ApiError as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+            await error_response(error)(scope, receive, send)
+            return
+        await self._write_whole(send)
+
+    async def _write_whole(self, send: Send) -> None:
+        """A long body is written only as fast as the client takes it, so its length is not known beforehand."""
+        headers = [(b"content-type", b"application/json")]
+        started = False
+        body = bytearray()
+        async for part in self._reply.whole():
+            body += part
+            if len(body) > _CHUNK_BYTES:
+                if not started:
+                    await send({"type": "http.response.start", "status": 200, "headers": headers})
+                    started = True
+                await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+                body.clear()
+        if not started:
+            headers.append((b"content-length", b"%d" % len(body)))
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": bytes(body)})
 
     async def _write_events(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         events = b""
         try:
             async for piece in self._pieces:
-                is_long = len(piece.prompt_scores) > _LONG
-                events = await asyncio.to_thread(self._events, piece) if is_long else self._events(piece)
+                events = b"".join(map(_event, await self._reply.chunks(piece)))
                 if not self._reply.finished:  # the last events wait until the request is off the books
                     await send({"type": "http.response.body", "body": events, "more_body": True})
+                if piece.prompt_scores:
+                    await asyncio.sleep(0)  # the other choices' first events are as long, and follow at once
         except ApiError as error:
             events = _event(error.body())
         await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
 
-    def _events(self, piece: Piece) -> bytes:
-        return b"".join(map(_event, self._reply.chunks(piece)))
+
+async def unless_hung_up(receive: Receive, work: Awaitable[None]) -> None:
+    """Wait for `work`, and cancel it if the client hangs up first. The request's body must have been read."""
+    working = asyncio.ensure_future(work)
+    watching = asyncio.ensure_future(_hang_up(receive))
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ApiError(499, "The client hung up.")
+        working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _event(data: Any) -> bytes:

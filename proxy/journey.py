@@ -113,6 +113,9 @@ class Journeys:
                 if leg.handed_back:
                     self._note_move(leg, choices, history, choice)
                     history.losses_in_a_row = 0
+                elif leg.paused:  # for a slow client. It is no move, and the same worker may go on.
+                    history.give_up_at = time.monotonic() + _WAIT_FOR_A_WORKER_S
+                    history.losses_in_a_row = 0
             except grpc.aio.AioRpcError as error:
                 self._note_failure(error, order, leg, history, is_news=history.losses == losses_before)
                 self._note_move(leg, choices, history, choice)

@@ -1,4 +1,8 @@
-"""One worker's part of an answer: a single `Generate` call."""
+"""One worker's part of an answer: a single `Generate` call.
+
+Its outputs are read as they come, however slow the client is. If too many wait, the leg is *paused*: its call is
+cancelled, which frees the worker. The client gets what had come, and another leg then goes on from there.
+"""
 
 import asyncio
 import contextlib
@@ -11,9 +15,9 @@ import grpc
 from proxy.choices import Choices, Piece
 from proxy.cluster import Cluster
 from proxy.errors import ApiError
+from proxy.inbox import Inbox, limit_for
 from proxy.intake import Order
 from proxy.router import Booking
-from proxy.trunks import Inbox
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import lost, pairing_with
@@ -24,7 +28,7 @@ _ABANDON_S = 5.0
 class Leg:
     def __init__(self, cluster: Cluster, order: Order, job: pb.Job, booking: Booking) -> None:
         self.booking = booking
-        self.accepted = self.handed_back = False
+        self.accepted = self.handed_back = self.paused = False
         self.tokens = 0  # read so far
         self._cluster, self._pairing = cluster, pairing_with(booking.decode, order.model.info)
         self._decode = cluster.peer(booking.decode)
@@ -33,28 +37,32 @@ class Leg:
             if worker:
                 field.CopyFrom(cluster.peer(worker))
         self._call: Any = None
-        self._inbox = Inbox()
-        self._ended = self._lost = self._on_trunk = False
+        self._inbox_bytes = limit_for(job, len(order.tickets) * order.body.n)
+        self._inbox = Inbox(self._inbox_bytes, self._pause)
+        self._ended = self._lost = self._reads_inbox = False
 
     def end(self) -> None:
         """At shutdown."""
         self._ended = True
-        self._inbox.put_nowait(b"")
+        self._inbox.close()
         if self._call:
             self._call.cancel()
 
     def lose(self, worker_id: str) -> None:
         """That worker has fallen silent, though its connection may still answer pings."""
+        if self.paused:
+            return
         if worker_id == self._decode.id or (worker_id == self.booking.prefill and not self.tokens):
             self._lost = True
             self.end()
 
     async def run(self, choices: Choices) -> AsyncGenerator[Piece | None, None]:
-        """None when the worker accepts. It ends with its choices, or when a draining worker hands them back."""
+        """None when the worker accepts. It ends with its choices, when a draining worker hands them back, or paused."""
         stub = stubs.DecodeStub(self._cluster.channels.to(self._decode.id, self._decode.address))
         on_leaving = contextlib.ExitStack()
         how, request_id = self._message.job.sampling, ""
         own = range(how.choice, how.choice + how.choices)
+        name = object()
         try:
             on_leaving.enter_context(self._cluster.trunks.join(stub, self._message, self._inbox))
             self._call = stub.Generate(self._message)
@@ -64,22 +72,30 @@ class Leg:
                     self.handed_back = True
                     return
                 if not output.tokens:
-                    self.accepted, request_id, self._on_trunk = True, output.request_id, output.on_trunk
+                    self.accepted = self._reads_inbox = True
+                    request_id = output.request_id
+                    if not output.on_trunk:
+                        self._inbox = Inbox(self._inbox_bytes, self._pause)  # one that a broken trunk does not close
+                        on_leaving.callback(asyncio.create_task(self._read_own_stream()).cancel)
+                    if self.paused:
+                        self._call.cancel()
                     yield None
                     continue
                 if self.booking.prefill and not self.tokens and not output.route.prefill_worker:
                     self._cluster.suspects.add(self.booking.prefill)
                 self.tokens += len(output.tokens)
-                for piece in choices.read(output, self._decode.id, self, time.monotonic()):
+                for piece in choices.read(output, self._decode.id, name, time.monotonic()):
                     yield piece
                 if not any(map(choices.is_open, own)):
                     return
-                while len(own) > 1 and choices.cut_short:
+                while len(own) > 1 and choices.cut_short and not self.paused:
                     choice = pb.AbandonRequest(
                         pairing=self._pairing, request_id=request_id, choice=choices.cut_short.pop()
                     )
                     with contextlib.suppress(grpc.aio.AioRpcError):  # it only saves work, and the stream shows a loss
                         await stub.Abandon(choice, timeout=_ABANDON_S)
+            if self.paused and not self._ended:
+                return
             if not self._ended:
                 raise ApiError(500, f"Worker {self._decode.id} ended the answer without a reason.")
         except asyncio.CancelledError:
@@ -91,12 +107,27 @@ class Leg:
             raise lost("silence")
         raise ApiError(503, "The server is shutting down.")
 
+    def _pause(self) -> None:
+        self.paused = True
+        self._cluster.router.finished(self.booking, time.monotonic())
+        if self.accepted:  # else `run` is about to read that it was, and a cancelled call would not tell it
+            self._call.cancel()
+
+    async def _read_own_stream(self) -> None:
+        """For a request that started before the trunk was open."""
+        try:
+            with contextlib.suppress(grpc.aio.AioRpcError):  # `_read` meets it again
+                while (output := await self._call.read()) is not grpc.aio.EOF:
+                    self._inbox.put(output.SerializeToString())
+        finally:
+            self._inbox.close()
+
     async def _read(self) -> Any:
-        """From the trunk while it has any, so that how the call ends is learnt only after its last token."""
-        if self._on_trunk:
-            if isinstance(arrival := await self._inbox.get(), Exception):
-                raise arrival
-            if arrival:
+        """From the inbox while it has any, so that how the call ends is learnt only after its last token."""
+        if self._reads_inbox:
+            if arrival := await self._inbox.get():
                 return pb.Output.FromString(arrival)
-            self._on_trunk = False
+            if self.paused:
+                return grpc.aio.EOF
+            self._reads_inbox = False
         return await self._call.read()

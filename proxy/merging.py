@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Sequence
 
 from proxy.choices import Piece
 
-_BUFFERED = 256  # pieces; past that, a slow client holds the workers' streams back
+_BUFFERED_EACH, _BUFFERED = 16, 256  # pieces, for each journey and in all. Past that they wait in their legs.
 _ACCEPTED = Piece()
 
 
 async def merged(journeys: Sequence[AsyncGenerator[Piece, None]]) -> AsyncGenerator[Piece, None]:
     """An empty piece once all are accepted, then their pieces as they come. The first to fail ends them all."""
-    arrivals = asyncio.Queue[Piece | Exception | None](_BUFFERED)
+    arrivals = asyncio.Queue[Piece | Exception | None](min(_BUFFERED_EACH * len(journeys), _BUFFERED))
     unaccepted = len(journeys)
 
     async def follow(journey: AsyncGenerator[Piece, None]) -> None:

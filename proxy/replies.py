@@ -1,82 +1,41 @@
-"""Pieces of an answer in OpenAI's shapes. A whole reply is written as if each choice had come in one piece."""
+"""A reply in OpenAI's shapes: the events of a stream, or one body.
 
-import secrets
+All of it is written on the event loop. What is long is written in slices, between which other requests are served.
+"""
+
+import asyncio
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 
 import orjson
 
+from proxy.choice_writers import ChatWriter, CompletionWriter, Echo, KeptAnswer
 from proxy.choices import Ending, Piece
-from proxy.intake import Order, Ticket
-from proxy.logprobs import CompletionLogprobs, chat_logprobs, joined
-from proxy.reasoning import ReasoningReader
-from proxy.schema import Chat, Completion, Json
-from proxy.tool_calls import CallPart, CallReader, Found
-
-
-class _CompletionChoice:
-    def __init__(self, order: Order, body: Completion, ticket: Ticket) -> None:
-        self._to_echo = ticket if body.echo else None
-        self._logprobs = (
-            None if body.logprobs is None else CompletionLogprobs(order.model.codec, body.skip_special_tokens)
-        )
-
-    def write(self, piece: Piece) -> Json:
-        ticket, self._to_echo, logprobs = self._to_echo, None, None
-        if self._logprobs and ticket:
-            prompt = self._logprobs.of_prompt(ticket.echo, ticket.job.prompt[0], piece.prompt_scores)
-            logprobs = joined(prompt, self._logprobs.of(piece.tokens))
-        elif self._logprobs:
-            logprobs = self._logprobs.of(piece.tokens)
-        reason = piece.ending.finish_reason if piece.ending else None
-        return {"text": (ticket.echo if ticket else "") + piece.text, "logprobs": logprobs, "finish_reason": reason}
-
-
-class _ChatChoice:
-    def __init__(self, order: Order, body: Chat) -> None:
-        self._body, self._codec, self._started = body, order.model.codec, False
-        self._thoughts = order.thinking and ReasoningReader(opened=order.thinking.opened)
-        self._calls = order.calling and CallReader(order.calling.form, {f.name for f in order.calling.functions})
-
-    def write(self, piece: Piece) -> Json:
-        body, last = self._body, piece.ending is not None
-        thought, text = self._thoughts.push(piece.text, last=last) if self._thoughts else ("", piece.text)
-        found = self._calls.push(text) if self._calls else Found(text)
-        content = found.content + (self._calls.finish() if self._calls and last else "")
-        message: Json = {} if self._started else {"role": "assistant"}
-        self._started = True
-        message["content"] = None if found.calls and not content else content
-        if thought and body.include_reasoning:
-            message["reasoning_content"] = thought
-        if found.calls:
-            message["tool_calls"] = [self._call(part) for part in found.calls]
-        reason = piece.ending.finish_reason if piece.ending else None
-        return {
-            **({"delta": message} if body.stream else {"message": message | {"refusal": None}}),
-            "logprobs": chat_logprobs(self._codec, piece.tokens) if body.logprobs else None,
-            "finish_reason": "tool_calls" if reason == "stop" and self._calls and self._calls.complete else reason,
-        }
-
-    def _call(self, part: CallPart) -> Json:
-        call: Json = {"index": part.index} if self._body.stream else {}
-        if part.name is None:
-            return call | {"function": {"arguments": part.arguments}}
-        function = {"name": part.name, "arguments": part.arguments}
-        return call | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+from proxy.intake import Order
+from proxy.schema import Chat, Json
 
 
 class Reply:
+    """Give it each piece: through `chunks` for a stream, or else through `keep`, and then call `whole`."""
+
     def __init__(self, order: Order, request_id: str = "") -> None:
-        body, self._order = order.body, order
-        tickets = [ticket for ticket in order.tickets for _ in range(body.n)]
-        self._choices: Sequence[_ChatChoice | _CompletionChoice]
+        body = self._body = order.body
+        self._unfinished = len(order.tickets) * body.n
+        self._echoes: list[Echo | None] = []  # by prompt
+        self._writers: Sequence[ChatWriter | CompletionWriter]
         if isinstance(body, Chat):
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
-            self._choices = [_ChatChoice(order, body) for _ in tickets]
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if body.stream else "chat.completion"
+            with_logprobs = bool(body.logprobs)
+            self._writers = [ChatWriter(order, body) for _ in range(self._unfinished)]
         else:
-            prefix, kind = "cmpl", "text_completion"
-            self._choices = [_CompletionChoice(order, body, ticket) for ticket in tickets]
+            prefix = "cmpl"
+            kind = "text_completion"
+            with_logprobs = body.logprobs is not None
+            self._echoes = [Echo(order.model.codec, ticket, body.n) if body.echo else None for ticket in order.tickets]
+            self._writers = [CompletionWriter(order, body, echo) for echo in self._echoes for _ in range(body.n)]
+        self._kept = [] if body.stream else [KeptAnswer(with_logprobs=with_logprobs) for _ in self._writers]
         self._head = {
             "id": f"{prefix}-{request_id or uuid.uuid4().hex}",
             "object": kind,
@@ -84,30 +43,38 @@ class Reply:
             "model": body.model or order.model.names[0],
         }
         self._prompt_tokens = sum(len(ticket.job.prompt) for ticket in order.tickets)
-        self._completion_tokens, self._unfinished = 0, len(tickets)
+        self._completion_tokens = 0
         self._endings: dict[int, Ending] = {}  # each prompt's latest
 
     @property
     def finished(self) -> bool:
         return not self._unfinished
 
-    def whole(self, pieces: Sequence[Piece]) -> Json:
-        by_choice: list[list[Piece]] = [[] for _ in self._choices]
-        for piece in pieces:
-            by_choice[piece.index].append(piece)
-            self._count(piece)
-        choices = []
-        for index, own in enumerate(by_choice):
-            text, tokens = "".join(piece.text for piece in own), [token for piece in own for token in piece.tokens]
-            choice = self._choice(Piece(index, text, tokens, own[-1].ending, own[0].prompt_scores))
-            choices.append(orjson.Fragment(orjson.dumps(choice)))  # one at a time, as writing holds the GIL
-        return {**self._head, "choices": choices, "usage": self._usage(), "baton": self._endings[0].route}
+    def keep(self, piece: Piece) -> None:
+        self._note(piece)
+        self._kept[piece.index].add(piece)
 
-    def chunks(self, piece: Piece) -> list[Json]:
+    async def whole(self) -> AsyncIterator[bytes]:
+        """The body in parts. A choice is written only when its part is asked for."""
+        yield orjson.dumps(self._head).removesuffix(b"}") + b',"choices":['
+        for index, answer in enumerate(self._kept):
+            if index:
+                yield b","
+                await asyncio.sleep(0)
+            choice = {"index": index, **await self._writers[index].whole(answer)}
+            if self._body.return_token_ids:
+                choice["token_ids"] = answer.token_ids.tolist()
+            yield orjson.dumps(choice)
+        yield b"]," + orjson.dumps({"usage": self._usage(), "baton": self._endings[0].route}).removeprefix(b"{")
+
+    async def chunks(self, piece: Piece) -> list[Json]:
         """The stream's events for a piece. The last of all tells the route."""
-        self._count(piece)
-        options = self._order.body.stream_options
-        chunks: list[Json] = [{**self._head, "choices": [self._choice(piece)]}]
+        self._note(piece)
+        choice = {"index": piece.index, **await self._writers[piece.index].delta(piece)}
+        if self._body.return_token_ids:
+            choice["token_ids"] = [token.id for token in piece.tokens]
+        options = self._body.stream_options
+        chunks: list[Json] = [{**self._head, "choices": [choice]}]
         if options.include_usage:
             chunks[0]["usage"] = self._usage() if options.continuous_usage_stats else None
             if self.finished:
@@ -116,17 +83,15 @@ class Reply:
             chunks[-1]["baton"] = self._endings[0].route
         return chunks
 
-    def _count(self, piece: Piece) -> None:
+    def _note(self, piece: Piece) -> None:
         self._completion_tokens += len(piece.tokens)
+        if piece.prompt_scores:
+            echo = self._echoes[piece.index // self._body.n]
+            assert echo
+            echo.scores = piece.prompt_scores
         if piece.ending:
-            self._endings[piece.index // self._order.body.n] = piece.ending
+            self._endings[piece.index // self._body.n] = piece.ending
             self._unfinished -= 1
-
-    def _choice(self, piece: Piece) -> Json:
-        choice = {"index": piece.index, **self._choices[piece.index].write(piece)}
-        if self._order.body.return_token_ids:
-            choice["token_ids"] = [token.id for token in piece.tokens]
-        return choice
 
     def _usage(self) -> Json:
         return {

@@ -50,6 +50,7 @@ class Booking:
     work_s: float
     due_at: float  # of its first token
     prefilling: bool = True
+    finished: bool = False
 
     @property
     def computer(self) -> str:
@@ -137,7 +138,10 @@ class Router:
             self._end_prefill(booking, now)
 
     def finished(self, booking: Booking, now: float) -> None:
-        """Call it once for each booking, however the request ended."""
+        """Call it for each booking, however the request ended. It is safe to call twice."""
+        if booking.finished:
+            return
+        booking.finished = True
         if booking.prefilling:
             self._promises.drop(booking)
             self._end_prefill(booking, now)

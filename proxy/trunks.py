@@ -8,12 +8,10 @@ from collections.abc import Iterator
 
 import grpc
 
+from proxy.inbox import Inbox
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import lost
-
-# Serialised outputs, then b"" or why the trunk broke. Behind a slow client it grows, by at most the request's tokens.
-Inbox = asyncio.Queue[bytes | grpc.aio.AioRpcError]
 
 
 class _Trunk:
@@ -32,12 +30,12 @@ class _Trunk:
             while (message := await self._call.read()) is not grpc.aio.EOF:
                 for tag, output in zip(message.tags, message.outputs, strict=True):
                     if (inbox := self.inboxes.get(tag)) is not None:
-                        inbox.put_nowait(output)
+                        inbox.put(output)
         except grpc.aio.AioRpcError as error:
             failure = lost(error.details() or "")
         finally:
             for inbox in self.inboxes.values():
-                inbox.put_nowait(failure)
+                inbox.close(failure)
 
 
 class Trunks:

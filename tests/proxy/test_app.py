@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import httpx
-import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,6 +27,7 @@ from serving_core.directory.mirror import Mirror
 from serving_core.messages import baton_pb2 as pb
 from serving_core.request import Capacity
 from tests.support.fake_runner import expected_answer
+from tests.support.replies import body_of, events_of
 from tests.support.tiny import END, TEMPLATE, byte_tokenizer
 from tests.support.waiting import until
 from tests.support.workers import VOCAB
@@ -174,8 +174,8 @@ def test_a_streamed_reply_equals_a_whole_one(texts, stops, cut_bytes, rng):
         return texts, "".join(function.get("name", "") + function["arguments"] for function in functions)
 
     (streamer, pieces), (writer, same) = reply(True), reply(False)
-    chunks = [chunk["choices"][0] for piece in pieces for chunk in streamer.chunks(piece)]
-    for whole in orjson.loads(orjson.dumps(writer.whole(same)))["choices"]:
+    chunks = [chunk["choices"][0] for chunk in asyncio.run(events_of(streamer, pieces))]
+    for whole in asyncio.run(body_of(writer, same))["choices"]:
         own = [chunk for chunk in chunks if chunk["index"] == whole["index"]]
         assert gist([chunk["delta"] for chunk in own]) == gist([whole["message"]])
         assert [chunk["finish_reason"] for chunk in own] == [None] * (len(own) - 1) + [whole["finish_reason"]]
