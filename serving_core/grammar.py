@@ -1,7 +1,9 @@
 """Grammars, in llguidance's Lark dialect, as matchers over a model's tokens."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -11,7 +13,29 @@ from serving_core.messages import baton_pb2 as pb
 # llguidance recurses over a grammar, and a stack overflow ends the process. The proxy first tries each grammar in a
 # process of its own, on a quarter of the stack that a worker's threads have.
 WORKER_STACK_BYTES = 64 << 20
-_COMPILERS, _KEPT = 2, 16
+_KEPT = 16  # compiled grammars
+_LARGE_CHARS = 8 << 10
+_MOST_ROW_ITEMS = 1 << 16  # an object that needs more takes over a minute to compile
+_MASKS_A_COMPILATION = 8  # a grammar's costliest masks take about an eighth of its compilation
+_USUAL_COMPILE_S = 0.025
+
+
+@dataclass(frozen=True, eq=False)
+class Grammar:
+    """A compiled grammar, and what its compilation shows of the cost of its masks."""
+
+    start: LLMatcher  # before any token. It is only copied, so requests can share it.
+    compile_s: float = 0.0
+
+    @property
+    def likely_mask_s(self) -> float:
+        """Until an answer has measured some."""
+        return self.compile_s / _MASKS_A_COMPILATION
+
+    @property
+    def least_mask_s(self) -> float:
+        """What to expect even after a run of quick masks: a large schema's come back at each property."""
+        return max(0.0, self.compile_s - _USUAL_COMPILE_S) / _MASKS_A_COMPILATION
 
 
 class Grammars:
@@ -30,28 +54,68 @@ class Grammars:
     def compile(self, grammar: str) -> LLMatcher:
         if self._tokenizer is None:
             raise InvalidRequest(f"This model's output cannot be constrained: {self._lack}.")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_limits_for(grammar))
         matcher.compute_bitmask()
         if matcher.is_error():
             raise InvalidRequest(failure_of(matcher))
         return matcher
 
 
+@dataclass
+class _Compilation:
+    job: Future[Grammar]
+    waiters: int = 0
+
+
 class Matchers:
     """Compiles off the event loop, and once for all the prompts that share a grammar. Tenants share none."""
 
     def __init__(self, grammars: Grammars) -> None:
-        self._grammars, self._threads = grammars, ThreadPoolExecutor(_COMPILERS, "grammar")
-        self._recent: dict[tuple[str, str], asyncio.Future[LLMatcher]] = {}  # least recently used first
+        self._grammars = grammars
+        self._for_small = ThreadPoolExecutor(2, "grammar")
+        self._for_large = ThreadPoolExecutor(1, "large grammar")  # which can take seconds, and so would hold those up
+        self._compilations: dict[tuple[str, str], _Compilation] = {}  # least recently used first
 
-    async def get(self, grammar: str, tenant: str) -> LLMatcher:
-        """To be copied, never advanced."""
-        if (compiling := self._recent.pop((grammar, tenant), None)) is None:
-            compiling = asyncio.get_running_loop().run_in_executor(self._threads, self._grammars.compile, grammar)
-        self._recent[grammar, tenant] = compiling
-        if len(self._recent) > _KEPT:
-            del self._recent[next(iter(self._recent))]
-        return await asyncio.shield(compiling)
+    async def get(self, text: str, tenant: str) -> Grammar:
+        key = (text, tenant)
+        compilation = self._compilations.pop(key, None) or self._start(text)
+        self._compilations[key] = compilation
+        compilation.waiters += 1
+        try:
+            if compilation.job.done():
+                return compilation.job.result()
+            return await asyncio.shield(asyncio.wrap_future(compilation.job))
+        finally:
+            compilation.waiters -= 1
+            if not compilation.waiters and compilation.job.cancel():  # it had not begun
+                del self._compilations[key]
+            self._forget_old()
+
+    def _start(self, text: str) -> _Compilation:
+        threads = self._for_large if len(text) > _LARGE_CHARS else self._for_small
+        return _Compilation(threads.submit(self._compile, text))
+
+    def _compile(self, text: str) -> Grammar:
+        started_s = time.thread_time()
+        start = self._grammars.compile(text)
+        return Grammar(start, time.thread_time() - started_s)
+
+    def _forget_old(self) -> None:
+        unwanted = [key for key, compilation in self._compilations.items() if not compilation.waiters]
+        for key in unwanted[:-_KEPT]:
+            del self._compilations[key]
+
+
+def _limits_for(grammar: str) -> LLParserLimits:
+    """llguidance's own limits on the parser's items, which grow here with the grammar.
+
+    It meets them only in mid-answer. An object takes four items in a row for each optional property, and anyOf one for
+    each alternative. Both take more characters than that to write.
+    """
+    usual = LLParserLimits()
+    row_items = max(usual.max_items_in_row, min(len(grammar), _MOST_ROW_ITEMS))
+    step_items = usual.step_max_items * row_items // usual.max_items_in_row
+    return LLParserLimits(max_items_in_row=row_items, step_max_items=step_items, verbose_errors=False)
 
 
 def failure_of(matcher: LLMatcher) -> str:

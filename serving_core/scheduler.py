@@ -10,6 +10,8 @@ meets a stop token. One that does has a token computed in vain. Steps are commit
 With a drafter, a step of streams alone may also have guesses at their next tokens. Each guess gets a draw, as if it
 were known. They are kept as far as they equal what was drawn before them, so the answer is the one without guesses.
 
+A stream whose grammar is costly sits steps out until its mask has been computed beside them (mask_pacer.py).
+
 A request for several choices is a *stem*: it computes or receives the prompt, and has each choice's first token. It
 then forks into a *branch* for each choice. Branches share the prompt's whole blocks, and copy its last, partial one.
 """
@@ -22,6 +24,7 @@ from itertools import islice
 from serving_core.block_keys import BlockKey, blocks_for
 from serving_core.block_pool import BlockPool
 from serving_core.drafting import Drafter
+from serving_core.mask_pacer import POLL_S, MaskPacer, affordable
 from serving_core.pacing import paced_tokens
 from serving_core.pool_sizing import Mix
 from serving_core.request import Part, Request, State, Token
@@ -43,9 +46,14 @@ class Scheduler:
         self._drafts_under_way = 0
         self._steps_under_way = 0
         self._events: list[Event] = []
+        self._masks = MaskPacer()
+        self._planned_at = 0.0
 
     @property
     def next_deadline(self) -> float | None:
+        """When to plan again if nothing else happens."""
+        if self._masks.busy:
+            return self._planned_at + POLL_S
         return next(iter(self.held.values()), None)
 
     def take_events(self) -> list[Event]:
@@ -97,10 +105,13 @@ class Scheduler:
     def plan(self, now: float) -> list[Chunk]:
         """Empty if there is nothing to do before an event, or before the step under way is committed."""
         assert self._steps_under_way < max(2, self.limits.stages)
+        self._planned_at = now
         self._expire_holds(now)
         if (self._drafts_under_way and self.limits.stages == 1) or not self._make_room():
             return []
-        stages, streams = self.limits.stages, [request for request in self._plannable() if request.unplanned == 1]
+        stages = self.limits.stages
+        sitting_out = self._masks.hold_back(self.running)
+        streams = [request for request in self._plannable(sitting_out) if request.unplanned == 1]
         # A pipeline is kept full by giving each step only its share of them.
         chunks = [self._chunk(request, 1) for request in streams[: -(-len(self.running) // stages)]]
         budget = self.limits.batch_tokens - len(chunks)
@@ -109,16 +120,19 @@ class Scheduler:
         if stages > 1:  # the other streams are left for the next step
             decoding.update(request for request in self.running if request.unplanned == 1)
         unplanned = sum(request.unplanned for request in self.running if request not in decoding)
+        unplanned -= sum(request.unplanned for request in sitting_out - decoding)
         if unplanned or self.waiting:
+            admitted_from = len(self.running)
             self._admit(self.prompt_budget(answers, budget) - unplanned)
+            sitting_out |= self._masks.hold_back(self.running[admitted_from:])
             budget = self.prompt_budget(answers, budget)  # a prompt that was just admitted may start far in
-        for request in self._plannable():
+        for request in self._plannable(sitting_out):
             if budget and request not in decoding and request.unplanned:
                 chunks.append(self._chunk(request, budget))
                 budget -= len(chunks[-1].tokens)
         if self.drafter and chunks and all(chunk.request in decoding for chunk in chunks):
             room = min(budget, self.limits.mixed_tokens, self.limits.seats - len(chunks))
-            if drafts := self.drafter.propose([chunk.request for chunk in chunks], room):
+            if drafts := affordable(self.drafter.propose([chunk.request for chunk in chunks], room)):
                 if self._steps_under_way and stages == 1:
                     return []  # they go on from tokens that are still being sampled
                 chunks = self._with_drafts(chunks, drafts)
@@ -187,9 +201,10 @@ class Scheduler:
         assert all(request.pending > 0 for request in self.running)
         assert all(r.computed <= len(r.lease.blocks) * self.limits.block_size for r in self.requests.values())
 
-    def _plannable(self) -> list[Request]:
+    def _plannable(self, sitting_out: set[Request]) -> list[Request]:
         """In a pipeline no step can follow on from a token that is still being sampled."""
-        return self.running if self.limits.stages == 1 else [r for r in self.running if r.stepping < r.pending]
+        ready = [r for r in self.running if r not in sitting_out] if sitting_out else self.running
+        return ready if self.limits.stages == 1 else [r for r in ready if r.stepping < r.pending]
 
     def _expire_holds(self, now: float) -> None:
         for request in [request for request, deadline in self.held.items() if deadline <= now]:

@@ -4,6 +4,7 @@ All of it follows from the request's settings and tokens. So any worker can take
 """
 
 import copy
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from serving_core.grammar import failure_of
+from serving_core.grammar import Grammar, failure_of
 from serving_core.request import Sampling
 
 Ids = NDArray[np.int64]
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first; it may run past the vocabulary
+
+_LEARNING = 0.25  # the weight of the latest mask's time in `mask_s`
 
 
 @dataclass(frozen=True)
@@ -31,28 +34,32 @@ class Adjustment:
 
 
 class Steering:
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], start: LLMatcher | None) -> None:
-        """`start` is the grammar before any token. It is only copied, so the choices of a prompt can share it."""
+    """One answer's adjustments, token by token."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], grammar: Grammar | None) -> None:
         self.failure: str | None = None
-        self._sampling, self._prompt, self._start = sampling, prompt, start
+        self.grammar = grammar
+        self.mask_s = grammar.likely_mask_s if grammar else 0.0  # the CPU time that its next mask is expected to take
+        self._sampling, self._prompt = sampling, prompt
         self._matcher: LLMatcher | None = None
         self._matched = 0  # tokens of the answer that the matcher has consumed
+        self._mask: Mask | None = None  # after those
         self._answer = Counter[int]()
         self._length = 0
         self._repeated: Ids | None = None
 
     @classmethod
-    def of(cls, sampling: Sampling, prompt: Sequence[int], start: LLMatcher | None = None) -> "Steering | None":
+    def of(cls, sampling: Sampling, prompt: Sequence[int], grammar: Grammar | None = None) -> "Steering | None":
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        needed = penalised or sampling.logit_bias or sampling.min_tokens or start is not None
-        return cls(sampling, prompt, start) if needed else None
+        needed = penalised or sampling.logit_bias or sampling.min_tokens or grammar is not None
+        return cls(sampling, prompt, grammar) if needed else None
 
     @property
     def has_grammar(self) -> bool:
-        return self._start is not None
+        return self.grammar is not None
 
     def fresh(self) -> "Steering":
-        return Steering(self._sampling, self._prompt, self._start)
+        return Steering(self._sampling, self._prompt, self.grammar)
 
     def after(self, answer: Sequence[int]) -> Adjustment:
         """For the token that follows `answer`, which extends the answer of the call before."""
@@ -79,17 +86,28 @@ class Steering:
 
     def mask_after(self, answer: Sequence[int], drafts: Sequence[int] = ()) -> Mask:
         """What the grammar and `min_tokens` allow after `answer` and `drafts`. The drafts leave no trace."""
-        assert self._start is not None
         if drafts:
             twin = copy.copy(self)
             twin._matcher = self._matcher and self._matcher.deep_copy()
             return twin.mask_after([*answer, *drafts])
-        answer = self._whole(answer)
+        if self._mask is None or not self.has_mask_after(len(answer)):
+            self._mask = self._compute_mask(self._whole(answer))
+        return self._mask
+
+    def has_mask_after(self, generated: int) -> bool:
+        """Whether `mask_after` has nothing to compute for an answer of that many tokens."""
+        return self._mask is not None and self._matched == self._sampling.answered + generated
+
+    def _compute_mask(self, answer: Sequence[int]) -> Mask:
+        assert self.grammar
         if self._matcher is None:
-            self._matcher = self._start.deep_copy()
+            self._matcher = self.grammar.start.deep_copy()
+        started_s = time.thread_time()
         self._matcher.consume_tokens(list(answer[self._matched :]))
         self._matched = len(answer)
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        taken_s = time.thread_time() - started_s
+        self.mask_s = max(self.grammar.least_mask_s, self.mask_s + _LEARNING * (taken_s - self.mask_s))
         if self._matcher.is_error():
             self.failure = failure_of(self._matcher)
             return np.zeros_like(mask)  # llguidance would allow the end token, which would pass for a good ending

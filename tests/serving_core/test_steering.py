@@ -6,7 +6,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from model_engine.sampler import steer
-from serving_core.grammar import Grammars
+from serving_core.grammar import Grammar, Grammars
 from serving_core.messages import baton_pb2 as pb
 from serving_core.request import Sampling
 from serving_core.steering import Steering
@@ -20,7 +20,7 @@ A, B, C = TOKENIZER.encode("abc").ids
 
 def steered(answer, prompt=(1, 2), grammar=None, **how):
     """Token by token, and all at once as another worker would: the two must agree."""
-    start = grammar and GRAMMARS.compile(grammar)
+    start = grammar and Grammar(GRAMMARS.compile(grammar))
     gradual = Steering.of(Sampling(99, stop_token_ids=frozenset([END]), **how), prompt, start)
     *_, last = [steer(LOGITS, gradual.after(answer[:length])) for length in range(len(answer) + 1)]
     assert np.array_equal(last, steer(LOGITS, gradual.fresh().after(answer)))
@@ -57,13 +57,13 @@ def test_a_grammar_rules_from_the_first_token_and_over_min_tokens():
 
 
 def test_a_grammar_that_has_failed_allows_nothing():
-    steering = Steering.of(Sampling(9), [1], GRAMMARS.compile('start: "a"'))
+    steering = Steering.of(Sampling(9), [1], Grammar(GRAMMARS.compile('start: "a"')))
     assert not np.isfinite(steer(LOGITS, steering.after([B]))).any() and steering.failure
 
 
 def test_drafts_are_supposed_and_leave_no_trace():
     how = Sampling(9, frequency_penalty=1, repetition_penalty=2)
-    steering = Steering.of(how, [1], GRAMMARS.compile('start: "a" ("b" | "c")+'))
+    steering = Steering.of(how, [1], Grammar(GRAMMARS.compile('start: "a" ("b" | "c")+')))
 
     def afresh(answer):
         return steer(LOGITS, steering.fresh().after(answer))

@@ -30,7 +30,7 @@ from model_engine.runner import ModelRunner
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
 from serving_core.drafting import Drafter
-from serving_core.grammar import Grammars
+from serving_core.grammar import Grammar, Grammars
 from serving_core.request import Request, Sampling
 from serving_core.scheduler import Scheduler
 from serving_core.steering import Steering
@@ -145,7 +145,7 @@ def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
             Sampling(4, 1.0, logprobs=1, repetition_penalty=3, frequency_penalty=2, logit_bias=((7, 6),)),
             None,
         ),
-        (PROMPTS[0], Sampling(3, 1.0, logprobs=0, choices=5, frequency_penalty=1), digits),
+        (PROMPTS[0], Sampling(3, 1.0, logprobs=0, choices=5, frequency_penalty=1), Grammar(digits)),
         (PROMPTS[2][:7], Sampling(1, logprobs=0, prompt_logprobs=2), None),
     ]
 

@@ -1,0 +1,130 @@
+"""A costly grammar beside other streams, on the real runners."""
+
+import threading
+
+import pytest
+import torch
+
+from model_engine.checkpoint import Weights, read_config, read_text_model
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache import BlockShape, KVCache
+from model_engine.runner import ModelRunner
+from serving_core.block_keys import KeyChain
+from serving_core.block_pool import BlockPool
+from serving_core.grammar import Grammar, Grammars
+from serving_core.mask_pacer import affordable
+from serving_core.request import Request, Sampling, State
+from serving_core.scheduler import Scheduler
+from serving_core.steering import Steering
+from serving_core.step import Limits, Sampled
+from tests.model_engine.device.test_runner import start
+from tests.support.offline import finish
+from tests.support.waiting import wait_for
+
+COSTLY_S, TOKENS, CHOICES = 10.0, 6, 3
+
+
+@pytest.fixture(params=["host", "device"])
+def engine(request, tiny_model):
+    runner, scheduler = start(tiny_model, "reference", seats=8)
+    if request.param == "host":
+        cache = KVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
+        runner = ModelRunner(
+            read_config(tiny_model), Weights(tiny_model), ReferenceKernels(), cache, scheduler.limits, 512
+        )
+        scheduler = Scheduler(BlockPool(64), scheduler.limits)
+    return runner, scheduler
+
+
+@pytest.fixture
+def words(tiny_model):
+    config = read_config(tiny_model)
+    return Grammars(read_text_model(tiny_model, config), config.vocab_size).compile("start: /([a-z][0-9]){9}/")
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Until it is set, masks off the stepping thread wait. Its `order` has their grammars."""
+    gate, compute = threading.Event(), Steering._compute_mask
+    gate.order = []
+
+    def gated(steering, answer):
+        if threading.current_thread() is not threading.main_thread():
+            gate.wait()
+            gate.order.append(steering.grammar)
+        return compute(steering, answer)
+
+    monkeypatch.setattr(Steering, "_compute_mask", gated)
+    yield gate
+    gate.set()
+
+
+def add(scheduler, name, grammar=None, prompt=(1, 2, 3), **how):
+    sampling = Sampling(TOKENS, temperature=1.0, seed=5, frequency_penalty=1, **how)
+    request = Request(name, list(prompt), sampling, KeyChain(b"", "", 16))
+    request.steering = Steering.of(sampling, prompt, grammar)
+    scheduler.add(request)
+    return request
+
+
+def answers(runner, scheduler):
+    """Of each choice, once all have ended."""
+
+    def all_ended():
+        finish(runner, scheduler)
+        assert not scheduler.requests or scheduler.next_deadline is not None  # or an idle engine would sleep for ever
+        return not scheduler.requests
+
+    wait_for(all_ended)
+    tokens = {}
+    for event in scheduler.take_events():
+        if isinstance(event, Sampled):
+            tokens.setdefault(((event.request.stem or event.request).id, event.choice), []).append(event.token.id)
+    return tokens
+
+
+def test_others_go_on_while_costly_masks_are_computed_and_no_token_changes(engine, words, gate):
+    def add_all(grammar):
+        add(engine[1], "choices", grammar, choices=CHOICES)
+        add(engine[1], "moved", grammar, prompt=(1, 2, 3, 64), answered=1)  # after an "a"
+        return add(engine[1], "plain")
+
+    plain = add_all(Grammar(words, COSTLY_S))
+    finish(*engine)
+    assert plain.state is State.DONE and len(engine[1].running) == CHOICES + 1
+    gate.set()
+    paced = answers(*engine)
+    assert len(gate.order) == CHOICES * (TOKENS - 1) + TOKENS
+
+    add_all(Grammar(words))
+    assert paced == answers(*engine) and {len(tokens) for tokens in paced.values()} == {TOKENS}
+
+
+def test_grammars_take_turns_and_an_ended_request_loses_its_own(engine, words, gate):
+    runner, scheduler = engine
+    many, single = Grammar(words, COSTLY_S), Grammar(words, COSTLY_S)
+    stem = add(scheduler, "many", many, choices=6)
+    finish(runner, scheduler)
+    add(scheduler, "single", single)
+    finish(runner, scheduler)
+    scheduler.abandon(stem, 5)
+    gate.set()
+    answers(runner, scheduler)
+    assert single in gate.order[:3] and gate.order.count(many) == 5 * (TOKENS - 1)
+
+
+def test_drafts_are_not_tried_under_a_costly_grammar(words):
+    grammars = [None, Grammar(words), Grammar(words, COSTLY_S)]
+    scheduler = Scheduler(BlockPool(8), Limits(16, 8, 8, 8, 8, 1))
+    requests = [add(scheduler, str(n), grammar) for n, grammar in enumerate(grammars)]
+    assert list(affordable({request: [1, 2] for request in requests})) == requests[:2]
+
+
+def test_a_grammar_that_was_quick_to_compile_is_judged_by_its_masks(words, monkeypatch):
+    steering = Steering.of(Sampling(9), [1], Grammar(words))
+    clock = iter([0, 0.004, 1, 1.00001])
+    monkeypatch.setattr("time.thread_time", lambda: next(clock))
+    steering.mask_after([])
+    assert steering.mask_s == pytest.approx(0.001)
+    steering.mask_after([64])
+    assert steering.mask_s < 0.0008
