@@ -140,7 +140,8 @@ def _with_aliases(tokenizer: Tokenizer, alias_of: dict[str, str]) -> tuple[Token
         for real_id, token in tokenizer.get_added_tokens_decoder().items()
     }
     aliased.add_tokens(list(renamed.values()))
-    return aliased, {aliased.token_to_id(token.content): real_id for real_id, token in renamed.items()}
+    id_of = {token.content: token_id for token_id, token in aliased.get_added_tokens_decoder().items()}
+    return aliased, {id_of[token.content]: real_id for real_id, token in renamed.items()}
 
 
 def _any_of(texts: Iterable[str]) -> str:
