@@ -1,7 +1,6 @@
 """One choice of a reply in OpenAI's shapes: piece by piece for a stream, or all at once."""
 
 import asyncio
-import secrets
 from array import array
 from collections.abc import Sequence
 
@@ -9,9 +8,8 @@ from proxy import logprobs
 from proxy.choices import Ending, Piece
 from proxy.codec import Codec
 from proxy.intake import Order, Ticket
-from proxy.reasoning import ReasoningReader
 from proxy.schema import Chat, Completion, Json
-from proxy.tool_calls import CallPart, CallReader, Found
+from proxy.tool_calls import CallPart, Found
 from serving_core.messages import baton_pb2 as pb
 
 _SLICE_CHARS = 1024  # read for thoughts and calls between two turns of the event loop
@@ -104,8 +102,9 @@ class ChatWriter:
         self._body = body
         self._codec = order.model.codec
         self._started = False
-        self._thoughts = order.thinking and ReasoningReader(opened=order.thinking.opened)
-        self._calls = order.calling and CallReader(order.calling.form, {f.name for f in order.calling.functions})
+        self._thoughts = order.thinking and order.thinking.reader()
+        self._calling = order.calling
+        self._calls = order.calling and order.calling.reader()
 
     async def delta(self, piece: Piece) -> Json:
         thought, found = self._read(piece.text, last=piece.ending is not None)
@@ -171,7 +170,8 @@ class ChatWriter:
         if part.name is None:
             return call | {"function": {"arguments": part.arguments}}
         function = {"name": part.name, "arguments": part.arguments}
-        return call | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+        assert self._calling
+        return call | {"id": self._calling.new_id(), "type": "function", "function": function}
 
     def _logprobs(self, tokens: Sequence[pb.Token]) -> Json:
         return logprobs.chat_logprobs(self._codec, tokens)
