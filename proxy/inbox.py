@@ -1,6 +1,7 @@
 """A worker's outputs for one call, from their arrival until the client is ready for them."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 
 import grpc
@@ -28,7 +29,9 @@ class Inbox:
     def __init__(self, limit_bytes: int, on_full: Callable[[], None]) -> None:
         self._limit_bytes = limit_bytes
         self._on_full = on_full
-        self._arrivals = asyncio.Queue[bytes | grpc.aio.AioRpcError]()
+        self._outputs = deque[bytes]()
+        self._changed = asyncio.Event()
+        self._failure: grpc.aio.AioRpcError | None = None
         self._waiting_bytes = 0
         self._closed = False
 
@@ -39,7 +42,8 @@ class Inbox:
         if not output:
             self.close()
             return
-        self._arrivals.put_nowait(output)
+        self._outputs.append(output)
+        self._changed.set()
         self._waiting_bytes += len(output) + _OVERHEAD_BYTES
         if self._waiting_bytes > self._limit_bytes:
             self.close()
@@ -48,12 +52,18 @@ class Inbox:
     def close(self, failure: grpc.aio.AioRpcError | None = None) -> None:
         if not self._closed:
             self._closed = True
-            self._arrivals.put_nowait(failure or b"")
+            self._failure = failure
+            self._changed.set()
 
     async def get(self) -> bytes:
         """The next output, or b"" after the last. If it was closed with a failure, that is raised instead."""
-        arrival = await self._arrivals.get()
-        if isinstance(arrival, Exception):
-            raise arrival
-        self._waiting_bytes -= len(arrival) + _OVERHEAD_BYTES
-        return arrival
+        while not self._outputs:
+            if self._failure:
+                raise self._failure
+            if self._closed:
+                return b""
+            self._changed.clear()
+            await self._changed.wait()
+        output = self._outputs.popleft()
+        self._waiting_bytes -= len(output) + _OVERHEAD_BYTES
+        return output
