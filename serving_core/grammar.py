@@ -16,26 +16,14 @@ WORKER_STACK_BYTES = 64 << 20
 _KEPT = 16  # compiled grammars
 _LARGE_CHARS = 8 << 10
 _MOST_ROW_ITEMS = 1 << 16  # an object that needs more takes over a minute to compile
-_MASKS_A_COMPILATION = 8  # a grammar's costliest masks take about an eighth of its compilation
-_USUAL_COMPILE_S = 0.025
 
 
 @dataclass(frozen=True, eq=False)
 class Grammar:
-    """A compiled grammar, and what its compilation shows of the cost of its masks."""
+    """A compiled grammar, and the CPU time that compiling it took."""
 
     start: LLMatcher  # before any token. It is only copied, so requests can share it.
     compile_s: float = 0.0
-
-    @property
-    def likely_mask_s(self) -> float:
-        """Until an answer has measured some."""
-        return self.compile_s / _MASKS_A_COMPILATION
-
-    @property
-    def least_mask_s(self) -> float:
-        """What to expect even after a run of quick masks: a large schema's come back at each property."""
-        return max(0.0, self.compile_s - _USUAL_COMPILE_S) / _MASKS_A_COMPILATION
 
 
 class Grammars:

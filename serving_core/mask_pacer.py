@@ -77,7 +77,7 @@ def affordable(drafts: dict[Request, list[int]]) -> dict[Request, list[int]]:
 
 
 def _mask_s(request: Request) -> float:
-    return request.steering.mask_s if request.steering else 0.0
+    return request.steering.mask_cost.next_s if request.steering else 0.0
 
 
 def _needs_a_mask(request: Request) -> bool:

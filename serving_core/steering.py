@@ -14,12 +14,11 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from serving_core.grammar import Grammar, failure_of
+from serving_core.mask_cost import MaskCost
 from serving_core.request import Sampling
 
 Ids = NDArray[np.int64]
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first; it may run past the vocabulary
-
-_LEARNING = 0.25  # the weight of the latest mask's time in `mask_s`
 
 
 @dataclass(frozen=True)
@@ -36,10 +35,12 @@ class Adjustment:
 class Steering:
     """One answer's adjustments, token by token."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int], grammar: Grammar | None) -> None:
+    def __init__(
+        self, sampling: Sampling, prompt: Sequence[int], grammar: Grammar | None, *, has_siblings: bool = False
+    ) -> None:
         self.failure: str | None = None
         self.grammar = grammar
-        self.mask_s = grammar.likely_mask_s if grammar else 0.0  # the CPU time that its next mask is expected to take
+        self.mask_cost = MaskCost(grammar.compile_s if grammar else 0.0, has_siblings=has_siblings)
         self._sampling, self._prompt = sampling, prompt
         self._matcher: LLMatcher | None = None
         self._matched = 0  # tokens of the answer that the matcher has consumed
@@ -59,7 +60,8 @@ class Steering:
         return self.grammar is not None
 
     def fresh(self) -> "Steering":
-        return Steering(self._sampling, self._prompt, self.grammar)
+        """For one of the prompt's choices."""
+        return Steering(self._sampling, self._prompt, self.grammar, has_siblings=True)
 
     def after(self, answer: Sequence[int]) -> Adjustment:
         """For the token that follows `answer`, which extends the answer of the call before."""
@@ -106,8 +108,7 @@ class Steering:
         self._matcher.consume_tokens(list(answer[self._matched :]))
         self._matched = len(answer)
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        taken_s = time.thread_time() - started_s
-        self.mask_s = max(self.grammar.least_mask_s, self.mask_s + _LEARNING * (taken_s - self.mask_s))
+        self.mask_cost.observe(time.thread_time() - started_s)
         if self._matcher.is_error():
             self.failure = failure_of(self._matcher)
             return np.zeros_like(mask)  # llguidance would allow the end token, which would pass for a good ending

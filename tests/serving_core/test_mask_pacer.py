@@ -12,6 +12,7 @@ from model_engine.runner import ModelRunner
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
 from serving_core.grammar import Grammar, Grammars
+from serving_core.mask_cost import MaskCost
 from serving_core.mask_pacer import affordable
 from serving_core.request import Request, Sampling, State
 from serving_core.scheduler import Scheduler
@@ -121,10 +122,21 @@ def test_drafts_are_not_tried_under_a_costly_grammar(words):
 
 
 def test_a_grammar_that_was_quick_to_compile_is_judged_by_its_masks(words, monkeypatch):
-    steering = Steering.of(Sampling(9), [1], Grammar(words))
-    clock = iter([0, 0.004, 1, 1.00001])
+    steering = Steering.of(Sampling(9), [1], Grammar(words, 0.008))
+    assert (steering.mask_cost.next_s, steering.fresh().mask_cost.next_s) == (0, 0.001)
+    clock = iter([0, 0.004, 1, 1])
     monkeypatch.setattr("time.thread_time", lambda: next(clock))
     steering.mask_after([])
-    assert steering.mask_s == pytest.approx(0.001)
+    assert steering.mask_cost.next_s == pytest.approx(0.004)
     steering.mask_after([64])
-    assert steering.mask_s < 0.0008
+    assert steering.mask_cost.next_s == pytest.approx(0.002)
+
+
+@pytest.mark.parametrize("worst_s", [0.00001, 0.05])
+def test_a_heavy_grammar_is_judged_by_its_worst_mask(worst_s):
+    cost = MaskCost(0.8, has_siblings=False)
+    cost.observe(worst_s)
+    assert cost.next_s == 0.1
+    for _ in range(99):
+        cost.observe(0)
+    assert cost.next_s == worst_s
