@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 from starlette.responses import Response
@@ -12,6 +12,8 @@ from starlette.types import Receive, Scope, Send
 from proxy.choices import Piece
 from proxy.errors import ApiError
 from proxy.replies import Reply
+
+Result = TypeVar("Result")
 
 _CHUNK_BYTES = 1 << 20  # a whole reply that is longer goes in chunks
 _STREAM_HEADERS = [
@@ -94,7 +96,7 @@ class Delivery(Response):
         await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
 
 
-async def unless_hung_up(receive: Receive, work: Awaitable[None]) -> None:
+async def unless_hung_up(receive: Receive, work: Awaitable[Result]) -> Result:
     """Wait for `work`, and cancel it if the client hangs up first. The request's body must have been read."""
     working = asyncio.ensure_future(work)
     watching = asyncio.ensure_future(_hang_up(receive))
@@ -102,7 +104,7 @@ async def unless_hung_up(receive: Receive, work: Awaitable[None]) -> None:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
             raise ApiError(499, "The client hung up.")
-        working.result()
+        return working.result()
     finally:
         working.cancel()
         watching.cancel()
