@@ -1,7 +1,6 @@
 """What the process-group transport must do beyond the contract of every transport."""
 
 import asyncio
-import secrets
 import signal
 import threading
 
@@ -14,6 +13,7 @@ from kv_transfer.host_pieces import HostPiece
 from kv_transfer.pairing import RankTransport
 from kv_transfer.transport import TransferError
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
+from tests.support.transport_parts import cross
 from tests.support.waiting import until
 
 HOST = "127.0.0.1"
@@ -31,16 +31,6 @@ async def start():
     for transport in opened:
         await transport.close()
     assert not any(thread.name == "process group" for thread in threading.enumerate())
-
-
-async def cross(sender, receiver, data=b"block"):
-    transfer_id, buffer = secrets.token_bytes(16), bytearray(len(data))
-    async with (
-        sender.sending(transfer_id, receiver.address) as send,
-        receiver.receiving(transfer_id, sender.address) as receive,
-    ):
-        await asyncio.gather(send(HostPiece([memoryview(data)])), receive(HostPiece([memoryview(buffer)])))
-    return buffer
 
 
 async def test_a_frozen_or_dead_peer_ends_its_groups_and_new_ones_form(start):

@@ -7,11 +7,19 @@ import signal
 
 import pytest
 import pytest_asyncio
+import torch
 
 from kv_transfer.host_pieces import HostPiece
 from kv_transfer.transport import TRANSFER_ID_BYTES, TransferError
+from model_engine.device.cache import DeviceCache
+from model_engine.device.pieces import DevicePiece, DevicePieces
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache import BlockShape
+from serving_core.sharding import Cut
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
+from tests.support.transport_parts import HeldPiece, cross, opened
 from tests.support.transport_peer import open_named
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")  # ucxx belongs to the first loop that it sees
 
@@ -91,3 +99,92 @@ async def test_a_lost_peer_completes_nothing_and_another_can_be_used(transport, 
                     await asyncio.wait_for(move(HostPiece([memoryview(bytearray(LARGE))])), 0.3)
         assert await receives_whole(transport, peer, [1 << 20])
         assert await sends_whole(transport, peer, [1 << 20])
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def neighbour(transport):
+    """A receiver in this process, so that a test sees both ends. A process can have only one UCX."""
+    if transport.name == "ucx":
+        yield transport
+        return
+    yield (other := await open_named(transport.name))
+    await other.close()
+
+
+def parts(count, filled):
+    return [bytearray([1 + part if filled else 0]) * 100_000 for part in range(count)]
+
+
+async def test_one_part_crosses_while_the_last_is_scattered_and_the_next_is_gathered(transport, neighbour):
+    source, target = HeldPiece(parts(9, True), held=[1, 2]), HeldPiece(parts(9, False), held=[0])
+    async with opened(transport, neighbour) as (send, receive):
+        moving = asyncio.gather(send(source), receive(target))
+        await asyncio.gather(target.begun[0].wait(), source.begun[2].wait())
+        assert 1 not in source.copies and not target.begun[1].is_set()
+        source.gates[1].set()
+        await until(lambda: 1 in target.copies)
+        assert 0 not in target.copies and 2 not in source.copies
+        source.release()
+        target.release()
+        await moving
+    assert target.buffers == source.buffers
+
+
+async def test_only_a_few_parts_are_staged_at_once(transport, neighbour):
+    most = 4 if transport.name == "ipc" else 2
+    source, target = HeldPiece(parts(9, True), held=range(9)), HeldPiece(parts(9, False), held=range(9))
+    async with opened(transport, neighbour) as (send, receive):
+        moving = asyncio.gather(send(source), receive(target))
+        for end in (source, target):
+            await until(lambda end=end: end.copying >= most)
+            assert await cross(transport, neighbour) == b"block"  # time enough for another part to begin
+            assert end.copying == most
+            end.release()
+        await moving
+    assert target.buffers == source.buffers
+
+
+@pytest.mark.parametrize("end", ["sender", "receiver"])
+async def test_a_cancelled_move_ends_only_once_all_its_copies_have(transport, neighbour, end):
+    source = HeldPiece(parts(9, True), held=range(9) if end == "sender" else [])
+    target = HeldPiece(parts(9, False), held=range(9) if end == "receiver" else [])
+    async with opened(transport, neighbour) as (send, receive):
+        moves = {"sender": asyncio.ensure_future(send(source)), "receiver": asyncio.ensure_future(receive(target))}
+        held = source if end == "sender" else target
+        await until(lambda: held.copying >= 2)
+        for _ in range(3):
+            moves[end].cancel()
+            assert await cross(transport, neighbour) == b"block"
+        held.gates[0].set()
+        assert await cross(transport, neighbour) == b"block"
+        assert not moves[end].done()
+        held.release()
+        with pytest.raises(asyncio.CancelledError):
+            await moves[end]
+        assert held.copying == 0 and 8 not in held.copies
+        for move in moves.values():
+            move.cancel()
+        await asyncio.gather(*moves.values(), return_exceptions=True)
+
+
+async def test_a_part_that_does_not_come_is_an_error(transport, neighbour, monkeypatch):
+    async with opened(transport, neighbour) as (_, receive):
+        monkeypatch.setattr("kv_transfer.overlap.STALL_S", 0.01)
+        with pytest.raises(TransferError, match="stalled"):
+            await receive(HostPiece([memoryview(bytearray(9))]))
+
+
+@pytest.mark.parametrize("cut", [None, Cut(range(1, 3), range(1, 2))], ids=["whole", "cut"])
+async def test_a_device_pool_crosses_in_parts(transport, neighbour, cut, monkeypatch):
+    shape, device = BlockShape(3, 2, 8, 4, torch.float16), torch.device("cpu")
+    source, target = (DevicePieces(DeviceCache(shape, 9, device), ReferenceKernels(device)) for _ in range(2))
+    source.cache.data.uniform_(1, 2)
+    split = DevicePiece.split
+    monkeypatch.setattr(DevicePiece, "split", lambda piece, _: split(piece, shape.size_bytes))
+    sent, received = [8, 0, 3, 5, 1, 2, 7], [1, 2, 3, 4, 8, 7, 6]
+    async with opened(transport, neighbour) as (send, receive):
+        await asyncio.gather(send(source.of(sent, cut)), receive(target.of(received, cut)))
+    expected = torch.zeros_like(target.cache.data)
+    layers, heads = (slice(1, 3), slice(1, 2)) if cut else (slice(None), slice(None))
+    expected[layers, :, received, heads] = source.cache.data[layers, :, sent, heads]
+    assert torch.equal(target.cache.data, expected)
