@@ -1,5 +1,6 @@
 """Workers of several ranks, as real processes, against transformers in float32."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -7,10 +8,12 @@ import sys
 import psutil
 import pytest
 
+from baton.doctor.links import check_link
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import Channels, pairing_with
 from tests.support.cluster import Cluster, Process, serving
+from tests.support.metrics import Metrics
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 from tests.support.waiting import free_port, wait_for
 
@@ -22,13 +25,14 @@ EXACT = ["--kv-dtype=float32", "--max-batch-tokens=32", "--kv-blocks=400", "--th
 def start(zygote, redis_server):
     """Starts a worker's ranks as torchrun would. Returns them, the first with the worker's `info`."""
 
-    def start(model, *flags, tp=1, pp=1, wait=True, env=None):
+    def start(model, *flags, tp=1, pp=1, wait=True, env=None, env_by_rank=None):
         place = {"WORLD_SIZE": tp * pp, "LOCAL_WORLD_SIZE": tp * pp, "MASTER_PORT": free_port()}
         flags, ranks = [f"--redis={redis_server.url}", f"--tp={tp}", f"--pp={pp}", *EXACT, *flags], []
         for rank in range(tp * pp):
             seat = {name: str(value) for name, value in (place | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             own = model[rank] if isinstance(model, list) else model
-            ranks.append(zygote.start("decode", own, *flags, env=seat | {"MASTER_ADDR": "127.0.0.1"} | (env or {})))
+            seat |= {"MASTER_ADDR": "127.0.0.1"} | (env or {}) | (env_by_rank[rank] if env_by_rank else {})
+            ranks.append(zygote.start("decode", own, *flags, env=seat))
         if wait:
             key = "baton:worker:" + ranks[0].wait_for_output(r"(\S+) is ready at")[1]
             ranks[0].info = pb.Report.FromString(wait_for(lambda: redis_server.client.get(key))).worker
@@ -50,6 +54,7 @@ async def assert_hand_off(prefill, decode, expected, tenant=""):
         tokens = [token for output in outputs for token in output.tokens if token.choice == choice]
         assert [token.id for token in tokens] == expected[0]
         assert [token.logprob for token in tokens] == pytest.approx(expected[1], abs=3e-4)
+    return route.transport
 
 
 @pytest.mark.parametrize("transport", ["tcp", "ipc", "ucx"])
@@ -60,7 +65,37 @@ async def test_kv_is_recut_between_degrees(tmp_path, start, transport):
     )
     expected = Judge(model).greedy(PROMPT, 6)
     for case, pair in enumerate([(tp2, one), (one, tp2), (tp2, other_tp2), (pp2, tp2), (one, pp2)]):
-        await assert_hand_off(*pair, expected, str(case))
+        assert await assert_hand_off(*pair, expected, str(case)) == transport
+
+
+async def test_auto_chooses_for_each_pair_of_ranks_and_tells_what_it_used(tiny_model, start, zygote, redis_server):
+    as_gpu, walled = {"TEST_AUTO": "open"}, {"TEST_AUTO": "walled"}
+    auto, tcp = start(tiny_model, env=as_gpu), start(tiny_model, "--transport=tcp")
+    half_walled = start(tiny_model, tp=2, env_by_rank=[as_gpu, walled])
+    assert "transport auto (ipc within this host, else tcp; no ucx, as it " in auto[0].output
+    expected = Judge(tiny_model).greedy(PROMPT, 6)
+    pairs = [(half_walled, auto), (auto, half_walled), (auto, half_walled), (tcp, auto), (auto, tcp)]
+    used = [await assert_hand_off(*pair, expected, str(case)) for case, pair in enumerate(pairs)]
+    assert used == ["ipc", "ipc+tcp", "ipc+tcp", "tcp", "tcp"]
+    assert half_walled[1].output.count("No KV can come over ipc") == 1
+
+    proxy = zygote.start("proxy", f"--redis={redis_server.url}", "--port=0")
+    cluster = Cluster(proxy, proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+    wait_for(lambda: len(cluster.workers(state="ready")) == 3)
+    metrics, size_bytes = Metrics(cluster.http.get("/metrics")), 5 * auto[0].info.block_bytes
+    for transport in ("ipc", "tcp"):
+        assert metrics("baton_worker_received_bytes_total", worker=auto[0].info.id, transport=transport) == size_bytes
+
+    channels = Channels()
+    finding = await check_link("Link", auto[0].info, half_walled[0].info, channels, judge_speed=False)
+    await channels.close()
+    assert "over ipc+tcp (no ipc, as the sender's memory cannot be opened (not permitted)" in finding.text
+
+
+async def test_workers_of_several_ranks_hand_off_both_ways_at_once_over_process_groups(tiny_model, start):
+    one, other = start(tiny_model, "--transport=nccl", tp=2), start(tiny_model, "--transport=nccl", pp=2)
+    expected, pairs = Judge(tiny_model).greedy(PROMPT, 6), [(one, other), (other, one)] * 4
+    await asyncio.gather(*(assert_hand_off(*pair, expected, str(case)) for case, pair in enumerate(pairs)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -108,3 +109,24 @@ async def test_a_sender_is_held_to_what_was_asked(asker, pieces, message):
     with pytest.raises(TransferError, match=message):
         await fetch(asker, pb.Peer(id="liar", address=f"127.0.0.1:{port}"), [b"a"])
     await server.stop(None)
+
+
+async def test_the_rate_is_of_a_whole_piece_and_leaves_out_the_wait_for_its_blocks(holder, asker, monkeypatch):
+    clock = SimpleNamespace(now_s=0.0)
+    monkeypatch.setattr("kv_transfer.fetch.time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    pin = holder.engine.pin
+
+    async def pin_late(*arguments):
+        clock.now_s += 100
+        return await pin(*arguments)
+
+    async def send_slowly():
+        await until(lambda: asker.transport.receives_begun)
+        clock.now_s += 6
+
+    holder.engine.pin, holder.transport.before_send = pin_late, send_slowly
+    fetcher = Fetcher(asker.info, asker.transport, asker.channels, asker.runner.pieces)
+    await fetcher.fetch(holder.peer, holder.keys, range(3))
+    load, size = fetcher.report(), asker.info.block_bytes
+    assert load.transfer_s == 6 / len(PROMPT)
+    assert load.received == {"tcp": pb.Received(size_bytes=3 * size, bytes_s=size / 2)}

@@ -119,7 +119,7 @@ async def test_one_part_crosses_while_the_last_is_scattered_and_the_next_is_gath
     source, target = HeldPiece(parts(9, True), held=[1, 2]), HeldPiece(parts(9, False), held=[0])
     async with opened(transport, neighbour) as (send, receive):
         moving = asyncio.gather(send(source), receive(target))
-        await asyncio.gather(target.begun[0].wait(), source.begun[2].wait())
+        await until(lambda: target.begun[0].is_set() and source.begun[2].is_set())
         assert 1 not in source.copies and not target.begun[1].is_set()
         source.gates[1].set()
         await until(lambda: 1 in target.copies)

@@ -6,6 +6,7 @@ import secrets
 from collections import defaultdict
 
 from kv_transfer.host_pieces import HostPiece
+from tests.support.waiting import DEADLINE_S
 
 
 class HeldPiece:
@@ -20,6 +21,7 @@ class HeldPiece:
         self.begun = defaultdict(asyncio.Event)
         self.copies = []  # the parts, in the order in which their copies ended
         self.copying = 0
+        asyncio.get_running_loop().call_later(DEADLINE_S, self.release)  # or a test that fails would never end
 
     def split(self, most_bytes):
         return [_HeldPart(self, index) for index in range(len(self.buffers))]

@@ -28,23 +28,27 @@ def say(*words):
     print(json.dumps(words), flush=True)
 
 
-async def obey(transport, verb, name, peer, sizes, piece_gate):
+async def move_bytes(move, verb, transfer_id, piece, size):
+    buffer = bytearray(payload(transfer_id, piece, size) if verb == "sending" else size)
+    await move(HostPiece([memoryview(buffer)]))
+    return buffer
+
+
+async def obey(transport, move_piece, verb, name, peer, sizes, piece_gate):
     transfer_id, digest = bytes.fromhex(name), hashlib.sha256()
     try:
         async with getattr(transport, verb)(transfer_id, bytes.fromhex(peer)) as move:
             say(name, "open")
             for piece, size in enumerate(sizes):
                 await piece_gate.acquire()
-                buffer = bytearray(payload(transfer_id, piece, size) if verb == "sending" else size)
-                await move(HostPiece([memoryview(buffer)]))
-                digest.update(buffer)
+                digest.update(await move_piece(move, verb, transfer_id, piece, size))
         say(name, digest.hexdigest())
     except TransferError:
         say(name, "failed")
 
 
-async def main():
-    transport, gates, tasks = await open_named(sys.argv[1]), {}, []
+async def serve(transport, move_piece):
+    gates, tasks = {}, []
     say("address", transport.address.hex())
     while line := await asyncio.to_thread(sys.stdin.readline):
         verb, name, *rest = json.loads(line)
@@ -52,8 +56,12 @@ async def main():
             gates[name].release()
         else:
             gates[name] = asyncio.Semaphore(0)
-            tasks.append(asyncio.create_task(obey(transport, verb, name, *rest, gates[name])))
+            tasks.append(asyncio.create_task(obey(transport, move_piece, verb, name, *rest, gates[name])))
     await transport.close()
+
+
+async def main():
+    await serve(await open_named(sys.argv[1]), move_bytes)
 
 
 if __name__ == "__main__":

@@ -115,6 +115,21 @@ def set_trap(method, count, number):
     host_pieces.HOST_PART_BYTES = recutting.PARTS_A_PIECE = 1  # a block a piece
 
 
+def choose_as_on_a_gpu(how):
+    """`auto` then has ipc, over shared memory. "walled" cannot open another's, as in a container."""
+    from baton import worker
+    from baton.ranks import follower
+    from kv_transfer.choose import open_all
+    from kv_transfer.ipc.memory import HostMemory
+
+    def refuse(*arguments):
+        raise PermissionError("not permitted")
+
+    worker.open_transport = follower.open_transport = lambda _, *hosts, **__: open_all(*hosts, on_gpu=False)
+    if how == "walled":
+        HostMemory.open = refuse
+
+
 def serve():
     from baton import lifetime
 
@@ -139,6 +154,8 @@ def serve():
         if namespace:
             enter_namespace(namespace)
         os.environ.update(env or {})
+        if "TEST_AUTO" in os.environ:
+            choose_as_on_a_gpu(os.environ["TEST_AUTO"])
         if trap:
             set_trap(*trap)
         sys.argv = ["baton", *arguments]
