@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from kv_transfer.connections import dial, until_closed
 from kv_transfer.ipc.memory import Region, SharedMemory
 from kv_transfer.overlap import stall_deadline
-from kv_transfer.transport import Staging, TransferError
+from kv_transfer.transport import TransferError
 from serving_core.messages import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Mappings:
         self.keepers: set[asyncio.Task[None]] = set()  # each until its mapping is closed
 
     @contextlib.asynccontextmanager
-    async def of(self, peer: pb.IpcAddress) -> AsyncIterator[Staging]:
+    async def of(self, peer: pb.IpcAddress) -> AsyncIterator[Region]:
         """The peer's staging, which stays mapped within the block whatever becomes of the peer."""
         self._check_refusal(peer)
         mapping = self._mappings.get(peer.label) or self._start(peer)
@@ -50,7 +50,7 @@ class Mappings:
             self._check_refusal(peer)
             if mapping.region is None:
                 raise TransferError(mapping.failure)
-            yield mapping.region.data
+            yield mapping.region
         finally:
             mapping.users -= 1
             mapping.user_left.set()

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from kv_transfer.connections import Listener, dial, receive_into, socket_errors
 from kv_transfer.ipc.mappings import CannotMap, Mappings
-from kv_transfer.ipc.memory import SharedMemory
+from kv_transfer.ipc.memory import Region, SharedMemory
 from kv_transfer.ipc.staging import ALIGNMENT, Slot, Slots
 from kv_transfer.overlap import run_together, stall_deadline
 from kv_transfer.transport import OpenTransfer, Piece, Staging, TransferError
@@ -105,11 +105,8 @@ class IpcTransport:
             except CannotMap:
                 line.say(Message(Kind.NOT_MAPPED))
                 raise
-            try:
-                line.say(Message(Kind.MAPPED))
-                yield OpenTransfer(receive, self.name)
-            finally:
-                staging = None  # the mapping may now be closed
+            line.say(Message(Kind.MAPPED))
+            yield OpenTransfer(receive, self.name)
 
     async def close(self) -> None:
         await self._listener.close()
@@ -214,7 +211,7 @@ class _Sender:
 class _Receiver:
     """Receives one piece."""
 
-    def __init__(self, line: _Line, staging: Staging, parts: Sequence[Piece]) -> None:
+    def __init__(self, line: _Line, staging: Region, parts: Sequence[Piece]) -> None:
         self._line = line
         self._staging = staging
         self._parts = parts
@@ -228,7 +225,7 @@ class _Receiver:
 
     async def _take_ready(self) -> None:
         while ready := await self._next_ready():
-            await self._parts[ready.part].scatter(self._staging[ready.start : ready.start + ready.size_bytes])
+            await self._parts[ready.part].scatter(self._staging.data[ready.start : ready.start + ready.size_bytes])
             self._missing.discard(ready.part)
             self._line.say(Message(Kind.TAKEN, ready.part))
 
@@ -243,6 +240,6 @@ class _Receiver:
                 return None
         if message.part >= len(self._parts) or message.size_bytes != self._parts[message.part].size_bytes:
             raise TransferError("ipc: a piece has another size than was asked for")
-        if message.start % ALIGNMENT or not ALIGNMENT <= message.start <= len(self._staging) - message.size_bytes:
+        if message.start % ALIGNMENT or not ALIGNMENT <= message.start <= len(self._staging.data) - message.size_bytes:
             raise TransferError("ipc: the sender named a place outside its staging")
         return message

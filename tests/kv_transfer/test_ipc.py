@@ -89,11 +89,11 @@ async def test_a_dead_peers_memory_is_unmapped_once_no_transfer_uses_it(start):
         async with transport.receiving(await peer.open("sending", [9], allowed=0), peer.address) as receive:
             peer.process.kill()
             await peer.process.wait()
-            with pytest.raises(TransferError):
+            with pytest.raises(TransferError) as failure:
                 await receive(HostPiece([memoryview(bytearray(9))]))
             assert shared_regions() == before + 1
     await until(lambda: not ipc.mappings.keepers)
-    assert shared_regions() == before
+    assert shared_regions() == before, f"still mapped, perhaps by the traceback of {failure.value!r}"
 
 
 @pytest.mark.parametrize(

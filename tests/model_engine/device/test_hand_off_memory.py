@@ -78,7 +78,7 @@ async def test_a_peer_killed_in_mid_transfer_fails_it_and_its_gpu_memory_is_let_
         monkeypatch.setattr(type(piece), "scatter", scatter_from_the_dead)
         async with transport.receiving(await peer.open("sending", [list(range(BLOCKS))]), peer.address) as receive:
             async with mappings.of(sender) as staging:
-                address = staging.data_ptr()
+                address = staging.data.data_ptr()
             with pytest.raises(TransferError):
                 await receive(piece)
             assert is_mapped(address)
