@@ -55,7 +55,8 @@ function showFigures(cluster, activity) {
 
 function workerRow(worker) {
   const usage = worker.blocks_held / worker.blocks_total, state = make("td", worker.state === "ready" ? "" : "trouble", worker.state);
-  state.title = worker.mismatch ?? `${worker.device}, ${worker.kernels} kernels, ${worker.transport}, at ${worker.address}`;
+  const transport = worker.transport + (worker.transport_reason ? ` (${worker.transport_reason})` : "");
+  state.title = worker.mismatch ?? `${worker.device}, ${worker.kernels} kernels, ${transport}, at ${worker.address}`;
   const counts = [worker.running, worker.waiting - worker.receiving].map((value) => make("td", "n", count(value)));
   const link = worker.received_bytes_s ? `${(worker.received_bytes_s / 1e9).toPrecision(2)} GB/s` : "–";
   const kv = [make("td", "n", percent(usage)), make("td", "", bar("gauge", [["", usage]]))];
