@@ -13,6 +13,7 @@ from kv_transfer.ucx import UcxTransport
 from kv_transfer.ucx_abilities import rdma_ports
 from serving_core.errors import SetupError
 from serving_core.sockets import dialled_host
+from serving_core.trust import is_loopback
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,8 @@ async def _open_rdma(host: str, on_gpu: bool) -> UcxTransport | str:
     """Or why not."""
     if not rdma_ports():
         return "has no RDMA device"
+    if is_loopback(host):
+        return "listens only on loopback"
     if not importlib.util.find_spec("ucxx"):
         return "has no ucxx installed"
     try:

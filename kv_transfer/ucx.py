@@ -20,7 +20,14 @@ import numpy as np
 from kv_transfer.overlap import Crossing, overlap
 from kv_transfer.seal import seals
 from kv_transfer.transport import HOST_PART_BYTES, STALL_S, OpenTransfer, Piece, TransferError
-from kv_transfer.ucx_abilities import add_gpu_facts, rdma_ports, read_abilities, stages_on_gpu, try_registering
+from kv_transfer.ucx_abilities import (
+    add_gpu_facts,
+    rdma_ports,
+    read_abilities,
+    stages_on_gpu,
+    start_cuda,
+    try_registering,
+)
 from serving_core.errors import SetupError
 from serving_core.messages import baton_pb2 as pb
 from serving_core.sockets import interface_of
@@ -59,6 +66,8 @@ class UcxTransport:
                 f"--transport ucx needs ucxx ({error}). In the checkout run: {sys.executable} -m pip install '.[ucx]'"
             ) from None
         self._ucxx = ucxx
+        if on_gpu:
+            start_cuda()
         # Over shared memory, a peer's death would crash this process. UCX_* variables override both options.
         options = {"TLS": "^sm", "NET_DEVICES": net_devices(host, rdma_ports() if on_gpu else [])}
         try:

@@ -51,6 +51,13 @@ def try_registering(context_handle: int, memory_type: str) -> str:
     return text.value.decode()
 
 
+def start_cuda() -> None:
+    """Give this thread its CUDA context, without which UCX cannot allocate on the GPU."""
+    import torch
+
+    torch.cuda.synchronize()
+
+
 def add_gpu_facts(abilities: pb.UcxAbilities) -> None:
     """Say whose GPU memory UCX's own CUDA IPC can reach from this process."""
     import torch

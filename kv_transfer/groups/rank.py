@@ -87,6 +87,7 @@ class Rank:
         try:
             group = backend.form(open_store(), self._rank, self._peer.deadline_s)
             start = group.send if self._rank == SENDER else group.recv
+            deadline_s = self._peer.deadline_s  # for the first operation, which also connects
             while (operation := self._operations.get()) and not self._given_up.is_set():
                 if isinstance(operation.buffer, int):
                     tensor = torch.empty(operation.buffer, dtype=torch.uint8, device=backend.device)
@@ -94,7 +95,8 @@ class Rank:
                     tensor = torch.as_tensor(operation.buffer)
                 # A failure gives the turn up before the abort: a kernel that is being aborted waits for no peer.
                 with self._both_turns():
-                    backend.wait(start([tensor], 1 - self._rank, 0), self._hold_s, self._given_up)
+                    backend.wait(start([tensor], 1 - self._rank, 0), deadline_s, self._given_up)
+                deadline_s = self._hold_s
                 self._tell(operation.done)
                 del operation, tensor  # or an idle group would keep its last staging
         except Exception as error:  # torch raises RuntimeError, ValueError and OSError here; any ends only this group

@@ -196,6 +196,8 @@ async def test_auto_starts_without_what_cannot_be_opened(start, monkeypatch):
 
     monkeypatch.setattr(HostMemory, "export", refuse)
     monkeypatch.setattr(choosing, "rdma_ports", lambda: ["mlx5_0:1"])
+    assert (await start("all")).reason.endswith("no ucx, as it listens only on loopback")
+    monkeypatch.setattr(choosing, "is_loopback", lambda host: False)
     monkeypatch.setitem(sys.modules, "ucxx", None)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
     bare = await start("all")
