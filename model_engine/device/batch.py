@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import numpy as np
 import torch
@@ -37,6 +37,7 @@ class Extent:
 class Summary:
     """What the host still needs to know of a batch that is on the device."""
 
+    streams: int = 0  # the chunks that the decodes are of
     decodes: int = 0
     items: int = 0  # of the decodes' attention
     prompt_lengths: Sequence[int] = ()  # each prompt's tokens in this step
@@ -54,7 +55,7 @@ class Summary:
 
 
 class DeviceBatch(Batch):
-    """The leading chunks of one token each are the *decodes*, and the rest are the *prompts*.
+    """The rows of the leading chunks of one token, or of one and its drafts, are the *decodes*. The rest are *prompts*.
 
     The block tables lie end to end, so their size follows the requests' contexts, and not the model's longest.
     """
@@ -96,16 +97,18 @@ class DeviceBatch(Batch):
 
     def fill(self, chunks: Sequence[Chunk], sampled_before: Mapping[Request, int] | None = None) -> None:
         """For a batch in host memory. `sampled_before` gives each request's place in the samples of the step before."""
-        decodes = next((index for index, chunk in enumerate(chunks) if len(chunk.tokens) > 1), len(chunks))
-        items = self.splitter.plan(np.array([chunk.end for chunk in chunks[:decodes]], np.int32))
+        streams = list(takewhile(lambda chunk: len(chunk.tokens) == 1 + chunk.drafts, chunks))
+        lengths = [position + 1 for chunk in streams for position in range(chunk.start, chunk.end)]
+        items = self.splitter.plan(np.array(lengths, np.int32))
         self.items.numpy()[: len(items)] = items
-        prompts = chunks[decodes:]
+        decodes, prompts = len(lengths), chunks[len(streams) :]
         summary = self.summary = Summary(
+            streams=len(streams),
             decodes=decodes,
             items=len(items),
             prompt_lengths=[len(chunk.tokens) for chunk in prompts],
             key_counts=[chunk.end for chunk in prompts],
-            decode_blocks=sum(len(chunk.blocks) for chunk in chunks[:decodes]),
+            decode_blocks=sum(len(chunk.blocks) for chunk in streams),
             prompt_width=max((len(chunk.blocks) for chunk in prompts), default=0),
         )
         super().fill(chunks)
@@ -122,7 +125,7 @@ class DeviceBatch(Batch):
         for index, chunk in enumerate(chunks):
             tables[start : start + len(chunk.blocks)] = chunk.blocks
             starts.append(start)
-            start += len(chunk.blocks) if index < self.summary.decodes else self.summary.prompt_width
+            start += len(chunk.blocks) if index < self.summary.streams else self.summary.prompt_width
         self.table_starts.numpy()[: self.tokens] = np.array(starts, np.int32)[self.owners.numpy()[: self.tokens]]
 
     def _fill_follows(self, chunks: Sequence[Chunk], sampled_before: Mapping[Request, int]) -> None:
@@ -130,7 +133,7 @@ class DeviceBatch(Batch):
         follows[:] = 0
         for row, chunk in enumerate(chunks):
             if chunk.follows:
-                assert row < self.summary.decodes
+                assert row < self.summary.streams == self.summary.decodes
                 follows[row] = 1
                 sources[row] = sampled_before[chunk.request]
 
@@ -145,6 +148,7 @@ class DeviceBatch(Batch):
     def want(self, draws: Sequence[Draw], state_rows: Mapping[Request, int] | None = None) -> None:
         """`state_rows` has the row in the `LogitsState` of each request whose logits are adjusted."""
         super().want(draws)
+        self.sample_rows.numpy()[self.samples :] = 0  # a padded step reads them, and an earlier step's may not exist
         self.counts.numpy()[SAMPLES] = self.samples
         self.draws.numpy()[: self.samples] = _draw_rows(draws, state_rows or {})
 

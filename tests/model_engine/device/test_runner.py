@@ -120,6 +120,15 @@ def test_drafts_change_no_token(tiny_model, name):
     assert 0 < scheduler.accepted < scheduler.drafted
 
 
+def test_a_model_through_transformers_survives_padding_after_larger_steps(tmp_path):
+    folder = make_tiny_model(tmp_path, model_type="gpt_neox", num_key_value_heads=4)
+    runner, scheduler = start(folder, "reference")
+    runner.warm_up()
+    runner.warm_up()
+    answers, _ = generate_with(runner, scheduler, PROMPTS[:3], 3)
+    assert_same_answers(answers, [Judge(folder).greedy(prompt, 3) for prompt in PROMPTS[:3]])
+
+
 @pytest.mark.parametrize("medium", [InMemory, lambda size: InFile(size, None)], ids=["memory", "file"])
 async def test_int8_blocks_come_back_from_the_second_tier_with_their_scales(medium):
     cache = DeviceCache(BlockShape(2, 2, 16, 4, torch.int8), 8, DEVICE)
@@ -240,6 +249,7 @@ def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
     replays = []
 
     def record(step):
+        step()  # on a GPU this chooses the kernels, which no graph may do
         with pytest.MonkeyPatch.context() as patch, Tape() as tape:
             replace_launch(patch, tape.launch)
             step()
