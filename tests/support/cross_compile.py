@@ -120,12 +120,28 @@ def other_layers(kernels, row_counts):
         kernels.mix_experts(x, Routing(x[:, :2].contiguous(), 2, renormalised=True), gate_up, down)
 
 
-def needs(kernel, options):
+def spills_in_main_loop(cubin):
+    """Whether an innermost loop with tensor core instructions also touches local memory."""
+    listing = subprocess.run(
+        [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin], capture_output=True, text=True, check=True
+    ).stdout
+    loops = []
+    for branch in re.finditer(r"BRA.*`\((\S+)\)", listing):
+        start = listing.find(f"{branch[1]}:", 0, branch.start())
+        if start >= 0 and "MMA" in listing[start : branch.start()]:
+            loops.append(listing[start : branch.start()])
+    assert loops, "a kernel with no such loop should not spill at all"
+    innermost = [loop for loop in loops if not any(other in loop and other != loop for other in loops)]
+    return any(re.search(r"\b(LDL|STL)\b", loop) for loop in innermost)
+
+
+def needs(kernel, options, deterministic):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+        spills_in_loop = bool(stack_bytes) and spills_in_main_loop(cubin.name)
     return {
         "name": kernel.name,
         "variant": {name: options[name] for name in _VARIANT if name in options},
@@ -133,6 +149,12 @@ def needs(kernel, options):
         "warps": kernel.metadata.num_warps,
         "registers": registers,
         "spilled_bytes": stack_bytes,
+        "spills_in_loop": spills_in_loop,
+        # The neighbouring terms that a thread of mma.sync holds. With 2 an instruction sums 16 in a row, as wgmma does.
+        "term_widths": sorted(set(map(int, re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])))),
+        "wgmma": "wgmma" in kernel.asm["ptx"],
+        "int8": "xi8" in kernel.asm["ttgir"],
+        "deterministic": kernel.hash in deterministic,
         "tensor_cores": "mma" in kernel.asm["ptx"],
         "prefetches": "cp.async" in kernel.asm["ptx"],
     }
@@ -144,15 +166,23 @@ def main(capability, shared_kb, every_candidate=False):
     def kernels(**options):
         return TritonKernels(CPU, torch.bfloat16, gpu, TryingEach() if every_candidate else Tuner(), **options)
 
-    late = serve(kernels(deterministic=True), driver) + serve(kernels(), driver)
-    other_layers(kernels(), row_counts=(1, 99))
-    other_layers(kernels(int8=True), row_counts=(1, 99))
+    def attend_to_others(**options):
+        attend(kernels(**options), 128, kv_dtype=torch.int8)
+        attend(kernels(**options), 256, window=4096)
+        attend(kernels(**options), 64)
+
+    late = serve(kernels(deterministic=True), driver)
+    other_layers(kernels(deterministic=True), row_counts=(1, 99))
+    other_layers(kernels(deterministic=True, int8=True), row_counts=(1, 99))
+    attend_to_others(deterministic=True)
+    deterministic = set(driver.compiled)
+
+    late += serve(kernels(), driver)
+    other_layers(kernels(int8=True), row_counts=(1,))
     around_cudnn()
-    for deterministic in (True, False) if every_candidate else (True,):
-        attend(kernels(deterministic=deterministic), 128, kv_dtype=torch.int8)
-        attend(kernels(deterministic=deterministic), 256, window=4096)
-        attend(kernels(deterministic=deterministic), 64)
-    print(json.dumps({"late": late, "kernels": [needs(*entry) for entry in driver.compiled.values()]}))
+    if every_candidate:
+        attend_to_others()
+    print(json.dumps({"late": late, "kernels": [needs(*entry, deterministic) for entry in driver.compiled.values()]}))
 
 
 if __name__ == "__main__":

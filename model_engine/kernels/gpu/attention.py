@@ -99,9 +99,9 @@ def tiles_for(
     The softmax rescales at each tile of keys, so in deterministic mode all have as many keys as the first for prompts.
     The last for decodes is that very tile, in case a narrower one's tensor core instructions round differently.
     """
-    prompts = _prompt_tiles(shape, dtype, gpu)
+    prompts = _prompt_tiles(shape, dtype, gpu, deterministic)
     first = prompts[0]
-    if dtype == torch.float32:
+    if dtype == torch.float32 or (deterministic and shape.dtype == torch.int8 and gpu.fewest_rows_for_int8 > 16):
         return prompts, prompts
     keys = first.keys if deterministic or shape.head_dim > 128 else 64
     decodes = [AttentionTile(16, keys, 4, 3), AttentionTile(16, keys, 4, 5)]
@@ -110,7 +110,7 @@ def tiles_for(
     return prompts, [*decodes, AttentionTile(16, keys // 2, 2, 5)]
 
 
-def _prompt_tiles(shape: BlockShape, dtype: torch.dtype, gpu: Gpu) -> list[AttentionTile]:
+def _prompt_tiles(shape: BlockShape, dtype: torch.dtype, gpu: Gpu, deterministic: bool) -> list[AttentionTile]:
     is_wide = shape.head_dim > 128
     if dtype == torch.float32:  # no tensor cores
         return [AttentionTile(16, 16 if is_wide else 32, 4, 1)]
@@ -120,4 +120,6 @@ def _prompt_tiles(shape: BlockShape, dtype: torch.dtype, gpu: Gpu) -> list[Atten
         return [AttentionTile(64, 32, 8 if is_wide else 4, 3)]
     if is_wide:
         return [AttentionTile(64, 32, 8, 5)]
+    if deterministic and gpu.capability < 90:  # keys and values pass through registers, beside two sets of sums
+        return [AttentionTile(128, 32, 8, 5), AttentionTile(64, 32, 4, 3)]
     return [AttentionTile(128, 64, 8, 5), AttentionTile(64, 64, 4, 3), AttentionTile(128, 128, 8, 3)]

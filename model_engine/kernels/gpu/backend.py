@@ -61,9 +61,7 @@ class TritonKernels:
         notes = [libraries.note]
         if chosen and (libraries.flash or libraries.cudnn):
             notes.insert(0, f"by timing, {chosen.describe_prompts()}")
-        for library in filter(None, (libraries.flash, libraries.cudnn)):
-            if fault := self._tuner.faults.get(str(library)):
-                notes.append(f"{library} {fault}")
+        notes += [f"{candidate} {fault}" for candidate, fault in self._tuner.faults.items()]
         return "; ".join(filter(None, notes))
 
     def pack(
@@ -77,7 +75,7 @@ class TritonKernels:
     ) -> Dense:
         placed = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         if exact or not self._int8:
-            return Dense(weight.to(self.device, self.dtype, copy=True), placed, gated, gelu)
+            return Dense(weight.to(self.device, self.dtype, copy=True), placed, gated, gelu, fixed_order=exact)
         integers, scales = quantised(weight.to(self.device))
         return Dense(integers, placed, gated, gelu, scales)
 

@@ -17,6 +17,15 @@ class Gpu:
     processors: int
     shared_bytes: int  # the most that one program may use
 
+    @property
+    def fewest_rows_for_int8(self) -> int:
+        """Of a deterministic tile that widens int8.
+
+        From Hopper on, a tile of 64 rows has instructions that sum 16 terms in a row. A shorter one has the older
+        instructions, for which Triton interleaves the terms of an operand that was loaded as int8.
+        """
+        return 64 if self.capability >= 90 else 1
+
 
 INTERPRETER = Gpu("interpreter", 80, processors=4, shared_bytes=163 << 10)  # few processors, as each program is slow
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.launch import launch
-from model_engine.kernels.gpu.products import BASELINE, Dense, Tile, tile_product, tiles_for, tuned_size
+from model_engine.kernels.gpu.products import Dense, Tile, tile_product, tiles_for, tuned_size
 from model_engine.kernels.gpu.tuner import Trial, Tuner
 from model_engine.kernels.interface import Routing
 
@@ -41,17 +41,20 @@ class Experts:
     def _choose(self, stack: Dense, rows: int, chosen: int, dtype: torch.dtype) -> Tile:
         (experts, _, depth), device = stack.weight.shape, stack.weight.device
 
+        rows_an_expert = -(-rows * chosen // experts)
+        tiles = tiles_for(rows_an_expert, stack, dtype, self._gpu, deterministic=self._deterministic)
+
         def prepare() -> Trial[Tile]:
+            made_up = stack.made_up()
             x = torch.randn(rows if stack.gated else rows * chosen, depth, dtype=dtype, device=device)
             order, bounds = _sort_picks(torch.randint(experts, (rows, chosen), device=device), experts)
 
             def result(tile: Tile) -> Tensor:
-                return _multiply(x, stack, order, bounds, tile)
+                return _multiply(x, made_up, order, bounds, tile)
 
-            return Trial(result, result(BASELINE), self._deterministic, result)
+            return Trial(result, result(tiles[-1]), self._deterministic, result)
 
-        candidates = tiles_for(tuned_size(-(-rows * chosen // experts)), dtype, self._gpu)
-        return self._tuner.choose(f"{rows} rows by {chosen} of {stack.kind}", candidates, prepare)
+        return self._tuner.choose(f"{rows} rows by {chosen} of {stack.kind}", tiles, prepare)
 
 
 def route(routing: Routing) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,7 @@ from model_engine.kernels.gpu.tuner import Trial, Tuner
 _FEWEST_ROWS, _MOST_ROWS = 16, 4096  # of the sizes that are tuned
 _MOST_INT8_ROWS = 256  # up to which reading int8 weights is likely to beat widening them for cuBLAS
 _CHECKED_NUMBERS = 1 << 19  # rounding to 16 bits hides most small differences, so it takes many to show one
+_MADE_UP_DEVIATION = 0.02
 _ROW_TILES_TOGETHER = tl.constexpr(8)  # they go through the columns together, so that their inputs stay in L2
 
 
@@ -33,6 +34,7 @@ class Dense:
     gated: bool
     gelu: bool
     scales: Tensor | None = None  # of an int8 weight's rows
+    fixed_order: bool = False  # in any mode. Ranks that time for themselves must still route a row to the same experts.
 
     @property
     def width(self) -> int:
@@ -43,7 +45,15 @@ class Dense:
     def kind(self) -> str:
         """All that its speed depends on."""
         sizes = "x".join(map(str, self.weight.shape))
-        return f"{sizes} {str(self.weight.dtype).removeprefix('torch.')}{' gated' * self.gated}"
+        dtype = str(self.weight.dtype).removeprefix("torch.")
+        return f"{sizes} {dtype}{' gated' * self.gated}{' fixed' * self.fixed_order}"
+
+    def made_up(self) -> "Dense":
+        """With random weights, as a real matrix may be all zeros, which would check nothing."""
+        if self.scales is None:
+            return replace(self, weight=torch.empty_like(self.weight).normal_(std=_MADE_UP_DEVIATION))
+        integers = torch.empty_like(self.weight).random_(-127, 128)
+        return replace(self, weight=integers, scales=torch.full_like(self.scales, _MADE_UP_DEVIATION / 64))
 
 
 @dataclass(frozen=True)
@@ -103,7 +113,7 @@ class Cublas:
             row_kernels.gate_and_multiply(sums, out, matrix.gelu)
 
 
-BASELINE = Tile(32, 64, 32, 4, 2)  # it fits any card and type. Every other candidate is checked against it.
+_BASELINE = Tile(32, 64, 32, 4, 2)  # it fits any card and type
 
 # By the most rows that they are for. Few rows are bound by reading the weights, which takes a program on every
 # processor, each with many bytes in flight. Many rows are bound by arithmetic, which takes large tiles.
@@ -117,18 +127,20 @@ _TILES = {
 
 
 def tuned_size(rows: int) -> int:
-    return min(max(1 << (rows - 1).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
+    """A lone row has its own, as cuBLAS has other kernels for it."""
+    return 1 if rows == 1 else min(max(1 << (rows - 1).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
 
 
-def tiles_for(rows: int, dtype: torch.dtype, gpu: Gpu) -> Sequence[Tile]:
-    """The candidates, with as many stages as fit in the card's shared memory."""
+def tiles_for(rows: int, matrix: Dense, dtype: torch.dtype, gpu: Gpu, *, deterministic: bool) -> Sequence[Tile]:
+    """The candidates, with as many stages as fit the card. The last is the baseline that the others are checked by."""
     if dtype == torch.float32:  # no tensor cores
-        return [BASELINE]
+        return [_BASELINE]
+    fewest_rows = gpu.fewest_rows_for_int8 if deterministic and matrix.scales is not None else 1
     fitting = []
-    for tile in next(tiles for most, tiles in _TILES.items() if rows <= most):
+    for tile in next(tiles for most, tiles in _TILES.items() if max(rows, fewest_rows) <= most):
         stage_bytes = (tile.rows + tile.columns) * tile.step * dtype.itemsize
         fitting.append(replace(tile, stages=min(tile.stages, gpu.shared_bytes // stage_bytes)))
-    return [*fitting, BASELINE]
+    return [*fitting, replace(_BASELINE, rows=max(_BASELINE.rows, fewest_rows))]
 
 
 class Products:
@@ -148,21 +160,24 @@ class Products:
         return out
 
     def _choose(self, matrix: Dense, rows: int, dtype: torch.dtype) -> Tile | Cublas:
-        candidates: list[Tile | Cublas] = [*tiles_for(rows, dtype, self._gpu)]
-        if not self._deterministic:
+        exact = self._deterministic or matrix.fixed_order
+        tiles = tiles_for(rows, matrix, dtype, self._gpu, deterministic=exact)
+        candidates: list[Tile | Cublas] = [*tiles]
+        if not exact:
             likely_best = matrix.scales is None or rows > _MOST_INT8_ROWS
             candidates.insert(0 if likely_best else -1, Cublas())
 
         def prepare() -> Trial[Tile | Cublas]:
+            made_up = matrix.made_up()
             checked_rows = max(rows, min(_CHECKED_NUMBERS // matrix.width, _MOST_ROWS))
             x = torch.randn(checked_rows, matrix.weight.shape[1], dtype=dtype, device=matrix.weight.device)
 
             def result(candidate: Tile | Cublas) -> Tensor:
-                candidate.product(x, matrix, out := x.new_zeros(checked_rows, matrix.width))
+                candidate.product(x, made_up, out := x.new_zeros(checked_rows, matrix.width))
                 return out
 
-            timed = x[:rows], matrix, x.new_empty(rows, matrix.width)
-            return Trial(result, result(BASELINE), self._deterministic, lambda candidate: candidate.product(*timed))
+            timed = x[:rows], made_up, x.new_empty(rows, matrix.width)
+            return Trial(result, result(tiles[-1]), exact, lambda candidate: candidate.product(*timed))
 
         return self._tuner.choose(f"{rows} rows by {matrix.kind}", candidates, prepare)
 

@@ -8,7 +8,6 @@ SHARED_KB = {80: 163, 90: 227, 86: 99}  # the most that one program may use
 ON_TENSOR_CORES = {"_attend_prompts", "_attend_decodes", "_product", "_expert_product"}
 KERNELS = {"_add_rms_norm", "_rope_and_store", "_gate_and_multiply", "_norm_heads", "_sample", "_copy_blocks"}
 KERNELS |= {"_route", "_add_up_picks", "_copy_positions", "_blend", *ON_TENSOR_CORES}
-FEW_SPILLED_BYTES = 32  # ptxas gives up a few registers where that fits one more program on a processor
 
 
 def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu(tmp_path):
@@ -28,5 +27,16 @@ def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu(tmp_path):
         assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
         for kernel in report["kernels"]:
             assert kernel["shared_bytes"] <= SHARED_KB[capability] << 10, kernel
-            assert kernel["spilled_bytes"] <= FEW_SPILLED_BYTES, kernel
+            assert not kernel["spills_in_loop"], kernel
             assert kernel["name"] not in ON_TENSOR_CORES or (kernel["tensor_cores"] and kernel["prefetches"]), kernel
+        for int8 in (False, True):
+            orders = {
+                order_of_summing(kernel)
+                for kernel in report["kernels"]
+                if kernel["deterministic"] and kernel["name"] in ON_TENSOR_CORES and kernel["int8"] == int8
+            }
+            assert len(orders) == 1, "deterministic tiles would not agree, and all but the slowest would be passed over"
+
+
+def order_of_summing(kernel):
+    return "in a row" if kernel["wgmma"] or kernel["term_widths"] == [2] else "interleaved"

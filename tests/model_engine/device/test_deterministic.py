@@ -1,12 +1,13 @@
 """In deterministic mode a row's bits depend on nothing else in its step. Each test has a case that must differ."""
 
 import dataclasses
+import json
 
 import pytest
 import torch
 
 from model_engine.kernels.gpu.card import describe
-from model_engine.kernels.gpu.products import BASELINE, tiles_for
+from model_engine.kernels.gpu.products import tiles_for
 from model_engine.kernels.gpu.tuner import TimingTuner, time_on_gpu
 from model_engine.kernels.interface import Routing
 from model_engine.kv_cache import BlockShape
@@ -14,8 +15,6 @@ from tests.support.devices import BFLOAT16, DEVICE, GPUS, assert_near
 from tests.support.ragged import Ragged, triton, uploaded
 
 pytestmark = [pytest.mark.on_any_device, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-
-DTYPES = [torch.float32, BFLOAT16]
 
 
 @pytest.fixture(autouse=True)
@@ -57,10 +56,13 @@ def test_every_tile_of_a_product_sums_in_one_order():
         tile.product(x, matrix, out := torch.empty(20, 40))
         return out
 
-    expected = product(BASELINE)
-    for tile in {tile for rows in (16, 32, 64, 256, 4096) for tile in tiles_for(rows, BFLOAT16, gpu)}:
+    tiles = [
+        tile for rows in (16, 32, 64, 256, 4096) for tile in tiles_for(rows, matrix, BFLOAT16, gpu, deterministic=True)
+    ]
+    expected = product(tiles[-1])
+    for tile in set(tiles):
         assert torch.equal(product(tile), expected), tile
-    backwards = product(BASELINE, x.flip(1), dataclasses.replace(matrix, weight=matrix.weight.flip(1)))
+    backwards = product(tiles[-1], x.flip(1), dataclasses.replace(matrix, weight=matrix.weight.flip(1)))
     assert not torch.equal(backwards, expected)
     assert_near(backwards, expected, BFLOAT16)
 
@@ -139,3 +141,13 @@ def test_the_trials_at_start_up_pass_and_would_notice_another_order(tmp_path):
     assert not tuner.faults
     of_decodes, kernel = trials[0]
     assert of_decodes.fault(dataclasses.replace(kernel, deterministic=False)) == "gave other bits when tried"
+
+
+def test_a_matrix_of_zeros_is_tuned_and_a_router_never_goes_to_cublas(tmp_path):
+    tuner = TimingTuner(tmp_path / "none", tmp_path / "cached", lambda work: 1.0 - (str(work.args[0]) == "cuBLAS"))
+    kernels, x = triton(torch.float32, tuner=tuner), noise(torch.float32, 2, 16)
+    for exact in (False, True):
+        kernels.linear(x, kernels.pack(torch.zeros(4096, 16), exact=exact), out := x.new_ones(2, 4096))
+        assert not out.any()
+    times = json.loads((tmp_path / "cached").read_text())
+    assert {task.endswith("fixed"): "cuBLAS" in own for task, own in times.items()} == {False: True, True: False}
