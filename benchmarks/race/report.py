@@ -115,12 +115,14 @@ class _Section:
         return table
 
     def notes(self) -> list[str]:
-        """How each server was set, what failed, and where the client was near its own limit."""
+        """How each server was set, what failed or is missing, and where the client was near its own limit."""
         names_by_note: dict[tuple[str, str], list[str]] = {}
         for (part, name), record in self._records.items():
             notes = [f"ran as: {record.setting}"] if record.setting else []
             if record.error:
                 notes.append(f"FAILED: {record.error}")
+            if "overall_tokens_s" in record.figures and "decode_tokens_s" not in record.figures:
+                notes.append("has no decode rate, as its streams hardly ran together. Compare the rate with prompts.")
             if record.figures.get("client_load", 0) > _BUSY_CLIENT:
                 notes.append(f"may be limited by the client, which used over {_BUSY_CLIENT:.0%} of a core")
             for note in notes:
@@ -132,9 +134,12 @@ class _Section:
         return record.figures.get(figure) if record else None
 
     def _cell(self, part: str, name: str, figure: str) -> str:
-        value = self._value(part, name, figure)
-        if value is None:
-            return "failed" if (part, name) in self._records else "not run"
+        record = self._records.get((part, name))
+        if record is None:
+            return "not run"
+        if figure not in record.figures:
+            return "failed" if record.error else "none"
+        value = record.figures[figure]
         return f"{value:,.0f}" if value >= 1000 else f"{value:.2f}"
 
     def _speed_ratio(self, part: str, other: str, name: str, figure: str) -> float | None:

@@ -40,26 +40,29 @@ class Decode:
         send([Request(self.input_len, _WARM_UP_TOKENS, self.fields)] * self.streams)
         requests = [Request(self.input_len, self.output_len, self.fields)] * self.streams
         results = [self.figures(send(requests), shape) for _ in range(self.repeats)]
-        return {name: statistics.median(result[name] for result in results) for name in results[0]}
+        fewest = min(results, key=len)
+        return {name: statistics.median(result[name] for result in results) for name in fewest}
 
     def figures(self, run: Run, shape: Shape) -> Figures:
-        """The decode rate is taken while all run: from the last stream's first token to the first one's end."""
+        """The decode rate is taken while all run: from the last stream's first token to the first one's end.
+
+        There is none if under an eighth of the tokens came then, as when the server ran a smaller batch.
+        """
+        tokens = self.streams * self.output_len
+        sent_at_s = min(stream.sent_at_s for stream in run.streams)
+        done_at_s = max(stream.arrivals[-1].at_s for stream in run.streams)
+        figures = {"overall_tokens_s": tokens / (done_at_s - sent_at_s), "client_load": run.client_load}
+
         start_s = max(stream.arrivals[0].at_s for stream in run.streams)
         end_s = min(stream.arrivals[-1].at_s for stream in run.streams)
         before = sum(_tokens_by(stream, start_s) for stream in run.streams)
         after = sum(_tokens_by(stream, end_s) for stream in run.streams)
-        if after - before < self.streams * self.output_len / 8:
-            raise Failure(f"the {self.streams} streams hardly decoded together, so the server ran a smaller batch")
+        if after - before < tokens / 8:
+            return figures
         decode_tokens_s = (after - before) / (end_s - start_s)
         context = self.input_len + (before + after) / 2 / self.streams
-        sent_at_s = min(stream.sent_at_s for stream in run.streams)
-        done_at_s = max(stream.arrivals[-1].at_s for stream in run.streams)
-        return {
-            "decode_tokens_s": decode_tokens_s,
-            "overall_tokens_s": self.streams * self.output_len / (done_at_s - sent_at_s),
-            "bytes_s": shape.decode_bytes(self.streams, context) * decode_tokens_s / self.streams,
-            "client_load": run.client_load,
-        }
+        bytes_s = shape.decode_bytes(self.streams, context) * decode_tokens_s / self.streams
+        return {"decode_tokens_s": decode_tokens_s, "bytes_s": bytes_s} | figures
 
 
 @dataclass(frozen=True)

@@ -146,8 +146,7 @@ def test_the_decode_rate_counts_tokens_while_all_streams_run():
     assert figures["bytes_s"] == shape.decode_bytes(2, 105)
 
     afterwards = Stream(0.0, [Arrival(10.0 + step, 1 + step) for step in range(9)], None)
-    with pytest.raises(Failure, match="hardly decoded together"):
-        Decode(2, 100, 9).figures(Run([early, afterwards], 0.0), shape)
+    assert Decode(2, 100, 9).figures(Run([early, afterwards], 0.0), shape) == {"overall_tokens_s": 1, "client_load": 0}
 
 
 def test_a_recomputed_prompt_gives_no_hand_off_time():
@@ -169,6 +168,7 @@ def test_the_report_judges_the_latest_figures_of_each_card(tmp_path, capsys):
         ("H100", "baton", "start", {"start_s": 20}),
         ("H100", "vllm", "start", {"start_s": 38}),
         ("H100", "handoff", "auto", {"handoff_ms": 12, "transport": "ipc", "bytes_s": 3e11}),
+        ("H100", "vllm", "short256", {"overall_tokens_s": 9000}),
         ("H200", "vllm", "single", {"decode_tokens_s": 220}),
     ]:
         records.append(tmp_path / "figures", records.Record(card, "llama-8b", part, name, figures))
@@ -182,6 +182,8 @@ def test_the_report_judges_the_latest_figures_of_each_card(tmp_path, capsys):
         "prefill4k median TTFT, ms 100.00 102.00 2.0% under 5%, met",
         "auto ipc 12.00 under 10, MISSED 10.0%",
         "vllm (single) may be limited by the client, which used over 70% of a core",
+        "short256 decode, tokens/s not run none 1.0x",
+        "vllm (short256) has no decode rate, as its streams hardly ran together. Compare the rate with prompts.",
         "single decode, tokens/s not run 220.00 1.1x 80%",
     ]:
         assert line in lines
