@@ -104,7 +104,8 @@ class _CountingClient(Client):
 
 
 def _leave_signals_to_the_parent() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """A pool cannot be ended once a signal to the whole group has killed the process that holds its queue's lock."""
+    os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
