@@ -46,7 +46,7 @@ class Assembly:
     engine: Engine
     text_model: pb.TextModel
     info: pb.WorkerInfo  # the fields that follow from the model; the worker adds who and where it is
-    mixed_tokens: dict[str, int]  # by role
+    mixed_tokens: dict[str, int | None]  # by role
     shape: BlockShape  # of a whole block
     piece_blocks: int  # the most in one piece of a transfer, whichever ranks carry it
     calibrate: Callable[[], None]  # once the other ranks take steps
@@ -110,7 +110,7 @@ def assemble(
     engine = Engine(scheduler, runner, capacity_of(info), fingerprint.digest(info.fingerprint), grammars)
     if settings.speculate == "ngram":
         scheduler.drafter = Drafter(engine.vitals.fit.last_model, _GAIN_OF_RUNNING_AHEAD * runner.runs_ahead)
-    mixed_tokens = {each: _mixed_tokens(each, settings, threads, plan.limits.batch_tokens) for each in get_args(Role)}
+    mixed_tokens = {each: _mixed_tokens(each, settings, threads) for each in get_args(Role)}
     whole = plan.whole_shape
 
     def calibrate() -> None:
@@ -162,16 +162,17 @@ def draw_up(folder: Path, role: Role, settings: EngineSettings, threads: int, gr
         block_size=settings.block_size,
         batch_tokens=batch_tokens,
         batch_size=settings.max_batch_size or (_GPU_BATCH_SIZE if on_gpu else _CPU_BATCH_SIZE),
-        mixed_tokens=_mixed_tokens(role, settings, threads, batch_tokens),
+        mixed_tokens=batch_tokens,
         waiting=settings.max_waiting,
         hold_s=settings.hold_timeout,
         stages=min(settings.pipeline_batches or group.shard.degree.pp, group.shard.degree.pp),
-    )
+    ).with_mixed_tokens(_mixed_tokens(role, settings, threads))
     cut = group.shard.cut(arch.layers, arch.kv_heads)
     shape = BlockShape(len(cut.layers), len(cut.heads), arch.head_dim, settings.block_size, kv_dtype)
     return Blueprint(folder, settings, config, arch, shape, limits, max_model_len, group)
 
 
-def _mixed_tokens(role: Role, settings: EngineSettings, threads: int, batch_tokens: int) -> int:
+def _mixed_tokens(role: Role, settings: EngineSettings, threads: int) -> int | None:
+    """None: as many as the gap target allows."""
     smooth = _GPU_MIXED_TOKENS if settings.device == "cuda" else _MIXED_TOKENS_A_THREAD * threads
-    return settings.max_mixed_tokens or (batch_tokens if role == "unified" else smooth)
+    return settings.max_mixed_tokens or (None if role == "unified" else smooth)

@@ -31,9 +31,9 @@ class WorkerService:
         engine: Engine,
         text_model: pb.TextModel,
         fetches: FetchService,
-        mixed: Mapping[str, int],
+        mixed: Mapping[str, int | None],
     ) -> None:
-        """`mixed` has each role's most prompt tokens in a step that also decodes."""
+        """`mixed` has each role's most prompt tokens in a step that also decodes, or None to follow the gap target."""
         self.drain_asked, self.meters = asyncio.Event(), Meters(me.model, me.id)
         self._me, self._engine, self._text_model, self._fetches, self._mixed = me, engine, text_model, fetches, mixed
 
@@ -59,8 +59,8 @@ class WorkerService:
         if change.role:
             if change.role not in self._mixed:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"there is no role {change.role!r}")
-            self._me.role, self._me.mixed_tokens = change.role, self._mixed[change.role]
-            self._engine.set_mixed_tokens(self._me.mixed_tokens)
+            self._engine.set_mixed_tokens(self._mixed[change.role])
+            self._me.role, self._me.mixed_tokens = change.role, self._engine.limits.mixed_tokens
             self._announce()
         if change.drain:
             self._close_doors()
@@ -106,7 +106,7 @@ def add_services(
     text_model: pb.TextModel,
     transport: Transport,
     channels: Channels,
-    mixed_tokens: Mapping[str, int],
+    mixed_tokens: Mapping[str, int | None],
     block_bytes: int,
     tracer: Tracer | None = None,
 ) -> WorkerService:

@@ -10,6 +10,7 @@ step n + 1, and only then waits for step n. For a pipeline it keeps a step under
 import asyncio
 import contextlib
 import dataclasses
+import math
 import threading
 import time
 import uuid
@@ -56,6 +57,7 @@ class Engine:
         self._lock = threading.Condition()
         self._stopping = False
         self.vitals, self.draining = Vitals(), False
+        scheduler.step_time = self.vitals.fit.last_model
         self._listeners: dict[Request, asyncio.Queue[Event]] = {}  # a queue is bounded by its request's tokens
         self._dismissals: dict[Request, asyncio.Timeout] = {}
         self._progress = asyncio.Event()  # pulsed whenever a block may have been filled or a hold may have ended
@@ -103,9 +105,9 @@ class Engine:
             if not dismissal.expired():
                 dismissal.reschedule(0)
 
-    def set_mixed_tokens(self, tokens: int) -> None:
+    def set_mixed_tokens(self, tokens: int | None) -> None:
         with self._changing():
-            self.limits = self._scheduler.limits = dataclasses.replace(self.limits, mixed_tokens=tokens)
+            self.limits = self._scheduler.limits = self.limits.with_mixed_tokens(tokens)
 
     @contextlib.asynccontextmanager
     async def open(self, job: pb.Job, part: Part) -> AsyncIterator[tuple[Request, asyncio.Queue[Event]]]:
@@ -117,7 +119,9 @@ class Engine:
         self.capacity.check_sampling(sampling)
         check_queue(self._listeners, self.limits)
         keys = KeyChain(self._model_key, job.tenant, self.limits.block_size)
-        request = Request(uuid.uuid4().hex, tokens, sampling, keys, part, origin=job.origin)
+        request = Request(
+            uuid.uuid4().hex, tokens, sampling, keys, part, origin=job.origin, gap_s=job.gap_s or math.inf
+        )
         self._listeners[request] = asyncio.Queue()
         self.cache_changed.set()  # other proxies route by this load too
         try:

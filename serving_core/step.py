@@ -1,7 +1,7 @@
 """What the scheduler works within, hands to a runner, and tells those who wait."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from serving_core.request import FinishReason, Request, Sampling, Token
 
@@ -16,6 +16,10 @@ class Limits:
     hold_s: float  # how long a finished prefill's blocks wait for the peer
     stages: int = 1  # of a pipeline, each of which can have a step of its own
     paced: bool = False  # a step that also decodes takes no more prompt tokens than its streams' gap target allows
+
+    def with_mixed_tokens(self, tokens: int | None) -> "Limits":
+        """None: as many as the gap target allows."""
+        return replace(self, mixed_tokens=tokens or self.batch_tokens, paced=tokens is None)
 
     @property
     def seats(self) -> int:

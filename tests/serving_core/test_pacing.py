@@ -4,11 +4,14 @@ import dataclasses
 
 import pytest
 
+from baton.assembly import draw_up
+from baton.settings import EngineSettings
 from serving_core.block_keys import KeyChain
 from serving_core.block_pool import BlockPool
+from serving_core.messages import baton_pb2 as pb
 from serving_core.pacing import paced_tokens
 from serving_core.pool_sizing import Mix
-from serving_core.request import Request, Sampling, Token
+from serving_core.request import Part, Request, Sampling, Token
 from serving_core.scheduler import Scheduler
 from serving_core.step import Limits
 from serving_core.step_time import StepTime, mix_of
@@ -49,3 +52,18 @@ def test_prompts_advance_where_the_target_cannot_be_met():
     assert paced_tokens(STEP, decodes, 0, gap_s=0.15, most=999) == 224  # about as long again
     assert paced_tokens(STEP, decodes, 0, gap_s=0.2, most=999) == 48
     assert paced_tokens(STEP, Mix(1), 10**6, gap_s=0.15, most=999) == 16
+
+
+@pytest.mark.parametrize(
+    ("role", "given", "paced"), [("unified", None, True), ("unified", 99, False), ("decode", None, False)]
+)
+def test_only_a_unified_worker_with_no_limit_given_follows_it(tiny_model, role, given, paced):
+    assert draw_up(tiny_model, role, EngineSettings(max_mixed_tokens=given), threads=1).limits.paced == paced
+
+
+async def test_a_worker_paces_by_its_own_step_times_and_the_jobs_target(start_worker):
+    worker = await start_worker("unified")
+    assert worker.scheduler.step_time == worker.engine.vitals.fit.last_model
+    job = pb.Job(prompt=[1], sampling=pb.Sampling(max_tokens=1), gap_s=0.05)
+    async with worker.engine.open(job, Part.WHOLE) as (request, _):
+        assert request.gap_s == 0.05
