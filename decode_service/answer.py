@@ -20,6 +20,7 @@ class Answer:
         self.span, self._meters = span, meters
         self.route = pb.Route(cached_tokens=request.prompt_len)
         self.unfinished = request.sampling.choices
+        self.queued = False  # as far as the proxy knows
         self._request, self._context = request, context
         self._counts_sent: tuple[int, int] | None = None  # None: the next output carries the route in any case
         self._writing: asyncio.Future[None] | None = None
@@ -35,6 +36,12 @@ class Answer:
         if not self._started_at:
             self._started_at = time.monotonic()
             self.route.queue_ms = 1e3 * (self._started_at - self._arrived_at)
+
+    async def tell_admitted(self) -> None:
+        """From here on, the proxy may blame this request if the worker is lost."""
+        if self.queued:
+            await self._write(pb.Output(admitted=True))
+            self.queued = False
 
     def got_room(self) -> None:
         if self.begun:
@@ -58,9 +65,14 @@ class Answer:
             if reason := token.finish_reason:
                 self.unfinished -= 1
                 self._clock.ended(token.choice, reason, request.prompt_len, route.queue_ms, route.prefill_ms)
+        await self._write(output)
+
+    async def _write(self, output: pb.Output) -> None:
         if self._trunk:
             self._trunk.put(self._tag, output)
             return
+        while self._writing and not self._writing.done():  # gRPC takes one write at a time
+            await asyncio.wait([self._writing])
         self._writing = asyncio.ensure_future(self._context.write(output))
         self._writing.add_done_callback(lambda write: write.cancelled() or write.exception())
         await asyncio.shield(self._writing)

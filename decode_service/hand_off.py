@@ -80,6 +80,7 @@ class HandOff:
         admitted = await events.get()
         assert isinstance(admitted, Admitted)
         answer.got_room()
+        await answer.tell_admitted()
         size, length = self.engine.limits.block_size, request.prompt_len
         if prefill.done():  # this worker was full for longer than the hold. The peer may still have the whole blocks.
             hold_id, length = "", length - length % size

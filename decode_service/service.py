@@ -48,7 +48,8 @@ class DecodeService:
         ):
             trunk = self._trunks.get(message.trunk)
             answer = Answer(request, context, self._meters, span, trunk, message.tag)
-            await context.write(pb.Output(request_id=request.id, on_trunk=trunk is not None))
+            answer.queued = part is Part.DECODE or self._engine.open_requests > 1
+            await context.write(pb.Output(request_id=request.id, on_trunk=trunk is not None, queued=answer.queued))
             try:
                 async with self._engine.until_dismissed(request):
                     if part is Part.DECODE:
@@ -90,6 +91,7 @@ async def _relay(request: Request, events: asyncio.Queue[Event], answer: Answer,
         match await events.get():
             case Admitted():
                 answer.prefill_started()
+                await answer.tell_admitted()
             case Sampled(token=token, choice=choice, finish_reason=finish_reason):
                 tokens.append(token_message(token, choice, finish_reason))
             case Dropped(request=dropped, reason=reason):

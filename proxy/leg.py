@@ -29,6 +29,7 @@ class Leg:
     def __init__(self, cluster: Cluster, order: Order, job: pb.Job, booking: Booking) -> None:
         self.booking = booking
         self.accepted = self.handed_back = self.paused = False
+        self.queued = False  # the worker has accepted it, and not yet started on it
         self.tokens = 0  # read so far
         self._cluster, self._pairing = cluster, pairing_with(booking.decode, order.model.info)
         self._decode = cluster.peer(booking.decode)
@@ -71,6 +72,9 @@ class Leg:
                 if output.handed_back:
                     self.handed_back = True
                     return
+                if output.admitted:
+                    self.queued = False
+                    continue
                 if not output.tokens:
                     self.accepted = self._reads_inbox = True
                     request_id = output.request_id
@@ -79,6 +83,7 @@ class Leg:
                         on_leaving.callback(asyncio.create_task(self._read_own_stream()).cancel)
                     if self.paused:
                         self._call.cancel()
+                    self.queued = output.queued
                     yield None
                     continue
                 if self.booking.prefill and not self.tokens and not output.route.prefill_worker:

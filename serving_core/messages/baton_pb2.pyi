@@ -177,20 +177,24 @@ class Route(_message.Message):
     def __init__(self, prefill_worker: _Optional[str] = ..., transport: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., fetched_tokens: _Optional[int] = ..., room_ms: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("tokens", "route", "prompt_scores", "request_id", "handed_back", "on_trunk")
+    __slots__ = ("tokens", "route", "prompt_scores", "request_id", "handed_back", "on_trunk", "queued", "admitted")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     HANDED_BACK_FIELD_NUMBER: _ClassVar[int]
     ON_TRUNK_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    ADMITTED_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     route: Route
     prompt_scores: _containers.RepeatedCompositeFieldContainer[Token]
     request_id: str
     handed_back: bool
     on_trunk: bool
-    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_scores: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., request_id: _Optional[str] = ..., handed_back: _Optional[bool] = ..., on_trunk: _Optional[bool] = ...) -> None: ...
+    queued: bool
+    admitted: bool
+    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_scores: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., request_id: _Optional[str] = ..., handed_back: _Optional[bool] = ..., on_trunk: _Optional[bool] = ..., queued: _Optional[bool] = ..., admitted: _Optional[bool] = ...) -> None: ...
 
 class AbandonRequest(_message.Message):
     __slots__ = ("pairing", "request_id", "choice")
@@ -459,7 +463,7 @@ class TextModel(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., generation_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "proof", "seats", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes", "threads", "tp", "pp", "transport_reason")
+    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "proof", "seats", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes", "threads", "tp", "pp", "transport_reason", "release", "random_weights", "handing_back")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -492,6 +496,9 @@ class WorkerInfo(_message.Message):
     TP_FIELD_NUMBER: _ClassVar[int]
     PP_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_REASON_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    RANDOM_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    HANDING_BACK_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     address: str
@@ -517,7 +524,10 @@ class WorkerInfo(_message.Message):
     tp: int
     pp: int
     transport_reason: str
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., transport_reason: _Optional[str] = ...) -> None: ...
+    release: str
+    random_weights: bool
+    handing_back: bool
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., transport_reason: _Optional[str] = ..., release: _Optional[str] = ..., random_weights: _Optional[bool] = ..., handing_back: _Optional[bool] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done", "busy_s", "fallbacks", "received_bytes_s", "receiving", "drafted_tokens", "accepted_tokens", "restored_blocks", "blocks_offloaded", "received")
