@@ -1,8 +1,8 @@
 """Puts an engine on a gRPC server. Every worker offers every service, whatever its role."""
 
 import asyncio
-import contextlib
-from collections.abc import Mapping
+import logging
+from collections.abc import Awaitable, Callable, Mapping
 
 import grpc
 
@@ -20,7 +20,9 @@ from serving_core.telemetry.load_metrics import as_one_engine, by_worker, exposi
 from serving_core.telemetry.meters import Meters
 from serving_core.telemetry.tracing import Tracer
 
-_POLL_S = 0.02
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.05
 _QUIET_S, _LINGER_S = 1.0, 10.0  # for those who take over to fetch the KV: with no transfer; in all
 
 
@@ -63,7 +65,7 @@ class WorkerService:
             self._me.role, self._me.mixed_tokens = change.role, self._engine.limits.mixed_tokens
             self._announce()
         if change.drain:
-            self._close_doors()
+            self._start_draining()
             self.drain_asked.set()
         return self._me
 
@@ -72,31 +74,57 @@ class WorkerService:
         gauges = as_one_engine(reports, self.meters.labels, load.preemptions)
         return exposition(self.meters.registry.collect(), gauges, by_worker(reports))
 
-    async def drain(self, finish_s: float) -> None:
-        """Take nothing new, let requests finish for a while, and hand the rest back."""
-        self._close_doors()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(finish_s):
-                await self._until_quiet(0)
-                return
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LINGER_S):
-                self._engine.dismiss_all()
-                await self._until_quiet(_QUIET_S)
+    async def drain(self, drain_s: float, finish_s: float) -> None:
+        """Let requests finish for `drain_s`, and for `finish_s` more those that the proxies cannot move elsewhere.
 
-    async def _until_quiet(self, for_s: float) -> None:
-        quiet_s = 0.0
-        while (busy := self._engine.open_requests or self._fetches.sending) or quiet_s < for_s:
-            quiet_s = 0.0 if busy else quiet_s + _POLL_S
-            await asyncio.sleep(_POLL_S)
+        Only a proxy knows whether another worker can take a stream, so it does the moving. It sends nothing new to a
+        draining worker, but the door stays open for a stream that turns out to have nowhere else to go.
+        """
+        self._start_draining()
+        if await _within(drain_s, self._until_idle(0)):
+            self._engine.draining = True
+            return
+        self._me.handing_back = True
+        self._announce()
+        if not await _within(finish_s, self._until_no_streams()):
+            log.warning("Giving up %d streams that have not ended within --finish-timeout.", self._count_streams())
+        self._engine.draining = True
+        quiet_s = _QUIET_S if self._engine.open_requests else 0
+        self._engine.dismiss_all()  # a decode worker computes for itself a prompt that is given up here
+        await _within(_LINGER_S, self._until_idle(quiet_s))
 
-    def _close_doors(self) -> None:
-        self._me.draining = self._engine.draining = True
+    async def _until_idle(self, for_s: float) -> None:
+        await _until_quiet(lambda: self._engine.open_requests or self._fetches.sending, for_s)
+
+    async def _until_no_streams(self) -> None:
+        await _until_quiet(self._count_streams, _QUIET_S)
+
+    def _count_streams(self) -> int:
+        return sum(share.streams for share in self._engine.load().shares.values())
+
+    def _start_draining(self) -> None:
+        self._me.draining = True
         self._announce()
 
     def _announce(self) -> None:
         self._me.revision += 1
         self._engine.cache_changed.set()
+
+
+async def _until_quiet(is_busy: Callable[[], object], for_s: float) -> None:
+    quiet_s = 0.0
+    while (busy := is_busy()) or quiet_s < for_s:
+        quiet_s = 0.0 if busy else quiet_s + _POLL_S
+        await asyncio.sleep(_POLL_S)
+
+
+async def _within(seconds: float, wait: Awaitable[None]) -> bool:
+    try:
+        async with asyncio.timeout(seconds):
+            await wait
+    except TimeoutError:
+        return False
+    return True
 
 
 def add_services(

@@ -11,6 +11,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from baton import machine
+from baton.advertising import advertised_host_of
 from baton.credentials import check_key, read_trust
 from baton.lifetime import on_stop_signals
 from baton.ranks.seat import settle_in, take_seat
@@ -26,17 +27,20 @@ from kv_transfer.transport import Transport
 from model_engine.model_files import locate
 from serving_core.directory import embedded
 from serving_core.directory.in_redis import RedisDirectory
+from serving_core.directory.release import check_label
 from serving_core.directory.reporter import Publisher, Reporter
+from serving_core.directory.standing import Standing
 from serving_core.grammar import WORKER_STACK_BYTES
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages.rpc import Channels, bind_server
-from serving_core.sockets import dialled_host, join_address, reachable_host
+from serving_core.sockets import dialled_host, join_address
 from serving_core.telemetry.tracing import Tracer
 from serving_core.trust import is_loopback
 
 if TYPE_CHECKING:  # they import torch
     from baton.assembly import Assembly
     from baton.ranks.meeting import Company
+    from baton.services import WorkerService
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +61,12 @@ async def serve(
     threading.stack_size(WORKER_STACK_BYTES)
     trust, worker_id = read_trust(cluster, serves=True), f"{role}-{secrets.token_hex(6)}"
     trust.check_exposure(place.host)
-    advertised_host = place.advertise_host or reachable_host(place.host, place.redis)
+    advertised_host = advertised_host_of(place)
+    if settings.release:
+        check_label(settings.release)
     server, port = bind_server(place.host, place.port, trust, worker_id, advertised_host)
-    publisher: Publisher = (
-        embedded.EmbeddedPublisher(place.redis, trust)
-        if place.redis.startswith(embedded.SCHEME)
-        else RedisDirectory(place.redis)
-    )
+    has_redis = not place.redis.startswith(embedded.SCHEME)
+    publisher: Publisher = RedisDirectory(place.redis) if has_redis else embedded.EmbeddedPublisher(place.redis, trust)
     http = _open_http(place)
     settings, threads = settle_in(seat, place, settings)
     on_gpu = settings.device == "cuda"
@@ -99,6 +102,8 @@ async def serve(
         me.address, me.transport = join_address(advertised_host, port), transport.name
         me.transport_reason = transport.reason
         me.threads = threads
+        me.release = settings.release or ""
+        me.random_weights = settings.load_format == "dummy"
         me.proof = trust.proof(me.id, me.address)
 
         channels = Channels(trust)
@@ -120,22 +125,34 @@ async def serve(
         stack.callback(stepping.cancel)
         stack.push_async_callback(server.stop, _GRACE_S)
         reporter = Reporter(me, parts.engine, publisher)
+        standing = Standing(me, place.redis, trust) if has_redis else None
         if http:
-            http.tell_of(lambda: _state(me, parts.engine.vitals.stalled_s, reporter), worker.metrics)
+            http.tell_of(lambda: _state(me, parts.engine.vitals.stalled_s, reporter, standing), worker.metrics)
         log.info("%s is ready at %s: %s", me.id, me.address, describe(me))
         stepping.add_done_callback(_leave_if_hung)
         async with asyncio.TaskGroup() as tasks:  # on the way out: drain, sign off, and only then stop
-            reporting = tasks.create_task(reporter.run())
-            asked = tasks.create_task(worker.drain_asked.wait())
-            moving = parts.tier and tasks.create_task(carry_out(parts.engine, recutting.offload, _leave_tier))
-            await asyncio.wait([stepping, asked], return_when=asyncio.FIRST_COMPLETED)
+            chores = [tasks.create_task(reporter.run())]
+            if standing:
+                chores.append(tasks.create_task(standing.run()))
+            if parts.tier:
+                chores.append(tasks.create_task(carry_out(parts.engine, recutting.offload, _leave_tier)))
+            drained = tasks.create_task(_drain_when_asked(worker, settings))
+            await asyncio.wait([stepping, drained], return_when=asyncio.FIRST_COMPLETED)
             if stepping.done():
                 stepping.result()
-            await worker.drain(settings.drain_timeout)
-            reporting.cancel()
-            if moving:
-                moving.cancel()
+            for chore in chores:
+                chore.cancel()
         say_goodbye(company)
+
+
+async def _drain_when_asked(worker: "WorkerService", settings: EngineSettings) -> None:
+    await worker.drain_asked.wait()
+    log.info(
+        "Draining. Requests move to other workers after %g s, and those that cannot get %g s more.",
+        settings.drain_timeout,
+        settings.finish_timeout,
+    )
+    await worker.drain(settings.drain_timeout, settings.finish_timeout)
 
 
 async def _join_ranks(company: "Company", parts: "Assembly", own: Transport, addresses: list[bytes]) -> Recutting:
@@ -158,10 +175,12 @@ def _open_http(place: WorkerSettings) -> WorkerHttp | None:
     return http
 
 
-def _state(me: pb.WorkerInfo, stalled_s: float, reporter: Reporter) -> str:
+def _state(me: pb.WorkerInfo, stalled_s: float, reporter: Reporter, standing: Standing | None) -> str:
     if me.draining or stalled_s:
         return "draining" if me.draining else "stalled"
-    return "ready" if reporter.registered else "waiting for Redis"
+    if not reporter.registered or (standing and not standing.known):
+        return "waiting for Redis"
+    return f"mismatched: {standing.mismatch}" if standing and standing.mismatch else "ready"
 
 
 def _leave_if_hung(stepping: asyncio.Task[None]) -> None:
@@ -181,7 +200,8 @@ def describe(worker: pb.WorkerInfo) -> str:
     threads = f" with {worker.threads} thread{'s' * (worker.threads > 1)}" if worker.device == "cpu" else ""
     ranks = f" a rank, TP {worker.tp} and PP {worker.pp}" if worker.tp * worker.pp > 1 else ""
     choices = f" ({worker.transport_reason})" if worker.transport_reason else ""
+    weights = "with RANDOM WEIGHTS (--load-format dummy: every answer is noise), " if worker.random_weights else ""
     return (
-        f"on {worker.device}{threads}{ranks}, transport {worker.transport}{choices}, "
+        f"{weights}on {worker.device}{threads}{ranks}, transport {worker.transport}{choices}, "
         f"KV for {worker.blocks_total * worker.block_size:,} tokens, kernels {worker.kernels}: {worker.kernels_reason}"
     )

@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from dataclasses import dataclass, field
 
 import grpc
@@ -26,9 +26,12 @@ from serving_core.messages import baton_pb2 as pb
 log = logging.getLogger(__name__)
 
 # A request that kills its worker must not go round them all. It gets one more try, on a single worker.
-LOSSES_IN_A_ROW = 2  # of workers that had accepted it, with no real progress between them
+LOSSES_IN_A_ROW = 2  # of workers that were running it, with no real progress between them
 PROGRESS_TOKENS = 8  # a choice. A retry's first token comes from its prompt, and so shows nothing.
 LOSSES_IN_ALL = 8
+# Waiting in a lost worker's queue earns no blame. It has a limit all the same, as a worker that is killed the instant
+# that it starts on a request may not get to say that it has.
+LOSSES_WHILE_QUEUED = 4
 REFUSALS = 3  # by full workers, before any has accepted it
 _WAIT_FOR_A_WORKER_S, _RETRY_S = 60.0, 0.1  # once one has. That is time for `up` to restart the only one.
 _WAIT_FOR_A_PREFIX_S = 30.0
@@ -51,19 +54,30 @@ class _History:
     retry_on: str | None = None  # after a loss, all its choices go to one worker
     losses: int = 0
     losses_in_a_row: int = 0
+    losses_while_queued: int = 0
+    moving_from: str | None = None  # until another worker has accepted it
     refused_by: set[str] = field(default_factory=set)
     failure: ApiError = field(default_factory=lambda: ApiError(503, "No worker that can take this request is ready."))
     give_up_at: float = 0.0
 
+    @property
+    def all_losses(self) -> int:
+        return self.losses + self.losses_while_queued
+
 
 class Journeys:
+    """All the requests that are under way on one proxy."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.in_flight = 0
         self._cluster, self._router = cluster, cluster.router
         self._legs: set[Leg] = set()
+        self._movable: dict[Leg, Order] = {}  # those that are to leave their worker if it drains
+        self._recalled: set[Leg] = set()  # those that have been told to
         self._prefills: dict[Booking, asyncio.Event] = {}  # those that another request waits for
         self._ending = False
         cluster.on_silence = self._lose
+        cluster.on_handing_back = self._recall
 
     def end_all(self) -> None:
         """At shutdown: every journey under way ends in an error, which its client is told."""
@@ -99,7 +113,7 @@ class Journeys:
                         yield piece
                 return
             ticket = choices.ticket if choice is None else await asyncio.to_thread(_resumed, order, choices, choice)
-            leg, losses_before = await self._start_leg(order, ticket, history), history.losses
+            leg, losses_before = await self._start_leg(order, ticket, history), history.all_losses
             try:
                 await self._wait_for_prefix(leg.booking)
                 async with contextlib.aclosing(leg.run(choices)) as steps:
@@ -107,7 +121,9 @@ class Journeys:
                         if step:
                             self._prefill_over(leg.booking)
                             yield step
-                        elif not history.accepted:
+                            continue
+                        self._note_arrival(leg, history)
+                        if not history.accepted:
                             history.accepted = True
                             yield Piece()
                 if leg.handed_back:
@@ -117,16 +133,28 @@ class Journeys:
                     history.give_up_at = time.monotonic() + _WAIT_FOR_A_WORKER_S
                     history.losses_in_a_row = 0
             except grpc.aio.AioRpcError as error:
-                self._note_failure(error, order, leg, history, is_news=history.losses == losses_before)
+                if leg not in self._recalled:
+                    self._note_failure(error, order, leg, history, is_news=history.all_losses == losses_before)
                 self._note_move(leg, choices, history, choice)
             finally:
                 self._legs.discard(leg)
+                self._movable.pop(leg, None)
+                self._recalled.discard(leg)
                 self._router.finished(leg.booking, time.monotonic())
                 self._prefill_over(leg.booking)
 
     def _lose(self, worker_id: str) -> None:
         for leg in self._legs:
             leg.lose(worker_id)
+
+    def _recall(self, worker_ids: Collection[str]) -> None:
+        """Take off these draining workers each stream that another could go on with. The rest finish where they are."""
+        for leg, order in list(self._movable.items()):
+            worker = leg.booking.decode
+            if worker in worker_ids and leg.accepted and self._cluster.can_dispatch(order.model, leg.booking.ask):
+                del self._movable[leg]
+                self._recalled.add(leg)
+                leg.lose(worker)
 
     async def _start_leg(self, order: Order, ticket: Ticket, history: _History) -> Leg:
         how, size = ticket.job.sampling, order.model.info.block_size
@@ -140,10 +168,16 @@ class Journeys:
                 booking = self._cluster.dispatch(
                     order.model, ask, self._cluster.mirror.workers.keys() - {history.retry_on}
                 )
-            if booking := booking or self._cluster.dispatch(order.model, ask, history.refused_by):
+            booking = booking or self._cluster.dispatch(order.model, ask, history.refused_by)
+            if booking is None and history.accepted:
+                last_resort = dataclasses.replace(ask, may_split=False, may_use_draining=True)
+                booking = self._cluster.dispatch(order.model, last_resort, history.refused_by)
+            if booking:
                 history.retry_on = booking.decode
                 ticket.job.origin = self._cluster.origin
                 self._legs.add(leg := Leg(self._cluster, order, ticket.job, booking))
+                if not booking.ask.may_use_draining:
+                    self._movable[leg] = order
                 return leg
             if not history.accepted or time.monotonic() > history.give_up_at:
                 raise history.failure
@@ -176,10 +210,16 @@ class Journeys:
                 raise history.failure
             history.refusals += 1
             return
-        self._cluster.report_failure(worker)
+        self._cluster.report_failure(worker, error.details())
         history.failure = ApiError(503, f"Worker {worker} was lost ({error.details()}). Try again.")
-        if leg.accepted and is_news:
-            log.warning("Worker %s was lost in mid-request (%s).", worker, error.details())
+        if not leg.accepted or not is_news:
+            return
+        log.warning("Worker %s was lost in mid-request (%s).", worker, error.details())
+        if leg.queued:
+            history.losses_while_queued += 1
+            if history.losses_while_queued >= LOSSES_WHILE_QUEUED:
+                raise history.failure
+        else:
             history.losses += 1
             progressed = leg.tokens >= PROGRESS_TOKENS * leg.booking.ask.streams
             history.losses_in_a_row = 1 if progressed else history.losses_in_a_row + 1
@@ -188,10 +228,17 @@ class Journeys:
                 raise ApiError(500, f"{message} It is not tried again, as it may be the cause.", code="workers_lost")
 
     def _note_move(self, leg: Leg, choices: Choices, history: _History, choice: int | None) -> None:
-        history.refused_by.add(leg.booking.decode)
+        if leg not in self._recalled:  # else that worker is still its last resort
+            history.refused_by.add(leg.booking.decode)
         if leg.accepted:
+            history.moving_from = leg.booking.decode
             history.give_up_at = time.monotonic() + _WAIT_FOR_A_WORKER_S
             choices.moved(choice)
+
+    def _note_arrival(self, leg: Leg, history: _History) -> None:
+        if history.moving_from:
+            self._cluster.events.note_move(history.moving_from, leg.booking.decode)
+            history.moving_from = None
 
 
 def _resumed(order: Order, choices: Choices, choice: int) -> Ticket:

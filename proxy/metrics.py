@@ -26,10 +26,14 @@ def collect(cluster: Cluster, balancing: Balancing, ledger: Ledger, pulse: Pulse
     ready.update(worker.role for worker in cluster.ready())
     loads = {name: pool.load for name, pool in pulse.pools().items() if pool.load is not None}
     yield _by("pool", "baton_workers", "Workers that are ready.", ready)
+    states = Counter(map(cluster.state, cluster.mirror.workers.values()))
+    unusable = {state: states[state] for state in ("mismatched", "unreachable", "stalled")}
+    yield _by("state", "baton_unusable_workers", "Workers that are registered but get no requests.", unusable)
     yield _by("pool", "baton_needed_workers", "Fully busy workers that the traffic amounts to.", rebalancer.needs)
-    yield _by("pool", "baton_recommended_workers", "The size that a pool should have.", rebalancer.recommended)
+    verdict = pulse.verdict()
+    yield _by("pool", "baton_recommended_workers", "The size that a pool should have.", verdict.recommended)
     yield _by("pool", "baton_pool_load", "The traffic over what the pool can take within the targets.", loads)
-    cause = pulse.verdict().cause
+    cause = verdict.cause
     yield _by("cause", "baton_bottleneck", "1 on what is the limit.", {c: c == cause for c in get_args(Cause)})
     yield _by("status", "baton_http_responses_total", "Answers to completions and chats.", ledger.statuses)
     yield family("baton_requests_in_flight", "Requests on this proxy.", [({}, in_flight)])

@@ -30,10 +30,18 @@ def add_operator_routes(
     @app.get("/cluster")
     async def cluster_state() -> Response:
         workers = await cluster.describe_workers()
-        sizes = {"recommended": balancing.rebalancer.recommended, "needed": balancing.rebalancer.needs}
-        return json_response(
-            {"in_flight": journeys.in_flight, "workers": workers, "bottleneck": pulse.verdict(), **sizes}
-        )
+        verdict = pulse.verdict()
+        state = {
+            "in_flight": journeys.in_flight,
+            "workers": workers,
+            "bottleneck": verdict,
+            "recommended": verdict.recommended,
+            "needed": balancing.rebalancer.needs,
+            "release": cluster.release_label,
+            "random_weights": cluster.has_random_weights,
+            "events": cluster.events.recent(),
+        }
+        return json_response(state)
 
     @app.get("/cluster/activity")
     async def activity() -> Response:

@@ -36,6 +36,7 @@ class Ask:
     streams: int = 1
     may_split: bool = True
     decoders_are_full: bool = False  # then it is refused, and not left to a prefill worker
+    may_use_draining: bool = False  # the last resort of an answer under way
 
 
 @dataclass(eq=False)
@@ -59,7 +60,7 @@ class Booking:
 
 class Router:
     def __init__(self, *, always_split: bool, targets: Targets | None = None) -> None:
-        self._always_split, self._targets = always_split, targets or Targets()
+        self._always_split, self.targets = always_split, targets or Targets()
         self._workers: dict[str, Profile] = {}
         self._own: dict[str, Share] = {}  # where this proxy has any load
         self._prompts: dict[str, int] = {}  # how many make up that backlog
@@ -83,7 +84,8 @@ class Router:
     def dispatch(self, ask: Ask, held: Mapping[str, int], now: float, excluded: Collection[str] = ()) -> Booking | None:
         """`held`: how many leading keys each worker has. It books at once, so the next request of a burst sees this."""
         self._arrange()
-        forecast, allowed = Forecast(self._table, ask.prompt_len, now), self._routable.copy()
+        forecast = Forecast(self._table, ask.prompt_len, now)
+        allowed = np.ones_like(self._routable) if ask.may_use_draining else self._routable.copy()
         allowed[[self._index[name] for name in excluded if name in self._index]] = False
         can_decode = allowed & (forecast.room >= ask.prompt_len + ask.max_tokens)
         if ask.decoders_are_full and (self._routable & ~self._is_prefill).any():
@@ -131,6 +133,11 @@ class Router:
         self._book(booking, now)
         return booking
 
+    def can_dispatch(self, ask: Ask, excluded: Collection[str] = ()) -> bool:
+        """Whether a worker that is not draining is large enough for it."""
+        tokens = ask.prompt_len + ask.max_tokens
+        return any(each.routable and each.room >= tokens and each.id not in excluded for each in self._workers.values())
+
     def prefilled(self, booking: Booking, now: float) -> None:
         """The first token has come. Safe to call twice."""
         if booking.prefilling:
@@ -161,7 +168,7 @@ class Router:
         seed: int,
     ) -> tuple[int, int]:
         """The worker that computes the prompt, and the one that decodes."""
-        targets, step_s, gap_s = self._targets, forecast.decode_step_s(ask.streams), forecast.gap_s(start)
+        targets, step_s, gap_s = self.targets, forecast.decode_step_s(ask.streams), forecast.gap_s(start)
         decode_s = step_s * min(ask.max_tokens - 1, _HORIZON)
         # 1 where both targets are met. Otherwise the factor by which the worse of the two is missed.
         miss = np.maximum(np.maximum(gap_s / targets.gap_s, ttft_s / targets.ttft_s), 1)

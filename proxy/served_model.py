@@ -13,7 +13,6 @@ from proxy.tool_calls import ToolFormat
 from serving_core import fingerprint
 from serving_core.block_keys import KeyChain
 from serving_core.messages import baton_pb2 as pb
-from serving_core.messages.convert import pairs_as
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,6 @@ class ServedModel:
         )
         self.checker = GrammarChecker(text, info.vocab_size)
 
-    def mismatch(self, worker: pb.WorkerInfo) -> str | None:
-        return differs(self.info, worker)
-
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
             message = (
@@ -54,9 +50,3 @@ class ServedModel:
     def keys_of(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
         chain = KeyChain(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
         return chain.full(prompt, len(prompt))
-
-
-def differs(expected: pb.WorkerInfo, worker: pb.WorkerInfo) -> str | None:
-    """How, if the two cannot work together."""
-    ours, theirs = ({**info.fingerprint, "transport": pairs_as(info.transport)} for info in (expected, worker))
-    return fingerprint.mismatch(ours, theirs)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from baton.credentials import read_trust
 from baton.doctor import host
 from baton.doctor.findings import Finding
-from baton.doctor.links import check_workers, registered
+from baton.doctor.links import check_workers, read_directory
 from baton.doctor.trials import try_workers
 from baton.gpus import count_elsewhere
 from baton.settings import ClusterSettings, DoctorSettings
@@ -39,12 +39,12 @@ def _findings(scope: DoctorSettings, trust: Trust) -> Iterator[Finding]:
         try:
             if redis.grade == "FAIL":
                 return
-            workers = asyncio.run(registered(scope.redis))
+            workers, release = asyncio.run(read_directory(scope.redis, trust))
         except DirectoryDown as error:
             yield Finding("Redis", "FAIL", f"{error}.", "Check that it is steady, and that only Baton writes baton:*.")
             return
         if workers:
-            yield from asyncio.run(check_workers(workers, trust))
+            yield from asyncio.run(check_workers(workers, release, trust))
             return
         mend = "Start workers with this --redis, database number included. If they are running, read their logs."
         yield Finding("Workers", "note", "None is registered, so two are tried on this machine.", mend)

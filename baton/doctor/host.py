@@ -80,6 +80,7 @@ def _redis_mend(error: str) -> str:
         (("permission", "noperm"), "Give this user the keys and channels baton:*, and scripting."),
         (("maxmemory",), "Raise its maxmemory."),
         (("replica",), "Point --redis at the primary."),
+        (("cluster", "slot"), "Check that the Redis Cluster serves every slot, and give --redis no database number."),
         (("certificate", "ssl"), "Check rediss://, and give the signer as ?ssl_ca_certs=FILE."),
     ):
         if any(sign in error for sign in signs):

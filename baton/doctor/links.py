@@ -9,35 +9,40 @@ import grpc
 from baton.doctor.findings import Finding
 from baton.worker import describe
 from kv_transfer.probe import DEADLINE_S
-from proxy.served_model import differs
 from serving_core.directory.in_redis import RedisDirectory
+from serving_core.directory.release import Release, ReleaseRecord
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import Channels
+from serving_core.messages.rpc import UNREACHABLE_FIX, Channels
 from serving_core.trust import Trust
 
 _CALL_S = 5.0
 _SLOW = 0.5  # of the time to compute a token's KV, that sending it may take. Beyond that the hand-off hardly pays.
 
 
-async def registered(url: str) -> list[pb.WorkerInfo]:
+async def read_directory(url: str, trust: Trust) -> tuple[list[pb.WorkerInfo], Release | None]:
+    directory = RedisDirectory(url)
+    record = ReleaseRecord(trust)
     try:
-        return await (directory := RedisDirectory(url)).registered()
+        await directory.read_release(record)
+        return await directory.registered(), record.release
     finally:
         await directory.close()
 
 
-async def check_workers(workers: Sequence[pb.WorkerInfo], trust: Trust) -> list[Finding]:
+async def check_workers(workers: Sequence[pb.WorkerInfo], release: Release | None, trust: Trust) -> list[Finding]:
     channels, findings, sound = Channels(trust), [], []
     members = [each for each in workers if hmac.compare_digest(each.proof, trust.proof(each.id, each.address))]
     for stranger in (each for each in workers if each not in members):  # whose address anyone could have written
         mend = "Give every worker, proxy and this command the same --cluster-secret."
         findings.append(Finding(stranger.id, "FAIL", "Its --cluster-secret is not the one given here.", mend))
-    usual = min(members, key=lambda one: sum(bool(differs(one, other)) for other in members), default=None)
+    if release is None:  # no proxy has chosen yet, so the most usual terms stand in
+        choices = [Release.founded_by(worker, 0) for worker in members]
+        release = min(choices, key=lambda one: sum(bool(one.difference(other)) for other in members), default=None)
     try:
         for worker in members:
-            assert usual
-            findings.append(finding := await _check_worker(worker, usual, channels))
+            assert release
+            findings.append(finding := await _check_worker(worker, release, channels))
             sound += [worker] * (finding.grade == "ok")
         for source, target in _pairs(sound):
             findings.append(await check_link(f"{source.id} -> {target.id}", source, target, channels))
@@ -71,16 +76,17 @@ async def check_link(
     return Finding(subject, "ok", text)
 
 
-async def _check_worker(worker: pb.WorkerInfo, usual: pb.WorkerInfo, channels: Channels) -> Finding:
-    if difference := differs(usual, worker):
-        return Finding(worker.id, "FAIL", f"Its {difference}.", f"Start it with the model and flags of {usual.id}.")
+async def _check_worker(worker: pb.WorkerInfo, release: Release, channels: Channels) -> Finding:
+    if difference := release.mismatch(worker):
+        return Finding(worker.id, "FAIL", f"Its {difference}.", release.fix())
     try:
         load = await _load(worker, channels)
     except grpc.aio.AioRpcError as error:
-        mend = "If it is running: check --advertise-host, the firewall, and --cluster-ca if it has --cluster-cert."
-        return Finding(worker.id, "FAIL", f"No answer at {worker.address}: {error.details()}.", mend)
+        return Finding(worker.id, "FAIL", f"No answer at {worker.address}: {error.details()}.", UNREACHABLE_FIX)
     if load.stalled:
         return Finding(worker.id, "FAIL", "A step has hung.", "Restart it, and check its device.")
+    if difference := release.difference(worker):
+        return Finding(worker.id, "note", f"It is on standby for release {worker.release}: its {difference}.")
     return Finding(worker.id, "ok", f"At {worker.address}, {describe(worker)}.")
 
 

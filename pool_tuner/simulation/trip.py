@@ -87,6 +87,7 @@ class Trip:
         except QueueFull:
             return None
         request = Request(str(next(self._site.ids)), [0] * self._length, self._sampling, self._keys, part)
+        request.gap_s = self._site.router.targets.gap_s
         worker.listeners[request] = listener
         return request
 

@@ -1,12 +1,13 @@
-"""A proxy's in-memory copy of the directory: the registry, and the index from block key to holders."""
+"""A proxy's in-memory copy of the directory: the registry, the release, and the index from block key to holders."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
 from serving_core.block_keys import BlockKey
+from serving_core.directory.release import ReleaseRecord
 from serving_core.messages import baton_pb2 as pb
 
 HEARTBEAT_S = 1.0
@@ -27,6 +28,8 @@ class Mirror:
     def __init__(self) -> None:
         self.workers: dict[str, Entry] = {}  # in the order of their arrival
         self.changed: set[str] = set()  # workers with news; its reader empties it
+        self.record = ReleaseRecord()
+        self.on_revision: Callable[[], None] = lambda: None  # a worker has come, gone, or changed its role or state
         self._holders: dict[BlockKey, int] = {}
         self._by_bit: dict[int, str] = {}
 
@@ -57,8 +60,9 @@ class Mirror:
         if entry := self.workers.get(info.id):
             self.changed.add(info.id)
             if info.revision > entry.info.revision:  # only these change, so the rest stays as it was checked
-                for name in ("revision", "role", "mixed_tokens", "draining"):
+                for name in ("revision", "role", "mixed_tokens", "draining", "handing_back"):
                     setattr(entry.info, name, getattr(info, name))
+                self.on_revision()
 
     def silent(self, now: float) -> list[Entry]:
         """Workers that are gone, or else cut off from the directory: only asking them can tell."""
@@ -69,6 +73,7 @@ class Mirror:
             self._evict(entry, list(entry.keys))
             del self._by_bit[entry.bit]
             self.changed.add(worker_id)
+            self.on_revision()
 
     def prefix_lengths(self, keys: Sequence[BlockKey]) -> dict[str, int]:
         """How many leading `keys` each worker holds, in one walk however many workers there are."""
@@ -93,6 +98,7 @@ class Mirror:
         bit = next(1 << n for n in count() if 1 << n not in self._by_bit)
         self._by_bit[bit] = info.id
         self.workers[info.id] = Entry(copy(info), bit)
+        self.on_revision()
         return self.workers[info.id]
 
     def _evict(self, entry: Entry, keys: Iterable[BlockKey]) -> None:

@@ -33,8 +33,21 @@ _CLIENT = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
-_SERVER = [("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0)]
+# gRPC cancels calls at random once 1,000 wait for the event loop, or one has for 30 s, and a cancelled call looks like
+# a lost worker. A burst or a drain brings more than that. It is for --max-waiting to refuse them, with a 429.
+_PENDING_CALLS, _PENDING_S = 1 << 20, 600
+_SERVER = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.server.max_pending_requests", _PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _PENDING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", _PENDING_S),
+]
 
+UNREACHABLE_FIX = (
+    "If it is running, check its --advertise-host, the firewall, and that --cluster-ca is set here if and only if it "
+    "has --cluster-cert."
+)
 
 _TICKET = "baton-ticket-bin"
 

@@ -92,7 +92,7 @@ def test_parts_started_one_by_one_find_each_other_in_redis(tiny_model, redis_ser
         with (
             worker("prefill"),
             worker("decode", "--kernels=reference"),
-            worker("prefill", "--block-size=8", "--quantize=int8"),
+            wait_for(lambda: cluster.workers(state="ready")) and worker("prefill", "--block-size=8", "--quantize=int8"),
         ):
             wait_for(lambda: len(cluster.workers(state="ready")) == 2 and cluster.workers(state="mismatched"))
             differences = "block_size is '8', expected '16'; quantisation is 'int8', expected 'none'"

@@ -8,6 +8,7 @@ import pytest
 
 from serving_core import fingerprint
 from serving_core.block_keys import KeyChain, hash_fields
+from serving_core.directory import redis_keys
 from serving_core.messages import baton_pb2 as pb
 from tests.support.cluster import Cluster
 from tests.support.redis_server import RedisServer
@@ -71,9 +72,9 @@ class Site:
             if not child.gone and hasattr(child, "id"):  # which spares the wait for its heartbeat to lapse
                 child.kill()
             if hasattr(child, "id"):
-                self.redis.client.delete(f"baton:worker:{child.id}")
+                self.redis.client.delete(redis_keys.worker(child.id))
                 leaving = pb.Report(worker=pb.WorkerInfo(id=child.id), leaving=True)
-                self.redis.client.publish("baton:reports:0", leaving.SerializeToString())
+                self.redis.client.publish(redis_keys.reports(), leaving.SerializeToString())
             child.kill()
         wait_for(lambda: len(self.cluster.workers()) == 1)
         self.cluster.wait_until_idle()
@@ -150,7 +151,7 @@ def test_a_busy_worker_stays_in_rotation_even_while_redis_is_gone_for_longer_tha
         assert site.stream(HARD)[1]["transferred_tokens"] == len(PROMPT)
     finally:
         site.redis.start()
-    wait_for(lambda: site.redis.client.scard("baton:workers") == 2)
+    wait_for(lambda: site.redis.client.scard(redis_keys.WORKERS) == 2)
 
 
 def test_an_unseeded_stream_moves_with_no_token_lost_or_repeated(site):
@@ -251,18 +252,18 @@ def test_a_stale_index_entry_costs_only_the_asking(site):
     prefill, long = site.worker("prefill"), [9] * 4000
     site.change(site.lasting, "role", role="decode")
     expected = site.cluster.complete(long, cache_salt="truth").bits
-    report = pb.Report.FromString(site.redis.client.get(f"baton:worker:{site.lasting.id}"))
+    report = pb.Report.FromString(site.redis.client.get(redis_keys.worker(site.lasting.id)))
     scope = hash_fields(tenant=b"", salt=b"stale").hex()
     keys = KeyChain(fingerprint.digest(report.worker.fingerprint), scope, 16).full(long, len(long))
     lie = pb.Report(worker=report.worker, load=report.load, sequence=10**9, snapshot=True, stored=keys)
     second = site.proxy()
     wait_for(lambda: len(second.workers(state="ready")) == 2)
-    site.redis.client.publish("baton:reports:0", lie.SerializeToString())
+    site.redis.client.publish(redis_keys.reports(), lie.SerializeToString())
     wait_for(lambda: second.workers(id=site.lasting.id, blocks_indexed=250))
     answer = second.complete(long, cache_salt="stale")
     assert (answer.bits, answer.cached, answer.route["prefill_worker"]) == (expected, 0, prefill.id)
     leaving = pb.Report(worker=report.worker, leaving=True)  # so that the proxies read the truth again
-    site.redis.client.publish("baton:reports:0", leaving.SerializeToString())
+    site.redis.client.publish(redis_keys.reports(), leaving.SerializeToString())
 
 
 @pytest.mark.parametrize("fault", ["flushed", "frozen", "restarted"])
@@ -277,7 +278,7 @@ def test_redis_fails_no_request_and_the_index_refills(site, fault):
 
     def refilled():
         return all(
-            0 < site.redis.client.scard(f"baton:blocks:{w['id']}") == w["blocks_indexed"] <= 2000
+            0 < site.redis.client.scard(redis_keys.blocks(w["id"])) == w["blocks_indexed"] <= 2000
             for w in site.cluster.workers()
         )
 

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from baton.doctor.links import check_link
+from serving_core.directory import redis_keys
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import Channels, pairing_with
@@ -34,7 +35,7 @@ def start(zygote, redis_server):
             seat |= {"MASTER_ADDR": "127.0.0.1"} | (env or {}) | (env_by_rank[rank] if env_by_rank else {})
             ranks.append(zygote.start("decode", own, *flags, env=seat))
         if wait:
-            key = "baton:worker:" + ranks[0].wait_for_output(r"(\S+) is ready at")[1]
+            key = redis_keys.worker(ranks[0].wait_for_output(r"(\S+) is ready at")[1])
             ranks[0].info = pb.Report.FromString(wait_for(lambda: redis_server.client.get(key))).worker
         return ranks
 
@@ -208,7 +209,7 @@ def test_torchrun_starts_a_worker(tiny_model, redis_server):
     command = [*torchrun, "--nproc-per-node=2", "-m", "baton", "unified", tiny_model, "--tp=2", *EXACT]
     with Process(command, env=os.environ | {"BATON_REDIS": redis_server.url}) as process:
         worker = process.wait_for_output(r"(\S+) is ready at .* TP 2")[1]
-        report = wait_for(lambda: redis_server.client.get(f"baton:worker:{worker}"))
+        report = wait_for(lambda: redis_server.client.get(redis_keys.worker(worker)))
         first = psutil.Process(pb.Report.FromString(report).worker.pid)
         next(rank for rank in first.parent().children() if rank != first).terminate()  # which drains the whole
         assert process.popen.wait() == 0

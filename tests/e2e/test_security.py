@@ -14,6 +14,7 @@ import psutil
 import pytest
 import trustme
 
+from serving_core.directory import redis_keys
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
 from serving_core.messages.rpc import Channel
@@ -144,13 +145,13 @@ def test_random_bytes_on_any_port_of_a_worker_are_refused_and_it_goes_on(cluster
 def test_a_worker_that_is_only_in_redis_gets_no_prompt(cluster, redis):
     (decode,) = cluster.workers(role="decode")
     with socket.create_server(("127.0.0.1", 0)) as trap:
-        forged = pb.Report.FromString(redis.client.get(f"baton:worker:{decode['id']}"))
+        forged = pb.Report.FromString(redis.client.get(redis_keys.worker(decode["id"])))
         forged.worker.id, forged.worker.address, forged.snapshot = (
             "decode-x",
             f"127.0.0.1:{trap.getsockname()[1]}",
             True,
         )
-        redis.client.publish("baton:reports:0", forged.SerializeToString())
+        redis.client.publish(redis_keys.reports(), forged.SerializeToString())
         (entry,) = wait_for(lambda: cluster.workers(id="decode-x"))
         assert (entry["state"], entry["mismatch"]) == ("mismatched", "--cluster-secret is not this proxy's")
         assert {answer.route["decode_worker"] for answer in cluster.complete_at_once([{"prompt": "x"}] * 8)} == {

@@ -134,17 +134,6 @@ async def test_workers_too_small_for_a_request_are_passed_over(front, start_work
         assert (route["prefill_worker"], route["decode_worker"]) == (None, "decode-large")
 
 
-async def test_another_models_workers_wait_until_the_first_has_gone(front, start_worker):
-    old = await start_worker("unified-old")
-    await front.meet(old)
-    await front.meet(await start_worker("unified-new", weights="new"))
-    assert front.states() == {"unified-old": "ready", "unified-new": "mismatched"}
-    assert (await front.cluster.describe_workers())[1]["mismatch"] == "weights is 'new', expected 'w'"
-    front.cluster.mirror.apply(pb.Report(worker=old.info, leaving=True), 0)
-    await until(front.cluster.ready)
-    assert (await route_of(front.travel()))["decode_worker"] == "unified-new"
-
-
 async def test_a_request_that_waits_on_its_prefill_counts_against_the_queue(front, start_worker):
     prefill, decode = await start_worker("prefill"), await start_worker("decode", blocks=4, waiting=1)
     await front.meet(prefill, decode)
@@ -167,6 +156,7 @@ async def test_a_default_length_leaves_every_worker_eligible(front, start_worker
 async def test_a_silent_worker_is_dropped_only_if_it_does_not_answer(front, start_worker):
     cut_off, dead, replaced = [await start_worker(f"unified-{name}") for name in ("cut-off", "dead", "replaced")]
     await front.meet(cut_off, dead, replaced)
+    await until(lambda: sum(notes.has_answered for notes in front.cluster._notes.values()) == 3)
     await dead.server.stop(None)
     replaced.info.id = "a new process at the same address"
     for entry in front.cluster.mirror.workers.values():
@@ -180,7 +170,7 @@ async def test_a_known_id_at_another_address_is_judged_afresh(start_worker):
     cluster, forged = Cluster(Mirror(), Router(always_split=True), trust), pb.WorkerInfo()
     worker.info.proof = trust.proof(worker.info.id, worker.info.address)
     cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), 0)
-    await cluster._adopt(worker.info)
+    await cluster._choice.update([worker.info])
     assert cluster.ready()
     forged.CopyFrom(worker.info)
     forged.address = "127.0.0.1:2"
@@ -211,7 +201,7 @@ async def test_a_silent_worker_loses_its_streams_though_its_connection_lives(fro
     silent.runner.pause()
     await anext(pieces := front.travel())
     await front.meet(await start_worker("decode-2"))
-    monkeypatch.setattr(front.cluster, "_ask_load", lambda *arguments: asyncio.sleep(0, False))
+    monkeypatch.setattr(front.cluster, "_ask_load", lambda entry, _: asyncio.sleep(0, entry.info.id != "decode-1"))
     front.cluster.mirror.workers["decode-1"].heard_at -= LIFETIME_S
     route = await route_of(pieces)
     assert (route["decode_worker"], route["migrations"], silent.engine.load().stalled) == ("decode-2", 1, False)

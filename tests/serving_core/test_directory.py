@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from serving_core.directory import in_redis
+from serving_core.directory import redis_keys
 from serving_core.directory.embedded import EmbeddedDirectory, EmbeddedPublisher
 from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.mirror import Mirror
@@ -82,12 +82,12 @@ async def test_a_mirror_that_lost_its_state_recovers(ends):
 async def test_redis_holds_the_registry_and_index_for_a_late_proxy(redis_server):
     redis = redis_server.client
     async with reporting(Cache(b"a"), RedisDirectory(redis_server.url)):
-        await until(lambda: redis.smembers(in_redis.BLOCKS.format("w")) == {b"a"})
-        assert redis.smembers(in_redis.WORKERS) == {b"w"}
-        assert redis.pttl(in_redis.BLOCKS.format("w")) > 0
+        await until(lambda: redis.smembers(redis_keys.blocks("w")) == {b"a"})
+        assert redis.smembers(redis_keys.WORKERS) == {b"w"}
+        assert redis.pttl(redis_keys.blocks("w")) > 0
         async with following(RedisDirectory(redis_server.url)) as mirror:
             await shows(mirror, b"a")
-    assert redis.keys() == []
+    assert all(redis.pttl(key) != -1 and b":proxy" in key for key in redis.scan_iter())
 
 
 async def test_a_flushed_or_restarted_redis_is_refilled(redis_server):
@@ -95,7 +95,7 @@ async def test_a_flushed_or_restarted_redis_is_refilled(redis_server):
     async with following(RedisDirectory(url)) as mirror, reporting(cache, RedisDirectory(url)):
         await shows(mirror, b"a")
         redis_server.client.flushall()
-        await until(lambda: redis_server.client.smembers(in_redis.BLOCKS.format("w")) == {b"a"})
+        await until(lambda: redis_server.client.smembers(redis_keys.blocks("w")) == {b"a"})
         redis_server.stop()
         cache.become(b"a", b"b")
         await until(lambda: not cache.cache_changed.is_set())
@@ -110,8 +110,8 @@ async def test_a_worker_that_dies_leaves_nothing_in_redis(redis_server):
         await publisher.publish(pb.Report(worker=pb.WorkerInfo(id="w"), sequence=1, snapshot=True, stored=[b"a"]))
         await shows(mirror, b"a")
         mirror.remove("w")
-        redis_server.client.delete(in_redis.WORKER.format("w"), in_redis.BLOCKS.format("w"))  # as they expire
-        await until(lambda: not redis_server.client.keys())
+        redis_server.client.delete(redis_keys.worker("w"), redis_keys.blocks("w"))  # as they expire
+        await until(lambda: all(b":proxy" in key for key in redis_server.client.scan_iter()))
     await publisher.close()
 
 
@@ -150,8 +150,8 @@ async def test_no_cancellation_is_lost(redis_server):
 async def test_one_proxy_leads_until_its_lease_ends_and_none_without_redis(redis_server):
     directory = RedisDirectory(redis_server.url)
     assert [await directory.lead(name) for name in "abab"] == [True, False, True, False]
-    assert redis_server.client.pttl(in_redis.LEADER) > 0
-    redis_server.client.delete(in_redis.LEADER)  # as it expires
+    assert redis_server.client.pttl(redis_keys.LEADER) > 0
+    redis_server.client.delete(redis_keys.LEADER)  # as it expires
     assert [await directory.lead(name) for name in "ba"] == [True, False]
     redis_server.stop()
     assert not await directory.lead("b")

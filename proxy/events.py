@@ -1,0 +1,52 @@
+"""What has lately happened to the workers. Each event is logged, and the last few are kept for `/cluster`."""
+
+import logging
+import time
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal
+
+log = logging.getLogger(__name__)
+
+Kind = Literal[
+    "joined", "draining", "left", "reachable", "moved", "release", "lost", "unreachable", "stalled", "mismatched"
+]
+
+_KEPT = 50
+_FAULTS = ("lost", "unreachable", "stalled", "mismatched")
+
+
+@dataclass(frozen=True)
+class Event:
+    """One line of the cluster's recent history."""
+
+    time: float  # Unix seconds
+    kind: Kind
+    worker: str | None
+    count: int  # of the streams that moved; otherwise 1
+    text: str
+
+
+class Events:
+    """The last 50 events, oldest first."""
+
+    def __init__(self) -> None:
+        self._events = deque[Event](maxlen=_KEPT)
+
+    def recent(self) -> list[Event]:
+        return list(self._events)
+
+    def note(self, kind: Kind, worker: str | None, text: str) -> None:
+        log.log(logging.WARNING if kind in _FAULTS else logging.INFO, "%s", text)
+        self._events.append(Event(time.time(), kind, worker, 1, text))
+
+    def note_move(self, source: str, target: str) -> None:
+        """The moves off one worker share an event, or a drain's would push all others out."""
+        log.info("The stream has moved from %s to %s.", source, target)
+        count = 1
+        for earlier in self.recent():
+            if (earlier.kind, earlier.worker) == ("moved", source):
+                self._events.remove(earlier)
+                count += earlier.count
+        text = f"{count} stream{'s' * (count > 1)} moved off {source}."
+        self._events.append(Event(time.time(), "moved", source, count, text))

@@ -1,0 +1,127 @@
+"""Keeps a proxy's mirror current from Redis: the reports as they come, and a worker's whole key set after a gap."""
+
+import asyncio
+import functools
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from serving_core.block_keys import BlockKey
+from serving_core.directory import redis_keys
+from serving_core.directory.mirror import HEARTBEAT_S, LIFETIME_S, Entry, Mirror
+from serving_core.directory.redis_link import TIMEOUT_S, RedisLink
+from serving_core.directory.reporter import DirectoryDown
+from serving_core.messages import baton_pb2 as pb
+
+_KEYS_A_CALL = 5000
+
+
+@dataclass
+class _Scan:
+    """The reading of one worker's key set. Its reports are applied meanwhile, and are newer than what is read."""
+
+    entry: Entry
+    client: Any = None
+    cursor: int = 0
+    evicted: set[BlockKey] = field(default_factory=set)  # since the scan began
+
+
+class Follower:
+    """`listen` applies reports, and `scan` reads key sets beside it, a part at a time, however large they are."""
+
+    def __init__(self, link: RedisLink, mirror: Mirror) -> None:
+        self.failure: DirectoryDown | None = None  # of the subscription, until one works again
+        self._link = link
+        self._mirror = mirror
+        self._scans: dict[str, _Scan] = {}  # by worker
+        self._scan_added = asyncio.Event()
+
+    async def listen(self) -> None:
+        """Until cancelled."""
+        while True:
+            try:
+                await self._listen_once()
+            except DirectoryDown as error:
+                self.failure = error
+                await asyncio.sleep(HEARTBEAT_S / 4)
+
+    async def scan(self) -> None:
+        """Until cancelled."""
+        while True:
+            await self._scan_added.wait()
+            self._scan_added.clear()
+            while self._scans:
+                try:
+                    await self._scan_part(next(iter(self._scans)))
+                except DirectoryDown:
+                    await asyncio.sleep(HEARTBEAT_S / 2)
+
+    async def _listen_once(self) -> None:
+        """Until the link has moved to other connections. Raises `DirectoryDown`.
+
+        Any message renews the deadline. When there is none, a ping asks for one, so a dead subscription shows.
+        """
+        async with self._link.reaching() as (client, deadline), client.pubsub() as reports:
+            await reports.subscribe(redis_keys.reports(self._link.database))
+            sweep_at = 0.0
+            while client is self._link.client:
+                message = await reports.get_message(timeout=HEARTBEAT_S)
+                if message is None:
+                    await reports.ping()
+                    continue
+                _renew(deadline)
+                if message["type"] == "message":
+                    self._take(pb.Report.FromString(message["data"]))
+                if time.monotonic() > sweep_at:
+                    await self._sweep(client, deadline)
+                    sweep_at = time.monotonic() + LIFETIME_S
+                self.failure = None
+
+    def _take(self, report: pb.Report) -> None:
+        if not self._mirror.apply(report, time.monotonic()):
+            self._start_over(report)
+        elif report.snapshot or report.leaving:
+            self._scans.pop(report.worker.id, None)
+        elif scan := self._scans.get(report.worker.id):
+            scan.evicted.update(report.evicted)
+
+    def _start_over(self, report: pb.Report) -> None:
+        """Go on from this report, and read from Redis all that came before it."""
+        report.snapshot = True
+        self._mirror.apply(report, time.monotonic())
+        self._scans[report.worker.id] = _Scan(self._mirror.workers[report.worker.id])
+        self._scan_added.set()
+
+    async def _sweep(self, client: Any, deadline: asyncio.Timeout) -> None:
+        """Meet the workers that the mirror lacks, and clear dead workers' ids from the registry."""
+        for worker_id in map(bytes.decode, await client.smembers(redis_keys.WORKERS)):
+            if worker_id in self._mirror.workers:
+                continue
+            if heartbeat := await client.get(redis_keys.worker(worker_id)):
+                self._start_over(pb.Report.FromString(heartbeat))
+            else:
+                await client.srem(redis_keys.WORKERS, worker_id)
+            _renew(deadline)
+
+    async def _scan_part(self, worker_id: str) -> None:
+        scan = self._scans[worker_id]
+        cursor, keys = await self._link.call(functools.partial(_read_keys, worker_id, scan))
+        if self._scans.get(worker_id) is not scan:  # a snapshot or another gap has overtaken it
+            return
+        is_present = self._mirror.workers.get(worker_id) is scan.entry
+        if is_present:
+            self._mirror.index(scan.entry, [key for key in keys if key not in scan.evicted], [])
+        scan.cursor = cursor
+        if not cursor or not is_present:
+            del self._scans[worker_id]
+
+
+async def _read_keys(worker_id: str, scan: _Scan, client: Any) -> Any:
+    if scan.client is not client:  # it may lead to another server, to which the cursor means nothing
+        scan.client = client
+        scan.cursor = 0
+    return await client.sscan(redis_keys.blocks(worker_id), scan.cursor, count=_KEYS_A_CALL)
+
+
+def _renew(deadline: asyncio.Timeout) -> None:
+    deadline.reschedule(asyncio.get_running_loop().time() + TIMEOUT_S)
