@@ -175,6 +175,7 @@ class Journeys:
             if booking:
                 history.retry_on = booking.decode
                 ticket.job.origin = self._cluster.origin
+                ticket.job.gap_s = self._router.targets.gap_s
                 self._legs.add(leg := Leg(self._cluster, order, ticket.job, booking))
                 if not booking.ask.may_use_draining:
                     self._movable[leg] = order

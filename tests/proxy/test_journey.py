@@ -14,7 +14,7 @@ from proxy.cluster import Cluster
 from proxy.errors import ApiError
 from proxy.intake import make_order
 from proxy.journey import Journeys
-from proxy.router import Router
+from proxy.router import Router, Targets
 from proxy.schema import Completion
 from serving_core.directory.mirror import LIFETIME_S, Mirror
 from serving_core.messages import baton_pb2 as pb
@@ -145,6 +145,16 @@ async def test_a_request_that_waits_on_its_prefill_counts_against_the_queue(fron
         await anext(front.travel())
     prefill.runner.resume()
     await route_of(first), await route_of(second)
+
+
+async def test_a_request_brings_the_proxys_gap_target_to_its_worker(front, start_worker):
+    front.router.targets = Targets(gap_s=0.037)
+    await front.meet(worker := await start_worker("unified"))
+    worker.runner.pause()
+    await anext(pieces := front.travel())
+    await until(lambda: worker.scheduler.running)
+    assert worker.scheduler.running[0].gap_s == 0.037
+    await pieces.aclose()
 
 
 async def test_a_default_length_leaves_every_worker_eligible(front, start_worker):
