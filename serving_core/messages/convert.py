@@ -1,11 +1,15 @@
 """Between the wire's messages and the core's records."""
 
 import asyncio
+import functools
+import struct
 from collections.abc import Sequence
 
 from serving_core.messages import baton_pb2 as pb
 from serving_core.pool_sizing import Mix
 from serving_core.request import MAX_CHOICES, MAX_LOGPROBS, Capacity, Sampling, Token
+
+_BIAS = struct.Struct("<If")
 
 
 def sampling_from(message: pb.Sampling) -> Sampling:
@@ -22,7 +26,7 @@ def sampling_from(message: pb.Sampling) -> Sampling:
         presence_penalty=message.presence_penalty,
         frequency_penalty=message.frequency_penalty,
         repetition_penalty=message.repetition_penalty or 1.0,
-        logit_bias=tuple(sorted(message.logit_bias.items())),
+        logit_bias=_bias_from(message.logit_bias),
         prompt_logprobs=min(message.prompt_logprobs, MAX_LOGPROBS) if message.HasField("prompt_logprobs") else None,
         choices=min(message.choices or 1, MAX_CHOICES),
         choice=message.choice,
@@ -30,9 +34,15 @@ def sampling_from(message: pb.Sampling) -> Sampling:
     )
 
 
+@functools.lru_cache(maxsize=16)
+def _bias_from(packed: bytes) -> tuple[tuple[int, float], ...]:
+    """Cached, so that all the prompts of a request share one."""
+    return tuple(sorted(_BIAS.iter_unpack(packed)))
+
+
 def sampling_message(sampling: Sampling) -> pb.Sampling:
     fields = {field.name: getattr(sampling, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
-    fields["logit_bias"] = dict(sampling.logit_bias)
+    fields["logit_bias"] = b"".join(_BIAS.pack(*pair) for pair in sampling.logit_bias)
     return pb.Sampling(**fields)
 
 

@@ -12,7 +12,9 @@ from baton.doctor.links import check_link
 from serving_core.directory import redis_keys
 from serving_core.messages import baton_pb2 as pb
 from serving_core.messages import baton_pb2_grpc as stubs
+from serving_core.messages.convert import sampling_message
 from serving_core.messages.rpc import Channels, pairing_with
+from serving_core.request import Sampling
 from tests.support.cluster import Cluster, Process, serving
 from tests.support.metrics import Metrics
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
@@ -116,7 +118,7 @@ async def test_int8_kv_is_recut_with_its_scales_and_ranks_draft_and_offload(tiny
     channels = Channels()
 
     async def ask(worker, tenant, prefill=None):
-        how = pb.Sampling(max_tokens=60, top_p=1, logprobs=0, logit_bias={7: 50})
+        how = sampling_message(Sampling(60, logprobs=0, logit_bias=((7, 50),)))
         info, job = worker[0].info, pb.Job(prompt=PROMPT, tenant=tenant, sampling=how)
         request = pb.GenerateRequest(pairing=pairing_with(info.id, info), job=job, prefill=prefill)
         outputs = [output async for output in stubs.DecodeStub(channels.to(info.id, info.address)).Generate(request)]
