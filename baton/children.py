@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 ERROR_PREFIX = "error: "  # starts the one line that a Baton process prints when it cannot start
 
 _TETHER = str(Path(__file__).with_name("tether.py"))
-_STOP_S = 8.0
+_STOP_S = 8.0  # for one that has no work left
 _STEADY_S = 30.0  # a child that dies sooner than this after a restart waits longer for the next
 _LONGEST_PAUSE_S = 30.0
 
@@ -29,6 +29,8 @@ def tethered(command: Sequence[str]) -> list[str]:
 
 
 class Child:
+    """A process that is restarted when it dies."""
+
     def __init__(
         self, name: str, command: Sequence[str], env: Mapping[str, str] | None = None, stdin: bytes = b""
     ) -> None:
@@ -42,8 +44,11 @@ class Child:
     def pid(self) -> int | None:
         return self._process.pid if self._process else None
 
-    async def supervise(self) -> None:
-        """Keep the child running until cancelled, then end it. Raises `SetupError` if it never got ready."""
+    async def supervise(self, hurry: asyncio.Event, work_s: float = 0.0) -> None:
+        """Keep the child running until cancelled, then end it. Raises `SetupError` if it never got ready.
+
+        It may take `work_s` to finish its work, unless `hurry` is set.
+        """
         pause_s = 0.0
         try:
             while True:
@@ -55,7 +60,7 @@ class Child:
                 log.warning("%s Restarting it.", cause)
                 await asyncio.sleep(pause_s)
         finally:
-            await self._stop()
+            await self._stop(hurry, work_s if self.proven else 0.0)
 
     async def _run_once(self) -> str:
         # In a session of its own, Ctrl-C reaches it only through us, after the proxy has finished its answers.
@@ -84,12 +89,16 @@ class Child:
             return f"The {self.name} was killed, perhaps by the system for lack of memory."
         return cause or f"The {self.name} exited with status {status}."
 
-    async def _stop(self) -> None:
-        if (process := self._process) and process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                process.terminate()
-                try:
-                    await asyncio.wait_for(process.wait(), _STOP_S)
-                except TimeoutError:
-                    process.kill()
-                    await process.wait()
+    async def _stop(self, hurry: asyncio.Event, work_s: float) -> None:
+        process = self._process
+        if process is None or process.returncode is not None:
+            return
+        ends = [asyncio.ensure_future(process.wait()), asyncio.ensure_future(hurry.wait())]
+        with contextlib.suppress(ProcessLookupError):
+            process.terminate()
+            await asyncio.wait(ends, timeout=work_s + _STOP_S, return_when=asyncio.FIRST_COMPLETED)
+            if process.returncode is None:
+                process.kill()
+        for end in ends:
+            end.cancel()
+        await process.wait()

@@ -1,5 +1,7 @@
 """The `baton` command. Each command imports what it needs when it runs, so that `--help` and errors are quick."""
 
+import inspect
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +11,8 @@ import typer
 
 from baton import lifetime
 from baton.children import ERROR_PREFIX
+from baton.credentials import check_redis_password
+from baton.environment import settle_variables
 from baton.settings import (
     DEFAULT_MODEL,
     ClientSettings,
@@ -69,6 +73,8 @@ def up(
     telemetry: TelemetrySettings,
 ) -> None:
     """Run a proxy, its workers and the directory on this machine."""
+    check_redis_password(redis)
+    _refuse_one_workers_degrees(degrees)
     lifetime.prepare("proxy", telemetry)
     from baton import launcher
 
@@ -88,6 +94,7 @@ def _add_worker_command(role: Role) -> None:
         telemetry: TelemetrySettings,
         quiet: Annotated[bool, flag("Log only warnings.")] = False,
     ) -> None:
+        check_redis_password(place.redis)
         lifetime.prepare(role, telemetry, quiet=quiet)
         from baton import progress, worker
 
@@ -111,6 +118,7 @@ def proxy(
     telemetry: TelemetrySettings,
 ) -> None:
     """Run the OpenAI-compatible proxy over the workers that are registered in Redis."""
+    check_redis_password(redis)
     lifetime.prepare("proxy", telemetry)
     from baton import launcher
 
@@ -231,10 +239,36 @@ def _refuse_second_values(words: Sequence[str]) -> None:
             raise SetupError(f"{flag_word} takes one value. Repeat the flag for another, and put MODEL before it.")
 
 
+def _refuse_one_workers_degrees(degrees: Degrees) -> None:
+    """`up` would pass over BATON_TP, which is a single worker's, and run with one rank."""
+    for kind in ("tp", "pp"):
+        name = f"BATON_{kind.upper()}"
+        is_set = os.environ.get(name, "") not in ("", "1")
+        if is_set and all(getattr(degrees.of(role), kind) == 1 for role in get_args(Role)):
+            raise SetupError(
+                f"{name} is for one worker. Give `up` --prefill-{kind}, --decode-{kind} or --unified-{kind}."
+            )
+
+
+def known_variables() -> set[str]:
+    """Those of every command, as one shell or file often serves several."""
+    commands = (command.callback for command in app.registered_commands if command.callback)
+    return {f"BATON_{name.upper()}" for command in commands for name in inspect.signature(command).parameters}
+
+
+def _warn_of(unknown: Sequence[str]) -> None:
+    """They are then unset, so that the processes that this one starts do not say it again."""
+    for name in unknown:
+        del os.environ[name]
+    if unknown:
+        print(f"warning: Baton has no setting named {', '.join(unknown)}. docs/cli.md lists all.", file=sys.stderr)
+
+
 def main() -> None:
     try:
         lifetime.set_library_defaults()
         _refuse_second_values(sys.argv[1:])
+        _warn_of(settle_variables(os.environ, known_variables()))
         app(prog_name="baton")
     except SetupError as error:
         sys.exit(ERROR_PREFIX + " ".join(str(error).splitlines()))

@@ -3,10 +3,20 @@
 import re
 import ssl
 from pathlib import Path
+from urllib.parse import unquote
 
 from baton.settings import ClusterSettings, ProxySettings
 from serving_core.errors import SetupError
-from serving_core.trust import Trust
+from serving_core.trust import Trust, is_loopback
+
+# What examples have in place of a secret: this project's own, the usual others, and a variable that was not filled in.
+_PLACEHOLDER = re.compile(
+    r"""(?i:(sk-)?((change|replace)[-_]?(me|this|it)([-_].*|[\d!]*)|placeholder
+        |your[-_]?((api|admin|cluster|redis)[-_]?)?(key|secret|password|token)([-_]?here)?))
+    |KEY|SECRET|PASSWORD|(sk-)?(\.\.\.|…)|<.*>|\$\(.*\)|\$\{.*\}""",
+    re.VERBOSE,
+)
+_URL_PASSWORD = re.compile(r"://[^:/@]*:(.*)@|[?&]password=([^&]*)")
 
 
 def read_trust(settings: ClusterSettings, *, serves: bool) -> Trust:
@@ -14,6 +24,8 @@ def read_trust(settings: ClusterSettings, *, serves: bool) -> Trust:
     if settings.cluster_secret is not None and not settings.cluster_secret.strip():
         raise SetupError("--cluster-secret is empty. Give a long random value, or leave it out.")
     secret = settings.cluster_secret and settings.cluster_secret.strip()
+    if secret:
+        check_real(secret, "--cluster-secret")
     certificate, key, authority = settings.cluster_cert, settings.cluster_key, settings.cluster_ca
     if not (certificate or key or authority):
         return Trust(secret)
@@ -31,6 +43,7 @@ def check_front(settings: ProxySettings) -> None:
         check_key(key, "An --api-key")
     if settings.admin_key is not None:
         check_key(settings.admin_key, "--admin-key")
+    _check_exposure(settings)
     if settings.ssl_certfile or settings.ssl_keyfile:
         key_file = settings.ssl_keyfile or settings.ssl_certfile
         check_pair(
@@ -41,9 +54,41 @@ def check_front(settings: ProxySettings) -> None:
         )
 
 
+def _check_exposure(settings: ProxySettings) -> None:
+    if settings.api_key or settings.admin_key or settings.behind_gateway or is_loopback(settings.host):
+        return
+    ways_out = "Set BATON_API_KEY, or if a gateway in front checks the clients, give --behind-gateway"
+    if settings.published_host is None:
+        raise SetupError(
+            f"--host {settings.host} is beyond loopback and there is no --api-key, so anyone could use this server. "
+            f"{ways_out}. In a container that is published only on loopback, set BATON_PUBLISHED_HOST=127.0.0.1."
+        )
+    if not is_loopback(settings.published_host.strip("[]")):
+        raise SetupError(
+            f"The port is published on {settings.published_host}, beyond loopback, and there is no --api-key, "
+            f"so anyone could use this server. {ways_out} (BATON_BEHIND_GATEWAY=true)."
+        )
+
+
+def check_real(secret: str, called: str) -> None:
+    """Refuse a placeholder. Anyone who has read the example knows it."""
+    if _PLACEHOLDER.fullmatch(secret):
+        raise SetupError(
+            f"{called} is a placeholder, such as change-me, and no secret. Use what `openssl rand -hex 24` prints. "
+            "For Compose, `deploy/make-env` writes real secrets to .env."
+        )
+
+
+def check_redis_password(url: str | None) -> None:
+    found = _URL_PASSWORD.search(url or "")
+    if found:
+        check_real(unquote(found[1] or found[2] or ""), "The password in --redis")
+
+
 def check_key(key: str, called: str) -> None:
     if not re.fullmatch("[!-~]+", key):
         raise SetupError(f"{called} is empty, or has a space or a character that an HTTP header cannot carry.")
+    check_real(key, called)
 
 
 def check_pair(certificate: Path | None, key: Path | None, certificate_flag: str, key_flag: str) -> None:

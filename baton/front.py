@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import socket
 from pathlib import Path
 
@@ -17,8 +16,7 @@ from proxy.tool_calls import FORMATS
 from serving_core.errors import SetupError
 from serving_core.sockets import ANY_HOST, join_address
 from serving_core.trust import is_loopback
-
-log = logging.getLogger(__name__)
+from serving_core.web_pages import ANY, WebPageRules
 
 
 def proxy_options(settings: ProxySettings) -> Options:
@@ -35,6 +33,7 @@ def proxy_options(settings: ProxySettings) -> Options:
         rebalancing=settings.rebalancing(),
         presentation=presentation,
         keys=Keys(settings.api_key or [], settings.admin_key),
+        web_pages=_web_page_rules(settings),
         max_in_flight=settings.max_in_flight,
         shutdown_s=settings.shutdown_timeout,
         certificate=settings.ssl_certfile,
@@ -42,9 +41,10 @@ def proxy_options(settings: ProxySettings) -> Options:
     )
 
 
-def warn_if_open(settings: ProxySettings) -> None:
-    if not (settings.api_key or settings.admin_key or is_loopback(settings.host)):
-        log.warning("Anyone who can reach this port may use it. Set --api-key and --admin-key.")
+def _web_page_rules(settings: ProxySettings) -> WebPageRules:
+    hosts = [ANY] if settings.behind_gateway else settings.allowed_hosts or []  # a gateway may pass on its own name
+    own = [host for host in (settings.host, settings.published_host) if host and is_loopback(host)]
+    return WebPageRules(settings.allowed_origins or [], [*hosts, *own])
 
 
 def url_of(listener: socket.socket, settings: ProxySettings) -> str:

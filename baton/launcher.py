@@ -20,7 +20,7 @@ from rich.console import Console
 from baton import machine, progress
 from baton.children import Child
 from baton.credentials import read_trust
-from baton.front import proxy_options, url_of, warn_if_open
+from baton.front import proxy_options, url_of
 from baton.gpus import GpuShare, count_elsewhere, settle_device, share_gpus
 from baton.lifetime import stop_on_signals
 from baton.private_redis import private_redis
@@ -54,6 +54,7 @@ log = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _REDIS_START_S = 5.0
+_KV_FETCH_S = 12.0  # a worker that has drained stays while others fetch its KV
 
 
 class _Parts(contextlib.AsyncExitStack):
@@ -83,11 +84,10 @@ class _Parts(contextlib.AsyncExitStack):
 async def proxy_alone(redis: str, settings: ProxySettings, cluster: ClusterSettings, tracer: Tracer) -> None:
     options, trust = proxy_options(settings), read_trust(cluster, serves=False)
     listener, directory = listen(settings.host, settings.port), RedisDirectory(redis)
-    stop_on_signals()
+    hurry = stop_on_signals()
     async with _Parts() as parts:
         parts.push_async_callback(directory.close)
-        parts.start(Proxy(listener, directory, options, trust, tracer).run())
-        warn_if_open(settings)
+        parts.start(Proxy(listener, directory, options, trust, tracer).run(hurry))
         log.info(
             "The proxy listens at %s, with the workers in Redis at %s", url_of(listener, settings), directory.location
         )
@@ -119,15 +119,16 @@ async def up(
     gpu_shares = share_gpus(gpus, sum(ranks), engine) if gpus else []
     folder = locate(model, config_alone=engine.load_format == "dummy", with_code=engine.trust_remote_code)
     spare_bytes(folder, engine, len(roles), machine.available_bytes())
-    stop_on_signals()
+    hurry = stop_on_signals()
     async with _Parts() as parts:
-        directory, url, description = await _open_directory(redis, parts, trust)
+        directory, url, description = await _open_directory(redis, parts, trust, hurry)
         console.print(f"Model      {model}\nDirectory  {description}")
         workers = _workers(model, roles, degrees, _environment(url, cluster, telemetry), engine, gpu_shares)
         proxy = Proxy(listener, directory, options, trust, tracer)
-        warn_if_open(front)
-        parts.start(*(worker.supervise() for worker in workers))
-        parts.start(proxy.run())
+        # The proxy stops first. Its workers are then idle, unless they also serve other proxies on the same Redis.
+        work_s = engine.drain_timeout + engine.finish_timeout + _KV_FETCH_S if redis else 0.0
+        parts.start(*(worker.supervise(hurry, work_s) for worker in workers))
+        parts.start(proxy.run(hurry))
         console.print("Starting the workers. A first start also compiles the kernels.")
         with contextlib.closing(progress.open_display(console, telemetry.log_format)) as display:
             while not all(worker.proven for worker in workers):
@@ -141,7 +142,7 @@ async def up(
         await parts.watch()
 
 
-async def _open_directory(url: str | None, parts: _Parts, trust: Trust) -> tuple[Feed, str, str]:
+async def _open_directory(url: str | None, parts: _Parts, trust: Trust, hurry: asyncio.Event) -> tuple[Feed, str, str]:
     """The proxy's end of the directory, the URL for the workers, and what to tell the user."""
     server = None
     if url is None:
@@ -150,7 +151,7 @@ async def _open_directory(url: str | None, parts: _Parts, trust: Trust) -> tuple
             parts.push_async_callback(embedded.close)
             return embedded, embedded.url, "embedded in the proxy (no redis-server on PATH)"
         server, url = private
-        parts.start(server.supervise())
+        parts.start(server.supervise(hurry))
     directory, deadline = RedisDirectory(url), time.monotonic() + _REDIS_START_S
     parts.push_async_callback(directory.close)
     while True:
@@ -169,7 +170,7 @@ async def _open_directory(url: str | None, parts: _Parts, trust: Trust) -> tuple
 def _environment(directory_url: str, cluster: ClusterSettings, telemetry: TelemetrySettings) -> dict[str, str]:
     """For the workers. Secrets go by it, as anyone can read a command line. The clients' keys are left out."""
     of_one_worker = ("BATON_METRICS_PORT", "BATON_GPU_LOCKS", "RANK")
-    left_out = ("BATON_API_KEY", "BATON_ADMIN_KEY", *of_one_worker)
+    left_out = ("BATON_API_KEY", "BATON_ADMIN_KEY", "VLLM_API_KEY", *of_one_worker)
     inherited = {name: value for name, value in os.environ.items() if name not in left_out}
     given = dataclasses.asdict(cluster) | dataclasses.asdict(telemetry)
     own = {f"BATON_{name.upper()}": str(value) for name, value in given.items() if value}
@@ -222,7 +223,8 @@ def _note_ready(workers: Sequence[Child], cluster: Cluster, console: Console) ->
         if worker.proven or entry is None or cluster.state(entry) in ("starting", "unreachable"):
             continue
         if difference := cluster.mismatch(entry):
-            raise SetupError(f"The {worker.name} differs from the workers already in this Redis: its {difference}.")
+            problem = f"The {worker.name} differs from the model that this Redis has on record: its {difference}."
+            raise SetupError(f"{problem} {cluster.fix(entry) or ''}".strip())
         worker.proven = True
         console.print(f"Worker     {entry.info.id} {describe(entry.info)}")
 

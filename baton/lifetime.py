@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Coroutine, Iterator
+from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -15,6 +16,7 @@ import uvloop
 from baton.settings import TelemetrySettings
 from serving_core.sockets import allow_many_sockets
 from serving_core.telemetry.logs import REQUESTS, JsonFormatter, PlainFormatter
+from serving_core.telemetry.outlet import Outlet
 from serving_core.telemetry.tracing import OtlpTracer, Tracer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -35,18 +37,37 @@ def set_library_defaults() -> None:
         os.environ.setdefault(name, value)
 
 
-class _CurrentStderr:
-    """While progress bars are drawn, `sys.stderr` is replaced by a file that writes above them."""
+class _LogHandler(logging.Handler):
+    def __init__(self, outlet: Outlet) -> None:
+        super().__init__()
+        self._outlet = outlet
 
-    def write(self, text: str) -> None:
-        sys.stderr.write(text)
-        sys.stderr.flush()
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            # Looked up each time: while progress bars are drawn, it is replaced by a file that writes above them.
+            sys.stderr.write(self.format(record) + "\n")
+        except Exception:
+            self.handleError(record)
+        if record.levelno >= logging.ERROR:  # it may be the last thing that the process says
+            self.flush()
+
+    def flush(self) -> None:
+        self._outlet.drain()
+
+
+def _detach_output() -> Outlet:
+    """From now on, nothing that this process prints or logs can block it or raise."""
+    outlet = Outlet()
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name) or Path(os.devnull).open("w")  # noqa: SIM115  # None, if it was closed at the start
+        setattr(sys, name, outlet.wrap(stream))
+    return outlet
 
 
 def prepare(label: str, telemetry: TelemetrySettings, *, quiet: bool = False) -> None:
     if telemetry.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    handler = logging.StreamHandler(_CurrentStderr())
+    handler = _LogHandler(_detach_output())
     handler.setFormatter((JsonFormatter if telemetry.log_format == "json" else PlainFormatter)(label))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
@@ -76,19 +97,30 @@ def exit_now() -> None:
     os._exit(0)
 
 
-def stop_on_signals() -> None:
-    """From now on a signal cancels the calling task, once, so that it can wind down undisturbed."""
+def stop_on_signals() -> asyncio.Event:
+    """From now on a signal cancels the calling task, once, so that it can wind down. A second sets the event."""
     task = asyncio.current_task()
     assert task
+    hurry = asyncio.Event()
+    stopping = False
 
-    def stop() -> None:
-        if not task.cancelling():
+    def stop(number: int) -> None:
+        nonlocal stopping
+        if not stopping:
+            stopping = True
             task.cancel()
+        elif number != signal.SIGHUP:  # a terminal that closes sends it twice
+            hurry.set()
 
-    on_stop_signals(stop)
+    for number in _heeded_signals():
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    return hurry
 
 
 def on_stop_signals(stop: Callable[[], None]) -> None:
-    for number in _STOP_SIGNALS:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup's choice stands
-            asyncio.get_running_loop().add_signal_handler(number, stop)
+    for number in _heeded_signals():
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+
+
+def _heeded_signals() -> list[signal.Signals]:
+    return [number for number in _STOP_SIGNALS if signal.getsignal(number) is not signal.SIG_IGN]  # as under nohup

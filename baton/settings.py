@@ -231,7 +231,7 @@ class ProxySettings(RoutingSettings):
     port: Annotated[int, flag("Port to serve HTTP on. 0: any free one.", min=0, max=65535)] = 8000
     shutdown_timeout: Annotated[
         float, flag("Seconds that answers under way get when the proxy is stopped.", min=0, max=86400)
-    ] = 5.0
+    ] = 120.0
     served_model_name: Annotated[
         list[str] | None, flag("A name that clients may ask for. Repeatable.", show_default="MODEL")
     ] = None
@@ -245,7 +245,24 @@ class ProxySettings(RoutingSettings):
         flag("Whether <think> text goes to the reasoning field. auto: if the chat template has that form."),
     ] = "auto"
     api_key: Annotated[list[str] | None, flag("A client's key. Repeatable; each is a tenant.", metavar="KEY")] = None
-    admin_key: Annotated[str | None, flag("The key for /cluster, /metrics and the status page.", metavar="KEY")] = None
+    admin_key: Annotated[
+        str | None,
+        flag("The key for /cluster, /metrics and the status page. Without it an API key can read them.", metavar="KEY"),
+    ] = None
+    behind_gateway: Annotated[
+        bool,
+        typer.Option("--behind-gateway", help="A gateway in front checks the clients, so no key is needed here."),
+    ] = False
+    published_host: Annotated[
+        str | None,
+        flag("In a container: the address that the port is published on. On loopback it needs no key.", metavar="HOST"),
+    ] = None
+    allowed_origins: Annotated[
+        list[str] | None, flag("Let web pages from there call the API (CORS). Repeatable; * is all.", metavar="ORIGIN")
+    ] = None
+    allowed_hosts: Annotated[
+        list[str] | None, flag("A further host name that a server with no key answers to. Repeatable.", metavar="NAME")
+    ] = None
     ssl_certfile: Annotated[Path | None, flag("Serve HTTPS with this PEM certificate.")] = None
     ssl_keyfile: Annotated[Path | None, flag("Its key.", show_default="in --ssl-certfile")] = None
 

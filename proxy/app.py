@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 from proxy import tokenizing
 from proxy.bodies import Bodies
 from proxy.cluster import Cluster
-from proxy.delivery import Delivery, error_response, json_response
+from proxy.delivery import Delivery, error_response, json_response, unless_hung_up
 from proxy.errors import ApiError
+from proxy.grammar_fallback import with_checked_grammar
 from proxy.intake import make_order
 from proxy.journey import Journeys
 from proxy.ledger import Ledger
@@ -40,7 +41,7 @@ def make_app(cluster: Cluster, journeys: Journeys, ledger: Ledger) -> FastAPI:
         tenant, span, arrived_at = request.scope["tenant"], request.scope.get("span") or Span(), time.monotonic()
         order = await bodies.work_on(request, lambda raw: make_order(parse(kind, raw), model, capacities, tenant))
         if order.constraint:
-            await model.checker.check(order.constraint.grammar, order.constraint.param)
+            order = await unless_hung_up(request.receive, with_checked_grammar(order))
         for ticket in order.tickets:
             ticket.job.request_id, ticket.job.traceparent = span.request_id, span.traceparent
         pieces = ledger.watch(order, journeys.travel(order), span, arrived_at)

@@ -1,21 +1,22 @@
 """Runs a proxy: the HTTP server, and the tasks that keep its view of the cluster current."""
 
 import asyncio
-import contextlib
-import math
+import logging
 import socket
-from collections.abc import Iterator
-from dataclasses import dataclass
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from pathlib import Path
-
-import uvicorn
 
 from proxy.app import make_app
 from proxy.balancing import Balancing
+from proxy.browsers import Browsers
 from proxy.cluster import Cluster
+from proxy.connection import ConnectionLimits
 from proxy.gate import Gate, Keys
 from proxy.journey import Journeys
 from proxy.ledger import Ledger
+from proxy.listener import Listener, most_connections
 from proxy.operator_routes import add_operator_routes
 from proxy.pulse import Pulse
 from proxy.rebalancer import Policy, Rebalancer
@@ -25,69 +26,114 @@ from proxy.tagging import Tagging
 from serving_core.directory.mirror import Feed, Mirror
 from serving_core.telemetry.tracing import Tracer
 from serving_core.trust import Trust
+from serving_core.web_pages import WebPageRules
 
-_KEEP_ALIVE_S = 75  # longer than clients' pools keep a connection, so that they close it first
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_RESTART_S = 1.0
 
 
 @dataclass(frozen=True)
 class Options:
+    """How a proxy routes, and whom it serves."""
+
     always_split: bool
     targets: Targets
     rebalancing: Policy
     presentation: Presentation
     keys: Keys
+    web_pages: WebPageRules
     max_in_flight: int
     shutdown_s: float  # for answers under way
     certificate: Path | None  # for HTTPS
     key: Path | None
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # signals belong to whoever runs the proxy
+    connections: ConnectionLimits = field(default_factory=ConnectionLimits)
 
 
 class Proxy:
+    """The HTTP front of a cluster."""
+
     def __init__(self, listener: socket.socket, feed: Feed, options: Options, trust: Trust, tracer: Tracer) -> None:
         self.cluster = Cluster(
             Mirror(), Router(always_split=options.always_split, targets=options.targets), trust, options.presentation
         )
-        self._listener, self._feed, self._shutdown_s = listener, feed, options.shutdown_s
+        self._feed = feed
+        self._shutdown_s = options.shutdown_s
         self._journeys = Journeys(self.cluster)
         self._balancing = Balancing(self.cluster, feed, Rebalancer(options.rebalancing, options.targets.gap_s))
         ledger = Ledger(options.targets)
         self._pulse = Pulse(self.cluster, ledger, self._balancing.rebalancer)
         app = make_app(self.cluster, self._journeys, ledger)
         add_operator_routes(app, self.cluster, self._journeys, self._balancing, ledger, self._pulse)
-        self._server = _Server(
-            uvicorn.Config(
-                Tagging(Gate(app, options.keys, options.max_in_flight), tracer, ledger.answered),
-                ssl_certfile=options.certificate,
-                ssl_keyfile=options.key,
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                log_level="warning",
-                access_log=False,
-                timeout_keep_alive=_KEEP_ALIVE_S,
-                timeout_graceful_shutdown=math.ceil(options.shutdown_s) + 1,  # for clients that do not read
-            )
+        self._gate = Gate(app, options.keys, options.max_in_flight)
+        browsers = Browsers(self._gate, options.web_pages, has_keys=bool(options.keys))
+        self._listener = Listener(
+            Tagging(browsers, tracer, ledger.answered),
+            listener,
+            most_connections(options.max_in_flight),
+            options.connections,
+            options.certificate,
+            options.key,
         )
 
-    async def run(self) -> None:
-        """Serve until cancelled, then give the answers under way a moment to finish."""
-        http = asyncio.create_task(self._server.serve([self._listener]))
+    async def run(self, hurry: asyncio.Event) -> None:
+        """Serve until cancelled. Then finish the answers under way, until the time is up or `hurry` is set."""
+        jobs: dict[str, Callable[[], Awaitable[None]]] = {
+            "Following the directory": lambda: self._feed.follow(self.cluster.mirror),
+            "Watching the workers": self.cluster.watch,
+            "Sizing the pools": self._balancing.run,
+            "Sampling for the status page": self._pulse.run,
+        }
+        # These go on to the very end, so that the last answers can still move to other workers.
+        background = [asyncio.create_task(_keep_running(name, job)) for name, job in jobs.items()]
+        http = asyncio.create_task(self._listener.run())
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._feed.follow(self.cluster.mirror))
-                tasks.create_task(self.cluster.watch())
-                tasks.create_task(self._balancing.run())
-                tasks.create_task(self._pulse.run())
-                await asyncio.shield(http)
+            await asyncio.shield(http)
+        except asyncio.CancelledError:
+            await self._finish_answers(hurry)
+            raise
         finally:
-            self._server.should_exit = True
-            await asyncio.wait([http], timeout=self._shutdown_s)
             self._journeys.end_all()
-            await http
+            await _cancel([http])
+            await _cancel(background)
             await self.cluster.close()
+
+    async def _finish_answers(self, hurry: asyncio.Event) -> None:
+        self._gate.close()
+        if self._gate.in_flight:
+            log.info(
+                "Stopping. Requests under way: %d. They have up to %g s; a second signal stops at once.",
+                self._gate.in_flight,
+                self._shutdown_s,
+            )
+        deadline = time.monotonic() + self._shutdown_s
+        while self._gate.in_flight or self._listener.is_sending:
+            if hurry.is_set() or time.monotonic() >= deadline:
+                cause = "a second signal" if hurry.is_set() else "--shutdown-timeout"
+                log.warning("Requests cut short by %s: %d.", cause, self._gate.in_flight)
+                return
+            await asyncio.sleep(_POLL_S)
+
+
+async def _keep_running(name: str, job: Callable[[], Awaitable[None]]) -> None:
+    """Run `job` until cancelled. If it fails, the answers under way go on and it is started again."""
+    task = asyncio.current_task()
+    assert task
+    last_failure = None
+    while True:
+        try:
+            await job()
+        except (Exception, asyncio.CancelledError) as error:  # a cancelled gRPC call raises the second
+            if task.cancelling():
+                raise
+            if repr(error) != last_failure:
+                log.error("%s failed, and is started again: %r", name, error)
+            last_failure = repr(error)
+        await asyncio.sleep(_RESTART_S)
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -76,10 +76,11 @@ async def test_others_go_on_while_a_large_prompt_is_tokenized_and_a_schema_compi
     monkeypatch.setattr(worker.engine._matchers._grammars, "compile", slow(lambda grammar: None, bool))
     large = [complete(client, prompt="y" * 100_000) for _ in range(40)]
     schemas = [complete(client, guided_regex=regex) for regex in "abbbb"]
+    held_at_most = limits.TOKENIZING_THREADS - 1 + 2  # one tenant's threads, and the two schemas
     try:
-        await until(lambda: len(held) == 3)
+        await until(lambda: len(held) == held_at_most)
         others = await asyncio.gather(client.get("/live"), client.get("/health"), complete(client, stream=True))
-        assert [response.status_code for response in others] == [200] * 3 and len(held) == 3
+        assert [response.status_code for response in others] == [200] * 3 and len(held) == held_at_most
     finally:
         gate.set()
     assert {response.status_code for response in await asyncio.gather(*large, *schemas)} == {200, 400}

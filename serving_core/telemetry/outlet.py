@@ -1,0 +1,112 @@
+"""Standard output and error that never block and never fail, so that trouble with a log cannot stop a server."""
+
+import io
+import logging
+import os
+import queue
+import select
+import threading
+from typing import TextIO
+
+log = logging.getLogger(__name__)
+
+_BACKLOG_BYTES = 4 << 20
+_PATIENCE_S = 0.5
+
+
+class Outlet:
+    """A thread that does the writing. What does not fit its backlog, or cannot be written, is dropped and counted."""
+
+    def __init__(self, backlog_bytes: int = _BACKLOG_BYTES) -> None:
+        self._backlog_bytes = backlog_bytes
+        self._queue: queue.SimpleQueue[tuple[int, bytes] | threading.Event] = queue.SimpleQueue()
+        self._counting = threading.RLock()  # a signal handler or a finalizer may log in the middle of `put`
+        self._waiting_bytes = 0
+        self._lost_lines = 0
+        self._stuck = False
+        threading.Thread(target=self._write_all, name="log writer", daemon=True).start()
+
+    def wrap(self, stream: TextIO) -> TextIO:
+        """A stream to the same place as `stream`, by way of this thread."""
+        stream.flush()
+        return _Stream(self, stream)
+
+    def put(self, descriptor: int, data: bytes) -> None:
+        with self._counting:
+            if self._waiting_bytes + len(data) > self._backlog_bytes:
+                self._lost_lines += data.count(b"\n")
+                return
+            self._waiting_bytes += len(data)
+        self._queue.put((descriptor, data))
+
+    def drain(self) -> None:
+        """Wait a moment for what was put. After one wait in vain there is no other until the writer has caught up."""
+        if self._waiting_bytes and not self._stuck:
+            written = threading.Event()
+            self._queue.put(written)
+            self._stuck = not written.wait(_PATIENCE_S)
+
+    def _write_all(self) -> None:
+        while True:
+            item = self._queue.get()
+            if isinstance(item, threading.Event):
+                item.set()
+                continue
+            descriptor, data = item
+            written = _write(descriptor, data)
+            with self._counting:
+                self._waiting_bytes -= len(data)
+                if not written:
+                    self._lost_lines += data.count(b"\n")
+                if self._waiting_bytes or not written:
+                    continue
+                self._stuck = False
+                lost_lines = self._lost_lines
+                self._lost_lines = 0
+            if lost_lines:
+                log.warning("%d lines were dropped, as the log was not being read or could not be written.", lost_lines)
+
+
+class _Stream(io.TextIOWrapper):
+    """Each line is handed over as it ends. Only `flush` waits, so that a process's last words get out."""
+
+    def __init__(self, outlet: Outlet, original: TextIO) -> None:
+        super().__init__(_File(outlet, original.fileno()), original.encoding, "backslashreplace", line_buffering=True)
+        self._outlet = outlet
+        self._original = original  # collecting it would close the descriptor
+
+    def flush(self) -> None:
+        super().flush()
+        self._outlet.drain()
+
+
+class _File(io.BufferedIOBase):
+    name = "<outlet>"
+
+    def __init__(self, outlet: Outlet, descriptor: int) -> None:
+        self._outlet = outlet
+        self._descriptor = descriptor
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def isatty(self) -> bool:
+        return os.isatty(self._descriptor)
+
+    def write(self, data: bytes) -> int:  # type: ignore[override]
+        self._outlet.put(self._descriptor, bytes(data))
+        return len(data)
+
+
+def _write(descriptor: int, data: bytes) -> bool:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:  # whoever made the pipe chose that
+            select.select([], [descriptor], [])
+        except OSError:
+            return False
+    return True
