@@ -104,4 +104,5 @@ WORKDIR /home/baton
 RUN [ "$DEVICE" = cuda ] || python -c 'from model_engine.kernels.cpu import team; team.compiled_work(compile_here=True)'
 EXPOSE 8000
 ENTRYPOINT ["baton"]
+# It starts once it has BATON_API_KEY, or BATON_PUBLISHED_HOST says that the port is published only on loopback.
 CMD ["up", "--host", "0.0.0.0"]

@@ -1,4 +1,5 @@
-# Copy .env.example to .env, then:
+# In this folder:
+#   ./make-env
 #   docker compose up --scale prefill=2 --scale decode=3
 # A variable with no value here is passed on from the shell or .env, if it is set there. See docs/deployment.md.
 name: baton
@@ -21,8 +22,8 @@ x-host-folder: &host-folder ${HOST_FOLDER:-empty}:${HOST_FOLDER:-/mnt}:ro
 
 x-cluster-environment: &cluster-environment
   BATON_HOST: 0.0.0.0
-  BATON_REDIS: redis://:${REDIS_PASSWORD:?copy .env.example to .env, and fill in its secrets}@redis:6379
-  BATON_CLUSTER_SECRET: ${BATON_CLUSTER_SECRET:?copy .env.example to .env, and fill in its secrets}
+  BATON_REDIS: redis://:${REDIS_PASSWORD:?run ./make-env to copy .env.example to .env with real secrets}@redis:6379
+  BATON_CLUSTER_SECRET: ${BATON_CLUSTER_SECRET:?run ./make-env to copy .env.example to .env with real secrets}
   BATON_CLUSTER_CERT:
   BATON_CLUSTER_KEY:
   BATON_CLUSTER_CA:
@@ -45,7 +46,7 @@ x-worker: &worker
   cpus: ${WORKER_CPUS:-${BATON_THREADS:-1}}
   mem_limit: ${WORKER_MEMORY:-2g}
   shm_size: 1g
-  stop_grace_period: ${BATON_DRAIN_TIMEOUT:-5}s20s  # a sum: the drain, then time for others to fetch the KV
+  stop_grace_period: ${BATON_DRAIN_TIMEOUT:-5}s${BATON_FINISH_TIMEOUT:-120}s20s  # a sum; the last is to hand over KV
   healthcheck: &healthcheck
     test: [CMD, python, -IS, /opt/baton/healthcheck.py, "9000"]
     interval: 5s
@@ -83,6 +84,14 @@ x-worker: &worker
     BATON_TRUST_REMOTE_CODE:
     BATON_THREADS:
     BATON_QUIET:
+    # vLLM's names. A worker refuses them, and names its own.
+    BATON_TENSOR_PARALLEL_SIZE:
+    BATON_PIPELINE_PARALLEL_SIZE:
+    BATON_GPU_MEMORY_UTILIZATION:
+    BATON_MAX_NUM_SEQS:
+    BATON_MAX_NUM_BATCHED_TOKENS:
+    BATON_KV_CACHE_DTYPE:
+    BATON_QUANTIZATION:
     HF_TOKEN:
     HF_ENDPOINT:
     HF_HUB_OFFLINE:
@@ -128,14 +137,19 @@ services:
         target: 8000
     volumes:
       - *host-folder
-    stop_grace_period: ${BATON_SHUTDOWN_TIMEOUT:-30}s10s  # a sum
+    stop_grace_period: ${BATON_SHUTDOWN_TIMEOUT:-120}s10s  # a sum
     healthcheck:
       <<: *healthcheck
       test: [CMD, python, -IS, /opt/baton/healthcheck.py, "8000"]
     environment:
       <<: *cluster-environment
-      BATON_SHUTDOWN_TIMEOUT: ${BATON_SHUTDOWN_TIMEOUT:-30}
+      BATON_PUBLISHED_HOST: ${BATON_HOST:-127.0.0.1}  # beyond loopback, the proxy then insists on a key
+      BATON_ALLOWED_HOSTS: ${BATON_ALLOWED_HOSTS:-proxy}  # its name for other containers
+      BATON_ALLOWED_ORIGINS:
+      BATON_BEHIND_GATEWAY:
+      BATON_SHUTDOWN_TIMEOUT:
       BATON_API_KEY:
+      VLLM_API_KEY:
       BATON_SPLIT:
       BATON_SLO_TTFT:
       BATON_SLO_TPOT:
@@ -156,8 +170,8 @@ services:
     command: [prefill]
     environment:
       <<: *worker-environment
-      BATON_TP: ${BATON_PREFILL_TP:-}
-      BATON_PP: ${BATON_PREFILL_PP:-}
+      BATON_TP: ${BATON_PREFILL_TP:-${BATON_TP:-}}
+      BATON_PP: ${BATON_PREFILL_PP:-${BATON_PP:-}}
     scale: ${BATON_PREFILL:-1}
 
   decode:
@@ -165,8 +179,8 @@ services:
     command: [decode]
     environment:
       <<: *worker-environment
-      BATON_TP: ${BATON_DECODE_TP:-}
-      BATON_PP: ${BATON_DECODE_PP:-}
+      BATON_TP: ${BATON_DECODE_TP:-${BATON_TP:-}}
+      BATON_PP: ${BATON_DECODE_PP:-${BATON_PP:-}}
     scale: ${BATON_DECODE:-1}
 
   unified:
@@ -174,8 +188,8 @@ services:
     command: [unified]
     environment:
       <<: *worker-environment
-      BATON_TP: ${BATON_UNIFIED_TP:-}
-      BATON_PP: ${BATON_UNIFIED_PP:-}
+      BATON_TP: ${BATON_UNIFIED_TP:-${BATON_TP:-}}
+      BATON_PP: ${BATON_UNIFIED_PP:-${BATON_PP:-}}
     scale: ${BATON_UNIFIED:-0}
 
   prometheus:
@@ -183,14 +197,14 @@ services:
     profiles: [monitoring]
     image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
     environment:
-      ADMIN_KEY: ${BATON_ADMIN_KEY:-unused}
+      KEYS: ${BATON_ADMIN_KEY:-${BATON_API_KEY:-${VLLM_API_KEY:-unused}}}  # without an admin key, any key reads /metrics
       PROXY_SCHEME: http${BATON_SSL_CERTFILE:+s}
     # Prometheus reads no variables, so these two are written to files for it.
     entrypoint:
       - sh
       - -ec
       - |
-        printf %s "$$ADMIN_KEY" > /tmp/admin-key
+        printf %s "$${KEYS%% *}" > /tmp/admin-key
         sed "s/scheme: http /scheme: $$PROXY_SCHEME /" /etc/baton/prometheus.yml > /tmp/prometheus.yml
         exec prometheus --config.file=/tmp/prometheus.yml --storage.tsdb.path=/prometheus
     volumes:
@@ -208,8 +222,17 @@ services:
     depends_on: [prometheus]
     ports:
       - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        if [ "$$GF_SECURITY_ADMIN_PASSWORD" = change-me ]; then
+          echo "error: GRAFANA_PASSWORD is the placeholder change-me. Run ./make-env." >&2
+          exit 1
+        fi
+        exec /run.sh
     environment:
-      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?copy .env.example to .env, and fill in its secrets}
+      GF_SECURITY_ADMIN_PASSWORD: ${GRAFANA_PASSWORD:?run ./make-env to copy .env.example to .env with real secrets}
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/baton/dashboards/baton.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
     volumes:

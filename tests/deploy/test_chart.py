@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.deploy.tools import CHART, Refused, render, run, settings_from
+from tests.deploy.tools import CHART, Refused, render, run, settings_from, variables_of
 
 SCALED = {"autoscaling": {"enabled": True, "prometheusUrl": "http://prometheus:9090"}}
 EVERYTHING = SCALED | {
@@ -36,6 +36,12 @@ def settings(objects, name, monkeypatch):
             ).decode()
         environment[variable["name"]] = source.get("fieldRef", {}).get("fieldPath", value)
     return settings_from(container(objects, name)["args"], environment, monkeypatch)
+
+
+def seconds_to_stop(name, given):
+    if name == "proxy":
+        return 5 + given["shutdown_timeout"] + 3
+    return given["drain_timeout"] + given["finish_timeout"] + 12
 
 
 def selects(labels, template):
@@ -94,8 +100,34 @@ def test_baton_takes_what_the_pods_are_given(monkeypatch):
         assert each["cluster_secret"] == proxy["cluster_secret"] != each["admin_key"] and len(each["admin_key"]) >= 32
         probe = container(objects, name)["readinessProbe"]["httpGet"]
         assert (probe["path"], ports[probe["port"]]) == ("/health", each["port" if name == "proxy" else "metrics_port"])
-        needed_s = 5 + each["shutdown_timeout"] if name == "proxy" else each["drain_timeout"] + 12
-        assert spec["terminationGracePeriodSeconds"] > needed_s and spec["enableServiceLinks"] is False
+        assert (
+            spec["terminationGracePeriodSeconds"] > seconds_to_stop(name, each) and spec["enableServiceLinks"] is False
+        )
+
+
+def test_kubernetes_waits_longer_than_baton_does_by_default(monkeypatch):
+    objects = render()
+    for name in ("proxy", "decode"):
+        needed_s = seconds_to_stop(name, settings(objects, name, monkeypatch))
+        assert pod(objects, name)["spec"]["terminationGracePeriodSeconds"] > needed_s
+
+
+@pytest.mark.parametrize(("command", "definition"), [("proxy", "proxyFlag"), ("decode", "workerFlag")])
+def test_the_schema_lists_the_flags_that_baton_has(command, definition):
+    listed = json.loads((CHART / "values.schema.json").read_text())["definitions"][definition]["enum"]
+    set_by_the_chart = {"api-key", "admin-key", "cluster-secret", "redis", "port", "metrics-port"}
+    set_by_the_chart |= {"advertise-host", "published-host"}
+    flags = {name.removeprefix("BATON_").lower().replace("_", "-") for name in variables_of(command)}
+    assert set(listed) == flags - set_by_the_chart
+
+
+def test_a_pod_has_a_gpu_for_each_rank():
+    def gpus(objects):
+        limits = (container(objects, pool)["resources"]["limits"] for pool in ("prefill", "decode"))
+        return [each.get("nvidia.com/gpu") for each in limits]
+
+    assert gpus(render({"pools": {"decode": {"flags": {"pp": 2}}}}, ON_GPUS, "--set=flags.tp=4")) == [4, 8]
+    assert gpus(render({"flags": {"tp": 4}})) == [None, None]
 
 
 def test_each_selector_finds_its_own_pods_and_no_others():
@@ -216,6 +248,11 @@ def test_a_proxy_with_a_certificate_is_probed_and_scraped_over_https():
         ({"pools": {"decoder": {"replicas": 1}}}, "decoder"),
         ({"pools": {"decode": {"replica": 1}}}, "replica"),
         ({"flags": {"api-key": "would reach the workers"}}, "api-key"),
+        ({"flags": {"max-model-length": 9}}, "max-model-length"),
+        ({"workers": {"flags": {"tensor-parallel-size": 2}}}, "tensor-parallel-size"),
+        ({"pools": {"decode": {"flags": {"slo-ttft": 9}}}}, "slo-ttft"),
+        ({"proxy": {"flags": {"kv-dtype": "int8"}}}, "kv-dtype"),
+        ({"secrets": {"adminKey": "change-me"}}, "adminKey"),
         ({"secrets": {"redisPassword": "a/b"}}, "redisPassword"),
     ],
 )

@@ -1,10 +1,15 @@
 """What Compose makes of the files. scripts/check_compose.py runs them."""
 
+import os
 import re
+import shutil
 import tomllib
 
 import pytest
 
+from baton.credentials import check_front, check_real, check_redis_password
+from baton.settings import ProxySettings
+from serving_core.errors import SetupError
 from tests.deploy.tools import DEPLOY, ROOT, WITH_GPUS, Refused, run, services, settings_from, variables_of
 
 POOLS = ("prefill", "decode", "unified")
@@ -53,15 +58,46 @@ def test_no_secret_has_a_default(compose, secret):
         services(compose, **{secret: ""})
 
 
-def test_the_example_s_own_line_makes_new_secrets(compose, tmp_path):
-    example = (DEPLOY / ".env.example").read_text()
-    (tmp_path / ".env.example").write_text(example)
-    run("bash", "-c", re.search(r"\(umask.*", example)[0], cwd=tmp_path)
-    made = dict(re.findall(r"^(\w+)=([0-9a-f]{48})$", (tmp_path / ".env").read_text(), re.MULTILINE))
+@pytest.mark.parametrize("copied", [False, True], ids=["fresh", "copied on Windows"])
+def test_one_command_writes_real_secrets_and_then_keeps_them(compose, tmp_path, copied):
+    for name in (".env.example", "make-env"):
+        shutil.copy(DEPLOY / name, tmp_path)
+    file = tmp_path / ".env"
+    if copied:
+        file.write_bytes((DEPLOY / ".env.example").read_bytes().replace(b"\n", b"\r\n") + b"BATON_SPLIT=always")
+    run(tmp_path / "make-env")
+    text = file.read_text()
+    made = dict(re.findall(r"^(\w+)=([0-9a-f]{48})$", text, re.MULTILINE))
     assert made.keys() == set(SECRETS) and len(set(made.values())) == len(SECRETS)
-    assert (
-        made["REDIS_PASSWORD"] in services(compose, env_file=tmp_path / ".env")["decode"]["environment"]["BATON_REDIS"]
-    )
+    assert file.stat().st_mode & 0o777 == 0o600 and ("BATON_SPLIT=always" in text) == copied
+    url = services(compose, env_file=file)["decode"]["environment"]["BATON_REDIS"]
+    assert made["REDIS_PASSWORD"] in url
+    check_redis_password(url)
+    run(tmp_path / "make-env")
+    assert file.read_text() == text
+
+
+def test_each_of_the_example_s_secrets_is_refused(compose):
+    config = services(compose, "--profile=monitoring")
+    with pytest.raises(SetupError, match="make-env"):
+        check_redis_password(config["proxy"]["environment"]["BATON_REDIS"])
+    with pytest.raises(SetupError, match="make-env"):
+        check_real(config["proxy"]["environment"]["BATON_CLUSTER_SECRET"], "--cluster-secret")
+    entrypoint = [word.replace("$$", "$") for word in config["grafana"]["entrypoint"]]
+    with pytest.raises(Refused, match="GRAFANA_PASSWORD is the placeholder"):
+        run(*entrypoint, variables=config["grafana"]["environment"])
+
+
+def test_the_proxy_needs_a_key_once_it_is_published_beyond_loopback(compose, monkeypatch):
+    def start(**variables):
+        given = settings_from(["proxy"], services(compose, **variables)["proxy"]["environment"], monkeypatch)
+        check_front(ProxySettings(**{name: given[name] for name in ProxySettings.__dataclass_fields__}))
+
+    start()
+    start(BATON_HOST="0.0.0.0", BATON_API_KEY="one")
+    start(BATON_HOST="0.0.0.0", BATON_BEHIND_GATEWAY="true")
+    with pytest.raises(SetupError, match=r"published on 0\.0\.0\.0"):
+        start(BATON_HOST="0.0.0.0")
 
 
 @pytest.mark.parametrize("source", ["shell", "file"])
@@ -69,6 +105,7 @@ def test_each_setting_reaches_the_services_that_read_it_and_no_other(compose, so
     # The compose files decide where things listen, and a container's limits take the place of the last two.
     fixed = {"HOST", "PORT", "METRICS_PORT", "ADVERTISE_HOST", "REDIS", "GPU_LOCKS", "CORES", "WORKERS_ON_HOST"}
     fixed |= {"TP", "PP"}  # which each pool has under a name of its own
+    fixed |= {"PUBLISHED_HOST"}  # which is the user's BATON_HOST
     read = {name: variables_of(name) - {f"BATON_{each}" for each in fixed} for name in ("proxy", *POOLS)}
     given = {name: str(100 + index) for index, name in enumerate(sorted({*SECRETS, *read["proxy"], *read["decode"]}))}
     (file := tmp_path / "env").write_text("".join(f"{name}={value}\n" for name, value in given.items()))
@@ -82,12 +119,21 @@ def test_each_pool_has_its_own_degrees(compose, monkeypatch):
     config = services(compose, BATON_PREFILL_TP="2", BATON_DECODE_PP="3")
     settings = [settings_from(config[pool]["command"], config[pool]["environment"], monkeypatch) for pool in POOLS]
     assert [(each["tp"], each["pp"]) for each in settings] == [(2, 1), (1, 3), (1, 1)]
+    config = services(compose, BATON_PREFILL_TP="2", BATON_TP="4")
+    assert [config[pool]["environment"]["BATON_TP"] for pool in POOLS] == ["2", "4", "4"]
+
+
+def test_docker_waits_longer_than_baton_does_by_default(compose, monkeypatch):
+    config = services(compose, env_file=os.devnull, **dict.fromkeys(SECRETS, "x"))
+    proxy, worker = (settings_from([name], config[name]["environment"], monkeypatch) for name in ("proxy", "decode"))
+    assert seconds(config["proxy"]["stop_grace_period"]) > proxy["shutdown_timeout"] + 3
+    assert seconds(config["decode"]["stop_grace_period"]) > worker["drain_timeout"] + worker["finish_timeout"] + 12
 
 
 def test_limits_and_stop_periods_follow_the_settings(compose):
     config = services(compose, BATON_THREADS="6", BATON_DRAIN_TIMEOUT="90.5", BATON_SHUTDOWN_TIMEOUT="200")
     assert all(config[pool]["cpus"] == 6 and int(config[pool]["mem_limit"]) for pool in POOLS)
-    assert all(seconds(config[pool]["stop_grace_period"]) > 90.5 + 12 for pool in POOLS)
+    assert all(seconds(config[pool]["stop_grace_period"]) > 90.5 + 120 + 12 for pool in POOLS)
     assert seconds(config["proxy"]["stop_grace_period"]) > 200
 
 

@@ -27,8 +27,7 @@ secrets:
 
 proxy:
   replicas: 2
-  flags:
-    shutdown-timeout: 30
+  flags: {}
   env: []
   service: {type: ClusterIP, port: 8000, annotations: {}}
   resources:
@@ -47,6 +46,7 @@ workers:
   # A worker takes its threads and the size of its KV pool from its limits. The requests default to them.
   resources:
     limits: {cpu: 2, memory: 4Gi}
+  # With any count but 0, a pod gets at least one GPU for each of its ranks: `flags.tp` times `flags.pp`.
   gpu: {count: 0, resource: nvidia.com/gpu}
   # The resource is whatever your RDMA device plugin calls it. The nodes must also let containers lock memory.
   rdma: {count: 0, resource: rdma/hca}

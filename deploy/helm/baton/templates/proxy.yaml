@@ -17,7 +17,8 @@ spec:
         {{- include "baton.podAnnotations" (list . $proxy) | nindent 8 }}
     spec:
       {{- include "baton.pod" (list . $proxy) | nindent 6 }}
-      terminationGracePeriodSeconds: {{ get $flags "shutdown-timeout" | default 5 | float64 | ceil | add 15 }}
+      # The pause below, then the answers under way, then a margin.
+      terminationGracePeriodSeconds: {{ get $flags "shutdown-timeout" | default 120 | float64 | ceil | add 15 }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname

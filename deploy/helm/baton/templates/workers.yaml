@@ -1,12 +1,14 @@
 {{- range $role, $overrides := .Values.pools }}
 {{- $pool := mergeOverwrite (deepCopy $.Values.workers) $overrides }}
 {{- $flags := dict "model" $.Values.model "host" "0.0.0.0" }}
-{{- $resources := merge (deepCopy $pool.resources) (dict "limits" dict) }}
-{{- range list $pool.gpu $pool.rdma }}
-{{- if .count }}{{ $_ := set $resources.limits .resource .count }}{{ end }}
-{{- end }}
 {{- if $pool.gpu.count }}{{ $_ := set $flags "device" "cuda" }}{{ end }}
 {{- $flags = mergeOverwrite $flags $.Values.flags $pool.flags }}
+{{- $resources := merge (deepCopy $pool.resources) (dict "limits" dict) }}
+{{- $ranks := mul (get $flags "tp" | default 1) (get $flags "pp" | default 1) }}
+{{- with $pool.gpu.count }}{{ $_ := set $resources.limits $pool.gpu.resource (max . $ranks) }}{{ end }}
+{{- with $pool.rdma.count }}{{ $_ := set $resources.limits $pool.rdma.resource . }}{{ end }}
+{{- $drain := get $flags "drain-timeout" | default 5 | float64 | ceil }}
+{{- $finish := get $flags "finish-timeout" | default 120 | float64 | ceil }}
 {{- $autoscaled := and $.Values.autoscaling.enabled (ne $role "unified") }}
 {{- if or $pool.replicas $autoscaled }}
 ---
@@ -39,7 +41,7 @@ spec:
       shareProcessNamespace: true  # as process 1, a worker would ignore a SIGTERM that came while the model loads
       {{- end }}
       # SIGTERM starts the drain. After it, a worker stays while others fetch its KV.
-      terminationGracePeriodSeconds: {{ get $flags "drain-timeout" | default 5 | float64 | ceil | add 20 }}
+      terminationGracePeriodSeconds: {{ add $drain $finish 20 }}
       containers:
         - name: worker
           {{- include "baton.container" $ | nindent 10 }}
