@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import threading
 import time
 import zlib
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import pytest
 
 from baton.front import proxy_options
 from baton.settings import ProxySettings
-from proxy import server
+from proxy import app, limits, server
 from serving_core.errors import SetupError
 from serving_core.messages import baton_pb2 as pb
 from serving_core.sockets import listen
@@ -153,6 +154,32 @@ async def test_compressed_bodies(start):
         refused = await post(content, encoding)
         assert refused.status_code == status and "Content-Encoding" in refused.text
     assert (await post(gzip.compress(bytes(20 << 20), 1), "gzip")).status_code == 413
+
+
+async def test_one_tenants_large_bodies_leave_a_thread_for_another(start, monkeypatch):
+    site = await start(api_key=["greedy", "modest"])
+    held, release = [], threading.Event()
+    parse = app.parse
+
+    def parse_slowly(kind, raw):
+        if b"greedy" in raw:
+            held.append(None)
+            release.wait()
+        return parse(kind, raw)
+
+    def send(key):
+        content = json.dumps(BODY | {"user": key}) + " " * 100_000
+        headers = {"Authorization": f"Bearer {key}"}
+        return asyncio.ensure_future(site.http.post("/v1/completions", content=content, headers=headers))
+
+    monkeypatch.setattr(app, "parse", parse_slowly)
+    greedy = [send("greedy") for _ in range(8)]
+    try:
+        await until(lambda: len(held) >= limits.TOKENIZING_THREADS - 1)
+        assert (await send("modest")).status_code == 200 and len(held) == limits.TOKENIZING_THREADS - 1
+    finally:
+        release.set()
+    assert {answer.status_code for answer in await asyncio.gather(*greedy)} == {200}
 
 
 async def stop_during_a_stream(site):
