@@ -27,7 +27,7 @@ def endless_stream(cluster, model, count=30000):
 
 
 def test_pools_of_two_route_by_the_global_index_and_stop_cleanly(tiny_model):
-    with serving("up", tiny_model, "--prefill=2", "--decode=2", "--split=always") as cluster:
+    with serving("up", tiny_model, "--prefill=2", "--decode=2", "--split=always", "--shutdown-timeout=3") as cluster:
         prefixes = [[n] * 160 for n in range(24)]
         firsts = [cluster.complete(prefix, 2).route for prefix in prefixes]
         wait_for(lambda: sum(worker["blocks_indexed"] for worker in cluster.workers()) == 2 * 24 * 10)
