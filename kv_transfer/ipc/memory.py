@@ -1,6 +1,7 @@
 """All that differs between a GPU and a CPU: how memory is shown to another process, and how that one maps it."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -14,6 +15,8 @@ import numpy as np
 
 from kv_transfer.transport import HOST_PART_BYTES, Staging
 from serving_core.errors import SetupError
+
+_CLOSE_ON_EXEC = 1
 
 
 @dataclass
@@ -54,7 +57,10 @@ class HostMemory:
 
     def export(self, size_bytes: int, label: bytes) -> tuple[Region, bytes]:
         name = secrets.token_hex(8)
-        descriptor = os.memfd_create(f"baton-{name}")
+        libc = ctypes.CDLL(None, use_errno=True)  # conda's Python is built without os.memfd_create
+        descriptor = libc.memfd_create(f"baton-{name}".encode(), _CLOSE_ON_EXEC)
+        if descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, size_bytes)
         os.write(descriptor, label)

@@ -117,18 +117,19 @@ def test_dummy_weights_serve_from_a_config_alone(forked, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "transport",
+    ("transport", "variables"),
     [
-        pytest.param("tcp", marks=pytest.mark.gpu),
-        pytest.param("auto", marks=pytest.mark.gpu),
-        pytest.param("ucx", marks=pytest.mark.gpu),
-        pytest.param("nccl", marks=pytest.mark.gpu(count=2)),
+        pytest.param("auto", {}, marks=pytest.mark.gpu),
+        pytest.param("tcp", {}, marks=pytest.mark.gpu),
+        pytest.param("ucx", {}, marks=pytest.mark.gpu),
+        pytest.param("ucx", {"UCX_TLS": "tcp,cuda_copy,self"}, marks=pytest.mark.gpu, id="ucx through pinned memory"),
+        pytest.param("nccl", {}, marks=pytest.mark.gpu(count=2)),
     ],
 )
-def test_a_hand_off_between_gpu_workers(tiny_model, transport):
+def test_a_hand_off_between_gpu_workers(tiny_model, transport, variables):
     if transport == "ucx" and not importlib.util.find_spec("ucxx"):
         pytest.skip("ucxx is not installed on this GPU machine")
-    env = dict(os.environ)
+    env = os.environ | variables
     if transport != "nccl":
         env["CUDA_VISIBLE_DEVICES"] = env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     with serving("up", tiny_model, *CUDA, "--kv-dtype=float32", f"--transport={transport}", env=env) as cluster:
