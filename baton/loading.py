@@ -149,6 +149,7 @@ def _open_weights(plan: Blueprint, device: torch.device) -> tuple[WeightSource, 
     if plan.settings.load_format == "dummy":
         dummy = DummyWeights(plan.weights_dtype, device, report)
         return dummy, lambda: dummy.digest
+    digest = WeightsDigest(plan.folder, report)  # first, so that it also vouches for the headers
     for_device_runner = device.type == "cuda" or plan.settings.kernels == "triton"
     weights = DeviceWeights(plan.folder, device, report) if for_device_runner else Weights(plan.folder, report)
-    return weights, WeightsDigest(plan.folder, report).confirmed
+    return weights, digest.confirmed

@@ -1,6 +1,7 @@
 """The digest that tells whether two workers have the same weights.
 
-Each file is hashed once. Its SHA-256 is then remembered under its stamp, which any change to the file alters.
+Each file is hashed once. Its SHA-256 is then remembered under its stamp, which any change to a file on a disk alters.
+One in memory is hashed at each start, as a write through a mapping leaves its times alone.
 The name that the hub's cache gives a file is not trusted, as a write through a snapshot's link leaves it as it was.
 """
 
@@ -22,6 +23,7 @@ from model_engine.model_files import weight_files
 from model_engine.progress import HASHING, Counter, Report, no_report
 from serving_core.block_keys import hash_fields
 from serving_core.errors import SetupError
+from serving_core.mounts import is_in_memory
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +69,13 @@ class _File:
         self.size_bytes = path.stat().st_size
         self.stamp = _stamp(path)
         self._record = Path(constants.HF_ASSETS_CACHE, "baton", "sha256", self.stamp)
-        self.sha256 = self._recall()
+        self._is_remembered = self.size_bytes >= _SMALL_BYTES and not is_in_memory(path)
+        self.sha256 = self._recall() if self._is_remembered else None
         self.cache_error: OSError | None = None
 
     def find_sha256(self, count: Callable[[int], None], *, wait: bool) -> None:
         """Hash it, unless another process does. Without `wait`, `sha256` then stays None."""
-        if self.size_bytes < _SMALL_BYTES:
+        if not self._is_remembered:
             self.sha256 = _sha256(self.path, count)
             return
         with contextlib.ExitStack() as stack:
@@ -99,6 +102,9 @@ class _File:
         return text if re.fullmatch("[0-9a-f]{64}", text) else None  # a crash may have cut it short
 
     def _hash_and_remember(self, count: Callable[[int], None]) -> None:
+        # A write through a mapping sets the times only if its page has been saved since the last one.
+        with self.path.open("rb") as file, contextlib.suppress(OSError):  # a read-only image has nothing to save
+            os.fsync(file.fileno())
         # Two writes within one tick leave the same times. After this pause, any further write alters the stamp.
         whole_seconds = self.path.stat().st_ctime_ns % 10**9 == 0
         time.sleep(_COARSE_TICK_S if whole_seconds else _FINE_TICK_S)

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import mmap
 import os
 import shutil
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -15,6 +18,7 @@ from model_engine import digest
 from model_engine.digest import WeightsDigest
 from serving_core.block_keys import hash_fields
 from serving_core.errors import SetupError
+from serving_core.mounts import is_in_memory
 
 NAMES = [f"model-{index}.safetensors" for index in range(3)]
 SIZE_BYTES = 1 << 20
@@ -25,6 +29,7 @@ UNSAMPLED = 5000  # an offset that only a whole hash reads
 def cache(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
     monkeypatch.setattr(digest, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(digest, "is_in_memory", lambda path: not path.is_relative_to(tmp_path) and is_in_memory(path))
     return tmp_path / "assets"
 
 
@@ -155,3 +160,15 @@ def test_weights_that_change_during_the_load_are_refused(tmp_path):
     (folder / NAMES[0]).unlink()
     with pytest.raises(SetupError, match=f"Cannot read the weights .*{NAMES[0]}"):
         taken.confirmed()
+
+
+@pytest.mark.parametrize("parent", ["/dev/shm", None], ids=["in memory", "the temporary folder"])
+def test_writes_through_a_mapping_that_stays_open_change_the_digest(parent):
+    with tempfile.TemporaryDirectory(dir=parent) as root:
+        make_checkpoint(Path(root))
+        path, digests = next(Path(root).rglob(NAMES[0])), set()
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+            for _ in range(3):
+                mapping[UNSAMPLED] += 1
+                digests.add(WeightsDigest(path.parent).confirmed())
+    assert len(digests) == 3

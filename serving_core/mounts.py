@@ -1,0 +1,13 @@
+"""What kind of file system a path is on."""
+
+from pathlib import Path
+
+import psutil
+
+_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
+
+
+def is_in_memory(path: Path) -> bool:
+    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = path.resolve()
+    return next((mounts[place] for place in (path, *path.parents) if place in mounts), "") in _IN_MEMORY
