@@ -21,6 +21,7 @@ from serving_core.messages.convert import pairs_as
 from serving_core.messages.rpc import Channels, Context, paired_call, pairing_with
 
 PIECES_A_PEER = 4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
+_IPC_PIECE_FACTOR = 8  # its pieces are so much larger, as they cross in milliseconds and each round trip counts
 _FADE = 0.95  # of the measured rate, with each piece
 _OUTLIER = 10.0
 _GUESSED_BYTES_S = 1e9  # until a transfer has been measured
@@ -67,9 +68,10 @@ class FetchService:
         try:
             async with self._transport.sending(transfer_id, request.transport_address) as send:
                 await context.write(pb.FetchEvent(opened=opened))
+                most_blocks = store.pieces.most_blocks * (_IPC_PIECE_FACTOR if send.transport == "ipc" else 1)
                 while keys:
                     # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
-                    if not (count := await store.pin(lease, keys[: store.pieces.most_blocks], request.hold_id)):
+                    if not (count := await store.pin(lease, keys[:most_blocks], request.hold_id)):
                         if request.partial:
                             return
                         raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")

@@ -22,7 +22,9 @@ from serving_core.block_pool import Move
 from serving_core.messages import baton_pb2 as pb
 from serving_core.sharding import Cut, Degree, Shard
 
-PARTS_A_PIECE = 32  # at most. A piece costs a gRPC message, an order to each rank, and a pause in the pipeline.
+# At most. A piece costs a gRPC message, an order to each rank, and a pause in the pipeline. But a short transfer may
+# have to wait for a whole piece of a long one.
+PARTS_A_PIECE = 4
 
 
 class Rank(Protocol):

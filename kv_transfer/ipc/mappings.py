@@ -82,7 +82,7 @@ class Mappings:
                 await until_closed(connection)
         except TransferError as error:
             mapping.failure = str(error)
-        except (OSError, ValueError) as error:  # ValueError: a handle of another kind of memory
+        except (OSError, ValueError, RuntimeError) as error:  # also a handle of another kind of memory, and torch's
             self._refuse(peer, f"the sender's memory cannot be opened ({error})")
         finally:
             del self._mappings[peer.label]
@@ -91,9 +91,11 @@ class Mappings:
 
     def _open(self, peer: pb.IpcAddress) -> Region:
         region = self._memory.open(peer.handle, peer.size_bytes)
-        if self._memory.read(region.data[: len(peer.label)]) != peer.label:
-            region.close()
-            raise OSError("it reads as other bytes than were written")
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(region.close)
+            if self._memory.read(region.data[: len(peer.label)]) != peer.label:
+                raise OSError("it reads as other bytes than were written")
+            on_failure.pop_all()
         return region
 
     def _refuse(self, peer: pb.IpcAddress, reason: str) -> None:

@@ -32,7 +32,10 @@ class Region:
 
 
 class SharedMemory(Protocol):
-    """Each call may take milliseconds, may come from any thread, and raises `OSError` if the system refuses."""
+    """Each call may take milliseconds, may come from any thread, and raises `OSError` if the system refuses.
+
+    torch raises `RuntimeError` where it cannot reach a GPU's memory.
+    """
 
     staging_bytes: int
     part_bytes: int

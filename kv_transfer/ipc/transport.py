@@ -62,7 +62,7 @@ class IpcTransport:
         size_bytes = ALIGNMENT + memory.staging_bytes
         try:
             self._region, handle = memory.export(size_bytes, label)
-        except OSError as error:
+        except (OSError, RuntimeError) as error:
             raise SetupError(f"No memory can be shared for ipc ({error}). Use --transport tcp.") from None
         self._part_bytes = memory.part_bytes
         self._slots = Slots(memory.staging_bytes)

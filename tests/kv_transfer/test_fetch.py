@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import dataclasses
 from types import SimpleNamespace
 
 import grpc
@@ -65,6 +67,21 @@ async def test_a_stalled_peer_has_few_pieces_in_flight_and_holds_up_no_other(sta
     assert len(begun) == PIECES_A_PEER + 1
     gate.set()
     await stalled
+
+
+@pytest.mark.parametrize(("carrier", "pieces"), [("tcp", 3), ("ipc", 1)])
+async def test_only_a_device_copy_takes_long_turns(holder, asker, carrier, pieces):
+    """Over a network, a short transfer would wait for seconds behind such pieces."""
+    sending, holder.runner.pieces.most_blocks = holder.transport.sending, 1
+
+    @contextlib.asynccontextmanager
+    async def named(*arguments):
+        async with sending(*arguments) as transfer:
+            yield dataclasses.replace(transfer, transport=carrier)
+
+    holder.transport.sending = named
+    await fetch(asker, holder.peer, holder.keys)
+    assert holder.transport.sends_begun == pieces
 
 
 async def test_a_block_that_is_not_there(holder, asker):

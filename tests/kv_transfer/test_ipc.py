@@ -1,6 +1,7 @@
 """What the ipc transport must do beyond the contract of every transport, over shared memory."""
 
 import asyncio
+import gc
 import os
 import struct
 from pathlib import Path
@@ -139,6 +140,21 @@ async def test_memory_that_is_not_the_senders_is_refused_at_both_ends(start, cha
                 pass
         with pytest.raises(CannotMap):
             await send(HostPiece([memoryview(b"block")]))
+
+
+async def test_memory_that_torch_cannot_read_is_refused_and_unmapped(start, monkeypatch):
+    def unreadable(memory, data):
+        raise RuntimeError("CUDA error: invalid argument")
+
+    sender, receiver = start(), start()
+    before = shared_regions()
+    monkeypatch.setattr(HostMemory, "read", unreadable)
+    async with sender.sending(bytes(16), receiver.address):
+        with pytest.raises(CannotMap, match="CUDA error"):
+            async with receiver.receiving(bytes(16), sender.address):
+                pass
+    gc.collect()  # the traceback's view
+    assert shared_regions() == before
 
 
 async def test_the_staging_has_no_name_and_is_its_users_alone(start):

@@ -1,5 +1,6 @@
 """Reading ahead to a device, against safetensors' own tensors."""
 
+import gc
 import os
 import shutil
 import threading
@@ -163,9 +164,11 @@ def test_the_memory_that_reading_took_is_given_back(tmp_path):
     folder = make_tiny_model(tmp_path, hidden_size=2048, intermediate_size=8192, num_attention_heads=16)
     arch = Architecture.of(read_config(folder))
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, torch.float32), 1)
+    gc.collect()
     torch.cuda.empty_cache()
-    before = torch.cuda.memory_reserved()
+    before, used_before = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
     decoder = Decoder(arch, DeviceWeights(folder, DEVICE), [], ReferenceKernels(DEVICE), Batch(4, 1, 1), cache, ALONE)
     held = torch.cuda.memory_reserved() - before
+    used = torch.cuda.memory_allocated() - used_before
     del decoder
-    assert 2 * arch.weights <= held < 1.25 * 2 * arch.weights
+    assert used >= 2 * arch.weights and held < 1.25 * 2 * arch.weights

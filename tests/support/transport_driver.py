@@ -29,7 +29,14 @@ class Peer:
         self.process.stdin.write(json.dumps(words).encode() + b"\n")
 
     async def hear(self, name):
-        return await self._said[name if isinstance(name, str) else name.hex()].get()
+        said = asyncio.ensure_future(self._said[name if isinstance(name, str) else name.hex()].get())
+        try:
+            await asyncio.wait([said, self._listener], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.sleep(0)  # for its last words
+            assert said.done(), "the peer has ended"
+            return said.result()
+        finally:
+            said.cancel()
 
     async def open(self, verb, sizes, transfer_id=None, allowed=None):
         transfer_id = transfer_id or secrets.token_bytes(TRANSFER_ID_BYTES)
