@@ -5,16 +5,13 @@ import logging
 import tempfile
 from pathlib import Path
 
-import psutil
-
 from baton.loading import Blueprint
 from baton.machine import gigabytes
 from kv_transfer.offload import InFile, InMemory, Medium
 from serving_core.errors import SetupError
+from serving_core.mounts import is_in_memory
 
 log = logging.getLogger(__name__)
-
-_IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs")
 
 
 def places_for(plan: Blueprint) -> int:
@@ -35,12 +32,6 @@ def memory_bytes(plan: Blueprint) -> int:
     if not size_bytes or (settings.device == "cuda" and settings.kv_offload_dir is None):
         return size_bytes
     return size_bytes if is_in_memory(settings.kv_offload_dir or Path(tempfile.gettempdir())) else 0
-
-
-def is_in_memory(folder: Path) -> bool:
-    mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
-    folder = folder.resolve()
-    return next((mounts[place] for place in (folder, *folder.parents) if place in mounts), "") in _IN_MEMORY
 
 
 def open_medium(plan: Blueprint, spare_bytes: int) -> Medium | None:

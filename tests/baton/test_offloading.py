@@ -5,9 +5,9 @@ import psutil
 import pytest
 
 from baton.assembly import draw_up, load_shard
-from baton.offloading import is_in_memory
 from baton.settings import EngineSettings
 from serving_core.errors import SetupError
+from serving_core.mounts import is_in_memory
 
 MB = 10**6
 
