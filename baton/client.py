@@ -16,6 +16,8 @@ from baton.settings import ClientSettings
 from pool_tuner.terminal import make_console, plain
 from serving_core.errors import SetupError
 
+_EVENTS_SHOWN = 5
+
 
 class _Refused(Exception):
     pass
@@ -49,7 +51,7 @@ def _check(response: httpx.Response) -> None:
         except (ValueError, LookupError, TypeError):
             message = f"{response.url} answered {response.status_code}. Is it a Baton proxy?"
         if response.status_code == 401:
-            message = "The server wants one of its keys. Give --api-key for a chat, or --admin-key for the status."
+            message = "The server wants one of its keys. Give --api-key, or for the status --admin-key if it has one."
         raise _Refused(plain(message))
 
 
@@ -63,7 +65,7 @@ def _get(client: httpx.Client, path: str, key: str) -> Any:
 
 
 def status(to: ClientSettings, as_json: bool) -> None:
-    with _connect(to, to.admin_key) as client:
+    with _connect(to, to.admin_key or (to.api_key[0] if to.api_key else None)) as client:
         cluster = _get(client, "/cluster", "workers")
     if as_json:
         print(json.dumps(cluster, indent=2))
@@ -76,14 +78,28 @@ def status(to: ClientSettings, as_json: bool) -> None:
         table.add_row(*map(plain, [*cells, f"{worker['blocks_held']}/{worker['blocks_total']}", worker["preemptions"]]))
     console = make_console()
     console.print(table if cluster["workers"] else "No workers.")
-    for worker in cluster["workers"]:
-        if worker["mismatch"]:
-            console.print(plain(f"{worker['id']} gets no requests: its {worker['mismatch']}"))
-    console.print(f"Requests in flight: {cluster['in_flight']}")
-    console.print(plain(cluster["bottleneck"]["text"]), soft_wrap=True)
-    if {worker["role"] for worker in cluster["workers"]} - {"unified"}:
-        sizes = " and ".join(f"{count} {pool}" for pool, count in cluster["recommended"].items())
-        console.print(plain(f"Recommended for the present traffic: {sizes}"))
+    lines = [_why_idle(worker) for worker in cluster["workers"]]
+    lines += map(_event_line, cluster["events"][-_EVENTS_SHOWN:])
+    if cluster["random_weights"]:
+        lines.append("Random weights (--load-format dummy): every answer is noise.")
+    lines += [f"Requests in flight: {cluster['in_flight']}", cluster["bottleneck"]["text"], _recommendation(cluster)]
+    console.print(plain("\n".join(filter(None, lines))), soft_wrap=True)
+
+
+def _why_idle(worker: dict[str, Any]) -> str:
+    reasons = [worker["mismatch"] and f"its {worker['mismatch']}.", worker["unreachable"], worker["fix"]]
+    return f"{worker['id']} gets no requests: {' '.join(filter(None, reasons))}" if any(reasons) else ""
+
+
+def _event_line(event: dict[str, Any]) -> str:
+    return f"{time.strftime('%b %d %H:%M:%S', time.localtime(event['time']))}  {event['text']}"
+
+
+def _recommendation(cluster: dict[str, Any]) -> str:
+    """For the pools that the cluster has, or is told to have."""
+    pools = {worker["role"] for worker in cluster["workers"]} | set(cluster["bottleneck"]["add"])
+    sizes = [f"{count} {pool}" for pool, count in cluster["recommended"].items() if pool in pools]
+    return f"Recommended for the present traffic: {' and '.join(sizes)}" if sizes else ""
 
 
 def chat(to: ClientSettings, system: str | None, temperature: float, max_tokens: int) -> None:

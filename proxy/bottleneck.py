@@ -60,6 +60,7 @@ class Lately:
     requests: Sequence[Record]
     lost_pool: str | None = None  # which has no worker, though the cluster needs one
     lost_workers: Sequence[str] = ()
+    unusable_workers: Sequence[str] = ()  # that are registered, and get no requests
     starting: bool = False  # the first workers may still be loading
 
 
@@ -109,8 +110,9 @@ def diagnose(pools: Mapping[str, Pool], lately: Lately, targets: Targets, for_tr
         finding = _Finding(finding.cause, text)
 
     recommended = {name: sizes[name] for name in recommended}
-    sentences = [_losses(lately.lost_workers), finding.text, _advice(finding, add, recommended)]
-    level: Level = "warning" if add or lately.lost_workers else "ok"
+    troubles = _troubles(lately)
+    sentences = [*troubles, finding.text, _advice(finding, add, recommended)]
+    level: Level = "warning" if add or troubles else "ok"
     return Verdict(
         cause=finding.cause,
         level=level if finding.cause == "none" else "problem",
@@ -151,10 +153,15 @@ def _advice(finding: _Finding, add: Sequence[str], recommended: Mapping[str, int
     return f"Add {' and '.join(wanted)}{purpose}."
 
 
-def _losses(workers: Sequence[str]) -> str:
-    if len(workers) > 1:
-        return f"{len(workers)} workers were lost, the last being {workers[-1]}."
-    return f"Worker {workers[0]} was lost." if workers else ""
+def _troubles(lately: Lately) -> list[str]:
+    sentences = []
+    for workers, one, several in (
+        (lately.lost_workers, "was lost", "were lost in the last few minutes"),
+        (lately.unusable_workers, "gets no requests", "get no requests"),
+    ):
+        if workers:
+            sentences.append(f"{len(workers)} workers {several}." if workers[1:] else f"Worker {workers[0]} {one}.")
+    return sentences
 
 
 def _is_the_limit(pool: str) -> str:

@@ -22,6 +22,7 @@ TICK_S = 2.0
 _KEPT_S, _LATELY_S = 300, 30
 _SHOWN = 50  # requests
 _START_S = 600  # that the first workers may take to load, before their absence is a fault
+_FAULTS = ("mismatched", "unreachable", "stalled")
 _ROLES = ("prefill", "decode", "unified")
 
 
@@ -84,6 +85,8 @@ class Pulse:
         lately = Lately(
             requests=[record for record in self._ledger.recent if record.ended_at > now - _LATELY_S],
             lost_pool=self._lost_pool(pools, now),
+            lost_workers=self._lost_workers(now),
+            unusable_workers=self._unusable_workers(),
             starting=self._is_starting(),
         )
         return diagnose(pools, lately, self._ledger.targets, self._rebalancer.recommended)
@@ -128,12 +131,20 @@ class Pulse:
         had_prefill = self._ready_at.get("prefill", 0) > now - _KEPT_S
         return "prefill" if had_prefill and "prefill" not in pools else None
 
+    def _lost_workers(self, now: float) -> list[str]:
+        events = [event for event in self._cluster.events.recent() if event.time > now - _KEPT_S]
+        lost = {event.worker for event in events if event.kind == "lost" and event.worker}
+        return sorted(lost - self._cluster.mirror.workers.keys())
+
+    def _unusable_workers(self) -> list[str]:
+        workers = self._cluster.mirror.workers
+        return [name for name, entry in workers.items() if self._cluster.state(entry) in _FAULTS]
+
     def _is_starting(self) -> bool:
         """Until a worker that decodes has been ready, unless one is in trouble or they take too long."""
         if self._ready_at.keys() - {"prefill"} or time.monotonic() > self._started_at + _START_S:
             return False
-        states = map(self._cluster.state, self._cluster.mirror.workers.values())
-        return all(state in ("starting", "ready") for state in states)
+        return not self._unusable_workers()
 
     def _change(self, worker: str, busy_s: float, preemptions: int) -> tuple[float, int]:
         """Its share of busy time and its preemptions, since the oldest sample that has it."""

@@ -6,7 +6,20 @@ const sum = (values) => values.reduce((a, b) => a + b, 0);
 const percent = (share) => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : "–");
 const count = (value) => Math.round(value).toLocaleString("en");
 const time = (ms) => (ms === null ? "–" : ms >= 1000 ? `${+(ms / 1000).toPrecision(3)} s` : `${+ms.toPrecision(3)} ms`);
-let key = "", asking = null;
+const STAGES = ["proxy", "queue", "prefill", "handoff", "decode"];
+const FAULTS = ["lost", "unreachable", "stalled", "mismatched"]; // of events, and of workers' states
+const REFUSALS = {
+  400: "The request is not valid.",
+  401: "It had no key, or a wrong one.",
+  403: "Its key or its origin is not allowed.",
+  404: "It named a model that is not served.",
+  413: "Its body is too large.",
+  429: "The proxy or the workers were full.",
+  503: "No worker could take it, or the proxy was stopping.",
+};
+const RAW_TOKENS = 256; // a base model seldom stops of itself
+const opened = new Set(); // the keys of the rows whose details are shown
+let key = "", asking = null, following = false, shownRequests = [], lastSeen = null;
 
 function make(tag, className, ...children) {
   const node = Object.assign(document.createElement(tag), { className });
@@ -30,55 +43,149 @@ function bar(className, parts) {
   return make("div", `bar ${className}`, ...segments);
 }
 
+function keyed(name, node) {
+  node.dataset.key = name;
+  return node;
+}
+
+// Makes `parent` hold what `wanted` describes, changing only what differs. A node that stays keeps its scroll position,
+// its focus and its selected text. Nodes are matched by their key, and otherwise in order.
+function patch(parent, wanted) {
+  const spare = [...parent.childNodes];
+  const nodes = wanted.map((fresh) => {
+    const at = spare.findIndex((old) => old.nodeName === fresh.nodeName && old.dataset?.key === fresh.dataset?.key);
+    return at < 0 ? fresh : update(spare.splice(at, 1)[0], fresh);
+  });
+  for (const old of spare) old.remove();
+  nodes.forEach((node, index) => {
+    if (parent.childNodes[index] !== node) parent.insertBefore(node, parent.childNodes[index] ?? null);
+  });
+}
+
+function update(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) {
+    let same = 0;
+    while (same < old.length && old.data[same] === fresh.data[same]) same++;
+    if (old.data !== fresh.data) old.replaceData(same, old.length - same, fresh.data.slice(same));
+    return old;
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (name === "style") old.style.cssText = value; // the page's policy forbids setting it as an attribute
+    else if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  patch(old, [...fresh.childNodes]);
+  return old;
+}
+
+function setText(id, text) {
+  patch($(id), [new Text(text)]);
+}
+
+// A row that opens by a click, a touch or the keyboard, and the row of its details if it is open.
+function openingRows(rowKey, name, cells, details) {
+  const button = make("button", "");
+  button.setAttribute("aria-label", `Details of ${name}`);
+  button.setAttribute("aria-expanded", opened.has(rowKey));
+  const row = keyed(rowKey, make("tr", "opens", make("td", "name", button, name), ...cells));
+  if (!opened.has(rowKey)) return [row];
+  const cell = make("td", "", make("div", "", details.filter(Boolean).join("\n")));
+  cell.colSpan = cells.length + 1;
+  return [row, keyed(`${rowKey} details`, make("tr", "details", cell))];
+}
+
 // Paths are relative, so that the page works under a reverse proxy's prefix.
 async function call(path, options = {}) {
-  const response = await fetch(path, { ...options, headers: key ? { Authorization: `Bearer ${key}` } : {} });
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { ...options, headers });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw Object.assign(new Error(body?.error?.message ?? `The server answered ${response.status}.`), { status: response.status });
+  throw refusal(body?.error?.message ?? `The server answered ${response.status}.`, response.status);
+}
+
+function refusal(message, status) {
+  return Object.assign(new Error(message), { status });
+}
+
+function wantsKey(error) {
+  return error.status === 401 || (error.status === 403 && key !== "");
+}
+
+function explain(error) {
+  if (!error.status) return `The proxy does not answer. Check that Baton is running, and that ${location.host} can be reached.`;
+  if (!wantsKey(error) || key) return error.message;
+  const which = error.message.includes("admin key") ? "the admin key" : "an API key";
+  return `This server has keys. Enter ${which} at the top of this page.`;
 }
 
 function showFigures(cluster, activity) {
   const lately = activity.history.filter((point) => point.at > activity.now - LATELY_S);
   const total = (name) => sum(lately.map((point) => point[name]));
-  const done = activity.requests.filter((r) => r.ended_at > activity.now - LATELY_S && r.outcome !== "cancelled");
-  const figures = {
-    "requests in flight": count(cluster.in_flight),
-    "waiting in queues": count(sum(Object.values(activity.pools).map((pool) => pool.waiting))),
-    "output tokens/s": count(total("output_tokens") / (activity.tick_s * lately.length || 1)),
-    "prompt tokens/s": count(total("prompt_tokens") / (activity.tick_s * lately.length || 1)),
-    "prefix cache hit rate": percent(total("cached_tokens") / total("prompt_tokens")),
-    "meet the targets": percent(done.filter((r) => r.outcome === "met").length / done.length),
-  };
-  $("figures").replaceChildren(...Object.entries(figures).map(([name, value]) => make("div", "card dim", make("b", "", value), name)));
+  const seconds = activity.tick_s * lately.length || 1;
+  const { met, requests } = cluster.bottleneck; // the requests that the banner speaks of
+  const targets = `TTFT ${time(activity.targets.ttft_ms)}, TPOT ${time(activity.targets.tpot_ms)}`;
+  const figures = [
+    [count(cluster.in_flight), "requests in flight"],
+    [count(sum(Object.values(activity.pools).map((pool) => pool.waiting))), "waiting in queues"],
+    [count(total("output_tokens") / seconds), "output tokens/s"],
+    [count(total("prompt_tokens") / seconds), "prompt tokens/s"],
+    [percent(total("cached_tokens") / total("prompt_tokens")), "prefix cache hit rate"],
+    [percent(met / requests), `${requests ? `of ${count(requests)} ` : ""}meet the targets: ${targets}`],
+  ];
+  patch($("figures"), figures.map(([value, name]) => make("div", "card dim", make("b", "", value), name)));
 }
 
-function workerRow(worker) {
-  const usage = worker.blocks_held / worker.blocks_total, state = make("td", worker.state === "ready" ? "" : "trouble", worker.state);
-  const transport = worker.transport + (worker.transport_reason ? ` (${worker.transport_reason})` : "");
-  state.title = worker.mismatch ?? `${worker.device}, ${worker.kernels} kernels, ${transport}, at ${worker.address}`;
-  const counts = [worker.running, worker.waiting - worker.receiving].map((value) => make("td", "n", count(value)));
+function workerRows(worker) {
+  const usage = worker.blocks_held / worker.blocks_total;
   const link = worker.received_bytes_s ? `${(worker.received_bytes_s / 1e9).toPrecision(2)} GB/s` : "–";
-  const kv = [make("td", "n", percent(usage)), make("td", "", bar("gauge", [["", usage]]))];
-  return make("tr", "", make("td", "", worker.id), state, ...counts, ...kv, make("td", "n", link));
+  const cells = [
+    make("td", FAULTS.includes(worker.state) ? "trouble" : "", worker.state),
+    make("td", "n", count(worker.running)),
+    make("td", "n", count(worker.waiting - worker.receiving)),
+    make("td", "n", percent(usage)),
+    make("td", "", bar("gauge", [["", usage]])),
+    make("td", "n", link),
+  ];
+  const transport = worker.transport + (worker.transport_reason ? ` (${worker.transport_reason})` : "");
+  const details = [`${worker.id} at ${worker.address}`, `${worker.device}, ${worker.kernels} kernels, ${transport}`];
+  return openingRows(`worker ${worker.id}`, worker.id, cells, details);
+}
+
+function whyIdle(worker) {
+  const why = [worker.mismatch && `Its ${worker.mismatch}.`, worker.unreachable, worker.fix].filter(Boolean);
+  if (!why.length) return [];
+  const text = `${worker.id} gets no requests. ${why.join(" ")}`;
+  return [keyed(worker.id, make("p", FAULTS.includes(worker.state) ? "trouble" : "dim", text))];
 }
 
 function showPools(cluster, activity) {
   const cards = ["prefill", "decode", "unified"].flatMap((role) => {
-    const workers = cluster.workers.filter((worker) => worker.role === role), pool = activity.pools[role];
-    if (!workers.length) return [];
+    const workers = cluster.workers.filter((worker) => worker.role === role);
+    if (!workers.length && !cluster.bottleneck.add.includes(role)) return [];
+    const pool = activity.pools[role];
     const facts = [`${pool?.workers ?? 0} ready`];
     if (role in cluster.recommended) facts.push(`${cluster.recommended[role]} recommended`);
     if (pool) facts.push(pool.load === null ? `${percent(pool.busy)} busy` : `at ${percent(pool.load)} of capacity`);
     const names = [["worker"], ["state"], ["running", "n"], ["waiting", "n"], ["KV", "n"], [""], ["KV in", "n"]];
     const head = make("tr", "", ...names.map(([name, className = ""]) => make("th", className, name)));
-    const table = make("div", "scroll", make("table", "", head, ...workers.map(workerRow)));
+    const table = make("div", "scroll", make("table", "", head, ...workers.flatMap(workerRows)));
     const title = make("h2", "", `${role} `, make("span", "dim", facts.join(" · ")));
-    return [make("div", `card ${role} ${cluster.bottleneck.cause === role ? "limit" : ""}`, title, table)];
+    const isLimit = cluster.bottleneck.cause === role && cluster.bottleneck.level === "problem";
+    return [keyed(role, make("div", `card ${role}${isLimit ? " limit" : ""}`, title, table, ...workers.flatMap(whyIdle)))];
   });
-  const scrolled = [...$("pools").querySelectorAll(".scroll")].map((box) => box.scrollTop);
-  $("pools").replaceChildren(...cards);
-  $("pools").querySelectorAll(".scroll").forEach((box, index) => (box.scrollTop = scrolled[index] ?? 0));
+  patch($("pools"), cards);
+}
+
+function showEvents(events) {
+  const items = events.map((event) => {
+    const at = make("time", "", new Date(1000 * event.time).toLocaleTimeString());
+    return keyed(`${event.time} ${event.worker}`, make("li", FAULTS.includes(event.kind) ? "trouble" : "", at, event.text));
+  });
+  $("history").hidden = !items.length;
+  patch($("events"), items.reverse());
+}
+
+function showLegend(id, labels) {
+  patch($(id), Object.entries(labels).map(([className, label]) => make("span", className, label)));
 }
 
 function showChart(name, target, { history, now }) {
@@ -98,48 +205,79 @@ function showChart(name, target, { history, now }) {
     const steps = points.map((p, i) => `${i && p.at - points[i - 1].at < 15 ? "L" : "M"}${x(p.at)},${y(p[field])}h0.01`);
     marks.push(shape("path", { class: className, d: steps.join("") }));
   }
-  $(name).replaceChildren(...marks);
+  patch($(name), marks);
+  showLegend(`${name}-legend`, { median: "median", p95: "p95", target: `target ${time(target)}` });
 }
 
-function showRequests(requests) {
-  const longest = Math.max(...requests.map((request) => sum(Object.values(request.stages_ms))));
-  const rows = requests.map((request) => {
-    const stages = Object.entries(request.stages_ms), moved = request.migrations ? `, moved ${request.migrations}×` : "";
-    const numbers = [request.prompt_tokens, request.cached_tokens, request.output_tokens].map(count);
-    numbers.push(time(request.ttft_ms), time(request.tpot_ms || null));
-    const cells = [make("td", "", request.id), make("td", request.outcome, request.outcome + moved), ...numbers.map((n) => make("td", "n", n))];
-    const row = make("tr", "", ...cells, make("td", "", bar("", stages.map(([stage, ms]) => [stage, ms / longest]))));
-    const way = [request.prefill_worker, request.decode_worker].filter(Boolean).join(" → ");
-    row.title = [request.id, way, ...stages.map(([stage, ms]) => `${stage}: ${time(ms)}`)].join("\n");
-    return row;
-  });
-  $("requests").replaceChildren(...rows);
+function way({ prefill_worker, decode_worker, migrations }) {
+  const workers = [prefill_worker, decode_worker].filter(Boolean).join(" → ");
+  if (!migrations) return workers;
+  return `${workers}, after it moved ${migrations > 1 ? `${migrations} times ` : ""}from a worker that was lost or drained`;
 }
 
-function say(text, bad, stale) {
-  if ($("verdict").textContent !== text) $("verdict").textContent = text;
-  $("verdict").classList.toggle("bad", bad);
+function requestKey(request) {
+  return `request ${request.id} ${request.ended_at}`; // a client may use an id twice
+}
+
+function requestRows(request, longestMs) {
+  const stages = Object.entries(request.stages_ms);
+  const outcome = [request.outcome, request.status, request.migrations && `(moved ${request.migrations}×)`];
+  const counts = [request.prompt_tokens, request.cached_tokens, request.output_tokens];
+  const numbers = [...counts.map((n) => (request.prompt_tokens ? count(n) : "–")), time(request.ttft_ms), time(request.tpot_ms || null)];
+  const cells = [
+    make("td", request.outcome, outcome.filter(Boolean).join(" ")),
+    ...numbers.map((number) => make("td", "n", number)),
+    make("td", "", bar("", stages.map(([stage, ms]) => [stage, ms / longestMs]))),
+  ];
+  const details = [
+    `${request.id}, ended at ${new Date(1000 * request.ended_at).toLocaleTimeString()}`,
+    REFUSALS[request.status],
+    way(request),
+    stages.map(([stage, ms]) => `${stage} ${time(ms)}`).join(" · "),
+  ];
+  return openingRows(requestKey(request), request.id, cells, details);
+}
+
+function showRequests(latest) {
+  const selection = getSelection();
+  const isSelected = !selection.isCollapsed && selection.containsNode($("requests"), true);
+  const paused = shownRequests.some((request) => isSelected || opened.has(requestKey(request)));
+  if (!paused) shownRequests = latest;
+  $("paused").hidden = !paused;
+  const longestMs = Math.max(...shownRequests.map((request) => sum(Object.values(request.stages_ms))));
+  patch($("requests"), shownRequests.flatMap((request) => requestRows(request, longestMs)));
+}
+
+function show({ cluster, activity }) {
+  setText("model", activity.model ?? "");
+  $("random").hidden = !cluster.random_weights;
+  showFigures(cluster, activity);
+  showPools(cluster, activity);
+  showEvents(cluster.events);
+  showChart("ttft", activity.targets.ttft_ms, activity);
+  showChart("itl", activity.targets.tpot_ms, activity);
+  showRequests(activity.requests);
+}
+
+function say(text, level, stale) {
+  setText("verdict", text);
+  $("verdict").className = `banner ${level}`;
   $("live").classList.toggle("stale", stale);
 }
 
 async function refresh() {
+  const read = async (path) => (await call(path, { signal: AbortSignal.timeout(10000) })).json();
   try {
-    const read = async (path) => (await call(path, { signal: AbortSignal.timeout(10000) })).json();
     const [cluster, activity] = await Promise.all([read("cluster"), read("cluster/activity")]);
-    $("unlock").hidden = true;
-    $("model").textContent = activity.model ?? "";
-    say(cluster.bottleneck.text, cluster.bottleneck.cause !== "none", false);
-    showFigures(cluster, activity);
-    showPools(cluster, activity);
-    showChart("ttft", activity.targets.ttft_ms, activity);
-    showChart("itl", activity.targets.tpot_ms, activity);
-    showRequests(activity.requests);
+    lastSeen = { cluster, activity };
   } catch (error) {
-    const locked = [401, 403].includes(error.status);
-    if (locked) $("unlock").hidden = false;
-    const lockedText = key ? error.message : "This server has keys. Enter the admin key above.";
-    say(locked ? lockedText : `The proxy does not answer (${error.message}).`, true, true);
+    if (wantsKey(error)) $("unlock").hidden = false;
+    say(explain(error), wantsKey(error) && !key ? "locked" : "problem", true);
+    return;
   }
+  $("unlock").hidden = true;
+  say(lastSeen.cluster.bottleneck.text, lastSeen.cluster.bottleneck.level, false);
+  show(lastSeen);
 }
 
 async function* events(response) {
@@ -151,35 +289,81 @@ async function* events(response) {
   }
 }
 
-async function ask(text, signal) {
-  const post = (path, fields) => call(path, { method: "POST", signal, body: JSON.stringify({ ...fields, stream: true, max_tokens: 256 }) });
-  const sentAt = performance.now();
-  const response = await post("v1/chat/completions", { messages: [{ role: "user", content: text }] }).catch((error) => {
-    if (error.status === 400) return post("v1/completions", { prompt: text }); // a base model has no chat template
-    throw error;
-  });
-  let firstAt;
-  for await (const { error, choices, baton } of events(response)) {
-    if (error) throw new Error(error.message);
-    firstAt ??= performance.now();
-    $("answer").append(choices[0].text ?? (choices[0].delta.reasoning_content ?? "") + (choices[0].delta.content ?? ""));
-    if (!baton) continue;
-    const stages = ["queue", "prefill", "handoff", "decode"].map((stage) => `${stage} ${time(baton[`${stage}_ms`])}`);
-    const way = [baton.prefill_worker, baton.decode_worker].filter(Boolean).join(" → ");
-    return [`TTFT ${time(firstAt - sentAt)}`, ...stages, way].join(" · ");
+// Keeps the end of the answer in the window, until the reader scrolls elsewhere.
+function follow() {
+  if (!following) return;
+  $("answer").scrollTop = $("answer").scrollHeight;
+  $("ask").scrollIntoView({ block: "end" });
+}
+
+function notify(text) {
+  $("notice").append(`${text} `);
+}
+
+async function send(text, signal) {
+  const streamed = { stream: true, stream_options: { include_usage: true } };
+  const post = (path, fields) => call(path, { method: "POST", signal, body: JSON.stringify({ ...fields, ...streamed }) });
+  try {
+    return await post("v1/chat/completions", { messages: [{ role: "user", content: text }] });
+  } catch (error) {
+    if (error.status !== 400 || !error.message.includes("no chat template")) throw error;
+    notify("This model has no chat template, so it continues your text.");
+    return post("v1/completions", { prompt: text, max_tokens: RAW_TOKENS });
   }
-  throw new Error("The answer was cut off.");
+}
+
+async function ask(text, signal) {
+  const sentAt = performance.now();
+  const response = await send(text, signal);
+  const id = `Request ${response.headers.get("x-request-id")}`;
+  $("route").textContent = id;
+  let firstAt, finishReason;
+  for await (const { error, choices, usage, baton } of events(response)) {
+    if (error) throw refusal(error.message, 500);
+    firstAt ??= performance.now();
+    for (const { text, delta, finish_reason } of choices) {
+      $("answer").append(text ?? (delta.reasoning_content ?? "") + (delta.content ?? ""));
+      finishReason = finish_reason;
+    }
+    follow();
+    if (!baton) continue;
+    if (finishReason === "length") notify(`The answer was cut at its limit of ${count(usage.completion_tokens)} tokens.`);
+    const stages = STAGES.slice(1).map((stage) => `${stage} ${time(baton[`${stage}_ms`])}`);
+    $("route").textContent = [id, `TTFT ${time(firstAt - sentAt)}`, ...stages, way(baton)].join(" · ");
+    return;
+  }
+  throw refusal("The connection closed before the answer's end.", 500);
 }
 
 $("ask").onsubmit = async (event) => {
   event.preventDefault();
   if (asking) return asking.abort();
   asking = new AbortController();
-  $("answer").textContent = $("route").textContent = "";
+  following = true;
+  for (const id of ["answer", "notice", "route"]) $(id).textContent = "";
   $("send").textContent = "Stop";
-  $("route").textContent = await ask($("prompt").value, asking.signal).catch((error) => (asking.signal.aborted ? "Stopped." : error.message));
+  $("send").formNoValidate = true; // or an empty box would block it
+  try {
+    await ask($("prompt").value, asking.signal);
+  } catch (error) {
+    if (wantsKey(error)) $("unlock").hidden = false;
+    notify(asking.signal.aborted ? "Stopped." : explain(error));
+  }
+  follow();
   $("send").textContent = "Send";
+  $("send").formNoValidate = false;
   asking = null;
+};
+for (const name of ["wheel", "touchmove", "pointerdown"]) addEventListener(name, () => (following = false), { passive: true });
+addEventListener("keydown", (event) => {
+  if (["PageUp", "ArrowUp", "Home", "Tab"].includes(event.key)) following = false;
+});
+$("live").onclick = (event) => {
+  const rowKey = event.target.closest(".opens")?.dataset.key;
+  const isSelecting = !getSelection().isCollapsed && !event.target.closest("button");
+  if (!rowKey || isSelecting) return;
+  if (!opened.delete(rowKey)) opened.add(rowKey);
+  show(lastSeen);
 };
 $("prompt").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -191,9 +375,7 @@ $("unlock").onsubmit = (event) => {
   key = $("key").value.trim().replace(/[^!-~]/g, "?"); // it is kept in this page's memory alone
   refresh();
 };
-for (const legend of document.querySelectorAll(".legend")) {
-  legend.append(...legend.dataset.keys.split(" ").map((name) => make("span", name, name)));
-}
+showLegend("stage-legend", Object.fromEntries(STAGES.map((stage) => [stage, stage])));
 for (;;) {
   if (!document.hidden) await refresh();
   await new Promise((resolve) => setTimeout(resolve, POLL_MS));
