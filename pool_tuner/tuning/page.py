@@ -55,13 +55,15 @@ def write_page(advice: Advice, judge: Judge, mapper: Mapper) -> str:
         }
     template = files(__package__).joinpath("page.html").read_text("utf-8")
     verified = advice.verified
+    # A phone shows only the first columns, so the figures come before the limits.
+    ranking = [[name, goodput, ceiling, *limits] for name, *limits, goodput, ceiling in ranking_rows(advice.ranking)]
     return jinja2.Template(
         template, autoescape=True, finalize=lambda v: v if hasattr(v, "__html__") else plain(v)
     ).render(
         advice=advice,
         number=number,
         plots=plots,
-        ranking=ranking_rows(advice.ranking),
+        ranking=ranking,
         comparison=verified and comparison_rows(verified.predicted, verified.measured),
     )
 
