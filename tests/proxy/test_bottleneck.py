@@ -156,3 +156,5 @@ def test_with_one_pool_or_none():
 def test_a_lost_worker_is_said_though_the_rest_cope():
     verdict = verdict_of(requests(5), lost_workers=["decode-1"])
     assert verdict.level == "warning" and verdict.text.startswith("Worker decode-1 was lost. No bottleneck")
+    verdict = verdict_of(requests(5), unusable_workers=["decode-1", "decode-2"])
+    assert verdict.level == "warning" and verdict.text.startswith("2 workers get no requests.")

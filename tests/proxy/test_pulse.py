@@ -3,17 +3,25 @@
 import asyncio
 import errno
 import logging
+import time
+from dataclasses import replace
 
+import httpx
 import pytest
+from fastapi import FastAPI
 
 from proxy import pulse
 from proxy.balancing import Balancing
 from proxy.cluster import Cluster
+from proxy.journey import Journeys
 from proxy.ledger import Ledger
+from proxy.operator_routes import add_operator_routes
 from proxy.rebalancer import Policy, Rebalancer
 from proxy.router import Router, Targets
 from serving_core.directory.mirror import Mirror
 from serving_core.telemetry.tracing import Span
+from tests.proxy.test_bottleneck import CALM, requests
+from tests.support.metrics import Metrics
 from tests.support.waiting import until
 
 
@@ -47,6 +55,18 @@ async def test_a_periodic_task_outlives_its_errors_and_logs_them_once(task, part
     running.cancel()
     (error,) = [record for record in caplog.records if record.levelno == logging.ERROR]
     assert "Too many open files" in error.getMessage()
+
+
+async def test_an_autoscaler_reads_the_size_that_the_verdict_names(monkeypatch):
+    parts, app = Parts(), FastAPI()
+    monkeypatch.setattr(parts.pulse, "pools", lambda: {"prefill": CALM, "decode": CALM})
+    parts.ledger.recent.extend(replace(record, ended_at=time.time()) for record in requests(5, tpot_ms=9000))
+    add_operator_routes(app, parts.cluster, Journeys(parts.cluster), parts.balancing, parts.ledger, parts.pulse)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton") as client:
+        state = (await client.get("/cluster")).json()
+        metrics = Metrics(await client.get("/metrics"))
+    assert "Add decode workers (3 recommended)" in state["bottleneck"]["text"]
+    assert state["recommended"]["decode"] == metrics("baton_recommended_workers", pool="decode") == 3
 
 
 async def test_a_start_is_no_fault_until_it_takes_too_long(monkeypatch):
