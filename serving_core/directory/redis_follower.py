@@ -59,18 +59,20 @@ class Follower:
     async def _listen_once(self) -> None:
         """Until the link has moved to other connections. Raises `DirectoryDown`.
 
-        Any message renews the deadline. When there is none, a ping asks for one, so a dead subscription shows.
+        Any message renews the deadline. When there is none, it publishes an empty one. So a subscription shows as
+        dead also if it is left on a server that a failover has passed by, which would still answer a ping.
         """
+        channel = redis_keys.reports(self._link.database)
         async with self._link.reaching() as (client, deadline), client.pubsub() as reports:
-            await reports.subscribe(redis_keys.reports(self._link.database))
+            await reports.subscribe(channel)
             sweep_at = 0.0
             while client is self._link.client:
                 message = await reports.get_message(timeout=HEARTBEAT_S)
                 if message is None:
-                    await reports.ping()
+                    await client.publish(channel, b"")
                     continue
                 _renew(deadline)
-                if message["type"] == "message":
+                if message["type"] == "message" and message["data"]:
                     self._take(pb.Report.FromString(message["data"]))
                 if time.monotonic() > sweep_at:
                     await self._sweep(client, deadline)
@@ -78,8 +80,12 @@ class Follower:
                 self.failure = None
 
     def _take(self, report: pb.Report) -> None:
+        entry = self._mirror.workers.get(report.worker.id)
+        is_overtaken = entry is not None and report.sequence <= entry.sequence  # by the heartbeat that a sweep read
         if not self._mirror.apply(report, time.monotonic()):
             self._start_over(report)
+        elif is_overtaken:
+            return
         elif report.snapshot or report.leaving:
             self._scans.pop(report.worker.id, None)
         elif scan := self._scans.get(report.worker.id):

@@ -48,18 +48,28 @@ class Endpoint:
 
     def __init__(self, port):
         self.port = port
+        self._commanders = set()
+
+    def close_all_but_subscriptions(self):
+        for writer in self._commanders:
+            writer.close()
 
     async def serve(self, reader, writer):
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self.port)
-        await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))
+        self._commanders.add(writer)
+        with contextlib.suppress(asyncio.CancelledError):  # as the test ends
+            await asyncio.gather(self._pump(reader, far_writer), self._pump(far_reader, writer))
 
     async def _pump(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
             while data := await reader.read(1 << 16):
+                if b"subscribe" in data:  # Redis confirms one
+                    self._commanders.discard(writer)
                 writer.write(data)
 
 
-async def test_workers_and_proxies_follow_a_failover_that_leaves_connections_open(start_redis):
+@pytest.mark.parametrize("left_open", ["all", "subscriptions"])
+async def test_workers_and_proxies_follow_a_failover_that_leaves_connections_open(start_redis, left_open):
     old, new = start_redis(), start_redis()
     endpoint, cache = Endpoint(old.port), Cache(b"a")
     async with await asyncio.start_server(endpoint.serve, "127.0.0.1", 0) as server:
@@ -69,6 +79,8 @@ async def test_workers_and_proxies_follow_a_failover_that_leaves_connections_ope
             endpoint.port = new.port
             old.config_set("masterauth", "wrong")  # so that no report reaches a proxy by way of the old server
             old.replicaof("127.0.0.1", new.port)
+            if left_open == "subscriptions":
+                endpoint.close_all_but_subscriptions()
             cache.become(b"b")
             await until(lambda: new.smembers(redis_keys.blocks("w")) == {b"b"})
             await shows(mirror, b"b")
@@ -116,14 +128,16 @@ async def test_a_cache_of_many_times_the_subscribers_limit_reaches_early_and_lat
     assert server.info("commandstats")["cmdstat_sscan"]["calls"] >= 10
 
 
-async def test_a_key_evicted_while_its_set_is_read_stays_evicted(redis_server, monkeypatch):
+async def test_a_set_that_is_being_read_takes_newer_reports_in_and_ignores_older_ones(redis_server, monkeypatch):
     worker, mirror = pb.WorkerInfo(id="w"), Mirror()
     publisher, link = RedisDirectory(redis_server.url), RedisLink(redis_server.url)
-    await publisher.publish(pb.Report(worker=worker, sequence=1, snapshot=True, stored=[b"a", b"b"]))
+    first = pb.Report(worker=worker, sequence=1, snapshot=True, stored=[b"a", b"b"])
+    await publisher.publish(first)
     read_keys = redis_follower._read_keys
 
     async def read_and_be_overtaken(*arguments):
         part = await read_keys(*arguments)
+        redis_server.client.publish(redis_keys.reports(), first.SerializeToString())  # as if it had been on its way
         await publisher.publish(pb.Report(worker=worker, sequence=2, stored=[b"c"], evicted=[b"a"]))
         await until(lambda: mirror.workers["w"].sequence == 2)
         return part
