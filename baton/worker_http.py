@@ -10,8 +10,11 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from serving_core.sockets import listen
+from serving_core.trust import is_loopback
+from serving_core.web_pages import WebPageRules
 
 _PATIENCE_S = 5.0
+_NO_WEB_PAGES = b"Without --admin-key, a worker answers only to localhost or its address, and to no web page.\n"
 
 
 class WorkerHttp(ThreadingHTTPServer):
@@ -22,6 +25,8 @@ class WorkerHttp(ThreadingHTTPServer):
         self.port: int = self.socket.getsockname()[1]
         self._key, self._loop = admin_key, asyncio.get_running_loop()
         self._worker: tuple[Callable[[], str], Callable[[], bytes]] | None = None
+        # Beyond loopback, scrapers call it by names that it cannot know.
+        self.web_pages = WebPageRules(hosts=[host]) if is_loopback(host) and not admin_key else None
         threading.Thread(target=self.serve_forever, args=[60], daemon=True).start()
 
     def tell_of(self, state: Callable[[], str], metrics: Callable[[], bytes]) -> None:
@@ -60,7 +65,11 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = _PATIENCE_S
 
     def do_GET(self) -> None:
-        status, body = self.server.answer(self.path.partition("?")[0], self.headers.get("Authorization", ""))
+        rules, headers = self.server.web_pages, self.headers
+        if rules and rules.refusal(headers.get("Host"), headers.get("Origin"), headers.get("Sec-Fetch-Site")):
+            status, body = 403, _NO_WEB_PAGES
+        else:
+            status, body = self.server.answer(self.path.partition("?")[0], headers.get("Authorization", ""))
         self.send_response(status)
         self.send_header("Content-Type", CONTENT_TYPE_LATEST)
         self.send_header("Content-Length", str(len(body)))

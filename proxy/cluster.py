@@ -48,7 +48,7 @@ class _Notes:
     on_standby: bool = False  # it differs on purpose
     has_answered: bool = False
     failure: str | None = None  # of a call. A heartbeat does not clear it, only an answer.
-    is_being_checked: bool = False
+    check: asyncio.Task[None] | None = None  # the last one
 
 
 class Cluster:
@@ -95,8 +95,7 @@ class Cluster:
             while True:
                 self._revised.clear()
                 for entry in self._doubtful():
-                    self._notes_on(entry).is_being_checked = True
-                    tasks.create_task(self._check_on(entry))
+                    self._notes_on(entry).check = tasks.create_task(self._check_on(entry))
                 self._catch_up()
                 if leaving := {name for name, entry in self.mirror.workers.items() if entry.info.handing_back}:
                     self.on_handing_back(leaving)
@@ -301,7 +300,8 @@ class Cluster:
         for name, entry in self.mirror.workers.items():
             notes = self._notes_on(entry)
             is_unproven = not notes.is_stranger and (notes.failure or not notes.has_answered)
-            if not notes.is_being_checked and (is_unproven or name in self.suspects or entry in silent):
+            is_being_checked = notes.check is not None and not notes.check.done()
+            if not is_being_checked and (is_unproven or name in self.suspects or entry in silent):
                 doubtful.append(entry)
         self.suspects.clear()
         return doubtful
@@ -309,9 +309,7 @@ class Cluster:
     async def _check_on(self, entry: Entry) -> None:
         """A worker that still answers stays, so that no fault of the directory's can empty the cluster."""
         notes, name = self._notes_on(entry), entry.info.id
-        has_answered = await self._ask_load(entry, _SILENT_TIMEOUT_S)
-        notes.is_being_checked = False
-        if has_answered:
+        if await self._ask_load(entry, _SILENT_TIMEOUT_S):
             return
         if entry in self.mirror.silent(time.monotonic()):
             self._told_states.pop(name, None)

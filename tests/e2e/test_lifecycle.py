@@ -22,7 +22,7 @@ def start(zygote, redis_server, tiny_model, cluster):
         fixed = [f"--redis={redis_server.url}", "--threads=1", "--kv-blocks=200", "--metrics-port=0"]
         worker = zygote.start(role, tiny_model, *fixed, *flags, trap=trap)
         url = worker.wait_for_output(r"Metrics are at (http://[\d.:]+)")[1]
-        worker.health = lambda: httpx.get(f"{url}/health", trust_env=False)
+        worker.health = lambda **headers: httpx.get(f"{url}/health", headers=headers, trust_env=False)
         worker.id = worker.wait_for_output(r"([\w-]+) is ready at")[1]
         wait_for(lambda: cluster.workers(id=worker.id, state=state))
         wait_for(lambda: "waiting" not in worker.health().text)
@@ -48,6 +48,12 @@ def test_random_weights_fail_their_health_check_until_a_label_asks_for_them_and_
     assert [worker["random_weights"] for worker in state["workers"]] == [False, True, True]
     assert {"kind": "joined", "worker": right.id}.items() <= state["events"][0].items()
     cluster.process.wait_for_output("has random weights")
+
+
+def test_a_keyless_worker_on_loopback_refuses_web_pages(start):
+    worker = start("unified")
+    headers = [{}, {"Host": "rebound.example"}, {"Origin": "https://page.example"}]
+    assert [worker.health(**each).status_code for each in headers] == [200, 403, 403]
 
 
 def test_workers_that_all_stop_at_once_finish_the_answer(cluster, start):
