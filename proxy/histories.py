@@ -20,7 +20,12 @@ _SHORT_ID = re.compile(f"[a-zA-Z0-9]{{{SHORT_ID_CHARS}}}")
 
 def fixes_for(accepts: Callable[[History], bool]) -> list[Fix]:
     """The fixes that a template needs, in the order to apply them. `accepts` tries a history on it."""
-    return [fix for fix, example in _examples() if not accepts(example) and accepts(fix(example))]
+    needed = []
+    for fix, example in _examples():
+        fixed = fix(example)
+        if not accepts(example) and (accepts(fixed) or accepts(_fill_empty_answers(fixed))):
+            needed.append(fix)
+    return needed
 
 
 def _shorten_ids(history: History) -> History:
@@ -104,6 +109,15 @@ def _join_turns(history: History) -> History:
     return turns
 
 
+def _fill_empty_answers(history: History) -> History:
+    """A model may end its answer at once, or be cut short in its thought. Such an answer becomes a space."""
+    filled = []
+    for message in history:
+        is_empty = message["role"] == "assistant" and not message["content"] and "tool_calls" not in message
+        filled.append(message | {"content": " "} if is_empty else message)
+    return filled
+
+
 def _is_tool_use(message: Json) -> bool:
     return message["role"] == "tool" or "tool_calls" in message
 
@@ -118,6 +132,7 @@ def _examples() -> list[tuple[Fix, History]]:
         (_answer_after_results, [user, *_calls_and_results("first0001"), user]),
         (_user_speaks_first, [assistant, user]),
         (_join_turns, [user, user]),
+        (_fill_empty_answers, [user, _said("assistant", ""), user]),
     ]
 
 

@@ -23,6 +23,9 @@ SHORT_IDS = """{# tools [TOOL_CALLS] #}
 {%- for m in messages %}{% for c in m.tool_calls or ([{'id': m.tool_call_id}] if m.role == 'tool' else []) %}
   {%- if c.id | length != 9 %}{{ raise_exception('Nine characters') }}{% endif %}{% endfor %}{% endfor %}"""
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+NOT_EMPTY = """
+{%- for m in messages if m.role == 'assistant' and not m.content and not m.tool_calls %}
+  {{- raise_exception('Empty') }}{% endfor %}"""
 TWO_CALLS = [
     said("user", "Q"),
     said("assistant", "T", tool_calls=[call("#1", '{"a": 1}'), call("#2", '{"a": 2}')]),
@@ -88,6 +91,16 @@ def test_a_template_that_wants_ids_of_nine_characters():
     other = text.split("{}")[1]
     assert text == f"user(Q)assistant({own}{{}}{other}{{}})tool({own})tool({other})assistant()user(R)"
     assert own.isalnum() and other.isalnum()
+
+
+def test_an_empty_answer_under_a_template_that_refuses_one():
+    model = chat_model(SHORT_IDS + ALTERNATING + NOT_EMPTY + TURNS)
+    question = said("user", "Q")
+    assert prompt_text(model, [question, said("assistant", ""), question]) == "user(Q)assistant( )user(Q)"
+
+    used = [said("assistant", "", tool_calls=[call("123456789")]), said("tool", "A", tool_call_id="123456789")]
+    text = prompt_text(model, [question, *used, question], tools=[tool()])
+    assert text == "user(Q)assistant(123456789{})tool(A123456789)assistant( )user(Q)"
 
 
 def test_a_refusal_that_no_fix_meets_is_passed_on():
