@@ -60,8 +60,21 @@ class StreamOptions(_Object):
     continuous_usage_stats: bool = False
 
 
+_BESIDE_A_SCHEMA = ("name", "description", "strict")
+
+
 class NamedSchema(_Object):
     body: Json = Field({"type": "object"}, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_misplaced_schema(cls, data: Any) -> Any:
+        """It would be ignored, and the answer be any object."""
+        if isinstance(data, dict) and data.get("schema") is None:
+            strays = [name for name, value in data.items() if value is not None and name not in _BESIDE_A_SCHEMA]
+            if strays:
+                raise ValueError(f'has {strays[0][:80]!r} but no "schema". Write {{"name": ..., "schema": ...}}')
+        return data
 
 
 class ResponseFormat(_Object):

@@ -179,6 +179,18 @@ def test_allowed_tools(mode):
         order_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g", "h"))
 
 
+def test_a_json_schema_may_lack_its_schema_but_not_have_it_in_the_wrong_place():
+    def order(json_schema):
+        return order_of(MODEL, HELLO, response_format={"type": "json_schema", "json_schema": json_schema})
+
+    anything = order({"name": "x", "description": "y", "strict": False})
+    assert accepts(anything, '{"a": 1}') and not accepts(anything, "1")
+    for misplaced in (LEAF, {"name": "x", "parameters": LEAF}):
+        with pytest.raises(ApiError, match='"schema"') as refusal:
+            order(misplaced)
+        assert (refusal.value.status, refusal.value.param) == (400, "response_format.json_schema")
+
+
 async def test_a_schema_that_cannot_be_enforced_is_loosened_or_named():
     def tools(schema, **fields):
         parameters = {"properties": {"who": schema, "n": {"type": "integer"}}, "required": ["who"]}
