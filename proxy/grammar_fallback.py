@@ -15,7 +15,6 @@ async def with_checked_grammar(order: Order) -> Order:
     """The order, with a grammar that a worker can compile. Else it raises `ApiError`."""
     if order.constraint is None:
         return order
-    give_up_at = time.monotonic() + limits.SCHEMA_CPU_S
     try:
         await order.model.checker.check(order.constraint.grammar, order.constraint.param)
         return order
@@ -24,11 +23,15 @@ async def with_checked_grammar(order: Order) -> Order:
             raise
         refusal = error
 
+    give_up_at = time.monotonic() + limits.SCHEMA_CPU_S
     functions = []
     for function in order.calling.functions:
-        if time.monotonic() > give_up_at:
-            raise refusal
-        functions.append(await _compilable(function, order.calling, order))
+        if time.monotonic() < give_up_at:
+            functions.append(await _compilable(function, order.calling, order))
+        elif order.calling.required and not function.strict:  # there is no time to see whether it is at fault
+            functions.append(_loosened(function))
+        else:
+            functions.append(function)
     if functions == list(order.calling.functions):
         raise refusal
     return await _with_calling(order, replace(order.calling, functions=functions))
@@ -50,8 +53,14 @@ async def _compilable(function: Function, calling: Calling, order: Order) -> Fun
             reason = str(error).removeprefix(f"{constraint.param}: ")
             message = f"tools: the schema of {function.name!r} cannot be enforced: {reason} Change it, or drop strict."
             raise ApiError(400, message, "tools") from None
-        return function.model_copy(update={"parameters": json_schemas.outline(function.parameters or {})})
+        return _loosened(function)
     return function
+
+
+def _loosened(function: Function) -> Function:
+    if function.parameters is None:
+        return function
+    return function.model_copy(update={"parameters": json_schemas.outline(function.parameters)})
 
 
 async def _with_calling(order: Order, calling: Calling) -> Order:

@@ -191,6 +191,19 @@ def test_a_json_schema_may_lack_its_schema_but_not_have_it_in_the_wrong_place():
         assert (refusal.value.status, refusal.value.param) == (400, "response_format.json_schema")
 
 
+async def test_a_tool_that_is_not_strict_is_served_when_time_runs_out(monkeypatch):
+    model = chat_model()
+    monkeypatch.setattr(limits, "SCHEMA_CPU_S", -1.0)
+    odd = {"properties": {"who": {"$ref": "#/nowhere"}}, "required": ["who"]}
+    tools = [tool("sound", parameters=LEAF, strict=True), tool("odd", parameters=odd)]
+    try:
+        order = await with_checked_grammar(order_of(model, HELLO, tools=tools, tool_choice="required"))
+    finally:
+        await model.checker.close()
+    assert accepts(order, HERMES.write("odd", {"who": 1}))
+    assert not accepts(order, HERMES.write("sound", {"a": "text"}))
+
+
 async def test_a_schema_that_cannot_be_enforced_is_loosened_or_named():
     def tools(schema, **fields):
         parameters = {"properties": {"who": schema, "n": {"type": "integer"}}, "required": ["who"]}
