@@ -117,9 +117,9 @@ class Cluster:
             return "stalled"
         if entry.info.draining:
             return "draining"
-        if notes.on_standby:
-            return "standby"
-        return "ready" if self._choice.model else "starting"
+        if self._choice.model is None:
+            return "starting"
+        return "standby" if notes.on_standby else "ready"
 
     def fix(self, entry: Entry) -> str | None:
         """What the operator can do about a worker that gets no requests."""

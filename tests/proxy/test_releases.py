@@ -97,7 +97,8 @@ async def test_the_release_outlives_the_whole_cluster_in_a_redis_that_survives(r
     async with worker("stray", "b"), proxy() as second:
         await shows(second, stray="mismatched")
         async with worker("meant", "b", release="v2"):
-            await shows(second, stray="ready", meant="ready")
+            await until(lambda: second.states().get("meant", "starting") != "starting")  # as `baton up` waits
+            assert second.states() == {"stray": "ready", "meant": "ready"}
 
 
 @pytest.mark.parametrize("survivor", ["proxy", "worker"])
