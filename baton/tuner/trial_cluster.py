@@ -34,6 +34,7 @@ _GROUPS = (
 # These describe the user's real cluster, which a trial must neither join nor take after.
 _VARIABLES = {
     "BATON_REDIS",
+    "VLLM_API_KEY",
     *(f"BATON_{field.name.upper()}" for group in _GROUPS for field in dataclasses.fields(group)),
 }
 

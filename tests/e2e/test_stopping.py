@@ -14,6 +14,7 @@ import httpx
 import psutil
 import pytest
 
+from baton.tuner.trial_cluster import trial_cluster
 from tests.support.cluster import BATON, Cluster
 from tests.support.waiting import DEADLINE_S, free_port, wait_for
 
@@ -52,6 +53,12 @@ def test_vllms_variable_sets_a_key(zygote):
     proxy = zygote.start("proxy", NO_REDIS, "--port=0", env={"VLLM_API_KEY": "k", "BATON_PORT": "tcp://10.0.0.1:80"})
     url = proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1]
     assert (status(f"{url}/cluster"), status(f"{url}/cluster", headers={"Authorization": "Bearer k"})) == (401, 200)
+
+
+def test_a_trial_cluster_does_not_take_vllms_key(tiny_model, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "k")
+    with trial_cluster(str(tiny_model), ["--unified=1", "--threads=1", "--kernels=reference"]) as cluster:
+        assert status(f"{cluster.url}/cluster") == 200
 
 
 def test_a_proxy_serves_and_stops_with_a_log_that_nobody_reads_and_few_descriptors():
