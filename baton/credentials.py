@@ -40,9 +40,9 @@ def read_trust(settings: ClusterSettings, *, serves: bool) -> Trust:
 
 def check_front(settings: ProxySettings) -> None:
     for key in settings.api_key or []:
-        check_key(key, "An --api-key")
+        check_own_key(key, "An --api-key")
     if settings.admin_key is not None:
-        check_key(settings.admin_key, "--admin-key")
+        check_own_key(settings.admin_key, "--admin-key")
     _check_exposure(settings)
     if settings.ssl_certfile or settings.ssl_keyfile:
         key_file = settings.ssl_keyfile or settings.ssl_certfile
@@ -88,6 +88,11 @@ def check_redis_password(url: str | None) -> None:
 def check_key(key: str, called: str) -> None:
     if not re.fullmatch("[!-~]+", key):
         raise SetupError(f"{called} is empty, or has a space or a character that an HTTP header cannot carry.")
+
+
+def check_own_key(key: str, called: str) -> None:
+    """For a key that this process asks of others. One that it only sends is for that server to judge."""
+    check_key(key, called)
     check_real(key, called)
 
 

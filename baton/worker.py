@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from baton import machine
 from baton.advertising import advertised_host_of
-from baton.credentials import check_key, read_trust
+from baton.credentials import check_own_key, read_trust
 from baton.lifetime import on_stop_signals
 from baton.ranks.seat import settle_in, take_seat
 from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
@@ -167,7 +167,7 @@ def _open_http(place: WorkerSettings) -> WorkerHttp | None:
     if place.metrics_port is None:
         return None
     if place.admin_key is not None:
-        check_key(place.admin_key, "--admin-key")
+        check_own_key(place.admin_key, "--admin-key")
     elif not is_loopback(place.host):
         log.warning("Anyone who can reach --metrics-port may read this worker's metrics. Set --admin-key.")
     http = WorkerHttp(place.host, place.metrics_port, place.admin_key)

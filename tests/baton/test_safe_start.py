@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from baton.cli import known_variables
-from baton.credentials import check_front, check_key, check_redis_password, read_trust
+from baton.credentials import check_front, check_redis_password, read_trust
 from baton.environment import settle_variables
 from baton.settings import ClusterSettings, ProxySettings
 from serving_core.errors import SetupError
@@ -39,13 +39,17 @@ def test_the_images_own_command_says_what_it_needs():
 def test_a_placeholder_is_no_secret(secret):
     for use in (
         lambda: check_front(ProxySettings(api_key=["real", secret])),
-        lambda: check_key(secret, "--admin-key"),
+        lambda: check_front(ProxySettings(admin_key=secret)),
         lambda: read_trust(ClusterSettings(cluster_secret=secret), serves=True),
         lambda: check_redis_password(f"rediss://user:{secret}@localhost:6379/1"),
         lambda: check_redis_password(f"unix:///redis.sock?db=1&password={secret}"),
     ):
         with pytest.raises(SetupError, match="is a placeholder"):
             use()
+
+
+def test_a_client_may_send_any_key_as_the_server_need_not_be_batons():
+    assert "No answer" in one_line_error("chat", "--url=http://127.0.0.1:1", "--api-key=changeme")
 
 
 @pytest.mark.parametrize("command", ["up", "proxy", "decode"])
