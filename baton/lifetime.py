@@ -117,9 +117,23 @@ def stop_on_signals() -> asyncio.Event:
     return hurry
 
 
-def on_stop_signals(stop: Callable[[], None]) -> None:
+def on_stop_signals(stop: Callable[[], None]) -> asyncio.Event:
+    """From now on each signal calls `stop`, and a second Ctrl-C sets the event.
+
+    A second SIGTERM does not: each of a worker's ranks passes on the one that it gets.
+    """
+    hurry = asyncio.Event()
+    heard: set[int] = set()
+
+    def hear(number: int) -> None:
+        if number == signal.SIGINT and number in heard:
+            hurry.set()
+        heard.add(number)
+        stop()
+
     for number in _heeded_signals():
-        asyncio.get_running_loop().add_signal_handler(number, stop)
+        asyncio.get_running_loop().add_signal_handler(number, hear, number)
+    return hurry
 
 
 def _heeded_signals() -> list[signal.Signals]:

@@ -119,7 +119,7 @@ async def serve(
             parts.shape.size_bytes,
             tracer,
         )
-        on_stop_signals(worker.drain_asked.set)
+        hurry = on_stop_signals(worker.drain_asked.set)
         await server.start()
         stepping = asyncio.create_task(parts.engine.run())
         stack.callback(stepping.cancel)
@@ -137,11 +137,14 @@ async def serve(
             if parts.tier:
                 chores.append(tasks.create_task(carry_out(parts.engine, recutting.offload, _leave_tier)))
             drained = tasks.create_task(_drain_when_asked(worker, settings))
-            await asyncio.wait([stepping, drained], return_when=asyncio.FIRST_COMPLETED)
+            hurried = tasks.create_task(hurry.wait())
+            await asyncio.wait([stepping, drained, hurried], return_when=asyncio.FIRST_COMPLETED)
             if stepping.done():
                 stepping.result()
-            for chore in chores:
-                chore.cancel()
+            if hurry.is_set():
+                log.warning("Stopping at once, after a second Ctrl-C.")
+            for task in [*chores, drained, hurried]:
+                task.cancel()
         say_goodbye(company)
 
 

@@ -1,6 +1,7 @@
 """What an operator sees of real workers: a wrong one, a new release, random weights, and the last ones stopping."""
 
 import json
+import signal
 
 import httpx
 import pytest
@@ -67,6 +68,17 @@ def test_workers_that_all_stop_at_once_finish_the_answer(cluster, start):
         rest = list(events)
     assert sum(len(event["choices"][0]["token_ids"]) for event in [first, *rest]) == 20
     wait_for(lambda: all(worker.gone for worker in workers))
+
+
+def test_a_second_ctrl_c_stops_a_draining_worker_at_once(cluster, start):
+    worker = start("unified", "--drain-timeout=3600", trap=["run", 3600, "slow"])
+    ask = {"prompt": [5], "max_tokens": 400, "ignore_eos": True, "stream": True}
+    with cluster.http.stream("POST", "/v1/completions", json=ask):
+        worker.process.send_signal(signal.SIGINT)
+        worker.wait_for_output("Draining")
+        worker.process.send_signal(signal.SIGINT)
+        wait_for(lambda: worker.gone)
+    assert "Stopping at once" in worker.output
 
 
 def test_a_worker_refuses_to_advertise_every_address(zygote, redis_server, tiny_model):
