@@ -144,7 +144,7 @@ class Cluster:
         """The model, and the sizes of the workers that would decode it. A 503 if no request can be served now."""
         self._catch_up()
         if self._choice.model is None or not self._capacities:
-            raise ApiError(503, "No worker is ready. See /cluster.")
+            raise ApiError(503, self._why_none_is_ready())
         workers = self.mirror.workers
         decoders = {size for name, size in self._capacities.items() if workers[name].info.role != "prefill"}
         return self._choice.model, decoders or set(self._capacities.values())
@@ -199,6 +199,13 @@ class Cluster:
             transfer_s=load.transfer_s,
             others=others,
         )
+
+    def _why_none_is_ready(self) -> str:
+        """Anyone may read this at /health, so what differs is left to /cluster."""
+        entries = list(self.mirror.workers.values())
+        if entries and all(self.state(entry) == "mismatched" for entry in entries):
+            return f"No worker is ready, as each one is mismatched. {self.fix(entries[0])} See /cluster."
+        return "No worker is ready. See /cluster."
 
     def _notes_on(self, entry: Entry) -> _Notes:
         if entry not in self._notes:
