@@ -60,7 +60,7 @@ def test_no_secret_has_a_default(compose, secret):
 
 @pytest.mark.parametrize("copied", [False, True], ids=["fresh", "copied on Windows"])
 def test_one_command_writes_real_secrets_and_then_keeps_them(compose, tmp_path, copied):
-    for name in (".env.example", "make-env"):
+    for name in (".env.example", "make-env", "docker-compose.yml"):
         shutil.copy(DEPLOY / name, tmp_path)
     file = tmp_path / ".env"
     if copied:
@@ -75,6 +75,18 @@ def test_one_command_writes_real_secrets_and_then_keeps_them(compose, tmp_path, 
     check_redis_password(url)
     run(tmp_path / "make-env")
     assert file.read_text() == text
+
+
+def test_make_env_names_each_variable_that_compose_would_drop(tmp_path):
+    for name in ("make-env", "docker-compose.yml"):
+        shutil.copy(DEPLOY / name, tmp_path)
+    lines = ["BATON_APIKEY=hidden", "export BATON_MAX_MODEL = 9", "BATON_DECODE_TP=2", "# BATON_OLD=1", "BATON_OWN=1"]
+    (tmp_path / ".env").write_text("\r\n".join(lines))
+    (tmp_path / "docker-compose.override.yml").write_text("services: {proxy: {image: '${BATON_OWN}'}}")
+    with pytest.raises(Refused) as refusal:
+        run(tmp_path / "make-env")
+    assert re.findall(r"BATON_\w+", str(refusal.value)) == ["BATON_APIKEY", "BATON_MAX_MODEL"]
+    assert "hidden" not in str(refusal.value)
 
 
 def test_each_of_the_example_s_secrets_is_refused(compose):
