@@ -32,7 +32,9 @@ class Detokenizer:
         if text == self._pending_text and self._has_no_text(token):
             self._window.pop()
             return ""
-        if text and not text.endswith(_BROKEN):
+        # Under byte fallback, the marks for a character's bytes shrink to one once it is whole, even U+FFFD's own.
+        is_whole = not text.endswith(_BROKEN) or len(text) < len(self._pending_text)
+        if text and is_whole:
             self._start_window_at(self._shown)
             return text
         self._pending_text = text

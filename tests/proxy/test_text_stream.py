@@ -100,6 +100,11 @@ def test_no_character_is_lost_where_a_long_broken_run_is_cut(tokens):
     assert "".join(stream(tokens, decode=decode)) == decode(tokens)
 
 
+def test_replacement_characters_that_are_spelled_in_bytes_stay_as_they_are():
+    tokenizer, text = sentencepiece_tokenizer(), "red" + "\ufffd" * 20 + "語 fish"
+    assert "".join(stream(tokenizer.encode(text).ids, decode=tokenizer.decode)).strip() == text
+
+
 @pytest.mark.parametrize("length", range(12, 40))
 def test_a_long_broken_run_under_byte_fallback_shows_each_byte_once(length):
     tokenizer = sentencepiece_tokenizer()
