@@ -1,7 +1,7 @@
 from collections import Counter, deque
 
 import pytest
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -182,10 +182,23 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.seen["refused a draft"] += self.scheduler.drafted - self.scheduler.accepted
 
 
-def test_the_scheduler_keeps_its_invariants():
+def explore(paths, examples, stages, options=False):
+    """What was seen, on looking for `paths`.
+
+    Hypothesis mixes in constants from the source, so an edit anywhere changes its examples, and a seed can come to miss
+    a rare path. Further seeds are then tried.
+    """
     seen = Counter()
-    run_state_machine_as_test(lambda: SchedulerMachine(seen, 1), settings=settings(max_examples=300))
-    assert set(+seen) == {
+    for number in range(4):
+        machine = seed(number)(lambda: SchedulerMachine(seen, stages, options))
+        run_state_machine_as_test(machine, settings=settings(max_examples=examples))
+        if paths <= set(+seen):
+            break
+    return set(+seen)
+
+
+def test_the_scheduler_keeps_its_invariants():
+    paths = {
         "preempted",
         "hit",
         "received",
@@ -198,17 +211,16 @@ def test_the_scheduler_keeps_its_invariants():
         "put off a preemption",
         "read a retired block",
     }
+    assert explore(paths, 300, stages=1) == paths
 
 
 def test_so_it_does_with_a_pipeline():
-    seen = Counter()
-    run_state_machine_as_test(lambda: SchedulerMachine(seen, 3), settings=settings(max_examples=100))
-    assert {"filled the pipeline", "preempted", "read a retired block", "copied a tail"} <= set(+seen)
-    assert not seen["followed"]
+    paths = {"filled the pipeline", "preempted", "read a retired block", "copied a tail"}
+    seen = explore(paths, 100, stages=3)
+    assert paths <= seen and "followed" not in seen
 
 
 @pytest.mark.parametrize("stages", [1, 3])
 def test_so_it_does_with_drafts_and_a_second_tier(stages):
-    seen = Counter()
-    run_state_machine_as_test(lambda: SchedulerMachine(seen, stages, True), settings=settings(max_examples=80))
-    assert {"restored", "lost the tier", "kept a draft", "refused a draft", "preempted"} <= set(+seen)
+    paths = {"restored", "lost the tier", "kept a draft", "refused a draft", "preempted"}
+    assert paths <= explore(paths, 80, stages, options=True)
