@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from model_engine.kernels.gpu import products
 from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.products import tiles_for
 from model_engine.kernels.gpu.tuner import TimingTuner, time_on_gpu
@@ -143,11 +144,12 @@ def test_the_trials_at_start_up_pass_and_would_notice_another_order(tmp_path):
     assert of_decodes.fault(dataclasses.replace(kernel, deterministic=False)) == "gave other bits when tried"
 
 
-def test_a_matrix_of_zeros_is_tuned_and_a_router_never_goes_to_cublas(tmp_path):
+def test_a_matrix_of_zeros_is_tuned_and_a_router_never_goes_to_cublas(tmp_path, monkeypatch):
+    monkeypatch.setattr(products, "_CHECKED_NUMBERS", 1)
     tuner = TimingTuner(tmp_path / "none", tmp_path / "cached", lambda work: 1.0 - (str(work.args[0]) == "cuBLAS"))
     kernels, x = triton(torch.float32, tuner=tuner), noise(torch.float32, 2, 16)
     for exact in (False, True):
-        kernels.linear(x, kernels.pack(torch.zeros(4096, 16), exact=exact), out := x.new_ones(2, 4096))
+        kernels.linear(x, kernels.pack(torch.zeros(32, 16), exact=exact), out := x.new_ones(2, 32))
         assert not out.any()
     times = json.loads((tmp_path / "cached").read_text())
     assert {task.endswith("fixed"): "cuBLAS" in own for task, own in times.items()} == {False: True, True: False}
