@@ -56,7 +56,8 @@ class Reader(asyncio.Protocol):
 
 async def measure(port: int, proxy: psutil.Process, streams: int, tokens: int) -> None:
     body = json.dumps({"prompt": "Hello", "max_tokens": tokens, "ignore_eos": True, "stream": True, "stop": "@@@@"})
-    request = f"POST /v1/completions HTTP/1.1\r\nHost: b\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+    headers = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+    request = f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n"
     readers = [Reader((request + body).encode()) for _ in range(streams)]
     for reader in readers:
         await asyncio.get_running_loop().create_connection(lambda reader=reader: reader, "127.0.0.1", port)

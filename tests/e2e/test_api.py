@@ -227,7 +227,9 @@ def test_a_disconnect_frees_everything(cluster, role, prompt_len, stream):
     ask = {"prompt": [2] * prompt_len, "max_tokens": max_tokens, "ignore_eos": True, "cache_salt": str(stream)}
     body, before = json.dumps(ask | {"stream": stream}).encode(), cluster.workers(role=role)[0]["computed_tokens"]
     with socket.create_connection(("127.0.0.1", cluster.http.base_url.port)) as client:
-        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        client.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
         wait_for(lambda: cluster.workers(role=role, running=1))
     cluster.wait_until_idle()
     assert cluster.workers(role=role)[0]["computed_tokens"] - before < 30000

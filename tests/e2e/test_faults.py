@@ -296,7 +296,9 @@ def test_a_client_hangs_up_and_the_next_request_gets_its_blocks(site, stage):
     frozen = decode if stage == "decode" else prefill
     body = json.dumps({"prompt": PROMPT[::-1][:130], "max_tokens": 3000, "ignore_eos": True}).encode()
     with socket.create_connection(("127.0.0.1", site.cluster.http.base_url.port)) as client:
-        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        client.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+        )
         wait_for(lambda: frozen.process.status() == "stopped")
     if frozen is decode:
         decode.process.resume()

@@ -13,7 +13,7 @@ from kv_transfer.pairing import choose
 from kv_transfer.transport import TransferError
 from kv_transfer.ucx import net_devices
 from kv_transfer.ucx_abilities import rdma_ports, read_abilities, stages_on_gpu
-from proxy.served_model import differs
+from serving_core.directory.release import Release
 from serving_core.messages import baton_pb2 as pb
 from tests.support.transport_parts import opened
 
@@ -61,7 +61,8 @@ def test_the_choice_for_a_pair(sender, receiver, transports, passed_over):
     [("auto", "auto", True), ("auto", "tcp", True), ("auto", "ipc", False), ("tcp", "ucx", False)],
 )
 def test_a_proxy_serves_auto_beside_tcp(one, other, pair):
-    assert (differs(pb.WorkerInfo(transport=one), pb.WorkerInfo(transport=other)) is None) == pair
+    release = Release.founded_by(pb.WorkerInfo(transport=one), now=0)
+    assert (release.difference(pb.WorkerInfo(transport=other)) is None) == pair
 
 
 def gpu(gpus="0", namespace="a 1", **abilities):
