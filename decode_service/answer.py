@@ -39,7 +39,7 @@ class Answer:
 
     async def tell_admitted(self) -> None:
         """From here on, the proxy may blame this request if the worker is lost."""
-        if self.queued:
+        if self.queued and self.unfinished:  # the first token can end it before its blocks are reserved
             await self._write(pb.Output(admitted=True))
             self.queued = False
 
