@@ -5,7 +5,7 @@ PARALLEL := --numprocesses=$(shell echo $$(($$(getconf _NPROCESSORS_ONLN) + 1)))
 # scripts/ensure-redis may put a conda-forge Redis here.
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: run install test gpu-bundle gpu-check gpu-race gpu-tune lint proto constraints
+.PHONY: run install test compare-install compare gpu-bundle gpu-check gpu-race gpu-tune lint proto constraints
 
 run: .venv/installed  ## Serve. Pass flags as ARGS="--decode 2 --prefill 1".
 	exec $(BIN)/baton up $(ARGS)
@@ -17,6 +17,14 @@ test: .venv/installed-dev
 	scripts/ensure-chromium
 	scripts/ensure-deploy-tools
 	$(BIN)/python -m pytest $(PARALLEL) $(ARGS)
+
+COMPARE = PYTHONPATH=benchmarks $(BIN)/python -m compare
+
+compare-install: .venv/installed  ## Install vLLM and llama.cpp for `make compare`, outside this folder.
+	$(COMPARE) install $(ARGS)
+
+compare: .venv/installed  ## Baton against them on this CPU. Pick servers and a time budget as ARGS="vllm baton-unified --minutes 10".
+	$(COMPARE) run $(ARGS)
 
 gpu-bundle: .venv/installed  ## Pack what a GPU machine with no network lacks, into .gpu-bundle.
 	scripts/ensure-redis

@@ -1,0 +1,187 @@
+"""The commands behind `make compare-install` and `make compare`. docs/performance.md has the method."""
+
+import contextlib
+import signal
+import sys
+import time
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from compare.install import InstallError, Peers, install
+from compare.report import print_report
+from compare.servers import SERVER_NAMES, describe_machine, is_baton, server_named
+from compare.turns import Record, RunningServer, Turn, plan_turns, read_latest, take_turns
+from compare.workloads import WORKLOADS
+from harness.server_process import Failure, Server, running
+
+DEFAULT_SERVERS = ["llama-64", "vllm", "vllm-64", "vllm-32", "baton-split", "baton-unified"]
+
+_DEFAULT_PEERS = Path.home() / ".cache" / "baton" / "peers"
+_DEFAULT_FOLDER = Path(__file__).resolve().parents[2] / ".compare"
+_START_LIMIT_S = 1800  # vLLM's first start compiles for minutes, so this only ends a hang
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+PeersOption = Annotated[Path, typer.Option(help="Where the peers are installed.")]
+FolderOption = Annotated[Path, typer.Option(help="Where figures.jsonl and the servers' logs go.")]
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.command("install")
+def install_command(peers: PeersOption = _DEFAULT_PEERS) -> None:
+    """Install vLLM and llama.cpp at their pinned versions. It goes on from where it was stopped."""
+    try:
+        install(Peers(peers.resolve()))
+    except (InstallError, OSError) as error:
+        _fail(str(error))
+    print(f"The peers are in {peers}.")
+
+
+@app.command("run")
+def run_command(
+    servers: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help=f"Of {', '.join(SERVER_NAMES)}. Default: {' '.join(DEFAULT_SERVERS)}. "
+            "One may name its own workloads, as in vllm:batch,chat."
+        ),
+    ] = None,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Run only this one; repeatable. Of {', '.join(WORKLOADS)}."),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Of each workload but goodput.")] = 3,
+    goodput_rounds: Annotated[int, typer.Option(min=1, help="One takes minutes a server.")] = 1,
+    minutes: Annotated[float | None, typer.Option(min=0, help="The time budget, from the first turn on.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Take only the turns that have no figures yet.")] = False,
+    wait_for: Annotated[
+        Path | None,
+        typer.Option(help="Start the peers, which is slow, and go on once this file exists."),
+    ] = None,
+    folder: FolderOption = _DEFAULT_FOLDER,
+    peers: PeersOption = _DEFAULT_PEERS,
+) -> None:
+    """Race Baton's layouts against vLLM and llama.cpp, in turns, on this machine's cores."""
+    workloads_by_server = choose_workloads(servers or DEFAULT_SERVERS, workload or list(WORKLOADS))
+    planned = plan_turns(workloads_by_server, rounds, goodput_rounds)
+    file = folder.resolve() / "figures.jsonl"
+    if file.exists():
+        _check_resumable(file, resume)
+
+    budget_s = None if minutes is None else 60 * minutes
+    _interrupt_on_stop_signals()
+    try:
+        _race(_turns_left(planned, file), Peers(peers.resolve()), file, budget_s, wait_for)
+    except (Failure, InstallError, OSError) as error:
+        _fail(str(error))
+    except KeyboardInterrupt:
+        print("\nInterrupted. The servers have been ended.")
+
+    if file.exists():
+        print_report(_read(file))
+        print(f"\nThe figures are in {file}.", flush=True)
+    left = _turns_left(planned, file)
+    if left:
+        _fail(f"{len(left)} of {len(planned)} turns have no figures. Add --resume to take them.")
+
+
+@app.command("report")
+def report_command(folder: FolderOption = _DEFAULT_FOLDER) -> None:
+    """Print the report of an earlier race, or of one that is still running."""
+    print_report(_read(folder / "figures.jsonl"))
+
+
+def choose_workloads(servers: Sequence[str], allowed: Sequence[str]) -> dict[str, list[str]]:
+    """The workloads of each server, from arguments like `vllm` and `vllm:batch,chat`."""
+    _check_names("workload", allowed, WORKLOADS)
+    workloads_by_server: dict[str, list[str]] = {}
+    for argument in servers:
+        name, _, listed = argument.partition(":")
+        own = listed.split(",") if listed else allowed
+        _check_names("server", [name], SERVER_NAMES)
+        _check_names("workload", own, WORKLOADS)
+        workloads_by_server.setdefault(name, []).extend(each for each in own if each in allowed)
+    if not any(workloads_by_server.values()):
+        _fail(f"None of these servers takes {' or '.join(allowed)}, so there is nothing to run.")
+    return workloads_by_server
+
+
+def _race(turns: Sequence[Turn], peers: Peers, file: Path, budget_s: float | None, wait_for: Path | None) -> None:
+    servers = {turn.server: server_named(turn.server, peers) for turn in turns}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        started = {}
+        for name, server in servers.items():
+            if not is_baton(name):
+                started[name] = _start(name, server, file.parent, stack)
+        if wait_for:
+            print(f"Waiting until {wait_for} exists.", flush=True)
+            while not wait_for.exists():
+                time.sleep(0.5)
+        # Baton plans by the step times that it has seen, so it starts on the quiet machine.
+        for name, server in servers.items():
+            if is_baton(name):
+                started[name] = _start(name, server, file.parent, stack)
+        take_turns(turns, started, describe_machine(), file, budget_s)
+
+
+def _start(name: str, server: Server, folder: Path, stack: contextlib.ExitStack) -> RunningServer:
+    """The server runs until `stack` closes."""
+    log = folder / f"{name}.log"
+    print(f"Starting {name}: {server.setting}", flush=True)
+    try:
+        url = stack.enter_context(running(server, log, time.monotonic() + _START_LIMIT_S))
+    except Failure as failure:
+        raise Failure(f"{name} did not start: {failure}. See {log}.") from None
+    return RunningServer(url, server.setting, log)
+
+
+def _turns_left(planned: Sequence[Turn], file: Path) -> list[Turn]:
+    records = _read(file) if file.exists() else []
+    done = {record.turn for record in records if not record.error}
+    return [turn for turn in planned if turn not in done]
+
+
+def _check_resumable(file: Path, resume: bool) -> None:
+    if not resume:
+        _fail(f"{file} has an earlier race. Add --resume, name another --folder, or remove it.")
+    machine = describe_machine()
+    for record in _read(file):
+        if record.machine != machine:
+            _fail(f"{file} is from {record.machine}, and this is {machine}. Name another --folder.")
+
+
+def _interrupt_on_stop_signals() -> None:
+    """The first raises `KeyboardInterrupt`. Later ones are ignored, so that every server is ended."""
+
+    def interrupt(*_: object) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, interrupt)
+
+
+def _read(file: Path) -> list[Record]:
+    try:
+        return read_latest(file)
+    except (OSError, ValueError) as error:
+        _fail(str(error))
+
+
+def _check_names(kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            _fail(f"There is no {kind} {name!r}. Choose from: {', '.join(known)}.")
+
+
+def _fail(message: str) -> NoReturn:
+    sys.exit(f"error: {message}")
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,1 @@
+"""What several benchmarks share: starting servers, and keeping figures in a file."""
