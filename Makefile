@@ -51,7 +51,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 proto: .venv/installed-dev
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. serving_core/messages/baton.proto
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. --grpc_python_out=. serving_core/rpc/baton.proto
 
 constraints:  ## Pin what .venv holds, after an upgrade there.
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from baton.settings import ClusterSettings, ProxySettings
 from serving_core.errors import SetupError
-from serving_core.trust import Trust, is_loopback
+from serving_core.rpc.auth import Trust, is_loopback
 
 # What examples have in place of a secret: this project's own, the usual others, and a variable that was not filled in.
 _PLACEHOLDER = re.compile(

@@ -16,8 +16,8 @@ from serving_core.errors import SetupError
 from serving_core.sharding import Degree
 
 if TYPE_CHECKING:  # they import numpy, which `--help` should not wait for
-    from proxy.rebalancer import Policy
-    from proxy.router import Targets
+    from proxy.routing.rebalancer import Policy
+    from proxy.routing.router import Targets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -194,7 +194,7 @@ class TargetSettings:
     slo_tpot: Annotated[float, flag("The target for the gap between tokens.", metavar="MS", min=1, max=1e9)] = 150
 
     def targets(self) -> "Targets":
-        from proxy.router import Targets
+        from proxy.routing.router import Targets
 
         return Targets(self.slo_ttft / 1e3, self.slo_tpot / 1e3)
 
@@ -220,7 +220,7 @@ class RoutingSettings(TargetSettings):
     )
 
     def rebalancing(self) -> "Policy":
-        from proxy.rebalancer import Policy
+        from proxy.routing.rebalancer import Policy
 
         return Policy(self.rebalance, self.rebalance_window, self.min_prefill, self.min_decode)
 

@@ -17,13 +17,13 @@ from pathlib import Path
 
 import torch
 
-from baton.assembly import draw_up
-from baton.gpus import count_here
-from baton.loading import load
+from baton.hardware.gpus import count_here
 from baton.settings import EngineSettings
+from baton.worker.build_engine import draw_up
+from baton.worker.load_model import load
 from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.tuner import timing_files
-from model_engine.model_files import locate
+from model_engine.loading.download import locate
 from serving_core.errors import SetupError
 
 _LLAMA_3_8B_LAYER = {

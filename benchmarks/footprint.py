@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from baton.settings import DEFAULT_MODEL
-from model_engine.model_files import locate, weight_files
+from model_engine.loading.download import locate, weight_files
 
 BLOCKS, BLOCK_BYTES = 300, 30 * 2 * 3 * 64 * 16 * 2  # the default model's; the load below fills the pool
 IDLE_S = 20

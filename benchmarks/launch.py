@@ -15,9 +15,9 @@ from pathlib import Path
 import httpx
 import psutil
 
+from baton.cli.tuning.trial_cluster import trial_cluster
 from baton.settings import DEFAULT_MODEL
-from baton.tuner.trial_cluster import trial_cluster
-from model_engine.model_files import locate
+from model_engine.loading.download import locate
 
 CONTEXT = 131072
 

@@ -11,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import typer
 
-from model_engine.host_memory import allocate_bytes
 from model_engine.kernels.cpu import emit
 from model_engine.kernels.cpu.emit import F32, I32, Builder, Value, primitive
 from model_engine.kernels.cpu.host import QUICK_PAIRS, SHAPE
 from model_engine.kernels.cpu.vectors import WIDTH, Float, Int, lane_sum, load, prefetch, splat
+from model_engine.kv_cache.host_memory import allocate_bytes
 
 READ_BYTES, TURNS, TRIALS = 1 << 29, 10_000_000, 15
 STREAMS = 1, 2, 4  # that a thread reads side by side. Which is quickest depends on the CPU's prefetchers.

@@ -27,14 +27,14 @@ STEPS = 100
 
 
 def timed_worker() -> None:
-    from baton.cli import main
-    from model_engine.kernels.cpu import team
+    from baton.cli.main import main
+    from model_engine.kernels.cpu import thread_pool
     from model_engine.kernels.cpu.backend import CpuKernels
-    from model_engine.runner import ModelRunner
-    from serving_core.step import Chunk
+    from model_engine.runners.cpu import ModelRunner
+    from serving_core.scheduling.outputs import Chunk
 
     batch, marks = int(sys.argv.pop(sys.argv.index("--quiet") + 1)), []
-    work, run, draw = team.compiled_work(), ModelRunner.run, CpuKernels.draw
+    work, run, draw = thread_pool.compiled_work(), ModelRunner.run, CpuKernels.draw
     threads, drawing = int(sys.argv[-2].removeprefix("--threads=")), threading.Event()
     model_s, model_cpu_s, team_cpu_s = [0.0], [0.0] * threads, [0.0] * threads
 
@@ -64,7 +64,7 @@ def timed_worker() -> None:
                     print(f"{name}: {ms:.2f} ms of a step of {step_ms:.1f} ms, {ms / step_ms:.1%}", flush=True)
         return run(self, chunks)
 
-    team.compiled_work, ModelRunner.run, CpuKernels.draw = lambda: timed_work, marked_run, untimed_draw
+    thread_pool.compiled_work, ModelRunner.run, CpuKernels.draw = lambda: timed_work, marked_run, untimed_draw
     main()
 
 

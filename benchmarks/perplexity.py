@@ -14,17 +14,17 @@ import torch
 import typer
 from tokenizers import Tokenizer
 
-from baton import machine
+from baton.hardware import cpu as machine
 from baton.settings import DEFAULT_MODEL
-from model_engine.architecture import Architecture
-from model_engine.checkpoint import Weights, read_config
 from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.model_files import locate
-from model_engine.runner import ModelRunner
-from serving_core.block_keys import KeyChain
+from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.loading.checkpoint import Weights, read_config
+from model_engine.loading.download import locate
+from model_engine.models.config import Architecture
+from model_engine.runners.cpu import ModelRunner
+from serving_core.kv.block_hash import KeyChain
 from serving_core.request import Request, Sampling
-from serving_core.step import Chunk, Limits
+from serving_core.scheduling.outputs import Chunk, Limits
 
 WINDOW, BLOCK_SIZE = 1024, 16
 SETTINGS = {

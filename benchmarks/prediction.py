@@ -11,17 +11,17 @@ from statistics import fmean
 
 import typer
 
+from baton.cli.tuning.measure import make_profile, sending_to
+from baton.cli.tuning.trial_cluster import trial_cluster
 from baton.settings import DEFAULT_MODEL, EngineSettings
-from baton.tuner.measure import make_profile, sending_to
-from baton.tuner.trial_cluster import trial_cluster
 from pool_tuner.bench.endpoint import Endpoint
 from pool_tuner.layout import Layout
-from pool_tuner.profile import read_profile
-from pool_tuner.results import summarize
-from pool_tuner.scenarios import Recipe, make_workload
+from pool_tuner.profiling.profile import read_profile
+from pool_tuner.report.results import summarize
+from pool_tuner.report.terminal import number
 from pool_tuner.simulation.cluster import Simulation
-from pool_tuner.terminal import number
-from proxy.router import Targets
+from pool_tuner.workloads.scenarios import Recipe, make_workload
+from proxy.routing.router import Targets
 
 FIGURES = ("median_ttft_ms", "median_tpot_ms", "output_throughput")
 LAYOUTS = (Layout(1, 1, 0, "always"), Layout(1, 1, 0, "auto"), Layout(unified=2))

@@ -13,14 +13,14 @@ from pathlib import Path
 import typer
 
 from pool_tuner.layout import Layout
-from pool_tuner.profile import read_profile
-from pool_tuner.results import summarize
-from pool_tuner.scenarios import Recipe, make_workload
+from pool_tuner.profiling.profile import read_profile
+from pool_tuner.report.results import summarize
+from pool_tuner.search.throughput_bound import ceiling_of
 from pool_tuner.simulation.cluster import Simulation
-from pool_tuner.tuning.ceiling import ceiling_of
-from pool_tuner.workload import Call, Span, Visit, Workload
-from proxy.rebalancer import Policy
-from proxy.router import Targets
+from pool_tuner.workloads.scenarios import Recipe, make_workload
+from pool_tuner.workloads.workload import Call, Span, Visit, Workload
+from proxy.routing.rebalancer import Policy
+from proxy.routing.router import Targets
 
 WORKERS, LOAD = 16, 0.7
 SHAPES = (

@@ -18,14 +18,14 @@ import typer
 import uvloop
 
 from launch import real_tokenizer_model, serving_from
-from serving_core.sockets import allow_many_sockets
+from serving_core.rpc.sockets import allow_many_sockets
 
 
 def idle_worker() -> None:
-    from baton.cli import main
-    from model_engine.runner import ModelRunner
+    from baton.cli.main import main
+    from model_engine.runners.cpu import ModelRunner
     from serving_core.request import Token
-    from serving_core.step import Chunk
+    from serving_core.scheduling.outputs import Chunk
 
     step_s = float(sys.argv.pop(sys.argv.index("--quiet") + 1)) / 1e3
 

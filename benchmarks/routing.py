@@ -15,12 +15,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from launch import serving, tiny_model
-from proxy.forecast import Profile
-from proxy.router import Ask, Router
-from serving_core.block_keys import KeyChain
-from serving_core.block_pool import BlockPool, Lease
+from proxy.routing.cost_model import Profile
+from proxy.routing.router import Ask, Router
 from serving_core.directory.mirror import Mirror
-from serving_core.messages import baton_pb2 as pb
+from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_pool import BlockPool, Lease
+from serving_core.rpc import baton_pb2 as pb
 
 BLOCK, WORKERS, BLOCKS, USERS = 16, 4, 1500, 8
 

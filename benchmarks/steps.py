@@ -12,15 +12,15 @@ from rich.console import Console
 from rich.table import Table
 
 from baton.settings import DEFAULT_MODEL
-from model_engine.architecture import Architecture
-from model_engine.checkpoint import Weights, read_config
 from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.model_files import locate, weight_files
-from model_engine.runner import ModelRunner
-from serving_core.block_keys import KeyChain, blocks_for
+from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.loading.checkpoint import Weights, read_config
+from model_engine.loading.download import locate, weight_files
+from model_engine.models.config import Architecture
+from model_engine.runners.cpu import ModelRunner
+from serving_core.kv.block_hash import KeyChain, blocks_for
 from serving_core.request import Request, Sampling
-from serving_core.step import Chunk, Limits
+from serving_core.scheduling.outputs import Chunk, Limits
 
 BLOCK_SIZE, CONTEXT = 16, 2048
 # (requests, new tokens each, tokens already cached)

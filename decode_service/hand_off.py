@@ -7,15 +7,15 @@ from typing import Any
 
 import grpc
 
-from decode_service.answer import Answer
+from decode_service.response_writer import Answer
 from kv_transfer.fetch import Fetcher
-from kv_transfer.transport import TransferError
+from kv_transfer.transports.base import TransferError
 from model_engine.engine import Engine
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import Channels, pairing_with
 from serving_core.request import Request
-from serving_core.step import Admitted, Event
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from serving_core.rpc.channels import Channels, pairing_with
+from serving_core.scheduling.outputs import Admitted, Event
 
 log = logging.getLogger(__name__)
 

@@ -4,18 +4,18 @@ import asyncio
 
 import grpc
 
-from decode_service.answer import Answer
 from decode_service.hand_off import HandOff
-from decode_service.trunk import Trunk
+from decode_service.output_stream import Trunk
+from decode_service.response_writer import Answer
 from kv_transfer.fetch import Fetcher
 from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
 from serving_core.errors import InvalidRequest, Unavailable
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages.convert import score_messages, token_message
-from serving_core.messages.rpc import Channels, Context, check_identity, paired_call
 from serving_core.request import Part, Request
-from serving_core.step import Admitted, Dropped, Event, Sampled
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.channels import Channels, Context, check_identity, paired_call
+from serving_core.rpc.convert import score_messages, token_message
+from serving_core.scheduling.outputs import Admitted, Dropped, Event, Sampled
 from serving_core.telemetry.meters import Meters
 from serving_core.telemetry.tracing import Span, Tracer
 

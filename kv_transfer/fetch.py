@@ -12,13 +12,13 @@ from typing import Any, Protocol
 
 import grpc
 
-from kv_transfer.transport import STALL_S, TRANSFER_ID_BYTES, Pieces, TransferError, Transport
-from serving_core.block_keys import BlockKey
-from serving_core.block_pool import Lease
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.convert import pairs_as
-from serving_core.messages.rpc import Channels, Context, paired_call, pairing_with
+from kv_transfer.transports.base import STALL_S, TRANSFER_ID_BYTES, Pieces, TransferError, Transport
+from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_pool import Lease
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from serving_core.rpc.channels import Channels, Context, paired_call, pairing_with
+from serving_core.rpc.convert import pairs_as
 
 PIECES_A_PEER = 4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
 _IPC_PIECE_FACTOR = 8  # its pieces are so much larger, as they cross in milliseconds and each round trip counts

@@ -1,4 +1,4 @@
-"""The bytes of the second tier, and the task that carries out a pool's moves. See serving_core/tiered_pool.py."""
+"""The bytes of the second tier, and the task that carries out a pool's moves. See serving_core/kv/offload_pool.py."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,8 @@ from typing import Protocol
 
 import numpy as np
 
-from kv_transfer.transport import Pieces, TransferError
-from serving_core.block_pool import Move
+from kv_transfer.transports.base import Pieces, TransferError
+from serving_core.kv.block_pool import Move
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from kv_transfer.fetch import Fetcher
-from kv_transfer.transport import STALL_S, TransferError
-from serving_core.block_keys import BlockKey
-from serving_core.block_pool import Lease
-from serving_core.messages import baton_pb2 as pb
+from kv_transfer.transports.base import STALL_S, TransferError
+from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_pool import Lease
+from serving_core.rpc import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
 

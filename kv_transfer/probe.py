@@ -10,12 +10,12 @@ from typing import Protocol
 import grpc
 
 from kv_transfer.fetch import Fetcher
-from kv_transfer.transport import TransferError
-from serving_core.block_keys import BlockKey
-from serving_core.block_pool import Lease
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import Channels, Context, check_identity
+from kv_transfer.transports.base import TransferError
+from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_pool import Lease
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from serving_core.rpc.channels import Channels, Context, check_identity
 
 DEADLINE_S = 30.0
 _BYTES, _POOL_SHARE = 64 << 20, 16  # at most; one in so many of the pool's blocks, as they push cached ones out

@@ -5,10 +5,10 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator, Sequence
 
-from kv_transfer.recutting import Rank
-from kv_transfer.transport import OpenTransfer, TransferError
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages.framing import framed, read_framed
+from kv_transfer.resharding import Rank
+from kv_transfer.transports.base import OpenTransfer, TransferError
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.framing import framed, read_framed
 
 _ENDED = pb.RankReply(failure="a rank has ended")
 

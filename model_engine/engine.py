@@ -18,22 +18,22 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import cast
 
-from kv_transfer.transport import Pieces
-from model_engine.runner import Collect, Runner
-from model_engine.vitals import TICK_S, Vitals
-from serving_core.admission import check_queue
-from serving_core.block_keys import BlockKey, KeyChain
-from serving_core.block_pool import Lease, Move
+from kv_transfer.transports.base import Pieces
+from model_engine.runners.cpu import Collect, Runner
+from model_engine.step_stats import TICK_S, Vitals
+from serving_core.cost_model.step_time import StepTime, backlog_s
 from serving_core.errors import Unavailable
-from serving_core.grammar import Grammars, Matchers
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages.convert import sampling_from
+from serving_core.kv.block_hash import BlockKey, KeyChain
+from serving_core.kv.block_pool import Lease, Move
+from serving_core.kv.offload_pool import TieredPool
+from serving_core.logits.grammar import Grammars, Matchers
+from serving_core.logits.processors import Steering
 from serving_core.request import Capacity, Part, Request
-from serving_core.scheduler import Scheduler
-from serving_core.steering import Steering
-from serving_core.step import Chunk, Event
-from serving_core.step_time import StepTime, backlog_s
-from serving_core.tiered_pool import TieredPool
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.convert import sampling_from
+from serving_core.scheduling.admission import check_queue
+from serving_core.scheduling.outputs import Chunk, Event
+from serving_core.scheduling.scheduler import Scheduler
 
 _GIVE_UP_S = 60.0  # on a hung step
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from pool_tuner.profile import Profile
+from pool_tuner.profiling.profile import Profile
+from serving_core.scheduling.outputs import Limits
 from serving_core.sharding import Degree
-from serving_core.step import Limits
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ import grpc
 
 from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages.convert import score_messages, token_message
-from serving_core.messages.rpc import Context, paired_call
 from serving_core.request import Part
-from serving_core.step import Admitted, Dropped, Sampled
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.channels import Context, paired_call
+from serving_core.rpc.convert import score_messages, token_message
+from serving_core.scheduling.outputs import Admitted, Dropped, Sampled
 from serving_core.telemetry.meters import Meters
 from serving_core.telemetry.tracing import Span, Tracer
 

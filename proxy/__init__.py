@@ -1,1 +1,1 @@
-"""The OpenAI API, text in and out, routing, and a request's journey."""
+"""The HTTP front end: it turns a client's request into work for the workers, and their tokens into a reply."""

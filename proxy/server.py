@@ -8,24 +8,24 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from proxy.app import make_app
-from proxy.balancing import Balancing
-from proxy.browsers import Browsers
-from proxy.cluster import Cluster
-from proxy.connection import ConnectionLimits
-from proxy.gate import Gate, Keys
-from proxy.journey import Journeys
-from proxy.ledger import Ledger
-from proxy.listener import Listener, most_connections
-from proxy.operator_routes import add_operator_routes
-from proxy.pulse import Pulse
-from proxy.rebalancer import Policy, Rebalancer
-from proxy.router import Router, Targets
-from proxy.served_model import Presentation
-from proxy.tagging import Tagging
+from proxy.dispatch.dispatcher import Journeys
+from proxy.http.admin_routes import add_operator_routes
+from proxy.http.app import make_app
+from proxy.http.auth import Gate, Keys
+from proxy.http.connection import ConnectionLimits
+from proxy.http.cors import Browsers
+from proxy.http.listener import Listener, most_connections
+from proxy.http.request_id import Tagging
+from proxy.monitoring.history import Pulse
+from proxy.monitoring.request_stats import Ledger
+from proxy.processing.served_model import Presentation
+from proxy.routing.rebalance_loop import Balancing
+from proxy.routing.rebalancer import Policy, Rebalancer
+from proxy.routing.router import Router, Targets
+from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import Feed, Mirror
+from serving_core.rpc.auth import Trust
 from serving_core.telemetry.tracing import Tracer
-from serving_core.trust import Trust
 from serving_core.web_pages import WebPageRules
 
 log = logging.getLogger(__name__)

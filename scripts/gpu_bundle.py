@@ -14,7 +14,7 @@ import typer
 from huggingface_hub.file_download import repo_folder_name
 
 from baton.settings import DEFAULT_MODEL
-from model_engine.model_files import locate
+from model_engine.loading.download import locate
 from scripts.bundle_parts import BundleError, Manifest, write_parts
 from scripts.gpu_run import BUNDLE, LAYERS, REPOSITORY
 from serving_core.errors import SetupError

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from baton.gpus import count_elsewhere
+from baton.hardware.gpus import count_elsewhere
 
 TESTS = Path(__file__).parents[1] / "tests"
 MARK = re.compile(r"\bmark\.(gpu|on_any_device)\b")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from serving_core.block_keys import hash_fields
+from serving_core.kv.block_hash import hash_fields
 
 PROTOCOL = "5"  # raise it when a message's meaning, the layout of a block's bytes or the arithmetic changes
 DEFAULT_ARITHMETIC = "default"  # of all kernels but those that --deterministic asks for on a GPU

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal
 
-from serving_core.block_keys import KeyChain
-from serving_core.block_pool import Lease
 from serving_core.errors import ContextOverflow, InvalidRequest
+from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_pool import Lease
 
 if TYPE_CHECKING:
-    from serving_core.drafting import Trail
-    from serving_core.steering import Steering
+    from serving_core.logits.processors import Steering
+    from serving_core.scheduling.ngram_proposer import Trail
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 128

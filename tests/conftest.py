@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from baton.settings import DEFAULT_MODEL
-from model_engine.model_files import locate
+from model_engine.loading.download import locate
 from tests.support.cluster import Cluster
 from tests.support.devices import GPUS
 from tests.support.redis_server import RedisServer
@@ -28,7 +28,7 @@ os.environ["BATON_DEVICE"] = "cpu"  # a test that wants a GPU says so
 
 def pytest_collection_modifyitems(items):
     """The files that take minutes go first, so that no core waits for one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("e2e", "device") and "shapes" not in item.path.name)
+    items.sort(key=lambda item: item.path.parent.name not in ("e2e", "gpu") and "shapes" not in item.path.name)
     gc.freeze()  # the imports, which every full collection would walk
 
 

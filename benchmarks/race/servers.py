@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from baton.children import tethered
+from baton.launch.supervisor import tethered
 from race.traffic import MODEL_NAME, Failure
 
 STOP_S = 6.0  # the longest that ending a server takes

@@ -14,7 +14,7 @@ import aiohttp
 import orjson
 
 from pool_tuner.bench.client import Answer, Client, Dialect
-from pool_tuner.workload import Call, Span
+from pool_tuner.workloads.workload import Call, Span
 
 MODEL_NAME = "raced"
 _PROMPT_TOKENS = range(1000, 30000)  # none is special

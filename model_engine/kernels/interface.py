@@ -12,13 +12,13 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from model_engine.batch import Batch
-from model_engine.device.batch import DeviceBatch
-from model_engine.device.cache import DeviceCache
-from model_engine.device.logits_state import LogitsState
-from model_engine.draws import Draw
-from model_engine.int8 import quantised
-from model_engine.kv_cache import PagedKV
+from model_engine.kv_cache.cpu import PagedKV
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.quantization.int8 import quantised
+from model_engine.runners.batch import Batch
+from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.sampling.gpu_logits import LogitsState
+from model_engine.sampling.rows import Draw
 
 Matrix = TypeVar("Matrix")  # a linear layer in the back end's own layout
 
@@ -128,7 +128,7 @@ class HostKernels(Kernels[Matrix], Protocol[Matrix]):
     """What a runner on the CPU needs besides."""
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        """A token for each row, by the rules of model_engine/sampler.py; -1 where the logits are not numbers."""
+        """A token for each row, by the rules of sampling/sampler.py; -1 where the logits are not numbers."""
 
     def together(self) -> AbstractContextManager[None]:
         """Within it, captured passes may be put off until any other call, or until its end."""
@@ -150,7 +150,7 @@ class DeviceKernels(Kernels[Matrix], Protocol[Matrix]):
         """Fill a row of `picks` for the batch's draws that have a grammar's mask, or else for those that have none.
 
         A draw with a row of `state` is made from adjusted logits, but its logprobs are the model's own.
-        See model_engine/device/records.py.
+        See model_engine/sampling/gpu_records.py.
         """
 
     def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.batch import Batch
-from model_engine.device import logits_state, records
-from model_engine.device.batch import DeviceBatch
-from model_engine.device.cache import DeviceCache
-from model_engine.device.logits_state import LogitsState
-from model_engine.draws import Draw
-from model_engine.int8 import KV_SCALE, quantised
 from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
-from model_engine.kv_cache import PagedKV
-from model_engine.sampler import choose, sample_at, steer
+from model_engine.kv_cache.cpu import PagedKV
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.quantization.int8 import KV_SCALE, quantised
+from model_engine.runners.batch import Batch
+from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.sampling import gpu_logits, gpu_records
+from model_engine.sampling.gpu_logits import LogitsState
+from model_engine.sampling.rows import Draw
+from model_engine.sampling.sampler import choose, sample_at, steer
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
+from serving_core.logits.processors import Adjustment
 from serving_core.request import Sampling
-from serving_core.steering import Adjustment
 
 _MOST_SCORES = 1 << 24  # at once. A long prompt's would take gigabytes that the KV pool has been given.
 
@@ -152,7 +152,7 @@ class ReferenceKernels:
 
     def sample(self, logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
         for row, fields in enumerate(batch.draws[: batch.samples].tolist()):
-            draw = records.DrawRow(*fields)
+            draw = gpu_records.DrawRow(*fields)
             if bool(draw.masked) != masked:
                 continue
             how = Sampling(
@@ -161,7 +161,7 @@ class ReferenceKernels:
             own = logits[row].float().cpu().numpy()
             adjusted = None if draw.state_row < 0 else steer(own, _adjustment(draw, row, batch, state))
             token = sample_at(own, how, draw.point, adjusted, None if draw.given < 0 else int(draw.given))
-            picks[row] = torch.tensor(records.pick_row(token))
+            picks[row] = torch.tensor(gpu_records.pick_row(token))
 
     def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
         staging.view(cache.shape.dtype)[:] = cache.data[:, :, block_ids].movedim(2, 0).flatten()
@@ -183,16 +183,16 @@ class ReferenceKernels:
         return run
 
 
-def _adjustment(draw: records.DrawRow, row: int, batch: DeviceBatch, state: LogitsState) -> Adjustment:
+def _adjustment(draw: gpu_records.DrawRow, row: int, batch: DeviceBatch, state: LogitsState) -> Adjustment:
     """What the device's state stands for, as the host's sampler takes it."""
     tallies = state.tallies[int(draw.state_row)].cpu().numpy()
     end = int(batch.sample_rows[row]) + 1
     uncounted = batch.token_ids[end - int(draw.uncounted) : end].cpu().numpy()
-    counts = tallies // logits_state.IN_ANSWER + np.bincount(uncounted, minlength=len(tallies))
-    repeated = np.flatnonzero((counts > 0) | (tallies & logits_state.IN_PROMPT > 0))
+    counts = tallies // gpu_logits.IN_ANSWER + np.bincount(uncounted, minlength=len(tallies))
+    repeated = np.flatnonzero((counts > 0) | (tallies & gpu_logits.IN_PROMPT > 0))
     penalties = draw.presence_penalty * (counts > 0) + draw.frequency_penalty * counts
     shifts = state.biases[int(draw.state_row)].cpu().numpy() - penalties.astype(np.float32)
     if draw.bars_stops:
-        shifts[tallies & logits_state.IS_STOP > 0] = -np.inf
+        shifts[tallies & gpu_logits.IS_STOP > 0] = -np.inf
     allowed = state.masks[row].cpu().numpy() if draw.masked else None
     return Adjustment(repeated, draw.repetition_penalty, np.arange(len(shifts)), shifts, allowed)

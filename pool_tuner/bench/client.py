@@ -11,9 +11,9 @@ import aiohttp
 import orjson
 
 from pool_tuner.bench.content import Content
-from pool_tuner.results import Outcome, Stages
-from pool_tuner.terminal import plain
-from pool_tuner.workload import Call
+from pool_tuner.report.results import Outcome, Stages
+from pool_tuner.report.terminal import plain
+from pool_tuner.workloads.workload import Call
 
 _ERROR_BYTES, _ERROR_CHARS = 1 << 16, 200
 _LINE_BYTES = 64 << 20  # vLLM's first event repeats the prompt's ids

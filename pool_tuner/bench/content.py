@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from typing import Any
 
-from pool_tuner.workload import Call, Span
+from pool_tuner.workloads.workload import Call, Span
 
 # Each is one token, with its space, in the usual tokenizers. Ids below 256 are in every vocabulary.
 _WORDS = """the of and to in is that for it as was with be by on not he this are or his from at which but have an had

@@ -11,8 +11,8 @@ from yarl import URL
 
 from pool_tuner.bench.client import Client, Dialect
 from pool_tuner.bench.content import Content
-from pool_tuner.terminal import plain
-from pool_tuner.workload import Call, Span
+from pool_tuner.report.terminal import plain
+from pool_tuner.workloads.workload import Call, Span
 from serving_core.errors import SetupError
 
 _CONNECT_S, _LIST_S = 30.0, 10.0

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from pool_tuner.bench.client import Client
 from pool_tuner.bench.content import Content
-from pool_tuner.results import Outcome, Run
-from pool_tuner.workload import Visit, Workload
-from serving_core.sockets import allow_many_sockets
+from pool_tuner.report.results import Outcome, Run
+from pool_tuner.workloads.workload import Visit, Workload
+from serving_core.rpc.sockets import allow_many_sockets
 
 _LATE_S = 0.05
 

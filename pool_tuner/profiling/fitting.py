@@ -6,10 +6,10 @@ from statistics import median
 
 import numpy as np
 
-from pool_tuner.profile import Crowding, Overheads, Points, Sizes, StepModel
+from pool_tuner.profiling.profile import Crowding, Overheads, Points, Sizes, StepModel
 from pool_tuner.profiling.trials import Lone, Step
-from serving_core.pool_sizing import Mix
-from serving_core.step_time import non_negative_fit
+from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.step_time import non_negative_fit
 
 _BETWEEN_STEPS_S = 0.01  # a shorter pause after a step is the loop's own work, and counts as a part of that step
 _OUTLIER = 2.0  # times its kind's median

@@ -8,11 +8,11 @@ from typing import NamedTuple, Protocol
 from pool_tuner.bench.client import Client
 from pool_tuner.bench.content import Content
 from pool_tuner.bench.load import play
-from pool_tuner.profile import Sizes
-from pool_tuner.results import Outcome
-from pool_tuner.workload import Call, Span, Visit, Workload
+from pool_tuner.profiling.profile import Sizes
+from pool_tuner.report.results import Outcome
+from pool_tuner.workloads.workload import Call, Span, Visit, Workload
+from serving_core.cost_model.capacity import Mix
 from serving_core.errors import SetupError
-from serving_core.pool_sizing import Mix
 
 _ROUNDS = 2  # so that a slow spell of the machine's does not fall on one kind of step alone
 _LONGEST_PROMPT, _LONG_STREAMS = 16384, 8

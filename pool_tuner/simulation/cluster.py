@@ -7,21 +7,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pool_tuner.layout import Layout
-from pool_tuner.profile import Profile
-from pool_tuner.results import Outcome, Run
+from pool_tuner.profiling.profile import Profile
+from pool_tuner.report.results import Outcome, Run
+from pool_tuner.simulation.block_hashes import KeyMaker
 from pool_tuner.simulation.clock import Clock
-from pool_tuner.simulation.keys import KeyMaker
-from pool_tuner.simulation.trip import REFUSED, Site, Trip
+from pool_tuner.simulation.request_flow import REFUSED, Site, Trip
 from pool_tuner.simulation.worker import Crowd, Worker
-from pool_tuner.workload import Visit, Workload
-from proxy import forecast
+from pool_tuner.workloads.workload import Visit, Workload
 from proxy.limits import IN_FLIGHT
-from proxy.rebalancer import Policy, Reading, Rebalancer
-from proxy.router import Router, Targets
-from serving_core.block_keys import BlockKey
+from proxy.routing import cost_model
+from proxy.routing.rebalancer import Policy, Reading, Rebalancer
+from proxy.routing.router import Router, Targets
+from serving_core.cost_model.step_time import backlog_s
 from serving_core.directory.mirror import Mirror
-from serving_core.messages import baton_pb2 as pb
-from serving_core.step_time import backlog_s
+from serving_core.kv.block_hash import BlockKey
+from serving_core.rpc import baton_pb2 as pb
 
 
 @dataclass(frozen=True)
@@ -138,9 +138,9 @@ class Simulation:
                 self._mirror.index(self._mirror.workers[name], *worker.scheduler.pool.take_changes())
         return self._mirror.prefix_lengths(keys)
 
-    def _seen(self, worker: Worker) -> forecast.Profile:
+    def _seen(self, worker: Worker) -> cost_model.Profile:
         sizes, limits = worker.profile.sizes, worker.scheduler.limits
-        return forecast.Profile(
+        return cost_model.Profile(
             worker.name,
             worker.role,
             room=sizes.room,

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field
 from typing import Protocol
 
-from pool_tuner.profile import Profile, StepModel
+from pool_tuner.profiling.profile import Profile, StepModel
 from pool_tuner.simulation.clock import Clock
-from pool_tuner.simulation.leaps import TOKEN, LeapingScheduler, Steady
-from serving_core.block_pool import BlockPool
-from serving_core.pool_sizing import Mix
+from pool_tuner.simulation.fast_forward import TOKEN, LeapingScheduler, Steady
+from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.step_time import StepFit, StepTime, mix_of
+from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Request
-from serving_core.step import Chunk, Event, Limits
-from serving_core.step_time import StepFit, StepTime, mix_of
+from serving_core.scheduling.outputs import Chunk, Event, Limits
 
 
 class Listener(Protocol):

@@ -7,11 +7,11 @@ import grpc
 
 from serving_core.directory.mirror import HEARTBEAT_S, Mirror
 from serving_core.directory.reporter import DirectoryDown
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import Channel, Context, bind_server
-from serving_core.sockets import join_address
-from serving_core.trust import OPEN, Trust
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from serving_core.rpc.auth import OPEN, Trust
+from serving_core.rpc.channels import Channel, Context, bind_server
+from serving_core.rpc.sockets import join_address
 
 SCHEME = "embedded://"
 

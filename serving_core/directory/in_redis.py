@@ -15,7 +15,7 @@ from serving_core.directory.redis_follower import Follower
 from serving_core.directory.redis_link import RedisLink
 from serving_core.directory.release import ReleaseRecord
 from serving_core.directory.reporter import DirectoryDown
-from serving_core.messages import baton_pb2 as pb
+from serving_core.rpc import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Protocol
 
-from serving_core.block_keys import BlockKey
 from serving_core.directory.release import ReleaseRecord
-from serving_core.messages import baton_pb2 as pb
+from serving_core.kv.block_hash import BlockKey
+from serving_core.rpc import baton_pb2 as pb
 
 HEARTBEAT_S = 1.0
 LIFETIME_S = 6.0  # of a heartbeat

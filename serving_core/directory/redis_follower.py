@@ -6,12 +6,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from serving_core.block_keys import BlockKey
 from serving_core.directory import redis_keys
 from serving_core.directory.mirror import HEARTBEAT_S, LIFETIME_S, Entry, Mirror
 from serving_core.directory.redis_link import TIMEOUT_S, RedisLink
 from serving_core.directory.reporter import DirectoryDown
-from serving_core.messages import baton_pb2 as pb
+from serving_core.kv.block_hash import BlockKey
+from serving_core.rpc import baton_pb2 as pb
 
 _KEYS_A_CALL = 5000
 

@@ -19,9 +19,9 @@ from dataclasses import asdict, dataclass, replace
 
 from serving_core import fingerprint
 from serving_core.errors import SetupError
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages.convert import pairs_as
-from serving_core.trust import OPEN, Trust
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.auth import OPEN, Trust
+from serving_core.rpc.convert import pairs_as
 
 OTHER_SECRET_FIX = "Give every worker and proxy the same --cluster-secret."
 

@@ -5,9 +5,9 @@ import contextlib
 import logging
 from typing import Protocol
 
-from serving_core.block_keys import BlockKey
 from serving_core.directory.mirror import HEARTBEAT_S
-from serving_core.messages import baton_pb2 as pb
+from serving_core.kv.block_hash import BlockKey
+from serving_core.rpc import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
 

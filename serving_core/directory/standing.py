@@ -8,8 +8,8 @@ from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.mirror import HEARTBEAT_S
 from serving_core.directory.release import OTHER_SECRET_FIX, ReleaseRecord
 from serving_core.directory.reporter import DirectoryDown
-from serving_core.messages import baton_pb2 as pb
-from serving_core.trust import Trust
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.auth import Trust
 
 log = logging.getLogger(__name__)
 

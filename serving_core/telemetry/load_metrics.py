@@ -7,7 +7,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from serving_core.messages import baton_pb2 as pb
+from serving_core.rpc import baton_pb2 as pb
 
 Reports = Sequence[tuple[pb.WorkerInfo, pb.Load]]
 Samples = Iterable[tuple[Mapping[str, str], float]]

@@ -1,7 +1,7 @@
 import pytest
 
-from baton.advertising import advertised_host_of
 from baton.settings import WorkerSettings
+from baton.worker.advertising import advertised_host_of
 from serving_core.errors import SetupError
 
 NO_MACHINE = ["0.0.0.0", "::", "[::]", "0", "0.0", "0x0", "::0", "::ffff:0.0.0.0", "224.0.0.1", "255.255.255.255"]

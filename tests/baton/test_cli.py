@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import typer
 
-from baton.assembly import draw_up
-from baton.cli import app
-from baton.offloading import open_medium
+from baton.cli.main import app
 from baton.settings import EngineSettings, Layout
+from baton.worker.build_engine import draw_up
+from baton.worker.offloading import open_medium
 from serving_core.errors import SetupError
 from tests.support.cluster import BATON
 from tests.support.waiting import free_port

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from baton.doctor import host, trials
+from baton.cli.doctor import host, trials
 from tests.support.waiting import free_port
 
 

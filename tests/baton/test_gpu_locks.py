@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from baton.gpu_locks import claim_gpu
+from baton.hardware.gpu_locks import claim_gpu
 from serving_core.errors import SetupError
 
 
@@ -16,7 +16,7 @@ def three_gpus(tmp_path, monkeypatch):
 
 
 def test_each_replica_gets_its_own_and_a_dead_ones_is_free_again(tmp_path):
-    program = f"from baton.gpu_locks import *; print(claim_gpu(Path({str(tmp_path / 'locks')!r}))[0]); input()"
+    program = f"from baton.hardware.gpu_locks import *; print(claim_gpu(Path({str(tmp_path / 'locks')!r}))[0]); input()"
     with subprocess.Popen([sys.executable, "-uc", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         assert other.stdout.readline() == b"GPU-a\n"
         assert claim_gpu(tmp_path / "locks") == ["GPU-b", "GPU-c", "GPU-a"]

@@ -6,11 +6,12 @@ import subprocess
 import pytest
 import torch
 
-from baton import gpus, launcher
-from baton.assembly import draw_up
-from baton.gpu_sizing import CONTEXT_BYTES, LEFT_FREE_BYTES, Reading, fit_on_gpu
-from baton.gpus import settle_device, share_gpus
+from baton.hardware import gpus
+from baton.hardware.gpu_memory import CONTEXT_BYTES, LEFT_FREE_BYTES, Reading, fit_on_gpu
+from baton.hardware.gpus import settle_device, share_gpus
+from baton.launch import up
 from baton.settings import Degrees, EngineSettings
+from baton.worker.build_engine import draw_up
 from serving_core.errors import SetupError
 
 GB = 10**9
@@ -68,7 +69,7 @@ def test_gpus_count_only_if_torch_can_use_them(count_with_driver):
 
 def test_each_worker_gets_its_own_gpu_first_and_its_share_of_it():
     settings = EngineSettings(device="cuda")
-    workers = launcher._workers(
+    workers = up._workers(
         "m", ["prefill", "decode", "decode"], Degrees(), {}, settings, share_gpus(["4", "6"], 3, settings)
     )
     assert [worker._env["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["4,6", "6,4", "4,6"]

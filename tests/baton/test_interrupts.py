@@ -11,11 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from typer.testing import CliRunner
 
-from baton import machine
-from baton.cli import app
-from baton.tuner import predict
-from pool_tuner.tuning.judge import Judge
-from pool_tuner.tuning.search import processes
+from baton.cli.main import app
+from baton.cli.tuning import predict
+from baton.hardware import cpu as machine
+from pool_tuner.search.goodput import Judge
+from pool_tuner.search.layout_search import processes
 from tests.support.profiles import make_profile
 
 TUNE = "tune --workers 3 --profile p.json --input-len 50 --output-len 4 --requests 40"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from triton.runtime.cache import get_cache_manager
 
-from baton.kernel_cache import ensure_writable
+from baton.worker.kernel_cache import ensure_writable
 from serving_core.errors import SetupError
 
 KEY = "ab" * 32

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from baton.assembly import draw_up, load_shard
 from baton.settings import EngineSettings
+from baton.worker.build_engine import draw_up, load_shard
 from serving_core.errors import SetupError
 from serving_core.mounts import is_in_memory
 

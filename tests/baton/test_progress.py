@@ -11,8 +11,8 @@ import threading
 
 import pytest
 
-from baton.progress import Lines
-from model_engine.progress import Progress
+from baton.launch.progress import Lines
+from model_engine.loading.progress import Progress
 from tests.support.cluster import BATON
 from tests.support.waiting import wait_for
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from baton.cli import known_variables
+from baton.cli.environment import settle_variables
+from baton.cli.main import known_variables
 from baton.credentials import check_front, check_redis_password, read_trust
-from baton.environment import settle_variables
 from baton.settings import ClusterSettings, ProxySettings
 from serving_core.errors import SetupError
 from tests.baton.test_cli import COMMANDS, one_line_error

@@ -8,8 +8,8 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from baton import machine
-from baton.cli import app
+from baton.cli.main import app
+from baton.hardware import cpu as machine
 from serving_core.errors import SetupError
 from tests.support.profiles import make_profile
 

@@ -4,10 +4,10 @@ import contextlib
 import grpc
 import pytest
 
-from kv_transfer.transport import TransferError
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import pairing_with
+from kv_transfer.transports.base import TransferError
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from serving_core.rpc.channels import pairing_with
 from tests.support.fake_runner import expected_answer, expected_scores
 from tests.support.waiting import until
 from tests.support.workers import BLOCK, VOCAB

@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 import yaml
 
-from baton import cli
+from baton.cli import main as cli
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

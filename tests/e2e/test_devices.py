@@ -9,8 +9,8 @@ import signal
 
 import pytest
 
-from baton.assembly import assemble, draw_up
 from baton.settings import EngineSettings
+from baton.worker.build_engine import assemble, draw_up
 from serving_core.errors import SetupError
 from serving_core.fingerprint import mismatch
 from tests.support.cluster import serving

@@ -7,9 +7,9 @@ import socket
 import pytest
 
 from serving_core import fingerprint
-from serving_core.block_keys import KeyChain, hash_fields
 from serving_core.directory import redis_keys
-from serving_core.messages import baton_pb2 as pb
+from serving_core.kv.block_hash import KeyChain, hash_fields
+from serving_core.rpc import baton_pb2 as pb
 from tests.support.cluster import Cluster
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import free_port, wait_for

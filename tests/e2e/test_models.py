@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from model_engine.kernels.choose import choose_kernels
-from model_engine.model_files import locate
+from model_engine.loading.download import locate
 from tests.support.offline import PROMPTS, generate
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 

@@ -9,9 +9,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
-from baton import machine
-from baton.cli import app
-from proxy.page import status_page
+from baton.cli.main import app
+from baton.hardware import cpu as machine
+from proxy.monitoring.page import status_page
 from tests.support.cluster import Cluster
 from tests.support.profiles import make_profile
 from tests.support.redis_server import RedisServer

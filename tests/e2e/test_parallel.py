@@ -8,13 +8,13 @@ import sys
 import psutil
 import pytest
 
-from baton.doctor.links import check_link
+from baton.cli.doctor.links import check_link
 from serving_core.directory import redis_keys
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.convert import sampling_message
-from serving_core.messages.rpc import Channels, pairing_with
 from serving_core.request import Sampling
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from serving_core.rpc.channels import Channels, pairing_with
+from serving_core.rpc.convert import sampling_message
 from tests.support.cluster import Cluster, Process, serving
 from tests.support.metrics import Metrics
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model

@@ -15,10 +15,10 @@ import pytest
 import trustme
 
 from serving_core.directory import redis_keys
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import Channel
-from serving_core.trust import Trust
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from serving_core.rpc.auth import Trust
+from serving_core.rpc.channels import Channel
 from tests.support.cluster import BATON, Process, serving
 from tests.support.redis_server import RedisServer
 from tests.support.tiny import TEMPLATE

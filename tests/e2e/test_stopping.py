@@ -14,7 +14,7 @@ import httpx
 import psutil
 import pytest
 
-from baton.tuner.trial_cluster import trial_cluster
+from baton.cli.tuning.trial_cluster import trial_cluster
 from tests.support.cluster import BATON, Cluster
 from tests.support.waiting import DEADLINE_S, free_port, wait_for
 

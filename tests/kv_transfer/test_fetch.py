@@ -7,10 +7,10 @@ import grpc
 import pytest
 
 from kv_transfer.fetch import PIECES_A_PEER, Fetcher
-from kv_transfer.transport import TransferError
-from serving_core.messages import baton_pb2 as pb
+from kv_transfer.transports.base import TransferError
 from serving_core.request import Part
-from serving_core.step import Sampled
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.scheduling.outputs import Sampled
 from tests.support.fake_runner import FakeRunner
 from tests.support.waiting import until
 from tests.support.workers import BLOCK

@@ -10,16 +10,16 @@ from types import SimpleNamespace
 import pytest
 
 from baton.settings import EngineSettings
-from baton.transfers import less_staging
-from kv_transfer.connections import Listener
-from kv_transfer.host_pieces import HostPiece
-from kv_transfer.ipc.mappings import CannotMap
-from kv_transfer.ipc.memory import HostMemory
-from kv_transfer.ipc.staging import ALIGNMENT, Slots
-from kv_transfer.ipc.transport import IpcTransport, Kind
-from kv_transfer.pairing import RankTransport
-from kv_transfer.transport import TransferError
-from serving_core.messages import baton_pb2 as pb
+from baton.worker.transfers import less_staging
+from kv_transfer.host_buffers import HostPiece
+from kv_transfer.transports.base import TransferError
+from kv_transfer.transports.connections import Listener
+from kv_transfer.transports.ipc.mappings import CannotMap
+from kv_transfer.transports.ipc.memory import HostMemory
+from kv_transfer.transports.ipc.staging import ALIGNMENT, Slots
+from kv_transfer.transports.ipc.transport import IpcTransport, Kind
+from kv_transfer.transports.pairing import RankTransport
+from serving_core.rpc import baton_pb2 as pb
 from tests.support.transport_driver import receives_whole, started_peer
 from tests.support.transport_parts import HeldPiece, cross, opened
 from tests.support.waiting import until

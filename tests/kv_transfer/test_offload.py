@@ -6,10 +6,10 @@ import os
 import pytest
 
 from kv_transfer import offload
-from serving_core.block_pool import Move
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages import baton_pb2_grpc as stubs
-from serving_core.messages.rpc import pairing_with
+from serving_core.kv.block_pool import Move
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from serving_core.rpc.channels import pairing_with
 from tests.support.fake_runner import expected_answer
 from tests.support.waiting import until
 from tests.support.workers import VOCAB

@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
-from kv_transfer import choose as choosing
-from kv_transfer.host_pieces import HostPiece
-from kv_transfer.ipc.memory import HostMemory
-from kv_transfer.pairing import choose
-from kv_transfer.transport import TransferError
-from kv_transfer.ucx import net_devices
-from kv_transfer.ucx_abilities import rdma_ports, read_abilities, stages_on_gpu
+from kv_transfer.host_buffers import HostPiece
+from kv_transfer.transports import factory as choosing
+from kv_transfer.transports.base import TransferError
+from kv_transfer.transports.ipc.memory import HostMemory
+from kv_transfer.transports.pairing import choose
+from kv_transfer.transports.ucx import net_devices
+from kv_transfer.transports.ucx_abilities import rdma_ports, read_abilities, stages_on_gpu
 from serving_core.directory.release import Release
-from serving_core.messages import baton_pb2 as pb
+from serving_core.rpc import baton_pb2 as pb
 from tests.support.transport_parts import opened
 
 HOST = "127.0.0.1"
@@ -133,8 +133,8 @@ def test_ucx_is_given_the_rdma_ports_except_on_loopback(tmp_path, monkeypatch):
         (tmp_path / port).mkdir(parents=True)
     ports = rdma_ports(tmp_path)
     assert [net_devices(host, ports) for host in (HOST, "0.0.0.0")] == ["lo", "all"]
-    monkeypatch.setattr("kv_transfer.ucx.interface_of", lambda host: "eth0")
-    monkeypatch.setattr("kv_transfer.ucx.is_loopback", lambda host: False)
+    monkeypatch.setattr("kv_transfer.transports.ucx.interface_of", lambda host: "eth0")
+    monkeypatch.setattr("kv_transfer.transports.ucx.is_loopback", lambda host: False)
     assert net_devices(HOST, ports) == "eth0,mlx5_0:1,mlx5_1:1"
 
 

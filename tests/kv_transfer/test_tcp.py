@@ -1,7 +1,7 @@
 import asyncio
 
-from kv_transfer.host_pieces import HostPiece
-from kv_transfer.tcp import TcpTransport
+from kv_transfer.host_buffers import HostPiece
+from kv_transfer.transports.tcp import TcpTransport
 
 
 async def test_a_caller_without_the_transfer_id_gets_nothing():

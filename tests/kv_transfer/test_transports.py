@@ -9,12 +9,12 @@ import pytest
 import pytest_asyncio
 import torch
 
-from kv_transfer.host_pieces import HostPiece
-from kv_transfer.transport import TRANSFER_ID_BYTES, TransferError
-from model_engine.device.cache import DeviceCache
-from model_engine.device.pieces import DevicePiece, DevicePieces
+from kv_transfer.host_buffers import HostPiece
+from kv_transfer.transports.base import TRANSFER_ID_BYTES, TransferError
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache import BlockShape
+from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu_buffers import DevicePiece, DevicePieces
 from serving_core.sharding import Cut
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
 from tests.support.transport_parts import HeldPiece, cross, opened
@@ -169,7 +169,7 @@ async def test_a_cancelled_move_ends_only_once_all_its_copies_have(transport, ne
 
 async def test_a_part_that_does_not_come_is_an_error(transport, neighbour, monkeypatch):
     async with opened(transport, neighbour) as (_, receive):
-        monkeypatch.setattr("kv_transfer.overlap.STALL_S", 0.01)
+        monkeypatch.setattr("kv_transfer.transports.overlap.STALL_S", 0.01)
         with pytest.raises(TransferError, match="stalled"):
             await receive(HostPiece([memoryview(bytearray(9))]))
 

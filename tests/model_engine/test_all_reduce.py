@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from model_engine.parallel import group as groups
+from model_engine import distributed as groups
 from serving_core.sharding import Degree, Shard
 
 RANKS = 3

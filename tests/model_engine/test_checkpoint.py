@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from baton.assembly import assemble
 from baton.settings import EngineSettings
-from model_engine.checkpoint import read_config, read_text_model
-from model_engine.model_files import locate
+from baton.worker.build_engine import assemble
+from model_engine.loading.checkpoint import read_config, read_text_model
+from model_engine.loading.download import locate
 from serving_core.errors import SetupError
 from serving_core.fingerprint import mismatch
 

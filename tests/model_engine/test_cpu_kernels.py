@@ -5,13 +5,13 @@ import math
 import pytest
 import torch
 
-from model_engine.batch import Batch
-from model_engine.draws import Draw
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache import BlockShape, KVCache
+from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.runners.batch import Batch
+from model_engine.sampling.rows import Draw
 from serving_core.request import Sampling
-from serving_core.step import Chunk
+from serving_core.scheduling.outputs import Chunk
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 REFERENCE = ReferenceKernels()

@@ -2,14 +2,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model_engine.architecture import Architecture
-from model_engine.checkpoint import Weights, read_config
+from model_engine.distributed import Group
 from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.parallel.group import Group
-from model_engine.runner import ModelRunner
+from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.loading.checkpoint import Weights, read_config
+from model_engine.models.config import Architecture
+from model_engine.runners.cpu import ModelRunner
+from serving_core.scheduling.outputs import Chunk, Limits
 from serving_core.sharding import Degree, Shard
-from serving_core.step import Chunk, Limits
 from tests.support.offline import PROMPTS, generate
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 

@@ -14,10 +14,10 @@ import pytest
 from filelock import FileLock
 from huggingface_hub import constants
 
-from model_engine import digest
-from model_engine.digest import WeightsDigest
-from serving_core.block_keys import hash_fields
+from model_engine.loading import digest
+from model_engine.loading.digest import WeightsDigest
 from serving_core.errors import SetupError
+from serving_core.kv.block_hash import hash_fields
 from serving_core.mounts import is_in_memory
 
 NAMES = [f"model-{index}.safetensors" for index in range(3)]

@@ -4,12 +4,12 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
-from baton.assembly import assemble
 from baton.settings import EngineSettings
-from model_engine.checkpoint import read_config, read_text_model
-from model_engine.dummy import DummyWeights, dummy_text_model
-from model_engine.model_files import locate
-from model_engine.weights import Part
+from baton.worker.build_engine import assemble
+from model_engine.loading.checkpoint import read_config, read_text_model
+from model_engine.loading.download import locate
+from model_engine.loading.dummy import DummyWeights, dummy_text_model
+from model_engine.loading.weight_reader import Part
 from serving_core.errors import SetupError
 
 

@@ -3,7 +3,7 @@
 from transformers.integrations.mistral import tokenizer as mistral
 from transformers.models.auto import tokenization_auto
 
-from model_engine.checkpoint import read_config, read_text_model
+from model_engine.loading.checkpoint import read_config, read_text_model
 from tests.support.tiny import TEMPLATE, make_tiny_model
 
 

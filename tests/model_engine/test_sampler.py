@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from model_engine.sampler import sample
+from model_engine.sampling.sampler import sample
 from serving_core.request import Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 30).astype(np.float32)

@@ -37,7 +37,7 @@ def test_all_shapes_give_the_same_bits(tmp_path):
 
 
 def test_compiled_code_is_cached():
-    code = "from model_engine.kernels.cpu.team import compiled_work; print(len(compiled_work().stats.cache_hits))"
+    code = "from model_engine.kernels.cpu.thread_pool import *; print(len(compiled_work().stats.cache_hits))"
     hits = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(2)]
     assert int(hits[1]) == 1
 

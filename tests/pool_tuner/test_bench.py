@@ -10,9 +10,9 @@ from aiohttp.test_utils import TestServer
 
 from pool_tuner.bench.endpoint import Endpoint, connect
 from pool_tuner.bench.load import play
-from pool_tuner.results import summarize
-from pool_tuner.scenarios import Recipe, make_workload
-from proxy.router import Targets
+from pool_tuner.report.results import summarize
+from pool_tuner.workloads.scenarios import Recipe, make_workload
+from proxy.routing.router import Targets
 from serving_core.errors import SetupError
 
 END = {"choices": [{"finish_reason": "length"}]}

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pool_tuner.profile import read_profile
 from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
+from pool_tuner.profiling.profile import read_profile
 from pool_tuner.profiling.trials import Lone, Step
-from pool_tuner.results import Outcome, Stages
+from pool_tuner.report.results import Outcome, Stages
+from serving_core.cost_model.capacity import Mix
 from serving_core.errors import SetupError
-from serving_core.pool_sizing import Mix
 from tests.support.profiles import make_profile
 
 VERSION_1 = Path(__file__).with_name("profile_v1.json")  # as `baton profile` wrote it. It must always open.

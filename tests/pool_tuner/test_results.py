@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pool_tuner.rate_search import highest_rate
-from pool_tuner.results import Outcome, Run, percentiles, summarize
-from proxy.router import Targets
+from pool_tuner.report.results import Outcome, Run, percentiles, summarize
+from pool_tuner.search.rate_search import highest_rate
+from proxy.routing.router import Targets
 
 
 def test_figures_by_hand():

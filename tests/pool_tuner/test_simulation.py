@@ -5,16 +5,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pool_tuner.layout import Layout
-from pool_tuner.profile import Crowding
-from pool_tuner.results import summarize
-from pool_tuner.scenarios import Recipe, make_workload
+from pool_tuner.profiling.profile import Crowding
+from pool_tuner.report.results import summarize
+from pool_tuner.simulation.block_hashes import KeyMaker
 from pool_tuner.simulation.cluster import Simulation
-from pool_tuner.simulation.keys import KeyMaker
-from pool_tuner.workload import Call, Span, Visit, Workload
-from proxy.rebalancer import Policy
-from proxy.router import Targets
-from serving_core.block_keys import KeyChain
-from serving_core.scheduler import Scheduler
+from pool_tuner.workloads.scenarios import Recipe, make_workload
+from pool_tuner.workloads.workload import Call, Span, Visit, Workload
+from proxy.routing.rebalancer import Policy
+from proxy.routing.router import Targets
+from serving_core.kv.block_hash import KeyChain
+from serving_core.scheduling.scheduler import Scheduler
 from tests.support.profiles import NO_OVERHEADS, make_profile
 
 SPLIT, UNIFIED = Layout(1, 1, 0, "always"), Layout(unified=1)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pool_tuner.traces import Row, Trace, read_trace
+from pool_tuner.workloads.traces import Row, Trace, read_trace
 from serving_core.errors import SetupError
 
 AZURE = """\

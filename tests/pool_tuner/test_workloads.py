@@ -6,9 +6,9 @@ from statistics import fmean, stdev
 import pytest
 
 from pool_tuner.bench.content import Content
-from pool_tuner.sampling import sample
-from pool_tuner.scenarios import Recipe, make_workload
-from pool_tuner.traces import read_trace
+from pool_tuner.workloads.scenarios import Recipe, make_workload
+from pool_tuner.workloads.subsample import sample
+from pool_tuner.workloads.traces import read_trace
 from serving_core.errors import SetupError
 
 

@@ -11,14 +11,15 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from baton.front import proxy_options
+from baton.launch.proxy import proxy_options
 from baton.settings import ProxySettings
-from proxy import app, limits, server
+from proxy import limits, server
+from proxy.http import app
 from serving_core.errors import SetupError
-from serving_core.messages import baton_pb2 as pb
-from serving_core.sockets import listen
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.auth import OPEN
+from serving_core.rpc.sockets import listen
 from serving_core.telemetry.tracing import Tracer
-from serving_core.trust import OPEN
 from serving_core.web_pages import WebPageRules
 from tests.support.waiting import until
 

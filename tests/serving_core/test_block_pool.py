@@ -3,7 +3,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
-from serving_core.block_pool import BlockPool, Lease
+from serving_core.kv.block_pool import BlockPool, Lease
 
 KEYS = st.sampled_from([b"a", b"b", b"c", b"d", b"tail"])
 

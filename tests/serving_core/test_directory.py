@@ -11,7 +11,7 @@ from serving_core.directory.embedded import EmbeddedDirectory, EmbeddedPublisher
 from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.mirror import Mirror
 from serving_core.directory.reporter import Reporter
-from serving_core.messages import baton_pb2 as pb
+from serving_core.rpc import baton_pb2 as pb
 from tests.support.waiting import until
 
 

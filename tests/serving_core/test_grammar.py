@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from serving_core.grammar import Grammars, Matchers
-from serving_core.messages import baton_pb2 as pb
+from serving_core.logits.grammar import Grammars, Matchers
+from serving_core.rpc import baton_pb2 as pb
 from tests.support.tiny import END, byte_tokenizer
 from tests.support.waiting import until
 

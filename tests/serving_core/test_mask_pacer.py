@@ -5,20 +5,20 @@ import threading
 import pytest
 import torch
 
-from model_engine.checkpoint import Weights, read_config, read_text_model
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.runner import ModelRunner
-from serving_core.block_keys import KeyChain
-from serving_core.block_pool import BlockPool
-from serving_core.grammar import Grammar, Grammars
-from serving_core.mask_cost import MaskCost
-from serving_core.mask_pacer import affordable
+from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.loading.checkpoint import Weights, read_config, read_text_model
+from model_engine.runners.cpu import ModelRunner
+from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_pool import BlockPool
+from serving_core.logits.grammar import Grammar, Grammars
+from serving_core.logits.mask_cost import MaskCost
+from serving_core.logits.mask_pacer import affordable
+from serving_core.logits.processors import Steering
 from serving_core.request import Request, Sampling, State
-from serving_core.scheduler import Scheduler
-from serving_core.steering import Steering
-from serving_core.step import Limits, Sampled
-from tests.model_engine.device.test_runner import start
+from serving_core.scheduling.outputs import Limits, Sampled
+from serving_core.scheduling.scheduler import Scheduler
+from tests.model_engine.gpu.test_runner import start
 from tests.support.offline import finish
 from tests.support.waiting import wait_for
 

@@ -7,7 +7,7 @@ ROOT = Path(__file__).parents[2]
 
 def test_the_generated_files_match_the_proto(tmp_path):
     outputs = [f"--{kind}_out={tmp_path}" for kind in ("python", "pyi", "grpc_python")]
-    command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, "serving_core/messages/baton.proto"]
+    command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", *outputs, "serving_core/rpc/baton.proto"]
     subprocess.run(command, cwd=ROOT, check=True)
     generated = list(tmp_path.rglob("baton_pb2*"))
     assert len(generated) == 3

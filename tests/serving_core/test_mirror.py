@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from serving_core.directory.mirror import LIFETIME_S, Mirror
-from serving_core.messages import baton_pb2 as pb
+from serving_core.rpc import baton_pb2 as pb
 
 KEYS = [b"1", b"2", b"3", b"4"]
 WORKERS = st.sampled_from("abc")

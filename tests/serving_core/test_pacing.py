@@ -4,17 +4,17 @@ import dataclasses
 
 import pytest
 
-from baton.assembly import draw_up
 from baton.settings import EngineSettings
-from serving_core.block_keys import KeyChain
-from serving_core.block_pool import BlockPool
-from serving_core.messages import baton_pb2 as pb
-from serving_core.pacing import paced_tokens
-from serving_core.pool_sizing import Mix
+from baton.worker.build_engine import draw_up
+from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.step_time import StepTime, mix_of
+from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Part, Request, Sampling, Token
-from serving_core.scheduler import Scheduler
-from serving_core.step import Limits
-from serving_core.step_time import StepTime, mix_of
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.scheduling.outputs import Limits
+from serving_core.scheduling.pacing import paced_tokens
+from serving_core.scheduling.scheduler import Scheduler
 
 STEP = StepTime(fixed_s=0.012, token_s=0.0008, pair_s=5e-7, key_s=1e-6)
 PACED = Limits(16, 256, 128, 256, 99, 1, paced=True)

@@ -7,13 +7,13 @@ import subprocess
 import pytest
 import redis
 
-from baton.doctor.host import check_redis
+from baton.cli.doctor.host import check_redis
 from serving_core.directory import redis_follower, redis_keys
 from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.mirror import Mirror
 from serving_core.directory.redis_follower import Follower
 from serving_core.directory.redis_link import RedisLink
-from serving_core.messages import baton_pb2 as pb
+from serving_core.rpc import baton_pb2 as pb
 from tests.serving_core.test_directory import Cache, following, reporting, running, shows
 from tests.support.waiting import free_port, until, wait_for
 

@@ -2,7 +2,7 @@ import pytest
 
 from serving_core.errors import InvalidRequest
 from serving_core.request import Capacity, Part, State
-from serving_core.step import Dropped
+from serving_core.scheduling.outputs import Dropped
 from tests.support.fake_runner import expected_scores
 from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, is_right
 

@@ -12,10 +12,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from serving_core.drafting import Drafter
+from serving_core.cost_model.step_time import StepTime
 from serving_core.request import Part, State
-from serving_core.step import Admitted, Dropped, Sampled
-from serving_core.step_time import StepTime
+from serving_core.scheduling.ngram_proposer import Drafter
+from serving_core.scheduling.outputs import Admitted, Dropped, Sampled
 from tests.support.fake_runner import expected_scores
 from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, first_tokens, is_right
 

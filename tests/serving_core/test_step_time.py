@@ -3,9 +3,9 @@ from dataclasses import astuple
 
 import pytest
 
-from model_engine.vitals import TICK_S, Vitals
-from serving_core.step import Chunk
-from serving_core.step_time import StepFit, StepTime, mix_of
+from model_engine.step_stats import TICK_S, Vitals
+from serving_core.cost_model.step_time import StepFit, StepTime, mix_of
+from serving_core.scheduling.outputs import Chunk
 
 TRUE = StepTime(0.015, 0.002, 1.5e-6, 3e-6)
 

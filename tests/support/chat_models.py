@@ -2,12 +2,12 @@
 
 import orjson
 
-from proxy.intake import make_order
-from proxy.parsing import parse
-from proxy.schema import Chat
-from proxy.served_model import Presentation, ServedModel
-from serving_core.messages import baton_pb2 as pb
+from proxy.api.openai.parsing import parse
+from proxy.api.openai.protocol import Chat
+from proxy.processing.input_processor import make_order
+from proxy.processing.served_model import Presentation, ServedModel
 from serving_core.request import Capacity
+from serving_core.rpc import baton_pb2 as pb
 from tests.support.tiny import END, TEMPLATE, byte_tokenizer
 
 CONTEXT = 9999

@@ -17,20 +17,20 @@ import triton
 from transformers import LlamaConfig
 from triton.backends.compiler import GPUTarget
 
-from model_engine.device.batch import DeviceBatch
-from model_engine.device.cache import DeviceCache
-from model_engine.device.runner import DeviceRunner
-from model_engine.device.segments import DecodeSplitter
-from model_engine.dummy import DummyWeights
 from model_engine.kernels.gpu import cudnn
 from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.interface import Routing
-from model_engine.kv_cache import BlockShape
-from serving_core.block_pool import BlockPool
-from serving_core.scheduler import Scheduler
-from serving_core.step import Chunk, Limits
+from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.loading.dummy import DummyWeights
+from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.decode_splits import DecodeSplitter
+from model_engine.runners.gpu.runner import DeviceRunner
+from serving_core.kv.block_pool import BlockPool
+from serving_core.scheduling.outputs import Chunk, Limits
+from serving_core.scheduling.scheduler import Scheduler
 from tests.support.offline import generate_with
 
 CPU = torch.device("cpu")

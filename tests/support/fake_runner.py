@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from kv_transfer.host_pieces import HostPieces
+from kv_transfer.host_buffers import HostPieces
 from serving_core.request import Token
 
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import torch
 
-from model_engine.architecture import outline_of
-from model_engine.checkpoint import Weights, read_config
 from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache import BlockShape, KVCache
-from model_engine.runner import ModelRunner
-from serving_core.block_keys import KeyChain
-from serving_core.block_pool import BlockPool
+from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.loading.checkpoint import Weights, read_config
+from model_engine.models.config import outline_of
+from model_engine.runners.cpu import ModelRunner
+from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_pool import BlockPool
+from serving_core.logits.processors import Steering
 from serving_core.request import Request, Sampling
-from serving_core.scheduler import Scheduler
-from serving_core.steering import Steering
-from serving_core.step import Limits, Sampled
+from serving_core.scheduling.outputs import Limits, Sampled
+from serving_core.scheduling.scheduler import Scheduler
 
 PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 15, 33, 70, 150)]
 

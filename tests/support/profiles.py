@@ -1,6 +1,6 @@
 """An invented profile, with round numbers so that a test can work its answers out."""
 
-from pool_tuner.profile import Overheads, Profile, Sizes, StepModel
+from pool_tuner.profiling.profile import Overheads, Profile, Sizes, StepModel
 
 NO_OVERHEADS = Overheads(request_s=0, prompt_token_s=0, split_s=0, handoff_s=0, transfer_s=0)
 OVERHEADS = Overheads(request_s=0.003, prompt_token_s=0, split_s=0.001, handoff_s=0.001, transfer_s=1e-5)

@@ -4,17 +4,17 @@ import dataclasses
 
 import torch
 
-from model_engine.device.batch import DeviceBatch, Extent
-from model_engine.device.cache import DeviceCache
-from model_engine.device.segments import DecodeSplitter
-from model_engine.int8 import KV_SCALE, quantised
 from model_engine.kernels.gpu.attention import NO_LIBRARIES
 from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
-from serving_core.block_keys import blocks_for
-from serving_core.step import Chunk
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.quantization.int8 import KV_SCALE, quantised
+from model_engine.runners.gpu.batch import DeviceBatch, Extent
+from model_engine.runners.gpu.decode_splits import DecodeSplitter
+from serving_core.kv.block_hash import blocks_for
+from serving_core.scheduling.outputs import Chunk
 from tests.support.devices import DEVICE
 
 MIXED = [(0, 1), (330, 1), (17, 1), (0, 70), (135, 45), (5, 1), (62, 2)]  # (cached, new) for each request

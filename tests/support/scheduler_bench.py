@@ -2,12 +2,12 @@
 
 import itertools
 
-from serving_core.block_keys import KeyChain
-from serving_core.block_pool import BlockPool
+from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_pool import BlockPool
+from serving_core.kv.offload_pool import TieredPool
 from serving_core.request import Part, Request, Sampling
-from serving_core.scheduler import Scheduler
-from serving_core.step import Limits
-from serving_core.tiered_pool import TieredPool
+from serving_core.scheduling.outputs import Limits
+from serving_core.scheduling.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner, expected_answer
 
 BLOCK, HOLD_S, VOCAB = 2, 10, 2

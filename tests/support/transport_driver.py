@@ -9,8 +9,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from kv_transfer.host_pieces import HostPiece
-from kv_transfer.transport import TRANSFER_ID_BYTES
+from kv_transfer.host_buffers import HostPiece
+from kv_transfer.transports.base import TRANSFER_ID_BYTES
 from tests.support.transport_peer import payload
 
 

@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from collections import defaultdict
 
-from kv_transfer.host_pieces import HostPiece
+from kv_transfer.host_buffers import HostPiece
 from tests.support.waiting import DEADLINE_S
 
 

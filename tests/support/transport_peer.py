@@ -8,9 +8,9 @@ import sys
 
 import uvloop
 
-from kv_transfer.choose import open_all, open_transport
-from kv_transfer.host_pieces import HostPiece
-from kv_transfer.transport import TransferError
+from kv_transfer.host_buffers import HostPiece
+from kv_transfer.transports.base import TransferError
+from kv_transfer.transports.factory import open_all, open_transport
 
 
 def payload(transfer_id, piece, size):

@@ -7,10 +7,10 @@ import uvloop
 
 from tests.support.devices import DEVICE, GPUS  # isort: skip
 
-from kv_transfer.choose import open_all, open_transport
-from model_engine.device.cache import DeviceCache
-from model_engine.device.pieces import DevicePieces
-from model_engine.kv_cache import BlockShape
+from kv_transfer.transports.factory import open_all, open_transport
+from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu_buffers import DevicePieces
 from tests.support.ragged import triton
 from tests.support.transport_peer import serve
 

@@ -3,20 +3,20 @@
 import asyncio
 import contextlib
 
-from baton.services import add_services
+from baton.worker.grpc_services import add_services
 from kv_transfer.offload import InFile, Tier, carry_out
-from kv_transfer.tcp import TcpTransport
-from kv_transfer.transport import OpenTransfer
+from kv_transfer.transports.base import OpenTransfer
+from kv_transfer.transports.tcp import TcpTransport
 from model_engine.engine import Engine
 from serving_core import fingerprint
-from serving_core.block_pool import BlockPool
-from serving_core.grammar import Grammars
-from serving_core.messages import baton_pb2 as pb
-from serving_core.messages.convert import capacity_of
-from serving_core.messages.rpc import Channels, bind_server
-from serving_core.scheduler import Scheduler
-from serving_core.step import Limits
-from serving_core.tiered_pool import TieredPool
+from serving_core.kv.block_pool import BlockPool
+from serving_core.kv.offload_pool import TieredPool
+from serving_core.logits.grammar import Grammars
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.channels import Channels, bind_server
+from serving_core.rpc.convert import capacity_of
+from serving_core.scheduling.outputs import Limits
+from serving_core.scheduling.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner
 from tests.support.tiny import byte_tokenizer
 

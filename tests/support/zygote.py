@@ -94,12 +94,12 @@ def enter_namespace(name):
 
 
 def set_trap(method, count, number):
-    from kv_transfer import host_pieces, recutting
+    from kv_transfer import host_buffers, resharding
     from model_engine.engine import Engine
-    from model_engine.runner import ModelRunner
-    from model_engine.vitals import Vitals
+    from model_engine.runners.cpu import ModelRunner
+    from model_engine.step_stats import Vitals
 
-    owner = {"run": ModelRunner, "received": Engine}.get(method, host_pieces.HostPiece)
+    owner = {"run": ModelRunner, "received": Engine}.get(method, host_buffers.HostPiece)
     original, calls = getattr(owner, method), []
 
     def trapped(*arguments):
@@ -112,15 +112,15 @@ def set_trap(method, count, number):
 
     setattr(owner, method, trapped)
     Vitals.calibrate = lambda *arguments: None  # its steps would count
-    host_pieces.HOST_PART_BYTES = recutting.PARTS_A_PIECE = 1  # a block a piece
+    host_buffers.HOST_PART_BYTES = resharding.PARTS_A_PIECE = 1  # a block a piece
 
 
 def choose_as_on_a_gpu(how):
     """`auto` then has ipc, over shared memory. "walled" cannot open another's, as in a container."""
-    from baton import worker
-    from baton.ranks import follower
-    from kv_transfer.choose import open_all
-    from kv_transfer.ipc.memory import HostMemory
+    from baton.worker import main as worker
+    from baton.worker.ranks import follower
+    from kv_transfer.transports.factory import open_all
+    from kv_transfer.transports.ipc.memory import HostMemory
 
     def refuse(*arguments):
         raise PermissionError("not permitted")
@@ -131,14 +131,22 @@ def choose_as_on_a_gpu(how):
 
 
 def serve():
-    from baton import lifetime
+    from baton.launch import process
 
-    lifetime.set_library_defaults()
-    from baton import assembly, cli, launcher, services  # noqa: F401
-    from model_engine.kernels.cpu import backend, team  # noqa: F401
+    process.set_library_defaults()
+    from baton.cli import main as cli
+    from baton.launch import up  # noqa: F401
+    from baton.worker import (
+        build_engine,  # noqa: F401
+        grpc_services,  # noqa: F401
+    )
+    from model_engine.kernels.cpu import (
+        backend,  # noqa: F401
+        thread_pool,
+    )
 
     import_module("transformers.models.llama.configuration_llama")
-    team.compiled_work()
+    thread_pool.compiled_work()
     gc.freeze()
     gc.unfreeze = lambda: None  # collecting the imports, which copies their pages, would be most of a worker's start
 

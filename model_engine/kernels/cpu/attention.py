@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from model_engine.int8 import LARGEST, LEAST_SCALE
 from model_engine.kernels.cpu.dense import ceil_div
 from model_engine.kernels.cpu.emit import BFLOAT16, INT8
 from model_engine.kernels.cpu.op import Op
@@ -36,6 +35,7 @@ from model_engine.kernels.cpu.vectors import (
     store_as,
     store_below,
 )
+from model_engine.quantization.int8 import LARGEST, LEAST_SCALE
 
 ROPE_ROWS = 16  # in one work item
 _TOKENS = 8  # neighbouring tokens of a request that share one reading of its KV
@@ -64,7 +64,7 @@ def _rotate(head: int, rope: int, half: int) -> None:
 
 @kernel
 def _scale_of(op: Op, head: int, target: int, scratch: int) -> float:
-    """As in model_engine/int8.py. It is stored at `target`."""
+    """As in model_engine/quantization/int8.py. It is stored at `target`."""
     peaks, flaws = splat(0), splat(0)
     for i in range(0, op.head_dim, WIDTH):
         x = load_below(head, i, op.head_dim)

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model_engine.batch import Batch
-from model_engine.draws import Draw
-from model_engine.host_memory import Arena
-from model_engine.int8 import quantised
 from model_engine.kernels.cpu import attention, dense, emit, op, sampling
 from model_engine.kernels.cpu.host import QUICK_PAIRS, SHAPE
-from model_engine.kernels.cpu.programs import Programs
-from model_engine.kernels.cpu.team import Team
+from model_engine.kernels.cpu.op_graph import Programs
+from model_engine.kernels.cpu.thread_pool import Team
 from model_engine.kernels.cpu.vectors import WIDTH
 from model_engine.kernels.interface import Pass, Routing
-from model_engine.kv_cache import KVCache, PagedKV
-from model_engine.sampler import GREEDY_BELOW
+from model_engine.kv_cache.cpu import KVCache, PagedKV
+from model_engine.kv_cache.host_memory import Arena
+from model_engine.quantization.int8 import quantised
+from model_engine.runners.batch import Batch
+from model_engine.sampling.rows import Draw
+from model_engine.sampling.sampler import GREEDY_BELOW
 
 _STORED_AS = {
     torch.float32: emit.FLOAT32,

@@ -1,4 +1,4 @@
-"""Draws a token from a row of logits, by the rules of model_engine/sampler.py.
+"""Draws a token from a row of logits, by the rules of model_engine/sampling/sampler.py.
 
 Nothing is sorted. The candidates are three lists in the order of their ids: each one's gap below the highest logit, its
 weight and its id. Top-k and top-p each find the widest gap that they keep, by bisection, and shorten the lists to it.

@@ -12,9 +12,9 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from model_engine import int8
 from model_engine.kernels.cpu import emit
 from model_engine.kernels.cpu.emit import F16, F32, F64, I8, I16, I32, I64, Builder, Value, primitive
+from model_engine.quantization import int8
 
 WIDTH = 16
 

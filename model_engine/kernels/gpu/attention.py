@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from model_engine.device.batch import DeviceBatch
 from model_engine.kernels.gpu.attention_trials import Trials
 from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.cudnn import CudnnAttention
@@ -15,7 +14,8 @@ from model_engine.kernels.gpu.flash import FlashAttention
 from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPrompts
 from model_engine.kernels.gpu.softmax import AttentionTile
 from model_engine.kernels.gpu.tuner import Tuner
-from model_engine.kv_cache import BlockShape, PagedKV
+from model_engine.kv_cache.cpu import BlockShape, PagedKV
+from model_engine.runners.gpu.batch import DeviceBatch
 
 _FEW_DECODES = 8  # up to which a step waits for attention's latency, and not for its bytes
 _LARGE_SHARED_BYTES = 150_000

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from model_engine.device.batch import DeviceBatch
-from model_engine.device.cache import DeviceCache
-from model_engine.device.segments import SHORTEST_SEGMENT, DecodeSplitter
 from model_engine.kernels.gpu.cudnn import CudnnAttention
 from model_engine.kernels.gpu.decode_attention import TritonDecodes
 from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPrompts
 from model_engine.kernels.gpu.tuner import Trial
-from model_engine.kv_cache import BlockShape
-from serving_core.block_keys import KeyChain, blocks_for
+from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.decode_splits import SHORTEST_SEGMENT, DecodeSplitter
+from serving_core.kv.block_hash import KeyChain, blocks_for
 from serving_core.request import Request, Sampling
-from serving_core.step import Chunk
+from serving_core.scheduling.outputs import Chunk
 
 _CONTEXT = 4 * SHORTEST_SEGMENT + 77  # of a decode
 _MOST_CHECKED_ROWS = 512

@@ -10,11 +10,6 @@ import torch
 import triton
 from torch import Tensor
 
-from model_engine.batch import Batch
-from model_engine.device.batch import DeviceBatch
-from model_engine.device.cache import DeviceCache
-from model_engine.device.logits_state import LogitsState
-from model_engine.int8 import quantised
 from model_engine.kernels.gpu import blocks, rows, sampling
 from model_engine.kernels.gpu.attention import NO_LIBRARIES, Attention, Libraries, choose_attention
 from model_engine.kernels.gpu.attention_trials import Trials
@@ -23,7 +18,12 @@ from model_engine.kernels.gpu.experts import Experts
 from model_engine.kernels.gpu.products import Dense, Products
 from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS, Tuner
 from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
-from model_engine.kv_cache import PagedKV
+from model_engine.kv_cache.cpu import PagedKV
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.quantization.int8 import quantised
+from model_engine.runners.batch import Batch
+from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.sampling.gpu_logits import LogitsState
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 
 _PROGRAMS_A_PROCESSOR = 4

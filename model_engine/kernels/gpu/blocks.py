@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.device.cache import DeviceCache
 from model_engine.kernels.gpu.launch import launch
+from model_engine.kv_cache.gpu import DeviceCache
 
 _TILE = 4096
 

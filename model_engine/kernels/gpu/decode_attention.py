@@ -1,6 +1,6 @@
 """Paged attention for decodes, in Triton.
 
-The programs share out the step's work items (model_engine/device/segments.py), so one launch suits any mix of short
+The programs share out the step's work items (runners/gpu/decode_splits.py), so one launch suits any mix of short
 and long contexts, and a graph can replay it. A split decode's items each store a partial result, and the last of
 them to end folds all of them, in the order of their segments.
 """
@@ -12,9 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.device import batch as layout
-from model_engine.device import segments
-from model_engine.device.batch import DeviceBatch
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.softmax import (
     LEAST_PEAK,
@@ -26,13 +23,18 @@ from model_engine.kernels.gpu.softmax import (
     segment_of,
     segment_start,
 )
-from model_engine.kv_cache import PagedKV
+from model_engine.kv_cache.cpu import PagedKV
+from model_engine.runners.gpu import batch as layout
+from model_engine.runners.gpu import decode_splits
+from model_engine.runners.gpu.batch import DeviceBatch
 
 _SPARE_WAVES = 3  # of programs that a graph launches for split decodes. With more items, a program takes several.
 _FOLDS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
 _ITEMS = tl.constexpr(layout.ITEMS)
-_ROW, _SEGMENT, _FIRST_PARTIAL = map(tl.constexpr, (segments.ROW, segments.SEGMENT, segments.FIRST_PARTIAL))
-_ITEM_WIDTH, _WHOLE = map(tl.constexpr, (segments.ITEM_WIDTH, segments.WHOLE))
+_ROW, _SEGMENT, _FIRST_PARTIAL = map(
+    tl.constexpr, (decode_splits.ROW, decode_splits.SEGMENT, decode_splits.FIRST_PARTIAL)
+)
+_ITEM_WIDTH, _WHOLE = map(tl.constexpr, (decode_splits.ITEM_WIDTH, decode_splits.WHOLE))
 
 
 @dataclass(frozen=True)

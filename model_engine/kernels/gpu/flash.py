@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model_engine.device.batch import DeviceBatch
-from model_engine.kv_cache import BlockShape, PagedKV
+from model_engine.kv_cache.cpu import BlockShape, PagedKV
+from model_engine.runners.gpu.batch import DeviceBatch
 
 _VERSION_2_PAGE = 256
 

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.device import batch as layout
-from model_engine.device.batch import DeviceBatch
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.softmax import AttentionTile, attend_range, first_key
-from model_engine.kv_cache import PagedKV
+from model_engine.kv_cache.cpu import PagedKV
+from model_engine.runners.gpu import batch as layout
+from model_engine.runners.gpu.batch import DeviceBatch
 
 _DECODES, _PROMPTS = tl.constexpr(layout.DECODES), tl.constexpr(layout.PROMPTS)
 

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine import int8
-from model_engine.device.batch import TOKENS, DeviceBatch
 from model_engine.kernels.gpu.launch import launch
-from model_engine.kv_cache import PagedKV
+from model_engine.kv_cache.cpu import PagedKV
+from model_engine.quantization import int8
+from model_engine.runners.gpu.batch import TOKENS, DeviceBatch
 
 _ACTIVATION_TILE = 2048
 _TOKENS = tl.constexpr(TOKENS)
@@ -172,7 +172,7 @@ def _write(
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Fill a slot of each head. An int8 one is quantised as in model_engine/int8.py."""
+    """Fill a slot of each head. An int8 one is quantised as in model_engine/quantization/int8.py."""
     dims = tl.arange(0, low.shape[1])[None, :]
     if heads.dtype.element_ty == tl.int8:
         peak = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]

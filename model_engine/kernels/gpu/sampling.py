@@ -1,4 +1,4 @@
-"""Samples on the device, by the rules of model_engine/sampler.py. One program takes a row, so a graph serves any mix.
+"""Samples on the device, by the rules of sampling/sampler.py. One program takes a row, so a graph serves any mix.
 
 Nothing is sorted. Top-k and top-p each come down to a *cut*: a logit, and how many of the tokens that have just that
 logit are kept, lowest ids first. The logit is found by bisection over its bits.
@@ -10,28 +10,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.device import logits_state, records
-from model_engine.device.batch import SAMPLES, DeviceBatch
-from model_engine.device.logits_state import LogitsState
 from model_engine.kernels.gpu.launch import launch
+from model_engine.runners.gpu.batch import SAMPLES, DeviceBatch
+from model_engine.sampling import gpu_logits, gpu_records
+from model_engine.sampling.gpu_logits import LogitsState
 
 _TILE = 8192
 
-_SAMPLES, _DRAW_WIDTH = tl.constexpr(SAMPLES), tl.constexpr(records.DRAW_WIDTH)
+_SAMPLES, _DRAW_WIDTH = tl.constexpr(SAMPLES), tl.constexpr(gpu_records.DRAW_WIDTH)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _POINT, _GIVEN, _ALTERNATIVES = (
-    tl.constexpr(records.DrawRow._fields.index(name))
+    tl.constexpr(gpu_records.DrawRow._fields.index(name))
     for name in ("temperature", "top_k", "top_p", "min_p", "point", "given", "alternatives")
 )
 _STATE_ROW, _UNCOUNTED, _BARS_STOPS, _MASKED = (
-    tl.constexpr(records.DrawRow._fields.index(name)) for name in ("state_row", "uncounted", "bars_stops", "masked")
+    tl.constexpr(gpu_records.DrawRow._fields.index(name)) for name in ("state_row", "uncounted", "bars_stops", "masked")
 )
 _REPETITION, _PRESENCE, _FREQUENCY = (
-    tl.constexpr(records.DrawRow._fields.index(f"{name}_penalty")) for name in ("repetition", "presence", "frequency")
+    tl.constexpr(gpu_records.DrawRow._fields.index(f"{name}_penalty"))
+    for name in ("repetition", "presence", "frequency")
 )
-_IS_STOP, _IN_PROMPT = tl.constexpr(logits_state.IS_STOP), tl.constexpr(logits_state.IN_PROMPT)
-_IN_ANSWER = tl.constexpr(logits_state.IN_ANSWER)
-_TOKEN, _LOGPROB, _TOP_IDS = map(tl.constexpr, (records.TOKEN, records.LOGPROB, records.TOP_IDS))
-_TOP_LOGPROBS, _PICK_WIDTH = map(tl.constexpr, (records.TOP_LOGPROBS, records.PICK_WIDTH))
+_IS_STOP, _IN_PROMPT = tl.constexpr(gpu_logits.IS_STOP), tl.constexpr(gpu_logits.IN_PROMPT)
+_IN_ANSWER = tl.constexpr(gpu_logits.IN_ANSWER)
+_TOKEN, _LOGPROB, _TOP_IDS = map(tl.constexpr, (gpu_records.TOKEN, gpu_records.LOGPROB, gpu_records.TOP_IDS))
+_TOP_LOGPROBS, _PICK_WIDTH = map(tl.constexpr, (gpu_records.TOP_LOGPROBS, gpu_records.PICK_WIDTH))
 
 
 def sample(logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:

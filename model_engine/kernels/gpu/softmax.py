@@ -4,7 +4,7 @@ A program takes one KV head and a tile of query rows. A row is a (token, query h
 the KV head read its keys once: with 4 such heads, a tile of 128 rows is 32 tokens.
 
 A softmax's state is each row's `peak` score, the `total` of its weights, and its weighted `sums` of values. In
-deterministic mode each segment of keys (model_engine/device/segments.py) has a softmax of its own, and the segments are
+deterministic mode each segment of keys (runners/gpu/decode_splits.py) has a softmax of its own, and the segments are
 *folded* together in order. So it does not matter whether one program or many took them. Key tiles start at multiples
 of their size, and every sum is a tensor core's, so neither does the tile's height or its number of warps.
 """
@@ -16,11 +16,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.device import segments
-from model_engine.kv_cache import BlockShape
+from model_engine.kv_cache.cpu import BlockShape
+from model_engine.runners.gpu import decode_splits
 
 _LOG2_E = 1.4426950408889634
-_SHORTEST, _A_DOUBLING = tl.constexpr(segments.SHORTEST_SEGMENT), tl.constexpr(segments.SEGMENTS_A_DOUBLING)
+_SHORTEST, _A_DOUBLING = tl.constexpr(decode_splits.SHORTEST_SEGMENT), tl.constexpr(decode_splits.SEGMENTS_A_DOUBLING)
 LEAST_PEAK = tl.constexpr(-1e30)  # finite, as a row may see none of a tile's keys
 _NARROWEST_DOT = tl.constexpr(16)
 

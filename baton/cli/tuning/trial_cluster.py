@@ -1,0 +1,105 @@
+"""A `baton up` of a command's own, on a free port, which ends with it."""
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from baton import settings
+from baton.credentials import read_trust
+from baton.launch.supervisor import ERROR_PREFIX, tethered
+from pool_tuner.profiling.trials import Step
+from serving_core.errors import SetupError
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from serving_core.rpc.channels import Channels
+from serving_core.rpc.convert import mix_from
+
+_GROUPS = (
+    settings.EngineSettings,
+    settings.ProxySettings,
+    settings.ClusterSettings,
+    settings.TelemetrySettings,
+    settings.Degrees,
+    settings.Layout,
+)
+# These describe the user's real cluster, which a trial must neither join nor take after.
+_VARIABLES = {
+    "BATON_REDIS",
+    "VLLM_API_KEY",
+    *(f"BATON_{field.name.upper()}" for group in _GROUPS for field in dataclasses.fields(group)),
+}
+
+
+@dataclass(frozen=True)
+class TrialCluster:
+    url: str
+    pid: int
+    secret: str
+
+
+@contextlib.contextmanager
+def trial_cluster(model: str, flags: Sequence[str]) -> Iterator[TrialCluster]:
+    secret = secrets.token_hex(32)
+    env = {name: value for name, value in os.environ.items() if name not in _VARIABLES}
+    command = [sys.executable, "-P", "-m", "baton", "up", "--port=0", *flags, "--", model]
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(
+            tethered(command), env=env | {"BATON_CLUSTER_SECRET": secret}, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as process,
+    ):
+        try:
+            if not (url := next((line.split()[-1] for line in process.stdout or [] if line.startswith("Ready")), None)):
+                process.wait()
+                log.seek(0)
+                raise SetupError(
+                    (log.read().strip().splitlines() or ["`baton up` died."])[-1].removeprefix(ERROR_PREFIX)
+                )
+            yield TrialCluster(url, process.pid, secret)
+        finally:
+            process.terminate()
+
+
+class Workers:
+    """A trial cluster's workers, as the profiler's subject."""
+
+    def __init__(self, url: str, session: aiohttp.ClientSession, channels: Channels) -> None:
+        self._url, self._session, self._channels = url, session, channels
+        self._peers: list[pb.Peer] = []
+
+    async def describe(self) -> dict[str, Any]:
+        """The first decode worker, as in /cluster."""
+        async with self._session.get(f"{self._url}/cluster") as response:
+            workers = (await response.json())["workers"]
+        self._peers = self._peers or [pb.Peer(id=worker["id"], address=worker["address"]) for worker in workers]
+        return next(worker for worker in workers if worker["role"] == "decode")
+
+    async def take_steps(self) -> list[list[Step]]:
+        runs = []
+        for peer in self._peers:
+            taken = await stubs.WorkerStub(self._channels.to(peer.id, peer.address)).TakeSteps(peer, timeout=30)
+            runs.append([Step(step.start_s, step.seconds, mix_from(step.mix)) for step in taken.steps])
+        return runs
+
+    async def stop_splitting(self) -> None:
+        for peer in self._peers:
+            async with self._session.post(f"{self._url}/cluster/workers/{peer.id}/role", json={"role": "decode"}):
+                pass
+
+
+@contextlib.asynccontextmanager
+async def workers_of(cluster: TrialCluster, session: aiohttp.ClientSession) -> AsyncIterator[Workers]:
+    channels = Channels(read_trust(settings.ClusterSettings(cluster.secret), serves=False))
+    try:
+        yield Workers(cluster.url, session, channels)
+    finally:
+        await channels.close()

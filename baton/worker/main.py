@@ -1,0 +1,210 @@
+"""The life of a worker process."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import secrets
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from baton.credentials import check_own_key, read_trust
+from baton.hardware import cpu as machine
+from baton.hardware.host_memory import spare_bytes
+from baton.launch.process import on_stop_signals
+from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
+from baton.worker.advertising import advertised_host_of
+from baton.worker.health_server import WorkerHttp
+from baton.worker.ranks.rank_info import settle_in, take_seat
+from kv_transfer.offload import carry_out
+from kv_transfer.remote_rank import RemoteRank
+from kv_transfer.resharding import LocalRank, Rank, Recutting
+from kv_transfer.transports.base import Transport
+from kv_transfer.transports.factory import open_transport
+from kv_transfer.transports.nccl.device_lock import Turns
+from model_engine.loading.download import locate
+from serving_core.directory import embedded
+from serving_core.directory.in_redis import RedisDirectory
+from serving_core.directory.release import check_label
+from serving_core.directory.reporter import Publisher, Reporter
+from serving_core.directory.standing import Standing
+from serving_core.logits.grammar import WORKER_STACK_BYTES
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.auth import is_loopback
+from serving_core.rpc.channels import Channels, bind_server
+from serving_core.rpc.sockets import dialled_host, join_address
+from serving_core.telemetry.tracing import Tracer
+
+if TYPE_CHECKING:  # they import torch
+    from baton.worker.build_engine import Assembly
+    from baton.worker.grpc_services import WorkerService
+    from baton.worker.ranks.rendezvous import Company
+
+log = logging.getLogger(__name__)
+
+_GRACE_S = 1.0  # for calls still under way after the drain
+_GPU_SWITCH_INTERVAL_S = 0.0005  # by default a busy event loop keeps the GIL for 5 ms, which is a whole decode step
+
+
+async def serve(
+    model: str, role: Role, place: WorkerSettings, settings: EngineSettings, cluster: ClusterSettings, tracer: Tracer
+) -> None:
+    """Serve until drained. Whatever can be checked quickly comes before the model is loaded."""
+    seat = take_seat(model, role, place, settings, cluster)
+    if seat.shard.rank:
+        from baton.worker.ranks import follower
+
+        await follower.serve(model, role, place, settings, read_trust(cluster, serves=False), seat)
+        return
+    threading.stack_size(WORKER_STACK_BYTES)
+    trust, worker_id = read_trust(cluster, serves=True), f"{role}-{secrets.token_hex(6)}"
+    trust.check_exposure(place.host)
+    advertised_host = advertised_host_of(place)
+    if settings.release:
+        check_label(settings.release)
+    server, port = bind_server(place.host, place.port, trust, worker_id, advertised_host)
+    has_redis = not place.redis.startswith(embedded.SCHEME)
+    publisher: Publisher = RedisDirectory(place.redis) if has_redis else embedded.EmbeddedPublisher(place.redis, trust)
+    http = _open_http(place)
+    settings, threads = settle_in(seat, place, settings)
+    on_gpu = settings.device == "cuda"
+    folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
+    spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
+
+    async with contextlib.AsyncExitStack() as stack:
+        turns = Turns(with_steps=settings.transport == "nccl" and seat.shard.degree.ranks > 1)
+        transport = await open_transport(settings.transport, place.host, advertised_host, on_gpu=on_gpu, turns=turns)
+        stack.push_async_callback(transport.close)
+        log.info("Loading %s", model)
+        gc.disable()  # collecting would be a fifth of these imports' time
+        from baton.worker.build_engine import assemble
+        from baton.worker.grpc_services import add_services
+        from baton.worker.ranks.rendezvous import meet, say_goodbye
+        from baton.worker.transfers import less_staging, share_addresses
+
+        gc.freeze()
+        gc.enable()
+
+        company = meet(seat, place.host, dialled_host(place.host, advertised_host), trust, on_gpu=on_gpu)
+        parts = assemble(folder, role, less_staging(settings, transport.gpu_bytes), threads, spare, company)
+        addresses = share_addresses(company.group, transport.address, turns, role)
+        parts.engine.pieces = recutting = await _join_ranks(company, parts, transport, addresses)
+        parts.engine.step_turn = turns.step
+        parts.calibrate()
+        company.serving.set()
+        machine.settle_memory()
+        if on_gpu:
+            sys.setswitchinterval(_GPU_SWITCH_INTERVAL_S)
+        me = parts.info
+        me.id, me.role, me.pid, me.model = worker_id, role, os.getpid(), model
+        me.address, me.transport = join_address(advertised_host, port), transport.name
+        me.transport_reason = transport.reason
+        me.threads = threads
+        me.release = settings.release or ""
+        me.random_weights = settings.load_format == "dummy"
+        me.proof = trust.proof(me.id, me.address)
+
+        channels = Channels(trust)
+        stack.push_async_callback(channels.close)
+        worker = add_services(
+            server,
+            me,
+            parts.engine,
+            parts.text_model,
+            recutting,
+            channels,
+            parts.mixed_tokens,
+            parts.shape.size_bytes,
+            tracer,
+        )
+        hurry = on_stop_signals(worker.drain_asked.set)
+        await server.start()
+        stepping = asyncio.create_task(parts.engine.run())
+        stack.callback(stepping.cancel)
+        stack.push_async_callback(server.stop, _GRACE_S)
+        reporter = Reporter(me, parts.engine, publisher)
+        standing = Standing(me, place.redis, trust) if has_redis else None
+        if http:
+            http.tell_of(lambda: _state(me, parts.engine.vitals.stalled_s, reporter, standing), worker.metrics)
+        log.info("%s is ready at %s: %s", me.id, me.address, describe(me))
+        stepping.add_done_callback(_leave_if_hung)
+        async with asyncio.TaskGroup() as tasks:  # on the way out: drain, sign off, and only then stop
+            chores = [tasks.create_task(reporter.run())]
+            if standing:
+                chores.append(tasks.create_task(standing.run()))
+            if parts.tier:
+                chores.append(tasks.create_task(carry_out(parts.engine, recutting.offload, _leave_tier)))
+            drained = tasks.create_task(_drain_when_asked(worker, settings))
+            hurried = tasks.create_task(hurry.wait())
+            await asyncio.wait([stepping, drained, hurried], return_when=asyncio.FIRST_COMPLETED)
+            if stepping.done():
+                stepping.result()
+            if hurry.is_set():
+                log.warning("Stopping at once, after a second Ctrl-C.")
+            for task in [*chores, drained, hurried]:
+                task.cancel()
+        say_goodbye(company)
+
+
+async def _drain_when_asked(worker: "WorkerService", settings: EngineSettings) -> None:
+    await worker.drain_asked.wait()
+    log.info(
+        "Draining. Requests move to other workers after %g s, and those that cannot get %g s more.",
+        settings.drain_timeout,
+        settings.finish_timeout,
+    )
+    await worker.drain(settings.drain_timeout, settings.finish_timeout)
+
+
+async def _join_ranks(company: "Company", parts: "Assembly", own: Transport, addresses: list[bytes]) -> Recutting:
+    ranks: list[Rank] = [LocalRank(own, parts.engine.pieces, parts.tier)]
+    ranks += [RemoteRank(*await asyncio.open_connection(sock=line.orders)) for line in company.lines]
+    shape = parts.shape
+    spread = pb.Spread(addresses=addresses, tp=parts.info.tp, layers=shape.layers, kv_heads=shape.kv_heads)
+    return Recutting(own.name, ranks, spread, parts.piece_blocks)
+
+
+def _open_http(place: WorkerSettings) -> WorkerHttp | None:
+    if place.metrics_port is None:
+        return None
+    if place.admin_key is not None:
+        check_own_key(place.admin_key, "--admin-key")
+    elif not is_loopback(place.host):
+        log.warning("Anyone who can reach --metrics-port may read this worker's metrics. Set --admin-key.")
+    http = WorkerHttp(place.host, place.metrics_port, place.admin_key)
+    log.info("Metrics are at http://%s/metrics", join_address(place.host, http.port))
+    return http
+
+
+def _state(me: pb.WorkerInfo, stalled_s: float, reporter: Reporter, standing: Standing | None) -> str:
+    if me.draining or stalled_s:
+        return "draining" if me.draining else "stalled"
+    if not reporter.registered or (standing and not standing.known):
+        return "waiting for Redis"
+    return f"mismatched: {standing.mismatch}" if standing and standing.mismatch else "ready"
+
+
+def _leave_if_hung(stepping: asyncio.Task[None]) -> None:
+    from model_engine.engine import StepHung
+
+    if not stepping.cancelled() and isinstance(stepping.exception(), StepHung):
+        log.error("A step has hung for over a minute. Exiting, so that this worker can be started afresh.")
+        os._exit(1)  # an orderly exit would wait for the step's thread
+
+
+def _leave_tier() -> None:
+    log.error("Offloaded KV has not been read or written for a minute. Exiting. Check --kv-offload-dir.")
+    os._exit(1)
+
+
+def describe(worker: pb.WorkerInfo) -> str:
+    threads = f" with {worker.threads} thread{'s' * (worker.threads > 1)}" if worker.device == "cpu" else ""
+    ranks = f" a rank, TP {worker.tp} and PP {worker.pp}" if worker.tp * worker.pp > 1 else ""
+    choices = f" ({worker.transport_reason})" if worker.transport_reason else ""
+    weights = "with RANDOM WEIGHTS (--load-format dummy: every answer is noise), " if worker.random_weights else ""
+    return (
+        f"{weights}on {worker.device}{threads}{ranks}, transport {worker.transport}{choices}, "
+        f"KV for {worker.blocks_total * worker.block_size:,} tokens, kernels {worker.kernels}: {worker.kernels_reason}"
+    )

@@ -1,0 +1,140 @@
+"""Pieces of a pool in host memory."""
+
+import abc
+import asyncio
+import contextlib
+import ctypes
+import mmap
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kv_transfer.transports.base import HOST_PART_BYTES, SEAL_BYTES, Staging, split_blocks
+from kv_transfer.transports.trailer import check_seal
+from serving_core.sharding import Cut
+
+_MADV_POPULATE_WRITE = 23  # from Linux 5.14; an older one refuses it
+
+
+class _InHostMemory(abc.ABC):
+    """A piece whose staging is on the host, wherever it is asked to be."""
+
+    @property
+    @abc.abstractmethod
+    def size_bytes(self) -> int: ...
+
+    @abc.abstractmethod
+    async def gather(self, staging: Staging) -> None: ...
+
+    @abc.abstractmethod
+    async def scatter(self, staging: Staging) -> None: ...
+
+    async def pack(self, seal: bytes, *, on_host: bool = False) -> Staging:
+        staging = self.blank()
+        await self.gather(staging[:-SEAL_BYTES])
+        staging.data[-SEAL_BYTES:] = seal
+        return staging
+
+    def blank(self, *, on_host: bool = False) -> Staging:
+        return np.empty(self.size_bytes + SEAL_BYTES, np.uint8)
+
+    async def unpack(self, staging: Staging, seal: bytes) -> None:
+        check_seal(staging[-SEAL_BYTES:].tobytes(), seal)
+        await self.scatter(staging[:-SEAL_BYTES])
+
+
+@dataclass(frozen=True)
+class HostPiece(_InHostMemory):
+    """Whole blocks, each one buffer, which a socket reads and writes in place."""
+
+    buffers: Sequence[memoryview]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(map(len, self.buffers))
+
+    def split(self, most_bytes: int) -> Sequence["HostPiece"]:
+        if self.size_bytes <= most_bytes:
+            return [self]
+        return [HostPiece(buffers) for buffers in split_blocks(self.buffers, len(self.buffers[0]), most_bytes)]
+
+    async def read(self) -> Sequence[memoryview]:
+        return self.buffers
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[Sequence[memoryview]]:
+        yield self.buffers
+
+    async def gather(self, staging: Staging) -> None:
+        np.concatenate([np.asarray(buffer) for buffer in self.buffers], out=staging)
+
+    async def scatter(self, staging: Staging) -> None:
+        start = 0
+        for buffer in self.buffers:
+            np.asarray(buffer)[:] = staging[start : start + len(buffer)]
+            start += len(buffer)
+
+
+@dataclass(frozen=True)
+class CutPiece(_InHostMemory):
+    """Some layers and heads of each block. Those bytes lie in many short runs, so they cross as one copy."""
+
+    pool: NDArray[np.uint8]  # the cut of every block
+    blocks: Sequence[int]
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.blocks) * int(self.pool[0].size)
+
+    def split(self, most_bytes: int) -> Sequence["CutPiece"]:
+        return [CutPiece(self.pool, blocks) for blocks in split_blocks(self.blocks, self.pool[0].size, most_bytes)]
+
+    async def read(self) -> Sequence[memoryview]:
+        staging = np.empty(self.size_bytes, np.uint8)
+        await self.gather(staging)
+        return [staging.data]
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[Sequence[memoryview]]:
+        staging = np.empty(self.size_bytes, np.uint8)
+        yield [staging.data]
+        await self.scatter(staging)
+
+    async def gather(self, staging: Staging) -> None:
+        for block, staged in zip(self.blocks, staging.reshape(-1, *self.pool.shape[1:]), strict=True):
+            staged[...] = self.pool[block]
+
+    async def scatter(self, staging: Staging) -> None:
+        self.pool[list(self.blocks)] = staging.reshape(-1, *self.pool.shape[1:])
+
+
+class HostPieces:
+    def __init__(self, block_bytes: Callable[[int], memoryview], by_head: NDArray[np.uint8] | None = None) -> None:
+        """`by_head` is the same memory, as [block, layer, keys or values, head, byte]."""
+        self._block_bytes, self._by_head = block_bytes, by_head
+        self.most_blocks = max(1, HOST_PART_BYTES // len(block_bytes(0)))
+        self._resident: set[int] = set()
+
+    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> HostPiece | CutPiece:
+        if cut is None:
+            return HostPiece([self._block_bytes(block) for block in blocks])
+        assert self._by_head is not None
+        return CutPiece(
+            self._by_head[:, cut.layers.start : cut.layers.stop, :, cut.heads.start : cut.heads.stop], blocks
+        )
+
+    def expect(self, blocks: Sequence[int]) -> None:
+        """Memory that is touched for the first time takes longer to get than its bytes take to come."""
+        if sys.platform == "linux" and (fresh := set(blocks) - self._resident):
+            self._resident |= fresh
+            asyncio.get_running_loop().run_in_executor(None, _populate, list(map(self._block_bytes, sorted(fresh))))
+
+
+def _populate(buffers: Sequence[memoryview]) -> None:
+    madvise = ctypes.CDLL(None).madvise  # unlike mmap's, it lets go of the GIL
+    for buffer in buffers:
+        page, offset = divmod(np.asarray(buffer).ctypes.data, mmap.PAGESIZE)
+        madvise(ctypes.c_void_p(page * mmap.PAGESIZE), ctypes.c_size_t(offset + len(buffer)), _MADV_POPULATE_WRITE)

@@ -1,0 +1,125 @@
+"""A transfer between two workers, as one between each pair of their ranks that have a part of the blocks in common.
+
+At TP 2 to PP 2 that is four: each sender's heads, in each receiver's layers. The bytes go from rank to rank, and rank 0
+only says which blocks are next. Between two lone ranks it is the plain transfer.
+"""
+
+import contextlib
+import functools
+import hashlib
+import secrets
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from google.protobuf.message import DecodeError
+
+from kv_transfer.offload import Tier
+from kv_transfer.transports.base import TRANSFER_ID_BYTES, OpenTransfer, Pieces, TransferError, Transport
+from kv_transfer.transports.overlap import run_together
+from serving_core.kv.block_pool import Move
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.sharding import Cut, Degree, Shard
+
+# At most. A piece costs a gRPC message, an order to each rank, and a pause in the pipeline. But a short transfer may
+# have to wait for a whole piece of a long one.
+PARTS_A_PIECE = 4
+
+
+class Rank(Protocol):
+    def open(self, strand: pb.Strand) -> AbstractAsyncContextManager[OpenTransfer]:
+        """Under the contract of `Transport`, with a list of blocks for a piece."""
+
+
+@dataclass(frozen=True)
+class LocalRank:
+    transport: Transport
+    pieces: Pieces
+    tier: Tier | None = None
+
+    @contextlib.asynccontextmanager
+    async def open(self, strand: pb.Strand) -> AsyncIterator[OpenTransfer]:
+        if strand.places and self.tier:
+            yield OpenTransfer(functools.partial(self.tier.move, places=strand.places, saves=strand.sends), "offload")
+            return
+        cut = Cut(range(*strand.layers), range(*strand.heads)) if strand.layers else None
+        opening = self.transport.sending if strand.sends else self.transport.receiving
+        async with opening(strand.id, strand.peer) as transfer:
+            yield replace(transfer, move=lambda blocks: transfer(self.pieces.of(blocks, cut)))
+
+
+class Recutting:
+    """It is a worker's `Transport`, and its `Pieces` too: here a piece is only a list of blocks."""
+
+    def __init__(self, name: str, ranks: Sequence[Rank], spread: pb.Spread, part_blocks: int) -> None:
+        self.name = name
+        self.address = spread.SerializeToString()
+        self.most_blocks = PARTS_A_PIECE * part_blocks
+        self._ranks, self._spread = ranks, spread
+
+    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> Any:
+        return list(blocks)
+
+    def expect(self, blocks: Sequence[int]) -> None:
+        if isinstance(own := self._ranks[0], LocalRank):
+            own.pieces.expect(blocks)
+
+    def sending(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[OpenTransfer]:
+        return self._open(transfer_id, peer, sends=True)
+
+    def receiving(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[OpenTransfer]:
+        return self._open(transfer_id, peer, sends=False)
+
+    async def offload(self, move: Move) -> None:
+        """Each rank moves its own part of the blocks."""
+        strand = pb.Strand(id=secrets.token_bytes(TRANSFER_ID_BYTES), sends=move.saves, places=move.places)
+
+        async def on(rank: Rank) -> None:
+            async with rank.open(strand) as carry:
+                await carry(move.blocks)
+
+        await run_together([on(rank) for rank in self._ranks])
+
+    async def close(self) -> None:
+        """Each rank closes its own transport."""
+
+    @contextlib.asynccontextmanager
+    async def _open(self, transfer_id: bytes, peer: bytes, *, sends: bool) -> AsyncIterator[OpenTransfer]:
+        ours, theirs, moves = self._spread, _read_spread(peer), []
+        async with contextlib.AsyncExitStack() as stack:
+            for index, (source, target, cut) in enumerate(strands(*((ours, theirs) if sends else (theirs, ours)))):
+                own, other = (source, target) if sends else (target, source)
+                name = hashlib.sha256(transfer_id + b"%d" % index).digest()[:TRANSFER_ID_BYTES]
+                strand = pb.Strand(id=name, peer=theirs.addresses[other], sends=sends)
+                if part := cut.within(_cuts(ours)[own]):
+                    strand.layers[:], strand.heads[:] = ([span.start, span.stop] for span in (part.layers, part.heads))
+                moves.append(await stack.enter_async_context(self._ranks[own].open(strand)))
+            yield OpenTransfer(
+                lambda blocks: run_together([move(blocks) for move in moves]),
+                "+".join(sorted({move.transport for move in moves})),
+                "; ".join(sorted({move.reason for move in moves if move.reason})),
+            )
+
+
+def strands(senders: pb.Spread, receivers: pb.Spread) -> Iterator[tuple[int, int, Cut]]:
+    """Sender, receiver and what crosses. Ranks that keep the same head take turns to send it."""
+    keepers: dict[Cut, list[int]] = {}
+    for rank, cut in enumerate(_cuts(senders)):
+        keepers.setdefault(cut, []).append(rank)
+    for target, wanted in enumerate(_cuts(receivers)):
+        for kept, ranks in keepers.items():
+            if common := kept & wanted:
+                yield ranks[target % len(ranks)], target, common
+
+
+def _cuts(spread: pb.Spread) -> list[Cut]:
+    degree = Degree(spread.tp, len(spread.addresses) // spread.tp)
+    return [Shard(degree, rank).cut(spread.layers, spread.kv_heads) for rank in range(degree.ranks)]
+
+
+def _read_spread(address: bytes) -> pb.Spread:
+    with contextlib.suppress(DecodeError):
+        if (spread := pb.Spread.FromString(address)).tp and len(spread.addresses) >= spread.tp:
+            return spread
+    raise TransferError("the peer's address does not list its ranks")

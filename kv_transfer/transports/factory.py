@@ -1,0 +1,96 @@
+"""Opens the transport that was asked for, or for `auto` all that are worth having. A named one never falls back."""
+
+import importlib.util
+import logging
+
+from kv_transfer.transports.base import DEVICE_PART_BYTES, HOST_PART_BYTES, Transport
+from kv_transfer.transports.ipc.memory import HostMemory, SharedMemory
+from kv_transfer.transports.ipc.transport import IpcTransport
+from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.pairing import RankTransport
+from kv_transfer.transports.tcp import TcpTransport
+from kv_transfer.transports.ucx import UcxTransport
+from kv_transfer.transports.ucx_abilities import rdma_ports
+from serving_core.errors import SetupError
+from serving_core.rpc.auth import is_loopback
+from serving_core.rpc.sockets import dialled_host
+
+log = logging.getLogger(__name__)
+
+
+async def open_transport(
+    name: str, host: str, advertised_host: str, *, on_gpu: bool = False, turns: Turns | None = None
+) -> RankTransport:
+    """`name` is a value of --transport. On a CPU `auto` is tcp, which goes from pool to pool with no staging."""
+    if name == "auto" and on_gpu:
+        return await open_all(host, advertised_host, on_gpu=on_gpu)
+    if name == "ipc":
+        memory = _shared_memory(on_gpu)
+        ipc = IpcTransport(host, advertised_host, memory)
+        return RankTransport(name, [ipc], gpu_bytes=memory.staging_bytes if on_gpu else 0)
+    if name == "ucx":
+        return RankTransport(name, [UcxTransport(host, _part_bytes(on_gpu), on_gpu=on_gpu)])
+    if name == "nccl":
+        return RankTransport(name, [_open_groups(host, advertised_host, on_gpu, turns or Turns())])
+    return RankTransport("tcp", [TcpTransport(host, advertised_host, _part_bytes(on_gpu))])
+
+
+async def open_all(host: str, advertised_host: str, *, on_gpu: bool) -> RankTransport:
+    """TCP, ipc if memory can be shared, and UCX if it has RDMA."""
+    transports: list[Transport] = [TcpTransport(host, advertised_host, _part_bytes(on_gpu))]
+    lacks, gpu_bytes = {}, 0
+    try:
+        memory = _shared_memory(on_gpu)
+        transports.append(IpcTransport(host, advertised_host, memory))
+        gpu_bytes = memory.staging_bytes if on_gpu else 0
+    except SetupError as error:
+        log.warning("No KV will go over ipc. %s", error)
+        lacks["ipc"] = "cannot share its memory"
+    ucx = await _open_rdma(host, on_gpu)
+    if isinstance(ucx, str):
+        lacks["ucx"] = ucx
+    else:
+        transports.append(ucx)
+    return RankTransport("auto", transports, lacks, gpu_bytes)
+
+
+async def _open_rdma(host: str, on_gpu: bool) -> UcxTransport | str:
+    """Or why not."""
+    if not rdma_ports():
+        return "has no RDMA device"
+    if is_loopback(host):
+        return "listens only on loopback"
+    if not importlib.util.find_spec("ucxx"):
+        return "has no ucxx installed"
+    try:
+        ucx = UcxTransport(host, _part_bytes(on_gpu), on_gpu=on_gpu)
+    except SetupError as error:
+        log.warning("No KV will go over UCX. %s", error)
+        return "cannot start UCX"
+    if not ucx.abilities.rdma:
+        await ucx.close()
+        return "has a UCX that finds no RDMA"
+    return ucx
+
+
+def _part_bytes(on_gpu: bool) -> int:
+    return DEVICE_PART_BYTES if on_gpu else HOST_PART_BYTES
+
+
+def _shared_memory(on_gpu: bool) -> SharedMemory:
+    if not on_gpu:
+        return HostMemory()
+    from kv_transfer.transports.ipc.cuda import CudaMemory  # it imports torch
+
+    try:
+        return CudaMemory()
+    except OSError as error:
+        raise SetupError(f"The GPU's driver cannot be used for ipc ({error}). Check nvidia-smi.") from None
+
+
+def _open_groups(host: str, advertised_host: str, on_gpu: bool, turns: Turns) -> Transport:
+    from kv_transfer.transports.nccl.backends import Gloo, Nccl  # these import torch
+    from kv_transfer.transports.nccl.transport import GroupTransport
+
+    backend = Nccl(host, holds_up_steps=turns.with_steps) if on_gpu else Gloo(dialled_host(host, advertised_host))
+    return GroupTransport(host, advertised_host, backend, turns, _part_bytes(on_gpu))

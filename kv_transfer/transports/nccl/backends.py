@@ -1,0 +1,79 @@
+"""All that differs between Gloo and NCCL: how a group is made, and how an operation is waited for."""
+
+import os
+import threading
+import time
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+from torch import distributed
+
+from kv_transfer.transports.base import STALL_S
+from serving_core.errors import SetupError
+from serving_core.rpc.sockets import interface_of
+
+_POLL_S = 1e-4
+_NCCL_FORMING_S = 60  # a cold start searches the topology and loads NCCL's kernels
+
+
+class Backend(Protocol):
+    device: torch.device
+    gpu_id: str  # empty on a CPU
+
+    def form(self, store: distributed.Store, rank: int, deadline_s: float) -> Any:
+        """A group of two that is no part of any world."""
+
+    def wait(self, work: distributed.Work, deadline_s: float, given_up: threading.Event) -> None:
+        """Raises `RuntimeError` unless the operation has ended well by the deadline."""
+
+
+class Gloo:
+    device, gpu_id = torch.device("cpu"), ""
+
+    def __init__(self, host: str) -> None:
+        self._host = host
+
+    def form(self, store: distributed.Store, rank: int, deadline_s: float) -> Any:
+        group: Any = distributed.ProcessGroupGloo
+        options = group._Options()
+        options._devices, options._threads = [group.create_device(hostname=self._host)], 1
+        options._timeout = timedelta(seconds=deadline_s)
+        return group(store, rank, 2, options)
+
+    def wait(self, work: distributed.Work, deadline_s: float, given_up: threading.Event) -> None:
+        work.wait(timedelta(seconds=deadline_s))  # it cannot be polled or interrupted, but sees a closed socket at once
+
+
+class Nccl:
+    def __init__(self, host: str, *, holds_up_steps: bool = False) -> None:
+        """If forming a group `holds_up_steps`, this worker's own groups have already warmed NCCL up."""
+        if not distributed.is_nccl_available():
+            raise SetupError("--transport nccl needs a build of torch with NCCL. Use --transport auto.")
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.gpu_id = str(torch.cuda.get_device_properties(self.device).uuid)
+        # By default torch ends the whole process when a group fails. Here only that group is aborted.
+        os.environ |= {
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+            "TORCH_NCCL_ENABLE_MONITORING": "0",
+            "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+            "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(int(STALL_S) if holds_up_steps else _NCCL_FORMING_S),
+            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # or the watchdog sleeps a minute, and ending the group waits
+        }
+        if interface := interface_of(host):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+
+    def form(self, store: distributed.Store, rank: int, deadline_s: float) -> Any:
+        torch.cuda.set_device(self.device)
+        options = distributed.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options.config.blocking = 0  # a blocking start would wait without end for a peer that has died
+        options._timeout = timedelta(seconds=_NCCL_FORMING_S)  # it bounds an abort
+        return distributed.ProcessGroupNCCL(store, rank, 2, options)
+
+    def wait(self, work: distributed.Work, deadline_s: float, given_up: threading.Event) -> None:
+        # The kernel spins on the GPU until its peer comes, so it must be aborted as soon as the peer is known lost.
+        end = time.monotonic() + deadline_s
+        while not work.is_completed():
+            if given_up.wait(_POLL_S) or time.monotonic() > end:
+                raise RuntimeError("the peer did not complete the operation")
+        work.wait(timedelta(seconds=deadline_s))  # a failed operation counts as completed too; this raises its error

@@ -1,0 +1,50 @@
+"""KV over a plain socket, from the sender's pool straight into the receiver's, or between pinned copies.
+
+Each transfer has its own connection, and all that follows the transfer's id on it is blocks.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from kv_transfer.transports.base import HOST_PART_BYTES, OpenTransfer, Piece
+from kv_transfer.transports.connections import Listener, dial, receive_into, socket_errors
+from kv_transfer.transports.overlap import Crossing, overlap
+
+
+class TcpTransport:
+    """The transport that needs nothing but a network."""
+
+    name = "tcp"
+
+    def __init__(self, host: str, advertised_host: str, part_bytes: int = HOST_PART_BYTES) -> None:
+        self.listener = Listener(host, advertised_host)
+        self.address = self.listener.address
+        self._part_bytes = part_bytes
+
+    @contextlib.asynccontextmanager
+    async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
+        loop = asyncio.get_running_loop()
+
+        async def send(part: Piece, crossing: Crossing) -> None:
+            buffers = await part.read()
+            async with crossing:
+                connection = await arrival
+                with socket_errors():
+                    for buffer in buffers:
+                        await loop.sock_sendall(connection, buffer)
+
+        with self.listener.expecting(transfer_id) as arrival:
+            yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), send), self.name)
+
+    @contextlib.asynccontextmanager
+    async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
+        async def receive(part: Piece, crossing: Crossing) -> None:
+            async with part.writing() as buffers, crossing:
+                await receive_into(connection, buffers)
+
+        async with dial(peer, transfer_id) as connection:
+            yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), receive), self.name)
+
+    async def close(self) -> None:
+        await self.listener.close()

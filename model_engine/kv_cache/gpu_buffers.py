@@ -1,0 +1,177 @@
+"""Pieces of a pool on a device, gathered and scattered on a stream of their own.
+
+That stream and the steps' never wait for each other. A block is offered to a peer only once the step that filled it
+has been collected, and a received block joins a step only once its scatter's event has passed.
+"""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kv_transfer.fetch import PIECES_A_PEER
+from kv_transfer.transports.base import DEVICE_PART_BYTES, SEAL_BYTES, Staging, TransferError, split_blocks
+from kv_transfer.transports.overlap import PARTS_AT_ONCE
+from kv_transfer.transports.trailer import check_seal
+from model_engine.kernels.interface import DeviceKernels
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.runners.gpu.stream import Stream
+from serving_core.sharding import Cut
+
+
+class DevicePieces:
+    """The pieces of one rank's pool, and the staging for their parts."""
+
+    def __init__(self, cache: DeviceCache, kernels: DeviceKernels[Any]) -> None:
+        self.cache, self.kernels = cache, kernels
+        self.stream = Stream(kernels.device, urgent=True)  # a short copy must not queue behind a whole prefill
+        self.most_blocks = max(1, DEVICE_PART_BYTES // cache.shape.size_bytes)
+        self._staging_bytes = max(DEVICE_PART_BYTES, cache.shape.size_bytes) + SEAL_BYTES
+
+    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> "DevicePiece":
+        assert blocks
+        if cut is None:
+            return DevicePiece(self, blocks, None)
+        layers = slice(cut.layers.start, cut.layers.stop)
+        heads = slice(cut.heads.start, cut.heads.stop)
+        return DevicePiece(self, blocks, self.cache.data[layers, :, :, heads].movedim(2, 0))
+
+    def expect(self, blocks: Sequence[int]) -> None:
+        """A device's pool is all resident."""
+
+    def prepare(self) -> None:
+        """Compile the copies, and leave staging in torch's allocators: asking the driver for it can stall a step."""
+        with self.stream.current():
+            held = [(self.on_device(1), self.on_host(1)) for _ in range(PIECES_A_PEER * PARTS_AT_ONCE)]
+            block = torch.zeros(1, dtype=torch.int32, device=self.stream.device)
+            staging = self.on_device(self.cache.shape.size_bytes)
+            self.kernels.gather(self.cache, block, staging)
+            self.kernels.scatter(self.cache, block, staging)
+        self.stream.mark().wait()
+        del held
+
+    # Staging always has the largest size. So the allocators hand out the same few buffers, which UCX registers once.
+
+    def on_device(self, size_bytes: int) -> Tensor:
+        assert size_bytes <= self._staging_bytes
+        return torch.empty(self._staging_bytes, dtype=torch.uint8, device=self.stream.device)[:size_bytes]
+
+    def on_host(self, size_bytes: int) -> Tensor:
+        assert size_bytes <= self._staging_bytes
+        return self.stream.host_buffer(self._staging_bytes, dtype=torch.uint8)[:size_bytes]
+
+
+class DevicePiece:
+    """UCX and NCCL write to a blank outside the stream. So no staging is let go before the stream is done with it."""
+
+    def __init__(self, pool: DevicePieces, blocks: Sequence[int], cut: Tensor | None) -> None:
+        """`cut` is a view of every block, as [block, layer, keys or values, head, ...]."""
+        self._pool = pool
+        self._blocks = blocks
+        self._cut = cut
+        self._block_bytes = pool.cache.shape.size_bytes if cut is None else cut.nbytes // len(cut)
+        self.size_bytes = len(blocks) * self._block_bytes
+
+    def split(self, most_bytes: int) -> Sequence["DevicePiece"]:
+        parts = split_blocks(self._blocks, self._block_bytes, most_bytes)
+        return [DevicePiece(self._pool, blocks, self._cut) for blocks in parts]
+
+    async def read(self) -> Sequence[memoryview]:
+        host = self._pool.on_host(self.size_bytes)
+        await self._download(host)
+        return [host.numpy().data]
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[Sequence[memoryview]]:
+        host = self._pool.on_host(self.size_bytes)
+        yield [host.numpy().data]
+        await self._upload(host)
+
+    async def gather(self, staging: Staging) -> None:
+        with self._issuing():
+            self._gather(_as_tensor(staging))
+        await self._pool.stream.mark().reached()
+
+    async def scatter(self, staging: Staging) -> None:
+        with self._issuing():
+            self._scatter(_as_tensor(staging))
+        await self._pool.stream.mark().reached()
+
+    async def pack(self, seal: bytes, *, on_host: bool = False) -> Staging:
+        if on_host:
+            host = self._pool.on_host(self.size_bytes + SEAL_BYTES)
+            await self._download(host[:-SEAL_BYTES])
+            host.numpy().data[-SEAL_BYTES:] = seal
+            return host.numpy()
+        with self._issuing():
+            staging = self._pool.on_device(self.size_bytes + SEAL_BYTES)
+            self._gather(staging[:-SEAL_BYTES])
+            staging[-SEAL_BYTES:] = self._pool.stream.upload(np.array(list(seal), np.uint8))
+        await self._pool.stream.mark().reached()
+        return staging
+
+    def blank(self, *, on_host: bool = False) -> Staging:
+        if on_host:
+            return self._pool.on_host(self.size_bytes + SEAL_BYTES).numpy()
+        with self._issuing():
+            return self._pool.on_device(self.size_bytes + SEAL_BYTES)
+
+    async def unpack(self, staging: Staging, seal: bytes) -> None:
+        if isinstance(staging, np.ndarray):
+            check_seal(staging[-SEAL_BYTES:].tobytes(), seal)
+            await self._upload(torch.from_numpy(staging[:-SEAL_BYTES]))
+            return
+        with self._issuing():
+            found = self._pool.stream.host_buffer(SEAL_BYTES, dtype=torch.uint8)
+            found.copy_(staging[-SEAL_BYTES:], non_blocking=True)
+            self._scatter(staging[:-SEAL_BYTES])
+        await self._pool.stream.mark().reached()
+        check_seal(found.numpy().tobytes(), seal)
+
+    async def _download(self, host: Tensor) -> None:
+        with self._issuing():
+            staging = self._pool.on_device(self.size_bytes)
+            self._gather(staging)
+            host.copy_(staging, non_blocking=True)
+        await self._pool.stream.mark().reached()
+
+    async def _upload(self, host: Tensor) -> None:
+        with self._issuing():
+            staging = self._pool.on_device(self.size_bytes)
+            staging.copy_(host, non_blocking=True)
+            self._scatter(staging)
+        await self._pool.stream.mark().reached()
+
+    def _gather(self, staging: Tensor) -> None:
+        blocks = self._pool.stream.upload(np.array(self._blocks, np.int32))
+        if self._cut is None:
+            self._pool.kernels.gather(self._pool.cache, blocks, staging)
+        else:  # `cut[blocks]`, with no temporary of the part's size
+            torch.ops.aten.index.Tensor_out(self._cut, [blocks], out=_shaped_like(self._cut, staging))
+
+    def _scatter(self, staging: Tensor) -> None:
+        blocks = self._pool.stream.upload(np.array(self._blocks, np.int32))
+        if self._cut is None:
+            self._pool.kernels.scatter(self._pool.cache, blocks, staging)
+        else:
+            self._cut[blocks] = _shaped_like(self._cut, staging)
+
+    @contextlib.contextmanager
+    def _issuing(self) -> Iterator[None]:
+        try:
+            with self._pool.stream.current():
+                yield
+        except torch.OutOfMemoryError:
+            raise TransferError("the GPU has no memory left to stage a piece. Lower --gpu-memory-fraction.") from None
+
+
+def _as_tensor(staging: Staging) -> Tensor:
+    """On a CPU, shared staging is a NumPy array."""
+    return torch.from_numpy(staging) if isinstance(staging, np.ndarray) else staging
+
+
+def _shaped_like(cut: Tensor, staging: Tensor) -> Tensor:
+    return staging.view(cut.dtype).view(-1, *cut.shape[1:])

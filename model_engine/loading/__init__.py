@@ -1,0 +1,1 @@
+"""Finds a checkpoint, reads it, and packs its weights for the kernels."""

@@ -1,0 +1,170 @@
+"""Reads a model's folder: weights through safetensors; config, tokenizer and chat template through transformers."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from model_engine.loading.download import weight_files
+from model_engine.loading.progress import Report, no_report
+from model_engine.loading.weight_reader import OnDemandReader, Part, WeightReader
+from serving_core.errors import SetupError
+from serving_core.rpc import baton_pb2 as pb
+
+_AS_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")  # in a checkpoint that also has a vision tower
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_LENGTH_BYTES = 8  # a file starts with the length of its header
+_DEFAULT_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, 1 << 31),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "max_new_tokens": (1, 1 << 31),
+}
+
+
+class WeightSource(Protocol):
+    """Where a model's weights come from."""
+
+    def reader(self) -> AbstractContextManager[WeightReader]: ...
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies in a checkpoint."""
+
+    path: Path
+    name: str  # in that file
+    dtype_name: str
+    shape: tuple[int, ...]
+    offset: int  # of its first byte in the file
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.dtype_name]
+
+
+class Weights:
+    """The tensors in a folder's safetensors files, mapped into host memory one at a time."""
+
+    def __init__(self, folder: Path, report: Report = no_report) -> None:
+        self.folder = folder
+        self._report = report
+        self._tensors = {
+            _AS_TEXT_MODEL.sub(r"\1", tensor.name): tensor for path in weight_files(folder) for tensor in _index(path)
+        }
+
+    def has(self, name: str) -> bool:
+        return name in self._tensors
+
+    def find(self, part: Part) -> StoredTensor:
+        if part.name not in self._tensors:
+            raise SetupError(f"The checkpoint has no tensor {part.name}, which its config.json calls for.")
+        stored = self._tensors[part.name]
+        if stored.shape != part.whole_shape:
+            raise SetupError(
+                f"The tensor {part.name} has shape {list(stored.shape)}, "
+                f"but config.json implies {list(part.whole_shape)}."
+            )
+        if stored.dtype_name not in _DTYPES:
+            raise SetupError(
+                f"The tensor {part.name} is {stored.dtype_name}. Baton reads float32, float16 and bfloat16."
+            )
+        return stored
+
+    def dtype_of(self, part: Part) -> torch.dtype:
+        return self.find(part).dtype
+
+    def whole(self, part: Part) -> Tensor:
+        """A view of the file. Once it is let go, the file's pages leave this process's memory."""
+        stored = self.find(part)
+        with reading(stored.path), safe_open(stored.path, "pt") as file:
+            tensor: Tensor = file.get_tensor(stored.name)
+        return tensor
+
+    @contextlib.contextmanager
+    def reader(self) -> Iterator[WeightReader]:
+        yield OnDemandReader(self, self._report)
+
+
+def _index(path: Path) -> list[StoredTensor]:
+    """safetensors checks the header against the file, but does not tell its offsets."""
+    with reading(path), safe_open(path, "pt") as checked, path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = json.loads(file.read(header_bytes))
+        entries = {name: header[name] for name in checked.offset_keys()}
+    data_offset = _LENGTH_BYTES + header_bytes
+    return [
+        StoredTensor(path, name, entry["dtype"], tuple(entry["shape"]), data_offset + entry["data_offsets"][0])
+        for name, entry in entries.items()
+    ]
+
+
+def read_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
+    with reading(folder / "config.json"):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if config.model_type != "gemma3":
+        return config
+    for name in ("dtype", "eos_token_id", "quantization_config", "tie_word_embeddings"):  # which are set for the whole
+        if (value := getattr(config, name, None)) is not None:
+            setattr(config.text_config, name, value)
+    return config.text_config
+
+
+def read_text_model(folder: Path, config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
+    with reading(f"the tokenizer in {folder}"):
+        # Where mistral-common is installed, transformers would prefer its tokenizer, which has no tokenizer.json.
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
+        backend = tokenizer.backend_tokenizer
+        backend.no_truncation()
+        backend.no_padding()
+    ends = [getattr(config, "eos_token_id", None), tokenizer.eos_token_id]
+    defaults = {}
+    if (path := folder / "generation_config.json").is_file():
+        with reading(path):
+            generation = json.loads(path.read_bytes())
+            ends.append(generation.get("eos_token_id"))
+            defaults = _generation_defaults(generation)
+    end_ids = [i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None]
+    if not all(isinstance(i, int) and i >= 0 for i in end_ids):
+        raise SetupError(f"The model's eos_token_id must be token ids, but its config files give {end_ids}.")
+    template = tokenizer.chat_template
+    return pb.TextModel(
+        tokenizer_json=backend.to_str(),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
+        generation_defaults=defaults,
+        special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        end_token_ids=sorted(set(end_ids)),
+    )
+
+
+def _generation_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    defaults = {name: generation[name] for name in _DEFAULT_RANGES if generation.get(name) is not None}
+    for name, value in defaults.items():
+        least, most = _DEFAULT_RANGES[name]
+        if not isinstance(value, int | float) or not least <= value <= most:
+            raise ValueError(f"its {name} is {value!r}, and must be a number from {least} to {most}")
+    return defaults | ({"temperature": 0} if generation.get("do_sample") is False else {})
+
+
+@contextlib.contextmanager
+def reading(what: Path | str) -> Iterator[None]:
+    """Turns any error in the block into one line that names `what`."""
+    try:
+        yield
+    except Exception as error:  # these libraries raise whatever the damaged file leads them to
+        reason = " ".join(str(error).split())[:300]
+        if "trust_remote_code" in str(error):
+            reason = "it needs Python code that comes with the model. To run that code, give --trust-remote-code."
+        raise SetupError(f"Cannot read {what}: {reason}") from error

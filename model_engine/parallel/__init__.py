@@ -1,1 +1,0 @@
-"""One model across several processes."""

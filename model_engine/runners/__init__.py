@@ -1,0 +1,1 @@
+"""A runner turns one scheduled step into sampled tokens, on a CPU or a GPU."""

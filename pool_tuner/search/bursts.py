@@ -1,0 +1,60 @@
+"""The limit that a long workload's busy spells set, which a simulation of a short sample cannot see.
+
+The workload is cut into stretches. Each has its own ceiling, and what comes above that is carried over as a backlog.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
+from statistics import mode
+
+from pool_tuner.report.results import ATTAINMENT
+from pool_tuner.search.throughput_bound import Ceiling
+from pool_tuner.workloads.workload import Workload
+from serving_core.cost_model.capacity import Mix, highest
+
+_MOST_STRETCHES, _LEAST_VISITS = 64, 100  # in a workload; in a stretch
+# The backlog at which gaps pass their target, as a share of a stream's life. Fitted to whole runs of the Azure trace.
+_SLACK = {"decode": 1 / 5, "unified": 1 / 16}
+_LATE = (1 - ATTAINMENT) / 2  # of the stretches may be. The rest of the allowance is for bursts within them.
+
+
+@dataclass(frozen=True)
+class Stretch:
+    requests: int
+    seconds: float  # at a mean rate of one request a second
+    request: Mix  # the mean one
+
+
+def stretches_of(whole: Workload) -> list[Stretch]:
+    visits, works, stretches = whole.at_rate(1).visits, whole.works(), []
+    count = min(_MOST_STRETCHES, len(visits) // _LEAST_VISITS) if whole.rate else 0
+    for start, end in pairwise(len(visits) * part // max(1, count) for part in range(count + 1)):
+        requests = replace(whole, visits=visits[start:end]).requests
+        total = functools.reduce(Mix.plus, islice(works, requests))
+        seconds = visits[min(end, len(visits) - 1)].at_s - visits[start].at_s
+        stretches.append(Stretch(requests, seconds, total.times(1 / requests)))
+    return stretches
+
+
+def highest_mean_rate(
+    stretches: Sequence[Stretch], ceiling_for: Callable[[Mix], Ceiling], ttft_s: float
+) -> tuple[float, str]:
+    """And the pool that falls behind most often beyond it."""
+    ceilings = [ceiling_for(stretch.request) for stretch in stretches]
+
+    def behind(rate: float) -> list[str]:
+        backlog_s, cause, late = 0.0, "", []
+        for stretch, ceiling in zip(stretches, ceilings, strict=True):
+            if not ceiling.rate:
+                late.append(ceiling.pool)
+                continue
+            excess_s = stretch.requests / ceiling.rate - stretch.seconds / rate
+            backlog_s, cause = max(0.0, backlog_s + excess_s), ceiling.pool if excess_s > 0 else cause
+            if backlog_s > (_SLACK.get(ceiling.pool, 0) * stretch.request.draws * ceiling.step_s or ttft_s):
+                late.append(cause)
+        return late
+
+    rate = highest(lambda rate: len(behind(rate)) <= _LATE * len(stretches))
+    return rate, mode(behind(1.01 * rate + 1e-9) or [""])

@@ -1,0 +1,36 @@
+"""Block keys for requests that have no tokens. They are equal exactly where hashes of the tokens would be."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pool_tuner.workloads.workload import Call
+from serving_core.kv.block_hash import BlockKey, KeyChain
+
+
+class ListedKeys(KeyChain):
+    def __init__(self, keys: list[BlockKey], tail: BlockKey, block_size: int) -> None:
+        self._keys, self._tail, self._block_size = keys, tail, block_size
+
+    def full(self, tokens: Sequence[int], length: int) -> list[BlockKey]:
+        return self._keys[: length // self._block_size]
+
+    def covering(self, tokens: Sequence[int], length: int) -> list[BlockKey]:
+        return self.full(tokens, length) + [self._tail] * bool(length % self._block_size)
+
+
+class KeyMaker:
+    """A block is named by its place, and by the chain of spans up to the one that has its last token."""
+
+    def __init__(self, block_size: int) -> None:
+        self._block_size = block_size
+        self._chains: dict[tuple[int, int, int], int] = {}  # by parent, start and name
+
+    def of(self, call: Call) -> ListedKeys:
+        size, chain, start, keys, tail = self._block_size, 0, 0, list[BlockKey](), b""
+        for span in (*call.prompt, call.answer):
+            tail = b"tail %d %d" % (chain, start)  # in the end, the prompt's
+            chain, end = self._chains.setdefault((chain, start, span.name), len(self._chains) + 1), start + span.length
+            keys += np.arange((chain << 32) + start // size, (chain << 32) + end // size).view("V8").tolist()
+            start = end
+        return ListedKeys(keys, tail, size)

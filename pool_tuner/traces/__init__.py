@@ -1,9 +1,0 @@
-"""Reads request traces: Azure's, BurstGPT's, Mooncake's, and plain CSV or JSON with the usual column names."""
-
-from pool_tuner.traces.columns import Meaning
-from pool_tuner.traces.dates import DateOrder
-from pool_tuner.traces.hash_ids import HASH_BLOCK_TOKENS
-from pool_tuner.traces.reader import Row, Trace, read_trace
-from pool_tuner.traces.times import TimeUnit
-
-__all__ = ["HASH_BLOCK_TOKENS", "DateOrder", "Meaning", "Row", "TimeUnit", "Trace", "read_trace"]

@@ -1,0 +1,1 @@
+"""Workloads: made from a few numbers, or read from a trace."""

@@ -1,0 +1,1 @@
+"""OpenAI's completions and chat completions, and vLLM's /tokenize and /detokenize."""

@@ -1,0 +1,1 @@
+"""HTTP plumbing: connections, authentication, routes and server-sent events."""

@@ -1,0 +1,62 @@
+"""The routes for operators: the status page, metrics, and the cluster's state and controls."""
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from proxy.api.openai.parsing import parse
+from proxy.api.openai.protocol import RoleChange
+from proxy.dispatch.dispatcher import Journeys
+from proxy.http.body import Bodies
+from proxy.http.sse import json_response
+from proxy.monitoring.history import Pulse
+from proxy.monitoring.metrics import collect
+from proxy.monitoring.page import status_page
+from proxy.monitoring.request_stats import Ledger
+from proxy.routing.rebalance_loop import Balancing
+from proxy.routing.workers import Cluster
+from serving_core.telemetry.load_metrics import exposition
+
+
+def add_operator_routes(
+    app: FastAPI, cluster: Cluster, journeys: Journeys, balancing: Balancing, ledger: Ledger, pulse: Pulse
+) -> None:
+    bodies = Bodies()
+
+    @app.get("/")
+    async def page() -> Response:
+        html, headers = status_page()
+        return Response(html, headers=headers, media_type="text/html")
+
+    @app.get("/cluster")
+    async def cluster_state() -> Response:
+        workers = await cluster.describe_workers()
+        verdict = pulse.verdict()
+        state = {
+            "in_flight": journeys.in_flight,
+            "workers": workers,
+            "bottleneck": verdict,
+            "recommended": verdict.recommended,
+            "needed": balancing.rebalancer.needs,
+            "release": cluster.release_label,
+            "random_weights": cluster.has_random_weights,
+            "events": cluster.events.recent(),
+        }
+        return json_response(state)
+
+    @app.get("/cluster/activity")
+    async def activity() -> Response:
+        return json_response(pulse.describe())
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        page = exposition(collect(cluster, balancing, ledger, pulse, journeys.in_flight))
+        return Response(page, media_type=CONTENT_TYPE_LATEST)
+
+    @app.post("/cluster/workers/{worker_id}/role")
+    async def change_role(worker_id: str, request: Request) -> Response:
+        body = await bodies.work_on(request, lambda raw: parse(RoleChange, raw))
+        return json_response(await cluster.change(worker_id, role=body.role))
+
+    @app.post("/cluster/workers/{worker_id}/drain")
+    async def drain(worker_id: str) -> Response:
+        return json_response(await cluster.change(worker_id, drain=True))

@@ -1,0 +1,35 @@
+"""What a request from a web page meets: CORS for the allowed origins, and without a key a refusal for the rest."""
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from proxy.errors import ApiError
+from proxy.http.sse import error_response
+from serving_core.web_pages import WebPageRules
+
+
+class Browsers:
+    """It stands before the gate, as a preflight has no key and a page must be able to read a 401."""
+
+    def __init__(self, app: ASGIApp, rules: WebPageRules, *, has_keys: bool) -> None:
+        self._rules = rules
+        self._has_keys = has_keys  # a browser never adds the key by itself, so the key keeps strange pages out
+        self._app: ASGIApp = app
+        if rules.origins:
+            self._app = CORSMiddleware(
+                app,
+                allow_origins=rules.origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                allow_private_network=True,
+                expose_headers=["X-Request-Id", "Retry-After"],
+            )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None if self._has_keys else self._refusal(Headers(scope=scope))
+        app = error_response(ApiError(403, refusal)) if refusal else self._app
+        await app(scope, receive, send)
+
+    def _refusal(self, headers: Headers) -> str | None:
+        return self._rules.refusal(headers.get("host"), headers.get("origin"), headers.get("sec-fetch-site"))

@@ -1,0 +1,1 @@
+"""Metrics, request statistics, the bottleneck verdict and the status page."""

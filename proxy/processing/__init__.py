@@ -1,0 +1,1 @@
+"""Text to tokens and tokens to text. Nothing here knows a wire format."""

@@ -1,0 +1,52 @@
+"""The model as clients see it: its names, its text and its defaults."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from proxy.errors import ApiError
+from proxy.processing.chat_template import ChatTemplate
+from proxy.processing.control_tokens import ControlTokens
+from proxy.processing.grammar_check import GrammarChecker
+from proxy.processing.tokenizer import Codec
+from proxy.processing.tool_parser import ToolFormat
+from serving_core import fingerprint
+from serving_core.kv.block_hash import KeyChain
+from serving_core.rpc import baton_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """What the operator has set in place of the model's own."""
+
+    names: Sequence[str] = ()
+    chat_template: str | None = None
+    tool_format: ToolFormat | None = None
+    separate_reasoning: bool | None = None  # None: if the template shows a format for thoughts
+
+
+class ServedModel:
+    """The terms of the first worker that could decode. Every routable worker shares them. It is slow to make."""
+
+    def __init__(self, info: pb.WorkerInfo, text: pb.TextModel, presentation: Presentation) -> None:
+        self.info, self.created = info, int(time.time())
+        self.names = list(presentation.names) or [info.model]
+        self.defaults = dict(text.generation_defaults)
+        self.separate_reasoning = presentation.separate_reasoning
+        self.codec = Codec(text)
+        self.template = ChatTemplate(text, presentation.chat_template, presentation.tool_format)
+        self.control_tokens = ControlTokens(
+            self.codec.tokenizer, self.template.source, text.special_tokens.get("unk_token")
+        )
+        self.checker = GrammarChecker(text, info.vocab_size)
+
+    def check_name(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = (
+                f"The model {name[:200]!r} is not served here. This server has {', '.join(map(repr, self.names))}."
+            )
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def keys_of(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
+        chain = KeyChain(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
+        return chain.full(prompt, len(prompt))

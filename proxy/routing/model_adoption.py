@@ -1,0 +1,85 @@
+"""Which model a proxy serves. It follows the directory's release, and founds or advances that where the rules allow."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+
+from proxy.monitoring.worker_events import Events
+from proxy.processing.served_model import Presentation, ServedModel
+from serving_core.directory.release import Release, ReleaseRecord, founder, successor, terms_of
+from serving_core.rpc import baton_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+Describe = Callable[[pb.WorkerInfo], Awaitable[pb.TextModel | None]]  # None: the worker did not answer
+
+
+class ModelChoice:
+    """The release that this proxy judges workers by, and its tokenizer and template once a worker has sent them."""
+
+    def __init__(self, record: ReleaseRecord, presentation: Presentation, describe: Describe, events: Events) -> None:
+        self.release: Release | None = None
+        self.model: ServedModel | None = None
+        self.former: ServedModel | None = None  # of the release before. Its streams may still move among its workers.
+        self.on_change: Callable[[], None] = lambda: None
+        self._record = record
+        self._presentation = presentation
+        self._describe = describe
+        self._events = events
+
+    async def update(self, workers: Sequence[pb.WorkerInfo]) -> None:
+        """`workers` have the cluster secret, and could take a request now."""
+        recorded = self._record.release
+        if recorded is None:
+            if self._record.may_found and (worker := founder(workers)):
+                await self._propose(Release.founded_by(worker, time.time()), worker)
+            return
+        if recorded is not self.release or self.model is None:
+            worker = founder([worker for worker in workers if not recorded.difference(worker)])
+            await self._serve(recorded, await self._load(worker) if worker else None)
+        if worker := successor(recorded, workers):
+            await self._propose(recorded.followed_by(worker), worker)
+
+    async def close(self) -> None:
+        if self.model:
+            await self.model.checker.close()
+
+    async def _propose(self, release: Release, worker: pb.WorkerInfo) -> None:
+        """Only once the worker has answered, and unless another proxy has decided meanwhile."""
+        before = self._record.release
+        model = await self._load(worker)
+        if model and self._record.release is before:
+            self._record.propose(release)
+            await self._serve(release, model)
+
+    async def _load(self, worker: pb.WorkerInfo) -> ServedModel | None:
+        if self.model and terms_of(self.model.info) == terms_of(worker):
+            return self.model
+        text_model = await self._describe(worker)
+        if text_model is None:
+            return None
+        return await asyncio.to_thread(ServedModel, worker, text_model, self._presentation)
+
+    async def _serve(self, release: Release, model: ServedModel | None) -> None:
+        """With no `model`, the present one stays if it is of that release. Otherwise nothing is served for now."""
+        present = self.model
+        if model is None and present and not release.difference(present.info):
+            model = present
+        if release is self.release and model is present:
+            return
+        self.release = release
+        self.model = model
+        if present and model is not present:
+            self.former = present
+        self.on_change()
+        if model and model is not present:
+            self._announce(release, model)
+        if present and model is not present:
+            await present.checker.close()
+
+    def _announce(self, release: Release, model: ServedModel) -> None:
+        label = f", release {release.label}" if release.label else ""
+        self._events.note("release", None, f"Serving {model.info.model}{label}.")
+        if model.info.random_weights:
+            log.warning("%s has random weights (--load-format dummy), so every answer is noise.", model.info.model)

@@ -1,0 +1,1 @@
+"""Predicts a step's time, and the load that a worker can sustain."""

@@ -1,0 +1,1 @@
+"""KV bookkeeping: block hashes, the block pool with its prefix cache, and offloading."""

@@ -1,0 +1,121 @@
+"""A block pool whose evicted blocks go to a second tier, and come back when a request or a peer wants them.
+
+Like the pool, it never sees bytes. It queues *moves* between its blocks and the tier's numbered places, which someone
+else carries out, one at a time and in order. So a place can be given away as soon as the move that reads it is queued.
+An evicted block has a new holder at once, who must wait until it `is_writable`.
+"""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable, Sequence
+from itertools import islice, takewhile
+
+from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_pool import BlockPool, Lease, Move
+
+_MOST_SAVED = 64  # blocks in one move, whose new holders all wait for its end
+
+
+class TieredPool(BlockPool):
+    def __init__(self, size: int, places: int, ahead: int = 0) -> None:
+        """It saves the next `ahead` blocks before they are evicted, so that their holders seldom have to wait."""
+        super().__init__(size)
+        self._ahead = min(ahead, places // 4)
+        self._vacant = list(reversed(range(places)))
+        self._place_of: OrderedDict[BlockKey, int] = OrderedDict()  # next to be dropped first
+        self._moves = deque[Move]()  # not yet begun
+        self._unread = Counter[int]()  # blocks that a move is still to save
+        self._recalled: set[BlockKey] = set()  # that a move is still to bring back
+
+    @property
+    def offloaded(self) -> int:
+        return len(self._place_of)
+
+    @property
+    def has_moves(self) -> bool:
+        return bool(self._moves)
+
+    def is_writable(self, blocks: Iterable[int]) -> bool:
+        return not self._unread or self._unread.keys().isdisjoint(blocks)
+
+    def grow(self, lease: Lease, total: int) -> bool:
+        takes_any = total > len(lease.blocks)
+        if (grown := super().grow(lease, total)) and takes_any:
+            for block in islice(self._cached, max(0, self._ahead - len(self._blank))):
+                self._save(block)
+        return grown
+
+    def recall(self, keys: Sequence[BlockKey], total: int = 0) -> bool:
+        hits = sum(1 for _ in takewhile(self._block_of.__contains__, keys))
+        run = list(takewhile(lambda key: key in self._place_of and key not in self._block_of, keys[hits:]))
+        if not run or not self._recalled.isdisjoint(run):
+            return bool(run)
+        self._recalled.update(run)
+        for key in run:  # the evictions that make room for them must drop others first
+            self._place_of.move_to_end(key)
+        if self.acquire(lease := Lease(), keys[:hits], max(total, hits + len(run))) is None:
+            self._recalled.difference_update(run)
+            return False
+        places = [self._place_of[key] for key in run]
+        self._moves.append(Move(lease.blocks[hits : hits + len(run)], places, run, lease))
+        return True
+
+    def take_move(self) -> Move:
+        return self._moves.popleft()
+
+    def end_move(self, move: Move) -> None:
+        if move.saves:
+            self._unread -= Counter(move.blocks)
+            return
+        for index, key in enumerate(move.keys, move.lease.blocks.index(move.blocks[0])):
+            self.publish(move.lease, index, key)
+            self._place_of.move_to_end(key, last=False)  # it is now in both tiers
+        self._recalled.difference_update(move.keys)
+        self.restored += len(move.keys)
+        self.release(move.lease)
+
+    def close_tier(self, failed: Move) -> None:
+        """After a move has failed, nothing there can be vouched for. The pool goes on alone."""
+        for move in (failed, *self._moves):
+            self.release(move.lease)
+        while self._place_of:
+            self._drop_oldest()
+        for record in (self._vacant, self._moves, self._unread, self._recalled):
+            record.clear()
+
+    def stored_keys(self) -> list[BlockKey]:
+        return list(dict.fromkeys([*super().stored_keys(), *self._place_of]))
+
+    def check_invariants(self) -> None:
+        super().check_invariants()
+        places = [*self._vacant, *self._place_of.values()]
+        assert sorted(places) == list(range(len(places)))
+        assert self._recalled <= self._place_of.keys()
+
+    def _evict(self, block: int) -> None:
+        self._save(block)
+        super()._evict(block)
+
+    def _save(self, block: int) -> None:
+        if (key := self._key_of[block]) in self._place_of:
+            self._place_of.move_to_end(key)
+            return
+        if not self._vacant:
+            if not self._place_of or next(iter(self._place_of)) in self._recalled:
+                return
+            self._vacant.append(self._drop_oldest())
+        if not self._moves or not self._moves[-1].saves or len(self._moves[-1].blocks) == _MOST_SAVED:
+            self._moves.append(Move([], []))
+        self._place_of[key] = self._vacant.pop()
+        self._moves[-1].blocks.append(block)
+        self._moves[-1].places.append(self._place_of[key])
+        self._unread[block] += 1
+
+    def _drop_oldest(self) -> int:
+        key, place = self._place_of.popitem(last=False)
+        if key not in self._block_of:
+            self._note(key, stored=False)
+        return place
+
+    def _note(self, key: BlockKey, *, stored: bool) -> None:
+        if key not in self._place_of:  # else the index has it, and keeps it
+            super()._note(key, stored=stored)

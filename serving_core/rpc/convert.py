@@ -1,0 +1,77 @@
+"""Between the wire's messages and the core's records."""
+
+import asyncio
+import functools
+import struct
+from collections.abc import Sequence
+
+from serving_core.cost_model.capacity import Mix
+from serving_core.request import MAX_CHOICES, MAX_LOGPROBS, Capacity, Sampling, Token
+from serving_core.rpc import baton_pb2 as pb
+
+_BIAS = struct.Struct("<If")
+
+
+def sampling_from(message: pb.Sampling) -> Sampling:
+    return Sampling(
+        max_tokens=message.max_tokens,
+        temperature=message.temperature,
+        top_k=message.top_k,
+        top_p=message.top_p or 1.0,
+        seed=message.seed,
+        logprobs=min(message.logprobs, MAX_LOGPROBS) if message.HasField("logprobs") else None,
+        stop_token_ids=frozenset(message.stop_token_ids),
+        min_p=message.min_p,
+        min_tokens=message.min_tokens,
+        presence_penalty=message.presence_penalty,
+        frequency_penalty=message.frequency_penalty,
+        repetition_penalty=message.repetition_penalty or 1.0,
+        logit_bias=_bias_from(message.logit_bias),
+        prompt_logprobs=min(message.prompt_logprobs, MAX_LOGPROBS) if message.HasField("prompt_logprobs") else None,
+        choices=min(message.choices or 1, MAX_CHOICES),
+        choice=message.choice,
+        answered=message.answered,
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _bias_from(packed: bytes) -> tuple[tuple[int, float], ...]:
+    """Cached, so that all the prompts of a request share one."""
+    return tuple(sorted(_BIAS.iter_unpack(packed)))
+
+
+def sampling_message(sampling: Sampling) -> pb.Sampling:
+    fields = {field.name: getattr(sampling, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
+    fields["logit_bias"] = b"".join(_BIAS.pack(*pair) for pair in sampling.logit_bias)
+    return pb.Sampling(**fields)
+
+
+def token_message(token: Token, choice: int = 0, finish_reason: str | None = None) -> pb.Token:
+    if token.logprob is None:
+        return pb.Token(id=token.id, choice=choice, finish_reason=finish_reason)
+    return pb.Token(
+        id=token.id,
+        choice=choice,
+        finish_reason=finish_reason,
+        logprob=token.logprob,
+        top_ids=[token_id for token_id, _ in token.top],
+        top_logprobs=[logprob for _, logprob in token.top],
+    )
+
+
+async def score_messages(scores: Sequence[Token]) -> list[pb.Token]:
+    """A long prompt has so many that they would hold up the event loop."""
+    return await asyncio.to_thread(lambda: list(map(token_message, scores))) if scores else []
+
+
+def mix_from(message: pb.Mix) -> Mix:
+    return Mix(message.tokens, message.pairs, message.keys, message.draws)
+
+
+def capacity_of(worker: pb.WorkerInfo) -> Capacity:
+    return Capacity(worker.vocab_size, worker.max_model_len, worker.blocks_total * worker.block_size)
+
+
+def pairs_as(transport: str) -> str:
+    """Two workers can exchange KV if this is the same for their transports: `auto` always has tcp."""
+    return "tcp" if transport == "auto" else transport

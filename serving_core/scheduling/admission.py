@@ -1,0 +1,15 @@
+"""Whether a worker's queue has room for one more request."""
+
+from collections.abc import Collection
+
+from serving_core.errors import QueueFull
+from serving_core.request import Request, State
+from serving_core.scheduling.outputs import Limits
+
+
+def check_queue(open_requests: Collection[Request], limits: Limits) -> None:
+    """Checked at the door alone, and counting those that wait on a peer, so that one accepted is never refused."""
+    if len(open_requests) < limits.waiting:
+        return
+    if sum(request.state in (State.NEW, State.WAITING) for request in open_requests) >= limits.waiting:
+        raise QueueFull(f"{limits.waiting} requests are already waiting (--max-waiting). Try again shortly.")

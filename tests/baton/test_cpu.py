@@ -1,0 +1,66 @@
+import pytest
+
+from baton.hardware import cpu as machine
+from baton.hardware.cpu import parse_cores, share_out, usable_cores
+from baton.hardware.host_memory import RUNTIME_BYTES, pool_blocks, spare_bytes
+from baton.settings import EngineSettings
+from serving_core.errors import SetupError
+
+
+def test_cores_are_shared_only_when_there_are_too_few():
+    assert share_out([0, 1, 2, 3, 4], 2) == [[0, 1], [2, 3, 4]]
+    assert share_out([4, 6], 3) == [[4], [6], [4]]
+
+
+def test_a_list_of_cores():
+    core = usable_cores()[0]
+    assert parse_cores(f"{core}-{core},{core}") == [core]
+
+
+@pytest.mark.parametrize("text", ["x", "1,", "-1", "5-2", "0-99999999999"])
+def test_a_bad_list_of_cores(text):
+    with pytest.raises(SetupError, match="--cores"):
+        parse_cores(text)
+
+
+def test_workers_must_fit_together(tiny_model):
+    assert 0 < spare_bytes(tiny_model, EngineSettings(), 2, 3 * RUNTIME_BYTES) < RUNTIME_BYTES / 2
+    with pytest.raises(SetupError, match=r"Too little memory: 3 x .* fewer workers"):
+        spare_bytes(tiny_model, EngineSettings(), 3, 3 * RUNTIME_BYTES)
+
+
+def test_the_pool_takes_its_share_but_no_more_than_could_be_used():
+    settings = EngineSettings(memory_fraction=0.5)
+    assert pool_blocks(settings, block_bytes=10, most_blocks=200, spare=1000) == 50
+    assert pool_blocks(settings, block_bytes=10, most_blocks=20, spare=1000) == 20
+    with pytest.raises(SetupError, match="holds no KV block"):
+        pool_blocks(settings, block_bytes=10, most_blocks=20, spare=19)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "cpu.max": "150000 100000",
+            "memory.max": "900",
+            "memory.current": "500",
+            "memory.stat": "active_file 60\ninactive_file 40",
+        },
+        {
+            "cpu/cpu.cfs_quota_us": "150000",
+            "cpu/cpu.cfs_period_us": "100000",
+            "memory/memory.limit_in_bytes": "900",
+            "memory/memory.usage_in_bytes": "500",
+            "memory/memory.stat": "total_active_file 60\ntotal_inactive_file 40",
+        },
+    ],
+    ids=["cgroup v2", "cgroup v1"],
+)
+def test_a_containers_limits_hold(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    cores = range(10_000, 10_008)
+    assert machine.default_threads(cores) == 8
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (machine.default_threads(cores), machine.available_bytes()) == (1, 500)

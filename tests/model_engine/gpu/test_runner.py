@@ -1,0 +1,352 @@
+"""The device's runner: padded, a step ahead, and sampling on the device. On a CPU, nothing is captured by CUDA."""
+
+import itertools
+import sys
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from kv_transfer.offload import InFile, InMemory, Tier
+from kv_transfer.transports.base import TransferError
+from model_engine.kernels.choose import choose_device_kernels, choose_kernels
+from model_engine.kernels.gpu import launch as launching
+from model_engine.kernels.gpu.backend import TritonKernels
+from model_engine.kernels.gpu.card import describe
+from model_engine.kernels.gpu.launch import launch
+from model_engine.kernels.gpu.tuner import Tuner
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu_buffers import DevicePieces
+from model_engine.loading.checkpoint import Weights, read_config, read_text_model
+from model_engine.models.config import outline_of
+from model_engine.runners.cpu import ModelRunner
+from model_engine.runners.gpu.cuda_graphs import cuda_recorder, sizes_up_to
+from model_engine.runners.gpu.runner import DeviceRunner
+from model_engine.runners.gpu.stream import Mark, Stream
+from model_engine.sampling.gpu_logits import IN_ANSWER, IN_PROMPT, IS_STOP, LogitsState
+from serving_core.cost_model.step_time import StepTime
+from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_pool import BlockPool
+from serving_core.logits.grammar import Grammar, Grammars
+from serving_core.logits.processors import Steering
+from serving_core.request import Request, Sampling
+from serving_core.scheduling.ngram_proposer import Drafter
+from serving_core.scheduling.outputs import Limits, Sampled
+from serving_core.scheduling.scheduler import Scheduler
+from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
+from tests.support.offline import PROMPTS, finish, generate, generate_with
+from tests.support.ragged import triton
+from tests.support.tiny import FAMILIES, Judge, make_tiny_model
+
+pytestmark = pytest.mark.on_any_device
+
+SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
+
+
+def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, seats=8, budget=32, **options):
+    config = read_config(folder)
+    arch, limits = outline_of(config), Limits(16, budget, seats, budget, 99, 1)
+    cache = DeviceCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, dtype), blocks, DEVICE)
+    kernels = choose_device_kernels(name, DEVICE, cache.shape, dtype, budget, **options)
+    if GPUS:
+        torch.cuda.synchronize()
+    return DeviceRunner(config, Weights(folder), kernels, cache, limits, 512, recorder), Scheduler(
+        BlockPool(blocks), limits
+    )
+
+
+def assert_same_answers(answers, expected, tolerance=2e-4):
+    for (tokens, logprobs), (their_tokens, their_logprobs) in zip(answers, expected, strict=True):
+        assert tokens == their_tokens
+        assert logprobs == pytest.approx(their_logprobs, abs=tolerance)
+
+
+def test_buckets_waste_at_most_a_quarter_or_seven_rows():
+    assert sizes_up_to(1) == [1] and sizes_up_to(100) == [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 100]
+    assert all(after - size <= max(8, size / 4) for size, after in itertools.pairwise(sizes_up_to(4096)))
+
+
+@pytest.mark.parametrize("how", [{}, SEEDED], ids=["greedy", "seeded"])
+@pytest.mark.parametrize("blocks", [64, 13])
+def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, how, blocks):
+    runner, scheduler = start(tiny_model, "reference", blocks=blocks)
+    runner.warm_up()
+    forward, padding = runner._model.forward, set()
+
+    def watched(rows):
+        padding.add(rows - runner._batch.tokens)
+        forward(rows)
+
+    runner._model.forward = watched
+    answers, _ = generate_with(runner, scheduler, PROMPTS, 40, **how)
+    assert_same_answers(answers, generate(tiny_model, choose_kernels("reference", 1), count=40, **how)[0])
+    assert scheduler.preemptions > 0 if blocks == 13 else max(padding) > 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        {"model_type": "gemma3_text", **FAMILIES["gemma3_text"]},
+        {"model_type": "mixtral", **FAMILIES["mixtral"]},
+        {"model_type": "gpt_neox", "num_key_value_heads": 4},
+    ],
+    ids=["llama", "gemma3", "mixtral", "through transformers"],
+)
+def test_the_triton_kernels_give_transformers_tokens(tmp_path, changes):
+    folder = make_tiny_model(tmp_path, **changes)
+    prompts, judge = [PROMPTS[0], PROMPTS[3]], Judge(folder)
+    answers, _ = generate_with(*start(folder, "triton"), prompts, 4)
+    assert_same_answers(answers, [judge.greedy(prompt, 4) for prompt in prompts])
+
+
+def test_int8_experts_answer_as_on_the_host(tmp_path):
+    folder = make_tiny_model(tmp_path, model_type="mixtral", **FAMILIES["mixtral"] | {"num_hidden_layers": 1})
+    answers, _ = generate_with(*start(folder, "triton", int8=True), PROMPTS[2:3], 2)
+    assert_same_answers(answers, generate(folder, ReferenceKernels(int8=True), PROMPTS[2:3], 2)[0])
+
+
+@pytest.mark.parametrize("name", ["reference", "triton"])
+def test_drafts_change_no_token(tiny_model, name):
+    how = {"temperature": 1.0, "seed": 3, "logit_bias": ((7, 60), (8, 60)), "frequency_penalty": 0.01}
+    prompts, count = [[7, 8, 8, 7, 7] * 3, PROMPTS[1]], 40 if name == "reference" else 8
+    runner, scheduler = start(tiny_model, name)
+    scheduler.drafter = Drafter(lambda: StepTime(1, 0.001), least_gain=0.05)
+    answers, _ = generate_with(runner, scheduler, prompts, count, **how)
+    assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), prompts, count, **how)[0])
+    assert 0 < scheduler.accepted < scheduler.drafted
+
+
+def test_a_model_through_transformers_survives_padding_after_larger_steps(tmp_path):
+    folder = make_tiny_model(tmp_path, model_type="gpt_neox", num_key_value_heads=4)
+    runner, scheduler = start(folder, "reference")
+    runner.warm_up()
+    runner.warm_up()
+    answers, _ = generate_with(runner, scheduler, PROMPTS[:3], 3)
+    assert_same_answers(answers, [Judge(folder).greedy(prompt, 3) for prompt in PROMPTS[:3]])
+
+
+@pytest.mark.parametrize("medium", [InMemory, lambda size: InFile(size, None)], ids=["memory", "file"])
+async def test_int8_blocks_come_back_from_the_second_tier_with_their_scales(medium):
+    cache = DeviceCache(BlockShape(2, 2, 16, 4, torch.int8), 8, DEVICE)
+    before = cache.data.random_(100).clone()
+    if GPUS:
+        torch.cuda.synchronize()
+    pieces = DevicePieces(cache, triton(torch.float16))
+    pieces.most_blocks = 2
+    tier = Tier(medium(5 * cache.shape.size_bytes), pieces, cache.shape.size_bytes)
+    await tier.move([6, 0, 3], [4, 0, 1], saves=True)
+    await tier.move([1, 2, 7], [0, 1, 4], saves=False)
+    assert torch.equal(cache.data, before[:, :, [0, 0, 3, 3, 4, 5, 6, 6]])
+
+
+@pytest.mark.parametrize("name", ["reference", "triton"])
+def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
+    config = read_config(tiny_model)
+    digits = Grammars(read_text_model(tiny_model, config), config.vocab_size).compile("start: /[0-9]{9}/")
+    jobs = [
+        (PROMPTS[1], Sampling(4, logprobs=0, **SEEDED), None),
+        (
+            PROMPTS[2],
+            Sampling(4, 1.0, logprobs=1, repetition_penalty=3, frequency_penalty=2, logit_bias=((7, 6),)),
+            None,
+        ),
+        (PROMPTS[0], Sampling(3, 1.0, logprobs=0, choices=5, frequency_penalty=1), Grammar(digits)),
+        (PROMPTS[2][:7], Sampling(1, logprobs=0, prompt_logprobs=2), None),
+    ]
+
+    def tokens(runner, scheduler):
+        requests = [Request(str(n), list(job[0]), job[1], KeyChain(b"", "", 16)) for n, job in enumerate(jobs)]
+        for request, (prompt, how, grammar) in zip(requests, jobs, strict=True):
+            request.steering = Steering.of(how, prompt, grammar)
+            scheduler.add(request)
+        finish(runner, scheduler)
+        events = [event for event in scheduler.take_events() if isinstance(event, Sampled)]
+        drawn = [event.token for event in sorted(events, key=lambda event: (event.request.id, event.choice))]
+        return [([token.id, *dict(token.top)], [token.logprob]) for token in drawn + requests[-1].scores]
+
+    runner, scheduler = start(tiny_model, name, seats=4)
+    cache = KVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
+    host = ModelRunner(config, Weights(tiny_model), ReferenceKernels(), cache, scheduler.limits, 512)
+    expected = tokens(host, Scheduler(BlockPool(64), scheduler.limits))
+    assert len(expected) == 4 + 4 + 5 * 3 + 1 + 6
+    assert_same_answers(tokens(runner, scheduler), expected)
+
+
+PENALISED = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.5, "logit_bias": ((7, 6),)}
+
+
+def test_penalties_neither_wait_for_the_host_nor_sample_twice(tiny_model, monkeypatch):
+    """More requests come and go than the device has rows of state."""
+    how = PENALISED | SEEDED | {"min_tokens": 9, "stop_token_ids": frozenset([7])}
+    runner, scheduler = start(tiny_model, "reference", seats=3)
+    launch, sample, calls = runner.launch, runner._kernels.sample, []
+
+    def watched_launch(chunks):
+        with monkeypatch.context() as patch:
+            patch.setattr(Mark, "wait", lambda mark: pytest.fail("a launch waited for the device"))
+            calls.append([])
+            return launch(chunks)
+
+    runner.launch = watched_launch
+    runner._kernels.sample = lambda *args, **options: calls[-1].append(sample(*args, **options))
+    answers, _ = generate_with(runner, scheduler, PROMPTS, 9, **how)
+    assert max(map(len, calls)) == 1
+    assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), count=9, **how)[0])
+    assert answers != generate(tiny_model, ReferenceKernels(), count=9, **SEEDED)[0]
+
+
+def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
+    how = Sampling(9, answered=1, stop_token_ids=frozenset([3]), **PENALISED)
+    first, second, third = (Request("", [n, 4, 5], how, None) for n in range(3))
+    state = LogitsState(2, 8, Stream(DEVICE))
+    assert state.update([first, second]) == {first: 0, second: 1}
+    first.tokens += [6, 6]
+    assert state.update([third, first]) == {third: 1, first: 0}
+    before = state.tallies[0].tolist()
+    assert before == [IN_PROMPT, 0, 0, IS_STOP, IN_PROMPT, IN_ANSWER, 2 * IN_ANSWER, 0]
+    state.update([second, third])
+    assert state.tallies[state.update([first])[first]].tolist() == before
+
+
+def test_sixteen_bits_stay_near_transformers(tiny_model):
+    prompts, judge = [PROMPTS[2], PROMPTS[4]], Judge(tiny_model)
+    answers, _ = generate_with(*start(tiny_model, "triton", BFLOAT16, seats=2), prompts, 3)
+    for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
+        assert logprobs == pytest.approx(judge.logprobs(prompt + tokens)[-3:], abs=10 * TOLERANCE[BFLOAT16])
+
+
+def replace_launch(patch, instead):
+    for module in list(sys.modules.values()):
+        if module is not launching and getattr(module, "__name__", "").startswith(f"{launching.__package__}."):
+            patch.setattr(module, "launch", instead, raising=False)
+
+
+class Tape(TorchDispatchMode):
+    """What a CUDA graph does: the same operations on the same memory, with every other argument frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.entries = []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        assert operation is not torch.ops.aten._local_scalar_dense.default, "a graph cannot read a value on the host"
+        result = operation(*arguments, **options or {})
+        if operation._schema.is_mutable:
+            self.entries.append(lambda: operation(*arguments, **options or {}))
+        elif not operation.is_view:
+            self.entries.append(lambda: result.copy_(operation(*arguments, **options or {})))
+        return result
+
+    def launch(self, *arguments, **constants):
+        self.entries.append(lambda: launch(*arguments, **constants))
+
+
+def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
+    replays = []
+
+    def record(step):
+        step()  # on a GPU this chooses the kernels, which no graph may do
+        with pytest.MonkeyPatch.context() as patch, Tape() as tape:
+            replace_launch(patch, tape.launch)
+            step()
+        return lambda: replays.append([entry() for entry in tape.entries])
+
+    runner, scheduler = start(tiny_model, "triton", recorder=lambda stream: record)
+    runner.record_graphs()
+    answers, _ = generate_with(runner, scheduler, PROMPTS[:3], 4, **SEEDED)
+    assert_same_answers(answers, generate(tiny_model, choose_kernels("reference", 1), PROMPTS[:3], 4, **SEEDED)[0])
+    assert len(replays) == 4  # the prompts' step too
+
+
+class NoHostTensors(TorchDispatchMode):
+    """Holds the `meta` device to a GPU's rules, and counts the copies back."""
+
+    downloads = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        if operation is not torch.ops.aten.copy_.default:
+            self.check(operation, tree_leaves((arguments, options)))
+        elif arguments[1].is_meta and not arguments[0].is_meta:
+            self.downloads += 1
+            return arguments[0].zero_()
+        return operation(*arguments, **options or {})
+
+    def check(self, operation, values):
+        devices = {value.device.type for value in values if isinstance(value, torch.Tensor) and value.dim()}
+        assert len(devices) <= 1, f"{operation} mixes devices"
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        self.check(kernel, [*arguments, torch.empty(1, device="meta")])
+
+
+def test_a_step_leaves_nothing_on_the_host_and_copies_back_once(tmp_path, monkeypatch):
+    folder, meta, rules = make_tiny_model(tmp_path, mlp_bias=True), torch.device("meta"), NoHostTensors()
+    replace_launch(monkeypatch, rules.launch)
+    cache, limits = DeviceCache(BlockShape(2, 2, 16, 16, torch.bfloat16), 64, meta), Limits(16, 32, 8, 32, 99, 1)
+    with rules:
+        kernels = TritonKernels(meta, torch.bfloat16, describe(meta), Tuner())
+        runner = DeviceRunner(read_config(folder), Weights(folder), kernels, cache, limits, 512)
+        runner.warm_up()
+        rules.downloads = 0
+        generate_with(runner, Scheduler(BlockPool(64), limits), PROMPTS[:3], 5, **SEEDED)
+    assert rules.downloads == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_cuda_graphs_equal_eager_steps(tiny_model, dtype):
+    prompts, answers = [[n] * n for n in range(1, 38)], []
+    for recorder in (cuda_recorder, None):
+        runner, scheduler = start(tiny_model, "triton", dtype, recorder, blocks=256, seats=40, budget=64)
+        runner.warm_up()
+        runner.resize_pool(256)
+        runner.warm_up()
+        assert bool(runner.graphs) == bool(recorder)
+        answers.append(generate_with(runner, scheduler, prompts, 30, **SEEDED)[0])
+    assert_same_answers(*answers, tolerance=1e-5)
+
+
+@pytest.fixture
+def pools():
+    shape, kernels = BlockShape(2, 2, 8, 4, torch.bfloat16), ReferenceKernels(DEVICE)
+    source, target = (DevicePieces(DeviceCache(shape, 6, DEVICE), kernels) for _ in range(2))
+    source.cache.data.normal_()
+    if GPUS:
+        torch.cuda.synchronize()
+    return source, target
+
+
+async def test_blocks_cross_through_the_host_or_in_sealed_staging(pools):
+    source, target = pools
+    async with target.of([0, 5]).writing() as (buffer,):
+        buffer[:] = (await source.of([3, 1]).read())[0]
+    staging, packed = target.of([2]).blank(), await source.of([4]).pack(b"the seal")
+    staging[:] = packed
+    if GPUS:
+        torch.cuda.synchronize()
+    await target.of([2]).unpack(staging, b"the seal")
+    assert torch.equal(target.cache.data[:, :, [0, 5, 2]], source.cache.data[:, :, [3, 1, 4]])
+    assert not target.cache.data[:, :, [1, 3, 4]].any()
+    with pytest.raises(TransferError, match="came short"):
+        await target.of([2]).unpack(staging, b"not this")
+
+
+async def test_a_receive_that_fails_writes_no_block(pools):
+    with pytest.raises(TimeoutError):
+        async with pools[1].of([0]).writing() as (buffer,):
+            buffer[:] = b"\1" * len(buffer)
+            raise TimeoutError
+    assert not pools[1].cache.data.any()
+
+
+async def test_no_memory_for_staging_fails_only_the_transfer(pools, monkeypatch):
+    def full(size_bytes):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(pools[0], "on_device", full)
+    with pytest.raises(TransferError, match="--gpu-memory-fraction"):
+        await pools[0].of([0]).read()

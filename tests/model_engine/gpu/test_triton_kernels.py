@@ -1,0 +1,352 @@
+"""Each Triton kernel against its oracle: on a GPU if there is one, else in the interpreter."""
+
+import math
+
+import pytest
+import torch
+
+from model_engine.kernels.gpu import sampling
+from model_engine.kernels.interface import Routing
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.runners.gpu.stream import Stream
+from model_engine.sampling import gpu_records
+from model_engine.sampling.gpu_logits import LogitsState
+from model_engine.sampling.rows import Draw
+from model_engine.sampling.sampler import uniform
+from serving_core.logits.processors import Steering
+from serving_core.request import Request, Sampling
+from serving_core.scheduling.outputs import Chunk
+from tests.support.devices import BFLOAT16, DEVICE, assert_near
+from tests.support.ragged import MIXED, Nth, Ragged, triton, uploaded
+
+DTYPES = list(dict.fromkeys([torch.float32, torch.float16, BFLOAT16]))
+REFERENCE = ReferenceKernels(DEVICE)
+
+pytestmark = [
+    pytest.mark.on_any_device,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter's NumPy, on NaN and infinity
+]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def noise(dtype, *shape, scale=1.0):
+    return (torch.randn(shape) * scale).to(DEVICE, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("width", "int8", "deterministic"), [(36, False, True), (36, False, False), (2500, False, False), (70, True, False)]
+)
+def test_the_layers_around_the_matrix_products(dtype, width, int8, deterministic):
+    x, residual, norm = noise(dtype, 5, 24), noise(dtype, 5, width), noise(torch.float32, width)
+    weight, bias = noise(dtype, 2 * width, 24, scale=0.2), noise(dtype, 2 * width)
+    picks = torch.tensor([4, 0, 2], dtype=torch.int32, device=DEVICE)
+
+    def results(kernels):
+        rows, summed, added = (tensor.to(kernels.dtype, copy=True) for tensor in (x, residual, residual))
+        plain, biased, gated, normed, picked = (torch.empty_like(summed) for _ in range(5))
+        embedded, matrix = torch.empty_like(rows[:3]), kernels.pack(weight[:width], bias[:width])
+        kernels.embed(picks, matrix, embedded)
+        kernels.linear(rows, kernels.pack(weight[:width]), plain)
+        kernels.linear(rows, matrix, biased)
+        kernels.linear(rows, matrix, added, add=True)
+        kernels.linear(rows, kernels.pack(weight, bias, gated=True), gated)
+        kernels.add_and_norm(rows, matrix, summed, norm, 1e-5, normed)
+        kernels.rms_norm(summed, norm, 0.5, picked[:3], picks)
+        return embedded, plain, biased, added, gated, summed, normed, picked[:3]
+
+    for ours, theirs in zip(
+        results(triton(dtype, int8=int8, deterministic=deterministic)),
+        results(ReferenceKernels(DEVICE, int8=int8)),
+        strict=True,
+    ):
+        assert_near(ours, theirs, dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 70, 300], ids=["a small tile", "large tiles", "cuBLAS"])
+def test_int8_products(rows):
+    x, weight = noise(BFLOAT16, rows, 300), noise(BFLOAT16, 40, 300, scale=0.05)
+
+    def result(kernels):
+        out = torch.full((rows + 2, 40), 7.0, dtype=kernels.dtype, device=DEVICE)
+        kernels.linear(x.to(kernels.dtype), matrix := kernels.pack(weight), out[1:-1])
+        assert matrix.weight.dtype == torch.int8
+        return out
+
+    assert_near(result(triton(BFLOAT16, int8=True)), result(ReferenceKernels(DEVICE, int8=True)), BFLOAT16)
+
+
+@pytest.mark.parametrize("renormalised", [False, True])
+def test_experts(renormalised):
+    x, votes = noise(BFLOAT16, 20, 40), noise(BFLOAT16, 20, 6, scale=3.0)
+    votes[3] = torch.nan
+    gate_up, down = noise(BFLOAT16, 6, 2 * 50, 40, scale=0.2), noise(BFLOAT16, 6, 40, 50, scale=0.2)
+
+    def result(kernels):
+        rows, routing = x.to(kernels.dtype, copy=True), Routing(votes, 3, renormalised)
+        kernels.mix_experts(rows, routing, kernels.pack_stack(gate_up, 6, gated=True), kernels.pack_stack(down, 6))
+        return rows
+
+    assert_near(result(triton(BFLOAT16)), result(REFERENCE), BFLOAT16)
+
+
+SHAPES = [  # KV heads, head size, block size, dtype; query heads for each KV head
+    (BlockShape(2, 2, 64, 16, torch.float16), 4),
+    (BlockShape(2, 1, 128, 16, BFLOAT16), 7),
+    (BlockShape(2, 3, 80, 7, BFLOAT16), 1),
+    (BlockShape(2, 1, 256, 256, torch.float16), 2),
+    (BlockShape(2, 1, 64, 1, torch.float32), 3),
+    (BlockShape(2, 1, 10, 16, torch.float16), 24),
+]
+shapes = pytest.mark.parametrize(
+    ("shape", "group"), SHAPES, ids=[f"{s.head_dim}x{group}-{s.block_size}-{s.dtype}" for s, group in SHAPES]
+)
+
+
+@shapes
+def test_rope_and_the_cache_write_leave_padding_rows_out(shape, group):
+    step = Ragged(shape, group, [(0, 1), (300, 1), (14, 9)], padding=3)
+    angles = torch.rand(301, shape.head_dim // 2, device=DEVICE) * 7
+    rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def results(kernels):
+        qkv = step.qkv.to(kernels.dtype, copy=True)
+        step.cache.data.fill_(torch.nan)
+        kernels.rope_and_store(qkv, rope, step.batch, step.cache, 1)
+        return qkv[:, : step.query_width], step.cache.data.clone()
+
+    for ours, theirs in zip(results(triton(shape.dtype)), results(REFERENCE), strict=True):
+        assert_near(ours, theirs, shape.dtype)
+
+
+@shapes
+def test_attention_over_prompts_and_decodes(shape, group):
+    step = Ragged(shape, group)
+    assert (step.batch.summary.decodes, step.batch.summary.prompts) == (3, 4)
+    assert_near(step.attend(triton(shape.dtype)), step.expected(), shape.dtype)
+
+
+@pytest.mark.parametrize(("head_dim", "block_size"), [(64, 16), (10, 7)])
+def test_an_int8_cache_is_written_and_read_as_the_oracle_does(head_dim, block_size):
+    shape, kernels = BlockShape(2, 2, head_dim, block_size, torch.int8), triton(BFLOAT16)
+    step = Ragged(shape, 2, [(0, 1), (150, 1), (70, 40)], padding=3, dtype=BFLOAT16)
+    angles = torch.rand(151, head_dim // 2, device=DEVICE) * 7
+    rope, before, step.qkv[2, step.query_width :] = (
+        torch.cat([angles.cos(), angles.sin()], 1),
+        step.cache.data.clone(),
+        0,
+    )
+
+    def written(kernels):
+        step.cache.data[:] = before
+        kernels.rope_and_store(step.qkv.to(kernels.dtype, copy=True), rope, step.batch, step.cache, 1)
+        return [part(1).float() for part in (step.cache.keys, step.cache.values, step.cache.scales)]
+
+    (*theirs, their_scales), (*ours, our_scales) = written(REFERENCE), written(kernels)
+    torch.testing.assert_close(our_scales, their_scales, rtol=2**-7, atol=0, equal_nan=True)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1)  # a tie may be rounded either way
+    assert (ours[0] != theirs[0]).float().mean() < 0.01
+    assert_near(step.attend(kernels), step.expected(), BFLOAT16)
+
+    step.qkv[1, -1] = torch.nan
+    written(kernels)
+    assert step.attend(kernels)[1:4].isnan().any(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("candidate", [1, 2])
+def test_attention_with_the_tiles_that_timing_may_choose(candidate):
+    step = Ragged(*SHAPES[0])
+    assert_near(step.attend(triton(torch.float16, tuner=Nth(candidate))), step.expected(), torch.float16)
+
+
+@pytest.mark.parametrize("window", [1, 50, 100])
+def test_a_sliding_window(window):
+    step = Ragged(*SHAPES[0])
+    assert not torch.allclose(step.expected(window), step.expected(), atol=0.1)
+    assert_near(step.attend(triton(torch.float16), window), step.expected(window), torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("parallel_items", "items"), [(1, 3), (2, 5), (66, 6)], ids=["whole", "one split", "two split"]
+)
+def test_decodes_with_their_keys_split_and_rows_of_padding(parallel_items, items):
+    step = Ragged(*SHAPES[0], [(700, 1), (0, 1), (256, 1)], padding=1, parallel_items=parallel_items)
+    kernels = triton(torch.float16)
+    assert step.batch.summary.items == items
+    for _ in range(2):  # the second time needs the kernel's counters back at zero
+        assert_near(step.attend(kernels), step.expected(), torch.float16)
+
+
+def test_a_padded_step_of_prompts_and_decodes():
+    step = Ragged(*SHAPES[0], padding=5)
+    assert_near(step.attend(triton(torch.float16)), step.expected(), torch.float16)
+
+
+@pytest.mark.parametrize("window", [None, 5000])
+def test_a_long_context_has_more_items_than_a_graph_has_programs(window):
+    spans = [(8200, 1), (9, 1), (70, 1)]
+    step = Ragged(BlockShape(2, 1, 16, 16, torch.float16), 2, spans, padding=1, parallel_items=2)
+    step.qkv *= 3  # or so many keys would average to nothing
+    assert step.batch.summary.items == 25 + 2
+    assert_near(step.attend(triton(torch.float16), window), step.expected(window), torch.float16)
+
+
+@pytest.mark.gpu
+def test_blocks_past_two_billion_elements():
+    shape, last = BlockShape(1, 8, 128, 16, torch.float16), (1 << 17) + 5
+    cache, blocks = DeviceCache(shape, last + 1, DEVICE), torch.tensor([last], dtype=torch.int32, device=DEVICE)
+    batch = uploaded([Chunk(None, 0, [0], [last - 1], None), Chunk(None, 0, [0] * 9, [last], None)])
+    qkv, rope = noise(torch.float16, 10, 24 * 128), noise(torch.float32, 9, 128, scale=0.5)
+
+    def results(kernels):
+        cache.data[:, :, -2:] = 0
+        rows, staging = qkv.to(kernels.dtype, copy=True), qkv.new_empty(shape.size_bytes, dtype=torch.uint8)
+        kernels.rope_and_store(rows, rope, batch, cache, 0)
+        kernels.attend(rows, batch, cache, 0, out := rows.new_empty(10, 8 * 128))
+        kernels.gather(cache, blocks, staging)
+        return out, staging.view(shape.dtype)
+
+    for ours, theirs in zip(results(triton(shape.dtype)), results(REFERENCE), strict=True):
+        assert_near(ours, theirs, shape.dtype)
+
+
+def test_prompts_alone_on_a_gpu_with_little_shared_memory():
+    step = Ragged(*SHAPES[0], MIXED[3:])
+    assert_near(step.attend(triton(torch.float16, shared_bytes=99 << 10)), step.expected(), torch.float16)
+
+
+def test_a_key_that_is_not_a_number_spoils_only_its_own_request():
+    step = Ragged(*SHAPES[0], [(200, 1), (200, 1)])
+    step.cache.keys(1)[step.chunks[0].blocks[3]] = torch.nan
+    attended = step.attend(triton(torch.float16))
+    assert attended[1].isnan().all() and attended[2].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        BlockShape(3, 2, 10, 7, torch.float32),
+        BlockShape(2, 3, 128, 16, torch.bfloat16),
+        BlockShape(2, 2, 10, 7, torch.int8),
+    ],
+)
+def test_gather_and_scatter(shape):
+    source, blocks = DeviceCache(shape, 9, DEVICE), torch.tensor([7, 0, 4], dtype=torch.int32, device=DEVICE)
+    source.data.random_(100)
+
+    def results(kernels):
+        staging, target = (
+            torch.zeros(3 * shape.size_bytes, dtype=torch.uint8, device=DEVICE),
+            DeviceCache(shape, 8, DEVICE),
+        )
+        kernels.gather(source, blocks, staging)
+        kernels.scatter(target, blocks.flip(0), staging)
+        return staging, target.data
+
+    (staging, data), expected = results(triton(shape.dtype)), results(REFERENCE)
+    assert torch.equal(staging, expected[0]) and torch.equal(data, expected[1])
+    assert torch.equal(data[:, :, 4], source.data[:, :, 7]) and not data[:, :, 1].any()
+
+
+def sampled(kernels, logits, samplings, given):
+    """One row of padding follows the batch's own. Each request's tokens are 1, 2, 2."""
+    requests = [Request("", [1, 2, 2], how, None, steering=Steering.of(how, [1, 2, 2])) for how in samplings]
+    draws = [
+        Draw(row, request.sampling, uniform(request.sampling.seed, 1), given, request if request.steering else None)
+        for row, request in enumerate(requests)
+    ]
+    state = LogitsState(len(logits) + 1, logits.shape[1], Stream(DEVICE))
+    state_rows = state.update([request for request in requests if request.steering])
+    batch = uploaded([Chunk(None, 0, [0], [0], how) for how in samplings], draws=draws, state_rows=state_rows)
+    picks = torch.full((len(logits) + 1, gpu_records.PICK_WIDTH), 7.0, device=DEVICE)
+    kernels.sample(torch.cat([logits, logits[:1]]), batch, state, picks, masked=False)
+    assert (picks[-1] == 7).all() and all(0 <= token < logits.shape[1] for token in picks[:-1, gpu_records.TOKEN])
+    return gpu_records.read_picks(picks[:-1].cpu().numpy(), samplings)
+
+
+def assert_same_samples(logits, samplings, given=None):
+    ours, theirs = (sampled(kernels, logits, samplings, given) for kernels in (triton(logits.dtype), REFERENCE))
+    assert [token and (token.id, [i for i, _ in token.top]) for token in ours] == [
+        token and (token.id, [i for i, _ in token.top]) for token in theirs
+    ]
+    for mine, other in zip(filter(None, ours), filter(None, theirs), strict=True):
+        assert [mine.logprob, *dict(mine.top).values()] == pytest.approx(
+            [other.logprob, *dict(other.top).values()], abs=1e-4
+        )
+    return ours
+
+
+RULES = [
+    {},
+    {"temperature": 1e-9, "logprobs": 20},
+    {"temperature": 1.0},
+    {"temperature": 0.7, "top_k": 1},
+    {"temperature": 1.5, "top_k": 40, "logprobs": 3},
+    {"temperature": 1.0, "top_k": 1 << 31},
+    {"temperature": 0.8, "top_p": 0.9, "logprobs": 0},
+    {"temperature": 1.0, "top_p": 0.0},
+    {"temperature": 2.0, "top_k": 30, "top_p": 0.6},
+    {"temperature": 1e-4, "top_p": 0.999},
+    {"temperature": 3.0, "min_p": 0.3},
+    {"temperature": 3.0, "min_p": 0.2, "top_k": 600, "top_p": 0.7},
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_sampling_picks_the_token_that_the_host_would(dtype, monkeypatch):
+    monkeypatch.setattr(sampling, "_TILE", 512)
+    samplings = [Sampling(1, seed=seed, **rule) for seed, rule in enumerate(RULES)]
+    assert_same_samples(noise(dtype, len(samplings), 700, scale=3.0) - 4, samplings)
+
+
+def test_sampling_over_a_real_vocabulary():
+    """Only this has the whole tile, which a GPU sums and scans across 16 warps."""
+    samplings = [Sampling(1, 1.0, logprobs=2), Sampling(1, 0.8, top_k=50, top_p=0.9, seed=1)]
+    assert_same_samples(noise(torch.bfloat16, 2, 128256, scale=5.0), samplings)
+
+
+def test_sampling_from_adjusted_logits_and_scoring_a_given_token():
+    logits, evens = noise(torch.float16, 4, 50), frozenset(range(0, 50, 2))
+    logits[3, 1::2] = -math.inf
+    how = {"top_p": 0.9, "logprobs": 2, "min_tokens": 1, "stop_token_ids": evens, "repetition_penalty": 1.3}
+    samplings = [Sampling(1, temperature, **how) for temperature in (0, 1, 9, 1)]
+    *tokens, impossible = assert_same_samples(logits, samplings)
+    assert all(token.id % 2 for token in tokens) and impossible is None
+    assert {token.id for token in assert_same_samples(logits[:3], samplings[:3], given=0)} == {0}
+
+
+def test_each_penalty_moves_the_likeliest_token():
+    logits = torch.tensor([1.0, 3.0, 4.0, 2.5], device=DEVICE).repeat(7, 1)
+    rules = [
+        {},
+        {"repetition_penalty": 2.0},
+        {"presence_penalty": 2.0},  # the prompt does not count
+        {"presence_penalty": 2.0, "answered": 2},
+        {"presence_penalty": 0.7, "answered": 2},
+        {"frequency_penalty": 0.7, "answered": 2},
+        {"logit_bias": ((0, 3.5),)},
+    ]
+    tokens = assert_same_samples(logits, [Sampling(1, logprobs=0, **rule) for rule in rules])
+    assert [token.id for token in tokens] == [2, 3, 2, 1, 2, 1, 0]
+
+
+def test_sampling_keeps_the_lowest_ids_of_equal_logits(monkeypatch):
+    monkeypatch.setattr(sampling, "_TILE", 16)
+    logits = torch.full((24, 20), -math.inf, dtype=torch.bfloat16, device=DEVICE)
+    logits[:, [1, 15, 16, 17, 18]], logits[:, 19] = 0.0, 0.5
+    rules = [{"top_k": 4}, {"top_p": 0.6}, {"top_k": 5, "top_p": 0.7}]
+    samplings = [Sampling(1, 1.0, seed=seed, **rules[seed % 3]) for seed in range(24)]
+    assert {token.id for token in assert_same_samples(logits, samplings)} == {1, 15, 16, 19}
+
+
+def test_sampling_from_logits_that_are_not_numbers_or_are_few():
+    logits = noise(torch.float16, 5, 6)
+    logits[0, 2], logits[1, 3], logits[2], logits[3], logits[4, 1:] = math.nan, math.inf, -math.inf, math.nan, -math.inf
+    tokens = assert_same_samples(logits, [Sampling(1, 1.0, top_k=3, top_p=0.5, logprobs=9)] * 5)
+    assert tokens[:4] == [None] * 4 and len(tokens[4].top) == 6

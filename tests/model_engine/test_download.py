@@ -1,0 +1,76 @@
+"""Downloads from a mirror that serves a model's files but cannot list them."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+COMMIT = "a" * 40
+NEEDED = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+LISTED = [*NEEDED, "trainer_state.json", "onnx/model.onnx"]
+
+
+class Mirror(BaseHTTPRequestHandler):
+    """Each file holds its own name."""
+
+    def do_GET(self):
+        name = self.path.removeprefix("/org/model/resolve/main/").removeprefix(f"/org/model/resolve/{COMMIT}/")
+        status, body = (200, name.encode()) if name in self.server.files else (404, b"")
+        if self.path.partition("?")[0] in ("/api/models/org/model", "/api/models/org/model/revision/main"):
+            info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": file} for file in LISTED]}
+            status, body = 200, json.dumps(info).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+@pytest.fixture
+def mirror():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.files = set(NEEDED)
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def locate(mirror, tmp_path):
+    env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
+    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HOME": str(tmp_path)}
+    code = "import sys; from model_engine.loading.download import locate; print(locate(sys.argv[1]))"
+    return lambda name: subprocess.run([sys.executable, "-c", code, name], env=env, capture_output=True, text=True)
+
+
+def contents(result):
+    assert result.returncode == 0, result.stderr
+    return sorted(path.read_text() for path in Path(result.stdout.strip()).iterdir())
+
+
+def test_the_files_come_by_name_and_then_from_the_cache(mirror, locate):
+    assert contents(locate("org/model")) == NEEDED
+    mirror.files.clear()
+    assert contents(locate("org/model")) == NEEDED
+
+
+@pytest.mark.parametrize("file", ["generation_config.json", "model.safetensors"])
+def test_a_file_that_does_not_come_is_named_and_the_next_start_fetches_it(mirror, locate, file):
+    mirror.files.remove(file)
+    assert f"The hub lists {file}" in locate("org/model").stderr
+    mirror.files.add(file)
+    assert contents(locate("org/model")) == NEEDED
+
+
+def test_a_wrong_name_is_still_told_as_one(locate):
+    assert "There is no folder or Hugging Face model 'org/other'" in locate("org/other").stderr

@@ -1,0 +1,142 @@
+"""From a worker's tokens to the bytes that a client gets."""
+
+import asyncio
+import tracemalloc
+
+import httpx
+import pytest
+
+from proxy.api.openai.protocol import Chat, Completion
+from proxy.api.openai.responses import Reply
+from proxy.http import sse
+from proxy.http.sse import Delivery
+from proxy.processing.input_processor import make_order
+from proxy.processing.output_processor import Choices, Piece
+from proxy.processing.served_model import Presentation, ServedModel
+from serving_core.request import Capacity
+from serving_core.rpc import baton_pb2 as pb
+from tests.support.sentencepiece import sentencepiece_tokenizer
+from tests.support.tiny import TEMPLATE, byte_tokenizer
+
+GREETING = [{"role": "user", "content": "Hello"}]
+
+
+def served(tokenizer):
+    text = pb.TextModel(tokenizer_json=tokenizer.to_str(), chat_template=TEMPLATE, special_tokens={"bos_token": "<s>"})
+    model = ServedModel(pb.WorkerInfo(model="m", block_size=4), text, Presentation())
+    return model, {Capacity(tokenizer.get_vocab_size(), 99999, 99999)}
+
+
+PIECES = sentencepiece_tokenizer()
+BY_WORD, BY_BYTE = served(PIECES), served(byte_tokenizer())
+HELLO, FISH = PIECES.token_to_id("▁Hello"), PIECES.token_to_id("▁fish")
+
+
+async def answering(order, answer, at_the_end=lambda: None):
+    """The pieces of a worker that gives every choice this answer."""
+    choices, job = Choices(order, 0), order.tickets[0].job
+    others = range(job.sampling.logprobs)
+
+    def scored(token, **fields):
+        return pb.Token(id=token, logprob=-1, top_ids=others, top_logprobs=[-2] * len(others), **fields)
+
+    scores = [scored(token) for token in job.prompt[1:]] if job.sampling.HasField("prompt_logprobs") else []
+    yield Piece()
+    for count, token in enumerate(answer, 1):
+        reason = "length" if count == len(answer) else ""
+        tokens = [scored(token, choice=choice, finish_reason=reason) for choice in range(order.body.n)]
+        for piece in choices.read(pb.Output(tokens=tokens, prompt_scores=scores if count == 1 else []), "", None, 0):
+            yield piece
+    at_the_end()
+
+
+async def respond(body, model, answer, **options):
+    order = make_order(body, *model)
+    app = Delivery(answering(order, answer, **options), Reply(order), stream=body.stream)
+    return await httpx.AsyncClient(transport=httpx.ASGITransport(app)).post("http://baton/")
+
+
+async def first_choice(body, model, answer):
+    return (await respond(body, model, answer)).json()["choices"][0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "content"),
+    [
+        ({}, "Hello fish"),
+        ({"continue_final_message": True, "add_generation_prompt": False}, " Hello fish"),
+        ({"structured_outputs": {"choice": [" Hello fish"]}}, " Hello fish"),
+    ],
+)
+async def test_a_chats_answer_does_not_start_with_sentencepieces_word_mark(fields, content):
+    choice = await first_choice(Chat(messages=GREETING, **fields), BY_WORD, [HELLO, FISH])
+    assert choice["message"]["content"] == content
+
+
+@pytest.mark.parametrize("prompt", ["red", "red</s></s></s></s>", [PIECES.token_to_id("<s>")]])
+async def test_a_completion_keeps_its_first_space(prompt):
+    choice = await first_choice(Completion(prompt=prompt, logprobs=0), BY_WORD, [HELLO, FISH])
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == (" Hello fish", [0, 6])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "offsets"),
+    [
+        ("blue fish red fish", {}, [0, 0, 4, 9, 13]),
+        ("blue fish", {"add_special_tokens": False}, [0, 4]),
+        (" blue fish", {}, [0, 0, 0, 5]),  # <s>, the added space, and two words
+        ("<s>red</s>blue fish", {}, [0, 3, 6, 10, 14]),
+        ("é red", {}, [0, 0, 0, 1, 1]),  # <s>, the added space, two bytes and a word
+        ([1, FISH, FISH], {}, [0, 3, 8]),  # echoed as "<s> fish fish"
+    ],
+)
+async def test_offsets_point_into_the_echoed_text(prompt, fields, offsets):
+    choice = await first_choice(Completion(prompt=prompt, echo=True, logprobs=0, **fields), BY_WORD, [HELLO])
+    assert choice["logprobs"]["text_offset"] == [*offsets, choice["text"].index(" Hello")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_prompts_logprobs_are_written_once_in_slices_and_on_no_thread(stream, monkeypatch):
+    codec, spelt, spelt_by_turn = BY_BYTE[0].codec, [], []
+    token_bytes = codec.token_bytes
+    monkeypatch.setattr(codec, "token_bytes", lambda token: spelt.append(token) or token_bytes(token))
+    monkeypatch.setattr(asyncio.get_running_loop(), "run_in_executor", None)
+    body = Completion(prompt="x" * 300, echo=True, logprobs=20, n=8, stream=stream)
+    responding = asyncio.ensure_future(respond(body, BY_BYTE, [70]))
+    while not responding.done():
+        await asyncio.sleep(0)
+        spelt_by_turn.append(len(spelt))
+        spelt.clear()
+    assert responding.result().text.count('"text_offset":[0,1,2,') == 8
+    assert sum(spelt_by_turn) < 2 * 300 * 21 and max(spelt_by_turn) < 500
+
+
+async def test_a_whole_reply_holds_a_few_bytes_a_token():
+    sizes = []
+    tracemalloc.start()
+    try:
+        body = Completion(prompt="x", n=4, max_tokens=1000)
+        answer = BY_BYTE[0].codec.encode("y" * 1000, 9999)
+        await respond(body, BY_BYTE, answer[:1], at_the_end=lambda: sizes.append(tracemalloc.get_traced_memory()[0]))
+        await respond(body, BY_BYTE, answer, at_the_end=lambda: sizes.append(tracemalloc.get_traced_memory()[0]))
+    finally:
+        tracemalloc.stop()
+    assert (sizes[1] - sizes[0]) / 4000 < 50
+
+
+async def test_a_long_whole_reply_comes_in_chunks_and_is_the_same(monkeypatch):
+    tools = [{"function": {"name": "f"}}]
+    body = Chat(messages=GREETING, n=2, logprobs=True, top_logprobs=2, tools=tools, return_token_ids=True)
+    arguments = f'{{"text": "{"語 " * 600}"}}'
+    answer = BY_BYTE[0].codec.encode(f'Hm.\n<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>', 9999)
+    at_once = await respond(body, BY_BYTE, answer)
+    monkeypatch.setattr(sse, "_CHUNK_BYTES", 1000)
+    in_chunks = await respond(body, BY_BYTE, answer)
+    assert int(at_once.headers["content-length"]) == len(in_chunks.content)
+    assert "content-length" not in in_chunks.headers
+    for choice in [*at_once.json()["choices"], *in_chunks.json()["choices"]]:
+        [call] = choice["message"]["tool_calls"]
+        assert (choice["message"]["content"], call["function"]["arguments"]) == ("Hm.", arguments)
+        assert choice["token_ids"] == answer
+        spelt = [bytes(entry["bytes"]) for entry in choice["logprobs"]["content"]]
+        assert spelt == [BY_BYTE[0].codec.token_bytes(token) for token in answer]

@@ -1,0 +1,213 @@
+"""Who is blamed for a lost worker, where a draining worker's streams end, and what the operator is told of both."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+
+import grpc
+import pytest
+
+from proxy.dispatch import dispatcher
+from proxy.errors import ApiError
+from proxy.monitoring.worker_events import Events
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
+from tests.proxy.dispatch.test_dispatcher import front, route_of  # noqa: F401
+from tests.support.waiting import free_port, until
+
+# ruff: noqa: F811
+
+
+async def busy_worker(front, start_worker, name):
+    """Its step under way is another request's, and never ends."""
+    worker = await start_worker(name)
+    worker.runner.pause()
+    job = pb.Job(prompt=[9] * 4, sampling=pb.Sampling(max_tokens=4))
+    pairing = pb.Pairing(worker_id=name, fingerprint=worker.info.fingerprint)
+    stub = stubs.DecodeStub(front.cluster.channels.to(name, worker.info.address))
+    worker.other_call = stub.Generate(pb.GenerateRequest(pairing=pairing, job=job))
+    await until(lambda: worker.scheduler.running)
+    await front.meet(worker)
+    return worker
+
+
+async def test_a_request_that_only_waited_in_the_queues_of_workers_that_died_is_not_blamed(front, start_worker):
+    worker = await busy_worker(front, start_worker, "unified-1")
+    answer = asyncio.create_task(route_of(front.travel()))
+    for name in ("unified-2", "unified-3", "unified-4"):
+        await until(lambda: answer.done() or any(leg.accepted for leg in front.journeys._legs))
+        assert not answer.done(), answer.exception()
+        await until(lambda: worker.scheduler.waiting)  # noqa: B023
+        lost, worker = worker, await busy_worker(front, start_worker, name)
+        await lost.server.stop(None)
+        await until(lambda: answer.done() or worker.scheduler.waiting)  # noqa: B023
+    worker.runner.resume()
+    route = await answer
+    assert (route["decode_worker"], route["migrations"]) == ("unified-4", 3)
+
+
+async def test_a_request_that_left_the_queues_of_two_workers_that_died_is_blamed(front, start_worker):
+    workers = [await busy_worker(front, start_worker, "unified-1")]
+    answer = asyncio.create_task(route_of(front.travel()))
+    for name in ("unified-2", "unified-3"):
+        await until(lambda: workers[-1].scheduler.waiting and any(leg.queued for leg in front.journeys._legs))
+        workers[-1].runner.steps_allowed.release()
+        await until(lambda: not any(leg.queued for leg in front.journeys._legs))
+        workers.append(await busy_worker(front, start_worker, name))
+        await workers[-2].server.stop(None)
+    with pytest.raises(ApiError) as failure:
+        await answer
+    assert failure.value.body()["error"]["code"] == "workers_lost"
+    workers[-1].other_call.cancel()
+
+
+async def test_a_split_request_is_not_blamed_for_decode_workers_that_died_while_it_waited_for_its_prefill(
+    front, start_worker, monkeypatch
+):
+    monkeypatch.setattr(dispatcher, "_WAIT_FOR_A_PREFIX_S", 0)
+    await busy_worker(front, start_worker, "prefill")
+    await front.meet(decode := await start_worker("decode-1"))
+    await anext(pieces := front.travel())
+    answer = asyncio.create_task(route_of(pieces))
+    for name in ("decode-2", "decode-3"):
+        await until(lambda: any(leg.queued and leg.booking.decode == decode.info.id for leg in front.journeys._legs))  # noqa: B023
+        lost, decode = decode, await start_worker(name)
+        await front.meet(decode)
+        await lost.server.stop(None)
+    await until(lambda: decode.engine.open_requests)
+    front.cluster.mirror.remove("prefill")
+    front.cluster.on_silence("prefill")
+    assert (await answer)["decode_worker"] == "decode-3"
+
+
+def drain(front, worker, finish_s=60):
+    """With no time to finish. The proxy hears of each change at once."""
+    announce = worker.service._announce
+
+    def announce_to_the_proxy():
+        announce()
+        front.cluster.mirror.revise(worker.info)
+
+    worker.service._announce = announce_to_the_proxy
+    return asyncio.create_task(worker.service.drain(0, finish_s))
+
+
+async def stream_on(front, worker):
+    await front.meet(worker)
+    worker.runner.pause()
+    await anext(pieces := front.travel())
+    await until(lambda: worker.scheduler.running)
+    return asyncio.create_task(route_of(pieces))
+
+
+async def proxy_has_considered(front):
+    """Whether to move the streams of the workers that are handing them back."""
+    considered, recall = asyncio.Event(), front.cluster.on_handing_back
+    front.cluster.on_handing_back = lambda names: (recall(names), considered.set())
+    await considered.wait()
+
+
+@pytest.mark.parametrize("other", ["none", "draining too", "too small"])
+async def test_the_last_worker_to_drain_finishes_its_requests(front, start_worker, other):
+    answer = await stream_on(front, last := await start_worker("unified-last"))
+    if other != "none":
+        await front.meet(second := await start_worker("unified-2", blocks=2 if other == "too small" else 32))
+    if other == "draining too":
+        await drain(front, second)
+    draining = drain(front, last)
+    await proxy_has_considered(front)
+    last.runner.resume()
+    route = await answer
+    assert (route["decode_worker"], route["migrations"]) == ("unified-last", 0)
+    draining.cancel()
+
+
+async def test_a_stream_comes_back_if_its_new_worker_had_just_drained_too(front, start_worker):
+    answer = await stream_on(front, last := await start_worker("unified-last"))
+    await front.meet(second := await start_worker("unified-2"))
+    await second.service.drain(1, 0)  # of which the proxy has not heard
+    front.cluster._ask_load = lambda *arguments: asyncio.sleep(0, True)
+    draining = drain(front, last)
+    await until(lambda: [event for event in front.cluster.events.recent() if event.kind == "moved"])
+    last.runner.resume()
+    assert (await answer)["decode_worker"] == "unified-last"
+    await draining
+
+
+async def test_a_worker_that_joins_takes_the_last_ones_streams_and_each_step_is_logged(front, start_worker, caplog):
+    caplog.set_level(logging.INFO, "proxy")
+    answer = await stream_on(front, old := await start_worker("unified-old"))
+    draining = drain(front, old)
+    await proxy_has_considered(front)
+    await front.meet(new := await start_worker("unified-new"))
+    route = await answer
+    assert (route["decode_worker"], route["migrations"]) == ("unified-new", 1)
+    draining.cancel()
+    front.cluster.mirror.apply(pb.Report(worker=old.info, leaving=True), 0)
+    await until(lambda: front.cluster.events.recent()[-1].kind == "left")
+    await new.server.stop(None)
+    front.cluster.mirror.workers["unified-new"].heard_at = time.monotonic() - 60
+    await until(lambda: not front.cluster.mirror.workers)
+
+    events = [event for event in front.cluster.events.recent() if event.kind not in ("release", "unreachable")]
+    assert [(event.kind, event.worker) for event in events] == [
+        ("joined", "unified-old"),
+        ("draining", "unified-old"),
+        ("joined", "unified-new"),
+        ("moved", "unified-old"),
+        ("left", "unified-old"),
+        ("lost", "unified-new"),
+    ]
+    assert all(event.text in caplog.text for event in events if event.kind != "moved")
+    assert "The stream has moved from unified-old to unified-new." in caplog.text
+
+
+async def test_the_last_worker_gives_up_at_its_bound(front, start_worker, monkeypatch):
+    monkeypatch.setattr(dispatcher, "_WAIT_FOR_A_WORKER_S", 0)
+    answer = await stream_on(front, last := await start_worker("unified"))
+    draining = drain(front, last, finish_s=0)
+    with pytest.raises(ApiError) as failure:
+        await answer
+    assert failure.value.status == 503
+    draining.cancel()
+
+
+def test_a_drains_many_moves_are_one_event_among_a_bounded_number():
+    events = Events()
+    for number in range(200):
+        events.note("joined", f"w{number}", "")
+    for _ in range(2000):
+        events.note_move("w1", "w2")
+    assert len(events.recent()) == 50
+    assert [(event.count, event.text) for event in events.recent()[-2:]] == [
+        (1, ""),
+        (2000, "2000 streams moved off w1."),
+    ]
+
+
+async def test_a_worker_that_reports_but_cannot_be_dialled_shows_why_and_stays_out(front, start_worker):
+    await front.meet(sound := await start_worker("unified"))
+    astray = pb.WorkerInfo()
+    astray.CopyFrom(sound.info)
+    astray.id, astray.address = "astray", f"127.0.0.1:{free_port()}"
+    front.cluster.mirror.apply(pb.Report(worker=astray, sequence=1), time.monotonic())
+    await until(lambda: front.states()["astray"] == "unreachable")  # with no request sent to it
+    front.cluster.mirror.apply(pb.Report(worker=astray, sequence=2), time.monotonic())
+    assert front.states()["astray"] == "unreachable"
+    first, second = await front.cluster.describe_workers()
+    assert (first["unreachable"], first["fix"]) == (None, None)
+    assert astray.address in second["unreachable"] and "refused" in second["unreachable"]
+    assert "--advertise-host" in second["fix"]
+
+
+async def test_a_worker_whose_loop_is_busy_loses_none_of_thousands_of_calls(start_worker):
+    """The blocking client holds this loop, which is the worker's, up while the calls arrive."""
+    worker = await start_worker("unified")
+    with grpc.insecure_channel(worker.info.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub = stubs.WorkerStub(channel)
+        calls = [stub.TakeSteps.future(worker.peer) for _ in range(1800)]
+        with pytest.raises(grpc.RpcError):
+            stub.TakeSteps(worker.peer, timeout=0.3)
+        codes = await asyncio.to_thread(lambda: Counter(call.code() for call in calls))
+    assert codes == {grpc.StatusCode.OK: len(calls)}

@@ -1,0 +1,193 @@
+"""The HTTP routes over workers in this process, where slow work can be held at an exact point."""
+
+import asyncio
+import json
+import threading
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from proxy import limits
+from proxy.api.openai import unsupported
+from proxy.api.openai.protocol import Chat, Completion
+from proxy.api.openai.responses import Reply
+from proxy.dispatch.dispatcher import Journeys
+from proxy.http.app import make_app
+from proxy.http.auth import Gate, Keys
+from proxy.monitoring.request_stats import Ledger
+from proxy.processing.input_processor import make_order
+from proxy.processing.output_processor import Choices
+from proxy.processing.served_model import Presentation, ServedModel
+from proxy.routing.router import Router, Targets
+from proxy.routing.workers import Cluster
+from serving_core.directory.mirror import Mirror
+from serving_core.request import Capacity
+from serving_core.rpc import baton_pb2 as pb
+from tests.support.fake_runner import expected_answer
+from tests.support.replies import body_of, events_of
+from tests.support.tiny import END, TEMPLATE, byte_tokenizer
+from tests.support.waiting import until
+from tests.support.workers import VOCAB
+
+
+@pytest.fixture
+async def serve(start_worker):
+    cluster = Cluster(Mirror(), Router(always_split=False))
+    watching = asyncio.create_task(cluster.watch())
+
+    async def serve(max_in_flight=99, **options):
+        worker = await start_worker("unified", **options)
+        cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), time.monotonic())
+        await until(cluster.ready)
+        app = Gate(make_app(cluster, Journeys(cluster), Ledger(Targets())), Keys(), max_in_flight)
+        return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton"), worker, cluster
+
+    yield serve
+    watching.cancel()
+    await cluster.close()
+
+
+def complete(client, **fields):
+    return asyncio.ensure_future(client.post("/v1/completions", json={"prompt": "x"} | fields))
+
+
+async def test_others_go_on_while_a_large_prompt_is_tokenized_and_a_schema_compiled(serve, monkeypatch):
+    client, worker, cluster = await serve()
+    model, held, gate = cluster.serving()[0], [], threading.Event()
+    encode = model.codec.encode
+
+    def slow(work, is_slow):
+        def wrapped(text, *arguments, **options):
+            if is_slow(text):
+                held.append(text)
+                gate.wait()
+            return work(text, *arguments, **options)
+
+        return wrapped
+
+    async def passes(grammar, param):
+        pass
+
+    monkeypatch.setattr(model.codec, "encode", slow(encode, lambda text: len(text) > 1))
+    monkeypatch.setattr(model.checker, "check", passes)
+    monkeypatch.setattr(worker.engine._matchers._grammars, "compile", slow(lambda grammar: None, bool))
+    large = [complete(client, prompt="y" * 100_000) for _ in range(40)]
+    schemas = [complete(client, guided_regex=regex) for regex in "abbbb"]
+    held_at_most = limits.TOKENIZING_THREADS - 1 + 2  # one tenant's threads, and the two schemas
+    try:
+        await until(lambda: len(held) == held_at_most)
+        others = await asyncio.gather(client.get("/live"), client.get("/health"), complete(client, stream=True))
+        assert [response.status_code for response in others] == [200] * 3 and len(held) == held_at_most
+    finally:
+        gate.set()
+    assert {response.status_code for response in await asyncio.gather(*large, *schemas)} == {200, 400}
+
+
+async def test_a_full_proxy_says_429_at_once_and_still_answers_probes(serve):
+    client, worker, _ = await serve(max_in_flight=2)
+    worker.runner.pause()
+    taken = [complete(client), complete(client)]
+    await until(lambda: len(worker.scheduler.requests) == 2)
+    refused = await complete(client)
+    assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+    assert (await client.get("/health")).status_code == 200
+    worker.runner.resume()
+    assert [response.status_code for response in [*await asyncio.gather(*taken), await complete(client)]] == [200] * 3
+
+
+async def test_one_refused_prompt_refuses_the_request_before_its_stream_starts(serve):
+    client, worker, _ = await serve(waiting=2)
+    worker.runner.pause()
+    assert (await complete(client, prompt=[[n] * 20 for n in range(9)], stream=True)).status_code == 429
+
+
+async def test_a_stop_string_ends_the_work_on_its_own_choice_alone(serve):
+    client, worker, _ = await serve(blocks=3000)
+    first, second = (byte_tokenizer().decode(expected_answer([5], 300, VOCAB, choice)) for choice in (0, 1))
+    stop = next(first[i : i + 2] for i in range(99) if first[i : i + 2] not in second and first[i : i + 2].isascii())
+    choices = (await complete(client, prompt=[5], n=2, max_tokens=300, stop=stop)).json()["choices"]
+    assert [(c["text"], c["finish_reason"]) for c in choices] == [
+        (first.partition(stop)[0], "stop"),
+        (second, "length"),
+    ]
+
+    worker.runner.pause()
+    answer = complete(client, prompt=[5], n=2, max_tokens=300, stop=stop)
+    worker.runner.steps_allowed.release(100)
+    await until(lambda: [request.sampling.choice for request in worker.scheduler.running if request.stem] == [1])
+    worker.runner.resume()
+    assert (await answer).json()["choices"] == choices
+
+
+async def test_a_body_that_never_ends_is_a_408(serve, monkeypatch):
+    async def trickle():
+        yield b"{"
+        await asyncio.Event().wait()
+
+    client, _, _ = await serve()
+    monkeypatch.setattr(limits, "BODY_DEADLINE_S", 0.01)
+    assert (await client.post("/v1/completions", content=trickle())).status_code == 408
+
+
+def served(**defaults):
+    text = pb.TextModel(tokenizer_json=byte_tokenizer().to_str(), chat_template=TEMPLATE, generation_defaults=defaults)
+    return ServedModel(pb.WorkerInfo(model="m", block_size=4), text, Presentation()), {Capacity(END + 1, 9999, 9999)}
+
+
+def test_the_models_own_defaults_apply_where_the_client_is_silent():
+    model = served(temperature=0.6, top_p=0.9, top_k=20, repetition_penalty=1.1, max_new_tokens=77)
+    chat = Chat(messages=[{"role": "user", "content": "x"}], top_p=1, temperature=0)
+    how = make_order(chat, *model).tickets[0].job.sampling
+    assert (how.temperature, how.top_p, how.top_k, how.repetition_penalty, how.max_tokens) == (0, 1, 20, 1.1, 77)
+    assert make_order(Completion(prompt="x"), *model).tickets[0].job.sampling.temperature == 0.6
+
+
+MODEL = served()
+WORDS = ["a", "é", "語", "🙂", " ", "<think>", "</think>", "<tool_call>", '{"name": "f", "arguments": {', "}"]
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.lists(st.sampled_from(WORDS), min_size=1).map("".join), min_size=1, max_size=3),
+    st.lists(st.text("aé🙂<", min_size=1, max_size=3), max_size=2),
+    st.integers(0, 3),
+    st.randoms(),
+)
+def test_a_streamed_reply_equals_a_whole_one(texts, stops, cut_bytes, rng):
+    """From interleaved tokens, which may end in mid-character, to the client's messages."""
+    answers = [MODEL[0].codec.encode(text, 9999) for text in texts]
+    answers = [answer[: max(1, len(answer) - cut_bytes)] for answer in answers]
+    turns = [choice for choice, answer in enumerate(answers) for _ in answer]
+    rng.shuffle(turns)
+    tokens = [pb.Token(id=answers[c].pop(0), choice=c, finish_reason="" if answers[c] else "length") for c in turns]
+    fields = {"n": len(texts), "stop": stops, "tools": [{"function": {"name": "f"}}], "separate_reasoning": True}
+
+    def reply(stream):
+        order = make_order(Chat(messages=[{"role": "user", "content": "x"}], stream=stream, **fields), *MODEL)
+        return Reply(order), list(Choices(order, 0).read(pb.Output(tokens=tokens), "", None, 0))
+
+    def gist(messages):
+        texts = ["".join(message.get(name) or "" for message in messages) for name in ("content", "reasoning_content")]
+        functions = [call["function"] for message in messages for call in message.get("tool_calls", [])]
+        return texts, "".join(function.get("name", "") + function["arguments"] for function in functions)
+
+    (streamer, pieces), (writer, same) = reply(True), reply(False)
+    chunks = [chunk["choices"][0] for chunk in asyncio.run(events_of(streamer, pieces))]
+    for whole in asyncio.run(body_of(writer, same))["choices"]:
+        own = [chunk for chunk in chunks if chunk["index"] == whole["index"]]
+        assert gist([chunk["delta"] for chunk in own]) == gist([whole["message"]])
+        assert [chunk["finish_reason"] for chunk in own] == [None] * (len(own) - 1) + [whole["finish_reason"]]
+    assert json.dumps(chunks, ensure_ascii=False).encode()
+
+
+def test_every_field_is_in_the_manual():
+    manual = (Path(__file__).parents[3] / "docs/api.md").read_text()
+    assert [
+        name
+        for name in [*Chat.model_fields, *Completion.model_fields, *unsupported.FIELDS]
+        if f"`{name}`" not in manual
+    ] == []

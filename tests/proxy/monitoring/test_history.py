@@ -1,0 +1,88 @@
+"""The proxy's periodic tasks, and what they keep for the status page."""
+
+import asyncio
+import errno
+import logging
+import time
+from dataclasses import replace
+
+import httpx
+import pytest
+from fastapi import FastAPI
+
+from proxy.dispatch.dispatcher import Journeys
+from proxy.http.admin_routes import add_operator_routes
+from proxy.monitoring import history
+from proxy.monitoring.request_stats import Ledger
+from proxy.routing.rebalance_loop import Balancing
+from proxy.routing.rebalancer import Policy, Rebalancer
+from proxy.routing.router import Router, Targets
+from proxy.routing.workers import Cluster
+from serving_core.directory.mirror import Mirror
+from serving_core.telemetry.tracing import Span
+from tests.proxy.monitoring.test_bottleneck import CALM, requests
+from tests.support.metrics import Metrics
+from tests.support.waiting import until
+
+
+class Parts:
+    def __init__(self):
+        self.cluster = Cluster(Mirror(), Router(always_split=False))
+        self.ledger = Ledger(Targets())
+        self.rebalancer = Rebalancer(Policy(window_s=0.01), 0.1)
+        self.pulse = history.Pulse(self.cluster, self.ledger, self.rebalancer)
+        self.balancing = Balancing(self.cluster, None, self.rebalancer)
+
+
+@pytest.mark.parametrize(
+    ("task", "part", "method"), [("pulse", "ledger", "take_tally"), ("balancing", "rebalancer", "observe")]
+)
+async def test_a_periodic_task_outlives_its_errors_and_logs_them_once(task, part, method, monkeypatch, caplog):
+    parts, calls = Parts(), []
+    real = getattr(getattr(parts, part), method)
+
+    def fail_at_first(*arguments):
+        calls.append(arguments)
+        if len(calls) <= 3:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real(*arguments)
+
+    monkeypatch.setattr(history, "TICK_S", 0.001)
+    monkeypatch.setattr(getattr(parts, part), method, fail_at_first)
+    running = asyncio.create_task(getattr(parts, task).run())
+    await until(lambda: len(calls) > 4 or running.done())
+    assert not running.done()
+    running.cancel()
+    (error,) = [record for record in caplog.records if record.levelno == logging.ERROR]
+    assert "Too many open files" in error.getMessage()
+
+
+async def test_an_autoscaler_reads_the_size_that_the_verdict_names(monkeypatch):
+    parts, app = Parts(), FastAPI()
+    monkeypatch.setattr(parts.pulse, "pools", lambda: {"prefill": CALM, "decode": CALM})
+    parts.ledger.recent.extend(replace(record, ended_at=time.time()) for record in requests(5, tpot_ms=9000))
+    add_operator_routes(app, parts.cluster, Journeys(parts.cluster), parts.balancing, parts.ledger, parts.pulse)
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton") as client:
+        state = (await client.get("/cluster")).json()
+        metrics = Metrics(await client.get("/metrics"))
+    assert "Add decode workers (3 recommended)" in state["bottleneck"]["text"]
+    assert state["recommended"]["decode"] == metrics("baton_recommended_workers", pool="decode") == 3
+
+
+async def test_a_start_is_no_fault_until_it_takes_too_long(monkeypatch):
+    parts = Parts()
+    assert parts.pulse.verdict().level == "starting"
+    monkeypatch.setattr(history, "_START_S", 0)
+    assert parts.pulse.verdict().level == "problem"
+
+
+async def test_refusals_are_listed_once_and_strangers_push_no_request_out_of_the_verdict():
+    parts = Parts()
+    parts.ledger.answered(Span("full"), 429)
+    parts.ledger.answered(Span("served"), 200)
+    parts.ledger.answered(Span("recorded", fields={"outcome": "refused"}), 429)
+    assert [(each.id, each.status) for each in parts.pulse.describe()["requests"]] == [("full", 429)]
+    for _ in range(1000):
+        parts.ledger.answered(Span("no key"), 401)
+    assert parts.pulse.describe()["requests"][0].status == 401
+    assert [each.id for each in parts.ledger.recent] == ["full"]

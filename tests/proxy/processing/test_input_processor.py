@@ -1,0 +1,229 @@
+"""What a request becomes before any worker sees it: its limits, its grammar, and whether thoughts are separated."""
+
+import threading
+
+import pytest
+
+from proxy import limits
+from proxy.api.openai.protocol import Completion
+from proxy.errors import ApiError
+from proxy.processing import input_processor, tokenizer
+from proxy.processing.grammar_fallback import with_checked_grammar
+from proxy.processing.input_processor import make_order
+from proxy.processing.tool_parser import HERMES
+from serving_core.logits.grammar import Grammars
+from serving_core.request import Capacity
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.convert import sampling_from
+from tests.support.chat_models import CONTEXT, chat_model, order_of, prompt_ids, said, tool
+from tests.support.tiny import END, byte_tokenizer
+
+HELLO = [said("user", "Hi")]
+MODEL = chat_model()
+GRAMMARS = Grammars(pb.TextModel(tokenizer_json=byte_tokenizer().to_str(), end_token_ids=[END]), END + 1)
+LONG_TOKEN = "-" * 1000
+
+
+def accepts(order, text):
+    matcher = GRAMMARS.compile(order.tickets[0].job.grammar)
+    return matcher.consume_tokens(MODEL.codec.encode(text, 999)) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize(
+    ("length", "fields", "param"),
+    [
+        (CONTEXT, {}, "messages"),
+        (10**6, {}, "messages"),
+        (10, {"max_tokens": CONTEXT}, "max_tokens"),
+        (10, {"max_completion_tokens": CONTEXT}, "max_completion_tokens"),
+    ],
+)
+def test_an_overflow_has_openais_code_and_words(length, fields, param):
+    with pytest.raises(ApiError) as refusal:
+        order_of(MODEL, [said("user", "x" * length)], **fields)
+    error = refusal.value.body()["error"]
+    assert (refusal.value.status, error["code"], error["param"]) == (400, "context_length_exceeded", param)
+    assert error["message"].startswith(f"This model's maximum context length is {CONTEXT} tokens.")
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_a_text_that_cannot_fit_is_refused_after_a_little_of_it(monkeypatch, is_chat):
+    model, text, tokenized = chat_model(added=[LONG_TOKEN]), "word " * (limits.BODY_BYTES // 6), []
+    token_ids = tokenizer.token_ids
+    monkeypatch.setattr(tokenizer, "token_ids", lambda how, part: tokenized.append(len(part)) or token_ids(how, part))
+    with pytest.raises(ApiError, match="maximum context length"):
+        if is_chat:
+            order_of(model, [said("user", text)])
+        else:
+            make_order(Completion(prompt=text), model, {Capacity(300, CONTEXT, CONTEXT)})
+    assert 0 < sum(tokenized) < len(text) / 100
+
+
+def test_a_long_text_that_just_fits_is_served():
+    model = chat_model(added=[LONG_TOKEN])
+    order = make_order(Completion(prompt=LONG_TOKEN * 199, max_tokens=1), model, {Capacity(300, 200, 200)})
+    assert list(order.tickets[0].job.prompt) == [END + 1] * 199
+
+
+def test_huge_texts_take_turns_and_others_do_not_wait_for_them():
+    huge, entered = "x" * (limits.TOKENIZE_CHARS + 1), threading.Event()
+
+    def second():
+        with MODEL.codec.admitted(huge, 10**7, to_cut=True):
+            entered.set()
+
+    with MODEL.codec.admitted(huge, 10**7, to_cut=True):
+        (thread := threading.Thread(target=second)).start()
+        assert len(MODEL.codec.encode("x" * 100_000, 10**7)) == 100_000
+        assert not entered.is_set()
+    thread.join()
+    assert entered.is_set()
+
+
+def test_what_prompts_share_is_converted_once(monkeypatch):
+    converted, convert = [], input_processor.sampling_message
+    monkeypatch.setattr(
+        input_processor, "sampling_message", lambda sampling: converted.append(sampling) or convert(sampling)
+    )
+    body = Completion(prompt=[[1], [1] * 95], logit_bias={7: 2.5})
+    first, second = (sampling_from(t.job.sampling) for t in make_order(body, MODEL, {Capacity(300, 99, 99)}).tickets)
+    assert len(converted) == 1 and first.logit_bias == second.logit_bias == ((7, 2.5),)
+    assert (first.max_tokens, second.max_tokens) == (16, 4) and first.seed != second.seed
+
+
+def test_an_effort_of_none_asks_for_nothing():
+    assert prompt_ids(MODEL, HELLO, reasoning_effort="none") == prompt_ids(MODEL, HELLO)
+
+
+THINKER = "{{ messages[-1].content }}{% if enable_thinking is false %}<think></think>{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "operator", "fields", "answer", "thought"),
+    [
+        (THINKER, None, {}, "<think>a</think>b", "a"),
+        ("{{ messages[0].content }}<think>\n", None, {}, "a</think>b", "a"),
+        ("{# [THINK] #}{{ messages[0].content }}", None, {}, "[THINK]a[/THINK]b", "a"),
+        (THINKER, None, {"messages": [said("user", "<think>")]}, "b", ""),
+        (
+            THINKER,
+            None,
+            {"messages": [said("assistant", "<think>z")], "continue_final_message": True},
+            "a</think>b",
+            "a",
+        ),
+        (THINKER, None, {"reasoning_effort": "none"}, "", None),
+        (THINKER, None, {"separate_reasoning": False}, "", None),
+        (THINKER, False, {}, "", None),
+        ("{{ messages[0].content }}", None, {}, "", None),
+        ("{{ messages[0].content }}", True, {}, "<think>a</think>b", "a"),
+    ],
+)
+def test_thoughts_are_separated_where_the_template_shows_them(template, operator, fields, answer, thought):
+    model = chat_model(template) if operator is None else chat_model(template, separate_reasoning=operator)
+    thinking = order_of(model, **{"messages": HELLO} | fields).thinking
+    if thought is None:
+        assert thinking is None
+    else:
+        assert thinking.reader().push(answer, last=True) == (thought, "b")
+
+
+def held_to(schema):
+    return order_of(
+        MODEL, HELLO, response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    )
+
+
+LEAF = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+TREE = LEAF | {"properties": LEAF["properties"] | {"kid": {"$ref": "#/$defs/Tree"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "pattern"),
+    [
+        ({"$ref": "#/$defs/Tree", "$defs": {"Tree": TREE}}, "%s"),
+        ({"$ref": "#/$defs/Tree", "$defs": {"Tree": TREE}}, '{"a": 0, "kid": %s}'),
+        ({"allOf": [{"$ref": "#/definitions/a~1b"}], "definitions": {"a/b": LEAF}}, "%s"),
+        ({"anyOf": [LEAF, {"type": "null"}]}, "%s"),
+        ({"type": "array", "items": LEAF}, "[%s]"),
+    ],
+)
+def test_an_object_gains_no_unlisted_property(schema, pattern):
+    order = held_to(schema)
+    assert accepts(order, pattern % '{"a": 1}') and not accepts(order, pattern % '{"a": 1, "b": 2}')
+
+
+@pytest.mark.parametrize(
+    ("schema", "pattern"),
+    [
+        (LEAF | {"additionalProperties": True}, "%s"),
+        ({"allOf": [LEAF, {"properties": {"b": {}}}]}, "%s"),
+        ({"$defs": {"Leaf": LEAF}, "$ref": "#/$defs/Leaf", "required": ["b"]}, "%s"),
+        ({"properties": {"any": {"type": "object", "properties": {}}}}, '{"any": %s}'),
+        (None, "%s"),
+    ],
+)
+def test_unless_its_schema_leaves_room_for_one(schema, pattern):
+    assert accepts(held_to(schema), pattern % '{"a": 1, "b": 2}')
+
+
+def only(mode, *names):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [tool(name) for name in names]}}
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools(mode):
+    tools = [tool("f"), tool("g")]
+    order = order_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g"))
+    assert list(order.tickets[0].job.prompt) == prompt_ids(MODEL, HELLO, tools=tools)
+    answers = [HERMES.write("f", {}), HERMES.write("g", {}), "Text"]
+    assert [accepts(order, answer) for answer in answers] == [False, True, mode == "auto"]
+    with pytest.raises(ApiError, match="'h', which is not in tools"):
+        order_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g", "h"))
+
+
+def test_a_json_schema_may_lack_its_schema_but_not_have_it_in_the_wrong_place():
+    def order(json_schema):
+        return order_of(MODEL, HELLO, response_format={"type": "json_schema", "json_schema": json_schema})
+
+    anything = order({"name": "x", "description": "y", "strict": False})
+    assert accepts(anything, '{"a": 1}') and not accepts(anything, "1")
+    for misplaced in (LEAF, {"name": "x", "parameters": LEAF}):
+        with pytest.raises(ApiError, match='"schema"') as refusal:
+            order(misplaced)
+        assert (refusal.value.status, refusal.value.param) == (400, "response_format.json_schema")
+
+
+async def test_a_tool_that_is_not_strict_is_served_when_time_runs_out(monkeypatch):
+    model = chat_model()
+    monkeypatch.setattr(limits, "SCHEMA_CPU_S", -1.0)
+    odd = {"properties": {"who": {"$ref": "#/nowhere"}}, "required": ["who"]}
+    tools = [tool("sound", parameters=LEAF, strict=True), tool("odd", parameters=odd)]
+    try:
+        order = await with_checked_grammar(order_of(model, HELLO, tools=tools, tool_choice="required"))
+    finally:
+        await model.checker.close()
+    assert accepts(order, HERMES.write("odd", {"who": 1}))
+    assert not accepts(order, HERMES.write("sound", {"a": "text"}))
+
+
+async def test_a_schema_that_cannot_be_enforced_is_loosened_or_named():
+    def tools(schema, **fields):
+        parameters = {"properties": {"who": schema, "n": {"type": "integer"}}, "required": ["who"]}
+        return [tool("sound", parameters=LEAF, strict=True), tool("odd", parameters=parameters, **fields)]
+
+    async def checked(tools):
+        return await with_checked_grammar(order_of(model, HELLO, tools=tools, tool_choice="required"))
+
+    model, look_ahead = chat_model(), {"type": "string", "pattern": r"^(?!\.)\w+$"}
+    try:
+        order = await checked(tools(look_ahead))
+        assert accepts(order, HERMES.write("odd", {"who": "x"})) and not accepts(order, HERMES.write("odd", {"who": 1}))
+        order = await checked(tools({"$ref": "#/nowhere"}))
+        assert accepts(order, HERMES.write("odd", {"who": 1})) and not accepts(order, HERMES.write("odd", {}))
+        assert not accepts(order, HERMES.write("sound", {"a": "text"}))
+        with pytest.raises(ApiError, match=r"schema of 'odd'.*look-ahead") as refusal:
+            await checked(tools(look_ahead, strict=True))
+        assert (refusal.value.status, refusal.value.param) == (400, "tools")
+    finally:
+        await model.checker.close()

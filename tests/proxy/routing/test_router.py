@@ -1,0 +1,157 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from proxy.routing.cost_model import Profile, Share
+from proxy.routing.router import Ask, Router, Targets
+from serving_core.cost_model.step_time import StepTime
+
+ROLES = {"p": "prefill", "d": "decode", "u": "unified"}
+STEP = StepTime(fixed_s=0.01, token_s=0.001)  # a prompt of 1,000 tokens takes about a second
+
+
+def router_of(names, always=False, targets=None, **changes):
+    """Workers are named by their role's first letter."""
+    router = Router(always_split=always, targets=targets)
+    for name in names.split():
+        router.observe(Profile(name, ROLES[name[0]], **{"step": STEP} | changes.get(name, {})))
+    return router
+
+
+def send(router, length=1000, text=None, now=0, count=100, **held):
+    """Without a `text`, the prompt shares nothing with any other. `held` is in tokens."""
+    keys = [b"%r %d" % (text or object(), block) for block in range(length // 10)] if text or held else []
+    return router.dispatch(Ask(length, count, keys, block_size=10), {name: n // 10 for name, n in held.items()}, now)
+
+
+def route(booking):
+    return booking.prefill, booking.decode, booking.source
+
+
+def test_the_holder_of_a_prefix_is_preferred_in_both_pools():
+    assert route(send(router_of("p1 p2 p3 d1 d2"), p2=800, p3=400, d1=160)) == ("p2", "d1", None)
+
+
+def test_a_busy_holder_is_fetched_from_unless_computing_is_quicker():
+    busy = {"others": Share(backlog_s=1.5)}
+    assert route(send(router_of("p1 p2 d", True, p1=busy), p1=900)) == ("p2", "d", "p1")
+    assert route(send(router_of("p1 p2 d", True, p1=busy, p2={"transfer_s": 0.002}), p1=900)) == ("p2", "d", None)
+    assert route(send(router_of("p1 p2 d", True, p1=busy), p1=900, now=2)) == ("p1", "d", None)  # worked off by then
+
+
+def test_a_draining_worker_is_only_a_source():
+    assert route(send(router_of("d1 d2", d1={"routable": False}), d1=900)) == (None, "d2", "d1")
+
+
+def test_a_quicker_worker_gets_more():
+    router = router_of("p1 p2 d", True, p1={"step": StepTime(0.0025, 0.00025)})
+    assert Counter(send(router).prefill for _ in range(20))["p1"] >= 15
+
+
+def test_a_worker_that_looks_slow_is_still_tried_now_and_then():
+    router, picks = router_of("p1 p2 d", True, p2={"step": StepTime(0.01, 0.0015)}), Counter()
+    for now in range(200):
+        router.finished(booking := send(router, now=now), now)
+        picks[booking.prefill] += 1
+    assert 2 <= picks["p2"] <= 10
+
+
+def test_a_link_that_is_slower_than_computing_is_not_used():
+    assert send(router_of("p d", d={"transfer_s": 0.01})).prefill is None
+
+
+def test_a_burst_spreads_evenly():
+    router = router_of("p1 p2 d1 d2 d3", True)
+    bookings = [send(router) for _ in range(12)]
+    assert Counter(b.prefill for b in bookings) == {"p1": 6, "p2": 6}
+    assert Counter(b.decode for b in bookings) == {"d1": 4, "d2": 4, "d3": 4}
+
+
+def test_a_burst_of_one_prefix_has_it_computed_once():
+    router, shared = router_of("p1 p2 p3 d", True), [b"%d" % block for block in range(100)]
+    first, *rest = [
+        router.dispatch(Ask(1300, 9, shared + [b"%d %d" % (n, b) for b in range(30)], 10), {}, 0) for n in range(9)
+    ]
+    assert all(b.prefill == first.prefill or (b.source, b.after) == (first.prefill, first) for b in rest)
+    assert len({booking.prefill for booking in rest}) == 3
+    router.finished(first, 0)  # it failed, so nobody has the prefix
+    assert router.dispatch(Ask(1001, 9, shared, 10), {}, 0).source is None
+
+
+def test_two_proxies_pick_the_same_worker_for_a_new_prefix():
+    picks = [{send(router_of("p1 p2 p3 p4 d"), text=text).prefill for _ in range(2)} for text in range(1, 30)]
+    assert all(len(pick) == 1 for pick in picks) and len(set.union(*picks)) == 4
+
+
+@pytest.mark.parametrize(
+    ("length", "held", "split"), [(1, 0, True), (40, 10, True), (1000, 990, False), (1000, 500, True)]
+)
+def test_a_short_uncached_tail_stays_on_the_decode_worker(length, held, split):
+    assert bool(send(router_of("p d"), length, p=held, d=held).prefill) == split
+    assert send(router_of("p d", always=True), length, p=held, d=held).prefill
+
+
+@pytest.mark.parametrize(
+    ("gap_s", "ttft_s", "split"),
+    [(0.15, 9, False), (0.03, 9, True), (0.03, 1.5, False)],
+    ids=["fits", "too coarse", "lesser evil"],
+)
+def test_a_busy_prefill_pool_spills_if_the_streams_keep_their_gap(gap_s, ttft_s, split):
+    router = router_of(
+        "p d", targets=Targets(ttft_s, gap_s), p={"others": Share(backlog_s=4)}, d={"others": Share(streams=2)}
+    )
+    assert bool(send(router).prefill) == split
+
+
+def test_a_long_prompt_goes_to_an_idle_prefill_worker_though_it_misses_the_target_and_looks_slower():
+    assert (
+        send(router_of("p d", p={"step": StepTime(0.01, 0.002)}, d={"others": Share(streams=2)}), 5000).prefill == "p"
+    )
+
+
+def test_an_idle_prefill_worker_decodes_when_the_decode_pool_is_too_slow():
+    crowded = {"others": Share(streams=200)}
+    assert route(send(router_of("p d", d=crowded))) == (None, "p", None)
+    assert route(send(router_of("p d", True, d=crowded))) == ("p", "d", None)
+    assert route(send(router_of("p d", d=crowded, p={"others": Share(backlog_s=0.5)}))) == ("p", "d", None)
+
+
+def test_a_unified_worker_prefills_for_itself():
+    assert send(router_of("p u")).prefill is None
+    assert route(send(router_of("p u d", True), u=500))[:2] == ("p", "d")
+
+
+def test_either_pool_serves_alone_and_a_small_worker_is_passed_over():
+    assert [route(send(router_of(name, True))) for name in "pd"] == [(None, "p", None), (None, "d", None)]
+    assert route(send(router_of("p d1 d2", True, p={"room": 1000}, d1={"room": 1099}))) == (None, "d2", None)
+    assert send(router_of("")) is None is send(router_of("d", d={"room": 9}))
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["send", "prefilled", "finished", "come", "go"]), st.integers(0, 99))),
+    st.booleans(),
+)
+def test_whatever_happens_only_present_workers_are_chosen_and_nothing_stays_booked(events, always):
+    router, present, bookings, names = router_of("", always), set(), [], ["p1", "p2", "d1", "d2", "u"]
+    for now, (event, number) in enumerate(events):
+        name = names[number % 5]
+        if event == "come":
+            router.observe(Profile(name, ROLES["pdu"[number % 3]]))
+            present.add(name)
+        elif event == "go":
+            router.forget(name)
+            present.discard(name)
+        elif event == "send":
+            booking = send(router, 1 + 20 * number, text=1 + number % 2, now=now / 9, **{name: 10 * number})
+            assert bool(booking) == bool(present) and (not booking or set(route(booking)) - {None} <= present)
+            bookings += filter(None, [booking])
+        elif bookings:
+            at = number % len(bookings)
+            router.prefilled(bookings[at], now / 9) if event == "prefilled" else router.finished(
+                bookings.pop(at), now / 9
+            )
+    for booking in bookings:
+        router.finished(booking, 99)
+    assert router.idle

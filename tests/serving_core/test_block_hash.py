@@ -1,0 +1,45 @@
+import subprocess
+import sys
+
+from serving_core.fingerprint import digest, make_fingerprint, mismatch
+from serving_core.kv.block_hash import KeyChain, hash_fields
+
+
+def keys(tokens, model=b"m", tenant=""):
+    return KeyChain(model, tenant, 2).covering(tokens, len(tokens))
+
+
+def test_a_key_stands_for_the_whole_prefix():
+    assert keys([1, 2, 3, 4])[0] == keys([1, 2, 9, 9])[0]
+    assert keys([1, 2, 3, 4])[1] != keys([9, 9, 3, 4])[1]
+
+
+def test_models_tenants_and_partial_blocks_have_their_own_keys():
+    variants = [keys([1, 0]), keys([1]), keys([1, 0], model=b"n"), keys([1, 0], tenant="t")]
+    assert len({chain[0] for chain in variants}) == 4
+
+
+def test_fields_cannot_run_into_each_other():
+    assert hash_fields(a=b"xy", b=b"") != hash_fields(a=b"x", b=b"y")
+
+
+def test_a_chain_that_grew_equals_one_made_at_once():
+    chain, tokens = KeyChain(b"m", "", 2), list(range(9))
+    assert [chain.covering(tokens, n) for n in (3, 9, 4)] == [keys(tokens[:n]) for n in (3, 9, 4)]
+
+
+def test_keys_are_equal_in_another_process():
+    code = "from serving_core.kv.block_hash import *; print(KeyChain(b'm', 't', 2).full([1, 2], 2)[0].hex())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == keys([1, 2], tenant="t")[0].hex()
+
+
+def test_a_mismatch_names_the_field_and_both_values():
+    ours, theirs = (
+        make_fingerprint(
+            weights="w", config={"rope": theta}, tokenizer="t", kv_dtype="float16", kv_layout="k", block_size=16
+        )
+        for theta in (1, 2)
+    )
+    assert mismatch(ours, dict(ours)) is None
+    assert mismatch(ours, theirs) == "config.rope is '2', expected '1'"
+    assert digest(ours) == digest(dict(reversed(ours.items()))) != digest(theirs)
