@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from baton.settings import ClusterSettings, ProxySettings
 from serving_core.errors import SetupError
-from serving_core.rpc.auth import Trust, is_loopback
+from serving_core.rpc.auth import ClusterAuth, is_loopback
 
 # What examples have in place of a secret: this project's own, the usual others, and a variable that was not filled in.
 _PLACEHOLDER = re.compile(
@@ -19,7 +19,7 @@ _PLACEHOLDER = re.compile(
 _URL_PASSWORD = re.compile(r"://[^:/@]*:(.*)@|[?&]password=([^&]*)")
 
 
-def read_trust(settings: ClusterSettings, *, serves: bool) -> Trust:
+def read_cluster_auth(settings: ClusterSettings, *, serves: bool) -> ClusterAuth:
     """`serves`: this process, or one that it starts, listens for gRPC."""
     if settings.cluster_secret is not None and not settings.cluster_secret.strip():
         raise SetupError("--cluster-secret is empty. Give a long random value, or leave it out.")
@@ -28,14 +28,14 @@ def read_trust(settings: ClusterSettings, *, serves: bool) -> Trust:
         check_real(secret, "--cluster-secret")
     certificate, key, authority = settings.cluster_cert, settings.cluster_key, settings.cluster_ca
     if not (certificate or key or authority):
-        return Trust(secret)
+        return ClusterAuth(secret)
     if serves or not (authority or certificate):
         check_pair(certificate, key, "--cluster-cert", "--cluster-key")
     authority = authority or certificate
     assert authority
     check_authority(authority, "--cluster-ca")
     own = [path.read_bytes() if serves and path else None for path in (certificate, key)]
-    return Trust(secret, authority.read_bytes(), *own)
+    return ClusterAuth(secret, authority.read_bytes(), *own)
 
 
 def check_front(settings: ProxySettings) -> None:

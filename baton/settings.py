@@ -13,11 +13,11 @@ import typer
 
 from proxy.limits import IN_FLIGHT
 from serving_core.errors import SetupError
-from serving_core.sharding import Degree
+from serving_core.sharding import ParallelConfig
+from serving_core.slo import SLO
 
-if TYPE_CHECKING:  # they import numpy, which `--help` should not wait for
+if TYPE_CHECKING:  # it imports numpy, which `--help` should not wait for
     from proxy.routing.rebalancer import Policy
-    from proxy.routing.router import Targets
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -173,8 +173,8 @@ class Degrees:
     unified_tp: Annotated[int, flag("Tensor parallelism of each unified worker.", min=1, max=256)] = 1
     unified_pp: Annotated[int, flag("Pipeline parallelism of each unified worker.", min=1, max=256)] = 1
 
-    def of(self, role: str) -> Degree:
-        return Degree(getattr(self, f"{role}_tp"), getattr(self, f"{role}_pp"))
+    def of(self, role: str) -> ParallelConfig:
+        return ParallelConfig(getattr(self, f"{role}_tp"), getattr(self, f"{role}_pp"))
 
 
 @dataclass(frozen=True)
@@ -193,10 +193,8 @@ class TargetSettings:
     slo_ttft: Annotated[float, flag("The target for the time to a first token.", metavar="MS", min=1, max=1e9)] = 2000
     slo_tpot: Annotated[float, flag("The target for the gap between tokens.", metavar="MS", min=1, max=1e9)] = 150
 
-    def targets(self) -> "Targets":
-        from proxy.routing.router import Targets
-
-        return Targets(self.slo_ttft / 1e3, self.slo_tpot / 1e3)
+    def targets(self) -> SLO:
+        return SLO(self.slo_ttft / 1e3, self.slo_tpot / 1e3)
 
 
 @dataclass(frozen=True)
@@ -299,7 +297,7 @@ class DoctorSettings:
 
 
 @dataclass(frozen=True)
-class Layout:
+class WorkerCounts:
     """How many workers `up` starts. With no count given, one prefill and one decode worker."""
 
     prefill: Annotated[int | None, flag("Prefill workers.", min=0, show_default="1, or 0 if a count is given")] = None

@@ -19,7 +19,7 @@ import torch
 
 from baton.hardware.gpus import count_here
 from baton.settings import EngineSettings
-from baton.worker.build_engine import draw_up
+from baton.worker.build_engine import resolve_config
 from baton.worker.load_model import load
 from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.tuner import timing_files
@@ -51,7 +51,7 @@ def tune(folders: Sequence[Path], shipped: Path, cached: Path) -> None:
             for deterministic in (False, True):
                 print(f"Timing {folder}{' with --deterministic' * deterministic}", flush=True)
                 own = dataclasses.replace(_SETTINGS, deterministic=deterministic)
-                load(draw_up(folder, "unified", own, threads=1), threads=1, spare_bytes=0)
+                load(resolve_config(folder, "unified", own, threads=1), threads=1, spare_bytes=0)
                 gc.collect()  # the model, before the next is loaded
                 torch.cuda.empty_cache()
         shipped.parent.mkdir(exist_ok=True)

@@ -30,11 +30,11 @@ def timed_worker() -> None:
     from baton.cli.main import main
     from model_engine.kernels.cpu import thread_pool
     from model_engine.kernels.cpu.backend import CpuKernels
-    from model_engine.runners.cpu import ModelRunner
+    from model_engine.runners.cpu import CpuRunner
     from serving_core.scheduling.outputs import Chunk
 
     batch, marks = int(sys.argv.pop(sys.argv.index("--quiet") + 1)), []
-    work, run, draw = thread_pool.compiled_work(), ModelRunner.run, CpuKernels.draw
+    work, run, draw = thread_pool.compiled_work(), CpuRunner.run, CpuKernels.draw
     threads, drawing = int(sys.argv[-2].removeprefix("--threads=")), threading.Event()
     model_s, model_cpu_s, team_cpu_s = [0.0], [0.0] * threads, [0.0] * threads
 
@@ -53,7 +53,7 @@ def timed_worker() -> None:
         drawing.clear()
         return tokens
 
-    def marked_run(self: ModelRunner, chunks: Sequence[Chunk]) -> Any:
+    def marked_run(self: CpuRunner, chunks: Sequence[Chunk]) -> Any:
         if len(chunks) == batch and all(chunk.request.generated for chunk in chunks):
             now_s, cpu_s = time.monotonic(), time.process_time()
             beside_s = cpu_s - time.thread_time() - sum(team_cpu_s[1:])
@@ -64,7 +64,7 @@ def timed_worker() -> None:
                     print(f"{name}: {ms:.2f} ms of a step of {step_ms:.1f} ms, {ms / step_ms:.1%}", flush=True)
         return run(self, chunks)
 
-    thread_pool.compiled_work, ModelRunner.run, CpuKernels.draw = lambda: timed_work, marked_run, untimed_draw
+    thread_pool.compiled_work, CpuRunner.run, CpuKernels.draw = lambda: timed_work, marked_run, untimed_draw
     main()
 
 

@@ -20,11 +20,11 @@ from model_engine.kernels.choose import choose_kernels
 from model_engine.kv_cache.cpu import BlockShape, KVCache
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.loading.download import locate
-from model_engine.models.config import Architecture
-from model_engine.runners.cpu import ModelRunner
-from serving_core.kv.block_hash import KeyChain
-from serving_core.request import Request, Sampling
-from serving_core.scheduling.outputs import Chunk, Limits
+from model_engine.models.config import NativeConfig
+from model_engine.runners.cpu import CpuRunner
+from serving_core.kv.block_hash import BlockHasher
+from serving_core.request import Request, SamplingParams
+from serving_core.scheduling.outputs import Chunk, SchedulerConfig
 
 WINDOW, BLOCK_SIZE = 1024, 16
 SETTINGS = {
@@ -39,11 +39,13 @@ SETTINGS = {
 def losses(folder: Path, windows: list[list[int]], int8: bool, kv_dtype: torch.dtype) -> list[float]:
     """Each window's mean negative logprob."""
     config, blocks = read_config(folder), WINDOW // BLOCK_SIZE
-    arch = Architecture.of(config)
+    arch = NativeConfig.of(config)
     kernels = choose_kernels("cpu", len(machine.usable_cores()), int8=int8, kv_dtype=kv_dtype)
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, BLOCK_SIZE, kv_dtype), blocks)
-    runner = ModelRunner(config, Weights(folder), kernels, cache, Limits(BLOCK_SIZE, WINDOW, 64, WINDOW, 1, 1), WINDOW)
-    request = Request("", [], Sampling(1, prompt_logprobs=0), KeyChain(b"", "", BLOCK_SIZE))
+    runner = CpuRunner(
+        config, Weights(folder), kernels, cache, SchedulerConfig(BLOCK_SIZE, WINDOW, 64, WINDOW, 1, 1), WINDOW
+    )
+    request = Request("", [], SamplingParams(1, prompt_logprobs=0), BlockHasher(b"", "", BLOCK_SIZE))
     scores = (runner.run([Chunk(request, 0, ids[:-1], range(blocks), None, scored=ids[1:])]) for ids in windows)
     return [-statistics.mean(token.logprob for token in tokens) for tokens in scores]
 

@@ -20,22 +20,24 @@ from pool_tuner.profiling.profile import read_profile
 from pool_tuner.report.results import summarize
 from pool_tuner.report.terminal import number
 from pool_tuner.simulation.cluster import Simulation
-from pool_tuner.workloads.scenarios import Recipe, make_workload
-from proxy.routing.router import Targets
+from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
+from serving_core.slo import SLO
 
 FIGURES = ("median_ttft_ms", "median_tpot_ms", "output_throughput")
 LAYOUTS = (Layout(1, 1, 0, "always"), Layout(1, 1, 0, "auto"), Layout(unified=2))
 RECIPES = {
-    "long prompts": Recipe(input_len=384, output_len=48, length_spread=0.5, rate=0.45, requests=20),
-    "long answers": Recipe(input_len=48, output_len=160, length_spread=0.5, rate=0.9, requests=32),
-    "chat": Recipe("chat", 48, 48, 0.5, prefix_len=256, prefixes=2, rate=1.0, requests=32),
-    "bursts": Recipe("shared-prefix", 640, 64, 0.5, prefix_len=512, prefixes=2, rate=0.8, burstiness=0.5, requests=30),
+    "long prompts": WorkloadSpec(input_len=384, output_len=48, length_spread=0.5, rate=0.45, requests=20),
+    "long answers": WorkloadSpec(input_len=48, output_len=160, length_spread=0.5, rate=0.9, requests=32),
+    "chat": WorkloadSpec("chat", 48, 48, 0.5, prefix_len=256, prefixes=2, rate=1.0, requests=32),
+    "bursts": WorkloadSpec(
+        "shared-prefix", 640, 64, 0.5, prefix_len=512, prefixes=2, rate=0.8, burstiness=0.5, requests=30
+    ),
 }
 
 
 def main(model: str = typer.Argument(DEFAULT_MODEL), runs: int = 3, profile: Path | None = None) -> None:
     timed = read_profile(profile) if profile else make_profile(model, 2, 45, EngineSettings())
-    targets, errors, spreads = Targets(), defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
+    targets, errors, spreads = SLO(), defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
     workloads = {name: make_workload(recipe, None)[0] for name, recipe in RECIPES.items()}
     print("For each of", ", ".join(FIGURES) + ": predicted, the real runs, the error against their mean")
     for layout in LAYOUTS:

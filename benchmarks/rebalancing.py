@@ -15,39 +15,39 @@ import typer
 from pool_tuner.layout import Layout
 from pool_tuner.profiling.profile import read_profile
 from pool_tuner.report.results import summarize
-from pool_tuner.search.throughput_bound import ceiling_of
+from pool_tuner.search.throughput_bound import throughput_bound_of
 from pool_tuner.simulation.cluster import Simulation
-from pool_tuner.workloads.scenarios import Recipe, make_workload
-from pool_tuner.workloads.workload import Call, Span, Visit, Workload
+from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
+from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
 from proxy.routing.rebalancer import Policy
-from proxy.routing.router import Targets
+from serving_core.slo import SLO
 
 WORKERS, LOAD = 16, 0.7
 SHAPES = (
-    Recipe(input_len=512, output_len=16, length_spread=0.5),
-    Recipe(input_len=32, output_len=320, length_spread=0.5),
+    WorkloadSpec(input_len=512, output_len=16, length_spread=0.5),
+    WorkloadSpec(input_len=32, output_len=320, length_spread=0.5),
 )
 RATIOS = [Layout(prefill, WORKERS - prefill, 0, "always") for prefill in range(1, WORKERS)]
 
 
 def main(path: Path, phase_s: float = 300, slo_ttft: float = 4000, slo_tpot: float = 100) -> None:
-    profile, targets, visits = read_profile(path), Targets(slo_ttft / 1e3, slo_tpot / 1e3), list[Visit]()
+    profile, targets, sessions = read_profile(path), SLO(slo_ttft / 1e3, slo_tpot / 1e3), list[Session]()
     for phase, shape in enumerate(SHAPES):
         request = make_workload(shape, None)[0].mean_work()
-        rate = LOAD * max(ceiling_of(ratio, profile, request, targets.gap_s).rate for ratio in RATIOS)
+        rate = LOAD * max(throughput_bound_of(ratio, profile, request, targets.tpot_s).rate for ratio in RATIOS)
         print(f"{shape.input_len} in and {shape.output_len} out, at {rate:.1f} requests/s")
-        for visit in make_workload(replace(shape, rate=rate, requests=round(rate * phase_s)), None)[0].visits:
-            (call,), name = visit.calls, 2 * len(visits)
-            own = Call((Span(name, call.input_len),), Span(name + 1, call.output_len))
-            visits.append(Visit(phase * phase_s + visit.at_s, (own,)))
+        for session in make_workload(replace(shape, rate=rate, requests=round(rate * phase_s)), None)[0].sessions:
+            (call,), name = session.turns, 2 * len(sessions)
+            own = Turn((PromptSegment(name, call.input_len),), PromptSegment(name + 1, call.output_len))
+            sessions.append(Session(phase * phase_s + session.at_s, (own,)))
 
     def goodput(layout: Layout, policy: Policy | None = None) -> float:
         """Over the time that requests came for, so that a ratio is not also charged for working off its queue."""
-        result = Simulation(profile, layout, targets, policy).run(Workload(tuple(visits)))
+        result = Simulation(profile, layout, targets, policy).run(Workload(tuple(sessions)))
         share = summarize(result.run, targets)["attainment"]
         sizes = ", ".join(f"{prefill}+{decode} from {at_s:.0f} s" for at_s, prefill, decode in result.pools)
         print(f"{sizes}: {share:.1%} meet the targets", flush=True)
-        return float(share * len(visits) / (len(SHAPES) * phase_s))
+        return float(share * len(sessions) / (len(SHAPES) * phase_s))
 
     fixed, moving = max(map(goodput, RATIOS)), goodput(RATIOS[WORKERS // 2 - 1], Policy(moves=True))
     print(

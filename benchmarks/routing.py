@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from launch import serving, tiny_model
-from proxy.routing.cost_model import Profile
-from proxy.routing.router import Ask, Router
+from proxy.routing.cost_model import WorkerCosts
+from proxy.routing.router import Router, RouteRequest
 from serving_core.directory.mirror import Mirror
-from serving_core.kv.block_hash import KeyChain
-from serving_core.kv.block_pool import BlockPool, Lease
+from serving_core.kv.block_hash import BlockHasher
+from serving_core.kv.block_pool import BlockPool, BlockTable
 from serving_core.rpc import baton_pb2 as pb
 
 BLOCK, WORKERS, BLOCKS, USERS = 16, 4, 1500, 8
@@ -36,11 +36,15 @@ def replayed_hit_rate(prompts: Sequence[list[int]], caches: int) -> float:
     """Through the real block pool, one request at a time, dealt out in turn over equal shares of the blocks."""
     pools, hits = [BlockPool(WORKERS * BLOCKS // caches) for _ in range(caches)], 0
     for turn, prompt in enumerate(prompts):
-        pool, lease, keys = pools[turn % caches], Lease(), KeyChain(b"", "", BLOCK).full(prompt, len(prompt))
-        found = pool.acquire(lease, keys, len(keys) + 1) or 0
+        pool, block_table, keys = (
+            pools[turn % caches],
+            BlockTable(),
+            BlockHasher(b"", "", BLOCK).full(prompt, len(prompt)),
+        )
+        found = pool.acquire(block_table, keys, len(keys) + 1) or 0
         for index in range(found, len(keys)):
-            pool.publish(lease, index, keys[index])
-        pool.release(lease)
+            pool.publish(block_table, index, keys[index])
+        pool.release(block_table)
         hits += found * BLOCK
     return hits / sum(map(len, prompts))
 
@@ -74,7 +78,7 @@ def decision_time() -> bool:
         info, own = pb.WorkerInfo(id=str(index)), keys[: rng.randrange(len(keys))]
         stored = own + [os.urandom(32) for _ in range(10**6 // 256 + 1)]
         mirror.apply(pb.Report(worker=info, sequence=1, stored=stored), 0)
-        router.observe(Profile(info.id, "prefill" if index % 2 else "decode"))
+        router.observe(WorkerCosts(info.id, "prefill" if index % 2 else "decode"))
     medians_ms = []
     for name, shared in (
         ("every worker holds a part of it", len(keys)),
@@ -83,7 +87,7 @@ def decision_time() -> bool:
     ):
         times_s = []
         for turn in range(1000):
-            ask = Ask(8000, 500, keys[:shared] + [os.urandom(32) for _ in keys[shared:]])
+            ask = RouteRequest(8000, 500, keys[:shared] + [os.urandom(32) for _ in keys[shared:]])
             start = time.perf_counter()
             booking = router.dispatch(ask, mirror.prefix_lengths(ask.keys), turn)
             times_s.append(time.perf_counter() - start)

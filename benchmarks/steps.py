@@ -16,11 +16,11 @@ from model_engine.kernels.choose import choose_kernels
 from model_engine.kv_cache.cpu import BlockShape, KVCache
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.loading.download import locate, weight_files
-from model_engine.models.config import Architecture
-from model_engine.runners.cpu import ModelRunner
-from serving_core.kv.block_hash import KeyChain, blocks_for
-from serving_core.request import Request, Sampling
-from serving_core.scheduling.outputs import Chunk, Limits
+from model_engine.models.config import NativeConfig
+from model_engine.runners.cpu import CpuRunner
+from serving_core.kv.block_hash import BlockHasher, blocks_for
+from serving_core.request import Request, SamplingParams
+from serving_core.scheduling.outputs import Chunk, SchedulerConfig
 
 BLOCK_SIZE, CONTEXT = 16, 2048
 # (requests, new tokens each, tokens already cached)
@@ -28,7 +28,7 @@ STEPS = [(1, 1, 128), (4, 1, 128), (8, 1, 512), (32, 1, 192), (1, 32, 256), (1, 
 
 
 def chunks_of(requests: int, tokens: int, cached: int) -> list[Chunk]:
-    request = Request("", [], Sampling(1), KeyChain(b"", "", BLOCK_SIZE))
+    request = Request("", [], SamplingParams(1), BlockHasher(b"", "", BLOCK_SIZE))
     count = blocks_for(cached + tokens, BLOCK_SIZE)
     return [
         Chunk(request, cached, range(100 + i, 100 + i + tokens), range(i * count, (i + 1) * count), request.sampling)
@@ -46,11 +46,13 @@ def main(
     torch.set_num_threads(threads)
     folder = locate(model)
     config = read_config(folder)
-    arch = Architecture.of(config)
+    arch = NativeConfig.of(config)
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, BLOCK_SIZE, getattr(torch, kv_dtype)), 512)
     cache.by_head.fill(0x2E)  # untouched pages would all be one page of zeros, which is always in cache
     back_end = choose_kernels(kernels, threads, int8=int8, kv_dtype=cache.shape.dtype)
-    runner = ModelRunner(config, Weights(folder), back_end, cache, Limits(BLOCK_SIZE, 256, 32, 256, 1, 1), CONTEXT)
+    runner = CpuRunner(
+        config, Weights(folder), back_end, cache, SchedulerConfig(BLOCK_SIZE, 256, 32, 256, 1, 1), CONTEXT
+    )
     weight_bytes = arch.weights if int8 else sum(path.stat().st_size for path in weight_files(folder))
     attention = arch.heads * arch.head_dim
 

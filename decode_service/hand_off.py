@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from decode_service.response_writer import Answer
+from decode_service.response_writer import ResponseWriter
 from kv_transfer.fetch import Fetcher
 from kv_transfer.transports.base import TransferError
 from model_engine.engine import Engine
@@ -32,7 +32,7 @@ class HandOff:
     channels: Channels
 
     async def run(
-        self, message: pb.GenerateRequest, request: Request, events: asyncio.Queue[Event], answer: Answer
+        self, message: pb.GenerateRequest, request: Request, events: asyncio.Queue[Event], answer: ResponseWriter
     ) -> None:
         """Unless the first tokens ended the answer, the engine now has the request: to decode, or to recompute."""
         peer = message.prefill
@@ -54,7 +54,7 @@ class HandOff:
             answer.route.prefill_worker = peer.id
             if self.me.transport != "auto":  # for which only a transfer can tell
                 answer.route.transport = self.me.transport
-            await answer.send(first.tokens, first.prompt_scores)
+            await answer.send(first.tokens, first.prompt_logprobs)
             if not answer.unfinished:
                 return
 
@@ -74,7 +74,13 @@ class HandOff:
         self.engine.recompute(request, first_tokens)
 
     async def _transfer(
-        self, peer: pb.Peer, prefill: Any, hold_id: str, request: Request, events: asyncio.Queue[Event], answer: Answer
+        self,
+        peer: pb.Peer,
+        prefill: Any,
+        hold_id: str,
+        request: Request,
+        events: asyncio.Queue[Event],
+        answer: ResponseWriter,
     ) -> range:
         """Wait for the reservation, and fetch what the cache lacks. Returns the positions fetched."""
         admitted = await events.get()
@@ -86,7 +92,7 @@ class HandOff:
             hold_id, length = "", length - length % size
         hits = admitted.hit_tokens // size
         if keys := request.keys.covering(request.tokens, length)[hits:]:
-            blocks = request.lease.blocks[hits : hits + len(keys)]
+            blocks = request.block_table.blocks[hits : hits + len(keys)]
             async with asyncio.timeout(_PREFILL_DEADLINE_S):
                 fetched = await self.fetcher.fetch(peer, keys, blocks, hold_id)
             answer.route.transport = fetched.transport

@@ -12,7 +12,7 @@ from serving_core.rpc.channels import Context
 _MESSAGE_BYTES = 1 << 20  # past this, what has piled up waits for the next message
 
 
-class Trunk:
+class OutputStream:
     def __init__(self) -> None:
         self._waiting = deque[tuple[int, bytes]]()  # bounded by its requests' tokens
         self._filled, self._ended = asyncio.Event(), False
@@ -23,7 +23,7 @@ class Trunk:
             self._waiting.append((tag, b"" if output is None else output.SerializeToString()))
             self._filled.set()
 
-    async def pour(self, context: Context) -> None:
+    async def run(self, context: Context) -> None:
         """Until the proxy closes the stream."""
         try:
             while await self._filled.wait():

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from decode_service.output_stream import Trunk
+from decode_service.output_stream import OutputStream
 from serving_core.request import Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Context
@@ -12,11 +12,17 @@ from serving_core.telemetry.meters import Meters, Stopwatch
 from serving_core.telemetry.tracing import Span
 
 
-class Answer:
+class ResponseWriter:
     def __init__(
-        self, request: Request, context: Context, meters: Meters, span: Span, trunk: Trunk | None = None, tag: int = 0
+        self,
+        request: Request,
+        context: Context,
+        meters: Meters,
+        span: Span,
+        output_stream: OutputStream | None = None,
+        tag: int = 0,
     ) -> None:
-        self._trunk, self._tag = trunk, tag
+        self._output_stream, self._tag = output_stream, tag
         self.span, self._meters = span, meters
         self.route = pb.Route(cached_tokens=request.prompt_len)
         self.unfinished = request.sampling.choices
@@ -50,11 +56,11 @@ class Answer:
     def handed_off(self) -> None:
         self.route.handoff_ms, self._counts_sent = 1e3 * (time.monotonic() - self._first_token_at), None
 
-    async def send(self, tokens: Sequence[pb.Token], prompt_scores: Sequence[pb.Token] = ()) -> None:
+    async def send(self, tokens: Sequence[pb.Token], prompt_logprobs: Sequence[pb.Token] = ()) -> None:
         route, request, now = self.route, self._request, time.monotonic()
-        output = pb.Output(tokens=tokens, prompt_scores=prompt_scores)
+        output = pb.Output(tokens=tokens, prompt_logprobs=prompt_logprobs)
         recomputed = request.recomputed_tokens
-        for branch in tuple(request.branches.values()):  # the stepping thread fills it
+        for branch in tuple(request.children.values()):  # the stepping thread fills it
             recomputed += branch.recomputed_tokens
         if (counts := (request.cached_tokens, recomputed)) != self._counts_sent:
             self._counts_sent = counts
@@ -68,8 +74,8 @@ class Answer:
         await self._write(output)
 
     async def _write(self, output: pb.Output) -> None:
-        if self._trunk:
-            self._trunk.put(self._tag, output)
+        if self._output_stream:
+            self._output_stream.put(self._tag, output)
             return
         while self._writing and not self._writing.done():  # gRPC takes one write at a time
             await asyncio.wait([self._writing])
@@ -91,8 +97,8 @@ class Answer:
 
     def close(self) -> None:
         """Fill the span in, however far the answer came."""
-        if self._trunk:
-            self._trunk.put(self._tag, None)
+        if self._output_stream:
+            self._output_stream.put(self._tag, None)
         handed_off_at, now = self._first_token_at + self.route.handoff_ms / 1e3, time.monotonic()
         marks = [at for at in (self._arrived_at, self._started_at, self._first_token_at, handed_off_at) if at]
         stages = zip(("queue", "prefill", "handoff", "decode"), marks, [*marks[1:], now], strict=False)
@@ -102,8 +108,8 @@ class Answer:
             told = self.route.ListFields()
             self.span.fields |= {f.name: round(value, 2) if isinstance(value, float) else value for f, value in told}
 
-    async def hand_back(self) -> None:
+    async def migrate(self) -> None:
         """gRPC takes one write at a time, and the dismissal may have come in the middle of one."""
         if self._writing:
             await self._writing
-        await self._context.write(pb.Output(handed_back=True))
+        await self._context.write(pb.Output(migrate=True))

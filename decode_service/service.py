@@ -5,13 +5,13 @@ import asyncio
 import grpc
 
 from decode_service.hand_off import HandOff
-from decode_service.output_stream import Trunk
-from decode_service.response_writer import Answer
+from decode_service.output_stream import OutputStream
+from decode_service.response_writer import ResponseWriter
 from kv_transfer.fetch import Fetcher
 from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
 from serving_core.errors import InvalidRequest, Unavailable
-from serving_core.request import Part, Request
+from serving_core.request import Phase, Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Channels, Context, check_identity, paired_call
 from serving_core.rpc.convert import score_messages, token_message
@@ -33,7 +33,7 @@ class DecodeService:
     ) -> None:
         self._me, self._engine, self._prefixes, self._meters, self._tracer = me, engine, prefixes, meters, tracer
         self._hand_off = HandOff(me, engine, fetcher, channels)
-        self._trunks: dict[str, Trunk] = {}
+        self._output_streams: dict[str, OutputStream] = {}
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         with self._tracer.serving("Generate", message.job.request_id, message.job.traceparent) as span:
@@ -41,21 +41,23 @@ class DecodeService:
             await self._generate(message, context, span)
 
     async def _generate(self, message: pb.GenerateRequest, context: Context, span: Span) -> None:
-        part = Part.DECODE if message.HasField("prefill") else Part.WHOLE
+        part = Phase.DECODE if message.HasField("prefill") else Phase.WHOLE
         async with (
             paired_call(self._me, message.pairing, context),
             self._engine.open(message.job, part) as (request, events),
         ):
-            trunk = self._trunks.get(message.trunk)
-            answer = Answer(request, context, self._meters, span, trunk, message.tag)
-            answer.queued = part is Part.DECODE or self._engine.open_requests > 1
-            await context.write(pb.Output(request_id=request.id, on_trunk=trunk is not None, queued=answer.queued))
+            output_stream = self._output_streams.get(message.output_stream)
+            answer = ResponseWriter(request, context, self._meters, span, output_stream, message.tag)
+            answer.queued = part is Phase.DECODE or self._engine.open_requests > 1
+            await context.write(
+                pb.Output(request_id=request.id, on_output_stream=output_stream is not None, queued=answer.queued)
+            )
             try:
                 async with self._engine.until_dismissed(request):
-                    if part is Part.DECODE:
+                    if part is Phase.DECODE:
                         await self._hand_off.run(message, request, events, answer)
                     else:
-                        keys = request.keys.full(request.tokens, request.skippable)
+                        keys = request.keys.full(request.tokens, request.max_cache_hit_tokens)
                         blocks = await self._prefixes.fetch(message.source, keys)
                         answer.route.fetched_tokens = blocks * self._engine.limits.block_size
                         self._engine.add(request)
@@ -63,28 +65,28 @@ class DecodeService:
             except Unavailable:
                 if not self._engine.draining:
                     raise
-                await answer.hand_back()
+                await answer.migrate()
             finally:
                 answer.close()
 
-    async def Listen(self, message: pb.ListenRequest, context: Context) -> None:
+    async def StreamOutputs(self, message: pb.StreamOutputsRequest, context: Context) -> None:
         await check_identity(self._me, message.worker_id, context)
-        if not message.trunk or message.trunk in self._trunks:
+        if not message.output_stream or message.output_stream in self._output_streams:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a trunk needs a name of its own")
-        trunk = self._trunks[message.trunk] = Trunk()
+        output_stream = self._output_streams[message.output_stream] = OutputStream()
         try:
-            await trunk.pour(context)
+            await output_stream.run(context)
         finally:
-            del self._trunks[message.trunk]
+            del self._output_streams[message.output_stream]
 
-    async def Abandon(self, message: pb.AbandonRequest, context: Context) -> pb.Nothing:
+    async def AbortChoice(self, message: pb.AbortChoiceRequest, context: Context) -> pb.Nothing:
         """That choice then never finishes, so the caller closes the stream once it has all that it wants."""
         async with paired_call(self._me, message.pairing, context):
-            self._engine.abandon(message.request_id, message.choice)
+            self._engine.abort_choice(message.request_id, message.choice)
         return pb.Nothing()
 
 
-async def _relay(request: Request, events: asyncio.Queue[Event], answer: Answer, context: Context) -> None:
+async def _relay(request: Request, events: asyncio.Queue[Event], answer: ResponseWriter, context: Context) -> None:
     """Send tokens as they come. Those that piled up behind a slow reader go in one message."""
     tokens = []
     while answer.unfinished:
@@ -95,9 +97,11 @@ async def _relay(request: Request, events: asyncio.Queue[Event], answer: Answer,
             case Sampled(token=token, choice=choice, finish_reason=finish_reason):
                 tokens.append(token_message(token, choice, finish_reason))
             case Dropped(request=dropped, reason=reason):
-                if dropped.steering and dropped.steering.failure:
-                    raise InvalidRequest(f"The answer cannot be held to its format: {dropped.steering.failure}.")
+                if dropped.logits_processor and dropped.logits_processor.failure:
+                    raise InvalidRequest(
+                        f"The answer cannot be held to its format: {dropped.logits_processor.failure}."
+                    )
                 await context.abort(grpc.StatusCode.INTERNAL, reason)
         if tokens and events.empty():
-            await answer.send(tokens, () if answer.begun else await score_messages(request.scores))
+            await answer.send(tokens, () if answer.begun else await score_messages(request.prompt_logprobs))
             tokens = []

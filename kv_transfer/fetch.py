@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 import grpc
 
-from kv_transfer.transports.base import STALL_S, TRANSFER_ID_BYTES, Pieces, TransferError, Transport
+from kv_transfer.transports.base import STALL_S, TRANSFER_ID_BYTES, BlockBatches, TransferError, Transport
 from serving_core.kv.block_hash import BlockKey
-from serving_core.kv.block_pool import Lease
+from serving_core.kv.block_pool import BlockTable
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels, Context, paired_call, pairing_with
@@ -28,15 +28,15 @@ _GUESSED_BYTES_S = 1e9  # until a transfer has been measured
 
 
 class BlockStore(Protocol):
-    pieces: Pieces
+    pieces: BlockBatches
 
-    async def pin(self, lease: Lease, keys: Sequence[BlockKey], hold_id: str) -> int:
+    async def pin(self, block_table: BlockTable, keys: Sequence[BlockKey], hold_id: str) -> int:
         """Put the leading blocks of `keys` that are ready into an empty lease, and count them.
 
         With a `hold_id`, wait for the first. 0: it is not here, or the hold has ended.
         """
 
-    def unpin(self, lease: Lease) -> None: ...
+    def unpin(self, block_table: BlockTable) -> None: ...
 
     def holds(self, hold_id: str) -> bool: ...
 
@@ -61,7 +61,7 @@ class FetchService:
                 self.sending -= 1
 
     async def _send(self, request: pb.FetchRequest, context: Context) -> None:
-        store, keys, lease = self._store, list(request.keys), Lease()
+        store, keys, block_table = self._store, list(request.keys), BlockTable()
         transfer_id = secrets.token_bytes(TRANSFER_ID_BYTES)
         opened = pb.FetchEvent.Opened(transfer_id=transfer_id, transport_address=self._transport.address)
         turns = self._turns.setdefault(request.transport_address, asyncio.Semaphore(PIECES_A_PEER))
@@ -71,18 +71,18 @@ class FetchService:
                 most_blocks = store.pieces.most_blocks * (_IPC_PIECE_FACTOR if send.transport == "ipc" else 1)
                 while keys:
                     # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
-                    if not (count := await store.pin(lease, keys[:most_blocks], request.hold_id)):
+                    if not (count := await store.pin(block_table, keys[:most_blocks], request.hold_id)):
                         if request.partial:
                             return
                         raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")
                     async with turns:
                         async with asyncio.timeout(STALL_S):
-                            await context.write(pb.FetchEvent(piece=pb.FetchEvent.Piece(keys=keys[:count])))
-                        await send(store.pieces.of(lease.blocks))
-                    store.unpin(lease)
+                            await context.write(pb.FetchEvent(piece=pb.FetchEvent.BlockBatch(keys=keys[:count])))
+                        await send(store.pieces.of(block_table.blocks))
+                    store.unpin(block_table)
                     del keys[:count]
         finally:
-            store.unpin(lease)
+            store.unpin(block_table)
         if request.hold_id and not store.holds(request.hold_id):
             raise TransferError("the hold has ended")
 
@@ -120,7 +120,7 @@ class Fetcher:
         me: pb.WorkerInfo,
         transport: Transport,
         channels: Channels,
-        pieces: Pieces,
+        pieces: BlockBatches,
         until_writable: Callable[[Sequence[int]], Awaitable[None]] | None = None,
     ) -> None:
         self._until_writable = until_writable

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from kv_transfer.transports.base import HOST_PART_BYTES, SEAL_BYTES, Staging, split_blocks
 from kv_transfer.transports.trailer import check_seal
-from serving_core.sharding import Cut
+from serving_core.sharding import KVSlice
 
 _MADV_POPULATE_WRITE = 23  # from Linux 5.14; an older one refuses it
 
@@ -47,7 +47,7 @@ class _InHostMemory(abc.ABC):
 
 
 @dataclass(frozen=True)
-class HostPiece(_InHostMemory):
+class HostBatch(_InHostMemory):
     """Whole blocks, each one buffer, which a socket reads and writes in place."""
 
     buffers: Sequence[memoryview]
@@ -56,10 +56,10 @@ class HostPiece(_InHostMemory):
     def size_bytes(self) -> int:
         return sum(map(len, self.buffers))
 
-    def split(self, most_bytes: int) -> Sequence["HostPiece"]:
+    def split(self, most_bytes: int) -> Sequence["HostBatch"]:
         if self.size_bytes <= most_bytes:
             return [self]
-        return [HostPiece(buffers) for buffers in split_blocks(self.buffers, len(self.buffers[0]), most_bytes)]
+        return [HostBatch(buffers) for buffers in split_blocks(self.buffers, len(self.buffers[0]), most_bytes)]
 
     async def read(self) -> Sequence[memoryview]:
         return self.buffers
@@ -79,7 +79,7 @@ class HostPiece(_InHostMemory):
 
 
 @dataclass(frozen=True)
-class CutPiece(_InHostMemory):
+class SlicedHostBatch(_InHostMemory):
     """Some layers and heads of each block. Those bytes lie in many short runs, so they cross as one copy."""
 
     pool: NDArray[np.uint8]  # the cut of every block
@@ -89,8 +89,10 @@ class CutPiece(_InHostMemory):
     def size_bytes(self) -> int:
         return len(self.blocks) * int(self.pool[0].size)
 
-    def split(self, most_bytes: int) -> Sequence["CutPiece"]:
-        return [CutPiece(self.pool, blocks) for blocks in split_blocks(self.blocks, self.pool[0].size, most_bytes)]
+    def split(self, most_bytes: int) -> Sequence["SlicedHostBatch"]:
+        return [
+            SlicedHostBatch(self.pool, blocks) for blocks in split_blocks(self.blocks, self.pool[0].size, most_bytes)
+        ]
 
     async def read(self) -> Sequence[memoryview]:
         staging = np.empty(self.size_bytes, np.uint8)
@@ -111,18 +113,18 @@ class CutPiece(_InHostMemory):
         self.pool[list(self.blocks)] = staging.reshape(-1, *self.pool.shape[1:])
 
 
-class HostPieces:
+class HostBuffers:
     def __init__(self, block_bytes: Callable[[int], memoryview], by_head: NDArray[np.uint8] | None = None) -> None:
         """`by_head` is the same memory, as [block, layer, keys or values, head, byte]."""
         self._block_bytes, self._by_head = block_bytes, by_head
         self.most_blocks = max(1, HOST_PART_BYTES // len(block_bytes(0)))
         self._resident: set[int] = set()
 
-    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> HostPiece | CutPiece:
+    def of(self, blocks: Sequence[int], cut: KVSlice | None = None) -> HostBatch | SlicedHostBatch:
         if cut is None:
-            return HostPiece([self._block_bytes(block) for block in blocks])
+            return HostBatch([self._block_bytes(block) for block in blocks])
         assert self._by_head is not None
-        return CutPiece(
+        return SlicedHostBatch(
             self._by_head[:, cut.layers.start : cut.layers.stop, :, cut.heads.start : cut.heads.stop], blocks
         )
 

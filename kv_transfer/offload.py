@@ -12,15 +12,15 @@ from typing import Protocol
 
 import numpy as np
 
-from kv_transfer.transports.base import Pieces, TransferError
-from serving_core.kv.block_pool import Move
+from kv_transfer.transports.base import BlockBatches, TransferError
+from serving_core.kv.block_pool import OffloadOp
 
 log = logging.getLogger(__name__)
 
 HUNG_S = 60.0
 
 
-class Medium(Protocol):
+class Storage(Protocol):
     def write(self, offset: int, source: memoryview) -> None: ...
 
     def read(self, offset: int, target: memoryview) -> None: ...
@@ -54,10 +54,10 @@ class InFile:
             raise OSError("a read was cut short")
 
 
-class Tier:
+class OffloadStore:
     """One rank's part of every offloaded block."""
 
-    def __init__(self, medium: Medium, pieces: Pieces, block_bytes: int) -> None:
+    def __init__(self, medium: Storage, pieces: BlockBatches, block_bytes: int) -> None:
         self._medium, self._pieces, self._block_bytes = medium, pieces, block_bytes
 
     async def move(self, blocks: Sequence[int], places: Sequence[int], *, saves: bool) -> None:
@@ -93,12 +93,12 @@ class Tier:
 
 
 class Mover(Protocol):
-    async def next_move(self) -> Move: ...
+    async def next_move(self) -> OffloadOp: ...
 
-    def end_move(self, move: Move, *, failed: bool = False) -> None: ...
+    def end_move(self, move: OffloadOp, *, failed: bool = False) -> None: ...
 
 
-async def carry_out(pool: Mover, carry: Callable[[Move], Awaitable[None]], on_hang: Callable[[], None]) -> None:
+async def carry_out(pool: Mover, carry: Callable[[OffloadOp], Awaitable[None]], on_hang: Callable[[], None]) -> None:
     """Until cancelled, or until a move fails."""
     while True:
         move = await pool.next_move()

@@ -9,7 +9,7 @@ from typing import Protocol
 from kv_transfer.fetch import Fetcher
 from kv_transfer.transports.base import STALL_S, TransferError
 from serving_core.kv.block_hash import BlockKey
-from serving_core.kv.block_pool import Lease
+from serving_core.kv.block_pool import BlockTable
 from serving_core.rpc import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -18,13 +18,13 @@ _DEADLINE_S = 60.0
 
 
 class Cache(Protocol):
-    def reserve(self, lease: Lease, keys: Sequence[BlockKey]) -> int | None:
+    def reserve(self, block_table: BlockTable, keys: Sequence[BlockKey]) -> int | None:
         """Fill an empty lease with a block for each key. Returns how many lead that are stored; None: no room."""
 
-    def publish(self, lease: Lease, keys: Sequence[BlockKey], start: int, *, lent: bool) -> None:
+    def publish(self, block_table: BlockTable, keys: Sequence[BlockKey], start: int, *, lent: bool) -> None:
         """The lease's blocks from `start` on now hold these keys. `lent` ones are not worth keeping after use."""
 
-    def unpin(self, lease: Lease) -> None: ...
+    def unpin(self, block_table: BlockTable) -> None: ...
 
 
 class PrefixFetcher:
@@ -36,19 +36,19 @@ class PrefixFetcher:
         """Returns how many blocks came. It never fails: what does not come is computed."""
         if not peer.id or not keys:
             return 0
-        turn, lease = self._turns.setdefault(keys[0], asyncio.Lock()), Lease()
+        turn, block_table = self._turns.setdefault(keys[0], asyncio.Lock()), BlockTable()
         try:
             async with asyncio.timeout(STALL_S) as deadline, turn:
                 deadline.reschedule(asyncio.get_running_loop().time() + _DEADLINE_S)
-                hits = self._cache.reserve(lease, keys)
+                hits = self._cache.reserve(block_table, keys)
                 if hits is None or hits == len(keys):
                     return 0
-                fetched = await self._fetcher.fetch(peer, keys[hits:], lease.blocks[hits:], partial=True)
-                self._cache.publish(lease, keys[hits : hits + fetched.blocks], hits, lent=lent)
+                fetched = await self._fetcher.fetch(peer, keys[hits:], block_table.blocks[hits:], partial=True)
+                self._cache.publish(block_table, keys[hits : hits + fetched.blocks], hits, lent=lent)
                 return fetched.blocks
         except (TransferError, TimeoutError) as error:
             self._fetcher.fallbacks["prefix"] += 1
             log.warning("No prefix came from %s (%s). Computing it here.", peer.id, str(error) or "timed out")
             return 0
         finally:
-            self._cache.unpin(lease)
+            self._cache.unpin(block_table)

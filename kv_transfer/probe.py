@@ -12,7 +12,7 @@ import grpc
 from kv_transfer.fetch import Fetcher
 from kv_transfer.transports.base import TransferError
 from serving_core.kv.block_hash import BlockKey
-from serving_core.kv.block_pool import Lease
+from serving_core.kv.block_pool import BlockTable
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels, Context, check_identity
@@ -23,12 +23,12 @@ _ROUNDS = 3  # the first also pays for connecting, and for touching the memory
 
 
 class Scratch(Protocol):
-    def reserve(self, lease: Lease, keys: Sequence[BlockKey]) -> int | None: ...
+    def reserve(self, block_table: BlockTable, keys: Sequence[BlockKey]) -> int | None: ...
 
-    def show(self, lease: Lease, keys: Sequence[BlockKey]) -> None:
+    def show(self, block_table: BlockTable, keys: Sequence[BlockKey]) -> None:
         """Let a peer fetch the lease's blocks by these keys, for as long as it is held."""
 
-    def unpin(self, lease: Lease) -> None: ...
+    def unpin(self, block_table: BlockTable) -> None: ...
 
 
 class ProbeService:
@@ -37,9 +37,9 @@ class ProbeService:
 
     async def Offer(self, peer: pb.Peer, context: Context) -> None:
         await check_identity(self._me, peer.id, context)
-        with self._scratch() as (lease, keys):
-            self._pool.show(lease, keys)
-            await context.write(pb.FetchEvent.Piece(keys=keys))
+        with self._scratch() as (block_table, keys):
+            self._pool.show(block_table, keys)
+            await context.write(pb.FetchEvent.BlockBatch(keys=keys))
             await asyncio.sleep(DEADLINE_S)
 
     async def Measure(self, request: pb.MeasureRequest, context: Context) -> pb.Bandwidth:
@@ -47,12 +47,12 @@ class ProbeService:
         source, times_s = request.source, []
         offer = stubs.ProbeStub(self._channels.to(source.id, source.address)).Offer(source, timeout=DEADLINE_S)
         try:
-            with self._scratch() as (lease, _):
-                if not (keys := (await offer.read()).keys[: len(lease.blocks)]):
+            with self._scratch() as (block_table, _):
+                if not (keys := (await offer.read()).keys[: len(block_table.blocks)]):
                     await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "a KV pool is full")
                 for _ in range(_ROUNDS):
                     start_s = time.monotonic()
-                    fetched = await self._fetcher.fetch(source, keys, lease.blocks)
+                    fetched = await self._fetcher.fetch(source, keys, block_table.blocks)
                     times_s.append(time.monotonic() - start_s)
         except grpc.aio.AioRpcError as error:
             await context.abort(grpc.StatusCode.ABORTED, f"gRPC to {source.address}: {error.details()}")
@@ -68,11 +68,11 @@ class ProbeService:
         )
 
     @contextlib.contextmanager
-    def _scratch(self) -> Iterator[tuple[Lease, list[BlockKey]]]:
+    def _scratch(self) -> Iterator[tuple[BlockTable, list[BlockKey]]]:
         """Some blocks, and a random key for each. None of either, if the pool is full."""
         count = max(1, min(_BYTES // self._me.block_bytes, self._me.blocks_total // _POOL_SHARE))
-        lease, keys = Lease(), [secrets.token_bytes(32) for _ in range(count)]
+        block_table, keys = BlockTable(), [secrets.token_bytes(32) for _ in range(count)]
         try:
-            yield lease, [] if self._pool.reserve(lease, keys) is None else keys
+            yield block_table, [] if self._pool.reserve(block_table, keys) is None else keys
         finally:
-            self._pool.unpin(lease)
+            self._pool.unpin(block_table)

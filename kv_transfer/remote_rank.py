@@ -5,7 +5,7 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator, Sequence
 
-from kv_transfer.resharding import Rank
+from kv_transfer.resharding import RankTransfers
 from kv_transfer.transports.base import OpenTransfer, TransferError
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.framing import framed, read_framed
@@ -20,29 +20,29 @@ class RemoteRank:
         self._reading = asyncio.create_task(self._read(reader))
 
     @contextlib.asynccontextmanager
-    async def open(self, strand: pb.Strand) -> AsyncIterator[OpenTransfer]:
+    async def open(self, strand: pb.ShardTransfer) -> AsyncIterator[OpenTransfer]:
         async def move(blocks: Sequence[int]) -> None:
-            await self._order(pb.RankOrder(strand_id=strand.id, blocks=blocks))
+            await self._order(pb.RankCommand(shard_id=strand.id, blocks=blocks))
 
         try:
-            opened = await self._order(pb.RankOrder(strand_id=strand.id, open=strand))
+            opened = await self._order(pb.RankCommand(shard_id=strand.id, open=strand))
             yield OpenTransfer(move, opened.transport, opened.reason)
         finally:
             await self._close(strand.id)
 
-    async def _order(self, order: pb.RankOrder) -> pb.RankReply:
+    async def _order(self, order: pb.RankCommand) -> pb.RankReply:
         try:
             reply = await asyncio.shield(self._send(order))
         except asyncio.CancelledError:
-            await self._close(order.strand_id)
+            await self._close(order.shard_id)
             raise
         if reply.failure:
             raise TransferError(reply.failure)
         return reply
 
-    async def _close(self, strand_id: bytes) -> None:
+    async def _close(self, shard_id: bytes) -> None:
         """However often it is cancelled, it returns only once that rank has left the blocks alone."""
-        closed, cancelled = self._send(pb.RankOrder(strand_id=strand_id, close=True)), False
+        closed, cancelled = self._send(pb.RankCommand(shard_id=shard_id, close=True)), False
         while not closed.done():
             try:
                 await asyncio.shield(closed)
@@ -51,7 +51,7 @@ class RemoteRank:
         if cancelled:
             raise asyncio.CancelledError
 
-    def _send(self, order: pb.RankOrder) -> asyncio.Future[pb.RankReply]:
+    def _send(self, order: pb.RankCommand) -> asyncio.Future[pb.RankReply]:
         order.number = next(self._numbers)
         reply = self._replies[order.number] = asyncio.get_running_loop().create_future()
         if self._reading.done():
@@ -69,14 +69,14 @@ class RemoteRank:
                 self._replies.popitem()[1].set_result(_ENDED)
 
 
-async def obey(rank: Rank, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def serve_commands(rank: RankTransfers, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     """Until rank 0 has gone."""
-    strands: dict[bytes, tuple[asyncio.Task[None], asyncio.Queue[pb.RankOrder], list[int]]] = {}
+    strands: dict[bytes, tuple[asyncio.Task[None], asyncio.Queue[pb.RankCommand], list[int]]] = {}
 
     def reply(number: int, failure: str = "") -> None:
         writer.write(framed(pb.RankReply(number=number, failure=failure)))
 
-    async def carry(strand: pb.Strand, orders: asyncio.Queue[pb.RankOrder], unanswered: list[int]) -> None:
+    async def carry(strand: pb.ShardTransfer, orders: asyncio.Queue[pb.RankCommand], unanswered: list[int]) -> None:
         try:
             async with rank.open(strand) as move:
                 opened = pb.RankReply(number=unanswered.pop(0), transport=move.transport, reason=move.reason)
@@ -88,29 +88,29 @@ async def obey(rank: Rank, reader: asyncio.StreamReader, writer: asyncio.StreamW
             while unanswered:
                 reply(unanswered.pop(0), str(error))
 
-    def start(order: pb.RankOrder) -> None:
+    def start(order: pb.RankCommand) -> None:
         def ended(task: asyncio.Task[None]) -> None:
-            del strands[order.strand_id]
+            del strands[order.shard_id]
             for number in unanswered:
                 reply(number, "the transfer was closed")
 
-        orders, unanswered = asyncio.Queue[pb.RankOrder](), [order.number]
+        orders, unanswered = asyncio.Queue[pb.RankCommand](), [order.number]
         (task := tasks.create_task(carry(order.open, orders, unanswered))).add_done_callback(ended)
-        strands[order.strand_id] = task, orders, unanswered
+        strands[order.shard_id] = task, orders, unanswered
 
     async with asyncio.TaskGroup() as tasks:
-        while order := await read_framed(reader, pb.RankOrder):
+        while order := await read_framed(reader, pb.RankCommand):
             if order.HasField("open"):
                 start(order)
-            elif order.strand_id not in strands:
+            elif order.shard_id not in strands:
                 reply(order.number, "the transfer has ended")
             elif order.close:
-                task, number = strands[order.strand_id][0], order.number
+                task, number = strands[order.shard_id][0], order.number
                 task.add_done_callback(lambda _, number=number: reply(number))  # type: ignore[misc]
                 if not task.cancelling():
                     task.cancel()
             else:
-                strands[order.strand_id][1].put_nowait(order)
-                strands[order.strand_id][2].append(order.number)
+                strands[order.shard_id][1].put_nowait(order)
+                strands[order.shard_id][2].append(order.number)
         for task, _, _ in strands.values():
             task.cancel()

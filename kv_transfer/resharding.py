@@ -15,50 +15,50 @@ from typing import Any, Protocol
 
 from google.protobuf.message import DecodeError
 
-from kv_transfer.offload import Tier
-from kv_transfer.transports.base import TRANSFER_ID_BYTES, OpenTransfer, Pieces, TransferError, Transport
+from kv_transfer.offload import OffloadStore
+from kv_transfer.transports.base import TRANSFER_ID_BYTES, BlockBatches, OpenTransfer, TransferError, Transport
 from kv_transfer.transports.overlap import run_together
-from serving_core.kv.block_pool import Move
+from serving_core.kv.block_pool import OffloadOp
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.sharding import Cut, Degree, Shard
+from serving_core.sharding import KVSlice, ParallelConfig, Shard
 
 # At most. A piece costs a gRPC message, an order to each rank, and a pause in the pipeline. But a short transfer may
 # have to wait for a whole piece of a long one.
 PARTS_A_PIECE = 4
 
 
-class Rank(Protocol):
-    def open(self, strand: pb.Strand) -> AbstractAsyncContextManager[OpenTransfer]:
+class RankTransfers(Protocol):
+    def open(self, strand: pb.ShardTransfer) -> AbstractAsyncContextManager[OpenTransfer]:
         """Under the contract of `Transport`, with a list of blocks for a piece."""
 
 
 @dataclass(frozen=True)
 class LocalRank:
     transport: Transport
-    pieces: Pieces
-    tier: Tier | None = None
+    pieces: BlockBatches
+    tier: OffloadStore | None = None
 
     @contextlib.asynccontextmanager
-    async def open(self, strand: pb.Strand) -> AsyncIterator[OpenTransfer]:
+    async def open(self, strand: pb.ShardTransfer) -> AsyncIterator[OpenTransfer]:
         if strand.places and self.tier:
             yield OpenTransfer(functools.partial(self.tier.move, places=strand.places, saves=strand.sends), "offload")
             return
-        cut = Cut(range(*strand.layers), range(*strand.heads)) if strand.layers else None
+        cut = KVSlice(range(*strand.layers), range(*strand.heads)) if strand.layers else None
         opening = self.transport.sending if strand.sends else self.transport.receiving
         async with opening(strand.id, strand.peer) as transfer:
             yield replace(transfer, move=lambda blocks: transfer(self.pieces.of(blocks, cut)))
 
 
-class Recutting:
-    """It is a worker's `Transport`, and its `Pieces` too: here a piece is only a list of blocks."""
+class ReshardingTransport:
+    """It is a worker's `Transport`, and its `BlockBatches` too: here a piece is only a list of blocks."""
 
-    def __init__(self, name: str, ranks: Sequence[Rank], spread: pb.Spread, part_blocks: int) -> None:
+    def __init__(self, name: str, ranks: Sequence[RankTransfers], spread: pb.RankLayout, part_blocks: int) -> None:
         self.name = name
         self.address = spread.SerializeToString()
         self.most_blocks = PARTS_A_PIECE * part_blocks
         self._ranks, self._spread = ranks, spread
 
-    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> Any:
+    def of(self, blocks: Sequence[int], cut: KVSlice | None = None) -> Any:
         return list(blocks)
 
     def expect(self, blocks: Sequence[int]) -> None:
@@ -71,11 +71,11 @@ class Recutting:
     def receiving(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[OpenTransfer]:
         return self._open(transfer_id, peer, sends=False)
 
-    async def offload(self, move: Move) -> None:
+    async def offload(self, move: OffloadOp) -> None:
         """Each rank moves its own part of the blocks."""
-        strand = pb.Strand(id=secrets.token_bytes(TRANSFER_ID_BYTES), sends=move.saves, places=move.places)
+        strand = pb.ShardTransfer(id=secrets.token_bytes(TRANSFER_ID_BYTES), sends=move.saves, places=move.places)
 
-        async def on(rank: Rank) -> None:
+        async def on(rank: RankTransfers) -> None:
             async with rank.open(strand) as carry:
                 await carry(move.blocks)
 
@@ -91,7 +91,7 @@ class Recutting:
             for index, (source, target, cut) in enumerate(strands(*((ours, theirs) if sends else (theirs, ours)))):
                 own, other = (source, target) if sends else (target, source)
                 name = hashlib.sha256(transfer_id + b"%d" % index).digest()[:TRANSFER_ID_BYTES]
-                strand = pb.Strand(id=name, peer=theirs.addresses[other], sends=sends)
+                strand = pb.ShardTransfer(id=name, peer=theirs.addresses[other], sends=sends)
                 if part := cut.within(_cuts(ours)[own]):
                     strand.layers[:], strand.heads[:] = ([span.start, span.stop] for span in (part.layers, part.heads))
                 moves.append(await stack.enter_async_context(self._ranks[own].open(strand)))
@@ -102,9 +102,9 @@ class Recutting:
             )
 
 
-def strands(senders: pb.Spread, receivers: pb.Spread) -> Iterator[tuple[int, int, Cut]]:
+def strands(senders: pb.RankLayout, receivers: pb.RankLayout) -> Iterator[tuple[int, int, KVSlice]]:
     """Sender, receiver and what crosses. Ranks that keep the same head take turns to send it."""
-    keepers: dict[Cut, list[int]] = {}
+    keepers: dict[KVSlice, list[int]] = {}
     for rank, cut in enumerate(_cuts(senders)):
         keepers.setdefault(cut, []).append(rank)
     for target, wanted in enumerate(_cuts(receivers)):
@@ -113,13 +113,13 @@ def strands(senders: pb.Spread, receivers: pb.Spread) -> Iterator[tuple[int, int
                 yield ranks[target % len(ranks)], target, common
 
 
-def _cuts(spread: pb.Spread) -> list[Cut]:
-    degree = Degree(spread.tp, len(spread.addresses) // spread.tp)
+def _cuts(spread: pb.RankLayout) -> list[KVSlice]:
+    degree = ParallelConfig(spread.tp, len(spread.addresses) // spread.tp)
     return [Shard(degree, rank).cut(spread.layers, spread.kv_heads) for rank in range(degree.ranks)]
 
 
-def _read_spread(address: bytes) -> pb.Spread:
+def _read_spread(address: bytes) -> pb.RankLayout:
     with contextlib.suppress(DecodeError):
-        if (spread := pb.Spread.FromString(address)).tp and len(spread.addresses) >= spread.tp:
+        if (spread := pb.RankLayout.FromString(address)).tp and len(spread.addresses) >= spread.tp:
             return spread
     raise TransferError("the peer's address does not list its ranks")

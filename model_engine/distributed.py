@@ -38,7 +38,7 @@ class Group:
         ordered._in_rank_order = self.shard.degree.tp > 2  # two terms have one sum
         return ordered
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         tp, flat = self.shard.degree.tp, x.view(-1)
         if not self._in_rank_order:
             self._stage.allreduce([x]).wait()
@@ -55,10 +55,10 @@ class Group:
         """`out` has a leading axis more, for the stage's ranks."""
         self._stage.allgather([list(out)], [x]).wait()
 
-    def hand_on(self, x: Tensor) -> None:
+    def send_next(self, x: Tensor) -> None:
         self._pipe.send([x], self.shard.stage + 1, 0).wait()
 
-    def take(self, x: Tensor) -> None:
+    def recv_prev(self, x: Tensor) -> None:
         self._pipe.recv([x], self.shard.stage - 1, 0).wait()
 
     def exchange(self, value: bytes) -> list[bytes]:
@@ -70,7 +70,7 @@ class Group:
         keys = [f"round {number}/{rank}" for rank in range(self.shard.degree.ranks)]
         return [bytes.fromhex(self._store.get(key).decode()) for key in keys]
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         return min(map(int, self.exchange(b"%d" % number)))
 
 

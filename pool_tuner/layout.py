@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pool_tuner.profiling.profile import Profile
-from serving_core.scheduling.outputs import Limits
-from serving_core.sharding import Degree
+from serving_core.scheduling.outputs import SchedulerConfig
+from serving_core.sharding import ParallelConfig
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Layout:
     max_batch_tokens: int | None = None
     max_batch_size: int | None = None
     max_mixed_tokens: int | None = None
-    prefill_degree: Degree | None = None
-    decode_degree: Degree | None = None  # of unified workers too
+    prefill_degree: ParallelConfig | None = None
+    decode_degree: ParallelConfig | None = None  # of unified workers too
 
     def worker(self, role: str, profile: Profile) -> Profile:
         return profile.at(self.prefill_degree if role == "prefill" else self.decode_degree)
@@ -46,13 +46,15 @@ class Layout:
         counts = {"prefill": self.prefill, "decode": self.decode, "unified": self.unified}
         return " + ".join(f"{count} {role}{self._label(role)}" for role, count in counts.items() if count)
 
-    def limits(self, role: str, profile: Profile) -> Limits:
+    def limits(self, role: str, profile: Profile) -> SchedulerConfig:
         sizes = (worker := self.worker(role, profile)).sizes
         budget = self.max_batch_tokens or sizes.batch_tokens
         mixed = self.max_mixed_tokens or (budget if role == "unified" else sizes.mixed_tokens)
         batch_size = self.max_batch_size or sizes.batch_size
         paced = role == "unified" and not self.max_mixed_tokens
-        return Limits(sizes.block_size, budget, batch_size, mixed, sizes.waiting, sizes.hold_s, worker.pp, paced)
+        return SchedulerConfig(
+            sizes.block_size, budget, batch_size, mixed, sizes.waiting, sizes.hold_s, worker.pp, paced
+        )
 
     def _label(self, role: str) -> str:
         degree = self.prefill_degree if role == "prefill" else self.decode_degree

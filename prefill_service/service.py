@@ -6,7 +6,7 @@ import grpc
 
 from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
-from serving_core.request import Part
+from serving_core.request import Phase
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Context, paired_call
 from serving_core.rpc.convert import score_messages, token_message
@@ -30,11 +30,11 @@ class PrefillService:
         """The hold is the request itself, so it ends when the caller closes the stream or the scheduler drops it."""
         async with (
             paired_call(self._me, message.pairing, context),
-            self._engine.open(message.job, Part.PREFILL) as (request, events),
+            self._engine.open(message.job, Phase.PREFILL) as (request, events),
             self._engine.until_dismissed(request),
         ):
             blocks = await self._prefixes.fetch(
-                message.source, request.keys.full(request.tokens, request.skippable), lent=True
+                message.source, request.keys.full(request.tokens, request.max_cache_hit_tokens), lent=True
             )
             self._engine.add(request)
             started, firsts = None, pb.Output()
@@ -50,7 +50,7 @@ class PrefillService:
                         firsts.tokens.append(token_message(token, choice, finish_reason))
                         if len(firsts.tokens) == request.sampling.choices:
                             span.stages.append(("compute", started_at, time.monotonic()))
-                            firsts.prompt_scores.extend(await score_messages(request.scores))
+                            firsts.prompt_logprobs.extend(await score_messages(request.prompt_logprobs))
                             await context.write(pb.PrefillEvent(first_tokens=firsts))
                     case Dropped(reason=reason):
                         await context.abort(grpc.StatusCode.ABORTED, reason)

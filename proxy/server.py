@@ -8,23 +8,24 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from proxy.dispatch.dispatcher import Journeys
+from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.admin_routes import add_operator_routes
 from proxy.http.app import make_app
-from proxy.http.auth import Gate, Keys
+from proxy.http.auth import AuthMiddleware, Keys
 from proxy.http.connection import ConnectionLimits
-from proxy.http.cors import Browsers
+from proxy.http.cors import CorsMiddleware
 from proxy.http.listener import Listener, most_connections
-from proxy.http.request_id import Tagging
-from proxy.monitoring.history import Pulse
-from proxy.monitoring.request_stats import Ledger
-from proxy.processing.served_model import Presentation
-from proxy.routing.rebalance_loop import Balancing
+from proxy.http.request_id import RequestIdMiddleware
+from proxy.monitoring.history import MetricsHistory
+from proxy.monitoring.request_stats import RequestStats
+from proxy.processing.served_model import ModelOverrides
+from proxy.routing.rebalance_loop import RebalanceLoop
 from proxy.routing.rebalancer import Policy, Rebalancer
-from proxy.routing.router import Router, Targets
+from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import Feed, Mirror
-from serving_core.rpc.auth import Trust
+from serving_core.rpc.auth import ClusterAuth
+from serving_core.slo import SLO
 from serving_core.telemetry.tracing import Tracer
 from serving_core.web_pages import WebPageRules
 
@@ -39,9 +40,9 @@ class Options:
     """How a proxy routes, and whom it serves."""
 
     always_split: bool
-    targets: Targets
+    targets: SLO
     rebalancing: Policy
-    presentation: Presentation
+    presentation: ModelOverrides
     keys: Keys
     web_pages: WebPageRules
     max_in_flight: int
@@ -54,22 +55,24 @@ class Options:
 class Proxy:
     """The HTTP front of a cluster."""
 
-    def __init__(self, listener: socket.socket, feed: Feed, options: Options, trust: Trust, tracer: Tracer) -> None:
+    def __init__(
+        self, listener: socket.socket, feed: Feed, options: Options, auth: ClusterAuth, tracer: Tracer
+    ) -> None:
         self.cluster = Cluster(
-            Mirror(), Router(always_split=options.always_split, targets=options.targets), trust, options.presentation
+            Mirror(), Router(always_split=options.always_split, targets=options.targets), auth, options.presentation
         )
         self._feed = feed
         self._shutdown_s = options.shutdown_s
-        self._journeys = Journeys(self.cluster)
-        self._balancing = Balancing(self.cluster, feed, Rebalancer(options.rebalancing, options.targets.gap_s))
-        ledger = Ledger(options.targets)
-        self._pulse = Pulse(self.cluster, ledger, self._balancing.rebalancer)
-        app = make_app(self.cluster, self._journeys, ledger)
-        add_operator_routes(app, self.cluster, self._journeys, self._balancing, ledger, self._pulse)
-        self._gate = Gate(app, options.keys, options.max_in_flight)
-        browsers = Browsers(self._gate, options.web_pages, has_keys=bool(options.keys))
+        self._dispatcher = Dispatcher(self.cluster)
+        self._balancing = RebalanceLoop(self.cluster, feed, Rebalancer(options.rebalancing, options.targets.tpot_s))
+        request_stats = RequestStats(options.targets)
+        self._pulse = MetricsHistory(self.cluster, request_stats, self._balancing.rebalancer)
+        app = make_app(self.cluster, self._dispatcher, request_stats)
+        add_operator_routes(app, self.cluster, self._dispatcher, self._balancing, request_stats, self._pulse)
+        self._gate = AuthMiddleware(app, options.keys, options.max_in_flight)
+        browsers = CorsMiddleware(self._gate, options.web_pages, has_keys=bool(options.keys))
         self._listener = Listener(
-            Tagging(browsers, tracer, ledger.answered),
+            RequestIdMiddleware(browsers, tracer, request_stats.answered),
             listener,
             most_connections(options.max_in_flight),
             options.connections,
@@ -94,7 +97,7 @@ class Proxy:
             await self._finish_answers(hurry)
             raise
         finally:
-            self._journeys.end_all()
+            self._dispatcher.end_all()
             await _cancel([http])
             await _cancel(background)
             await self.cluster.close()

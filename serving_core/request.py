@@ -7,12 +7,12 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal
 
 from serving_core.errors import ContextOverflow, InvalidRequest
-from serving_core.kv.block_hash import KeyChain
-from serving_core.kv.block_pool import Lease
+from serving_core.kv.block_hash import BlockHasher
+from serving_core.kv.block_pool import BlockTable
 
 if TYPE_CHECKING:
-    from serving_core.logits.processors import Steering
-    from serving_core.scheduling.ngram_proposer import Trail
+    from serving_core.logits.processors import LogitsProcessor
+    from serving_core.scheduling.ngram_proposer import NgramIndex
 
 MAX_LOGPROBS = 20
 MAX_CHOICES = 128
@@ -21,7 +21,7 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int
     temperature: float = 0.0
     top_k: int = 0  # 0: no limit
@@ -54,7 +54,7 @@ class Token:
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first
 
 
-class Part(Enum):
+class Phase(Enum):
     """Which part of a request this worker does."""
 
     WHOLE = auto()
@@ -73,30 +73,32 @@ class State(Enum):
 
 @dataclass(eq=False)
 class Request:
-    """`computed` chases `len(tokens)`. When it catches up, a token is sampled and the chase goes on."""
+    """`num_computed_tokens` chases `len(tokens)`. When it catches up, a token is sampled and the chase goes on."""
 
     id: str
     tokens: list[int]  # the prompt, then the answer so far
-    sampling: Sampling
-    keys: KeyChain
-    part: Part = Part.WHOLE
+    sampling: SamplingParams
+    keys: BlockHasher
+    phase: Phase = Phase.WHOLE
     state: State = State.NEW
-    lease: Lease = field(default_factory=Lease)
-    retired: Lease = field(default_factory=Lease)  # blocks that are not its own, but that its next step reads
-    computed: int = 0  # leading tokens whose KV is in `lease`
-    stepping: int = 0  # the tokens after those that are in steps under way
-    computed_before: int = 0  # the most that had been computed when KV was lost
+    block_table: BlockTable = field(default_factory=BlockTable)
+    pinned_blocks: BlockTable = field(
+        default_factory=BlockTable
+    )  # blocks that are not its own, but that its next step reads
+    num_computed_tokens: int = 0  # leading tokens whose KV is in `block_table`
+    num_in_flight_tokens: int = 0  # the tokens after those that are in steps under way
+    num_computed_before_loss: int = 0  # the most that had been computed when KV was lost
     recomputed_tokens: int = 0
     origin: str = ""
-    gap_s: float = math.inf  # the target for the gap between its tokens
-    steering: "Steering | None" = None
-    scores: list[Token] = field(default_factory=list)  # of prompt tokens, from the second on
+    tpot_s: float = math.inf  # the target for the gap between its tokens
+    logits_processor: "LogitsProcessor | None" = None
+    prompt_logprobs: list[Token] = field(default_factory=list)  # of prompt tokens, from the second on
     first_tokens: Sequence[int] = ()  # one for each choice, once they are known
-    stem: "Request | None" = None
-    branches: dict[int, "Request"] = field(default_factory=dict)  # by choice
-    abandoned: set[int] = field(default_factory=set)  # choices
-    copies_tail: bool = False  # its next step starts from a copy of the block in `retired`
-    trail: "Trail | None" = None
+    parent: "Request | None" = None
+    children: dict[int, "Request"] = field(default_factory=dict)  # by choice
+    aborted_choices: set[int] = field(default_factory=set)  # choices
+    needs_copy_on_write: bool = False  # its next step starts from a copy of the block in `pinned_blocks`
+    ngram_index: "NgramIndex | None" = None
     prompt_len: int = field(init=False)
     cached_tokens: int = field(init=False)  # prompt tokens that this worker has not had to compute
 
@@ -105,34 +107,34 @@ class Request:
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.computed
+        return len(self.tokens) - self.num_computed_tokens
 
     @property
-    def unplanned(self) -> int:
+    def num_schedulable_tokens(self) -> int:
         """Tokens that the next step could take. After the known ones comes the one that is being sampled."""
-        if self.stepping < self.pending:
-            return self.pending - self.stepping
-        return int(self.goes_on and self.generated + 1 < self.sampling.max_tokens)
+        if self.num_in_flight_tokens < self.pending:
+            return self.pending - self.num_in_flight_tokens
+        return int(self.decodes_here and self.generated + 1 < self.sampling.max_tokens)
 
     @property
-    def is_stem(self) -> bool:
+    def is_parent(self) -> bool:
         return self.sampling.choices > 1
 
     @property
-    def goes_on(self) -> bool:
+    def decodes_here(self) -> bool:
         """Past the prompt, on this worker and as itself."""
-        return self.part is not Part.PREFILL and not self.is_stem
+        return self.phase is not Phase.PREFILL and not self.is_parent
 
     @property
     def scoring(self) -> bool:
         return self.sampling.prompt_logprobs is not None and not self.first_tokens
 
     @property
-    def skippable(self) -> int:
+    def max_cache_hit_tokens(self) -> int:
         """The leading tokens that may be cache hits: those whose logits are not needed here."""
-        if self.part is Part.DECODE:
+        if self.phase is Phase.DECODE:
             return len(self.tokens)
-        return len(self.scores) if self.scoring else len(self.tokens) - 1
+        return len(self.prompt_logprobs) if self.scoring else len(self.tokens) - 1
 
     @property
     def generated(self) -> int:
@@ -141,29 +143,29 @@ class Request:
     @property
     def most_slots(self) -> int:
         """The KV positions it can come to need on this worker. The last token's KV is never computed."""
-        return self.prompt_len + (self.sampling.max_tokens - 1 if self.goes_on else 0)
+        return self.prompt_len + (self.sampling.max_tokens - 1 if self.decodes_here else 0)
 
     def extend(self, sampled: Sequence[int]) -> None:
         """Take a token for each choice."""
         self.first_tokens = self.first_tokens or sampled
-        if not self.is_stem:
+        if not self.is_parent:
             self.tokens += sampled
 
     def take_over(self, first_tokens: Sequence[int]) -> None:
         """From a prefill worker, with the tokens that it got as far as sampling."""
-        self.part, self.computed_before = Part.WHOLE, self.prompt_len
+        self.phase, self.num_computed_before_loss = Phase.WHOLE, self.prompt_len
         self.extend(first_tokens)
 
-    def sprout(self) -> list["Request"]:
+    def fork(self) -> list["Request"]:
         """Make a stem's branches: one for each choice that its first token did not end."""
         for choice, token in enumerate(self.first_tokens):
-            if choice not in self.abandoned and not self.sampling.finish_reason(token, 1):
+            if choice not in self.aborted_choices and not self.sampling.finish_reason(token, 1):
                 sampling = replace(self.sampling, choices=1, choice=choice)
-                branch = Request(f"{self.id}/{choice}", list(self.tokens), sampling, self.keys.copy(), stem=self)
-                branch.steering = self.steering and self.steering.fresh()
-                branch.take_over([token])
-                self.branches[choice] = branch
-        return list(self.branches.values())
+                child = Request(f"{self.id}/{choice}", list(self.tokens), sampling, self.keys.copy(), parent=self)
+                child.logits_processor = self.logits_processor and self.logits_processor.fresh()
+                child.take_over([token])
+                self.children[choice] = child
+        return list(self.children.values())
 
 
 def check_min_tokens(min_tokens: int, max_tokens: int) -> None:
@@ -190,7 +192,7 @@ class Capacity:
                     f"Token id {token} is out of range: this model has ids 0 to {self.vocab_size - 1}.", param
                 )
 
-    def check_sampling(self, sampling: Sampling) -> None:
+    def check_sampling(self, sampling: SamplingParams) -> None:
         self.check_ids(list(sampling.stop_token_ids), "stop_token_ids")
         self.check_ids([token for token, _ in sampling.logit_bias], "logit_bias")
         check_min_tokens(sampling.min_tokens, sampling.max_tokens + sampling.answered)

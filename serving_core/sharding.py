@@ -6,7 +6,7 @@ from serving_core.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Degree:
+class ParallelConfig:
     tp: int = 1
     pp: int = 1
 
@@ -27,7 +27,7 @@ class Degree:
 
 
 @dataclass(frozen=True)
-class Cut:
+class KVSlice:
     """A part of every block."""
 
     layers: range
@@ -36,21 +36,21 @@ class Cut:
     def __bool__(self) -> bool:
         return bool(self.layers and self.heads)
 
-    def __and__(self, other: "Cut") -> "Cut":
+    def __and__(self, other: "KVSlice") -> "KVSlice":
         pairs = (self.layers, other.layers), (self.heads, other.heads)
-        return Cut(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs))
+        return KVSlice(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs))
 
-    def within(self, whole: "Cut") -> "Cut | None":
+    def within(self, whole: "KVSlice") -> "KVSlice | None":
         """As one who keeps only `whole` counts it. None if it is all of that."""
         pairs = (self.layers, whole.layers.start), (self.heads, whole.heads.start)
-        return None if self == whole else Cut(*(range(own.start - start, own.stop - start) for own, start in pairs))
+        return None if self == whole else KVSlice(*(range(own.start - start, own.stop - start) for own, start in pairs))
 
 
 @dataclass(frozen=True)
 class Shard:
     """One rank's. Rank 0 has the scheduler, so it is in the last stage, where tokens are sampled."""
 
-    degree: Degree = Degree()
+    degree: ParallelConfig = ParallelConfig()
     rank: int = 0
 
     @property
@@ -69,9 +69,9 @@ class Shard:
     def of(self, width: int) -> range:
         return _share(width, self.part, self.degree.tp)
 
-    def cut(self, layers: int, kv_heads: int) -> Cut:
+    def cut(self, layers: int, kv_heads: int) -> KVSlice:
         heads = self.of(kv_heads)
-        return Cut(_share(layers, self.stage, self.degree.pp), range(heads.start, max(heads.stop, heads.start + 1)))
+        return KVSlice(_share(layers, self.stage, self.degree.pp), range(heads.start, max(heads.stop, heads.start + 1)))
 
 
 def _share(total: int, index: int, count: int) -> range:

@@ -28,18 +28,18 @@ from baton.settings import (
     Degrees,
     DoctorSettings,
     EngineSettings,
-    Layout,
     ProxySettings,
     Role,
     RoutingSettings,
     TargetSettings,
     TelemetrySettings,
+    WorkerCounts,
     WorkerSettings,
     flag,
     with_flags,
 )
 from serving_core.errors import SetupError
-from serving_core.sharding import Degree
+from serving_core.sharding import ParallelConfig
 
 app = typer.Typer(
     help="An LLM server that runs prefill and decode in separate worker pools.",
@@ -62,7 +62,7 @@ _ROLE_HELP = {
 def up(
     *,
     model: Model = DEFAULT_MODEL,
-    layout: Layout,
+    layout: WorkerCounts,
     degrees: Degrees,
     front: ProxySettings,
     redis: Annotated[
@@ -194,7 +194,7 @@ def profile(
     """Time a worker's steps and transfers on this hardware, for `simulate` and `tune`."""
     from baton.cli.tuning import measure
 
-    measure.profile(model, out, workers, seconds, engine, [Degree(a, b) for a in tp or [1] for b in pp or [1]])
+    measure.profile(model, out, workers, seconds, engine, [ParallelConfig(a, b) for a in tp or [1] for b in pp or [1]])
 
 
 @app.command()
@@ -202,7 +202,7 @@ def profile(
 def simulate(
     *,
     profile: Annotated[Path, flag("From `baton profile`.", metavar="FILE")],
-    layout: Layout,
+    layout: WorkerCounts,
     degrees: Degrees,
     limits: SimulatedLimits,
     hardware: HardwareSettings,

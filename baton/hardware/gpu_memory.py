@@ -20,7 +20,7 @@ _OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED", re.IGNORECASE)  # torc
 
 
 @dataclass(frozen=True)
-class Reading:
+class MemoryReading:
     total_bytes: int
     free_bytes: int  # other processes change this, workers that start beside this one too
     held_bytes: int  # by this process's torch, with the cache that its largest step left
@@ -30,9 +30,9 @@ class Reading:
         return max(0, min(share, self.free_bytes - LEFT_FREE_BYTES))
 
 
-def read_gpu() -> Reading:
+def read_gpu() -> MemoryReading:
     free_bytes, total_bytes = torch.cuda.mem_get_info()
-    return Reading(total_bytes, free_bytes, torch.cuda.memory_reserved())
+    return MemoryReading(total_bytes, free_bytes, torch.cuda.memory_reserved())
 
 
 def fit_on_gpu(
@@ -42,7 +42,7 @@ def fit_on_gpu(
     weight_bytes: int,
     block_bytes: int,
     most_blocks: int,
-    read: Callable[[], Reading] = read_gpu,
+    read: Callable[[], MemoryReading] = read_gpu,
     agree: Callable[[int], int] = int,
 ) -> tuple[DeviceRunner, int]:
     """`build` gives a runner with a pool of one block. Returns it ready to serve, and the size of its pool.

@@ -4,15 +4,17 @@ from pathlib import Path
 
 from baton.hardware.cpu import gigabytes
 from baton.settings import EngineSettings
-from baton.worker.ranks.rank_info import Seat
+from baton.worker.ranks.rank_info import RankInfo
 from model_engine.loading.download import stored_bytes
 from serving_core.errors import SetupError
 
 RUNTIME_BYTES = 600_000_000  # what a worker needs beside its weights and its pool
-_ALONE = Seat()
+_ALONE = RankInfo()
 
 
-def spare_bytes(folder: Path, settings: EngineSettings, workers: int, available_bytes: int, seat: Seat = _ALONE) -> int:
+def spare_bytes(
+    folder: Path, settings: EngineSettings, workers: int, available_bytes: int, seat: RankInfo = _ALONE
+) -> int:
     """The memory that is left for each rank's pool, if that is in host memory."""
     from_files = settings.device != "cuda" and settings.load_format != "dummy"
     weights = stored_bytes(folder) // (2 if settings.quantize == "int8" else 1) if from_files else 0

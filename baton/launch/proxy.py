@@ -10,7 +10,7 @@ import jinja2
 from baton.credentials import check_front
 from baton.settings import ProxySettings
 from proxy.http.auth import Keys
-from proxy.processing.served_model import Presentation
+from proxy.processing.served_model import ModelOverrides
 from proxy.processing.tool_parser import FORMATS
 from proxy.server import Options
 from serving_core.errors import SetupError
@@ -21,7 +21,7 @@ from serving_core.web_pages import ANY, WebPageRules
 
 def proxy_options(settings: ProxySettings) -> Options:
     check_front(settings)
-    presentation = Presentation(
+    presentation = ModelOverrides(
         names=[name for name in settings.served_model_name or [] if name],
         chat_template=None if settings.chat_template is None else read_template(settings.chat_template),
         tool_format=FORMATS.get(settings.tool_call_parser),

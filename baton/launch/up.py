@@ -17,7 +17,7 @@ from typing import Any
 
 from rich.console import Console
 
-from baton.credentials import read_trust
+from baton.credentials import read_cluster_auth
 from baton.hardware import cpu as machine
 from baton.hardware.gpus import GpuShare, count_elsewhere, settle_device, share_gpus
 from baton.hardware.host_memory import spare_bytes
@@ -30,10 +30,10 @@ from baton.settings import (
     ClusterSettings,
     Degrees,
     EngineSettings,
-    Layout,
     ProxySettings,
     Role,
     TelemetrySettings,
+    WorkerCounts,
     as_flags,
 )
 from baton.worker.main import describe
@@ -47,7 +47,7 @@ from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.mirror import Feed
 from serving_core.directory.reporter import DirectoryDown
 from serving_core.errors import SetupError
-from serving_core.rpc.auth import Trust
+from serving_core.rpc.auth import ClusterAuth
 from serving_core.rpc.sockets import listen
 from serving_core.telemetry.tracing import Tracer
 
@@ -83,12 +83,12 @@ class _Parts(contextlib.AsyncExitStack):
 
 
 async def proxy_alone(redis: str, settings: ProxySettings, cluster: ClusterSettings, tracer: Tracer) -> None:
-    options, trust = proxy_options(settings), read_trust(cluster, serves=False)
+    options, auth = proxy_options(settings), read_cluster_auth(cluster, serves=False)
     listener, directory = listen(settings.host, settings.port), RedisDirectory(redis)
     hurry = stop_on_signals()
     async with _Parts() as parts:
         parts.push_async_callback(directory.close)
-        parts.start(Proxy(listener, directory, options, trust, tracer).run(hurry))
+        parts.start(Proxy(listener, directory, options, auth, tracer).run(hurry))
         log.info(
             "The proxy listens at %s, with the workers in Redis at %s", url_of(listener, settings), directory.location
         )
@@ -97,7 +97,7 @@ async def proxy_alone(redis: str, settings: ProxySettings, cluster: ClusterSetti
 
 async def up(
     model: str,
-    layout: Layout,
+    layout: WorkerCounts,
     degrees: Degrees,
     redis: str | None,
     front: ProxySettings,
@@ -111,7 +111,7 @@ async def up(
         raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
     if cluster.cluster_secret is None:
         cluster = dataclasses.replace(cluster, cluster_secret=secrets.token_hex(32))
-    options, trust = proxy_options(front), read_trust(cluster, serves=True)
+    options, auth = proxy_options(front), read_cluster_auth(cluster, serves=True)
     listener = listen(front.host, front.port)
     engine, gpus = settle_device(engine, count_elsewhere)
     ranks = [degrees.of(role).ranks for role in roles]
@@ -122,10 +122,10 @@ async def up(
     spare_bytes(folder, engine, len(roles), machine.available_bytes())
     hurry = stop_on_signals()
     async with _Parts() as parts:
-        directory, url, description = await _open_directory(redis, parts, trust, hurry)
+        directory, url, description = await _open_directory(redis, parts, auth, hurry)
         console.print(f"Model      {model}\nDirectory  {description}")
         workers = _workers(model, roles, degrees, _environment(url, cluster, telemetry), engine, gpu_shares)
-        proxy = Proxy(listener, directory, options, trust, tracer)
+        proxy = Proxy(listener, directory, options, auth, tracer)
         # The proxy stops first. Its workers are then idle, unless they also serve other proxies on the same Redis.
         work_s = engine.drain_timeout + engine.finish_timeout + _KV_FETCH_S if redis else 0.0
         parts.start(*(worker.supervise(hurry, work_s) for worker in workers))
@@ -143,12 +143,14 @@ async def up(
         await parts.watch()
 
 
-async def _open_directory(url: str | None, parts: _Parts, trust: Trust, hurry: asyncio.Event) -> tuple[Feed, str, str]:
+async def _open_directory(
+    url: str | None, parts: _Parts, auth: ClusterAuth, hurry: asyncio.Event
+) -> tuple[Feed, str, str]:
     """The proxy's end of the directory, the URL for the workers, and what to tell the user."""
     server = None
     if url is None:
         if (private := private_redis()) is None:
-            embedded = EmbeddedDirectory(trust)
+            embedded = EmbeddedDirectory(auth)
             parts.push_async_callback(embedded.close)
             return embedded, embedded.url, "embedded in the proxy (no redis-server on PATH)"
         server, url = private

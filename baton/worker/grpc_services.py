@@ -51,8 +51,8 @@ class WorkerService:
         await check_identity(self._me, peer.id, context)
         return pb.Steps(
             steps=[
-                pb.Steps.Step(start_s=start_s, seconds=seconds, mix=pb.Mix(**mix._asdict()))
-                for start_s, seconds, mix in self._engine.vitals.take_steps()
+                pb.Steps.Step(start_s=start_s, seconds=seconds, mix=pb.StepWork(**mix._asdict()))
+                for start_s, seconds, mix in self._engine.step_stats.take_steps()
             ]
         )
 
@@ -84,7 +84,7 @@ class WorkerService:
         if await _within(drain_s, self._until_idle(0)):
             self._engine.draining = True
             return
-        self._me.handing_back = True
+        self._me.migrating = True
         self._announce()
         if not await _within(finish_s, self._until_no_streams()):
             log.warning("Giving up %d streams that have not ended within --finish-timeout.", self._count_streams())
@@ -138,8 +138,8 @@ def add_services(
     block_bytes: int,
     tracer: Tracer | None = None,
 ) -> WorkerService:
-    me.seats, me.batch_tokens, me.mixed_tokens = (
-        engine.limits.seats,
+    me.max_num_seqs, me.batch_tokens, me.mixed_tokens = (
+        engine.limits.max_num_seqs,
         engine.limits.batch_tokens,
         engine.limits.mixed_tokens,
     )

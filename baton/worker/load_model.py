@@ -12,7 +12,7 @@ from baton.hardware.host_memory import pool_blocks, spare_after
 from baton.launch import progress
 from baton.settings import EngineSettings
 from baton.worker import kernel_cache
-from kv_transfer.offload import Tier
+from kv_transfer.offload import OffloadStore
 from model_engine.distributed import ALONE, Group
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels, explain_choice
 from model_engine.kv_cache.cpu import BlockShape, KVCache
@@ -23,24 +23,24 @@ from model_engine.loading.download import stored_bytes
 from model_engine.loading.dummy import DummyWeights
 from model_engine.loading.gpu_reader import DeviceWeights
 from model_engine.loading.progress import no_report
-from model_engine.models.config import Architecture, Outline
-from model_engine.runners.cpu import ModelRunner, Runner
+from model_engine.models.config import ModelShape, NativeConfig
+from model_engine.runners.cpu import CpuRunner, Runner
 from model_engine.runners.gpu.cuda_graphs import cuda_recorder
 from model_engine.runners.gpu.runner import DeviceRunner
 from serving_core.errors import SetupError
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 from serving_core.kv.block_hash import blocks_for
-from serving_core.scheduling.outputs import Limits
+from serving_core.scheduling.outputs import SchedulerConfig
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineConfig:
     folder: Path
     settings: EngineSettings
     config: Any
-    arch: Outline
+    arch: ModelShape
     shape: BlockShape  # of this rank's part of a block
-    limits: Limits
+    limits: SchedulerConfig
     max_model_len: int
     group: Group = ALONE
 
@@ -58,7 +58,7 @@ class Blueprint:
 
     def weight_bytes(self, computed_as: torch.dtype, *, converted: bool = False) -> int:
         """transformers holds weights in the type that it computes in, as do kernels that have `converted` them."""
-        if isinstance(self.arch, Architecture):
+        if isinstance(self.arch, NativeConfig):
             held_as = torch.int8 if self.int8 else computed_as if converted else self.weights_dtype
             return self.arch.weights * held_as.itemsize // self.group.shard.degree.ranks
         stored = 0 if self.settings.load_format == "dummy" else stored_bytes(self.folder)
@@ -79,7 +79,7 @@ class Loaded:
     kv_layout: str
     weights_digest: str
     arithmetic: str = DEFAULT_ARITHMETIC
-    tier: Tier | None = None
+    tier: OffloadStore | None = None
 
 
 def sixteen_bits(config: Any, device: str) -> torch.dtype:
@@ -87,7 +87,7 @@ def sixteen_bits(config: Any, device: str) -> torch.dtype:
     return torch.bfloat16 if device == "cuda" and config.dtype != torch.float16 else torch.float16
 
 
-def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
+def load(plan: EngineConfig, threads: int, spare_bytes: int) -> Loaded:
     settings = plan.settings
     if settings.kernels == "triton" or (settings.device == "cuda" and settings.kernels != "reference"):
         kernel_cache.ensure_writable()
@@ -95,9 +95,9 @@ def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
         return _load_on_device(plan, torch.device("cuda", 0), None)
     if settings.load_format == "dummy":  # no files told their size beforehand
         spare_bytes = spare_after(spare_bytes, plan.weight_bytes(torch.float32))
-    elif not isinstance(plan.arch, Architecture):  # they told only that of the stored type
+    elif not isinstance(plan.arch, NativeConfig):  # they told only that of the stored type
         spare_bytes = spare_after(spare_bytes, plan.weight_bytes(torch.float32) - plan.weight_bytes(plan.weights_dtype))
-    blocks = plan.group.least(pool_blocks(settings, plan.shape.size_bytes, plan.most_blocks, spare_bytes))
+    blocks = plan.group.all_reduce_min(pool_blocks(settings, plan.shape.size_bytes, plan.most_blocks, spare_bytes))
     if settings.kernels == "triton":
         return _load_on_device(plan, torch.device("cpu"), blocks)
     kernels = choose_kernels(settings.kernels, threads, int8=plan.int8, kv_dtype=plan.shape.dtype)
@@ -105,11 +105,11 @@ def load(plan: Blueprint, threads: int, spare_bytes: int) -> Loaded:
         raise SetupError("This CPU lacks AVX2, FMA or F16C, and plain PyTorch cannot be --deterministic. Leave it out.")
     cache = KVCache(plan.shape, blocks)
     weights, digest = _open_weights(plan, kernels.device)
-    runner = ModelRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, plan.group)
+    runner = CpuRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, plan.group)
     return Loaded(runner, blocks, kernels.name, explain_choice(settings.kernels, kernels), cache.layout, digest())
 
 
-def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -> Loaded:
+def _load_on_device(plan: EngineConfig, device: torch.device, blocks: int | None) -> Loaded:
     """Without `blocks`, the pool is sized by measuring the GPU."""
     with out_of_memory("for this process to start", "End another program on it"):
         dtype = sixteen_bits(plan.config, device.type) if plan.shape.dtype == torch.int8 else plan.shape.dtype
@@ -122,7 +122,7 @@ def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -
         if device.type == "cuda":
             torch.cuda.synchronize()  # the runner's streams do not wait for the default one
     # The reference kernels read results on the host in mid-step, which a graph cannot do. So may transformers.
-    capturable = plan.settings.kernels != "reference" and isinstance(plan.arch, Architecture)
+    capturable = plan.settings.kernels != "reference" and isinstance(plan.arch, NativeConfig)
     graphs = device.type == "cuda" and capturable and plan.settings.cuda_graphs == "on"
 
     def build() -> DeviceRunner:
@@ -138,13 +138,13 @@ def _load_on_device(plan: Blueprint, device: torch.device, blocks: int | None) -
             weight_bytes=plan.weight_bytes(kernels.dtype, converted=plan.settings.kernels != "reference"),
             block_bytes=plan.shape.size_bytes,
             most_blocks=plan.most_blocks,
-            agree=plan.group.least,
+            agree=plan.group.all_reduce_min,
         )
     name = kernels.name + (" with CUDA graphs" if graphs else "")
     return Loaded(runner, blocks, name, kernels.reason(), cache.layout, digest(), kernels.arithmetic)
 
 
-def _open_weights(plan: Blueprint, device: torch.device) -> tuple[WeightSource, Callable[[], str]]:
+def _open_weights(plan: EngineConfig, device: torch.device) -> tuple[WeightSource, Callable[[], str]]:
     """The weights, and a function to call for their digest once they are loaded."""
     report = progress.report if plan.group.shard.rank == 0 else no_report
     if plan.settings.load_format == "dummy":

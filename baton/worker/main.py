@@ -10,17 +10,17 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from baton.credentials import check_own_key, read_trust
+from baton.credentials import check_own_key, read_cluster_auth
 from baton.hardware import cpu as machine
 from baton.hardware.host_memory import spare_bytes
 from baton.launch.process import on_stop_signals
 from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
 from baton.worker.advertising import advertised_host_of
 from baton.worker.health_server import WorkerHttp
-from baton.worker.ranks.rank_info import settle_in, take_seat
+from baton.worker.ranks.rank_info import bind_devices, init_rank
 from kv_transfer.offload import carry_out
 from kv_transfer.remote_rank import RemoteRank
-from kv_transfer.resharding import LocalRank, Rank, Recutting
+from kv_transfer.resharding import LocalRank, RankTransfers, ReshardingTransport
 from kv_transfer.transports.base import Transport
 from kv_transfer.transports.factory import open_transport
 from kv_transfer.transports.nccl.device_lock import Turns
@@ -38,9 +38,9 @@ from serving_core.rpc.sockets import dialled_host, join_address
 from serving_core.telemetry.tracing import Tracer
 
 if TYPE_CHECKING:  # they import torch
-    from baton.worker.build_engine import Assembly
+    from baton.worker.build_engine import WorkerParts
     from baton.worker.grpc_services import WorkerService
-    from baton.worker.ranks.rendezvous import Company
+    from baton.worker.ranks.rendezvous import RankGroup
 
 log = logging.getLogger(__name__)
 
@@ -52,23 +52,23 @@ async def serve(
     model: str, role: Role, place: WorkerSettings, settings: EngineSettings, cluster: ClusterSettings, tracer: Tracer
 ) -> None:
     """Serve until drained. Whatever can be checked quickly comes before the model is loaded."""
-    seat = take_seat(model, role, place, settings, cluster)
+    seat = init_rank(model, role, place, settings, cluster)
     if seat.shard.rank:
         from baton.worker.ranks import follower
 
-        await follower.serve(model, role, place, settings, read_trust(cluster, serves=False), seat)
+        await follower.serve(model, role, place, settings, read_cluster_auth(cluster, serves=False), seat)
         return
     threading.stack_size(WORKER_STACK_BYTES)
-    trust, worker_id = read_trust(cluster, serves=True), f"{role}-{secrets.token_hex(6)}"
-    trust.check_exposure(place.host)
+    auth, worker_id = read_cluster_auth(cluster, serves=True), f"{role}-{secrets.token_hex(6)}"
+    auth.check_exposure(place.host)
     advertised_host = advertised_host_of(place)
     if settings.release:
         check_label(settings.release)
-    server, port = bind_server(place.host, place.port, trust, worker_id, advertised_host)
+    server, port = bind_server(place.host, place.port, auth, worker_id, advertised_host)
     has_redis = not place.redis.startswith(embedded.SCHEME)
-    publisher: Publisher = RedisDirectory(place.redis) if has_redis else embedded.EmbeddedPublisher(place.redis, trust)
+    publisher: Publisher = RedisDirectory(place.redis) if has_redis else embedded.EmbeddedPublisher(place.redis, auth)
     http = _open_http(place)
-    settings, threads = settle_in(seat, place, settings)
+    settings, threads = bind_devices(seat, place, settings)
     on_gpu = settings.device == "cuda"
     folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
     spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
@@ -81,13 +81,13 @@ async def serve(
         gc.disable()  # collecting would be a fifth of these imports' time
         from baton.worker.build_engine import assemble
         from baton.worker.grpc_services import add_services
-        from baton.worker.ranks.rendezvous import meet, say_goodbye
+        from baton.worker.ranks.rendezvous import rendezvous, say_goodbye
         from baton.worker.transfers import less_staging, share_addresses
 
         gc.freeze()
         gc.enable()
 
-        company = meet(seat, place.host, dialled_host(place.host, advertised_host), trust, on_gpu=on_gpu)
+        company = rendezvous(seat, place.host, dialled_host(place.host, advertised_host), auth, on_gpu=on_gpu)
         parts = assemble(folder, role, less_staging(settings, transport.gpu_bytes), threads, spare, company)
         addresses = share_addresses(company.group, transport.address, turns, role)
         parts.engine.pieces = recutting = await _join_ranks(company, parts, transport, addresses)
@@ -104,9 +104,9 @@ async def serve(
         me.threads = threads
         me.release = settings.release or ""
         me.random_weights = settings.load_format == "dummy"
-        me.proof = trust.proof(me.id, me.address)
+        me.signature = auth.signature(me.id, me.address)
 
-        channels = Channels(trust)
+        channels = Channels(auth)
         stack.push_async_callback(channels.close)
         worker = add_services(
             server,
@@ -125,9 +125,9 @@ async def serve(
         stack.callback(stepping.cancel)
         stack.push_async_callback(server.stop, _GRACE_S)
         reporter = Reporter(me, parts.engine, publisher)
-        standing = Standing(me, place.redis, trust) if has_redis else None
+        standing = Standing(me, place.redis, auth) if has_redis else None
         if http:
-            http.tell_of(lambda: _state(me, parts.engine.vitals.stalled_s, reporter, standing), worker.metrics)
+            http.tell_of(lambda: _state(me, parts.engine.step_stats.stalled_s, reporter, standing), worker.metrics)
         log.info("%s is ready at %s: %s", me.id, me.address, describe(me))
         stepping.add_done_callback(_leave_if_hung)
         async with asyncio.TaskGroup() as tasks:  # on the way out: drain, sign off, and only then stop
@@ -158,12 +158,14 @@ async def _drain_when_asked(worker: "WorkerService", settings: EngineSettings) -
     await worker.drain(settings.drain_timeout, settings.finish_timeout)
 
 
-async def _join_ranks(company: "Company", parts: "Assembly", own: Transport, addresses: list[bytes]) -> Recutting:
-    ranks: list[Rank] = [LocalRank(own, parts.engine.pieces, parts.tier)]
+async def _join_ranks(
+    company: "RankGroup", parts: "WorkerParts", own: Transport, addresses: list[bytes]
+) -> ReshardingTransport:
+    ranks: list[RankTransfers] = [LocalRank(own, parts.engine.pieces, parts.tier)]
     ranks += [RemoteRank(*await asyncio.open_connection(sock=line.orders)) for line in company.lines]
     shape = parts.shape
-    spread = pb.Spread(addresses=addresses, tp=parts.info.tp, layers=shape.layers, kv_heads=shape.kv_heads)
-    return Recutting(own.name, ranks, spread, parts.piece_blocks)
+    spread = pb.RankLayout(addresses=addresses, tp=parts.info.tp, layers=shape.layers, kv_heads=shape.kv_heads)
+    return ReshardingTransport(own.name, ranks, spread, parts.piece_blocks)
 
 
 def _open_http(place: WorkerSettings) -> WorkerHttp | None:

@@ -6,15 +6,15 @@ import tempfile
 from pathlib import Path
 
 from baton.hardware.cpu import gigabytes
-from baton.worker.load_model import Blueprint
-from kv_transfer.offload import InFile, InMemory, Medium
+from baton.worker.load_model import EngineConfig
+from kv_transfer.offload import InFile, InMemory, Storage
 from serving_core.errors import SetupError
 from serving_core.mounts import is_in_memory
 
 log = logging.getLogger(__name__)
 
 
-def places_for(plan: Blueprint) -> int:
+def places_for(plan: EngineConfig) -> int:
     """The blocks that it holds. The size is the whole worker's, and every rank comes to the same count."""
     if not (size_gb := plan.settings.kv_offload_gb):
         return 0
@@ -25,7 +25,7 @@ def places_for(plan: Blueprint) -> int:
     return places
 
 
-def memory_bytes(plan: Blueprint) -> int:
+def memory_bytes(plan: EngineConfig) -> int:
     """What this rank's tier takes of the host's memory: all of its size, unless it is a file on a disk."""
     settings = plan.settings
     size_bytes = places_for(plan) * plan.shape.size_bytes
@@ -34,7 +34,7 @@ def memory_bytes(plan: Blueprint) -> int:
     return size_bytes if is_in_memory(settings.kv_offload_dir or Path(tempfile.gettempdir())) else 0
 
 
-def open_medium(plan: Blueprint, spare_bytes: int) -> Medium | None:
+def open_medium(plan: EngineConfig, spare_bytes: int) -> Storage | None:
     settings, size_bytes = plan.settings, places_for(plan) * plan.shape.size_bytes
     if not size_bytes:
         if settings.kv_offload_dir:

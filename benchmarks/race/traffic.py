@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Self
 import aiohttp
 import orjson
 
-from pool_tuner.bench.client import Answer, Client, Dialect
-from pool_tuner.workloads.workload import Call, Span
+from pool_tuner.bench.client import Client, Dialect, TimedResponse
+from pool_tuner.workloads.workload import PromptSegment, Turn
 
 MODEL_NAME = "raced"
 _PROMPT_TOKENS = range(1000, 30000)  # none is special
@@ -96,7 +96,7 @@ class _CountingClient(Client):
 
     arrivals: list[Arrival] = field(default_factory=list)
 
-    def _take(self, event: dict[str, Any], at_s: float, answer: Answer) -> None:
+    def _take(self, event: dict[str, Any], at_s: float, answer: TimedResponse) -> None:
         before = len(answer.ids)
         super()._take(event, at_s, answer)
         if len(answer.ids) > before:
@@ -125,7 +125,7 @@ def _body(request: Request) -> bytes:
 def _send_share(url: str, jobs: Sequence[tuple[Request, bytes]], start_s: float, deadline_s: float) -> Run:
     async def send_one(session: aiohttp.ClientSession, request: Request, body: bytes) -> Stream:
         client = _CountingClient(session, f"{url}/v1", MODEL_NAME, Dialect())
-        call = Call((Span(0, request.input_len),), Span(0, request.output_len))
+        call = Turn((PromptSegment(0, request.input_len),), PromptSegment(0, request.output_len))
         await asyncio.sleep(start_s + request.at_s - time.monotonic())
         outcome, answer = await client.send(call, body)
         if outcome.error:

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from serving_core.sharding import Cut
+from serving_core.sharding import KVSlice
 
 TRANSFER_ID_BYTES = 16
 STALL_S = 10.0  # the longest that one part may take to cross
@@ -25,7 +25,7 @@ class TransferError(Exception):
     """The bytes did not all arrive, or cannot be vouched for."""
 
 
-class Piece(Protocol):
+class BlockBatch(Protocol):
     """Some blocks of a pool, in host or GPU memory, as the bytes that cross.
 
     A socket reads and writes host buffers. UCX and NCCL move one sealed staging buffer. `ipc` brings its own staging.
@@ -35,7 +35,7 @@ class Piece(Protocol):
     @property
     def size_bytes(self) -> int: ...
 
-    def split(self, most_bytes: int) -> Sequence["Piece"]:
+    def split(self, most_bytes: int) -> Sequence["BlockBatch"]:
         """Its parts: as many whole blocks in each as fit, and at least one."""
 
     async def read(self) -> Sequence[memoryview]:
@@ -59,10 +59,10 @@ class Piece(Protocol):
         """Raises `TransferError` on another seal, and the blocks may then hold anything."""
 
 
-class Pieces(Protocol):
+class BlockBatches(Protocol):
     most_blocks: int  # in a piece that is used without being split
 
-    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> Piece:
+    def of(self, blocks: Sequence[int], cut: KVSlice | None = None) -> BlockBatch:
         """With a `cut`, only those layers and heads of each."""
 
     def expect(self, blocks: Sequence[int]) -> None:

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TypeAlias
 
-from kv_transfer.transports.base import STALL_S, Piece, TransferError
+from kv_transfer.transports.base import STALL_S, BlockBatch, TransferError
 
 PARTS_AT_ONCE = 2  # at each end of a transfer, each with its staging
 
 Crossing: TypeAlias = AbstractAsyncContextManager[None]
 
 
-async def overlap(parts: Sequence[Piece], move: Callable[[Piece, Crossing], Awaitable[None]]) -> None:
+async def overlap(parts: Sequence[BlockBatch], move: Callable[[BlockBatch, Crossing], Awaitable[None]]) -> None:
     """Call `move` for each part, in order, without waiting for the call before it to end.
 
     `move` uses the wire only inside its `Crossing`, which lets the parts in one at a time and in order.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
-from kv_transfer.transports.base import OpenTransfer, Piece, TransferError, Transport
+from kv_transfer.transports.base import BlockBatch, OpenTransfer, TransferError, Transport
 from kv_transfer.transports.host_id import host_id
 from kv_transfer.transports.ipc.mappings import CannotMap
 from serving_core.rpc import baton_pb2 as pb
@@ -77,7 +77,7 @@ class RankTransport:
         choice = _usable(choose(self._own, receiver))
         candidates: list[OpenTransfer] = []
 
-        async def send(piece: Piece) -> None:
+        async def send(piece: BlockBatch) -> None:
             try:
                 await candidates[0](piece)
             except CannotMap:

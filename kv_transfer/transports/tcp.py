@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-from kv_transfer.transports.base import HOST_PART_BYTES, OpenTransfer, Piece
+from kv_transfer.transports.base import HOST_PART_BYTES, BlockBatch, OpenTransfer
 from kv_transfer.transports.connections import Listener, dial, receive_into, socket_errors
 from kv_transfer.transports.overlap import Crossing, overlap
 
@@ -26,7 +26,7 @@ class TcpTransport:
     async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         loop = asyncio.get_running_loop()
 
-        async def send(part: Piece, crossing: Crossing) -> None:
+        async def send(part: BlockBatch, crossing: Crossing) -> None:
             buffers = await part.read()
             async with crossing:
                 connection = await arrival
@@ -39,7 +39,7 @@ class TcpTransport:
 
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
-        async def receive(part: Piece, crossing: Crossing) -> None:
+        async def receive(part: BlockBatch, crossing: Crossing) -> None:
             async with part.writing() as buffers, crossing:
                 await receive_into(connection, buffers)
 

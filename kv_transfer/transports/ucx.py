@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from kv_transfer.transports.base import HOST_PART_BYTES, STALL_S, OpenTransfer, Piece, TransferError
+from kv_transfer.transports.base import HOST_PART_BYTES, STALL_S, BlockBatch, OpenTransfer, TransferError
 from kv_transfer.transports.overlap import Crossing, overlap
 from kv_transfer.transports.trailer import seals
 from kv_transfer.transports.ucx_abilities import (
@@ -98,7 +98,7 @@ class UcxTransport:
         tags = seals(transfer_id)
         last: asyncio.Future[Any] | None = None
 
-        async def send(part: Piece, crossing: Crossing) -> None:
+        async def send(part: BlockBatch, crossing: Crossing) -> None:
             nonlocal last
             tag = next(tags)
             staging = await part.pack(tag, on_host=on_host)
@@ -122,7 +122,7 @@ class UcxTransport:
         on_host = not stages_on_gpu(self.abilities, pb.UcxAddress.FromString(peer).abilities)
         tags = seals(transfer_id)
 
-        async def receive(part: Piece, crossing: Crossing) -> None:
+        async def receive(part: BlockBatch, crossing: Crossing) -> None:
             tag = next(tags)
             staging = part.blank(on_host=on_host)
             async with crossing:

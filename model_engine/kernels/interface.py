@@ -18,7 +18,7 @@ from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import DeviceBatch
 from model_engine.sampling.gpu_logits import LogitsState
-from model_engine.sampling.rows import Draw
+from model_engine.sampling.rows import SampleRow
 
 Matrix = TypeVar("Matrix")  # a linear layer in the back end's own layout
 
@@ -127,7 +127,7 @@ class Kernels(Protocol[Matrix]):
 class HostKernels(Kernels[Matrix], Protocol[Matrix]):
     """What a runner on the CPU needs besides."""
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def draw(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
         """A token for each row, by the rules of sampling/sampler.py; -1 where the logits are not numbers."""
 
     def together(self) -> AbstractContextManager[None]:

@@ -17,11 +17,11 @@ from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import DeviceBatch
 from model_engine.sampling import gpu_logits, gpu_records
 from model_engine.sampling.gpu_logits import LogitsState
-from model_engine.sampling.rows import Draw
-from model_engine.sampling.sampler import choose, sample_at, steer
+from model_engine.sampling.rows import SampleRow
+from model_engine.sampling.sampler import apply_logits_update, choose, sample_at
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
-from serving_core.logits.processors import Adjustment
-from serving_core.request import Sampling
+from serving_core.logits.processors import LogitsUpdate
+from serving_core.request import SamplingParams
 
 _MOST_SCORES = 1 << 24  # at once. A long prompt's would take gigabytes that the KV pool has been given.
 
@@ -147,7 +147,7 @@ class ReferenceKernels:
                 attended = functional.scaled_dot_product_attention(q[:, some], k, v, visible, enable_gqa=True)
                 out[rows[some]] = attended.transpose(0, 1).flatten(1)
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def draw(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
         return [choose(row, draw.sampling, draw.point) for row, draw in zip(logits.numpy(), draws, strict=True)]
 
     def sample(self, logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
@@ -155,11 +155,11 @@ class ReferenceKernels:
             draw = gpu_records.DrawRow(*fields)
             if bool(draw.masked) != masked:
                 continue
-            how = Sampling(
+            how = SamplingParams(
                 1, draw.temperature, int(draw.top_k), draw.top_p, logprobs=int(draw.alternatives), min_p=draw.min_p
             )
             own = logits[row].float().cpu().numpy()
-            adjusted = None if draw.state_row < 0 else steer(own, _adjustment(draw, row, batch, state))
+            adjusted = None if draw.state_row < 0 else apply_logits_update(own, _adjustment(draw, row, batch, state))
             token = sample_at(own, how, draw.point, adjusted, None if draw.given < 0 else int(draw.given))
             picks[row] = torch.tensor(gpu_records.pick_row(token))
 
@@ -183,7 +183,7 @@ class ReferenceKernels:
         return run
 
 
-def _adjustment(draw: gpu_records.DrawRow, row: int, batch: DeviceBatch, state: LogitsState) -> Adjustment:
+def _adjustment(draw: gpu_records.DrawRow, row: int, batch: DeviceBatch, state: LogitsState) -> LogitsUpdate:
     """What the device's state stands for, as the host's sampler takes it."""
     tallies = state.tallies[int(draw.state_row)].cpu().numpy()
     end = int(batch.sample_rows[row]) + 1
@@ -195,4 +195,4 @@ def _adjustment(draw: gpu_records.DrawRow, row: int, batch: DeviceBatch, state: 
     if draw.bars_stops:
         shifts[tallies & gpu_logits.IS_STOP > 0] = -np.inf
     allowed = state.masks[row].cpu().numpy() if draw.masked else None
-    return Adjustment(repeated, draw.repetition_penalty, np.arange(len(shifts)), shifts, allowed)
+    return LogitsUpdate(repeated, draw.repetition_penalty, np.arange(len(shifts)), shifts, allowed)

@@ -19,10 +19,10 @@ from kv_transfer.transports.trailer import check_seal
 from model_engine.kernels.interface import DeviceKernels
 from model_engine.kv_cache.gpu import DeviceCache
 from model_engine.runners.gpu.stream import Stream
-from serving_core.sharding import Cut
+from serving_core.sharding import KVSlice
 
 
-class DevicePieces:
+class GpuBuffers:
     """The pieces of one rank's pool, and the staging for their parts."""
 
     def __init__(self, cache: DeviceCache, kernels: DeviceKernels[Any]) -> None:
@@ -31,13 +31,13 @@ class DevicePieces:
         self.most_blocks = max(1, DEVICE_PART_BYTES // cache.shape.size_bytes)
         self._staging_bytes = max(DEVICE_PART_BYTES, cache.shape.size_bytes) + SEAL_BYTES
 
-    def of(self, blocks: Sequence[int], cut: Cut | None = None) -> "DevicePiece":
+    def of(self, blocks: Sequence[int], cut: KVSlice | None = None) -> "GpuBatch":
         assert blocks
         if cut is None:
-            return DevicePiece(self, blocks, None)
+            return GpuBatch(self, blocks, None)
         layers = slice(cut.layers.start, cut.layers.stop)
         heads = slice(cut.heads.start, cut.heads.stop)
-        return DevicePiece(self, blocks, self.cache.data[layers, :, :, heads].movedim(2, 0))
+        return GpuBatch(self, blocks, self.cache.data[layers, :, :, heads].movedim(2, 0))
 
     def expect(self, blocks: Sequence[int]) -> None:
         """A device's pool is all resident."""
@@ -64,10 +64,10 @@ class DevicePieces:
         return self.stream.host_buffer(self._staging_bytes, dtype=torch.uint8)[:size_bytes]
 
 
-class DevicePiece:
+class GpuBatch:
     """UCX and NCCL write to a blank outside the stream. So no staging is let go before the stream is done with it."""
 
-    def __init__(self, pool: DevicePieces, blocks: Sequence[int], cut: Tensor | None) -> None:
+    def __init__(self, pool: GpuBuffers, blocks: Sequence[int], cut: Tensor | None) -> None:
         """`cut` is a view of every block, as [block, layer, keys or values, head, ...]."""
         self._pool = pool
         self._blocks = blocks
@@ -75,9 +75,9 @@ class DevicePiece:
         self._block_bytes = pool.cache.shape.size_bytes if cut is None else cut.nbytes // len(cut)
         self.size_bytes = len(blocks) * self._block_bytes
 
-    def split(self, most_bytes: int) -> Sequence["DevicePiece"]:
+    def split(self, most_bytes: int) -> Sequence["GpuBatch"]:
         parts = split_blocks(self._blocks, self._block_bytes, most_bytes)
-        return [DevicePiece(self._pool, blocks, self._cut) for blocks in parts]
+        return [GpuBatch(self._pool, blocks, self._cut) for blocks in parts]
 
     async def read(self) -> Sequence[memoryview]:
         host = self._pool.on_host(self.size_bytes)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from model_engine.kernels.interface import Kernels, Matrix
 from model_engine.loading.weight_reader import Part, WeightReader
-from model_engine.models.config import Architecture
+from model_engine.models.config import NativeConfig
 from model_engine.models.families import FAMILIES
 from serving_core.sharding import Shard
 
@@ -43,7 +43,7 @@ _Fields = dict[str, Callable[[], Any]]  # for some fields of a `Layer`, the func
 class Loader(Generic[Matrix]):
     """Each method requests tensors from the reader, and returns a function that takes and packs them."""
 
-    def __init__(self, arch: Architecture, reader: WeightReader, kernels: Kernels[Matrix], shard: Shard) -> None:
+    def __init__(self, arch: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], shard: Shard) -> None:
         self._arch = arch
         self._family = FAMILIES[arch.model_type]
         self._reader = reader

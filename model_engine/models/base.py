@@ -8,7 +8,7 @@ from model_engine.distributed import Group
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache.cpu import PagedKV
 from model_engine.loading.checkpoint import WeightSource
-from model_engine.models.config import Architecture, outline_of
+from model_engine.models.config import NativeConfig, model_shape_of
 from model_engine.models.decoder import Decoder
 from model_engine.models.rope import rope_tables
 from model_engine.runners.batch import Batch
@@ -33,12 +33,12 @@ def build_model(
     positions: int,
     group: Group,
 ) -> Model:
-    if isinstance(arch := outline_of(config), Architecture):
+    if isinstance(arch := model_shape_of(config), NativeConfig):
         return Decoder(
             arch, weights, rope_tables(config, arch.head_dim, positions, kernels.device), kernels, batch, cache, group
         )
     from model_engine.models.transformers_backend import (
-        ForeignModel,  # transformers' modelling code takes seconds to import
+        TransformersModel,  # transformers' modelling code takes seconds to import
     )
 
-    return ForeignModel(config, arch, weights, kernels, batch, cache, positions)
+    return TransformersModel(config, arch, weights, kernels, batch, cache, positions)

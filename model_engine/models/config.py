@@ -15,7 +15,7 @@ _NOT_ARITHMETIC = ("_name_or_path", "transformers_version", "architectures", "us
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelShape:
     """What the engine must know of any model, whichever code runs it. It is part of the fingerprint."""
 
     model_type: str
@@ -30,7 +30,7 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class Foreign(Outline):
+class TransformersConfig(ModelShape):
     """A model that transformers' code runs."""
 
     config: str
@@ -46,7 +46,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Architecture(Outline):
+class NativeConfig(ModelShape):
     """A model that Baton's own code runs."""
 
     intermediate: int
@@ -72,21 +72,21 @@ class Architecture(Outline):
         return self.layers * self.layer_weights + (1 if self.tied_embeddings else 2) * self.vocab_size * self.hidden
 
     @classmethod
-    def of(cls, config: Any) -> "Architecture":
-        arch = outline_of(config)
-        assert isinstance(arch, Architecture), config.model_type
+    def of(cls, config: Any) -> "NativeConfig":
+        arch = model_shape_of(config)
+        assert isinstance(arch, NativeConfig), config.model_type
         return arch
 
 
-def outline_of(config: Any) -> Outline:
-    """An `Architecture` where Baton's own code can run the model, and otherwise a `Foreign`."""
+def model_shape_of(config: Any) -> ModelShape:
+    """An `NativeConfig` where Baton's own code can run the model, and otherwise a `TransformersConfig`."""
     outline = _outline(config)
     activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
     is_own = config.model_type in FAMILIES and activation in _GELU
     if not is_own or any(getattr(config, name, None) for name in _NOT_OWN):
         fields = {name: value for name, value in config.to_dict().items() if name not in _NOT_ARITHMETIC}
-        return Foreign(**outline, config=json.dumps(fields, sort_keys=True, default=str))
-    return Architecture(
+        return TransformersConfig(**outline, config=json.dumps(fields, sort_keys=True, default=str))
+    return NativeConfig(
         **outline,
         intermediate=config.intermediate_size,
         norm_eps=config.rms_norm_eps,

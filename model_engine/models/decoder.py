@@ -16,7 +16,7 @@ from model_engine.kernels.interface import Kernels, Matrix, Routing
 from model_engine.kv_cache.cpu import PagedKV
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.loading.layer_loader import Layer, Loader
-from model_engine.models.config import Architecture
+from model_engine.models.config import NativeConfig
 from model_engine.models.embedding import Vocabulary
 from model_engine.models.families import FAMILIES
 from model_engine.runners.batch import Batch
@@ -25,7 +25,7 @@ from model_engine.runners.batch import Batch
 class Decoder(Generic[Matrix]):
     def __init__(
         self,
-        arch: Architecture,
+        arch: NativeConfig,
         weights: WeightSource,
         ropes: Sequence[Tensor],
         kernels: Kernels[Matrix],
@@ -77,7 +77,7 @@ class Decoder(Generic[Matrix]):
         kernels, arch = self._kernels, self._arch
         x, normed, qkv = self._x[:rows], self._normed[:rows], self._qkv[:rows]
         if self._shard.stage:
-            kernels.between(lambda rows: self._group.take(self._x[:rows]), rows)
+            kernels.between(lambda rows: self._group.recv_prev(self._x[:rows]), rows)
         else:
             self._vocabulary.embed(x, self._embedding_scale)
             self._add_up(self._x, rows)
@@ -97,7 +97,7 @@ class Decoder(Generic[Matrix]):
         is_last = layer is self._layers[-1]  # after which the head normalises only the rows that are sampled
         self._pass_mlp(layer, rows, None if is_last else self._layers[index + 1].attention_norm)
         if is_last and not self._shard.is_last:
-            self._kernels.between(lambda rows: self._group.hand_on(self._x[:rows]), rows)
+            self._kernels.between(lambda rows: self._group.send_next(self._x[:rows]), rows)
 
     def _pass_mlp(self, layer: Layer[Matrix], rows: int, next_norm: Tensor | None) -> None:
         kernels, normed, experts = self._kernels, self._normed[:rows], self._arch.experts
@@ -132,7 +132,7 @@ class Decoder(Generic[Matrix]):
 
     def _add_up(self, buffer: Tensor, rows: int) -> None:
         if self._shard.degree.tp > 1:
-            self._kernels.between(lambda rows: self._group.add_up(buffer[:rows]), rows)
+            self._kernels.between(lambda rows: self._group.all_reduce(buffer[:rows]), rows)
 
     def _pass_head(self, rows: int) -> None:
         """Before the last stage it does nothing, and what is sampled there is dropped."""

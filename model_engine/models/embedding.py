@@ -9,7 +9,7 @@ from torch import Tensor
 from model_engine.distributed import Group
 from model_engine.kernels.interface import Kernels, Matrix
 from model_engine.loading.weight_reader import Part, WeightReader
-from model_engine.models.config import Architecture
+from model_engine.models.config import NativeConfig
 from model_engine.runners.batch import Batch
 
 _ALIGN = 64  # rows, as a GPU's products like
@@ -17,7 +17,7 @@ _ALIGN = 64  # rows, as a GPU's products like
 
 class Vocabulary(Generic[Matrix]):
     def __init__(
-        self, arch: Architecture, reader: WeightReader, kernels: Kernels[Matrix], batch: Batch, group: Group
+        self, arch: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], batch: Batch, group: Group
     ) -> None:
         shard, tp, samples = group.shard, group.shard.degree.tp, len(batch.sample_rows)
         self._kernels, self._batch, self._group, self._size = kernels, batch, group, arch.vocab_size
@@ -36,7 +36,7 @@ class Vocabulary(Generic[Matrix]):
                 self.logits.new_empty(tp * samples * self._height),
             )
 
-    def _load_tables(self, arch: Architecture, reader: WeightReader) -> None:
+    def _load_tables(self, arch: NativeConfig, reader: WeightReader) -> None:
         shard = self._group.shard
         own_rows = range(arch.vocab_size)[self._first : self._first + self._each]
 
@@ -97,7 +97,7 @@ class Vocabulary(Generic[Matrix]):
             out[:] = part[:, : out.shape[1]]
 
 
-def _names(arch: Architecture, reader: WeightReader) -> tuple[str, str]:
+def _names(arch: NativeConfig, reader: WeightReader) -> tuple[str, str]:
     """Of the embedding and the output layer. A checkpoint with tied tables may store either, or both."""
     inputs = "model.embed_tokens.weight"
     outputs = "lm_head.weight"

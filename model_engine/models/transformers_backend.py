@@ -19,7 +19,7 @@ from transformers.utils import logging
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache.cpu import PagedKV
 from model_engine.loading.checkpoint import Weights, WeightSource
-from model_engine.models.config import Outline
+from model_engine.models.config import ModelShape
 from model_engine.runners.batch import Batch
 from serving_core.errors import SetupError
 
@@ -31,11 +31,11 @@ _TOLERANCE = {torch.float32: 1e-3}  # of the logits' size; in 16 bits, a tenth
 Attend = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]  # on [rows, heads, head_dim]; the last is the window
 
 
-class ForeignModel:
+class TransformersModel:
     def __init__(
         self,
         config: Any,
-        outline: Outline,
+        outline: ModelShape,
         weights: WeightSource,
         kernels: Kernels[Any],
         batch: Batch,
@@ -166,7 +166,7 @@ def _load(config: Any, weights: WeightSource, kernels: Kernels[Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _refusing(outline: Outline) -> Iterator[None]:
+def _refusing(outline: ModelShape) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from model_engine.sampling.rows import Draw
+from model_engine.sampling.rows import SampleRow
 from serving_core.scheduling.outputs import Chunk
 
 
@@ -43,7 +43,7 @@ class Batch:
         """The blocks at `indices` in the tables of these rows' requests."""
         return self.block_tables[self.owners[rows], indices]
 
-    def want(self, draws: Sequence[Draw]) -> None:
+    def want(self, draws: Sequence[SampleRow]) -> None:
         """Ask for these rows' logits: no more of them than the batch has requests."""
         self.samples = len(draws)
         self.sample_rows.numpy()[: self.samples] = [draw.row for draw in draws]

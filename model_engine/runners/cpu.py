@@ -5,32 +5,32 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from kv_transfer.host_buffers import HostPieces
-from kv_transfer.transports.base import Pieces
+from kv_transfer.host_buffers import HostBuffers
+from kv_transfer.transports.base import BlockBatches
 from model_engine.distributed import ALONE, Group
 from model_engine.kernels.interface import HostKernels
 from model_engine.kv_cache.cpu import KVCache
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.models.base import build_model
 from model_engine.runners.batch import Batch
-from model_engine.sampling.rows import Draw, draws_of
-from model_engine.sampling.sampler import steer, with_logprobs
+from model_engine.sampling.rows import SampleRow, sample_rows_of
+from model_engine.sampling.sampler import apply_logits_update, with_logprobs
 from serving_core.kv.block_hash import blocks_for
 from serving_core.request import Token
-from serving_core.scheduling.outputs import Chunk, Limits
+from serving_core.scheduling.outputs import Chunk, SchedulerConfig
 
 Collect = Callable[[], list[Token | None]]  # waits for a step's end; returns a token for each of its draws
 
 
 class Runner(Protocol):
     runs_ahead: bool  # a step may be launched before the one before it is collected, and have chunks that follow it
-    pieces: Pieces
+    pieces: BlockBatches
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
         """Start writing the chunks' KV into their blocks."""
 
 
-class ModelRunner:
+class CpuRunner:
     """Computes on the calling thread, so there is nothing to gain by planning ahead."""
 
     runs_ahead = False
@@ -41,20 +41,20 @@ class ModelRunner:
         weights: WeightSource,
         kernels: HostKernels[Any],
         cache: KVCache,
-        limits: Limits,
+        limits: SchedulerConfig,
         max_model_len: int,
         group: Group = ALONE,
     ) -> None:
         self._cache, self._kernels = cache, kernels
-        self.pieces: Pieces = HostPieces(cache.block_bytes, cache.by_head)
-        self._batch = Batch(limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size))
+        self.pieces: BlockBatches = HostBuffers(cache.block_bytes, cache.by_head)
+        self._batch = Batch(limits.batch_tokens, limits.max_num_seqs, blocks_for(max_model_len, limits.block_size))
         self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
         for source, target in (chunk.copy for chunk in chunks if chunk.copy):
             self._cache.block_bytes(target)[:] = self._cache.block_bytes(source)
         self._batch.fill(chunks)
-        draws, most, tokens = draws_of(chunks), len(self._batch.sample_rows), []
+        draws, most, tokens = sample_rows_of(chunks), len(self._batch.sample_rows), []
         with self._kernels.together():
             self._model.forward(self._batch.tokens, draws[-1].row + 1 if draws else 0)
             for start in range(0, len(draws), most):
@@ -64,7 +64,7 @@ class ModelRunner:
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
         return lambda: self.run(chunks)
 
-    def _sample(self, draws: Sequence[Draw]) -> list[Token | None]:
+    def _sample(self, draws: Sequence[SampleRow]) -> list[Token | None]:
         self._batch.want(draws)
         logits = self._model.logits(len(draws))
         own = {}  # of the rows that are steered, as logprobs are the model's own
@@ -73,7 +73,7 @@ class ModelRunner:
                 self._kernels.finish()
                 if np.isfinite((scores := logits.numpy()[row]).max()):
                     own[row] = scores.copy()
-                    scores[:] = steer(scores, how)
+                    scores[:] = apply_logits_update(scores, how)
         tokens: list[Token | None] = []
         for row, (draw, drawn) in enumerate(zip(draws, self._kernels.draw(logits, draws), strict=True)):
             token, logprobs = drawn if draw.given is None else draw.given, draw.sampling.logprobs

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 from kv_transfer.transports.nccl.device_lock import Turns
 from model_engine.runners.cpu import Collect, Runner
-from serving_core.kv.block_hash import KeyChain
-from serving_core.request import Request, Sampling, Token
+from serving_core.kv.block_hash import BlockHasher
+from serving_core.request import Request, SamplingParams, Token
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.framing import framed
 from serving_core.scheduling.outputs import Chunk
 
-_NOBODY = Request("", [], Sampling(1, prompt_logprobs=0), KeyChain(b"", "", 1))
+_NOBODY = Request("", [], SamplingParams(1, prompt_logprobs=0), BlockHasher(b"", "", 1))
 _NOTICE_S = 2.0
 
 
@@ -56,7 +56,7 @@ def follow(runner: Runner, plan: pb.StepPlan, turns: Turns) -> None:
             each.start,
             list(each.tokens),
             list(each.blocks),
-            Sampling(1, choices=each.choices) if each.choices else None,
+            SamplingParams(1, choices=each.choices) if each.choices else None,
             scored=list(each.scored),
             copy=(each.copy[0], each.copy[1]) if each.copy else None,
             drafts=each.drafts,

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.sampling.rows import Draw
+from model_engine.sampling.rows import SampleRow
 from model_engine.sampling.sampler import GREEDY_BELOW
-from serving_core.request import MAX_LOGPROBS, Request, Sampling, Token
+from serving_core.request import MAX_LOGPROBS, Request, SamplingParams, Token
 
 
 class DrawRow(NamedTuple):
@@ -41,7 +41,7 @@ TOP_LOGPROBS = TOP_IDS + MAX_LOGPROBS
 PICK_WIDTH = TOP_LOGPROBS + MAX_LOGPROBS
 
 
-def draw_row(draw: Draw, state_rows: Mapping[Request, int]) -> DrawRow:
+def draw_row(draw: SampleRow, state_rows: Mapping[Request, int]) -> DrawRow:
     how, request = draw.sampling, draw.steered
     temperature = how.temperature if how.temperature >= GREEDY_BELOW else 0
     given = -1 if draw.given is None else draw.given
@@ -71,7 +71,7 @@ def pick_row(token: Token | None) -> Sequence[float]:
     return row
 
 
-def read_picks(picks: NDArray[np.float32], samplings: Sequence[Sampling]) -> list[Token | None]:
+def read_picks(picks: NDArray[np.float32], samplings: Sequence[SamplingParams]) -> list[Token | None]:
     tokens: list[Token | None] = []
     for index, ((token, logprob), sampling) in enumerate(zip(picks[:, :TOP_IDS].tolist(), samplings, strict=True)):
         if math.isnan(logprob):

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from model_engine.sampling.sampler import GREEDY_BELOW, uniform
-from serving_core.logits.processors import Adjustment, Mask
-from serving_core.request import Request, Sampling
+from serving_core.logits.processors import LogitsUpdate, Mask
+from serving_core.request import Request, SamplingParams
 from serving_core.scheduling.outputs import Chunk
 
 
 @dataclass(frozen=True)
-class Draw:
+class SampleRow:
     row: int
-    sampling: Sampling
+    sampling: SamplingParams
     point: float = 0.0
     given: int | None = None  # a prompt's own next token: it is scored, not sampled
     steered: Request | None = None
@@ -23,35 +23,41 @@ class Draw:
     @property
     def masked(self) -> bool:
         """Whether a grammar limits it."""
-        return bool(self.steered and self.steered.steering and self.steered.steering.has_grammar)
+        return bool(self.steered and self.steered.logits_processor and self.steered.logits_processor.has_grammar)
 
-    def adjustment(self) -> Adjustment | None:
-        if (request := self.steered) is None or request.steering is None:
+    def adjustment(self) -> LogitsUpdate | None:
+        if (request := self.steered) is None or request.logits_processor is None:
             return None
         answer = request.tokens[request.prompt_len :]
-        return request.steering.supposing(answer, self.drafts) if self.drafts else request.steering.after(answer)
+        return (
+            request.logits_processor.supposing(answer, self.drafts)
+            if self.drafts
+            else request.logits_processor.after(answer)
+        )
 
     def mask(self, last_tokens: Sequence[int]) -> Mask:
         """For a masked draw. If it follows, `last_tokens` is the one that the request does not have yet."""
         request = self.steered
-        assert request and request.steering
-        return request.steering.mask_after([*request.tokens[request.prompt_len :], *last_tokens], self.drafts)
+        assert request and request.logits_processor
+        return request.logits_processor.mask_after([*request.tokens[request.prompt_len :], *last_tokens], self.drafts)
 
 
-def draws_of(chunks: Sequence[Chunk]) -> list[Draw]:
+def sample_rows_of(chunks: Sequence[Chunk]) -> list[SampleRow]:
     """In the order in which `Scheduler.commit` takes their tokens."""
     draws, row = [], 0
     for chunk in chunks:
         if chunk.scored:
-            scoring = Sampling(1, logprobs=chunk.request.sampling.prompt_logprobs)
-            draws += [Draw(row + offset, scoring, given=token) for offset, token in enumerate(chunk.scored)]
+            scoring = SamplingParams(1, logprobs=chunk.request.sampling.prompt_logprobs)
+            draws += [SampleRow(row + offset, scoring, given=token) for offset, token in enumerate(chunk.scored)]
         row += len(chunk.tokens)
         if how := chunk.sampling:
-            steered = chunk.request if chunk.request.steering else None
+            steered = chunk.request if chunk.request.logits_processor else None
             for supposed in range(chunk.drafts + 1):
                 behind, drafts = chunk.drafts - supposed, chunk.tokens[1 : 1 + supposed]
                 for choice in range(how.choice, how.choice + how.choices):
                     point = uniform(how.seed, chunk.end - behind, choice) if how.temperature >= GREEDY_BELOW else 0.0
                     ordinary = how.choices == 1
-                    draws.append(Draw(row - 1 - behind, how, point, None, steered, ordinary, drafts, chunk.follows))
+                    draws.append(
+                        SampleRow(row - 1 - behind, how, point, None, steered, ordinary, drafts, chunk.follows)
+                    )
     return draws

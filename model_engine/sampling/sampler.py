@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serving_core.kv.block_hash import hash_fields
-from serving_core.logits.processors import Adjustment
-from serving_core.request import Sampling, Token
+from serving_core.logits.processors import LogitsUpdate
+from serving_core.request import SamplingParams, Token
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
@@ -26,12 +26,12 @@ def uniform(seed: int, position: int, choice: int = 0) -> float:
     return (int.from_bytes(digest[:8], "little") >> 11) / 2**53
 
 
-def sample(logits: Floats, sampling: Sampling, position: int) -> Token | None:
+def sample(logits: Floats, sampling: SamplingParams, position: int) -> Token | None:
     return sample_at(logits, sampling, uniform(sampling.seed, position, sampling.choice))
 
 
 def sample_at(
-    logits: Floats, sampling: Sampling, point: float, steered: Floats | None = None, given: int | None = None
+    logits: Floats, sampling: SamplingParams, point: float, steered: Floats | None = None, given: int | None = None
 ) -> Token | None:
     """The token that covers `point`, with the kept tokens' probabilities laid end to end in the order of their ids.
 
@@ -44,7 +44,7 @@ def sample_at(
     return with_logprobs(chosen if given is None else given, logits, sampling.logprobs)
 
 
-def choose(logits: Floats, sampling: Sampling, point: float) -> int:
+def choose(logits: Floats, sampling: SamplingParams, point: float) -> int:
     """-1 if the logits are not numbers."""
     if not np.isfinite(logits[best := int(logits.argmax())]):
         return -1
@@ -59,7 +59,7 @@ def with_logprobs(token: int, logits: Floats, alternatives: int | None) -> Token
     return Token(token, float(logits[token]) - log_total, top)
 
 
-def steer(logits: Floats, how: Adjustment) -> Floats:
+def apply_logits_update(logits: Floats, how: LogitsUpdate) -> Floats:
     steered, repeated, penalty = logits.copy(), logits[how.repeated], np.float32(how.repetition_penalty)
     steered[how.repeated] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
     steered[how.shifted] += how.shifts
@@ -68,7 +68,7 @@ def steer(logits: Floats, how: Adjustment) -> Floats:
     return steered
 
 
-def _draw(shifted: Floats, sampling: Sampling, point: float) -> int:
+def _draw(shifted: Floats, sampling: SamplingParams, point: float) -> int:
     """Temperature, then min-p, top-k and top-p."""
     ids = np.sort(_largest(shifted, sampling.top_k)) if 0 < sampling.top_k < len(shifted) else None
     weights = np.exp((shifted if ids is None else shifted[ids]) / np.float32(sampling.temperature))

@@ -13,7 +13,7 @@ import orjson
 from pool_tuner.bench.content import Content
 from pool_tuner.report.results import Outcome, Stages
 from pool_tuner.report.terminal import plain
-from pool_tuner.workloads.workload import Call
+from pool_tuner.workloads.workload import Turn
 
 _ERROR_BYTES, _ERROR_CHARS = 1 << 16, 200
 _LINE_BYTES = 64 << 20  # vLLM's first event repeats the prompt's ids
@@ -32,7 +32,7 @@ class Dialect:
 
 
 @dataclass
-class Answer:
+class TimedResponse:
     status: int = 0
     times_s: list[float] = field(default_factory=list)  # of the events that had tokens
     texts: list[str] = field(default_factory=list)
@@ -57,7 +57,7 @@ class Client:
     model: str
     dialect: Dialect
 
-    def body(self, call: Call, content: Content) -> bytes:
+    def body(self, call: Turn, content: Content) -> bytes:
         dialect, body = self.dialect, dict[str, Any](model=self.model, stream=True, temperature=0)
         if dialect.chat:
             body |= {"messages": content.messages(call)}
@@ -69,9 +69,9 @@ class Client:
             body |= {"stream_options": {"include_usage": True}}
         return orjson.dumps(body | {"max_tokens": call.output_len})
 
-    async def send(self, call: Call, body: bytes) -> tuple[Outcome, Answer]:
+    async def send(self, call: Turn, body: bytes) -> tuple[Outcome, TimedResponse]:
         """Whatever the server does, the outcome says so."""
-        answer, sent_at = Answer(), time.monotonic()
+        answer, sent_at = TimedResponse(), time.monotonic()
         try:
             await self._read(body, answer)
             return _outcome(call, answer, sent_at), answer
@@ -85,7 +85,7 @@ class Client:
             error = f"the stream is not OpenAI's ({type(failure).__name__})"
         return Outcome(sent_at, time.monotonic() - sent_at, " ".join(plain(error).split())[:_ERROR_CHARS]), answer
 
-    async def _read(self, body: bytes, answer: Answer) -> None:
+    async def _read(self, body: bytes, answer: TimedResponse) -> None:
         url, headers = self.base + self.dialect.route, {"Content-Type": "application/json"}
         async with self.session.post(url, data=body, headers=headers, allow_redirects=False) as response:
             answer.status = response.status
@@ -100,7 +100,7 @@ class Client:
         if not answer.finished:
             raise _Failed("the stream ended with no finish_reason" if answer.times_s else "no event stream came")
 
-    def _take(self, event: dict[str, Any], at_s: float, answer: Answer) -> None:
+    def _take(self, event: dict[str, Any], at_s: float, answer: TimedResponse) -> None:
         answer.usage, answer.route = event.get("usage") or answer.usage, event.get("baton") or answer.route
         for choice in event.get("choices") or ():
             delta, ids, reason = choice.get("delta") or {}, choice.get("token_ids") or (), choice.get("finish_reason")
@@ -126,7 +126,7 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[tuple[bytes
                 yield payload, at_s
 
 
-def _outcome(call: Call, answer: Answer, sent_at: float) -> Outcome:
+def _outcome(call: Turn, answer: TimedResponse, sent_at: float) -> Outcome:
     usage, route, stages = answer.usage, answer.route, None
     if route:  # all the wait before the prefill counts as the queue, that in the proxy too
         prefill_s, *later_s = (route[f"{stage}_ms"] / 1e3 for stage in Stages._fields[1:])

@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from typing import Any
 
-from pool_tuner.workloads.workload import Call, Span
+from pool_tuner.workloads.workload import PromptSegment, Turn
 
 # Each is one token, with its space, in the usual tokenizers. Ids below 256 are in every vocabulary.
 _WORDS = """the of and to in is that for it as was with be by on not he this are or his from at which but have an had
@@ -20,17 +20,17 @@ class Content:
         self._salt = secrets.token_bytes(16)
         self.answers: dict[int, Any] = {}  # by span: what the server really said, where a later turn repeats it
 
-    def ids(self, call: Call) -> list[int]:
+    def ids(self, call: Turn) -> list[int]:
         return [
             token
             for span in call.prompt
             for token in self.answers.get(span.name) or (_FIRST_ID + byte % _IDS for byte in self._bytes(span))
         ]
 
-    def text(self, call: Call) -> str:
+    def text(self, call: Turn) -> str:
         return "".join(map(self._text, call.prompt))
 
-    def messages(self, call: Call) -> list[dict[str, str]]:
+    def messages(self, call: Turn) -> list[dict[str, str]]:
         messages: list[dict[str, str]] = []
         for span in call.prompt:
             role = "assistant" if span.name in self.answers else "user"
@@ -39,8 +39,8 @@ class Content:
             messages[-1]["content"] += self._text(span)
         return messages
 
-    def _text(self, span: Span) -> str:
+    def _text(self, span: PromptSegment) -> str:
         return self.answers.get(span.name) or "".join(f" {_WORDS[byte % len(_WORDS)]}" for byte in self._bytes(span))
 
-    def _bytes(self, span: Span) -> bytes:
+    def _bytes(self, span: PromptSegment) -> bytes:
         return hashlib.shake_128(b"%s%d" % (self._salt, span.name)).digest(span.length)

@@ -12,11 +12,11 @@ from yarl import URL
 from pool_tuner.bench.client import Client, Dialect
 from pool_tuner.bench.content import Content
 from pool_tuner.report.terminal import plain
-from pool_tuner.workloads.workload import Call, Span
+from pool_tuner.workloads.workload import PromptSegment, Turn
 from serving_core.errors import SetupError
 
 _CONNECT_S, _LIST_S = 30.0, 10.0
-_TRIAL = Call((Span(0, 8),), Span(1, 2))
+_TRIAL = Turn((PromptSegment(0, 8),), PromptSegment(1, 2))
 _NOT_UNDERSTOOD = (400, 404, 405, 422, 500, 501)
 
 

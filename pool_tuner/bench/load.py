@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pool_tuner.bench.client import Client
 from pool_tuner.bench.content import Content
 from pool_tuner.report.results import Outcome, Run
-from pool_tuner.workloads.workload import Visit, Workload
+from pool_tuner.workloads.workload import Session, Workload
 from serving_core.rpc.sockets import allow_many_sockets
 
 _LATE_S = 0.05
@@ -44,16 +44,16 @@ async def play(
     allow_many_sockets()
     played = into or Played()
     texts = content or Content()
-    seats, start_s = asyncio.Semaphore(workload.concurrency or len(workload.visits)), time.monotonic()
+    max_num_seqs, start_s = asyncio.Semaphore(workload.concurrency or len(workload.sessions)), time.monotonic()
 
-    async def pay(visit: Visit, body: bytes) -> None:
+    async def run_session(session: Session, body: bytes) -> None:
         try:
-            for turn, call in enumerate(visit.calls):
+            for turn, call in enumerate(session.turns):
                 if turn:
                     await asyncio.sleep(workload.think_s)
                 played.sent += 1
                 outcome, answer = await client.send(call, client.body(call, texts) if turn else body)
-                if turn + 1 < len(visit.calls):
+                if turn + 1 < len(session.turns):
                     texts.answers[call.answer.name] = answer.ids if client.dialect.ids else "".join(answer.texts)
                 if not outcome.error:
                     played.gaps_s.extend(answer.gaps_s)
@@ -61,14 +61,14 @@ async def play(
                 played.outcomes.append(outcome)
                 watch(outcome)
         finally:
-            seats.release()
+            max_num_seqs.release()
 
     async with asyncio.TaskGroup() as tasks:
-        for visit in workload.visits:
-            body = client.body(visit.calls[0], texts)
-            await asyncio.sleep(start_s + visit.at_s - time.monotonic())
-            if visit.at_s and not workload.concurrency and time.monotonic() - start_s > visit.at_s + _LATE_S:
+        for session in workload.sessions:
+            body = client.body(session.turns[0], texts)
+            await asyncio.sleep(start_s + session.at_s - time.monotonic())
+            if session.at_s and not workload.concurrency and time.monotonic() - start_s > session.at_s + _LATE_S:
                 played.late += 1
-            await seats.acquire()
-            tasks.create_task(pay(visit, body))
+            await max_num_seqs.acquire()
+            tasks.create_task(run_session(session, body))
     return played

@@ -7,8 +7,8 @@ from statistics import median
 import numpy as np
 
 from pool_tuner.profiling.profile import Crowding, Overheads, Points, Sizes, StepModel
-from pool_tuner.profiling.trials import Lone, Step
-from serving_core.cost_model.capacity import Mix
+from pool_tuner.profiling.trials import Lone, TimedStep
+from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import non_negative_fit
 
 _BETWEEN_STEPS_S = 0.01  # a shorter pause after a step is the loop's own work, and counts as a part of that step
@@ -16,7 +16,7 @@ _OUTLIER = 2.0  # times its kind's median
 _ENOUGH = 16  # steps of a kind; more give it no more weight
 
 
-def fit_steps(runs: Sequence[Sequence[Step]]) -> tuple[StepModel, float]:
+def fit_steps(runs: Sequence[Sequence[TimedStep]]) -> tuple[StepModel, float]:
     """The model with the least relative error whose curves bend only upwards, and that error."""
     kinds = defaultdict[tuple[int, ...], list[tuple[float, ...]]](list)
     for mix, seconds in (timed for run in runs for timed in _with_pauses(run)):
@@ -63,10 +63,10 @@ def fit_overheads(lone: Sequence[Lone], sizes: Sizes) -> Overheads:
     )
 
 
-def fit_crowding(apart: Sequence[Step], together: Sequence[Step], model: StepModel) -> Crowding:
+def fit_crowding(apart: Sequence[TimedStep], together: Sequence[TimedStep], model: StepModel) -> Crowding:
     def share(prompts: bool) -> float:
         alone, crowded = (
-            [step.seconds / model.of(step.mix) for step in steps if bool(step.mix.pairs) is prompts]
+            [step.seconds / model.of(step.mix) for step in steps if bool(step.mix.prefill_qk_pairs) is prompts]
             for steps in (apart, together)
         )
         return max(0.0, _typical(crowded) / _typical(alone) - 1) if alone and crowded else 0.0
@@ -85,7 +85,7 @@ def _line(points: Sequence[tuple[int, float]]) -> tuple[float, float]:
     return max(0.0, median(y - slope * x for x, y in points)), slope
 
 
-def _with_pauses(run: Sequence[Step]) -> Iterator[tuple[Mix, float]]:
+def _with_pauses(run: Sequence[TimedStep]) -> Iterator[tuple[StepWork, float]]:
     for step, following in zip(run, [*run[1:], None], strict=False):
         pause_s = following.start_s - step.start_s - step.seconds if following else 0.0
         yield step.mix, step.seconds + (pause_s if 0 < pause_s < min(_BETWEEN_STEPS_S, step.seconds) else 0)

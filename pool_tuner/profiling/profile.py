@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.capacity import StepWork
 from serving_core.errors import SetupError
-from serving_core.sharding import Degree
+from serving_core.sharding import ParallelConfig
 
 VERSION = 1
 
@@ -56,7 +56,7 @@ class StepModel(_Record):
     def _curves(self) -> tuple[Curve, Curve]:
         return Curve(self.by_tokens), Curve(self.by_draws)
 
-    def of(self, mix: Mix) -> float:
+    def of(self, mix: StepWork) -> float:
         (by_tokens, by_draws), (tokens, pairs, keys, draws) = self._curves, mix
         return max(1e-6, by_tokens(tokens) + by_draws(draws) + self.pair_s * pairs + self.key_s * keys)
 
@@ -75,9 +75,9 @@ class Crowding(_Record):
     prompts: Annotated[float, Field(ge=0, le=100)] = 0.0  # a step with any prompt token
     decodes: Annotated[float, Field(ge=0, le=100)] = 0.0
 
-    def factor(self, mix: Mix, busy: float = 1.0) -> float:
+    def factor(self, mix: StepWork, busy: float = 1.0) -> float:
         """`busy`: the share of the others that are."""
-        return 1 + busy * (self.prompts if mix.pairs else self.decodes)
+        return 1 + busy * (self.prompts if mix.prefill_qk_pairs else self.decodes)
 
 
 class Sizes(_Record):
@@ -117,14 +117,14 @@ class Profile(_Record):
     others: tuple["Profile", ...] = ()  # the same model and hardware, at other degrees
 
     @property
-    def degree(self) -> Degree:
-        return Degree(self.tp, self.pp)
+    def degree(self) -> ParallelConfig:
+        return ParallelConfig(self.tp, self.pp)
 
     @property
-    def degrees(self) -> list[Degree]:
+    def degrees(self) -> list[ParallelConfig]:
         return [each.degree for each in (self, *self.others)]
 
-    def at(self, degree: Degree | None) -> "Profile":
+    def at(self, degree: ParallelConfig | None) -> "Profile":
         """None is its own."""
         for each in (self, *self.others):
             if degree in (None, each.degree):
@@ -141,7 +141,7 @@ class Profile(_Record):
         threads = f"{self.threads} CPU thread{'s' * (self.threads > 1)}"
         unit = (
             "worker"
-            if self.degrees == [Degree()]
+            if self.degrees == [ParallelConfig()]
             else f"rank (TP {self.tp}, PP {self.pp}{', unless said' * bool(self.others)})"
         )
         return f"{self.model} on {threads if self.device == 'cpu' else self.device} a {unit}"

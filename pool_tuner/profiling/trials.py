@@ -10,8 +10,8 @@ from pool_tuner.bench.content import Content
 from pool_tuner.bench.load import play
 from pool_tuner.profiling.profile import Sizes
 from pool_tuner.report.results import Outcome
-from pool_tuner.workloads.workload import Call, Span, Visit, Workload
-from serving_core.cost_model.capacity import Mix
+from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
+from serving_core.cost_model.capacity import StepWork
 from serving_core.errors import SetupError
 
 _ROUNDS = 2  # so that a slow spell of the machine's does not fall on one kind of step alone
@@ -20,14 +20,14 @@ _TURNS = 5
 _FEWEST_STEPS, _MOST_STEPS = 3, 40  # at one batch size
 
 
-class Step(NamedTuple):
+class TimedStep(NamedTuple):
     start_s: float
     seconds: float
-    mix: Mix
+    mix: StepWork
 
 
 class Subject(Protocol):
-    async def take_steps(self) -> list[list[Step]]:
+    async def take_steps(self) -> list[list[TimedStep]]:
         """Each worker's, since the last call."""
 
     async def stop_splitting(self) -> None: ...
@@ -43,10 +43,10 @@ class Lone:
 
 @dataclass
 class Timings:
-    steps: list[list[Step]] = field(default_factory=list)  # runs of one worker's
+    steps: list[list[TimedStep]] = field(default_factory=list)  # runs of one worker's
     lone: list[Lone] = field(default_factory=list)
-    apart: list[Step] = field(default_factory=list)  # like steps, while the other worker was idle...
-    together: list[Step] = field(default_factory=list)  # ...and while it was not
+    apart: list[TimedStep] = field(default_factory=list)  # like steps, while the other worker was idle...
+    together: list[TimedStep] = field(default_factory=list)  # ...and while it was not
 
 
 class Trials:
@@ -57,11 +57,13 @@ class Trials:
 
     async def run(self, seconds: float) -> Timings:
         await self._play([self._call(self._fit(16), 4)])  # which pays for what loads on first use
-        round_s, readers = 0.8 * seconds / _ROUNDS, list[Span]()
+        round_s, readers = 0.8 * seconds / _ROUNDS, list[PromptSegment]()
         for _ in range(_ROUNDS):
             await self._short_prompts(0.12 * round_s)
             await self._alone(self._call(self._affordable(0.15 * round_s), 8))
-            await self._falling_batch([Span(next(self._names), 2) for _ in range(self._seats())], 0.35 * round_s)
+            await self._falling_batch(
+                [PromptSegment(next(self._names), 2) for _ in range(self._seats())], 0.35 * round_s
+            )
             readers = readers or await self._long_contexts(0.15 * seconds)
             await self._falling_batch(readers, 0.1 * round_s)
         await self._subject.stop_splitting()
@@ -91,7 +93,7 @@ class Trials:
             self._token_s, self._step_s = lone.prompt_s / length, self._step_s or lone.prompt_s
             length, spent_s = 2 * length, spent_s + lone.outcome.e2el_s
 
-    async def _long_contexts(self, seconds: float) -> list[Span]:
+    async def _long_contexts(self, seconds: float) -> list[PromptSegment]:
         """Prompts that both workers then have cached."""
         streams = min(_LONG_STREAMS, self._seats())
         length = max(
@@ -102,41 +104,45 @@ class Trials:
             await self._alone(call)
         return [call.prompt[0] for call in calls]
 
-    async def _falling_batch(self, prompts: Sequence[Span], seconds: float) -> None:
+    async def _falling_batch(self, prompts: Sequence[PromptSegment], seconds: float) -> None:
         """All start together, and end in groups, so that the batch stays a while at each of some sizes."""
         sizes = sorted(
             {len(prompts)} | {n for power in range(13) for n in (1 << power, 3 << power) if n < len(prompts)}
         )
         # The largest are few and far between, as they are slow and their time is nearly linear.
         sizes = [size for size in sizes if size <= 16 or size == len(prompts) or size.bit_count() == 1][::-1]
-        calls, steps = list[Call](), 0
+        calls, steps = list[Turn](), 0
         for size, fewer in zip(sizes, [*sizes[1:], 0], strict=True):
             step_s = max(self._step_s, size * self._token_s)
             steps += min(max(round(seconds / len(sizes) / step_s), _FEWEST_STEPS), _MOST_STEPS)
             steps += (size == len(prompts)) * min(size, round(0.005 * size / step_s))  # while they all come in
             for prompt in prompts[fewer:size]:
-                calls.append(Call((prompt,), Span(next(self._names), min(steps + 1, self._sizes.room - prompt.length))))
+                calls.append(
+                    Turn((prompt,), PromptSegment(next(self._names), min(steps + 1, self._sizes.room - prompt.length)))
+                )
         _, runs = await self._play(calls[::-1])
         # While they come in, the proxy competes for the cores as it does at no rate that could be kept up.
-        peak = max((step for run in runs for step in run), key=lambda step: (step.mix.draws, -step.start_s))
+        peak = max((step for run in runs for step in run), key=lambda step: (step.mix.sampled_tokens, -step.start_s))
         self._timings.steps += [[step for step in run if step.start_s > peak.start_s] for run in runs]
 
-    async def _alone(self, call: Call) -> Lone:
+    async def _alone(self, call: Turn) -> Lone:
         (outcome,), runs = await self._play([call])
         self._timings.steps += runs
-        self._timings.lone.append(Lone(outcome, sum(step.seconds for run in runs for step in run if step.mix.pairs)))
+        self._timings.lone.append(
+            Lone(outcome, sum(step.seconds for run in runs for step in run if step.mix.prefill_qk_pairs))
+        )
         return self._timings.lone[-1]
 
-    async def _play(self, calls: Sequence[Call]) -> tuple[Sequence[Outcome], list[list[Step]]]:
-        workload = Workload(tuple(Visit(0, (call,)) for call in calls))
+    async def _play(self, calls: Sequence[Turn]) -> tuple[Sequence[Outcome], list[list[TimedStep]]]:
+        workload = Workload(tuple(Session(0, (call,)) for call in calls))
         outcomes = (await play(self._client, workload, content=self._content)).run.outcomes
         if error := next((outcome.error for outcome in outcomes if outcome.error), None):
             raise SetupError(f"A request failed while profiling: {error}")
         return outcomes, await self._subject.take_steps()
 
-    def _call(self, input_len: int, output_len: int) -> Call:
+    def _call(self, input_len: int, output_len: int) -> Turn:
         output_len = min(output_len, self._sizes.room - input_len)
-        return Call((Span(next(self._names), input_len),), Span(next(self._names), output_len))
+        return Turn((PromptSegment(next(self._names), input_len),), PromptSegment(next(self._names), output_len))
 
     def _seats(self) -> int:
         return min(self._sizes.batch_size, self._sizes.waiting)

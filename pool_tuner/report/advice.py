@@ -14,10 +14,10 @@ from pool_tuner.profiling.profile import Profile
 from pool_tuner.report.results import Run, summarize
 from pool_tuner.report.terminal import plain
 from pool_tuner.search import explain
-from pool_tuner.search.goodput import Judge
+from pool_tuner.search.goodput import GoodputEvaluator
 from pool_tuner.search.layout_search import Candidate, Mapper
 from proxy.limits import IN_FLIGHT
-from proxy.routing.router import Targets
+from serving_core.slo import SLO
 
 _OVERLOAD, _QUIET = 1.25, 0.01
 _UNBOUNDED_GAP_S = 3600.0
@@ -35,7 +35,7 @@ class Verified:
 @dataclass(frozen=True)
 class Advice:
     profile: Profile
-    targets: Targets
+    targets: SLO
     ranking: Sequence[Candidate]
     splitting: str
     bottleneck: str
@@ -62,7 +62,7 @@ class Advice:
         flags = {name: layout.pop(name) for name in _COUNTS} | profile.settings
         flags |= {"threads": profile.threads} if profile.device == "cpu" else {}
         flags |= {name: value for name, value in layout.items() if value != 1 or name.startswith("max_")}
-        flags |= {"slo_ttft": f"{1e3 * self.targets.ttft_s:g}", "slo_tpot": f"{1e3 * self.targets.gap_s:g}"}
+        flags |= {"slo_ttft": f"{1e3 * self.targets.ttft_s:g}", "slo_tpot": f"{1e3 * self.targets.tpot_s:g}"}
         in_flight = self.rate * fmean(outcome.e2el_s for outcome in self.run.outcomes)
         if (wanted := 1 << round(_SPARE_ROOM * in_flight).bit_length()) > IN_FLIGHT:
             flags["max_in_flight"] = wanted
@@ -121,7 +121,7 @@ class Advice:
         return json.dumps(document, indent=2)
 
 
-def advise(profile: Profile, judge: Judge, ranking: Sequence[Candidate], mapper: Mapper) -> Advice:
+def advise(profile: Profile, judge: GoodputEvaluator, ranking: Sequence[Candidate], mapper: Mapper) -> Advice:
     best = ranking[0]
     if best.goodput:
         rate = best.goodput
@@ -130,7 +130,7 @@ def advise(profile: Profile, judge: Judge, ranking: Sequence[Candidate], mapper:
             best.layout, _OVERLOAD * rate, overloaded, judge
         )
     else:
-        unbounded = dataclasses.replace(judge, targets=Targets(judge.targets.ttft_s, _UNBOUNDED_GAP_S))
+        unbounded = dataclasses.replace(judge, targets=SLO(judge.targets.ttft_s, _UNBOUNDED_GAP_S))
         layout = next((each.layout for each in ranking if each.layout.family == "unified"), best.layout)
         rate = _QUIET * unbounded.ceiling(layout).rate
         run, _ = judge.simulate_at((layout, rate))

@@ -16,7 +16,7 @@ from pool_tuner.report.advice import Advice
 from pool_tuner.report.results import ATTAINMENT, Run, Stages, percentiles
 from pool_tuner.report.tables import comparison_rows, ranking_rows
 from pool_tuner.report.terminal import number, plain
-from pool_tuner.search.goodput import Judge
+from pool_tuner.search.goodput import GoodputEvaluator
 from pool_tuner.search.layout_search import Candidate, Mapper
 
 _SHARES = (0.5, 0.75, 1.0, 1.25, 1.5)  # of a layout's goodput
@@ -37,7 +37,7 @@ _STYLE = {
 }
 
 
-def write_page(advice: Advice, judge: Judge, mapper: Mapper) -> str:
+def write_page(advice: Advice, judge: GoodputEvaluator, mapper: Mapper) -> str:
     leaders = list({each.layout.family: each for each in reversed(advice.ranking) if each.simulated}.values())[::-1]
     leaders.sort(key=advice.ranking.index)
     points = [(each.layout, share * (each.goodput or advice.rate)) for each in leaders for share in _SHARES]
@@ -49,7 +49,7 @@ def write_page(advice: Advice, judge: Judge, mapper: Mapper) -> str:
             "Goodput by ratio": _by_ratio(advice, leaders),
             "Attainment by rate": _by_rate(leaders, curves),
             "Time to first token": _latency("ttft", advice.targets.ttft_s, leaders, runs),
-            "Time per output token": _latency("tpot", advice.targets.gap_s, leaders, runs),
+            "Time per output token": _latency("tpot", advice.targets.tpot_s, leaders, runs),
             "Gap between tokens": _latency("itl", None, leaders, runs),
             "A request's mean time by stage": _by_stage(leaders, runs),
         }

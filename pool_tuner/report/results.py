@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from proxy.routing.router import Targets
+from serving_core.slo import SLO
 
 ATTAINMENT = 0.9  # the share of requests that must meet the targets
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
@@ -41,8 +41,8 @@ class Outcome:
     def tpot_s(self) -> float:
         return (self.e2el_s - self.ttft_s) / (self.output_len - 1) if self.output_len > 1 else 0.0
 
-    def meets(self, targets: Targets) -> bool:
-        return not self.error and self.ttft_s <= targets.ttft_s and self.tpot_s <= targets.gap_s
+    def meets(self, targets: SLO) -> bool:
+        return not self.error and self.ttft_s <= targets.ttft_s and self.tpot_s <= targets.tpot_s
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Run:
     def duration_s(self) -> float:
         return max(o.sent_at + o.e2el_s for o in self.outcomes) - min(o.sent_at for o in self.outcomes)
 
-    def attainment(self, targets: Targets) -> float:
+    def attainment(self, targets: SLO) -> float:
         return sum(outcome.meets(targets) for outcome in self.outcomes) / len(self.outcomes)
 
     def latencies_ms(self, name: str) -> tuple[Floats, Floats]:
@@ -85,7 +85,7 @@ def percentiles(values: Floats, weights: Floats, points: Sequence[float]) -> lis
     return [float(value) for value in below + (above - below) * (ranks % 1)]
 
 
-def summarize(run: Run, targets: Targets) -> dict[str, Any]:
+def summarize(run: Run, targets: SLO) -> dict[str, Any]:
     """Under the keys of `vllm bench serve`, where it has the figure. A latency of no request is None."""
     done, seconds, stages = run.completed, max(run.duration_s, 1e-9), run.mean_stages()
     inputs, outputs = sum(o.input_len for o in done), sum(o.output_len for o in done)
@@ -104,7 +104,7 @@ def summarize(run: Run, targets: Targets) -> dict[str, Any]:
         "max_concurrent_requests": int(np.cumsum([step for _, step in changes]).max()),
         "attainment": run.attainment(targets),
         "slo_ttft_ms": 1e3 * targets.ttft_s,
-        "slo_tpot_ms": 1e3 * targets.gap_s,
+        "slo_tpot_ms": 1e3 * targets.tpot_s,
     }
     for name in LATENCIES:
         values, weights = run.latencies_ms(name)

@@ -10,9 +10,9 @@ from itertools import islice, pairwise
 from statistics import mode
 
 from pool_tuner.report.results import ATTAINMENT
-from pool_tuner.search.throughput_bound import Ceiling
+from pool_tuner.search.throughput_bound import ThroughputBound
 from pool_tuner.workloads.workload import Workload
-from serving_core.cost_model.capacity import Mix, highest
+from serving_core.cost_model.capacity import StepWork, highest
 
 _MOST_STRETCHES, _LEAST_VISITS = 64, 100  # in a workload; in a stretch
 # The backlog at which gaps pass their target, as a share of a stream's life. Fitted to whole runs of the Azure trace.
@@ -21,25 +21,25 @@ _LATE = (1 - ATTAINMENT) / 2  # of the stretches may be. The rest of the allowan
 
 
 @dataclass(frozen=True)
-class Stretch:
+class Window:
     requests: int
     seconds: float  # at a mean rate of one request a second
-    request: Mix  # the mean one
+    request: StepWork  # the mean one
 
 
-def stretches_of(whole: Workload) -> list[Stretch]:
-    visits, works, stretches = whole.at_rate(1).visits, whole.works(), []
-    count = min(_MOST_STRETCHES, len(visits) // _LEAST_VISITS) if whole.rate else 0
-    for start, end in pairwise(len(visits) * part // max(1, count) for part in range(count + 1)):
-        requests = replace(whole, visits=visits[start:end]).requests
-        total = functools.reduce(Mix.plus, islice(works, requests))
-        seconds = visits[min(end, len(visits) - 1)].at_s - visits[start].at_s
-        stretches.append(Stretch(requests, seconds, total.times(1 / requests)))
+def windows_of(whole: Workload) -> list[Window]:
+    sessions, works, stretches = whole.at_rate(1).sessions, whole.works(), []
+    count = min(_MOST_STRETCHES, len(sessions) // _LEAST_VISITS) if whole.rate else 0
+    for start, end in pairwise(len(sessions) * part // max(1, count) for part in range(count + 1)):
+        requests = replace(whole, sessions=sessions[start:end]).requests
+        total = functools.reduce(StepWork.plus, islice(works, requests))
+        seconds = sessions[min(end, len(sessions) - 1)].at_s - sessions[start].at_s
+        stretches.append(Window(requests, seconds, total.times(1 / requests)))
     return stretches
 
 
 def highest_mean_rate(
-    stretches: Sequence[Stretch], ceiling_for: Callable[[Mix], Ceiling], ttft_s: float
+    stretches: Sequence[Window], ceiling_for: Callable[[StepWork], ThroughputBound], ttft_s: float
 ) -> tuple[float, str]:
     """And the pool that falls behind most often beyond it."""
     ceilings = [ceiling_for(stretch.request) for stretch in stretches]
@@ -52,7 +52,7 @@ def highest_mean_rate(
                 continue
             excess_s = stretch.requests / ceiling.rate - stretch.seconds / rate
             backlog_s, cause = max(0.0, backlog_s + excess_s), ceiling.pool if excess_s > 0 else cause
-            if backlog_s > (_SLACK.get(ceiling.pool, 0) * stretch.request.draws * ceiling.step_s or ttft_s):
+            if backlog_s > (_SLACK.get(ceiling.pool, 0) * stretch.request.sampled_tokens * ceiling.step_s or ttft_s):
                 late.append(cause)
         return late
 

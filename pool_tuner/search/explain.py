@@ -8,7 +8,7 @@ import numpy as np
 from pool_tuner.layout import Layout
 from pool_tuner.report.results import ATTAINMENT
 from pool_tuner.report.terminal import number
-from pool_tuner.search.goodput import Judge
+from pool_tuner.search.goodput import GoodputEvaluator
 from pool_tuner.search.layout_search import CLOSE, Candidate
 from pool_tuner.simulation.cluster import Simulated
 
@@ -31,17 +31,17 @@ def on_splitting(ranking: Sequence[Candidate]) -> str:
     return f"Splitting pays: {both}" + (f" ({split.goodput / unified.goodput:.2f} times)." if unified.goodput else ".")
 
 
-def on_hopeless(quiet: Simulated, judge: Judge) -> str:
+def on_hopeless(quiet: Simulated, judge: GoodputEvaluator) -> str:
     """From a run at a rate so low that requests hardly meet."""
     done, targets, needs = quiet.run.completed, judge.targets, []
-    for name, flag, target_s in (("ttft_s", "--slo-ttft", targets.ttft_s), ("tpot_s", "--slo-tpot", targets.gap_s)):
+    for name, flag, target_s in (("ttft_s", "--slo-ttft", targets.ttft_s), ("tpot_s", "--slo-tpot", targets.tpot_s)):
         reached_s = float(np.quantile([getattr(outcome, name) for outcome in done], ATTAINMENT))
         needs.append((reached_s / target_s, f"{flag} would have to be over {1e3 * reached_s:,.0f} ms"))
     missed = [need for factor, need in needs if factor > 1] or [max(needs)[1]]
     return f"One worker's speed is the limit, and more workers do not help: even when idle, {' and '.join(missed)}."
 
 
-def on_swings(layout: Layout, goodput: float, judge: Judge) -> str | None:
+def on_swings(layout: Layout, goodput: float, judge: GoodputEvaluator) -> str | None:
     """If it is a workload's busy spells that set the goodput."""
     rate, pool = judge.through_swings(layout)
     if goodput < rate:
@@ -52,11 +52,11 @@ def on_swings(layout: Layout, goodput: float, judge: Judge) -> str | None:
     return f"{cause} is the limit: above {number(rate)} requests/s it falls behind in the busy spells ({even})."
 
 
-def on_bottleneck(layout: Layout, rate: float, overloaded: Simulated, judge: Judge) -> str:
+def on_bottleneck(layout: Layout, rate: float, overloaded: Simulated, judge: GoodputEvaluator) -> str:
     """From a run at `rate`, somewhat above the goodput."""
     outcomes, targets, ceiling = overloaded.run.outcomes, judge.targets, judge.ceiling(layout)
     late = [o.stages for o in outcomes if o.stages and o.ttft_s > targets.ttft_s]
-    slow = [o.stages for o in outcomes if o.stages and o.tpot_s > targets.gap_s]
+    slow = [o.stages for o in outcomes if o.stages and o.tpot_s > targets.tpot_s]
     decoders = "KV memory" if ceiling.kv_is_full else "Decode" if layout.decode else "The workers' speed"
     if max(len(late), len(slow)) < (1 - ATTAINMENT) / 2 * len(outcomes):
         names = {"prefill": "Prefill", "link": "The KV link"}

@@ -9,13 +9,13 @@ from functools import cached_property, partial
 from pool_tuner.layout import Layout
 from pool_tuner.profiling.profile import Profile
 from pool_tuner.report.results import ATTAINMENT, Outcome
-from pool_tuner.search.bursts import Stretch, highest_mean_rate
+from pool_tuner.search.bursts import Window, highest_mean_rate
 from pool_tuner.search.rate_search import highest_rate
-from pool_tuner.search.throughput_bound import Ceiling, ceiling_of
+from pool_tuner.search.throughput_bound import ThroughputBound, throughput_bound_of
 from pool_tuner.simulation.cluster import Simulated, Simulation
 from pool_tuner.workloads.workload import Workload
-from proxy.routing.router import Targets
-from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.capacity import StepWork
+from serving_core.slo import SLO
 
 FULLEST = 0.95  # of the ceiling. At the ceiling itself, chance alone makes a queue grow without bound.
 _QUIETEST = 1 / 64  # of the ceiling. A layout that fails there has no goodput to speak of.
@@ -31,19 +31,19 @@ class _Decided(Exception):
 
 
 @dataclass(frozen=True)
-class Judge:
+class GoodputEvaluator:
     profile: Profile
     workload: Workload  # whose arrivals are stretched to each rate
-    request: Mix  # the mean one
-    targets: Targets
-    stretches: Sequence[Stretch] = ()  # of the workload that this one is a sample of
+    request: StepWork  # the mean one
+    targets: SLO
+    stretches: Sequence[Window] = ()  # of the workload that this one is a sample of
     deadline: float = math.inf  # by the monotonic clock
 
-    def ceiling(self, layout: Layout) -> Ceiling:
-        return ceiling_of(layout, self.profile, self.request, self.targets.gap_s)
+    def ceiling(self, layout: Layout) -> ThroughputBound:
+        return throughput_bound_of(layout, self.profile, self.request, self.targets.tpot_s)
 
     def through_swings(self, layout: Layout) -> tuple[float, str]:
-        ceiling_for = partial(ceiling_of, layout, self.profile, gap_s=self.targets.gap_s)
+        ceiling_for = partial(throughput_bound_of, layout, self.profile, tpot_s=self.targets.tpot_s)
         return highest_mean_rate(self.stretches, ceiling_for, self.targets.ttft_s)
 
     def goodput(self, layout: Layout, guess: float, tolerance: float, to_beat: float = 0.0) -> float:
@@ -87,4 +87,4 @@ class Judge:
         return self.workload.requests - int(WARM_UP * self.workload.requests)
 
     def _counted_from_s(self, workload: Workload) -> float:
-        return workload.visits[int(WARM_UP * len(workload.visits))].at_s
+        return workload.sessions[int(WARM_UP * len(workload.sessions))].at_s

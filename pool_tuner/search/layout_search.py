@@ -13,14 +13,14 @@ from typing import Any
 
 from pool_tuner.layout import Layout
 from pool_tuner.profiling.profile import Profile
-from pool_tuner.search.bursts import stretches_of
-from pool_tuner.search.goodput import FULLEST, WARM_UP, Judge, OutOfTime
-from pool_tuner.search.throughput_bound import ceiling_of
+from pool_tuner.search.bursts import windows_of
+from pool_tuner.search.goodput import FULLEST, WARM_UP, GoodputEvaluator, OutOfTime
+from pool_tuner.search.throughput_bound import throughput_bound_of
 from pool_tuner.workloads.subsample import sample
 from pool_tuner.workloads.workload import Workload
-from proxy.routing.router import Targets
-from serving_core.cost_model.capacity import Mix
-from serving_core.sharding import Degree
+from serving_core.cost_model.capacity import StepWork
+from serving_core.sharding import ParallelConfig
+from serving_core.slo import SLO
 
 CLOSE, _ROUGH = 0.03, 0.1  # how nearly a goodput is found: for a layout that could win, and for one that cannot
 _LIFETIMES = 8  # of a request, that a simulation should last
@@ -43,8 +43,8 @@ class Candidate:
 
 
 def make_judge(
-    profile: Profile, whole: Workload, targets: Targets, workers: int, requests: int | None, *, even: bool
-) -> Judge:
+    profile: Profile, whole: Workload, targets: SLO, workers: int, requests: int | None, *, even: bool
+) -> GoodputEvaluator:
     """Without `requests`, it simulates as many as fill the cluster several times over, within bounds.
 
     An `even` workload has no busy spells but those of chance, which a simulation does see.
@@ -52,28 +52,28 @@ def make_judge(
     request, sizes = whole.mean_work(), profile.sizes
     if requests is None:
         requests = min(
-            wanted_requests(profile, whole, targets, workers), _MOST, _MOST_DECODES // (int(request.draws) + 1)
+            wanted_requests(profile, whole, targets, workers), _MOST, _MOST_DECODES // (int(request.sampled_tokens) + 1)
         )
-    length = sum(call.input_len + call.output_len for call in whole.calls()) / whole.requests
+    length = sum(call.input_len + call.output_len for call in whole.turns()) / whole.requests
     times = 1 << max(0, int(math.log2(length / _BLOCKS_A_REQUEST / sizes.block_size)))
 
     def coarser(each: Profile) -> dict[str, Any]:
         coarse = {"block_size": sizes.block_size * times, "block_bytes": sizes.block_bytes * times}
         return {"sizes": each.sizes.model_copy(update=coarse | {"blocks": -(-each.sizes.blocks // times)})}
 
-    return Judge(
+    return GoodputEvaluator(
         profile.changed(coarser),
         sample(whole, requests, WARM_UP),
         request,
         targets,
-        () if even else stretches_of(whole),
+        () if even else windows_of(whole),
     )
 
 
-def wanted_requests(profile: Profile, whole: Workload, targets: Targets, workers: int) -> int:
+def wanted_requests(profile: Profile, whole: Workload, targets: SLO, workers: int) -> int:
     request = whole.mean_work()
-    ceiling = ceiling_of(Layout(unified=workers // profile.degree.ranks), profile, request, targets.gap_s)
-    return max(_FEWEST, round(_LIFETIMES * ceiling.rate * request.draws * ceiling.step_s))
+    ceiling = throughput_bound_of(Layout(unified=workers // profile.degree.ranks), profile, request, targets.tpot_s)
+    return max(_FEWEST, round(_LIFETIMES * ceiling.rate * request.sampled_tokens * ceiling.step_s))
 
 
 @contextlib.contextmanager
@@ -92,7 +92,7 @@ def processes(count: int) -> Iterator[Mapper]:
 
 
 class Search:
-    def __init__(self, judge: Judge, workers: int, mapper: Mapper, seconds: float) -> None:
+    def __init__(self, judge: GoodputEvaluator, workers: int, mapper: Mapper, seconds: float) -> None:
         self._judge, self._workers, self._map = replace(judge, deadline=time.monotonic() + seconds), workers, mapper
         self._found: dict[Layout, float] = {}
         self._tried: set[Layout] = set()
@@ -145,10 +145,10 @@ class Search:
             key=lambda c: (-c.goodput, not c.simulated, c.goodput == 0 and -c.ceiling, c.layout.family != "unified"),
         )
 
-    def _ranks(self, degree: Degree | None) -> int:
+    def _ranks(self, degree: ParallelConfig | None) -> int:
         return self._judge.profile.at(degree).degree.ranks
 
-    def _ratios(self, prefill: Degree | None, decode: Degree | None) -> Iterator[Layout]:
+    def _ratios(self, prefill: ParallelConfig | None, decode: ParallelConfig | None) -> Iterator[Layout]:
         for count in range(1, self._workers // self._ranks(prefill) + 1):
             if decodes := (self._workers - count * self._ranks(prefill)) // self._ranks(decode):
                 yield Layout(count, decodes, 0, "always", prefill_degree=prefill, decode_degree=decode)
@@ -192,10 +192,10 @@ class Search:
                 yield replace(layout, max_mixed_tokens=mixed)
         # Fewer seats keep the steps short, at the price of a queue. That can only matter near the batch that is run.
         ceiling = self._judge.ceiling(layout)
-        streams = ceiling.rate * self._judge.request.draws * ceiling.step_s / (layout.decode + layout.unified)
-        for seats in {math.ceil(streams), math.ceil(1.5 * streams)}:
-            if 0 < seats < limits.seats:
-                yield replace(layout, max_batch_size=seats)
+        streams = ceiling.rate * self._judge.request.sampled_tokens * ceiling.step_s / (layout.decode + layout.unified)
+        for max_num_seqs in {math.ceil(streams), math.ceil(1.5 * streams)}:
+            if 0 < max_num_seqs < limits.max_num_seqs:
+                yield replace(layout, max_batch_size=max_num_seqs)
         if layout.family == "split":
             yield replace(layout, split="auto")
         if layout.prefill:
@@ -224,15 +224,15 @@ class Search:
                 seeds.append(Layout(*counts, "auto", None, None, budget, split.prefill_degree, split.decode_degree))
         return seeds
 
-    def _smooth_budget(self, degree: Degree | None) -> int | None:
+    def _smooth_budget(self, degree: ParallelConfig | None) -> int | None:
         """The largest power of two whose steps, full of a usual prompt and some streams, stay within the gap target."""
         judge, budget = self._judge, self._judge.profile.sizes.batch_tokens
-        if judge.profile.at(degree).step.of(Mix(1, 0, 1, 1)) > judge.targets.gap_s:  # then none helps
+        if judge.profile.at(degree).step.of(StepWork(1, 0, 1, 1)) > judge.targets.tpot_s:  # then none helps
             return None
         while budget > _LEAST_BUDGET:
             if (
                 judge.profile.at(degree).step.of(judge.request.times(budget / judge.request.tokens))
-                <= judge.targets.gap_s
+                <= judge.targets.tpot_s
             ):
                 break
             budget = 1 << (budget - 1).bit_length() - 1
@@ -248,7 +248,7 @@ class Search:
         return Candidate(layout, min(share * ceiling, best), ceiling, simulated=False)
 
 
-def _goodput(judge: Judge, task: tuple[Layout, float, float, float]) -> float | None:
+def _goodput(judge: GoodputEvaluator, task: tuple[Layout, float, float, float]) -> float | None:
     try:
         return judge.goodput(*task)
     except OutOfTime:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pool_tuner.workloads.workload import Call
-from serving_core.kv.block_hash import BlockKey, KeyChain
+from pool_tuner.workloads.workload import Turn
+from serving_core.kv.block_hash import BlockHasher, BlockKey
 
 
-class ListedKeys(KeyChain):
+class ListedKeys(BlockHasher):
     def __init__(self, keys: list[BlockKey], tail: BlockKey, block_size: int) -> None:
         self._keys, self._tail, self._block_size = keys, tail, block_size
 
@@ -26,7 +26,7 @@ class KeyMaker:
         self._block_size = block_size
         self._chains: dict[tuple[int, int, int], int] = {}  # by parent, start and name
 
-    def of(self, call: Call) -> ListedKeys:
+    def of(self, call: Turn) -> ListedKeys:
         size, chain, start, keys, tail = self._block_size, 0, 0, list[BlockKey](), b""
         for span in (*call.prompt, call.answer):
             tail = b"tail %d %d" % (chain, start)  # in the end, the prompt's

@@ -11,17 +11,18 @@ from pool_tuner.profiling.profile import Profile
 from pool_tuner.report.results import Outcome, Run
 from pool_tuner.simulation.block_hashes import KeyMaker
 from pool_tuner.simulation.clock import Clock
-from pool_tuner.simulation.request_flow import REFUSED, Site, Trip
-from pool_tuner.simulation.worker import Crowd, Worker
-from pool_tuner.workloads.workload import Visit, Workload
+from pool_tuner.simulation.request_flow import REFUSED, SimContext, SimRequest
+from pool_tuner.simulation.worker import Contention, Worker
+from pool_tuner.workloads.workload import Session, Workload
 from proxy.limits import IN_FLIGHT
 from proxy.routing import cost_model
-from proxy.routing.rebalancer import Policy, Reading, Rebalancer
-from proxy.routing.router import Router, Targets
+from proxy.routing.rebalancer import LoadSample, Policy, Rebalancer
+from proxy.routing.router import Router
 from serving_core.cost_model.step_time import backlog_s
 from serving_core.directory.mirror import Mirror
 from serving_core.kv.block_hash import BlockKey
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.slo import SLO
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Simulation:
         self,
         profile: Profile,
         layout: Layout,
-        targets: Targets,
+        targets: SLO,
         policy: Policy | None = None,
         *,
         max_in_flight: int = IN_FLIGHT,
@@ -48,8 +49,8 @@ class Simulation:
         self._profile, self._layout, self._max_in_flight, self._leaps = profile, layout, max_in_flight, leaps
         self._clock, self._mirror, self._keys = Clock(), Mirror(), KeyMaker(profile.sizes.block_size)
         self._router = Router(always_split=layout.split == "always", targets=targets)
-        self._rebalancer = Rebalancer(policy, targets.gap_s) if policy and policy.moves else None
-        crowd = Crowd(len(layout.roles))
+        self._rebalancer = Rebalancer(policy, targets.tpot_s) if policy and policy.moves else None
+        crowd = Contention(len(layout.roles))
         self.workers = {
             f"w{index}": Worker(
                 f"w{index}", role, layout.limits(role, profile), layout.worker(role, profile), self._clock, crowd
@@ -61,14 +62,14 @@ class Simulation:
             self._router.observe(self._seen(worker))
         self._pools = [(0.0, layout.prefill, layout.decode)]
         self._outcomes: list[Outcome] = []
-        self._lobby: deque[Visit] = deque()
+        self._lobby: deque[Session] = deque()
         self._visiting = self._in_flight = 0
 
     def run(self, workload: Workload, watch: Callable[[Outcome], object] = lambda outcome: None) -> Simulated:
         """`watch` sees each outcome as it comes, and may end the run by raising."""
         profile, clock, requests = self._profile, self._clock, workload.requests
         held = self._held if workload.shares_prefixes else None
-        self._site = Site(
+        self._site = SimContext(
             clock,
             self._router,
             self.workers,
@@ -101,12 +102,12 @@ class Simulation:
         )
 
     def _arrive(self, index: int) -> None:
-        visits = self._workload.visits
-        if index + 1 < len(visits):
-            self._clock.at(visits[index + 1].at_s, self._arrive, index + 1)
+        sessions = self._workload.sessions
+        if index + 1 < len(sessions):
+            self._clock.at(sessions[index + 1].at_s, self._arrive, index + 1)
         else:
             self._busy_while_fed = self._clock.now, self._busy()
-        self._lobby.append(visits[index])
+        self._lobby.append(sessions[index])
         self._let_in()
 
     def _let_in(self) -> None:
@@ -114,20 +115,20 @@ class Simulation:
             self._visiting += 1
             self._clock.after(0, self._send, self._lobby.popleft(), 0)
 
-    def _send(self, visit: Visit, turn: int) -> None:
-        call, on_end = visit.calls[turn], functools.partial(self._ended, visit, turn)
+    def _send(self, session: Session, turn: int) -> None:
+        call, on_end = session.turns[turn], functools.partial(self._ended, session, turn)
         self._in_flight += 1
         if self._in_flight > self._max_in_flight:
             on_end(Outcome(self._clock.now, 0.0, REFUSED))
         else:
-            Trip(self._site, call, self._keys.of(call), on_end)
+            SimRequest(self._site, call, self._keys.of(call), on_end)
 
-    def _ended(self, visit: Visit, turn: int, outcome: Outcome) -> None:
+    def _ended(self, session: Session, turn: int, outcome: Outcome) -> None:
         self._in_flight -= 1
         self._outcomes.append(outcome)
         self._watch(outcome)
-        if turn + 1 < len(visit.calls):
-            self._clock.after(self._workload.think_s, self._send, visit, turn + 1)
+        if turn + 1 < len(session.turns):
+            self._clock.after(self._workload.think_s, self._send, session, turn + 1)
         else:
             self._visiting -= 1
             self._let_in()
@@ -138,14 +139,14 @@ class Simulation:
                 self._mirror.index(self._mirror.workers[name], *worker.scheduler.pool.take_changes())
         return self._mirror.prefix_lengths(keys)
 
-    def _seen(self, worker: Worker) -> cost_model.Profile:
+    def _seen(self, worker: Worker) -> cost_model.WorkerCosts:
         sizes, limits = worker.profile.sizes, worker.scheduler.limits
-        return cost_model.Profile(
+        return cost_model.WorkerCosts(
             worker.name,
             worker.role,
             room=sizes.room,
             slots=sizes.blocks * sizes.block_size,
-            seats=limits.seats,
+            max_num_seqs=limits.max_num_seqs,
             batch_tokens=limits.batch_tokens,
             mixed_tokens=limits.mixed_tokens,
             step=worker.step_time,
@@ -159,7 +160,7 @@ class Simulation:
             scheduler, seen = worker.scheduler, self._seen(worker)
             backlog = sum(backlog_s(request, seen.step, scheduler.limits) for request in worker.listeners)
             requests = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.receiving)
-            readings.append(Reading(seen, worker.done, backlog, requests))
+            readings.append(LoadSample(seen, worker.done, backlog, requests))
         if moves := rebalancer.observe(readings, self._clock.now):
             for name, role in moves:
                 self.workers[name].role = role  # the two roles have the same limits

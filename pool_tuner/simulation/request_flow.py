@@ -9,13 +9,13 @@ from pool_tuner.report.results import Outcome, Stages
 from pool_tuner.simulation.block_hashes import ListedKeys
 from pool_tuner.simulation.clock import Clock
 from pool_tuner.simulation.worker import Worker
-from pool_tuner.workloads.workload import Call
+from pool_tuner.workloads.workload import Turn
 from proxy.dispatch.dispatcher import REFUSALS
-from proxy.routing.router import Ask, Booking, Router
+from proxy.routing.router import RouteDecision, Router, RouteRequest
 from serving_core.errors import QueueFull
 from serving_core.kv.block_hash import BlockKey
-from serving_core.kv.block_pool import Lease
-from serving_core.request import Part, Request, Sampling, State
+from serving_core.kv.block_pool import BlockTable
+from serving_core.request import Phase, Request, SamplingParams, State
 from serving_core.scheduling.admission import check_queue
 from serving_core.scheduling.outputs import Admitted, Event, Sampled
 
@@ -23,7 +23,7 @@ REFUSED = "429: the queue is full"
 
 
 @dataclass
-class Site:
+class SimContext:
     """What all trips share."""
 
     clock: Clock
@@ -34,7 +34,9 @@ class Site:
     held: Callable[[Sequence[BlockKey]], dict[str, int]] | None  # the index; None if no prompts share anything
     gaps_s: list[float] = field(default_factory=list)
     gap_counts: list[int] = field(default_factory=list)
-    awaited: dict[Booking, list[Callable[[], None]]] = field(default_factory=dict)  # prefills, and who waits for each
+    awaited: dict[RouteDecision, list[Callable[[], None]]] = field(
+        default_factory=dict
+    )  # prefills, and who waits for each
     ids: "count[int]" = field(default_factory=count)
     full_s: float = 0.0  # that requests waited, after their first token, for room on a decode worker
 
@@ -46,10 +48,10 @@ class Site:
         return max(source.link_free_at, target.link_free_at)
 
 
-class Trip:
-    def __init__(self, site: Site, call: Call, keys: ListedKeys, on_end: Callable[[Outcome], None]) -> None:
+class SimRequest:
+    def __init__(self, site: SimContext, call: Turn, keys: ListedKeys, on_end: Callable[[Outcome], None]) -> None:
         self._site, self._clock, self._keys, self._on_end = site, site.clock, keys, on_end
-        self._length, self._sampling = call.input_len, Sampling(call.output_len)
+        self._length, self._sampling = call.input_len, SamplingParams(call.output_len)
         self._sent_at = site.clock.now
         self._started_at: float | None = None
         self._first_at: float | None = None
@@ -63,13 +65,13 @@ class Trip:
     def _dispatch(self) -> None:
         site, refused_by = self._site, set[str]()
         keys = self._keys.full((), self._length) if site.held else []
-        ask = Ask(self._length, self._sampling.max_tokens, keys, site.block_size)
+        ask = RouteRequest(self._length, self._sampling.max_tokens, keys, site.block_size)
         while len(refused_by) < REFUSALS:
             held = site.held(keys) if site.held else {}
             if not (booking := site.router.dispatch(ask, held, self._clock.now, refused_by)):
                 break
             self._booking, self._decode = booking, site.workers[booking.decode]
-            if request := self._open(self._decode, Part.DECODE if booking.prefill else Part.WHOLE, self._on_answer):
+            if request := self._open(self._decode, Phase.DECODE if booking.prefill else Phase.WHOLE, self._on_answer):
                 self._answer = request
                 if booking.after and booking.after.prefilling:
                     site.awaited.setdefault(booking.after, []).append(self._set_out)
@@ -81,13 +83,13 @@ class Trip:
             ask = replace(ask, decoders_are_full=True)
         self._on_end(Outcome(self._sent_at, self._clock.now - self._sent_at, REFUSED))
 
-    def _open(self, worker: Worker, part: Part, listener: Callable[..., None]) -> Request | None:
+    def _open(self, worker: Worker, part: Phase, listener: Callable[..., None]) -> Request | None:
         try:
             check_queue(worker.listeners, worker.scheduler.limits)
         except QueueFull:
             return None
         request = Request(str(next(self._site.ids)), [0] * self._length, self._sampling, self._keys, part)
-        request.gap_s = self._site.router.targets.gap_s
+        request.tpot_s = self._site.router.targets.tpot_s
         worker.listeners[request] = listener
         return request
 
@@ -102,28 +104,28 @@ class Trip:
             self._fetch_prefix(self._decode, self._answer)
             return
         self._prefill = self._site.workers[self._booking.prefill]
-        if prompt := self._open(self._prefill, Part.PREFILL, self._on_prompt):
+        if prompt := self._open(self._prefill, Phase.PREFILL, self._on_prompt):
             self._prompt = prompt
             self._clock.after(self._site.overheads.split_s, self._fetch_prefix, self._prefill, prompt)
         else:
             self._recompute()
 
     def _fetch_prefix(self, worker: Worker, request: Request) -> None:
-        lease, keys = Lease(), self._keys.full((), request.skippable)
+        block_table, keys = BlockTable(), self._keys.full((), request.max_cache_hit_tokens)
 
         def add(fetched: range) -> None:
             with worker.changing() as scheduler:
                 for index in fetched:
-                    scheduler.pool.publish(lease, index, keys[index])
-                if request.part is Part.PREFILL:
-                    scheduler.pool.mark_copies(lease.blocks[fetched.start : fetched.stop])
-                scheduler.pool.release(lease)
+                    scheduler.pool.publish(block_table, index, keys[index])
+                if request.phase is Phase.PREFILL:
+                    scheduler.pool.mark_copies(block_table.blocks[fetched.start : fetched.stop])
+                scheduler.pool.release(block_table)
                 scheduler.add(request)
 
         if self._booking.source:
             source = self._site.workers[self._booking.source]
             with worker.changing() as scheduler:
-                hits = scheduler.pool.acquire(lease, keys, len(keys))
+                hits = scheduler.pool.acquire(block_table, keys, len(keys))
             if hits is not None and (blocks := _stored(source, keys[hits:])):
                 ends_at = self._site.transfer(source, worker, blocks * self._site.block_size)
                 self._clock.at(ends_at + self._site.overheads.handoff_s, add, range(hits, hits + blocks))
@@ -226,6 +228,6 @@ class Trip:
 def _stored(worker: Worker, keys: Sequence[BlockKey]) -> int:
     """How many leading keys a fetch would get. Like a fetch, it counts as a use of them."""
     with worker.changing() as scheduler:
-        blocks = scheduler.pool.acquire(lease := Lease(), keys) or 0
-        scheduler.pool.release(lease)
+        blocks = scheduler.pool.acquire(block_table := BlockTable(), keys) or 0
+        scheduler.pool.release(block_table)
     return blocks

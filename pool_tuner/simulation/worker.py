@@ -10,12 +10,12 @@ from typing import Protocol
 
 from pool_tuner.profiling.profile import Profile, StepModel
 from pool_tuner.simulation.clock import Clock
-from pool_tuner.simulation.fast_forward import TOKEN, LeapingScheduler, Steady
-from serving_core.cost_model.capacity import Mix
+from pool_tuner.simulation.fast_forward import TOKEN, FastForwardScheduler, SteadyRun
+from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepFit, StepTime, mix_of
 from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Request
-from serving_core.scheduling.outputs import Chunk, Event, Limits
+from serving_core.scheduling.outputs import Chunk, Event, SchedulerConfig
 
 
 class Listener(Protocol):
@@ -26,7 +26,7 @@ class Listener(Protocol):
 @dataclass(frozen=True, slots=True)
 class _Leap:
     start_s: float
-    steady: Steady
+    steady: SteadyRun
     first_s: float
     growth_s: float  # by which each step is longer than the one before
 
@@ -35,7 +35,7 @@ class _Leap:
 
 
 @dataclass
-class Crowd:
+class Contention:
     """The workers of a cluster, as they slow each other down."""
 
     size: int
@@ -43,13 +43,15 @@ class Crowd:
 
 
 class Worker:
-    def __init__(self, name: str, role: str, limits: Limits, profile: Profile, clock: Clock, crowd: Crowd) -> None:
+    def __init__(
+        self, name: str, role: str, limits: SchedulerConfig, profile: Profile, clock: Clock, crowd: Contention
+    ) -> None:
         self.name, self.role, self.profile = name, role, profile
         self.step_time = _as_learned(profile.step, profile.sizes.batch_tokens)
         of_a_stage = StepTime(*(rate / limits.stages for rate in astuple(self.step_time)))
-        self.scheduler = LeapingScheduler(BlockPool(profile.sizes.blocks), limits, lambda: of_a_stage)
+        self.scheduler = FastForwardScheduler(BlockPool(profile.sizes.blocks), limits, lambda: of_a_stage)
         self.listeners: dict[Request, Listener] = {}  # the open requests
-        self.done, self.busy_s = Mix(), defaultdict[str, float](float)  # by role
+        self.done, self.busy_s = StepWork(), defaultdict[str, float](float)  # by role
         self.link_free_at = 0.0
         self.leaps = self.leaps_prompts = True
         self._step, self._clock = profile.step, clock
@@ -60,7 +62,7 @@ class Worker:
         self._turn = 0  # an event that was set in an earlier turn is void
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[LeapingScheduler]:
+    def changing(self) -> Iterator[FastForwardScheduler]:
         """The one way to the scheduler from outside. Like an engine's, it may be changed in the middle of a step."""
         self.catch_up()
         yield self.scheduler
@@ -123,21 +125,21 @@ class Worker:
                 self._wake_at(deadline)
         self._tell(start_s, 0, 0.0)
 
-    def _end_step(self, chunks: list[Chunk], mix: Mix, seconds: float) -> None:
+    def _end_step(self, chunks: list[Chunk], mix: StepWork, seconds: float) -> None:
         running = len(self.scheduler.running)
         self._under_way -= 1
-        self.scheduler.commit(chunks, [TOKEN] * int(mix.draws), self._clock.now)
+        self.scheduler.commit(chunks, [TOKEN] * int(mix.sampled_tokens), self._clock.now)
         self._blocked &= len(self.scheduler.running) == running
         self._count(mix, seconds)
         self._tell(self._clock.now, 1, seconds)
         self._wake(self._turn)
 
-    def _join_crowd(self, mix: Mix) -> float:
+    def _join_crowd(self, mix: StepWork) -> float:
         """The factor by which the others slow a step down. For a leap, it stays as it is at the start."""
         self._crowd.stepping.add(self.name)
         return self._crowding.factor(mix, (len(self._crowd.stepping) - 1) / max(1, self._crowd.size - 1))
 
-    def _count(self, mix: Mix, seconds: float) -> None:
+    def _count(self, mix: StepWork, seconds: float) -> None:
         self.done = self.done.plus(mix)
         self.busy_s[self.role] += seconds
 
@@ -154,6 +156,9 @@ def _as_learned(step: StepModel, budget: int) -> StepTime:
     fit = StepFit()
     for tokens in (1 << power for power in range(budget.bit_length())):
         for context in (128, 1024):
-            for mix in (Mix(tokens, tokens * (context + tokens / 2), 0, 1), Mix(tokens, 0, tokens * context, tokens)):
+            for mix in (
+                StepWork(tokens, tokens * (context + tokens / 2), 0, 1),
+                StepWork(tokens, 0, tokens * context, tokens),
+            ):
                 fit.observe(mix, step.of(mix))
     return fit.model()

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Literal
 
 from pool_tuner.workloads.traces import HASH_BLOCK_TOKENS, Row, Trace
-from pool_tuner.workloads.workload import Call, Span, Visit, Workload
+from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
 from serving_core.errors import SetupError
 
 Scenario = Literal["serving", "latency", "throughput", "shared-prefix", "chat"]
@@ -20,7 +20,7 @@ _USUAL_REQUESTS, _USUAL_RATE = 100, 1.0
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WorkloadSpec:
     scenario: Scenario = "serving"
     input_len: int = 512
     output_len: int = 128
@@ -66,17 +66,17 @@ class LeftOut:
         return notes
 
 
-def make_workload(recipe: Recipe, room: int | None) -> tuple[Workload, LeftOut]:
+def make_workload(recipe: WorkloadSpec, room: int | None) -> tuple[Workload, LeftOut]:
     """`room`: the most tokens of prompt and answer. Longer requests are left out, and the rest keep their times."""
     rng, trace = random.Random(recipe.seed), recipe.trace
     if trace:
         rows = trace.rows[: recipe.requests]
-        visits, lines = list(_replayed(rows, recipe)), [row.line for row in rows]
+        sessions, lines = list(_replayed(rows, recipe)), [row.line for row in rows]
     else:
-        visits, lines = list(_invented(recipe, rng)), []
+        sessions, lines = list(_invented(recipe, rng)), []
     concurrency = recipe.concurrency or (1 if recipe.scenario == "latency" else None)
     at_once = recipe.rate == math.inf or (not recipe.rate and (concurrency or recipe.scenario == "throughput"))
-    workload = Workload(tuple(visits), concurrency, recipe.think_s)
+    workload = Workload(tuple(sessions), concurrency, recipe.think_s)
     if at_once:
         workload = timed(workload, itertools.repeat(0.0))
     elif not (trace and trace.timed and (workload.rate or not recipe.rate)):
@@ -86,30 +86,30 @@ def make_workload(recipe: Recipe, room: int | None) -> tuple[Workload, LeftOut]:
     elif recipe.rate:
         workload = workload.at_rate(recipe.rate)
 
-    def fits(call: Call) -> bool:
+    def fits(call: Turn) -> bool:
         return room is None or call.input_len + call.output_len <= room
 
-    kept = [Visit(visit.at_s, tuple(itertools.takewhile(fits, visit.calls))) for visit in workload.visits]
-    too_long = workload.requests - sum(len(visit.calls) for visit in kept)
+    kept = [Session(session.at_s, tuple(itertools.takewhile(fits, session.turns))) for session in workload.sessions]
+    too_long = workload.requests - sum(len(session.turns) for session in kept)
     if too_long == workload.requests:
-        shortest = min(call.input_len + call.output_len for call in workload.calls())
+        shortest = min(call.input_len + call.output_len for call in workload.turns())
         raise SetupError(
             f"All {too_long:,} requests are too long: the shortest has {shortest:,} tokens of prompt and answer, and "
             f"the model takes {room:,}. Shorten them, as with --input-scale and --output-scale."
         )
-    lost = sorted(line for line, visit in zip(lines, kept, strict=False) if not visit.calls)
-    first_s = next(visit.at_s for visit in kept if visit.calls)
-    workload = replace(workload, visits=tuple(Visit(v.at_s - first_s, v.calls) for v in kept if v.calls))
+    lost = sorted(line for line, session in zip(lines, kept, strict=False) if not session.turns)
+    first_s = next(session.at_s for session in kept if session.turns)
+    workload = replace(workload, sessions=tuple(Session(v.at_s - first_s, v.turns) for v in kept if v.turns))
     beyond = max(0, (recipe.requests or 0) - len(trace.rows)) if trace else 0
     return workload, LeftOut(
         too_long, lost, trace.empty_lines if trace else (), room, beyond, trace.notes if trace else ()
     )
 
 
-def describe_workload(recipe: Recipe, workload: Workload, trace_path: Path | None) -> str:
+def describe_workload(recipe: WorkloadSpec, workload: Workload, trace_path: Path | None) -> str:
     """In a sentence or two, for someone who has not seen the command."""
-    inputs = [call.input_len for call in workload.calls()]
-    outputs = [call.output_len for call in workload.calls()]
+    inputs = [call.input_len for call in workload.turns()]
+    outputs = [call.output_len for call in workload.turns()]
     source = f"{workload.requests:,} requests of {trace_path.name}" if trace_path else f"the {recipe.scenario} scenario"
     text = f"Workload: {source}, with prompts of {_lengths(inputs)} and answers of {_lengths(outputs)}."
     if (recipe.input_scale, recipe.output_scale) != (1, 1):
@@ -129,11 +129,11 @@ def _lengths(lengths: Sequence[int]) -> str:
 
 
 def timed(workload: Workload, times: Iterator[float]) -> Workload:
-    visits = (Visit(at_s, visit.calls) for visit, at_s in zip(workload.visits, times, strict=False))
-    return replace(workload, visits=tuple(visits))
+    sessions = (Session(at_s, session.turns) for session, at_s in zip(workload.sessions, times, strict=False))
+    return replace(workload, sessions=tuple(sessions))
 
 
-def _invented(recipe: Recipe, rng: random.Random) -> Iterator[Visit]:
+def _invented(recipe: WorkloadSpec, rng: random.Random) -> Iterator[Session]:
     names, left = itertools.count(recipe.prefixes), recipe.requests or _REQUESTS.get(recipe.scenario, _USUAL_REQUESTS)
     chat, shared = recipe.scenario == "chat", recipe.prefix_len or 0
     if recipe.scenario == "shared-prefix" and recipe.prefix_len is None:
@@ -142,20 +142,20 @@ def _invented(recipe: Recipe, rng: random.Random) -> Iterator[Visit]:
     if own < 1:
         raise SetupError(f"--prefix-len is {shared}, which leaves nothing of --input-len {recipe.input_len}. Lower it.")
 
-    def span(mean: int, scale: float) -> Span:
-        return Span(next(names), _scaled(mean, scale * (1 + recipe.length_spread * rng.uniform(-1, 1))))
+    def span(mean: int, scale: float) -> PromptSegment:
+        return PromptSegment(next(names), _scaled(mean, scale * (1 + recipe.length_spread * rng.uniform(-1, 1))))
 
     while left:
-        prefix = Span(rng.randrange(recipe.prefixes), _scaled(shared, recipe.input_scale))
+        prefix = PromptSegment(rng.randrange(recipe.prefixes), _scaled(shared, recipe.input_scale))
         history, calls = [prefix] if shared else [], []
         for _ in range(min(left, recipe.turns if chat else 1)):
             history += [span(own, recipe.input_scale), span(recipe.output_len, recipe.output_scale)]
-            calls.append(Call(tuple(history[:-1]), history[-1]))
+            calls.append(Turn(tuple(history[:-1]), history[-1]))
         left -= len(calls)
-        yield Visit(0.0, tuple(calls))
+        yield Session(0.0, tuple(calls))
 
 
-def _replayed(rows: Sequence[Row], recipe: Recipe) -> Iterator[Visit]:
+def _replayed(rows: Sequence[Row], recipe: WorkloadSpec) -> Iterator[Session]:
     names, hashed = itertools.count(), dict[int, int]()
     for row in rows:
         length, prompt, start = _scaled(row.input_len, recipe.input_scale), [], 0
@@ -163,12 +163,12 @@ def _replayed(rows: Sequence[Row], recipe: Recipe) -> Iterator[Visit]:
             if (end := min(length, round(index * HASH_BLOCK_TOKENS * recipe.input_scale))) > start:
                 if hash_id not in hashed:
                     hashed[hash_id] = next(names)
-                prompt.append(Span(hashed[hash_id], end - start))
+                prompt.append(PromptSegment(hashed[hash_id], end - start))
                 start = end
         if start < length:
-            prompt.append(Span(next(names), length - start))
-        answer = Span(next(names), _scaled(row.output_len, recipe.output_scale))
-        yield Visit(row.at_s * recipe.time_scale, (Call(tuple(prompt), answer),))
+            prompt.append(PromptSegment(next(names), length - start))
+        answer = PromptSegment(next(names), _scaled(row.output_len, recipe.output_scale))
+        yield Session(row.at_s * recipe.time_scale, (Turn(tuple(prompt), answer),))
 
 
 def _scaled(length: int, scale: float) -> int:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.capacity import StepWork
 
 
-class Span(NamedTuple):
+class PromptSegment(NamedTuple):
     """The first `length` tokens of an endless text. Spans of one name start alike, and others share nothing."""
 
     name: int
@@ -16,9 +16,9 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
-    prompt: tuple[Span, ...]
-    answer: Span  # the next turn's prompt may have it
+class Turn:
+    prompt: tuple[PromptSegment, ...]
+    answer: PromptSegment  # the next turn's prompt may have it
 
     @property
     def input_len(self) -> int:
@@ -30,46 +30,48 @@ class Call:
 
 
 @dataclass(frozen=True, slots=True)
-class Visit:
+class Session:
     """One user's calls. Each but the first waits for the answer before it."""
 
     at_s: float
-    calls: tuple[Call, ...]
+    turns: tuple[Turn, ...]
 
 
 @dataclass(frozen=True)
 class Workload:
-    visits: tuple[Visit, ...]  # by time
+    sessions: tuple[Session, ...]  # by time
     concurrency: int | None = None  # a visit waits while so many others are under way
     think_s: float = 0.0  # between an answer's end and the next turn
 
-    def calls(self) -> Iterator[Call]:
-        return (call for visit in self.visits for call in visit.calls)
+    def turns(self) -> Iterator[Turn]:
+        return (call for session in self.sessions for call in session.turns)
 
     @property
     def requests(self) -> int:
-        return sum(len(visit.calls) for visit in self.visits)
+        return sum(len(session.turns) for session in self.sessions)
 
     @property
     def rate(self) -> float | None:
         """Requests a second; None if they all come at once."""
-        if not self.visits[-1].at_s:
+        if not self.sessions[-1].at_s:
             return None
-        return self.requests / self.visits[-1].at_s * (len(self.visits) - 1) / len(self.visits)
+        return self.requests / self.sessions[-1].at_s * (len(self.sessions) - 1) / len(self.sessions)
 
     @property
     def shares_prefixes(self) -> bool:
-        return len({call.prompt[0].name for call in self.calls()}) < self.requests
+        return len({call.prompt[0].name for call in self.turns()}) < self.requests
 
     def at_rate(self, rate: float) -> "Workload":
         """The same pattern of arrivals, faster or slower."""
         stretch = (self.rate or rate) / rate
-        return replace(self, visits=tuple(Visit(visit.at_s * stretch, visit.calls) for visit in self.visits))
+        return replace(
+            self, sessions=tuple(Session(session.at_s * stretch, session.turns) for session in self.sessions)
+        )
 
     def fresh_tokens(self) -> list[int]:
         """Of each call's prompt, those that an unbounded cache would lack."""
         seen, counts = dict[tuple[int, int, int], tuple[int, int]](), []  # by parent, start and name: id, length
-        for call in self.calls():
+        for call in self.turns():
             parent = start = cached = 0
             for span in (*call.prompt, call.answer):
                 link, known = seen.get((parent, start, span.name)) or (len(seen) + 1, 0)
@@ -79,12 +81,12 @@ class Workload:
             counts.append(max(1, call.input_len - cached))
         return counts
 
-    def works(self) -> Iterator[Mix]:
+    def works(self) -> Iterator[StepWork]:
         """Of each call, with an unbounded cache."""
-        for call, fresh in zip(self.calls(), self.fresh_tokens(), strict=True):
+        for call, fresh in zip(self.turns(), self.fresh_tokens(), strict=True):
             length, steps = call.input_len, call.output_len - 1
-            yield Mix(fresh + steps, fresh * (length - fresh / 2), steps * (length + steps / 2), steps)
+            yield StepWork(fresh + steps, fresh * (length - fresh / 2), steps * (length + steps / 2), steps)
 
-    def mean_work(self) -> Mix:
-        total = functools.reduce(Mix.plus, self.works())
+    def mean_work(self) -> StepWork:
+        total = functools.reduce(StepWork.plus, self.works())
         return total.times(1 / self.requests)

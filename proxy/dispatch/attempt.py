@@ -12,11 +12,11 @@ from typing import Any
 
 import grpc
 
-from proxy.dispatch.output_queue import Inbox, limit_for
+from proxy.dispatch.output_queue import OutputQueue, limit_for
 from proxy.errors import ApiError
-from proxy.processing.input_processor import Order
-from proxy.processing.output_processor import Choices, Piece
-from proxy.routing.router import Booking
+from proxy.processing.input_processor import GenerationRequest
+from proxy.processing.output_processor import OutputDelta, OutputProcessor
+from proxy.routing.router import RouteDecision
 from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
@@ -25,10 +25,12 @@ from serving_core.rpc.channels import lost, pairing_with
 _ABANDON_S = 5.0
 
 
-class Leg:
-    def __init__(self, cluster: Cluster, order: Order, job: pb.Job, booking: Booking) -> None:
+class Attempt:
+    def __init__(
+        self, cluster: Cluster, order: GenerationRequest, job: pb.EngineRequest, booking: RouteDecision
+    ) -> None:
         self.booking = booking
-        self.accepted = self.handed_back = self.paused = False
+        self.accepted = self.migrate = self.paused = False
         self.queued = False  # the worker has accepted it, and not yet started on it
         self.tokens = 0  # read so far
         self._cluster, self._pairing = cluster, pairing_with(booking.decode, order.model.info)
@@ -39,7 +41,7 @@ class Leg:
                 field.CopyFrom(cluster.peer(worker))
         self._call: Any = None
         self._inbox_bytes = limit_for(job, len(order.tickets) * order.body.n)
-        self._inbox = Inbox(self._inbox_bytes, self._pause)
+        self._inbox = OutputQueue(self._inbox_bytes, self._pause)
         self._ended = self._lost = self._reads_inbox = False
 
     def end(self) -> None:
@@ -57,7 +59,7 @@ class Leg:
             self._lost = True
             self.end()
 
-    async def run(self, choices: Choices) -> AsyncGenerator[Piece | None, None]:
+    async def run(self, choices: OutputProcessor) -> AsyncGenerator[OutputDelta | None, None]:
         """None when the worker accepts. It ends with its choices, when a draining worker hands them back, or paused."""
         stub = stubs.DecodeStub(self._cluster.channels.to(self._decode.id, self._decode.address))
         on_leaving = contextlib.ExitStack()
@@ -65,12 +67,12 @@ class Leg:
         own = range(how.choice, how.choice + how.choices)
         name = object()
         try:
-            on_leaving.enter_context(self._cluster.trunks.join(stub, self._message, self._inbox))
+            on_leaving.enter_context(self._cluster.output_streams.join(stub, self._message, self._inbox))
             self._call = stub.Generate(self._message)
             on_leaving.callback(self._call.cancel)
             while not self._ended and (output := await self._read()) is not grpc.aio.EOF:
-                if output.handed_back:
-                    self.handed_back = True
+                if output.migrate:
+                    self.migrate = True
                     return
                 if output.admitted:
                     self.queued = False
@@ -78,8 +80,10 @@ class Leg:
                 if not output.tokens:
                     self.accepted = self._reads_inbox = True
                     request_id = output.request_id
-                    if not output.on_trunk:
-                        self._inbox = Inbox(self._inbox_bytes, self._pause)  # one that a broken trunk does not close
+                    if not output.on_output_stream:
+                        self._inbox = OutputQueue(
+                            self._inbox_bytes, self._pause
+                        )  # one that a broken trunk does not close
                         on_leaving.callback(asyncio.create_task(self._read_own_stream()).cancel)
                     if self.paused:
                         self._call.cancel()
@@ -94,11 +98,11 @@ class Leg:
                 if not any(map(choices.is_open, own)):
                     return
                 while len(own) > 1 and choices.cut_short and not self.paused:
-                    choice = pb.AbandonRequest(
+                    choice = pb.AbortChoiceRequest(
                         pairing=self._pairing, request_id=request_id, choice=choices.cut_short.pop()
                     )
                     with contextlib.suppress(grpc.aio.AioRpcError):  # it only saves work, and the stream shows a loss
-                        await stub.Abandon(choice, timeout=_ABANDON_S)
+                        await stub.AbortChoice(choice, timeout=_ABANDON_S)
             if self.paused and not self._ended:
                 return
             if not self._ended:

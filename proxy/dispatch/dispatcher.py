@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from proxy.dispatch.attempt import Leg
+from proxy.dispatch.attempt import Attempt
 from proxy.dispatch.merge import merged
 from proxy.errors import ApiError
-from proxy.processing.input_processor import Order, Ticket
-from proxy.processing.output_processor import Choices, Piece
-from proxy.routing.router import Ask, Booking
+from proxy.processing.input_processor import GenerationRequest, TokenizedPrompt
+from proxy.processing.output_processor import OutputDelta, OutputProcessor
+from proxy.routing.router import RouteDecision, RouteRequest
 from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
 
@@ -65,16 +65,16 @@ class _History:
         return self.losses + self.losses_while_queued
 
 
-class Journeys:
+class Dispatcher:
     """All the requests that are under way on one proxy."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.in_flight = 0
         self._cluster, self._router = cluster, cluster.router
-        self._legs: set[Leg] = set()
-        self._movable: dict[Leg, Order] = {}  # those that are to leave their worker if it drains
-        self._recalled: set[Leg] = set()  # those that have been told to
-        self._prefills: dict[Booking, asyncio.Event] = {}  # those that another request waits for
+        self._legs: set[Attempt] = set()
+        self._movable: dict[Attempt, GenerationRequest] = {}  # those that are to leave their worker if it drains
+        self._recalled: set[Attempt] = set()  # those that have been told to
+        self._prefills: dict[RouteDecision, asyncio.Event] = {}  # those that another request waits for
         self._ending = False
         cluster.on_silence = self._lose
         cluster.on_handing_back = self._recall
@@ -85,23 +85,25 @@ class Journeys:
         for leg in self._legs:
             leg.end()
 
-    async def travel(self, order: Order) -> AsyncGenerator[Piece, None]:
+    async def generate(self, order: GenerationRequest) -> AsyncGenerator[OutputDelta, None]:
         """An empty piece once workers have accepted every prompt, then one for each token. Closing it cancels all."""
-        journeys = [self._travel(order, Choices(order, ticket), _History()) for ticket in range(len(order.tickets))]
+        dispatcher = [
+            self._travel(order, OutputProcessor(order, ticket), _History()) for ticket in range(len(order.tickets))
+        ]
         self.in_flight += 1
         try:
-            async with contextlib.aclosing(journeys[0] if len(journeys) == 1 else merged(journeys)) as pieces:
+            async with contextlib.aclosing(dispatcher[0] if len(dispatcher) == 1 else merged(dispatcher)) as pieces:
                 async for piece in pieces:
                     yield piece
         finally:
             self.in_flight -= 1
 
     async def _travel(
-        self, order: Order, choices: Choices, history: _History, choice: int | None = None
-    ) -> AsyncGenerator[Piece, None]:
+        self, order: GenerationRequest, choices: OutputProcessor, history: _History, choice: int | None = None
+    ) -> AsyncGenerator[OutputDelta, None]:
         """For all of a prompt's choices, or after a move for one. What cannot be saved raises `ApiError`."""
         if history.accepted:
-            yield Piece()
+            yield OutputDelta()
         while not choices.finished and (choice is None or choices.is_open(choice)):
             if choice is None and choices.begun:
                 apart = [
@@ -125,8 +127,8 @@ class Journeys:
                         self._note_arrival(leg, history)
                         if not history.accepted:
                             history.accepted = True
-                            yield Piece()
-                if leg.handed_back:
+                            yield OutputDelta()
+                if leg.migrate:
                     self._note_move(leg, choices, history, choice)
                     history.losses_in_a_row = 0
                 elif leg.paused:  # for a slow client. It is no move, and the same worker may go on.
@@ -156,9 +158,11 @@ class Journeys:
                 self._recalled.add(leg)
                 leg.lose(worker)
 
-    async def _start_leg(self, order: Order, ticket: Ticket, history: _History) -> Leg:
+    async def _start_leg(self, order: GenerationRequest, ticket: TokenizedPrompt, history: _History) -> Attempt:
         how, size = ticket.job.sampling, order.model.info.block_size
-        ask = Ask(len(ticket.job.prompt), how.max_tokens, ticket.keys, size, how.choices, not history.losses_in_a_row)
+        ask = RouteRequest(
+            len(ticket.job.prompt), how.max_tokens, ticket.keys, size, how.choices, not history.losses_in_a_row
+        )
         ask = dataclasses.replace(ask, decoders_are_full=history.failure.status == 429 and not history.accepted)
         while not self._ending:
             if not history.accepted and history.refusals >= REFUSALS:
@@ -175,8 +179,8 @@ class Journeys:
             if booking:
                 history.retry_on = booking.decode
                 ticket.job.origin = self._cluster.origin
-                ticket.job.gap_s = self._router.targets.gap_s
-                self._legs.add(leg := Leg(self._cluster, order, ticket.job, booking))
+                ticket.job.tpot_s = self._router.targets.tpot_s
+                self._legs.add(leg := Attempt(self._cluster, order, ticket.job, booking))
                 if not booking.ask.may_use_draining:
                     self._movable[leg] = order
                 return leg
@@ -186,20 +190,20 @@ class Journeys:
             history.refused_by.clear()
         raise ApiError(503, "The server is shutting down.")
 
-    async def _wait_for_prefix(self, booking: Booking) -> None:
+    async def _wait_for_prefix(self, booking: RouteDecision) -> None:
         if booking.after and booking.after.prefilling:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_WAIT_FOR_A_PREFIX_S):
                     await self._prefills.setdefault(booking.after, asyncio.Event()).wait()
 
-    def _prefill_over(self, booking: Booking) -> None:
+    def _prefill_over(self, booking: RouteDecision) -> None:
         if booking.prefilling:
             self._router.prefilled(booking, time.monotonic())
         if waited_for := self._prefills.pop(booking, None):
             waited_for.set()
 
     def _note_failure(
-        self, error: grpc.aio.AioRpcError, order: Order, leg: Leg, history: _History, *, is_news: bool
+        self, error: grpc.aio.AioRpcError, order: GenerationRequest, leg: Attempt, history: _History, *, is_news: bool
     ) -> None:
         """Raises unless it is worth another try. A loss is no news once another choice has counted it."""
         worker = leg.booking.decode
@@ -228,7 +232,7 @@ class Journeys:
                 message = f"{history.losses} workers were lost while they had this request, the last being {worker}."
                 raise ApiError(500, f"{message} It is not tried again, as it may be the cause.", code="workers_lost")
 
-    def _note_move(self, leg: Leg, choices: Choices, history: _History, choice: int | None) -> None:
+    def _note_move(self, leg: Attempt, choices: OutputProcessor, history: _History, choice: int | None) -> None:
         if leg not in self._recalled:  # else that worker is still its last resort
             history.refused_by.add(leg.booking.decode)
         if leg.accepted:
@@ -236,17 +240,17 @@ class Journeys:
             history.give_up_at = time.monotonic() + _WAIT_FOR_A_WORKER_S
             choices.moved(choice)
 
-    def _note_arrival(self, leg: Leg, history: _History) -> None:
+    def _note_arrival(self, leg: Attempt, history: _History) -> None:
         if history.moving_from:
             self._cluster.events.note_move(history.moving_from, leg.booking.decode)
             history.moving_from = None
 
 
-def _resumed(order: Order, choices: Choices, choice: int) -> Ticket:
-    job, answer = pb.Job(), choices.answer(choice)
+def _resumed(order: GenerationRequest, choices: OutputProcessor, choice: int) -> TokenizedPrompt:
+    job, answer = pb.EngineRequest(), choices.answer(choice)
     job.CopyFrom(choices.ticket.job)
     job.prompt.extend(answer)
     job.sampling.ClearField("prompt_logprobs")
     job.sampling.max_tokens -= len(answer)
     job.sampling.choice, job.sampling.choices, job.sampling.answered = choice, 1, len(answer)
-    return Ticket(job, order.model.keys_of(job.prompt, job.tenant))
+    return TokenizedPrompt(job, order.model.keys_of(job.prompt, job.tenant))

@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
-from proxy.processing.output_processor import Piece
+from proxy.processing.output_processor import OutputDelta
 
 _BUFFERED_EACH, _BUFFERED = 16, 256  # pieces, for each journey and in all. Past that they wait in their legs.
-_ACCEPTED = Piece()
+_ACCEPTED = OutputDelta()
 
 
-async def merged(journeys: Sequence[AsyncGenerator[Piece, None]]) -> AsyncGenerator[Piece, None]:
+async def merged(dispatcher: Sequence[AsyncGenerator[OutputDelta, None]]) -> AsyncGenerator[OutputDelta, None]:
     """An empty piece once all are accepted, then their pieces as they come. The first to fail ends them all."""
-    arrivals = asyncio.Queue[Piece | Exception | None](min(_BUFFERED_EACH * len(journeys), _BUFFERED))
-    unaccepted = len(journeys)
+    arrivals = asyncio.Queue[OutputDelta | Exception | None](min(_BUFFERED_EACH * len(dispatcher), _BUFFERED))
+    unaccepted = len(dispatcher)
 
-    async def follow(journey: AsyncGenerator[Piece, None]) -> None:
+    async def follow(journey: AsyncGenerator[OutputDelta, None]) -> None:
         nonlocal unaccepted
         try:
             async with contextlib.aclosing(journey):
@@ -29,7 +29,7 @@ async def merged(journeys: Sequence[AsyncGenerator[Piece, None]]) -> AsyncGenera
             await arrivals.put(error)
 
     # The accepted ones are read meanwhile, as another may be waiting for their prefix.
-    tasks, held = [asyncio.create_task(follow(journey)) for journey in journeys], [Piece()]
+    tasks, held = [asyncio.create_task(follow(journey)) for journey in dispatcher], [OutputDelta()]
     try:
         for _ in tasks:
             while (arrival := await arrivals.get()) is not None:

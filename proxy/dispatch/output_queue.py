@@ -14,7 +14,7 @@ _OVERHEAD_BYTES = 48  # of keeping one output
 _LOGPROB_BYTES = 16  # at most, with its token
 
 
-def limit_for(job: pb.Job, answers: int) -> int:
+def limit_for(job: pb.EngineRequest, answers: int) -> int:
     """The bytes that may wait for a job, whose request has so many answers in all. A prompt's logprobs come on top."""
     how = job.sampling
     limit_bytes = how.choices * max(_CHOICE_BYTES, _REQUEST_BYTES // answers)
@@ -23,7 +23,7 @@ def limit_for(job: pb.Job, answers: int) -> int:
     return limit_bytes
 
 
-class Inbox:
+class OutputQueue:
     """A queue that never makes its sender wait. Once it is over its limit, it takes no more and calls `on_full`."""
 
     def __init__(self, limit_bytes: int, on_full: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import grpc
 
-from proxy.dispatch.output_queue import Inbox
+from proxy.dispatch.output_queue import OutputQueue
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import lost
@@ -16,8 +16,8 @@ from serving_core.rpc.channels import lost
 
 class _Trunk:
     def __init__(self, stub: stubs.DecodeStub, worker_id: str) -> None:
-        self.id, self.inboxes = secrets.token_hex(16), dict[int, Inbox]()
-        self._call = stub.Listen(pb.ListenRequest(worker_id=worker_id, trunk=self.id))
+        self.id, self.inboxes = secrets.token_hex(16), dict[int, OutputQueue]()
+        self._call = stub.StreamOutputs(pb.StreamOutputsRequest(worker_id=worker_id, output_stream=self.id))
         self.reading = asyncio.create_task(self._read())
 
     def close(self) -> None:
@@ -38,24 +38,24 @@ class _Trunk:
                 inbox.close(failure)
 
 
-class Trunks:
+class OutputStreams:
     def __init__(self) -> None:
         self._open: dict[str, _Trunk] = {}
         self._tags = itertools.count()
 
     @contextlib.contextmanager
-    def join(self, stub: stubs.DecodeStub, message: pb.GenerateRequest, inbox: Inbox) -> Iterator[None]:
+    def join(self, stub: stubs.DecodeStub, message: pb.GenerateRequest, inbox: OutputQueue) -> Iterator[None]:
         """Offer the trunk in `message`. The worker's first output tells whether it takes it."""
         worker_id = message.pairing.worker_id
-        if (trunk := self._open.get(worker_id)) is None or trunk.reading.done():
-            trunk = self._open[worker_id] = _Trunk(stub, worker_id)
-        message.trunk, message.tag = trunk.id, next(self._tags)
-        trunk.inboxes[message.tag] = inbox
+        if (output_stream := self._open.get(worker_id)) is None or output_stream.reading.done():
+            output_stream = self._open[worker_id] = _Trunk(stub, worker_id)
+        message.output_stream, message.tag = output_stream.id, next(self._tags)
+        output_stream.inboxes[message.tag] = inbox
         try:
             yield
         finally:
-            del trunk.inboxes[message.tag]
-            if not trunk.inboxes:
-                trunk.close()
-                if self._open.get(worker_id) is trunk:
+            del output_stream.inboxes[message.tag]
+            if not output_stream.inboxes:
+                output_stream.close()
+                if self._open.get(worker_id) is output_stream:
                     del self._open[worker_id]

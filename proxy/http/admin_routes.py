@@ -5,20 +5,25 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from proxy.api.openai.parsing import parse
 from proxy.api.openai.protocol import RoleChange
-from proxy.dispatch.dispatcher import Journeys
+from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.body import Bodies
 from proxy.http.sse import json_response
-from proxy.monitoring.history import Pulse
+from proxy.monitoring.history import MetricsHistory
 from proxy.monitoring.metrics import collect
 from proxy.monitoring.page import status_page
-from proxy.monitoring.request_stats import Ledger
-from proxy.routing.rebalance_loop import Balancing
+from proxy.monitoring.request_stats import RequestStats
+from proxy.routing.rebalance_loop import RebalanceLoop
 from proxy.routing.workers import Cluster
 from serving_core.telemetry.load_metrics import exposition
 
 
 def add_operator_routes(
-    app: FastAPI, cluster: Cluster, journeys: Journeys, balancing: Balancing, ledger: Ledger, pulse: Pulse
+    app: FastAPI,
+    cluster: Cluster,
+    dispatcher: Dispatcher,
+    balancing: RebalanceLoop,
+    request_stats: RequestStats,
+    metrics_history: MetricsHistory,
 ) -> None:
     bodies = Bodies()
 
@@ -30,9 +35,9 @@ def add_operator_routes(
     @app.get("/cluster")
     async def cluster_state() -> Response:
         workers = await cluster.describe_workers()
-        verdict = pulse.verdict()
+        verdict = metrics_history.verdict()
         state = {
-            "in_flight": journeys.in_flight,
+            "in_flight": dispatcher.in_flight,
             "workers": workers,
             "bottleneck": verdict,
             "recommended": verdict.recommended,
@@ -45,11 +50,11 @@ def add_operator_routes(
 
     @app.get("/cluster/activity")
     async def activity() -> Response:
-        return json_response(pulse.describe())
+        return json_response(metrics_history.describe())
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        page = exposition(collect(cluster, balancing, ledger, pulse, journeys.in_flight))
+        page = exposition(collect(cluster, balancing, request_stats, metrics_history, dispatcher.in_flight))
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     @app.post("/cluster/workers/{worker_id}/role")

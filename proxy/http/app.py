@@ -9,20 +9,20 @@ from starlette.exceptions import HTTPException
 from proxy.api.openai import tokenize_routes
 from proxy.api.openai.parsing import parse
 from proxy.api.openai.protocol import Chat, Completion
-from proxy.api.openai.responses import Reply
-from proxy.dispatch.dispatcher import Journeys
+from proxy.api.openai.responses import ResponseBuilder
+from proxy.dispatch.dispatcher import Dispatcher
 from proxy.errors import ApiError
 from proxy.http.body import Bodies
 from proxy.http.openapi import describe_api
-from proxy.http.sse import Delivery, error_response, json_response, unless_hung_up
-from proxy.monitoring.request_stats import Ledger
+from proxy.http.sse import GenerationResponse, error_response, json_response, unless_hung_up
+from proxy.monitoring.request_stats import RequestStats
 from proxy.processing.grammar_fallback import with_checked_grammar
 from proxy.processing.input_processor import make_order
 from proxy.routing.workers import Cluster
 from serving_core.telemetry.tracing import Span
 
 
-def make_app(cluster: Cluster, journeys: Journeys, ledger: Ledger) -> FastAPI:
+def make_app(cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestStats) -> FastAPI:
     app = FastAPI(title="Baton", openapi_url=None)
     bodies = Bodies()
 
@@ -44,8 +44,8 @@ def make_app(cluster: Cluster, journeys: Journeys, ledger: Ledger) -> FastAPI:
             order = await unless_hung_up(request.receive, with_checked_grammar(order))
         for ticket in order.tickets:
             ticket.job.request_id, ticket.job.traceparent = span.request_id, span.traceparent
-        pieces = ledger.watch(order, journeys.travel(order), span, arrived_at)
-        return Delivery(pieces, Reply(order, span.request_id), stream=order.body.stream)
+        pieces = request_stats.watch(order, dispatcher.generate(order), span, arrived_at)
+        return GenerationResponse(pieces, ResponseBuilder(order, span.request_id), stream=order.body.stream)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:

@@ -29,7 +29,7 @@ class Keys:
         return bool(self.clients or self.admin)
 
 
-class Gate:
+class AuthMiddleware:
     """Lets in the requests that have the right key, while there is room and the proxy is not shutting down."""
 
     def __init__(self, app: ASGIApp, keys: Keys, max_in_flight: int) -> None:

@@ -9,7 +9,7 @@ from proxy.http.sse import error_response
 from serving_core.web_pages import WebPageRules
 
 
-class Browsers:
+class CorsMiddleware:
     """It stands before the gate, as a preflight has no key and a page must be able to read a 401."""
 
     def __init__(self, app: ASGIApp, rules: WebPageRules, *, has_keys: bool) -> None:

@@ -13,7 +13,7 @@ _ROUTES = ("/v1/completions", "/v1/chat/completions")
 _USABLE_ID = re.compile(r"[A-Za-z0-9_.:=+/-]{1,128}")  # it goes into logs and headers
 
 
-class Tagging:
+class RequestIdMiddleware:
     def __init__(self, app: ASGIApp, tracer: Tracer, on_answer: Callable[[Span, int], None]) -> None:
         self._app = app
         self._tracer = tracer

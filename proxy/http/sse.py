@@ -9,9 +9,9 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from proxy.api.openai.responses import Reply
+from proxy.api.openai.responses import ResponseBuilder
 from proxy.errors import ApiError
-from proxy.processing.output_processor import Piece
+from proxy.processing.output_processor import OutputDelta
 
 Result = TypeVar("Result")
 
@@ -31,10 +31,10 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, error.headers())
 
 
-class Delivery(Response):
+class GenerationResponse(Response):
     """Its status is not known when it is made: the 200 waits until a worker has accepted the request."""
 
-    def __init__(self, pieces: AsyncGenerator[Piece, None], reply: Reply, *, stream: bool) -> None:
+    def __init__(self, pieces: AsyncGenerator[OutputDelta, None], reply: ResponseBuilder, *, stream: bool) -> None:
         super().__init__()
         self._pieces, self._reply, self._stream = pieces, reply, stream
 
@@ -89,7 +89,7 @@ class Delivery(Response):
                 events = b"".join(map(_event, await self._reply.chunks(piece)))
                 if not self._reply.finished:  # the last events wait until the request is off the books
                     await send({"type": "http.response.body", "body": events, "more_body": True})
-                if piece.prompt_scores:
+                if piece.prompt_logprobs:
                     await asyncio.sleep(0)  # the other choices' first events are as long, and follow at once
         except ApiError as error:
             events = _event(error.body())

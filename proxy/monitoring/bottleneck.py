@@ -10,10 +10,10 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Literal
 
-from proxy.monitoring.request_stats import Record
-from proxy.routing.router import Targets
-from serving_core.cost_model.capacity import Mix
+from proxy.monitoring.request_stats import RequestRecord
+from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
+from serving_core.slo import SLO
 
 Cause = Literal[
     "none",
@@ -54,10 +54,10 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Lately:
+class RecentRequests:
     """What has happened in the last seconds."""
 
-    requests: Sequence[Record]
+    requests: Sequence[RequestRecord]
     lost_pool: str | None = None  # which has no worker, though the cluster needs one
     lost_workers: Sequence[str] = ()
     unusable_workers: Sequence[str] = ()  # that are registered, and get no requests
@@ -85,7 +85,9 @@ class _Finding:
     needs_speed: bool = False  # they would have missed the targets on an idle worker too
 
 
-def diagnose(pools: Mapping[str, Pool], lately: Lately, targets: Targets, for_traffic: Mapping[str, int]) -> Verdict:
+def diagnose(
+    pools: Mapping[str, Pool], lately: RecentRequests, targets: SLO, for_traffic: Mapping[str, int]
+) -> Verdict:
     """`pools` has those with a ready worker. `for_traffic` has the sizes that the amount of work calls for."""
     recommended = dict(for_traffic)
     if not pools and lately.starting:
@@ -153,7 +155,7 @@ def _advice(finding: _Finding, add: Sequence[str], recommended: Mapping[str, int
     return f"Add {' and '.join(wanted)}{purpose}."
 
 
-def _troubles(lately: Lately) -> list[str]:
+def _troubles(lately: RecentRequests) -> list[str]:
     sentences = []
     for workers, one, several in (
         (lately.lost_workers, "was lost", "were lost in the last few minutes"),
@@ -175,11 +177,11 @@ def _short_of(pool: str, why: str) -> _Finding:
 class _Evidence:
     """Reads the pools' queues and the recent requests for the first sign of a limit."""
 
-    def __init__(self, pools: Mapping[str, Pool], lately: Lately, targets: Targets) -> None:
+    def __init__(self, pools: Mapping[str, Pool], lately: RecentRequests, targets: SLO) -> None:
         self._pools = pools
         self._lost_pool = lately.lost_pool
         self._ttft_ms = 1e3 * targets.ttft_s
-        self._tpot_ms = 1e3 * targets.gap_s
+        self._tpot_ms = 1e3 * targets.tpot_s
         self._for_prompts = next(filter(pools.__contains__, ("prefill", "unified", "decode")), "")
         self._for_streams = next(filter(pools.__contains__, ("decode", "unified", "prefill")), "")
         self._most_at_once = _most_at_once(lately.requests)
@@ -225,7 +227,7 @@ class _Evidence:
             return self._from_slow_streams(slow)
         return self._from_late_starts(late) if self._are_many(late) else None
 
-    def _from_slow_streams(self, slow: Sequence[Record]) -> _Finding:
+    def _from_slow_streams(self, slow: Sequence[RequestRecord]) -> _Finding:
         missing = f"{self._share(slow)} miss the TPOT target"
         name = self._for_streams
         room_ms = fmean(record.room_ms for record in slow)
@@ -237,7 +239,7 @@ class _Evidence:
             why = f"{missing}, after a {link_ms:,.0f} ms hand-off"
             return _Finding("kv_link", f"The KV link is the limit: {why}. Run baton doctor to measure it.")
         context = fmean(record.prompt_tokens for record in slow)
-        alone_ms = 1e3 * self._pools[name].step.of(Mix(tokens=1, keys=context, draws=1))
+        alone_ms = 1e3 * self._pools[name].step.of(StepWork(tokens=1, decode_kv_tokens=context, sampled_tokens=1))
         if not self._is_shared(name):
             alone_ms = fmean(record.tpot_ms for record in slow)
         if alone_ms > self._tpot_ms:
@@ -245,7 +247,7 @@ class _Evidence:
             return _Finding("step_time", why, needs_speed=True)
         return _short_of(name, missing)
 
-    def _from_late_starts(self, late: Sequence[Record]) -> _Finding:
+    def _from_late_starts(self, late: Sequence[RequestRecord]) -> _Finding:
         missing = f"{self._share(late)} miss the TTFT target"
         proxy_ms, queue_ms, prefill_ms = (_mean(late, stage) for stage in ("proxy", "queue", "prefill"))
         if proxy_ms > queue_ms + prefill_ms:
@@ -280,23 +282,23 @@ class _Evidence:
         pool = self._pools[name]
         return max(self._most_at_once, pool.running + pool.waiting) > pool.fewest_workers
 
-    def _alone_ms(self, records: Sequence[Record]) -> float:
+    def _alone_ms(self, records: Sequence[RequestRecord]) -> float:
         """What their mean prompt would take on an idle worker."""
         pool = self._pools[self._for_prompts]
         times_s = (pool.step.of_prompt(each.cached_tokens, each.prompt_tokens, pool.batch_tokens) for each in records)
         return 1e3 * fmean(times_s)
 
-    def _is_late(self, record: Record) -> bool:
+    def _is_late(self, record: RequestRecord) -> bool:
         waited_ms = record.total_ms if record.ttft_ms is None else record.ttft_ms
         return waited_ms > self._ttft_ms
 
-    def _ended_as(self, outcome: str) -> list[Record]:
+    def _ended_as(self, outcome: str) -> list[RequestRecord]:
         return [record for record in self.counted if record.outcome == outcome]
 
-    def _are_many(self, records: Sequence[Record]) -> bool:
+    def _are_many(self, records: Sequence[RequestRecord]) -> bool:
         return len(records) >= _FEWEST and len(records) > _TOO_MANY * len(self.counted)
 
-    def _share(self, records: Sequence[Record]) -> str:
+    def _share(self, records: Sequence[RequestRecord]) -> str:
         return f"{len(records) / len(self.counted):.0%} of requests"
 
 
@@ -305,11 +307,11 @@ def _too_long(missing: str, alone_ms: float) -> _Finding:
     return _Finding("prompt_length", why, needs_speed=True)
 
 
-def _most_at_once(records: Sequence[Record]) -> int:
+def _most_at_once(records: Sequence[RequestRecord]) -> int:
     arrivals = [(record.ended_at - record.total_ms / 1e3, 1) for record in records]
     departures = [(record.ended_at, -1) for record in records]
     return max(accumulate(change for _, change in sorted(arrivals + departures)), default=0)
 
 
-def _mean(records: Sequence[Record], stage: str) -> float:
+def _mean(records: Sequence[RequestRecord], stage: str) -> float:
     return fmean(record.stages_ms[stage] for record in records)

@@ -6,7 +6,7 @@ from serving_core.directory.mirror import Entry
 from serving_core.rpc import baton_pb2 as pb
 
 _IDENTITY = ("id", "role", "pid", "address", "device", "transport", "kernels", "threads", "tp", "pp", "random_weights")
-_SIZES = ("blocks_total", "block_size", "block_bytes", "max_model_len", "seats", "batch_tokens", "mixed_tokens")
+_SIZES = ("blocks_total", "block_size", "block_bytes", "max_model_len", "batch_tokens", "mixed_tokens")
 _COUNTERS = (
     "running",
     "waiting",
@@ -34,5 +34,6 @@ def facts_of(entry: Entry) -> dict[str, Any]:
         **{name: getattr(load, name) for name in _COUNTERS},
         "step_time": {field.name: getattr(load.step_time, field.name) for field in pb.StepTime.DESCRIPTOR.fields},
         **{name: getattr(worker, name) for name in _SIZES},
+        "seats": worker.max_num_seqs,
         "blocks_indexed": len(entry.keys),
     }

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from proxy.monitoring.bottleneck import Lately, Pool, Verdict, diagnose
-from proxy.monitoring.request_stats import Ledger
+from proxy.monitoring.bottleneck import Pool, RecentRequests, Verdict, diagnose
+from proxy.monitoring.request_stats import RequestStats
 from proxy.periodic import repeat
 from proxy.routing.rebalancer import Rebalancer
 from proxy.routing.workers import Cluster
@@ -40,14 +40,14 @@ class Point:
     cached_tokens: int
 
 
-class Pulse:
+class MetricsHistory:
     """Keeps what the status page, `baton status` and the metrics say of the recent past."""
 
-    def __init__(self, cluster: Cluster, ledger: Ledger, rebalancer: Rebalancer) -> None:
+    def __init__(self, cluster: Cluster, request_stats: RequestStats, rebalancer: Rebalancer) -> None:
         self.history = deque[Point](maxlen=round(_KEPT_S / TICK_S))
         self.preemptions = 0  # since this proxy's start; a sum over the workers would fall when one leaves
         self._cluster = cluster
-        self._ledger = ledger
+        self._request_stats = request_stats
         self._rebalancer = rebalancer
         self._counters = deque[tuple[float, dict[str, tuple[float, int]]]](maxlen=round(_LATELY_S / TICK_S))
         self._sizes = deque[Counter[str]](maxlen=round(_LATELY_S / TICK_S))  # ready workers by role, at each tick
@@ -69,7 +69,7 @@ class Pulse:
         counters = {name: (load.busy_s, load.preemptions) for name, load in loads.items()}
         self._counters.append((time.monotonic(), counters))
 
-        tally = self._ledger.take_tally()
+        tally = self._request_stats.take_tally()
         latencies = (*_quantiles(tally.ttfts_s), *_quantiles(tally.gaps_s))
         tokens = (tally.output_tokens, tally.prompt_tokens, tally.cached_tokens)
         self.history.append(Point(time.time(), *latencies, *tokens))
@@ -82,23 +82,23 @@ class Pulse:
     def verdict(self) -> Verdict:
         now = time.time()
         pools = self.pools()
-        lately = Lately(
-            requests=[record for record in self._ledger.recent if record.ended_at > now - _LATELY_S],
+        lately = RecentRequests(
+            requests=[record for record in self._request_stats.recent if record.ended_at > now - _LATELY_S],
             lost_pool=self._lost_pool(pools, now),
             lost_workers=self._lost_workers(now),
             unusable_workers=self._unusable_workers(),
             starting=self._is_starting(),
         )
-        return diagnose(pools, lately, self._ledger.targets, self._rebalancer.recommended)
+        return diagnose(pools, lately, self._request_stats.targets, self._rebalancer.recommended)
 
     def describe(self) -> dict[str, Any]:
-        targets = self._ledger.targets
-        records = [*self._ledger.recent, *self._ledger.rejected]
+        targets = self._request_stats.targets
+        records = [*self._request_stats.recent, *self._request_stats.rejected]
         return {
             "model": self._cluster.model_name,
             "now": time.time(),
             "tick_s": TICK_S,
-            "targets": {"ttft_ms": 1e3 * targets.ttft_s, "tpot_ms": 1e3 * targets.gap_s},
+            "targets": {"ttft_ms": 1e3 * targets.ttft_s, "tpot_ms": 1e3 * targets.tpot_s},
             "pools": self.pools(),
             "history": list(self.history),
             "requests": heapq.nlargest(_SHOWN, records, key=lambda record: record.ended_at),

@@ -10,14 +10,14 @@ from typing import Any, Literal, get_args
 from prometheus_client import Counter, Histogram
 
 from proxy.errors import ApiError
-from proxy.processing.input_processor import Order
-from proxy.processing.output_processor import Ending, Piece
-from proxy.routing.router import Targets
+from proxy.processing.input_processor import GenerationRequest
+from proxy.processing.output_processor import FinishInfo, OutputDelta
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.slo import SLO
 from serving_core.telemetry.meters import SECONDS, Meters, Stopwatch
 from serving_core.telemetry.tracing import Span
 
-Outcome = Literal["met", "missed", "refused", "failed", "cancelled"]  # the first two are of the latency targets
+RequestOutcome = Literal["met", "missed", "refused", "failed", "cancelled"]  # the first two are of the latency targets
 
 STAGES = ("proxy", "queue", "prefill", "handoff", "decode")
 _KEPT = 500
@@ -29,12 +29,12 @@ _ROUTE_COUNTS = {
 
 
 @dataclass(frozen=True)
-class Record:
+class RequestRecord:
     """It has no text of the request's, but for the id."""
 
     id: str
     ended_at: float  # Unix time
-    outcome: Outcome
+    outcome: RequestOutcome
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -50,7 +50,7 @@ class Record:
 
 
 @dataclass
-class Tally:
+class IntervalStats:
     """Since it was last taken."""
 
     ttfts_s: list[float]
@@ -72,7 +72,7 @@ class ProxyMeters(Meters):
             "baton_stage_seconds", "Time by stage.", ["model_name", "stage"], registry=self.registry, buckets=SECONDS
         )
         self.stages = {stage: stages.labels(model, stage) for stage in STAGES}
-        self.outcomes = counters("baton_requests", "Requests, by how they ended.", "outcome", get_args(Outcome))
+        self.outcomes = counters("baton_requests", "Requests, by how they ended.", "outcome", get_args(RequestOutcome))
         self.sources = counters(
             "baton_prompt_tokens", "Prompt tokens, by their KV's source.", "source", ("computed", "cached", "fetched")
         )
@@ -82,14 +82,14 @@ class ProxyMeters(Meters):
         }
 
 
-class Ledger:
-    def __init__(self, targets: Targets) -> None:
+class RequestStats:
+    def __init__(self, targets: SLO) -> None:
         self.targets = targets
-        self.recent = collections.deque[Record](maxlen=_KEPT)
+        self.recent = collections.deque[RequestRecord](maxlen=_KEPT)
         # Those refused for any reason but load. They are kept apart, so that they cannot push the others out.
-        self.rejected = collections.deque[Record](maxlen=_KEPT)
+        self.rejected = collections.deque[RequestRecord](maxlen=_KEPT)
         self.statuses = collections.Counter({200: 0})
-        self._tally = Tally([], [])
+        self._tally = IntervalStats([], [])
         self._meters: ProxyMeters | None = None
 
     def meters(self, model: str | None) -> ProxyMeters | None:
@@ -103,7 +103,7 @@ class Ledger:
         self.statuses[status] += 1
         if status < 400 or "outcome" in span.fields:
             return
-        record = Record(
+        record = RequestRecord(
             id=span.request_id,
             ended_at=time.time(),
             outcome="failed" if status == 500 else "refused",
@@ -120,22 +120,22 @@ class Ledger:
         )
         (self.recent if status in (429, 500) else self.rejected).append(record)
 
-    def take_tally(self) -> Tally:
-        tally, self._tally = self._tally, Tally([], [])
+    def take_tally(self) -> IntervalStats:
+        tally, self._tally = self._tally, IntervalStats([], [])
         return tally
 
     async def watch(
-        self, order: Order, pieces: AsyncGenerator[Piece, None], span: Span, arrived_at: float
-    ) -> AsyncGenerator[Piece, None]:
+        self, order: GenerationRequest, pieces: AsyncGenerator[OutputDelta, None], span: Span, arrived_at: float
+    ) -> AsyncGenerator[OutputDelta, None]:
         """The same pieces."""
         meters = self.meters(order.model.names[0])
         assert meters
         clock, openings, endings = (
             Stopwatch(meters, arrived_at),
             dict[int, tuple[pb.Route, float]](),
-            dict[int, Ending](),
+            dict[int, FinishInfo](),
         )
-        outcome: Outcome = "cancelled"
+        outcome: RequestOutcome = "cancelled"
         status = None
         try:
             async with contextlib.aclosing(pieces):
@@ -143,8 +143,8 @@ class Ledger:
                 async for piece in pieces:
                     now, prompt = time.monotonic(), piece.index // order.body.n
                     self._tally.output_tokens += 1
-                    if (gap_s := clock.token(piece.index, now)) is not None:
-                        self._tally.gaps_s.append(gap_s)
+                    if (tpot_s := clock.token(piece.index, now)) is not None:
+                        self._tally.gaps_s.append(tpot_s)
                     if piece.opening:
                         openings[prompt] = piece.opening, now
                         self._opened(meters, len(order.tickets[prompt].job.prompt), piece.opening, now - arrived_at)
@@ -153,7 +153,7 @@ class Ledger:
                         clock.ended(piece.index, ending.finish_reason, len(order.tickets[prompt].job.prompt), *times_ms)
                     yield piece
             in_time = max(at for _, at in openings.values()) - arrived_at <= self.targets.ttft_s
-            outcome = "met" if in_time and clock.worst_tpot_s <= self.targets.gap_s else "missed"
+            outcome = "met" if in_time and clock.worst_tpot_s <= self.targets.tpot_s else "missed"
         except ApiError as error:
             outcome, span.failure = "refused" if error.status == 429 else "failed", error.code or str(error.status)
             status = error.status
@@ -171,7 +171,7 @@ class Ledger:
         self._tally.prompt_tokens += length
         self._tally.cached_tokens += cached
 
-    def _close(self, meters: ProxyMeters, record: Record, endings: dict[int, Ending], span: Span) -> None:
+    def _close(self, meters: ProxyMeters, record: RequestRecord, endings: dict[int, FinishInfo], span: Span) -> None:
         self.recent.append(record)
         meters.outcomes[record.outcome].inc()
         for stage, ms in record.stages_ms.items():
@@ -184,13 +184,13 @@ class Ledger:
 
 
 def _record(
-    order: Order,
+    order: GenerationRequest,
     request_id: str,
-    outcome: Outcome,
+    outcome: RequestOutcome,
     clock: Stopwatch,
     openings: dict[int, tuple[pb.Route, float]],
-    endings: dict[int, Ending],
-) -> Record:
+    endings: dict[int, FinishInfo],
+) -> RequestRecord:
     ttft_ms, stages_ms, told = None, dict[str, float](), dict[str, Any]()
     if openings:
         prompt, (first, first_at) = list(openings.items())[-1]
@@ -200,7 +200,7 @@ def _record(
         times_ms = max(0.0, ttft_ms - before_ms), first.queue_ms, first.prefill_ms, handoff_ms, decode_ms
         stages_ms = {stage: round(ms, 2) for stage, ms in zip(STAGES, times_ms, strict=True)}
         told = {"prefill_worker": first.prefill_worker or None} | told
-    return Record(
+    return RequestRecord(
         request_id,
         time.time(),
         outcome,

@@ -17,7 +17,7 @@ _FAULTS = ("lost", "unreachable", "stalled", "mismatched")
 
 
 @dataclass(frozen=True)
-class Event:
+class WorkerEvent:
     """One line of the cluster's recent history."""
 
     time: float  # Unix seconds
@@ -27,18 +27,18 @@ class Event:
     text: str
 
 
-class Events:
+class WorkerEvents:
     """The last 50 events, oldest first."""
 
     def __init__(self) -> None:
-        self._events = deque[Event](maxlen=_KEPT)
+        self._events = deque[WorkerEvent](maxlen=_KEPT)
 
-    def recent(self) -> list[Event]:
+    def recent(self) -> list[WorkerEvent]:
         return list(self._events)
 
     def note(self, kind: Kind, worker: str | None, text: str) -> None:
         log.log(logging.WARNING if kind in _FAULTS else logging.INFO, "%s", text)
-        self._events.append(Event(time.time(), kind, worker, 1, text))
+        self._events.append(WorkerEvent(time.time(), kind, worker, 1, text))
 
     def note_move(self, source: str, target: str) -> None:
         """The moves off one worker share an event, or a drain's would push all others out."""
@@ -49,4 +49,4 @@ class Events:
                 self._events.remove(earlier)
                 count += earlier.count
         text = f"{count} stream{'s' * (count > 1)} moved off {source}."
-        self._events.append(Event(time.time(), "moved", source, count, text))
+        self._events.append(WorkerEvent(time.time(), "moved", source, count, text))

@@ -67,7 +67,7 @@ class Detokenizer:
         self._withheld = self._pending_text = ""
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """One choice's text, up to its first stop string."""
 
     def __init__(

@@ -8,11 +8,11 @@ from proxy import limits
 from proxy.api.openai.protocol import Function, Generation
 from proxy.errors import ApiError
 from proxy.processing import json_schemas
-from proxy.processing.input_processor import Order, blaming
-from proxy.processing.structured_output import Calling, constraint_of
+from proxy.processing.input_processor import GenerationRequest, blaming
+from proxy.processing.structured_output import ToolConfig, constraint_of
 
 
-async def with_checked_grammar(order: Order) -> Order:
+async def with_checked_grammar(order: GenerationRequest) -> GenerationRequest:
     """The order, with a grammar that a worker can compile. Else it raises `ApiError`."""
     if order.constraint is None:
         return order
@@ -38,10 +38,10 @@ async def with_checked_grammar(order: Order) -> Order:
     return await _with_calling(order, replace(order.calling, functions=functions))
 
 
-async def _compilable(function: Function, calling: Calling, order: Order) -> Function:
+async def _compilable(function: Function, calling: ToolConfig, order: GenerationRequest) -> Function:
     if not (function.strict or calling.required):
         return function  # its schema is not in the grammar
-    alone = Calling(calling.form, [function], required=True, several=False)
+    alone = ToolConfig(calling.form, [function], required=True, several=False)
     with blaming("messages"):
         constraint = await asyncio.to_thread(constraint_of, Generation(), alone, None, order.model.codec.token_of)
     assert constraint
@@ -64,7 +64,7 @@ def _loosened(function: Function) -> Function:
     return function.model_copy(update={"parameters": json_schemas.outline(function.parameters)})
 
 
-async def _with_calling(order: Order, calling: Calling) -> Order:
+async def _with_calling(order: GenerationRequest, calling: ToolConfig) -> GenerationRequest:
     with blaming("messages"):
         constraint = await asyncio.to_thread(
             constraint_of, order.body, calling, order.thinking, order.model.codec.token_of

@@ -13,10 +13,10 @@ from proxy.errors import ApiError
 from proxy.processing import reasoning_parser
 from proxy.processing.chat_prompt import ChatPrompt, encode_chat
 from proxy.processing.served_model import ServedModel
-from proxy.processing.structured_output import Calling, Constraint, Thinking, constraint_of
+from proxy.processing.structured_output import Constraint, ReasoningConfig, ToolConfig, constraint_of
 from serving_core.errors import ContextOverflow, InvalidRequest
 from serving_core.kv.block_hash import hash_fields
-from serving_core.request import Capacity, Sampling, check_min_tokens
+from serving_core.request import Capacity, SamplingParams, check_min_tokens
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.convert import sampling_message
 
@@ -25,22 +25,22 @@ _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetit
 
 
 @dataclass(frozen=True)
-class Ticket:
+class TokenizedPrompt:
     """One prompt, for all its choices."""
 
-    job: pb.Job
+    job: pb.EngineRequest
     keys: list[bytes]  # of the whole blocks that a cache could spare it
     echo: str = ""
 
 
 @dataclass(frozen=True)
-class Order:
+class GenerationRequest:
     body: Completion | Chat
     model: ServedModel
-    tickets: Sequence[Ticket]
+    tickets: Sequence[TokenizedPrompt]
     constraint: Constraint | None = None
-    calling: Calling | None = None
-    thinking: Thinking | None = None
+    calling: ToolConfig | None = None
+    thinking: ReasoningConfig | None = None
 
     @property
     def echo_only(self) -> bool:
@@ -48,7 +48,9 @@ class Order:
         return self.body.max_tokens == 0 and not self.body.max_completion_tokens
 
 
-def make_order(body: Completion | Chat, model: ServedModel, capacities: Set[Capacity], tenant: str = "") -> Order:
+def make_order(
+    body: Completion | Chat, model: ServedModel, capacities: Set[Capacity], tenant: str = ""
+) -> GenerationRequest:
     """It tokenizes and hashes, so call it off the event loop."""
     model.check_name(body.model)
     with blaming("messages" if isinstance(body, Chat) else "prompt"):
@@ -68,7 +70,9 @@ def make_order(body: Completion | Chat, model: ServedModel, capacities: Set[Capa
             thinking = _thinking(body, model, prompt)
         else:
             texts = body.prompt
-        order = Order(body, model, [], constraint_of(body, calling, thinking, model.codec.token_of), calling, thinking)
+        order = GenerationRequest(
+            body, model, [], constraint_of(body, calling, thinking, model.codec.token_of), calling, thinking
+        )
         _check_together(order, len(texts))
         scope = hash_fields(tenant=tenant.encode(), salt=body.cache_salt.encode()).hex()
         tickets = _tickets(order, texts, capacities, scope)
@@ -92,7 +96,7 @@ def blaming(prompt_field: str) -> Iterator[None]:
         raise ApiError(400, str(error), param, code) from None
 
 
-def _calling(body: Chat, model: ServedModel) -> Calling | None:
+def _calling(body: Chat, model: ServedModel) -> ToolConfig | None:
     choice, tools = body.tool_choice, body.tools
     if choice == "none" or (choice == "auto" and not tools):
         return None
@@ -115,7 +119,7 @@ def _calling(body: Chat, model: ServedModel) -> Calling | None:
             "list. If it is one of them after all, start Baton with --tool-call-parser.",
             "tools",
         )
-    return Calling(
+    return ToolConfig(
         form,
         [tool.function for tool in tools if tool.function.name in allowed],
         required=required,
@@ -124,7 +128,7 @@ def _calling(body: Chat, model: ServedModel) -> Calling | None:
     )
 
 
-def _thinking(body: Chat, model: ServedModel, prompt: ChatPrompt) -> Thinking | None:
+def _thinking(body: Chat, model: ServedModel, prompt: ChatPrompt) -> ReasoningConfig | None:
     """The request decides whether thoughts are separated, or else the operator, or else the template."""
     form = model.template.thought_format or reasoning_parser.THINK
     ending = prompt.quoted.rstrip()
@@ -137,10 +141,10 @@ def _thinking(body: Chat, model: ServedModel, prompt: ChatPrompt) -> Thinking | 
     last = body.messages[-1]
     begun = (last.content or "") if body.continue_final_message and last.role == "assistant" else ""
     in_mid_thought = begun.rfind(form.opener) > begun.rfind(form.closer)
-    return Thinking(opened=in_mid_thought or ending.endswith(form.opener), form=form)
+    return ReasoningConfig(opened=in_mid_thought or ending.endswith(form.opener), form=form)
 
 
-def _check_together(order: Order, prompts: int) -> None:
+def _check_together(order: GenerationRequest, prompts: int) -> None:
     body = order.body
     if prompts * body.n > limits.ANSWERS:
         raise InvalidRequest(
@@ -159,29 +163,31 @@ def _check_together(order: Order, prompts: int) -> None:
         )
 
 
-def _tickets(order: Order, texts: Sequence[str | list[int]], capacities: Set[Capacity], tenant: str) -> list[Ticket]:
+def _tickets(
+    order: GenerationRequest, texts: Sequence[str | list[int]], capacities: Set[Capacity], tenant: str
+) -> list[TokenizedPrompt]:
     """What the prompts have in common, such as a long logit_bias, is checked and converted once."""
     body = order.body
     capacity = max(capacities, key=lambda capacity: capacity.room(0))
     sampling = _sampling(order, capacity)
     capacity.check_sampling(sampling)
     grammar = order.constraint.grammar if order.constraint else ""
-    shared = pb.Job(sampling=sampling_message(sampling), tenant=tenant, grammar=grammar)
+    shared = pb.EngineRequest(sampling=sampling_message(sampling), tenant=tenant, grammar=grammar)
 
     tickets = []
     for text in texts:
         prompt, echo = _prompt_and_echo(order, text, capacity)
-        job = pb.Job()
+        job = pb.EngineRequest()
         job.CopyFrom(shared)
         job.sampling.max_tokens = _max_tokens(order, prompt, capacity, _common_room(capacities, len(prompt)))
         job.sampling.seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
         job.prompt.extend(prompt)
         keys = order.model.keys_of(prompt, tenant) if sampling.prompt_logprobs is None else []
-        tickets.append(Ticket(job, keys, echo))
+        tickets.append(TokenizedPrompt(job, keys, echo))
     return tickets
 
 
-def _prompt_and_echo(order: Order, text: str | list[int], capacity: Capacity) -> tuple[list[int], str]:
+def _prompt_and_echo(order: GenerationRequest, text: str | list[int], capacity: Capacity) -> tuple[list[int], str]:
     body, codec = order.body, order.model.codec
     if isinstance(text, str):
         add = body.add_special_tokens is not False
@@ -195,7 +201,7 @@ def _prompt_and_echo(order: Order, text: str | list[int], capacity: Capacity) ->
     return prompt, text if isinstance(text, str) and len(prompt) == len(whole) else codec.spell(prompt)
 
 
-def _max_tokens(order: Order, prompt: Sequence[int], capacity: Capacity, room: int) -> int:
+def _max_tokens(order: GenerationRequest, prompt: Sequence[int], capacity: Capacity, room: int) -> int:
     body = order.body
     usual = int(order.model.defaults.get("max_new_tokens", room)) if isinstance(body, Chat) else _COMPLETION_TOKENS
     asked = 1 if order.echo_only else body.max_completion_tokens or body.max_tokens
@@ -210,7 +216,7 @@ def _max_tokens(order: Order, prompt: Sequence[int], capacity: Capacity, room: i
     return max_tokens
 
 
-def _sampling(order: Order, capacity: Capacity) -> Sampling:
+def _sampling(order: GenerationRequest, capacity: Capacity) -> SamplingParams:
     """Each prompt then gets its own `max_tokens` and `seed`."""
     body, defaults = order.body, order.model.defaults
     settled: dict[str, Any] = {
@@ -226,7 +232,7 @@ def _sampling(order: Order, capacity: Capacity) -> Sampling:
     else:
         logprobs = body.logprobs
         scores = body.logprobs if body.echo else None
-    return Sampling(
+    return SamplingParams(
         max_tokens=capacity.room(0),
         min_tokens=body.min_tokens,
         logprobs=logprobs,

@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from typing import Any
 
 from proxy.processing.detokenizer import start_of_overlap
-from proxy.processing.tool_parser import LLAMA_3, MISTRAL, CallReader, Found
+from proxy.processing.tool_parser import LLAMA_3, MISTRAL, Found, ToolParser
 
 
 def writes_call_lists(template_source: str) -> bool:
@@ -20,11 +20,11 @@ def write_call_list(functions: Sequence[dict[str, Any]]) -> str:
     return MISTRAL.opener + json.dumps(functions, ensure_ascii=False)
 
 
-class CallListReader:
-    """Finds the list in an answer as it streams. Its items are bare calls, which `CallReader` reads."""
+class MistralToolParser:
+    """Finds the list in an answer as it streams. Its items are bare calls, which `ToolParser` reads."""
 
     def __init__(self, names: Container[str]) -> None:
-        self._items = CallReader(LLAMA_3, names)
+        self._items = ToolParser(LLAMA_3, names)
         self._held = ""  # the start of the list, which is content after all if no call follows
         self._after_marker = False
         self._in_list = False

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from proxy.api.openai.protocol import Chat
-from proxy.processing.detokenizer import TextStream
-from proxy.processing.input_processor import Order
+from proxy.processing.detokenizer import IncrementalDetokenizer
+from proxy.processing.input_processor import GenerationRequest
 from serving_core.rpc import baton_pb2 as pb
 
 _SUMMED = ("transferred_tokens", "fetched_tokens", "recomputed_tokens")
@@ -15,24 +15,24 @@ _FEW_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Ending:
+class FinishInfo:
     finish_reason: str
     cached_tokens: int
     route: dict[str, Any]  # the reply's `baton` object
 
 
 @dataclass(frozen=True)
-class Piece:
+class OutputDelta:
     index: int = 0  # of the choice in the reply: a prompt's choices are neighbours
     text: str = ""
     tokens: Sequence[pb.Token] = ()
-    ending: Ending | None = None  # on a choice's last piece
-    prompt_scores: Sequence[pb.Token] = ()  # on its first
+    ending: FinishInfo | None = None  # on a choice's last piece
+    prompt_logprobs: Sequence[pb.Token] = ()  # on its first
     opening: pb.Route | None = None  # on the first of all a prompt's pieces: its way so far
 
 
-class Choices:
-    def __init__(self, order: Order, ticket: int) -> None:
+class OutputProcessor:
+    def __init__(self, order: GenerationRequest, ticket: int) -> None:
         self.ticket = order.tickets[ticket]
         body = order.body
         self.cut_short: list[int] = []  # choices that a stop string has ended, which the worker is still to be told
@@ -40,7 +40,9 @@ class Choices:
         decode = order.model.codec.decode if body.skip_special_tokens else order.model.codec.spell
         before = _text_before(order, self.ticket.job.prompt)
         self._open = {
-            choice: TextStream(decode, before, body.stop, body.min_tokens, keep_stop=body.include_stop_str_in_output)
+            choice: IncrementalDetokenizer(
+                decode, before, body.stop, body.min_tokens, keep_stop=body.include_stop_str_in_output
+            )
             for choice in range(body.n)
         }
         self._answers = [array("I") for _ in self._open]
@@ -68,10 +70,10 @@ class Choices:
         for each in self._open if choice is None else [choice]:
             self._moves[each] += 1
 
-    def read(self, output: pb.Output, decode_worker: str, leg: object, now: float) -> Iterator[Piece]:
+    def read(self, output: pb.Output, decode_worker: str, leg: object, now: float) -> Iterator[OutputDelta]:
         """`leg` stands for the call that brought the output. It is kept, so it should be small."""
         if opens := not self.begun:
-            self._first_token_at, self._scores = now, list(output.prompt_scores)
+            self._first_token_at, self._scores = now, list(output.prompt_logprobs)
         if output.HasField("route") or leg not in self._routes:
             self._routes[leg] = output.route
         for token in output.tokens:
@@ -82,19 +84,19 @@ class Choices:
                 yield replace(piece, opening=output.route) if opens else piece
                 opens = False
 
-    def _piece(self, token: pb.Token, scores: Sequence[pb.Token]) -> Piece:
+    def _piece(self, token: pb.Token, scores: Sequence[pb.Token]) -> OutputDelta:
         index, text, reason = self._first_index + token.choice, self._open[token.choice], token.finish_reason
         if self._order.echo_only:
-            return Piece(index, ending=self._end(token.choice, "length"), prompt_scores=scores)
+            return OutputDelta(index, ending=self._end(token.choice, "length"), prompt_logprobs=scores)
         fresh = "" if reason == "stop" else text.push(token.id)  # an end token is not text
         if not reason and not text.stopped:
-            return Piece(index, fresh, [token], None, scores)
+            return OutputDelta(index, fresh, [token], None, scores)
         if not reason:
             self.cut_short.append(token.choice)
         fresh += text.finish()
-        return Piece(index, fresh, [token], self._end(token.choice, "stop" if text.stopped else reason), scores)
+        return OutputDelta(index, fresh, [token], self._end(token.choice, "stop" if text.stopped else reason), scores)
 
-    def _end(self, choice: int, finish_reason: str) -> Ending:
+    def _end(self, choice: int, finish_reason: str) -> FinishInfo:
         del self._open[choice]
         routes, since_first_token_ms = list(self._routes.values()), 1e3 * (self._read_at - self._first_token_at)
         route = routes[0]
@@ -110,10 +112,10 @@ class Choices:
             "room_ms": round(route.room_ms, 2),
             "decode_ms": round(max(0.0, since_first_token_ms - route.handoff_ms), 2),
         }
-        return Ending(finish_reason, route.cached_tokens, told)
+        return FinishInfo(finish_reason, route.cached_tokens, told)
 
 
-def _text_before(order: Order, prompt: Sequence[int]) -> Sequence[int]:
+def _text_before(order: GenerationRequest, prompt: Sequence[int]) -> Sequence[int]:
     """The tokens that the answer's text goes on from.
 
     SentencePiece writes a text's first word with a space, and drops that when it decodes. A chat's answer is such a

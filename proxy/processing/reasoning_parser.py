@@ -7,19 +7,19 @@ from proxy.processing.detokenizer import start_of_overlap
 
 
 @dataclass(frozen=True)
-class ThoughtFormat:
+class ReasoningFormat:
     """The tags that a model writes around its thought."""
 
     opener: str
     closer: str
 
 
-THINK = ThoughtFormat("<think>", "</think>")
-_FORMATS = (THINK, ThoughtFormat("[THINK]", "[/THINK]"), ThoughtFormat("<seed:think>", "</seed:think>"))
+THINK = ReasoningFormat("<think>", "</think>")
+_FORMATS = (THINK, ReasoningFormat("[THINK]", "[/THINK]"), ReasoningFormat("<seed:think>", "</seed:think>"))
 TAGS = tuple(tag for form in _FORMATS for tag in (form.opener, form.closer))
 
 
-def format_of(template_source: str) -> ThoughtFormat | None:
+def format_of(template_source: str) -> ReasoningFormat | None:
     return next((form for form in _FORMATS if form.opener in template_source or form.closer in template_source), None)
 
 
@@ -30,8 +30,8 @@ class _Stage(Enum):
     ANSWERING = auto()
 
 
-class ReasoningReader:
-    def __init__(self, form: ThoughtFormat = THINK, *, opened: bool) -> None:
+class ReasoningParser:
+    def __init__(self, form: ReasoningFormat = THINK, *, opened: bool) -> None:
         """`opened`: the prompt ends with the opener, as some templates write it."""
         self._form = form
         self._stage = _Stage.THINKING if opened else _Stage.START

@@ -8,15 +8,15 @@ from proxy.errors import ApiError
 from proxy.processing.chat_template import ChatTemplate
 from proxy.processing.control_tokens import ControlTokens
 from proxy.processing.grammar_check import GrammarChecker
-from proxy.processing.tokenizer import Codec
+from proxy.processing.tokenizer import Tokenizer
 from proxy.processing.tool_parser import ToolFormat
 from serving_core import fingerprint
-from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_hash import BlockHasher
 from serving_core.rpc import baton_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Presentation:
+class ModelOverrides:
     """What the operator has set in place of the model's own."""
 
     names: Sequence[str] = ()
@@ -28,12 +28,12 @@ class Presentation:
 class ServedModel:
     """The terms of the first worker that could decode. Every routable worker shares them. It is slow to make."""
 
-    def __init__(self, info: pb.WorkerInfo, text: pb.TextModel, presentation: Presentation) -> None:
+    def __init__(self, info: pb.WorkerInfo, text: pb.TextModel, presentation: ModelOverrides) -> None:
         self.info, self.created = info, int(time.time())
         self.names = list(presentation.names) or [info.model]
         self.defaults = dict(text.generation_defaults)
         self.separate_reasoning = presentation.separate_reasoning
-        self.codec = Codec(text)
+        self.codec = Tokenizer(text)
         self.template = ChatTemplate(text, presentation.chat_template, presentation.tool_format)
         self.control_tokens = ControlTokens(
             self.codec.tokenizer, self.template.source, text.special_tokens.get("unk_token")
@@ -48,5 +48,5 @@ class ServedModel:
             raise ApiError(404, message, "model", "model_not_found")
 
     def keys_of(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
-        chain = KeyChain(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
+        chain = BlockHasher(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
         return chain.full(prompt, len(prompt))

@@ -11,9 +11,9 @@ from proxy import limits
 from proxy.api.openai.protocol import Function, Generation, Json
 from proxy.processing import json_schemas
 from proxy.processing.chat_history import SHORT_ID_CHARS
-from proxy.processing.mistral_tool_parser import CallListReader
-from proxy.processing.reasoning_parser import THINK, ReasoningReader, ThoughtFormat
-from proxy.processing.tool_parser import MISTRAL, CallReader, ToolFormat
+from proxy.processing.mistral_tool_parser import MistralToolParser
+from proxy.processing.reasoning_parser import THINK, ReasoningFormat, ReasoningParser
+from proxy.processing.tool_parser import MISTRAL, ToolFormat, ToolParser
 from serving_core.errors import InvalidRequest
 
 # Where any amount of space is allowed, a model can fall into writing nothing else.
@@ -22,7 +22,7 @@ _ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True)
-class Calling:
+class ToolConfig:
     """The tool calls that an answer may or must have."""
 
     form: ToolFormat
@@ -35,9 +35,9 @@ class Calling:
     def needs_grammar(self) -> bool:
         return self.required or self.shown_others or not self.several or any(f.strict for f in self.functions)
 
-    def reader(self) -> CallReader | CallListReader:
+    def reader(self) -> ToolParser | MistralToolParser:
         names = {function.name for function in self.functions}
-        return CallListReader(names) if self.form == MISTRAL else CallReader(self.form, names)
+        return MistralToolParser(names) if self.form == MISTRAL else ToolParser(self.form, names)
 
     def new_id(self) -> str:
         """An id for a call, which the model's template takes back."""
@@ -46,14 +46,14 @@ class Calling:
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningConfig:
     """An answer may start with a thought, which is kept apart from its content."""
 
     opened: bool  # by the prompt
-    form: ThoughtFormat = THINK
+    form: ReasoningFormat = THINK
 
-    def reader(self) -> ReasoningReader:
-        return ReasoningReader(self.form, opened=self.opened)
+    def reader(self) -> ReasoningParser:
+        return ReasoningParser(self.form, opened=self.opened)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,10 @@ class Constraint:
 
 
 def constraint_of(
-    body: Generation, calling: Calling | None, thinking: Thinking | None, token_of: Callable[[str], int | None]
+    body: Generation,
+    calling: ToolConfig | None,
+    thinking: ReasoningConfig | None,
+    token_of: Callable[[str], int | None],
 ) -> Constraint | None:
     """`token_of` gives the id of a marker such as <tool_call>, if the tokenizer has one token for it."""
 
@@ -126,7 +129,7 @@ def _content(body: Generation) -> tuple[str, str]:
     return _json(_ANY_OBJECT if structured.json_schema is None else structured.json_schema), "structured_outputs.json"
 
 
-def _call_rules(calling: Calling, marker: Callable[[str], str]) -> list[str]:
+def _call_rules(calling: ToolConfig, marker: Callable[[str], str]) -> list[str]:
     """`calls` starts just after the first opener."""
     form, alternatives = calling.form, []
     for function in calling.functions:

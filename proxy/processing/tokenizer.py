@@ -6,7 +6,8 @@ import re
 import threading
 from collections.abc import Iterator
 
-from tokenizers import Tokenizer, decoders
+import tokenizers
+from tokenizers import decoders
 
 from proxy import limits
 from proxy.processing import reasoning_parser
@@ -31,12 +32,12 @@ _HUGE_CHARS = 1 << 20  # tokenizing takes some 250 bytes of memory a character
 MARKERS = (HERMES.opener, HERMES.closer, MISTRAL.opener, *reasoning_parser.TAGS)
 
 
-def token_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+def token_ids(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
     """With no BOS added. Unlike `encode`, the batch call lets go of the GIL."""
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
-def _added_around_a_text(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+def _added_around_a_text(tokenizer: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
     """The special tokens that a tokenizer puts before any text, and those that it puts after."""
     sample = tokenizer.encode("a")
     leading = len(list(itertools.takewhile(bool, sample.special_tokens_mask)))
@@ -44,12 +45,12 @@ def _added_around_a_text(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     return sample.ids[:leading], sample.ids[len(sample.ids) - trailing :]
 
 
-class Codec:
+class Tokenizer:
     """Making one, and encoding, are slow enough to belong off the event loop."""
 
     def __init__(self, model: pb.TextModel) -> None:
         self.end_token_ids = list(model.end_token_ids)
-        self.tokenizer = Tokenizer.from_str(model.tokenizer_json)
+        self.tokenizer = tokenizers.Tokenizer.from_str(model.tokenizer_json)
         self._added = self.tokenizer.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in self._added.items()}
         self._hidden = {i for i, token in self._added.items() if token.special and token.content not in MARKERS}

@@ -74,7 +74,7 @@ class _Braces:
             self.depth += (char == "{") - (char == "}")
 
 
-class CallReader:
+class ToolParser:
     """A call whose name comes first has its arguments streamed. What turns out to be no call is content."""
 
     def __init__(self, form: ToolFormat, names: Container[str]) -> None:

@@ -14,7 +14,7 @@ CALL_S = 0.002  # to open a hand-off or a fetch
 
 
 @dataclass
-class Share:
+class WorkerLoad:
     """Work that one proxy has put on a worker."""
 
     backlog_s: float = 0.0  # of prompts
@@ -24,7 +24,7 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Profile:
+class WorkerCosts:
     """A worker as the router sees it."""
 
     id: str
@@ -32,25 +32,25 @@ class Profile:
     routable: bool = True  # a draining worker is not, but its cache can still be fetched from
     room: int = 1 << 30  # the longest prompt plus answer
     slots: int = 1 << 30
-    seats: int = 128
+    max_num_seqs: int = 128
     batch_tokens: int = 256
     mixed_tokens: int = 32
     step: StepTime = field(default_factory=StepTime)
     transfer_s: float = 1e-5  # a token
-    others: Share = field(default_factory=Share)  # the other proxies', as it last reported
+    others: WorkerLoad = field(default_factory=WorkerLoad)  # the other proxies', as it last reported
 
 
-def row_of(worker: Profile, own: Share) -> list[float]:
+def row_of(worker: WorkerCosts, own: WorkerLoad) -> list[float]:
     step, others = worker.step, worker.others
     return [
-        *(worker.room, worker.slots, worker.seats, worker.batch_tokens, worker.mixed_tokens, worker.transfer_s),
+        *(worker.room, worker.slots, worker.max_num_seqs, worker.batch_tokens, worker.mixed_tokens, worker.transfer_s),
         *(step.fixed_s, step.token_s, step.pair_s, step.key_s),
         *(own.streams + others.streams, own.context + others.context),
         *(own.backlog_s, own.as_of, others.backlog_s, others.as_of),
     ]
 
 
-class Forecast:
+class LatencyEstimate:
     def __init__(self, table: Array, prompt_len: int, now: float) -> None:
         """`table` has a `row_of` each worker."""
         self.room, self._slots, self._seats, batch_tokens, mixed_tokens, self._transfer_s = table.T[:6]
@@ -69,7 +69,7 @@ class Forecast:
         steps = np.ceil(tokens / self._chunk)
         return steps * self._step_s + tokens * (self._token_s + self._pair_s * (self._length + start) / 2)
 
-    def gap_s(self, start: Array) -> Array:
+    def tpot_s(self, start: Array) -> Array:
         """What running streams would see while the prompt is computed beside them. 0 where there are none."""
         tokens = np.minimum(self._length - start, self._chunk)
         return (self.streams > 0) * (

@@ -5,8 +5,8 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from proxy.monitoring.worker_events import Events
-from proxy.processing.served_model import Presentation, ServedModel
+from proxy.monitoring.worker_events import WorkerEvents
+from proxy.processing.served_model import ModelOverrides, ServedModel
 from serving_core.directory.release import Release, ReleaseRecord, founder, successor, terms_of
 from serving_core.rpc import baton_pb2 as pb
 
@@ -15,10 +15,12 @@ log = logging.getLogger(__name__)
 Describe = Callable[[pb.WorkerInfo], Awaitable[pb.TextModel | None]]  # None: the worker did not answer
 
 
-class ModelChoice:
+class ModelAdoption:
     """The release that this proxy judges workers by, and its tokenizer and template once a worker has sent them."""
 
-    def __init__(self, record: ReleaseRecord, presentation: Presentation, describe: Describe, events: Events) -> None:
+    def __init__(
+        self, record: ReleaseRecord, presentation: ModelOverrides, describe: Describe, events: WorkerEvents
+    ) -> None:
         self.release: Release | None = None
         self.model: ServedModel | None = None
         self.former: ServedModel | None = None  # of the release before. Its streams may still move among its workers.

@@ -11,7 +11,7 @@ Promiser = TypeVar("Promiser")
 _KEPT_S = 2.0  # after it is computed. The worker's report comes well within that.
 
 
-class Promises(Generic[Promiser]):
+class PendingPrefixes(Generic[Promiser]):
     def __init__(self) -> None:
         self._by_key: dict[BlockKey, Promiser] = {}
         self._by_promiser: dict[Promiser, Sequence[BlockKey]] = {}

@@ -6,7 +6,7 @@ import time
 
 from proxy.errors import ApiError
 from proxy.periodic import repeat
-from proxy.routing.rebalancer import Reading, Rebalancer
+from proxy.routing.rebalancer import LoadSample, Rebalancer
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import HEARTBEAT_S, Feed
 from serving_core.rpc.convert import mix_from
@@ -14,7 +14,7 @@ from serving_core.rpc.convert import mix_from
 log = logging.getLogger(__name__)
 
 
-class Balancing:
+class RebalanceLoop:
     def __init__(self, cluster: Cluster, feed: Feed, rebalancer: Rebalancer) -> None:
         self.rebalancer, self.leads, self.moves = rebalancer, False, 0
         self._cluster, self._feed = cluster, feed
@@ -34,9 +34,9 @@ class Balancing:
     async def _stand_for_leader(self) -> None:
         self.leads = await self._feed.lead(self._cluster.origin)
 
-    def _readings(self) -> list[Reading]:
+    def _readings(self) -> list[LoadSample]:
         return [
-            Reading(
+            LoadSample(
                 self._cluster.profile(entry),
                 mix_from(entry.load.done),
                 sum(share.backlog_s for share in entry.load.shares.values()),

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from statistics import fmean
 
-from proxy.routing.cost_model import Profile
-from serving_core.cost_model.capacity import Mix, Pace
+from proxy.routing.cost_model import WorkerCosts
+from serving_core.cost_model.capacity import StepWork, WorkerCapacity
 from serving_core.cost_model.step_time import StepTime
 
 POOLS = ("prefill", "decode")
@@ -36,20 +36,20 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Reading:
-    worker: Profile
-    done: Mix  # since its start
+class LoadSample:
+    worker: WorkerCosts
+    done: StepWork  # since its start
     backlog_s: float  # of prompts
     requests: int  # that run, receive KV, or wait for room to
 
 
 class Rebalancer:
-    def __init__(self, policy: Policy, gap_s: float) -> None:
-        self.policy, self._gap_s = policy, gap_s
+    def __init__(self, policy: Policy, tpot_s: float) -> None:
+        self.policy, self._gap_s = policy, tpot_s
         self.needs = dict.fromkeys(POOLS, 0.0)  # workers, were they fully busy
         self._most_useful = dict.fromkeys(POOLS, 1)  # workers
-        self._readings: dict[str, Reading] = {}
-        self._totals: deque[tuple[float, Mix]] = deque()  # of the cluster's work, through the window
+        self._readings: dict[str, LoadSample] = {}
+        self._totals: deque[tuple[float, StepWork]] = deque()  # of the cluster's work, through the window
         self._requests: deque[dict[str, int]] = deque()  # that each pool had work for, at the times of `_totals`
         self._wish: tuple[object, float] = None, 0.0  # the direction of a move and the pools then; since when
 
@@ -60,10 +60,10 @@ class Rebalancer:
         wanted = {pool: min(math.ceil(self.needs[pool] / _AIM), self._most_useful[pool]) for pool in POOLS}
         return {pool: max(least[pool], wanted[pool]) for pool in POOLS}
 
-    def observe(self, readings: Sequence[Reading], now: float) -> list[tuple[str, str]]:
+    def observe(self, readings: Sequence[LoadSample], now: float) -> list[tuple[str, str]]:
         """Take the ready workers' readings, every `tick_s`. Returns the moves that are due: id, new role."""
         before, self._readings = self._readings, {r.worker.id: r for r in readings if r.worker.role in POOLS}
-        total = self._totals[-1][1] if self._totals else Mix()
+        total = self._totals[-1][1] if self._totals else StepWork()
         for name in self._readings.keys() & before.keys():
             total = total.plus(self._readings[name].done).plus(before[name].done, -1)
         self._totals.append((now, total))
@@ -75,11 +75,11 @@ class Rebalancer:
         if not self._readings:  # nothing is known, so what was recommended stands
             return []
         # Sums of many floats do not cancel exactly.
-        done = Mix(*(max(0, round(amount)) for amount in total.plus(earlier, -1)))
+        done = StepWork(*(max(0, round(amount)) for amount in total.plus(earlier, -1)))
         self._estimate(done.times(1 / max(now - then, _PATIENCE * self.policy.window_s)))
         return self._moves(now)
 
-    def _pool(self, role: str) -> list[Reading]:
+    def _pool(self, role: str) -> list[LoadSample]:
         return [reading for reading in self._readings.values() if reading.worker.role == role]
 
     def _count_requests(self) -> dict[str, int]:
@@ -89,33 +89,33 @@ class Rebalancer:
             "decode": sum(reading.requests for reading in self._pool("decode") or self._readings.values()),
         }
 
-    def _estimate(self, each_s: Mix) -> None:
+    def _estimate(self, each_s: StepWork) -> None:
         window_s = self.policy.window_s
         backlog_s = sum(min(each.backlog_s, window_s * each.requests) for each in self._readings.values())
-        prefill = 1 / self._pace("prefill", Mix()).headroom(each_s.prompts) + backlog_s / window_s
+        prefill = 1 / self._pace("prefill", StepWork()).headroom(each_s.prompts) + backlog_s / window_s
         decode = 0.0
-        if each_s.draws:
-            pace = self._pace("decode", each_s.decodes.times(1 / each_s.draws))
+        if each_s.sampled_tokens:
+            pace = self._pace("decode", each_s.decodes.times(1 / each_s.sampled_tokens))
             most = each_s.decodes.times(headroom := pace.headroom(each_s.decodes))
             # A pool that has fallen behind does little more work than one that is just full. Its queue tells.
             streams = sum(reading.requests for reading in self._pool("decode"))
-            decode = max(1 / headroom, streams / (most.draws * pace.period_s(most)))
+            decode = max(1 / headroom, streams / (most.sampled_tokens * pace.period_s(most)))
         needs = {"prefill": prefill, "decode": decode}
         # However long a request is, it keeps only one worker of a pool busy.
         self._most_useful = {pool: max(1, *(counts[pool] for counts in self._requests)) for pool in POOLS}
         self.needs = {pool: min(need, float(self._most_useful[pool])) for pool, need in needs.items()}
 
-    def _pace(self, role: str, one_stream: Mix) -> Pace:
+    def _pace(self, role: str, one_stream: StepWork) -> WorkerCapacity:
         """Of that pool's mean worker. A target that a lone stream would miss is raised to a little over its gap."""
         workers = [reading.worker for reading in self._pool(role) or self._readings.values()]
         step = StepTime(*map(fmean, zip(*(astuple(worker.step) for worker in workers), strict=True)))
         sizes = (
             round(fmean(getattr(worker, name) for worker in workers))
-            for name in ("batch_tokens", "mixed_tokens", "seats", "slots")
+            for name in ("batch_tokens", "mixed_tokens", "max_num_seqs", "slots")
         )
-        batch_tokens, mixed_tokens, seats, slots = sizes
-        gap_s = max(self._gap_s, 1.1 * step.of(one_stream))
-        return Pace(step.of, batch_tokens, mixed_tokens, seats, slots, gap_s)
+        batch_tokens, mixed_tokens, max_num_seqs, slots = sizes
+        tpot_s = max(self._gap_s, 1.1 * step.of(one_stream))
+        return WorkerCapacity(step.of, batch_tokens, mixed_tokens, max_num_seqs, slots, tpot_s)
 
     def _moves(self, now: float) -> list[tuple[str, str]]:
         policy, total, present = self.policy, len(self._readings), len(self._pool("prefill"))

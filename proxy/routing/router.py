@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from proxy.routing.cost_model import CALL_S, Array, Forecast, Profile, Share, row_of
-from proxy.routing.pending_prefixes import Promises
+from proxy.routing.cost_model import CALL_S, Array, LatencyEstimate, WorkerCosts, WorkerLoad, row_of
+from proxy.routing.pending_prefixes import PendingPrefixes
 from serving_core.kv.block_hash import BlockKey
+from serving_core.slo import SLO
 
 _CLOSE, _CLOSE_S = 1.25, 0.001  # predictions this near are not told apart
 _HORIZON = 64  # decode steps that count against a worker, beside the time to the first token
@@ -22,13 +23,7 @@ _RECENT_S = 30.0  # the work that evens out among equals
 
 
 @dataclass(frozen=True)
-class Targets:
-    ttft_s: float = 2.0
-    gap_s: float = 0.15
-
-
-@dataclass(frozen=True)
-class Ask:
+class RouteRequest:
     prompt_len: int
     max_tokens: int
     keys: Sequence[BlockKey] = ()  # of the whole blocks that a cache could spare it
@@ -40,31 +35,31 @@ class Ask:
 
 
 @dataclass(eq=False)
-class Booking:
+class RouteDecision:
     """A decision, and the load that is booked for it."""
 
     decode: str
     prefill: str | None
     source: str | None  # who has a longer prefix, for the worker that computes the prompt to fetch
-    after: "Booking | None" = field(repr=False)  # whose prefill makes that prefix
-    ask: Ask = field(repr=False)
+    after: "RouteDecision | None" = field(repr=False)  # whose prefill makes that prefix
+    ask: RouteRequest = field(repr=False)
     work_s: float
     due_at: float  # of its first token
     prefilling: bool = True
     finished: bool = False
 
     @property
-    def computer(self) -> str:
+    def prefill_on(self) -> str:
         return self.prefill or self.decode
 
 
 class Router:
-    def __init__(self, *, always_split: bool, targets: Targets | None = None) -> None:
-        self._always_split, self.targets = always_split, targets or Targets()
-        self._workers: dict[str, Profile] = {}
-        self._own: dict[str, Share] = {}  # where this proxy has any load
+    def __init__(self, *, always_split: bool, targets: SLO | None = None) -> None:
+        self._always_split, self.targets = always_split, targets or SLO()
+        self._workers: dict[str, WorkerCosts] = {}
+        self._own: dict[str, WorkerLoad] = {}  # where this proxy has any load
         self._prompts: dict[str, int] = {}  # how many make up that backlog
-        self._promises = Promises[Booking]()
+        self._promises = PendingPrefixes[RouteDecision]()
         self._index: dict[str, int] = {}
         self._recent, self._recent_at = np.zeros(0), 0.0  # prompt tokens, fading
         self._arranged = False
@@ -73,7 +68,7 @@ class Router:
     def idle(self) -> bool:
         return not self._own
 
-    def observe(self, worker: Profile) -> None:
+    def observe(self, worker: WorkerCosts) -> None:
         before, self._workers[worker.id] = self._workers.get(worker.id), worker
         self._arranged &= before is not None and (before.role, before.routable) == (worker.role, worker.routable)
         self._refresh(worker.id)
@@ -81,10 +76,12 @@ class Router:
     def forget(self, worker_id: str) -> None:
         self._arranged &= self._workers.pop(worker_id, None) is None
 
-    def dispatch(self, ask: Ask, held: Mapping[str, int], now: float, excluded: Collection[str] = ()) -> Booking | None:
+    def dispatch(
+        self, ask: RouteRequest, held: Mapping[str, int], now: float, excluded: Collection[str] = ()
+    ) -> RouteDecision | None:
         """`held`: how many leading keys each worker has. It books at once, so the next request of a burst sees this."""
         self._arrange()
-        forecast = Forecast(self._table, ask.prompt_len, now)
+        forecast = LatencyEstimate(self._table, ask.prompt_len, now)
         allowed = np.ones_like(self._routable) if ask.may_use_draining else self._routable.copy()
         allowed[[self._index[name] for name in excluded if name in self._index]] = False
         can_decode = allowed & (forecast.room >= ask.prompt_len + ask.max_tokens)
@@ -96,8 +93,8 @@ class Router:
         keys = ask.keys[: (ask.prompt_len - 1) // ask.block_size]  # the last token is always computed
         depths = np.minimum([held.get(name, 0) for name in self._ids], len(keys))
         most, promiser = self._promises.longest(keys, int(depths.max()), now)
-        if promiser and promiser.computer in self._index:
-            depths[self._index[promiser.computer]] = most
+        if promiser and promiser.prefill_on in self._index:
+            depths[self._index[promiser.prefill_on]] = most
         else:
             most, promiser = int(depths.max()), None
         cached, longest = depths * ask.block_size, most * ask.block_size
@@ -116,7 +113,7 @@ class Router:
         computer, decode = self._choose(ask, forecast, ttft_s, start, cached, can_prefill, can_decode, seed)
 
         source = self._ids[int(np.argmin(np.where(depths == most, forecast.backlog_s, np.inf)))]
-        booking = Booking(
+        booking = RouteDecision(
             decode=self._ids[decode],
             prefill=None if computer == decode else self._ids[computer],
             source=source if fetches[computer] else None,
@@ -133,18 +130,18 @@ class Router:
         self._book(booking, now)
         return booking
 
-    def can_dispatch(self, ask: Ask, excluded: Collection[str] = ()) -> bool:
+    def can_dispatch(self, ask: RouteRequest, excluded: Collection[str] = ()) -> bool:
         """Whether a worker that is not draining is large enough for it."""
         tokens = ask.prompt_len + ask.max_tokens
         return any(each.routable and each.room >= tokens and each.id not in excluded for each in self._workers.values())
 
-    def prefilled(self, booking: Booking, now: float) -> None:
+    def prefilled(self, booking: RouteDecision, now: float) -> None:
         """The first token has come. Safe to call twice."""
         if booking.prefilling:
             self._promises.keep(booking, now)
             self._end_prefill(booking, now)
 
-    def finished(self, booking: Booking, now: float) -> None:
+    def finished(self, booking: RouteDecision, now: float) -> None:
         """Call it for each booking, however the request ended. It is safe to call twice."""
         if booking.finished:
             return
@@ -158,8 +155,8 @@ class Router:
 
     def _choose(
         self,
-        ask: Ask,
-        forecast: Forecast,
+        ask: RouteRequest,
+        forecast: LatencyEstimate,
         ttft_s: Array,
         start: Array,
         cached: Array,
@@ -168,11 +165,11 @@ class Router:
         seed: int,
     ) -> tuple[int, int]:
         """The worker that computes the prompt, and the one that decodes."""
-        targets, step_s, gap_s = self.targets, forecast.decode_step_s(ask.streams), forecast.gap_s(start)
+        targets, step_s, tpot_s = self.targets, forecast.decode_step_s(ask.streams), forecast.tpot_s(start)
         decode_s = step_s * min(ask.max_tokens - 1, _HORIZON)
         # 1 where both targets are met. Otherwise the factor by which the worse of the two is missed.
-        miss = np.maximum(np.maximum(gap_s / targets.gap_s, ttft_s / targets.ttft_s), 1)
-        harmless = gap_s <= targets.gap_s
+        miss = np.maximum(np.maximum(tpot_s / targets.tpot_s, ttft_s / targets.ttft_s), 1)
+        harmless = tpot_s <= targets.tpot_s
         idle = (forecast.streams == 0) & (forecast.backlog_s == 0)
         neglected = idle & (self._passed_over > _PROBE_AFTER * len(self._ids))
 
@@ -190,7 +187,7 @@ class Router:
 
         # With no other left, a prefill worker decodes. So does an idle one, if every other is too slow.
         decoders, splitting = can_decode & ~self._is_prefill, self._always_split and can_prefill.any()
-        on_time = step_s <= targets.gap_s
+        on_time = step_s <= targets.tpot_s
         spare = can_decode & self._is_prefill & on_time & (forecast.backlog_s == 0)
         if not decoders.any() or (not self._always_split and not (decoders & on_time).any() and spare.any()):
             return (alone := best(can_decode & self._is_prefill, ttft_s + decode_s, spare)), alone
@@ -218,30 +215,32 @@ class Router:
             stays = alone_s + margin_s < pair_s
         return (alone, alone) if stays else (prefill, decode)
 
-    def _book(self, booking: Booking, now: float) -> None:
-        computing, decoding = (self._own.setdefault(name, Share()) for name in (booking.computer, booking.decode))
-        if booking.computer not in self._prompts:
+    def _book(self, booking: RouteDecision, now: float) -> None:
+        computing, decoding = (
+            self._own.setdefault(name, WorkerLoad()) for name in (booking.prefill_on, booking.decode)
+        )
+        if booking.prefill_on not in self._prompts:
             computing.as_of = now
-        self._prompts[booking.computer] = self._prompts.get(booking.computer, 0) + 1
+        self._prompts[booking.prefill_on] = self._prompts.get(booking.prefill_on, 0) + 1
         computing.backlog_s += booking.work_s
         decoding.streams, decoding.context = (
             decoding.streams + booking.ask.streams,
             decoding.context + _context(booking.ask),
         )
-        for name in {booking.computer, booking.decode}:
+        for name in {booking.prefill_on, booking.decode}:
             self._refresh(name)
 
-    def _end_prefill(self, booking: Booking, now: float) -> None:
-        own, booking.prefilling, booking.after = self._own[booking.computer], False, None
+    def _end_prefill(self, booking: RouteDecision, now: float) -> None:
+        own, booking.prefilling, booking.after = self._own[booking.prefill_on], False, None
         own.backlog_s, own.as_of = max(0.0, own.backlog_s - booking.work_s), now
-        self._prompts[booking.computer] -= 1
-        if not self._prompts[booking.computer]:
-            del self._prompts[booking.computer]
+        self._prompts[booking.prefill_on] -= 1
+        if not self._prompts[booking.prefill_on]:
+            del self._prompts[booking.prefill_on]
             own.backlog_s = 0.0
-        self._refresh(booking.computer)
+        self._refresh(booking.prefill_on)
 
     def _refresh(self, name: str) -> None:
-        own = self._own.get(name) or Share()
+        own = self._own.get(name) or WorkerLoad()
         if not own.streams and name not in self._prompts:
             self._own.pop(name, None)
         if self._arranged and name in self._index:
@@ -253,8 +252,10 @@ class Router:
             return
         workers, recent = list(self._workers.values()), {name: self._recent[at] for name, at in self._index.items()}
         self._ids, self._index = list(self._workers), {name: at for at, name in enumerate(self._workers)}
-        rows = [row_of(worker, self._own.get(worker.id) or Share()) for worker in workers]
-        self._table = np.array(rows, float, order="F").reshape(len(rows), len(row_of(Profile("", ""), Share())))
+        rows = [row_of(worker, self._own.get(worker.id) or WorkerLoad()) for worker in workers]
+        self._table = np.array(rows, float, order="F").reshape(
+            len(rows), len(row_of(WorkerCosts("", ""), WorkerLoad()))
+        )
         self._passed_over = np.zeros(len(workers), int)
         self._routable = np.array([worker.routable for worker in workers], bool)
         self._is_prefill, self._is_decode = (
@@ -264,6 +265,6 @@ class Router:
         self._recent, self._arranged = np.array([recent.get(name, 0.0) for name in self._ids], float), True
 
 
-def _context(ask: Ask) -> int:
+def _context(ask: RouteRequest) -> int:
     """The mean over its answer, supposing a usual length where `max_tokens` is only the room that is left."""
     return ask.prompt_len + ask.streams * min(ask.max_tokens, 512) // 2

@@ -12,21 +12,21 @@ from weakref import WeakKeyDictionary
 
 import grpc
 
-from proxy.dispatch.output_stream import Trunks
+from proxy.dispatch.output_stream import OutputStreams
 from proxy.errors import ApiError
 from proxy.monitoring.cluster_status import facts_of
-from proxy.monitoring.worker_events import Events
-from proxy.processing.served_model import Presentation, ServedModel
-from proxy.routing.cost_model import Profile, Share
-from proxy.routing.model_adoption import ModelChoice
-from proxy.routing.router import Ask, Booking, Router
+from proxy.monitoring.worker_events import WorkerEvents
+from proxy.processing.served_model import ModelOverrides, ServedModel
+from proxy.routing.cost_model import WorkerCosts, WorkerLoad
+from proxy.routing.model_adoption import ModelAdoption
+from proxy.routing.router import RouteDecision, Router, RouteRequest
 from serving_core.cost_model.step_time import StepTime
 from serving_core.directory.mirror import Entry, Mirror
 from serving_core.directory.release import OTHER_SECRET_FIX, ReleaseRecord, terms_of
 from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.auth import OPEN, Trust
+from serving_core.rpc.auth import OPEN, ClusterAuth
 from serving_core.rpc.channels import UNREACHABLE_FIX, Channels
 from serving_core.rpc.convert import capacity_of
 
@@ -55,16 +55,16 @@ class Cluster:
     """Judges the mirror's workers, and keeps the router's table to those that may get requests."""
 
     def __init__(
-        self, mirror: Mirror, router: Router, trust: Trust = OPEN, presentation: Presentation | None = None
+        self, mirror: Mirror, router: Router, auth: ClusterAuth = OPEN, presentation: ModelOverrides | None = None
     ) -> None:
-        self.mirror, self.router, self.channels = mirror, router, Channels(trust)
-        self.trunks = Trunks()
-        self.events = Events()
+        self.mirror, self.router, self.channels = mirror, router, Channels(auth)
+        self.output_streams = OutputStreams()
+        self.events = WorkerEvents()
         self.origin = secrets.token_hex(8)  # workers report their load by proxy, so that each can count the others'
         self.on_silence: Callable[[str], None] = lambda worker_id: None
         self.on_handing_back: Callable[[Collection[str]], None] = lambda worker_ids: None
         self.suspects: set[str] = set()  # whose hand-off failed. They are called at once, and not only when silent.
-        self._trust = trust
+        self._auth = auth
         self._capacities: dict[str, Capacity] = {}  # of the ready workers
         self._former_workers: set[str] = set()  # of the release before, which only its own streams may move to
         self._told_states: dict[str, str] = {}  # as the events last had them
@@ -72,8 +72,8 @@ class Cluster:
         self._notes = WeakKeyDictionary[Entry, _Notes]()
         self._revised = asyncio.Event()
         mirror.on_revision = self._revised.set
-        mirror.record = ReleaseRecord(trust)
-        self._choice = ModelChoice(mirror.record, presentation or Presentation(), self._text_model, self.events)
+        mirror.record = ReleaseRecord(auth)
+        self._choice = ModelAdoption(mirror.record, presentation or ModelOverrides(), self._text_model, self.events)
         self._choice.on_change = self._judge_afresh
 
     @property
@@ -97,7 +97,7 @@ class Cluster:
                 for entry in self._doubtful():
                     self._notes_on(entry).check = tasks.create_task(self._check_on(entry))
                 self._catch_up()
-                if leaving := {name for name, entry in self.mirror.workers.items() if entry.info.handing_back}:
+                if leaving := {name for name, entry in self.mirror.workers.items() if entry.info.migrating}:
                     self.on_handing_back(leaving)
                 await self._pause()
 
@@ -149,12 +149,12 @@ class Cluster:
         decoders = {size for name, size in self._capacities.items() if workers[name].info.role != "prefill"}
         return self._choice.model, decoders or set(self._capacities.values())
 
-    def dispatch(self, model: ServedModel, ask: Ask, excluded: Collection[str]) -> Booking | None:
+    def dispatch(self, model: ServedModel, ask: RouteRequest, excluded: Collection[str]) -> RouteDecision | None:
         self._catch_up()
         excluded = {*excluded, *self._workers_not_for(model)}
         return self.router.dispatch(ask, self.mirror.prefix_lengths(ask.keys), time.monotonic(), excluded)
 
-    def can_dispatch(self, model: ServedModel, ask: Ask) -> bool:
+    def can_dispatch(self, model: ServedModel, ask: RouteRequest) -> bool:
         self._catch_up()
         return self.router.can_dispatch(ask, self._workers_not_for(model))
 
@@ -179,20 +179,20 @@ class Cluster:
         await self.channels.close()
         await self._choice.close()
 
-    def profile(self, entry: Entry) -> Profile:
-        info, load, capacity, others = entry.info, entry.load, capacity_of(entry.info), Share(as_of=entry.heard_at)
+    def profile(self, entry: Entry) -> WorkerCosts:
+        info, load, capacity, others = entry.info, entry.load, capacity_of(entry.info), WorkerLoad(as_of=entry.heard_at)
         for origin, share in load.shares.items():
             if origin != self.origin:
                 others.backlog_s += share.backlog_s
                 others.streams, others.context = others.streams + share.streams, others.context + share.context
         step = load.step_time
-        return Profile(
+        return WorkerCosts(
             info.id,
             info.role,
             routable=not info.draining,
             room=capacity.room(0),
             slots=capacity.slots,
-            seats=info.seats,
+            max_num_seqs=info.max_num_seqs,
             batch_tokens=info.batch_tokens,
             mixed_tokens=info.mixed_tokens,
             step=StepTime(step.fixed_s, step.token_s, step.pair_s, step.key_s) if step.ByteSize() else StepTime(),
@@ -210,7 +210,7 @@ class Cluster:
     def _notes_on(self, entry: Entry) -> _Notes:
         if entry not in self._notes:
             worker = entry.info
-            is_member = hmac.compare_digest(worker.proof, self._trust.proof(worker.id, worker.address))
+            is_member = hmac.compare_digest(worker.signature, self._auth.signature(worker.id, worker.address))
             self._notes[entry] = _Notes(is_stranger=not is_member)
             self._judge(entry)
         return self._notes[entry]

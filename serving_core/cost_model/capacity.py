@@ -13,54 +13,58 @@ from typing import NamedTuple
 _HALVINGS = 20
 
 
-class Mix(NamedTuple):
+class StepWork(NamedTuple):
     """The work of a step, a request or a second."""
 
     tokens: float = 0.0  # of prompts and decodes
-    pairs: float = 0.0  # of a query and a key, in prompts
-    keys: float = 0.0  # that decodes read
-    draws: float = 0.0  # tokens sampled
+    prefill_qk_pairs: float = 0.0  # of a query and a key, in prompts
+    decode_kv_tokens: float = 0.0  # that decodes read
+    sampled_tokens: float = 0.0  # tokens sampled
 
-    def plus(self, other: "Mix", times: float = 1.0) -> "Mix":
+    def plus(self, other: "StepWork", times: float = 1.0) -> "StepWork":
         (a, b, c, d), (e, f, g, h) = self, other
-        return Mix(a + times * e, b + times * f, c + times * g, d + times * h)
+        return StepWork(a + times * e, b + times * f, c + times * g, d + times * h)
 
-    def times(self, factor: float) -> "Mix":
-        return Mix().plus(self, factor)
-
-    @property
-    def prompts(self) -> "Mix":
-        return Mix(max(0.0, self.tokens - self.draws), self.pairs)
+    def times(self, factor: float) -> "StepWork":
+        return StepWork().plus(self, factor)
 
     @property
-    def decodes(self) -> "Mix":
-        return Mix(self.draws, 0.0, self.keys, self.draws)
+    def prompts(self) -> "StepWork":
+        return StepWork(max(0.0, self.tokens - self.sampled_tokens), self.prefill_qk_pairs)
+
+    @property
+    def decodes(self) -> "StepWork":
+        return StepWork(self.sampled_tokens, 0.0, self.decode_kv_tokens, self.sampled_tokens)
 
 
 @dataclass(frozen=True)
-class Pace:
-    step_s: Callable[[Mix], float]
+class WorkerCapacity:
+    step_s: Callable[[StepWork], float]
     batch_tokens: int
     mixed_tokens: int
-    seats: int
+    max_num_seqs: int
     slots: int
-    gap_s: float
+    tpot_s: float
 
-    def period_s(self, each_s: Mix) -> float:
+    def period_s(self, each_s: StepWork) -> float:
         bounds: list[tuple[float, float]] = [(self.batch_tokens, each_s.tokens)]
-        if each_s.draws:
-            bounds += [(self.gap_s, 1.0), (self.seats, each_s.draws), (self.slots, each_s.keys)]
+        if each_s.sampled_tokens:
+            bounds += [
+                (self.tpot_s, 1.0),
+                (self.max_num_seqs, each_s.sampled_tokens),
+                (self.slots, each_s.decode_kv_tokens),
+            ]
             bounds += [(self.mixed_tokens, each_s.prompts.tokens)]
         return min((most / rate for most, rate in bounds if rate > 0), default=math.inf)
 
-    def is_short_of_slots(self, each_s: Mix) -> bool:
-        return each_s.keys > 0 and self.slots / each_s.keys <= self.period_s(each_s)
+    def is_short_of_slots(self, each_s: StepWork) -> bool:
+        return each_s.decode_kv_tokens > 0 and self.slots / each_s.decode_kv_tokens <= self.period_s(each_s)
 
-    def keeps_up(self, each_s: Mix) -> bool:
+    def keeps_up(self, each_s: StepWork) -> bool:
         period_s = self.period_s(each_s)
         return period_s == math.inf or self.step_s(each_s.times(period_s)) <= period_s
 
-    def headroom(self, each_s: Mix) -> float:
+    def headroom(self, each_s: StepWork) -> float:
         """How many times this traffic it could take. Its inverse is the number of workers that the traffic needs."""
         return highest(lambda factor: self.keeps_up(each_s.times(factor))) if each_s.tokens else math.inf
 

@@ -6,9 +6,9 @@ from dataclasses import astuple, dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from serving_core.cost_model.capacity import Mix
-from serving_core.request import Part, Request
-from serving_core.scheduling.outputs import Chunk, Limits
+from serving_core.cost_model.capacity import StepWork
+from serving_core.request import Phase, Request
+from serving_core.scheduling.outputs import Chunk, SchedulerConfig
 
 _MEMORY = 16  # steps of a kind
 _OUTLIER = 4.0  # a step this much slower than its kind was held up by something else, such as a freeze
@@ -23,15 +23,20 @@ class StepTime:
     pair_s: float = 0.0
     key_s: float = 0.0
 
-    def of(self, mix: Mix) -> float:
-        return self.fixed_s + self.token_s * mix.tokens + self.pair_s * mix.pairs + self.key_s * mix.keys
+    def of(self, mix: StepWork) -> float:
+        return (
+            self.fixed_s
+            + self.token_s * mix.tokens
+            + self.pair_s * mix.prefill_qk_pairs
+            + self.key_s * mix.decode_kv_tokens
+        )
 
     def of_prompt(self, start: int, end: int, chunk: int) -> float:
         tokens = end - start
-        return self.of(Mix(tokens, tokens * (start + end) / 2)) + (-(-tokens // chunk) - 1) * self.fixed_s
+        return self.of(StepWork(tokens, tokens * (start + end) / 2)) + (-(-tokens // chunk) - 1) * self.fixed_s
 
 
-def mix_of(chunks: Sequence[Chunk]) -> Mix:
+def mix_of(chunks: Sequence[Chunk]) -> StepWork:
     tokens = pairs = keys = draws = 0.0
     for chunk in chunks:
         tokens, draws = tokens + (count := len(chunk.tokens)), draws + (chunk.sampling is not None) + chunk.drafts
@@ -41,14 +46,14 @@ def mix_of(chunks: Sequence[Chunk]) -> Mix:
             pairs += count * (chunk.start + count / 2)
         else:
             keys += chunk.start
-    return Mix(tokens, pairs, keys, draws)
+    return StepWork(tokens, pairs, keys, draws)
 
 
-def backlog_s(request: Request, step: StepTime, limits: Limits) -> float:
+def backlog_s(request: Request, step: StepTime, limits: SchedulerConfig) -> float:
     """What is left of its prompt on the worker that has it open."""
-    if request.part is Part.DECODE or request.pending <= 1:
+    if request.phase is Phase.DECODE or request.pending <= 1:
         return 0.0
-    return step.of_prompt(request.computed, len(request.tokens), limits.batch_tokens)
+    return step.of_prompt(request.num_computed_tokens, len(request.tokens), limits.batch_tokens)
 
 
 class StepFit:
@@ -58,8 +63,8 @@ class StepFit:
         self._kinds: dict[tuple[int, ...], tuple[int, NDArray[np.float64]]] = {}  # count; mean work, then seconds
         self._model, self._stale = StepTime(), False
 
-    def observe(self, mix: Mix, seconds: float) -> None:
-        work = 1, mix.tokens, mix.pairs, mix.keys  # what each of the rates is paid for
+    def observe(self, mix: StepWork, seconds: float) -> None:
+        work = 1, mix.tokens, mix.prefill_qk_pairs, mix.decode_kv_tokens  # what each of the rates is paid for
         kind = tuple(int(amount).bit_length() for amount in work)
         count, mean = self._kinds.get(kind) or (0, np.zeros(len(work) + 1))
         if count:

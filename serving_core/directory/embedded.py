@@ -9,7 +9,7 @@ from serving_core.directory.mirror import HEARTBEAT_S, Mirror
 from serving_core.directory.reporter import DirectoryDown
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.auth import OPEN, Trust
+from serving_core.rpc.auth import OPEN, ClusterAuth
 from serving_core.rpc.channels import Channel, Context, bind_server
 from serving_core.rpc.sockets import join_address
 
@@ -19,8 +19,8 @@ SCHEME = "embedded://"
 class EmbeddedDirectory:
     """The proxy's end. Workers take its `url` in place of a Redis URL."""
 
-    def __init__(self, trust: Trust = OPEN) -> None:
-        self._server, port = bind_server("127.0.0.1", 0, trust, SCHEME)
+    def __init__(self, auth: ClusterAuth = OPEN) -> None:
+        self._server, port = bind_server("127.0.0.1", 0, auth, SCHEME)
         self.url = SCHEME + join_address("127.0.0.1", port)
 
     async def follow(self, mirror: Mirror) -> None:
@@ -46,8 +46,8 @@ class _Inbox:
 class EmbeddedPublisher:
     """A worker's end."""
 
-    def __init__(self, url: str, trust: Trust = OPEN) -> None:
-        self._channel = Channel(SCHEME, url.removeprefix(SCHEME), trust)
+    def __init__(self, url: str, auth: ClusterAuth = OPEN) -> None:
+        self._channel = Channel(SCHEME, url.removeprefix(SCHEME), auth)
         self._stub = stubs.DirectoryStub(self._channel)
 
     async def publish(self, report: pb.Report) -> bool:

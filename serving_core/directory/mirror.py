@@ -60,7 +60,7 @@ class Mirror:
         if entry := self.workers.get(info.id):
             self.changed.add(info.id)
             if info.revision > entry.info.revision:  # only these change, so the rest stays as it was checked
-                for name in ("revision", "role", "mixed_tokens", "draining", "handing_back"):
+                for name in ("revision", "role", "mixed_tokens", "draining", "migrating"):
                     setattr(entry.info, name, getattr(info, name))
                 self.on_revision()
 

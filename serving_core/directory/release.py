@@ -20,7 +20,7 @@ from dataclasses import asdict, dataclass, replace
 from serving_core import fingerprint
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.auth import OPEN, Trust
+from serving_core.rpc.auth import OPEN, ClusterAuth
 from serving_core.rpc.convert import pairs_as
 
 OTHER_SECRET_FIX = "Give every worker and proxy the same --cluster-secret."
@@ -115,12 +115,12 @@ def _decoders(workers: Sequence[pb.WorkerInfo]) -> int:
 class ReleaseRecord:
     """One process's copy of the release. Copies that meet agree on the same one, in whatever order they meet."""
 
-    def __init__(self, trust: Trust = OPEN) -> None:
+    def __init__(self, auth: ClusterAuth = OPEN) -> None:
         self.release: Release | None = None
         self.changed = asyncio.Event()  # by this process; whoever passes the release on clears it
         self.may_found = True  # false while another process may yet bring back a release that Redis has lost
-        self.secret_tag = trust.proof("release", "").hex()[:16]
-        self._trust = trust
+        self.secret_tag = auth.signature("release", "").hex()[:16]
+        self._auth = auth
 
     def propose(self, release: Release) -> None:
         self._merge(release)
@@ -151,7 +151,7 @@ class ReleaseRecord:
             self.release = other
 
     def _sign(self, encoded: bytes) -> bytes:
-        return self._trust.proof("release", encoded.hex()).hex().encode()
+        return self._auth.signature("release", encoded.hex()).hex().encode()
 
 
 def _rank(release: Release) -> tuple[float, int, bytes]:

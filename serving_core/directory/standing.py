@@ -9,7 +9,7 @@ from serving_core.directory.mirror import HEARTBEAT_S
 from serving_core.directory.release import OTHER_SECRET_FIX, ReleaseRecord
 from serving_core.directory.reporter import DirectoryDown
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.auth import Trust
+from serving_core.rpc.auth import ClusterAuth
 
 log = logging.getLogger(__name__)
 
@@ -17,12 +17,12 @@ log = logging.getLogger(__name__)
 class Standing:
     """Holds a worker against the release in Redis. It also puts that release back into a Redis that has lost it."""
 
-    def __init__(self, me: pb.WorkerInfo, url: str, trust: Trust) -> None:
+    def __init__(self, me: pb.WorkerInfo, url: str, auth: ClusterAuth) -> None:
         self.known = False  # Redis has been asked at least once
         self.mismatch: str | None = None  # what differs, and what to do
         self._me = me
         self._directory = RedisDirectory(url)
-        self._record = ReleaseRecord(trust)
+        self._record = ReleaseRecord(auth)
 
     async def run(self) -> None:
         """Until cancelled. Through an outage the last finding stands."""

@@ -23,14 +23,14 @@ def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
 
 
-class KeyChain:
+class BlockHasher:
     """The keys of one growing token list, each computed once."""
 
     def __init__(self, model: bytes, tenant: str, block_size: int) -> None:
         self._block_size = block_size
         self._chain = [hash_fields(model=model, tenant=tenant.encode())]  # the root, then a key for each full block
 
-    def copy(self) -> "KeyChain":
+    def copy(self) -> "BlockHasher":
         """For a token list that goes on differently from here."""
         twin = copy.copy(self)
         twin._chain = list(self._chain)

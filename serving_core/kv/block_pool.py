@@ -12,20 +12,20 @@ from serving_core.kv.block_hash import BlockKey
 
 
 @dataclass(eq=False)
-class Lease:
+class BlockTable:
     """One holder's blocks, in the order of their positions. Only the pool changes the list."""
 
     blocks: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Move:
+class OffloadOp:
     """Between blocks and the places of a second tier. See serving_core/kv/offload_pool.py."""
 
     blocks: list[int]
     places: list[int]
     keys: Sequence[BlockKey] = ()  # of the blocks that it brings back
-    lease: Lease = field(default_factory=Lease)  # which holds them meanwhile
+    block_table: BlockTable = field(default_factory=BlockTable)  # which holds them meanwhile
 
     @property
     def saves(self) -> bool:
@@ -43,7 +43,7 @@ class BlockPool:
         self._key_of: dict[int, BlockKey] = {}
         self._partial: set[int] = set()
         self._copies: dict[int, int] = {}  # of a peer's blocks, with their hits here
-        self._leases: set[Lease] = set()
+        self._leases: set[BlockTable] = set()
         self._changes: dict[BlockKey, bool] = {}  # stored (True) or evicted, since `take_changes`
 
     @property
@@ -70,16 +70,16 @@ class BlockPool:
         """False while what they last held is still to be saved."""
         return True
 
-    def recall(self, keys: Sequence[BlockKey], total: int = 0) -> bool:
+    def prefetch(self, keys: Sequence[BlockKey], total: int = 0) -> bool:
         """Whether to wait for more of `keys` to come back from a second tier. They come only if `total` blocks fit."""
         return False
 
-    def acquire(self, lease: Lease, keys: Sequence[BlockKey], total: int = 0) -> int | None:
+    def acquire(self, block_table: BlockTable, keys: Sequence[BlockKey], total: int = 0) -> int | None:
         """Fill an empty lease with the longest stored run of `keys`, then with fresh blocks up to `total`.
 
         All or none: returns the number of hits, or None with nothing changed.
         """
-        assert not lease.blocks
+        assert not block_table.blocks
         hits = []
         for key in keys:
             if (block := self._block_of.get(key)) is None:
@@ -91,14 +91,14 @@ class BlockPool:
             self._hold(block)
             if total and block in self._copies:  # without a total, it is only pinned for a peer to read
                 self._copies[block] += 1
-        lease.blocks += hits
-        self._leases.add(lease)
-        self.grow(lease, total)
+        block_table.blocks += hits
+        self._leases.add(block_table)
+        self.grow(block_table, total)
         return len(hits)
 
-    def grow(self, lease: Lease, total: int) -> bool:
+    def grow(self, block_table: BlockTable, total: int) -> bool:
         """Extend an acquired lease to `total` blocks, all or none."""
-        missing = total - len(lease.blocks)
+        missing = total - len(block_table.blocks)
         if missing > self.free:
             return False
         for _ in range(missing):
@@ -107,17 +107,23 @@ class BlockPool:
             else:
                 self._evict(block := self._cached.popitem(last=False)[0])
             self._refs[block] = 1
-            lease.blocks.append(block)
+            block_table.blocks.append(block)
         return True
 
     def publish(
-        self, lease: Lease, index: int, key: BlockKey, *, partial: bool = False, keep: Lease | None = None
+        self,
+        block_table: BlockTable,
+        index: int,
+        key: BlockKey,
+        *,
+        partial: bool = False,
+        keep: BlockTable | None = None,
     ) -> None:
         """Name a filled block. If its twin is already stored, the lease moves to that one, and `keep` gets the old.
 
         A `partial` block ends a prompt: a peer can fetch it by name while it is held, but it is never cached.
         """
-        block = lease.blocks[index]
+        block = block_table.blocks[index]
         twin = self._block_of.get(key)
         if twin is None:
             self._block_of[key], self._key_of[block] = block, key
@@ -127,7 +133,7 @@ class BlockPool:
                 self._note(key, stored=True)
         elif twin != block:
             self._hold(twin)
-            lease.blocks[index] = twin
+            block_table.blocks[index] = twin
             if keep is None:
                 self._drop(block)
             else:
@@ -138,11 +144,11 @@ class BlockPool:
         """A peer has these too. Once they have served their one request they are evicted first, unless hit again."""
         self._copies.update(dict.fromkeys(blocks, 0))
 
-    def release(self, lease: Lease) -> None:
+    def release(self, block_table: BlockTable) -> None:
         """The one release path, safe to call twice. The tail goes first, so that a prefix outlives its endings."""
-        while lease.blocks:
-            self._drop(lease.blocks.pop())
-        self._leases.discard(lease)
+        while block_table.blocks:
+            self._drop(block_table.blocks.pop())
+        self._leases.discard(block_table)
 
     def stored_keys(self) -> list[BlockKey]:
         return [key for key, block in self._block_of.items() if block not in self._partial]
@@ -153,7 +159,7 @@ class BlockPool:
         return [key for key in changes if changes[key]], [key for key in changes if not changes[key]]
 
     def check_invariants(self) -> None:
-        holders = Counter(block for lease in self._leases for block in lease.blocks)
+        holders = Counter(block for block_table in self._leases for block in block_table.blocks)
         assert self._refs == [holders[block] for block in range(self.size)]
         assert sorted([*holders, *self._cached, *self._blank]) == list(range(self.size))
         assert {block: key for key, block in self._block_of.items()} == self._key_of

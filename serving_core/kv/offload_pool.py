@@ -10,19 +10,19 @@ from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 
 from serving_core.kv.block_hash import BlockKey
-from serving_core.kv.block_pool import BlockPool, Lease, Move
+from serving_core.kv.block_pool import BlockPool, BlockTable, OffloadOp
 
 _MOST_SAVED = 64  # blocks in one move, whose new holders all wait for its end
 
 
-class TieredPool(BlockPool):
+class OffloadPool(BlockPool):
     def __init__(self, size: int, places: int, ahead: int = 0) -> None:
         """It saves the next `ahead` blocks before they are evicted, so that their holders seldom have to wait."""
         super().__init__(size)
         self._ahead = min(ahead, places // 4)
         self._vacant = list(reversed(range(places)))
         self._place_of: OrderedDict[BlockKey, int] = OrderedDict()  # next to be dropped first
-        self._moves = deque[Move]()  # not yet begun
+        self._moves = deque[OffloadOp]()  # not yet begun
         self._unread = Counter[int]()  # blocks that a move is still to save
         self._recalled: set[BlockKey] = set()  # that a move is still to bring back
 
@@ -37,14 +37,14 @@ class TieredPool(BlockPool):
     def is_writable(self, blocks: Iterable[int]) -> bool:
         return not self._unread or self._unread.keys().isdisjoint(blocks)
 
-    def grow(self, lease: Lease, total: int) -> bool:
-        takes_any = total > len(lease.blocks)
-        if (grown := super().grow(lease, total)) and takes_any:
+    def grow(self, block_table: BlockTable, total: int) -> bool:
+        takes_any = total > len(block_table.blocks)
+        if (grown := super().grow(block_table, total)) and takes_any:
             for block in islice(self._cached, max(0, self._ahead - len(self._blank))):
                 self._save(block)
         return grown
 
-    def recall(self, keys: Sequence[BlockKey], total: int = 0) -> bool:
+    def prefetch(self, keys: Sequence[BlockKey], total: int = 0) -> bool:
         hits = sum(1 for _ in takewhile(self._block_of.__contains__, keys))
         run = list(takewhile(lambda key: key in self._place_of and key not in self._block_of, keys[hits:]))
         if not run or not self._recalled.isdisjoint(run):
@@ -52,31 +52,31 @@ class TieredPool(BlockPool):
         self._recalled.update(run)
         for key in run:  # the evictions that make room for them must drop others first
             self._place_of.move_to_end(key)
-        if self.acquire(lease := Lease(), keys[:hits], max(total, hits + len(run))) is None:
+        if self.acquire(block_table := BlockTable(), keys[:hits], max(total, hits + len(run))) is None:
             self._recalled.difference_update(run)
             return False
         places = [self._place_of[key] for key in run]
-        self._moves.append(Move(lease.blocks[hits : hits + len(run)], places, run, lease))
+        self._moves.append(OffloadOp(block_table.blocks[hits : hits + len(run)], places, run, block_table))
         return True
 
-    def take_move(self) -> Move:
+    def take_move(self) -> OffloadOp:
         return self._moves.popleft()
 
-    def end_move(self, move: Move) -> None:
+    def end_move(self, move: OffloadOp) -> None:
         if move.saves:
             self._unread -= Counter(move.blocks)
             return
-        for index, key in enumerate(move.keys, move.lease.blocks.index(move.blocks[0])):
-            self.publish(move.lease, index, key)
+        for index, key in enumerate(move.keys, move.block_table.blocks.index(move.blocks[0])):
+            self.publish(move.block_table, index, key)
             self._place_of.move_to_end(key, last=False)  # it is now in both tiers
         self._recalled.difference_update(move.keys)
         self.restored += len(move.keys)
-        self.release(move.lease)
+        self.release(move.block_table)
 
-    def close_tier(self, failed: Move) -> None:
+    def close_tier(self, failed: OffloadOp) -> None:
         """After a move has failed, nothing there can be vouched for. The pool goes on alone."""
         for move in (failed, *self._moves):
-            self.release(move.lease)
+            self.release(move.block_table)
         while self._place_of:
             self._drop_oldest()
         for record in (self._vacant, self._moves, self._unread, self._recalled):
@@ -104,7 +104,7 @@ class TieredPool(BlockPool):
                 return
             self._vacant.append(self._drop_oldest())
         if not self._moves or not self._moves[-1].saves or len(self._moves[-1].blocks) == _MOST_SAVED:
-            self._moves.append(Move([], []))
+            self._moves.append(OffloadOp([], []))
         self._place_of[key] = self._vacant.pop()
         self._moves[-1].blocks.append(block)
         self._moves[-1].places.append(self._place_of[key])

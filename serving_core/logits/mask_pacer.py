@@ -40,22 +40,22 @@ class MaskPacer:
         while self._computations and self._computations[0].done():
             self._waiting.remove(self._computations.popleft().result())
         held_back = self._waiting.intersection(requests) if self._waiting else set()
-        steered = [request for request in requests if request.steering and request not in held_back]
+        steered = [request for request in requests if request.logits_processor and request not in held_back]
         costly = [request for request in steered if _mask_s(request) > _QUICK_S]
         allowance_s = _STEP_ALLOWANCE_S
         for request in sorted(filter(_needs_a_mask, costly), key=_mask_s):
             allowance_s -= _mask_s(request) - _QUICK_S
             if allowance_s < 0:
                 held_back.add(request)
-                if not request.stepping:  # else its last token is not known yet
+                if not request.num_in_flight_tokens:  # else its last token is not known yet
                     self._start(request)
         return held_back
 
     def _start(self, request: Request) -> None:
-        assert request.steering and request.steering.grammar
+        assert request.logits_processor and request.logits_processor.grammar
         self._waiting.add(request)
         with self._lock:
-            self._queues.setdefault(request.steering.grammar, deque()).append(request)
+            self._queues.setdefault(request.logits_processor.grammar, deque()).append(request)
         self._computations.append(self._thread.submit(self._compute_next))
 
     def _compute_next(self) -> Request:
@@ -65,9 +65,9 @@ class MaskPacer:
             request = queue.popleft()
             if queue:
                 self._queues[grammar] = queue
-        assert request.steering
+        assert request.logits_processor
         if request.state is not State.DONE:
-            request.steering.mask_after(request.tokens[request.prompt_len :])
+            request.logits_processor.mask_after(request.tokens[request.prompt_len :])
         return request
 
 
@@ -77,16 +77,18 @@ def affordable(drafts: dict[Request, list[int]]) -> dict[Request, list[int]]:
 
 
 def _mask_s(request: Request) -> float:
-    return request.steering.mask_cost.next_s if request.steering else 0.0
+    return request.logits_processor.mask_cost.next_s if request.logits_processor else 0.0
 
 
 def _needs_a_mask(request: Request) -> bool:
     """For its next draw. An answer's first mask was made with the grammar."""
-    assert request.steering
-    being_sampled = request.stepping >= request.pending
+    assert request.logits_processor
+    being_sampled = request.num_in_flight_tokens >= request.pending
     generated = request.generated + being_sampled
     is_first = not generated and not request.sampling.answered
-    return bool(request.unplanned) and not is_first and not request.steering.has_mask_after(generated)
+    return (
+        bool(request.num_schedulable_tokens) and not is_first and not request.logits_processor.has_mask_after(generated)
+    )
 
 
 def _yield_to_steps() -> None:

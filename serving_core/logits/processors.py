@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 
 from serving_core.logits.grammar import Grammar, failure_of
 from serving_core.logits.mask_cost import MaskCost
-from serving_core.request import Sampling
+from serving_core.request import SamplingParams
 
 Ids = NDArray[np.int64]
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first; it may run past the vocabulary
 
 
 @dataclass(frozen=True)
-class Adjustment:
+class LogitsUpdate:
     """To be applied in this order. No id is twice in one array."""
 
     repeated: Ids  # their logits are divided by `repetition_penalty`, or multiplied where negative
@@ -32,11 +32,11 @@ class Adjustment:
     allowed: Mask | None
 
 
-class Steering:
+class LogitsProcessor:
     """One answer's adjustments, token by token."""
 
     def __init__(
-        self, sampling: Sampling, prompt: Sequence[int], grammar: Grammar | None, *, has_siblings: bool = False
+        self, sampling: SamplingParams, prompt: Sequence[int], grammar: Grammar | None, *, has_siblings: bool = False
     ) -> None:
         self.failure: str | None = None
         self.grammar = grammar
@@ -50,7 +50,9 @@ class Steering:
         self._repeated: Ids | None = None
 
     @classmethod
-    def of(cls, sampling: Sampling, prompt: Sequence[int], grammar: Grammar | None = None) -> "Steering | None":
+    def of(
+        cls, sampling: SamplingParams, prompt: Sequence[int], grammar: Grammar | None = None
+    ) -> "LogitsProcessor | None":
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         needed = penalised or sampling.logit_bias or sampling.min_tokens or grammar is not None
         return cls(sampling, prompt, grammar) if needed else None
@@ -59,11 +61,11 @@ class Steering:
     def has_grammar(self) -> bool:
         return self.grammar is not None
 
-    def fresh(self) -> "Steering":
+    def fresh(self) -> "LogitsProcessor":
         """For one of the prompt's choices."""
-        return Steering(self._sampling, self._prompt, self.grammar, has_siblings=True)
+        return LogitsProcessor(self._sampling, self._prompt, self.grammar, has_siblings=True)
 
-    def after(self, answer: Sequence[int]) -> Adjustment:
+    def after(self, answer: Sequence[int]) -> LogitsUpdate:
         """For the token that follows `answer`, which extends the answer of the call before."""
         sampling = self._sampling
         allowed = self.mask_after(answer) if self.has_grammar else None
@@ -78,9 +80,9 @@ class Steering:
         if self._length < sampling.min_tokens and allowed is None:
             shifts |= dict.fromkeys(sampling.stop_token_ids, -np.inf)
         shifted, amounts = np.fromiter(shifts, np.int64), np.fromiter(shifts.values(), np.float32)
-        return Adjustment(self._seen(new), sampling.repetition_penalty, shifted, amounts, allowed)
+        return LogitsUpdate(self._seen(new), sampling.repetition_penalty, shifted, amounts, allowed)
 
-    def supposing(self, answer: Sequence[int], drafts: Sequence[int]) -> Adjustment:
+    def supposing(self, answer: Sequence[int], drafts: Sequence[int]) -> LogitsUpdate:
         """For the token that would follow `drafts`. They leave no trace."""
         twin = copy.copy(self)
         twin._answer, twin._matcher = self._answer.copy(), self._matcher and self._matcher.deep_copy()

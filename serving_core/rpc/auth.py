@@ -12,17 +12,17 @@ TLS_NAME = "baton"  # workers come and go at any address, so their certificate h
 
 
 @dataclass(frozen=True)
-class Trust:
+class ClusterAuth:
     secret: str | None = field(default=None, repr=False)
     authority: bytes | None = None  # PEM. With it, every call is over TLS.
     certificate: bytes | None = None
     key: bytes | None = field(default=None, repr=False)
 
-    def ticket(self, worker_id: str, address: str) -> bytes:
+    def token(self, worker_id: str, address: str) -> bytes:
         """Opens one process at one address. The secret is never sent, so a false address learns nothing of use."""
         return self._sign(b"ticket", worker_id, address)
 
-    def proof(self, worker_id: str, address: str) -> bytes:
+    def signature(self, worker_id: str, address: str) -> bytes:
         """What a worker puts in the directory, to show that it belongs."""
         return self._sign(b"proof", worker_id, address)
 
@@ -40,7 +40,7 @@ class Trust:
         return hmac.digest(self.secret.encode(errors="surrogateescape"), message, "sha256")
 
 
-OPEN = Trust()
+OPEN = ClusterAuth()
 
 
 def is_loopback(host: str) -> bool:

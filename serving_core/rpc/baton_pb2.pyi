@@ -16,7 +16,7 @@ class ChangeRequest(_message.Message):
     drain: bool
     def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[str] = ..., drain: _Optional[bool] = ...) -> None: ...
 
-class Sampling(_message.Message):
+class SamplingParams(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "seed", "logprobs", "stop_token_ids", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "prompt_logprobs", "choices", "choice", "answered")
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
@@ -54,8 +54,8 @@ class Sampling(_message.Message):
     answered: int
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[bytes] = ..., prompt_logprobs: _Optional[int] = ..., choices: _Optional[int] = ..., choice: _Optional[int] = ..., answered: _Optional[int] = ...) -> None: ...
 
-class Job(_message.Message):
-    __slots__ = ("prompt", "sampling", "tenant", "grammar", "origin", "request_id", "traceparent", "gap_s")
+class EngineRequest(_message.Message):
+    __slots__ = ("prompt", "sampling", "tenant", "grammar", "origin", "request_id", "traceparent", "tpot_s")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -63,16 +63,16 @@ class Job(_message.Message):
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
-    GAP_S_FIELD_NUMBER: _ClassVar[int]
+    TPOT_S_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
-    sampling: Sampling
+    sampling: SamplingParams
     tenant: str
     grammar: str
     origin: str
     request_id: str
     traceparent: str
-    gap_s: float
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., origin: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., gap_s: _Optional[float] = ...) -> None: ...
+    tpot_s: float
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., origin: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tpot_s: _Optional[float] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("id", "address")
@@ -98,28 +98,28 @@ class Pairing(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("pairing", "job", "prefill", "source", "trunk", "tag")
+    __slots__ = ("pairing", "job", "prefill", "source", "output_stream", "tag")
     PAIRING_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
-    TRUNK_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_STREAM_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     pairing: Pairing
-    job: Job
+    job: EngineRequest
     prefill: Peer
     source: Peer
-    trunk: str
+    output_stream: str
     tag: int
-    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ..., trunk: _Optional[str] = ..., tag: _Optional[int] = ...) -> None: ...
+    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., job: _Optional[_Union[EngineRequest, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ..., output_stream: _Optional[str] = ..., tag: _Optional[int] = ...) -> None: ...
 
-class ListenRequest(_message.Message):
-    __slots__ = ("worker_id", "trunk")
+class StreamOutputsRequest(_message.Message):
+    __slots__ = ("worker_id", "output_stream")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
-    TRUNK_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_STREAM_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
-    trunk: str
-    def __init__(self, worker_id: _Optional[str] = ..., trunk: _Optional[str] = ...) -> None: ...
+    output_stream: str
+    def __init__(self, worker_id: _Optional[str] = ..., output_stream: _Optional[str] = ...) -> None: ...
 
 class Outputs(_message.Message):
     __slots__ = ("tags", "outputs")
@@ -170,26 +170,26 @@ class Route(_message.Message):
     def __init__(self, prefill_worker: _Optional[str] = ..., transport: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., fetched_tokens: _Optional[int] = ..., room_ms: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("tokens", "route", "prompt_scores", "request_id", "handed_back", "on_trunk", "queued", "admitted")
+    __slots__ = ("tokens", "route", "prompt_logprobs", "request_id", "migrate", "on_output_stream", "queued", "admitted")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
-    HANDED_BACK_FIELD_NUMBER: _ClassVar[int]
-    ON_TRUNK_FIELD_NUMBER: _ClassVar[int]
+    MIGRATE_FIELD_NUMBER: _ClassVar[int]
+    ON_OUTPUT_STREAM_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     ADMITTED_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     route: Route
-    prompt_scores: _containers.RepeatedCompositeFieldContainer[Token]
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Token]
     request_id: str
-    handed_back: bool
-    on_trunk: bool
+    migrate: bool
+    on_output_stream: bool
     queued: bool
     admitted: bool
-    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_scores: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., request_id: _Optional[str] = ..., handed_back: _Optional[bool] = ..., on_trunk: _Optional[bool] = ..., queued: _Optional[bool] = ..., admitted: _Optional[bool] = ...) -> None: ...
+    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., request_id: _Optional[str] = ..., migrate: _Optional[bool] = ..., on_output_stream: _Optional[bool] = ..., queued: _Optional[bool] = ..., admitted: _Optional[bool] = ...) -> None: ...
 
-class AbandonRequest(_message.Message):
+class AbortChoiceRequest(_message.Message):
     __slots__ = ("pairing", "request_id", "choice")
     PAIRING_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -209,9 +209,9 @@ class PrefillRequest(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     pairing: Pairing
-    job: Job
+    job: EngineRequest
     source: Peer
-    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
+    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., job: _Optional[_Union[EngineRequest, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
 
 class PrefillEvent(_message.Message):
     __slots__ = ("started", "first_tokens")
@@ -255,7 +255,7 @@ class FetchEvent(_message.Message):
         transfer_id: bytes
         transport_address: bytes
         def __init__(self, transfer_id: _Optional[bytes] = ..., transport_address: _Optional[bytes] = ...) -> None: ...
-    class Piece(_message.Message):
+    class BlockBatch(_message.Message):
         __slots__ = ("keys",)
         KEYS_FIELD_NUMBER: _ClassVar[int]
         keys: _containers.RepeatedScalarFieldContainer[bytes]
@@ -263,8 +263,8 @@ class FetchEvent(_message.Message):
     OPENED_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     opened: FetchEvent.Opened
-    piece: FetchEvent.Piece
-    def __init__(self, opened: _Optional[_Union[FetchEvent.Opened, _Mapping]] = ..., piece: _Optional[_Union[FetchEvent.Piece, _Mapping]] = ...) -> None: ...
+    piece: FetchEvent.BlockBatch
+    def __init__(self, opened: _Optional[_Union[FetchEvent.Opened, _Mapping]] = ..., piece: _Optional[_Union[FetchEvent.BlockBatch, _Mapping]] = ...) -> None: ...
 
 class MeasureRequest(_message.Message):
     __slots__ = ("worker_id", "source")
@@ -286,7 +286,7 @@ class Bandwidth(_message.Message):
     reason: str
     def __init__(self, size_bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., transport: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
-class Spread(_message.Message):
+class RankLayout(_message.Message):
     __slots__ = ("addresses", "tp", "layers", "kv_heads")
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     TP_FIELD_NUMBER: _ClassVar[int]
@@ -360,7 +360,7 @@ class UcxAbilities(_message.Message):
     gpus: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, rdma: _Optional[bool] = ..., registers_gpu_memory: _Optional[bool] = ..., cuda_ipc: _Optional[bool] = ..., pid_namespace: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class Strand(_message.Message):
+class ShardTransfer(_message.Message):
     __slots__ = ("id", "peer", "sends", "layers", "heads", "places")
     ID_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
@@ -376,19 +376,19 @@ class Strand(_message.Message):
     places: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, id: _Optional[bytes] = ..., peer: _Optional[bytes] = ..., sends: _Optional[bool] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class RankOrder(_message.Message):
-    __slots__ = ("number", "strand_id", "open", "blocks", "close")
+class RankCommand(_message.Message):
+    __slots__ = ("number", "shard_id", "open", "blocks", "close")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
-    STRAND_ID_FIELD_NUMBER: _ClassVar[int]
+    SHARD_ID_FIELD_NUMBER: _ClassVar[int]
     OPEN_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     CLOSE_FIELD_NUMBER: _ClassVar[int]
     number: int
-    strand_id: bytes
-    open: Strand
+    shard_id: bytes
+    open: ShardTransfer
     blocks: _containers.RepeatedScalarFieldContainer[int]
     close: bool
-    def __init__(self, number: _Optional[int] = ..., strand_id: _Optional[bytes] = ..., open: _Optional[_Union[Strand, _Mapping]] = ..., blocks: _Optional[_Iterable[int]] = ..., close: _Optional[bool] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., shard_id: _Optional[bytes] = ..., open: _Optional[_Union[ShardTransfer, _Mapping]] = ..., blocks: _Optional[_Iterable[int]] = ..., close: _Optional[bool] = ...) -> None: ...
 
 class RankReply(_message.Message):
     __slots__ = ("number", "failure", "transport", "reason")
@@ -456,7 +456,7 @@ class TextModel(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., generation_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "proof", "seats", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes", "threads", "tp", "pp", "transport_reason", "release", "random_weights", "handing_back")
+    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "signature", "max_num_seqs", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes", "threads", "tp", "pp", "transport_reason", "release", "random_weights", "migrating")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -478,8 +478,8 @@ class WorkerInfo(_message.Message):
     BLOCKS_TOTAL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     KERNELS_REASON_FIELD_NUMBER: _ClassVar[int]
-    PROOF_FIELD_NUMBER: _ClassVar[int]
-    SEATS_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     BATCH_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MIXED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -491,7 +491,7 @@ class WorkerInfo(_message.Message):
     TRANSPORT_REASON_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     RANDOM_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
-    HANDING_BACK_FIELD_NUMBER: _ClassVar[int]
+    MIGRATING_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     address: str
@@ -506,8 +506,8 @@ class WorkerInfo(_message.Message):
     blocks_total: int
     device: str
     kernels_reason: str
-    proof: bytes
-    seats: int
+    signature: bytes
+    max_num_seqs: int
     batch_tokens: int
     mixed_tokens: int
     draining: bool
@@ -519,8 +519,8 @@ class WorkerInfo(_message.Message):
     transport_reason: str
     release: str
     random_weights: bool
-    handing_back: bool
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., proof: _Optional[bytes] = ..., seats: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., transport_reason: _Optional[str] = ..., release: _Optional[str] = ..., random_weights: _Optional[bool] = ..., handing_back: _Optional[bool] = ...) -> None: ...
+    migrating: bool
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., signature: _Optional[bytes] = ..., max_num_seqs: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., transport_reason: _Optional[str] = ..., release: _Optional[str] = ..., random_weights: _Optional[bool] = ..., migrating: _Optional[bool] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done", "busy_s", "fallbacks", "received_bytes_s", "receiving", "drafted_tokens", "accepted_tokens", "restored_blocks", "blocks_offloaded", "received")
@@ -529,8 +529,8 @@ class Load(_message.Message):
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: Share
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
+        value: WorkerLoad
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[WorkerLoad, _Mapping]] = ...) -> None: ...
     class FallbacksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -576,8 +576,8 @@ class Load(_message.Message):
     stalled: bool
     step_time: StepTime
     transfer_s: float
-    shares: _containers.MessageMap[str, Share]
-    done: Mix
+    shares: _containers.MessageMap[str, WorkerLoad]
+    done: StepWork
     busy_s: float
     fallbacks: _containers.ScalarMap[str, int]
     received_bytes_s: float
@@ -587,7 +587,7 @@ class Load(_message.Message):
     restored_blocks: int
     blocks_offloaded: int
     received: _containers.MessageMap[str, Received]
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, Share]] = ..., done: _Optional[_Union[Mix, _Mapping]] = ..., busy_s: _Optional[float] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., received_bytes_s: _Optional[float] = ..., receiving: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., restored_blocks: _Optional[int] = ..., blocks_offloaded: _Optional[int] = ..., received: _Optional[_Mapping[str, Received]] = ...) -> None: ...
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., blocks_held: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., largest_batch: _Optional[int] = ..., stalled: _Optional[bool] = ..., step_time: _Optional[_Union[StepTime, _Mapping]] = ..., transfer_s: _Optional[float] = ..., shares: _Optional[_Mapping[str, WorkerLoad]] = ..., done: _Optional[_Union[StepWork, _Mapping]] = ..., busy_s: _Optional[float] = ..., fallbacks: _Optional[_Mapping[str, int]] = ..., received_bytes_s: _Optional[float] = ..., receiving: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., restored_blocks: _Optional[int] = ..., blocks_offloaded: _Optional[int] = ..., received: _Optional[_Mapping[str, Received]] = ...) -> None: ...
 
 class Received(_message.Message):
     __slots__ = ("size_bytes", "bytes_s")
@@ -597,17 +597,17 @@ class Received(_message.Message):
     bytes_s: float
     def __init__(self, size_bytes: _Optional[int] = ..., bytes_s: _Optional[float] = ...) -> None: ...
 
-class Mix(_message.Message):
-    __slots__ = ("tokens", "pairs", "keys", "draws")
+class StepWork(_message.Message):
+    __slots__ = ("tokens", "prefill_qk_pairs", "decode_kv_tokens", "sampled_tokens")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
-    PAIRS_FIELD_NUMBER: _ClassVar[int]
-    KEYS_FIELD_NUMBER: _ClassVar[int]
-    DRAWS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_QK_PAIRS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     tokens: float
-    pairs: float
-    keys: float
-    draws: float
-    def __init__(self, tokens: _Optional[float] = ..., pairs: _Optional[float] = ..., keys: _Optional[float] = ..., draws: _Optional[float] = ...) -> None: ...
+    prefill_qk_pairs: float
+    decode_kv_tokens: float
+    sampled_tokens: float
+    def __init__(self, tokens: _Optional[float] = ..., prefill_qk_pairs: _Optional[float] = ..., decode_kv_tokens: _Optional[float] = ..., sampled_tokens: _Optional[float] = ...) -> None: ...
 
 class Steps(_message.Message):
     __slots__ = ("steps",)
@@ -618,8 +618,8 @@ class Steps(_message.Message):
         MIX_FIELD_NUMBER: _ClassVar[int]
         start_s: float
         seconds: float
-        mix: Mix
-        def __init__(self, start_s: _Optional[float] = ..., seconds: _Optional[float] = ..., mix: _Optional[_Union[Mix, _Mapping]] = ...) -> None: ...
+        mix: StepWork
+        def __init__(self, start_s: _Optional[float] = ..., seconds: _Optional[float] = ..., mix: _Optional[_Union[StepWork, _Mapping]] = ...) -> None: ...
     STEPS_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[Steps.Step]
     def __init__(self, steps: _Optional[_Iterable[_Union[Steps.Step, _Mapping]]] = ...) -> None: ...
@@ -636,7 +636,7 @@ class StepTime(_message.Message):
     key_s: float
     def __init__(self, fixed_s: _Optional[float] = ..., token_s: _Optional[float] = ..., pair_s: _Optional[float] = ..., key_s: _Optional[float] = ...) -> None: ...
 
-class Share(_message.Message):
+class WorkerLoad(_message.Message):
     __slots__ = ("backlog_s", "streams", "context")
     BACKLOG_S_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]

@@ -250,14 +250,14 @@ class DecodeStub:
                 request_serializer=serving__core_dot_rpc_dot_baton__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=serving__core_dot_rpc_dot_baton__pb2.Output.FromString,
                 _registered_method=True)
-        self.Listen = channel.unary_stream(
-                '/baton.Decode/Listen',
-                request_serializer=serving__core_dot_rpc_dot_baton__pb2.ListenRequest.SerializeToString,
+        self.StreamOutputs = channel.unary_stream(
+                '/baton.Decode/StreamOutputs',
+                request_serializer=serving__core_dot_rpc_dot_baton__pb2.StreamOutputsRequest.SerializeToString,
                 response_deserializer=serving__core_dot_rpc_dot_baton__pb2.Outputs.FromString,
                 _registered_method=True)
-        self.Abandon = channel.unary_unary(
-                '/baton.Decode/Abandon',
-                request_serializer=serving__core_dot_rpc_dot_baton__pb2.AbandonRequest.SerializeToString,
+        self.AbortChoice = channel.unary_unary(
+                '/baton.Decode/AbortChoice',
+                request_serializer=serving__core_dot_rpc_dot_baton__pb2.AbortChoiceRequest.SerializeToString,
                 response_deserializer=serving__core_dot_rpc_dot_baton__pb2.Nothing.FromString,
                 _registered_method=True)
 
@@ -272,14 +272,14 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Listen(self, request, context):
+    def StreamOutputs(self, request, context):
         """The trunk: tokens of all the Generate calls that name it, a step's in one message.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Abandon(self, request, context):
+    def AbortChoice(self, request, context):
         """Ends one choice, and lets the others go on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -294,14 +294,14 @@ def add_DecodeServicer_to_server(servicer, server):
                     request_deserializer=serving__core_dot_rpc_dot_baton__pb2.GenerateRequest.FromString,
                     response_serializer=serving__core_dot_rpc_dot_baton__pb2.Output.SerializeToString,
             ),
-            'Listen': grpc.unary_stream_rpc_method_handler(
-                    servicer.Listen,
-                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.ListenRequest.FromString,
+            'StreamOutputs': grpc.unary_stream_rpc_method_handler(
+                    servicer.StreamOutputs,
+                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.StreamOutputsRequest.FromString,
                     response_serializer=serving__core_dot_rpc_dot_baton__pb2.Outputs.SerializeToString,
             ),
-            'Abandon': grpc.unary_unary_rpc_method_handler(
-                    servicer.Abandon,
-                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.AbandonRequest.FromString,
+            'AbortChoice': grpc.unary_unary_rpc_method_handler(
+                    servicer.AbortChoice,
+                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.AbortChoiceRequest.FromString,
                     response_serializer=serving__core_dot_rpc_dot_baton__pb2.Nothing.SerializeToString,
             ),
     }
@@ -343,7 +343,7 @@ class Decode:
             _registered_method=True)
 
     @staticmethod
-    def Listen(request,
+    def StreamOutputs(request,
             target,
             options=(),
             channel_credentials=None,
@@ -356,8 +356,8 @@ class Decode:
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/baton.Decode/Listen',
-            serving__core_dot_rpc_dot_baton__pb2.ListenRequest.SerializeToString,
+            '/baton.Decode/StreamOutputs',
+            serving__core_dot_rpc_dot_baton__pb2.StreamOutputsRequest.SerializeToString,
             serving__core_dot_rpc_dot_baton__pb2.Outputs.FromString,
             options,
             channel_credentials,
@@ -370,7 +370,7 @@ class Decode:
             _registered_method=True)
 
     @staticmethod
-    def Abandon(request,
+    def AbortChoice(request,
             target,
             options=(),
             channel_credentials=None,
@@ -383,8 +383,8 @@ class Decode:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/baton.Decode/Abandon',
-            serving__core_dot_rpc_dot_baton__pb2.AbandonRequest.SerializeToString,
+            '/baton.Decode/AbortChoice',
+            serving__core_dot_rpc_dot_baton__pb2.AbortChoiceRequest.SerializeToString,
             serving__core_dot_rpc_dot_baton__pb2.Nothing.FromString,
             options,
             channel_credentials,
@@ -560,7 +560,7 @@ class ProbeStub:
         self.Offer = channel.unary_stream(
                 '/baton.Probe/Offer',
                 request_serializer=serving__core_dot_rpc_dot_baton__pb2.Peer.SerializeToString,
-                response_deserializer=serving__core_dot_rpc_dot_baton__pb2.FetchEvent.Piece.FromString,
+                response_deserializer=serving__core_dot_rpc_dot_baton__pb2.FetchEvent.BlockBatch.FromString,
                 _registered_method=True)
 
 
@@ -592,7 +592,7 @@ def add_ProbeServicer_to_server(servicer, server):
             'Offer': grpc.unary_stream_rpc_method_handler(
                     servicer.Offer,
                     request_deserializer=serving__core_dot_rpc_dot_baton__pb2.Peer.FromString,
-                    response_serializer=serving__core_dot_rpc_dot_baton__pb2.FetchEvent.Piece.SerializeToString,
+                    response_serializer=serving__core_dot_rpc_dot_baton__pb2.FetchEvent.BlockBatch.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -648,7 +648,7 @@ class Probe:
             target,
             '/baton.Probe/Offer',
             serving__core_dot_rpc_dot_baton__pb2.Peer.SerializeToString,
-            serving__core_dot_rpc_dot_baton__pb2.FetchEvent.Piece.FromString,
+            serving__core_dot_rpc_dot_baton__pb2.FetchEvent.BlockBatch.FromString,
             options,
             channel_credentials,
             insecure,

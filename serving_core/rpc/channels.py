@@ -11,7 +11,7 @@ import grpc
 from serving_core import fingerprint
 from serving_core.errors import InvalidRequest, QueueFull, SetupError, Unavailable
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.auth import OPEN, TLS_NAME, Trust
+from serving_core.rpc.auth import OPEN, TLS_NAME, ClusterAuth
 from serving_core.rpc.sockets import join_address, listen
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -55,11 +55,11 @@ _TICKET = "baton-ticket-bin"
 class Channel:
     """To one process. As a stub's channel, it puts that process's ticket on every call."""
 
-    def __init__(self, worker_id: str, address: str, trust: Trust) -> None:
-        self._metadata = ((_TICKET, trust.ticket(worker_id, address)),)
-        if trust.authority:
+    def __init__(self, worker_id: str, address: str, auth: ClusterAuth) -> None:
+        self._metadata = ((_TICKET, auth.token(worker_id, address)),)
+        if auth.authority:
             options = [*_SHARED, *_CLIENT, ("grpc.ssl_target_name_override", TLS_NAME)]
-            self._channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(trust.authority), options)
+            self._channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(auth.authority), options)
         else:
             self._channel = grpc.aio.insecure_channel(address, _SHARED + _CLIENT)
 
@@ -73,14 +73,14 @@ class Channel:
         await self._channel.close()
 
 
-class _Doorman(grpc.aio.ServerInterceptor):
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
     """Turns away a call without the ticket, before its message is parsed."""
 
-    ticket = b""
+    token = b""
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         shown = dict(handler_call_details.invocation_metadata).get(_TICKET, b"")
-        if hmac.compare_digest(shown, self.ticket):
+        if hmac.compare_digest(shown, self.token):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
@@ -89,20 +89,20 @@ class _Doorman(grpc.aio.ServerInterceptor):
 
 
 def bind_server(
-    host: str, port: int, trust: Trust = OPEN, worker_id: str = "", advertised_host: str | None = None
+    host: str, port: int, auth: ClusterAuth = OPEN, worker_id: str = "", advertised_host: str | None = None
 ) -> tuple[grpc.aio.Server, int]:
     """A server that is not yet started, and its port."""
     listen(host, port).close()  # gRPC's own error does not say what is wrong
-    doorman, address = _Doorman(), join_address(host, port)
-    server = grpc.aio.server(interceptors=[doorman] if trust.secret else [], options=_SHARED + _SERVER)
+    doorman, address = _AuthInterceptor(), join_address(host, port)
+    server = grpc.aio.server(interceptors=[doorman] if auth.secret else [], options=_SHARED + _SERVER)
     try:
-        if trust.key and trust.certificate:
-            port = server.add_secure_port(address, grpc.ssl_server_credentials([(trust.key, trust.certificate)]))
+        if auth.key and auth.certificate:
+            port = server.add_secure_port(address, grpc.ssl_server_credentials([(auth.key, auth.certificate)]))
         else:
             port = server.add_insecure_port(address)
     except RuntimeError:
         raise SetupError(f"Cannot listen on {address}. Check --host and --port.") from None
-    doorman.ticket = trust.ticket(worker_id, join_address(advertised_host or host, port))
+    doorman.token = auth.token(worker_id, join_address(advertised_host or host, port))
     return server, port
 
 
@@ -111,12 +111,12 @@ class Channels:
 
     _KEPT = 512
 
-    def __init__(self, trust: Trust = OPEN) -> None:
-        self._trust = trust
+    def __init__(self, auth: ClusterAuth = OPEN) -> None:
+        self._auth = auth
         self._channels: dict[tuple[str, str], Channel] = {}  # least recently used first
 
     def to(self, worker_id: str, address: str) -> Channel:
-        channel = self._channels.pop((worker_id, address), None) or Channel(worker_id, address, self._trust)
+        channel = self._channels.pop((worker_id, address), None) or Channel(worker_id, address, self._auth)
         self._channels[worker_id, address] = channel
         if len(self._channels) > self._KEPT:
             del self._channels[next(iter(self._channels))]  # calls under way keep it open until they end

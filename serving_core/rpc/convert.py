@@ -5,15 +5,15 @@ import functools
 import struct
 from collections.abc import Sequence
 
-from serving_core.cost_model.capacity import Mix
-from serving_core.request import MAX_CHOICES, MAX_LOGPROBS, Capacity, Sampling, Token
+from serving_core.cost_model.capacity import StepWork
+from serving_core.request import MAX_CHOICES, MAX_LOGPROBS, Capacity, SamplingParams, Token
 from serving_core.rpc import baton_pb2 as pb
 
 _BIAS = struct.Struct("<If")
 
 
-def sampling_from(message: pb.Sampling) -> Sampling:
-    return Sampling(
+def sampling_from(message: pb.SamplingParams) -> SamplingParams:
+    return SamplingParams(
         max_tokens=message.max_tokens,
         temperature=message.temperature,
         top_k=message.top_k,
@@ -40,10 +40,10 @@ def _bias_from(packed: bytes) -> tuple[tuple[int, float], ...]:
     return tuple(sorted(_BIAS.iter_unpack(packed)))
 
 
-def sampling_message(sampling: Sampling) -> pb.Sampling:
-    fields = {field.name: getattr(sampling, field.name) for field in pb.Sampling.DESCRIPTOR.fields}
+def sampling_message(sampling: SamplingParams) -> pb.SamplingParams:
+    fields = {field.name: getattr(sampling, field.name) for field in pb.SamplingParams.DESCRIPTOR.fields}
     fields["logit_bias"] = b"".join(_BIAS.pack(*pair) for pair in sampling.logit_bias)
-    return pb.Sampling(**fields)
+    return pb.SamplingParams(**fields)
 
 
 def token_message(token: Token, choice: int = 0, finish_reason: str | None = None) -> pb.Token:
@@ -64,8 +64,8 @@ async def score_messages(scores: Sequence[Token]) -> list[pb.Token]:
     return await asyncio.to_thread(lambda: list(map(token_message, scores))) if scores else []
 
 
-def mix_from(message: pb.Mix) -> Mix:
-    return Mix(message.tokens, message.pairs, message.keys, message.draws)
+def mix_from(message: pb.StepWork) -> StepWork:
+    return StepWork(message.tokens, message.prefill_qk_pairs, message.decode_kv_tokens, message.sampled_tokens)
 
 
 def capacity_of(worker: pb.WorkerInfo) -> Capacity:

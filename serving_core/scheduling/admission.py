@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from serving_core.errors import QueueFull
 from serving_core.request import Request, State
-from serving_core.scheduling.outputs import Limits
+from serving_core.scheduling.outputs import SchedulerConfig
 
 
-def check_queue(open_requests: Collection[Request], limits: Limits) -> None:
+def check_queue(open_requests: Collection[Request], limits: SchedulerConfig) -> None:
     """Checked at the door alone, and counting those that wait on a peer, so that one accepted is never refused."""
     if len(open_requests) < limits.waiting:
         return

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 from serving_core.request import Request
 
@@ -26,7 +26,7 @@ _CAUTION = 1.25  # the step-time model may be this far off
 _FORGOTTEN = 64  # tokens. A trail that is further behind starts afresh.
 
 
-class Trail:
+class NgramIndex:
     """Where a request's last tokens have stood before. The tokens are kept as a string, which Python searches fast."""
 
     def __init__(self) -> None:
@@ -70,7 +70,7 @@ def _kind(matched: int) -> int:
 
 
 @dataclass(frozen=True)
-class Drafter:
+class NgramProposer:
     """A draft may speed its own stream up, and slows all a little. It is taken if the product of their rates rises."""
 
     step_time: Callable[[], StepTime]
@@ -79,7 +79,7 @@ class Drafter:
     def propose(self, streams: Sequence[Request], room: int) -> dict[Request, list[int]]:
         """Up to `room` drafts in all, for a step that has these streams and nothing else."""
         model = self.step_time()
-        step_s = plain_s = model.of(Mix(len(streams), 0, sum(request.computed for request in streams)))
+        step_s = plain_s = model.of(StepWork(len(streams), 0, sum(request.num_computed_tokens for request in streams)))
         if room <= 0 or _CAUTION * len(streams) * model.token_s >= step_s:
             return {}
         guesses = [_guesses(request) for request in streams]
@@ -88,7 +88,7 @@ class Drafter:
         offers = heapq.nsmallest(MOST_REQUESTS, offers)
         while offers and room:
             less_gain, index, token = heapq.heappop(offers)
-            cost_s = model.token_s + model.pair_s * streams[index].computed
+            cost_s = model.token_s + model.pair_s * streams[index].num_computed_tokens
             if -less_gain > _CAUTION * len(streams) * cost_s / step_s:
                 drafts.setdefault(streams[index], []).append(token)
                 step_s, room, expected[index] = step_s + cost_s, room - 1, expected[index] * (1 - less_gain)
@@ -99,8 +99,8 @@ class Drafter:
 
 
 def _guesses(request: Request) -> Iterator[tuple[int, float]]:
-    if request.goes_on and request.generated:
-        request.trail = request.trail or Trail()
-        request.trail.catch_up(request.tokens)
+    if request.decodes_here and request.generated:
+        request.ngram_index = request.ngram_index or NgramIndex()
+        request.ngram_index.catch_up(request.tokens)
         to_come = request.sampling.max_tokens - request.generated
-        yield from itertools.islice(request.trail.guesses(request.tokens), to_come - 1)
+        yield from itertools.islice(request.ngram_index.guesses(request.tokens), to_come - 1)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from serving_core.request import FinishReason, Request, Sampling, Token
+from serving_core.request import FinishReason, Request, SamplingParams, Token
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
     block_size: int
     batch_tokens: int  # the budget of a step
     batch_size: int  # requests that run or receive at once
@@ -17,12 +17,12 @@ class Limits:
     stages: int = 1  # of a pipeline, each of which can have a step of its own
     paced: bool = False  # a step that also decodes takes no more prompt tokens than its streams' gap target allows
 
-    def with_mixed_tokens(self, tokens: int | None) -> "Limits":
+    def with_mixed_tokens(self, tokens: int | None) -> "SchedulerConfig":
         """None: as many as the gap target allows."""
         return replace(self, mixed_tokens=tokens or self.batch_tokens, paced=tokens is None)
 
     @property
-    def seats(self) -> int:
+    def max_num_seqs(self) -> int:
         """No more requests run than a step has tokens, so every stream advances in every step."""
         return min(self.batch_size, self.batch_tokens)
 
@@ -35,7 +35,7 @@ class Chunk:
     start: int  # the position of `tokens[0]`
     tokens: Sequence[int]
     blocks: Sequence[int]
-    sampling: Sampling | None  # set where the chunk reaches the request's end, and so yields a token
+    sampling: SamplingParams | None  # set where the chunk reaches the request's end, and so yields a token
     follows: bool = False  # its one token is that which the step before samples; `tokens` only keeps the place
     scored: Sequence[int] = ()  # for its leading tokens, the prompt's next one, whose logprob is wanted
     copy: tuple[int, int] | None = None  # before the step, the first of these blocks is copied onto the second

@@ -21,19 +21,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_hash import BlockKey, blocks_for
 from serving_core.kv.block_pool import BlockPool
 from serving_core.logits.mask_pacer import POLL_S, MaskPacer, affordable
-from serving_core.request import Part, Request, State, Token
-from serving_core.scheduling.ngram_proposer import Drafter
-from serving_core.scheduling.outputs import Admitted, Chunk, Dropped, Event, Limits, Sampled
+from serving_core.request import Phase, Request, State, Token
+from serving_core.scheduling.ngram_proposer import NgramProposer
+from serving_core.scheduling.outputs import Admitted, Chunk, Dropped, Event, Sampled, SchedulerConfig
 from serving_core.scheduling.pacing import paced_tokens
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: Limits, step_time: Callable[[], StepTime] = StepTime) -> None:
+    def __init__(self, pool: BlockPool, limits: SchedulerConfig, step_time: Callable[[], StepTime] = StepTime) -> None:
         """`step_time` gives the worker's latest measure of its steps, for `limits.paced`."""
         self.pool, self.limits, self.step_time = pool, limits, step_time
         self.requests: dict[str, Request] = {}  # every one that is not done
@@ -41,7 +41,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.receiving: set[Request] = set()
         self.held: dict[Request, float] = {}  # the deadline of each, soonest first
-        self.drafter: Drafter | None = None
+        self.proposer: NgramProposer | None = None
         self.preemptions = self.drafted = self.accepted = 0
         self._drafts_under_way = 0
         self._steps_under_way = 0
@@ -72,15 +72,15 @@ class Scheduler:
         self._detach(request)
         self.requests.pop(request.id, None)
         request.state = State.DONE
-        if not request.stepping:  # else `commit` releases it, once the steps have stopped writing
-            self.pool.release(request.lease)
-            self.pool.release(request.retired)
+        if not request.num_in_flight_tokens:  # else `commit` releases it, once the steps have stopped writing
+            self.pool.release(request.block_table)
+            self.pool.release(request.pinned_blocks)
 
-    def abandon(self, request: Request, choice: int) -> None:
+    def abort_choice(self, request: Request, choice: int) -> None:
         """End one choice of a stem, before or after the fork."""
-        request.abandoned.add(choice)
-        if branch := request.branches.get(choice):
-            self.remove(branch)
+        request.aborted_choices.add(choice)
+        if child := request.children.get(choice):
+            self.remove(child)
 
     def received(self, request: Request, first_tokens: Sequence[int], length: int) -> None:
         """The KV of `length` prompt tokens, as a rule all of them, is now here: join the running batch."""
@@ -90,12 +90,12 @@ class Scheduler:
         request.take_over(first_tokens)
         request.state = State.RUNNING
         self.running.append(request)
-        if request.is_stem and not request.pending:
+        if request.is_parent and not request.pending:
             self._fork(request)
 
     def recompute(self, request: Request, first_tokens: Sequence[int]) -> None:
         """The peer's KV will not come, and its transfer is stopped: compute the prompt here."""
-        assert request.part is Part.DECODE
+        assert request.phase is Phase.DECODE
         request.take_over(first_tokens)
         if request.state is State.NEW:
             self.add(request)
@@ -111,35 +111,37 @@ class Scheduler:
             return []
         stages = self.limits.stages
         sitting_out = self._masks.hold_back(self.running)
-        streams = [request for request in self._plannable(sitting_out) if request.unplanned == 1]
+        streams = [request for request in self._plannable(sitting_out) if request.num_schedulable_tokens == 1]
         # A pipeline is kept full by giving each step only its share of them.
         chunks = [self._chunk(request, 1) for request in streams[: -(-len(self.running) // stages)]]
         budget = self.limits.batch_tokens - len(chunks)
-        answers = [chunk.request for chunk in chunks if chunk.request.part is not Part.PREFILL]
+        answers = [chunk.request for chunk in chunks if chunk.request.phase is not Phase.PREFILL]
         decoding = {chunk.request for chunk in chunks}
         if stages > 1:  # the other streams are left for the next step
-            decoding.update(request for request in self.running if request.unplanned == 1)
-        unplanned = sum(request.unplanned for request in self.running if request not in decoding)
-        unplanned -= sum(request.unplanned for request in sitting_out - decoding)
-        if unplanned or self.waiting:
+            decoding.update(request for request in self.running if request.num_schedulable_tokens == 1)
+        num_schedulable_tokens = sum(
+            request.num_schedulable_tokens for request in self.running if request not in decoding
+        )
+        num_schedulable_tokens -= sum(request.num_schedulable_tokens for request in sitting_out - decoding)
+        if num_schedulable_tokens or self.waiting:
             admitted_from = len(self.running)
-            self._admit(self.prompt_budget(answers, budget) - unplanned)
+            self._admit(self.prompt_budget(answers, budget) - num_schedulable_tokens)
             sitting_out |= self._masks.hold_back(self.running[admitted_from:])
             budget = self.prompt_budget(answers, budget)  # a prompt that was just admitted may start far in
         for request in self._plannable(sitting_out):
-            if budget and request not in decoding and request.unplanned:
+            if budget and request not in decoding and request.num_schedulable_tokens:
                 chunks.append(self._chunk(request, budget))
                 budget -= len(chunks[-1].tokens)
-        if self.drafter and chunks and all(chunk.request in decoding for chunk in chunks):
-            room = min(budget, self.limits.mixed_tokens, self.limits.seats - len(chunks))
-            if drafts := affordable(self.drafter.propose([chunk.request for chunk in chunks], room)):
+        if self.proposer and chunks and all(chunk.request in decoding for chunk in chunks):
+            room = min(budget, self.limits.mixed_tokens, self.limits.max_num_seqs - len(chunks))
+            if drafts := affordable(self.proposer.propose([chunk.request for chunk in chunks], room)):
                 if self._steps_under_way and stages == 1:
                     return []  # they go on from tokens that are still being sampled
                 chunks = self._with_drafts(chunks, drafts)
         for chunk in chunks:
             self._drafts_under_way += chunk.drafts
-            chunk.request.stepping += len(chunk.tokens) - chunk.drafts
-            chunk.request.copies_tail = False
+            chunk.request.num_in_flight_tokens += len(chunk.tokens) - chunk.drafts
+            chunk.request.needs_copy_on_write = False
         self._steps_under_way += bool(chunks)
         return chunks
 
@@ -153,11 +155,15 @@ class Scheduler:
         budget = min(budget, self.limits.mixed_tokens)
         if not self.limits.paced:
             return budget
-        keys = sum(stream.computed for stream in streams) + later_steps * len(streams)
-        starts = [request.computed + request.stepping for request in self.running if request.unplanned > 1] or [0]
+        keys = sum(stream.num_computed_tokens for stream in streams) + later_steps * len(streams)
+        starts = [
+            request.num_computed_tokens + request.num_in_flight_tokens
+            for request in self.running
+            if request.num_schedulable_tokens > 1
+        ] or [0]
         starts[0] += later_steps * chunk
-        gap_s = min(stream.gap_s for stream in streams) / self.limits.stages  # a token passes through every stage
-        return paced_tokens(self.step_time(), Mix(len(streams), 0, keys), max(starts), gap_s, budget)
+        tpot_s = min(stream.tpot_s for stream in streams) / self.limits.stages  # a token passes through every stage
+        return paced_tokens(self.step_time(), StepWork(len(streams), 0, keys), max(starts), tpot_s, budget)
 
     def commit(self, chunks: Sequence[Chunk], tokens: Sequence[Token | None], now: float) -> None:
         """`tokens` has each chunk's draws in turn: None where the model's output was not a number."""
@@ -168,18 +174,18 @@ class Scheduler:
             drawn = list(filter(None, islice(sampled, chunk.draws - chunk.drafts)))
             after_drafts = list(islice(sampled, chunk.drafts))
             self._drafts_under_way -= chunk.drafts
-            request.stepping -= end - chunk.start
-            if self.limits.stages == 1 or not request.stepping:  # else a later step may still read them
-                self.pool.release(request.retired)
+            request.num_in_flight_tokens -= end - chunk.start
+            if self.limits.stages == 1 or not request.num_in_flight_tokens:  # else a later step may still read them
+                self.pool.release(request.pinned_blocks)
             if request.state is State.DONE:
                 self.remove(request)
             elif len(drawn) < chunk.draws - chunk.drafts:
                 self._drop(request, "the model's output is not finite")
             else:
-                request.recomputed_tokens += max(0, min(end, request.computed_before) - chunk.start)
+                request.recomputed_tokens += max(0, min(end, request.num_computed_before_loss) - chunk.start)
                 self._advance(request, end)
                 if chunk.scored:
-                    request.scores[chunk.start :] = drawn[: len(chunk.scored)]
+                    request.prompt_logprobs[chunk.start :] = drawn[: len(chunk.scored)]
                 if chunk.sampling:
                     self._append(request, drawn[len(chunk.scored) :], now)
                 if chunk.drafts:
@@ -195,16 +201,20 @@ class Scheduler:
         }
         assert sorted(request.id for home in homes.values() for request in home) == sorted(self.requests)
         assert all(request.state is state for state, home in homes.items() for request in home)
-        assert len(self.running) + len(self.receiving) <= self.limits.seats
-        assert not any(request.lease.blocks or request.computed for request in self.waiting)
-        assert all(r.state is State.RUNNING for r in self.requests.values() if r.stepping or r.retired.blocks)
+        assert len(self.running) + len(self.receiving) <= self.limits.max_num_seqs
+        assert not any(request.block_table.blocks or request.num_computed_tokens for request in self.waiting)
+        assert all(
+            r.state is State.RUNNING for r in self.requests.values() if r.num_in_flight_tokens or r.pinned_blocks.blocks
+        )
         assert all(request.pending > 0 for request in self.running)
-        assert all(r.computed <= len(r.lease.blocks) * self.limits.block_size for r in self.requests.values())
+        assert all(
+            r.num_computed_tokens <= len(r.block_table.blocks) * self.limits.block_size for r in self.requests.values()
+        )
 
     def _plannable(self, sitting_out: set[Request]) -> list[Request]:
         """In a pipeline no step can follow on from a token that is still being sampled."""
         ready = [r for r in self.running if r not in sitting_out] if sitting_out else self.running
-        return ready if self.limits.stages == 1 else [r for r in ready if r.stepping < r.pending]
+        return ready if self.limits.stages == 1 else [r for r in ready if r.num_in_flight_tokens < r.pending]
 
     def _expire_holds(self, now: float) -> None:
         for request in [request for request, deadline in self.held.items() if deadline <= now]:
@@ -213,12 +223,15 @@ class Scheduler:
     def _make_room(self) -> bool:
         """False if that takes a preemption, which must wait for the step under way: its victim may be in it."""
         for request in list(self.running):
-            needed = blocks_for(request.computed + request.stepping + request.unplanned, self.limits.block_size)
-            while request.state is State.RUNNING and not self.pool.grow(request.lease, needed):
+            needed = blocks_for(
+                request.num_computed_tokens + request.num_in_flight_tokens + request.num_schedulable_tokens,
+                self.limits.block_size,
+            )
+            while request.state is State.RUNNING and not self.pool.grow(request.block_table, needed):
                 if self._steps_under_way:
                     return False
                 victim = self.running[-1]
-                victim.computed_before = max(victim.computed_before, victim.computed)
+                victim.num_computed_before_loss = max(victim.num_computed_before_loss, victim.num_computed_tokens)
                 self._requeue(victim)
                 self.preemptions += 1
         return True
@@ -226,30 +239,30 @@ class Scheduler:
     def _admit(self, budget: int) -> None:
         """First come, first served. A reservation needs no budget, so it passes those that wait only for that."""
         for request in list(self.waiting):
-            if budget <= 0 and request.part is not Part.DECODE:
+            if budget <= 0 and request.phase is not Phase.DECODE:
                 continue
             if self._is_being_computed(request):
                 continue
             if not self._take_place(request):
                 return
             self.waiting.remove(request)
-            if request.part is Part.DECODE:
+            if request.phase is Phase.DECODE:
                 request.state = State.RECEIVING
                 self.receiving.add(request)
             else:
                 request.state = State.RUNNING
-                request.cached_tokens = min(request.cached_tokens, request.computed)
+                request.cached_tokens = min(request.cached_tokens, request.num_computed_tokens)
                 self.running.append(request)
                 budget -= request.pending
-            self._events.append(Admitted(request, request.computed))
+            self._events.append(Admitted(request, request.num_computed_tokens))
 
     def _is_being_computed(self, request: Request) -> bool:
         """Whether a running prompt is about to fill a block that this one needs. Then it waits for the hit."""
-        if request.part is Part.DECODE:
+        if request.phase is Phase.DECODE:
             return False
-        size, keys = self.limits.block_size, request.keys.full(request.tokens, request.skippable)
+        size, keys = self.limits.block_size, request.keys.full(request.tokens, request.max_cache_hit_tokens)
         for other in self.running:
-            index = other.computed // size
+            index = other.num_computed_tokens // size
             will_fill = other.pending > 1 and index < min(len(keys), len(other.tokens) // size)
             if will_fill and other.keys.full(other.tokens, (index + 1) * size)[index] == keys[index]:
                 return True
@@ -257,67 +270,78 @@ class Scheduler:
 
     def _take_place(self, request: Request) -> bool:
         """Take a seat, match the cache, and reserve the rest plus a block's room to grow."""
-        if len(self.running) + len(self.receiving) >= self.limits.seats:
+        if len(self.running) + len(self.receiving) >= self.limits.max_num_seqs:
             return False
         size, length = self.limits.block_size, len(request.tokens)
-        keys = request.keys.full(request.tokens, request.skippable)
+        keys = request.keys.full(request.tokens, request.max_cache_hit_tokens)
         total = blocks_for(min(length + size, request.most_slots), size)
-        if request.part is not Part.DECODE and self.pool.recall(keys, total):
+        if request.phase is not Phase.DECODE and self.pool.prefetch(keys, total):
             return False
-        hits = self.pool.acquire(request.lease, keys, total)
+        hits = self.pool.acquire(request.block_table, keys, total)
         if hits is not None:
-            request.computed = hits * size
+            request.num_computed_tokens = hits * size
         return hits is not None
 
     def _chunk(self, request: Request, budget: int) -> Chunk:
-        start = request.computed + request.stepping
-        sampling = request.sampling if request.unplanned <= budget else None
+        start = request.num_computed_tokens + request.num_in_flight_tokens
+        sampling = request.sampling if request.num_schedulable_tokens <= budget else None
         known = request.tokens[start : start + budget]
         scored = request.tokens[start + 1 : start + 1 + budget] if request.scoring else ()
-        blocks = tuple(request.lease.blocks)
-        copy = (request.retired.blocks[0], blocks[start // self.limits.block_size]) if request.copies_tail else None
+        blocks = tuple(request.block_table.blocks)
+        copy = (
+            (request.pinned_blocks.blocks[0], blocks[start // self.limits.block_size])
+            if request.needs_copy_on_write
+            else None
+        )
         return Chunk(request, start, known or [0], blocks, sampling, not known, scored, copy)
 
     def _with_drafts(self, chunks: list[Chunk], drafts: dict[Request, list[int]]) -> list[Chunk]:
         """No one is preempted for a draft. Chunks of one token stay in front, where a device wants them."""
         plain, longer = [], []
         for chunk in chunks:
-            lease, own = chunk.request.lease, drafts.get(chunk.request)
-            if own and self.pool.grow(lease, blocks_for(chunk.end + len(own), self.limits.block_size)):
-                longer.append(replace(chunk, tokens=[*chunk.tokens, *own], blocks=tuple(lease.blocks), drafts=len(own)))
+            block_table, own = chunk.request.block_table, drafts.get(chunk.request)
+            if own and self.pool.grow(block_table, blocks_for(chunk.end + len(own), self.limits.block_size)):
+                longer.append(
+                    replace(chunk, tokens=[*chunk.tokens, *own], blocks=tuple(block_table.blocks), drafts=len(own))
+                )
             else:
                 plain.append(chunk)
         return plain + longer
 
     def _accept(self, request: Request, drafts: Sequence[int], tokens: Sequence[Token | None], now: float) -> None:
-        """The KV of the drafts that are not kept lies past `computed`, and is overwritten."""
+        """The KV of the drafts that are not kept lies past `num_computed_tokens`, and is overwritten."""
         self.drafted += len(drafts)
         for draft, token in zip(drafts, tokens, strict=True):
             if request.state is State.DONE or request.tokens[-1] != draft or token is None:
                 return
             self.accepted += 1
-            self._advance(request, request.computed + 1)
+            self._advance(request, request.num_computed_tokens + 1)
             self._append(request, [token], now)
 
     def _advance(self, request: Request, computed: int) -> None:
         """Raise the count of computed tokens, and publish the blocks that this fills."""
-        first, request.computed = request.computed // self.limits.block_size, computed
+        first, request.num_computed_tokens = request.num_computed_tokens // self.limits.block_size, computed
         if computed // self.limits.block_size > first:
             for index, key in enumerate(request.keys.full(request.tokens, computed)[first:], first):
-                self.pool.publish(request.lease, index, key, keep=request.retired if request.stepping else None)
+                self.pool.publish(
+                    request.block_table,
+                    index,
+                    key,
+                    keep=request.pinned_blocks if request.num_in_flight_tokens else None,
+                )
 
     def _append(self, request: Request, tokens: Sequence[Token], now: float) -> None:
         sampling, generated = request.sampling, request.generated + 1
-        if not (request.is_stem and request.first_tokens):  # else a peer has sampled them, and they have been sent
+        if not (request.is_parent and request.first_tokens):  # else a peer has sampled them, and they have been sent
             for choice, token in enumerate(tokens, sampling.choice):
                 self._events.append(Sampled(request, token, sampling.finish_reason(token.id, generated), choice))
             request.extend([token.id for token in tokens])
-        if request.part is Part.PREFILL:
+        if request.phase is Phase.PREFILL:
             self._name_tail(request)
             self._detach(request)
             request.state = State.HELD
             self.held[request] = now + self.limits.hold_s
-        elif request.is_stem:
+        elif request.is_parent:
             self._fork(request)
         elif sampling.finish_reason(tokens[0].id, generated):
             self.remove(request)
@@ -327,29 +351,29 @@ class Scheduler:
         keys = request.keys.covering(request.tokens, request.prompt_len)
         if not request.prompt_len % self.limits.block_size:
             return []
-        self.pool.publish(request.lease, len(keys) - 1, keys[-1], partial=True)
+        self.pool.publish(request.block_table, len(keys) - 1, keys[-1], partial=True)
         return keys[-1:]
 
-    def _fork(self, stem: Request) -> None:
+    def _fork(self, parent: Request) -> None:
         """A branch for which there is no room now waits as if preempted, and recomputes what the cache lacks."""
-        tail = self._name_tail(stem)
-        self._detach(stem)
-        stem.state = State.DONE
-        for branch in stem.sprout():
-            self.requests[branch.id] = branch
-            if not self._take_place(branch):
-                self._requeue(branch)
+        tail = self._name_tail(parent)
+        self._detach(parent)
+        parent.state = State.DONE
+        for child in parent.fork():
+            self.requests[child.id] = child
+            if not self._take_place(child):
+                self._requeue(child)
                 continue
-            branch.state, branch.computed = State.RUNNING, stem.prompt_len
-            branch.copies_tail = bool(tail and self.pool.acquire(branch.retired, tail))
-            self.running.append(branch)
-        self.remove(stem)
+            child.state, child.num_computed_tokens = State.RUNNING, parent.prompt_len
+            child.needs_copy_on_write = bool(tail and self.pool.acquire(child.pinned_blocks, tail))
+            self.running.append(child)
+        self.remove(parent)
 
     def _requeue(self, request: Request) -> None:
         self._detach(request)
-        self.pool.release(request.lease)
-        self.pool.release(request.retired)
-        request.state, request.computed, request.copies_tail = State.WAITING, 0, False
+        self.pool.release(request.block_table)
+        self.pool.release(request.pinned_blocks)
+        request.state, request.num_computed_tokens, request.needs_copy_on_write = State.WAITING, 0, False
         self.waiting.appendleft(request)
 
     def _drop(self, request: Request, reason: str) -> None:

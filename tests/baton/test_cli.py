@@ -8,8 +8,8 @@ import pytest
 import typer
 
 from baton.cli.main import app
-from baton.settings import EngineSettings, Layout
-from baton.worker.build_engine import draw_up
+from baton.settings import EngineSettings, WorkerCounts
+from baton.worker.build_engine import resolve_config
 from baton.worker.offloading import open_medium
 from serving_core.errors import SetupError
 from tests.support.cluster import BATON
@@ -35,9 +35,9 @@ def test_every_flag_has_its_variable_and_is_documented():
 
 
 def test_counts_default_as_a_whole():
-    assert Layout().roles() == ["prefill", "decode"]
-    assert Layout(unified=2).roles() == ["unified", "unified"]
-    assert Layout(decode=1, prefill=2).roles() == ["prefill", "prefill", "decode"]
+    assert WorkerCounts().roles() == ["prefill", "decode"]
+    assert WorkerCounts(unified=2).roles() == ["unified", "unified"]
+    assert WorkerCounts(decode=1, prefill=2).roles() == ["prefill", "prefill", "decode"]
 
 
 @pytest.mark.parametrize("name", ["./no/such/folder", "HuggingFaceTB/SmolLM2-135M-Instrcut"])
@@ -67,7 +67,7 @@ def test_a_taken_port(command):
 )
 def test_a_second_tier_that_cannot_be_had(tiny_model, flags, cause):
     with pytest.raises(SetupError, match=cause):
-        open_medium(draw_up(tiny_model, "unified", EngineSettings(**flags), 1), 2 * 10**9)
+        open_medium(resolve_config(tiny_model, "unified", EngineSettings(**flags), 1), 2 * 10**9)
 
 
 def test_too_little_memory_for_the_workers(tiny_model):
@@ -135,4 +135,4 @@ def test_an_absent_proxy(command):
 def test_a_model_through_transformers_cannot_be_quantised(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(SetupError, match="'gpt2' model runs through transformers' code, which --quantize"):
-        draw_up(tmp_path, "unified", EngineSettings(quantize="int8"), 1)
+        resolve_config(tmp_path, "unified", EngineSettings(quantize="int8"), 1)

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from baton.hardware import gpus
-from baton.hardware.gpu_memory import CONTEXT_BYTES, LEFT_FREE_BYTES, Reading, fit_on_gpu
+from baton.hardware.gpu_memory import CONTEXT_BYTES, LEFT_FREE_BYTES, MemoryReading, fit_on_gpu
 from baton.hardware.gpus import settle_device, share_gpus
 from baton.launch import up
 from baton.settings import Degrees, EngineSettings
-from baton.worker.build_engine import draw_up
+from baton.worker.build_engine import resolve_config
 from serving_core.errors import SetupError
 
 GB = 10**9
@@ -91,7 +91,7 @@ def test_what_a_shared_gpu_cannot_do(settings, message):
 
 
 def test_defaults_follow_the_device(tiny_model):
-    cpu, gpu = (draw_up(tiny_model, "decode", EngineSettings(device=device), 2) for device in ("cpu", "cuda"))
+    cpu, gpu = (resolve_config(tiny_model, "decode", EngineSettings(device=device), 2) for device in ("cpu", "cuda"))
     assert (cpu.shape.dtype, cpu.limits.batch_tokens, cpu.limits.mixed_tokens) == (torch.float16, 256, 64)
     assert (gpu.shape.dtype, gpu.limits.batch_tokens, gpu.limits.mixed_tokens) == (torch.bfloat16, 4096, 256)
 
@@ -104,7 +104,7 @@ class Card:
         self.held, self.calls = 0, []
 
     def read(self):
-        return Reading(80 * GB, 80 * GB - self.others - self.held, self.held)
+        return MemoryReading(80 * GB, 80 * GB - self.others - self.held, self.held)
 
     def take(self, size_bytes):
         if size_bytes > self.read().free_bytes:

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from baton.cli.main import app
 from baton.cli.tuning import predict
 from baton.hardware import cpu as machine
-from pool_tuner.search.goodput import Judge
+from pool_tuner.search.goodput import GoodputEvaluator
 from pool_tuner.search.layout_search import processes
 from tests.support.profiles import make_profile
 
@@ -111,7 +111,7 @@ def press_at_call(monkeypatch, owner, name, count):
 
 @pytest.mark.parametrize("measured", [1, 2])
 def test_tune_ranks_the_layouts_that_it_had_simulated(measured, monkeypatch, tmp_path):
-    press_at_call(monkeypatch, Judge, "goodput", measured + 1)
+    press_at_call(monkeypatch, GoodputEvaluator, "goodput", measured + 1)
     output = interrupted(f"{TUNE} --verify")
     result = json.loads((tmp_path / "o.json").read_text())
     assert sum(each["simulated"] for each in result["candidates"]) == measured and result["best"]["simulated"]

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from baton.settings import EngineSettings
-from baton.worker.build_engine import draw_up, load_shard
+from baton.worker.build_engine import load_shard, resolve_config
 from serving_core.errors import SetupError
 from serving_core.mounts import is_in_memory
 
@@ -33,7 +33,7 @@ def test_a_tier_in_memory_is_taken_from_the_pool(tiny_model, mounts):
         settings = EngineSettings(
             device="cpu", kernels="reference", memory_fraction=1, kv_offload_gb=tier_mb / 1e3, kv_offload_dir=folder
         )
-        plan = draw_up(tiny_model, "unified", settings, threads=1)
+        plan = resolve_config(tiny_model, "unified", settings, threads=1)
         return round(load_shard(plan, 1, spare_bytes=10 * MB).blocks * plan.shape.size_bytes / MB)
 
     assert (pool_mb(mounts, 4), pool_mb(mounts / "ram", 4), pool_mb(mounts, 11)) == (10, 6, 10)

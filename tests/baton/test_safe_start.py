@@ -8,7 +8,7 @@ import pytest
 
 from baton.cli.environment import settle_variables
 from baton.cli.main import known_variables
-from baton.credentials import check_front, check_redis_password, read_trust
+from baton.credentials import check_front, check_redis_password, read_cluster_auth
 from baton.settings import ClusterSettings, ProxySettings
 from serving_core.errors import SetupError
 from tests.baton.test_cli import COMMANDS, one_line_error
@@ -40,7 +40,7 @@ def test_a_placeholder_is_no_secret(secret):
     for use in (
         lambda: check_front(ProxySettings(api_key=["real", secret])),
         lambda: check_front(ProxySettings(admin_key=secret)),
-        lambda: read_trust(ClusterSettings(cluster_secret=secret), serves=True),
+        lambda: read_cluster_auth(ClusterSettings(cluster_secret=secret), serves=True),
         lambda: check_redis_password(f"rediss://user:{secret}@localhost:6379/1"),
         lambda: check_redis_password(f"unix:///redis.sock?db=1&password={secret}"),
     ):

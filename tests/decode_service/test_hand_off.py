@@ -26,7 +26,7 @@ async def decode(start_worker):
 
 
 def call(decode, peer, prompt=PROMPT, count=5, tenant="", **sampling):
-    job = pb.Job(prompt=prompt, tenant=tenant, sampling=pb.Sampling(max_tokens=count, **sampling))
+    job = pb.EngineRequest(prompt=prompt, tenant=tenant, sampling=pb.SamplingParams(max_tokens=count, **sampling))
     message = pb.GenerateRequest(pairing=pairing_with(decode.info.id, decode.info), job=job, prefill=peer)
     return stubs.DecodeStub(decode.channels.to(decode.info.id, decode.info.address)).Generate(message)
 
@@ -68,7 +68,7 @@ async def test_choices_and_scores_are_the_same_on_every_route(prefill, decode, f
     for choice in range(3):
         tokens = [token.id for output in outputs for token in output.tokens if token.choice == choice]
         assert tokens == expected_answer(PROMPT, 5, VOCAB, choice)
-    scores = [(score.id, score.logprob) for output in outputs for score in output.prompt_scores]
+    scores = [(score.id, score.logprob) for output in outputs for score in output.prompt_logprobs]
     assert scores == [(score.id, score.logprob) for score in expected_scores(PROMPT)]
     assert decode.engine.load().computed_tokens == 3 * 4 + (len(PROMPT) if fault else 0)
 

@@ -10,7 +10,7 @@ import signal
 import pytest
 
 from baton.settings import EngineSettings
-from baton.worker.build_engine import assemble, draw_up
+from baton.worker.build_engine import assemble, resolve_config
 from serving_core.errors import SetupError
 from serving_core.fingerprint import mismatch
 from tests.support.cluster import serving
@@ -88,7 +88,7 @@ def test_deterministic_is_refused_where_it_would_not_hold(tmp_path):
         EngineSettings(kernels="reference", deterministic=True)
     folder = make_tiny_model(tmp_path, model_type="gpt_neox", num_key_value_heads=4)
     with pytest.raises(SetupError, match=r"transformers' code.*Leave --deterministic out"):
-        draw_up(folder, "unified", EngineSettings(device="cpu", deterministic=True), threads=1)
+        resolve_config(folder, "unified", EngineSettings(device="cpu", deterministic=True), threads=1)
 
 
 @pytest.mark.on_any_device

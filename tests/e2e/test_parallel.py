@@ -10,7 +10,7 @@ import pytest
 
 from baton.cli.doctor.links import check_link
 from serving_core.directory import redis_keys
-from serving_core.request import Sampling
+from serving_core.request import SamplingParams
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels, pairing_with
@@ -46,7 +46,9 @@ def start(zygote, redis_server):
 
 async def assert_hand_off(prefill, decode, expected, tenant=""):
     (source, target), channels = (prefill[0].info, decode[0].info), Channels()
-    job = pb.Job(prompt=PROMPT, tenant=tenant, sampling=pb.Sampling(max_tokens=6, top_p=1, logprobs=0, choices=2))
+    job = pb.EngineRequest(
+        prompt=PROMPT, tenant=tenant, sampling=pb.SamplingParams(max_tokens=6, top_p=1, logprobs=0, choices=2)
+    )
     peer = pb.Peer(id=source.id, address=source.address)
     request = pb.GenerateRequest(pairing=pairing_with(target.id, target), job=job, prefill=peer)
     outputs = [output async for output in stubs.DecodeStub(channels.to(target.id, target.address)).Generate(request)]
@@ -118,8 +120,8 @@ async def test_int8_kv_is_recut_with_its_scales_and_ranks_draft_and_offload(tiny
     channels = Channels()
 
     async def ask(worker, tenant, prefill=None):
-        how = sampling_message(Sampling(60, logprobs=0, logit_bias=((7, 50),)))
-        info, job = worker[0].info, pb.Job(prompt=PROMPT, tenant=tenant, sampling=how)
+        how = sampling_message(SamplingParams(60, logprobs=0, logit_bias=((7, 50),)))
+        info, job = worker[0].info, pb.EngineRequest(prompt=PROMPT, tenant=tenant, sampling=how)
         request = pb.GenerateRequest(pairing=pairing_with(info.id, info), job=job, prefill=prefill)
         outputs = [output async for output in stubs.DecodeStub(channels.to(info.id, info.address)).Generate(request)]
         return [token.logprob for output in outputs for token in output.tokens], outputs[1].route.cached_tokens

@@ -17,7 +17,7 @@ import trustme
 from serving_core.directory import redis_keys
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.auth import Trust
+from serving_core.rpc.auth import ClusterAuth
 from serving_core.rpc.channels import Channel
 from tests.support.cluster import BATON, Process, serving
 from tests.support.redis_server import RedisServer
@@ -107,22 +107,22 @@ async def test_a_worker_wants_tls_and_its_own_ticket(cluster, files):
     (prefill,), (decode,) = cluster.workers(role="prefill"), cluster.workers(role="decode")
     authority = (files / "ca.pem").read_bytes()
 
-    async def status(trust, ticket_for=decode):
-        channel = Channel(ticket_for["id"], decode["address"], trust)
+    async def status(auth, ticket_for=decode):
+        channel = Channel(ticket_for["id"], decode["address"], auth)
         call = stubs.WorkerStub(channel).GetLoad(pb.Peer(id=decode["id"]))
         streaming = stubs.DecodeStub(channel).Generate(pb.GenerateRequest())
         codes = await call.code(), await streaming.code()
         await channel.close()
         return set(codes)
 
-    assert grpc.StatusCode.OK in await status(Trust(SECRET, authority))
+    assert grpc.StatusCode.OK in await status(ClusterAuth(SECRET, authority))
     for refused in (
-        status(Trust(None, authority)),
-        status(Trust("guess", authority)),
-        status(Trust(SECRET, authority), prefill),
+        status(ClusterAuth(None, authority)),
+        status(ClusterAuth("guess", authority)),
+        status(ClusterAuth(SECRET, authority), prefill),
     ):
         assert await refused == {grpc.StatusCode.UNAUTHENTICATED}
-    for refused in (status(Trust(SECRET)), status(Trust(SECRET, trustme.CA().cert_pem.bytes()))):
+    for refused in (status(ClusterAuth(SECRET)), status(ClusterAuth(SECRET, trustme.CA().cert_pem.bytes()))):
         assert await refused == {grpc.StatusCode.UNAVAILABLE}
 
 

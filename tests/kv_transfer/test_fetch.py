@@ -8,7 +8,7 @@ import pytest
 
 from kv_transfer.fetch import PIECES_A_PEER, Fetcher
 from kv_transfer.transports.base import TransferError
-from serving_core.request import Part
+from serving_core.request import Phase
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.scheduling.outputs import Sampled
 from tests.support.fake_runner import FakeRunner
@@ -16,7 +16,7 @@ from tests.support.waiting import until
 from tests.support.workers import BLOCK
 
 PROMPT = list(range(3 * BLOCK))
-JOB = pb.Job(prompt=PROMPT, sampling=pb.Sampling(max_tokens=1))
+JOB = pb.EngineRequest(prompt=PROMPT, sampling=pb.SamplingParams(max_tokens=1))
 
 
 async def compute(worker, request, events):
@@ -30,7 +30,7 @@ async def compute(worker, request, events):
 async def holder(start_worker):
     """A decode worker with PROMPT in its cache."""
     worker = await start_worker("decode")
-    async with worker.engine.open(JOB, Part.WHOLE) as opened:
+    async with worker.engine.open(JOB, Phase.WHOLE) as opened:
         worker.keys = await compute(worker, *opened)
     return worker
 
@@ -90,7 +90,7 @@ async def test_a_block_that_is_not_there(holder, asker):
 
 
 async def test_a_hold_that_ends_during_the_transfer_vouches_for_nothing(holder, asker):
-    async with holder.engine.open(JOB, Part.PREFILL) as (request, events):
+    async with holder.engine.open(JOB, Phase.PREFILL) as (request, events):
         await compute(holder, request, events)
 
         async def end_hold():
@@ -117,7 +117,7 @@ async def test_a_sender_is_held_to_what_was_asked(asker, pieces, message):
     async def lie(request, context):
         await context.write(pb.FetchEvent(opened=opened))
         for keys in pieces:
-            await context.write(pb.FetchEvent(piece=pb.FetchEvent.Piece(keys=keys)))
+            await context.write(pb.FetchEvent(piece=pb.FetchEvent.BlockBatch(keys=keys)))
 
     handler = grpc.unary_stream_rpc_method_handler(lie, response_serializer=pb.FetchEvent.SerializeToString)
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("baton.Fetch", {"Fetch": handler})])

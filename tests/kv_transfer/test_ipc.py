@@ -11,7 +11,7 @@ import pytest
 
 from baton.settings import EngineSettings
 from baton.worker.transfers import less_staging
-from kv_transfer.host_buffers import HostPiece
+from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.connections import Listener
 from kv_transfer.transports.ipc.mappings import CannotMap
@@ -91,7 +91,7 @@ async def test_a_dead_peers_memory_is_unmapped_once_no_transfer_uses_it(start):
             peer.process.kill()
             await peer.process.wait()
             with pytest.raises(TransferError) as failure:
-                await receive(HostPiece([memoryview(bytearray(9))]))
+                await receive(HostBatch([memoryview(bytearray(9))]))
             assert shared_regions() == before + 1
     await until(lambda: not ipc.mappings.keepers)
     assert shared_regions() == before, f"still mapped, perhaps by the traceback of {failure.value!r}"
@@ -117,7 +117,7 @@ async def test_a_sender_is_held_to_its_staging_and_to_the_piece(start, part, sta
             kind = Kind.WHOLE if part is None else Kind.READY
             (await arrival).send(struct.pack("<BIQQ", kind, part or 0, start_at, size))
             with pytest.raises(TransferError, match=message):
-                await receive(HostPiece([memoryview(buffer)]))
+                await receive(HostBatch([memoryview(buffer)]))
     await listener.close()
     assert buffer == b"untouched"
 
@@ -139,7 +139,7 @@ async def test_memory_that_is_not_the_senders_is_refused_at_both_ends(start, cha
             async with receiver.receiving(bytes(16), address.SerializeToString()):
                 pass
         with pytest.raises(CannotMap):
-            await send(HostPiece([memoryview(b"block")]))
+            await send(HostBatch([memoryview(b"block")]))
 
 
 async def test_memory_that_torch_cannot_read_is_refused_and_unmapped(start, monkeypatch):

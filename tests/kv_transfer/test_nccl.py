@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from kv_transfer.host_buffers import HostPiece
+from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.nccl.backends import Gloo
 from kv_transfer.transports.nccl.device_lock import Turns
@@ -43,7 +43,7 @@ async def test_a_frozen_or_dead_peer_ends_its_groups_and_new_ones_form(start):
             async with transport.receiving(await peer.open("sending", [9], allowed=0), peer.address) as receive:
                 peer.process.send_signal(fault)
                 with pytest.raises(TransferError, match="silent" if fault == signal.SIGSTOP else "has gone"):
-                    await receive(HostPiece([memoryview(bytearray(9))]))
+                    await receive(HostBatch([memoryview(bytearray(9))]))
             await until(lambda: not groups.links)
             if fault == signal.SIGSTOP:
                 peer.process.send_signal(signal.SIGCONT)
@@ -56,7 +56,7 @@ async def test_a_frozen_or_dead_peer_ends_its_groups_and_new_ones_form(start):
 async def test_all_transfers_share_one_group_and_a_stalled_one_holds_up_none(start):
     sender, receiver, stalled = start(), start(), bytes(16)
     async with sender.sending(stalled, receiver.address), receiver.receiving(stalled, sender.address) as receive:
-        waiting = asyncio.create_task(receive(HostPiece([memoryview(bytearray(5))])))
+        waiting = asyncio.create_task(receive(HostBatch([memoryview(bytearray(5))])))
         blocks = [bytes([index]) * 70_000 for index in range(40)]  # of one size, so only the order tells them apart
         assert await asyncio.gather(*(cross(sender, receiver, block) for block in blocks)) == blocks
         assert len(sender.links) == len(receiver.links) == 1 and not waiting.done()

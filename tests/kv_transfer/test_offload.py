@@ -6,7 +6,7 @@ import os
 import pytest
 
 from kv_transfer import offload
-from serving_core.kv.block_pool import Move
+from serving_core.kv.block_pool import OffloadOp
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import pairing_with
@@ -18,7 +18,7 @@ FIRST, SECOND = list(range(25)), list(range(100, 125))  # each fills a pool of s
 
 
 async def ask(worker, prompt, **peers):
-    job = pb.Job(prompt=prompt, sampling=pb.Sampling(max_tokens=3))
+    job = pb.EngineRequest(prompt=prompt, sampling=pb.SamplingParams(max_tokens=3))
     message = pb.GenerateRequest(pairing=pairing_with(worker.info.id, worker.info), job=job, **peers)
     call = stubs.DecodeStub(worker.channels.to(worker.info.id, worker.info.address)).Generate(message)
     outputs = [output async for output in call]
@@ -103,7 +103,7 @@ async def test_a_request_that_leaves_while_its_blocks_come_back_leaks_none(worke
 async def test_a_move_that_hangs_raises_the_alarm(monkeypatch):
     class Pool:
         async def next_move(self):
-            return Move([0], [0])
+            return OffloadOp([0], [0])
 
     monkeypatch.setattr(offload, "HUNG_S", 0)
     alarm = asyncio.Event()

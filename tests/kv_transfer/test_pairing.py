@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from kv_transfer.host_buffers import HostPiece
+from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports import factory as choosing
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.ipc.memory import HostMemory
@@ -117,7 +117,7 @@ def test_ucxs_abilities_are_read_from_its_own_account(resources, registered_on, 
 def test_the_real_ucx_words_its_account_as_it_is_read():
     program = """
 import ucxx
-from kv_transfer.ucx_abilities import read_abilities, try_registering
+from kv_transfer.transports.ucx_abilities import read_abilities, try_registering
 ucxx.init({"TLS": "tcp", "NET_DEVICES": "lo"})
 context = ucxx.core._get_ctx().context
 assert "registered on:" in try_registering(context.handle, "host")
@@ -160,7 +160,7 @@ async def carrier(sender, receiver):
     async with opened(sender, receiver) as (send, receive):
         for data in (b"first", b"second"):
             buffer = bytearray(len(data))
-            await asyncio.gather(send(HostPiece([memoryview(data)])), receive(HostPiece([memoryview(buffer)])))
+            await asyncio.gather(send(HostBatch([memoryview(data)])), receive(HostBatch([memoryview(buffer)])))
             assert buffer == data
     return receive.transport, receive.reason
 

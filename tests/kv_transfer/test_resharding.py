@@ -7,17 +7,24 @@ import socket
 import numpy as np
 import pytest
 
-from kv_transfer.host_buffers import HostPieces
-from kv_transfer.remote_rank import RemoteRank, obey
-from kv_transfer.resharding import LocalRank, Recutting
+from kv_transfer.host_buffers import HostBuffers
+from kv_transfer.remote_rank import RemoteRank, serve_commands
+from kv_transfer.resharding import LocalRank, ReshardingTransport
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.tcp import TcpTransport
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.sharding import Degree, Shard
+from serving_core.sharding import ParallelConfig, Shard
 
 WHOLE = np.random.default_rng(0).integers(1, 256, (4, 5, 2, 2, 6), np.uint8)  # 4 blocks, 5 layers, 2 KV heads
-DEGREES = [Degree(), Degree(2), Degree(4), Degree(1, 2), Degree(1, 3), Degree(2, 2)]
+DEGREES = [
+    ParallelConfig(),
+    ParallelConfig(2),
+    ParallelConfig(4),
+    ParallelConfig(1, 2),
+    ParallelConfig(1, 3),
+    ParallelConfig(2, 2),
+]
 
 
 def shard_of(degree, rank):
@@ -31,13 +38,15 @@ async def worker(degree, *, filled):
     for rank in range(degree.ranks):
         pools.append(pool := shard_of(degree, rank) * np.uint8(filled))
         transports.append(TcpTransport("127.0.0.1", "127.0.0.1"))
-        ranks.append(LocalRank(transports[-1], HostPieces(lambda block, pool=pool: pool[block].reshape(-1).data, pool)))
+        ranks.append(
+            LocalRank(transports[-1], HostBuffers(lambda block, pool=pool: pool[block].reshape(-1).data, pool))
+        )
         if rank:
             ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
-            tasks.append((asyncio.create_task(obey(ranks[-1], *theirs)), ours[1]))
+            tasks.append((asyncio.create_task(serve_commands(ranks[-1], *theirs)), ours[1]))
             ranks[-1] = RemoteRank(*ours)
-    spread = pb.Spread(addresses=[each.address for each in transports], tp=degree.tp, layers=5, kv_heads=2)
-    yield Recutting("tcp", ranks, spread, 9), pools
+    spread = pb.RankLayout(addresses=[each.address for each in transports], tp=degree.tp, layers=5, kv_heads=2)
+    yield ReshardingTransport("tcp", ranks, spread, 9), pools
     for task, writer in tasks:
         writer.close()
         await task
@@ -62,7 +71,10 @@ async def test_each_rank_gets_exactly_its_part_from_any_layout(target):
 
 
 async def test_after_a_cancelled_receive_no_rank_writes_and_a_sender_that_leaves_is_an_error():
-    async with worker(Degree(2), filled=True) as (sender, _), worker(Degree(2), filled=False) as (receiver, pools):
+    async with (
+        worker(ParallelConfig(2), filled=True) as (sender, _),
+        worker(ParallelConfig(2), filled=False) as (receiver, pools),
+    ):
         async with sender.sending(b"a", receiver.address) as send, receiver.receiving(b"a", sender.address) as receive:
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(receive([0]), 0.05)
@@ -80,6 +92,6 @@ async def test_after_a_cancelled_receive_no_rank_writes_and_a_sender_that_leaves
 
 def test_a_degree_that_does_not_divide_is_refused_with_those_that_do():
     with pytest.raises(SetupError, match=r"These degrees do: 1, 3, 9\."):
-        Degree(2).check(30, 9, 3)
+        ParallelConfig(2).check(30, 9, 3)
     with pytest.raises(SetupError, match="Use 1 to 30"):
-        Degree(1, 31).check(30, 9, 3)
+        ParallelConfig(1, 31).check(30, 9, 3)

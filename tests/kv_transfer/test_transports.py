@@ -9,13 +9,13 @@ import pytest
 import pytest_asyncio
 import torch
 
-from kv_transfer.host_buffers import HostPiece
+from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TRANSFER_ID_BYTES, TransferError
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.cpu import BlockShape
 from model_engine.kv_cache.gpu import DeviceCache
-from model_engine.kv_cache.gpu_buffers import DevicePiece, DevicePieces
-from serving_core.sharding import Cut
+from model_engine.kv_cache.gpu_buffers import GpuBatch, GpuBuffers
+from serving_core.sharding import KVSlice
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
 from tests.support.transport_parts import HeldPiece, cross, opened
 from tests.support.transport_peer import open_named
@@ -55,7 +55,7 @@ async def test_nothing_lands_after_a_receive_is_cancelled(transport, peer):
     transfer_id, buffer = await peer.open("sending", [50_000], allowed=0), bytearray(50_000)
     async with transport.receiving(transfer_id, peer.address) as receive:
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(receive(HostPiece([memoryview(buffer)])), 0.05)
+            await asyncio.wait_for(receive(HostBatch([memoryview(buffer)])), 0.05)
         peer.allow(transfer_id)
         # Over ipc only the receiver copies, so there the sender learns that nothing was taken.
         assert (await peer.hear(transfer_id) == "failed") == (transport.name == "ipc")
@@ -70,8 +70,8 @@ async def test_an_abandoned_send_does_not_harm_another_transfer(transport, peer)
         with pytest.raises(TimeoutError):
             async with transport.sending(abandoned, peer.address) as stuck:
                 await peer.open("receiving", [LARGE], abandoned, allowed=0)
-                await asyncio.wait_for(stuck(HostPiece([memoryview(bytes(LARGE))])), 0.1)
-        await send(HostPiece([memoryview(bytes(1 << 20))]))
+                await asyncio.wait_for(stuck(HostBatch([memoryview(bytes(LARGE))])), 0.1)
+        await send(HostBatch([memoryview(bytes(1 << 20))]))
     assert await peer.hear(going_on) == hashlib.sha256(bytes(1 << 20)).hexdigest()
     assert await sends_whole(transport, peer, [1 << 20])
 
@@ -79,7 +79,7 @@ async def test_an_abandoned_send_does_not_harm_another_transfer(transport, peer)
 async def test_a_short_piece_is_an_error(transport, peer):
     async with transport.receiving(await peer.open("sending", [20_000]), peer.address) as receive:
         with pytest.raises(TransferError):
-            await receive(HostPiece([memoryview(bytearray(30_000))]))
+            await receive(HostBatch([memoryview(bytearray(30_000))]))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
@@ -91,12 +91,12 @@ async def test_a_lost_peer_completes_nothing_and_another_can_be_used(transport, 
             transport.sending(outgoing, lost.address) as send,
         ):
             await lost.open("receiving", [100_000, LARGE], outgoing, allowed=1)
-            await receive(HostPiece([memoryview(bytearray(9))]))
-            await send(HostPiece([memoryview(bytes(100_000))]))
+            await receive(HostBatch([memoryview(bytearray(9))]))
+            await send(HostBatch([memoryview(bytes(100_000))]))
             lost.process.send_signal(fault)
             for move in (receive, send):
                 with pytest.raises((TransferError, TimeoutError)):
-                    await asyncio.wait_for(move(HostPiece([memoryview(bytearray(LARGE))])), 0.3)
+                    await asyncio.wait_for(move(HostBatch([memoryview(bytearray(LARGE))])), 0.3)
         assert await receives_whole(transport, peer, [1 << 20])
         assert await sends_whole(transport, peer, [1 << 20])
 
@@ -171,16 +171,16 @@ async def test_a_part_that_does_not_come_is_an_error(transport, neighbour, monke
     async with opened(transport, neighbour) as (_, receive):
         monkeypatch.setattr("kv_transfer.transports.overlap.STALL_S", 0.01)
         with pytest.raises(TransferError, match="stalled"):
-            await receive(HostPiece([memoryview(bytearray(9))]))
+            await receive(HostBatch([memoryview(bytearray(9))]))
 
 
-@pytest.mark.parametrize("cut", [None, Cut(range(1, 3), range(1, 2))], ids=["whole", "cut"])
+@pytest.mark.parametrize("cut", [None, KVSlice(range(1, 3), range(1, 2))], ids=["whole", "cut"])
 async def test_a_device_pool_crosses_in_parts(transport, neighbour, cut, monkeypatch):
     shape, device = BlockShape(3, 2, 8, 4, torch.float16), torch.device("cpu")
-    source, target = (DevicePieces(DeviceCache(shape, 9, device), ReferenceKernels(device)) for _ in range(2))
+    source, target = (GpuBuffers(DeviceCache(shape, 9, device), ReferenceKernels(device)) for _ in range(2))
     source.cache.data.uniform_(1, 2)
-    split = DevicePiece.split
-    monkeypatch.setattr(DevicePiece, "split", lambda piece, _: split(piece, shape.size_bytes))
+    split = GpuBatch.split
+    monkeypatch.setattr(GpuBatch, "split", lambda piece, _: split(piece, shape.size_bytes))
     sent, received = [8, 0, 3, 5, 1, 2, 7], [1, 2, 3, 4, 8, 7, 6]
     async with opened(transport, neighbour) as (send, receive):
         await asyncio.gather(send(source.of(sent, cut)), receive(target.of(received, cut)))

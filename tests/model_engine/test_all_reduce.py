@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from model_engine import distributed as groups
-from serving_core.sharding import Degree, Shard
+from serving_core.sharding import ParallelConfig, Shard
 
 RANKS = 3
 
@@ -15,11 +15,11 @@ def sums_of_leading_rows(terms, row_counts, *, ordered):
     store = torch.distributed.HashStore()
 
     def run(rank):
-        group = groups.Group(Shard(Degree(RANKS, 1), rank), store, "127.0.0.1")
+        group = groups.Group(Shard(ParallelConfig(RANKS, 1), rank), store, "127.0.0.1")
         group = group.in_rank_order() if ordered else group
         sums = [terms[rank, :rows].clone() for rows in row_counts]
         for own in sums:
-            group.add_up(own)
+            group.all_reduce(own)
         return sums
 
     with ThreadPoolExecutor(RANKS) as pool:

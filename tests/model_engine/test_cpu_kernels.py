@@ -9,8 +9,8 @@ from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.cpu import BlockShape, KVCache
 from model_engine.runners.batch import Batch
-from model_engine.sampling.rows import Draw
-from serving_core.request import Sampling
+from model_engine.sampling.rows import SampleRow
+from serving_core.request import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -205,7 +205,7 @@ RULES = [
 @pytest.mark.parametrize("kind", ["plain", "tied", "masked", "far apart"])
 def test_drawing_picks_the_token_that_the_oracle_does(cpu, vocab, kind):
     points = [0.0, *torch.rand(12).tolist()]
-    draws = [Draw(0, Sampling(1, **rule), point) for rule in RULES for point in points]
+    draws = [SampleRow(0, SamplingParams(1, **rule), point) for rule in RULES for point in points]
     logits = torch.randn(len(draws), vocab) * (1e4 if kind == "far apart" else 3) - 20
     if kind == "tied":
         logits = logits.round()
@@ -220,7 +220,7 @@ def test_drawing_picks_the_token_that_the_oracle_does(cpu, vocab, kind):
 def test_the_last_point_draws_a_token_that_has_weight(cpu):
     logits = torch.randn(50, 1000)
     logits[:, 300:] = -math.inf
-    assert cpu.draw(logits, [Draw(0, Sampling(1, 1.0), 1 - 2**-53)] * 50) == [299] * 50
+    assert cpu.draw(logits, [SampleRow(0, SamplingParams(1, 1.0), 1 - 2**-53)] * 50) == [299] * 50
 
 
 def test_logits_that_are_not_numbers_draw_no_token(cpu):
@@ -232,8 +232,8 @@ def test_logits_that_are_not_numbers_draw_no_token(cpu):
         math.inf,
         -math.inf,
     )
-    for how in (Sampling(1), Sampling(1, 1.0, top_p=0.5)):
-        *flawed, sound = cpu.draw(logits, [Draw(0, how)] * 6)
+    for how in (SamplingParams(1), SamplingParams(1, 1.0, top_p=0.5)):
+        *flawed, sound = cpu.draw(logits, [SampleRow(0, how)] * 6)
         assert flawed == [-1] * 5 and sound >= 0
 
 

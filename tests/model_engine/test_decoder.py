@@ -6,10 +6,10 @@ from model_engine.distributed import Group
 from model_engine.kernels.choose import choose_kernels
 from model_engine.kv_cache.cpu import BlockShape, KVCache
 from model_engine.loading.checkpoint import Weights, read_config
-from model_engine.models.config import Architecture
-from model_engine.runners.cpu import ModelRunner
-from serving_core.scheduling.outputs import Chunk, Limits
-from serving_core.sharding import Degree, Shard
+from model_engine.models.config import NativeConfig
+from model_engine.runners.cpu import CpuRunner
+from serving_core.scheduling.outputs import Chunk, SchedulerConfig
+from serving_core.sharding import ParallelConfig, Shard
 from tests.support.offline import PROMPTS, generate
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 
@@ -86,10 +86,10 @@ def test_a_stored_output_layer_counts_though_the_config_says_tied(tmp_path, drop
 
 def test_ranks_meet_after_the_last_layers_kv_even_in_a_step_that_samples_nothing(tiny_model):
     """Rank 0 publishes the blocks as its step ends, and a peer may then read any rank's part."""
-    arch, group, stored = Architecture.of(config := read_config(tiny_model)), Group(Shard(Degree(tp=2))), []
+    arch, group, stored = NativeConfig.of(config := read_config(tiny_model)), Group(Shard(ParallelConfig(tp=2))), []
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads // 2, arch.head_dim, 16, torch.float32), 1)
-    group.add_up = lambda x: stored.append(bool(cache.values(arch.layers - 1).any()))
-    limits = Limits(16, 16, 1, 16, 1, 1)
-    runner = ModelRunner(config, Weights(tiny_model), choose_kernels("cpu", 1), cache, limits, 16, group)
+    group.all_reduce = lambda x: stored.append(bool(cache.values(arch.layers - 1).any()))
+    limits = SchedulerConfig(16, 16, 1, 16, 1, 1)
+    runner = CpuRunner(config, Weights(tiny_model), choose_kernels("cpu", 1), cache, limits, 16, group)
     assert runner.run([Chunk(None, 0, range(16), [0], None)]) == []
     assert stored[-1] and not stored[0]

@@ -19,11 +19,11 @@ from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.loading.gpu_reader import DeviceWeights, ReadLimits
 from model_engine.loading.layer_loader import Loader
 from model_engine.loading.weight_reader import Part
-from model_engine.models.config import Architecture
+from model_engine.models.config import NativeConfig
 from model_engine.models.decoder import Decoder
 from model_engine.runners.batch import Batch
 from serving_core.errors import SetupError
-from serving_core.sharding import Degree, Shard
+from serving_core.sharding import ParallelConfig, Shard
 from tests.support.devices import GPUS
 from tests.support.tiny import FAMILIES, make_tiny_model
 
@@ -82,8 +82,8 @@ def reads(monkeypatch):
 )
 def test_each_rank_gets_the_layers_that_it_would_cut_from_the_files(tmp_path, changes):
     folder = make_tiny_model(tmp_path, max_shard_size="40KB", **changes)
-    arch = Architecture.of(read_config(folder))
-    for shard in (Shard(), Shard(Degree(tp=2), 0), Shard(Degree(tp=4), 3)):
+    arch = NativeConfig.of(read_config(folder))
+    for shard in (Shard(), Shard(ParallelConfig(tp=2), 0), Shard(ParallelConfig(tp=4), 3)):
         reports = []
         ours = load_layers(DeviceWeights(folder, DEVICE, reports.append, TIGHT), arch, shard, DEVICE)
         expected = load_layers(Weights(folder), arch, shard, torch.device("cpu"))
@@ -135,7 +135,7 @@ def test_a_file_that_is_cut_short_before_or_during_the_load_is_named(tiny_model,
     weights = DeviceWeights(folder, DEVICE, limits=TIGHT)
     os.truncate(folder / "model.safetensors", 100_000)
     with pytest.raises(SetupError, match=r"Cannot read .*model\.safetensors: it ends before its last tensor"):
-        load_layers(weights, Architecture.of(read_config(folder)), Shard(), DEVICE)
+        load_layers(weights, NativeConfig.of(read_config(folder)), Shard(), DEVICE)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("weights")]
     with pytest.raises(SetupError, match=r"Cannot read .*model\.safetensors"):
         DeviceWeights(folder, DEVICE)
@@ -162,7 +162,7 @@ def test_a_tensor_is_not_read_into_again_while_a_busy_stream_has_yet_to_copy_it(
 @pytest.mark.gpu
 def test_the_memory_that_reading_took_is_given_back(tmp_path):
     folder = make_tiny_model(tmp_path, hidden_size=2048, intermediate_size=8192, num_attention_heads=16)
-    arch = Architecture.of(read_config(folder))
+    arch = NativeConfig.of(read_config(folder))
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, torch.float32), 1)
     gc.collect()
     torch.cuda.empty_cache()

@@ -4,7 +4,7 @@ import pytest
 
 from model_engine.kernels.choose import choose_kernels
 from model_engine.loading.checkpoint import read_config
-from model_engine.models.config import Foreign, outline_of
+from model_engine.models.config import TransformersConfig, model_shape_of
 from serving_core.errors import SetupError
 from tests.support.offline import PROMPTS, generate
 from tests.support.tiny import Judge, make_tiny_model
@@ -36,7 +36,7 @@ REFUSED = {
 @pytest.mark.parametrize("model_type", RUN)
 def test_tokens_are_transformers_own(tmp_path, model_type):
     folder = make_tiny_model(tmp_path, model_type=model_type, **RUN[model_type])
-    assert isinstance(outline_of(read_config(folder)), Foreign)
+    assert isinstance(model_shape_of(read_config(folder)), TransformersConfig)
     judge = Judge(folder)
     for prompt, (tokens, logprobs) in zip(PROMPTS, generate(folder, choose_kernels("cpu", 1))[0], strict=True):
         their_tokens, their_logprobs = judge.greedy(prompt, 6)

@@ -11,9 +11,9 @@ from aiohttp.test_utils import TestServer
 from pool_tuner.bench.endpoint import Endpoint, connect
 from pool_tuner.bench.load import play
 from pool_tuner.report.results import summarize
-from pool_tuner.workloads.scenarios import Recipe, make_workload
-from proxy.routing.router import Targets
+from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
 from serving_core.errors import SetupError
+from serving_core.slo import SLO
 
 END = {"choices": [{"finish_reason": "length"}]}
 
@@ -68,16 +68,16 @@ async def bench(url, recipe, **options):
 @pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/completions"])
 async def test_lengths_are_exact_and_a_turn_repeats_the_real_answer(suffix):
     async with server(like_vllm, key="k") as (url, bodies):
-        played = await bench(url + suffix, Recipe("chat", 10, 3, turns=2, think_s=0, requests=2), key="k")
+        played = await bench(url + suffix, WorkloadSpec("chat", 10, 3, turns=2, think_s=0, requests=2), key="k")
     _, first, second = (body["prompt"] for body in bodies)
     assert second[:13] == [*first, 1000, 1001, 1002] and len(second) == 23
-    figures = summarize(played.run, Targets())
+    figures = summarize(played.run, SLO())
     assert (figures["total_input_tokens"], figures["total_output_tokens"], len(played.run.gaps_s)) == (33, 6, 4)
 
 
 async def test_a_server_with_only_openais_chat():
     async with server(strict_chat) as (url, bodies):
-        played = await bench(url, Recipe("chat", 10, 5, turns=2, think_s=0, requests=2))
+        played = await bench(url, WorkloadSpec("chat", 10, 5, turns=2, think_s=0, requests=2))
     assert [message["role"] for message in bodies[-1]["messages"]] == ["user", "assistant", "user"]
     assert bodies[-1]["messages"][1]["content"] == "Hi!"
     assert [(o.input_len, o.output_len) for o in played.run.outcomes] == [(77, 2)] * 2
@@ -95,7 +95,7 @@ async def test_an_open_loop_does_not_wait_for_answers_and_a_closed_one_does(reci
         return await like_vllm(request, body)
 
     async with server(when_all_are_here, like_vllm) as (url, _):
-        played = await bench(url, Recipe(input_len=4, output_len=2, requests=120, **recipe))
+        played = await bench(url, WorkloadSpec(input_len=4, output_len=2, requests=120, **recipe))
     assert (len(played.run.completed), max(counts)) == (120, together)
 
 
@@ -119,7 +119,7 @@ async def test_a_failure_is_a_miss_with_its_cause(events, error):
         return await stream(request, events)
 
     async with server(fail, like_vllm) as (url, _):
-        figures = summarize((await bench(url, Recipe("throughput", 4, 4, requests=2))).run, Targets())
+        figures = summarize((await bench(url, WorkloadSpec("throughput", 4, 4, requests=2))).run, SLO())
     assert (figures["failures"], figures["attainment"], figures["completed"]) == ({error: 2}, 0, 0)
 
 

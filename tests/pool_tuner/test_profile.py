@@ -7,9 +7,9 @@ import pytest
 
 from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
 from pool_tuner.profiling.profile import read_profile
-from pool_tuner.profiling.trials import Lone, Step
+from pool_tuner.profiling.trials import Lone, TimedStep
 from pool_tuner.report.results import Outcome, Stages
-from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.capacity import StepWork
 from serving_core.errors import SetupError
 from tests.support.profiles import make_profile
 
@@ -39,13 +39,13 @@ def test_a_bad_profile_is_named(tmp_path, change, message):
 
 def test_noisy_steps_give_their_model_back():
     truth, rng = make_profile(attention_s=1e-6).step, random.Random(0)
-    mixes = [Mix(n, n * (cached + n / 2), 0, 1) for n in (2, 8, 32, 64, 256) for cached in (0, 512)]
-    mixes += [Mix(n, 0, n * context, n) for n in (1, 2, 4, 8, 16, 32, 128) for context in (16, 512)]
-    steps = [Step(10 * n, truth.of(mix) * rng.gauss(1, 0.03), mix) for n, mix in enumerate(mixes * 20)]
+    mixes = [StepWork(n, n * (cached + n / 2), 0, 1) for n in (2, 8, 32, 64, 256) for cached in (0, 512)]
+    mixes += [StepWork(n, 0, n * context, n) for n in (1, 2, 4, 8, 16, 32, 128) for context in (16, 512)]
+    steps = [TimedStep(10 * n, truth.of(mix) * rng.gauss(1, 0.03), mix) for n, mix in enumerate(mixes * 20)]
     steps[5] = steps[5]._replace(seconds=9)  # a hiccup
     model, error = fit_steps([steps])
     assert error < 0.03
-    for unseen in (Mix(3, 0, 900, 3), Mix(100, 60_000, 20_000, 40), Mix(512, 512 * 1000)):
+    for unseen in (StepWork(3, 0, 900, 3), StepWork(100, 60_000, 20_000, 40), StepWork(512, 512 * 1000)):
         assert model.of(unseen) == pytest.approx(truth.of(unseen), rel=0.05)
 
 
@@ -60,6 +60,8 @@ def test_lone_requests_give_the_overheads_back():
 
 
 def test_crowding_is_relative_to_like_steps_alone():
-    model, prompt, decode = make_profile().step, Mix(64, 2048), Mix(1, 0, 64, 1)
-    apart, together = ([Step(0, 2 * model.of(prompt), prompt), Step(0, f * model.of(decode), decode)] for f in (2, 3))
+    model, prompt, decode = make_profile().step, StepWork(64, 2048), StepWork(1, 0, 64, 1)
+    apart, together = (
+        [TimedStep(0, 2 * model.of(prompt), prompt), TimedStep(0, f * model.of(decode), decode)] for f in (2, 3)
+    )
     assert fit_crowding(apart, together, model).model_dump() == pytest.approx({"prompts": 0, "decodes": 0.5})

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from pool_tuner.report.results import Outcome, Run, percentiles, summarize
 from pool_tuner.search.rate_search import highest_rate
-from proxy.routing.router import Targets
+from serving_core.slo import SLO
 
 
 def test_figures_by_hand():
@@ -16,7 +16,7 @@ def test_figures_by_hand():
         Outcome(9, 1.0, "", 1.0, 40, 1),  # one token has no gap
         Outcome(1, 0.1, "500: no"),
     ]
-    figures = summarize(Run(outcomes, [0.1, 0.3], [20, 10]), Targets(1, 0.2))
+    figures = summarize(Run(outcomes, [0.1, 0.3], [20, 10]), SLO(1, 0.2))
     expected = {"completed": 4, "failed": 1, "total_input_tokens": 100, "duration": 10, "attainment": 0.4}
     expected |= {"request_throughput": 0.4, "request_goodput": 0.2, "output_throughput": 3.4}
     expected |= {"median_ttft_ms": 750, "median_tpot_ms": 100, "mean_itl_ms": 500 / 3, "p99_itl_ms": 300}
@@ -26,7 +26,7 @@ def test_figures_by_hand():
 
 
 def test_with_no_answer_there_is_no_latency():
-    figures = summarize(Run([Outcome(0, 0, "refused")], []), Targets())
+    figures = summarize(Run([Outcome(0, 0, "refused")], []), SLO())
     assert (figures["median_ttft_ms"], figures["p99_itl_ms"], figures["request_goodput"]) == (None, None, 0)
 
 

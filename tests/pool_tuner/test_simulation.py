@@ -9,12 +9,12 @@ from pool_tuner.profiling.profile import Crowding
 from pool_tuner.report.results import summarize
 from pool_tuner.simulation.block_hashes import KeyMaker
 from pool_tuner.simulation.cluster import Simulation
-from pool_tuner.workloads.scenarios import Recipe, make_workload
-from pool_tuner.workloads.workload import Call, Span, Visit, Workload
+from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
+from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
 from proxy.routing.rebalancer import Policy
-from proxy.routing.router import Targets
-from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_hash import BlockHasher
 from serving_core.scheduling.scheduler import Scheduler
+from serving_core.slo import SLO
 from tests.support.profiles import NO_OVERHEADS, make_profile
 
 SPLIT, UNIFIED = Layout(1, 1, 0, "always"), Layout(unified=1)
@@ -24,7 +24,7 @@ def simulate(layout, recipe, profile=None, **options):
     """It must end with nothing held."""
     profile = profile or make_profile()
     workload = recipe if isinstance(recipe, Workload) else make_workload(recipe, profile.sizes.room)[0]
-    simulation = Simulation(profile, layout, Targets(), **options)
+    simulation = Simulation(profile, layout, SLO(), **options)
     result = simulation.run(workload)
     for worker in simulation.workers.values():
         worker.scheduler.check_invariants()
@@ -34,7 +34,7 @@ def simulate(layout, recipe, profile=None, **options):
 
 
 def test_a_lone_request_takes_what_the_profile_says():
-    profile, recipe = make_profile(attention_s=0), Recipe(input_len=300, output_len=11, requests=1)
+    profile, recipe = make_profile(attention_s=0), WorkloadSpec(input_len=300, output_len=11, requests=1)
     (split,), (alone,) = (simulate(layout, recipe, profile).run.outcomes for layout in (SPLIT, UNIFIED))
     assert alone.stages == pytest.approx((0.003, 0.3, 0, 0.2))
     assert split.stages == pytest.approx((0.004, 0.3, 0.001 + 44e-5, 0.2))  # only the last chunk's KV is late
@@ -43,7 +43,7 @@ def test_a_lone_request_takes_what_the_profile_says():
 
 def test_a_prefill_worker_queues_as_theory_says():
     """Poisson arrivals and a fixed service time: at half load, the mean wait is half a service."""
-    recipe = Recipe(input_len=256, output_len=1, rate=0.5 / 0.256, requests=2500)
+    recipe = WorkloadSpec(input_len=256, output_len=1, rate=0.5 / 0.256, requests=2500)
     result = simulate(SPLIT, recipe, make_profile(NO_OVERHEADS, attention_s=0))
     assert result.run.mean_stages().queue == pytest.approx(0.128, rel=0.15)
     assert result.busy == pytest.approx({"prefill": 0.5, "decode": 0}, abs=0.01)
@@ -51,12 +51,12 @@ def test_a_prefill_worker_queues_as_theory_says():
 
 def test_only_workers_that_are_busy_at_once_slow_each_other():
     profile = make_profile(NO_OVERHEADS, 0).model_copy(update={"crowding": Crowding(prompts=0.1, decodes=0.5)})
-    lone, pair = (simulate(Layout(unified=2), Recipe("throughput", 100, 11, requests=n), profile) for n in (1, 2))
+    lone, pair = (simulate(Layout(unified=2), WorkloadSpec("throughput", 100, 11, requests=n), profile) for n in (1, 2))
     assert (lone.run.duration_s, pair.run.duration_s) == pytest.approx((0.3, 0.11 + 0.3))
 
 
 def test_a_slow_link_is_shared():
-    recipe = Recipe("throughput", 256, 2, requests=10)
+    recipe = WorkloadSpec("throughput", 256, 2, requests=10)
     result = simulate(SPLIT, recipe, make_profile().with_link(0.002))  # 4 ms a token
     assert result.run.duration_s == pytest.approx(10 * 256 * 0.004, rel=0.02)
 
@@ -71,7 +71,7 @@ layouts = st.builds(
     st.sampled_from([None, 2]),
 )
 recipes = st.builds(
-    Recipe,
+    WorkloadSpec,
     input_len=st.integers(1, 200),
     output_len=st.integers(1, 80),
     length_spread=st.just(0.9),
@@ -96,7 +96,7 @@ def test_leaps_change_no_time(layout, recipe, blocks):
 def test_leaps_spare_most_plans_and_the_rest_are_the_real_schedulers(monkeypatch):
     plans, plan = [], Scheduler.plan
     monkeypatch.setattr(Scheduler, "plan", lambda *arguments: plans.append(None) or plan(*arguments))
-    simulate(UNIFIED, Recipe(input_len=2000, output_len=500, rate=0.1, requests=10))
+    simulate(UNIFIED, WorkloadSpec(input_len=2000, output_len=500, rate=0.1, requests=10))
     assert 10 <= len(plans) < 100
 
 
@@ -109,27 +109,27 @@ def test_every_request_ends_whatever_is_short(layout, recipe, scenario, concurre
 
 
 def test_a_full_pool_preempts_and_a_full_queue_or_proxy_refuses():
-    recipe = Recipe("throughput", 48, 160, requests=8)
+    recipe = WorkloadSpec("throughput", 48, 160, requests=8)
     assert simulate(UNIFIED, recipe, make_profile(blocks=39)).preemptions > 0
     for options in ({"profile": make_profile(waiting=3)}, {"max_in_flight": 3}):
-        figures = summarize(simulate(UNIFIED, recipe, **options).run, Targets())
+        figures = summarize(simulate(UNIFIED, recipe, **options).run, SLO())
         assert (figures["completed"], figures["failed"], figures["attainment"]) == (3, 5, 3 / 8)
 
 
 def test_a_prefix_is_computed_once_a_cluster_and_a_turn_reuses_the_last_answer():
     layout = Layout(4, 2, 0, "always")
-    burst = simulate(layout, Recipe("throughput", 1040, 4, prefix_len=1024, prefixes=1, requests=12))
+    burst = simulate(layout, WorkloadSpec("throughput", 1040, 4, prefix_len=1024, prefixes=1, requests=12))
     assert sorted(outcome.cached_tokens for outcome in burst.run.outcomes) == [0] + [1024] * 11
-    chat = simulate(layout, Recipe("chat", 64, 65, turns=2, requests=2))
+    chat = simulate(layout, WorkloadSpec("chat", 64, 65, turns=2, requests=2))
     assert [outcome.cached_tokens for outcome in chat.run.outcomes] == [0, 128]
 
 
 def test_a_concurrency_is_kept():
-    run = simulate(UNIFIED, Recipe(input_len=8, output_len=8, length_spread=0.5, concurrency=3, requests=20)).run
-    assert summarize(run, Targets())["max_concurrent_requests"] == 3
+    run = simulate(UNIFIED, WorkloadSpec(input_len=8, output_len=8, length_spread=0.5, concurrency=3, requests=20)).run
+    assert summarize(run, SLO())["max_concurrent_requests"] == 3
 
 
-spans = st.builds(Span, st.integers(0, 1), st.integers(1, 7))
+spans = st.builds(PromptSegment, st.integers(0, 1), st.integers(1, 7))
 
 
 @given(st.lists(st.lists(spans, min_size=1, max_size=3), min_size=2, max_size=2))
@@ -137,15 +137,18 @@ def test_keys_are_equal_where_hashes_of_the_tokens_are(prompts):
     maker, ours, real = KeyMaker(2), [], []
     for index, prompt in enumerate(prompts):
         tokens = [100 * span.name + place for span in prompt for place in range(span.length)]
-        ours.append(maker.of(Call(tuple(prompt), Span(9 + index, 3))).full(tokens, len(tokens)))
-        real.append(KeyChain(b"", "", 2).full(tokens, len(tokens)))
+        ours.append(maker.of(Turn(tuple(prompt), PromptSegment(9 + index, 3))).full(tokens, len(tokens)))
+        real.append(BlockHasher(b"", "", 2).full(tokens, len(tokens)))
     assert [a == b for a, b in zip(*ours, strict=False)] == [a == b for a, b in zip(*real, strict=False)]
 
 
 def test_rebalancing_follows_a_shift_and_beats_every_fixed_ratio():
-    first = make_workload(Recipe(input_len=1000, output_len=8, rate=2, requests=200), None)[0].visits
-    second = [Visit(100 + n / 8, (Call((Span(-2 * n - 1, 16),), Span(-2 * n - 2, 250)),)) for n in range(800)]
-    workload, targets = Workload((*first, *second)), Targets(3, 0.03)
+    first = make_workload(WorkloadSpec(input_len=1000, output_len=8, rate=2, requests=200), None)[0].sessions
+    second = [
+        Session(100 + n / 8, (Turn((PromptSegment(-2 * n - 1, 16),), PromptSegment(-2 * n - 2, 250)),))
+        for n in range(800)
+    ]
+    workload, targets = Workload((*first, *second)), SLO(3, 0.03)
 
     def run(prefill, policy=None):
         return Simulation(make_profile(), Layout(prefill, 4 - prefill, 0, "always"), targets, policy).run(workload)
@@ -158,7 +161,7 @@ def test_rebalancing_follows_a_shift_and_beats_every_fixed_ratio():
 
 def test_a_pipeline_is_no_quicker_for_one_stream_but_overlaps_a_prompts_chunks():
     profile = make_profile(NO_OVERHEADS, 0).model_copy(update={"pp": 2})
-    (lone,) = simulate(UNIFIED, Recipe(input_len=1024, output_len=11, requests=1), profile).run.outcomes
+    (lone,) = simulate(UNIFIED, WorkloadSpec(input_len=1024, output_len=11, requests=1), profile).run.outcomes
     assert (lone.ttft_s, lone.tpot_s) == pytest.approx((5 * 0.128, 0.02))
-    busy = simulate(SPLIT, Recipe("throughput", 16, 101, requests=80), profile).run
-    assert summarize(busy, Targets())["median_tpot_ms"] == pytest.approx(40, rel=0.1)  # two steps of 40 at once
+    busy = simulate(SPLIT, WorkloadSpec("throughput", 16, 101, requests=80), profile).run
+    assert summarize(busy, SLO())["median_tpot_ms"] == pytest.approx(40, rel=0.1)  # two steps of 40 at once

@@ -6,18 +6,18 @@ from statistics import fmean, stdev
 import pytest
 
 from pool_tuner.bench.content import Content
-from pool_tuner.workloads.scenarios import Recipe, make_workload
+from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
 from pool_tuner.workloads.subsample import sample
 from pool_tuner.workloads.traces import read_trace
 from serving_core.errors import SetupError
 
 
 def made(*arguments, **fields):
-    return make_workload(Recipe(*arguments, **fields), None)[0]
+    return make_workload(WorkloadSpec(*arguments, **fields), None)[0]
 
 
 def times(workload):
-    return [visit.at_s for visit in workload.visits]
+    return [session.at_s for session in workload.sessions]
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_arrivals_have_their_rate_and_burstiness(burstiness):
 def test_a_seed_gives_one_workload():
     first, again, other = (made(length_spread=0.5, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
-    assert 256 <= min(lengths := [call.input_len for call in first.calls()]) < 300 < 720 < max(lengths) <= 768
+    assert 256 <= min(lengths := [call.input_len for call in first.turns()]) < 300 < 720 < max(lengths) <= 768
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_what_a_cache_could_save():
     assert made(input_len=10, requests=3).fresh_tokens() == [10, 10, 10]
     assert made("shared-prefix", 40, prefixes=1, requests=3).fresh_tokens() == [40, 10, 10]
     chat = made("chat", 10, 5, turns=3, requests=4)
-    assert [call.input_len for call in chat.calls()] == [10, 25, 40, 10] and chat.fresh_tokens() == [10] * 4
+    assert [call.input_len for call in chat.turns()] == [10, 25, 40, 10] and chat.fresh_tokens() == [10] * 4
 
 
 @pytest.mark.parametrize("scale", [1, 0.25])
@@ -70,7 +70,7 @@ def test_mooncakes_hash_ids_become_shared_tokens(trace_of, scale):
         {"timestamp": 1000 * n, "input_length": a, "output_length": 4, "hash_ids": b} for n, (a, b) in enumerate(rows)
     ]
     workload = made(trace=trace_of("\n".join(map(json.dumps, lines))), input_scale=scale)
-    first, second, third = map(Content().ids, workload.calls())
+    first, second, third = map(Content().ids, workload.turns())
     shared = int(1024 * scale)
     assert [len(first), len(second), len(third)] == [length * scale for length, _ in rows]
     assert first[:shared] == second[:shared] and first[: shared + 8] != second[: shared + 8] and first[:8] != third[:8]
@@ -81,22 +81,22 @@ def test_a_traces_times_and_lengths_scale(trace_of):
     trace = trace_of("timestamp,input_len,output_len\n10,100,10\n11,200,20\n14,1,1\n")
     scaled = made(trace=trace, time_scale=0.5, input_scale=0.1, output_scale=2)
     assert times(scaled) == [0, 0.5, 2]
-    assert [(call.input_len, call.output_len) for call in scaled.calls()] == [(10, 20), (20, 40), (1, 2)]
+    assert [(call.input_len, call.output_len) for call in scaled.turns()] == [(10, 20), (20, 40), (1, 2)]
     assert times(made(trace=trace, rate=1)) == [0, 0.5, 2]
     assert times(made(trace=trace, requests=2)) == [0, 1]
 
 
 def test_rows_that_are_too_long_or_empty_are_counted_and_named(trace_of):
     trace = trace_of("timestamp,input_len,output_len\n0,95,6\n1,95,5\n2,7,0\n4,10,10\n5,500,1\n")
-    workload, left_out = make_workload(Recipe(trace=trace), 100)
+    workload, left_out = make_workload(WorkloadSpec(trace=trace), 100)
     _, too_long, empty = left_out.notes()
     assert times(workload) == [0, 3] and "100 tokens: 2 (lines 2, 6)" in too_long and "1 (line 4)" in empty
     with pytest.raises(SetupError, match="All 4 requests are too long: the shortest has 20 tokens"):
-        make_workload(Recipe(trace=trace), 19)
+        make_workload(WorkloadSpec(trace=trace), 19)
 
 
 def test_a_chat_ends_where_it_outgrows_the_model():
-    workload, left_out = make_workload(Recipe("chat", 10, 10, turns=4, requests=8), 40)
+    workload, left_out = make_workload(WorkloadSpec("chat", 10, 10, turns=4, requests=8), 40)
     assert (workload.requests, left_out.too_long) == (4, 4)
 
 

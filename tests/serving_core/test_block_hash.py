@@ -2,11 +2,11 @@ import subprocess
 import sys
 
 from serving_core.fingerprint import digest, make_fingerprint, mismatch
-from serving_core.kv.block_hash import KeyChain, hash_fields
+from serving_core.kv.block_hash import BlockHasher, hash_fields
 
 
 def keys(tokens, model=b"m", tenant=""):
-    return KeyChain(model, tenant, 2).covering(tokens, len(tokens))
+    return BlockHasher(model, tenant, 2).covering(tokens, len(tokens))
 
 
 def test_a_key_stands_for_the_whole_prefix():
@@ -24,12 +24,12 @@ def test_fields_cannot_run_into_each_other():
 
 
 def test_a_chain_that_grew_equals_one_made_at_once():
-    chain, tokens = KeyChain(b"m", "", 2), list(range(9))
+    chain, tokens = BlockHasher(b"m", "", 2), list(range(9))
     assert [chain.covering(tokens, n) for n in (3, 9, 4)] == [keys(tokens[:n]) for n in (3, 9, 4)]
 
 
 def test_keys_are_equal_in_another_process():
-    code = "from serving_core.kv.block_hash import *; print(KeyChain(b'm', 't', 2).full([1, 2], 2)[0].hex())"
+    code = "from serving_core.kv.block_hash import *; print(BlockHasher(b'm', 't', 2).full([1, 2], 2)[0].hex())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == keys([1, 2], tenant="t")[0].hex()
 
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from model_engine.sampling.sampler import steer
+from model_engine.sampling.sampler import apply_logits_update
 from serving_core.logits.grammar import Grammar, Grammars
-from serving_core.logits.processors import Steering
-from serving_core.request import Sampling
+from serving_core.logits.processors import LogitsProcessor
+from serving_core.request import SamplingParams
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.tiny import END, byte_tokenizer
 
@@ -21,9 +21,9 @@ A, B, C = TOKENIZER.encode("abc").ids
 def steered(answer, prompt=(1, 2), grammar=None, **how):
     """Token by token, and all at once as another worker would: the two must agree."""
     start = grammar and Grammar(GRAMMARS.compile(grammar))
-    gradual = Steering.of(Sampling(99, stop_token_ids=frozenset([END]), **how), prompt, start)
-    *_, last = [steer(LOGITS, gradual.after(answer[:length])) for length in range(len(answer) + 1)]
-    assert np.array_equal(last, steer(LOGITS, gradual.fresh().after(answer)))
+    gradual = LogitsProcessor.of(SamplingParams(99, stop_token_ids=frozenset([END]), **how), prompt, start)
+    *_, last = [apply_logits_update(LOGITS, gradual.after(answer[:length])) for length in range(len(answer) + 1)]
+    assert np.array_equal(last, apply_logits_update(LOGITS, gradual.fresh().after(answer)))
     return last
 
 
@@ -32,7 +32,7 @@ def allowed(*arguments, **options):
 
 
 def test_a_plain_request_has_no_steering():
-    assert Steering.of(Sampling(9, 0.7, 5, 0.9, min_p=0.1), [1]) is None
+    assert LogitsProcessor.of(SamplingParams(9, 0.7, 5, 0.9, min_p=0.1), [1]) is None
 
 
 def test_the_repetition_penalty_is_transformers():
@@ -57,18 +57,21 @@ def test_a_grammar_rules_from_the_first_token_and_over_min_tokens():
 
 
 def test_a_grammar_that_has_failed_allows_nothing():
-    steering = Steering.of(Sampling(9), [1], Grammar(GRAMMARS.compile('start: "a"')))
-    assert not np.isfinite(steer(LOGITS, steering.after([B]))).any() and steering.failure
+    logits_processor = LogitsProcessor.of(SamplingParams(9), [1], Grammar(GRAMMARS.compile('start: "a"')))
+    assert not np.isfinite(apply_logits_update(LOGITS, logits_processor.after([B]))).any() and logits_processor.failure
 
 
 def test_drafts_are_supposed_and_leave_no_trace():
-    how = Sampling(9, frequency_penalty=1, repetition_penalty=2)
-    steering = Steering.of(how, [1], Grammar(GRAMMARS.compile('start: "a" ("b" | "c")+')))
+    how = SamplingParams(9, frequency_penalty=1, repetition_penalty=2)
+    logits_processor = LogitsProcessor.of(how, [1], Grammar(GRAMMARS.compile('start: "a" ("b" | "c")+')))
 
     def afresh(answer):
-        return steer(LOGITS, steering.fresh().after(answer))
+        return apply_logits_update(LOGITS, logits_processor.fresh().after(answer))
 
-    steering.after([A])
-    assert np.array_equal(steer(LOGITS, steering.supposing([A], [B, B])), afresh([A, B, B]))
-    assert not np.isfinite(steer(LOGITS, steering.supposing([A], [A]))).any() and not steering.failure
-    assert np.array_equal(steer(LOGITS, steering.after([A, C])), afresh([A, C]))
+    logits_processor.after([A])
+    assert np.array_equal(apply_logits_update(LOGITS, logits_processor.supposing([A], [B, B])), afresh([A, B, B]))
+    assert (
+        not np.isfinite(apply_logits_update(LOGITS, logits_processor.supposing([A], [A]))).any()
+        and not logits_processor.failure
+    )
+    assert np.array_equal(apply_logits_update(LOGITS, logits_processor.after([A, C])), afresh([A, C]))

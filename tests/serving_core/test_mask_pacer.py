@@ -8,15 +8,15 @@ import torch
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.cpu import BlockShape, KVCache
 from model_engine.loading.checkpoint import Weights, read_config, read_text_model
-from model_engine.runners.cpu import ModelRunner
-from serving_core.kv.block_hash import KeyChain
+from model_engine.runners.cpu import CpuRunner
+from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
 from serving_core.logits.grammar import Grammar, Grammars
 from serving_core.logits.mask_cost import MaskCost
 from serving_core.logits.mask_pacer import affordable
-from serving_core.logits.processors import Steering
-from serving_core.request import Request, Sampling, State
-from serving_core.scheduling.outputs import Limits, Sampled
+from serving_core.logits.processors import LogitsProcessor
+from serving_core.request import Request, SamplingParams, State
+from serving_core.scheduling.outputs import Sampled, SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 from tests.model_engine.gpu.test_runner import start
 from tests.support.offline import finish
@@ -27,10 +27,10 @@ COSTLY_S, TOKENS, CHOICES = 10.0, 6, 3
 
 @pytest.fixture(params=["host", "device"])
 def engine(request, tiny_model):
-    runner, scheduler = start(tiny_model, "reference", seats=8)
+    runner, scheduler = start(tiny_model, "reference", max_num_seqs=8)
     if request.param == "host":
         cache = KVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
-        runner = ModelRunner(
+        runner = CpuRunner(
             read_config(tiny_model), Weights(tiny_model), ReferenceKernels(), cache, scheduler.limits, 512
         )
         scheduler = Scheduler(BlockPool(64), scheduler.limits)
@@ -46,24 +46,24 @@ def words(tiny_model):
 @pytest.fixture
 def gate(monkeypatch):
     """Until it is set, masks off the stepping thread wait. Its `order` has their grammars."""
-    gate, compute = threading.Event(), Steering._compute_mask
+    gate, compute = threading.Event(), LogitsProcessor._compute_mask
     gate.order = []
 
-    def gated(steering, answer):
+    def gated(logits_processor, answer):
         if threading.current_thread() is not threading.main_thread():
             gate.wait()
-            gate.order.append(steering.grammar)
-        return compute(steering, answer)
+            gate.order.append(logits_processor.grammar)
+        return compute(logits_processor, answer)
 
-    monkeypatch.setattr(Steering, "_compute_mask", gated)
+    monkeypatch.setattr(LogitsProcessor, "_compute_mask", gated)
     yield gate
     gate.set()
 
 
 def add(scheduler, name, grammar=None, prompt=(1, 2, 3), **how):
-    sampling = Sampling(TOKENS, temperature=1.0, seed=5, frequency_penalty=1, **how)
-    request = Request(name, list(prompt), sampling, KeyChain(b"", "", 16))
-    request.steering = Steering.of(sampling, prompt, grammar)
+    sampling = SamplingParams(TOKENS, temperature=1.0, seed=5, frequency_penalty=1, **how)
+    request = Request(name, list(prompt), sampling, BlockHasher(b"", "", 16))
+    request.logits_processor = LogitsProcessor.of(sampling, prompt, grammar)
     scheduler.add(request)
     return request
 
@@ -80,7 +80,7 @@ def answers(runner, scheduler):
     tokens = {}
     for event in scheduler.take_events():
         if isinstance(event, Sampled):
-            tokens.setdefault(((event.request.stem or event.request).id, event.choice), []).append(event.token.id)
+            tokens.setdefault(((event.request.parent or event.request).id, event.choice), []).append(event.token.id)
     return tokens
 
 
@@ -104,11 +104,11 @@ def test_others_go_on_while_costly_masks_are_computed_and_no_token_changes(engin
 def test_grammars_take_turns_and_an_ended_request_loses_its_own(engine, words, gate):
     runner, scheduler = engine
     many, single = Grammar(words, COSTLY_S), Grammar(words, COSTLY_S)
-    stem = add(scheduler, "many", many, choices=6)
+    parent = add(scheduler, "many", many, choices=6)
     finish(runner, scheduler)
     add(scheduler, "single", single)
     finish(runner, scheduler)
-    scheduler.abandon(stem, 5)
+    scheduler.abort_choice(parent, 5)
     gate.set()
     answers(runner, scheduler)
     assert single in gate.order[:3] and gate.order.count(many) == 5 * (TOKENS - 1)
@@ -116,20 +116,20 @@ def test_grammars_take_turns_and_an_ended_request_loses_its_own(engine, words, g
 
 def test_drafts_are_not_tried_under_a_costly_grammar(words):
     grammars = [None, Grammar(words), Grammar(words, COSTLY_S)]
-    scheduler = Scheduler(BlockPool(8), Limits(16, 8, 8, 8, 8, 1))
+    scheduler = Scheduler(BlockPool(8), SchedulerConfig(16, 8, 8, 8, 8, 1))
     requests = [add(scheduler, str(n), grammar) for n, grammar in enumerate(grammars)]
     assert list(affordable({request: [1, 2] for request in requests})) == requests[:2]
 
 
 def test_a_grammar_that_was_quick_to_compile_is_judged_by_its_masks(words, monkeypatch):
-    steering = Steering.of(Sampling(9), [1], Grammar(words, 0.008))
-    assert (steering.mask_cost.next_s, steering.fresh().mask_cost.next_s) == (0, 0.001)
+    logits_processor = LogitsProcessor.of(SamplingParams(9), [1], Grammar(words, 0.008))
+    assert (logits_processor.mask_cost.next_s, logits_processor.fresh().mask_cost.next_s) == (0, 0.001)
     clock = iter([0, 0.004, 1, 1])
     monkeypatch.setattr("time.thread_time", lambda: next(clock))
-    steering.mask_after([])
-    assert steering.mask_cost.next_s == pytest.approx(0.004)
-    steering.mask_after([64])
-    assert steering.mask_cost.next_s == pytest.approx(0.002)
+    logits_processor.mask_after([])
+    assert logits_processor.mask_cost.next_s == pytest.approx(0.004)
+    logits_processor.mask_after([64])
+    assert logits_processor.mask_cost.next_s == pytest.approx(0.002)
 
 
 @pytest.mark.parametrize("worst_s", [0.00001, 0.05])

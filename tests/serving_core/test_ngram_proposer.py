@@ -5,31 +5,31 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from serving_core.cost_model.step_time import StepTime
-from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
-from serving_core.request import Part, Request, Sampling, State, Token
-from serving_core.scheduling.ngram_proposer import MOST_DRAFTS, MOST_REQUESTS, Drafter, Trail
-from serving_core.scheduling.outputs import Limits, Sampled
+from serving_core.request import Phase, Request, SamplingParams, State, Token
+from serving_core.scheduling.ngram_proposer import MOST_DRAFTS, MOST_REQUESTS, NgramIndex, NgramProposer
+from serving_core.scheduling.outputs import Sampled, SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 
-CPU = Drafter(lambda: StepTime(0.008, 0.0012))
-FREE = Drafter(lambda: StepTime(0.008, 0))
+CPU = NgramProposer(lambda: StepTime(0.008, 0.0012))
+FREE = NgramProposer(lambda: StepTime(0.008, 0))
 TEXT = list(range(100, 200))
 
 
 def stream(answer, prompt=TEXT, count=999, **fields):
-    request = Request("", list(prompt), Sampling(count), KeyChain(b"", "", 4), **fields)
+    request = Request("", list(prompt), SamplingParams(count), BlockHasher(b"", "", 4), **fields)
     request.tokens += answer
     return request
 
 
-def drafts(drafter, streams, room=99):
-    proposed = drafter.propose(streams, room)
+def drafts(proposer, streams, room=99):
+    proposed = proposer.propose(streams, room)
     return [proposed.get(request, []) for request in streams]
 
 
 def guessed(tokens, trail=None):
-    (trail := trail or Trail()).catch_up(tokens)
+    (trail := trail or NgramIndex()).catch_up(tokens)
     return [token for token, _ in trail.guesses(tokens)]
 
 
@@ -45,7 +45,7 @@ def test_a_loop_is_guessed_to_go_on():
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800, 262_000]), min_size=1, max_size=30), st.integers(1, 5))
 def test_a_guess_follows_a_match_as_long_as_any(tokens, stride):
-    trail = Trail()
+    trail = NgramIndex()
     for end in range(1, len(tokens) + 1, stride):
         known, matches = tokens[:end], {}
         for source in range(1, end):
@@ -79,20 +79,22 @@ def test_their_bounds():
     assert sum(map(len, drafts(FREE, [stream(TEXT[:30]), stream(TEXT[:40])], room=5))) == 5
     assert sum(map(bool, drafts(FREE, [stream(TEXT[:30]) for _ in range(20)]))) == MOST_REQUESTS
     assert drafts(FREE, [stream(TEXT[:30], count=33), stream(TEXT[:30], count=31)]) == [TEXT[30:32], []]
-    assert drafts(FREE, [stream([], TEXT * 2), stream([], TEXT * 2, part=Part.PREFILL)]) == [[], []]
+    assert drafts(FREE, [stream([], TEXT * 2), stream([], TEXT * 2, phase=Phase.PREFILL)]) == [[], []]
 
 
 def test_a_small_gain_is_not_worth_giving_up_running_ahead():
     streams = [stream(TEXT[:30])] + [stream([7]) for _ in range(63)]
-    assert drafts(FREE, streams)[0] and not drafts(Drafter(FREE.step_time, least_gain=0.2), streams)[0]
+    assert drafts(FREE, streams)[0] and not drafts(NgramProposer(FREE.step_time, least_gain=0.2), streams)[0]
 
 
 def quoting(stop=()):
     """A scheduler with a step under way that has drafts."""
-    scheduler = Scheduler(BlockPool(99), Limits(4, 256, 32, 256, 9, 1))
-    scheduler.drafter = FREE
+    scheduler = Scheduler(BlockPool(99), SchedulerConfig(4, 256, 32, 256, 9, 1))
+    scheduler.proposer = FREE
     scheduler.add(
-        request := Request("", TEXT + TEXT[:20], Sampling(99, stop_token_ids=frozenset(stop)), KeyChain(b"", "", 4))
+        request := Request(
+            "", TEXT + TEXT[:20], SamplingParams(99, stop_token_ids=frozenset(stop)), BlockHasher(b"", "", 4)
+        )
     )
     scheduler.commit(scheduler.plan(0), [Token(TEXT[20])], 0)
     scheduler.take_events()

@@ -5,38 +5,38 @@ import dataclasses
 import pytest
 
 from baton.settings import EngineSettings
-from baton.worker.build_engine import draw_up
-from serving_core.cost_model.capacity import Mix
+from baton.worker.build_engine import resolve_config
+from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime, mix_of
-from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
-from serving_core.request import Part, Request, Sampling, Token
+from serving_core.request import Phase, Request, SamplingParams, Token
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.scheduling.outputs import Limits
+from serving_core.scheduling.outputs import SchedulerConfig
 from serving_core.scheduling.pacing import paced_tokens
 from serving_core.scheduling.scheduler import Scheduler
 
 STEP = StepTime(fixed_s=0.012, token_s=0.0008, pair_s=5e-7, key_s=1e-6)
-PACED = Limits(16, 256, 128, 256, 99, 1, paced=True)
+PACED = SchedulerConfig(16, 256, 128, 256, 99, 1, paced=True)
 
 
 def steps_of_a_long_prompt(limits, *gaps_s):
     """Beside a stream for each target."""
     scheduler, mixes = Scheduler(BlockPool(999), limits, lambda: STEP), []
-    for index, gap_s in enumerate(gaps_s):
-        scheduler.add(Request(str(index), [index] * 8, Sampling(500), KeyChain(b"", "", 16), gap_s=gap_s))
+    for index, tpot_s in enumerate(gaps_s):
+        scheduler.add(Request(str(index), [index] * 8, SamplingParams(500), BlockHasher(b"", "", 16), tpot_s=tpot_s))
     scheduler.commit(chunks := scheduler.plan(0), [Token(0)] * len(chunks), 0)
-    scheduler.add(prompt := Request("prompt", [9] * 1500, Sampling(1), KeyChain(b"", "", 16)))
+    scheduler.add(prompt := Request("prompt", [9] * 1500, SamplingParams(1), BlockHasher(b"", "", 16)))
     while prompt.id in scheduler.requests:
         mixes.append(mix_of(chunks := scheduler.plan(0)))
         scheduler.commit(chunks, [Token(0)] * sum(chunk.draws for chunk in chunks), 0)
     return mixes
 
 
-@pytest.mark.parametrize("gap_s", [0.06, 0.15])
-def test_steps_fill_the_tightest_target_and_do_not_pass_it(gap_s):
-    *times_s, _ = map(STEP.of, steps_of_a_long_prompt(PACED, 9.0, gap_s))
-    assert 0.5 * gap_s < min(times_s) and max(times_s) <= 0.8 * gap_s
+@pytest.mark.parametrize("tpot_s", [0.06, 0.15])
+def test_steps_fill_the_tightest_target_and_do_not_pass_it(tpot_s):
+    *times_s, _ = map(STEP.of, steps_of_a_long_prompt(PACED, 9.0, tpot_s))
+    assert 0.5 * tpot_s < min(times_s) and max(times_s) <= 0.8 * tpot_s
 
 
 def test_a_fixed_limit_does_not_follow_it():
@@ -48,22 +48,22 @@ def test_with_no_stream_or_an_easy_target_a_prompt_has_the_whole_budget():
 
 
 def test_prompts_advance_where_the_target_cannot_be_met():
-    decodes = Mix(100, 0, 100_000)  # 192 ms
-    assert paced_tokens(STEP, decodes, 0, gap_s=0.15, most=999) == 224  # about as long again
-    assert paced_tokens(STEP, decodes, 0, gap_s=0.2, most=999) == 48
-    assert paced_tokens(STEP, Mix(1), 10**6, gap_s=0.15, most=999) == 16
+    decodes = StepWork(100, 0, 100_000)  # 192 ms
+    assert paced_tokens(STEP, decodes, 0, tpot_s=0.15, most=999) == 224  # about as long again
+    assert paced_tokens(STEP, decodes, 0, tpot_s=0.2, most=999) == 48
+    assert paced_tokens(STEP, StepWork(1), 10**6, tpot_s=0.15, most=999) == 16
 
 
 @pytest.mark.parametrize(
     ("role", "given", "paced"), [("unified", None, True), ("unified", 99, False), ("decode", None, False)]
 )
 def test_only_a_unified_worker_with_no_limit_given_follows_it(tiny_model, role, given, paced):
-    assert draw_up(tiny_model, role, EngineSettings(max_mixed_tokens=given), threads=1).limits.paced == paced
+    assert resolve_config(tiny_model, role, EngineSettings(max_mixed_tokens=given), threads=1).limits.paced == paced
 
 
 async def test_a_worker_paces_by_its_own_step_times_and_the_jobs_target(start_worker):
     worker = await start_worker("unified")
-    assert worker.scheduler.step_time == worker.engine.vitals.fit.last_model
-    job = pb.Job(prompt=[1], sampling=pb.Sampling(max_tokens=1), gap_s=0.05)
-    async with worker.engine.open(job, Part.WHOLE) as (request, _):
-        assert request.gap_s == 0.05
+    assert worker.scheduler.step_time == worker.engine.step_stats.fit.last_model
+    job = pb.EngineRequest(prompt=[1], sampling=pb.SamplingParams(max_tokens=1), tpot_s=0.05)
+    async with worker.engine.open(job, Phase.WHOLE) as (request, _):
+        assert request.tpot_s == 0.05

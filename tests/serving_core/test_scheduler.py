@@ -1,7 +1,7 @@
 import pytest
 
 from serving_core.errors import InvalidRequest
-from serving_core.request import Capacity, Part, State
+from serving_core.request import Capacity, Phase, State
 from serving_core.scheduling.outputs import Dropped
 from tests.support.fake_runner import expected_scores
 from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, is_right
@@ -65,7 +65,7 @@ def test_blocks_that_a_step_is_writing_stay_held_until_it_ends():
 
 def test_a_step_is_planned_behind_the_one_that_samples_its_token():
     bench = Bench()
-    request, prefill = bench.add([1, 0, 1], 2), bench.add([0, 0], 5, Part.PREFILL)
+    request, prefill = bench.add([1, 0, 1], 2), bench.add([0, 0], 5, Phase.PREFILL)
     first, second = bench.scheduler.plan(0), bench.scheduler.plan(0)
     assert [(chunk.request, chunk.start, chunk.follows) for chunk in second] == [(request, 3, True)]
     bench.scheduler.commit(first, bench.runner.run(first), 0)
@@ -86,17 +86,17 @@ def test_the_token_computed_past_a_stop_token_is_dropped():
 @pytest.mark.parametrize("length", [1, 4, 5])
 def test_choices_share_one_computing_of_the_prompt(length):
     bench = Bench(blocks=16)
-    stem = bench.add(range(length), 3, choices=3)
+    parent = bench.add(range(length), 3, choices=3)
     assert bench.drain() == [[length], [1, 1, 1], [1, 1, 1]]
-    assert [(branch.generated, is_right(branch)) for branch in stem.branches.values()] == [(3, True)] * 3
+    assert [(child.generated, is_right(child)) for child in parent.children.values()] == [(3, True)] * 3
     assert bench.scheduler.pool.held == 0
 
 
 def test_choices_that_do_not_fit_take_turns():
-    bench = Bench(blocks=4, seats=2)
-    stem = bench.add(range(5), 4, choices=5)
+    bench = Bench(blocks=4, max_num_seqs=2)
+    parent = bench.add(range(5), 4, choices=5)
     bench.drain()
-    assert [(branch.generated, is_right(branch)) for branch in stem.branches.values()] == [(4, True)] * 5
+    assert [(child.generated, is_right(child)) for child in parent.children.values()] == [(4, True)] * 5
 
 
 def test_a_prompt_is_scored_in_full_even_when_cached():
@@ -105,12 +105,12 @@ def test_a_prompt_is_scored_in_full_even_when_cached():
     bench.drain()
     request = bench.add(range(8), 2, prompt_logprobs=0)
     bench.drain()
-    assert request.scores == expected_scores(range(8)) and request.cached_tokens == 0
+    assert request.prompt_logprobs == expected_scores(range(8)) and request.cached_tokens == 0
 
 
 def test_a_hold_lasts_until_its_deadline():
     bench = Bench()
-    request = bench.add(range(3), 5, Part.PREFILL)
+    request = bench.add(range(3), 5, Phase.PREFILL)
     bench.drain()
     assert (request.state, bench.scheduler.pool.held, bench.scheduler.next_deadline) == (State.HELD, 2, HOLD_S)
     bench.now = HOLD_S
@@ -121,7 +121,7 @@ def test_a_hold_lasts_until_its_deadline():
 def test_a_reservation_needs_no_budget_and_gives_no_hit():
     bench = Bench(blocks=20, budget=3)
     bench.add([9] * 9, 1), bench.add([8], 1)
-    reserved, twin = bench.add(range(5), 3, Part.DECODE), bench.add(range(5), 1)
+    reserved, twin = bench.add(range(5), 3, Phase.DECODE), bench.add(range(5), 1)
     bench.step()
     assert reserved.state is State.RECEIVING
     bench.drain()

@@ -13,8 +13,8 @@ from hypothesis.stateful import (
 )
 
 from serving_core.cost_model.step_time import StepTime
-from serving_core.request import Part, State
-from serving_core.scheduling.ngram_proposer import Drafter
+from serving_core.request import Phase, State
+from serving_core.scheduling.ngram_proposer import NgramProposer
 from serving_core.scheduling.outputs import Admitted, Dropped, Sampled
 from tests.support.fake_runner import expected_scores
 from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, first_tokens, is_right
@@ -30,15 +30,15 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @initialize(
         budget=st.sampled_from([1, 3, 8]),
-        seats=st.sampled_from([2, 8]),
+        max_num_seqs=st.sampled_from([2, 8]),
         mixed=st.sampled_from([1, 8]),
         tier=st.sampled_from([(1, 0), (4, 1), (24, 0), (24, 3), (24, 0, 3), (4, 1, 9)]),
     )
-    def start(self, budget, seats, mixed, tier):
-        self.bench = Bench(8, budget, seats, mixed, self.stages, *tier if self.options else ())
+    def start(self, budget, max_num_seqs, mixed, tier):
+        self.bench = Bench(8, budget, max_num_seqs, mixed, self.stages, *tier if self.options else ())
         self.scheduler, self.index = self.bench.scheduler, set()
         if self.options:
-            self.scheduler.drafter = Drafter(lambda: StepTime(1, 0.01))
+            self.scheduler.proposer = NgramProposer(lambda: StepTime(1, 0.01))
 
     @precondition(lambda self: self.scheduler.pool.has_moves)
     @rule()
@@ -49,7 +49,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(index=st.integers(0, 9), times=st.integers(1, 12))
     def ask_again(self, index, times):
         earlier = self.pick(index, *State)
-        self.add(earlier.tokens[:7], 9, Part.WHOLE, {})
+        self.add(earlier.tokens[:7], 9, Phase.WHOLE, {})
         for _ in range(times):
             self.advance(2)
             if self.scheduler.pool.has_moves:
@@ -62,16 +62,16 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(
         prompt=st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=7),
         count=st.integers(2, 10),
-        part=st.sampled_from(Part),
+        part=st.sampled_from(Phase),
         how=st.sampled_from([{}, {}, {"choices": 3}, {"prompt_logprobs": 0}, {"choices": 2, "prompt_logprobs": 0}]),
     )
     def add(self, prompt, count, part, how):
         self.requests.append(self.bench.add(prompt, count, part, **how))
 
     @rule(index=st.integers(0, 9), choice=st.integers(0, 1))
-    def abandon(self, index, choice):
-        if (request := self.pick(index, *State)) and request.is_stem:
-            self.scheduler.abandon(request, choice)
+    def abort_choice(self, index, choice):
+        if (request := self.pick(index, *State)) and request.is_parent:
+            self.scheduler.abort_choice(request, choice)
 
     @property
     def chunks(self):
@@ -86,7 +86,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.a_step_keeps_its_blocks()
 
     def plan(self):
-        streams = {request for request in self.scheduler.running if request.unplanned == 1}
+        streams = {request for request in self.scheduler.running if request.num_schedulable_tokens == 1}
         chunks = self.scheduler.plan(self.bench.now)
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.limits.batch_tokens
         assert all(chunk.tokens for chunk in chunks)
@@ -114,16 +114,16 @@ class SchedulerMachine(RuleBasedStateMachine):
     def receive(self, index=0, with_tail=True):
         if request := self.pick(index, State.RECEIVING):
             length = request.prompt_len if with_tail else request.prompt_len // BLOCK * BLOCK
-            self.bench.make_writable(request.lease.blocks[request.computed // BLOCK :])
-            self.bench.runner.fill(request.lease.blocks, request.tokens[:length], request.computed)
+            self.bench.make_writable(request.block_table.blocks[request.num_computed_tokens // BLOCK :])
+            self.bench.runner.fill(request.block_table.blocks, request.tokens[:length], request.num_computed_tokens)
             self.scheduler.received(request, first_tokens(request), length)
             self.seen["received"] += 1
 
     @rule(index=st.integers(0, 9), with_token=st.booleans())
     def fail_transfer(self, index, with_token):
-        if (request := self.pick(index, State.RECEIVING, State.WAITING)) and request.part is Part.DECODE:
-            self.bench.make_writable(request.lease.blocks[request.computed // BLOCK :])
-            self.bench.runner.kv[request.lease.blocks[request.computed // BLOCK :]] = 0xBAD
+        if (request := self.pick(index, State.RECEIVING, State.WAITING)) and request.phase is Phase.DECODE:
+            self.bench.make_writable(request.block_table.blocks[request.num_computed_tokens // BLOCK :])
+            self.bench.runner.kv[request.block_table.blocks[request.num_computed_tokens // BLOCK :]] = 0xBAD
             self.scheduler.recompute(request, first_tokens(request) if with_token else [])
             self.seen["failed transfer"] += 1
 
@@ -134,8 +134,11 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def a_step_keeps_its_blocks(self):
         for chunk in self.chunks:
-            assert {*chunk.blocks, *(chunk.copy or ())} <= {*chunk.request.lease.blocks, *chunk.request.retired.blocks}
-            self.seen["read a retired block"] += bool(chunk.request.retired.blocks)
+            assert {*chunk.blocks, *(chunk.copy or ())} <= {
+                *chunk.request.block_table.blocks,
+                *chunk.request.pinned_blocks.blocks,
+            }
+            self.seen["read a retired block"] += bool(chunk.request.pinned_blocks.blocks)
 
     @invariant()
     def the_index_has_what_is_stored(self):
@@ -149,8 +152,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.scheduler.check_invariants()
         for event in self.scheduler.take_events():
             assert not isinstance(event, Sampled) or is_right(event.request)
-            if isinstance(event, Sampled) and event.request.scores:
-                assert event.request.scores == expected_scores(event.request.tokens[: event.request.prompt_len])
+            if isinstance(event, Sampled) and event.request.prompt_logprobs:
+                assert event.request.prompt_logprobs == expected_scores(
+                    event.request.tokens[: event.request.prompt_len]
+                )
                 self.seen["scored"] += 1
             self.seen["hit"] += isinstance(event, Admitted) and event.hit_tokens > 0
             self.seen["expired"] += isinstance(event, Dropped)
@@ -168,13 +173,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert not self.scheduler.requests and self.scheduler.pool.held == 0
         for request in set(self.requests) - self.removed:
             answers = [request]
-            if request.is_stem:
+            if request.is_parent:
                 assert request.first_tokens == first_tokens(request)
-                wanted = set(range(request.sampling.choices)) - request.abandoned
-                answers = [] if request.part is Part.PREFILL else [request.branches[choice] for choice in wanted]
+                wanted = set(range(request.sampling.choices)) - request.aborted_choices
+                answers = [] if request.phase is Phase.PREFILL else [request.children[choice] for choice in wanted]
             for answer in answers:
                 assert is_right(answer)
-                assert answer.generated == (1 if request.part is Part.PREFILL else request.sampling.max_tokens)
+                assert answer.generated == (1 if request.phase is Phase.PREFILL else request.sampling.max_tokens)
         self.seen["preempted"] += self.scheduler.preemptions
         self.seen["lost the tier"] += self.bench.sound_moves < 0
         self.seen["restored"] += self.scheduler.pool.restored

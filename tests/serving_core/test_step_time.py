@@ -3,7 +3,7 @@ from dataclasses import astuple
 
 import pytest
 
-from model_engine.step_stats import TICK_S, Vitals
+from model_engine.step_stats import TICK_S, StepStats
 from serving_core.cost_model.step_time import StepFit, StepTime, mix_of
 from serving_core.scheduling.outputs import Chunk
 
@@ -33,18 +33,18 @@ def test_no_rate_is_negative_and_one_kind_of_step_only_scales_the_guess():
 
 @pytest.mark.parametrize(("usual_s", "stalled_after_s"), [(0.02, 6), (5, 40)])
 def test_a_hung_step_is_told_from_a_slow_one(usual_s, stalled_after_s):
-    vitals, chunks = Vitals(), step((0, 200))
-    vitals.fit.observe(mix_of(chunks), usual_s)
-    vitals.began(chunks)
-    ticks = next(count for count in range(1, 999) if vitals.tick() or vitals.stalled_s)
+    step_stats, chunks = StepStats(), step((0, 200))
+    step_stats.fit.observe(mix_of(chunks), usual_s)
+    step_stats.began(chunks)
+    ticks = next(count for count in range(1, 999) if step_stats.tick() or step_stats.stalled_s)
     assert ticks * TICK_S == pytest.approx(stalled_after_s, abs=2 * TICK_S)
-    vitals.ended(chunks)
-    vitals.tick()
-    assert not vitals.stalled_s
+    step_stats.ended(chunks)
+    step_stats.tick()
+    assert not step_stats.stalled_s
 
 
 def test_a_step_that_is_not_watched_never_counts_as_hung():
-    vitals = Vitals()
-    vitals.watches = False
-    vitals.began(step((0, 200)))
-    assert not any(vitals.tick() or vitals.stalled_s for _ in range(999))
+    step_stats = StepStats()
+    step_stats.watches = False
+    step_stats.began(step((0, 200)))
+    assert not any(step_stats.tick() or step_stats.stalled_s for _ in range(999))

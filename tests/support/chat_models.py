@@ -5,7 +5,7 @@ import orjson
 from proxy.api.openai.parsing import parse
 from proxy.api.openai.protocol import Chat
 from proxy.processing.input_processor import make_order
-from proxy.processing.served_model import Presentation, ServedModel
+from proxy.processing.served_model import ModelOverrides, ServedModel
 from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.tiny import END, TEMPLATE, byte_tokenizer
@@ -27,7 +27,7 @@ def chat_model(template=TEMPLATE, special=(), added=(), tokenizer=None, **presen
 
 
 def served(text, **presentation):
-    return ServedModel(pb.WorkerInfo(model="m", block_size=4, vocab_size=300), text, Presentation(**presentation))
+    return ServedModel(pb.WorkerInfo(model="m", block_size=4, vocab_size=300), text, ModelOverrides(**presentation))
 
 
 def order_of(model, messages, **fields):

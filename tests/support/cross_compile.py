@@ -29,7 +29,7 @@ from model_engine.runners.gpu.batch import DeviceBatch
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.runner import DeviceRunner
 from serving_core.kv.block_pool import BlockPool
-from serving_core.scheduling.outputs import Chunk, Limits
+from serving_core.scheduling.outputs import Chunk, SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.offline import generate_with
 
@@ -77,7 +77,10 @@ def serve(kernels, driver):
     """Llama-3-8B's heads and vocabulary. Returns how many kernels were compiled only after the warm-up."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 128256}
     config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, head_dim=128)
-    limits, cache = Limits(16, 300, 40, 300, 99, 1), DeviceCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU)
+    limits, cache = (
+        SchedulerConfig(16, 300, 40, 300, 99, 1),
+        DeviceCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU),
+    )
     runner = DeviceRunner(config, DummyWeights(kernels.dtype, CPU), kernels, cache, limits, 512)
     runner.warm_up()
     warm = len(driver.compiled)
@@ -126,10 +129,10 @@ def spills_in_main_loop(cubin):
         [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin], capture_output=True, text=True, check=True
     ).stdout
     loops = []
-    for branch in re.finditer(r"BRA.*`\((\S+)\)", listing):
-        start = listing.find(f"{branch[1]}:", 0, branch.start())
-        if start >= 0 and "MMA" in listing[start : branch.start()]:
-            loops.append(listing[start : branch.start()])
+    for child in re.finditer(r"BRA.*`\((\S+)\)", listing):
+        start = listing.find(f"{child[1]}:", 0, child.start())
+        if start >= 0 and "MMA" in listing[start : child.start()]:
+            loops.append(listing[start : child.start()])
     assert loops, "a kernel with no such loop should not spill at all"
     innermost = [loop for loop in loops if not any(other in loop and other != loop for other in loops)]
     return any(re.search(r"\b(LDL|STL)\b", loop) for loop in innermost)

@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from kv_transfer.host_buffers import HostPieces
+from kv_transfer.host_buffers import HostBuffers
 from serving_core.request import Token
 
 
@@ -37,7 +37,7 @@ class FakeRunner:
         self.kv = np.zeros((blocks, block_size), np.uint32)
         self.vocab_size = vocab_size
         self.steps_allowed = None  # set it to a semaphore to step by hand
-        self.runs_ahead, self.pieces = runs_ahead, HostPieces(self.block_bytes)
+        self.runs_ahead, self.pieces = runs_ahead, HostBuffers(self.block_bytes)
         self.followed, self._sampled = 0, {}
 
     def pause(self):

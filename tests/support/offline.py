@@ -12,13 +12,13 @@ import torch
 from model_engine.kernels.choose import choose_kernels
 from model_engine.kv_cache.cpu import BlockShape, KVCache
 from model_engine.loading.checkpoint import Weights, read_config
-from model_engine.models.config import outline_of
-from model_engine.runners.cpu import ModelRunner
-from serving_core.kv.block_hash import KeyChain
+from model_engine.models.config import model_shape_of
+from model_engine.runners.cpu import CpuRunner
+from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
-from serving_core.logits.processors import Steering
-from serving_core.request import Request, Sampling
-from serving_core.scheduling.outputs import Limits, Sampled
+from serving_core.logits.processors import LogitsProcessor
+from serving_core.request import Request, SamplingParams
+from serving_core.scheduling.outputs import Sampled, SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 
 PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 15, 33, 70, 150)]
@@ -27,17 +27,17 @@ PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 
 def generate(folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, budget=32, blocks=64, **sampling):
     """[(tokens, logprobs)], and the scheduler that gave them."""
     config = read_config(folder)
-    arch, limits = outline_of(config), Limits(16, budget, 8, budget, 99, 1)
+    arch, limits = model_shape_of(config), SchedulerConfig(16, budget, 8, budget, 99, 1)
     cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, kv_dtype), blocks)
-    runner = ModelRunner(config, Weights(folder), kernels, cache, limits, 512)
+    runner = CpuRunner(config, Weights(folder), kernels, cache, limits, 512)
     return generate_with(runner, Scheduler(BlockPool(blocks), limits), prompts, count, **sampling)
 
 
 def generate_with(runner, scheduler, prompts, count, **sampling):
     answers = [([], []) for _ in prompts]
     for index, prompt in enumerate(prompts):
-        how, keys = Sampling(count, logprobs=0, **sampling), KeyChain(b"", "", scheduler.limits.block_size)
-        scheduler.add(Request(str(index), list(prompt), how, keys, steering=Steering.of(how, prompt)))
+        how, keys = SamplingParams(count, logprobs=0, **sampling), BlockHasher(b"", "", scheduler.limits.block_size)
+        scheduler.add(Request(str(index), list(prompt), how, keys, logits_processor=LogitsProcessor.of(how, prompt)))
     finish(runner, scheduler)
     for event in scheduler.take_events():
         if isinstance(event, Sampled):

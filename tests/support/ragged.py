@@ -11,7 +11,7 @@ from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.gpu import DeviceCache
 from model_engine.quantization.int8 import KV_SCALE, quantised
-from model_engine.runners.gpu.batch import DeviceBatch, Extent
+from model_engine.runners.gpu.batch import DeviceBatch, LaunchShape
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from serving_core.kv.block_hash import blocks_for
 from serving_core.scheduling.outputs import Chunk
@@ -67,7 +67,7 @@ class Ragged:
         self.chunks, self.batch = chunks, uploaded(chunks, width, parallel_items=parallel_items)
         if padding:
             rows, prompts = self.batch.tokens + padding, self.batch.summary.prompts
-            self.batch.extent = Extent(min(rows, len(spans) + padding), prompts and prompts + 2, rows, padded=True)
+            self.batch.extent = LaunchShape(min(rows, len(spans) + padding), prompts and prompts + 2, rows, padded=True)
         self.query_width = group * shape.kv_heads * shape.head_dim
         qkv_width = self.query_width + 2 * shape.kv_heads * shape.head_dim
         self.qkv = torch.randn(self.batch.tokens + padding, qkv_width).to(DEVICE, dtype or shape.dtype)

@@ -2,11 +2,11 @@
 
 import itertools
 
-from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
-from serving_core.kv.offload_pool import TieredPool
-from serving_core.request import Part, Request, Sampling
-from serving_core.scheduling.outputs import Limits
+from serving_core.kv.offload_pool import OffloadPool
+from serving_core.request import Phase, Request, SamplingParams
+from serving_core.scheduling.outputs import SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner, expected_answer
 
@@ -14,15 +14,15 @@ BLOCK, HOLD_S, VOCAB = 2, 10, 2
 
 
 class Bench:
-    def __init__(self, blocks=8, budget=8, seats=8, mixed=8, stages=1, places=0, ahead=0, sound_moves=10**6):
+    def __init__(self, blocks=8, budget=8, max_num_seqs=8, mixed=8, stages=1, places=0, ahead=0, sound_moves=10**6):
         self.sound_moves = sound_moves
-        pool, self.tier = TieredPool(blocks, places, ahead) if places else BlockPool(blocks), {}
-        self.scheduler = Scheduler(pool, Limits(BLOCK, budget, seats, mixed, 100, HOLD_S, stages))
+        pool, self.tier = OffloadPool(blocks, places, ahead) if places else BlockPool(blocks), {}
+        self.scheduler = Scheduler(pool, SchedulerConfig(BLOCK, budget, max_num_seqs, mixed, 100, HOLD_S, stages))
         self.runner, self.now, self._ids = FakeRunner(blocks, BLOCK, VOCAB), 0, itertools.count()
 
-    def add(self, prompt, count, part=Part.WHOLE, **sampling):
-        keys = KeyChain(b"", "", BLOCK)
-        request = Request(str(next(self._ids)), list(prompt), Sampling(count, **sampling), keys, part)
+    def add(self, prompt, count, part=Phase.WHOLE, **sampling):
+        keys = BlockHasher(b"", "", BLOCK)
+        request = Request(str(next(self._ids)), list(prompt), SamplingParams(count, **sampling), keys, part)
         self.scheduler.add(request)
         return request
 

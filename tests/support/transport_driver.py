@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from kv_transfer.host_buffers import HostPiece
+from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TRANSFER_ID_BYTES
 from tests.support.transport_peer import payload
 
@@ -70,7 +70,7 @@ async def started_peer(transport, program="tests.support.transport_peer"):
 
 def scattered(buffer):
     view, third = memoryview(buffer), len(buffer) // 3
-    return HostPiece([view[:third], view[third:]])
+    return HostBatch([view[:third], view[third:]])
 
 
 async def receives_whole(transport, peer, sizes):

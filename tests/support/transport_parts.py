@@ -5,7 +5,7 @@ import contextlib
 import secrets
 from collections import defaultdict
 
-from kv_transfer.host_buffers import HostPiece
+from kv_transfer.host_buffers import HostBatch
 from tests.support.waiting import DEADLINE_S
 
 
@@ -47,7 +47,7 @@ class HeldPiece:
             raise asyncio.CancelledError
 
 
-class _HeldPart(HostPiece):
+class _HeldPart(HostBatch):
     def __init__(self, whole, index):
         super().__init__([memoryview(whole.buffers[index])])
         self.whole = whole
@@ -88,5 +88,5 @@ async def cross(sender, receiver, data=b"block"):
     """What arrives of `data`."""
     buffer = bytearray(len(data))
     async with opened(sender, receiver) as (send, receive):
-        await asyncio.gather(send(HostPiece([memoryview(data)])), receive(HostPiece([memoryview(buffer)])))
+        await asyncio.gather(send(HostBatch([memoryview(data)])), receive(HostBatch([memoryview(buffer)])))
     return buffer

@@ -8,7 +8,7 @@ import sys
 
 import uvloop
 
-from kv_transfer.host_buffers import HostPiece
+from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.factory import open_all, open_transport
 
@@ -30,7 +30,7 @@ def say(*words):
 
 async def move_bytes(move, verb, transfer_id, piece, size):
     buffer = bytearray(payload(transfer_id, piece, size) if verb == "sending" else size)
-    await move(HostPiece([memoryview(buffer)]))
+    await move(HostBatch([memoryview(buffer)]))
     return buffer
 
 

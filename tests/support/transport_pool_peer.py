@@ -10,7 +10,7 @@ from tests.support.devices import DEVICE, GPUS  # isort: skip
 from kv_transfer.transports.factory import open_all, open_transport
 from model_engine.kv_cache.cpu import BlockShape
 from model_engine.kv_cache.gpu import DeviceCache
-from model_engine.kv_cache.gpu_buffers import DevicePieces
+from model_engine.kv_cache.gpu_buffers import GpuBuffers
 from tests.support.ragged import triton
 from tests.support.transport_peer import serve
 
@@ -23,7 +23,7 @@ BLOCKS = 300 if GPUS else 6
 def make_pool(*, filled):
     """A filled pool has the same numbers in every process."""
     cache = DeviceCache(SHAPE, BLOCKS, DEVICE)
-    pieces = DevicePieces(cache, triton(torch.float16))
+    pieces = GpuBuffers(cache, triton(torch.float16))
     if filled:
         cache.data.uniform_(1, 2, generator=torch.Generator(DEVICE).manual_seed(0))
     if GPUS:

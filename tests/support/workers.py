@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 
 from baton.worker.grpc_services import add_services
-from kv_transfer.offload import InFile, Tier, carry_out
+from kv_transfer.offload import InFile, OffloadStore, carry_out
 from kv_transfer.transports.base import OpenTransfer
 from kv_transfer.transports.tcp import TcpTransport
 from model_engine.engine import Engine
 from serving_core import fingerprint
 from serving_core.kv.block_pool import BlockPool
-from serving_core.kv.offload_pool import TieredPool
+from serving_core.kv.offload_pool import OffloadPool
 from serving_core.logits.grammar import Grammars
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Channels, bind_server
 from serving_core.rpc.convert import capacity_of
-from serving_core.scheduling.outputs import Limits
+from serving_core.scheduling.outputs import SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner
 from tests.support.tiny import byte_tokenizer
@@ -70,13 +70,14 @@ class Worker:
         self.peer = pb.Peer(id=name, address=self.info.address)
         self.runner = FakeRunner(blocks, BLOCK, VOCAB, runs_ahead)
         self.scheduler = Scheduler(
-            TieredPool(blocks, places) if places else BlockPool(blocks), Limits(BLOCK, 8, 8, 8, waiting, hold_s)
+            OffloadPool(blocks, places) if places else BlockPool(blocks),
+            SchedulerConfig(BLOCK, 8, 8, 8, waiting, hold_s),
         )
         model_key = fingerprint.digest(self.info.fingerprint)
         self.engine = Engine(
             self.scheduler, self.runner, capacity_of(self.info), model_key, Grammars(pb.TextModel(), VOCAB)
         )
-        self.tier = Tier(InFile(places * 4 * BLOCK, None), self.runner.pieces, 4 * BLOCK) if places else None
+        self.tier = OffloadStore(InFile(places * 4 * BLOCK, None), self.runner.pieces, 4 * BLOCK) if places else None
         self.transport, self.channels = TappedTransport("127.0.0.1", "127.0.0.1"), Channels()
 
     @property

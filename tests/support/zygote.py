@@ -96,10 +96,10 @@ def enter_namespace(name):
 def set_trap(method, count, number):
     from kv_transfer import host_buffers, resharding
     from model_engine.engine import Engine
-    from model_engine.runners.cpu import ModelRunner
-    from model_engine.step_stats import Vitals
+    from model_engine.runners.cpu import CpuRunner
+    from model_engine.step_stats import StepStats
 
-    owner = {"run": ModelRunner, "received": Engine}.get(method, host_buffers.HostPiece)
+    owner = {"run": CpuRunner, "received": Engine}.get(method, host_buffers.HostBatch)
     original, calls = getattr(owner, method), []
 
     def trapped(*arguments):
@@ -111,7 +111,7 @@ def set_trap(method, count, number):
         return original(*arguments)
 
     setattr(owner, method, trapped)
-    Vitals.calibrate = lambda *arguments: None  # its steps would count
+    StepStats.calibrate = lambda *arguments: None  # its steps would count
     host_buffers.HOST_PART_BYTES = resharding.PARTS_A_PIECE = 1  # a block a piece
 
 

@@ -13,16 +13,16 @@ from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.release import Release, ReleaseRecord
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.auth import Trust
+from serving_core.rpc.auth import ClusterAuth
 from serving_core.rpc.channels import UNREACHABLE_FIX, Channels
 
 _CALL_S = 5.0
 _SLOW = 0.5  # of the time to compute a token's KV, that sending it may take. Beyond that the hand-off hardly pays.
 
 
-async def read_directory(url: str, trust: Trust) -> tuple[list[pb.WorkerInfo], Release | None]:
+async def read_directory(url: str, auth: ClusterAuth) -> tuple[list[pb.WorkerInfo], Release | None]:
     directory = RedisDirectory(url)
-    record = ReleaseRecord(trust)
+    record = ReleaseRecord(auth)
     try:
         await directory.read_release(record)
         return await directory.registered(), record.release
@@ -30,9 +30,9 @@ async def read_directory(url: str, trust: Trust) -> tuple[list[pb.WorkerInfo], R
         await directory.close()
 
 
-async def check_workers(workers: Sequence[pb.WorkerInfo], release: Release | None, trust: Trust) -> list[Finding]:
-    channels, findings, sound = Channels(trust), [], []
-    members = [each for each in workers if hmac.compare_digest(each.proof, trust.proof(each.id, each.address))]
+async def check_workers(workers: Sequence[pb.WorkerInfo], release: Release | None, auth: ClusterAuth) -> list[Finding]:
+    channels, findings, sound = Channels(auth), [], []
+    members = [each for each in workers if hmac.compare_digest(each.signature, auth.signature(each.id, each.address))]
     for stranger in (each for each in workers if each not in members):  # whose address anyone could have written
         mend = "Give every worker, proxy and this command the same --cluster-secret."
         findings.append(Finding(stranger.id, "FAIL", "Its --cluster-secret is not the one given here.", mend))

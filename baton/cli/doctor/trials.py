@@ -14,7 +14,7 @@ import httpx
 from baton.cli.doctor.findings import Finding, failure
 from baton.cli.doctor.links import check_link
 from baton.cli.tuning.trial_cluster import TrialCluster, trial_cluster
-from baton.credentials import read_trust
+from baton.credentials import read_cluster_auth
 from baton.settings import ClusterSettings
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
@@ -86,7 +86,7 @@ async def _measure(subject: str, cluster: TrialCluster, workers: list[Any], rout
     decode, prefill = (
         pb.WorkerInfo(**{name: each[name] for name in fields}) for each in sorted(workers, key=lambda w: w["role"])
     )
-    channels = Channels(read_trust(ClusterSettings(cluster.secret), serves=False))
+    channels = Channels(read_cluster_auth(ClusterSettings(cluster.secret), serves=False))
     try:
         return await check_link(subject, prefill, decode, channels, judge_speed=False)
     finally:

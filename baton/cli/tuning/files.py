@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from baton.cli.tuning.settings import WorkloadSettings
-from pool_tuner.workloads.scenarios import Recipe
+from pool_tuner.workloads.scenarios import WorkloadSpec
 from pool_tuner.workloads.traces import Meaning, read_trace
 from serving_core.errors import SetupError
 
 
-def read_recipe(load: WorkloadSettings) -> Recipe:
-    trace, usual = None, Recipe()
+def read_recipe(load: WorkloadSettings) -> WorkloadSpec:
+    trace, usual = None, WorkloadSpec()
     columns: dict[Meaning, str | None] = {
         "time": load.time_column,
         "input length": load.input_column,
@@ -38,7 +38,7 @@ def read_recipe(load: WorkloadSettings) -> Recipe:
     fields: dict[str, Any] = {name: getattr(load, name) for name in vars(usual) if name in vars(load)}
     fields |= {"input_len": load.input_len or usual.input_len, "output_len": load.output_len or usual.output_len}
     fields |= {"trace": trace, "think_s": load.think_time}
-    return Recipe(**fields)
+    return WorkloadSpec(**fields)
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None] = ()) -> None:

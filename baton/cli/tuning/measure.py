@@ -11,7 +11,7 @@ import grpc
 import uvloop
 
 from baton.cli.tuning.files import check_outputs, read_recipe, write_output
-from baton.cli.tuning.runs import Result, Runner, run_and_report
+from baton.cli.tuning.runs import Result, WorkloadRunner, run_and_report
 from baton.cli.tuning.settings import EndpointSettings, RunSettings, WorkloadSettings
 from baton.cli.tuning.trial_cluster import TrialCluster, trial_cluster, workers_of
 from baton.credentials import check_authority, check_key
@@ -28,9 +28,9 @@ from pool_tuner.report.results import Outcome
 from pool_tuner.report.terminal import make_console, number, plain
 from pool_tuner.workloads.scenarios import make_workload
 from pool_tuner.workloads.workload import Workload
-from serving_core.cost_model.capacity import Mix
+from serving_core.cost_model.capacity import StepWork
 from serving_core.errors import SetupError
-from serving_core.sharding import Degree
+from serving_core.sharding import ParallelConfig
 
 _LEAST_ROOM = 32
 _NOT_SIMULATED = {"speculate", "kv_offload_gb", "kv_offload_dir"}  # and so left off while profiling
@@ -59,7 +59,7 @@ def bench(
 
 
 @contextlib.contextmanager
-def sending_to(endpoint: Endpoint) -> Iterator[tuple[Runner, int | None]]:
+def sending_to(endpoint: Endpoint) -> Iterator[tuple[WorkloadRunner, int | None]]:
     """A runner for that server, and its model's context length if it tells."""
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
         stack = contextlib.AsyncExitStack()
@@ -93,7 +93,7 @@ def _play(loop: asyncio.Runner, client: Client, workload: Workload, watch: Calla
 
 
 def profile(
-    model: str, out: Path, workers: int, seconds: float, engine: EngineSettings, degrees: Sequence[Degree]
+    model: str, out: Path, workers: int, seconds: float, engine: EngineSettings, degrees: Sequence[ParallelConfig]
 ) -> None:
     """The file is written after each degree, so that one that fails does not lose the others."""
     check_outputs([out])
@@ -105,7 +105,7 @@ def profile(
 
 
 def make_profile(
-    model: str, workers: int, seconds: float, engine: EngineSettings, degree: Degree = Degree()
+    model: str, workers: int, seconds: float, engine: EngineSettings, degree: ParallelConfig = ParallelConfig()
 ) -> Profile:
     console, (settled, gpus) = make_console(soft_wrap=True), settle_device(engine, count_elsewhere)
     threads = engine.threads or max(1, machine.default_threads(machine.usable_cores()) // workers)
@@ -127,9 +127,9 @@ def make_profile(
     step, sizes = made.step, made.sizes
     streams, chunk = min(32, sizes.batch_size), sizes.batch_tokens
     figures = {
-        "A step of one stream": step.of(Mix(1, 0, 512, 1)),
-        f"A step of {streams} streams, 512 tokens each": step.of(Mix(streams, 0, 512 * streams, streams)),
-        f"A prompt's first {chunk} tokens": step.of(Mix(chunk, chunk**2 / 2)),
+        "A step of one stream": step.of(StepWork(1, 0, 512, 1)),
+        f"A step of {streams} streams, 512 tokens each": step.of(StepWork(streams, 0, 512 * streams, streams)),
+        f"A prompt's first {chunk} tokens": step.of(StepWork(chunk, chunk**2 / 2)),
         "A hand-off of as many": made.overheads.handoff_s + chunk * made.overheads.transfer_s,
     }
     console.print(plain(f"{made.describe()}; the fit is within {made.fit_error:.1%} of the steps timed, on average."))

@@ -24,14 +24,14 @@ from pool_tuner.report.advice import Advice, Verified, advise
 from pool_tuner.report.results import ATTAINMENT, Outcome, summarize
 from pool_tuner.report.tables import as_table, comparison_rows, ranking_rows
 from pool_tuner.report.terminal import make_console, number, plain
-from pool_tuner.search.goodput import Judge
+from pool_tuner.search.goodput import GoodputEvaluator
 from pool_tuner.search.layout_search import Mapper, Search, make_judge, processes, wanted_requests
 from pool_tuner.simulation.cluster import Simulation
 from pool_tuner.workloads.scenarios import describe_workload, make_workload
 from pool_tuner.workloads.subsample import sample
 from pool_tuner.workloads.workload import Workload
 from serving_core.errors import SetupError
-from serving_core.sharding import Degree
+from serving_core.sharding import ParallelConfig
 
 _PROFILE_S = 30.0
 _INVENTED = 2000  # requests of a scenario, for `tune` to sample from
@@ -45,7 +45,7 @@ _KEY = (
 
 def simulate(
     path: Path,
-    counts: settings.Layout,
+    counts: settings.WorkerCounts,
     degrees: settings.Degrees,
     limits: SimulatedLimits,
     hardware: HardwareSettings,
@@ -64,7 +64,7 @@ def simulate(
     if decode and unified and degrees.of("decode") != degrees.of("unified"):
         raise SetupError("Decode and unified workers are simulated at one degree. Give both the same.")
     # With no degree given, it is the profile's first.
-    usual = {profile.degree} | ({Degree()} - set(profile.degrees))
+    usual = {profile.degree} | ({ParallelConfig()} - set(profile.degrees))
     given = degrees.of("prefill"), degrees.of("decode" if decode else "unified")
     first, second = (None if each in usual else each for each in given)
     layout = dataclasses.replace(layout, prefill_degree=first, decode_degree=second)
@@ -150,7 +150,7 @@ def tune(
         raise KeyboardInterrupt
 
 
-def _on_the_search(search: Search, judge: Judge, wanted: int) -> list[str]:
+def _on_the_search(search: Search, judge: GoodputEvaluator, wanted: int) -> list[str]:
     notes = []
     if search.interrupted:
         notes.append("Ctrl-C stopped the search, so a better layout may be missing.")
@@ -177,7 +177,7 @@ def _on_deploying(advice: Advice, offered: float | None, devices: int) -> list[s
     return notes
 
 
-def _save(advice: Advice, how: TuneSettings, judge: Judge, mapper: Mapper, console: Console) -> None:
+def _save(advice: Advice, how: TuneSettings, judge: GoodputEvaluator, mapper: Mapper, console: Console) -> None:
     if how.json:
         write_output(how.json, advice.as_json())
     if how.report:
@@ -225,7 +225,7 @@ def _verify(advice: Advice, whole: Workload, seconds: float, console: Console) -
     ):
         measured = summarize((real := with_progress(runner, workload)).run, advice.targets)
     predicted = summarize(
-        Simulation(profile, layout, advice.targets, max_in_flight=len(workload.visits)).run(workload).run,
+        Simulation(profile, layout, advice.targets, max_in_flight=len(workload.sessions)).run(workload).run,
         advice.targets,
     )
     console.print(as_table(comparison_rows(predicted, measured)))

@@ -16,10 +16,10 @@ from pool_tuner.report.results import ATTAINMENT, Outcome, Run, summarize
 from pool_tuner.report.tables import as_table, latency_rows, total_lines
 from pool_tuner.report.terminal import make_console, number, plain
 from pool_tuner.search.rate_search import highest_rate
-from pool_tuner.workloads.scenarios import LeftOut, Recipe
+from pool_tuner.workloads.scenarios import LeftOut, WorkloadSpec
 from pool_tuner.workloads.workload import Workload
-from proxy.routing.router import Targets
 from serving_core.errors import SetupError
+from serving_core.slo import SLO
 
 _SLOWEST, _FASTEST = 1 / 16, 1024  # times the first rate of a search
 _LIFETIMES = 5  # of a request, that the arrivals should last
@@ -33,10 +33,10 @@ class Result:
     interrupted: bool = False  # by Ctrl-C, so that `run` has only the requests that had ended
 
 
-Runner = Callable[[Workload, Callable[[Outcome], object]], Result]
+WorkloadRunner = Callable[[Workload, Callable[[Outcome], object]], Result]
 
 
-def with_progress(runner: Runner, workload: Workload) -> Result:
+def with_progress(runner: WorkloadRunner, workload: Workload) -> Result:
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(
@@ -47,7 +47,7 @@ def with_progress(runner: Runner, workload: Workload) -> Result:
 
 
 def run_and_report(
-    runner: Runner, workload: Workload, recipe: Recipe, left_out: LeftOut, targets: Targets, how: RunSettings
+    runner: WorkloadRunner, workload: Workload, recipe: WorkloadSpec, left_out: LeftOut, targets: SLO, how: RunSettings
 ) -> dict[str, Any]:
     """After a Ctrl-C it reports what was measured, and then raises `KeyboardInterrupt`."""
     console, search = make_console(soft_wrap=True), dict[str, Any]()
@@ -74,7 +74,9 @@ def run_and_report(
     return figures
 
 
-def _figures(result: Result, workload: Workload, recipe: Recipe, left_out: LeftOut, targets: Targets) -> dict[str, Any]:
+def _figures(
+    result: Result, workload: Workload, recipe: WorkloadSpec, left_out: LeftOut, targets: SLO
+) -> dict[str, Any]:
     return {
         "date": datetime.now().astimezone().strftime("%Y%m%d-%H%M%S"),
         "num_prompts": workload.requests,
@@ -91,7 +93,7 @@ def _figures(result: Result, workload: Workload, recipe: Recipe, left_out: LeftO
 
 
 def _find_rate(
-    runner: Runner, workload: Workload, targets: Targets, console: Console
+    runner: WorkloadRunner, workload: Workload, targets: SLO, console: Console
 ) -> tuple[Workload, Result, dict[str, Any]]:
     if not (start := workload.rate) or workload.concurrency:
         raise SetupError(

@@ -14,9 +14,9 @@ from typing import Any
 import aiohttp
 
 from baton import settings
-from baton.credentials import read_trust
+from baton.credentials import read_cluster_auth
 from baton.launch.supervisor import ERROR_PREFIX, tethered
-from pool_tuner.profiling.trials import Step
+from pool_tuner.profiling.trials import TimedStep
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
@@ -29,7 +29,7 @@ _GROUPS = (
     settings.ClusterSettings,
     settings.TelemetrySettings,
     settings.Degrees,
-    settings.Layout,
+    settings.WorkerCounts,
 )
 # These describe the user's real cluster, which a trial must neither join nor take after.
 _VARIABLES = {
@@ -83,11 +83,11 @@ class Workers:
         self._peers = self._peers or [pb.Peer(id=worker["id"], address=worker["address"]) for worker in workers]
         return next(worker for worker in workers if worker["role"] == "decode")
 
-    async def take_steps(self) -> list[list[Step]]:
+    async def take_steps(self) -> list[list[TimedStep]]:
         runs = []
         for peer in self._peers:
             taken = await stubs.WorkerStub(self._channels.to(peer.id, peer.address)).TakeSteps(peer, timeout=30)
-            runs.append([Step(step.start_s, step.seconds, mix_from(step.mix)) for step in taken.steps])
+            runs.append([TimedStep(step.start_s, step.seconds, mix_from(step.mix)) for step in taken.steps])
         return runs
 
     async def stop_splitting(self) -> None:
@@ -98,7 +98,7 @@ class Workers:
 
 @contextlib.asynccontextmanager
 async def workers_of(cluster: TrialCluster, session: aiohttp.ClientSession) -> AsyncIterator[Workers]:
-    channels = Channels(read_trust(settings.ClusterSettings(cluster.secret), serves=False))
+    channels = Channels(read_cluster_auth(settings.ClusterSettings(cluster.secret), serves=False))
     try:
         yield Workers(cluster.url, session, channels)
     finally:

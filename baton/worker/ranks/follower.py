@@ -8,32 +8,32 @@ from baton.hardware import cpu as machine
 from baton.hardware.host_memory import spare_bytes
 from baton.launch.process import on_stop_signals
 from baton.settings import EngineSettings, Role, WorkerSettings
-from baton.worker.ranks.rank_info import Seat, give_up, settle_in
-from kv_transfer.remote_rank import obey
+from baton.worker.ranks.rank_info import RankInfo, bind_devices, give_up
+from kv_transfer.remote_rank import serve_commands
 from kv_transfer.resharding import LocalRank
 from kv_transfer.transports.factory import open_transport
 from kv_transfer.transports.nccl.device_lock import Turns
 from model_engine.loading.download import locate
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.auth import Trust
+from serving_core.rpc.auth import ClusterAuth
 from serving_core.rpc.framing import read_framed
 from serving_core.rpc.sockets import dialled_host, reachable_host
 
 
 async def serve(
-    model: str, role: Role, place: WorkerSettings, settings: EngineSettings, trust: Trust, seat: Seat
+    model: str, role: Role, place: WorkerSettings, settings: EngineSettings, auth: ClusterAuth, seat: RankInfo
 ) -> None:
-    trust.check_exposure(place.host)
+    auth.check_exposure(place.host)
     address = place.advertise_host or reachable_host(place.host, place.redis)
-    settings, threads = settle_in(seat, place, settings)
-    from baton.worker.build_engine import draw_up, load_shard
-    from baton.worker.ranks.rendezvous import ask_to_drain, last_words, meet
+    settings, threads = bind_devices(seat, place, settings)
+    from baton.worker.build_engine import load_shard, resolve_config
+    from baton.worker.ranks.rendezvous import ask_to_drain, rendezvous, report_failure
     from baton.worker.transfers import less_staging, share_addresses
     from model_engine.runners.distributed import follow
 
     on_gpu = settings.device == "cuda"
-    company = meet(seat, place.host, dialled_host(place.host, address), trust, on_gpu=on_gpu)
+    company = rendezvous(seat, place.host, dialled_host(place.host, address), auth, on_gpu=on_gpu)
     on_stop_signals(lambda: ask_to_drain(company))
     try:
         folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
@@ -41,10 +41,10 @@ async def serve(
         turns = Turns(with_steps=settings.transport == "nccl")
         transport = await open_transport(settings.transport, place.host, address, on_gpu=on_gpu, turns=turns)
         settings = less_staging(settings, transport.gpu_bytes)
-        loaded = load_shard(draw_up(folder, role, settings, threads, company.group), threads, spare)
+        loaded = load_shard(resolve_config(folder, role, settings, threads, company.group), threads, spare)
         share_addresses(company.group, transport.address, turns, role)
     except SetupError as error:
-        last_words(company, str(error))
+        report_failure(company, str(error))
         if seat.spawned:
             os._exit(1)
         raise
@@ -52,13 +52,13 @@ async def serve(
 
     def check(step: Future[None]) -> None:
         if error := step.exception():
-            last_words(company, cause := f"A step failed on rank {seat.shard.rank}: {error!r}")
+            report_failure(company, cause := f"A step failed on rank {seat.shard.rank}: {error!r}")
             give_up(cause)
 
     (line,), stepping = company.lines, ThreadPoolExecutor(1, "steps")
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(
-            obey(
+            serve_commands(
                 LocalRank(transport, loaded.runner.pieces, loaded.tier),
                 *await asyncio.open_connection(sock=line.orders),
             )

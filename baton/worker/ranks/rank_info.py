@@ -18,7 +18,7 @@ from baton.launch.supervisor import ERROR_PREFIX, tethered
 from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings, as_flags
 from serving_core.errors import SetupError
 from serving_core.rpc.sockets import listen
-from serving_core.sharding import Degree, Shard
+from serving_core.sharding import ParallelConfig, Shard
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _SPAWNED = "_BATON_SPAWNED"
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     shard: Shard = Shard()
     local_rank: int = 0
     local_ranks: int = 1  # on this machine
@@ -36,10 +36,12 @@ class Seat:
     spawned: bool = False  # by rank 0, which then speaks for it
 
 
-def take_seat(model: str, role: Role, place: WorkerSettings, engine: EngineSettings, cluster: ClusterSettings) -> Seat:
-    degree = Degree(place.tp, place.pp)
+def init_rank(
+    model: str, role: Role, place: WorkerSettings, engine: EngineSettings, cluster: ClusterSettings
+) -> RankInfo:
+    degree = ParallelConfig(place.tp, place.pp)
     if degree.ranks == 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
-        return Seat()
+        return RankInfo()
     if "RANK" in os.environ:
         return _given_seat(degree)
     listener = listen("127.0.0.1", 0)
@@ -51,10 +53,10 @@ def take_seat(model: str, role: Role, place: WorkerSettings, engine: EngineSetti
         own = dict(zip(_NUMBERS, map(str, numbers), strict=True)) | {"MASTER_ADDR": "127.0.0.1"}
         child = subprocess.Popen(command, env=env | own, stdin=subprocess.DEVNULL)
         threading.Thread(target=_outlive, args=(child, rank), daemon=True).start()
-    return Seat(Shard(degree), 0, degree.ranks, listener.getsockname(), listener)
+    return RankInfo(Shard(degree), 0, degree.ranks, listener.getsockname(), listener)
 
 
-def settle_in(seat: Seat, place: WorkerSettings, settings: EngineSettings) -> tuple[EngineSettings, int]:
+def bind_devices(seat: RankInfo, place: WorkerSettings, settings: EngineSettings) -> tuple[EngineSettings, int]:
     """Take this rank's cores and GPU. Returns the settings with "cpu" or "cuda" as their device, and its threads."""
     shared = machine.parse_cores(place.cores) if place.cores else machine.usable_cores()
     machine.pin(cores := machine.share_out(shared, seat.local_ranks)[seat.local_rank])
@@ -78,7 +80,7 @@ def give_up(cause: str) -> NoReturn:
     os._exit(1)
 
 
-def _given_seat(degree: Degree) -> Seat:
+def _given_seat(degree: ParallelConfig) -> RankInfo:
     try:
         rank, ranks, local_rank, local_ranks, port = (int(os.environ[name]) for name in _NUMBERS)
         host = os.environ["MASTER_ADDR"]
@@ -90,7 +92,7 @@ def _given_seat(degree: Degree) -> Seat:
         raise SetupError(f"{ranks} ranks were started, but --tp {degree.tp} times --pp {degree.pp} is {degree.ranks}.")
     serves = rank == 0 and ranks > 1 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     listener = listen(host, port, "MASTER_PORT") if serves else None
-    return Seat(Shard(degree, rank), local_rank, local_ranks, (host, port), listener, _SPAWNED in os.environ)
+    return RankInfo(Shard(degree, rank), local_rank, local_ranks, (host, port), listener, _SPAWNED in os.environ)
 
 
 def _show_first(gpus: Sequence[str], index: int) -> None:

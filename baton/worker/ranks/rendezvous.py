@@ -17,10 +17,10 @@ from datetime import timedelta
 
 from torch import distributed
 
-from baton.worker.ranks.rank_info import Seat, give_up
+from baton.worker.ranks.rank_info import RankInfo, give_up
 from model_engine.distributed import ALONE, PATIENCE, Group
 from serving_core.errors import SetupError
-from serving_core.rpc.auth import Trust
+from serving_core.rpc.auth import ClusterAuth
 from serving_core.rpc.sockets import listen
 
 log = logging.getLogger(__name__)
@@ -33,22 +33,22 @@ _CUT_OFF_MS = 30_000  # without an acknowledgement from rank 0's machine
 
 
 @dataclass(frozen=True)
-class Line:
+class RankSockets:
     heartbeat: socket.socket
     steps: socket.socket
     orders: socket.socket
 
 
 @dataclass(frozen=True)
-class Company:
+class RankGroup:
     group: Group = ALONE
-    lines: list[Line] = field(default_factory=list)  # rank 0's to ranks 1 and up; another rank's one to rank 0
+    lines: list[RankSockets] = field(default_factory=list)  # rank 0's to ranks 1 and up; another rank's one to rank 0
     serving: threading.Event = field(default_factory=threading.Event)  # before that, a rank may be too busy to beat
 
 
-def meet(seat: Seat, host: str, own_address: str, trust: Trust, *, on_gpu: bool) -> Company:
+def rendezvous(seat: RankInfo, host: str, own_address: str, auth: ClusterAuth, *, on_gpu: bool) -> RankGroup:
     if seat.shard.degree.ranks == 1:
-        return Company()
+        return RankGroup()
     if seat.local_ranks == seat.shard.degree.ranks:
         host = own_address = "127.0.0.1"
     serving, fd = threading.Event(), seat.listener.detach() if seat.listener else None
@@ -56,22 +56,24 @@ def meet(seat: Seat, host: str, own_address: str, trust: Trust, *, on_gpu: bool)
         whole = distributed.TCPStore(*seat.store, None, fd is not None, _MEETING, False, master_listen_fd=fd)
         store = distributed.PrefixStore(f"baton {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", whole)
         if seat.shard.rank:
-            lines = [Line(*(_dial(store.get("rank 0").decode(), seat.shard.rank, kind, trust) for kind in range(3)))]
+            lines = [
+                RankSockets(*(_dial(store.get("rank 0").decode(), seat.shard.rank, kind, auth) for kind in range(3)))
+            ]
             threading.Thread(target=_beat, args=(lines[0].heartbeat, seat.spawned), daemon=True).start()
         else:
             with listen(host, 0) as listener:
                 store.set("rank 0", address := f"{own_address} {listener.getsockname()[1]}")
-                lines = _welcome(listener, address, seat.shard.degree.ranks, trust)
+                lines = _welcome(listener, address, seat.shard.degree.ranks, auth)
             for rank, line in enumerate(lines, 1):
                 threading.Thread(target=_watch, args=(rank, line.heartbeat, serving), daemon=True).start()
         whole.set_timeout(PATIENCE)  # as ranks wait for each other to load
-        return Company(Group(seat.shard, store, own_address, on_gpu), lines, serving)
+        return RankGroup(Group(seat.shard, store, own_address, on_gpu), lines, serving)
     except (RuntimeError, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise SetupError(f"The ranks cannot meet ({reason}). On several machines, each needs --host.") from None
 
 
-def say_goodbye(company: Company) -> None:
+def say_goodbye(company: RankGroup) -> None:
     """Of rank 0, so that the others end as having succeeded."""
     company.serving.clear()
     for line in company.lines:
@@ -79,32 +81,32 @@ def say_goodbye(company: Company) -> None:
             line.heartbeat.sendall(_BEAT)
 
 
-def ask_to_drain(company: Company) -> None:
+def ask_to_drain(company: RankGroup) -> None:
     with contextlib.suppress(OSError):
         company.lines[0].heartbeat.sendall(_DRAIN)
 
 
-def last_words(company: Company, cause: str) -> None:
+def report_failure(company: RankGroup, cause: str) -> None:
     """Of a rank other than 0, which repeats them."""
     with contextlib.suppress(OSError):
         company.lines[0].heartbeat.sendall(cause.encode(errors="replace"))
 
 
-def _hello(address: str, rank: int, kind: int, trust: Trust) -> bytes:
-    return (b"%d %d " % (rank, kind) + trust.ticket(f"rank {rank}", address)).ljust(_HELLO_BYTES)
+def _hello(address: str, rank: int, kind: int, auth: ClusterAuth) -> bytes:
+    return (b"%d %d " % (rank, kind) + auth.token(f"rank {rank}", address)).ljust(_HELLO_BYTES)
 
 
-def _dial(address: str, rank: int, kind: int, trust: Trust) -> socket.socket:
+def _dial(address: str, rank: int, kind: int, auth: ClusterAuth) -> socket.socket:
     host, port = address.split()
     line = socket.create_connection((host, int(port)))
     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    line.sendall(_hello(address, rank, kind, trust))
+    line.sendall(_hello(address, rank, kind, auth))
     if not line.recv(1):
         raise SetupError(f"Rank 0 turned rank {rank} away. Give every rank the same --cluster-secret.")
     return line
 
 
-def _welcome(listener: socket.socket, address: str, ranks: int, trust: Trust) -> list[Line]:
+def _welcome(listener: socket.socket, address: str, ranks: int, auth: ClusterAuth) -> list[RankSockets]:
     end_s = time.monotonic() + _MEETING.total_seconds()
     places = list(itertools.product(range(1, ranks), range(3)))
     found: dict[tuple[int, int], socket.socket] = {}
@@ -119,7 +121,7 @@ def _welcome(listener: socket.socket, address: str, ranks: int, trust: Trust) ->
             unwanted.enter_context(line).settimeout(_HELLO_S)
             hello = line.recv(_HELLO_BYTES, socket.MSG_WAITALL)
             for place in places:
-                if hmac.compare_digest(hello, _hello(address, *place, trust)):
+                if hmac.compare_digest(hello, _hello(address, *place, auth)):
                     line.settimeout(None)
                     line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     line.sendall(b"\0")
@@ -127,7 +129,7 @@ def _welcome(listener: socket.socket, address: str, ranks: int, trust: Trust) ->
                     break
             else:
                 log.warning("A caller from %s is no rank with this --cluster-secret. Waiting on.", caller)
-    return [Line(*(found[rank, kind] for kind in range(3))) for rank in range(1, ranks)]
+    return [RankSockets(*(found[rank, kind] for kind in range(3))) for rank in range(1, ranks)]
 
 
 def _beat(line: socket.socket, quiet: bool) -> None:

@@ -22,7 +22,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from kv_transfer.transports.base import OpenTransfer, Piece, Staging, TransferError
+from kv_transfer.transports.base import BlockBatch, OpenTransfer, Staging, TransferError
 from kv_transfer.transports.connections import Listener, dial, receive_into, socket_errors
 from kv_transfer.transports.ipc.mappings import CannotMap, Mappings
 from kv_transfer.transports.ipc.memory import Region, SharedMemory
@@ -81,7 +81,7 @@ class IpcTransport:
     async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         line: _Line | None = None
 
-        async def send(piece: Piece) -> None:
+        async def send(piece: BlockBatch) -> None:
             nonlocal line
             line = line or await _accept(arrival)
             with line.ended_by_failure():
@@ -94,7 +94,7 @@ class IpcTransport:
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         sender = pb.IpcAddress.FromString(peer)
 
-        async def receive(piece: Piece) -> None:
+        async def receive(piece: BlockBatch) -> None:
             with line.ended_by_failure():
                 await _Receiver(line, staging, piece.split(sender.part_bytes)).run()
 
@@ -161,7 +161,7 @@ async def _accept(arrival: asyncio.Future[socket.socket]) -> _Line:
 class _Sender:
     """Sends one piece."""
 
-    def __init__(self, line: _Line, slots: Slots, staging: Staging, parts: Sequence[Piece]) -> None:
+    def __init__(self, line: _Line, slots: Slots, staging: Staging, parts: Sequence[BlockBatch]) -> None:
         self._line = line
         self._slots = slots
         self._staging = staging
@@ -211,7 +211,7 @@ class _Sender:
 class _Receiver:
     """Receives one piece."""
 
-    def __init__(self, line: _Line, staging: Region, parts: Sequence[Piece]) -> None:
+    def __init__(self, line: _Line, staging: Region, parts: Sequence[BlockBatch]) -> None:
         self._line = line
         self._staging = staging
         self._parts = parts

@@ -21,7 +21,7 @@ from torch import distributed
 from kv_transfer.transports.base import TRANSFER_ID_BYTES, Staging, TransferError
 from kv_transfer.transports.nccl.backends import Backend
 from kv_transfer.transports.nccl.device_lock import Turns
-from kv_transfer.transports.nccl.group_thread import SENDER, Rank
+from kv_transfer.transports.nccl.group_thread import SENDER, GroupThread
 
 _MESSAGE = struct.Struct(f"<B{TRANSFER_ID_BYTES}sQ")  # kind, an id, a number
 _BEATS_A_DEADLINE = 20
@@ -40,7 +40,7 @@ class Kind(IntEnum):
 class Link:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, deadline_s: float) -> None:
         self._reader, self._writer, self.deadline_s = reader, writer, deadline_s
-        self._rank: Rank | None = None
+        self._rank: GroupThread | None = None
         self._waiters: set[asyncio.Future[None]] = set()
         self.failure: str | None = None
         self.heard_s = time.monotonic()
@@ -78,7 +78,7 @@ class Link:
     def form(
         self, backend: Backend, rank: int, open_store: Callable[[], distributed.Store], turns: Turns, *, earlier: bool
     ) -> None:
-        self._rank = Rank(backend, rank, open_store, self, turns, earlier=earlier)
+        self._rank = GroupThread(backend, rank, open_store, self, turns, earlier=earlier)
 
     def move(self, buffer: Staging | int, waiter: asyncio.Future[None] | None = None) -> None:
         """Queue an operation. It runs to its end whatever becomes of the waiter."""

@@ -40,7 +40,7 @@ class Peer(Protocol):
     def fail(self, reason: str) -> None: ...
 
 
-class Rank:
+class GroupThread:
     """Each operation's `done` is called on the event loop. After a failure nothing more is run."""
 
     def __init__(

@@ -14,8 +14,8 @@ from kv_transfer.transports.base import (
     HOST_PART_BYTES,
     STALL_S,
     TRANSFER_ID_BYTES,
+    BlockBatch,
     OpenTransfer,
-    Piece,
     Staging,
     TransferError,
 )
@@ -77,7 +77,7 @@ class GroupTransport:
         asks = asyncio.Queue[Link]()
         part_seals = seals(transfer_id)
 
-        async def send(part: Piece, crossing: Crossing) -> None:
+        async def send(part: BlockBatch, crossing: Crossing) -> None:
             seal = next(part_seals)
             staging = await part.pack(seal)
             async with crossing:
@@ -98,7 +98,7 @@ class GroupTransport:
         link = await self._link_to(self._check_pair(peer))
         part_seals = seals(transfer_id)
 
-        async def receive(part: Piece, crossing: Crossing) -> None:
+        async def receive(part: BlockBatch, crossing: Crossing) -> None:
             seal = next(part_seals)
             staging = part.blank()
             async with crossing:

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from model_engine.kernels.cpu import attention, dense, emit, op, sampling
 from model_engine.kernels.cpu.host import QUICK_PAIRS, SHAPE
-from model_engine.kernels.cpu.op_graph import Programs
-from model_engine.kernels.cpu.thread_pool import Team
+from model_engine.kernels.cpu.op_graph import OpGraph
+from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.cpu.vectors import WIDTH
 from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache.cpu import KVCache, PagedKV
 from model_engine.kv_cache.host_memory import Arena
 from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
-from model_engine.sampling.rows import Draw
+from model_engine.sampling.rows import SampleRow
 from model_engine.sampling.sampler import GREEDY_BELOW
 
 _STORED_AS = {
@@ -49,7 +49,7 @@ class CpuKernels:
     def __init__(self, threads: int, *, int8: bool = False, rounds: bool = False) -> None:
         """With `rounds`, a bfloat16 matrix takes its input in bfloat16 too. The sums are float32 either way."""
         self._rounds, self._rounded = rounds, torch.empty(0)
-        self._programs, self._arena, self._int8 = Programs(Team(threads)), Arena(), int8
+        self._programs, self._arena, self._int8 = OpGraph(ThreadPool(threads)), Arena(), int8
         self._issue = self._programs.issue
         self._drawing: _Drawing | None = None
         self._expert_scratch: tuple[object, list[Tensor]] = None, []
@@ -153,7 +153,7 @@ class CpuKernels:
             op.ATTEND, len(qkv), attention.scratch_bytes(fields["group"], fields["head_dim"], positions), fields
         )
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def draw(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
         if self._drawing is None or not self._drawing.fits(logits):
             self._drawing = _Drawing(self._programs, logits)
         return self._drawing.draw(draws)
@@ -174,7 +174,7 @@ class CpuKernels:
 class _Drawing:
     """A captured draw from one buffer of logits."""
 
-    def __init__(self, programs: Programs, logits: Tensor) -> None:
+    def __init__(self, programs: OpGraph, logits: Tensor) -> None:
         settings = torch.empty(len(logits) * sampling.SETTINGS, dtype=torch.float64)
         picks = torch.empty(len(logits), dtype=torch.int32)
         fields, scratch_bytes = (
@@ -188,7 +188,7 @@ class _Drawing:
     def fits(self, logits: Tensor) -> bool:
         return (logits.data_ptr(), logits.shape[1]) == self._source and len(logits) <= len(self._picks)
 
-    def draw(self, draws: Sequence[Draw]) -> list[int]:
+    def draw(self, draws: Sequence[SampleRow]) -> list[int]:
         settings: list[float] = []
         for draw in draws:
             how = draw.sampling

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model_engine.kernels.cpu.op import OP
-from model_engine.kernels.cpu.thread_pool import Team
+from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.interface import Pass
 
 
@@ -29,8 +29,8 @@ class _Run:
     joined: dict[tuple["_Run", ...], NDArray[Any]] = field(default_factory=dict)  # its ops, after those of other runs
 
 
-class Programs:
-    def __init__(self, team: Team) -> None:
+class OpGraph:
+    def __init__(self, team: ThreadPool) -> None:
         self._team = team
         self._recording: list[_Run] | None = None
         self._due: list[tuple[_Run, int]] = []  # each with its rows

@@ -170,7 +170,7 @@ def fill_cache(folder: str) -> None:
     compiled_work(compile_here=True)
 
 
-class Team:
+class ThreadPool:
     """The calling thread and `threads - 1` helpers, which sleep between passes. One pass runs at a time."""
 
     def __init__(self, threads: int) -> None:

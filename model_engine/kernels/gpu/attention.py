@@ -68,7 +68,7 @@ class Attention:
 
 
 def choose_attention(
-    trials: Trials, seats: int, gpu: Gpu, tuner: Tuner, libraries: Libraries, *, deterministic: bool
+    trials: Trials, max_num_seqs: int, gpu: Gpu, tuner: Tuner, libraries: Libraries, *, deterministic: bool
 ) -> Attention:
     prompt_tiles, decode_tiles = tiles_for(trials.shape, trials.dtype, gpu, deterministic=deterministic)
     prompt_kernels = [TritonPrompts(tile, deterministic) for tile in prompt_tiles]
@@ -87,7 +87,7 @@ def choose_attention(
     prompts = quickest([libraries.flash, own]) if libraries.flash else own
     cudnn = libraries.cudnn
     cudnn_wins = cudnn is not None and quickest([cudnn, prompts]) is cudnn
-    arrivals = torch.zeros(seats, trials.shape.kv_heads, dtype=torch.int32, device=trials.device)
+    arrivals = torch.zeros(max_num_seqs, trials.shape.kv_heads, dtype=torch.int32, device=trials.device)
     return Attention(few, many, own, prompts, cudnn if cudnn_wins else None, arrivals)
 
 

@@ -14,8 +14,8 @@ from model_engine.kv_cache.cpu import BlockShape
 from model_engine.kv_cache.gpu import DeviceCache
 from model_engine.runners.gpu.batch import DeviceBatch
 from model_engine.runners.gpu.decode_splits import SHORTEST_SEGMENT, DecodeSplitter
-from serving_core.kv.block_hash import KeyChain, blocks_for
-from serving_core.request import Request, Sampling
+from serving_core.kv.block_hash import BlockHasher, blocks_for
+from serving_core.request import Request, SamplingParams
 from serving_core.scheduling.outputs import Chunk
 
 _CONTEXT = 4 * SHORTEST_SEGMENT + 77  # of a decode
@@ -109,7 +109,7 @@ class Trials:
     def _step(self, cache: DeviceCache, spans: Sequence[tuple[int, int, list[int]]], parallel_items: int = 1) -> _Step:
         """A span is a chunk's first position, its tokens and its blocks."""
         shape, device = self.shape, self.device
-        request = Request("", [], Sampling(1), KeyChain(b"", "", shape.block_size))
+        request = Request("", [], SamplingParams(1), BlockHasher(b"", "", shape.block_size))
         chunks = [Chunk(request, start, [0] * tokens, table, None) for start, tokens, table in spans]
         tokens, width = sum(len(chunk.tokens) for chunk in chunks), len(chunks[0].blocks)
         sizes = tokens, len(chunks), width, DecodeSplitter(parallel_items, width * shape.block_size)

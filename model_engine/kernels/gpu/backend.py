@@ -127,10 +127,10 @@ class TritonKernels:
         self._attention.attend(qkv, batch, cache, layer, out, window)
 
     def _choose_attention(self, batch: DeviceBatch, cache: PagedKV, heads: int) -> Attention:
-        budget, seats = min(len(batch.token_ids), MOST_TUNED_TOKENS), len(batch.sample_rows)
+        budget, max_num_seqs = min(len(batch.token_ids), MOST_TUNED_TOKENS), len(batch.sample_rows)
         trials = Trials(cache.shape, heads, self.dtype, self.device, budget, batch.splitter.parallel_items)
         return choose_attention(
-            trials, seats, self._gpu, self._tuner, self._libraries, deterministic=self._deterministic
+            trials, max_num_seqs, self._gpu, self._tuner, self._libraries, deterministic=self._deterministic
         )
 
     def sample(self, logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:

@@ -14,7 +14,7 @@ from model_engine.runners.gpu import decode_splits
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.stream import Stream
 from model_engine.sampling import gpu_records
-from model_engine.sampling.rows import Draw
+from model_engine.sampling.rows import SampleRow
 from serving_core.request import Request
 from serving_core.scheduling.outputs import Chunk
 
@@ -25,7 +25,7 @@ _FIELDS = 14
 
 
 @dataclass(frozen=True)
-class Extent:
+class LaunchShape:
     """What attention is launched for: just the batch, or for a graph the most that any batch of its bucket has."""
 
     decodes: int
@@ -89,7 +89,7 @@ class DeviceBatch(Batch):
         super().__init__(max_tokens, max_requests, max_blocks)
         self.block_tables = self.block_tables.view(-1)  # last in the buffer
         self.summary = Summary()
-        self.extent = Extent(0, 0, 0, padded=False)
+        self.extent = LaunchShape(0, 0, 0, padded=False)
 
     def _buffer(self, *shape: int) -> Tensor:
         start = self._used + -self._used % _ALIGN
@@ -115,7 +115,7 @@ class DeviceBatch(Batch):
         super().fill(chunks)
         self._fill_follows(chunks, sampled_before or {})
         self.counts.numpy()[:] = self.tokens, self.samples, decodes, summary.prompts, summary.items
-        self.extent = Extent(decodes, summary.prompts, self.tokens - decodes, padded=False)
+        self.extent = LaunchShape(decodes, summary.prompts, self.tokens - decodes, padded=False)
         if prompts:
             self.query_starts.numpy()[1 : len(prompts) + 1] = list(accumulate(summary.prompt_lengths))
             self.key_starts.numpy()[1 : len(prompts) + 1] = list(accumulate(summary.key_counts))
@@ -146,14 +146,14 @@ class DeviceBatch(Batch):
         summary = self.summary
         return self.block_tables[summary.decode_blocks : summary.table_entries].view(summary.prompts, -1)
 
-    def want(self, draws: Sequence[Draw], state_rows: Mapping[Request, int] | None = None) -> None:
+    def want(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int] | None = None) -> None:
         """`state_rows` has the row in the `LogitsState` of each request whose logits are adjusted."""
         super().want(draws)
         self.sample_rows.numpy()[self.samples :] = 0  # a padded step reads them, and an earlier step's may not exist
         self.counts.numpy()[SAMPLES] = self.samples
         self.draws.numpy()[: self.samples] = _draw_rows(draws, state_rows or {})
 
-    def want_instead(self, draws: Sequence[Draw], state_rows: Mapping[Request, int], stream: Stream) -> None:
+    def want_instead(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int], stream: Stream) -> None:
         """As `want`, for the batch on the device, behind the work already queued."""
         self.samples = len(draws)
         self.counts[SAMPLES : SAMPLES + 1].fill_(self.samples)
@@ -170,6 +170,6 @@ class DeviceBatch(Batch):
             self._words[words].copy_(filled._words[words], non_blocking=True)
 
 
-def _draw_rows(draws: Sequence[Draw], state_rows: Mapping[Request, int]) -> np.ndarray:
+def _draw_rows(draws: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> np.ndarray:
     rows = [gpu_records.draw_row(draw, state_rows) for draw in draws]
     return np.array(rows, np.float32).reshape(len(draws), gpu_records.DRAW_WIDTH)

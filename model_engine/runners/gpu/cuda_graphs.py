@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from model_engine.runners.gpu.batch import DeviceBatch, Extent
+from model_engine.runners.gpu.batch import DeviceBatch, LaunchShape
 from model_engine.runners.gpu.stream import Stream
-from serving_core.scheduling.outputs import Limits
+from serving_core.scheduling.outputs import SchedulerConfig
 
 Step = Callable[[], None]
 Record = Callable[[Step], Step]  # gives a step that repeats the same device work, at the same addresses
@@ -22,15 +22,19 @@ _MOST_TOKENS, _MOST_PROMPTS = 512, 8
 class Bucket:
     rows: int
     samples: int
-    extent: Extent
+    extent: LaunchShape
 
 
 class Buckets:
-    def __init__(self, limits: Limits) -> None:
-        seats, most = limits.seats, min(_MOST_TOKENS, limits.batch_tokens)
-        self._decoding = [Bucket(rows, rows, Extent(rows, 0, 0, padded=True)) for rows in sizes_up_to(seats)]
+    def __init__(self, limits: SchedulerConfig) -> None:
+        max_num_seqs, most = limits.max_num_seqs, min(_MOST_TOKENS, limits.batch_tokens)
+        self._decoding = [
+            Bucket(rows, rows, LaunchShape(rows, 0, 0, padded=True)) for rows in sizes_up_to(max_num_seqs)
+        ]
         self._mixed = [
-            Bucket(rows, min(rows, seats), Extent(min(rows, seats), _MOST_PROMPTS, rows, padded=True))
+            Bucket(
+                rows, min(rows, max_num_seqs), LaunchShape(min(rows, max_num_seqs), _MOST_PROMPTS, rows, padded=True)
+            )
             for rows in sizes_up_to(most)
             if rows >= min(16, most)
         ]

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kv_transfer.transports.base import Pieces
+from kv_transfer.transports.base import BlockBatches
 from model_engine.distributed import ALONE, Group
 from model_engine.kernels.interface import DeviceKernels
 from model_engine.kv_cache.gpu import DeviceCache
-from model_engine.kv_cache.gpu_buffers import DevicePieces
+from model_engine.kv_cache.gpu_buffers import GpuBuffers
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.models.base import build_model
 from model_engine.runners.cpu import Collect
@@ -28,11 +28,11 @@ from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.stream import Stream
 from model_engine.sampling import gpu_records
 from model_engine.sampling.gpu_logits import LogitsState
-from model_engine.sampling.rows import Draw, draws_of
-from serving_core.kv.block_hash import KeyChain, blocks_for
-from serving_core.logits.processors import Mask, Steering
-from serving_core.request import Request, Sampling, Token
-from serving_core.scheduling.outputs import Chunk, Limits
+from model_engine.sampling.rows import SampleRow, sample_rows_of
+from serving_core.kv.block_hash import BlockHasher, blocks_for
+from serving_core.logits.processors import LogitsProcessor, Mask
+from serving_core.request import Request, SamplingParams, Token
+from serving_core.scheduling.outputs import Chunk, SchedulerConfig
 
 
 class DeviceRunner:
@@ -44,7 +44,7 @@ class DeviceRunner:
         weights: WeightSource,
         kernels: DeviceKernels[Any],
         cache: DeviceCache,
-        limits: Limits,
+        limits: SchedulerConfig,
         max_model_len: int,
         recorder: Callable[[Stream], Record] | None = None,
         group: Group = ALONE,
@@ -53,14 +53,14 @@ class DeviceRunner:
         self.stream = Stream(kernels.device)
         self._kernels, self._cache, self._recorder = kernels, cache, recorder
         self._limits, self._max_model_len = limits, max_model_len
-        self._pieces = DevicePieces(cache, kernels)
-        self.pieces: Pieces = self._pieces
+        self._pieces = GpuBuffers(cache, kernels)
+        self.pieces: BlockBatches = self._pieces
         splitter = DecodeSplitter(max(1, kernels.parallel_programs // cache.shape.kv_heads), max_model_len)
-        sizes = limits.batch_tokens, limits.seats, blocks_for(max_model_len, limits.block_size), splitter
+        sizes = limits.batch_tokens, limits.max_num_seqs, blocks_for(max_model_len, limits.block_size), splitter
         with self.stream.current():
             self._batch = DeviceBatch(*sizes, kernels.device)
-            self._picks = torch.zeros(limits.seats, gpu_records.PICK_WIDTH, device=kernels.device)
-            self._state = LogitsState(limits.seats, config.vocab_size, self.stream)
+            self._picks = torch.zeros(limits.max_num_seqs, gpu_records.PICK_WIDTH, device=kernels.device)
+            self._state = LogitsState(limits.max_num_seqs, config.vocab_size, self.stream)
             self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
         # Two steps can be under way, and each has its own host buffers.
         self._host_buffers = itertools.cycle(
@@ -77,11 +77,11 @@ class DeviceRunner:
         self.stream.mark().wait()
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
-        (filled, landed), draws = next(self._host_buffers), draws_of(chunks)
+        (filled, landed), draws = next(self._host_buffers), sample_rows_of(chunks)
         ordinary, others = [draw for draw in draws if draw.ordinary], [draw for draw in draws if not draw.ordinary]
         filled.fill(chunks, self._sampled_before)
         with self.stream.current():
-            steered = [chunk.request for chunk in chunks if chunk.sampling and chunk.request.steering]
+            steered = [chunk.request for chunk in chunks if chunk.sampling and chunk.request.logits_processor]
             state_rows = self._state.update(steered)
             filled.want(ordinary, state_rows)
             for source, target in (chunk.copy for chunk in chunks if chunk.copy):
@@ -128,9 +128,9 @@ class DeviceRunner:
         self.record_graphs(all_graphs=all_graphs)  # first, as each capture empties the allocator's cache
         for tokens in _halvings(self._limits.batch_tokens):
             self._run_trial(tokens, requests=-(-tokens // self._max_model_len))
-        for requests in _halvings(self._limits.seats):
+        for requests in _halvings(self._limits.max_num_seqs):
             self._run_trial(requests, requests)
-        self._run_trial(self._limits.batch_tokens, self._limits.seats)
+        self._run_trial(self._limits.batch_tokens, self._limits.max_num_seqs)
         self._run_trial(self._limits.batch_tokens, requests=1)
         with self.stream.current():
             self._state.set_masks({0: np.zeros(self._state.masks.shape[1], np.uint8)})
@@ -164,14 +164,14 @@ class DeviceRunner:
         if samples:
             self._kernels.sample(self._model.logits(samples), batch, self._state, self._picks[:samples], masked=False)
 
-    def _sample_masked(self, draws: Sequence[Draw], picks: Tensor) -> None:
+    def _sample_masked(self, draws: Sequence[SampleRow], picks: Tensor) -> None:
         """Make those of the batch's draws that have a grammar."""
         if masks := {index: self._mask_of(draw) for index, draw in enumerate(draws) if draw.masked}:
             self._state.set_masks(masks)
             logits = self._model.last_logits(len(draws))
             self._kernels.sample(logits, self._batch, self._state, picks[: len(draws)], masked=True)
 
-    def _mask_of(self, draw: Draw) -> Mask:
+    def _mask_of(self, draw: SampleRow) -> Mask:
         if not draw.follows:
             return draw.mask([])
         assert draw.steered
@@ -179,9 +179,9 @@ class DeviceRunner:
         end.wait()
         return draw.mask([int(picks.numpy()[self._sampled_before[draw.steered], gpu_records.TOKEN])])
 
-    def _draw_others(self, draws: Sequence[Draw], state_rows: Mapping[Request, int]) -> Tensor:
+    def _draw_others(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> Tensor:
         """Prompt tokens' scores and stems' first tokens, a batch's worth at a time. Returns their picks on the host."""
-        picks, most = self._picks.new_empty(len(draws), gpu_records.PICK_WIDTH), self._limits.seats
+        picks, most = self._picks.new_empty(len(draws), gpu_records.PICK_WIDTH), self._limits.max_num_seqs
         for start in range(0, len(draws), most):
             self._batch.want_instead(group := draws[start : start + most], state_rows, self.stream)
             # A copy, as a slice of `picks` might not be aligned as the kernel was compiled for.
@@ -193,14 +193,16 @@ class DeviceRunner:
 
     def _run_trial(self, tokens: int, requests: int) -> None:
         """A step of that many tokens, as far as the context allows, shared among that many requests."""
-        requests = min(requests, self._limits.seats)
+        requests = min(requests, self._limits.max_num_seqs)
         lengths = [min(self._max_model_len, (tokens + index) // requests) for index in range(requests)]
-        plain = [self._trial_chunk(length, Sampling(1)) for length in lengths[:-1]]
-        self.run([*plain, self._trial_chunk(lengths[-1], Sampling(1, logit_bias=((0, 1.0),), answered=1))])
+        plain = [self._trial_chunk(length, SamplingParams(1)) for length in lengths[:-1]]
+        self.run([*plain, self._trial_chunk(lengths[-1], SamplingParams(1, logit_bias=((0, 1.0),), answered=1))])
 
-    def _trial_chunk(self, length: int, how: Sampling) -> Chunk:
+    def _trial_chunk(self, length: int, how: SamplingParams) -> Chunk:
         tokens, block_size = [0] * length, self._limits.block_size
-        request = Request("", tokens, how, KeyChain(b"", "", block_size), steering=Steering.of(how, tokens))
+        request = Request(
+            "", tokens, how, BlockHasher(b"", "", block_size), logits_processor=LogitsProcessor.of(how, tokens)
+        )
         return Chunk(request, 0, tokens, [0] * blocks_for(length, block_size), how)
 
 

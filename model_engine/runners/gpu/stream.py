@@ -13,7 +13,7 @@ from torch import Tensor
 _POLL_S = 0.0005  # a copy ends about this soon, and two hops between threads would take as long again
 
 
-class Mark:
+class Event:
     """A point in a stream."""
 
     def __init__(self, event: torch.cuda.Event | None) -> None:
@@ -50,12 +50,12 @@ class Stream:
         with torch.cuda.stream(self.cuda) if self.cuda is not None else contextlib.nullcontext():
             yield
 
-    def mark(self) -> Mark:
+    def mark(self) -> Event:
         if self.cuda is None:
-            return Mark(None)
+            return Event(None)
         event = torch.cuda.Event(blocking=True)  # a waiting thread sleeps, and leaves its core to the event loop
         event.record(self.cuda)
-        return Mark(event)
+        return Event(event)
 
     def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Pinned memory, which the device can copy to and from while the host goes on."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from proxy.api.openai import logprobs
 from proxy.api.openai.protocol import Chat, Completion, Json
-from proxy.processing.input_processor import Order, Ticket
-from proxy.processing.output_processor import Ending, Piece
-from proxy.processing.tokenizer import Codec
+from proxy.processing.input_processor import GenerationRequest, TokenizedPrompt
+from proxy.processing.output_processor import FinishInfo, OutputDelta
+from proxy.processing.tokenizer import Tokenizer
 from proxy.processing.tool_parser import CallPart, Found
 from serving_core.rpc import baton_pb2 as pb
 
@@ -20,12 +20,12 @@ class KeptAnswer:
 
     def __init__(self, *, with_logprobs: bool) -> None:
         self.token_ids = array("I")
-        self.ending: Ending | None = None
+        self.ending: FinishInfo | None = None
         self._with_logprobs = with_logprobs
         self._text = bytearray()
         self._scored_tokens = bytearray()  # serialised outputs, which parse as one when laid end to end
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: OutputDelta) -> None:
         self._text += piece.text.encode()
         self.ending = piece.ending
         for token in piece.tokens:
@@ -43,7 +43,7 @@ class KeptAnswer:
 class Echo:
     """A prompt that its choices repeat. Its logprobs are written once for them all, and let go after the last."""
 
-    def __init__(self, codec: Codec, ticket: Ticket, choices: int) -> None:
+    def __init__(self, codec: Tokenizer, ticket: TokenizedPrompt, choices: int) -> None:
         self.text = ticket.echo
         self.scores: Sequence[pb.Token] = ()
         self._codec = codec
@@ -61,14 +61,14 @@ class Echo:
 class CompletionWriter:
     """Writes one choice of a completion."""
 
-    def __init__(self, order: Order, body: Completion, echo: Echo | None) -> None:
+    def __init__(self, order: GenerationRequest, body: Completion, echo: Echo | None) -> None:
         self._echo = echo  # until it has been written
         self._logprobs = None
         if body.logprobs is not None:
             offset = len(echo.text) if echo else 0
             self._logprobs = logprobs.CompletionLogprobs(order.model.codec, body.skip_special_tokens, offset)
 
-    async def delta(self, piece: Piece) -> Json:
+    async def delta(self, piece: OutputDelta) -> Json:
         if self._echo:
             return await self._write(piece.text, piece.tokens, piece.ending)
         return {
@@ -80,7 +80,7 @@ class CompletionWriter:
     async def whole(self, answer: KeptAnswer) -> Json:
         return await self._write(answer.text(), answer.scored_tokens(), answer.ending)
 
-    async def _write(self, text: str, tokens: Sequence[pb.Token], ending: Ending | None) -> Json:
+    async def _write(self, text: str, tokens: Sequence[pb.Token], ending: FinishInfo | None) -> Json:
         echo = self._echo
         self._echo = None
         scored = None
@@ -98,7 +98,7 @@ class CompletionWriter:
 class ChatWriter:
     """Writes one choice of a chat, with its thoughts and its tool calls apart from its content."""
 
-    def __init__(self, order: Order, body: Chat) -> None:
+    def __init__(self, order: GenerationRequest, body: Chat) -> None:
         self._body = body
         self._codec = order.model.codec
         self._started = False
@@ -106,7 +106,7 @@ class ChatWriter:
         self._calling = order.calling
         self._calls = order.calling and order.calling.reader()
 
-    async def delta(self, piece: Piece) -> Json:
+    async def delta(self, piece: OutputDelta) -> Json:
         thought, found = self._read(piece.text, last=piece.ending is not None)
         return {
             "delta": self._message(thought, found),
@@ -176,7 +176,7 @@ class ChatWriter:
     def _logprobs(self, tokens: Sequence[pb.Token]) -> Json:
         return logprobs.chat_logprobs(self._codec, tokens)
 
-    def _finish_reason(self, ending: Ending | None) -> str | None:
+    def _finish_reason(self, ending: FinishInfo | None) -> str | None:
         if ending is None:
             return None
         ends_with_calls = ending.finish_reason == "stop" and self._calls and self._calls.complete

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import orjson
 
 from proxy.api.openai.protocol import Json
-from proxy.processing.tokenizer import Codec
+from proxy.processing.tokenizer import Tokenizer
 from serving_core.rpc import baton_pb2 as pb
 
 Columns = dict[str, bytes]  # each list as JSON without its brackets, so that it is written once and joined cheaply
@@ -19,7 +19,7 @@ _SPACES = re.compile(b" *")
 _WHITESPACE = re.compile(rb"\s*")
 
 
-def chat_logprobs(codec: Codec, tokens: Sequence[pb.Token]) -> Json:
+def chat_logprobs(codec: Tokenizer, tokens: Sequence[pb.Token]) -> Json:
     def entry(token_id: int, logprob: float) -> Json:
         raw = codec.token_bytes(token_id)
         return {"token": _spelt(raw), "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(raw)}
@@ -34,7 +34,7 @@ def chat_logprobs(codec: Codec, tokens: Sequence[pb.Token]) -> Json:
 class CompletionLogprobs:
     """For one choice's answer, whose offsets run on from piece to piece."""
 
-    def __init__(self, codec: Codec, skips_special: bool, offset: int) -> None:
+    def __init__(self, codec: Tokenizer, skips_special: bool, offset: int) -> None:
         self._codec = codec
         self._skips_special = skips_special
         self._offset = offset  # characters that the text so far has begun
@@ -55,7 +55,7 @@ class _PromptOffsets:
     special token. They can also spell less, where a special token takes in the whitespace beside it.
     """
 
-    def __init__(self, codec: Codec, text: str, prompt: Sequence[int]) -> None:
+    def __init__(self, codec: Tokenizer, text: str, prompt: Sequence[int]) -> None:
         self._codec = codec
         self._text = text.encode()
         self._prompt = prompt
@@ -99,7 +99,7 @@ class _PromptOffsets:
         self._at = at
 
 
-async def prompt_logprobs(codec: Codec, text: str, prompt: Sequence[int], scores: Sequence[pb.Token]) -> Columns:
+async def prompt_logprobs(codec: Tokenizer, text: str, prompt: Sequence[int], scores: Sequence[pb.Token]) -> Columns:
     """`scores` start at the second token. Nothing predicts the first, so it has no logprob."""
     offsets = _PromptOffsets(codec, text, prompt)
     first = {
@@ -142,7 +142,7 @@ def _joined(parts: Sequence[Columns]) -> Columns:
     return {name: b",".join(filter(None, items)) for name, items in lists.items()}
 
 
-def _completion_logprobs(codec: Codec, tokens: Sequence[pb.Token], offsets: list[int]) -> Json:
+def _completion_logprobs(codec: Tokenizer, tokens: Sequence[pb.Token], offsets: list[int]) -> Json:
     def spell(token_id: int) -> str:
         return _spelt(codec.token_bytes(token_id))
 

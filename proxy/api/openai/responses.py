@@ -12,14 +12,14 @@ import orjson
 
 from proxy.api.openai.choice_writers import ChatWriter, CompletionWriter, Echo, KeptAnswer
 from proxy.api.openai.protocol import Chat, Json
-from proxy.processing.input_processor import Order
-from proxy.processing.output_processor import Ending, Piece
+from proxy.processing.input_processor import GenerationRequest
+from proxy.processing.output_processor import FinishInfo, OutputDelta
 
 
-class Reply:
+class ResponseBuilder:
     """Give it each piece: through `chunks` for a stream, or else through `keep`, and then call `whole`."""
 
-    def __init__(self, order: Order, request_id: str = "") -> None:
+    def __init__(self, order: GenerationRequest, request_id: str = "") -> None:
         body = self._body = order.body
         self._unfinished = len(order.tickets) * body.n
         self._echoes: list[Echo | None] = []  # by prompt
@@ -44,13 +44,13 @@ class Reply:
         }
         self._prompt_tokens = sum(len(ticket.job.prompt) for ticket in order.tickets)
         self._completion_tokens = 0
-        self._endings: dict[int, Ending] = {}  # each prompt's latest
+        self._endings: dict[int, FinishInfo] = {}  # each prompt's latest
 
     @property
     def finished(self) -> bool:
         return not self._unfinished
 
-    def keep(self, piece: Piece) -> None:
+    def keep(self, piece: OutputDelta) -> None:
         self._note(piece)
         self._kept[piece.index].add(piece)
 
@@ -67,7 +67,7 @@ class Reply:
             yield orjson.dumps(choice)
         yield b"]," + orjson.dumps({"usage": self._usage(), "baton": self._endings[0].route}).removeprefix(b"{")
 
-    async def chunks(self, piece: Piece) -> list[Json]:
+    async def chunks(self, piece: OutputDelta) -> list[Json]:
         """The stream's events for a piece. The last of all tells the route."""
         self._note(piece)
         choice = {"index": piece.index, **await self._writers[piece.index].delta(piece)}
@@ -83,12 +83,12 @@ class Reply:
             chunks[-1]["baton"] = self._endings[0].route
         return chunks
 
-    def _note(self, piece: Piece) -> None:
+    def _note(self, piece: OutputDelta) -> None:
         self._completion_tokens += len(piece.tokens)
-        if piece.prompt_scores:
+        if piece.prompt_logprobs:
             echo = self._echoes[piece.index // self._body.n]
             assert echo
-            echo.scores = piece.prompt_scores
+            echo.scores = piece.prompt_logprobs
         if piece.ending:
             self._endings[piece.index // self._body.n] = piece.ending
             self._unfinished -= 1

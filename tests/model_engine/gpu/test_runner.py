@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kv_transfer.offload import InFile, InMemory, Tier
+from kv_transfer.offload import InFile, InMemory, OffloadStore
 from kv_transfer.transports.base import TransferError
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels
 from model_engine.kernels.gpu import launch as launching
@@ -19,22 +19,22 @@ from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.cpu import BlockShape, KVCache
 from model_engine.kv_cache.gpu import DeviceCache
-from model_engine.kv_cache.gpu_buffers import DevicePieces
+from model_engine.kv_cache.gpu_buffers import GpuBuffers
 from model_engine.loading.checkpoint import Weights, read_config, read_text_model
-from model_engine.models.config import outline_of
-from model_engine.runners.cpu import ModelRunner
+from model_engine.models.config import model_shape_of
+from model_engine.runners.cpu import CpuRunner
 from model_engine.runners.gpu.cuda_graphs import cuda_recorder, sizes_up_to
 from model_engine.runners.gpu.runner import DeviceRunner
-from model_engine.runners.gpu.stream import Mark, Stream
+from model_engine.runners.gpu.stream import Event, Stream
 from model_engine.sampling.gpu_logits import IN_ANSWER, IN_PROMPT, IS_STOP, LogitsState
 from serving_core.cost_model.step_time import StepTime
-from serving_core.kv.block_hash import KeyChain
+from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
 from serving_core.logits.grammar import Grammar, Grammars
-from serving_core.logits.processors import Steering
-from serving_core.request import Request, Sampling
-from serving_core.scheduling.ngram_proposer import Drafter
-from serving_core.scheduling.outputs import Limits, Sampled
+from serving_core.logits.processors import LogitsProcessor
+from serving_core.request import Request, SamplingParams
+from serving_core.scheduling.ngram_proposer import NgramProposer
+from serving_core.scheduling.outputs import Sampled, SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
 from tests.support.offline import PROMPTS, finish, generate, generate_with
@@ -46,9 +46,9 @@ pytestmark = pytest.mark.on_any_device
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
 
 
-def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, seats=8, budget=32, **options):
+def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, max_num_seqs=8, budget=32, **options):
     config = read_config(folder)
-    arch, limits = outline_of(config), Limits(16, budget, seats, budget, 99, 1)
+    arch, limits = model_shape_of(config), SchedulerConfig(16, budget, max_num_seqs, budget, 99, 1)
     cache = DeviceCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, dtype), blocks, DEVICE)
     kernels = choose_device_kernels(name, DEVICE, cache.shape, dtype, budget, **options)
     if GPUS:
@@ -114,7 +114,7 @@ def test_drafts_change_no_token(tiny_model, name):
     how = {"temperature": 1.0, "seed": 3, "logit_bias": ((7, 60), (8, 60)), "frequency_penalty": 0.01}
     prompts, count = [[7, 8, 8, 7, 7] * 3, PROMPTS[1]], 40 if name == "reference" else 8
     runner, scheduler = start(tiny_model, name)
-    scheduler.drafter = Drafter(lambda: StepTime(1, 0.001), least_gain=0.05)
+    scheduler.proposer = NgramProposer(lambda: StepTime(1, 0.001), least_gain=0.05)
     answers, _ = generate_with(runner, scheduler, prompts, count, **how)
     assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), prompts, count, **how)[0])
     assert 0 < scheduler.accepted < scheduler.drafted
@@ -135,9 +135,9 @@ async def test_int8_blocks_come_back_from_the_second_tier_with_their_scales(medi
     before = cache.data.random_(100).clone()
     if GPUS:
         torch.cuda.synchronize()
-    pieces = DevicePieces(cache, triton(torch.float16))
+    pieces = GpuBuffers(cache, triton(torch.float16))
     pieces.most_blocks = 2
-    tier = Tier(medium(5 * cache.shape.size_bytes), pieces, cache.shape.size_bytes)
+    tier = OffloadStore(medium(5 * cache.shape.size_bytes), pieces, cache.shape.size_bytes)
     await tier.move([6, 0, 3], [4, 0, 1], saves=True)
     await tier.move([1, 2, 7], [0, 1, 4], saves=False)
     assert torch.equal(cache.data, before[:, :, [0, 0, 3, 3, 4, 5, 6, 6]])
@@ -148,29 +148,29 @@ def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
     config = read_config(tiny_model)
     digits = Grammars(read_text_model(tiny_model, config), config.vocab_size).compile("start: /[0-9]{9}/")
     jobs = [
-        (PROMPTS[1], Sampling(4, logprobs=0, **SEEDED), None),
+        (PROMPTS[1], SamplingParams(4, logprobs=0, **SEEDED), None),
         (
             PROMPTS[2],
-            Sampling(4, 1.0, logprobs=1, repetition_penalty=3, frequency_penalty=2, logit_bias=((7, 6),)),
+            SamplingParams(4, 1.0, logprobs=1, repetition_penalty=3, frequency_penalty=2, logit_bias=((7, 6),)),
             None,
         ),
-        (PROMPTS[0], Sampling(3, 1.0, logprobs=0, choices=5, frequency_penalty=1), Grammar(digits)),
-        (PROMPTS[2][:7], Sampling(1, logprobs=0, prompt_logprobs=2), None),
+        (PROMPTS[0], SamplingParams(3, 1.0, logprobs=0, choices=5, frequency_penalty=1), Grammar(digits)),
+        (PROMPTS[2][:7], SamplingParams(1, logprobs=0, prompt_logprobs=2), None),
     ]
 
     def tokens(runner, scheduler):
-        requests = [Request(str(n), list(job[0]), job[1], KeyChain(b"", "", 16)) for n, job in enumerate(jobs)]
+        requests = [Request(str(n), list(job[0]), job[1], BlockHasher(b"", "", 16)) for n, job in enumerate(jobs)]
         for request, (prompt, how, grammar) in zip(requests, jobs, strict=True):
-            request.steering = Steering.of(how, prompt, grammar)
+            request.logits_processor = LogitsProcessor.of(how, prompt, grammar)
             scheduler.add(request)
         finish(runner, scheduler)
         events = [event for event in scheduler.take_events() if isinstance(event, Sampled)]
         drawn = [event.token for event in sorted(events, key=lambda event: (event.request.id, event.choice))]
-        return [([token.id, *dict(token.top)], [token.logprob]) for token in drawn + requests[-1].scores]
+        return [([token.id, *dict(token.top)], [token.logprob]) for token in drawn + requests[-1].prompt_logprobs]
 
-    runner, scheduler = start(tiny_model, name, seats=4)
+    runner, scheduler = start(tiny_model, name, max_num_seqs=4)
     cache = KVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
-    host = ModelRunner(config, Weights(tiny_model), ReferenceKernels(), cache, scheduler.limits, 512)
+    host = CpuRunner(config, Weights(tiny_model), ReferenceKernels(), cache, scheduler.limits, 512)
     expected = tokens(host, Scheduler(BlockPool(64), scheduler.limits))
     assert len(expected) == 4 + 4 + 5 * 3 + 1 + 6
     assert_same_answers(tokens(runner, scheduler), expected)
@@ -182,12 +182,12 @@ PENALISED = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_pena
 def test_penalties_neither_wait_for_the_host_nor_sample_twice(tiny_model, monkeypatch):
     """More requests come and go than the device has rows of state."""
     how = PENALISED | SEEDED | {"min_tokens": 9, "stop_token_ids": frozenset([7])}
-    runner, scheduler = start(tiny_model, "reference", seats=3)
+    runner, scheduler = start(tiny_model, "reference", max_num_seqs=3)
     launch, sample, calls = runner.launch, runner._kernels.sample, []
 
     def watched_launch(chunks):
         with monkeypatch.context() as patch:
-            patch.setattr(Mark, "wait", lambda mark: pytest.fail("a launch waited for the device"))
+            patch.setattr(Event, "wait", lambda mark: pytest.fail("a launch waited for the device"))
             calls.append([])
             return launch(chunks)
 
@@ -200,7 +200,7 @@ def test_penalties_neither_wait_for_the_host_nor_sample_twice(tiny_model, monkey
 
 
 def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
-    how = Sampling(9, answered=1, stop_token_ids=frozenset([3]), **PENALISED)
+    how = SamplingParams(9, answered=1, stop_token_ids=frozenset([3]), **PENALISED)
     first, second, third = (Request("", [n, 4, 5], how, None) for n in range(3))
     state = LogitsState(2, 8, Stream(DEVICE))
     assert state.update([first, second]) == {first: 0, second: 1}
@@ -214,7 +214,7 @@ def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
 
 def test_sixteen_bits_stay_near_transformers(tiny_model):
     prompts, judge = [PROMPTS[2], PROMPTS[4]], Judge(tiny_model)
-    answers, _ = generate_with(*start(tiny_model, "triton", BFLOAT16, seats=2), prompts, 3)
+    answers, _ = generate_with(*start(tiny_model, "triton", BFLOAT16, max_num_seqs=2), prompts, 3)
     for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
         assert logprobs == pytest.approx(judge.logprobs(prompt + tokens)[-3:], abs=10 * TOLERANCE[BFLOAT16])
 
@@ -286,7 +286,10 @@ class NoHostTensors(TorchDispatchMode):
 def test_a_step_leaves_nothing_on_the_host_and_copies_back_once(tmp_path, monkeypatch):
     folder, meta, rules = make_tiny_model(tmp_path, mlp_bias=True), torch.device("meta"), NoHostTensors()
     replace_launch(monkeypatch, rules.launch)
-    cache, limits = DeviceCache(BlockShape(2, 2, 16, 16, torch.bfloat16), 64, meta), Limits(16, 32, 8, 32, 99, 1)
+    cache, limits = (
+        DeviceCache(BlockShape(2, 2, 16, 16, torch.bfloat16), 64, meta),
+        SchedulerConfig(16, 32, 8, 32, 99, 1),
+    )
     with rules:
         kernels = TritonKernels(meta, torch.bfloat16, describe(meta), Tuner())
         runner = DeviceRunner(read_config(folder), Weights(folder), kernels, cache, limits, 512)
@@ -301,7 +304,7 @@ def test_a_step_leaves_nothing_on_the_host_and_copies_back_once(tmp_path, monkey
 def test_cuda_graphs_equal_eager_steps(tiny_model, dtype):
     prompts, answers = [[n] * n for n in range(1, 38)], []
     for recorder in (cuda_recorder, None):
-        runner, scheduler = start(tiny_model, "triton", dtype, recorder, blocks=256, seats=40, budget=64)
+        runner, scheduler = start(tiny_model, "triton", dtype, recorder, blocks=256, max_num_seqs=40, budget=64)
         runner.warm_up()
         runner.resize_pool(256)
         runner.warm_up()
@@ -313,7 +316,7 @@ def test_cuda_graphs_equal_eager_steps(tiny_model, dtype):
 @pytest.fixture
 def pools():
     shape, kernels = BlockShape(2, 2, 8, 4, torch.bfloat16), ReferenceKernels(DEVICE)
-    source, target = (DevicePieces(DeviceCache(shape, 6, DEVICE), kernels) for _ in range(2))
+    source, target = (GpuBuffers(DeviceCache(shape, 6, DEVICE), kernels) for _ in range(2))
     source.cache.data.normal_()
     if GPUS:
         torch.cuda.synchronize()

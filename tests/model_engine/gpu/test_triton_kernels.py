@@ -13,10 +13,10 @@ from model_engine.kv_cache.gpu import DeviceCache
 from model_engine.runners.gpu.stream import Stream
 from model_engine.sampling import gpu_records
 from model_engine.sampling.gpu_logits import LogitsState
-from model_engine.sampling.rows import Draw
+from model_engine.sampling.rows import SampleRow
 from model_engine.sampling.sampler import uniform
-from serving_core.logits.processors import Steering
-from serving_core.request import Request, Sampling
+from serving_core.logits.processors import LogitsProcessor
+from serving_core.request import Request, SamplingParams
 from serving_core.scheduling.outputs import Chunk
 from tests.support.devices import BFLOAT16, DEVICE, assert_near
 from tests.support.ragged import MIXED, Nth, Ragged, triton, uploaded
@@ -256,13 +256,21 @@ def test_gather_and_scatter(shape):
 
 def sampled(kernels, logits, samplings, given):
     """One row of padding follows the batch's own. Each request's tokens are 1, 2, 2."""
-    requests = [Request("", [1, 2, 2], how, None, steering=Steering.of(how, [1, 2, 2])) for how in samplings]
+    requests = [
+        Request("", [1, 2, 2], how, None, logits_processor=LogitsProcessor.of(how, [1, 2, 2])) for how in samplings
+    ]
     draws = [
-        Draw(row, request.sampling, uniform(request.sampling.seed, 1), given, request if request.steering else None)
+        SampleRow(
+            row,
+            request.sampling,
+            uniform(request.sampling.seed, 1),
+            given,
+            request if request.logits_processor else None,
+        )
         for row, request in enumerate(requests)
     ]
     state = LogitsState(len(logits) + 1, logits.shape[1], Stream(DEVICE))
-    state_rows = state.update([request for request in requests if request.steering])
+    state_rows = state.update([request for request in requests if request.logits_processor])
     batch = uploaded([Chunk(None, 0, [0], [0], how) for how in samplings], draws=draws, state_rows=state_rows)
     picks = torch.full((len(logits) + 1, gpu_records.PICK_WIDTH), 7.0, device=DEVICE)
     kernels.sample(torch.cat([logits, logits[:1]]), batch, state, picks, masked=False)
@@ -301,13 +309,13 @@ RULES = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_sampling_picks_the_token_that_the_host_would(dtype, monkeypatch):
     monkeypatch.setattr(sampling, "_TILE", 512)
-    samplings = [Sampling(1, seed=seed, **rule) for seed, rule in enumerate(RULES)]
+    samplings = [SamplingParams(1, seed=seed, **rule) for seed, rule in enumerate(RULES)]
     assert_same_samples(noise(dtype, len(samplings), 700, scale=3.0) - 4, samplings)
 
 
 def test_sampling_over_a_real_vocabulary():
     """Only this has the whole tile, which a GPU sums and scans across 16 warps."""
-    samplings = [Sampling(1, 1.0, logprobs=2), Sampling(1, 0.8, top_k=50, top_p=0.9, seed=1)]
+    samplings = [SamplingParams(1, 1.0, logprobs=2), SamplingParams(1, 0.8, top_k=50, top_p=0.9, seed=1)]
     assert_same_samples(noise(torch.bfloat16, 2, 128256, scale=5.0), samplings)
 
 
@@ -315,7 +323,7 @@ def test_sampling_from_adjusted_logits_and_scoring_a_given_token():
     logits, evens = noise(torch.float16, 4, 50), frozenset(range(0, 50, 2))
     logits[3, 1::2] = -math.inf
     how = {"top_p": 0.9, "logprobs": 2, "min_tokens": 1, "stop_token_ids": evens, "repetition_penalty": 1.3}
-    samplings = [Sampling(1, temperature, **how) for temperature in (0, 1, 9, 1)]
+    samplings = [SamplingParams(1, temperature, **how) for temperature in (0, 1, 9, 1)]
     *tokens, impossible = assert_same_samples(logits, samplings)
     assert all(token.id % 2 for token in tokens) and impossible is None
     assert {token.id for token in assert_same_samples(logits[:3], samplings[:3], given=0)} == {0}
@@ -332,7 +340,7 @@ def test_each_penalty_moves_the_likeliest_token():
         {"frequency_penalty": 0.7, "answered": 2},
         {"logit_bias": ((0, 3.5),)},
     ]
-    tokens = assert_same_samples(logits, [Sampling(1, logprobs=0, **rule) for rule in rules])
+    tokens = assert_same_samples(logits, [SamplingParams(1, logprobs=0, **rule) for rule in rules])
     assert [token.id for token in tokens] == [2, 3, 2, 1, 2, 1, 0]
 
 
@@ -341,12 +349,12 @@ def test_sampling_keeps_the_lowest_ids_of_equal_logits(monkeypatch):
     logits = torch.full((24, 20), -math.inf, dtype=torch.bfloat16, device=DEVICE)
     logits[:, [1, 15, 16, 17, 18]], logits[:, 19] = 0.0, 0.5
     rules = [{"top_k": 4}, {"top_p": 0.6}, {"top_k": 5, "top_p": 0.7}]
-    samplings = [Sampling(1, 1.0, seed=seed, **rules[seed % 3]) for seed in range(24)]
+    samplings = [SamplingParams(1, 1.0, seed=seed, **rules[seed % 3]) for seed in range(24)]
     assert {token.id for token in assert_same_samples(logits, samplings)} == {1, 15, 16, 19}
 
 
 def test_sampling_from_logits_that_are_not_numbers_or_are_few():
     logits = noise(torch.float16, 5, 6)
     logits[0, 2], logits[1, 3], logits[2], logits[3], logits[4, 1:] = math.nan, math.inf, -math.inf, math.nan, -math.inf
-    tokens = assert_same_samples(logits, [Sampling(1, 1.0, top_k=3, top_p=0.5, logprobs=9)] * 5)
+    tokens = assert_same_samples(logits, [SamplingParams(1, 1.0, top_k=3, top_p=0.5, logprobs=9)] * 5)
     assert tokens[:4] == [None] * 4 and len(tokens[4].top) == 6

@@ -7,12 +7,12 @@ import httpx
 import pytest
 
 from proxy.api.openai.protocol import Chat, Completion
-from proxy.api.openai.responses import Reply
+from proxy.api.openai.responses import ResponseBuilder
 from proxy.http import sse
-from proxy.http.sse import Delivery
+from proxy.http.sse import GenerationResponse
 from proxy.processing.input_processor import make_order
-from proxy.processing.output_processor import Choices, Piece
-from proxy.processing.served_model import Presentation, ServedModel
+from proxy.processing.output_processor import OutputDelta, OutputProcessor
+from proxy.processing.served_model import ModelOverrides, ServedModel
 from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.sentencepiece import sentencepiece_tokenizer
@@ -23,7 +23,7 @@ GREETING = [{"role": "user", "content": "Hello"}]
 
 def served(tokenizer):
     text = pb.TextModel(tokenizer_json=tokenizer.to_str(), chat_template=TEMPLATE, special_tokens={"bos_token": "<s>"})
-    model = ServedModel(pb.WorkerInfo(model="m", block_size=4), text, Presentation())
+    model = ServedModel(pb.WorkerInfo(model="m", block_size=4), text, ModelOverrides())
     return model, {Capacity(tokenizer.get_vocab_size(), 99999, 99999)}
 
 
@@ -34,25 +34,25 @@ HELLO, FISH = PIECES.token_to_id("▁Hello"), PIECES.token_to_id("▁fish")
 
 async def answering(order, answer, at_the_end=lambda: None):
     """The pieces of a worker that gives every choice this answer."""
-    choices, job = Choices(order, 0), order.tickets[0].job
+    choices, job = OutputProcessor(order, 0), order.tickets[0].job
     others = range(job.sampling.logprobs)
 
     def scored(token, **fields):
         return pb.Token(id=token, logprob=-1, top_ids=others, top_logprobs=[-2] * len(others), **fields)
 
     scores = [scored(token) for token in job.prompt[1:]] if job.sampling.HasField("prompt_logprobs") else []
-    yield Piece()
+    yield OutputDelta()
     for count, token in enumerate(answer, 1):
         reason = "length" if count == len(answer) else ""
         tokens = [scored(token, choice=choice, finish_reason=reason) for choice in range(order.body.n)]
-        for piece in choices.read(pb.Output(tokens=tokens, prompt_scores=scores if count == 1 else []), "", None, 0):
+        for piece in choices.read(pb.Output(tokens=tokens, prompt_logprobs=scores if count == 1 else []), "", None, 0):
             yield piece
     at_the_end()
 
 
 async def respond(body, model, answer, **options):
     order = make_order(body, *model)
-    app = Delivery(answering(order, answer, **options), Reply(order), stream=body.stream)
+    app = GenerationResponse(answering(order, answer, **options), ResponseBuilder(order), stream=body.stream)
     return await httpx.AsyncClient(transport=httpx.ASGITransport(app)).post("http://baton/")
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from proxy.dispatch import dispatcher
 from proxy.errors import ApiError
-from proxy.monitoring.worker_events import Events
+from proxy.monitoring.worker_events import WorkerEvents
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from tests.proxy.dispatch.test_dispatcher import front, route_of  # noqa: F401
@@ -23,7 +23,7 @@ async def busy_worker(front, start_worker, name):
     """Its step under way is another request's, and never ends."""
     worker = await start_worker(name)
     worker.runner.pause()
-    job = pb.Job(prompt=[9] * 4, sampling=pb.Sampling(max_tokens=4))
+    job = pb.EngineRequest(prompt=[9] * 4, sampling=pb.SamplingParams(max_tokens=4))
     pairing = pb.Pairing(worker_id=name, fingerprint=worker.info.fingerprint)
     stub = stubs.DecodeStub(front.cluster.channels.to(name, worker.info.address))
     worker.other_call = stub.Generate(pb.GenerateRequest(pairing=pairing, job=job))
@@ -34,9 +34,9 @@ async def busy_worker(front, start_worker, name):
 
 async def test_a_request_that_only_waited_in_the_queues_of_workers_that_died_is_not_blamed(front, start_worker):
     worker = await busy_worker(front, start_worker, "unified-1")
-    answer = asyncio.create_task(route_of(front.travel()))
+    answer = asyncio.create_task(route_of(front.generate()))
     for name in ("unified-2", "unified-3", "unified-4"):
-        await until(lambda: answer.done() or any(leg.accepted for leg in front.journeys._legs))
+        await until(lambda: answer.done() or any(leg.accepted for leg in front.dispatcher._legs))
         assert not answer.done(), answer.exception()
         await until(lambda: worker.scheduler.waiting)  # noqa: B023
         lost, worker = worker, await busy_worker(front, start_worker, name)
@@ -49,11 +49,11 @@ async def test_a_request_that_only_waited_in_the_queues_of_workers_that_died_is_
 
 async def test_a_request_that_left_the_queues_of_two_workers_that_died_is_blamed(front, start_worker):
     workers = [await busy_worker(front, start_worker, "unified-1")]
-    answer = asyncio.create_task(route_of(front.travel()))
+    answer = asyncio.create_task(route_of(front.generate()))
     for name in ("unified-2", "unified-3"):
-        await until(lambda: workers[-1].scheduler.waiting and any(leg.queued for leg in front.journeys._legs))
+        await until(lambda: workers[-1].scheduler.waiting and any(leg.queued for leg in front.dispatcher._legs))
         workers[-1].runner.steps_allowed.release()
-        await until(lambda: not any(leg.queued for leg in front.journeys._legs))
+        await until(lambda: not any(leg.queued for leg in front.dispatcher._legs))
         workers.append(await busy_worker(front, start_worker, name))
         await workers[-2].server.stop(None)
     with pytest.raises(ApiError) as failure:
@@ -68,10 +68,10 @@ async def test_a_split_request_is_not_blamed_for_decode_workers_that_died_while_
     monkeypatch.setattr(dispatcher, "_WAIT_FOR_A_PREFIX_S", 0)
     await busy_worker(front, start_worker, "prefill")
     await front.meet(decode := await start_worker("decode-1"))
-    await anext(pieces := front.travel())
+    await anext(pieces := front.generate())
     answer = asyncio.create_task(route_of(pieces))
     for name in ("decode-2", "decode-3"):
-        await until(lambda: any(leg.queued and leg.booking.decode == decode.info.id for leg in front.journeys._legs))  # noqa: B023
+        await until(lambda: any(leg.queued and leg.booking.decode == decode.info.id for leg in front.dispatcher._legs))  # noqa: B023
         lost, decode = decode, await start_worker(name)
         await front.meet(decode)
         await lost.server.stop(None)
@@ -96,15 +96,15 @@ def drain(front, worker, finish_s=60):
 async def stream_on(front, worker):
     await front.meet(worker)
     worker.runner.pause()
-    await anext(pieces := front.travel())
+    await anext(pieces := front.generate())
     await until(lambda: worker.scheduler.running)
     return asyncio.create_task(route_of(pieces))
 
 
 async def proxy_has_considered(front):
     """Whether to move the streams of the workers that are handing them back."""
-    considered, recall = asyncio.Event(), front.cluster.on_handing_back
-    front.cluster.on_handing_back = lambda names: (recall(names), considered.set())
+    considered, prefetch = asyncio.Event(), front.cluster.on_handing_back
+    front.cluster.on_handing_back = lambda names: (prefetch(names), considered.set())
     await considered.wait()
 
 
@@ -174,7 +174,7 @@ async def test_the_last_worker_gives_up_at_its_bound(front, start_worker, monkey
 
 
 def test_a_drains_many_moves_are_one_event_among_a_bounded_number():
-    events = Events()
+    events = WorkerEvents()
     for number in range(200):
         events.note("joined", f"w{number}", "")
     for _ in range(2000):

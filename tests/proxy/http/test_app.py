@@ -14,19 +14,20 @@ from hypothesis import strategies as st
 from proxy import limits
 from proxy.api.openai import unsupported
 from proxy.api.openai.protocol import Chat, Completion
-from proxy.api.openai.responses import Reply
-from proxy.dispatch.dispatcher import Journeys
+from proxy.api.openai.responses import ResponseBuilder
+from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.app import make_app
-from proxy.http.auth import Gate, Keys
-from proxy.monitoring.request_stats import Ledger
+from proxy.http.auth import AuthMiddleware, Keys
+from proxy.monitoring.request_stats import RequestStats
 from proxy.processing.input_processor import make_order
-from proxy.processing.output_processor import Choices
-from proxy.processing.served_model import Presentation, ServedModel
-from proxy.routing.router import Router, Targets
+from proxy.processing.output_processor import OutputProcessor
+from proxy.processing.served_model import ModelOverrides, ServedModel
+from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import Mirror
 from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.slo import SLO
 from tests.support.fake_runner import expected_answer
 from tests.support.replies import body_of, events_of
 from tests.support.tiny import END, TEMPLATE, byte_tokenizer
@@ -43,7 +44,7 @@ async def serve(start_worker):
         worker = await start_worker("unified", **options)
         cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), time.monotonic())
         await until(cluster.ready)
-        app = Gate(make_app(cluster, Journeys(cluster), Ledger(Targets())), Keys(), max_in_flight)
+        app = AuthMiddleware(make_app(cluster, Dispatcher(cluster), RequestStats(SLO())), Keys(), max_in_flight)
         return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton"), worker, cluster
 
     yield serve
@@ -118,7 +119,7 @@ async def test_a_stop_string_ends_the_work_on_its_own_choice_alone(serve):
     worker.runner.pause()
     answer = complete(client, prompt=[5], n=2, max_tokens=300, stop=stop)
     worker.runner.steps_allowed.release(100)
-    await until(lambda: [request.sampling.choice for request in worker.scheduler.running if request.stem] == [1])
+    await until(lambda: [request.sampling.choice for request in worker.scheduler.running if request.parent] == [1])
     worker.runner.resume()
     assert (await answer).json()["choices"] == choices
 
@@ -135,7 +136,7 @@ async def test_a_body_that_never_ends_is_a_408(serve, monkeypatch):
 
 def served(**defaults):
     text = pb.TextModel(tokenizer_json=byte_tokenizer().to_str(), chat_template=TEMPLATE, generation_defaults=defaults)
-    return ServedModel(pb.WorkerInfo(model="m", block_size=4), text, Presentation()), {Capacity(END + 1, 9999, 9999)}
+    return ServedModel(pb.WorkerInfo(model="m", block_size=4), text, ModelOverrides()), {Capacity(END + 1, 9999, 9999)}
 
 
 def test_the_models_own_defaults_apply_where_the_client_is_silent():
@@ -168,7 +169,7 @@ def test_a_streamed_reply_equals_a_whole_one(texts, stops, cut_bytes, rng):
 
     def reply(stream):
         order = make_order(Chat(messages=[{"role": "user", "content": "x"}], stream=stream, **fields), *MODEL)
-        return Reply(order), list(Choices(order, 0).read(pb.Output(tokens=tokens), "", None, 0))
+        return ResponseBuilder(order), list(OutputProcessor(order, 0).read(pb.Output(tokens=tokens), "", None, 0))
 
     def gist(messages):
         texts = ["".join(message.get(name) or "" for message in messages) for name in ("content", "reasoning_content")]

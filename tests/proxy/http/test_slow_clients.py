@@ -27,28 +27,28 @@ def small_inboxes(monkeypatch):
 async def step_until_paused(front, worker):
     """A step at a time, as a real model gives the proxy time to act."""
     while not front.router.idle:
-        steps = worker.engine.vitals.steps
+        steps = worker.engine.step_stats.steps
         worker.runner.steps_allowed.release()
-        await until(lambda steps=steps: worker.engine.vitals.steps > steps or front.router.idle)
+        await until(lambda steps=steps: worker.engine.step_stats.steps > steps or front.router.idle)
     await until(lambda: not worker.scheduler.requests)
 
 
-@pytest.mark.parametrize("trunk", [True, False])
+@pytest.mark.parametrize("output_stream", [True, False])
 @pytest.mark.parametrize("n", [1, 3])
-async def test_an_unread_answer_frees_its_worker_and_goes_on_later(front, start_worker, monkeypatch, trunk, n):
+async def test_an_unread_answer_frees_its_worker_and_goes_on_later(front, start_worker, monkeypatch, output_stream, n):
     async def unknown(self, message, context):
         await context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not found")
 
-    if not trunk:
-        monkeypatch.setattr(DecodeService, "Listen", unknown)
+    if not output_stream:
+        monkeypatch.setattr(DecodeService, "StreamOutputs", unknown)
     await front.meet(worker := await start_worker("unified", blocks=128))
     worker.runner.pause()
     order = make_order(Completion(prompt=PROMPT, max_tokens=COUNT, n=n), *front.cluster.serving())
-    await anext(unread := front.journeys.travel(order))
+    await anext(unread := front.dispatcher.generate(order))
     await step_until_paused(front, worker)
-    assert worker.engine.vitals.steps < COUNT / 2
+    assert worker.engine.step_stats.steps < COUNT / 2
     worker.runner.resume()
-    await route_of(front.travel())
+    await route_of(front.generate())
 
     pieces = [piece async for piece in unread]
     for choice in range(n):
@@ -60,7 +60,7 @@ async def test_an_unread_answer_frees_its_worker_and_goes_on_later(front, start_
 async def test_a_paused_answer_waits_for_a_worker_and_is_not_blamed_for_a_lost_one(front, start_worker):
     await front.meet(lost := await start_worker("decode-1", blocks=64))
     lost.runner.pause()
-    await anext(unread := front.travel(COUNT))
+    await anext(unread := front.generate(COUNT))
     await step_until_paused(front, lost)
     await lost.server.stop(None)
     reading = asyncio.ensure_future(route_of(unread, COUNT))
@@ -74,8 +74,8 @@ async def test_a_prompts_logprobs_do_not_count_as_falling_behind(front, start_wo
     await front.meet(worker := await start_worker("unified", blocks=64))
     order = make_order(Completion(prompt=[7] * 200, max_tokens=3, echo=True, logprobs=0), *front.cluster.serving())
     worker.runner.pause()
-    await anext(pieces := front.journeys.travel(order))
+    await anext(pieces := front.dispatcher.generate(order))
     worker.runner.resume()
-    await until(lambda: worker.engine.vitals.steps and not worker.engine.open_requests)
-    assert len((await anext(pieces)).prompt_scores) == 199 and not front.router.idle
+    await until(lambda: worker.engine.step_stats.steps and not worker.engine.open_requests)
+    assert len((await anext(pieces)).prompt_logprobs) == 199 and not front.router.idle
     await pieces.aclose()

@@ -10,15 +10,16 @@ import httpx
 import pytest
 from fastapi import FastAPI
 
-from proxy.dispatch.dispatcher import Journeys
+from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.admin_routes import add_operator_routes
 from proxy.monitoring import history
-from proxy.monitoring.request_stats import Ledger
-from proxy.routing.rebalance_loop import Balancing
+from proxy.monitoring.request_stats import RequestStats
+from proxy.routing.rebalance_loop import RebalanceLoop
 from proxy.routing.rebalancer import Policy, Rebalancer
-from proxy.routing.router import Router, Targets
+from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import Mirror
+from serving_core.slo import SLO
 from serving_core.telemetry.tracing import Span
 from tests.proxy.monitoring.test_bottleneck import CALM, requests
 from tests.support.metrics import Metrics
@@ -28,14 +29,15 @@ from tests.support.waiting import until
 class Parts:
     def __init__(self):
         self.cluster = Cluster(Mirror(), Router(always_split=False))
-        self.ledger = Ledger(Targets())
+        self.request_stats = RequestStats(SLO())
         self.rebalancer = Rebalancer(Policy(window_s=0.01), 0.1)
-        self.pulse = history.Pulse(self.cluster, self.ledger, self.rebalancer)
-        self.balancing = Balancing(self.cluster, None, self.rebalancer)
+        self.metrics_history = history.MetricsHistory(self.cluster, self.request_stats, self.rebalancer)
+        self.balancing = RebalanceLoop(self.cluster, None, self.rebalancer)
 
 
 @pytest.mark.parametrize(
-    ("task", "part", "method"), [("pulse", "ledger", "take_tally"), ("balancing", "rebalancer", "observe")]
+    ("task", "part", "method"),
+    [("metrics_history", "request_stats", "take_tally"), ("balancing", "rebalancer", "observe")],
 )
 async def test_a_periodic_task_outlives_its_errors_and_logs_them_once(task, part, method, monkeypatch, caplog):
     parts, calls = Parts(), []
@@ -59,9 +61,11 @@ async def test_a_periodic_task_outlives_its_errors_and_logs_them_once(task, part
 
 async def test_an_autoscaler_reads_the_size_that_the_verdict_names(monkeypatch):
     parts, app = Parts(), FastAPI()
-    monkeypatch.setattr(parts.pulse, "pools", lambda: {"prefill": CALM, "decode": CALM})
-    parts.ledger.recent.extend(replace(record, ended_at=time.time()) for record in requests(5, tpot_ms=9000))
-    add_operator_routes(app, parts.cluster, Journeys(parts.cluster), parts.balancing, parts.ledger, parts.pulse)
+    monkeypatch.setattr(parts.metrics_history, "pools", lambda: {"prefill": CALM, "decode": CALM})
+    parts.request_stats.recent.extend(replace(record, ended_at=time.time()) for record in requests(5, tpot_ms=9000))
+    add_operator_routes(
+        app, parts.cluster, Dispatcher(parts.cluster), parts.balancing, parts.request_stats, parts.metrics_history
+    )
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton") as client:
         state = (await client.get("/cluster")).json()
         metrics = Metrics(await client.get("/metrics"))
@@ -71,18 +75,18 @@ async def test_an_autoscaler_reads_the_size_that_the_verdict_names(monkeypatch):
 
 async def test_a_start_is_no_fault_until_it_takes_too_long(monkeypatch):
     parts = Parts()
-    assert parts.pulse.verdict().level == "starting"
+    assert parts.metrics_history.verdict().level == "starting"
     monkeypatch.setattr(history, "_START_S", 0)
-    assert parts.pulse.verdict().level == "problem"
+    assert parts.metrics_history.verdict().level == "problem"
 
 
 async def test_refusals_are_listed_once_and_strangers_push_no_request_out_of_the_verdict():
     parts = Parts()
-    parts.ledger.answered(Span("full"), 429)
-    parts.ledger.answered(Span("served"), 200)
-    parts.ledger.answered(Span("recorded", fields={"outcome": "refused"}), 429)
-    assert [(each.id, each.status) for each in parts.pulse.describe()["requests"]] == [("full", 429)]
+    parts.request_stats.answered(Span("full"), 429)
+    parts.request_stats.answered(Span("served"), 200)
+    parts.request_stats.answered(Span("recorded", fields={"outcome": "refused"}), 429)
+    assert [(each.id, each.status) for each in parts.metrics_history.describe()["requests"]] == [("full", 429)]
     for _ in range(1000):
-        parts.ledger.answered(Span("no key"), 401)
-    assert parts.pulse.describe()["requests"][0].status == 401
-    assert [each.id for each in parts.ledger.recent] == ["full"]
+        parts.request_stats.answered(Span("no key"), 401)
+    assert parts.metrics_history.describe()["requests"][0].status == 401
+    assert [each.id for each in parts.request_stats.recent] == ["full"]

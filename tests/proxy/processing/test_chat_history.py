@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.errors import ApiError
-from proxy.processing.mistral_tool_parser import CallListReader
+from proxy.processing.mistral_tool_parser import MistralToolParser
 from tests.support.chat_models import call, chat_model, order_of, prompt_text, said, tool
 
 TURNS = """
@@ -117,7 +117,7 @@ def test_an_earlier_thought_under_either_name(field):
 
 
 def read(parts):
-    reader, content, calls = CallListReader({"f", "g"}), "", {}
+    reader, content, calls = MistralToolParser({"f", "g"}), "", {}
     for part in parts:
         found = reader.push(part)
         content += found.content

@@ -1,10 +1,11 @@
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import decoders, models
 
-from proxy.processing.detokenizer import TextStream
-from proxy.processing.tokenizer import Codec
+from proxy.processing.detokenizer import IncrementalDetokenizer
+from proxy.processing.tokenizer import Tokenizer
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.sentencepiece import sentencepiece_tokenizer
 from tests.support.tiny import END, byte_tokenizer
@@ -15,7 +16,7 @@ ALPHABET = "abé語🙂"
 
 
 def stream(tokens, stops=(), prompt=(), decode=TOKENIZER.decode):
-    text, pieces = TextStream(decode, prompt, stops), []
+    text, pieces = IncrementalDetokenizer(decode, prompt, stops), []
     for token in tokens:
         pieces.append(text.push(token))
         if text.stopped:
@@ -58,7 +59,7 @@ def test_a_stop_string_is_not_looked_for_in_the_prompt():
 
 @pytest.mark.parametrize(("prompt", "expected"), [([0], " two one"), ([], "two one")])
 def test_a_leading_space_survives_a_sentencepiece_decoder(prompt, expected):
-    tokenizer = Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, "▁one"))
+    tokenizer = tokenizers.Tokenizer(models.WordLevel({"▁one": 0, "▁two": 1}, "▁one"))
     tokenizer.decoder = decoders.Metaspace()
     assert "".join(stream([1, 0], prompt=prompt, decode=tokenizer.decode)) == expected
 
@@ -68,13 +69,15 @@ def test_a_leading_space_survives_a_sentencepiece_decoder(prompt, expected):
     [("漢字".encode(), [256], " one"), (b"", "🙂🙂".encode()[:-2], "🙂\ufffd\ufffd"), (b"", "🙂語".encode(), "🙂語")],
 )
 def test_byte_fallback(prompt, answer, expected):
-    tokenizer = Tokenizer(models.WordLevel({f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁one": 256}, "▁one"))
+    tokenizer = tokenizers.Tokenizer(
+        models.WordLevel({f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁one": 256}, "▁one")
+    )
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     assert "".join(stream(answer, prompt=list(prompt), decode=tokenizer.decode)) == expected
 
 
-BYTE_TOKENS = {Codec(pb.TextModel(tokenizer_json=TOKENIZER.to_str())).token_bytes(i): i for i in range(END)}
+BYTE_TOKENS = {Tokenizer(pb.TextModel(tokenizer_json=TOKENIZER.to_str())).token_bytes(i): i for i in range(END)}
 LEAD, TAIL = BYTE_TOKENS[b"\xe8"], BYTE_TOKENS[b"\x80"]
 
 

@@ -11,9 +11,9 @@ import pytest
 from proxy.api.openai.protocol import Completion, Function
 from proxy.errors import ApiError
 from proxy.processing.grammar_check import GrammarChecker
-from proxy.processing.reasoning_parser import ReasoningReader
-from proxy.processing.structured_output import Calling, Thinking, constraint_of
-from proxy.processing.tokenizer import Codec
+from proxy.processing.reasoning_parser import ReasoningParser
+from proxy.processing.structured_output import ReasoningConfig, ToolConfig, constraint_of
+from proxy.processing.tokenizer import Tokenizer
 from proxy.processing.tool_parser import HERMES, LLAMA_3, MISTRAL
 from serving_core.logits.grammar import Grammars
 from serving_core.rpc import baton_pb2 as pb
@@ -33,7 +33,7 @@ class Model:
         tokenizer = byte_tokenizer()
         tokenizer.add_tokens(markers)
         self.text, self.vocab = pb.TextModel(tokenizer_json=tokenizer.to_str(), end_token_ids=[END]), 300
-        self.codec, self.grammars = Codec(self.text), Grammars(self.text, self.vocab)
+        self.codec, self.grammars = Tokenizer(self.text), Grammars(self.text, self.vocab)
 
     def matcher(self, calling=None, thinking=None, **fields):
         constraint = constraint_of(Completion(prompt="x", **fields), calling, thinking, self.codec.token_of)
@@ -79,7 +79,7 @@ def test_json_regex_and_choice(model):
 @pytest.mark.parametrize("several", [False, True])
 def test_required_calls(model, form, several):
     counts, names = set(), set()
-    calling = Calling(form, FUNCTIONS, required=True, several=several)
+    calling = ToolConfig(form, FUNCTIONS, required=True, several=several)
     for text in model.walks(calling=calling):
         reader = calling.reader()
         found = reader.push(text)
@@ -92,7 +92,7 @@ def test_required_calls(model, form, several):
 
 @pytest.mark.parametrize("form", [HERMES, LLAMA_3])
 def test_optional_strict_calls(model, form):
-    calling, good = Calling(form, FUNCTIONS, required=False, several=False), form.write("weather", {"unit": "°C"})
+    calling, good = ToolConfig(form, FUNCTIONS, required=False, several=False), form.write("weather", {"unit": "°C"})
     assert all(model.accepts(text, calling=calling) for text in ("Just <b>text</b>", good))
     assert not any(
         model.accepts(text, calling=calling) for text in (good.replace("°C", "K"), good + form.separator + good)
@@ -103,15 +103,15 @@ def test_optional_strict_calls(model, form):
 
 
 def test_plain_optional_calls_need_no_grammar(model):
-    calling = Calling(HERMES, [Function(name="f")], required=False, several=True)
-    assert constraint_of(Completion(prompt="x"), calling, Thinking(False), model.codec.token_of) is None
+    calling = ToolConfig(HERMES, [Function(name="f")], required=False, several=True)
+    assert constraint_of(Completion(prompt="x"), calling, ReasoningConfig(False), model.codec.token_of) is None
 
 
 @pytest.mark.parametrize(("opened", "start"), [(False, "<think>"), (True, "")])
 def test_a_thought_may_come_before_the_form(model, opened, start):
-    demands = {"thinking": Thinking(opened), "structured_outputs": {"choice": ["yes"]}}
+    demands = {"thinking": ReasoningConfig(opened), "structured_outputs": {"choice": ["yes"]}}
     assert model.accepts(text := f"{start}a < b</think>\n\nyes", **demands)
-    assert ReasoningReader(opened=opened).push(text, last=True) == ("a < b", "yes")
+    assert ReasoningParser(opened=opened).push(text, last=True) == ("a < b", "yes")
     assert not model.accepts(f"{start}a</think>no", **demands) and model.accepts("yes", **demands) != opened
 
 

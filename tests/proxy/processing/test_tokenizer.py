@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 from model_engine.loading.checkpoint import read_config, read_text_model
 from proxy.api.openai.protocol import Chat
 from proxy.processing.chat_template import ChatTemplate
-from proxy.processing.tokenizer import Codec
+from proxy.processing.tokenizer import Tokenizer
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.tiny import byte_tokenizer
 
@@ -14,7 +14,7 @@ TEXT = "".join(map(chr, range(32, 127))) + " naïve\xa0\xad 語🙂\n\t<|im_end|
 
 def test_it_agrees_with_transformers_on_the_real_model(real_model):
     codec, tokenizer = (
-        Codec(read_text_model(real_model, read_config(real_model))),
+        Tokenizer(read_text_model(real_model, read_config(real_model))),
         AutoTokenizer.from_pretrained(real_model),
     )
     messages = [{"role": "user", "content": TEXT + "{{ 7 * 7 }}"}]
@@ -32,12 +32,12 @@ def test_a_prompt_has_one_bos(text, add, count):
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(["<s>"])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 257)])
-    codec = Codec(pb.TextModel(tokenizer_json=tokenizer.to_str(), special_tokens={"bos_token": "<s>"}))
+    codec = Tokenizer(pb.TextModel(tokenizer_json=tokenizer.to_str(), special_tokens={"bos_token": "<s>"}))
     assert codec.encode(text, 99, add_special_tokens=add).count(257) == count
 
 
 def test_markers_are_text_even_where_they_are_special():
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens(["<tool_call>", "</think>"])
-    codec = Codec(pb.TextModel(tokenizer_json=tokenizer.to_str()))
+    codec = Tokenizer(pb.TextModel(tokenizer_json=tokenizer.to_str()))
     assert codec.decode(codec.encode("</think><end><tool_call>", 99)) == "</think><tool_call>"

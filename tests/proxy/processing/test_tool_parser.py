@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.processing.reasoning_parser import ReasoningReader
-from proxy.processing.tool_parser import HERMES, LLAMA_3, CallReader
+from proxy.processing.reasoning_parser import ReasoningParser
+from proxy.processing.tool_parser import HERMES, LLAMA_3, ToolParser
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": "}\\"</tool_call>"}}\n</tool_call>'
 ARGUMENTS = '{"x": "}\\"</tool_call>"}'
 
 
 def read(form, pieces):
-    reader, content, calls = CallReader(form, {"f", "g"}), "", []
+    reader, content, calls = ToolParser(form, {"f", "g"}), "", []
     for piece in pieces:
         found = reader.push(piece)
         content += found.content
@@ -64,7 +64,7 @@ def test_what_is_no_call_is_content(form, text):
 
 
 def test_arguments_stream_before_the_call_ends():
-    reader = CallReader(HERMES, {"f"})
+    reader = ToolParser(HERMES, {"f"})
     assert [(part.name, part.arguments) for part in reader.push(CALL[: CALL.index('"}')]).calls] == [("f", '{"x": ')]
     assert not reader.complete and reader.push("1}").calls and reader.complete
 
@@ -99,7 +99,7 @@ def test_any_written_call_is_read_back(arguments, form):
 
 
 def think(pieces, opened=False):
-    reader = ReasoningReader(opened=opened)
+    reader = ReasoningParser(opened=opened)
     parts = [*map(reader.push, pieces[:-1]), reader.push(pieces[-1], last=True)]
     return tuple("".join(texts) for texts in zip(*parts, strict=True))
 

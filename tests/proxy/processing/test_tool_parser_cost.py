@@ -1,6 +1,6 @@
 import pytest
 
-from proxy.processing.tool_parser import HERMES, LLAMA_3, CallReader
+from proxy.processing.tool_parser import HERMES, LLAMA_3, ToolParser
 from tests.support.work import characters_handled
 
 CALL = '<tool_call>{"name": "f", "arguments": {}}'
@@ -12,6 +12,6 @@ CALL = '<tool_call>{"name": "f", "arguments": {}}'
 )
 def test_a_run_of_space_costs_the_same_for_each_character(form, start):
     def work(length):
-        return characters_handled(lambda: CallReader(form, {"f"}).push(start + " \n" * length + "x"))
+        return characters_handled(lambda: ToolParser(form, {"f"}).push(start + " \n" * length + "x"))
 
     assert work(2000) < 2.2 * work(1000)

@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from proxy.routing.cost_model import Profile
-from proxy.routing.rebalancer import Policy, Reading, Rebalancer
-from serving_core.cost_model.capacity import Mix
+from proxy.routing.cost_model import WorkerCosts
+from proxy.routing.rebalancer import LoadSample, Policy, Rebalancer
+from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 
 STEP = StepTime(1e-4, 1e-3, 0, 0)  # so a worker does about 1,000 tokens a second
@@ -16,16 +16,18 @@ class Pools:
     def __init__(self, prefill, decode, **policy):
         self.roles = {f"w{n}": "prefill" if n < prefill else "decode" for n in range(prefill + decode)}
         self.rebalancer, self.now, self.moves = Rebalancer(Policy(True, 8, **policy), 0.1), 0, []
-        self._done = Mix()
+        self._done = StepWork()
 
     def run(self, seconds, prefill, decode, backlog_s=0, requests=8):
         """The traffic is in fully busy workers."""
         for _ in range(seconds):
             self.now += 1
-            self._done = self._done.plus(Mix(prefill + decode, 0, 0, decode), 1000 / len(self.roles))
-            sizes = {"room": 9999, "slots": 9999, "seats": 128, "batch_tokens": 256, "mixed_tokens": 32}
+            self._done = self._done.plus(StepWork(prefill + decode, 0, 0, decode), 1000 / len(self.roles))
+            sizes = {"room": 9999, "slots": 9999, "max_num_seqs": 128, "batch_tokens": 256, "mixed_tokens": 32}
             readings = [
-                Reading(Profile(name, role, step=STEP, **sizes), self._done, backlog_s * (role == "prefill"), requests)
+                LoadSample(
+                    WorkerCosts(name, role, step=STEP, **sizes), self._done, backlog_s * (role == "prefill"), requests
+                )
                 for name, role in self.roles.items()
             ]
             self.moves += (moves := self.rebalancer.observe(readings, self.now))

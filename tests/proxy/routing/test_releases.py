@@ -15,7 +15,7 @@ from serving_core.directory.reporter import Reporter
 from serving_core.directory.standing import Standing
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.auth import OPEN, Trust
+from serving_core.rpc.auth import OPEN, ClusterAuth
 from tests.proxy.dispatch.test_dispatcher import Front, front, route_of  # noqa: F401
 from tests.serving_core.test_directory import running
 from tests.support.waiting import until
@@ -41,10 +41,10 @@ def proxy(redis_server, monkeypatch):
 @pytest.fixture
 def worker(redis_server, start_worker):
     @contextlib.asynccontextmanager
-    async def start(name, weights, release="", trust=OPEN):
+    async def start(name, weights, release="", auth=OPEN):
         worker = await start_worker(name, weights=weights)
         worker.info.release = release
-        worker.standing = Standing(worker.info, redis_server.url, trust)
+        worker.standing = Standing(worker.info, redis_server.url, auth)
         reporter = Reporter(worker.info, worker.engine, RedisDirectory(redis_server.url))
         async with running(reporter.run()), running(worker.standing.run()):
             yield worker
@@ -89,7 +89,7 @@ async def test_other_weights_never_take_over_as_a_majority_alone_or_under_a_new_
             await shows(second, one="mismatched", two="mismatched")
             async with worker("restarted", "a"):
                 await until(second.cluster.ready)
-                assert (await route_of(second.travel()))["decode_worker"] == "restarted"
+                assert (await route_of(second.generate()))["decode_worker"] == "restarted"
         await until(lambda: stray.standing.mismatch)
         assert "weights is 'b', expected 'a'" in stray.standing.mismatch and "--release v2" in stray.standing.mismatch
 
@@ -124,7 +124,7 @@ async def test_any_one_process_restores_the_release_to_an_empty_redis(
 
 
 async def test_a_worker_knows_that_its_secret_is_not_the_proxies(proxy, worker):
-    async with proxy(), worker("stranger", "a", trust=Trust("another")) as stranger:
+    async with proxy(), worker("stranger", "a", auth=ClusterAuth("another")) as stranger:
         await until(lambda: stranger.standing.mismatch)
         assert "--cluster-secret" in stranger.standing.mismatch
 
@@ -139,14 +139,14 @@ async def test_a_new_label_takes_over_with_half_the_workers_and_old_streams_keep
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(16))  # each worker's steps keep a thread
     await front.meet(first := await start_worker("old1"))
     first.runner.pause()
-    await anext(old_stream := front.travel())
+    await anext(old_stream := front.generate())
     await front.meet(second := await start_worker("old2"), await labelled(start_worker, "new1", "b", "v2"))
     await weighs_them_up(front)
     assert front.states() == {"old1": "ready", "old2": "ready", "new1": "standby"}
 
     await front.meet(new2 := await labelled(start_worker, "new2", "b", "v2"))
     await shows(front, old1="mismatched", old2="mismatched", new1="ready", new2="ready")
-    assert (await route_of(front.travel()))["decode_worker"] in ("new1", "new2")
+    assert (await route_of(front.generate()))["decode_worker"] in ("new1", "new2")
     await first.server.stop(None)
     assert (await route_of(old_stream))["decode_worker"] == second.info.id
 
@@ -170,7 +170,7 @@ async def test_a_label_that_changed_nothing_is_spent_all_the_same(front, start_w
 
 def test_copies_agree_in_any_order_and_ignore_what_the_secret_has_not_signed():
     def stored(release, secret="secret"):
-        (record := ReleaseRecord(Trust(secret))).propose(release)
+        (record := ReleaseRecord(ClusterAuth(secret))).propose(release)
         return record.write()
 
     first = Release({"weights": "a"}, [], founded_at=10.0)
@@ -178,7 +178,7 @@ def test_copies_agree_in_any_order_and_ignore_what_the_secret_has_not_signed():
     founded_in_ignorance = Release({"weights": "c"}, ["x", "y"], founded_at=20.0, generation=2)
     foreign = stored(Release({"weights": "d"}, [], founded_at=0.0), "another")
     for order in itertools.permutations([*map(stored, (first, second, founded_in_ignorance)), foreign, b"\xff"]):
-        record = ReleaseRecord(Trust("secret"))
+        record = ReleaseRecord(ClusterAuth("secret"))
         for each in order:
             record.read(each)
         assert record.release == second

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from proxy.routing.cost_model import Profile, Share
-from proxy.routing.router import Ask, Router, Targets
+from proxy.routing.cost_model import WorkerCosts, WorkerLoad
+from proxy.routing.router import Router, RouteRequest
 from serving_core.cost_model.step_time import StepTime
+from serving_core.slo import SLO
 
 ROLES = {"p": "prefill", "d": "decode", "u": "unified"}
 STEP = StepTime(fixed_s=0.01, token_s=0.001)  # a prompt of 1,000 tokens takes about a second
@@ -16,14 +17,16 @@ def router_of(names, always=False, targets=None, **changes):
     """Workers are named by their role's first letter."""
     router = Router(always_split=always, targets=targets)
     for name in names.split():
-        router.observe(Profile(name, ROLES[name[0]], **{"step": STEP} | changes.get(name, {})))
+        router.observe(WorkerCosts(name, ROLES[name[0]], **{"step": STEP} | changes.get(name, {})))
     return router
 
 
 def send(router, length=1000, text=None, now=0, count=100, **held):
     """Without a `text`, the prompt shares nothing with any other. `held` is in tokens."""
     keys = [b"%r %d" % (text or object(), block) for block in range(length // 10)] if text or held else []
-    return router.dispatch(Ask(length, count, keys, block_size=10), {name: n // 10 for name, n in held.items()}, now)
+    return router.dispatch(
+        RouteRequest(length, count, keys, block_size=10), {name: n // 10 for name, n in held.items()}, now
+    )
 
 
 def route(booking):
@@ -35,7 +38,7 @@ def test_the_holder_of_a_prefix_is_preferred_in_both_pools():
 
 
 def test_a_busy_holder_is_fetched_from_unless_computing_is_quicker():
-    busy = {"others": Share(backlog_s=1.5)}
+    busy = {"others": WorkerLoad(backlog_s=1.5)}
     assert route(send(router_of("p1 p2 d", True, p1=busy), p1=900)) == ("p2", "d", "p1")
     assert route(send(router_of("p1 p2 d", True, p1=busy, p2={"transfer_s": 0.002}), p1=900)) == ("p2", "d", None)
     assert route(send(router_of("p1 p2 d", True, p1=busy), p1=900, now=2)) == ("p1", "d", None)  # worked off by then
@@ -72,12 +75,13 @@ def test_a_burst_spreads_evenly():
 def test_a_burst_of_one_prefix_has_it_computed_once():
     router, shared = router_of("p1 p2 p3 d", True), [b"%d" % block for block in range(100)]
     first, *rest = [
-        router.dispatch(Ask(1300, 9, shared + [b"%d %d" % (n, b) for b in range(30)], 10), {}, 0) for n in range(9)
+        router.dispatch(RouteRequest(1300, 9, shared + [b"%d %d" % (n, b) for b in range(30)], 10), {}, 0)
+        for n in range(9)
     ]
     assert all(b.prefill == first.prefill or (b.source, b.after) == (first.prefill, first) for b in rest)
     assert len({booking.prefill for booking in rest}) == 3
     router.finished(first, 0)  # it failed, so nobody has the prefix
-    assert router.dispatch(Ask(1001, 9, shared, 10), {}, 0).source is None
+    assert router.dispatch(RouteRequest(1001, 9, shared, 10), {}, 0).source is None
 
 
 def test_two_proxies_pick_the_same_worker_for_a_new_prefix():
@@ -94,28 +98,29 @@ def test_a_short_uncached_tail_stays_on_the_decode_worker(length, held, split):
 
 
 @pytest.mark.parametrize(
-    ("gap_s", "ttft_s", "split"),
+    ("tpot_s", "ttft_s", "split"),
     [(0.15, 9, False), (0.03, 9, True), (0.03, 1.5, False)],
     ids=["fits", "too coarse", "lesser evil"],
 )
-def test_a_busy_prefill_pool_spills_if_the_streams_keep_their_gap(gap_s, ttft_s, split):
+def test_a_busy_prefill_pool_spills_if_the_streams_keep_their_gap(tpot_s, ttft_s, split):
     router = router_of(
-        "p d", targets=Targets(ttft_s, gap_s), p={"others": Share(backlog_s=4)}, d={"others": Share(streams=2)}
+        "p d", targets=SLO(ttft_s, tpot_s), p={"others": WorkerLoad(backlog_s=4)}, d={"others": WorkerLoad(streams=2)}
     )
     assert bool(send(router).prefill) == split
 
 
 def test_a_long_prompt_goes_to_an_idle_prefill_worker_though_it_misses_the_target_and_looks_slower():
     assert (
-        send(router_of("p d", p={"step": StepTime(0.01, 0.002)}, d={"others": Share(streams=2)}), 5000).prefill == "p"
+        send(router_of("p d", p={"step": StepTime(0.01, 0.002)}, d={"others": WorkerLoad(streams=2)}), 5000).prefill
+        == "p"
     )
 
 
 def test_an_idle_prefill_worker_decodes_when_the_decode_pool_is_too_slow():
-    crowded = {"others": Share(streams=200)}
+    crowded = {"others": WorkerLoad(streams=200)}
     assert route(send(router_of("p d", d=crowded))) == (None, "p", None)
     assert route(send(router_of("p d", True, d=crowded))) == ("p", "d", None)
-    assert route(send(router_of("p d", d=crowded, p={"others": Share(backlog_s=0.5)}))) == ("p", "d", None)
+    assert route(send(router_of("p d", d=crowded, p={"others": WorkerLoad(backlog_s=0.5)}))) == ("p", "d", None)
 
 
 def test_a_unified_worker_prefills_for_itself():
@@ -138,7 +143,7 @@ def test_whatever_happens_only_present_workers_are_chosen_and_nothing_stays_book
     for now, (event, number) in enumerate(events):
         name = names[number % 5]
         if event == "come":
-            router.observe(Profile(name, ROLES["pdu"[number % 3]]))
+            router.observe(WorkerCosts(name, ROLES["pdu"[number % 3]]))
             present.add(name)
         elif event == "go":
             router.forget(name)
