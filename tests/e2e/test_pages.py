@@ -154,6 +154,18 @@ def test_the_prompt_box_follows_a_long_answer_and_stops_when_empty(site, page):
     assert fits_the_window(page)
 
 
+def test_a_burst_of_tokens_is_laid_out_in_batches(site, page):
+    site.open(page)
+    event = 'data: {"choices": [{"delta": {"content": "word "}}]}\n\n'
+    page.route(CHAT, lambda route: route.fulfill(content_type="text/event-stream", body=1000 * event))
+    page.evaluate("() => { window.layouts = 0; document.getElementById('ask').scrollIntoView = () => layouts++ }")
+    page.fill("#prompt", "Hello")
+    page.press("#prompt", "Enter")
+    expect(page.locator("#notice")).to_contain_text("closed before the answer's end")
+    assert page.locator("#answer").text_content() == 1000 * "word "
+    assert 0 < page.evaluate("layouts") < 100
+
+
 def test_the_prompt_box_tells_of_a_cut_answer_and_of_a_refusal(site, page):
     posts = []
     page.on("request", lambda request: request.method == "POST" and posts.append(request.url))

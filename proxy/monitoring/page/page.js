@@ -17,8 +17,11 @@ const REFUSALS = {
   429: "The proxy or the workers were full.",
   503: "No worker could take it, or the proxy was stopping.",
 };
+const DRAW_MS = 100;
 const RAW_TOKENS = 256; // a base model seldom stops of itself
 const opened = new Set(); // the keys of the rows whose details are shown
+let undrawnText = "";
+let drawTimer = null;
 let key = "", asking = null, following = false, shownRequests = [], lastSeen = null;
 
 function make(tag, className, ...children) {
@@ -296,6 +299,20 @@ function follow() {
   $("ask").scrollIntoView({ block: "end" });
 }
 
+// Tokens can come faster than a long answer can be laid out, so they are drawn in batches.
+function queueText(text) {
+  undrawnText += text;
+  drawTimer ??= setTimeout(drawText, DRAW_MS);
+}
+
+function drawText() {
+  clearTimeout(drawTimer);
+  drawTimer = null;
+  $("answer").append(undrawnText);
+  undrawnText = "";
+  follow();
+}
+
 function notify(text) {
   $("notice").append(`${text} `);
 }
@@ -322,10 +339,9 @@ async function ask(text, signal) {
     if (error) throw refusal(error.message, 500);
     firstAt ??= performance.now();
     for (const { text, delta, finish_reason } of choices) {
-      $("answer").append(text ?? (delta.reasoning_content ?? "") + (delta.content ?? ""));
+      queueText(text ?? (delta.reasoning_content ?? "") + (delta.content ?? ""));
       finishReason = finish_reason;
     }
-    follow();
     if (!baton) continue;
     if (finishReason === "length") notify(`The answer was cut at its limit of ${count(usage.completion_tokens)} tokens.`);
     const stages = STAGES.slice(1).map((stage) => `${stage} ${time(baton[`${stage}_ms`])}`);
@@ -349,7 +365,7 @@ $("ask").onsubmit = async (event) => {
     if (wantsKey(error)) $("unlock").hidden = false;
     notify(asking.signal.aborted ? "Stopped." : explain(error));
   }
-  follow();
+  drawText();
   $("send").textContent = "Send";
   $("send").formNoValidate = false;
   asking = null;
