@@ -19,7 +19,7 @@ from tests.support.waiting import wait_for
 LOAD = """
 import sys
 from baton import progress
-from model_engine.progress import Counter
+from model_engine.loading.progress import Counter
 progress.show_own_progress("decode worker", sys.argv[1], quiet=False)
 for stage in ("Hashing", "Reading"):
     counter = Counter(stage, progress.report, 16 * 10**9)

@@ -86,7 +86,7 @@ def test_a_proxy_serves_and_stops_with_a_log_that_nobody_reads_and_few_descripto
 SUPERVISOR = """
 import asyncio, sys
 from baton import lifetime
-from baton.children import Child
+from baton.launch.supervisor import Child
 from baton.settings import TelemetrySettings
 from serving_core.errors import SetupError
 
