@@ -17,7 +17,7 @@ from serving_core.sharding import ParallelConfig
 from serving_core.slo import SLO
 
 if TYPE_CHECKING:  # it imports numpy, which `--help` should not wait for
-    from proxy.routing.rebalancer import Policy
+    from proxy.routing.rebalancer import RebalancePolicy
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -217,10 +217,10 @@ class RoutingSettings(TargetSettings):
         IN_FLIGHT
     )
 
-    def rebalancing(self) -> "Policy":
-        from proxy.routing.rebalancer import Policy
+    def rebalancing(self) -> "RebalancePolicy":
+        from proxy.routing.rebalancer import RebalancePolicy
 
-        return Policy(self.rebalance, self.rebalance_window, self.min_prefill, self.min_decode)
+        return RebalancePolicy(self.rebalance, self.rebalance_window, self.min_prefill, self.min_decode)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pool_tuner.search.throughput_bound import throughput_bound_of
 from pool_tuner.simulation.cluster import Simulation
 from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
 from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
-from proxy.routing.rebalancer import Policy
+from proxy.routing.rebalancer import RebalancePolicy
 from serving_core.slo import SLO
 
 WORKERS, LOAD = 16, 0.7
@@ -41,7 +41,7 @@ def main(path: Path, phase_s: float = 300, slo_ttft: float = 4000, slo_tpot: flo
             own = Turn((PromptSegment(name, call.input_len),), PromptSegment(name + 1, call.output_len))
             sessions.append(Session(phase * phase_s + session.at_s, (own,)))
 
-    def goodput(layout: Layout, policy: Policy | None = None) -> float:
+    def goodput(layout: Layout, policy: RebalancePolicy | None = None) -> float:
         """Over the time that requests came for, so that a ratio is not also charged for working off its queue."""
         result = Simulation(profile, layout, targets, policy).run(Workload(tuple(sessions)))
         share = summarize(result.run, targets)["attainment"]
@@ -49,7 +49,7 @@ def main(path: Path, phase_s: float = 300, slo_ttft: float = 4000, slo_tpot: flo
         print(f"{sizes}: {share:.1%} meet the targets", flush=True)
         return float(share * len(sessions) / (len(SHAPES) * phase_s))
 
-    fixed, moving = max(map(goodput, RATIOS)), goodput(RATIOS[WORKERS // 2 - 1], Policy(moves=True))
+    fixed, moving = max(map(goodput, RATIOS)), goodput(RATIOS[WORKERS // 2 - 1], RebalancePolicy(moves=True))
     print(
         f"Goodput: {moving:.2f} requests/s with rebalancing, {fixed:.2f} at the best fixed ratio: {moving / fixed:.2f}x"
     )

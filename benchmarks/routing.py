@@ -89,7 +89,7 @@ def decision_time() -> bool:
         for turn in range(1000):
             ask = RouteRequest(8000, 500, keys[:shared] + [os.urandom(32) for _ in keys[shared:]])
             start = time.perf_counter()
-            booking = router.dispatch(ask, mirror.prefix_lengths(ask.keys), turn)
+            booking = router.route(ask, mirror.prefix_lengths(ask.block_hashes), turn)
             times_s.append(time.perf_counter() - start)
             assert booking
             router.finished(booking, turn)

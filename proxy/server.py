@@ -20,7 +20,7 @@ from proxy.monitoring.history import MetricsHistory
 from proxy.monitoring.request_stats import RequestStats
 from proxy.processing.served_model import ModelOverrides
 from proxy.routing.rebalance_loop import RebalanceLoop
-from proxy.routing.rebalancer import Policy, Rebalancer
+from proxy.routing.rebalancer import RebalancePolicy, Rebalancer
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import Feed, Mirror
@@ -41,8 +41,8 @@ class Options:
 
     always_split: bool
     targets: SLO
-    rebalancing: Policy
-    presentation: ModelOverrides
+    rebalancing: RebalancePolicy
+    overrides: ModelOverrides
     keys: Keys
     web_pages: WebPageRules
     max_in_flight: int
@@ -59,7 +59,7 @@ class Proxy:
         self, listener: socket.socket, feed: Feed, options: Options, auth: ClusterAuth, tracer: Tracer
     ) -> None:
         self.cluster = Cluster(
-            Mirror(), Router(always_split=options.always_split, targets=options.targets), auth, options.presentation
+            Mirror(), Router(always_split=options.always_split, targets=options.targets), auth, options.overrides
         )
         self._feed = feed
         self._shutdown_s = options.shutdown_s

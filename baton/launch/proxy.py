@@ -21,7 +21,7 @@ from serving_core.web_pages import ANY, WebPageRules
 
 def proxy_options(settings: ProxySettings) -> Options:
     check_front(settings)
-    presentation = ModelOverrides(
+    overrides = ModelOverrides(
         names=[name for name in settings.served_model_name or [] if name],
         chat_template=None if settings.chat_template is None else read_template(settings.chat_template),
         tool_format=FORMATS.get(settings.tool_call_parser),
@@ -31,7 +31,7 @@ def proxy_options(settings: ProxySettings) -> Options:
         always_split=settings.split == "always",
         targets=settings.targets(),
         rebalancing=settings.rebalancing(),
-        presentation=presentation,
+        overrides=overrides,
         keys=Keys(settings.api_key or [], settings.admin_key),
         web_pages=_web_page_rules(settings),
         max_in_flight=settings.max_in_flight,

@@ -16,7 +16,7 @@ from pool_tuner.simulation.worker import Contention, Worker
 from pool_tuner.workloads.workload import Session, Workload
 from proxy.limits import IN_FLIGHT
 from proxy.routing import cost_model
-from proxy.routing.rebalancer import LoadSample, Policy, Rebalancer
+from proxy.routing.rebalancer import LoadSample, RebalancePolicy, Rebalancer
 from proxy.routing.router import Router
 from serving_core.cost_model.step_time import backlog_s
 from serving_core.directory.mirror import Mirror
@@ -40,7 +40,7 @@ class Simulation:
         profile: Profile,
         layout: Layout,
         targets: SLO,
-        policy: Policy | None = None,
+        policy: RebalancePolicy | None = None,
         *,
         max_in_flight: int = IN_FLIGHT,
         leaps: bool = True,

@@ -68,7 +68,7 @@ class SimRequest:
         ask = RouteRequest(self._length, self._sampling.max_tokens, keys, site.block_size)
         while len(refused_by) < REFUSALS:
             held = site.held(keys) if site.held else {}
-            if not (booking := site.router.dispatch(ask, held, self._clock.now, refused_by)):
+            if not (booking := site.router.route(ask, held, self._clock.now, refused_by)):
                 break
             self._booking, self._decode = booking, site.workers[booking.decode]
             if request := self._open(self._decode, Phase.DECODE if booking.prefill else Phase.WHOLE, self._on_answer):

@@ -153,7 +153,7 @@ class Dispatcher:
         """Take off these draining workers each stream that another could go on with. The rest finish where they are."""
         for leg, order in list(self._movable.items()):
             worker = leg.booking.decode
-            if worker in worker_ids and leg.accepted and self._cluster.can_dispatch(order.model, leg.booking.ask):
+            if worker in worker_ids and leg.accepted and self._cluster.can_route(order.model, leg.booking.ask):
                 del self._movable[leg]
                 self._recalled.add(leg)
                 leg.lose(worker)
@@ -169,13 +169,13 @@ class Dispatcher:
                 raise history.failure
             booking = None
             if history.losses_in_a_row and history.retry_on not in (None, *history.refused_by):
-                booking = self._cluster.dispatch(
+                booking = self._cluster.route(
                     order.model, ask, self._cluster.mirror.workers.keys() - {history.retry_on}
                 )
-            booking = booking or self._cluster.dispatch(order.model, ask, history.refused_by)
+            booking = booking or self._cluster.route(order.model, ask, history.refused_by)
             if booking is None and history.accepted:
                 last_resort = dataclasses.replace(ask, may_split=False, may_use_draining=True)
-                booking = self._cluster.dispatch(order.model, last_resort, history.refused_by)
+                booking = self._cluster.route(order.model, last_resort, history.refused_by)
             if booking:
                 history.retry_on = booking.decode
                 ticket.job.origin = self._cluster.origin

@@ -8,6 +8,7 @@ from proxy.api.openai.protocol import RoleChange
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.body import Bodies
 from proxy.http.sse import json_response
+from proxy.monitoring.cluster_status import describe_worker, describe_workers
 from proxy.monitoring.history import MetricsHistory
 from proxy.monitoring.metrics import collect
 from proxy.monitoring.page import status_page
@@ -34,7 +35,7 @@ def add_operator_routes(
 
     @app.get("/cluster")
     async def cluster_state() -> Response:
-        workers = await cluster.describe_workers()
+        workers = await describe_workers(cluster)
         verdict = metrics_history.verdict()
         state = {
             "in_flight": dispatcher.in_flight,
@@ -60,8 +61,10 @@ def add_operator_routes(
     @app.post("/cluster/workers/{worker_id}/role")
     async def change_role(worker_id: str, request: Request) -> Response:
         body = await bodies.work_on(request, lambda raw: parse(RoleChange, raw))
-        return json_response(await cluster.change(worker_id, role=body.role))
+        entry = await cluster.change(worker_id, role=body.role)
+        return json_response(describe_worker(cluster, entry))
 
     @app.post("/cluster/workers/{worker_id}/drain")
     async def drain(worker_id: str) -> Response:
-        return json_response(await cluster.change(worker_id, drain=True))
+        entry = await cluster.change(worker_id, drain=True)
+        return json_response(describe_worker(cluster, entry))

@@ -1,7 +1,9 @@
-"""What `/cluster` tells of a worker from that worker's own reports."""
+"""What `/cluster` tells of each worker."""
 
+import asyncio
 from typing import Any
 
+from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import Entry
 from serving_core.rpc import baton_pb2 as pb
 
@@ -25,7 +27,25 @@ _COUNTERS = (
 )
 
 
-def facts_of(entry: Entry) -> dict[str, Any]:
+async def describe_workers(cluster: Cluster) -> list[dict[str, Any]]:
+    """Describe every worker, with the load that it reports now."""
+    entries = list(cluster.mirror.workers.values())
+    await asyncio.gather(*(cluster.refresh_load(entry) for entry in entries))
+    return [describe_worker(cluster, entry) for entry in entries]
+
+
+def describe_worker(cluster: Cluster, entry: Entry) -> dict[str, Any]:
+    """The worker's own reports, and what this proxy has found out about it."""
+    state = cluster.state(entry)
+    return _reported_facts(entry) | {
+        "state": state,
+        "mismatch": cluster.mismatch(entry),
+        "unreachable": cluster.failure(entry) if state == "unreachable" else None,
+        "fix": cluster.fix(entry),
+    }
+
+
+def _reported_facts(entry: Entry) -> dict[str, Any]:
     worker, load = entry.info, entry.load
     return {
         **{name: getattr(worker, name) for name in _IDENTITY},

@@ -69,8 +69,8 @@ class MetricsHistory:
         counters = {name: (load.busy_s, load.preemptions) for name, load in loads.items()}
         self._counters.append((time.monotonic(), counters))
 
-        tally = self._request_stats.take_tally()
-        latencies = (*_quantiles(tally.ttfts_s), *_quantiles(tally.gaps_s))
+        tally = self._request_stats.take_interval()
+        latencies = (*_quantiles(tally.ttfts_s), *_quantiles(tally.itls_s))
         tokens = (tally.output_tokens, tally.prompt_tokens, tally.cached_tokens)
         self.history.append(Point(time.time(), *latencies, *tokens))
 
@@ -107,7 +107,7 @@ class MetricsHistory:
     def _pool(self, role: str, entries: Sequence[Entry]) -> Pool:
         loads = [entry.load for entry in entries]
         changes = [self._change(entry.info.id, entry.load.busy_s, entry.load.preemptions) for entry in entries]
-        steps = [astuple(self._cluster.profile(entry).step) for entry in entries]
+        steps = [astuple(self._cluster.costs_of(entry).step) for entry in entries]
         need = self._rebalancer.needs.get(role)
         return Pool(
             workers=len(entries),

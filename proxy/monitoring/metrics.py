@@ -43,7 +43,7 @@ def collect(
     yield _by("cause", "baton_bottleneck", "1 on what is the limit.", {c: c == cause for c in get_args(Cause)})
     yield _by("status", "baton_http_responses_total", "Answers to completions and chats.", request_stats.statuses)
     yield family("baton_requests_in_flight", "Requests on this proxy.", [({}, in_flight)])
-    yield family("baton_rebalance_leader", "1 on the proxy that moves workers.", [({}, balancing.leads)])
+    yield family("baton_rebalance_leader", "1 on the proxy that moves workers.", [({}, balancing.is_leader)])
     yield family("baton_rebalance_moves_total", "Workers that this proxy has moved.", [({}, balancing.moves)])
 
 

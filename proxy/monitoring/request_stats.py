@@ -54,7 +54,7 @@ class IntervalStats:
     """Since it was last taken."""
 
     ttfts_s: list[float]
-    gaps_s: list[float]
+    itls_s: list[float]
     output_tokens: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -120,7 +120,7 @@ class RequestStats:
         )
         (self.recent if status in (429, 500) else self.rejected).append(record)
 
-    def take_tally(self) -> IntervalStats:
+    def take_interval(self) -> IntervalStats:
         tally, self._tally = self._tally, IntervalStats([], [])
         return tally
 
@@ -144,7 +144,7 @@ class RequestStats:
                     now, prompt = time.monotonic(), piece.index // order.body.n
                     self._tally.output_tokens += 1
                     if (tpot_s := clock.token(piece.index, now)) is not None:
-                        self._tally.gaps_s.append(tpot_s)
+                        self._tally.itls_s.append(tpot_s)
                     if piece.opening:
                         openings[prompt] = piece.opening, now
                         self._opened(meters, len(order.tickets[prompt].job.prompt), piece.opening, now - arrived_at)

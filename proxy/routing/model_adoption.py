@@ -19,14 +19,14 @@ class ModelAdoption:
     """The release that this proxy judges workers by, and its tokenizer and template once a worker has sent them."""
 
     def __init__(
-        self, record: ReleaseRecord, presentation: ModelOverrides, describe: Describe, events: WorkerEvents
+        self, record: ReleaseRecord, overrides: ModelOverrides, describe: Describe, events: WorkerEvents
     ) -> None:
         self.release: Release | None = None
         self.model: ServedModel | None = None
         self.former: ServedModel | None = None  # of the release before. Its streams may still move among its workers.
         self.on_change: Callable[[], None] = lambda: None
         self._record = record
-        self._presentation = presentation
+        self._overrides = overrides
         self._describe = describe
         self._events = events
 
@@ -61,7 +61,7 @@ class ModelAdoption:
         text_model = await self._describe(worker)
         if text_model is None:
             return None
-        return await asyncio.to_thread(ServedModel, worker, text_model, self._presentation)
+        return await asyncio.to_thread(ServedModel, worker, text_model, self._overrides)
 
     async def _serve(self, release: Release, model: ServedModel | None) -> None:
         """With no `model`, the present one stays if it is of that release. Otherwise nothing is served for now."""

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 class RebalanceLoop:
     def __init__(self, cluster: Cluster, feed: Feed, rebalancer: Rebalancer) -> None:
-        self.rebalancer, self.leads, self.moves = rebalancer, False, 0
+        self.rebalancer, self.is_leader, self.moves = rebalancer, False, 0
         self._cluster, self._feed = cluster, feed
 
     async def run(self) -> None:
@@ -28,16 +28,16 @@ class RebalanceLoop:
 
     async def _balance(self) -> None:
         moves = self.rebalancer.observe(self._readings(), time.monotonic())
-        if moves and self.leads and await self._feed.lead(self._cluster.origin):
+        if moves and self.is_leader and await self._feed.lead(self._cluster.origin):
             await asyncio.gather(*(self._move(*move) for move in moves))
 
     async def _stand_for_leader(self) -> None:
-        self.leads = await self._feed.lead(self._cluster.origin)
+        self.is_leader = await self._feed.lead(self._cluster.origin)
 
     def _readings(self) -> list[LoadSample]:
         return [
             LoadSample(
-                self._cluster.profile(entry),
+                self._cluster.costs_of(entry),
                 mix_from(entry.load.done),
                 sum(share.backlog_s for share in entry.load.shares.values()),
                 entry.load.running + entry.load.waiting,

@@ -23,11 +23,11 @@ _PATIENCE = 0.25  # of the window: how long a move must have looked worthwhile, 
 
 
 @dataclass(frozen=True)
-class Policy:
+class RebalancePolicy:
     moves: bool = False  # else it only recommends
     window_s: float = 30.0
-    least_prefill: int = 1
-    least_decode: int = 1
+    min_prefill: int = 1
+    min_decode: int = 1
 
     @property
     def tick_s(self) -> float:
@@ -44,7 +44,7 @@ class LoadSample:
 
 
 class Rebalancer:
-    def __init__(self, policy: Policy, tpot_s: float) -> None:
+    def __init__(self, policy: RebalancePolicy, tpot_s: float) -> None:
         self.policy, self._gap_s = policy, tpot_s
         self.needs = dict.fromkeys(POOLS, 0.0)  # workers, were they fully busy
         self._most_useful = dict.fromkeys(POOLS, 1)  # workers
@@ -56,7 +56,7 @@ class Rebalancer:
     @property
     def recommended(self) -> dict[str, int]:
         """The sizes that the amount of work calls for. `bottleneck.diagnose` has the last word."""
-        least = {"prefill": self.policy.least_prefill, "decode": self.policy.least_decode}
+        least = {"prefill": self.policy.min_prefill, "decode": self.policy.min_decode}
         wanted = {pool: min(math.ceil(self.needs[pool] / _AIM), self._most_useful[pool]) for pool in POOLS}
         return {pool: max(least[pool], wanted[pool]) for pool in POOLS}
 
@@ -119,7 +119,7 @@ class Rebalancer:
 
     def _moves(self, now: float) -> list[tuple[str, str]]:
         policy, total, present = self.policy, len(self._readings), len(self._pool("prefill"))
-        allowed = range(policy.least_prefill, total - policy.least_decode + 1)
+        allowed = range(policy.min_prefill, total - policy.min_decode + 1)
 
         def load(prefill: int) -> float:
             return max(self.needs["prefill"] / prefill, self.needs["decode"] / (total - prefill))

@@ -26,7 +26,7 @@ _RECENT_S = 30.0  # the work that evens out among equals
 class RouteRequest:
     prompt_len: int
     max_tokens: int
-    keys: Sequence[BlockKey] = ()  # of the whole blocks that a cache could spare it
+    block_hashes: Sequence[BlockKey] = ()  # of the whole blocks that a cache could spare it
     block_size: int = 16
     streams: int = 1
     may_split: bool = True
@@ -76,7 +76,7 @@ class Router:
     def forget(self, worker_id: str) -> None:
         self._arranged &= self._workers.pop(worker_id, None) is None
 
-    def dispatch(
+    def route(
         self, ask: RouteRequest, held: Mapping[str, int], now: float, excluded: Collection[str] = ()
     ) -> RouteDecision | None:
         """`held`: how many leading keys each worker has. It books at once, so the next request of a burst sees this."""
@@ -90,7 +90,7 @@ class Router:
         if not can_decode.any():
             return None
 
-        keys = ask.keys[: (ask.prompt_len - 1) // ask.block_size]  # the last token is always computed
+        keys = ask.block_hashes[: (ask.prompt_len - 1) // ask.block_size]  # the last token is always computed
         depths = np.minimum([held.get(name, 0) for name in self._ids], len(keys))
         most, promiser = self._promises.longest(keys, int(depths.max()), now)
         if promiser and promiser.prefill_on in self._index:
@@ -126,11 +126,11 @@ class Router:
         self._recent[computer], self._recent_at = self._recent[computer] + ask.prompt_len - start[computer], now
         self._passed_over += 1
         self._passed_over[[computer, decode]] = 0
-        self._promises.make(booking, ask.keys[most:])
+        self._promises.make(booking, ask.block_hashes[most:])
         self._book(booking, now)
         return booking
 
-    def can_dispatch(self, ask: RouteRequest, excluded: Collection[str] = ()) -> bool:
+    def can_route(self, ask: RouteRequest, excluded: Collection[str] = ()) -> bool:
         """Whether a worker that is not draining is large enough for it."""
         tokens = ask.prompt_len + ask.max_tokens
         return any(each.routable and each.room >= tokens and each.id not in excluded for each in self._workers.values())

@@ -7,14 +7,12 @@ import secrets
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import grpc
 
 from proxy.dispatch.output_stream import OutputStreams
 from proxy.errors import ApiError
-from proxy.monitoring.cluster_status import facts_of
 from proxy.monitoring.worker_events import WorkerEvents
 from proxy.processing.served_model import ModelOverrides, ServedModel
 from proxy.routing.cost_model import WorkerCosts, WorkerLoad
@@ -55,7 +53,7 @@ class Cluster:
     """Judges the mirror's workers, and keeps the router's table to those that may get requests."""
 
     def __init__(
-        self, mirror: Mirror, router: Router, auth: ClusterAuth = OPEN, presentation: ModelOverrides | None = None
+        self, mirror: Mirror, router: Router, auth: ClusterAuth = OPEN, overrides: ModelOverrides | None = None
     ) -> None:
         self.mirror, self.router, self.channels = mirror, router, Channels(auth)
         self.output_streams = OutputStreams()
@@ -73,7 +71,7 @@ class Cluster:
         self._revised = asyncio.Event()
         mirror.on_revision = self._revised.set
         mirror.record = ReleaseRecord(auth)
-        self._choice = ModelAdoption(mirror.record, presentation or ModelOverrides(), self._text_model, self.events)
+        self._choice = ModelAdoption(mirror.record, overrides or ModelOverrides(), self._text_model, self.events)
         self._choice.on_change = self._judge_afresh
 
     @property
@@ -149,19 +147,19 @@ class Cluster:
         decoders = {size for name, size in self._capacities.items() if workers[name].info.role != "prefill"}
         return self._choice.model, decoders or set(self._capacities.values())
 
-    def dispatch(self, model: ServedModel, ask: RouteRequest, excluded: Collection[str]) -> RouteDecision | None:
+    def route(self, model: ServedModel, ask: RouteRequest, excluded: Collection[str]) -> RouteDecision | None:
         self._catch_up()
         excluded = {*excluded, *self._workers_not_for(model)}
-        return self.router.dispatch(ask, self.mirror.prefix_lengths(ask.keys), time.monotonic(), excluded)
+        return self.router.route(ask, self.mirror.prefix_lengths(ask.block_hashes), time.monotonic(), excluded)
 
-    def can_dispatch(self, model: ServedModel, ask: RouteRequest) -> bool:
+    def can_route(self, model: ServedModel, ask: RouteRequest) -> bool:
         self._catch_up()
-        return self.router.can_dispatch(ask, self._workers_not_for(model))
+        return self.router.can_route(ask, self._workers_not_for(model))
 
     def peer(self, worker_id: str) -> pb.Peer:
         return pb.Peer(id=worker_id, address=self.mirror.workers[worker_id].info.address)
 
-    async def change(self, worker_id: str, *, role: str = "", drain: bool = False) -> dict[str, Any]:
+    async def change(self, worker_id: str, *, role: str = "", drain: bool = False) -> Entry:
         entry = self.mirror.workers.get(worker_id)
         if entry is None or self.mismatch(entry) == _STRANGER:
             raise ApiError(404, f"There is no worker {worker_id[:100]!r}. See /cluster.", "id")
@@ -170,16 +168,21 @@ class Cluster:
             self.mirror.revise(await self._stub(entry.info).Change(change, timeout=_CHANGE_TIMEOUT_S))
         except grpc.aio.AioRpcError as error:
             raise ApiError(503, f"Worker {worker_id} did not answer ({error.details()}).") from None
-        return self._description(entry)
+        return entry
 
-    async def describe_workers(self) -> list[dict[str, Any]]:
-        return list(await asyncio.gather(*map(self._describe, list(self.mirror.workers.values()))))
+    async def refresh_load(self, entry: Entry) -> None:
+        """Ask the worker for its load, as a heartbeat's can be a second old."""
+        await self._ask_load(entry, _LOAD_TIMEOUT_S)
+
+    def failure(self, entry: Entry) -> str | None:
+        """Why the last call to the worker failed, until it answers another."""
+        return self._notes_on(entry).failure
 
     async def close(self) -> None:
         await self.channels.close()
         await self._choice.close()
 
-    def profile(self, entry: Entry) -> WorkerCosts:
+    def costs_of(self, entry: Entry) -> WorkerCosts:
         info, load, capacity, others = entry.info, entry.load, capacity_of(entry.info), WorkerLoad(as_of=entry.heard_at)
         for origin, share in load.shares.items():
             if origin != self.origin:
@@ -260,7 +263,7 @@ class Cluster:
         else:
             self.router.forget(worker.id)
             return
-        self.router.observe(self.profile(entry))
+        self.router.observe(self.costs_of(entry))
 
     def _tell_state(self, entry: Entry) -> None:
         worker, state = entry.info, self.state(entry)
@@ -343,19 +346,6 @@ class Cluster:
         entry.heard_at = time.monotonic()
         self.mirror.changed.add(entry.info.id)
         return True
-
-    async def _describe(self, entry: Entry) -> dict[str, Any]:
-        await self._ask_load(entry, _LOAD_TIMEOUT_S)  # a heartbeat's can be a second old
-        return self._description(entry)
-
-    def _description(self, entry: Entry) -> dict[str, Any]:
-        state = self.state(entry)
-        return facts_of(entry) | {
-            "state": state,
-            "mismatch": self.mismatch(entry),
-            "unreachable": self._notes_on(entry).failure if state == "unreachable" else None,
-            "fix": self.fix(entry),
-        }
 
     async def _text_model(self, worker: pb.WorkerInfo) -> pb.TextModel | None:
         try:

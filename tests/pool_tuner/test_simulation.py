@@ -11,7 +11,7 @@ from pool_tuner.simulation.block_hashes import KeyMaker
 from pool_tuner.simulation.cluster import Simulation
 from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
 from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
-from proxy.routing.rebalancer import Policy
+from proxy.routing.rebalancer import RebalancePolicy
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.scheduling.scheduler import Scheduler
 from serving_core.slo import SLO
@@ -104,7 +104,7 @@ def test_leaps_spare_most_plans_and_the_rest_are_the_real_schedulers(monkeypatch
 @given(layouts, recipes, st.sampled_from(["chat", "shared-prefix"]), st.sampled_from([None, 1, 3]), st.booleans())
 def test_every_request_ends_whatever_is_short(layout, recipe, scenario, concurrency, moves):
     recipe = dataclasses.replace(recipe, scenario=scenario, turns=2, concurrency=concurrency, think_s=0.1)
-    result = simulate(layout, recipe, make_profile(blocks=40, waiting=4, hold_s=0.05), policy=Policy(moves, 1))
+    result = simulate(layout, recipe, make_profile(blocks=40, waiting=4, hold_s=0.05), policy=RebalancePolicy(moves, 1))
     assert all(o.error or sum(o.stages) == pytest.approx(o.e2el_s) for o in result.run.outcomes)
 
 
@@ -153,7 +153,7 @@ def test_rebalancing_follows_a_shift_and_beats_every_fixed_ratio():
     def run(prefill, policy=None):
         return Simulation(make_profile(), Layout(prefill, 4 - prefill, 0, "always"), targets, policy).run(workload)
 
-    moving = run(2, Policy(True, 10))
+    moving = run(2, RebalancePolicy(True, 10))
     assert [prefill for _, prefill, _ in moving.pools][:2] == [2, 3] and moving.pools[-1][1:] == (1, 3)
     assert len(moving.pools) <= 5
     assert moving.run.attainment(targets) > max(run(prefill).run.attainment(targets) for prefill in (1, 2, 3))

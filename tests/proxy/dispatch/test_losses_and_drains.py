@@ -10,6 +10,7 @@ import pytest
 
 from proxy.dispatch import dispatcher
 from proxy.errors import ApiError
+from proxy.monitoring.cluster_status import describe_workers
 from proxy.monitoring.worker_events import WorkerEvents
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
@@ -195,7 +196,7 @@ async def test_a_worker_that_reports_but_cannot_be_dialled_shows_why_and_stays_o
     await until(lambda: front.states()["astray"] == "unreachable")  # with no request sent to it
     front.cluster.mirror.apply(pb.Report(worker=astray, sequence=2), time.monotonic())
     assert front.states()["astray"] == "unreachable"
-    first, second = await front.cluster.describe_workers()
+    first, second = await describe_workers(front.cluster)
     assert (first["unreachable"], first["fix"]) == (None, None)
     assert astray.address in second["unreachable"] and "refused" in second["unreachable"]
     assert "--advertise-host" in second["fix"]

@@ -15,7 +15,7 @@ from proxy.http.admin_routes import add_operator_routes
 from proxy.monitoring import history
 from proxy.monitoring.request_stats import RequestStats
 from proxy.routing.rebalance_loop import RebalanceLoop
-from proxy.routing.rebalancer import Policy, Rebalancer
+from proxy.routing.rebalancer import RebalancePolicy, Rebalancer
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import Mirror
@@ -30,14 +30,14 @@ class Parts:
     def __init__(self):
         self.cluster = Cluster(Mirror(), Router(always_split=False))
         self.request_stats = RequestStats(SLO())
-        self.rebalancer = Rebalancer(Policy(window_s=0.01), 0.1)
+        self.rebalancer = Rebalancer(RebalancePolicy(window_s=0.01), 0.1)
         self.metrics_history = history.MetricsHistory(self.cluster, self.request_stats, self.rebalancer)
         self.balancing = RebalanceLoop(self.cluster, None, self.rebalancer)
 
 
 @pytest.mark.parametrize(
     ("task", "part", "method"),
-    [("metrics_history", "request_stats", "take_tally"), ("balancing", "rebalancer", "observe")],
+    [("metrics_history", "request_stats", "take_interval"), ("balancing", "rebalancer", "observe")],
 )
 async def test_a_periodic_task_outlives_its_errors_and_logs_them_once(task, part, method, monkeypatch, caplog):
     parts, calls = Parts(), []

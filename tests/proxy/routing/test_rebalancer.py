@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from proxy.routing.cost_model import WorkerCosts
-from proxy.routing.rebalancer import LoadSample, Policy, Rebalancer
+from proxy.routing.rebalancer import LoadSample, RebalancePolicy, Rebalancer
 from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 
@@ -15,7 +15,7 @@ class Pools:
 
     def __init__(self, prefill, decode, **policy):
         self.roles = {f"w{n}": "prefill" if n < prefill else "decode" for n in range(prefill + decode)}
-        self.rebalancer, self.now, self.moves = Rebalancer(Policy(True, 8, **policy), 0.1), 0, []
+        self.rebalancer, self.now, self.moves = Rebalancer(RebalancePolicy(True, 8, **policy), 0.1), 0, []
         self._done = StepWork()
 
     def run(self, seconds, prefill, decode, backlog_s=0, requests=8):
@@ -77,9 +77,9 @@ def test_a_long_prompt_counts_as_one_worker_among_short_ones_too():
 
 
 def test_each_pool_keeps_its_minimum():
-    pools = Pools(1, 7, least_prefill=2, least_decode=3)
+    pools = Pools(1, 7, min_prefill=2, min_decode=3)
     assert [pools.run(20, *traffic) for traffic in ((0, 0), (20, 0), (0, 20))] == [(2, 6), (5, 3), (2, 6)]
-    assert Pools(1, 1, least_prefill=2).run(20, 9, 0) == (1, 1)
+    assert Pools(1, 1, min_prefill=2).run(20, 9, 0) == (1, 1)
 
 
 def test_a_worker_that_joins_brings_no_history():

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from proxy.errors import ApiError
+from proxy.monitoring.cluster_status import describe_workers
 from serving_core.directory import in_redis, redis_keys
 from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.release import Release, ReleaseRecord, check_label
@@ -83,7 +84,7 @@ async def test_other_weights_never_take_over_as_a_majority_alone_or_under_a_new_
             assert first.states() == {"one": "mismatched", "two": "mismatched"}
             with pytest.raises(ApiError, match=r"mismatched.*--release v2"):
                 first.cluster.serving()
-            told = (await first.cluster.describe_workers())[0]
+            told = (await describe_workers(first.cluster))[0]
             assert told["mismatch"] == "weights is 'b', expected 'a'" and "--release v2" in told["fix"]
         async with proxy() as second:
             await shows(second, one="mismatched", two="mismatched")

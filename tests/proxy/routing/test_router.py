@@ -24,7 +24,7 @@ def router_of(names, always=False, targets=None, **changes):
 def send(router, length=1000, text=None, now=0, count=100, **held):
     """Without a `text`, the prompt shares nothing with any other. `held` is in tokens."""
     keys = [b"%r %d" % (text or object(), block) for block in range(length // 10)] if text or held else []
-    return router.dispatch(
+    return router.route(
         RouteRequest(length, count, keys, block_size=10), {name: n // 10 for name, n in held.items()}, now
     )
 
@@ -75,13 +75,13 @@ def test_a_burst_spreads_evenly():
 def test_a_burst_of_one_prefix_has_it_computed_once():
     router, shared = router_of("p1 p2 p3 d", True), [b"%d" % block for block in range(100)]
     first, *rest = [
-        router.dispatch(RouteRequest(1300, 9, shared + [b"%d %d" % (n, b) for b in range(30)], 10), {}, 0)
+        router.route(RouteRequest(1300, 9, shared + [b"%d %d" % (n, b) for b in range(30)], 10), {}, 0)
         for n in range(9)
     ]
     assert all(b.prefill == first.prefill or (b.source, b.after) == (first.prefill, first) for b in rest)
     assert len({booking.prefill for booking in rest}) == 3
     router.finished(first, 0)  # it failed, so nobody has the prefix
-    assert router.dispatch(RouteRequest(1001, 9, shared, 10), {}, 0).source is None
+    assert router.route(RouteRequest(1001, 9, shared, 10), {}, 0).source is None
 
 
 def test_two_proxies_pick_the_same_worker_for_a_new_prefix():
