@@ -17,7 +17,8 @@ from tokenizers import Tokenizer
 from baton.hardware import cpu as machine
 from baton.settings import DEFAULT_MODEL
 from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.loading.download import locate
 from model_engine.models.config import NativeConfig

@@ -53,7 +53,7 @@ class DecodeService:
                 pb.Output(request_id=request.id, on_output_stream=output_stream is not None, queued=answer.queued)
             )
             try:
-                async with self._engine.until_dismissed(request):
+                async with self._engine.until_migrated(request):
                     if part is Phase.DECODE:
                         await self._hand_off.run(message, request, events, answer)
                     else:

@@ -28,8 +28,6 @@ _GUESSED_BYTES_S = 1e9  # until a transfer has been measured
 
 
 class BlockStore(Protocol):
-    pieces: BlockBatches
-
     async def pin(self, block_table: BlockTable, keys: Sequence[BlockKey], hold_id: str) -> int:
         """Put the leading blocks of `keys` that are ready into an empty lease, and count them.
 
@@ -42,8 +40,9 @@ class BlockStore(Protocol):
 
 
 class FetchService:
-    def __init__(self, me: pb.WorkerInfo, store: BlockStore, transport: Transport) -> None:
+    def __init__(self, me: pb.WorkerInfo, store: BlockStore, transport: Transport, batches: BlockBatches) -> None:
         self._me, self._store, self._transport = me, store, transport
+        self._batches = batches
         self.sending = 0  # transfers under way
         self._turns = weakref.WeakValueDictionary[bytes, asyncio.Semaphore]()  # by peer
 
@@ -68,7 +67,7 @@ class FetchService:
         try:
             async with self._transport.sending(transfer_id, request.transport_address) as send:
                 await context.write(pb.FetchEvent(opened=opened))
-                most_blocks = store.pieces.most_blocks * (_IPC_PIECE_FACTOR if send.transport == "ipc" else 1)
+                most_blocks = self._batches.most_blocks * (_IPC_PIECE_FACTOR if send.transport == "ipc" else 1)
                 while keys:
                     # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
                     if not (count := await store.pin(block_table, keys[:most_blocks], request.hold_id)):
@@ -78,7 +77,7 @@ class FetchService:
                     async with turns:
                         async with asyncio.timeout(STALL_S):
                             await context.write(pb.FetchEvent(piece=pb.FetchEvent.BlockBatch(keys=keys[:count])))
-                        await send(store.pieces.of(block_table.blocks))
+                        await send(self._batches.of(block_table.blocks))
                     store.unpin(block_table)
                     del keys[:count]
         finally:

@@ -31,7 +31,7 @@ class PrefillService:
         async with (
             paired_call(self._me, message.pairing, context),
             self._engine.open(message.job, Phase.PREFILL) as (request, events),
-            self._engine.until_dismissed(request),
+            self._engine.until_migrated(request),
         ):
             blocks = await self._prefixes.fetch(
                 message.source, request.keys.full(request.tokens, request.max_cache_hit_tokens), lent=True

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
@@ -17,19 +18,21 @@ from baton.worker.ranks.rendezvous import RankGroup
 from kv_transfer.offload import OffloadStore
 from model_engine.distributed import ALONE, Group
 from model_engine.engine import Engine
-from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import read_config, read_text_model
 from model_engine.loading.dummy import dummy_text_model
 from model_engine.models.config import TransformersConfig, model_shape_of
+from model_engine.runners.base import Runner
 from model_engine.runners.distributed import LeadingRunner
+from model_engine.step_stats import StepStats
 from serving_core import fingerprint
 from serving_core.errors import SetupError
 from serving_core.kv.block_hash import blocks_for
 from serving_core.kv.block_pool import BlockPool
 from serving_core.kv.offload_pool import OffloadPool
 from serving_core.logits.grammar import Grammars
+from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.convert import capacity_of
 from serving_core.scheduling.ngram_proposer import NgramProposer
 from serving_core.scheduling.outputs import SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
@@ -43,14 +46,29 @@ _GAIN_OF_RUNNING_AHEAD = 0.2  # a guess at the host's share of a step
 
 @dataclass(frozen=True)
 class WorkerParts:
+    """A loaded model, and the engine that steps it."""
+
+    config: EngineConfig
+    loaded: Loaded  # rank 0's part of the model
+    runner: Runner  # runs a step on every rank
     engine: Engine
     text_model: pb.TextModel
-    info: pb.WorkerInfo  # the fields that follow from the model; the worker adds who and where it is
-    mixed_tokens: dict[str, int | None]  # by role
-    shape: BlockShape  # of a whole block
-    piece_blocks: int  # the most in one piece of a transfer, whichever ranks carry it
-    calibrate: Callable[[], None]  # once the other ranks take steps
-    tier: OffloadStore | None = None
+    fingerprint: Mapping[str, str]
+    mixed_tokens: Mapping[str, int | None]  # by role
+
+    @property
+    def blocks_per_batch(self) -> int:
+        """The most whole blocks in one batch of a transfer, whichever ranks carry it."""
+        batch_bytes = self.runner.pieces.most_blocks * self.config.shape.size_bytes
+        return max(1, batch_bytes // self.config.whole_shape.size_bytes)
+
+    def calibrate(self) -> None:
+        """Time a few steps. The other ranks must be ready to run them."""
+        config = self.config
+        if _is_interpreted(config.settings):
+            return  # it would take minutes
+        tokens = _GPU_TRIAL_TOKENS if config.settings.device == "cuda" else _MIXED_TOKENS_A_THREAD
+        self.engine.step_stats.calibrate(self.runner, config.limits, config.max_model_len, tokens)
 
 
 def load_shard(plan: EngineConfig, threads: int, spare_bytes: int) -> Loaded:
@@ -76,56 +94,69 @@ def load_shard(plan: EngineConfig, threads: int, spare_bytes: int) -> Loaded:
     )
 
 
-def assemble(
-    folder: Path, role: Role, settings: EngineSettings, threads: int, spare_bytes: int, company: RankGroup | None = None
+def build_engine(
+    folder: Path,
+    role: Role,
+    settings: EngineSettings,
+    threads: int,
+    spare_bytes: int,
+    ranks: RankGroup | None = None,
+    device_lock: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> WorkerParts:
-    """On rank 0."""
-    company = company or RankGroup()
+    """Load the model on rank 0, and put a scheduler and an engine around it."""
+    ranks = ranks or RankGroup()
+    config = resolve_config(folder, role, settings, threads, ranks.group)
     read = dummy_text_model if settings.load_format == "dummy" else read_text_model
-    plan = resolve_config(folder, role, settings, threads, company.group)
-    text_model = read(folder, plan.config, trust_remote_code=settings.trust_remote_code)
-    loaded = load_shard(plan, threads, spare_bytes)
-    runner = LeadingRunner(loaded.runner, [line.steps for line in company.lines]) if company.lines else loaded.runner
-    info = pb.WorkerInfo(
-        fingerprint=fingerprint.make_fingerprint(
-            weights=loaded.weights_digest,
-            config=dataclasses.asdict(plan.arch),
-            tokenizer=hashlib.sha256(text_model.SerializeToString(deterministic=True)).hexdigest()[:32],
-            kv_dtype=str(plan.shape.dtype).removeprefix("torch."),
-            kv_layout=loaded.kv_layout,
-            block_size=settings.block_size,
-            arithmetic=loaded.arithmetic,
-            quantisation=settings.quantize,
-        ),
-        device=torch.cuda.get_device_name() if settings.device == "cuda" else "cpu",
-        kernels=loaded.kernels + (" within transformers' model" if isinstance(plan.arch, TransformersConfig) else ""),
-        kernels_reason=loaded.kernels_reason,
-        vocab_size=plan.arch.vocab_size,
-        max_model_len=plan.max_model_len,
-        block_size=settings.block_size,
-        blocks_total=loaded.blocks,
-        tp=company.group.shard.degree.tp,
-        pp=company.group.shard.degree.pp,
+    text_model = read(folder, config.config, trust_remote_code=settings.trust_remote_code)
+    loaded = load_shard(config, threads, spare_bytes)
+    runner = loaded.runner
+    if ranks.lines:
+        runner = LeadingRunner(runner, [sockets.steps for sockets in ranks.lines])
+
+    model_fingerprint = _make_fingerprint(config, loaded, text_model)
+    step_stats = StepStats()
+    engine = Engine(
+        _make_scheduler(config, loaded, step_stats, runs_ahead=runner.runs_ahead),
+        runner,
+        Capacity(config.arch.vocab_size, config.max_model_len, loaded.blocks * settings.block_size),
+        fingerprint.digest(model_fingerprint),
+        Grammars(text_model, config.arch.vocab_size),
+        step_stats,
+        detect_hangs=not _is_interpreted(settings),
+        device_lock=device_lock,
     )
-    step_blocks = blocks_for(plan.limits.batch_tokens, settings.block_size)
-    pool = OffloadPool(loaded.blocks, places_for(plan), step_blocks) if loaded.tier else BlockPool(loaded.blocks)
-    scheduler = Scheduler(pool, plan.limits)
-    grammars = Grammars(text_model, plan.arch.vocab_size)
-    engine = Engine(scheduler, runner, capacity_of(info), fingerprint.digest(info.fingerprint), grammars)
-    if settings.speculate == "ngram":
-        scheduler.proposer = NgramProposer(engine.step_stats.fit.last_model, _GAIN_OF_RUNNING_AHEAD * runner.runs_ahead)
     mixed_tokens = {each: _mixed_tokens(each, settings, threads) for each in get_args(Role)}
-    whole = plan.whole_shape
+    return WorkerParts(config, loaded, runner, engine, text_model, model_fingerprint, mixed_tokens)
 
-    def calibrate() -> None:
-        if settings.device != "cuda" and settings.kernels == "triton":  # the interpreter would take minutes
-            engine.step_stats.watches = False
-        else:
-            tokens = _GPU_TRIAL_TOKENS if settings.device == "cuda" else _MIXED_TOKENS_A_THREAD
-            engine.step_stats.calibrate(runner, plan.limits, plan.max_model_len, tokens)
 
-    most_blocks = max(1, runner.pieces.most_blocks * plan.shape.size_bytes // whole.size_bytes)
-    return WorkerParts(engine, text_model, info, mixed_tokens, whole, most_blocks, calibrate, loaded.tier)
+def _make_fingerprint(config: EngineConfig, loaded: Loaded, text_model: pb.TextModel) -> dict[str, str]:
+    return fingerprint.make_fingerprint(
+        weights=loaded.weights_digest,
+        config=dataclasses.asdict(config.arch),
+        tokenizer=hashlib.sha256(text_model.SerializeToString(deterministic=True)).hexdigest()[:32],
+        kv_dtype=str(config.shape.dtype).removeprefix("torch."),
+        kv_layout=loaded.kv_layout,
+        block_size=config.settings.block_size,
+        arithmetic=loaded.arithmetic,
+        quantisation=config.settings.quantize,
+    )
+
+
+def _make_scheduler(config: EngineConfig, loaded: Loaded, step_stats: StepStats, *, runs_ahead: bool) -> Scheduler:
+    pool = BlockPool(loaded.blocks)
+    if loaded.tier:
+        step_blocks = blocks_for(config.limits.batch_tokens, config.settings.block_size)
+        pool = OffloadPool(loaded.blocks, places_for(config), step_blocks)
+    step_time = step_stats.fit.last_model
+    scheduler = Scheduler(pool, config.limits, step_time)
+    if config.settings.speculate == "ngram":
+        scheduler.proposer = NgramProposer(step_time, _GAIN_OF_RUNNING_AHEAD if runs_ahead else 0.0)
+    return scheduler
+
+
+def _is_interpreted(settings: EngineSettings) -> bool:
+    """Whether Triton's interpreter runs the GPU kernels on the CPU."""
+    return settings.device != "cuda" and settings.kernels == "triton"
 
 
 def _check_alike(group: Group, terms: Mapping[str, object]) -> None:

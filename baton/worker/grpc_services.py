@@ -10,7 +10,7 @@ from decode_service.service import DecodeService
 from kv_transfer.fetch import Fetcher, FetchService
 from kv_transfer.prefix import PrefixFetcher
 from kv_transfer.probe import ProbeService
-from kv_transfer.transports.base import Transport
+from kv_transfer.transports.base import BlockBatches, Transport
 from model_engine.engine import Engine
 from prefill_service.service import PrefillService
 from serving_core.rpc import baton_pb2 as pb
@@ -27,17 +27,27 @@ _QUIET_S, _LINGER_S = 1.0, 10.0  # for those who take over to fetch the KV: with
 
 
 class WorkerService:
+    """Describes the worker, changes its role and drains it. It is also the source of its reports."""
+
     def __init__(
         self,
         me: pb.WorkerInfo,
         engine: Engine,
         text_model: pb.TextModel,
         fetches: FetchService,
+        fetcher: Fetcher,
         mixed: Mapping[str, int | None],
     ) -> None:
         """`mixed` has each role's most prompt tokens in a step that also decodes, or None to follow the gap target."""
-        self.drain_asked, self.meters = asyncio.Event(), Meters(me.model, me.id)
-        self._me, self._engine, self._text_model, self._fetches, self._mixed = me, engine, text_model, fetches, mixed
+        self.drain_asked = asyncio.Event()
+        self.cache_changed = engine.cache_changed
+        self.meters = Meters(me.model, me.id)
+        self._me = me
+        self._engine = engine
+        self._text_model = text_model
+        self._fetches = fetches
+        self._fetcher = fetcher
+        self._mixed = mixed
 
     async def Describe(self, peer: pb.Peer, context: Context) -> pb.TextModel:
         await check_identity(self._me, peer.id, context)
@@ -45,7 +55,7 @@ class WorkerService:
 
     async def GetLoad(self, peer: pb.Peer, context: Context) -> pb.Load:
         await check_identity(self._me, peer.id, context)
-        return self._engine.load()
+        return self.load()
 
     async def TakeSteps(self, peer: pb.Peer, context: Context) -> pb.Steps:
         await check_identity(self._me, peer.id, context)
@@ -69,8 +79,20 @@ class WorkerService:
             self.drain_asked.set()
         return self._me
 
+    def load(self) -> pb.Load:
+        """The engine's load, with the fields about the KV that this worker has received."""
+        load = self._engine.load()
+        load.MergeFrom(self._fetcher.report())
+        return load
+
+    def report(self, *, snapshot: bool) -> pb.Report:
+        report = self._engine.report(snapshot=snapshot)
+        report.load.MergeFrom(self._fetcher.report())
+        return report
+
     def metrics(self) -> bytes:
-        reports = [(self._me, load := self._engine.load())]
+        load = self.load()
+        reports = [(self._me, load)]
         gauges = as_one_engine(reports, self.meters.labels, load.preemptions)
         return exposition(self.meters.registry.collect(), gauges, by_worker(reports))
 
@@ -82,15 +104,15 @@ class WorkerService:
         """
         self._start_draining()
         if await _within(drain_s, self._until_idle(0)):
-            self._engine.draining = True
+            self._engine.refuse_new_requests()
             return
         self._me.migrating = True
         self._announce()
         if not await _within(finish_s, self._until_no_streams()):
             log.warning("Giving up %d streams that have not ended within --finish-timeout.", self._count_streams())
-        self._engine.draining = True
+        self._engine.refuse_new_requests()
         quiet_s = _QUIET_S if self._engine.open_requests else 0
-        self._engine.dismiss_all()  # a decode worker computes for itself a prompt that is given up here
+        self._engine.migrate_all()  # a decode worker computes for itself a prompt that is given up here
         await _within(_LINGER_S, self._until_idle(quiet_s))
 
     async def _until_idle(self, for_s: float) -> None:
@@ -133,27 +155,23 @@ def add_services(
     engine: Engine,
     text_model: pb.TextModel,
     transport: Transport,
+    batches: BlockBatches,
     channels: Channels,
     mixed_tokens: Mapping[str, int | None],
-    block_bytes: int,
     tracer: Tracer | None = None,
 ) -> WorkerService:
-    me.max_num_seqs, me.batch_tokens, me.mixed_tokens = (
-        engine.limits.max_num_seqs,
-        engine.limits.batch_tokens,
-        engine.limits.mixed_tokens,
-    )
-    me.block_bytes = block_bytes
-    fetches, fetcher = (
-        FetchService(me, engine, transport),
-        Fetcher(me, transport, channels, engine.pieces, engine.until_writable),
-    )
-    engine.transfers = fetcher.report
-    prefixes, worker = PrefixFetcher(engine, fetcher), WorkerService(me, engine, text_model, fetches, mixed_tokens)
-    telemetry = worker.meters, tracer or Tracer()
+    """`batches` turns a list of blocks into what `transport` carries."""
+    store = engine.block_store
+    fetches = FetchService(me, store, transport, batches)
+    fetcher = Fetcher(me, transport, channels, batches, store.until_writable)
+    prefixes = PrefixFetcher(store, fetcher)
+    worker = WorkerService(me, engine, text_model, fetches, fetcher, mixed_tokens)
+    tracer = tracer or Tracer()
+    prefill = PrefillService(me, engine, prefixes, worker.meters, tracer)
+    decode = DecodeService(me, engine, fetcher, prefixes, channels, worker.meters, tracer)
     stubs.add_WorkerServicer_to_server(worker, server)
     stubs.add_FetchServicer_to_server(fetches, server)
-    stubs.add_PrefillServicer_to_server(PrefillService(me, engine, prefixes, *telemetry), server)
-    stubs.add_DecodeServicer_to_server(DecodeService(me, engine, fetcher, prefixes, channels, *telemetry), server)
-    stubs.add_ProbeServicer_to_server(ProbeService(me, engine, fetcher, channels), server)
+    stubs.add_PrefillServicer_to_server(prefill, server)
+    stubs.add_DecodeServicer_to_server(decode, server)
+    stubs.add_ProbeServicer_to_server(ProbeService(me, store, fetcher, channels), server)
     return worker

@@ -15,8 +15,9 @@ from baton.worker import kernel_cache
 from kv_transfer.offload import OffloadStore
 from model_engine.distributed import ALONE, Group
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels, explain_choice
-from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.kv_cache.cpu import KVCache
 from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, WeightSource
 from model_engine.loading.digest import WeightsDigest
 from model_engine.loading.download import stored_bytes
@@ -24,7 +25,8 @@ from model_engine.loading.dummy import DummyWeights
 from model_engine.loading.gpu_reader import DeviceWeights
 from model_engine.loading.progress import no_report
 from model_engine.models.config import ModelShape, NativeConfig
-from model_engine.runners.cpu import CpuRunner, Runner
+from model_engine.runners.base import Runner
+from model_engine.runners.cpu import CpuRunner
 from model_engine.runners.gpu.cuda_graphs import cuda_recorder
 from model_engine.runners.gpu.runner import DeviceRunner
 from serving_core.errors import SetupError

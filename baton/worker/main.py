@@ -79,32 +79,35 @@ async def serve(
         stack.push_async_callback(transport.close)
         log.info("Loading %s", model)
         gc.disable()  # collecting would be a fifth of these imports' time
-        from baton.worker.build_engine import assemble
+        from baton.worker.build_engine import build_engine
         from baton.worker.grpc_services import add_services
         from baton.worker.ranks.rendezvous import rendezvous, say_goodbye
         from baton.worker.transfers import less_staging, share_addresses
+        from baton.worker.worker_info import make_worker_info
 
         gc.freeze()
         gc.enable()
 
         company = rendezvous(seat, place.host, dialled_host(place.host, advertised_host), auth, on_gpu=on_gpu)
-        parts = assemble(folder, role, less_staging(settings, transport.gpu_bytes), threads, spare, company)
+        sized = less_staging(settings, transport.gpu_bytes)
+        parts = build_engine(folder, role, sized, threads, spare, company, turns.step)
         addresses = share_addresses(company.group, transport.address, turns, role)
-        parts.engine.pieces = recutting = await _join_ranks(company, parts, transport, addresses)
-        parts.engine.step_turn = turns.step
+        resharding = await _join_ranks(company, parts, transport, addresses)
         parts.calibrate()
         company.serving.set()
         machine.settle_memory()
         if on_gpu:
             sys.setswitchinterval(_GPU_SWITCH_INTERVAL_S)
-        me = parts.info
-        me.id, me.role, me.pid, me.model = worker_id, role, os.getpid(), model
-        me.address, me.transport = join_address(advertised_host, port), transport.name
-        me.transport_reason = transport.reason
-        me.threads = threads
-        me.release = settings.release or ""
-        me.random_weights = settings.load_format == "dummy"
-        me.signature = auth.signature(me.id, me.address)
+        me = make_worker_info(
+            parts,
+            worker_id=worker_id,
+            role=role,
+            address=join_address(advertised_host, port),
+            model=model,
+            threads=threads,
+            transport=transport,
+            auth=auth,
+        )
 
         channels = Channels(auth)
         stack.push_async_callback(channels.close)
@@ -113,29 +116,29 @@ async def serve(
             me,
             parts.engine,
             parts.text_model,
-            recutting,
-            channels,
-            parts.mixed_tokens,
-            parts.shape.size_bytes,
-            tracer,
+            transport=resharding,
+            batches=resharding,
+            channels=channels,
+            mixed_tokens=parts.mixed_tokens,
+            tracer=tracer,
         )
         hurry = on_stop_signals(worker.drain_asked.set)
         await server.start()
         stepping = asyncio.create_task(parts.engine.run())
         stack.callback(stepping.cancel)
         stack.push_async_callback(server.stop, _GRACE_S)
-        reporter = Reporter(me, parts.engine, publisher)
+        reporter = Reporter(me, worker, publisher)
         standing = Standing(me, place.redis, auth) if has_redis else None
         if http:
-            http.tell_of(lambda: _state(me, parts.engine.step_stats.stalled_s, reporter, standing), worker.metrics)
+            http.tell_of(lambda: _state(me, parts.engine.stalled, reporter, standing), worker.metrics)
         log.info("%s is ready at %s: %s", me.id, me.address, describe(me))
         stepping.add_done_callback(_leave_if_hung)
         async with asyncio.TaskGroup() as tasks:  # on the way out: drain, sign off, and only then stop
             chores = [tasks.create_task(reporter.run())]
             if standing:
                 chores.append(tasks.create_task(standing.run()))
-            if parts.tier:
-                chores.append(tasks.create_task(carry_out(parts.engine, recutting.offload, _leave_tier)))
+            if parts.loaded.tier:
+                chores.append(tasks.create_task(carry_out(parts.engine.block_store, resharding.offload, _leave_tier)))
             drained = tasks.create_task(_drain_when_asked(worker, settings))
             hurried = tasks.create_task(hurry.wait())
             await asyncio.wait([stepping, drained, hurried], return_when=asyncio.FIRST_COMPLETED)
@@ -161,11 +164,12 @@ async def _drain_when_asked(worker: "WorkerService", settings: EngineSettings) -
 async def _join_ranks(
     company: "RankGroup", parts: "WorkerParts", own: Transport, addresses: list[bytes]
 ) -> ReshardingTransport:
-    ranks: list[RankTransfers] = [LocalRank(own, parts.engine.pieces, parts.tier)]
+    ranks: list[RankTransfers] = [LocalRank(own, parts.runner.pieces, parts.loaded.tier)]
     ranks += [RemoteRank(*await asyncio.open_connection(sock=line.orders)) for line in company.lines]
-    shape = parts.shape
-    spread = pb.RankLayout(addresses=addresses, tp=parts.info.tp, layers=shape.layers, kv_heads=shape.kv_heads)
-    return ReshardingTransport(own.name, ranks, spread, parts.piece_blocks)
+    shape = parts.config.whole_shape
+    tp = company.group.shard.degree.tp
+    spread = pb.RankLayout(addresses=addresses, tp=tp, layers=shape.layers, kv_heads=shape.kv_heads)
+    return ReshardingTransport(own.name, ranks, spread, parts.blocks_per_batch)
 
 
 def _open_http(place: WorkerSettings) -> WorkerHttp | None:
@@ -180,8 +184,8 @@ def _open_http(place: WorkerSettings) -> WorkerHttp | None:
     return http
 
 
-def _state(me: pb.WorkerInfo, stalled_s: float, reporter: Reporter, standing: Standing | None) -> str:
-    if me.draining or stalled_s:
+def _state(me: pb.WorkerInfo, stalled: bool, reporter: Reporter, standing: Standing | None) -> str:
+    if me.draining or stalled:
         return "draining" if me.draining else "stalled"
     if not reporter.registered or (standing and not standing.known):
         return "waiting for Redis"

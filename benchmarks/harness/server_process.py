@@ -13,7 +13,6 @@ from pathlib import Path
 
 import httpx
 import psutil
-
 from baton.children import tethered
 
 STOP_S = 6.0  # the longest that ending a server takes

@@ -8,7 +8,7 @@ import torch
 
 from model_engine.kernels.interface import DeviceKernels, HostKernels, Kernels
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.spec import BlockShape
 from serving_core.errors import SetupError
 
 

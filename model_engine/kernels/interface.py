@@ -12,8 +12,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from model_engine.kv_cache.cpu import PagedKV
 from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import DeviceBatch

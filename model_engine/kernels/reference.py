@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
-from model_engine.kv_cache.cpu import PagedKV
 from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import KV_SCALE, quantised
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import DeviceBatch

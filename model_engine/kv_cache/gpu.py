@@ -8,8 +8,8 @@ numbers are followed by its slots' scales, and `data` is only a way to copy both
 import torch
 from torch import Tensor
 
-from model_engine.kv_cache.cpu import BlockShape
 from model_engine.kv_cache.host_memory import allocate_bytes
+from model_engine.kv_cache.spec import BlockShape
 
 
 class DeviceCache:

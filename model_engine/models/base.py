@@ -6,7 +6,7 @@ from torch import Tensor
 
 from model_engine.distributed import Group
 from model_engine.kernels.interface import Kernels
-from model_engine.kv_cache.cpu import PagedKV
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.models.config import NativeConfig, model_shape_of
 from model_engine.models.decoder import Decoder

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from model_engine.distributed import Group
 from model_engine.kernels.interface import Kernels, Matrix, Routing
-from model_engine.kv_cache.cpu import PagedKV
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.loading.layer_loader import Layer, Loader
 from model_engine.models.config import NativeConfig

@@ -17,7 +17,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils import logging
 
 from model_engine.kernels.interface import Kernels
-from model_engine.kv_cache.cpu import PagedKV
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.loading.checkpoint import Weights, WeightSource
 from model_engine.models.config import ModelShape
 from model_engine.runners.batch import Batch

@@ -1,7 +1,7 @@
 """The device side of a step: from chunks to sampled tokens."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,22 +12,13 @@ from model_engine.kernels.interface import HostKernels
 from model_engine.kv_cache.cpu import KVCache
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.models.base import build_model
+from model_engine.runners.base import Collect
 from model_engine.runners.batch import Batch
 from model_engine.sampling.rows import SampleRow, sample_rows_of
 from model_engine.sampling.sampler import apply_logits_update, with_logprobs
 from serving_core.kv.block_hash import blocks_for
 from serving_core.request import Token
 from serving_core.scheduling.outputs import Chunk, SchedulerConfig
-
-Collect = Callable[[], list[Token | None]]  # waits for a step's end; returns a token for each of its draws
-
-
-class Runner(Protocol):
-    runs_ahead: bool  # a step may be launched before the one before it is collected, and have chunks that follow it
-    pieces: BlockBatches
-
-    def launch(self, chunks: Sequence[Chunk]) -> Collect:
-        """Start writing the chunks' KV into their blocks."""
 
 
 class CpuRunner:

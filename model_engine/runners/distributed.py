@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from kv_transfer.transports.nccl.device_lock import Turns
-from model_engine.runners.cpu import Collect, Runner
+from model_engine.runners.base import Collect, Runner
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.request import Request, SamplingParams, Token
 from serving_core.rpc import baton_pb2 as pb

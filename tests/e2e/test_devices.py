@@ -10,7 +10,7 @@ import signal
 import pytest
 
 from baton.settings import EngineSettings
-from baton.worker.build_engine import assemble, resolve_config
+from baton.worker.build_engine import build_engine, resolve_config
 from serving_core.errors import SetupError
 from serving_core.fingerprint import mismatch
 from tests.support.cluster import serving
@@ -95,7 +95,7 @@ def test_deterministic_is_refused_where_it_would_not_hold(tmp_path):
 def test_deterministic_workers_pair_only_with_their_like(tiny_model):
     def fingerprint(**settings):
         engine = EngineSettings(device=DEVICE.type, kernels="triton", kv_blocks=4, max_batch_tokens=16, **settings)
-        return assemble(tiny_model, "unified", engine, threads=1, spare_bytes=1 << 30).info.fingerprint
+        return build_engine(tiny_model, "unified", engine, threads=1, spare_bytes=1 << 30).fingerprint
 
     assert re.fullmatch(
         r"arithmetic is 'deterministic on sm_\d+ with Triton [\d.]+', expected 'default'",

@@ -131,7 +131,7 @@ async def test_a_sender_is_held_to_what_was_asked(asker, pieces, message):
 async def test_the_rate_is_of_a_whole_piece_and_leaves_out_the_wait_for_its_blocks(holder, asker, monkeypatch):
     clock = SimpleNamespace(now_s=0.0)
     monkeypatch.setattr("kv_transfer.fetch.time", SimpleNamespace(monotonic=lambda: clock.now_s))
-    pin = holder.engine.pin
+    pin = holder.engine.block_store.pin
 
     async def pin_late(*arguments):
         clock.now_s += 100
@@ -141,7 +141,7 @@ async def test_the_rate_is_of_a_whole_piece_and_leaves_out_the_wait_for_its_bloc
         await until(lambda: asker.transport.receives_begun)
         clock.now_s += 6
 
-    holder.engine.pin, holder.transport.before_send = pin_late, send_slowly
+    holder.engine.block_store.pin, holder.transport.before_send = pin_late, send_slowly
     fetcher = Fetcher(asker.info, asker.transport, asker.channels, asker.runner.pieces)
     await fetcher.fetch(holder.peer, holder.keys, range(3))
     load, size = fetcher.report(), asker.info.block_bytes

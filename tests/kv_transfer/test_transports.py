@@ -12,9 +12,9 @@ import torch
 from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TRANSFER_ID_BYTES, TransferError
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import BlockShape
 from model_engine.kv_cache.gpu import DeviceCache
 from model_engine.kv_cache.gpu_buffers import GpuBatch, GpuBuffers
+from model_engine.kv_cache.spec import BlockShape
 from serving_core.sharding import KVSlice
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
 from tests.support.transport_parts import HeldPiece, cross, opened

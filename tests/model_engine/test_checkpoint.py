@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from baton.settings import EngineSettings
-from baton.worker.build_engine import assemble
+from baton.worker.build_engine import build_engine
 from model_engine.loading.checkpoint import read_config, read_text_model
 from model_engine.loading.download import locate
 from serving_core.errors import SetupError
@@ -19,7 +19,7 @@ def folder(tiny_model, tmp_path):
 
 
 def load(folder, **settings):
-    return assemble(locate(str(folder)), "unified", EngineSettings(**settings), 1, 10**8)
+    return build_engine(locate(str(folder)), "unified", EngineSettings(**settings), 1, 10**8)
 
 
 def edit(path, **changes):

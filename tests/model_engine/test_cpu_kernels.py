@@ -7,7 +7,8 @@ import torch
 
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.batch import Batch
 from model_engine.sampling.rows import SampleRow
 from serving_core.request import SamplingParams

@@ -4,7 +4,8 @@ from safetensors.torch import load_file, save_file
 
 from model_engine.distributed import Group
 from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.models.config import NativeConfig
 from model_engine.runners.cpu import CpuRunner

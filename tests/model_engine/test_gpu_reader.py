@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 
 from model_engine.distributed import ALONE
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading import gpu_reader
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.loading.gpu_reader import DeviceWeights, ReadLimits

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config, read_text_model
 from model_engine.runners.cpu import CpuRunner
 from serving_core.kv.block_hash import BlockHasher

@@ -22,8 +22,8 @@ from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.interface import Routing
-from model_engine.kv_cache.cpu import BlockShape
 from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.dummy import DummyWeights
 from model_engine.runners.gpu.batch import DeviceBatch
 from model_engine.runners.gpu.decode_splits import DecodeSplitter

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.models.config import model_shape_of
 from model_engine.runners.cpu import CpuRunner

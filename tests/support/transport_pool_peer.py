@@ -8,9 +8,9 @@ import uvloop
 from tests.support.devices import DEVICE, GPUS  # isort: skip
 
 from kv_transfer.transports.factory import open_all, open_transport
-from model_engine.kv_cache.cpu import BlockShape
 from model_engine.kv_cache.gpu import DeviceCache
 from model_engine.kv_cache.gpu_buffers import GpuBuffers
+from model_engine.kv_cache.spec import BlockShape
 from tests.support.ragged import triton
 from tests.support.transport_peer import serve
 

@@ -8,6 +8,7 @@ from kv_transfer.offload import InFile, OffloadStore, carry_out
 from kv_transfer.transports.base import OpenTransfer
 from kv_transfer.transports.tcp import TcpTransport
 from model_engine.engine import Engine
+from model_engine.step_stats import StepStats
 from serving_core import fingerprint
 from serving_core.kv.block_pool import BlockPool
 from serving_core.kv.offload_pool import OffloadPool
@@ -55,6 +56,7 @@ class TappedTransport(TcpTransport):
 class Worker:
     def __init__(self, name, blocks=32, hold_s=60, waiting=64, weights="w", runs_ahead=False, places=0):
         self.server, port = bind_server("127.0.0.1", 0)
+        limits = SchedulerConfig(BLOCK, 8, 8, 8, waiting, hold_s)
         self.info = pb.WorkerInfo(
             id=name,
             role=name.partition("-")[0],
@@ -66,16 +68,22 @@ class Worker:
             max_model_len=10**6,
             block_size=BLOCK,
             blocks_total=blocks,
+            block_bytes=4 * BLOCK,
+            max_num_seqs=limits.max_num_seqs,
+            batch_tokens=limits.batch_tokens,
+            mixed_tokens=limits.mixed_tokens,
         )
         self.peer = pb.Peer(id=name, address=self.info.address)
         self.runner = FakeRunner(blocks, BLOCK, VOCAB, runs_ahead)
+        step_stats = StepStats()
         self.scheduler = Scheduler(
             OffloadPool(blocks, places) if places else BlockPool(blocks),
-            SchedulerConfig(BLOCK, 8, 8, 8, waiting, hold_s),
+            limits,
+            step_stats.fit.last_model,
         )
         model_key = fingerprint.digest(self.info.fingerprint)
         self.engine = Engine(
-            self.scheduler, self.runner, capacity_of(self.info), model_key, Grammars(pb.TextModel(), VOCAB)
+            self.scheduler, self.runner, capacity_of(self.info), model_key, Grammars(pb.TextModel(), VOCAB), step_stats
         )
         self.tier = OffloadStore(InFile(places * 4 * BLOCK, None), self.runner.pieces, 4 * BLOCK) if places else None
         self.transport, self.channels = TappedTransport("127.0.0.1", "127.0.0.1"), Channels()
@@ -88,11 +96,11 @@ class Worker:
         text_model = pb.TextModel(tokenizer_json=byte_tokenizer().to_str())
         mixed = dict.fromkeys(("prefill", "decode", "unified"), 8)
         self.service = add_services(
-            self.server, self.info, self.engine, text_model, self.transport, self.channels, mixed, 4 * BLOCK
+            self.server, self.info, self.engine, text_model, self.transport, self.runner.pieces, self.channels, mixed
         )
         await self.server.start()
         self._stepping = asyncio.create_task(self.engine.run())
-        self._moving = self.tier and asyncio.create_task(carry_out(self.engine, self._carry, lambda: None))
+        self._moving = self.tier and asyncio.create_task(carry_out(self.engine.block_store, self._carry, lambda: None))
 
     async def before_move(self, move):
         pass

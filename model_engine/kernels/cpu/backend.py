@@ -15,8 +15,9 @@ from model_engine.kernels.cpu.op_graph import OpGraph
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.cpu.vectors import WIDTH
 from model_engine.kernels.interface import Pass, Routing
-from model_engine.kv_cache.cpu import KVCache, PagedKV
+from model_engine.kv_cache.cpu import KVCache
 from model_engine.kv_cache.host_memory import Arena
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
 from model_engine.sampling.rows import SampleRow

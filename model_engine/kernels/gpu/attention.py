@@ -14,7 +14,7 @@ from model_engine.kernels.gpu.flash import FlashAttention
 from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPrompts
 from model_engine.kernels.gpu.softmax import AttentionTile
 from model_engine.kernels.gpu.tuner import Tuner
-from model_engine.kv_cache.cpu import BlockShape, PagedKV
+from model_engine.kv_cache.spec import BlockShape, PagedKV
 from model_engine.runners.gpu.batch import DeviceBatch
 
 _FEW_DECODES = 8  # up to which a step waits for attention's latency, and not for its bytes

@@ -10,8 +10,8 @@ from model_engine.kernels.gpu.cudnn import CudnnAttention
 from model_engine.kernels.gpu.decode_attention import TritonDecodes
 from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPrompts
 from model_engine.kernels.gpu.tuner import Trial
-from model_engine.kv_cache.cpu import BlockShape
 from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu.batch import DeviceBatch
 from model_engine.runners.gpu.decode_splits import SHORTEST_SEGMENT, DecodeSplitter
 from serving_core.kv.block_hash import BlockHasher, blocks_for

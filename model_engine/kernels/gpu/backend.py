@@ -18,8 +18,8 @@ from model_engine.kernels.gpu.experts import Experts
 from model_engine.kernels.gpu.products import Dense, Products
 from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS, Tuner
 from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
-from model_engine.kv_cache.cpu import PagedKV
 from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import DeviceBatch

@@ -9,7 +9,7 @@ from model_engine.kernels.gpu.cudnn import CudnnAttention
 from model_engine.kernels.gpu.flash import find_flash
 from model_engine.kernels.gpu.launch import INTERPRETED
 from model_engine.kernels.gpu.tuner import TimingTuner, Tuner, time_on_gpu, timing_files
-from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.spec import BlockShape
 from serving_core.errors import SetupError
 
 

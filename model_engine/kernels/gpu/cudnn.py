@@ -16,7 +16,7 @@ from torch import Tensor
 
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS
-from model_engine.kv_cache.cpu import BlockShape, PagedKV
+from model_engine.kv_cache.spec import BlockShape, PagedKV
 from model_engine.runners.gpu.batch import DeviceBatch
 
 # Queries, keys and values as [1, head, token, dim], and whether it is causal. Gives the result and the totals' logs.

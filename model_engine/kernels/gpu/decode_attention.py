@@ -23,7 +23,7 @@ from model_engine.kernels.gpu.softmax import (
     segment_of,
     segment_start,
 )
-from model_engine.kv_cache.cpu import PagedKV
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.runners.gpu import batch as layout
 from model_engine.runners.gpu import decode_splits
 from model_engine.runners.gpu.batch import DeviceBatch

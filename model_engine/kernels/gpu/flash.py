@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model_engine.kv_cache.cpu import BlockShape, PagedKV
+from model_engine.kv_cache.spec import BlockShape, PagedKV
 from model_engine.runners.gpu.batch import DeviceBatch
 
 _VERSION_2_PAGE = 256

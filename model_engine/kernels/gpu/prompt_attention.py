@@ -9,7 +9,7 @@ from torch import Tensor
 
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.softmax import AttentionTile, attend_range, first_key
-from model_engine.kv_cache.cpu import PagedKV
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.runners.gpu import batch as layout
 from model_engine.runners.gpu.batch import DeviceBatch
 

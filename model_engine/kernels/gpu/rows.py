@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.gpu.launch import launch
-from model_engine.kv_cache.cpu import PagedKV
+from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization import int8
 from model_engine.runners.gpu.batch import TOKENS, DeviceBatch
 

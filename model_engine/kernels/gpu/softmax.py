@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu import decode_splits
 
 _LOG2_E = 1.4426950408889634

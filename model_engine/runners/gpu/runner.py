@@ -21,7 +21,7 @@ from model_engine.kv_cache.gpu import DeviceCache
 from model_engine.kv_cache.gpu_buffers import GpuBuffers
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.models.base import build_model
-from model_engine.runners.cpu import Collect
+from model_engine.runners.base import Collect
 from model_engine.runners.gpu.batch import DeviceBatch
 from model_engine.runners.gpu.cuda_graphs import Bucket, Buckets, Record, Step
 from model_engine.runners.gpu.decode_splits import DecodeSplitter

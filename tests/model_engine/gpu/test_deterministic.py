@@ -11,7 +11,7 @@ from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.products import tiles_for
 from model_engine.kernels.gpu.tuner import TimingTuner, time_on_gpu
 from model_engine.kernels.interface import Routing
-from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.spec import BlockShape
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, assert_near
 from tests.support.ragged import Ragged, triton, uploaded
 

@@ -15,7 +15,7 @@ from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.cudnn import CudnnAttention
 from model_engine.kernels.gpu.flash import FlashAttention, find_flash
 from model_engine.kernels.gpu.tuner import TimingTuner
-from model_engine.kv_cache.cpu import BlockShape
+from model_engine.kv_cache.spec import BlockShape
 from tests.support.devices import DEVICE, assert_near
 from tests.support.ragged import Ragged, triton
 

@@ -17,9 +17,10 @@ from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import BlockShape, KVCache
+from model_engine.kv_cache.cpu import KVCache
 from model_engine.kv_cache.gpu import DeviceCache
 from model_engine.kv_cache.gpu_buffers import GpuBuffers
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config, read_text_model
 from model_engine.models.config import model_shape_of
 from model_engine.runners.cpu import CpuRunner

@@ -8,8 +8,8 @@ import torch
 from model_engine.kernels.gpu import sampling
 from model_engine.kernels.interface import Routing
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import BlockShape
 from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu.stream import Stream
 from model_engine.sampling import gpu_records
 from model_engine.sampling.gpu_logits import LogitsState

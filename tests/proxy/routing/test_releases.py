@@ -46,7 +46,7 @@ def worker(redis_server, start_worker):
         worker = await start_worker(name, weights=weights)
         worker.info.release = release
         worker.standing = Standing(worker.info, redis_server.url, auth)
-        reporter = Reporter(worker.info, worker.engine, RedisDirectory(redis_server.url))
+        reporter = Reporter(worker.info, worker.service, RedisDirectory(redis_server.url))
         async with running(reporter.run()), running(worker.standing.run()):
             yield worker
 

@@ -1,0 +1,58 @@
+"""What a worker tells the cluster about itself."""
+
+import os
+
+import torch
+
+from baton.settings import Role
+from baton.worker.build_engine import WorkerParts
+from kv_transfer.transports.base import Transport
+from model_engine.models.config import TransformersConfig
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.auth import ClusterAuth
+
+
+def make_worker_info(
+    parts: WorkerParts,
+    *,
+    worker_id: str,
+    role: Role,
+    address: str,
+    model: str,
+    threads: int,
+    transport: Transport,
+    auth: ClusterAuth,
+) -> pb.WorkerInfo:
+    """Every field is set here. Later, only a role change or a drain changes any."""
+    config = parts.config
+    settings = config.settings
+    kernels = parts.loaded.kernels
+    if isinstance(config.arch, TransformersConfig):
+        kernels += " within transformers' model"
+    return pb.WorkerInfo(
+        id=worker_id,
+        role=role,
+        address=address,
+        pid=os.getpid(),
+        signature=auth.signature(worker_id, address),
+        model=model,
+        release=settings.release or "",
+        random_weights=settings.load_format == "dummy",
+        fingerprint=parts.fingerprint,
+        vocab_size=config.arch.vocab_size,
+        max_model_len=config.max_model_len,
+        device=torch.cuda.get_device_name() if settings.device == "cuda" else "cpu",
+        threads=threads,
+        tp=config.group.shard.degree.tp,
+        pp=config.group.shard.degree.pp,
+        kernels=kernels,
+        kernels_reason=parts.loaded.kernels_reason,
+        transport=transport.name,
+        transport_reason=transport.reason,
+        block_size=settings.block_size,
+        block_bytes=config.whole_shape.size_bytes,
+        blocks_total=parts.loaded.blocks,
+        max_num_seqs=config.limits.max_num_seqs,
+        batch_tokens=config.limits.batch_tokens,
+        mixed_tokens=config.limits.mixed_tokens,
+    )

@@ -1,0 +1,35 @@
+import pytest
+
+from model_engine.watchdog import TICK_S, StepWatchdog
+from serving_core.cost_model.capacity import StepWork
+from serving_core.cost_model.step_time import StepFit
+
+WORK = StepWork(tokens=200)
+
+
+@pytest.mark.parametrize(("usual_s", "stalled_after_s"), [(0.02, 6), (5, 40)])
+def test_a_hung_step_is_told_from_a_slow_one(usual_s, stalled_after_s):
+    fit = StepFit()
+    fit.observe(WORK, usual_s)
+    watchdog = StepWatchdog(fit.model)
+    watchdog.step_began(WORK)
+    ticks = next(count for count in range(1, 999) if watchdog.tick() or watchdog.stalled_s)
+    assert ticks * TICK_S == pytest.approx(stalled_after_s, abs=2 * TICK_S)
+    watchdog.step_ended()
+    watchdog.tick()
+    assert not watchdog.stalled_s
+
+
+def test_a_step_that_is_not_watched_never_counts_as_hung():
+    watchdog = StepWatchdog(StepFit().model, enabled=False)
+    watchdog.step_began(WORK)
+    assert not any(watchdog.tick() or watchdog.stalled_s for _ in range(999))
+
+
+def test_a_step_that_missed_its_ticks_was_frozen():
+    watchdog = StepWatchdog(StepFit().model)
+    watchdog.step_began(WORK)
+    for _ in range(round(10 / TICK_S)):
+        watchdog.tick()
+    assert not watchdog.was_frozen(10.1)
+    assert watchdog.was_frozen(30)
