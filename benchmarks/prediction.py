@@ -11,7 +11,8 @@ from statistics import fmean
 
 import typer
 
-from baton.cli.tuning.measure import make_profile, sending_to
+from baton.cli.tuning.bench import sending_to
+from baton.cli.tuning.profile import make_profile
 from baton.cli.tuning.trial_cluster import trial_cluster
 from baton.settings import DEFAULT_MODEL, EngineSettings
 from pool_tuner.bench.endpoint import Endpoint

@@ -22,12 +22,12 @@ class Layout:
     prefill_degree: ParallelConfig | None = None
     decode_degree: ParallelConfig | None = None  # of unified workers too
 
-    def worker(self, role: str, profile: Profile) -> Profile:
+    def worker_profile(self, role: str, profile: Profile) -> Profile:
         return profile.at(self.prefill_degree if role == "prefill" else self.decode_degree)
 
     def devices(self, profile: Profile) -> int:
         counts = {"prefill": self.prefill, "decode": self.decode + self.unified}
-        return sum(count * self.worker(role, profile).degree.ranks for role, count in counts.items())
+        return sum(count * self.worker_profile(role, profile).degree.ranks for role, count in counts.items())
 
     @property
     def roles(self) -> list[str]:
@@ -46,8 +46,8 @@ class Layout:
         counts = {"prefill": self.prefill, "decode": self.decode, "unified": self.unified}
         return " + ".join(f"{count} {role}{self._label(role)}" for role, count in counts.items() if count)
 
-    def limits(self, role: str, profile: Profile) -> SchedulerConfig:
-        sizes = (worker := self.worker(role, profile)).sizes
+    def scheduler_config(self, role: str, profile: Profile) -> SchedulerConfig:
+        sizes = (worker := self.worker_profile(role, profile)).sizes
         budget = self.max_batch_tokens or sizes.batch_tokens
         mixed = self.max_mixed_tokens or (budget if role == "unified" else sizes.mixed_tokens)
         batch_size = self.max_batch_size or sizes.batch_size

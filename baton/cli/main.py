@@ -131,9 +131,9 @@ def proxy(
 @with_flags
 def status(*, to: ClientSettings, json: Annotated[bool, flag("Print /cluster as it comes.")] = False) -> None:
     """Show the workers and their load."""
-    from baton.cli import client
+    from baton.cli.status import show_status
 
-    client.status(to, json)
+    show_status(to, json)
 
 
 @app.command()
@@ -146,9 +146,9 @@ def chat(
     max_tokens: Annotated[int, flag("Most tokens in an answer.", min=1)] = 512,
 ) -> None:
     """Chat in the terminal, with each answer's TTFT and tokens a second."""
-    from baton.cli import client
+    from baton.cli.chat import run_chat
 
-    client.chat(to, system, temperature, max_tokens)
+    run_chat(to, system, temperature, max_tokens)
 
 
 @app.command()
@@ -167,9 +167,9 @@ def bench(
     *, to: ClientSettings, endpoint: EndpointSettings, load: WorkloadSettings, aim: TargetSettings, run: RunSettings
 ) -> None:
     """Send a workload to any OpenAI-compatible server, and report its latency, throughput and goodput."""
-    from baton.cli.tuning import measure
+    from baton.cli.tuning.bench import run_bench
 
-    measure.bench(to, endpoint, load, aim, run)
+    run_bench(to, endpoint, load, aim, run)
 
 
 @app.command()
@@ -192,9 +192,9 @@ def profile(
     engine: EngineSettings,
 ) -> None:
     """Time a worker's steps and transfers on this hardware, for `simulate` and `tune`."""
-    from baton.cli.tuning import measure
+    from baton.cli.tuning.profile import run_profile
 
-    measure.profile(model, out, workers, seconds, engine, [ParallelConfig(a, b) for a in tp or [1] for b in pp or [1]])
+    run_profile(model, out, workers, seconds, engine, [ParallelConfig(a, b) for a in tp or [1] for b in pp or [1]])
 
 
 @app.command()
@@ -211,9 +211,9 @@ def simulate(
     run: RunSettings,
 ) -> None:
     """Predict what `baton bench` would report of a cluster, without running one."""
-    from baton.cli.tuning import predict
+    from baton.cli.tuning.simulate import run_simulate
 
-    predict.simulate(profile, layout, degrees, limits, hardware, load, routing, run)
+    run_simulate(profile, layout, degrees, limits, hardware, load, routing, run)
 
 
 @app.command()
@@ -227,9 +227,9 @@ def tune(
     aim: TargetSettings,
 ) -> None:
     """Find the layout of some workers that has the most goodput, and what limits it."""
-    from baton.cli.tuning import predict
+    from baton.cli.tuning.tune import run_tune
 
-    predict.tune(model, search, hardware, load, aim)
+    run_tune(model, search, hardware, load, aim)
 
 
 def _refuse_second_values(words: Sequence[str]) -> None:

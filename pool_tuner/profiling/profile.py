@@ -94,7 +94,7 @@ class Sizes(_Record):
     hold_s: Annotated[float, Field(gt=0)]
 
     @property
-    def room(self) -> int:
+    def max_request_tokens(self) -> int:
         return min(self.max_model_len, self.blocks * self.block_size + 1)
 
 

@@ -118,7 +118,12 @@ class Trials:
             steps += (size == len(prompts)) * min(size, round(0.005 * size / step_s))  # while they all come in
             for prompt in prompts[fewer:size]:
                 calls.append(
-                    Turn((prompt,), PromptSegment(next(self._names), min(steps + 1, self._sizes.room - prompt.length)))
+                    Turn(
+                        (prompt,),
+                        PromptSegment(
+                            next(self._names), min(steps + 1, self._sizes.max_request_tokens - prompt.length)
+                        ),
+                    )
                 )
         _, runs = await self._play(calls[::-1])
         # While they come in, the proxy competes for the cores as it does at no rate that could be kept up.
@@ -141,7 +146,7 @@ class Trials:
         return outcomes, await self._subject.take_steps()
 
     def _call(self, input_len: int, output_len: int) -> Turn:
-        output_len = min(output_len, self._sizes.room - input_len)
+        output_len = min(output_len, self._sizes.max_request_tokens - input_len)
         return Turn((PromptSegment(next(self._names), input_len),), PromptSegment(next(self._names), output_len))
 
     def _seats(self) -> int:
@@ -151,4 +156,4 @@ class Trials:
         return self._fit(min(max(2, round(seconds / self._token_s)), _LONGEST_PROMPT))
 
     def _fit(self, length: int) -> int:
-        return min(length, self._sizes.room * 3 // 4)
+        return min(length, self._sizes.max_request_tokens * 3 // 4)

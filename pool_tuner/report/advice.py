@@ -79,7 +79,7 @@ class Advice:
         """Under the names of the flags."""
         fields = {name: value for name, value in vars(layout).items() if not name.endswith("_degree")}
         for role in (role for role in _COUNTS if fields[role]):
-            worker = layout.worker(role, self.profile)
+            worker = layout.worker_profile(role, self.profile)
             fields |= {f"{role}_tp": worker.tp, f"{role}_pp": worker.pp}
         return fields
 
@@ -92,7 +92,7 @@ class Advice:
         variables = [f"BATON_{name.upper()}={shlex.quote(str(values[name]))}" for name in values if name not in _COUNTS]
         if (
             self.profile.device == "cpu"
-            and (ranks := max(layout.worker(r, self.profile).degree.ranks for r in _COUNTS)) > 1
+            and (ranks := max(layout.worker_profile(r, self.profile).degree.ranks for r in _COUNTS)) > 1
         ):
             variables.append(f"WORKER_CPUS={ranks * self.profile.threads}")
         scales = [f"--scale {pool}={getattr(layout, pool)}" for pool in _COUNTS if pool != "unified" or layout.unified]

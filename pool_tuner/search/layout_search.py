@@ -183,7 +183,7 @@ class Search:
 
     def _neighbours(self, layout: Layout) -> Iterator[Layout]:
         sizes = self._judge.profile.sizes
-        limits = layout.limits("decode" if layout.prefill else "unified", self._judge.profile)
+        limits = layout.scheduler_config("decode" if layout.prefill else "unified", self._judge.profile)
         for factor in (0.5, 2) if layout.prefill else (0.5, 0.75, 1.5, 2):
             if _LEAST_BUDGET <= (budget := round(limits.batch_tokens * factor)) <= sizes.batch_tokens:
                 yield replace(layout, max_batch_tokens=budget if budget < sizes.batch_tokens else None)

@@ -23,7 +23,7 @@ def throughput_bound_of(layout: Layout, profile: Profile, request: StepWork, tpo
 
     def pace(role: str) -> WorkerCapacity:
         """A pipeline is like one stage of it, with that stage's share of the streams and of the gap."""
-        limits, worker = layout.limits(role, profile), layout.worker(role, profile)
+        limits, worker = layout.scheduler_config(role, profile), layout.worker_profile(role, profile)
         max_num_seqs, slots = (
             max(1, most // worker.pp) for most in (limits.max_num_seqs, worker.sizes.blocks * limits.block_size)
         )
@@ -43,9 +43,9 @@ def throughput_bound_of(layout: Layout, profile: Profile, request: StepWork, tpo
     rates = {role: highest(lambda rate: decoder.keeps_up(each_decoder(rate)))}
     if layout.prefill and layout.split == "always":
         rates["prefill"] = prefills
-        if transfer_s := request.prompts.tokens * layout.worker("prefill", profile).overheads.transfer_s:
+        if transfer_s := request.prompts.tokens * layout.worker_profile("prefill", profile).overheads.transfer_s:
             rates["link"] = min(layout.prefill, others) / transfer_s
     pool = min(reversed(rates), key=rates.__getitem__)
     fullest = each_decoder(rates[role])
-    step_s = min(tpot_s, layout.worker(role, profile).pp * decoder.period_s(fullest))
+    step_s = min(tpot_s, layout.worker_profile(role, profile).pp * decoder.period_s(fullest))
     return ThroughputBound(rates[pool], pool, step_s, pool == role and decoder.is_short_of_slots(fullest))

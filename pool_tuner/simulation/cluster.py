@@ -53,7 +53,12 @@ class Simulation:
         crowd = Contention(len(layout.roles))
         self.workers = {
             f"w{index}": Worker(
-                f"w{index}", role, layout.limits(role, profile), layout.worker(role, profile), self._clock, crowd
+                f"w{index}",
+                role,
+                layout.scheduler_config(role, profile),
+                layout.worker_profile(role, profile),
+                self._clock,
+                crowd,
             )
             for index, role in enumerate(layout.roles)
         }
@@ -73,7 +78,7 @@ class Simulation:
             clock,
             self._router,
             self.workers,
-            self._layout.worker("prefill", profile).overheads,
+            self._layout.worker_profile("prefill", profile).overheads,
             profile.sizes.block_size,
             held,
         )
@@ -144,7 +149,7 @@ class Simulation:
         return cost_model.WorkerCosts(
             worker.name,
             worker.role,
-            room=sizes.room,
+            room=sizes.max_request_tokens,
             slots=sizes.blocks * sizes.block_size,
             max_num_seqs=limits.max_num_seqs,
             batch_tokens=limits.batch_tokens,

@@ -12,7 +12,7 @@ import pytest
 from typer.testing import CliRunner
 
 from baton.cli.main import app
-from baton.cli.tuning import predict
+from baton.cli.tuning import tune
 from baton.hardware import cpu as machine
 from pool_tuner.search.goodput import GoodputEvaluator
 from pool_tuner.search.layout_search import processes
@@ -121,7 +121,7 @@ def test_tune_ranks_the_layouts_that_it_had_simulated(measured, monkeypatch, tmp
 
 @pytest.mark.parametrize("step", ["advise", "_verify", "write_output"])
 def test_tune_keeps_a_finished_search_whenever_it_is_stopped(step, monkeypatch, tmp_path):
-    press_at_call(monkeypatch, predict, step, 1)
+    press_at_call(monkeypatch, tune, step, 1)
     interrupted(f"{TUNE} --time-limit 0 --verify")
     assert json.loads((tmp_path / "o.json").read_text())["best"]["goodput"] > 0
 

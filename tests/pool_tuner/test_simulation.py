@@ -23,7 +23,7 @@ SPLIT, UNIFIED = Layout(1, 1, 0, "always"), Layout(unified=1)
 def simulate(layout, recipe, profile=None, **options):
     """It must end with nothing held."""
     profile = profile or make_profile()
-    workload = recipe if isinstance(recipe, Workload) else make_workload(recipe, profile.sizes.room)[0]
+    workload = recipe if isinstance(recipe, Workload) else make_workload(recipe, profile.sizes.max_request_tokens)[0]
     simulation = Simulation(profile, layout, SLO(), **options)
     result = simulation.run(workload)
     for worker in simulation.workers.values():

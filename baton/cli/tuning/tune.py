@@ -3,25 +3,24 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 from rich.console import Console
 
 from baton import settings
+from baton.cli.tuning.bench import sending_to
 from baton.cli.tuning.files import check_outputs, read_recipe, write_output
 from baton.cli.tuning.interrupts import saving
-from baton.cli.tuning.measure import KEPT_SETTINGS, make_profile, sending_to
-from baton.cli.tuning.runs import Result, run_and_report, with_progress
-from baton.cli.tuning.settings import HardwareSettings, RunSettings, SimulatedLimits, TuneSettings, WorkloadSettings
+from baton.cli.tuning.profile import KEPT_SETTINGS, make_profile
+from baton.cli.tuning.runs import with_progress
+from baton.cli.tuning.settings import HardwareSettings, TuneSettings, WorkloadSettings
 from baton.cli.tuning.trial_cluster import trial_cluster
 from baton.hardware import cpu as machine
 from baton.hardware.gpus import count_elsewhere
 from pool_tuner.bench.endpoint import Endpoint
-from pool_tuner.layout import Layout
 from pool_tuner.profiling.profile import Profile, read_profile
 from pool_tuner.report.advice import Advice, Verified, advise
-from pool_tuner.report.results import ATTAINMENT, Outcome, summarize
+from pool_tuner.report.results import ATTAINMENT, summarize
 from pool_tuner.report.tables import as_table, comparison_rows, ranking_rows
 from pool_tuner.report.terminal import make_console, number, plain
 from pool_tuner.search.goodput import GoodputEvaluator
@@ -31,7 +30,6 @@ from pool_tuner.workloads.scenarios import describe_workload, make_workload
 from pool_tuner.workloads.subsample import sample
 from pool_tuner.workloads.workload import Workload
 from serving_core.errors import SetupError
-from serving_core.sharding import ParallelConfig
 
 _PROFILE_S = 30.0
 _INVENTED = 2000  # requests of a scenario, for `tune` to sample from
@@ -43,49 +41,7 @@ _KEY = (
 )
 
 
-def simulate(
-    path: Path,
-    counts: settings.WorkerCounts,
-    degrees: settings.Degrees,
-    limits: SimulatedLimits,
-    hardware: HardwareSettings,
-    load: WorkloadSettings,
-    routing: settings.RoutingSettings,
-    how: RunSettings,
-) -> None:
-    check_outputs([how.json], [path, load.trace])
-    if sum(count or 0 for count in dataclasses.astuple(counts)) > _MOST_WORKERS:
-        raise SetupError(f"At most {_MOST_WORKERS:,} workers can be simulated.")
-    profile, recipe, roles = _on(hardware, _read(path)), read_recipe(load), counts.roles()
-    if set(roles) <= {"prefill"}:
-        raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
-    prefill, decode, unified = roles.count("prefill"), roles.count("decode"), roles.count("unified")
-    layout = Layout(prefill, decode, unified, routing.split, **dataclasses.asdict(limits))
-    if decode and unified and degrees.of("decode") != degrees.of("unified"):
-        raise SetupError("Decode and unified workers are simulated at one degree. Give both the same.")
-    # With no degree given, it is the profile's first.
-    usual = {profile.degree} | ({ParallelConfig()} - set(profile.degrees))
-    given = degrees.of("prefill"), degrees.of("decode" if decode else "unified")
-    first, second = (None if each in usual else each for each in given)
-    layout = dataclasses.replace(layout, prefill_degree=first, decode_degree=second)
-    workload, left_out = make_workload(recipe, min(layout.worker(role, profile).sizes.room for role in set(roles)))
-
-    def runner(workload: Workload, watch: Callable[[Outcome], object]) -> Result:
-        policy, most = routing.rebalancing(), routing.max_in_flight
-        result = Simulation(profile, layout, routing.targets(), policy, max_in_flight=most).run(workload, watch)
-        notes = ["Busy: " + ", ".join(f"{pool} {share:.0%}" for pool, share in result.busy.items())]
-        notes[0] += f". Preemptions: {result.preemptions:,}."
-        if routing.rebalance:
-            moves = [f"{prefill}:{decode} from {at_s:,.0f} s" for at_s, prefill, decode in result.pools]
-            notes.append(f"Prefill:decode was {', '.join(moves[:12])}{', ...' * (len(moves) > 12)}.")
-        extras = {"model_id": profile.model, "busy": result.busy, "preemptions": result.preemptions}
-        return Result(result.run, notes, extras | {"pools": result.pools})
-
-    make_console(soft_wrap=True).print(plain(f"Simulating {layout.name}, with {profile.describe()}."))
-    run_and_report(runner, workload, recipe, left_out, routing.targets(), how)
-
-
-def tune(
+def run_tune(
     model: str | None,
     how: TuneSettings,
     hardware: HardwareSettings,
@@ -110,7 +66,7 @@ def tune(
         raise SetupError(
             f"--workers counts devices, and a worker of this profile has {profile.degree.ranks}. Raise it."
         )
-    whole, left_out = make_workload(dataclasses.replace(recipe, requests=requests), profile.sizes.room)
+    whole, left_out = make_workload(dataclasses.replace(recipe, requests=requests), profile.sizes.max_request_tokens)
     even = not recipe.trace and recipe.burstiness >= 1
     judge, notes = make_judge(profile, whole, targets, how.workers, load.requests, even=even), left_out.notes()
 

@@ -1,33 +1,22 @@
 """`baton bench` and `baton profile`: the commands that time real requests."""
 
-import asyncio
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import grpc
 import uvloop
 
-from baton.cli.tuning.files import check_outputs, read_recipe, write_output
-from baton.cli.tuning.runs import Result, WorkloadRunner, run_and_report
-from baton.cli.tuning.settings import EndpointSettings, RunSettings, WorkloadSettings
+from baton.cli.tuning.files import check_outputs, write_output
 from baton.cli.tuning.trial_cluster import TrialCluster, trial_cluster, workers_of
-from baton.credentials import check_authority, check_key
 from baton.hardware import cpu as machine
 from baton.hardware.gpus import count_elsewhere, settle_device
-from baton.settings import ClientSettings, EngineSettings, TargetSettings, as_flags
-from pool_tuner.bench.client import Client
+from baton.settings import EngineSettings, as_flags
 from pool_tuner.bench.endpoint import Endpoint, connect
-from pool_tuner.bench.load import Played, play
 from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
 from pool_tuner.profiling.profile import Profile, Sizes
 from pool_tuner.profiling.trials import Trials
-from pool_tuner.report.results import Outcome
 from pool_tuner.report.terminal import make_console, number, plain
-from pool_tuner.workloads.scenarios import make_workload
-from pool_tuner.workloads.workload import Workload
 from serving_core.cost_model.capacity import StepWork
 from serving_core.errors import SetupError
 from serving_core.sharding import ParallelConfig
@@ -43,56 +32,7 @@ KEPT_SETTINGS = {field.name for field in dataclasses.fields(EngineSettings)} - {
 }
 
 
-def bench(
-    to: ClientSettings, where: EndpointSettings, load: WorkloadSettings, aim: TargetSettings, how: RunSettings
-) -> None:
-    check_outputs([how.json], [load.trace])
-    recipe, key = read_recipe(load), to.api_key[0] if to.api_key else to.admin_key
-    if key:
-        check_key(key, "The key")
-    tls = check_authority(to.ssl_ca, "--ssl-ca") if to.ssl_ca else None
-    with sending_to(Endpoint(to.url, key, tls, where.model, where.api, where.request_timeout)) as (runner, room):
-        workload, left_out = make_workload(recipe, where.max_model_len or room)
-        figures = run_and_report(runner, workload, recipe, left_out, aim.targets(), how)
-    if not figures["completed"]:
-        raise SetupError("Every request failed.")
-
-
-@contextlib.contextmanager
-def sending_to(endpoint: Endpoint) -> Iterator[tuple[WorkloadRunner, int | None]]:
-    """A runner for that server, and its model's context length if it tells."""
-    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
-        stack = contextlib.AsyncExitStack()
-        client, room = loop.run(stack.enter_async_context(connect(endpoint)))
-        try:
-            yield functools.partial(_play, loop, client), room
-        finally:
-            loop.run(stack.aclose())
-
-
-def _play(loop: asyncio.Runner, client: Client, workload: Workload, watch: Callable[[Outcome], object]) -> Result:
-    played = Played()
-    notes = []
-    interrupted = False
-    try:
-        loop.run(play(client, workload, watch, into=played))
-    except KeyboardInterrupt:
-        if not played.outcomes:
-            raise
-        interrupted = True
-        notes.append(f"Stopped by Ctrl-C, when {len(played.outcomes):,} of {workload.requests:,} requests had ended.")
-        if unfinished := played.sent - len(played.outcomes):
-            notes[0] += f" The {unfinished:,} under way are left out, so the latencies may be too low."
-    if not client.dialect.ids:
-        notes.append(f"Prompts went to {client.dialect.route} as words, so their lengths in tokens are approximate.")
-    if played.short:
-        notes.append(f"{played.short:,} answers were shorter than asked: the server does not honour ignore_eos.")
-    if played.late:
-        notes.append(f"{played.late:,} requests left late, as the load generator was short of CPU.")
-    return Result(played.run, notes, {"model_id": client.model}, interrupted)
-
-
-def profile(
+def run_profile(
     model: str, out: Path, workers: int, seconds: float, engine: EngineSettings, degrees: Sequence[ParallelConfig]
 ) -> None:
     """The file is written after each degree, so that one that fails does not lose the others."""
@@ -152,7 +92,7 @@ async def _profile(cluster: TrialCluster, model: str, threads: int, seconds: flo
             waiting=engine.max_waiting,
             hold_s=engine.hold_timeout,
         )
-        if sizes.room < _LEAST_ROOM or sizes.batch_tokens < 2:
+        if sizes.max_request_tokens < _LEAST_ROOM or sizes.batch_tokens < 2:
             raise SetupError(f"Profiling needs room for {_LEAST_ROOM} tokens, and a --max-batch-tokens of 2 or more.")
         timings = await Trials(client, workers, sizes).run(seconds)
     step, fit_error = fit_steps(timings.steps)
