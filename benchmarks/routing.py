@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from launch import serving, tiny_model
 from proxy.routing.cost_model import WorkerCosts
-from proxy.routing.router import Router, RouteRequest
+from proxy.routing.decision import RouteRequest
+from proxy.routing.router import Router
 from serving_core.directory.mirror import Mirror
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool, BlockTable

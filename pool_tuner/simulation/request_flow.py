@@ -11,7 +11,8 @@ from pool_tuner.simulation.clock import Clock
 from pool_tuner.simulation.worker import Worker
 from pool_tuner.workloads.workload import Turn
 from proxy.dispatch.dispatcher import REFUSALS
-from proxy.routing.router import RouteDecision, Router, RouteRequest
+from proxy.routing.decision import RouteDecision, RouteRequest
+from proxy.routing.router import Router
 from serving_core.errors import QueueFull
 from serving_core.kv.block_hash import BlockKey
 from serving_core.kv.block_pool import BlockTable

@@ -16,7 +16,7 @@ from proxy.dispatch.output_queue import OutputQueue, limit_for
 from proxy.errors import ApiError
 from proxy.processing.input_processor import GenerationRequest
 from proxy.processing.output_processor import OutputDelta, OutputProcessor
-from proxy.routing.router import RouteDecision
+from proxy.routing.decision import RouteDecision
 from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs

@@ -19,7 +19,7 @@ from proxy.dispatch.merge import merged
 from proxy.errors import ApiError
 from proxy.processing.input_processor import GenerationRequest, TokenizedPrompt
 from proxy.processing.output_processor import OutputDelta, OutputProcessor
-from proxy.routing.router import RouteDecision, RouteRequest
+from proxy.routing.decision import RouteDecision, RouteRequest
 from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
 
@@ -153,7 +153,7 @@ class Dispatcher:
         """Take off these draining workers each stream that another could go on with. The rest finish where they are."""
         for leg, order in list(self._movable.items()):
             worker = leg.booking.decode
-            if worker in worker_ids and leg.accepted and self._cluster.can_route(order.model, leg.booking.ask):
+            if worker in worker_ids and leg.accepted and self._cluster.can_route(order.model, leg.booking.request):
                 del self._movable[leg]
                 self._recalled.add(leg)
                 leg.lose(worker)
@@ -181,7 +181,7 @@ class Dispatcher:
                 ticket.job.origin = self._cluster.origin
                 ticket.job.tpot_s = self._router.targets.tpot_s
                 self._legs.add(leg := Attempt(self._cluster, order, ticket.job, booking))
-                if not booking.ask.may_use_draining:
+                if not booking.request.may_use_draining:
                     self._movable[leg] = order
                 return leg
             if not history.accepted or time.monotonic() > history.give_up_at:
@@ -226,7 +226,7 @@ class Dispatcher:
                 raise history.failure
         else:
             history.losses += 1
-            progressed = leg.tokens >= PROGRESS_TOKENS * leg.booking.ask.streams
+            progressed = leg.tokens >= PROGRESS_TOKENS * leg.booking.request.streams
             history.losses_in_a_row = 1 if progressed else history.losses_in_a_row + 1
             if history.losses_in_a_row >= LOSSES_IN_A_ROW or history.losses >= LOSSES_IN_ALL:
                 message = f"{history.losses} workers were lost while they had this request, the last being {worker}."

@@ -1,4 +1,4 @@
-"""Predicts what a request would take on each worker. Every quantity is an array with an entry a worker."""
+"""Predicts what a request would take on each worker. Every quantity is an array with one entry for each worker."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +17,7 @@ CALL_S = 0.002  # to open a hand-off or a fetch
 class WorkerLoad:
     """Work that one proxy has put on a worker."""
 
-    backlog_s: float = 0.0  # of prompts
+    backlog_s: float = 0.0  # of prompts that are still to be computed
     streams: int = 0
     context: int = 0  # the streams' tokens
     as_of: float = 0.0  # since then the worker has been working the backlog off
@@ -25,64 +25,81 @@ class WorkerLoad:
 
 @dataclass(frozen=True)
 class WorkerCosts:
-    """A worker as the router sees it."""
+    """A worker as the router sees it: its sizes, its speed, and the load that other proxies have put on it."""
 
     id: str
     role: str
     routable: bool = True  # a draining worker is not, but its cache can still be fetched from
-    room: int = 1 << 30  # the longest prompt plus answer
-    slots: int = 1 << 30
+    room: int = 1 << 30  # the most tokens that one request may have, prompt and answer together
+    slots: int = 1 << 30  # the tokens that its KV cache holds
     max_num_seqs: int = 128
     batch_tokens: int = 256
     mixed_tokens: int = 32
     step: StepTime = field(default_factory=StepTime)
-    transfer_s: float = 1e-5  # a token
-    others: WorkerLoad = field(default_factory=WorkerLoad)  # the other proxies', as it last reported
+    transfer_s: float = 1e-5  # to receive one token's KV
+    others: WorkerLoad = field(default_factory=WorkerLoad)  # the other proxies' load, as it last reported
 
 
 def row_of(worker: WorkerCosts, own: WorkerLoad) -> list[float]:
-    step, others = worker.step, worker.others
-    return [
-        *(worker.room, worker.slots, worker.max_num_seqs, worker.batch_tokens, worker.mixed_tokens, worker.transfer_s),
-        *(step.fixed_s, step.token_s, step.pair_s, step.key_s),
-        *(own.streams + others.streams, own.context + others.context),
-        *(own.backlog_s, own.as_of, others.backlog_s, others.as_of),
-    ]
+    """A worker's row in the table that `LatencyEstimate` reads. `own` is this proxy's load on it."""
+    step = worker.step
+    others = worker.others
+    sizes = [worker.room, worker.slots, worker.max_num_seqs, worker.batch_tokens, worker.mixed_tokens]
+    times = [worker.transfer_s, step.fixed_s, step.token_s, step.pair_s, step.key_s]
+    streams = [own.streams + others.streams, own.context + others.context]
+    backlogs = [own.backlog_s, own.as_of, others.backlog_s, others.as_of]
+    return [*sizes, *times, *streams, *backlogs]
+
+
+NUM_COLUMNS = len(row_of(WorkerCosts("", ""), WorkerLoad()))
 
 
 class LatencyEstimate:
+    """The times that one request would take on each worker. `start` is always the first token to compute."""
+
     def __init__(self, table: Array, prompt_len: int, now: float) -> None:
         """`table` has a `row_of` each worker."""
-        self.room, self._slots, self._seats, batch_tokens, mixed_tokens, self._transfer_s = table.T[:6]
-        fixed_s, self._token_s, self._pair_s, self._key_s, self.streams, self._context = table.T[6:12]
-        own_s, own_as_of, others_s, others_as_of = table.T[12:]
+        columns = table.T
+        self.room, self._slots, self._max_num_seqs, batch_tokens, mixed_tokens = columns[:5]
+        self._transfer_s, fixed_s, self._token_s, self._pair_s, self._key_s = columns[5:10]
+        self.streams, self._context = columns[10:12]
+        own_s, own_as_of, others_s, others_as_of = columns[12:]
+
         # Our own prompts have not been answered, so however late they are, some of their time is still to come.
-        self.backlog_s = np.maximum(own_s - (now - own_as_of), own_s / 4) + np.maximum(
-            others_s - (now - others_as_of), 0
-        )
+        own_left_s = np.maximum(own_s - (now - own_as_of), own_s / 4)
+        others_left_s = np.maximum(others_s - (now - others_as_of), 0)
+        self.backlog_s = own_left_s + others_left_s
         self._step_s = fixed_s + self._token_s * self.streams + self._key_s * self._context
-        self._chunk = np.where(self.streams > 0, np.minimum(mixed_tokens, batch_tokens), batch_tokens)
-        self._length = prompt_len
+        self._chunk_tokens = np.where(self.streams > 0, np.minimum(mixed_tokens, batch_tokens), batch_tokens)
+        self._prompt_len = prompt_len
 
     def prefill_s(self, start: Array | int) -> Array:
-        tokens = self._length - start
-        steps = np.ceil(tokens / self._chunk)
-        return steps * self._step_s + tokens * (self._token_s + self._pair_s * (self._length + start) / 2)
+        """To compute the prompt, once its turn has come."""
+        tokens = self._prompt_len - start
+        steps = np.ceil(tokens / self._chunk_tokens)
+        return steps * self._step_s + tokens * self._prompt_token_s(start)
 
-    def tpot_s(self, start: Array) -> Array:
-        """What running streams would see while the prompt is computed beside them. 0 where there are none."""
-        tokens = np.minimum(self._length - start, self._chunk)
-        return (self.streams > 0) * (
-            self._step_s + tokens * (self._token_s + self._pair_s * (self._length + start) / 2)
-        )
+    def itl_during_prefill_s(self, start: Array) -> Array:
+        """The gap that running streams would see while the prompt is computed beside them. 0 where none runs."""
+        tokens = np.minimum(self._prompt_len - start, self._chunk_tokens)
+        return (self.streams > 0) * (self._step_s + tokens * self._prompt_token_s(start))
 
     def is_one_step(self, start: Array) -> Array:
-        return self._length - start <= self._chunk
+        """Whether the rest of the prompt fits in one chunk."""
+        return self._prompt_len - start <= self._chunk_tokens
 
     def fetch_s(self, tokens: Array) -> Array:
+        """To fetch the KV of so many tokens from another worker."""
         return CALL_S + tokens * self._transfer_s
 
     def decode_step_s(self, streams: int) -> Array:
-        """With the request's streams added. Where requests must take turns for seats or KV, it is that much longer."""
-        crowding = np.maximum((self.streams + streams) / self._seats, (self._context + self._length) / self._slots)
-        return (self._step_s + streams * (self._token_s + self._key_s * self._length)) * np.maximum(crowding, 1) ** 2
+        """A step with the request's streams added. It is longer where requests take turns for the batch or for KV."""
+        batch_use = (self.streams + streams) / self._max_num_seqs
+        kv_use = (self._context + self._prompt_len) / self._slots
+        overload = np.maximum(np.maximum(batch_use, kv_use), 1)
+        step_s = self._step_s + streams * (self._token_s + self._key_s * self._prompt_len)
+        return step_s * overload**2
+
+    def _prompt_token_s(self, start: Array | int) -> Array:
+        """The mean cost of a prompt token, its attention included."""
+        return self._token_s + self._pair_s * (self._prompt_len + start) / 2

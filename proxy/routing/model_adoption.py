@@ -16,31 +16,40 @@ Describe = Callable[[pb.WorkerInfo], Awaitable[pb.TextModel | None]]  # None: th
 
 
 class ModelAdoption:
-    """The release that this proxy judges workers by, and its tokenizer and template once a worker has sent them."""
+    """The release that workers must match, and its tokenizer and template once a worker has sent them."""
 
     def __init__(
-        self, record: ReleaseRecord, overrides: ModelOverrides, describe: Describe, events: WorkerEvents
+        self,
+        record: ReleaseRecord,
+        overrides: ModelOverrides,
+        describe: Describe,
+        events: WorkerEvents,
+        on_change: Callable[[], None],
     ) -> None:
+        """`on_change` is called when the release or the model has changed."""
         self.release: Release | None = None
         self.model: ServedModel | None = None
         self.former: ServedModel | None = None  # of the release before. Its streams may still move among its workers.
-        self.on_change: Callable[[], None] = lambda: None
         self._record = record
         self._overrides = overrides
         self._describe = describe
         self._events = events
+        self._on_change = on_change
 
     async def update(self, workers: Sequence[pb.WorkerInfo]) -> None:
-        """`workers` have the cluster secret, and could take a request now."""
+        """Found, follow or advance the release. `workers` have the cluster secret, and could take a request now."""
         recorded = self._record.release
         if recorded is None:
-            if self._record.may_found and (worker := founder(workers)):
+            worker = founder(workers) if self._record.may_found else None
+            if worker:
                 await self._propose(Release.founded_by(worker, time.time()), worker)
             return
         if recorded is not self.release or self.model is None:
             worker = founder([worker for worker in workers if not recorded.difference(worker)])
-            await self._serve(recorded, await self._load(worker) if worker else None)
-        if worker := successor(recorded, workers):
+            model = await self._load(worker) if worker else None
+            await self._serve(recorded, model)
+        worker = successor(recorded, workers)
+        if worker:
             await self._propose(recorded.followed_by(worker), worker)
 
     async def close(self) -> None:
@@ -48,7 +57,7 @@ class ModelAdoption:
             await self.model.checker.close()
 
     async def _propose(self, release: Release, worker: pb.WorkerInfo) -> None:
-        """Only once the worker has answered, and unless another proxy has decided meanwhile."""
+        """Record the release once the worker has sent its model, unless another proxy has decided meanwhile."""
         before = self._record.release
         model = await self._load(worker)
         if model and self._record.release is before:
@@ -74,7 +83,7 @@ class ModelAdoption:
         self.model = model
         if present and model is not present:
             self.former = present
-        self.on_change()
+        self._on_change()
         if model and model is not present:
             self._announce(release, model)
         if present and model is not present:

@@ -6,34 +6,46 @@ from typing import Generic, TypeVar
 
 from serving_core.kv.block_hash import BlockKey
 
-Promiser = TypeVar("Promiser")
+Owner = TypeVar("Owner")
 
-_KEPT_S = 2.0  # after it is computed. The worker's report comes well within that.
+_KEPT_S = 2.0  # after a prefix is computed. The worker's report comes well within that.
 
 
-class PendingPrefixes(Generic[Promiser]):
+class PendingPrefixes(Generic[Owner]):
+    """Maps block hashes to their owner, which is the request that computes them."""
+
     def __init__(self) -> None:
-        self._by_key: dict[BlockKey, Promiser] = {}
-        self._by_promiser: dict[Promiser, Sequence[BlockKey]] = {}
-        self._kept: deque[tuple[float, Promiser]] = deque()
+        self._owners: dict[BlockKey, Owner] = {}
+        self._hashes_of: dict[Owner, Sequence[BlockKey]] = {}
+        self._expiries: deque[tuple[float, Owner]] = deque()
 
-    def make(self, promiser: Promiser, keys: Sequence[BlockKey]) -> None:
-        self._by_promiser[promiser] = keys
-        self._by_key.update(dict.fromkeys(keys, promiser))
+    def add(self, owner: Owner, block_hashes: Sequence[BlockKey]) -> None:
+        self._hashes_of[owner] = block_hashes
+        self._owners.update(dict.fromkeys(block_hashes, owner))
 
-    def keep(self, promiser: Promiser, now: float) -> None:
-        self._kept.append((now + _KEPT_S, promiser))
+    def mark_computed(self, owner: Owner, now: float) -> None:
+        """The owner's blocks stay listed for a little while, until the index has them."""
+        self._expiries.append((now + _KEPT_S, owner))
 
-    def drop(self, promiser: Promiser) -> None:
-        for key in self._by_promiser.pop(promiser, ()):
-            if self._by_key.get(key) is promiser:
-                del self._by_key[key]
+    def remove(self, owner: Owner) -> None:
+        for block_hash in self._hashes_of.pop(owner, ()):
+            if self._owners.get(block_hash) is owner:
+                del self._owners[block_hash]
 
-    def longest(self, keys: Sequence[BlockKey], start: int, now: float) -> tuple[int, Promiser | None]:
-        """How far past `start` the keys are promised, and by whom. Whoever computes a block has all before it."""
-        while self._kept and self._kept[0][0] <= now:
-            self.drop(self._kept.popleft()[1])
-        depth, promiser = start, None
-        while depth < len(keys) and (found := self._by_key.get(keys[depth])) is not None:
-            depth, promiser = depth + 1, found
-        return depth, promiser
+    def longest(self, block_hashes: Sequence[BlockKey], start: int, now: float) -> tuple[int, Owner | None]:
+        """Where the run of pending blocks from `start` ends, and who owns its last block.
+
+        Whoever computes a block also has all those before it.
+        """
+        self._expire(now)
+        end = start
+        owner = None
+        while end < len(block_hashes) and block_hashes[end] in self._owners:
+            owner = self._owners[block_hashes[end]]
+            end += 1
+        return end, owner
+
+    def _expire(self, now: float) -> None:
+        while self._expiries and self._expiries[0][0] <= now:
+            _, owner = self._expiries.popleft()
+            self.remove(owner)

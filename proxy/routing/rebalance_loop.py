@@ -15,9 +15,14 @@ log = logging.getLogger(__name__)
 
 
 class RebalanceLoop:
+    """Runs a `Rebalancer` in a proxy. Every proxy recommends sizes, and only the leader among them moves workers."""
+
     def __init__(self, cluster: Cluster, feed: Feed, rebalancer: Rebalancer) -> None:
-        self.rebalancer, self.is_leader, self.moves = rebalancer, False, 0
-        self._cluster, self._feed = cluster, feed
+        self.rebalancer = rebalancer
+        self.is_leader = False
+        self.moves = 0  # that this proxy has made
+        self._cluster = cluster
+        self._feed = feed
 
     async def run(self) -> None:
         """Until cancelled. Only a move waits for the directory, so recommendations go on through an outage."""
@@ -27,20 +32,20 @@ class RebalanceLoop:
             await repeat("Sizing the pools", self._balance, self.rebalancer.policy.tick_s)
 
     async def _balance(self) -> None:
-        moves = self.rebalancer.observe(self._readings(), time.monotonic())
+        moves = self.rebalancer.observe(self._samples(), time.monotonic())
         if moves and self.is_leader and await self._feed.lead(self._cluster.origin):
-            await asyncio.gather(*(self._move(*move) for move in moves))
+            await asyncio.gather(*(self._move(worker_id, role) for worker_id, role in moves))
 
     async def _stand_for_leader(self) -> None:
         self.is_leader = await self._feed.lead(self._cluster.origin)
 
-    def _readings(self) -> list[LoadSample]:
+    def _samples(self) -> list[LoadSample]:
         return [
             LoadSample(
-                self._cluster.costs_of(entry),
-                mix_from(entry.load.done),
-                sum(share.backlog_s for share in entry.load.shares.values()),
-                entry.load.running + entry.load.waiting,
+                worker=self._cluster.costs_of(entry),
+                done=mix_from(entry.load.done),
+                backlog_s=sum(share.backlog_s for share in entry.load.shares.values()),
+                requests=entry.load.running + entry.load.waiting,
             )
             for entry in self._cluster.mirror.workers.values()
             if self._cluster.state(entry) == "ready"

@@ -16,8 +16,9 @@ from proxy.errors import ApiError
 from proxy.monitoring.worker_events import WorkerEvents
 from proxy.processing.served_model import ModelOverrides, ServedModel
 from proxy.routing.cost_model import WorkerCosts, WorkerLoad
+from proxy.routing.decision import RouteDecision, RouteRequest
 from proxy.routing.model_adoption import ModelAdoption
-from proxy.routing.router import RouteDecision, Router, RouteRequest
+from proxy.routing.router import Router
 from serving_core.cost_model.step_time import StepTime
 from serving_core.directory.mirror import Entry, Mirror
 from serving_core.directory.release import OTHER_SECRET_FIX, ReleaseRecord, terms_of
@@ -71,8 +72,9 @@ class Cluster:
         self._revised = asyncio.Event()
         mirror.on_revision = self._revised.set
         mirror.record = ReleaseRecord(auth)
-        self._choice = ModelAdoption(mirror.record, overrides or ModelOverrides(), self._text_model, self.events)
-        self._choice.on_change = self._judge_afresh
+        self._choice = ModelAdoption(
+            mirror.record, overrides or ModelOverrides(), self._text_model, self.events, self._judge_afresh
+        )
 
     @property
     def model_name(self) -> str | None:

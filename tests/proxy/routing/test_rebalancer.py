@@ -24,13 +24,13 @@ class Pools:
             self.now += 1
             self._done = self._done.plus(StepWork(prefill + decode, 0, 0, decode), 1000 / len(self.roles))
             sizes = {"room": 9999, "slots": 9999, "max_num_seqs": 128, "batch_tokens": 256, "mixed_tokens": 32}
-            readings = [
+            samples = [
                 LoadSample(
                     WorkerCosts(name, role, step=STEP, **sizes), self._done, backlog_s * (role == "prefill"), requests
                 )
                 for name, role in self.roles.items()
             ]
-            self.moves += (moves := self.rebalancer.observe(readings, self.now))
+            self.moves += (moves := self.rebalancer.observe(samples, self.now))
             self.roles.update(moves)
         counts = Counter(self.roles.values())
         return counts["prefill"], counts["decode"]

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from proxy.routing.cost_model import WorkerCosts, WorkerLoad
-from proxy.routing.router import Router, RouteRequest
+from proxy.routing.decision import RouteRequest
+from proxy.routing.router import Router
 from serving_core.cost_model.step_time import StepTime
 from serving_core.slo import SLO
 
@@ -29,8 +30,8 @@ def send(router, length=1000, text=None, now=0, count=100, **held):
     )
 
 
-def route(booking):
-    return booking.prefill, booking.decode, booking.source
+def route(decision):
+    return decision.prefill, decision.decode, decision.source
 
 
 def test_the_holder_of_a_prefix_is_preferred_in_both_pools():
@@ -54,11 +55,11 @@ def test_a_quicker_worker_gets_more():
 
 
 def test_a_worker_that_looks_slow_is_still_tried_now_and_then():
-    router, picks = router_of("p1 p2 d", True, p2={"step": StepTime(0.01, 0.0015)}), Counter()
+    router, chosen = router_of("p1 p2 d", True, p2={"step": StepTime(0.01, 0.0015)}), Counter()
     for now in range(200):
-        router.finished(booking := send(router, now=now), now)
-        picks[booking.prefill] += 1
-    assert 2 <= picks["p2"] <= 10
+        router.finished(decision := send(router, now=now), now)
+        chosen[decision.prefill] += 1
+    assert 2 <= chosen["p2"] <= 10
 
 
 def test_a_link_that_is_slower_than_computing_is_not_used():
@@ -67,9 +68,9 @@ def test_a_link_that_is_slower_than_computing_is_not_used():
 
 def test_a_burst_spreads_evenly():
     router = router_of("p1 p2 d1 d2 d3", True)
-    bookings = [send(router) for _ in range(12)]
-    assert Counter(b.prefill for b in bookings) == {"p1": 6, "p2": 6}
-    assert Counter(b.decode for b in bookings) == {"d1": 4, "d2": 4, "d3": 4}
+    decisions = [send(router) for _ in range(12)]
+    assert Counter(b.prefill for b in decisions) == {"p1": 6, "p2": 6}
+    assert Counter(b.decode for b in decisions) == {"d1": 4, "d2": 4, "d3": 4}
 
 
 def test_a_burst_of_one_prefix_has_it_computed_once():
@@ -79,14 +80,14 @@ def test_a_burst_of_one_prefix_has_it_computed_once():
         for n in range(9)
     ]
     assert all(b.prefill == first.prefill or (b.source, b.after) == (first.prefill, first) for b in rest)
-    assert len({booking.prefill for booking in rest}) == 3
+    assert len({decision.prefill for decision in rest}) == 3
     router.finished(first, 0)  # it failed, so nobody has the prefix
     assert router.route(RouteRequest(1001, 9, shared, 10), {}, 0).source is None
 
 
-def test_two_proxies_pick_the_same_worker_for_a_new_prefix():
-    picks = [{send(router_of("p1 p2 p3 p4 d"), text=text).prefill for _ in range(2)} for text in range(1, 30)]
-    assert all(len(pick) == 1 for pick in picks) and len(set.union(*picks)) == 4
+def test_two_proxies_choose_the_same_worker_for_a_new_prefix():
+    chosen = [{send(router_of("p1 p2 p3 p4 d"), text=text).prefill for _ in range(2)} for text in range(1, 30)]
+    assert all(len(each) == 1 for each in chosen) and len(set.union(*chosen)) == 4
 
 
 @pytest.mark.parametrize(
@@ -138,8 +139,8 @@ def test_either_pool_serves_alone_and_a_small_worker_is_passed_over():
     st.lists(st.tuples(st.sampled_from(["send", "prefilled", "finished", "come", "go"]), st.integers(0, 99))),
     st.booleans(),
 )
-def test_whatever_happens_only_present_workers_are_chosen_and_nothing_stays_booked(events, always):
-    router, present, bookings, names = router_of("", always), set(), [], ["p1", "p2", "d1", "d2", "u"]
+def test_whatever_happens_only_present_workers_are_chosen_and_nothing_stays_counted(events, always):
+    router, present, decisions, names = router_of("", always), set(), [], ["p1", "p2", "d1", "d2", "u"]
     for now, (event, number) in enumerate(events):
         name = names[number % 5]
         if event == "come":
@@ -149,14 +150,14 @@ def test_whatever_happens_only_present_workers_are_chosen_and_nothing_stays_book
             router.forget(name)
             present.discard(name)
         elif event == "send":
-            booking = send(router, 1 + 20 * number, text=1 + number % 2, now=now / 9, **{name: 10 * number})
-            assert bool(booking) == bool(present) and (not booking or set(route(booking)) - {None} <= present)
-            bookings += filter(None, [booking])
-        elif bookings:
-            at = number % len(bookings)
-            router.prefilled(bookings[at], now / 9) if event == "prefilled" else router.finished(
-                bookings.pop(at), now / 9
+            decision = send(router, 1 + 20 * number, text=1 + number % 2, now=now / 9, **{name: 10 * number})
+            assert bool(decision) == bool(present) and (not decision or set(route(decision)) - {None} <= present)
+            decisions += filter(None, [decision])
+        elif decisions:
+            at = number % len(decisions)
+            router.prefilled(decisions[at], now / 9) if event == "prefilled" else router.finished(
+                decisions.pop(at), now / 9
             )
-    for booking in bookings:
-        router.finished(booking, 99)
+    for decision in decisions:
+        router.finished(decision, 99)
     assert router.idle

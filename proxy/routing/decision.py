@@ -1,0 +1,41 @@
+"""What the router is asked, and what it answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from serving_core.kv.block_hash import BlockKey
+
+
+@dataclass(frozen=True)
+class RouteRequest:
+    """What the router needs to know of one prompt."""
+
+    prompt_len: int
+    max_tokens: int
+    block_hashes: Sequence[BlockKey] = ()  # of the prompt's whole blocks
+    block_size: int = 16
+    streams: int = 1  # its choices
+    may_split: bool = True  # between a prefill and a decode worker
+    decoders_are_full: bool = False  # then it is refused, and not left to a prefill worker
+    may_use_draining: bool = False  # the last resort of an answer under way
+    only_on: str | None = None  # no other worker will do
+
+
+@dataclass(eq=False)
+class RouteDecision:
+    """The workers that were chosen for a request. The router counts its load on them until it has finished."""
+
+    decode: str
+    prefill: str | None  # None: the decode worker computes the prompt
+    source: str | None  # has a longer prefix, which the worker that computes the prompt is to fetch
+    after: "RouteDecision | None" = field(repr=False)  # the request that is still computing that prefix
+    request: RouteRequest = field(repr=False)
+    prefill_s: float  # as predicted
+    first_token_at: float  # as predicted
+    prefilling: bool = True
+    finished: bool = False
+
+    @property
+    def prefill_on(self) -> str:
+        """The worker that computes the prompt."""
+        return self.prefill or self.decode
