@@ -1,19 +1,47 @@
-"""Errors in OpenAI's shape."""
+"""The error that becomes an HTTP reply."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+from serving_core.errors import ContextOverflow, InvalidRequest
 
 
 class ApiError(Exception):
+    """A refusal or a failure with its HTTP status. `param` names the field at fault, and `code` the kind of fault."""
+
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     def body(self) -> dict[str, Any]:
-        kind = "rate_limit_error" if self.status == 429 else "invalid_request_error"
-        kind = "server_error" if self.status >= 500 else kind
+        """The error in OpenAI's shape."""
+        if self.status >= 500:
+            kind = "server_error"
+        elif self.status == 429:
+            kind = "rate_limit_error"
+        else:
+            kind = "invalid_request_error"
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
-        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+        if self.status in (429, 503):
+            return {"Retry-After": "1"}
+        return {}
+
+
+@contextlib.contextmanager
+def invalid_requests_as_400(field_names: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Turn an `InvalidRequest` into an `ApiError`. `field_names` gives the API's own name for a `param`."""
+    try:
+        yield
+    except InvalidRequest as error:
+        param = error.param
+        if field_names and param in field_names:
+            param = field_names[param]
+        code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
+        raise ApiError(400, str(error), param, code) from None

@@ -14,8 +14,8 @@ import grpc
 
 from proxy.dispatch.output_queue import OutputQueue, limit_for
 from proxy.errors import ApiError
-from proxy.processing.input_processor import GenerationRequest
 from proxy.processing.output_processor import OutputDelta, OutputProcessor
+from proxy.processing.request import GenerationRequest
 from proxy.routing.decision import RouteDecision
 from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
@@ -40,7 +40,7 @@ class Attempt:
             if worker:
                 field.CopyFrom(cluster.peer(worker))
         self._call: Any = None
-        self._inbox_bytes = limit_for(job, len(order.tickets) * order.body.n)
+        self._inbox_bytes = limit_for(job, len(order.prompts) * order.n)
         self._inbox = OutputQueue(self._inbox_bytes, self._pause)
         self._ended = self._lost = self._reads_inbox = False
 

@@ -17,8 +17,8 @@ import grpc
 from proxy.dispatch.attempt import Attempt
 from proxy.dispatch.merge import merged
 from proxy.errors import ApiError
-from proxy.processing.input_processor import GenerationRequest, TokenizedPrompt
 from proxy.processing.output_processor import OutputDelta, OutputProcessor
+from proxy.processing.request import GenerationRequest, TokenizedPrompt
 from proxy.routing.decision import RouteDecision, RouteRequest
 from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
@@ -88,7 +88,7 @@ class Dispatcher:
     async def generate(self, order: GenerationRequest) -> AsyncGenerator[OutputDelta, None]:
         """An empty piece once workers have accepted every prompt, then one for each token. Closing it cancels all."""
         dispatcher = [
-            self._travel(order, OutputProcessor(order, ticket), _History()) for ticket in range(len(order.tickets))
+            self._travel(order, OutputProcessor(order, ticket), _History()) for ticket in range(len(order.prompts))
         ]
         self.in_flight += 1
         try:
@@ -107,7 +107,7 @@ class Dispatcher:
         while not choices.finished and (choice is None or choices.is_open(choice)):
             if choice is None and choices.begun:
                 apart = [
-                    self._travel(order, choices, history, each) for each in range(order.body.n) if choices.is_open(each)
+                    self._travel(order, choices, history, each) for each in range(order.n) if choices.is_open(each)
                 ]
                 async with contextlib.aclosing(apart[0] if len(apart) == 1 else merged(apart)) as pieces:
                     await anext(pieces)
@@ -159,9 +159,14 @@ class Dispatcher:
                 leg.lose(worker)
 
     async def _start_leg(self, order: GenerationRequest, ticket: TokenizedPrompt, history: _History) -> Attempt:
-        how, size = ticket.job.sampling, order.model.info.block_size
+        how, size = ticket.engine_request.sampling, order.model.info.block_size
         ask = RouteRequest(
-            len(ticket.job.prompt), how.max_tokens, ticket.keys, size, how.choices, not history.losses_in_a_row
+            len(ticket.engine_request.prompt),
+            how.max_tokens,
+            ticket.block_hashes,
+            size,
+            how.choices,
+            not history.losses_in_a_row,
         )
         ask = dataclasses.replace(ask, decoders_are_full=history.failure.status == 429 and not history.accepted)
         while not self._ending:
@@ -178,9 +183,9 @@ class Dispatcher:
                 booking = self._cluster.route(order.model, last_resort, history.refused_by)
             if booking:
                 history.retry_on = booking.decode
-                ticket.job.origin = self._cluster.origin
-                ticket.job.tpot_s = self._router.targets.tpot_s
-                self._legs.add(leg := Attempt(self._cluster, order, ticket.job, booking))
+                ticket.engine_request.origin = self._cluster.origin
+                ticket.engine_request.tpot_s = self._router.targets.tpot_s
+                self._legs.add(leg := Attempt(self._cluster, order, ticket.engine_request, booking))
                 if not booking.request.may_use_draining:
                     self._movable[leg] = order
                 return leg
@@ -248,9 +253,9 @@ class Dispatcher:
 
 def _resumed(order: GenerationRequest, choices: OutputProcessor, choice: int) -> TokenizedPrompt:
     job, answer = pb.EngineRequest(), choices.answer(choice)
-    job.CopyFrom(choices.ticket.job)
+    job.CopyFrom(choices.ticket.engine_request)
     job.prompt.extend(answer)
     job.sampling.ClearField("prompt_logprobs")
     job.sampling.max_tokens -= len(answer)
     job.sampling.choice, job.sampling.choices, job.sampling.answered = choice, 1, len(answer)
-    return TokenizedPrompt(job, order.model.keys_of(job.prompt, job.tenant))
+    return TokenizedPrompt(job, order.model.block_hashes(job.prompt, job.tenant))

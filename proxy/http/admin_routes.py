@@ -6,7 +6,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from proxy.api.openai.parsing import parse
 from proxy.api.openai.protocol import RoleChange
 from proxy.dispatch.dispatcher import Dispatcher
-from proxy.http.body import Bodies
+from proxy.http.body import BodyReader
 from proxy.http.sse import json_response
 from proxy.monitoring.cluster_status import describe_worker, describe_workers
 from proxy.monitoring.history import MetricsHistory
@@ -26,7 +26,7 @@ def add_operator_routes(
     request_stats: RequestStats,
     metrics_history: MetricsHistory,
 ) -> None:
-    bodies = Bodies()
+    body_reader = BodyReader()
 
     @app.get("/")
     async def page() -> Response:
@@ -60,7 +60,7 @@ def add_operator_routes(
 
     @app.post("/cluster/workers/{worker_id}/role")
     async def change_role(worker_id: str, request: Request) -> Response:
-        body = await bodies.work_on(request, lambda raw: parse(RoleChange, raw))
+        body = await body_reader.process(request, lambda raw: parse(RoleChange, raw))
         entry = await cluster.change(worker_id, role=body.role)
         return json_response(describe_worker(cluster, entry))
 

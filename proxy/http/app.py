@@ -10,21 +10,22 @@ from proxy.api.openai import tokenize_routes
 from proxy.api.openai.parsing import parse
 from proxy.api.openai.protocol import Chat, Completion
 from proxy.api.openai.responses import ResponseBuilder
+from proxy.api.openai.to_request import to_request
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.errors import ApiError
-from proxy.http.body import Bodies
+from proxy.http.body import BodyReader
 from proxy.http.openapi import describe_api
 from proxy.http.sse import GenerationResponse, error_response, json_response, unless_hung_up
 from proxy.monitoring.request_stats import RequestStats
 from proxy.processing.grammar_fallback import with_checked_grammar
-from proxy.processing.input_processor import make_order
+from proxy.processing.request import GenerationRequest
 from proxy.routing.workers import Cluster
 from serving_core.telemetry.tracing import Span
 
 
 def make_app(cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestStats) -> FastAPI:
     app = FastAPI(title="Baton", openapi_url=None)
-    bodies = Bodies()
+    body_reader = BodyReader()
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
@@ -39,13 +40,18 @@ def make_app(cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestSta
     async def generate(request: Request, kind: type[Completion] | type[Chat]) -> Response:
         model, capacities = cluster.serving()
         tenant, span, arrived_at = request.scope["tenant"], request.scope.get("span") or Span(), time.monotonic()
-        order = await bodies.work_on(request, lambda raw: make_order(parse(kind, raw), model, capacities, tenant))
+
+        def prepare(raw: bytes) -> tuple[Completion | Chat, GenerationRequest]:
+            body = parse(kind, raw)
+            return body, to_request(body, model, capacities, tenant)
+
+        body, order = await body_reader.process(request, prepare)
         if order.constraint:
             order = await unless_hung_up(request.receive, with_checked_grammar(order))
-        for ticket in order.tickets:
-            ticket.job.request_id, ticket.job.traceparent = span.request_id, span.traceparent
+        for ticket in order.prompts:
+            ticket.engine_request.request_id, ticket.engine_request.traceparent = span.request_id, span.traceparent
         pieces = request_stats.watch(order, dispatcher.generate(order), span, arrived_at)
-        return GenerationResponse(pieces, ResponseBuilder(order, span.request_id), stream=order.body.stream)
+        return GenerationResponse(pieces, ResponseBuilder(body, order, span.request_id), stream=body.stream)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
@@ -61,12 +67,14 @@ def make_app(cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestSta
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         (model, _), context = cluster.serving(), context_length()
-        return await bodies.work_on(request, lambda raw: json_response(tokenize_routes.tokenize(raw, model, context)))
+        return await body_reader.process(
+            request, lambda raw: json_response(tokenize_routes.tokenize(raw, model, context))
+        )
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         model, _ = cluster.serving()
-        return await bodies.work_on(request, lambda raw: json_response(tokenize_routes.detokenize(raw, model)))
+        return await body_reader.process(request, lambda raw: json_response(tokenize_routes.detokenize(raw, model)))
 
     def model_card(name: str) -> dict[str, object]:
         model, _ = cluster.serving()

@@ -19,7 +19,7 @@ _LARGE_WAITING = 256  # bounds the memory that they hold at 2 GiB
 _ZLIB_FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
-class Bodies:
+class BodyReader:
     """Large bodies have a few threads of their own. That bounds tokenizing's memory, and small ones never wait."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Bodies:
         self._large_count = 0
         self._shares: dict[str, asyncio.Semaphore] = defaultdict(_share_of_threads)  # by tenant
 
-    async def work_on(self, request: Request, work: Callable[[bytes], Result]) -> Result:
+    async def process(self, request: Request, work: Callable[[bytes], Result]) -> Result:
         body = bytearray()
         is_large = False
         try:

@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args
 from prometheus_client import Counter, Histogram
 
 from proxy.errors import ApiError
-from proxy.processing.input_processor import GenerationRequest
 from proxy.processing.output_processor import FinishInfo, OutputDelta
+from proxy.processing.request import GenerationRequest
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.slo import SLO
 from serving_core.telemetry.meters import SECONDS, Meters, Stopwatch
@@ -141,16 +141,23 @@ class RequestStats:
             async with contextlib.aclosing(pieces):
                 yield await anext(pieces)
                 async for piece in pieces:
-                    now, prompt = time.monotonic(), piece.index // order.body.n
+                    now, prompt = time.monotonic(), piece.index // order.n
                     self._tally.output_tokens += 1
                     if (tpot_s := clock.token(piece.index, now)) is not None:
                         self._tally.itls_s.append(tpot_s)
                     if piece.opening:
                         openings[prompt] = piece.opening, now
-                        self._opened(meters, len(order.tickets[prompt].job.prompt), piece.opening, now - arrived_at)
+                        self._opened(
+                            meters, len(order.prompts[prompt].engine_request.prompt), piece.opening, now - arrived_at
+                        )
                     if ending := piece.ending:
                         endings[prompt], times_ms = ending, (ending.route["queue_ms"], ending.route["prefill_ms"])
-                        clock.ended(piece.index, ending.finish_reason, len(order.tickets[prompt].job.prompt), *times_ms)
+                        clock.ended(
+                            piece.index,
+                            ending.finish_reason,
+                            len(order.prompts[prompt].engine_request.prompt),
+                            *times_ms,
+                        )
                     yield piece
             in_time = max(at for _, at in openings.values()) - arrived_at <= self.targets.ttft_s
             outcome = "met" if in_time and clock.worst_tpot_s <= self.targets.tpot_s else "missed"
@@ -204,7 +211,7 @@ def _record(
         request_id,
         time.time(),
         outcome,
-        sum(len(ticket.job.prompt) for ticket in order.tickets),
+        sum(len(ticket.engine_request.prompt) for ticket in order.prompts),
         sum(route.cached_tokens for route, _ in openings.values()),
         clock.tokens,
         ttft_ms and round(ttft_ms, 2),

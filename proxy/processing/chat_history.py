@@ -9,7 +9,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable
 
-from proxy.api.openai.protocol import Json
+from proxy.processing.inputs import Json
 
 History = list[Json]
 Fix = Callable[[History], History]

@@ -1,11 +1,10 @@
 """From a conversation to its prompt's tokens, for chat completions and /tokenize."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from proxy.api.openai.protocol import Conversation, Json, Tool
 from proxy.processing.chat_template import TemplateInput
 from proxy.processing.control_tokens import Quoter
+from proxy.processing.inputs import ChatInput, Json
 from proxy.processing.served_model import ServedModel
 from serving_core.errors import InvalidRequest
 
@@ -20,18 +19,17 @@ class ChatPrompt:
 
 def encode_chat(
     model: ServedModel,
-    chat: Conversation,
-    tools: Sequence[Tool],
+    chat: ChatInput,
     max_tokens: int,
     *,
     add_special_tokens: bool,
-    to_cut: bool,
+    allow_overflow: bool,
 ) -> ChatPrompt:
     """The ids are exactly transformers', unless the client's text would make a control token among them."""
-    codec, controls = model.codec, model.control_tokens
-    given = model.template.input_of(chat, tools)
+    tokenizer, controls = model.tokenizer, model.control_tokens
+    given = model.template.input_of(chat)
     plain = model.template.render(given)
-    ids = codec.encode(plain, max_tokens, add_special_tokens=False, to_cut=to_cut)
+    ids = tokenizer.encode(plain, max_tokens, add_special_tokens=False, allow_overflow=allow_overflow)
 
     quoted_input = _quote(given, Quoter(controls))
     try:
@@ -39,9 +37,9 @@ def encode_chat(
     except InvalidRequest as error:
         raise InvalidRequest(controls.unquote(str(error)), error.param) from None
     if not controls.are_the_templates(ids, quoted):
-        with codec.admitted(controls.unquote(quoted), max_tokens, to_cut=to_cut):
+        with tokenizer.admitted(controls.unquote(quoted), max_tokens, allow_overflow=allow_overflow):
             ids = controls.encode(quoted)
-    return ChatPrompt(codec.with_special_tokens(ids) if add_special_tokens else ids, quoted)
+    return ChatPrompt(tokenizer.with_special_tokens(ids) if add_special_tokens else ids, quoted)
 
 
 def _quote(given: TemplateInput, quoter: Quoter) -> TemplateInput:

@@ -5,10 +5,9 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from proxy.api.openai.protocol import Conversation, Json, Message, Tool
 from proxy.processing import chat_history, reasoning_parser
+from proxy.processing.inputs import ChatInput, Json, ToolDefinition
 from proxy.processing.mistral_tool_parser import write_call_list, writes_call_lists
 from proxy.processing.tool_parser import HERMES, MISTRAL, ToolFormat, format_of
 from serving_core.errors import InvalidRequest
@@ -49,31 +48,27 @@ class ChatTemplate:
         self._knows_tools = bool(re.search(r"\btools\b", self._with_tools))
         self.source = f"{self._plain}\n{self._with_tools}"
         self.tool_format = tool_format or self._own_tool_format()
-        self.thought_format = reasoning_parser.format_of(self.source)
+        self.reasoning_format = reasoning_parser.format_of(self.source)
         self._fixes = {
             source: chat_history.fixes_for(functools.partial(self._accepts, source))
             for source in {self._plain, self._with_tools}
         }
 
-    def input_of(self, chat: Conversation, tools: Sequence[Tool]) -> TemplateInput:
-        messages = [_as_json(message) for message in chat.messages]
-        source = self._with_tools if tools or _has_calls(messages) else self._plain
+    def input_of(self, chat: ChatInput) -> TemplateInput:
+        messages = list(chat.messages)
+        source = self._with_tools if chat.tools or _has_calls(messages) else self._plain
         if not source:
             raise InvalidRequest(
                 "This model has no chat template. Use /v1/completions, or start Baton with --chat-template.", "messages"
-            )
-        if chat.continue_final_message and chat.add_generation_prompt:
-            raise InvalidRequest(
-                "add_generation_prompt cannot go with continue_final_message.", "add_generation_prompt"
             )
         if "developer" not in source:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         return TemplateInput(
             source,
             messages,
-            tools=[tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in tools],
+            tools=[_template_tool(tool) for tool in chat.tools],
             variables=self._variables(chat, source),
-            add_generation_prompt=not chat.continue_final_message and chat.add_generation_prompt is not False,
+            add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
         )
 
@@ -120,25 +115,28 @@ class ChatTemplate:
             return HERMES
         return MISTRAL if writes_call_lists(self._with_tools) else format_of(self._with_tools)
 
-    def _variables(self, chat: Conversation, template: str) -> Json:
-        if reserved := sorted(_RESERVED & chat.chat_template_kwargs.keys()):
+    def _variables(self, chat: ChatInput, template: str) -> Json:
+        if reserved := sorted(_RESERVED & chat.template_variables.keys()):
             raise InvalidRequest(f"chat_template_kwargs cannot set {reserved[0]}.", "chat_template_kwargs")
         if chat.reasoning_effort is None:
-            return chat.chat_template_kwargs
+            return chat.template_variables
         if "reasoning_effort" in template:
-            return {"reasoning_effort": chat.reasoning_effort} | chat.chat_template_kwargs
+            return {"reasoning_effort": chat.reasoning_effort} | chat.template_variables
         if "enable_thinking" in template:
-            return {"enable_thinking": chat.reasoning_effort != "none"} | chat.chat_template_kwargs
+            return {"enable_thinking": chat.reasoning_effort != "none"} | chat.template_variables
         if chat.reasoning_effort == "none":
-            return chat.chat_template_kwargs
+            return chat.template_variables
         raise InvalidRequest("This model's chat template has no reasoning_effort. Leave it out.", "reasoning_effort")
 
 
-def _as_json(message: Message) -> Json:
-    fields: dict[str, Any] = message.model_dump(
-        exclude_none=True, exclude=None if message.tool_calls else {"tool_calls"}
-    )
-    return fields | {"content": message.content or ""}
+def _template_tool(tool: ToolDefinition) -> Json:
+    """A tool in the form that transformers' chat templates take."""
+    function: Json = {"name": tool.name}
+    if tool.description is not None:
+        function["description"] = tool.description
+    if tool.parameters is not None:
+        function["parameters"] = tool.parameters
+    return {"type": "function", "function": function}
 
 
 def _has_calls(messages: Sequence[Json]) -> bool:

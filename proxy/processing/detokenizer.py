@@ -3,8 +3,12 @@
 A token costs the same however long the answer is, and whatever came before it.
 """
 
-import bisect
+import functools
 from collections.abc import Callable, Sequence
+
+from proxy.processing.request import OutputOptions
+from proxy.processing.stop_checker import StopChecker
+from proxy.processing.tokenizer import Tokenizer, token_ids
 
 Decode = Callable[[list[int]], str]
 
@@ -70,75 +74,40 @@ class Detokenizer:
 class IncrementalDetokenizer:
     """One choice's text, up to its first stop string."""
 
-    def __init__(
-        self,
-        decode: Decode,
-        before: Sequence[int],
-        stops: Sequence[str],
-        min_tokens: int = 0,
-        *,
-        keep_stop: bool = False,
-    ) -> None:
-        """A stop string that the first `min_tokens` tokens complete is ordinary text."""
-        self.stopped = False
-        self._detokenizer = Detokenizer(decode, before)
-        self._stops = sorted(stops)
-        self._first_characters = "".join({stop[0] for stop in stops})
-        self._keep_stop = keep_stop
-        self._tokens_to_go = min_tokens + 1
-        self._held = ""  # decoded, but perhaps the start of a stop string
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], options: OutputOptions) -> None:
+        decode = functools.partial(tokenizer.decode, skip_special=options.skip_special_tokens)
+        context_ids = _context_ids(tokenizer, prompt_ids) if options.continues_prompt else ()
+        self._decoder = Detokenizer(decode, context_ids)
+        self._stop_checker = StopChecker(options.stop, include_stop_str=options.include_stop_str)
+        self._options = options
+        self._num_tokens = 0
 
-    def push(self, token: int) -> str:
-        """The text that is now safe to show."""
-        self._tokens_to_go -= 1
-        fresh = self._detokenizer.push(token)
-        return self._release(fresh) if fresh and self._stops else fresh
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has ended the text."""
+        return self._stop_checker.stopped
+
+    def push(self, token_id: int) -> str:
+        """Take the next token, and return the text that is now safe to show."""
+        self._num_tokens += 1
+        text = self._decoder.push(token_id)
+        return self._check_stop(text) if text and self._options.stop else text
 
     def finish(self) -> str:
-        """What was held back in vain."""
+        """Return the text that was held back: a broken character, or the start of a stop string."""
         if self.stopped:
             return ""
-        text = self._release(self._detokenizer.finish())
-        return text if self.stopped else text + self._held
+        return self._check_stop(self._decoder.finish()) + self._stop_checker.finish()
 
-    def _release(self, fresh: str) -> str:
-        text = self._held + fresh
-        found = self._find_stops(text) if self._tokens_to_go <= 0 else []
-        if found:
-            self.stopped = True
-            # The stop string that is completed first wins, so the result does not depend on where tokens end.
-            end, start = min(found)
-            return text[: end if self._keep_stop else start]
-        safe = self._start_of_partial_stop(text)
-        self._held = text[safe:]
-        return text[:safe]
-
-    def _find_stops(self, text: str) -> list[tuple[int, int]]:
-        """The end and start of each stop string that ends after the held text."""
-        found = []
-        for stop in self._stops:
-            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
-            if start >= 0:
-                found.append((start + len(stop), start))
-        return found
-
-    def _start_of_partial_stop(self, text: str) -> int:
-        """What lies before it is released, so no place is ruled out twice."""
-        for start, character in enumerate(text):
-            if character in self._first_characters:
-                ending = text[start:]
-                following = bisect.bisect_right(self._stops, ending)  # if any stop string extends it, this one does
-                if following < len(self._stops) and self._stops[following].startswith(ending):
-                    return start
-        return len(text)
+    def _check_stop(self, text: str) -> str:
+        return self._stop_checker.push(text, may_stop=self._num_tokens > self._options.min_tokens)
 
 
-def start_of_overlap(text: str, marker: str) -> int:
-    """Where the longest ending of `text` that begins `marker` starts. For short markers."""
-    at = text.find(marker[0], max(0, len(text) - len(marker) + 1))
-    while at >= 0 and not marker.startswith(text[at:]):
-        at = text.find(marker[0], at + 1)
-    return len(text) if at < 0 else at
+def _context_ids(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Sequence[int]:
+    """Tokens for an answer's text to go on from, so that SentencePiece keeps the space at its start."""
+    if tokenizer.decode(list(prompt_ids[-1:])):
+        return prompt_ids
+    return token_ids(tokenizer.backend, ".")  # a token with no text would not keep the space
 
 
 def _last_whole_characters(decode: Decode, tokens: Sequence[int]) -> list[int]:

@@ -1,76 +1,89 @@
-"""Checks an order's grammar. Where a tool's schema is at fault, it names the tool or, if not strict, loosens it."""
+"""Checks that a request's grammar compiles.
+
+Where a tool's schema is at fault, a strict tool is named in the error, and any other gets a looser schema.
+"""
 
 import asyncio
 import time
 from dataclasses import replace
 
 from proxy import limits
-from proxy.api.openai.protocol import Function, Generation
-from proxy.errors import ApiError
+from proxy.errors import ApiError, invalid_requests_as_400
 from proxy.processing import json_schemas
-from proxy.processing.input_processor import GenerationRequest, blaming
-from proxy.processing.structured_output import ToolConfig, constraint_of
+from proxy.processing.inputs import ToolDefinition
+from proxy.processing.request import Constraint, GenerationRequest, ToolConfig
+from proxy.processing.structured_output import build_constraint
 
 
-async def with_checked_grammar(order: GenerationRequest) -> GenerationRequest:
-    """The order, with a grammar that a worker can compile. Else it raises `ApiError`."""
-    if order.constraint is None:
-        return order
+async def with_checked_grammar(request: GenerationRequest) -> GenerationRequest:
+    """Return the request with a grammar that a worker can compile, or raise `ApiError`."""
+    if request.constraint is None:
+        return request
     try:
-        await order.model.checker.check(order.constraint.grammar, order.constraint.param)
-        return order
+        await _check(request, request.constraint)
+        return request
     except ApiError as error:
-        if error.status != 400 or order.calling is None:
+        if error.status != 400 or request.tool_config is None:
             raise
         refusal = error
 
-    give_up_at = time.monotonic() + limits.SCHEMA_CPU_S
-    functions = []
-    for function in order.calling.functions:
-        if time.monotonic() < give_up_at:
-            functions.append(await _compilable(function, order.calling, order))
-        elif order.calling.required and not function.strict:  # there is no time to see whether it is at fault
-            functions.append(_loosened(function))
-        else:
-            functions.append(function)
-    if functions == list(order.calling.functions):
+    tools = await _compilable_tools(request, request.tool_config)
+    if tools == list(request.tool_config.tools):
         raise refusal
-    return await _with_calling(order, replace(order.calling, functions=functions))
+    return await _with_tool_config(request, replace(request.tool_config, tools=tools))
 
 
-async def _compilable(function: Function, calling: ToolConfig, order: GenerationRequest) -> Function:
-    if not (function.strict or calling.required):
-        return function  # its schema is not in the grammar
-    alone = ToolConfig(calling.form, [function], required=True, several=False)
-    with blaming("messages"):
-        constraint = await asyncio.to_thread(constraint_of, Generation(), alone, None, order.model.codec.token_of)
+async def _compilable_tools(request: GenerationRequest, tool_config: ToolConfig) -> list[ToolDefinition]:
+    deadline = time.monotonic() + limits.SCHEMA_CPU_S
+    tools = []
+    for tool in tool_config.tools:
+        if time.monotonic() < deadline:
+            tools.append(await _compilable_tool(request, tool_config, tool))
+        elif tool_config.required and not tool.strict:  # there is no time to see whether it is at fault
+            tools.append(_loosened(tool))
+        else:
+            tools.append(tool)
+    return tools
+
+
+async def _compilable_tool(request: GenerationRequest, tool_config: ToolConfig, tool: ToolDefinition) -> ToolDefinition:
+    """Try the tool in a grammar of its own."""
+    if not (tool.strict or tool_config.required):
+        return tool  # its schema is not in the grammar
+    alone = ToolConfig(tool_config.format, [tool], required=True, parallel=False)
+    with invalid_requests_as_400():
+        constraint = await asyncio.to_thread(build_constraint, request.model.tokenizer, tool_config=alone)
     assert constraint
     try:
-        await order.model.checker.check(constraint.grammar, constraint.param)
+        await _check(request, constraint)
     except ApiError as error:
         if error.status != 400:
             raise
-        if function.strict:
+        if tool.strict:
             reason = str(error).removeprefix(f"{constraint.param}: ")
-            message = f"tools: the schema of {function.name!r} cannot be enforced: {reason} Change it, or drop strict."
+            message = f"tools: the schema of {tool.name!r} cannot be enforced: {reason} Change it, or drop strict."
             raise ApiError(400, message, "tools") from None
-        return _loosened(function)
-    return function
+        return _loosened(tool)
+    return tool
 
 
-def _loosened(function: Function) -> Function:
-    if function.parameters is None:
-        return function
-    return function.model_copy(update={"parameters": json_schemas.outline(function.parameters)})
+def _loosened(tool: ToolDefinition) -> ToolDefinition:
+    if tool.parameters is None:
+        return tool
+    return replace(tool, parameters=json_schemas.outline(tool.parameters))
 
 
-async def _with_calling(order: GenerationRequest, calling: ToolConfig) -> GenerationRequest:
-    with blaming("messages"):
+async def _with_tool_config(request: GenerationRequest, tool_config: ToolConfig) -> GenerationRequest:
+    with invalid_requests_as_400():
         constraint = await asyncio.to_thread(
-            constraint_of, order.body, calling, order.thinking, order.model.codec.token_of
+            build_constraint, request.model.tokenizer, request.structured_output, tool_config, request.reasoning_config
         )
     assert constraint
-    await order.model.checker.check(constraint.grammar, constraint.param)
-    for ticket in order.tickets:
-        ticket.job.grammar = constraint.grammar
-    return replace(order, constraint=constraint, calling=calling)
+    await _check(request, constraint)
+    for prompt in request.prompts:
+        prompt.engine_request.grammar = constraint.grammar
+    return replace(request, constraint=constraint, tool_config=tool_config)
+
+
+async def _check(request: GenerationRequest, constraint: Constraint) -> None:
+    await request.model.grammar_checker.check(constraint.grammar, constraint.param)

@@ -1,251 +1,265 @@
-"""From a request's body to jobs for the workers. Everything that can be refused is refused here, before the 200."""
+"""Checks and tokenizes a `GenerationInput`. Whatever can be refused is refused here, before the reply begins."""
 
-import contextlib
-import dataclasses
 import secrets
-from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence, Set
 
 from proxy import limits
-from proxy.api.openai.protocol import AllowedTools, Chat, Completion, NamedTool
-from proxy.errors import ApiError
 from proxy.processing import reasoning_parser
 from proxy.processing.chat_prompt import ChatPrompt, encode_chat
+from proxy.processing.inputs import (
+    ChatInput,
+    ChoiceOutput,
+    GenerationInput,
+    RawPrompt,
+    RegexOutput,
+    SamplingOptions,
+    ToolChoice,
+    ToolDefinition,
+)
+from proxy.processing.request import (
+    Constraint,
+    GenerationRequest,
+    OutputOptions,
+    ReasoningConfig,
+    TokenizedPrompt,
+    ToolConfig,
+)
 from proxy.processing.served_model import ServedModel
-from proxy.processing.structured_output import Constraint, ReasoningConfig, ToolConfig, constraint_of
-from serving_core.errors import ContextOverflow, InvalidRequest
+from proxy.processing.structured_output import build_constraint
+from serving_core.errors import InvalidRequest
 from serving_core.kv.block_hash import hash_fields
 from serving_core.request import Capacity, SamplingParams, check_min_tokens
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.convert import sampling_message
 
-_COMPLETION_TOKENS = 16  # OpenAI's default; a chat's is all the room there is
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
+class InputProcessor:
+    """Makes requests for one model, whose workers have the given capacities."""
 
-@dataclass(frozen=True)
-class TokenizedPrompt:
-    """One prompt, for all its choices."""
+    def __init__(self, model: ServedModel, capacities: Set[Capacity]) -> None:
+        self._model = model
+        self._capacities = capacities
+        self._largest = max(capacities, key=lambda capacity: capacity.room(0))
+        self._context_tokens = self._largest.room(0)
 
-    job: pb.EngineRequest
-    keys: list[bytes]  # of the whole blocks that a cache could spare it
-    echo: str = ""
-
-
-@dataclass(frozen=True)
-class GenerationRequest:
-    body: Completion | Chat
-    model: ServedModel
-    tickets: Sequence[TokenizedPrompt]
-    constraint: Constraint | None = None
-    calling: ToolConfig | None = None
-    thinking: ReasoningConfig | None = None
-
-    @property
-    def echo_only(self) -> bool:
-        """A worker always samples one token, which is then dropped."""
-        return self.body.max_tokens == 0 and not self.body.max_completion_tokens
-
-
-def make_order(
-    body: Completion | Chat, model: ServedModel, capacities: Set[Capacity], tenant: str = ""
-) -> GenerationRequest:
-    """It tokenizes and hashes, so call it off the event loop."""
-    model.check_name(body.model)
-    with blaming("messages" if isinstance(body, Chat) else "prompt"):
-        texts: Sequence[str | list[int]]
-        calling = thinking = None
-        if isinstance(body, Chat):
-            calling = _calling(body, model)
-            prompt = encode_chat(
-                model,
-                body,
-                body.tools if calling else [],
-                max(capacity.room(0) for capacity in capacities),
-                add_special_tokens=bool(body.add_special_tokens),
-                to_cut=bool(body.truncate_prompt_tokens),
+    def process(self, inputs: GenerationInput, tenant: str = "") -> GenerationRequest:
+        """Make the request, or raise `InvalidRequest`. This tokenizes and hashes, so call it off the event loop."""
+        raw_prompts: Sequence[RawPrompt]
+        tool_config = None
+        reasoning_config = None
+        if isinstance(inputs.prompt, ChatInput):
+            chat = inputs.prompt
+            tool_config = self._tool_config(chat.tools, inputs.tool_choice)
+            chat_prompt = encode_chat(
+                self._model,
+                chat,
+                self._context_tokens,
+                add_special_tokens=inputs.add_special_tokens,
+                allow_overflow=inputs.truncate_prompt_tokens is not None,
             )
-            texts = [prompt.ids]
-            thinking = _thinking(body, model, prompt)
+            reasoning_config = self._reasoning_config(chat, chat_prompt, inputs.separate_reasoning)
+            raw_prompts = [chat_prompt.ids]
         else:
-            texts = body.prompt
-        order = GenerationRequest(
-            body, model, [], constraint_of(body, calling, thinking, model.codec.token_of), calling, thinking
+            raw_prompts = inputs.prompt
+
+        constraint = build_constraint(self._model.tokenizer, inputs.structured_output, tool_config, reasoning_config)
+        _check_options(inputs, len(raw_prompts), constraint)
+        shared = self._shared_engine_request(inputs, constraint, tenant)
+        prompts = [self._tokenized_prompt(raw_prompt, inputs, shared) for raw_prompt in raw_prompts]
+        if inputs.echo:
+            _check_echo_size(inputs, prompts)
+        return GenerationRequest(
+            model=self._model,
+            prompts=prompts,
+            n=inputs.n,
+            output=_output_options(inputs),
+            structured_output=inputs.structured_output,
+            tool_config=tool_config,
+            reasoning_config=reasoning_config,
+            constraint=constraint,
         )
-        _check_together(order, len(texts))
-        scope = hash_fields(tenant=tenant.encode(), salt=body.cache_salt.encode()).hex()
-        tickets = _tickets(order, texts, capacities, scope)
-        if isinstance(body, Completion) and body.echo:
-            echoed = sum(len(ticket.job.prompt) for ticket in tickets) * body.n * ((body.logprobs or 0) + 1)
-            if echoed > limits.ECHOED:
-                raise InvalidRequest(
-                    f"Prompt tokens * n * (logprobs + 1) is {echoed}, over the limit of {limits.ECHOED}.",
-                    "echo",
-                )
-        return dataclasses.replace(order, tickets=tickets)
+
+    def _tool_config(self, tools: Sequence[ToolDefinition], choice: ToolChoice) -> ToolConfig | None:
+        if not tools and choice.allowed is None and not choice.required:
+            return None
+        offered = frozenset(tool.name for tool in tools)
+        if len(offered) < len(tools):
+            raise InvalidRequest("Two of the tools have the same name.", "tools")
+        allowed = offered if choice.allowed is None else choice.allowed
+        if not allowed or not allowed <= offered:
+            missing = repr(min(allowed - offered)) if allowed else "a tool"
+            raise InvalidRequest(f"tool_choice asks for {missing}, which is not in tools.", "tool_choice")
+        tool_format = self._model.template.tool_format
+        if tool_format is None:
+            raise InvalidRequest(
+                "This model's chat template writes tool calls in a format other than Hermes', Llama 3's and Mistral's "
+                "list. If it is one of them after all, start Baton with --tool-call-parser.",
+                "tools",
+            )
+        return ToolConfig(
+            tool_format,
+            [tool for tool in tools if tool.name in allowed],
+            required=choice.required,
+            parallel=choice.parallel,
+            prompt_has_others=allowed != offered,
+        )
+
+    def _reasoning_config(self, chat: ChatInput, prompt: ChatPrompt, separate: bool | None) -> ReasoningConfig | None:
+        """The request decides whether reasoning is separated, or else the operator, or else the template."""
+        template_format = self._model.template.reasoning_format
+        tags = template_format or reasoning_parser.THINK
+        prompt_text = prompt.quoted.rstrip()
+        if separate is None:
+            separate = self._model.separate_reasoning
+        if separate is None:
+            # A template turns reasoning off by writing an empty thought.
+            separate = template_format is not None and not prompt_text.endswith(tags.closer)
+        if not separate:
+            return None
+
+        last_message = chat.messages[-1]
+        answer_so_far = ""
+        if chat.continue_final_message and last_message["role"] == "assistant":
+            answer_so_far = last_message["content"]
+        in_mid_thought = answer_so_far.rfind(tags.opener) > answer_so_far.rfind(tags.closer)
+        return ReasoningConfig(opened=in_mid_thought or prompt_text.endswith(tags.opener), format=tags)
+
+    def _shared_engine_request(
+        self, inputs: GenerationInput, constraint: Constraint | None, tenant: str
+    ) -> pb.EngineRequest:
+        """What the prompts have in common, such as a long logit_bias, is checked and converted once."""
+        sampling = self._sampling_params(inputs)
+        self._largest.check_sampling(sampling)
+        cache_scope = hash_fields(tenant=tenant.encode(), salt=inputs.cache_salt.encode()).hex()
+        grammar = constraint.grammar if constraint else ""
+        return pb.EngineRequest(sampling=sampling_message(sampling), tenant=cache_scope, grammar=grammar)
+
+    def _sampling_params(self, inputs: GenerationInput) -> SamplingParams:
+        """Each prompt later gets its own `max_tokens` and `seed`."""
+        options = inputs.sampling
+
+        def or_default(value: float | None, name: str, neutral: float) -> float:
+            return self._model.defaults.get(name, neutral) if value is None else value
+
+        top_p = or_default(options.top_p, "top_p", 1.0)
+        top_k = or_default(options.top_k, "top_k", 0)
+        if not 0 < top_k < self._largest.vocab_size:
+            top_k = 0
+        if top_p == 0:  # only the likeliest token is left
+            top_p = 1.0
+            top_k = 1
+
+        stop_token_ids = set(options.stop_token_ids)
+        if not options.ignore_eos:
+            stop_token_ids.update(self._model.tokenizer.end_token_ids)
+        return SamplingParams(
+            max_tokens=self._context_tokens,
+            min_tokens=options.min_tokens,
+            temperature=or_default(options.temperature, "temperature", 1.0),
+            top_p=top_p,
+            top_k=int(top_k),
+            min_p=or_default(options.min_p, "min_p", 0.0),
+            repetition_penalty=or_default(options.repetition_penalty, "repetition_penalty", 1.0),
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            logit_bias=tuple(options.logit_bias.items()),
+            stop_token_ids=frozenset(stop_token_ids),
+            logprobs=options.logprobs,
+            prompt_logprobs=options.logprobs if inputs.echo else None,
+            choices=inputs.n,
+        )
+
+    def _tokenized_prompt(self, raw: RawPrompt, inputs: GenerationInput, shared: pb.EngineRequest) -> TokenizedPrompt:
+        all_ids = self._token_ids(raw, inputs)
+        ids = all_ids[-inputs.truncate_prompt_tokens :] if inputs.truncate_prompt_tokens else all_ids
+        seed = inputs.sampling.seed
+
+        engine_request = pb.EngineRequest()
+        engine_request.CopyFrom(shared)
+        engine_request.sampling.max_tokens = self._max_tokens(ids, inputs.sampling)
+        engine_request.sampling.seed = secrets.randbits(64) if seed is None else seed % 2**64
+        engine_request.prompt.extend(ids)
+
+        # A prompt's logprobs come from computing it, so a prefix cache is of no use to a request for them.
+        wants_prompt_logprobs = shared.sampling.HasField("prompt_logprobs")
+        block_hashes = [] if wants_prompt_logprobs else self._model.block_hashes(ids, shared.tenant)
+
+        if not inputs.echo:
+            echo_text = ""
+        elif isinstance(raw, str) and len(ids) == len(all_ids):
+            echo_text = raw
+        else:
+            echo_text = self._model.tokenizer.decode(ids, skip_special=False)
+        return TokenizedPrompt(engine_request, block_hashes, echo_text)
+
+    def _token_ids(self, raw: RawPrompt, inputs: GenerationInput) -> list[int]:
+        if not isinstance(raw, str):
+            self._largest.check_ids(raw, "prompt")
+            return raw
+        return self._model.tokenizer.encode(
+            raw,
+            self._context_tokens,
+            add_special_tokens=inputs.add_special_tokens,
+            allow_overflow=inputs.truncate_prompt_tokens is not None,
+        )
+
+    def _max_tokens(self, prompt_ids: Sequence[int], options: SamplingOptions) -> int:
+        if options.max_tokens is None:
+            room = self._common_room(len(prompt_ids))
+            default = options.default_max_tokens or int(self._model.defaults.get("max_new_tokens", room))
+            max_tokens = min(max(default, options.min_tokens), room)
+        else:
+            max_tokens = max(options.max_tokens, 1)  # a worker samples one token even for an echo alone
+        self._largest.check(prompt_ids, max_tokens)
+        check_min_tokens(options.min_tokens, max_tokens)
+        return max_tokens
+
+    def _common_room(self, prompt_len: int) -> int:
+        """What every worker that fits the prompt can add to it. More would leave the router only the largest."""
+        rooms = [capacity.room(prompt_len) for capacity in self._capacities]
+        return min((room for room in rooms if room > 0), default=1)
 
 
-@contextlib.contextmanager
-def blaming(prompt_field: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequest as error:
-        param = prompt_field if error.param == "prompt" else error.param
-        code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
-        raise ApiError(400, str(error), param, code) from None
-
-
-def _calling(body: Chat, model: ServedModel) -> ToolConfig | None:
-    choice, tools = body.tool_choice, body.tools
-    if choice == "none" or (choice == "auto" and not tools):
-        return None
-    if len({tool.function.name for tool in tools}) < len(tools):
-        raise InvalidRequest("Two of the tools have the same name.", "tools")
-    offered = {tool.function.name for tool in tools}
-    if isinstance(choice, NamedTool):
-        allowed, required = {choice.function.name}, True
-    elif isinstance(choice, AllowedTools):
-        allowed = {tool.function.name for tool in choice.allowed_tools.tools}
-        required = choice.allowed_tools.mode == "required"
-    else:
-        allowed, required = offered, choice == "required"
-    if not allowed or not allowed <= offered:
-        which = repr(min(allowed - offered)) if allowed else "a tool"
-        raise InvalidRequest(f"tool_choice asks for {which}, which is not in tools.", "tool_choice")
-    if (form := model.template.tool_format) is None:
+def _check_options(inputs: GenerationInput, num_prompts: int, constraint: Constraint | None) -> None:
+    """Refuse options that are each valid, but not together."""
+    if num_prompts * inputs.n > limits.ANSWERS:
         raise InvalidRequest(
-            "This model's chat template writes tool calls in a format other than Hermes', Llama 3's and Mistral's "
-            "list. If it is one of them after all, start Baton with --tool-call-parser.",
-            "tools",
+            f"{num_prompts} prompts with n of {inputs.n} are over the limit of {limits.ANSWERS} answers.", "n"
         )
-    return ToolConfig(
-        form,
-        [tool.function for tool in tools if tool.function.name in allowed],
-        required=required,
-        several=body.parallel_tool_calls and not isinstance(choice, NamedTool),
-        shown_others=allowed != offered,
-    )
-
-
-def _thinking(body: Chat, model: ServedModel, prompt: ChatPrompt) -> ReasoningConfig | None:
-    """The request decides whether thoughts are separated, or else the operator, or else the template."""
-    form = model.template.thought_format or reasoning_parser.THINK
-    ending = prompt.quoted.rstrip()
-    separate = model.separate_reasoning if body.separate_reasoning is None else body.separate_reasoning
-    if separate is None:
-        # A template turns thinking off by writing an empty thought.
-        separate = model.template.thought_format is not None and not ending.endswith(form.closer)
-    if not separate:
-        return None
-    last = body.messages[-1]
-    begun = (last.content or "") if body.continue_final_message and last.role == "assistant" else ""
-    in_mid_thought = begun.rfind(form.opener) > begun.rfind(form.closer)
-    return ReasoningConfig(opened=in_mid_thought or ending.endswith(form.opener), form=form)
-
-
-def _check_together(order: GenerationRequest, prompts: int) -> None:
-    body = order.body
-    if prompts * body.n > limits.ANSWERS:
-        raise InvalidRequest(
-            f"{prompts} prompts with n of {body.n} are over the limit of {limits.ANSWERS} answers.", "n"
-        )
-    if isinstance(body, Chat) and body.top_logprobs and not body.logprobs:
-        raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-    if order.echo_only and not (isinstance(body, Completion) and body.echo):
+    if inputs.sampling.max_tokens == 0 and not inputs.echo:
         raise InvalidRequest("max_tokens is 0. It must be at least 1, except with echo.", "max_tokens")
-    if order.constraint and prompts * len(order.constraint.grammar) > limits.SCHEMA_COPIES_BYTES:
-        param, most = order.constraint.param, limits.SCHEMA_COPIES_BYTES >> 20
-        raise InvalidRequest(f"The size of {param} times {prompts} prompts is over the limit of {most} MiB.", param)
-    if order.constraint and body.ignore_eos:
+    if constraint is None:
+        return
+    if num_prompts * len(constraint.grammar) > limits.SCHEMA_COPIES_BYTES:
+        limit_mib = limits.SCHEMA_COPIES_BYTES >> 20
         raise InvalidRequest(
-            f"ignore_eos cannot go with {order.constraint.param}, which ends the answer.", "ignore_eos"
+            f"The size of {constraint.param} times {num_prompts} prompts is over the limit of {limit_mib} MiB.",
+            constraint.param,
+        )
+    if inputs.sampling.ignore_eos:
+        raise InvalidRequest(f"ignore_eos cannot go with {constraint.param}, which ends the answer.", "ignore_eos")
+
+
+def _check_echo_size(inputs: GenerationInput, prompts: Sequence[TokenizedPrompt]) -> None:
+    prompt_tokens = sum(len(prompt.engine_request.prompt) for prompt in prompts)
+    entries_per_token = (inputs.sampling.logprobs or 0) + 1
+    entries = prompt_tokens * inputs.n * entries_per_token
+    if entries > limits.ECHOED:
+        raise InvalidRequest(
+            f"Prompt tokens * n * (logprobs + 1) is {entries}, over the limit of {limits.ECHOED}.", "echo"
         )
 
 
-def _tickets(
-    order: GenerationRequest, texts: Sequence[str | list[int]], capacities: Set[Capacity], tenant: str
-) -> list[TokenizedPrompt]:
-    """What the prompts have in common, such as a long logit_bias, is checked and converted once."""
-    body = order.body
-    capacity = max(capacities, key=lambda capacity: capacity.room(0))
-    sampling = _sampling(order, capacity)
-    capacity.check_sampling(sampling)
-    grammar = order.constraint.grammar if order.constraint else ""
-    shared = pb.EngineRequest(sampling=sampling_message(sampling), tenant=tenant, grammar=grammar)
-
-    tickets = []
-    for text in texts:
-        prompt, echo = _prompt_and_echo(order, text, capacity)
-        job = pb.EngineRequest()
-        job.CopyFrom(shared)
-        job.sampling.max_tokens = _max_tokens(order, prompt, capacity, _common_room(capacities, len(prompt)))
-        job.sampling.seed = secrets.randbits(64) if body.seed is None else body.seed % 2**64
-        job.prompt.extend(prompt)
-        keys = order.model.keys_of(prompt, tenant) if sampling.prompt_logprobs is None else []
-        tickets.append(TokenizedPrompt(job, keys, echo))
-    return tickets
-
-
-def _prompt_and_echo(order: GenerationRequest, text: str | list[int], capacity: Capacity) -> tuple[list[int], str]:
-    body, codec = order.body, order.model.codec
-    if isinstance(text, str):
-        add = body.add_special_tokens is not False
-        whole = codec.encode(text, capacity.room(0), add_special_tokens=add, to_cut=bool(body.truncate_prompt_tokens))
-    else:
-        capacity.check_ids(text, "prompt")
-        whole = text
-    prompt = whole[-body.truncate_prompt_tokens :] if body.truncate_prompt_tokens else whole
-    if not (isinstance(body, Completion) and body.echo):
-        return prompt, ""
-    return prompt, text if isinstance(text, str) and len(prompt) == len(whole) else codec.spell(prompt)
-
-
-def _max_tokens(order: GenerationRequest, prompt: Sequence[int], capacity: Capacity, room: int) -> int:
-    body = order.body
-    usual = int(order.model.defaults.get("max_new_tokens", room)) if isinstance(body, Chat) else _COMPLETION_TOKENS
-    asked = 1 if order.echo_only else body.max_completion_tokens or body.max_tokens
-    max_tokens = asked or min(max(usual, body.min_tokens), room)
-    try:
-        capacity.check(prompt, max_tokens)
-    except InvalidRequest as error:
-        if body.max_completion_tokens and error.param == "max_tokens":
-            error.param = "max_completion_tokens"
-        raise
-    check_min_tokens(body.min_tokens, max_tokens)
-    return max_tokens
-
-
-def _sampling(order: GenerationRequest, capacity: Capacity) -> SamplingParams:
-    """Each prompt then gets its own `max_tokens` and `seed`."""
-    body, defaults = order.body, order.model.defaults
-    settled: dict[str, Any] = {
-        name: defaults.get(name, neutral) if getattr(body, name) is None else getattr(body, name)
-        for name, neutral in _NEUTRAL.items()
-    }
-    settled["top_k"] = int(settled["top_k"]) if 0 < settled["top_k"] < capacity.vocab_size else 0
-    if not settled["top_p"]:
-        settled |= {"top_p": 1.0, "top_k": 1}
-    if isinstance(body, Chat):
-        logprobs = body.top_logprobs if body.logprobs else None
-        scores = None
-    else:
-        logprobs = body.logprobs
-        scores = body.logprobs if body.echo else None
-    return SamplingParams(
-        max_tokens=capacity.room(0),
-        min_tokens=body.min_tokens,
-        logprobs=logprobs,
-        prompt_logprobs=scores,
-        stop_token_ids=frozenset([*body.stop_token_ids, *([] if body.ignore_eos else order.model.codec.end_token_ids)]),
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        logit_bias=tuple(body.logit_bias.items()),
-        choices=body.n,
-        **settled,
+def _output_options(inputs: GenerationInput) -> OutputOptions:
+    # SentencePiece writes a text's first word with a space, and drops that when it decodes. A chat's answer is such a
+    # text of its own, unless it continues a message, or is held to a regex or a choice, for which the space counts.
+    is_new_message = isinstance(inputs.prompt, ChatInput) and not inputs.prompt.continue_final_message
+    space_counts = isinstance(inputs.structured_output, RegexOutput | ChoiceOutput)
+    return OutputOptions(
+        stop=inputs.stop,
+        include_stop_str=inputs.include_stop_str,
+        min_tokens=inputs.sampling.min_tokens,
+        skip_special_tokens=inputs.skip_special_tokens,
+        continues_prompt=space_counts or not is_new_message,
+        echo_only=inputs.sampling.max_tokens == 0,
     )
-
-
-def _common_room(capacities: Set[Capacity], prompt_len: int) -> int:
-    """What every worker that fits the prompt can add to it. More would leave the router only the largest."""
-    return min((room for capacity in capacities if (room := capacity.room(prompt_len)) > 0), default=1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from proxy.api.openai.protocol import Json
+from proxy.processing.inputs import Json
 
 _OPEN_ON_PURPOSE = {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
 _OWN_SHAPE = {"properties", "required", "items", "prefixItems", *_OPEN_ON_PURPOSE}

@@ -7,8 +7,8 @@ import json
 from collections.abc import Container, Sequence
 from typing import Any
 
-from proxy.processing.detokenizer import start_of_overlap
-from proxy.processing.tool_parser import LLAMA_3, MISTRAL, Found, ToolParser
+from proxy.processing.partial_tag import partial_tag_start
+from proxy.processing.tool_parser import LLAMA_3, MISTRAL, ParsedText, ToolParser
 
 
 def writes_call_lists(template_source: str) -> bool:
@@ -34,14 +34,14 @@ class MistralToolParser:
     def complete(self) -> bool:
         return self._items.complete
 
-    def push(self, text: str) -> Found:
+    def push(self, text: str) -> ParsedText:
         content = ""
         if not self._after_marker:
             content, text = self._read_up_to_marker(text)
         if self._after_marker and not self._in_list:
             text = self._read_bracket(text)
         found = self._items.push(text)
-        return Found(content + self._as_content(found.content), found.calls)
+        return ParsedText(content + self._as_content(found.content), found.calls)
 
     def finish(self) -> str:
         """Content that was held back in vain."""
@@ -55,7 +55,7 @@ class MistralToolParser:
             self._held = marker
             self._after_marker = True
             return content, rest
-        certain = start_of_overlap(content, MISTRAL.opener)
+        certain = partial_tag_start(content, MISTRAL.opener)
         self._held = content[certain:]
         return content[:certain], ""
 

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from proxy.api.openai.protocol import Chat
 from proxy.processing.detokenizer import IncrementalDetokenizer
-from proxy.processing.input_processor import GenerationRequest
+from proxy.processing.request import GenerationRequest
 from serving_core.rpc import baton_pb2 as pb
 
 _SUMMED = ("transferred_tokens", "fetched_tokens", "recomputed_tokens")
-_FEW_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -33,20 +31,15 @@ class OutputDelta:
 
 class OutputProcessor:
     def __init__(self, order: GenerationRequest, ticket: int) -> None:
-        self.ticket = order.tickets[ticket]
-        body = order.body
+        self.ticket = order.prompts[ticket]
         self.cut_short: list[int] = []  # choices that a stop string has ended, which the worker is still to be told
-        self._order, self._first_index = order, ticket * body.n
-        decode = order.model.codec.decode if body.skip_special_tokens else order.model.codec.spell
-        before = _text_before(order, self.ticket.job.prompt)
+        self._order, self._first_index = order, ticket * order.n
         self._open = {
-            choice: IncrementalDetokenizer(
-                decode, before, body.stop, body.min_tokens, keep_stop=body.include_stop_str_in_output
-            )
-            for choice in range(body.n)
+            choice: IncrementalDetokenizer(order.model.tokenizer, self.ticket.engine_request.prompt, order.output)
+            for choice in range(order.n)
         }
         self._answers = [array("I") for _ in self._open]
-        self._moves = [0] * body.n
+        self._moves = [0] * order.n
         self._routes: dict[object, pb.Route] = {}  # by leg, the first first
         self._scores, self._first_token_at = list[pb.Token](), 0.0
         self._decode_worker, self._read_at = "", 0.0
@@ -86,7 +79,7 @@ class OutputProcessor:
 
     def _piece(self, token: pb.Token, scores: Sequence[pb.Token]) -> OutputDelta:
         index, text, reason = self._first_index + token.choice, self._open[token.choice], token.finish_reason
-        if self._order.echo_only:
+        if self._order.output.echo_only:
             return OutputDelta(index, ending=self._end(token.choice, "length"), prompt_logprobs=scores)
         fresh = "" if reason == "stop" else text.push(token.id)  # an end token is not text
         if not reason and not text.stopped:
@@ -113,18 +106,3 @@ class OutputProcessor:
             "decode_ms": round(max(0.0, since_first_token_ms - route.handoff_ms), 2),
         }
         return FinishInfo(finish_reason, route.cached_tokens, told)
-
-
-def _text_before(order: GenerationRequest, prompt: Sequence[int]) -> Sequence[int]:
-    """The tokens that the answer's text goes on from.
-
-    SentencePiece writes a text's first word with a space, and drops that when it decodes. A chat's answer is such a
-    text of its own, unless it continues a message, or is held to a regex or a choice, for which the space counts.
-    """
-    body = order.body
-    if isinstance(body, Chat) and not body.continue_final_message and not body.structured_outputs:
-        return ()
-    codec = order.model.codec
-    if codec.decode(list(prompt[-1:])):
-        return prompt
-    return codec.encode(".", _FEW_TOKENS, add_special_tokens=False)  # a hidden token would not keep the space

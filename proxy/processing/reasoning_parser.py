@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from proxy.processing.detokenizer import start_of_overlap
+from proxy.processing.partial_tag import partial_tag_start
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class ReasoningParser:
             if closed:
                 self._stage = _Stage.AFTER
             elif not last:
-                safe = start_of_overlap(reasoning, self._form.closer)
+                safe = partial_tag_start(reasoning, self._form.closer)
                 reasoning, self._held = reasoning[:safe], reasoning[safe:]
         if self._stage is _Stage.AFTER and (text := text.lstrip()):
             self._stage = _Stage.ANSWERING

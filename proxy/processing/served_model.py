@@ -33,12 +33,12 @@ class ServedModel:
         self.names = list(presentation.names) or [info.model]
         self.defaults = dict(text.generation_defaults)
         self.separate_reasoning = presentation.separate_reasoning
-        self.codec = Tokenizer(text)
+        self.tokenizer = Tokenizer(text)
         self.template = ChatTemplate(text, presentation.chat_template, presentation.tool_format)
         self.control_tokens = ControlTokens(
-            self.codec.tokenizer, self.template.source, text.special_tokens.get("unk_token")
+            self.tokenizer.backend, self.template.source, text.special_tokens.get("unk_token")
         )
-        self.checker = GrammarChecker(text, info.vocab_size)
+        self.grammar_checker = GrammarChecker(text, info.vocab_size)
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -47,6 +47,6 @@ class ServedModel:
             )
             raise ApiError(404, message, "model", "model_not_found")
 
-    def keys_of(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
+    def block_hashes(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
         chain = BlockHasher(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
         return chain.full(prompt, len(prompt))

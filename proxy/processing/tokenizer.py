@@ -50,20 +50,22 @@ class Tokenizer:
 
     def __init__(self, model: pb.TextModel) -> None:
         self.end_token_ids = list(model.end_token_ids)
-        self.tokenizer = tokenizers.Tokenizer.from_str(model.tokenizer_json)
-        self._added = self.tokenizer.get_added_tokens_decoder()
+        self.backend = tokenizers.Tokenizer.from_str(model.tokenizer_json)
+        self._added = self.backend.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in self._added.items()}
         self._hidden = {i for i, token in self._added.items() if token.special and token.content not in MARKERS}
-        self._bos = self.tokenizer.token_to_id(model.special_tokens.get("bos_token", ""))
-        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
-        self._byte_level = isinstance(self.tokenizer.decoder, decoders.ByteLevel)
-        self._before, self._after = _added_around_a_text(self.tokenizer)
+        self._bos = self.backend.token_to_id(model.special_tokens.get("bos_token", ""))
+        self._longest_token = max(map(len, self.backend.get_vocab()))
+        self._byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
+        self._before, self._after = _added_around_a_text(self.backend)
         self._huge_text_lock = threading.Lock()
 
-    def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool = True, to_cut: bool = False) -> list[int]:
-        """`to_cut`: the caller only counts or shortens the tokens, so there may be more than `max_tokens` of them."""
-        with self.admitted(text, max_tokens, to_cut=to_cut):
-            ids = token_ids(self.tokenizer, text)
+    def encode(
+        self, text: str, max_tokens: int, *, add_special_tokens: bool = True, allow_overflow: bool = False
+    ) -> list[int]:
+        """`allow_overflow` lets there be more than `max_tokens`, for a caller that counts or shortens them."""
+        with self.admitted(text, max_tokens, allow_overflow=allow_overflow):
+            ids = token_ids(self.backend, text)
         return self.with_special_tokens(ids) if add_special_tokens else ids
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
@@ -74,10 +76,10 @@ class Tokenizer:
         return ([] if has_own_bos else self._before) + ids + self._after
 
     @contextlib.contextmanager
-    def admitted(self, text: str, max_tokens: int, *, to_cut: bool) -> Iterator[None]:
+    def admitted(self, text: str, max_tokens: int, *, allow_overflow: bool) -> Iterator[None]:
         """Bounds the cost of tokenizing `text` in the block. Huge texts take turns, and hopeless ones are refused."""
         most_chars = max_tokens * self._longest_token
-        if to_cut:
+        if allow_overflow:
             most_chars = max(most_chars, limits.TOKENIZE_CHARS)
             if len(text) > most_chars:
                 raise InvalidRequest(f"A prompt of {len(text)} characters exceeds the limit of {most_chars}.", "prompt")
@@ -94,29 +96,27 @@ class Tokenizer:
         tokens = 0
         for start in range(0, len(text), _WINDOW_CHARS):
             window = text[start : start + _WINDOW_CHARS]
-            tokens += len(token_ids(self.tokenizer, window))
+            tokens += len(token_ids(self.backend, window))
             if tokens > max_tokens + self._longest_token:
                 return True
             tokens -= self._longest_token  # the cut may have broken a token into as many
         return False
 
-    def decode(self, ids: list[int]) -> str:
-        return self.spell([token for token in ids if token not in self._hidden])
-
-    def spell(self, ids: list[int]) -> str:
-        """With the special tokens."""
+    def decode(self, ids: list[int], *, skip_special: bool = True) -> str:
+        if skip_special:
+            ids = [token_id for token_id in ids if token_id not in self._hidden]
         if len(ids) > _LONG:  # again, the batch call lets go of the GIL
-            return str(self.tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
-        return str(self.tokenizer.decode(ids, skip_special_tokens=False))
+            return str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
+        return str(self.backend.decode(ids, skip_special_tokens=False))
 
     def is_hidden(self, token_id: int) -> bool:
         return token_id in self._hidden
 
-    def token_of(self, marker: str) -> int | None:
+    def added_token_id(self, marker: str) -> int | None:
         return self._added_ids.get(marker)
 
     def token_name(self, token_id: int) -> str:
-        return self.tokenizer.id_to_token(token_id) or ""
+        return self.backend.id_to_token(token_id) or ""
 
     def token_bytes(self, token_id: int) -> bytes:
         """One token's own bytes, which may be a part of a character."""

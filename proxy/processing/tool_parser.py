@@ -14,7 +14,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
-from proxy.processing.detokenizer import start_of_overlap
+from proxy.processing.partial_tag import partial_tag_start
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
@@ -46,16 +46,16 @@ def format_of(template: str) -> ToolFormat | None:
 
 
 @dataclass
-class CallPart:
+class ToolCallDelta:
     index: int
     name: str | None  # on a call's first part
     arguments: str = ""
 
 
 @dataclass
-class Found:
+class ParsedText:
     content: str = ""
-    calls: list[CallPart] = field(default_factory=list)
+    calls: list[ToolCallDelta] = field(default_factory=list)
 
 
 class _Braces:
@@ -85,7 +85,7 @@ class ToolParser:
         self._spoke = False
         # Found since the last `push`.
         self._content: list[str] = []
-        self._parts: list[CallPart] = []
+        self._parts: list[ToolCallDelta] = []
         self._fresh_arguments: list[str] = []
         # Not yet known to be content: these characters, and then the start of an opener or a closer.
         self._held: list[str] = []
@@ -101,11 +101,11 @@ class ToolParser:
         """There are calls, and none was cut short."""
         return self.calls > 0 and self._read != self._arguments
 
-    def push(self, text: str) -> Found:
+    def push(self, text: str) -> ParsedText:
         for char in text:
             self._read(char)
         self._flush_arguments()
-        found = Found("".join(self._content), self._parts)
+        found = ParsedText("".join(self._content), self._parts)
         self._content = []
         self._parts = []
         return found
@@ -127,7 +127,7 @@ class ToolParser:
             self._marker = ""
             self._open()
             return
-        marker_at = start_of_overlap(text, opener)
+        marker_at = partial_tag_start(text, opener)
         self._marker = text[marker_at:]
         for plain in text[:marker_at]:
             self._plain(plain)
@@ -190,7 +190,7 @@ class ToolParser:
         if not self._fresh_arguments:
             return
         if not self._parts:
-            self._parts.append(CallPart(self.calls - 1, None))
+            self._parts.append(ToolCallDelta(self.calls - 1, None))
         self._parts[-1].arguments += "".join(self._fresh_arguments)
         self._fresh_arguments.clear()
 
@@ -227,7 +227,7 @@ class ToolParser:
     def _announce(self, name: str, arguments: str) -> bool:
         """Without an opener, only its name tells a call from an answer in JSON."""
         if self._form.opener or name in self._names:
-            self._parts.append(CallPart(self.calls, name, arguments))
+            self._parts.append(ToolCallDelta(self.calls, name, arguments))
             self.calls += 1
             self._announced = True
         return self._announced

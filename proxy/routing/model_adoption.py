@@ -54,7 +54,7 @@ class ModelAdoption:
 
     async def close(self) -> None:
         if self.model:
-            await self.model.checker.close()
+            await self.model.grammar_checker.close()
 
     async def _propose(self, release: Release, worker: pb.WorkerInfo) -> None:
         """Record the release once the worker has sent its model, unless another proxy has decided meanwhile."""
@@ -87,7 +87,7 @@ class ModelAdoption:
         if model and model is not present:
             self._announce(release, model)
         if present and model is not present:
-            await present.checker.close()
+            await present.grammar_checker.close()
 
     def _announce(self, release: Release, model: ServedModel) -> None:
         label = f", release {release.label}" if release.label else ""

@@ -4,7 +4,7 @@ import orjson
 
 from proxy.api.openai.parsing import parse
 from proxy.api.openai.protocol import Chat
-from proxy.processing.input_processor import make_order
+from proxy.api.openai.to_request import to_request
 from proxy.processing.served_model import ModelOverrides, ServedModel
 from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
@@ -32,15 +32,15 @@ def served(text, **presentation):
 
 def order_of(model, messages, **fields):
     body = parse(Chat, orjson.dumps({"messages": messages} | fields))
-    return make_order(body, model, {Capacity(10**6, CONTEXT, CONTEXT)})
+    return to_request(body, model, {Capacity(10**6, CONTEXT, CONTEXT)})
 
 
 def prompt_ids(model, messages, **fields):
-    return list(order_of(model, messages, **fields).tickets[0].job.prompt)
+    return list(order_of(model, messages, **fields).prompts[0].engine_request.prompt)
 
 
 def prompt_text(model, messages, **fields):
-    return model.codec.spell(prompt_ids(model, messages, **fields))
+    return model.tokenizer.decode(prompt_ids(model, messages, **fields), skip_special=False)
 
 
 def said(role, content, **fields):

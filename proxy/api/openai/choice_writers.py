@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from proxy.api.openai import logprobs
 from proxy.api.openai.protocol import Chat, Completion, Json
-from proxy.processing.input_processor import GenerationRequest, TokenizedPrompt
 from proxy.processing.output_processor import FinishInfo, OutputDelta
+from proxy.processing.request import GenerationRequest, TokenizedPrompt
 from proxy.processing.tokenizer import Tokenizer
-from proxy.processing.tool_parser import CallPart, Found
+from proxy.processing.tool_parser import ParsedText, ToolCallDelta
 from serving_core.rpc import baton_pb2 as pb
 
 _SLICE_CHARS = 1024  # read for thoughts and calls between two turns of the event loop
@@ -43,16 +43,18 @@ class KeptAnswer:
 class Echo:
     """A prompt that its choices repeat. Its logprobs are written once for them all, and let go after the last."""
 
-    def __init__(self, codec: Tokenizer, ticket: TokenizedPrompt, choices: int) -> None:
-        self.text = ticket.echo
+    def __init__(self, tokenizer: Tokenizer, ticket: TokenizedPrompt, choices: int) -> None:
+        self.text = ticket.echo_text
         self.scores: Sequence[pb.Token] = ()
-        self._codec = codec
-        self._prompt = ticket.job.prompt
+        self._tokenizer = tokenizer
+        self._prompt = ticket.engine_request.prompt
         self._choices_to_come = choices
         self._logprobs: logprobs.Columns = {}
 
     async def take_logprobs(self) -> logprobs.Columns:
-        columns = self._logprobs or await logprobs.prompt_logprobs(self._codec, self.text, self._prompt, self.scores)
+        columns = self._logprobs or await logprobs.prompt_logprobs(
+            self._tokenizer, self.text, self._prompt, self.scores
+        )
         self._choices_to_come -= 1
         self._logprobs = columns if self._choices_to_come else {}
         return columns
@@ -66,7 +68,7 @@ class CompletionWriter:
         self._logprobs = None
         if body.logprobs is not None:
             offset = len(echo.text) if echo else 0
-            self._logprobs = logprobs.CompletionLogprobs(order.model.codec, body.skip_special_tokens, offset)
+            self._logprobs = logprobs.CompletionLogprobs(order.model.tokenizer, body.skip_special_tokens, offset)
 
     async def delta(self, piece: OutputDelta) -> Json:
         if self._echo:
@@ -100,11 +102,11 @@ class ChatWriter:
 
     def __init__(self, order: GenerationRequest, body: Chat) -> None:
         self._body = body
-        self._codec = order.model.codec
+        self._tokenizer = order.model.tokenizer
         self._started = False
-        self._thoughts = order.thinking and order.thinking.reader()
-        self._calling = order.calling
-        self._calls = order.calling and order.calling.reader()
+        self._thoughts = order.reasoning_config and order.reasoning_config.new_parser()
+        self._calling = order.tool_config
+        self._calls = order.tool_config and order.tool_config.new_parser()
 
     async def delta(self, piece: OutputDelta) -> Json:
         thought, found = self._read(piece.text, last=piece.ending is not None)
@@ -126,21 +128,21 @@ class ChatWriter:
             "finish_reason": self._finish_reason(answer.ending),
         }
 
-    def _read(self, text: str, *, last: bool) -> tuple[str, Found]:
+    def _read(self, text: str, *, last: bool) -> tuple[str, ParsedText]:
         """The thought, and the content and calls, that are now certain."""
         thought = ""
         if self._thoughts:
             thought, text = self._thoughts.push(text, last=last)
         if not self._calls:
-            return thought, Found(text)
+            return thought, ParsedText(text)
         found = self._calls.push(text)
         if last:
             found.content += self._calls.finish()
         return thought, found
 
-    async def _read_in_slices(self, text: str) -> tuple[str, Found]:
+    async def _read_in_slices(self, text: str) -> tuple[str, ParsedText]:
         thoughts, contents = [], []
-        calls: list[CallPart] = []
+        calls: list[ToolCallDelta] = []
         for start in range(0, len(text) + 1, _SLICE_CHARS):
             if start:
                 await asyncio.sleep(0)
@@ -153,9 +155,9 @@ class ChatWriter:
                     calls[-1].arguments += part.arguments
                 else:
                     calls.append(part)
-        return "".join(thoughts), Found("".join(contents), calls)
+        return "".join(thoughts), ParsedText("".join(contents), calls)
 
-    def _message(self, thought: str, found: Found) -> Json:
+    def _message(self, thought: str, found: ParsedText) -> Json:
         message: Json = {} if self._started else {"role": "assistant"}
         self._started = True
         message["content"] = None if found.calls and not found.content else found.content
@@ -165,16 +167,16 @@ class ChatWriter:
             message["tool_calls"] = [self._call(part) for part in found.calls]
         return message
 
-    def _call(self, part: CallPart) -> Json:
+    def _call(self, part: ToolCallDelta) -> Json:
         call: Json = {"index": part.index} if self._body.stream else {}
         if part.name is None:
             return call | {"function": {"arguments": part.arguments}}
         function = {"name": part.name, "arguments": part.arguments}
         assert self._calling
-        return call | {"id": self._calling.new_id(), "type": "function", "function": function}
+        return call | {"id": self._calling.new_call_id(), "type": "function", "function": function}
 
     def _logprobs(self, tokens: Sequence[pb.Token]) -> Json:
-        return logprobs.chat_logprobs(self._codec, tokens)
+        return logprobs.chat_logprobs(self._tokenizer, tokens)
 
     def _finish_reason(self, ending: FinishInfo | None) -> str | None:
         if ending is None:

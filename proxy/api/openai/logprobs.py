@@ -19,9 +19,9 @@ _SPACES = re.compile(b" *")
 _WHITESPACE = re.compile(rb"\s*")
 
 
-def chat_logprobs(codec: Tokenizer, tokens: Sequence[pb.Token]) -> Json:
+def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[pb.Token]) -> Json:
     def entry(token_id: int, logprob: float) -> Json:
-        raw = codec.token_bytes(token_id)
+        raw = tokenizer.token_bytes(token_id)
         return {"token": _spelt(raw), "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(raw)}
 
     content = [
@@ -34,8 +34,8 @@ def chat_logprobs(codec: Tokenizer, tokens: Sequence[pb.Token]) -> Json:
 class CompletionLogprobs:
     """For one choice's answer, whose offsets run on from piece to piece."""
 
-    def __init__(self, codec: Tokenizer, skips_special: bool, offset: int) -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: Tokenizer, skips_special: bool, offset: int) -> None:
+        self._tokenizer = tokenizer
         self._skips_special = skips_special
         self._offset = offset  # characters that the text so far has begun
 
@@ -43,9 +43,9 @@ class CompletionLogprobs:
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
-            if not (self._skips_special and self._codec.is_hidden(token.id)):
-                self._offset += _characters(self._codec.token_bytes(token.id))
-        return _completion_logprobs(self._codec, tokens, offsets)
+            if not (self._skips_special and self._tokenizer.is_hidden(token.id)):
+                self._offset += _characters(self._tokenizer.token_bytes(token.id))
+        return _completion_logprobs(self._tokenizer, tokens, offsets)
 
 
 class _PromptOffsets:
@@ -55,8 +55,8 @@ class _PromptOffsets:
     special token. They can also spell less, where a special token takes in the whitespace beside it.
     """
 
-    def __init__(self, codec: Tokenizer, text: str, prompt: Sequence[int]) -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: Tokenizer, text: str, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
         self._text = text.encode()
         self._prompt = prompt
         self._index = 0  # of the next token
@@ -66,8 +66,8 @@ class _PromptOffsets:
 
     def next(self) -> int:
         token_id = self._prompt[self._index]
-        raw = self._codec.token_bytes(token_id)
-        is_special = self._codec.is_hidden(token_id)
+        raw = self._tokenizer.token_bytes(token_id)
+        is_special = self._tokenizer.is_hidden(token_id)
         if self._at_a_start and raw.startswith(b" ") and self._has_an_added_space():
             raw = raw[1:]
         if not self._text.startswith(raw, self._at):
@@ -88,7 +88,7 @@ class _PromptOffsets:
         """Whether the tokens from here on start with more spaces than the text does."""
         spaces = 0
         for index in range(self._index, len(self._prompt)):
-            raw = self._codec.token_bytes(self._prompt[index])
+            raw = self._tokenizer.token_bytes(self._prompt[index])
             spaces += _end_of(_SPACES, raw, 0)
             if raw.strip(b" "):
                 break
@@ -99,18 +99,20 @@ class _PromptOffsets:
         self._at = at
 
 
-async def prompt_logprobs(codec: Tokenizer, text: str, prompt: Sequence[int], scores: Sequence[pb.Token]) -> Columns:
+async def prompt_logprobs(
+    tokenizer: Tokenizer, text: str, prompt: Sequence[int], scores: Sequence[pb.Token]
+) -> Columns:
     """`scores` start at the second token. Nothing predicts the first, so it has no logprob."""
-    offsets = _PromptOffsets(codec, text, prompt)
+    offsets = _PromptOffsets(tokenizer, text, prompt)
     first = {
-        "tokens": [_spelt(codec.token_bytes(prompt[0]))],
+        "tokens": [_spelt(tokenizer.token_bytes(prompt[0]))],
         "token_logprobs": [None],
         "top_logprobs": [None],
         "text_offset": [offsets.next()],
     }
 
     def write(tokens: Sequence[pb.Token]) -> Json:
-        return _completion_logprobs(codec, tokens, [offsets.next() for _ in tokens])
+        return _completion_logprobs(tokenizer, tokens, [offsets.next() for _ in tokens])
 
     return _joined([columns_of(first), await in_slices(write, scores)])
 
@@ -142,9 +144,9 @@ def _joined(parts: Sequence[Columns]) -> Columns:
     return {name: b",".join(filter(None, items)) for name, items in lists.items()}
 
 
-def _completion_logprobs(codec: Tokenizer, tokens: Sequence[pb.Token], offsets: list[int]) -> Json:
+def _completion_logprobs(tokenizer: Tokenizer, tokens: Sequence[pb.Token], offsets: list[int]) -> Json:
     def spell(token_id: int) -> str:
-        return _spelt(codec.token_bytes(token_id))
+        return _spelt(tokenizer.token_bytes(token_id))
 
     def likeliest(token: pb.Token) -> dict[str, float]:
         candidates = [*_alternatives(token), (token.id, token.logprob)]

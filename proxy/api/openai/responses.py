@@ -11,17 +11,17 @@ from collections.abc import AsyncIterator, Sequence
 import orjson
 
 from proxy.api.openai.choice_writers import ChatWriter, CompletionWriter, Echo, KeptAnswer
-from proxy.api.openai.protocol import Chat, Json
-from proxy.processing.input_processor import GenerationRequest
+from proxy.api.openai.protocol import Chat, Completion, Json
 from proxy.processing.output_processor import FinishInfo, OutputDelta
+from proxy.processing.request import GenerationRequest
 
 
 class ResponseBuilder:
     """Give it each piece: through `chunks` for a stream, or else through `keep`, and then call `whole`."""
 
-    def __init__(self, order: GenerationRequest, request_id: str = "") -> None:
-        body = self._body = order.body
-        self._unfinished = len(order.tickets) * body.n
+    def __init__(self, body: Completion | Chat, order: GenerationRequest, request_id: str = "") -> None:
+        self._body = body
+        self._unfinished = len(order.prompts) * body.n
         self._echoes: list[Echo | None] = []  # by prompt
         self._writers: Sequence[ChatWriter | CompletionWriter]
         if isinstance(body, Chat):
@@ -33,7 +33,9 @@ class ResponseBuilder:
             prefix = "cmpl"
             kind = "text_completion"
             with_logprobs = body.logprobs is not None
-            self._echoes = [Echo(order.model.codec, ticket, body.n) if body.echo else None for ticket in order.tickets]
+            self._echoes = [
+                Echo(order.model.tokenizer, ticket, body.n) if body.echo else None for ticket in order.prompts
+            ]
             self._writers = [CompletionWriter(order, body, echo) for echo in self._echoes for _ in range(body.n)]
         self._kept = [] if body.stream else [KeptAnswer(with_logprobs=with_logprobs) for _ in self._writers]
         self._head = {
@@ -42,7 +44,7 @@ class ResponseBuilder:
             "created": int(time.time()),
             "model": body.model or order.model.names[0],
         }
-        self._prompt_tokens = sum(len(ticket.job.prompt) for ticket in order.tickets)
+        self._prompt_tokens = sum(len(ticket.engine_request.prompt) for ticket in order.prompts)
         self._completion_tokens = 0
         self._endings: dict[int, FinishInfo] = {}  # each prompt's latest
 

@@ -8,9 +8,9 @@ import pytest
 
 from proxy.api.openai.protocol import Chat, Completion
 from proxy.api.openai.responses import ResponseBuilder
+from proxy.api.openai.to_request import to_request
 from proxy.http import sse
 from proxy.http.sse import GenerationResponse
-from proxy.processing.input_processor import make_order
 from proxy.processing.output_processor import OutputDelta, OutputProcessor
 from proxy.processing.served_model import ModelOverrides, ServedModel
 from serving_core.request import Capacity
@@ -34,7 +34,7 @@ HELLO, FISH = PIECES.token_to_id("▁Hello"), PIECES.token_to_id("▁fish")
 
 async def answering(order, answer, at_the_end=lambda: None):
     """The pieces of a worker that gives every choice this answer."""
-    choices, job = OutputProcessor(order, 0), order.tickets[0].job
+    choices, job = OutputProcessor(order, 0), order.prompts[0].engine_request
     others = range(job.sampling.logprobs)
 
     def scored(token, **fields):
@@ -44,15 +44,15 @@ async def answering(order, answer, at_the_end=lambda: None):
     yield OutputDelta()
     for count, token in enumerate(answer, 1):
         reason = "length" if count == len(answer) else ""
-        tokens = [scored(token, choice=choice, finish_reason=reason) for choice in range(order.body.n)]
+        tokens = [scored(token, choice=choice, finish_reason=reason) for choice in range(order.n)]
         for piece in choices.read(pb.Output(tokens=tokens, prompt_logprobs=scores if count == 1 else []), "", None, 0):
             yield piece
     at_the_end()
 
 
 async def respond(body, model, answer, **options):
-    order = make_order(body, *model)
-    app = GenerationResponse(answering(order, answer, **options), ResponseBuilder(order), stream=body.stream)
+    order = to_request(body, *model)
+    app = GenerationResponse(answering(order, answer, **options), ResponseBuilder(body, order), stream=body.stream)
     return await httpx.AsyncClient(transport=httpx.ASGITransport(app)).post("http://baton/")
 
 
@@ -97,7 +97,7 @@ async def test_offsets_point_into_the_echoed_text(prompt, fields, offsets):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_prompts_logprobs_are_written_once_in_slices_and_on_no_thread(stream, monkeypatch):
-    codec, spelt, spelt_by_turn = BY_BYTE[0].codec, [], []
+    codec, spelt, spelt_by_turn = BY_BYTE[0].tokenizer, [], []
     token_bytes = codec.token_bytes
     monkeypatch.setattr(codec, "token_bytes", lambda token: spelt.append(token) or token_bytes(token))
     monkeypatch.setattr(asyncio.get_running_loop(), "run_in_executor", None)
@@ -116,7 +116,7 @@ async def test_a_whole_reply_holds_a_few_bytes_a_token():
     tracemalloc.start()
     try:
         body = Completion(prompt="x", n=4, max_tokens=1000)
-        answer = BY_BYTE[0].codec.encode("y" * 1000, 9999)
+        answer = BY_BYTE[0].tokenizer.encode("y" * 1000, 9999)
         await respond(body, BY_BYTE, answer[:1], at_the_end=lambda: sizes.append(tracemalloc.get_traced_memory()[0]))
         await respond(body, BY_BYTE, answer, at_the_end=lambda: sizes.append(tracemalloc.get_traced_memory()[0]))
     finally:
@@ -128,7 +128,7 @@ async def test_a_long_whole_reply_comes_in_chunks_and_is_the_same(monkeypatch):
     tools = [{"function": {"name": "f"}}]
     body = Chat(messages=GREETING, n=2, logprobs=True, top_logprobs=2, tools=tools, return_token_ids=True)
     arguments = f'{{"text": "{"語 " * 600}"}}'
-    answer = BY_BYTE[0].codec.encode(f'Hm.\n<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>', 9999)
+    answer = BY_BYTE[0].tokenizer.encode(f'Hm.\n<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>', 9999)
     at_once = await respond(body, BY_BYTE, answer)
     monkeypatch.setattr(sse, "_CHUNK_BYTES", 1000)
     in_chunks = await respond(body, BY_BYTE, answer)
@@ -139,4 +139,4 @@ async def test_a_long_whole_reply_comes_in_chunks_and_is_the_same(monkeypatch):
         assert (choice["message"]["content"], call["function"]["arguments"]) == ("Hm.", arguments)
         assert choice["token_ids"] == answer
         spelt = [bytes(entry["bytes"]) for entry in choice["logprobs"]["content"]]
-        assert spelt == [BY_BYTE[0].codec.token_bytes(token) for token in answer]
+        assert spelt == [BY_BYTE[0].tokenizer.token_bytes(token) for token in answer]

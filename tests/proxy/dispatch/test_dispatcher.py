@@ -10,10 +10,10 @@ import pytest
 from decode_service.output_stream import OutputStream
 from decode_service.service import DecodeService
 from proxy.api.openai.protocol import Completion
+from proxy.api.openai.to_request import to_request
 from proxy.dispatch import dispatcher
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.errors import ApiError
-from proxy.processing.input_processor import make_order
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import LIFETIME_S, Mirror
@@ -40,7 +40,7 @@ class Front:
 
     def generate(self, count=4):
         return self.dispatcher.generate(
-            make_order(Completion(prompt=PROMPT, max_tokens=count), *self.cluster.serving())
+            to_request(Completion(prompt=PROMPT, max_tokens=count), *self.cluster.serving())
         )
 
     def states(self):
@@ -162,8 +162,8 @@ async def test_a_request_brings_the_proxys_gap_target_to_its_worker(front, start
 
 async def test_a_default_length_leaves_every_worker_eligible(front, start_worker):
     await front.meet(await start_worker("unified-1", blocks=5), await start_worker("unified-2", blocks=6))
-    order = make_order(Completion(prompt=PROMPT), *front.cluster.serving())
-    assert order.tickets[0].job.sampling.max_tokens == 11
+    order = to_request(Completion(prompt=PROMPT), *front.cluster.serving())
+    assert order.prompts[0].engine_request.sampling.max_tokens == 11
 
 
 async def test_a_silent_worker_is_dropped_only_if_it_does_not_answer(front, start_worker):
@@ -197,7 +197,7 @@ async def test_prompts_that_wait_for_each_others_prefix_all_finish(front, start_
     monkeypatch.setattr(dispatcher, "_WAIT_FOR_A_PREFIX_S", 10**6)
     await front.meet(*[await start_worker(name, blocks=400) for name in ("prefill-1", "prefill-2", "decode")])
     prompts = [[3] * 200 + [n] * 60 for n in range(4)]
-    order = make_order(Completion(prompt=prompts, max_tokens=2), *front.cluster.serving())
+    order = to_request(Completion(prompt=prompts, max_tokens=2), *front.cluster.serving())
     endings = [piece.ending for piece in [piece async for piece in front.dispatcher.generate(order)] if piece.ending]
     assert len(endings) == 4 and any(ending.route["fetched_tokens"] for ending in endings)
 

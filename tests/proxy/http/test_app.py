@@ -15,11 +15,11 @@ from proxy import limits
 from proxy.api.openai import unsupported
 from proxy.api.openai.protocol import Chat, Completion
 from proxy.api.openai.responses import ResponseBuilder
+from proxy.api.openai.to_request import to_request
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.app import make_app
 from proxy.http.auth import AuthMiddleware, Keys
 from proxy.monitoring.request_stats import RequestStats
-from proxy.processing.input_processor import make_order
 from proxy.processing.output_processor import OutputProcessor
 from proxy.processing.served_model import ModelOverrides, ServedModel
 from proxy.routing.router import Router
@@ -59,7 +59,7 @@ def complete(client, **fields):
 async def test_others_go_on_while_a_large_prompt_is_tokenized_and_a_schema_compiled(serve, monkeypatch):
     client, worker, cluster = await serve()
     model, held, gate = cluster.serving()[0], [], threading.Event()
-    encode = model.codec.encode
+    encode = model.tokenizer.encode
 
     def slow(work, is_slow):
         def wrapped(text, *arguments, **options):
@@ -73,8 +73,8 @@ async def test_others_go_on_while_a_large_prompt_is_tokenized_and_a_schema_compi
     async def passes(grammar, param):
         pass
 
-    monkeypatch.setattr(model.codec, "encode", slow(encode, lambda text: len(text) > 1))
-    monkeypatch.setattr(model.checker, "check", passes)
+    monkeypatch.setattr(model.tokenizer, "encode", slow(encode, lambda text: len(text) > 1))
+    monkeypatch.setattr(model.grammar_checker, "check", passes)
     monkeypatch.setattr(worker.engine._matchers._grammars, "compile", slow(lambda grammar: None, bool))
     large = [complete(client, prompt="y" * 100_000) for _ in range(40)]
     schemas = [complete(client, guided_regex=regex) for regex in "abbbb"]
@@ -142,9 +142,9 @@ def served(**defaults):
 def test_the_models_own_defaults_apply_where_the_client_is_silent():
     model = served(temperature=0.6, top_p=0.9, top_k=20, repetition_penalty=1.1, max_new_tokens=77)
     chat = Chat(messages=[{"role": "user", "content": "x"}], top_p=1, temperature=0)
-    how = make_order(chat, *model).tickets[0].job.sampling
+    how = to_request(chat, *model).prompts[0].engine_request.sampling
     assert (how.temperature, how.top_p, how.top_k, how.repetition_penalty, how.max_tokens) == (0, 1, 20, 1.1, 77)
-    assert make_order(Completion(prompt="x"), *model).tickets[0].job.sampling.temperature == 0.6
+    assert to_request(Completion(prompt="x"), *model).prompts[0].engine_request.sampling.temperature == 0.6
 
 
 MODEL = served()
@@ -160,7 +160,7 @@ WORDS = ["a", "é", "語", "🙂", " ", "<think>", "</think>", "<tool_call>", '{
 )
 def test_a_streamed_reply_equals_a_whole_one(texts, stops, cut_bytes, rng):
     """From interleaved tokens, which may end in mid-character, to the client's messages."""
-    answers = [MODEL[0].codec.encode(text, 9999) for text in texts]
+    answers = [MODEL[0].tokenizer.encode(text, 9999) for text in texts]
     answers = [answer[: max(1, len(answer) - cut_bytes)] for answer in answers]
     turns = [choice for choice, answer in enumerate(answers) for _ in answer]
     rng.shuffle(turns)
@@ -168,8 +168,9 @@ def test_a_streamed_reply_equals_a_whole_one(texts, stops, cut_bytes, rng):
     fields = {"n": len(texts), "stop": stops, "tools": [{"function": {"name": "f"}}], "separate_reasoning": True}
 
     def reply(stream):
-        order = make_order(Chat(messages=[{"role": "user", "content": "x"}], stream=stream, **fields), *MODEL)
-        return ResponseBuilder(order), list(OutputProcessor(order, 0).read(pb.Output(tokens=tokens), "", None, 0))
+        body = Chat(messages=[{"role": "user", "content": "x"}], stream=stream, **fields)
+        order = to_request(body, *MODEL)
+        return ResponseBuilder(body, order), list(OutputProcessor(order, 0).read(pb.Output(tokens=tokens), "", None, 0))
 
     def gist(messages):
         texts = ["".join(message.get(name) or "" for message in messages) for name in ("content", "reasoning_content")]

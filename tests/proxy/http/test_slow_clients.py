@@ -8,8 +8,8 @@ import pytest
 
 from decode_service.service import DecodeService
 from proxy.api.openai.protocol import Completion
+from proxy.api.openai.to_request import to_request
 from proxy.dispatch import output_queue
-from proxy.processing.input_processor import make_order
 from tests.proxy.dispatch.test_dispatcher import PROMPT, front, route_of  # noqa: F401
 from tests.support.fake_runner import expected_answer
 from tests.support.waiting import until
@@ -43,7 +43,7 @@ async def test_an_unread_answer_frees_its_worker_and_goes_on_later(front, start_
         monkeypatch.setattr(DecodeService, "StreamOutputs", unknown)
     await front.meet(worker := await start_worker("unified", blocks=128))
     worker.runner.pause()
-    order = make_order(Completion(prompt=PROMPT, max_tokens=COUNT, n=n), *front.cluster.serving())
+    order = to_request(Completion(prompt=PROMPT, max_tokens=COUNT, n=n), *front.cluster.serving())
     await anext(unread := front.dispatcher.generate(order))
     await step_until_paused(front, worker)
     assert worker.engine.step_stats.steps < COUNT / 2
@@ -72,7 +72,7 @@ async def test_a_paused_answer_waits_for_a_worker_and_is_not_blamed_for_a_lost_o
 
 async def test_a_prompts_logprobs_do_not_count_as_falling_behind(front, start_worker):
     await front.meet(worker := await start_worker("unified", blocks=64))
-    order = make_order(Completion(prompt=[7] * 200, max_tokens=3, echo=True, logprobs=0), *front.cluster.serving())
+    order = to_request(Completion(prompt=[7] * 200, max_tokens=3, echo=True, logprobs=0), *front.cluster.serving())
     worker.runner.pause()
     await anext(pieces := front.dispatcher.generate(order))
     worker.runner.resume()

@@ -79,7 +79,7 @@ def test_other_histories_under_a_template_whose_roles_alternate():
 
 def test_a_template_that_wants_ids_of_nine_characters():
     model = chat_model(SHORT_IDS + ALTERNATING + TURNS)
-    own = order_of(model, [said("user", "Q")], tools=[tool()]).calling.new_id()
+    own = order_of(model, [said("user", "Q")], tools=[tool()]).tool_config.new_call_id()
     messages = [
         said("user", "Q"),
         said("assistant", "", tool_calls=[call(own), call("call_of_another_server")]),

@@ -2,6 +2,7 @@ import pytest
 
 from baton.launch.proxy import read_template
 from proxy.api.openai.protocol import Chat
+from proxy.api.openai.to_request import to_chat_input
 from proxy.processing.chat_template import ChatTemplate
 from proxy.processing.tool_parser import HERMES, LLAMA_3, MISTRAL
 from serving_core.errors import InvalidRequest, SetupError
@@ -21,7 +22,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
 def render(template, messages=HELLO, **fields):
     chat = Chat(messages=messages, **fields)
     renderer = ChatTemplate(pb.TextModel(chat_template=template))
-    return renderer.render(renderer.input_of(chat, chat.tools))
+    return renderer.render(renderer.input_of(to_chat_input(chat)))
 
 
 def test_a_template_that_knows_tools_gets_them_as_objects():

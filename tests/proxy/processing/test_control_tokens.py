@@ -12,9 +12,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from model_engine.loading.checkpoint import read_config, read_text_model
 from proxy import limits
 from proxy.api.openai.protocol import Completion
+from proxy.api.openai.to_request import to_request
 from proxy.api.openai.tokenize_routes import tokenize
 from proxy.errors import ApiError
-from proxy.processing.input_processor import make_order
 from proxy.processing.tool_parser import HERMES
 from serving_core.request import Capacity
 from tests.support.chat_models import call, chat_model, order_of, prompt_ids, said, served, tool
@@ -52,7 +52,7 @@ PLACES = {
 
 
 def added_tokens(model, ids):
-    added = model.codec.tokenizer.get_added_tokens_decoder()
+    added = model.tokenizer.backend.get_added_tokens_decoder()
     return [added[token].content for token in ids if token in added]
 
 
@@ -60,7 +60,11 @@ def added_tokens(model, ids):
 def test_control_tokens_in_a_clients_text_stay_text(place):
     harmless, hostile = prompt_ids(MODEL, **PLACES[place]("WORD")), prompt_ids(MODEL, **PLACES[place](ATTACK))
     assert added_tokens(MODEL, hostile) == added_tokens(MODEL, harmless)
-    assert ATTACK in MODEL.codec.spell(hostile) == MODEL.codec.spell(harmless).replace("WORD", ATTACK)
+    assert (
+        ATTACK
+        in MODEL.tokenizer.decode(hostile, skip_special=False)
+        == MODEL.tokenizer.decode(harmless, skip_special=False).replace("WORD", ATTACK)
+    )
     assert tokenize(orjson.dumps(PLACES[place](ATTACK)), MODEL, 9999)["tokens"] == hostile
 
 
@@ -72,7 +76,7 @@ def test_pieces_do_not_join_into_a_control_token(pieces, data):
     name, content = "".join(pieces[:cut]), "".join(pieces[cut:])
     ids = prompt_ids(MODEL, [said("user", content, name=name)])
     assert [token for token in added_tokens(MODEL, ids) if token.strip()] == ["<|user|>", "<end>"]
-    assert MODEL.codec.spell(ids) == f"<|user|>{name}{content.strip()}<end>"
+    assert MODEL.tokenizer.decode(ids, skip_special=False) == f"<|user|>{name}{content.strip()}<end>"
 
 
 @pytest.mark.parametrize(
@@ -89,7 +93,7 @@ def test_pieces_do_not_join_into_a_control_token(pieces, data):
 def test_nor_does_a_template_make_one_of_a_clients_text(template, fields):
     model = chat_model(template, tool_format=HERMES)
     ids = prompt_ids(model, **{"messages": [said("user", "")]} | fields)
-    assert END not in ids and model.codec.spell(ids) == "<end>"
+    assert END not in ids and model.tokenizer.decode(ids, skip_special=False) == "<end>"
 
 
 @pytest.mark.parametrize(
@@ -102,7 +106,7 @@ def test_nor_does_a_template_make_one_of_a_clients_text(template, fields):
     ],
 )
 def test_other_chats_have_transformers_ids(messages):
-    judge = PreTrainedTokenizerFast(tokenizer_object=MODEL.codec.tokenizer, chat_template=TEMPLATE)
+    judge = PreTrainedTokenizerFast(tokenizer_object=MODEL.tokenizer.backend, chat_template=TEMPLATE)
     tools = [tool(description="x < y", parameters={"properties": {"end": {}}})]
     expected = judge.apply_chat_template(messages, tools, add_generation_prompt=True)["input_ids"]
     assert prompt_ids(MODEL, messages, tools=tools) == expected
@@ -122,8 +126,8 @@ def test_tools_that_baton_spells_out_keep_its_own_tags():
 
 
 def test_a_completion_stays_raw():
-    order = make_order(Completion(prompt="<|user|><end>"), MODEL, {Capacity(300, 99, 99)})
-    assert added_tokens(MODEL, order.tickets[0].job.prompt) == ["<|user|>", "<end>"]
+    order = to_request(Completion(prompt="<|user|><end>"), MODEL, {Capacity(300, 99, 99)})
+    assert added_tokens(MODEL, order.prompts[0].engine_request.prompt) == ["<|user|>", "<end>"]
     assert tokenize(b'{"prompt": "<end>"}', MODEL, 99)["tokens"] == [END]
 
 
@@ -146,7 +150,7 @@ def test_a_sentencepiece_tokenizer_gains_no_space_and_no_control_piece():
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     model = chat_model("{{ messages[0].content }}<end>b", ["<s>", "<end>"], tokenizer=tokenizer)
     ids = prompt_ids(model, [said("user", "<s>a<end> b")], add_special_tokens=True)
-    assert list(map(model.codec.token_name, ids)) == ["<s>", *"▁<s>a<end>▁b", "<end>", "b"]
+    assert list(map(model.tokenizer.token_name, ids)) == ["<s>", *"▁<s>a<end>▁b", "<end>", "b"]
 
 
 def test_a_look_alike_that_the_tokenizer_normalises_stays_text():

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models
 
 from proxy.processing.detokenizer import IncrementalDetokenizer
+from proxy.processing.request import OutputOptions
 from proxy.processing.tokenizer import Tokenizer
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.sentencepiece import sentencepiece_tokenizer
@@ -16,7 +19,9 @@ ALPHABET = "abé語🙂"
 
 
 def stream(tokens, stops=(), prompt=(), decode=TOKENIZER.decode):
-    text, pieces = IncrementalDetokenizer(decode, prompt, stops), []
+    tokenizer = SimpleNamespace(decode=lambda ids, skip_special=True: decode(ids))
+    options = OutputOptions(stop=stops, continues_prompt=bool(prompt))
+    text, pieces = IncrementalDetokenizer(tokenizer, prompt, options), []
     for token in tokens:
         pieces.append(text.push(token))
         if text.stopped:

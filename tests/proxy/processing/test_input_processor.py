@@ -6,10 +6,10 @@ import pytest
 
 from proxy import limits
 from proxy.api.openai.protocol import Completion
+from proxy.api.openai.to_request import to_request
 from proxy.errors import ApiError
 from proxy.processing import input_processor, tokenizer
 from proxy.processing.grammar_fallback import with_checked_grammar
-from proxy.processing.input_processor import make_order
 from proxy.processing.tool_parser import HERMES
 from serving_core.logits.grammar import Grammars
 from serving_core.request import Capacity
@@ -25,8 +25,8 @@ LONG_TOKEN = "-" * 1000
 
 
 def accepts(order, text):
-    matcher = GRAMMARS.compile(order.tickets[0].job.grammar)
-    return matcher.consume_tokens(MODEL.codec.encode(text, 999)) and matcher.is_accepting()
+    matcher = GRAMMARS.compile(order.prompts[0].engine_request.grammar)
+    return matcher.consume_tokens(MODEL.tokenizer.encode(text, 999)) and matcher.is_accepting()
 
 
 @pytest.mark.parametrize(
@@ -55,26 +55,26 @@ def test_a_text_that_cannot_fit_is_refused_after_a_little_of_it(monkeypatch, is_
         if is_chat:
             order_of(model, [said("user", text)])
         else:
-            make_order(Completion(prompt=text), model, {Capacity(300, CONTEXT, CONTEXT)})
+            to_request(Completion(prompt=text), model, {Capacity(300, CONTEXT, CONTEXT)})
     assert 0 < sum(tokenized) < len(text) / 100
 
 
 def test_a_long_text_that_just_fits_is_served():
     model = chat_model(added=[LONG_TOKEN])
-    order = make_order(Completion(prompt=LONG_TOKEN * 199, max_tokens=1), model, {Capacity(300, 200, 200)})
-    assert list(order.tickets[0].job.prompt) == [END + 1] * 199
+    order = to_request(Completion(prompt=LONG_TOKEN * 199, max_tokens=1), model, {Capacity(300, 200, 200)})
+    assert list(order.prompts[0].engine_request.prompt) == [END + 1] * 199
 
 
 def test_huge_texts_take_turns_and_others_do_not_wait_for_them():
     huge, entered = "x" * (limits.TOKENIZE_CHARS + 1), threading.Event()
 
     def second():
-        with MODEL.codec.admitted(huge, 10**7, to_cut=True):
+        with MODEL.tokenizer.admitted(huge, 10**7, allow_overflow=True):
             entered.set()
 
-    with MODEL.codec.admitted(huge, 10**7, to_cut=True):
+    with MODEL.tokenizer.admitted(huge, 10**7, allow_overflow=True):
         (thread := threading.Thread(target=second)).start()
-        assert len(MODEL.codec.encode("x" * 100_000, 10**7)) == 100_000
+        assert len(MODEL.tokenizer.encode("x" * 100_000, 10**7)) == 100_000
         assert not entered.is_set()
     thread.join()
     assert entered.is_set()
@@ -86,7 +86,9 @@ def test_what_prompts_share_is_converted_once(monkeypatch):
         input_processor, "sampling_message", lambda sampling: converted.append(sampling) or convert(sampling)
     )
     body = Completion(prompt=[[1], [1] * 95], logit_bias={7: 2.5})
-    first, second = (sampling_from(t.job.sampling) for t in make_order(body, MODEL, {Capacity(300, 99, 99)}).tickets)
+    first, second = (
+        sampling_from(t.engine_request.sampling) for t in to_request(body, MODEL, {Capacity(300, 99, 99)}).prompts
+    )
     assert len(converted) == 1 and first.logit_bias == second.logit_bias == ((7, 2.5),)
     assert (first.max_tokens, second.max_tokens) == (16, 4) and first.seed != second.seed
 
@@ -121,11 +123,11 @@ THINKER = "{{ messages[-1].content }}{% if enable_thinking is false %}<think></t
 )
 def test_thoughts_are_separated_where_the_template_shows_them(template, operator, fields, answer, thought):
     model = chat_model(template) if operator is None else chat_model(template, separate_reasoning=operator)
-    thinking = order_of(model, **{"messages": HELLO} | fields).thinking
+    thinking = order_of(model, **{"messages": HELLO} | fields).reasoning_config
     if thought is None:
         assert thinking is None
     else:
-        assert thinking.reader().push(answer, last=True) == (thought, "b")
+        assert thinking.new_parser().push(answer, last=True) == (thought, "b")
 
 
 def held_to(schema):
@@ -175,7 +177,7 @@ def only(mode, *names):
 def test_allowed_tools(mode):
     tools = [tool("f"), tool("g")]
     order = order_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g"))
-    assert list(order.tickets[0].job.prompt) == prompt_ids(MODEL, HELLO, tools=tools)
+    assert list(order.prompts[0].engine_request.prompt) == prompt_ids(MODEL, HELLO, tools=tools)
     answers = [HERMES.write("f", {}), HERMES.write("g", {}), "Text"]
     assert [accepts(order, answer) for answer in answers] == [False, True, mode == "auto"]
     with pytest.raises(ApiError, match="'h', which is not in tools"):
@@ -202,7 +204,7 @@ async def test_a_tool_that_is_not_strict_is_served_when_time_runs_out(monkeypatc
     try:
         order = await with_checked_grammar(order_of(model, HELLO, tools=tools, tool_choice="required"))
     finally:
-        await model.checker.close()
+        await model.grammar_checker.close()
     assert accepts(order, HERMES.write("odd", {"who": 1}))
     assert not accepts(order, HERMES.write("sound", {"a": "text"}))
 
@@ -226,4 +228,4 @@ async def test_a_schema_that_cannot_be_enforced_is_loosened_or_named():
             await checked(tools(look_ahead, strict=True))
         assert (refusal.value.status, refusal.value.param) == (400, "tools")
     finally:
-        await model.checker.close()
+        await model.grammar_checker.close()

@@ -8,11 +8,14 @@ import jsonschema
 import numpy as np
 import pytest
 
-from proxy.api.openai.protocol import Completion, Function
+from proxy.api.openai.protocol import Completion
+from proxy.api.openai.to_request import to_structured_output
 from proxy.errors import ApiError
 from proxy.processing.grammar_check import GrammarChecker
+from proxy.processing.inputs import ToolDefinition
 from proxy.processing.reasoning_parser import ReasoningParser
-from proxy.processing.structured_output import ReasoningConfig, ToolConfig, constraint_of
+from proxy.processing.request import ReasoningConfig, ToolConfig
+from proxy.processing.structured_output import build_constraint
 from proxy.processing.tokenizer import Tokenizer
 from proxy.processing.tool_parser import HERMES, LLAMA_3, MISTRAL
 from serving_core.logits.grammar import Grammars
@@ -24,7 +27,7 @@ PLACE = {
     "properties": {"unit": {"$ref": "#/$defs/unit"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
     "required": ["unit"],
 }
-FUNCTIONS = [Function(name="weather", parameters=PLACE, strict=True), Function(name="now", strict=True)]
+FUNCTIONS = [ToolDefinition(name="weather", parameters=PLACE, strict=True), ToolDefinition(name="now", strict=True)]
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>", "[TOOL_CALLS]"]
 
 
@@ -33,15 +36,16 @@ class Model:
         tokenizer = byte_tokenizer()
         tokenizer.add_tokens(markers)
         self.text, self.vocab = pb.TextModel(tokenizer_json=tokenizer.to_str(), end_token_ids=[END]), 300
-        self.codec, self.grammars = Tokenizer(self.text), Grammars(self.text, self.vocab)
+        self.tokenizer, self.grammars = Tokenizer(self.text), Grammars(self.text, self.vocab)
 
-    def matcher(self, calling=None, thinking=None, **fields):
-        constraint = constraint_of(Completion(prompt="x", **fields), calling, thinking, self.codec.token_of)
+    def matcher(self, tool_config=None, reasoning_config=None, **fields):
+        output = to_structured_output(Completion(prompt="x", **fields))
+        constraint = build_constraint(self.tokenizer, output, tool_config, reasoning_config)
         return self.grammars.compile(constraint.grammar)
 
     def accepts(self, text, **demands):
         matcher = self.matcher(**demands)
-        return matcher.consume_tokens(self.codec.encode(text, 999)) and matcher.is_accepting()
+        return matcher.consume_tokens(self.tokenizer.encode(text, 999)) and matcher.is_accepting()
 
     def walks(self, **demands):
         for rng in map(random.Random, range(40)):
@@ -52,7 +56,7 @@ class Model:
                 )
                 tokens.append(int(rng.choice(allowed)))
                 assert matcher.consume_token(tokens[-1])
-            yield self.codec.decode(tokens)
+            yield self.tokenizer.decode(tokens)
 
 
 @pytest.fixture(scope="module", params=[[], MARKERS], ids=["markers spelt", "markers as tokens"])
@@ -76,40 +80,43 @@ def test_json_regex_and_choice(model):
 
 
 @pytest.mark.parametrize("form", [HERMES, LLAMA_3, MISTRAL])
-@pytest.mark.parametrize("several", [False, True])
-def test_required_calls(model, form, several):
+@pytest.mark.parametrize("parallel", [False, True])
+def test_required_calls(model, form, parallel):
     counts, names = set(), set()
-    calling = ToolConfig(form, FUNCTIONS, required=True, several=several)
-    for text in model.walks(calling=calling):
-        reader = calling.reader()
+    tool_config = ToolConfig(form, FUNCTIONS, required=True, parallel=parallel)
+    for text in model.walks(tool_config=tool_config):
+        reader = tool_config.new_parser()
         found = reader.push(text)
         assert not found.content + reader.finish()
         for call in found.calls:
             jsonschema.validate(json.loads(call.arguments), PLACE if call.name == "weather" else {"maxProperties": 0})
         counts, names = counts | {len(found.calls)}, names | {call.name for call in found.calls}
-    assert min(counts) == 1 and (max(counts) > 1) == several and names == {"weather", "now"}
+    assert min(counts) == 1 and (max(counts) > 1) == parallel and names == {"weather", "now"}
 
 
 @pytest.mark.parametrize("form", [HERMES, LLAMA_3])
 def test_optional_strict_calls(model, form):
-    calling, good = ToolConfig(form, FUNCTIONS, required=False, several=False), form.write("weather", {"unit": "°C"})
-    assert all(model.accepts(text, calling=calling) for text in ("Just <b>text</b>", good))
-    assert not any(
-        model.accepts(text, calling=calling) for text in (good.replace("°C", "K"), good + form.separator + good)
+    tool_config, good = (
+        ToolConfig(form, FUNCTIONS, required=False, parallel=False),
+        form.write("weather", {"unit": "°C"}),
     )
-    assert form is LLAMA_3 or model.accepts(f"First, text.\n{good}", calling=calling)
-    either = {"calling": calling, "structured_outputs": {"choice": ["yes"]}}
+    assert all(model.accepts(text, tool_config=tool_config) for text in ("Just <b>text</b>", good))
+    assert not any(
+        model.accepts(text, tool_config=tool_config) for text in (good.replace("°C", "K"), good + form.separator + good)
+    )
+    assert form is LLAMA_3 or model.accepts(f"First, text.\n{good}", tool_config=tool_config)
+    either = {"tool_config": tool_config, "structured_outputs": {"choice": ["yes"]}}
     assert [model.accepts(text, **either) for text in (good, "yes", "no")] == [True, True, False]
 
 
 def test_plain_optional_calls_need_no_grammar(model):
-    calling = ToolConfig(HERMES, [Function(name="f")], required=False, several=True)
-    assert constraint_of(Completion(prompt="x"), calling, ReasoningConfig(False), model.codec.token_of) is None
+    tool_config = ToolConfig(HERMES, [ToolDefinition(name="f")], required=False, parallel=True)
+    assert build_constraint(model.tokenizer, None, tool_config, ReasoningConfig(False)) is None
 
 
 @pytest.mark.parametrize(("opened", "start"), [(False, "<think>"), (True, "")])
 def test_a_thought_may_come_before_the_form(model, opened, start):
-    demands = {"thinking": ReasoningConfig(opened), "structured_outputs": {"choice": ["yes"]}}
+    demands = {"reasoning_config": ReasoningConfig(opened), "structured_outputs": {"choice": ["yes"]}}
     assert model.accepts(text := f"{start}a < b</think>\n\nyes", **demands)
     assert ReasoningParser(opened=opened).push(text, last=True) == ("a < b", "yes")
     assert not model.accepts(f"{start}a</think>no", **demands) and model.accepts("yes", **demands) != opened
@@ -127,7 +134,8 @@ async def test_a_hostile_grammar_costs_only_the_helper():
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
     ]:
-        constraint = constraint_of(Completion(prompt="x", structured_outputs=fields), None, None, model.codec.token_of)
+        output = to_structured_output(Completion(prompt="x", structured_outputs=fields))
+        constraint = build_constraint(model.tokenizer, output)
         with pytest.raises(ApiError, match=message) as refusal:
             await checker.check(constraint.grammar, constraint.param)
         assert (refusal.value.status, refusal.value.param) == (400, f"structured_outputs.{next(iter(fields))}")

@@ -3,8 +3,8 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from model_engine.loading.checkpoint import read_config, read_text_model
-from proxy.api.openai.protocol import Chat
 from proxy.processing.chat_template import ChatTemplate
+from proxy.processing.inputs import ChatInput
 from proxy.processing.tokenizer import Tokenizer
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.tiny import byte_tokenizer
@@ -20,7 +20,7 @@ def test_it_agrees_with_transformers_on_the_real_model(real_model):
     messages = [{"role": "user", "content": TEXT + "{{ 7 * 7 }}"}]
     assert codec.encode(TEXT, 999) == tokenizer.encode(TEXT)
     template = ChatTemplate(read_text_model(real_model, read_config(real_model)))
-    rendered = template.render(template.input_of(Chat(messages=messages), []))
+    rendered = template.render(template.input_of(ChatInput(messages)))
     assert rendered == tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     assert b"".join(map(codec.token_bytes, codec.encode(TEXT, 999))) == TEXT.encode()
 

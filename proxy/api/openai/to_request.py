@@ -1,0 +1,159 @@
+"""Reads the fields of OpenAI's request bodies into the proxy's own request."""
+
+from collections.abc import Set
+
+from proxy.api.openai.protocol import (
+    AllowedTools,
+    Chat,
+    Completion,
+    Conversation,
+    Generation,
+    Message,
+    NamedTool,
+    Tool,
+)
+from proxy.errors import invalid_requests_as_400
+from proxy.processing.input_processor import InputProcessor
+from proxy.processing.inputs import (
+    ChatInput,
+    ChoiceOutput,
+    GenerationInput,
+    Json,
+    JsonOutput,
+    RegexOutput,
+    SamplingOptions,
+    StructuredOutput,
+    ToolChoice,
+    ToolDefinition,
+)
+from proxy.processing.request import GenerationRequest
+from proxy.processing.served_model import ServedModel
+from serving_core.errors import InvalidRequest
+from serving_core.request import Capacity
+
+_COMPLETION_MAX_TOKENS = 16  # OpenAI's default. A chat's is all the room there is.
+_ANY_OBJECT = {"type": "object"}
+
+
+def to_request(
+    body: Completion | Chat, model: ServedModel, capacities: Set[Capacity], tenant: str = ""
+) -> GenerationRequest:
+    """Make the request, or raise `ApiError`. This tokenizes and hashes, so call it off the event loop."""
+    model.check_name(body.model)
+    field_names = {
+        "prompt": "messages" if isinstance(body, Chat) else "prompt",
+        "max_tokens": "max_completion_tokens" if body.max_completion_tokens else "max_tokens",
+    }
+    with invalid_requests_as_400(field_names):
+        inputs = _from_chat(body) if isinstance(body, Chat) else _from_completion(body)
+        return InputProcessor(model, capacities).process(inputs, tenant)
+
+
+def _from_completion(body: Completion) -> GenerationInput:
+    return GenerationInput(
+        prompt=body.prompt,
+        sampling=_sampling_options(body, logprobs=body.logprobs, default_max_tokens=_COMPLETION_MAX_TOKENS),
+        n=body.n,
+        add_special_tokens=body.add_special_tokens is not False,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
+        cache_salt=body.cache_salt,
+        structured_output=to_structured_output(body),
+        stop=body.stop,
+        include_stop_str=body.include_stop_str_in_output,
+        skip_special_tokens=body.skip_special_tokens,
+        echo=body.echo,
+    )
+
+
+def _from_chat(body: Chat) -> GenerationInput:
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+    return GenerationInput(
+        prompt=to_chat_input(body, with_tools=body.tool_choice != "none"),
+        sampling=_sampling_options(body, logprobs=body.top_logprobs if body.logprobs else None),
+        n=body.n,
+        add_special_tokens=bool(body.add_special_tokens),
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
+        cache_salt=body.cache_salt,
+        structured_output=to_structured_output(body),
+        tool_choice=_tool_choice(body),
+        separate_reasoning=body.separate_reasoning,
+        stop=body.stop,
+        include_stop_str=body.include_stop_str_in_output,
+        skip_special_tokens=body.skip_special_tokens,
+    )
+
+
+def _sampling_options(body: Generation, logprobs: int | None, default_max_tokens: int | None = None) -> SamplingOptions:
+    return SamplingOptions(
+        max_tokens=body.max_completion_tokens or body.max_tokens,
+        default_max_tokens=default_max_tokens,
+        min_tokens=body.min_tokens,
+        temperature=body.temperature,
+        top_p=body.top_p,
+        top_k=body.top_k,
+        min_p=body.min_p,
+        repetition_penalty=body.repetition_penalty,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=body.logit_bias,
+        seed=body.seed,
+        stop_token_ids=body.stop_token_ids,
+        ignore_eos=body.ignore_eos,
+        logprobs=logprobs,
+    )
+
+
+def to_chat_input(body: Conversation, *, with_tools: bool = True) -> ChatInput:
+    if body.continue_final_message and body.add_generation_prompt:
+        raise InvalidRequest("add_generation_prompt cannot go with continue_final_message.", "add_generation_prompt")
+    return ChatInput(
+        messages=[_template_message(message) for message in body.messages],
+        tools=[_tool_definition(tool) for tool in body.tools] if with_tools else [],
+        template_variables=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
+        add_generation_prompt=not body.continue_final_message and body.add_generation_prompt is not False,
+        continue_final_message=body.continue_final_message,
+    )
+
+
+def _template_message(message: Message) -> Json:
+    fields = message.model_dump(exclude_none=True)
+    if not message.tool_calls:
+        del fields["tool_calls"]
+    fields["content"] = message.content or ""
+    return fields
+
+
+def _tool_definition(tool: Tool) -> ToolDefinition:
+    function = tool.function
+    return ToolDefinition(function.name, function.description, function.parameters, function.strict)
+
+
+def _tool_choice(body: Chat) -> ToolChoice:
+    choice = body.tool_choice
+    if isinstance(choice, NamedTool):
+        return ToolChoice(frozenset([choice.function.name]), required=True, parallel=False)
+    if isinstance(choice, AllowedTools):
+        names = frozenset(tool.function.name for tool in choice.allowed_tools.tools)
+        return ToolChoice(names, required=choice.allowed_tools.mode == "required", parallel=body.parallel_tool_calls)
+    return ToolChoice(required=choice == "required", parallel=body.parallel_tool_calls)
+
+
+def to_structured_output(body: Generation) -> StructuredOutput | None:
+    """Read OpenAI's `response_format`, or vLLM's `structured_outputs`."""
+    response_format = body.response_format
+    structured = body.structured_outputs
+    if response_format.type != "text":
+        if structured is not None:
+            raise InvalidRequest("Give response_format or structured_outputs, not both.", "structured_outputs")
+        schema = response_format.json_schema.body if response_format.json_schema else _ANY_OBJECT
+        return JsonOutput(schema, "response_format")
+    if structured is None:
+        return None
+    if structured.regex is not None:
+        return RegexOutput(structured.regex, "structured_outputs.regex")
+    if structured.choice:
+        return ChoiceOutput(structured.choice, "structured_outputs.choice")
+    schema = _ANY_OBJECT if structured.json_schema is None else structured.json_schema
+    return JsonOutput(schema, "structured_outputs.json")

@@ -1,0 +1,57 @@
+"""Matches stop strings in an answer's text as it streams. Stop tokens are matched by the worker."""
+
+import bisect
+from collections.abc import Sequence
+
+
+class StopChecker:
+    """Passes text through up to the first stop string, and holds back an ending that may be the start of one."""
+
+    def __init__(self, stop_strings: Sequence[str], *, include_stop_str: bool = False) -> None:
+        self.stopped = False
+        self._stop_strings = sorted(stop_strings)
+        self._first_characters = "".join({stop[0] for stop in stop_strings})
+        self._include_stop_str = include_stop_str
+        self._held = ""
+
+    def push(self, new_text: str, *, may_stop: bool = True) -> str:
+        """Return the text that is now safe to show. Unless `may_stop`, a stop string that ends here is plain text."""
+        text = self._held + new_text
+        matches = self._find_matches(text) if may_stop else []
+        if matches:
+            self.stopped = True
+            self._held = ""
+            # The stop string that is completed first wins, so the result does not depend on where tokens end.
+            end, start = min(matches)
+            return text[:end] if self._include_stop_str else text[:start]
+        safe_chars = self._partial_match_start(text)
+        self._held = text[safe_chars:]
+        return text[:safe_chars]
+
+    def finish(self) -> str:
+        """Return the text that was held back for a stop string that never came."""
+        return self._held
+
+    def _find_matches(self, text: str) -> list[tuple[int, int]]:
+        """The end and the start of each stop string that ends after the held text."""
+        matches = []
+        for stop in self._stop_strings:
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        return matches
+
+    def _partial_match_start(self, text: str) -> int:
+        """Where the longest ending of `text` that begins a stop string starts.
+
+        The text before it is released, so no position is ruled out twice.
+        """
+        for start, character in enumerate(text):
+            if character not in self._first_characters:
+                continue
+            ending = text[start:]
+            # If any stop string extends the ending, the next one in sorted order does.
+            index = bisect.bisect_right(self._stop_strings, ending)
+            if index < len(self._stop_strings) and self._stop_strings[index].startswith(ending):
+                return start
+        return len(text)
