@@ -54,7 +54,7 @@ def timed_worker() -> None:
         return tokens
 
     def marked_run(self: CpuRunner, chunks: Sequence[Chunk]) -> Any:
-        if len(chunks) == batch and all(chunk.request.generated for chunk in chunks):
+        if len(chunks) == batch and all(chunk.request.num_output_tokens for chunk in chunks):
             now_s, cpu_s = time.monotonic(), time.process_time()
             beside_s = cpu_s - time.thread_time() - sum(team_cpu_s[1:])
             marks.append((now_s, now_s - model_s[0] + beside_s / threads, cpu_s - sum(model_cpu_s)))

@@ -24,8 +24,10 @@ from model_engine.loading.download import locate
 from model_engine.models.config import NativeConfig
 from model_engine.runners.cpu import CpuRunner
 from serving_core.kv.block_hash import BlockHasher
-from serving_core.request import Request, SamplingParams
-from serving_core.scheduling.outputs import Chunk, SchedulerConfig
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Chunk
 
 WINDOW, BLOCK_SIZE = 1024, 16
 SETTINGS = {
@@ -47,7 +49,9 @@ def losses(folder: Path, windows: list[list[int]], int8: bool, kv_dtype: torch.d
         config, Weights(folder), kernels, cache, SchedulerConfig(BLOCK_SIZE, WINDOW, 64, WINDOW, 1, 1), WINDOW
     )
     request = Request("", [], SamplingParams(1, prompt_logprobs=0), BlockHasher(b"", "", BLOCK_SIZE))
-    scores = (runner.run([Chunk(request, 0, ids[:-1], range(blocks), None, scored=ids[1:])]) for ids in windows)
+    scores = (
+        runner.run([Chunk(request, 0, ids[:-1], range(blocks), None, prompt_logprob_ids=ids[1:])]) for ids in windows
+    )
     return [-statistics.mean(token.logprob for token in tokens) for tokens in scores]
 
 

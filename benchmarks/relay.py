@@ -24,14 +24,14 @@ from serving_core.rpc.sockets import allow_many_sockets
 def idle_worker() -> None:
     from baton.cli.main import main
     from model_engine.runners.cpu import CpuRunner
-    from serving_core.request import Token
+    from serving_core.sampling import Token
     from serving_core.scheduling.outputs import Chunk
 
     step_s = float(sys.argv.pop(sys.argv.index("--quiet") + 1)) / 1e3
 
     def run(self: CpuRunner, chunks: Sequence[Chunk]) -> list[Token]:
         time.sleep(-time.monotonic() % step_s)
-        return [Token(random.randrange(1000, 30000)) for chunk in chunks for _ in range(chunk.draws)]
+        return [Token(random.randrange(1000, 30000)) for chunk in chunks for _ in range(chunk.num_samples)]
 
     CpuRunner.run = run
     main()

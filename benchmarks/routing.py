@@ -40,7 +40,7 @@ def replayed_hit_rate(prompts: Sequence[list[int]], caches: int) -> float:
         pool, block_table, keys = (
             pools[turn % caches],
             BlockTable(),
-            BlockHasher(b"", "", BLOCK).full(prompt, len(prompt)),
+            BlockHasher(b"", "", BLOCK).full_block_hashes(prompt, len(prompt)),
         )
         found = pool.acquire(block_table, keys, len(keys) + 1) or 0
         for index in range(found, len(keys)):

@@ -20,8 +20,10 @@ from model_engine.loading.download import locate, weight_files
 from model_engine.models.config import NativeConfig
 from model_engine.runners.cpu import CpuRunner
 from serving_core.kv.block_hash import BlockHasher, blocks_for
-from serving_core.request import Request, SamplingParams
-from serving_core.scheduling.outputs import Chunk, SchedulerConfig
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Chunk
 
 BLOCK_SIZE, CONTEXT = 16, 2048
 # (requests, new tokens each, tokens already cached)

@@ -36,9 +36,11 @@ class HandOff:
     ) -> None:
         """Unless the first tokens ended the answer, the engine now has the request: to decode, or to recompute."""
         peer = message.prefill
-        message.job.traceparent = answer.span.traceparent
+        message.engine_request.traceparent = answer.span.traceparent
         call = stubs.PrefillStub(self.channels.to(peer.id, peer.address)).Prefill(
-            pb.PrefillRequest(pairing=pairing_with(peer.id, self.me), job=message.job, source=message.source)
+            pb.PrefillRequest(
+                pairing=pairing_with(peer.id, self.me), engine_request=message.engine_request, source=message.source
+            )
         )
         transfer, first_tokens = None, list[int]()
         try:
@@ -87,11 +89,11 @@ class HandOff:
         assert isinstance(admitted, Admitted)
         answer.got_room()
         await answer.tell_admitted()
-        size, length = self.engine.limits.block_size, request.prompt_len
+        size, length = self.engine.scheduler_config.block_size, request.prompt_len
         if prefill.done():  # this worker was full for longer than the hold. The peer may still have the whole blocks.
             hold_id, length = "", length - length % size
         hits = admitted.hit_tokens // size
-        if keys := request.keys.covering(request.tokens, length)[hits:]:
+        if keys := request.block_hasher.all_block_hashes(request.tokens, length)[hits:]:
             blocks = request.block_table.blocks[hits : hits + len(keys)]
             async with asyncio.timeout(_PREFILL_DEADLINE_S):
                 fetched = await self.fetcher.fetch(peer, keys, blocks, hold_id)

@@ -8,7 +8,7 @@ from decode_service.output_stream import OutputStream
 from serving_core.request import Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Context
-from serving_core.telemetry.meters import Meters, Stopwatch
+from serving_core.telemetry.request_metrics import RequestMetrics, RequestTimer
 from serving_core.telemetry.tracing import Span
 
 
@@ -17,7 +17,7 @@ class ResponseWriter:
         self,
         request: Request,
         context: Context,
-        meters: Meters,
+        meters: RequestMetrics,
         span: Span,
         output_stream: OutputStream | None = None,
         tag: int = 0,
@@ -31,7 +31,7 @@ class ResponseWriter:
         self._counts_sent: tuple[int, int] | None = None  # None: the next output carries the route in any case
         self._writing: asyncio.Future[None] | None = None
         self._arrived_at = time.monotonic()
-        self._clock = Stopwatch(meters, self._arrived_at)
+        self._clock = RequestTimer(meters, self._arrived_at)
         self._started_at = self._first_token_at = 0.0
 
     @property
@@ -91,7 +91,9 @@ class ResponseWriter:
             route.prefill_ms = 1e3 * (now - self._started_at)
             if not route.prefill_worker:  # which counts its own
                 self._meters.prompt(request.prompt_len, route.cached_tokens)
-        if request.sampling.answered:  # all but the last of a resumed prompt had been computed, on the lost worker
+        if (
+            request.sampling.num_resumed_tokens
+        ):  # all but the last of a resumed prompt had been computed, on the lost worker
             recomputed = max(recomputed, request.prompt_len - 1 - route.cached_tokens)
         route.recomputed_tokens = recomputed
 

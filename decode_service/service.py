@@ -14,9 +14,9 @@ from serving_core.errors import InvalidRequest, Unavailable
 from serving_core.request import Phase, Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Channels, Context, check_identity, paired_call
-from serving_core.rpc.convert import score_messages, token_message
+from serving_core.rpc.convert import prompt_logprob_messages, token_message
 from serving_core.scheduling.outputs import Admitted, Dropped, Event, Sampled
-from serving_core.telemetry.meters import Meters
+from serving_core.telemetry.request_metrics import RequestMetrics
 from serving_core.telemetry.tracing import Span, Tracer
 
 
@@ -28,7 +28,7 @@ class DecodeService:
         fetcher: Fetcher,
         prefixes: PrefixFetcher,
         channels: Channels,
-        meters: Meters,
+        meters: RequestMetrics,
         tracer: Tracer,
     ) -> None:
         self._me, self._engine, self._prefixes, self._meters, self._tracer = me, engine, prefixes, meters, tracer
@@ -36,7 +36,9 @@ class DecodeService:
         self._output_streams: dict[str, OutputStream] = {}
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
-        with self._tracer.serving("Generate", message.job.request_id, message.job.traceparent) as span:
+        with self._tracer.serving(
+            "Generate", message.engine_request.request_id, message.engine_request.traceparent
+        ) as span:
             span.fields["worker"] = self._me.id
             await self._generate(message, context, span)
 
@@ -44,7 +46,7 @@ class DecodeService:
         part = Phase.DECODE if message.HasField("prefill") else Phase.WHOLE
         async with (
             paired_call(self._me, message.pairing, context),
-            self._engine.open(message.job, part) as (request, events),
+            self._engine.open(message.engine_request, part) as (request, events),
         ):
             output_stream = self._output_streams.get(message.output_stream)
             answer = ResponseWriter(request, context, self._meters, span, output_stream, message.tag)
@@ -57,9 +59,9 @@ class DecodeService:
                     if part is Phase.DECODE:
                         await self._hand_off.run(message, request, events, answer)
                     else:
-                        keys = request.keys.full(request.tokens, request.max_cache_hit_tokens)
+                        keys = request.block_hasher.full_block_hashes(request.tokens, request.max_cache_hit_tokens)
                         blocks = await self._prefixes.fetch(message.source, keys)
-                        answer.route.fetched_tokens = blocks * self._engine.limits.block_size
+                        answer.route.fetched_tokens = blocks * self._engine.scheduler_config.block_size
                         self._engine.add(request)
                     await _relay(request, events, answer, context)
             except Unavailable:
@@ -103,5 +105,5 @@ async def _relay(request: Request, events: asyncio.Queue[Event], answer: Respons
                     )
                 await context.abort(grpc.StatusCode.INTERNAL, reason)
         if tokens and events.empty():
-            await answer.send(tokens, () if answer.begun else await score_messages(request.prompt_logprobs))
+            await answer.send(tokens, () if answer.begun else await prompt_logprob_messages(request.prompt_logprobs))
             tokens = []

@@ -12,15 +12,17 @@ from typing import Any, Protocol
 
 import grpc
 
-from kv_transfer.transports.base import STALL_S, TRANSFER_ID_BYTES, BlockBatches, TransferError, Transport
-from serving_core.kv.block_hash import BlockKey
+from kv_transfer.transports.base import STALL_S, TRANSFER_ID_BYTES, KVBuffers, TransferError, Transport
+from serving_core.kv.block_hash import BlockHash
 from serving_core.kv.block_pool import BlockTable
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels, Context, paired_call, pairing_with
-from serving_core.rpc.convert import pairs_as
+from serving_core.rpc.convert import transport_family
 
-PIECES_A_PEER = 4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
+MAX_BATCHES_PER_PEER = (
+    4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
+)
 _IPC_PIECE_FACTOR = 8  # its pieces are so much larger, as they cross in milliseconds and each round trip counts
 _FADE = 0.95  # of the measured rate, with each piece
 _OUTLIER = 10.0
@@ -28,7 +30,7 @@ _GUESSED_BYTES_S = 1e9  # until a transfer has been measured
 
 
 class BlockStore(Protocol):
-    async def pin(self, block_table: BlockTable, keys: Sequence[BlockKey], hold_id: str) -> int:
+    async def pin(self, block_table: BlockTable, keys: Sequence[BlockHash], hold_id: str) -> int:
         """Put the leading blocks of `keys` that are ready into an empty lease, and count them.
 
         With a `hold_id`, wait for the first. 0: it is not here, or the hold has ended.
@@ -40,7 +42,7 @@ class BlockStore(Protocol):
 
 
 class FetchService:
-    def __init__(self, me: pb.WorkerInfo, store: BlockStore, transport: Transport, batches: BlockBatches) -> None:
+    def __init__(self, me: pb.WorkerInfo, store: BlockStore, transport: Transport, batches: KVBuffers) -> None:
         self._me, self._store, self._transport = me, store, transport
         self._batches = batches
         self.sending = 0  # transfers under way
@@ -48,7 +50,7 @@ class FetchService:
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
         async with paired_call(self._me, request.pairing, context):
-            if pairs_as(request.transport) != pairs_as(self._transport.name):
+            if transport_family(request.transport) != transport_family(self._transport.name):
                 refusal = f"transport is {request.transport!r}, expected {self._transport.name!r}"
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, refusal)
             self.sending += 1
@@ -60,23 +62,27 @@ class FetchService:
                 self.sending -= 1
 
     async def _send(self, request: pb.FetchRequest, context: Context) -> None:
-        store, keys, block_table = self._store, list(request.keys), BlockTable()
+        store, keys, block_table = self._store, list(request.block_hashes), BlockTable()
         transfer_id = secrets.token_bytes(TRANSFER_ID_BYTES)
         opened = pb.FetchEvent.Opened(transfer_id=transfer_id, transport_address=self._transport.address)
-        turns = self._turns.setdefault(request.transport_address, asyncio.Semaphore(PIECES_A_PEER))
+        turns = self._turns.setdefault(request.transport_address, asyncio.Semaphore(MAX_BATCHES_PER_PEER))
         try:
             async with self._transport.sending(transfer_id, request.transport_address) as send:
                 await context.write(pb.FetchEvent(opened=opened))
-                most_blocks = self._batches.most_blocks * (_IPC_PIECE_FACTOR if send.transport == "ipc" else 1)
+                max_batch_blocks = self._batches.max_batch_blocks * (
+                    _IPC_PIECE_FACTOR if send.transport == "ipc" else 1
+                )
                 while keys:
                     # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
-                    if not (count := await store.pin(block_table, keys[:most_blocks], request.hold_id)):
+                    if not (count := await store.pin(block_table, keys[:max_batch_blocks], request.hold_id)):
                         if request.partial:
                             return
                         raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")
                     async with turns:
                         async with asyncio.timeout(STALL_S):
-                            await context.write(pb.FetchEvent(piece=pb.FetchEvent.BlockBatch(keys=keys[:count])))
+                            await context.write(
+                                pb.FetchEvent(batch=pb.FetchEvent.BlockBatch(block_hashes=keys[:count]))
+                            )
                         await send(self._batches.of(block_table.blocks))
                     store.unpin(block_table)
                     del keys[:count]
@@ -119,7 +125,7 @@ class Fetcher:
         me: pb.WorkerInfo,
         transport: Transport,
         channels: Channels,
-        pieces: BlockBatches,
+        pieces: KVBuffers,
         until_writable: Callable[[Sequence[int]], Awaitable[None]] | None = None,
     ) -> None:
         self._until_writable = until_writable
@@ -150,7 +156,7 @@ class Fetcher:
     async def fetch(
         self,
         peer: pb.Peer,
-        keys: Sequence[BlockKey],
+        keys: Sequence[BlockHash],
         blocks: Sequence[int],
         hold_id: str = "",
         *,
@@ -165,7 +171,7 @@ class Fetcher:
         call = stubs.FetchStub(self._channels.to(peer.id, peer.address)).Fetch(
             pb.FetchRequest(
                 pairing=pairing_with(peer.id, self._me),
-                keys=keys,
+                block_hashes=keys,
                 hold_id=hold_id,
                 partial=partial,
                 transport=self._transport.name,
@@ -200,7 +206,7 @@ class Fetcher:
         own.add(blocks, seconds)
         self._rate.add(blocks, seconds)
 
-    async def _receive(self, call: Any, keys: list[BlockKey], blocks: Sequence[int]) -> Fetched:
+    async def _receive(self, call: Any, keys: list[BlockHash], blocks: Sequence[int]) -> Fetched:
         filled = 0
         async with contextlib.AsyncExitStack() as stack:
             async with asyncio.timeout(STALL_S):
@@ -208,13 +214,13 @@ class Fetcher:
                     raise TransferError("the sender opened no transfer")
                 opening = self._transport.receiving(event.opened.transfer_id, event.opened.transport_address)
                 receive = await stack.enter_async_context(opening)
-            self._pieces.expect(blocks[: self._pieces.most_blocks])
+            self._pieces.expect(blocks[: self._pieces.max_batch_blocks])
             while (event := await call.read()) is not grpc.aio.EOF:
-                end = filled + len(event.piece.keys)
-                if end == filled or list(event.piece.keys) != keys[filled:end]:
+                end = filled + len(event.batch.block_hashes)
+                if end == filled or list(event.batch.block_hashes) != keys[filled:end]:
                     raise TransferError("the sender offered other blocks than those asked for")
                 with self._timing(end - filled, receive.transport):
                     await receive(self._pieces.of(blocks[filled:end]))
                 filled = end
-                self._pieces.expect(blocks[end : end + self._pieces.most_blocks])
+                self._pieces.expect(blocks[end : end + self._pieces.max_batch_blocks])
         return Fetched(filled, receive.transport, receive.reason)

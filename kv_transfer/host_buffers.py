@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kv_transfer.transports.base import HOST_PART_BYTES, SEAL_BYTES, Staging, split_blocks
-from kv_transfer.transports.trailer import check_seal
+from kv_transfer.transports.base import HOST_PART_BYTES, TRAILER_BYTES, Staging, split_blocks
+from kv_transfer.transports.trailer import check_trailer
 from serving_core.sharding import KVSlice
 
 _MADV_POPULATE_WRITE = 23  # from Linux 5.14; an older one refuses it
@@ -32,18 +32,18 @@ class _InHostMemory(abc.ABC):
     @abc.abstractmethod
     async def scatter(self, staging: Staging) -> None: ...
 
-    async def pack(self, seal: bytes, *, on_host: bool = False) -> Staging:
-        staging = self.blank()
-        await self.gather(staging[:-SEAL_BYTES])
-        staging.data[-SEAL_BYTES:] = seal
+    async def pack(self, trailer: bytes, *, on_host: bool = False) -> Staging:
+        staging = self.empty_staging()
+        await self.gather(staging[:-TRAILER_BYTES])
+        staging.data[-TRAILER_BYTES:] = trailer
         return staging
 
-    def blank(self, *, on_host: bool = False) -> Staging:
-        return np.empty(self.size_bytes + SEAL_BYTES, np.uint8)
+    def empty_staging(self, *, on_host: bool = False) -> Staging:
+        return np.empty(self.size_bytes + TRAILER_BYTES, np.uint8)
 
-    async def unpack(self, staging: Staging, seal: bytes) -> None:
-        check_seal(staging[-SEAL_BYTES:].tobytes(), seal)
-        await self.scatter(staging[:-SEAL_BYTES])
+    async def unpack(self, staging: Staging, trailer: bytes) -> None:
+        check_trailer(staging[-TRAILER_BYTES:].tobytes(), trailer)
+        await self.scatter(staging[:-TRAILER_BYTES])
 
 
 @dataclass(frozen=True)
@@ -117,15 +117,18 @@ class HostBuffers:
     def __init__(self, block_bytes: Callable[[int], memoryview], by_head: NDArray[np.uint8] | None = None) -> None:
         """`by_head` is the same memory, as [block, layer, keys or values, head, byte]."""
         self._block_bytes, self._by_head = block_bytes, by_head
-        self.most_blocks = max(1, HOST_PART_BYTES // len(block_bytes(0)))
+        self.max_batch_blocks = max(1, HOST_PART_BYTES // len(block_bytes(0)))
         self._resident: set[int] = set()
 
-    def of(self, blocks: Sequence[int], cut: KVSlice | None = None) -> HostBatch | SlicedHostBatch:
-        if cut is None:
+    def of(self, blocks: Sequence[int], kv_slice: KVSlice | None = None) -> HostBatch | SlicedHostBatch:
+        if kv_slice is None:
             return HostBatch([self._block_bytes(block) for block in blocks])
         assert self._by_head is not None
         return SlicedHostBatch(
-            self._by_head[:, cut.layers.start : cut.layers.stop, :, cut.heads.start : cut.heads.stop], blocks
+            self._by_head[
+                :, kv_slice.layers.start : kv_slice.layers.stop, :, kv_slice.heads.start : kv_slice.heads.stop
+            ],
+            blocks,
         )
 
     def expect(self, blocks: Sequence[int]) -> None:

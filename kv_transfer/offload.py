@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from kv_transfer.transports.base import BlockBatches, TransferError
+from kv_transfer.transports.base import KVBuffers, TransferError
 from serving_core.kv.block_pool import OffloadOp
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Storage(Protocol):
     def read(self, offset: int, target: memoryview) -> None: ...
 
 
-class InMemory:
+class MemoryStorage:
     def __init__(self, size_bytes: int) -> None:
         self._bytes = np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
 
@@ -37,7 +37,7 @@ class InMemory:
         np.asarray(target)[:] = self._bytes[offset : offset + len(target)]
 
 
-class InFile:
+class FileStorage:
     """The file has no name, so no one else opens it and it goes with the process. Its space is taken at once."""
 
     def __init__(self, size_bytes: int, folder: Path | None) -> None:
@@ -57,28 +57,28 @@ class InFile:
 class OffloadStore:
     """One rank's part of every offloaded block."""
 
-    def __init__(self, medium: Storage, pieces: BlockBatches, block_bytes: int) -> None:
+    def __init__(self, medium: Storage, pieces: KVBuffers, block_bytes: int) -> None:
         self._medium, self._pieces, self._block_bytes = medium, pieces, block_bytes
 
-    async def move(self, blocks: Sequence[int], places: Sequence[int], *, saves: bool) -> None:
+    async def copy(self, blocks: Sequence[int], offload_slots: Sequence[int], *, is_save: bool) -> None:
         """Raises `TransferError`. Once it has returned, raised or been cancelled, it leaves the blocks alone."""
-        most = self._pieces.most_blocks
+        most = self._pieces.max_batch_blocks
         for start in range(0, len(blocks), most):
-            piece, own = self._pieces.of(blocks[start : start + most]), places[start : start + most]
-            if saves:
+            piece, own = self._pieces.of(blocks[start : start + most]), offload_slots[start : start + most]
+            if is_save:
                 await self._copy(self._medium.write, own, await piece.read())
             else:
                 async with piece.writing() as buffers:
                     await self._copy(self._medium.read, own, buffers)
 
     async def _copy(
-        self, copy: Callable[[int, memoryview], None], places: Sequence[int], buffers: Sequence[memoryview]
+        self, copy: Callable[[int, memoryview], None], offload_slots: Sequence[int], buffers: Sequence[memoryview]
     ) -> None:
         size = self._block_bytes
         blocks = [buffer[start : start + size] for buffer in buffers for start in range(0, len(buffer), size)]
 
         def copy_all() -> None:
-            for place, block in zip(places, blocks, strict=True):
+            for place, block in zip(offload_slots, blocks, strict=True):
                 copy(place * size, block)
 
         copying = asyncio.get_running_loop().run_in_executor(None, copy_all)
@@ -93,24 +93,26 @@ class OffloadStore:
 
 
 class Mover(Protocol):
-    async def next_move(self) -> OffloadOp: ...
+    async def next_offload_op(self) -> OffloadOp: ...
 
-    def end_move(self, move: OffloadOp, *, failed: bool = False) -> None: ...
+    def finish_offload_op(self, move: OffloadOp, *, failed: bool = False) -> None: ...
 
 
-async def carry_out(pool: Mover, carry: Callable[[OffloadOp], Awaitable[None]], on_hang: Callable[[], None]) -> None:
+async def run_offload_ops(
+    pool: Mover, carry: Callable[[OffloadOp], Awaitable[None]], on_hang: Callable[[], None]
+) -> None:
     """Until cancelled, or until a move fails."""
     while True:
-        move = await pool.next_move()
+        move = await pool.next_offload_op()
         alarm = asyncio.get_running_loop().call_later(HUNG_S, on_hang)
         try:
             await carry(move)
         except TransferError as error:
             log.error(
-                "Offloaded KV could not be %s (%s). Going on without it.", "saved" if move.saves else "read", error
+                "Offloaded KV could not be %s (%s). Going on without it.", "saved" if move.is_save else "read", error
             )
-            pool.end_move(move, failed=True)
+            pool.finish_offload_op(move, failed=True)
             return
         finally:
             alarm.cancel()
-        pool.end_move(move)
+        pool.finish_offload_op(move)

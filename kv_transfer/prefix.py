@@ -8,7 +8,7 @@ from typing import Protocol
 
 from kv_transfer.fetch import Fetcher
 from kv_transfer.transports.base import STALL_S, TransferError
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 from serving_core.kv.block_pool import BlockTable
 from serving_core.rpc import baton_pb2 as pb
 
@@ -18,10 +18,10 @@ _DEADLINE_S = 60.0
 
 
 class Cache(Protocol):
-    def reserve(self, block_table: BlockTable, keys: Sequence[BlockKey]) -> int | None:
+    def reserve(self, block_table: BlockTable, keys: Sequence[BlockHash]) -> int | None:
         """Fill an empty lease with a block for each key. Returns how many lead that are stored; None: no room."""
 
-    def publish(self, block_table: BlockTable, keys: Sequence[BlockKey], start: int, *, lent: bool) -> None:
+    def publish(self, block_table: BlockTable, keys: Sequence[BlockHash], start: int, *, evict_first: bool) -> None:
         """The lease's blocks from `start` on now hold these keys. `lent` ones are not worth keeping after use."""
 
     def unpin(self, block_table: BlockTable) -> None: ...
@@ -30,9 +30,9 @@ class Cache(Protocol):
 class PrefixFetcher:
     def __init__(self, cache: Cache, fetcher: Fetcher) -> None:
         self._cache, self._fetcher = cache, fetcher
-        self._turns = weakref.WeakValueDictionary[BlockKey, asyncio.Lock]()  # so that a burst fetches its prefix once
+        self._turns = weakref.WeakValueDictionary[BlockHash, asyncio.Lock]()  # so that a burst fetches its prefix once
 
-    async def fetch(self, peer: pb.Peer, keys: Sequence[BlockKey], *, lent: bool = False) -> int:
+    async def fetch(self, peer: pb.Peer, keys: Sequence[BlockHash], *, evict_first: bool = False) -> int:
         """Returns how many blocks came. It never fails: what does not come is computed."""
         if not peer.id or not keys:
             return 0
@@ -44,7 +44,7 @@ class PrefixFetcher:
                 if hits is None or hits == len(keys):
                     return 0
                 fetched = await self._fetcher.fetch(peer, keys[hits:], block_table.blocks[hits:], partial=True)
-                self._cache.publish(block_table, keys[hits : hits + fetched.blocks], hits, lent=lent)
+                self._cache.publish(block_table, keys[hits : hits + fetched.blocks], hits, evict_first=evict_first)
                 return fetched.blocks
         except (TransferError, TimeoutError) as error:
             self._fetcher.fallbacks["prefix"] += 1

@@ -11,7 +11,7 @@ import grpc
 
 from kv_transfer.fetch import Fetcher
 from kv_transfer.transports.base import TransferError
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 from serving_core.kv.block_pool import BlockTable
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
@@ -23,9 +23,9 @@ _ROUNDS = 3  # the first also pays for connecting, and for touching the memory
 
 
 class Scratch(Protocol):
-    def reserve(self, block_table: BlockTable, keys: Sequence[BlockKey]) -> int | None: ...
+    def reserve(self, block_table: BlockTable, keys: Sequence[BlockHash]) -> int | None: ...
 
-    def show(self, block_table: BlockTable, keys: Sequence[BlockKey]) -> None:
+    def expose(self, block_table: BlockTable, keys: Sequence[BlockHash]) -> None:
         """Let a peer fetch the lease's blocks by these keys, for as long as it is held."""
 
     def unpin(self, block_table: BlockTable) -> None: ...
@@ -38,8 +38,8 @@ class ProbeService:
     async def Offer(self, peer: pb.Peer, context: Context) -> None:
         await check_identity(self._me, peer.id, context)
         with self._scratch() as (block_table, keys):
-            self._pool.show(block_table, keys)
-            await context.write(pb.FetchEvent.BlockBatch(keys=keys))
+            self._pool.expose(block_table, keys)
+            await context.write(pb.FetchEvent.BlockBatch(block_hashes=keys))
             await asyncio.sleep(DEADLINE_S)
 
     async def Measure(self, request: pb.MeasureRequest, context: Context) -> pb.Bandwidth:
@@ -48,7 +48,7 @@ class ProbeService:
         offer = stubs.ProbeStub(self._channels.to(source.id, source.address)).Offer(source, timeout=DEADLINE_S)
         try:
             with self._scratch() as (block_table, _):
-                if not (keys := (await offer.read()).keys[: len(block_table.blocks)]):
+                if not (keys := (await offer.read()).block_hashes[: len(block_table.blocks)]):
                     await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "a KV pool is full")
                 for _ in range(_ROUNDS):
                     start_s = time.monotonic()
@@ -68,7 +68,7 @@ class ProbeService:
         )
 
     @contextlib.contextmanager
-    def _scratch(self) -> Iterator[tuple[BlockTable, list[BlockKey]]]:
+    def _scratch(self) -> Iterator[tuple[BlockTable, list[BlockHash]]]:
         """Some blocks, and a random key for each. None of either, if the pool is full."""
         count = max(1, min(_BYTES // self._me.block_bytes, self._me.blocks_total // _POOL_SHARE))
         block_table, keys = BlockTable(), [secrets.token_bytes(32) for _ in range(count)]

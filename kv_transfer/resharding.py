@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from google.protobuf.message import DecodeError
 
 from kv_transfer.offload import OffloadStore
-from kv_transfer.transports.base import TRANSFER_ID_BYTES, BlockBatches, OpenTransfer, TransferError, Transport
+from kv_transfer.transports.base import TRANSFER_ID_BYTES, KVBuffers, OpenTransfer, TransferError, Transport
 from kv_transfer.transports.overlap import run_together
 from serving_core.kv.block_pool import OffloadOp
 from serving_core.rpc import baton_pb2 as pb
@@ -35,35 +35,37 @@ class RankTransfers(Protocol):
 @dataclass(frozen=True)
 class LocalRank:
     transport: Transport
-    pieces: BlockBatches
+    kv_buffers: KVBuffers
     tier: OffloadStore | None = None
 
     @contextlib.asynccontextmanager
     async def open(self, strand: pb.ShardTransfer) -> AsyncIterator[OpenTransfer]:
-        if strand.places and self.tier:
-            yield OpenTransfer(functools.partial(self.tier.move, places=strand.places, saves=strand.sends), "offload")
+        if strand.offload_slots and self.tier:
+            yield OpenTransfer(
+                functools.partial(self.tier.copy, offload_slots=strand.offload_slots, is_save=strand.sends), "offload"
+            )
             return
-        cut = KVSlice(range(*strand.layers), range(*strand.heads)) if strand.layers else None
+        kv_slice = KVSlice(range(*strand.layers), range(*strand.heads)) if strand.layers else None
         opening = self.transport.sending if strand.sends else self.transport.receiving
         async with opening(strand.id, strand.peer) as transfer:
-            yield replace(transfer, move=lambda blocks: transfer(self.pieces.of(blocks, cut)))
+            yield replace(transfer, move=lambda blocks: transfer(self.kv_buffers.of(blocks, kv_slice)))
 
 
 class ReshardingTransport:
-    """It is a worker's `Transport`, and its `BlockBatches` too: here a piece is only a list of blocks."""
+    """It is a worker's `Transport`, and its `KVBuffers` too: here a piece is only a list of blocks."""
 
     def __init__(self, name: str, ranks: Sequence[RankTransfers], spread: pb.RankLayout, part_blocks: int) -> None:
         self.name = name
         self.address = spread.SerializeToString()
-        self.most_blocks = PARTS_A_PIECE * part_blocks
+        self.max_batch_blocks = PARTS_A_PIECE * part_blocks
         self._ranks, self._spread = ranks, spread
 
-    def of(self, blocks: Sequence[int], cut: KVSlice | None = None) -> Any:
+    def of(self, blocks: Sequence[int], kv_slice: KVSlice | None = None) -> Any:
         return list(blocks)
 
     def expect(self, blocks: Sequence[int]) -> None:
         if isinstance(own := self._ranks[0], LocalRank):
-            own.pieces.expect(blocks)
+            own.kv_buffers.expect(blocks)
 
     def sending(self, transfer_id: bytes, peer: bytes) -> AbstractAsyncContextManager[OpenTransfer]:
         return self._open(transfer_id, peer, sends=True)
@@ -73,7 +75,9 @@ class ReshardingTransport:
 
     async def offload(self, move: OffloadOp) -> None:
         """Each rank moves its own part of the blocks."""
-        strand = pb.ShardTransfer(id=secrets.token_bytes(TRANSFER_ID_BYTES), sends=move.saves, places=move.places)
+        strand = pb.ShardTransfer(
+            id=secrets.token_bytes(TRANSFER_ID_BYTES), sends=move.is_save, offload_slots=move.offload_slots
+        )
 
         async def on(rank: RankTransfers) -> None:
             async with rank.open(strand) as carry:
@@ -88,11 +92,11 @@ class ReshardingTransport:
     async def _open(self, transfer_id: bytes, peer: bytes, *, sends: bool) -> AsyncIterator[OpenTransfer]:
         ours, theirs, moves = self._spread, _read_spread(peer), []
         async with contextlib.AsyncExitStack() as stack:
-            for index, (source, target, cut) in enumerate(strands(*((ours, theirs) if sends else (theirs, ours)))):
+            for index, (source, target, kv_slice) in enumerate(strands(*((ours, theirs) if sends else (theirs, ours)))):
                 own, other = (source, target) if sends else (target, source)
                 name = hashlib.sha256(transfer_id + b"%d" % index).digest()[:TRANSFER_ID_BYTES]
                 strand = pb.ShardTransfer(id=name, peer=theirs.addresses[other], sends=sends)
-                if part := cut.within(_cuts(ours)[own]):
+                if part := kv_slice.within(_cuts(ours)[own]):
                     strand.layers[:], strand.heads[:] = ([span.start, span.stop] for span in (part.layers, part.heads))
                 moves.append(await stack.enter_async_context(self._ranks[own].open(strand)))
             yield OpenTransfer(
@@ -105,8 +109,8 @@ class ReshardingTransport:
 def strands(senders: pb.RankLayout, receivers: pb.RankLayout) -> Iterator[tuple[int, int, KVSlice]]:
     """Sender, receiver and what crosses. Ranks that keep the same head take turns to send it."""
     keepers: dict[KVSlice, list[int]] = {}
-    for rank, cut in enumerate(_cuts(senders)):
-        keepers.setdefault(cut, []).append(rank)
+    for rank, kv_slice in enumerate(_cuts(senders)):
+        keepers.setdefault(kv_slice, []).append(rank)
     for target, wanted in enumerate(_cuts(receivers)):
         for kept, ranks in keepers.items():
             if common := kept & wanted:
@@ -115,7 +119,7 @@ def strands(senders: pb.RankLayout, receivers: pb.RankLayout) -> Iterator[tuple[
 
 def _cuts(spread: pb.RankLayout) -> list[KVSlice]:
     degree = ParallelConfig(spread.tp, len(spread.addresses) // spread.tp)
-    return [Shard(degree, rank).cut(spread.layers, spread.kv_heads) for rank in range(degree.ranks)]
+    return [Shard(degree, rank).kv_slice(spread.layers, spread.kv_heads) for rank in range(degree.ranks)]
 
 
 def _read_spread(address: bytes) -> pb.RankLayout:

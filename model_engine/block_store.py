@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 from typing import cast
 
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 from serving_core.kv.block_pool import BlockTable, OffloadOp
 from serving_core.kv.offload_pool import OffloadPool
 from serving_core.scheduling.scheduler import Scheduler
@@ -26,7 +26,7 @@ class BlockStore:
         self._progress = asyncio.Event()  # pulsed when a block may have been filled or a hold ended
         self._offload_queued = asyncio.Event()
 
-    async def pin(self, block_table: BlockTable, keys: Sequence[BlockKey], hold_id: str) -> int:
+    async def pin(self, block_table: BlockTable, keys: Sequence[BlockHash], hold_id: str) -> int:
         """Put the leading blocks of `keys` that are ready into an empty table, and count them.
 
         With a `hold_id`, wait for the first block to be computed, and return 0 if the hold ends.
@@ -40,7 +40,7 @@ class BlockStore:
             self._wake_offloading()
             await self._progress.wait()
 
-    def _try_pin(self, block_table: BlockTable, keys: Sequence[BlockKey], hold_id: str) -> int | None:
+    def _try_pin(self, block_table: BlockTable, keys: Sequence[BlockHash], hold_id: str) -> int | None:
         """The number of blocks pinned, or None if the caller should wait."""
         if hold_id:
             if not self.holds(hold_id):
@@ -60,7 +60,7 @@ class BlockStore:
         with self._lock:
             return hold_id in self._scheduler.requests
 
-    def reserve(self, block_table: BlockTable, keys: Sequence[BlockKey]) -> int | None:
+    def reserve(self, block_table: BlockTable, keys: Sequence[BlockHash]) -> int | None:
         """Fill an empty table with a block for each hash.
 
         Returns how many leading blocks are cached already, or None if there is no room.
@@ -78,7 +78,7 @@ class BlockStore:
                     return
             await self._progress.wait()
 
-    def publish(self, block_table: BlockTable, keys: Sequence[BlockKey], start: int, *, lent: bool) -> None:
+    def publish(self, block_table: BlockTable, keys: Sequence[BlockHash], start: int, *, evict_first: bool) -> None:
         """Enter the table's blocks from `start` on in the prefix cache.
 
         Blocks that are `lent` are copies of another worker's, and not worth keeping after use.
@@ -86,32 +86,32 @@ class BlockStore:
         with self._lock:
             for index, block_hash in enumerate(keys, start):
                 self._pool.publish(block_table, index, block_hash)
-            if lent:
-                self._pool.mark_copies(block_table.blocks[start : start + len(keys)])
+            if evict_first:
+                self._pool.mark_evict_first(block_table.blocks[start : start + len(keys)])
 
-    def show(self, block_table: BlockTable, keys: Sequence[BlockKey]) -> None:
+    def expose(self, block_table: BlockTable, keys: Sequence[BlockHash]) -> None:
         """Let a peer fetch the table's blocks by these hashes, but only while the table is held."""
         with self._lock:
             for index, block_hash in enumerate(keys):
                 self._pool.publish(block_table, index, block_hash, partial=True)
 
-    async def next_move(self) -> OffloadOp:
+    async def next_offload_op(self) -> OffloadOp:
         """Wait for the next copy to or from the offload store."""
         pool = cast(OffloadPool, self._pool)
-        while not pool.has_moves:
+        while not pool.has_offload_ops:
             self._offload_queued.clear()
             await self._offload_queued.wait()
         with self._lock:
-            return pool.take_move()
+            return pool.take_offload_op()
 
-    def end_move(self, move: OffloadOp, *, failed: bool = False) -> None:
+    def finish_offload_op(self, move: OffloadOp, *, failed: bool = False) -> None:
         """After a failure, the pool goes on without its offload store."""
         pool = cast(OffloadPool, self._pool)
         with self._lock:
             if failed:
-                pool.close_tier(move)
+                pool.disable_offload(move)
             else:
-                pool.end_move(move)
+                pool.finish_offload_op(move)
             self._lock.notify()
         self.wake_waiters()
 
@@ -124,5 +124,5 @@ class BlockStore:
             self._cache_changed.set()
 
     def _wake_offloading(self) -> None:
-        if self._pool.has_moves:
+        if self._pool.has_offload_ops:
             self._offload_queued.set()

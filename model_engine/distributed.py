@@ -25,9 +25,9 @@ class Group:
         """A lone rank needs no store."""
         self.shard, self._store, self._rounds = shard, store, itertools.count()
         self._in_rank_order = False
-        tp, pp = shard.degree.tp, shard.degree.pp
-        self._stage = _form(store, f"stage {shard.stage}", shard.part, tp, host, on_gpu)
-        self._pipe = _form(store, f"pipe {shard.part}", shard.stage, pp, host, on_gpu)
+        tp, pp = shard.parallel_config.tp, shard.parallel_config.pp
+        self._stage = _form(store, f"stage {shard.stage}", shard.tp_rank, tp, host, on_gpu)
+        self._pipe = _form(store, f"pipe {shard.tp_rank}", shard.stage, pp, host, on_gpu)
 
     def in_rank_order(self) -> "Group":
         """The same ranks, with sums that do not depend on the batch.
@@ -35,11 +35,11 @@ class Group:
         A library's all-reduce starts each part of a buffer at another rank, so its order changes with the size.
         """
         ordered = copy.copy(self)
-        ordered._in_rank_order = self.shard.degree.tp > 2  # two terms have one sum
+        ordered._in_rank_order = self.shard.parallel_config.tp > 2  # two terms have one sum
         return ordered
 
     def all_reduce(self, x: Tensor) -> None:
-        tp, flat = self.shard.degree.tp, x.view(-1)
+        tp, flat = self.shard.parallel_config.tp, x.view(-1)
         if not self._in_rank_order:
             self._stage.allreduce([x]).wait()
         elif x.nbytes * tp <= _GATHERED_BYTES or len(flat) % tp:
@@ -67,7 +67,7 @@ class Group:
             return [value]
         number = next(self._rounds)
         self._store.set(f"round {number}/{self.shard.rank}", value.hex())
-        keys = [f"round {number}/{rank}" for rank in range(self.shard.degree.ranks)]
+        keys = [f"round {number}/{rank}" for rank in range(self.shard.parallel_config.ranks)]
         return [bytes.fromhex(self._store.get(key).decode()) for key in keys]
 
     def all_reduce_min(self, number: int) -> int:

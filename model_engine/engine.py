@@ -26,17 +26,20 @@ from model_engine.runners.base import Collect, Runner
 from model_engine.step_stats import FinishedStep, StepStats
 from model_engine.watchdog import TICK_S, StepWatchdog
 from serving_core.cost_model.capacity import StepWork
-from serving_core.cost_model.step_time import StepTime, backlog_s, mix_of
+from serving_core.cost_model.step_time import StepTime
 from serving_core.errors import Unavailable
 from serving_core.kv.block_hash import BlockHasher
-from serving_core.logits.grammar import Grammars, Matchers
+from serving_core.logits.grammar import GrammarCache, GrammarCompiler
 from serving_core.logits.processors import LogitsProcessor
-from serving_core.request import Capacity, Phase, Request
+from serving_core.request import Phase, Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.convert import sampling_from
 from serving_core.scheduling.admission import check_queue
-from serving_core.scheduling.outputs import Chunk, Event, SchedulerConfig
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Chunk, Event
 from serving_core.scheduling.scheduler import Scheduler
+from serving_core.scheduling.work import backlog_s, step_work_of
+from serving_core.validation import Capacity
 
 _GIVE_UP_S = 60.0  # on a hung step
 
@@ -59,7 +62,7 @@ class Engine:
         runner: Runner,
         capacity: Capacity,
         model_key: bytes,
-        grammars: Grammars,
+        grammars: GrammarCompiler,
         step_stats: StepStats,
         *,
         detect_hangs: bool = True,
@@ -73,7 +76,7 @@ class Engine:
         self._scheduler = scheduler
         self._runner = runner
         self._model_key = model_key
-        self._matchers = Matchers(grammars)
+        self._matchers = GrammarCache(grammars)
         self._device_lock = device_lock
         self._lock = threading.Condition()  # notified when the step thread may have new work
         self._stopping = False
@@ -91,8 +94,8 @@ class Engine:
         self.block_store = BlockStore(scheduler, self._lock, self.cache_changed)
 
     @property
-    def limits(self) -> SchedulerConfig:
-        return self._scheduler.limits
+    def scheduler_config(self) -> SchedulerConfig:
+        return self._scheduler.config
 
     @property
     def open_requests(self) -> int:
@@ -161,8 +164,8 @@ class Engine:
         sampling = sampling_from(message.sampling)
         self.capacity.check(tokens, 1 if phase is Phase.PREFILL else sampling.max_tokens)
         self.capacity.check_sampling(sampling)
-        check_queue(self._listeners, self.limits)
-        hasher = BlockHasher(self._model_key, message.tenant, self.limits.block_size)
+        check_queue(self._listeners, self.scheduler_config)
+        hasher = BlockHasher(self._model_key, message.tenant, self.scheduler_config.block_size)
         tpot_s = message.tpot_s or math.inf
         return Request(uuid.uuid4().hex, tokens, sampling, hasher, phase, origin=message.origin, tpot_s=tpot_s)
 
@@ -225,7 +228,7 @@ class Engine:
 
     def set_mixed_tokens(self, tokens: int | None) -> None:
         with self._changing():
-            self._scheduler.limits = self.limits.with_mixed_tokens(tokens)
+            self._scheduler.config = self.scheduler_config.with_mixed_tokens(tokens)
 
     # Reports
 
@@ -249,8 +252,8 @@ class Engine:
                 shares=self._load_by_origin(step_time),
                 busy_s=stats.busy_s,
                 receiving=len(scheduler.receiving),
-                drafted_tokens=scheduler.drafted,
-                accepted_tokens=scheduler.accepted,
+                drafted_tokens=scheduler.num_draft_tokens,
+                accepted_tokens=scheduler.num_accepted_tokens,
                 blocks_offloaded=scheduler.pool.offloaded,
                 restored_blocks=scheduler.pool.restored,
             )
@@ -260,7 +263,7 @@ class Engine:
         with self._lock:
             stored, evicted = self._scheduler.pool.take_changes()
             if snapshot:
-                stored = self._scheduler.pool.stored_keys()
+                stored = self._scheduler.pool.stored_hashes()
                 evicted = []
         return pb.Report(load=self.load(), snapshot=snapshot, stored=stored, evicted=evicted)
 
@@ -272,14 +275,14 @@ class Engine:
             if request.phase is not Phase.PREFILL:
                 load.streams += request.sampling.choices
                 load.context += len(request.tokens)
-            load.backlog_s += backlog_s(request, step_time, self.limits)
+            load.backlog_s += backlog_s(request, step_time, self.scheduler_config)
         return loads
 
     # The step thread
 
     def _step_loop(self, loop: asyncio.AbstractEventLoop) -> None:
         in_flight: deque[_LaunchedStep] = deque()
-        most_in_flight = max(self.limits.stages, 2 if self._runner.runs_ahead else 1)
+        most_in_flight = max(self.scheduler_config.stages, 2 if self._runner.runs_ahead else 1)
         while True:
             chunks = self._schedule(loop, wait_for_work=not in_flight)
             if chunks is None:
@@ -297,9 +300,9 @@ class Engine:
         scheduler = self._scheduler
         with self._lock:
             while not self._stopping:
-                chunks = scheduler.plan(time.monotonic())
+                chunks = scheduler.schedule(time.monotonic())
                 events = scheduler.take_events()
-                if events or scheduler.pool.has_moves:
+                if events or scheduler.pool.has_offload_ops:
                     loop.call_soon_threadsafe(self._deliver, events)
                 while not self._is_writable(chunks):
                     if self._stopping:
@@ -313,8 +316,8 @@ class Engine:
 
     def _is_writable(self, chunks: list[Chunk]) -> bool:
         """False while a block that the step would overwrite is still being offloaded."""
-        block_size = self.limits.block_size
-        written = (block for chunk in chunks for block in chunk.written(block_size))
+        block_size = self.scheduler_config.block_size
+        written = (block for chunk in chunks for block in chunk.written_blocks(block_size))
         return self._scheduler.pool.is_writable(written)
 
     def _finish_oldest(self, in_flight: deque[_LaunchedStep], loop: asyncio.AbstractEventLoop) -> None:
@@ -334,7 +337,7 @@ class Engine:
 
     def _start_timing(self, chunks: list[Chunk]) -> None:
         """The device turns to this step: it is being launched, or the one before it has ended."""
-        self._step_work = mix_of(chunks)
+        self._step_work = step_work_of(chunks)
         self._step_start_s = time.monotonic()
         self.watchdog.step_began(self._step_work)
 

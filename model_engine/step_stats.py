@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 from model_engine.runners.base import Runner
 from serving_core.cost_model.capacity import StepWork
-from serving_core.cost_model.step_time import StepFit, mix_of
+from serving_core.cost_model.step_time import StepFit
 from serving_core.kv.block_hash import BlockHasher, blocks_for
-from serving_core.request import Request, SamplingParams
-from serving_core.scheduling.outputs import Chunk, SchedulerConfig
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.work import step_work_of
 
 _CALIBRATION_CONTEXT = 1024  # tokens
 _LOGGED_STEPS = 20_000
@@ -34,12 +37,12 @@ class StepStats:
         self.busy_s = 0.0
         self._log: deque[FinishedStep] = deque(maxlen=0)
 
-    def calibrate(self, runner: Runner, limits: SchedulerConfig, max_model_len: int, tokens: int) -> None:
+    def calibrate(self, runner: Runner, scheduler_config: SchedulerConfig, max_model_len: int, tokens: int) -> None:
         """Time one step of each kind, before any request. Block 0 is overwritten."""
-        tokens = min(tokens, limits.batch_tokens, max_model_len)
+        tokens = min(tokens, scheduler_config.batch_tokens, max_model_len)
         context = min(_CALIBRATION_CONTEXT, max_model_len - tokens)
-        request = Request("", [], SamplingParams(1), BlockHasher(b"", "", limits.block_size))
-        blocks = [0] * blocks_for(context + tokens, limits.block_size)
+        request = Request("", [], SamplingParams(1), BlockHasher(b"", "", scheduler_config.block_size))
+        blocks = [0] * blocks_for(context + tokens, scheduler_config.block_size)
 
         def step_of(start: int, count: int) -> list[Chunk]:
             return [Chunk(request, start, [0] * count, blocks, request.sampling)]
@@ -49,7 +52,7 @@ class StepStats:
             chunks = step_of(start, count)
             start_s = time.monotonic()
             runner.launch(chunks)()
-            self.fit.observe(mix_of(chunks), time.monotonic() - start_s)
+            self.fit.observe(step_work_of(chunks), time.monotonic() - start_s)
 
     def record(self, step: FinishedStep, batch_size: int, *, was_frozen: bool) -> None:
         """Count a step. If the process was frozen during it, its time says nothing of other steps."""

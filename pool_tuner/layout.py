@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pool_tuner.profiling.profile import Profile
-from serving_core.scheduling.outputs import SchedulerConfig
+from serving_core.scheduling.config import SchedulerConfig
 from serving_core.sharding import ParallelConfig
 
 

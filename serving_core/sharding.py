@@ -50,28 +50,30 @@ class KVSlice:
 class Shard:
     """One rank's. Rank 0 has the scheduler, so it is in the last stage, where tokens are sampled."""
 
-    degree: ParallelConfig = ParallelConfig()
+    parallel_config: ParallelConfig = ParallelConfig()
     rank: int = 0
 
     @property
     def stage(self) -> int:
-        return self.degree.pp - 1 - self.rank // self.degree.tp
+        return self.parallel_config.pp - 1 - self.rank // self.parallel_config.tp
 
     @property
-    def part(self) -> int:
+    def tp_rank(self) -> int:
         """Its place within its stage."""
-        return self.rank % self.degree.tp
+        return self.rank % self.parallel_config.tp
 
     @property
     def is_last(self) -> bool:
-        return self.stage == self.degree.pp - 1
+        return self.stage == self.parallel_config.pp - 1
 
-    def of(self, width: int) -> range:
-        return _share(width, self.part, self.degree.tp)
+    def range_of(self, width: int) -> range:
+        return _share(width, self.tp_rank, self.parallel_config.tp)
 
-    def cut(self, layers: int, kv_heads: int) -> KVSlice:
-        heads = self.of(kv_heads)
-        return KVSlice(_share(layers, self.stage, self.degree.pp), range(heads.start, max(heads.stop, heads.start + 1)))
+    def kv_slice(self, layers: int, kv_heads: int) -> KVSlice:
+        heads = self.range_of(kv_heads)
+        return KVSlice(
+            _share(layers, self.stage, self.parallel_config.pp), range(heads.start, max(heads.stop, heads.start + 1))
+        )
 
 
 def _share(total: int, index: int, count: int) -> range:

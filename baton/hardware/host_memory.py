@@ -18,7 +18,7 @@ def spare_bytes(
     """The memory that is left for each rank's pool, if that is in host memory."""
     from_files = settings.device != "cuda" and settings.load_format != "dummy"
     weights = stored_bytes(folder) // (2 if settings.quantize == "int8" else 1) if from_files else 0
-    workers, each = workers * seat.local_ranks, RUNTIME_BYTES + weights // seat.shard.degree.ranks
+    workers, each = workers * seat.local_ranks, RUNTIME_BYTES + weights // seat.shard.parallel_config.ranks
     if workers * each >= available_bytes:
         advice = "Run fewer workers or a smaller model" if workers > 1 else "Run a smaller model"
         raise SetupError(

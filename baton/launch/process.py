@@ -15,8 +15,8 @@ import uvloop
 
 from baton.settings import TelemetrySettings
 from serving_core.rpc.sockets import allow_many_sockets
+from serving_core.telemetry.log_writer import LogWriter
 from serving_core.telemetry.logs import REQUESTS, JsonFormatter, PlainFormatter
-from serving_core.telemetry.outlet import Outlet
 from serving_core.telemetry.tracing import OtlpTracer, Tracer
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -38,7 +38,7 @@ def set_library_defaults() -> None:
 
 
 class _LogHandler(logging.Handler):
-    def __init__(self, outlet: Outlet) -> None:
+    def __init__(self, outlet: LogWriter) -> None:
         super().__init__()
         self._outlet = outlet
 
@@ -55,9 +55,9 @@ class _LogHandler(logging.Handler):
         self._outlet.drain()
 
 
-def _detach_output() -> Outlet:
+def _detach_output() -> LogWriter:
     """From now on, nothing that this process prints or logs can block it or raise."""
-    outlet = Outlet()
+    outlet = LogWriter()
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name) or Path(os.devnull).open("w")  # noqa: SIM115  # None, if it was closed at the start
         setattr(sys, name, outlet.wrap(stream))

@@ -30,12 +30,12 @@ from serving_core.errors import SetupError
 from serving_core.kv.block_hash import blocks_for
 from serving_core.kv.block_pool import BlockPool
 from serving_core.kv.offload_pool import OffloadPool
-from serving_core.logits.grammar import Grammars
-from serving_core.request import Capacity
+from serving_core.logits.grammar import GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.ngram_proposer import NgramProposer
-from serving_core.scheduling.outputs import SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
+from serving_core.validation import Capacity
 
 # Mixed tokens: about the rows at which the linear layers turn from being bound by memory to being bound by arithmetic.
 _CPU_BATCH_TOKENS, _CPU_BATCH_SIZE, _MIXED_TOKENS_A_THREAD = 256, 128, 32
@@ -59,7 +59,7 @@ class WorkerParts:
     @property
     def blocks_per_batch(self) -> int:
         """The most whole blocks in one batch of a transfer, whichever ranks carry it."""
-        batch_bytes = self.runner.pieces.most_blocks * self.config.shape.size_bytes
+        batch_bytes = self.runner.kv_buffers.max_batch_blocks * self.config.shape.size_bytes
         return max(1, batch_bytes // self.config.whole_shape.size_bytes)
 
     def calibrate(self) -> None:
@@ -68,7 +68,7 @@ class WorkerParts:
         if _is_interpreted(config.settings):
             return  # it would take minutes
         tokens = _GPU_TRIAL_TOKENS if config.settings.device == "cuda" else _MIXED_TOKENS_A_THREAD
-        self.engine.step_stats.calibrate(self.runner, config.limits, config.max_model_len, tokens)
+        self.engine.step_stats.calibrate(self.runner, config.scheduler_config, config.max_model_len, tokens)
 
 
 def load_shard(plan: EngineConfig, threads: int, spare_bytes: int) -> Loaded:
@@ -79,16 +79,16 @@ def load_shard(plan: EngineConfig, threads: int, spare_bytes: int) -> Loaded:
     shared += ["quantize", "kv_offload_gb", "deterministic"]
     terms = {name: getattr(settings, name) for name in shared} | dataclasses.asdict(plan.arch)
     terms |= {
-        "tp": group.shard.degree.tp,
+        "tp": group.shard.parallel_config.tp,
         "max_model_len": plan.max_model_len,
-        "max_num_seqs": plan.limits.max_num_seqs,
+        "max_num_seqs": plan.scheduler_config.max_num_seqs,
     }
-    _check_alike(group, terms | {"max_batch_tokens": plan.limits.batch_tokens})
+    _check_alike(group, terms | {"max_batch_tokens": plan.scheduler_config.batch_tokens})
     medium = open_medium(plan, spare_bytes)
     loaded = load(plan, threads, spare_bytes - memory_bytes(plan))
     _check_alike(group, {"weights": loaded.weights_digest, "arithmetic": loaded.arithmetic})
     return (
-        dataclasses.replace(loaded, tier=OffloadStore(medium, loaded.runner.pieces, plan.shape.size_bytes))
+        dataclasses.replace(loaded, tier=OffloadStore(medium, loaded.runner.kv_buffers, plan.shape.size_bytes))
         if medium
         else loaded
     )
@@ -120,7 +120,7 @@ def build_engine(
         runner,
         Capacity(config.arch.vocab_size, config.max_model_len, loaded.blocks * settings.block_size),
         fingerprint.digest(model_fingerprint),
-        Grammars(text_model, config.arch.vocab_size),
+        GrammarCompiler(text_model, config.arch.vocab_size),
         step_stats,
         detect_hangs=not _is_interpreted(settings),
         device_lock=device_lock,
@@ -145,13 +145,13 @@ def _make_fingerprint(config: EngineConfig, loaded: Loaded, text_model: pb.TextM
 def _make_scheduler(config: EngineConfig, loaded: Loaded, step_stats: StepStats, *, runs_ahead: bool) -> Scheduler:
     pool = BlockPool(loaded.blocks)
     if loaded.tier:
-        step_blocks = blocks_for(config.limits.batch_tokens, config.settings.block_size)
+        step_blocks = blocks_for(config.scheduler_config.batch_tokens, config.settings.block_size)
         pool = OffloadPool(loaded.blocks, places_for(config), step_blocks)
     step_time = step_stats.fit.last_model
-    scheduler = Scheduler(pool, config.limits, step_time)
+    proposer = None
     if config.settings.speculate == "ngram":
-        scheduler.proposer = NgramProposer(step_time, _GAIN_OF_RUNNING_AHEAD if runs_ahead else 0.0)
-    return scheduler
+        proposer = NgramProposer(step_time, _GAIN_OF_RUNNING_AHEAD if runs_ahead else 0.0)
+    return Scheduler(pool, config.scheduler_config, step_time, proposer)
 
 
 def _is_interpreted(settings: EngineSettings) -> bool:
@@ -172,7 +172,7 @@ def resolve_config(
     """Fill in every default that depends on the model or the device."""
     config, on_gpu = read_config(folder, trust_remote_code=settings.trust_remote_code), settings.device == "cuda"
     arch = model_shape_of(config)
-    if isinstance(arch, TransformersConfig) and group.shard.degree.ranks > 1:
+    if isinstance(arch, TransformersConfig) and group.shard.parallel_config.ranks > 1:
         raise SetupError(
             f"This {arch.model_type!r} model runs through transformers' code, which has one rank a worker."
         )
@@ -187,7 +187,7 @@ def resolve_config(
         )
     if settings.deterministic or not on_gpu:
         group = group.in_rank_order()
-    group.shard.degree.check(arch.layers, arch.heads, arch.kv_heads)
+    group.shard.parallel_config.check(arch.layers, arch.heads, arch.kv_heads)
     max_model_len = settings.max_model_len or arch.max_positions
     if max_model_len > arch.max_positions:
         raise SetupError(f"--max-model-len is {max_model_len}, but this model goes to {arch.max_positions}. Lower it.")
@@ -195,18 +195,18 @@ def resolve_config(
         sixteen_bits(config, settings.device) if settings.kv_dtype == "auto" else getattr(torch, settings.kv_dtype)
     )
     batch_tokens = settings.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
-    limits = SchedulerConfig(
+    scheduler_config = SchedulerConfig(
         block_size=settings.block_size,
         batch_tokens=batch_tokens,
         batch_size=settings.max_batch_size or (_GPU_BATCH_SIZE if on_gpu else _CPU_BATCH_SIZE),
         mixed_tokens=batch_tokens,
-        waiting=settings.max_waiting,
+        max_waiting=settings.max_waiting,
         hold_s=settings.hold_timeout,
-        stages=min(settings.pipeline_batches or group.shard.degree.pp, group.shard.degree.pp),
+        stages=min(settings.pipeline_batches or group.shard.parallel_config.pp, group.shard.parallel_config.pp),
     ).with_mixed_tokens(_mixed_tokens(role, settings, threads))
-    cut = group.shard.cut(arch.layers, arch.kv_heads)
+    cut = group.shard.kv_slice(arch.layers, arch.kv_heads)
     shape = BlockShape(len(cut.layers), len(cut.heads), arch.head_dim, settings.block_size, kv_dtype)
-    return EngineConfig(folder, settings, config, arch, shape, limits, max_model_len, group)
+    return EngineConfig(folder, settings, config, arch, shape, scheduler_config, max_model_len, group)
 
 
 def _mixed_tokens(role: Role, settings: EngineSettings, threads: int) -> int | None:

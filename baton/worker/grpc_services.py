@@ -10,14 +10,14 @@ from decode_service.service import DecodeService
 from kv_transfer.fetch import Fetcher, FetchService
 from kv_transfer.prefix import PrefixFetcher
 from kv_transfer.probe import ProbeService
-from kv_transfer.transports.base import BlockBatches, Transport
+from kv_transfer.transports.base import KVBuffers, Transport
 from model_engine.engine import Engine
 from prefill_service.service import PrefillService
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels, Context, check_identity
 from serving_core.telemetry.load_metrics import as_one_engine, by_worker, exposition
-from serving_core.telemetry.meters import Meters
+from serving_core.telemetry.request_metrics import RequestMetrics
 from serving_core.telemetry.tracing import Tracer
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class WorkerService:
         """`mixed` has each role's most prompt tokens in a step that also decodes, or None to follow the gap target."""
         self.drain_asked = asyncio.Event()
         self.cache_changed = engine.cache_changed
-        self.meters = Meters(me.model, me.id)
+        self.meters = RequestMetrics(me.model, me.id)
         self._me = me
         self._engine = engine
         self._text_model = text_model
@@ -61,8 +61,8 @@ class WorkerService:
         await check_identity(self._me, peer.id, context)
         return pb.Steps(
             steps=[
-                pb.Steps.Step(start_s=start_s, seconds=seconds, mix=pb.StepWork(**mix._asdict()))
-                for start_s, seconds, mix in self._engine.step_stats.take_steps()
+                pb.Steps.Step(start_s=start_s, seconds=seconds, work=pb.StepWork(**work._asdict()))
+                for start_s, seconds, work in self._engine.step_stats.take_steps()
             ]
         )
 
@@ -72,7 +72,7 @@ class WorkerService:
             if change.role not in self._mixed:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"there is no role {change.role!r}")
             self._engine.set_mixed_tokens(self._mixed[change.role])
-            self._me.role, self._me.mixed_tokens = change.role, self._engine.limits.mixed_tokens
+            self._me.role, self._me.mixed_tokens = change.role, self._engine.scheduler_config.mixed_tokens
             self._announce()
         if change.drain:
             self._start_draining()
@@ -155,7 +155,7 @@ def add_services(
     engine: Engine,
     text_model: pb.TextModel,
     transport: Transport,
-    batches: BlockBatches,
+    batches: KVBuffers,
     channels: Channels,
     mixed_tokens: Mapping[str, int | None],
     tracer: Tracer | None = None,

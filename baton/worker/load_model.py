@@ -32,7 +32,7 @@ from model_engine.runners.gpu.runner import DeviceRunner
 from serving_core.errors import SetupError
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 from serving_core.kv.block_hash import blocks_for
-from serving_core.scheduling.outputs import SchedulerConfig
+from serving_core.scheduling.config import SchedulerConfig
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class EngineConfig:
     config: Any
     arch: ModelShape
     shape: BlockShape  # of this rank's part of a block
-    limits: SchedulerConfig
+    scheduler_config: SchedulerConfig
     max_model_len: int
     group: Group = ALONE
 
@@ -62,14 +62,14 @@ class EngineConfig:
         """transformers holds weights in the type that it computes in, as do kernels that have `converted` them."""
         if isinstance(self.arch, NativeConfig):
             held_as = torch.int8 if self.int8 else computed_as if converted else self.weights_dtype
-            return self.arch.weights * held_as.itemsize // self.group.shard.degree.ranks
+            return self.arch.weights * held_as.itemsize // self.group.shard.parallel_config.ranks
         stored = 0 if self.settings.load_format == "dummy" else stored_bytes(self.folder)
         return stored // self.weights_dtype.itemsize * computed_as.itemsize
 
     @property
     def most_blocks(self) -> int:
         """That running requests could ever hold."""
-        return self.limits.batch_size * blocks_for(self.max_model_len, self.limits.block_size)
+        return self.scheduler_config.batch_size * blocks_for(self.max_model_len, self.scheduler_config.block_size)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def load(plan: EngineConfig, threads: int, spare_bytes: int) -> Loaded:
         raise SetupError("This CPU lacks AVX2, FMA or F16C, and plain PyTorch cannot be --deterministic. Leave it out.")
     cache = KVCache(plan.shape, blocks)
     weights, digest = _open_weights(plan, kernels.device)
-    runner = CpuRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, plan.group)
+    runner = CpuRunner(plan.config, weights, kernels, cache, plan.scheduler_config, plan.max_model_len, plan.group)
     return Loaded(runner, blocks, kernels.name, explain_choice(settings.kernels, kernels), cache.layout, digest())
 
 
@@ -115,7 +115,7 @@ def _load_on_device(plan: EngineConfig, device: torch.device, blocks: int | None
     """Without `blocks`, the pool is sized by measuring the GPU."""
     with out_of_memory("for this process to start", "End another program on it"):
         dtype = sixteen_bits(plan.config, device.type) if plan.shape.dtype == torch.int8 else plan.shape.dtype
-        settings, budget = plan.settings, plan.limits.batch_tokens
+        settings, budget = plan.settings, plan.scheduler_config.batch_tokens
         kernels = choose_device_kernels(
             settings.kernels, device, plan.shape, dtype, budget, int8=plan.int8, deterministic=settings.deterministic
         )
@@ -129,7 +129,9 @@ def _load_on_device(plan: EngineConfig, device: torch.device, blocks: int | None
 
     def build() -> DeviceRunner:
         recorder = cuda_recorder if graphs else None
-        return DeviceRunner(plan.config, weights, kernels, cache, plan.limits, plan.max_model_len, recorder, plan.group)
+        return DeviceRunner(
+            plan.config, weights, kernels, cache, plan.scheduler_config, plan.max_model_len, recorder, plan.group
+        )
 
     if blocks:
         runner = build()

@@ -18,18 +18,18 @@ from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
 from baton.worker.advertising import advertised_host_of
 from baton.worker.health_server import WorkerHttp
 from baton.worker.ranks.rank_info import bind_devices, init_rank
-from kv_transfer.offload import carry_out
+from kv_transfer.offload import run_offload_ops
 from kv_transfer.remote_rank import RemoteRank
 from kv_transfer.resharding import LocalRank, RankTransfers, ReshardingTransport
 from kv_transfer.transports.base import Transport
 from kv_transfer.transports.factory import open_transport
-from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.nccl.device_lock import DeviceLock
 from model_engine.loading.download import locate
 from serving_core.directory import embedded
 from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.release import check_label
+from serving_core.directory.release_check import ReleaseCheck
 from serving_core.directory.reporter import Publisher, Reporter
-from serving_core.directory.standing import Standing
 from serving_core.logits.grammar import WORKER_STACK_BYTES
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import is_loopback
@@ -74,8 +74,10 @@ async def serve(
     spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
 
     async with contextlib.AsyncExitStack() as stack:
-        turns = Turns(with_steps=settings.transport == "nccl" and seat.shard.degree.ranks > 1)
-        transport = await open_transport(settings.transport, place.host, advertised_host, on_gpu=on_gpu, turns=turns)
+        device_lock = DeviceLock(with_steps=settings.transport == "nccl" and seat.shard.parallel_config.ranks > 1)
+        transport = await open_transport(
+            settings.transport, place.host, advertised_host, on_gpu=on_gpu, device_lock=device_lock
+        )
         stack.push_async_callback(transport.close)
         log.info("Loading %s", model)
         gc.disable()  # collecting would be a fifth of these imports' time
@@ -90,8 +92,8 @@ async def serve(
 
         company = rendezvous(seat, place.host, dialled_host(place.host, advertised_host), auth, on_gpu=on_gpu)
         sized = less_staging(settings, transport.gpu_bytes)
-        parts = build_engine(folder, role, sized, threads, spare, company, turns.step)
-        addresses = share_addresses(company.group, transport.address, turns, role)
+        parts = build_engine(folder, role, sized, threads, spare, company, device_lock.step)
+        addresses = share_addresses(company.group, transport.address, device_lock, role)
         resharding = await _join_ranks(company, parts, transport, addresses)
         parts.calibrate()
         company.serving.set()
@@ -128,7 +130,7 @@ async def serve(
         stack.callback(stepping.cancel)
         stack.push_async_callback(server.stop, _GRACE_S)
         reporter = Reporter(me, worker, publisher)
-        standing = Standing(me, place.redis, auth) if has_redis else None
+        standing = ReleaseCheck(me, place.redis, auth) if has_redis else None
         if http:
             http.tell_of(lambda: _state(me, parts.engine.stalled, reporter, standing), worker.metrics)
         log.info("%s is ready at %s: %s", me.id, me.address, describe(me))
@@ -138,7 +140,9 @@ async def serve(
             if standing:
                 chores.append(tasks.create_task(standing.run()))
             if parts.loaded.tier:
-                chores.append(tasks.create_task(carry_out(parts.engine.block_store, resharding.offload, _leave_tier)))
+                chores.append(
+                    tasks.create_task(run_offload_ops(parts.engine.block_store, resharding.offload, _leave_tier))
+                )
             drained = tasks.create_task(_drain_when_asked(worker, settings))
             hurried = tasks.create_task(hurry.wait())
             await asyncio.wait([stepping, drained, hurried], return_when=asyncio.FIRST_COMPLETED)
@@ -164,10 +168,10 @@ async def _drain_when_asked(worker: "WorkerService", settings: EngineSettings) -
 async def _join_ranks(
     company: "RankGroup", parts: "WorkerParts", own: Transport, addresses: list[bytes]
 ) -> ReshardingTransport:
-    ranks: list[RankTransfers] = [LocalRank(own, parts.runner.pieces, parts.loaded.tier)]
+    ranks: list[RankTransfers] = [LocalRank(own, parts.runner.kv_buffers, parts.loaded.tier)]
     ranks += [RemoteRank(*await asyncio.open_connection(sock=line.orders)) for line in company.lines]
     shape = parts.config.whole_shape
-    tp = company.group.shard.degree.tp
+    tp = company.group.shard.parallel_config.tp
     spread = pb.RankLayout(addresses=addresses, tp=tp, layers=shape.layers, kv_heads=shape.kv_heads)
     return ReshardingTransport(own.name, ranks, spread, parts.blocks_per_batch)
 
@@ -184,7 +188,7 @@ def _open_http(place: WorkerSettings) -> WorkerHttp | None:
     return http
 
 
-def _state(me: pb.WorkerInfo, stalled: bool, reporter: Reporter, standing: Standing | None) -> str:
+def _state(me: pb.WorkerInfo, stalled: bool, reporter: Reporter, standing: ReleaseCheck | None) -> str:
     if me.draining or stalled:
         return "draining" if me.draining else "stalled"
     if not reporter.registered or (standing and not standing.known):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from baton.hardware.cpu import gigabytes
 from baton.worker.load_model import EngineConfig
-from kv_transfer.offload import InFile, InMemory, Storage
+from kv_transfer.offload import FileStorage, MemoryStorage, Storage
 from serving_core.errors import SetupError
 from serving_core.mounts import is_in_memory
 
@@ -46,9 +46,9 @@ def open_medium(plan: EngineConfig, spare_bytes: int) -> Storage | None:
             "is free for that. Lower it, or give a --kv-offload-dir that is on a disk."
         )
     if settings.device == "cuda" and settings.kv_offload_dir is None:
-        return InMemory(size_bytes)
+        return MemoryStorage(size_bytes)
     try:
-        return InFile(size_bytes, settings.kv_offload_dir)
+        return FileStorage(size_bytes, settings.kv_offload_dir)
     except OSError as error:
         too_large = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise SetupError(

@@ -7,7 +7,7 @@ import torch
 
 from baton.hardware.gpus import DEFAULT_FRACTION
 from baton.settings import EngineSettings
-from kv_transfer.transports.nccl.device_lock import Turns, draw_order
+from kv_transfer.transports.nccl.device_lock import DeviceLock, random_lock_order
 from model_engine.distributed import Group
 
 
@@ -21,11 +21,11 @@ def less_staging(settings: EngineSettings, staging_bytes: int) -> EngineSettings
     return dataclasses.replace(settings, gpu_memory_fraction=thousandths / 1000)
 
 
-def share_addresses(group: Group, address: bytes, turns: Turns, role: str) -> list[bytes]:
+def share_addresses(group: Group, address: bytes, device_lock: DeviceLock, role: str) -> list[bytes]:
     """Every rank's transport address. The ranks also take rank 0's place in the order of workers.
 
     Prefill workers come early in it, so that a decode worker's steps do not wait while a prompt is computed elsewhere.
     """
-    orders = group.exchange(b"%d" % draw_order(early=role == "prefill"))
-    turns.order = int(orders[0])
+    orders = group.exchange(b"%d" % random_lock_order(early=role == "prefill"))
+    device_lock.order = int(orders[0])
     return group.exchange(address)

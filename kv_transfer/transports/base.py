@@ -13,9 +13,9 @@ from serving_core.sharding import KVSlice
 
 TRANSFER_ID_BYTES = 16
 STALL_S = 10.0  # the longest that one part may take to cross
-SEAL_BYTES = 8
+TRAILER_BYTES = 8
 HOST_PART_BYTES = 8 << 20
-DEVICE_PART_BYTES = (32 << 20) - SEAL_BYTES  # torch rounds a pinned buffer up to a power of two
+DEVICE_PART_BYTES = (32 << 20) - TRAILER_BYTES  # torch rounds a pinned buffer up to a power of two
 
 Staging: TypeAlias = Any  # flat bytes: a NumPy array in host memory, or a tensor on the pool's device
 _Block = TypeVar("_Block")
@@ -49,20 +49,20 @@ class BlockBatch(Protocol):
 
     async def scatter(self, staging: Staging) -> None: ...
 
-    async def pack(self, seal: bytes, *, on_host: bool = False) -> Staging:
+    async def pack(self, trailer: bytes, *, on_host: bool = False) -> Staging:
         """A sealed copy, which lies where the pool does unless it is to be `on_host`."""
 
-    def blank(self, *, on_host: bool = False) -> Staging:
+    def empty_staging(self, *, on_host: bool = False) -> Staging:
         """A buffer to receive a packed piece in."""
 
-    async def unpack(self, staging: Staging, seal: bytes) -> None:
+    async def unpack(self, staging: Staging, trailer: bytes) -> None:
         """Raises `TransferError` on another seal, and the blocks may then hold anything."""
 
 
-class BlockBatches(Protocol):
-    most_blocks: int  # in a piece that is used without being split
+class KVBuffers(Protocol):
+    max_batch_blocks: int  # in a piece that is used without being split
 
-    def of(self, blocks: Sequence[int], cut: KVSlice | None = None) -> BlockBatch:
+    def of(self, blocks: Sequence[int], kv_slice: KVSlice | None = None) -> BlockBatch:
         """With a `cut`, only those layers and heads of each."""
 
     def expect(self, blocks: Sequence[int]) -> None:

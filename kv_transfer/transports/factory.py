@@ -6,7 +6,7 @@ import logging
 from kv_transfer.transports.base import DEVICE_PART_BYTES, HOST_PART_BYTES, Transport
 from kv_transfer.transports.ipc.memory import HostMemory, SharedMemory
 from kv_transfer.transports.ipc.transport import IpcTransport
-from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.nccl.device_lock import DeviceLock
 from kv_transfer.transports.pairing import RankTransport
 from kv_transfer.transports.tcp import TcpTransport
 from kv_transfer.transports.ucx import UcxTransport
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 async def open_transport(
-    name: str, host: str, advertised_host: str, *, on_gpu: bool = False, turns: Turns | None = None
+    name: str, host: str, advertised_host: str, *, on_gpu: bool = False, device_lock: DeviceLock | None = None
 ) -> RankTransport:
     """`name` is a value of --transport. On a CPU `auto` is tcp, which goes from pool to pool with no staging."""
     if name == "auto" and on_gpu:
@@ -31,7 +31,7 @@ async def open_transport(
     if name == "ucx":
         return RankTransport(name, [UcxTransport(host, _part_bytes(on_gpu), on_gpu=on_gpu)])
     if name == "nccl":
-        return RankTransport(name, [_open_groups(host, advertised_host, on_gpu, turns or Turns())])
+        return RankTransport(name, [_open_groups(host, advertised_host, on_gpu, device_lock or DeviceLock())])
     return RankTransport("tcp", [TcpTransport(host, advertised_host, _part_bytes(on_gpu))])
 
 
@@ -88,9 +88,9 @@ def _shared_memory(on_gpu: bool) -> SharedMemory:
         raise SetupError(f"The GPU's driver cannot be used for ipc ({error}). Check nvidia-smi.") from None
 
 
-def _open_groups(host: str, advertised_host: str, on_gpu: bool, turns: Turns) -> Transport:
+def _open_groups(host: str, advertised_host: str, on_gpu: bool, device_lock: DeviceLock) -> Transport:
     from kv_transfer.transports.nccl.backends import Gloo, Nccl  # these import torch
     from kv_transfer.transports.nccl.transport import GroupTransport
 
-    backend = Nccl(host, holds_up_steps=turns.with_steps) if on_gpu else Gloo(dialled_host(host, advertised_host))
-    return GroupTransport(host, advertised_host, backend, turns, _part_bytes(on_gpu))
+    backend = Nccl(host, holds_up_steps=device_lock.with_steps) if on_gpu else Gloo(dialled_host(host, advertised_host))
+    return GroupTransport(host, advertised_host, backend, device_lock, _part_bytes(on_gpu))

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from kv_transfer.transports.base import STALL_S, BlockBatch, TransferError
 
-PARTS_AT_ONCE = 2  # at each end of a transfer, each with its staging
+MAX_PARTS_IN_FLIGHT = 2  # at each end of a transfer, each with its staging
 
 Crossing: TypeAlias = AbstractAsyncContextManager[None]
 
@@ -33,7 +33,7 @@ async def overlap(parts: Sequence[BlockBatch], move: Callable[[BlockBatch, Cross
         for index, part in remaining:
             await move(part, crossing(index))
 
-    await run_together([move_remaining() for _ in parts[:PARTS_AT_ONCE]])
+    await run_together([move_remaining() for _ in parts[:MAX_PARTS_IN_FLIGHT]])
 
 
 @contextlib.asynccontextmanager

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from itertools import count
 
-from kv_transfer.transports.base import SEAL_BYTES, TransferError
+from kv_transfer.transports.base import TRAILER_BYTES, TransferError
 from serving_core.kv.block_hash import hash_fields
 
 
-def seals(transfer_id: bytes) -> Iterator[bytes]:
+def trailers(transfer_id: bytes) -> Iterator[bytes]:
     """One for each part of a transfer, the same at both ends."""
-    return (hash_fields(transfer=transfer_id, piece=b"%d" % piece)[:SEAL_BYTES] for piece in count())
+    return (hash_fields(transfer=transfer_id, piece=b"%d" % piece)[:TRAILER_BYTES] for piece in count())
 
 
-def check_seal(found: bytes, seal: bytes) -> None:
-    if found != seal:
+def check_trailer(found: bytes, trailer: bytes) -> None:
+    if found != trailer:
         raise TransferError("a piece came short")

@@ -19,7 +19,7 @@ import numpy as np
 
 from kv_transfer.transports.base import HOST_PART_BYTES, STALL_S, BlockBatch, OpenTransfer, TransferError
 from kv_transfer.transports.overlap import Crossing, overlap
-from kv_transfer.transports.trailer import seals
+from kv_transfer.transports.trailer import trailers
 from kv_transfer.transports.ucx_abilities import (
     add_gpu_facts,
     rdma_ports,
@@ -95,7 +95,7 @@ class UcxTransport:
         receiver = pb.UcxAddress.FromString(peer)
         on_host = not stages_on_gpu(self.abilities, receiver.abilities)
         link = await self._link_to(receiver.worker)
-        tags = seals(transfer_id)
+        tags = trailers(transfer_id)
         last: asyncio.Future[Any] | None = None
 
         async def send(part: BlockBatch, crossing: Crossing) -> None:
@@ -120,11 +120,11 @@ class UcxTransport:
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         on_host = not stages_on_gpu(self.abilities, pb.UcxAddress.FromString(peer).abilities)
-        tags = seals(transfer_id)
+        tags = trailers(transfer_id)
 
         async def receive(part: BlockBatch, crossing: Crossing) -> None:
             tag = next(tags)
-            staging = part.blank(on_host=on_host)
+            staging = part.empty_staging(on_host=on_host)
             async with crossing:
                 operation = self._start(self._ucxx.recv(staging, int.from_bytes(tag)))
                 try:

@@ -21,7 +21,7 @@ from model_engine.sampling.rows import SampleRow
 from model_engine.sampling.sampler import apply_logits_update, choose, sample_at
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 from serving_core.logits.processors import LogitsUpdate
-from serving_core.request import SamplingParams
+from serving_core.sampling import SamplingParams
 
 _MOST_SCORES = 1 << 24  # at once. A long prompt's would take gigabytes that the KV pool has been given.
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kv_transfer.fetch import PIECES_A_PEER
-from kv_transfer.transports.base import DEVICE_PART_BYTES, SEAL_BYTES, Staging, TransferError, split_blocks
-from kv_transfer.transports.overlap import PARTS_AT_ONCE
-from kv_transfer.transports.trailer import check_seal
+from kv_transfer.fetch import MAX_BATCHES_PER_PEER
+from kv_transfer.transports.base import DEVICE_PART_BYTES, TRAILER_BYTES, Staging, TransferError, split_blocks
+from kv_transfer.transports.overlap import MAX_PARTS_IN_FLIGHT
+from kv_transfer.transports.trailer import check_trailer
 from model_engine.kernels.interface import DeviceKernels
 from model_engine.kv_cache.gpu import DeviceCache
 from model_engine.runners.gpu.stream import Stream
@@ -28,15 +28,15 @@ class GpuBuffers:
     def __init__(self, cache: DeviceCache, kernels: DeviceKernels[Any]) -> None:
         self.cache, self.kernels = cache, kernels
         self.stream = Stream(kernels.device, urgent=True)  # a short copy must not queue behind a whole prefill
-        self.most_blocks = max(1, DEVICE_PART_BYTES // cache.shape.size_bytes)
-        self._staging_bytes = max(DEVICE_PART_BYTES, cache.shape.size_bytes) + SEAL_BYTES
+        self.max_batch_blocks = max(1, DEVICE_PART_BYTES // cache.shape.size_bytes)
+        self._staging_bytes = max(DEVICE_PART_BYTES, cache.shape.size_bytes) + TRAILER_BYTES
 
-    def of(self, blocks: Sequence[int], cut: KVSlice | None = None) -> "GpuBatch":
+    def of(self, blocks: Sequence[int], kv_slice: KVSlice | None = None) -> "GpuBatch":
         assert blocks
-        if cut is None:
+        if kv_slice is None:
             return GpuBatch(self, blocks, None)
-        layers = slice(cut.layers.start, cut.layers.stop)
-        heads = slice(cut.heads.start, cut.heads.stop)
+        layers = slice(kv_slice.layers.start, kv_slice.layers.stop)
+        heads = slice(kv_slice.heads.start, kv_slice.heads.stop)
         return GpuBatch(self, blocks, self.cache.data[layers, :, :, heads].movedim(2, 0))
 
     def expect(self, blocks: Sequence[int]) -> None:
@@ -45,7 +45,7 @@ class GpuBuffers:
     def prepare(self) -> None:
         """Compile the copies, and leave staging in torch's allocators: asking the driver for it can stall a step."""
         with self.stream.current():
-            held = [(self.on_device(1), self.on_host(1)) for _ in range(PIECES_A_PEER * PARTS_AT_ONCE)]
+            held = [(self.on_device(1), self.on_host(1)) for _ in range(MAX_BATCHES_PER_PEER * MAX_PARTS_IN_FLIGHT)]
             block = torch.zeros(1, dtype=torch.int32, device=self.stream.device)
             staging = self.on_device(self.cache.shape.size_bytes)
             self.kernels.gather(self.cache, block, staging)
@@ -67,12 +67,12 @@ class GpuBuffers:
 class GpuBatch:
     """UCX and NCCL write to a blank outside the stream. So no staging is let go before the stream is done with it."""
 
-    def __init__(self, pool: GpuBuffers, blocks: Sequence[int], cut: Tensor | None) -> None:
+    def __init__(self, pool: GpuBuffers, blocks: Sequence[int], kv_slice: Tensor | None) -> None:
         """`cut` is a view of every block, as [block, layer, keys or values, head, ...]."""
         self._pool = pool
         self._blocks = blocks
-        self._cut = cut
-        self._block_bytes = pool.cache.shape.size_bytes if cut is None else cut.nbytes // len(cut)
+        self._cut = kv_slice
+        self._block_bytes = pool.cache.shape.size_bytes if kv_slice is None else kv_slice.nbytes // len(kv_slice)
         self.size_bytes = len(blocks) * self._block_bytes
 
     def split(self, most_bytes: int) -> Sequence["GpuBatch"]:
@@ -100,36 +100,36 @@ class GpuBatch:
             self._scatter(_as_tensor(staging))
         await self._pool.stream.mark().reached()
 
-    async def pack(self, seal: bytes, *, on_host: bool = False) -> Staging:
+    async def pack(self, trailer: bytes, *, on_host: bool = False) -> Staging:
         if on_host:
-            host = self._pool.on_host(self.size_bytes + SEAL_BYTES)
-            await self._download(host[:-SEAL_BYTES])
-            host.numpy().data[-SEAL_BYTES:] = seal
+            host = self._pool.on_host(self.size_bytes + TRAILER_BYTES)
+            await self._download(host[:-TRAILER_BYTES])
+            host.numpy().data[-TRAILER_BYTES:] = trailer
             return host.numpy()
         with self._issuing():
-            staging = self._pool.on_device(self.size_bytes + SEAL_BYTES)
-            self._gather(staging[:-SEAL_BYTES])
-            staging[-SEAL_BYTES:] = self._pool.stream.upload(np.array(list(seal), np.uint8))
+            staging = self._pool.on_device(self.size_bytes + TRAILER_BYTES)
+            self._gather(staging[:-TRAILER_BYTES])
+            staging[-TRAILER_BYTES:] = self._pool.stream.upload(np.array(list(trailer), np.uint8))
         await self._pool.stream.mark().reached()
         return staging
 
-    def blank(self, *, on_host: bool = False) -> Staging:
+    def empty_staging(self, *, on_host: bool = False) -> Staging:
         if on_host:
-            return self._pool.on_host(self.size_bytes + SEAL_BYTES).numpy()
+            return self._pool.on_host(self.size_bytes + TRAILER_BYTES).numpy()
         with self._issuing():
-            return self._pool.on_device(self.size_bytes + SEAL_BYTES)
+            return self._pool.on_device(self.size_bytes + TRAILER_BYTES)
 
-    async def unpack(self, staging: Staging, seal: bytes) -> None:
+    async def unpack(self, staging: Staging, trailer: bytes) -> None:
         if isinstance(staging, np.ndarray):
-            check_seal(staging[-SEAL_BYTES:].tobytes(), seal)
-            await self._upload(torch.from_numpy(staging[:-SEAL_BYTES]))
+            check_trailer(staging[-TRAILER_BYTES:].tobytes(), trailer)
+            await self._upload(torch.from_numpy(staging[:-TRAILER_BYTES]))
             return
         with self._issuing():
-            found = self._pool.stream.host_buffer(SEAL_BYTES, dtype=torch.uint8)
-            found.copy_(staging[-SEAL_BYTES:], non_blocking=True)
-            self._scatter(staging[:-SEAL_BYTES])
+            found = self._pool.stream.host_buffer(TRAILER_BYTES, dtype=torch.uint8)
+            found.copy_(staging[-TRAILER_BYTES:], non_blocking=True)
+            self._scatter(staging[:-TRAILER_BYTES])
         await self._pool.stream.mark().reached()
-        check_seal(found.numpy().tobytes(), seal)
+        check_trailer(found.numpy().tobytes(), trailer)
 
     async def _download(self, host: Tensor) -> None:
         with self._issuing():
@@ -173,5 +173,5 @@ def _as_tensor(staging: Staging) -> Tensor:
     return torch.from_numpy(staging) if isinstance(staging, np.ndarray) else staging
 
 
-def _shaped_like(cut: Tensor, staging: Tensor) -> Tensor:
-    return staging.view(cut.dtype).view(-1, *cut.shape[1:])
+def _shaped_like(kv_slice: Tensor, staging: Tensor) -> Tensor:
+    return staging.view(kv_slice.dtype).view(-1, *kv_slice.shape[1:])

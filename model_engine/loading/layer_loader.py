@@ -73,8 +73,8 @@ class Loader(Generic[Matrix]):
 
     def _attention(self, at: str) -> _Fields:
         arch = self._arch
-        heads = self._shard.of(arch.heads)
-        kv_heads = self._shard.cut(arch.layers, arch.kv_heads).heads
+        heads = self._shard.range_of(arch.heads)
+        kv_heads = self._shard.kv_slice(arch.layers, arch.kv_heads).heads
         queries = self._span_of_heads(arch.heads, heads)
         keys = self._span_of_heads(arch.kv_heads, kv_heads)
         projections = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
@@ -97,7 +97,7 @@ class Loader(Generic[Matrix]):
 
     def _mlp(self, at: str) -> _Fields:
         arch = self._arch
-        inner = _Span(arch.intermediate, self._shard.of(arch.intermediate))
+        inner = _Span(arch.intermediate, self._shard.range_of(arch.intermediate))
         projections = {f"{at}.gate_proj": inner, f"{at}.up_proj": inner}
         return {
             "router": lambda: None,
@@ -111,7 +111,7 @@ class Loader(Generic[Matrix]):
         experts = arch.experts
         assert experts
         gate, up, down = self._family.expert_parts
-        inner = _Span(experts.width, self._shard.of(experts.width))
+        inner = _Span(experts.width, self._shard.range_of(experts.width))
         names = [f"{at}.experts.{expert}" for expert in range(experts.count)]
         router = self._reader.request(Part(f"{at}.gate.weight", (experts.count, arch.hidden)))
         gate_ups = [self._own_outputs({f"{name}.{gate}": inner, f"{name}.{up}": inner}) for name in names]
@@ -135,7 +135,7 @@ class Loader(Generic[Matrix]):
     def _row_parallel(self, name: str, inputs: _Span, *, biased: bool) -> Callable[[], Matrix]:
         """A projection onto the residual. The ranks' results are added up, so only one has the bias."""
         weight = self._own_inputs(name, inputs)
-        has_bias = biased and self._shard.part == 0
+        has_bias = biased and self._shard.tp_rank == 0
         bias = self._reader.request(Part(f"{name}.bias", (self._arch.hidden,))) if has_bias else lambda: None
         return lambda: self._kernels.pack(weight(), bias())
 

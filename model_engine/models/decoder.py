@@ -36,7 +36,7 @@ class Decoder(Generic[Matrix]):
         self._arch, self._ropes, self._kernels, self._batch, self._cache = arch, ropes, kernels, batch, cache
         self._embedding_scale = arch.hidden**0.5 if FAMILIES[arch.model_type].scaled_embeddings else 1.0
         self._group, self._shard = group, group.shard
-        self._indices = group.shard.cut(arch.layers, 1).layers
+        self._indices = group.shard.kv_slice(arch.layers, 1).layers
         with weights.reader() as reader:
             loader = Loader(arch, reader, kernels, group.shard)
             layers = [loader.layer(index) for index in self._indices]
@@ -50,10 +50,10 @@ class Decoder(Generic[Matrix]):
         tokens, samples = len(batch.token_ids), len(batch.sample_rows)
         buffer = functools.partial(torch.empty, dtype=kernels.dtype, device=kernels.device)
         self._x, self._normed = buffer(tokens, arch.hidden), buffer(tokens, arch.hidden)
-        heads = len(group.shard.of(arch.heads))
+        heads = len(group.shard.range_of(arch.heads))
         self._qkv = buffer(tokens, (heads + 2 * cache.shape.kv_heads) * arch.head_dim)
         self._attended = buffer(tokens, heads * arch.head_dim)
-        self._gated = buffer(tokens, len(group.shard.of(arch.intermediate)))
+        self._gated = buffer(tokens, len(group.shard.range_of(arch.intermediate)))
         self._votes = buffer(tokens, arch.experts.count if arch.experts else 0)
         self._logits = [self._vocabulary.logits[:rows] for rows in range(samples + 1)]  # slicing lets go of the GIL
         self._run_layers = kernels.capture(self._pass_layers, tokens)
@@ -112,7 +112,7 @@ class Decoder(Generic[Matrix]):
     def _add_product(self, inputs: Tensor, matrix: Matrix, own_norm: Tensor | None, next_norm: Tensor | None) -> None:
         """Add to the residual, and leave its norm in `normed`."""
         kernels, x, normed = self._kernels, self._x[: len(inputs)], self._normed[: len(inputs)]
-        if own_norm is not None or self._shard.degree.tp > 1:
+        if own_norm is not None or self._shard.parallel_config.tp > 1:
             kernels.linear(inputs, matrix, normed)
             self._add_normed(len(inputs), own_norm, next_norm)
         elif next_norm is None:
@@ -131,7 +131,7 @@ class Decoder(Generic[Matrix]):
             kernels.rms_norm(x, next_norm, eps, normed)
 
     def _add_up(self, buffer: Tensor, rows: int) -> None:
-        if self._shard.degree.tp > 1:
+        if self._shard.parallel_config.tp > 1:
             self._kernels.between(lambda rows: self._group.all_reduce(buffer[:rows]), rows)
 
     def _pass_head(self, rows: int) -> None:

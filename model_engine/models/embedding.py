@@ -19,10 +19,10 @@ class Vocabulary(Generic[Matrix]):
     def __init__(
         self, arch: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], batch: Batch, group: Group
     ) -> None:
-        shard, tp, samples = group.shard, group.shard.degree.tp, len(batch.sample_rows)
+        shard, tp, samples = group.shard, group.shard.parallel_config.tp, len(batch.sample_rows)
         self._kernels, self._batch, self._group, self._size = kernels, batch, group, arch.vocab_size
         self._each = -(-arch.vocab_size // tp)
-        self._first = shard.part * self._each
+        self._first = shard.tp_rank * self._each
         # A divided table has the same height on every rank, and ends in zeros, for the tokens that others have.
         self._height = self._each if tp == 1 else (self._each // _ALIGN + 1) * _ALIGN
         self._load_tables(arch, reader)
@@ -44,7 +44,7 @@ class Vocabulary(Generic[Matrix]):
             return reader.request(Part(name, (arch.vocab_size, arch.hidden), rows=own_rows))
 
         inputs, outputs = _names(arch, reader)
-        if shard.degree.pp > 1:
+        if shard.parallel_config.pp > 1:
             if shard.stage == 0:
                 self._embedding = self._pack(request(inputs)())
             if shard.is_last:
@@ -73,14 +73,14 @@ class Vocabulary(Generic[Matrix]):
     def embed(self, out: Tensor, scale: float) -> None:
         """Under tensor parallelism, the ranks' results are still to be added up."""
         ids = self._batch.token_ids
-        if self._group.shard.degree.tp > 1:
+        if self._group.shard.parallel_config.tp > 1:
             self._kernels.between(self._find_own, len(out))
             ids = self._ids
         self._kernels.embed(ids[: len(out)], self._embedding, out, scale)
 
     def score(self, normed: Tensor) -> None:
         """Fill `logits`."""
-        if self._group.shard.degree.tp == 1:
+        if self._group.shard.parallel_config.tp == 1:
             self._kernels.linear(normed, self._head, self.logits[: len(normed)])
         else:
             self._kernels.linear(normed, self._head, self._own[: len(normed)])
@@ -91,7 +91,7 @@ class Vocabulary(Generic[Matrix]):
         self._ids[:rows] = places.masked_fill((places < 0) | (places >= self._each), self._height - 1)
 
     def _join(self, rows: int) -> None:
-        parts = self._all[: self._group.shard.degree.tp * rows * self._height].view(-1, rows, self._height)
+        parts = self._all[: self._group.shard.parallel_config.tp * rows * self._height].view(-1, rows, self._height)
         self._group.gather(self._own[:rows], parts)
         for part, out in zip(parts, self.logits[:rows].split(self._each, dim=1), strict=False):
             out[:] = part[:, : out.shape[1]]

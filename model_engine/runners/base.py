@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from kv_transfer.transports.base import BlockBatches
-from serving_core.request import Token
+from kv_transfer.transports.base import KVBuffers
+from serving_core.sampling import Token
 from serving_core.scheduling.outputs import Chunk
 
 # Waits for a step to end. It returns a token for each of the step's sample rows (see
@@ -18,7 +18,7 @@ class Runner(Protocol):
     # Whether a step may be launched before the previous one is collected. Its chunks may then
     # continue the previous step's, from tokens that only the device knows so far.
     runs_ahead: bool
-    pieces: BlockBatches  # how a transfer reads and writes this runner's KV blocks
+    kv_buffers: KVBuffers  # how a transfer reads and writes this runner's KV blocks
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
         """Start the step, which writes the chunks' KV into their blocks."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kv_transfer.host_buffers import HostBuffers
-from kv_transfer.transports.base import BlockBatches
+from kv_transfer.transports.base import KVBuffers
 from model_engine.distributed import ALONE, Group
 from model_engine.kernels.interface import HostKernels
 from model_engine.kv_cache.cpu import KVCache
@@ -17,8 +17,9 @@ from model_engine.runners.batch import Batch
 from model_engine.sampling.rows import SampleRow, sample_rows_of
 from model_engine.sampling.sampler import apply_logits_update, with_logprobs
 from serving_core.kv.block_hash import blocks_for
-from serving_core.request import Token
-from serving_core.scheduling.outputs import Chunk, SchedulerConfig
+from serving_core.sampling import Token
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Chunk
 
 
 class CpuRunner:
@@ -32,17 +33,21 @@ class CpuRunner:
         weights: WeightSource,
         kernels: HostKernels[Any],
         cache: KVCache,
-        limits: SchedulerConfig,
+        scheduler_config: SchedulerConfig,
         max_model_len: int,
         group: Group = ALONE,
     ) -> None:
         self._cache, self._kernels = cache, kernels
-        self.pieces: BlockBatches = HostBuffers(cache.block_bytes, cache.by_head)
-        self._batch = Batch(limits.batch_tokens, limits.max_num_seqs, blocks_for(max_model_len, limits.block_size))
+        self.kv_buffers: KVBuffers = HostBuffers(cache.block_bytes, cache.by_head)
+        self._batch = Batch(
+            scheduler_config.batch_tokens,
+            scheduler_config.max_num_seqs,
+            blocks_for(max_model_len, scheduler_config.block_size),
+        )
         self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
-        for source, target in (chunk.copy for chunk in chunks if chunk.copy):
+        for source, target in (chunk.block_copy for chunk in chunks if chunk.block_copy):
             self._cache.block_bytes(target)[:] = self._cache.block_bytes(source)
         self._batch.fill(chunks)
         draws, most, tokens = sample_rows_of(chunks), len(self._batch.sample_rows), []

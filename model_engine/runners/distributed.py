@@ -5,12 +5,13 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 
-from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.nccl.device_lock import DeviceLock
 from model_engine.runners.base import Collect, Runner
 from serving_core.kv.block_hash import BlockHasher
-from serving_core.request import Request, SamplingParams, Token
+from serving_core.request import Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.framing import framed
+from serving_core.sampling import SamplingParams, Token
 from serving_core.scheduling.outputs import Chunk
 
 _NOBODY = Request("", [], SamplingParams(1, prompt_logprobs=0), BlockHasher(b"", "", 1))
@@ -23,7 +24,7 @@ class LeadingRunner:
     runs_ahead = False  # the other ranks learn a token only by way of the next plan
 
     def __init__(self, own: Runner, followers: Sequence[socket.socket]) -> None:
-        self._own, self._followers, self.pieces = own, followers, own.pieces
+        self._own, self._followers, self.kv_buffers = own, followers, own.kv_buffers
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
         plan = pb.StepPlan()
@@ -34,9 +35,9 @@ class LeadingRunner:
                 tokens=chunk.tokens,
                 blocks=chunk.blocks,
                 choices=choices,
-                scored=chunk.scored,
-                copy=chunk.copy,
-                drafts=chunk.drafts,
+                prompt_logprob_ids=chunk.prompt_logprob_ids,
+                block_copy=chunk.block_copy,
+                num_draft_tokens=chunk.num_draft_tokens,
             )
         with in_company():
             for follower in self._followers:
@@ -49,7 +50,7 @@ class LeadingRunner:
         return collect
 
 
-def follow(runner: Runner, plan: pb.StepPlan, turns: Turns) -> None:
+def follow(runner: Runner, plan: pb.StepPlan, device_lock: DeviceLock) -> None:
     chunks = [
         Chunk(
             _NOBODY,
@@ -57,13 +58,13 @@ def follow(runner: Runner, plan: pb.StepPlan, turns: Turns) -> None:
             list(each.tokens),
             list(each.blocks),
             SamplingParams(1, choices=each.choices) if each.choices else None,
-            scored=list(each.scored),
-            copy=(each.copy[0], each.copy[1]) if each.copy else None,
-            drafts=each.drafts,
+            prompt_logprob_ids=list(each.prompt_logprob_ids),
+            block_copy=(each.block_copy[0], each.block_copy[1]) if each.block_copy else None,
+            num_draft_tokens=each.num_draft_tokens,
         )
         for each in plan.chunks
     ]
-    with in_company(), turns.step():
+    with in_company(), device_lock.step():
         runner.launch(chunks)()
 
 

@@ -62,7 +62,7 @@ class LogitsState:
         if index == len(self.tallies):
             index = self._rows.popitem(last=False)[1].index
         how, upload = request.sampling, self._stream.upload
-        row = self._rows[request] = _Row(index, request.prompt_len - how.answered)
+        row = self._rows[request] = _Row(index, request.prompt_len - how.num_resumed_tokens)
 
         tallies = np.zeros(self._vocab_size, np.int8)
         if how.repetition_penalty != 1:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from model_engine.sampling.rows import SampleRow
 from model_engine.sampling.sampler import GREEDY_BELOW
-from serving_core.request import MAX_LOGPROBS, Request, SamplingParams, Token
+from serving_core.request import Request
+from serving_core.sampling import MAX_LOGPROBS, SamplingParams, Token
 
 
 class DrawRow(NamedTuple):
@@ -49,7 +50,7 @@ def draw_row(draw: SampleRow, state_rows: Mapping[Request, int]) -> DrawRow:
     if request is None:
         return DrawRow(*plain)
     uncounted = len(draw.drafts) + draw.follows
-    answer_length = how.answered + request.generated + uncounted
+    answer_length = how.num_resumed_tokens + request.num_output_tokens + uncounted
     return DrawRow(
         *plain,
         state_row=state_rows[request],

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from model_engine.sampling.sampler import GREEDY_BELOW, uniform
 from serving_core.logits.processors import LogitsUpdate, Mask
-from serving_core.request import Request, SamplingParams
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 
 
@@ -30,9 +31,9 @@ class SampleRow:
             return None
         answer = request.tokens[request.prompt_len :]
         return (
-            request.logits_processor.supposing(answer, self.drafts)
+            request.logits_processor.update_after_drafts(answer, self.drafts)
             if self.drafts
-            else request.logits_processor.after(answer)
+            else request.logits_processor.update_after(answer)
         )
 
     def mask(self, last_tokens: Sequence[int]) -> Mask:
@@ -46,18 +47,22 @@ def sample_rows_of(chunks: Sequence[Chunk]) -> list[SampleRow]:
     """In the order in which `Scheduler.commit` takes their tokens."""
     draws, row = [], 0
     for chunk in chunks:
-        if chunk.scored:
+        if chunk.prompt_logprob_ids:
             scoring = SamplingParams(1, logprobs=chunk.request.sampling.prompt_logprobs)
-            draws += [SampleRow(row + offset, scoring, given=token) for offset, token in enumerate(chunk.scored)]
+            draws += [
+                SampleRow(row + offset, scoring, given=token) for offset, token in enumerate(chunk.prompt_logprob_ids)
+            ]
         row += len(chunk.tokens)
         if how := chunk.sampling:
             steered = chunk.request if chunk.request.logits_processor else None
-            for supposed in range(chunk.drafts + 1):
-                behind, drafts = chunk.drafts - supposed, chunk.tokens[1 : 1 + supposed]
+            for supposed in range(chunk.num_draft_tokens + 1):
+                behind, drafts = chunk.num_draft_tokens - supposed, chunk.tokens[1 : 1 + supposed]
                 for choice in range(how.choice, how.choice + how.choices):
                     point = uniform(how.seed, chunk.end - behind, choice) if how.temperature >= GREEDY_BELOW else 0.0
                     ordinary = how.choices == 1
                     draws.append(
-                        SampleRow(row - 1 - behind, how, point, None, steered, ordinary, drafts, chunk.follows)
+                        SampleRow(
+                            row - 1 - behind, how, point, None, steered, ordinary, drafts, chunk.uses_in_flight_token
+                        )
                     )
     return draws

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from serving_core.kv.block_hash import hash_fields
 from serving_core.logits.processors import LogitsUpdate
-from serving_core.request import SamplingParams, Token
+from serving_core.sampling import SamplingParams, Token
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]

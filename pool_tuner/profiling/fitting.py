@@ -19,8 +19,8 @@ _ENOUGH = 16  # steps of a kind; more give it no more weight
 def fit_steps(runs: Sequence[Sequence[TimedStep]]) -> tuple[StepModel, float]:
     """The model with the least relative error whose curves bend only upwards, and that error."""
     kinds = defaultdict[tuple[int, ...], list[tuple[float, ...]]](list)
-    for mix, seconds in (timed for run in runs for timed in _with_pauses(run)):
-        kinds[tuple(round(2 * np.log2(1 + amount)) for amount in mix)].append((*mix, seconds))
+    for work, seconds in (timed for run in runs for timed in _with_pauses(run)):
+        kinds[tuple(round(2 * np.log2(1 + amount)) for amount in work)].append((*work, seconds))
     means, weights = [], np.sqrt([min(len(steps), _ENOUGH) for steps in kinds.values()])
     for table in map(np.array, kinds.values()):
         table[:, -1] = np.minimum(table[:, -1], _OUTLIER * np.median(table[:, -1]))
@@ -66,7 +66,7 @@ def fit_overheads(lone: Sequence[Lone], sizes: Sizes) -> Overheads:
 def fit_crowding(apart: Sequence[TimedStep], together: Sequence[TimedStep], model: StepModel) -> Crowding:
     def share(prompts: bool) -> float:
         alone, crowded = (
-            [step.seconds / model.of(step.mix) for step in steps if bool(step.mix.prefill_qk_pairs) is prompts]
+            [step.seconds / model.of(step.work) for step in steps if bool(step.work.prefill_qk_pairs) is prompts]
             for steps in (apart, together)
         )
         return max(0.0, _typical(crowded) / _typical(alone) - 1) if alone and crowded else 0.0
@@ -88,7 +88,7 @@ def _line(points: Sequence[tuple[int, float]]) -> tuple[float, float]:
 def _with_pauses(run: Sequence[TimedStep]) -> Iterator[tuple[StepWork, float]]:
     for step, following in zip(run, [*run[1:], None], strict=False):
         pause_s = following.start_s - step.start_s - step.seconds if following else 0.0
-        yield step.mix, step.seconds + (pause_s if 0 < pause_s < min(_BETWEEN_STEPS_S, step.seconds) else 0)
+        yield step.work, step.seconds + (pause_s if 0 < pause_s < min(_BETWEEN_STEPS_S, step.seconds) else 0)
 
 
 def _bends(most: float) -> list[int]:

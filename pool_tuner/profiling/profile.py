@@ -56,8 +56,8 @@ class StepModel(_Record):
     def _curves(self) -> tuple[Curve, Curve]:
         return Curve(self.by_tokens), Curve(self.by_draws)
 
-    def of(self, mix: StepWork) -> float:
-        (by_tokens, by_draws), (tokens, pairs, keys, draws) = self._curves, mix
+    def of(self, work: StepWork) -> float:
+        (by_tokens, by_draws), (tokens, pairs, keys, draws) = self._curves, work
         return max(1e-6, by_tokens(tokens) + by_draws(draws) + self.pair_s * pairs + self.key_s * keys)
 
 
@@ -75,9 +75,9 @@ class Crowding(_Record):
     prompts: Annotated[float, Field(ge=0, le=100)] = 0.0  # a step with any prompt token
     decodes: Annotated[float, Field(ge=0, le=100)] = 0.0
 
-    def factor(self, mix: StepWork, busy: float = 1.0) -> float:
+    def factor(self, work: StepWork, busy: float = 1.0) -> float:
         """`busy`: the share of the others that are."""
-        return 1 + busy * (self.prompts if mix.prefill_qk_pairs else self.decodes)
+        return 1 + busy * (self.prompts if work.prefill_qk_pairs else self.decodes)
 
 
 class Sizes(_Record):

@@ -23,7 +23,7 @@ _FEWEST_STEPS, _MOST_STEPS = 3, 40  # at one batch size
 class TimedStep(NamedTuple):
     start_s: float
     seconds: float
-    mix: StepWork
+    work: StepWork
 
 
 class Subject(Protocol):
@@ -127,14 +127,14 @@ class Trials:
                 )
         _, runs = await self._play(calls[::-1])
         # While they come in, the proxy competes for the cores as it does at no rate that could be kept up.
-        peak = max((step for run in runs for step in run), key=lambda step: (step.mix.sampled_tokens, -step.start_s))
+        peak = max((step for run in runs for step in run), key=lambda step: (step.work.sampled_tokens, -step.start_s))
         self._timings.steps += [[step for step in run if step.start_s > peak.start_s] for run in runs]
 
     async def _alone(self, call: Turn) -> Lone:
         (outcome,), runs = await self._play([call])
         self._timings.steps += runs
         self._timings.lone.append(
-            Lone(outcome, sum(step.seconds for run in runs for step in run if step.mix.prefill_qk_pairs))
+            Lone(outcome, sum(step.seconds for run in runs for step in run if step.work.prefill_qk_pairs))
         )
         return self._timings.lone[-1]
 

@@ -12,7 +12,7 @@ from statistics import mode
 from pool_tuner.report.results import ATTAINMENT
 from pool_tuner.search.throughput_bound import ThroughputBound
 from pool_tuner.workloads.workload import Workload
-from serving_core.cost_model.capacity import StepWork, highest
+from serving_core.cost_model.capacity import StepWork, largest_satisfying
 
 _MOST_STRETCHES, _LEAST_VISITS = 64, 100  # in a workload; in a stretch
 # The backlog at which gaps pass their target, as a share of a stream's life. Fitted to whole runs of the Azure trace.
@@ -56,5 +56,5 @@ def highest_mean_rate(
                 late.append(cause)
         return late
 
-    rate = highest(lambda rate: len(behind(rate)) <= _LATE * len(stretches))
+    rate = largest_satisfying(lambda rate: len(behind(rate)) <= _LATE * len(stretches))
     return rate, mode(behind(1.01 * rate + 1e-9) or [""])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pool_tuner.layout import Layout
 from pool_tuner.profiling.profile import Profile
-from serving_core.cost_model.capacity import StepWork, WorkerCapacity, highest
+from serving_core.cost_model.capacity import StepWork, WorkerCapacity, largest_satisfying
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def throughput_bound_of(layout: Layout, profile: Profile, request: StepWork, tpo
         """What the prefill pool cannot take is left to the others."""
         return request.decodes.times(rate / others).plus(request.prompts, max(0.0, rate - prefills) / others)
 
-    rates = {role: highest(lambda rate: decoder.keeps_up(each_decoder(rate)))}
+    rates = {role: largest_satisfying(lambda rate: decoder.keeps_up(each_decoder(rate)))}
     if layout.prefill and layout.split == "always":
         rates["prefill"] = prefills
         if transfer_s := request.prompts.tokens * layout.worker_profile("prefill", profile).overheads.transfer_s:

@@ -18,10 +18,10 @@ from proxy.limits import IN_FLIGHT
 from proxy.routing import cost_model
 from proxy.routing.rebalancer import LoadSample, RebalancePolicy, Rebalancer
 from proxy.routing.router import Router
-from serving_core.cost_model.step_time import backlog_s
 from serving_core.directory.mirror import Mirror
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.scheduling.work import backlog_s
 from serving_core.slo import SLO
 
 
@@ -138,14 +138,14 @@ class Simulation:
             self._visiting -= 1
             self._let_in()
 
-    def _held(self, keys: Sequence[BlockKey]) -> dict[str, int]:
+    def _held(self, keys: Sequence[BlockHash]) -> dict[str, int]:
         for name, worker in self.workers.items():
             if worker.scheduler.pool.has_changes:
                 self._mirror.index(self._mirror.workers[name], *worker.scheduler.pool.take_changes())
         return self._mirror.prefix_lengths(keys)
 
     def _seen(self, worker: Worker) -> cost_model.WorkerCosts:
-        sizes, limits = worker.profile.sizes, worker.scheduler.limits
+        sizes, limits = worker.profile.sizes, worker.scheduler.config
         return cost_model.WorkerCosts(
             worker.name,
             worker.role,
@@ -163,7 +163,7 @@ class Simulation:
         for worker in self.workers.values():
             worker.catch_up()
             scheduler, seen = worker.scheduler, self._seen(worker)
-            backlog = sum(backlog_s(request, seen.step, scheduler.limits) for request in worker.listeners)
+            backlog = sum(backlog_s(request, seen.step, scheduler.config) for request in worker.listeners)
             requests = len(scheduler.running) + len(scheduler.waiting) + len(scheduler.receiving)
             readings.append(LoadSample(seen, worker.done, backlog, requests))
         if moves := rebalancer.observe(readings, self._clock.now):

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from serving_core.cost_model.capacity import StepWork
 from serving_core.kv.block_hash import blocks_for
-from serving_core.request import Request, Token
+from serving_core.request import Request
+from serving_core.sampling import Token
 from serving_core.scheduling.scheduler import Scheduler
 
 TOKEN = Token(0)
@@ -30,7 +31,7 @@ class FastForwardScheduler(Scheduler):
         """The caller knows that no waiting request can be admitted."""
         if not self.running or self.held:
             return None
-        limits, spare = self.limits, self.pool.free // len(self.running)
+        config, spare = self.config, self.pool.free // len(self.running)
         steps, streams, prompt, keys = 1 << 30, [], None, 0
         for request in self.running:
             length, computed = len(request.tokens), request.num_computed_tokens
@@ -39,17 +40,20 @@ class FastForwardScheduler(Scheduler):
                 continue
             if length == request.prompt_len or request.num_computed_before_loss > computed:
                 return None
-            room = (len(request.block_table.blocks) + spare) * limits.block_size - computed
+            room = (len(request.block_table.blocks) + spare) * config.block_size - computed
             steps, keys = min(steps, room, request.sampling.max_tokens + request.prompt_len - length), keys + computed
             streams.append(request)
         chunk, pairs = 0, 0.0
         if prompt:
-            budget = limits.batch_tokens - len(streams)
+            budget = config.batch_tokens - len(streams)
             chunk = self.prompt_budget(streams, budget)
             if not with_prompts or chunk < 2 or prompt.num_computed_before_loss > prompt.num_computed_tokens:
                 return None
-            steps, pairs = min(steps, (prompt.pending - 1) // chunk), chunk * (prompt.num_computed_tokens + chunk / 2)
-            if limits.paced and streams:  # its chunks shrink as the contexts grow
+            steps, pairs = (
+                min(steps, (prompt.num_uncomputed_tokens - 1) // chunk),
+                chunk * (prompt.num_computed_tokens + chunk / 2),
+            )
+            if config.paced and streams:  # its chunks shrink as the contexts grow
                 changes = (n for n in range(1, steps) if self.prompt_budget(streams, budget, n, chunk) != chunk)
                 steps = next(changes, steps)
         first = StepWork(len(streams) + chunk, pairs, keys, len(streams))
@@ -58,10 +62,10 @@ class FastForwardScheduler(Scheduler):
     def leap(self, steady: SteadyRun, steps: int, now: float) -> None:
         """As `plan` and `commit` so many times, but with an event only for each stream's last token."""
         for request in steady.streams:
-            self.pool.grow(request.block_table, blocks_for(request.num_computed_tokens + steps, self.limits.block_size))
+            self.pool.grow(request.block_table, blocks_for(request.num_computed_tokens + steps, self.config.block_size))
         if steady.prompt:
-            self._advance(steady.prompt, steady.prompt.num_computed_tokens + steps * steady.chunk)
+            self._mark_computed(steady.prompt, steady.prompt.num_computed_tokens + steps * steady.chunk)
         for request in steady.streams:
             request.tokens += [TOKEN.id] * (steps - 1)
-            self._advance(request, request.num_computed_tokens + steps)
-            self._append(request, [TOKEN], now)
+            self._mark_computed(request, request.num_computed_tokens + steps)
+            self._append_tokens(request, [TOKEN], now)

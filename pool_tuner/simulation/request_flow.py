@@ -14,9 +14,10 @@ from proxy.dispatch.dispatcher import REFUSALS
 from proxy.routing.decision import RouteDecision, RouteRequest
 from proxy.routing.router import Router
 from serving_core.errors import QueueFull
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 from serving_core.kv.block_pool import BlockTable
-from serving_core.request import Phase, Request, SamplingParams, State
+from serving_core.request import Phase, Request, State
+from serving_core.sampling import SamplingParams
 from serving_core.scheduling.admission import check_queue
 from serving_core.scheduling.outputs import Admitted, Event, Sampled
 
@@ -32,7 +33,7 @@ class SimContext:
     workers: dict[str, Worker]
     overheads: Overheads
     block_size: int
-    held: Callable[[Sequence[BlockKey]], dict[str, int]] | None  # the index; None if no prompts share anything
+    held: Callable[[Sequence[BlockHash]], dict[str, int]] | None  # the index; None if no prompts share anything
     gaps_s: list[float] = field(default_factory=list)
     gap_counts: list[int] = field(default_factory=list)
     awaited: dict[RouteDecision, list[Callable[[], None]]] = field(
@@ -65,7 +66,7 @@ class SimRequest:
 
     def _dispatch(self) -> None:
         site, refused_by = self._site, set[str]()
-        keys = self._keys.full((), self._length) if site.held else []
+        keys = self._keys.full_block_hashes((), self._length) if site.held else []
         ask = RouteRequest(self._length, self._sampling.max_tokens, keys, site.block_size)
         while len(refused_by) < REFUSALS:
             held = site.held(keys) if site.held else {}
@@ -86,7 +87,7 @@ class SimRequest:
 
     def _open(self, worker: Worker, part: Phase, listener: Callable[..., None]) -> Request | None:
         try:
-            check_queue(worker.listeners, worker.scheduler.limits)
+            check_queue(worker.listeners, worker.scheduler.config)
         except QueueFull:
             return None
         request = Request(str(next(self._site.ids)), [0] * self._length, self._sampling, self._keys, part)
@@ -112,14 +113,14 @@ class SimRequest:
             self._recompute()
 
     def _fetch_prefix(self, worker: Worker, request: Request) -> None:
-        block_table, keys = BlockTable(), self._keys.full((), request.max_cache_hit_tokens)
+        block_table, keys = BlockTable(), self._keys.full_block_hashes((), request.max_cache_hit_tokens)
 
         def add(fetched: range) -> None:
             with worker.changing() as scheduler:
                 for index in fetched:
                     scheduler.pool.publish(block_table, index, keys[index])
                 if request.phase is Phase.PREFILL:
-                    scheduler.pool.mark_copies(block_table.blocks[fetched.start : fetched.stop])
+                    scheduler.pool.mark_evict_first(block_table.blocks[fetched.start : fetched.stop])
                 scheduler.pool.release(block_table)
                 scheduler.add(request)
 
@@ -164,7 +165,7 @@ class SimRequest:
             site.full_s += self._clock.now - self._first_at
         if self._prompt is None:  # the hold has expired, but the whole blocks may still be cached there
             length -= length % site.block_size
-            keys = self._keys.full((), length)[hit_tokens // site.block_size :]
+            keys = self._keys.full_block_hashes((), length)[hit_tokens // site.block_size :]
             if _stored(self._prefill, keys) < len(keys):
                 self._recompute()
                 return
@@ -176,7 +177,7 @@ class SimRequest:
     def _finish_transfer(self) -> None:
         """Blocks cross while the prompt is computed, but its last chunk's can only follow it."""
         assert self._first_at is not None and self._crossed_at is not None
-        overheads, budget = self._site.overheads, self._prefill.scheduler.limits.batch_tokens
+        overheads, budget = self._site.overheads, self._prefill.scheduler.config.batch_tokens
         last_chunk = min(self._missing, (self._length - self._cached - 1) % budget + 1)
         ends_at = max(self._crossed_at, self._first_at + last_chunk * overheads.transfer_s)
         self._clock.at(ends_at + overheads.handoff_s, self._hand_over)
@@ -226,7 +227,7 @@ class SimRequest:
         self._on_end(Outcome(sent_at, now - sent_at, "", first_at - sent_at, *lengths, stages, split))
 
 
-def _stored(worker: Worker, keys: Sequence[BlockKey]) -> int:
+def _stored(worker: Worker, keys: Sequence[BlockHash]) -> int:
     """How many leading keys a fetch would get. Like a fetch, it counts as a use of them."""
     with worker.changing() as scheduler:
         blocks = scheduler.pool.acquire(block_table := BlockTable(), keys) or 0

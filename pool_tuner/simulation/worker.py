@@ -12,10 +12,12 @@ from pool_tuner.profiling.profile import Profile, StepModel
 from pool_tuner.simulation.clock import Clock
 from pool_tuner.simulation.fast_forward import TOKEN, FastForwardScheduler, SteadyRun
 from serving_core.cost_model.capacity import StepWork
-from serving_core.cost_model.step_time import StepFit, StepTime, mix_of
+from serving_core.cost_model.step_time import StepFit, StepTime
 from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Request
-from serving_core.scheduling.outputs import Chunk, Event, SchedulerConfig
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Chunk, Event
+from serving_core.scheduling.work import step_work_of
 
 
 class Listener(Protocol):
@@ -44,12 +46,12 @@ class Contention:
 
 class Worker:
     def __init__(
-        self, name: str, role: str, limits: SchedulerConfig, profile: Profile, clock: Clock, crowd: Contention
+        self, name: str, role: str, scheduler_config: SchedulerConfig, profile: Profile, clock: Clock, crowd: Contention
     ) -> None:
         self.name, self.role, self.profile = name, role, profile
         self.step_time = _as_learned(profile.step, profile.sizes.batch_tokens)
-        of_a_stage = StepTime(*(rate / limits.stages for rate in astuple(self.step_time)))
-        self.scheduler = FastForwardScheduler(BlockPool(profile.sizes.blocks), limits, lambda: of_a_stage)
+        of_a_stage = StepTime(*(rate / scheduler_config.stages for rate in astuple(self.step_time)))
+        self.scheduler = FastForwardScheduler(BlockPool(profile.sizes.blocks), scheduler_config, lambda: of_a_stage)
         self.listeners: dict[Request, Listener] = {}  # the open requests
         self.done, self.busy_s = StepWork(), defaultdict[str, float](float)  # by role
         self.link_free_at = 0.0
@@ -57,7 +59,7 @@ class Worker:
         self._step, self._clock = profile.step, clock
         self._leap: _Leap | None = None
         self._crowd, self._crowding = crowd, profile.crowding
-        self._under_way, self._stage_free_at = 0, [0.0] * limits.stages
+        self._under_way, self._stage_free_at = 0, [0.0] * scheduler_config.stages
         self._blocked = False  # the last plan admitted all that it could, and nothing has changed since
         self._turn = 0  # an event that was set in an earlier turn is void
 
@@ -112,8 +114,8 @@ class Worker:
         """Or for a pipeline, as many as it has room for. A step waits at each stage for the one before it."""
         self._turn += 1
         stages = len(self._stage_free_at)
-        while self._under_way < stages and (chunks := self.scheduler.plan(start_s)):
-            stage_s, at_s = self._step.of(mix := mix_of(chunks)) * self._join_crowd(mix) / stages, start_s
+        while self._under_way < stages and (chunks := self.scheduler.schedule(start_s)):
+            stage_s, at_s = self._step.of(mix := step_work_of(chunks)) * self._join_crowd(mix) / stages, start_s
             for stage, free_at in enumerate(self._stage_free_at):
                 self._stage_free_at[stage] = at_s = max(at_s, free_at) + stage_s
             self._blocked = mix.tokens == len(chunks) or not chunks[-1].sampling

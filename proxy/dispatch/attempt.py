@@ -20,7 +20,7 @@ from proxy.routing.decision import RouteDecision
 from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.channels import lost, pairing_with
+from serving_core.rpc.channels import pairing_with, unavailable_error
 
 _ABANDON_S = 5.0
 
@@ -35,7 +35,7 @@ class Attempt:
         self.tokens = 0  # read so far
         self._cluster, self._pairing = cluster, pairing_with(booking.decode, order.model.info)
         self._decode = cluster.peer(booking.decode)
-        self._message = pb.GenerateRequest(pairing=self._pairing, job=job)
+        self._message = pb.GenerateRequest(pairing=self._pairing, engine_request=job)
         for field, worker in ((self._message.prefill, booking.prefill), (self._message.source, booking.source)):
             if worker:
                 field.CopyFrom(cluster.peer(worker))
@@ -63,7 +63,7 @@ class Attempt:
         """None when the worker accepts. It ends with its choices, when a draining worker hands them back, or paused."""
         stub = stubs.DecodeStub(self._cluster.channels.to(self._decode.id, self._decode.address))
         on_leaving = contextlib.ExitStack()
-        how, request_id = self._message.job.sampling, ""
+        how, request_id = self._message.engine_request.sampling, ""
         own = range(how.choice, how.choice + how.choices)
         name = object()
         try:
@@ -113,7 +113,7 @@ class Attempt:
         finally:
             on_leaving.close()
         if self._lost:
-            raise lost("silence")
+            raise unavailable_error("silence")
         raise ApiError(503, "The server is shutting down.")
 
     def _pause(self) -> None:

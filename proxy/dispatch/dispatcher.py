@@ -257,5 +257,5 @@ def _resumed(order: GenerationRequest, choices: OutputProcessor, choice: int) ->
     job.prompt.extend(answer)
     job.sampling.ClearField("prompt_logprobs")
     job.sampling.max_tokens -= len(answer)
-    job.sampling.choice, job.sampling.choices, job.sampling.answered = choice, 1, len(answer)
+    job.sampling.choice, job.sampling.choices, job.sampling.num_resumed_tokens = choice, 1, len(answer)
     return TokenizedPrompt(job, order.model.block_hashes(job.prompt, job.tenant))

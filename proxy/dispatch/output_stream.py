@@ -11,7 +11,7 @@ import grpc
 from proxy.dispatch.output_queue import OutputQueue
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.channels import lost
+from serving_core.rpc.channels import unavailable_error
 
 
 class _Trunk:
@@ -25,14 +25,14 @@ class _Trunk:
         self.reading.cancel()
 
     async def _read(self) -> None:
-        failure = lost("its stream of tokens has ended")
+        failure = unavailable_error("its stream of tokens has ended")
         try:
             while (message := await self._call.read()) is not grpc.aio.EOF:
                 for tag, output in zip(message.tags, message.outputs, strict=True):
                     if (inbox := self.inboxes.get(tag)) is not None:
                         inbox.put(output)
         except grpc.aio.AioRpcError as error:
-            failure = lost(error.details() or "")
+            failure = unavailable_error(error.details() or "")
         finally:
             for inbox in self.inboxes.values():
                 inbox.close(failure)

@@ -55,5 +55,5 @@ def _reported_facts(entry: Entry) -> dict[str, Any]:
         "step_time": {field.name: getattr(load.step_time, field.name) for field in pb.StepTime.DESCRIPTOR.fields},
         **{name: getattr(worker, name) for name in _SIZES},
         "seats": worker.max_num_seqs,
-        "blocks_indexed": len(entry.keys),
+        "blocks_indexed": len(entry.block_hashes),
     }

@@ -14,7 +14,7 @@ from proxy.processing.output_processor import FinishInfo, OutputDelta
 from proxy.processing.request import GenerationRequest
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.slo import SLO
-from serving_core.telemetry.meters import SECONDS, Meters, Stopwatch
+from serving_core.telemetry.request_metrics import SECONDS, RequestMetrics, RequestTimer
 from serving_core.telemetry.tracing import Span
 
 RequestOutcome = Literal["met", "missed", "refused", "failed", "cancelled"]  # the first two are of the latency targets
@@ -60,7 +60,7 @@ class IntervalStats:
     cached_tokens: int = 0
 
 
-class ProxyMeters(Meters):
+class ProxyMeters(RequestMetrics):
     def __init__(self, model: str) -> None:
         super().__init__(model, "0")  # to a gateway or a dashboard, the cluster is one engine
 
@@ -131,7 +131,7 @@ class RequestStats:
         meters = self.meters(order.model.names[0])
         assert meters
         clock, openings, endings = (
-            Stopwatch(meters, arrived_at),
+            RequestTimer(meters, arrived_at),
             dict[int, tuple[pb.Route, float]](),
             dict[int, FinishInfo](),
         )
@@ -194,7 +194,7 @@ def _record(
     order: GenerationRequest,
     request_id: str,
     outcome: RequestOutcome,
-    clock: Stopwatch,
+    clock: RequestTimer,
     openings: dict[int, tuple[pb.Route, float]],
     endings: dict[int, FinishInfo],
 ) -> RequestRecord:

@@ -16,7 +16,7 @@ from typing import IO
 
 from proxy.errors import ApiError
 from serving_core.errors import InvalidRequest
-from serving_core.logits.grammar import WORKER_STACK_BYTES, Grammars
+from serving_core.logits.grammar import WORKER_STACK_BYTES, GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
 
 OUT_OF_TIME = "out of time"
@@ -85,12 +85,12 @@ def _read(pipe: IO[bytes]) -> bytes | None:
 
 
 def _serve(vocab_size: int, cpu_s: float) -> None:
-    grammars = Grammars(pb.TextModel.FromString(_read(sys.stdin.buffer) or b""), vocab_size)
+    grammars = GrammarCompiler(pb.TextModel.FromString(_read(sys.stdin.buffer) or b""), vocab_size)
     while grammar := _read(sys.stdin.buffer):
         _write(sys.stdout.buffer, _try_in_a_fork(grammars, grammar.decode(), cpu_s))
 
 
-def _try_in_a_fork(grammars: Grammars, grammar: str, cpu_s: float) -> bytes:
+def _try_in_a_fork(grammars: GrammarCompiler, grammar: str, cpu_s: float) -> bytes:
     from_fork, to_parent = os.pipe()
     fork = os.fork()
     if not fork:
@@ -112,7 +112,7 @@ def _try_in_a_fork(grammars: Grammars, grammar: str, cpu_s: float) -> bytes:
     return fault
 
 
-def _compile_and_exit(grammars: Grammars, grammar: str, to_parent: int) -> None:
+def _compile_and_exit(grammars: GrammarCompiler, grammar: str, to_parent: int) -> None:
     try:
         grammars.compile(grammar)
     except InvalidRequest as error:

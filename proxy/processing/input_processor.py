@@ -28,9 +28,10 @@ from proxy.processing.served_model import ServedModel
 from proxy.processing.structured_output import build_constraint
 from serving_core.errors import InvalidRequest
 from serving_core.kv.block_hash import hash_fields
-from serving_core.request import Capacity, SamplingParams, check_min_tokens
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.convert import sampling_message
+from serving_core.sampling import SamplingParams
+from serving_core.validation import Capacity, check_min_tokens
 
 
 class InputProcessor:

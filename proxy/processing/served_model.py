@@ -49,4 +49,4 @@ class ServedModel:
 
     def block_hashes(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
         chain = BlockHasher(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
-        return chain.full(prompt, len(prompt))
+        return chain.full_block_hashes(prompt, len(prompt))

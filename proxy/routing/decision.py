@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class RouteRequest:
 
     prompt_len: int
     max_tokens: int
-    block_hashes: Sequence[BlockKey] = ()  # of the prompt's whole blocks
+    block_hashes: Sequence[BlockHash] = ()  # of the prompt's whole blocks
     block_size: int = 16
     streams: int = 1  # its choices
     may_split: bool = True  # between a prefill and a decode worker

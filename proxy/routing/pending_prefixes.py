@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 
 Owner = TypeVar("Owner")
 
@@ -15,11 +15,11 @@ class PendingPrefixes(Generic[Owner]):
     """Maps block hashes to their owner, which is the request that computes them."""
 
     def __init__(self) -> None:
-        self._owners: dict[BlockKey, Owner] = {}
-        self._hashes_of: dict[Owner, Sequence[BlockKey]] = {}
+        self._owners: dict[BlockHash, Owner] = {}
+        self._hashes_of: dict[Owner, Sequence[BlockHash]] = {}
         self._expiries: deque[tuple[float, Owner]] = deque()
 
-    def add(self, owner: Owner, block_hashes: Sequence[BlockKey]) -> None:
+    def add(self, owner: Owner, block_hashes: Sequence[BlockHash]) -> None:
         self._hashes_of[owner] = block_hashes
         self._owners.update(dict.fromkeys(block_hashes, owner))
 
@@ -32,7 +32,7 @@ class PendingPrefixes(Generic[Owner]):
             if self._owners.get(block_hash) is owner:
                 del self._owners[block_hash]
 
-    def longest(self, block_hashes: Sequence[BlockKey], start: int, now: float) -> tuple[int, Owner | None]:
+    def longest(self, block_hashes: Sequence[BlockHash], start: int, now: float) -> tuple[int, Owner | None]:
         """Where the run of pending blocks from `start` ends, and who owns its last block.
 
         Whoever computes a block also has all those before it.

@@ -9,7 +9,7 @@ from proxy.periodic import repeat
 from proxy.routing.rebalancer import LoadSample, Rebalancer
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import HEARTBEAT_S, Feed
-from serving_core.rpc.convert import mix_from
+from serving_core.rpc.convert import step_work_from
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class RebalanceLoop:
         return [
             LoadSample(
                 worker=self._cluster.costs_of(entry),
-                done=mix_from(entry.load.done),
+                done=step_work_from(entry.load.done),
                 backlog_s=sum(share.backlog_s for share in entry.load.shares.values()),
                 requests=entry.load.running + entry.load.waiting,
             )

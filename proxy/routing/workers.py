@@ -22,12 +22,12 @@ from proxy.routing.router import Router
 from serving_core.cost_model.step_time import StepTime
 from serving_core.directory.mirror import Entry, Mirror
 from serving_core.directory.release import OTHER_SECRET_FIX, ReleaseRecord, terms_of
-from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.auth import OPEN, ClusterAuth
 from serving_core.rpc.channels import UNREACHABLE_FIX, Channels
 from serving_core.rpc.convert import capacity_of
+from serving_core.validation import Capacity
 
 _STRANGER = "--cluster-secret is not this proxy's"
 _STANDBY_FIX = (

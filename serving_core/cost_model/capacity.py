@@ -66,10 +66,10 @@ class WorkerCapacity:
 
     def headroom(self, each_s: StepWork) -> float:
         """How many times this traffic it could take. Its inverse is the number of workers that the traffic needs."""
-        return highest(lambda factor: self.keeps_up(each_s.times(factor))) if each_s.tokens else math.inf
+        return largest_satisfying(lambda factor: self.keeps_up(each_s.times(factor))) if each_s.tokens else math.inf
 
 
-def highest(holds: Callable[[float], bool]) -> float:
+def largest_satisfying(holds: Callable[[float], bool]) -> float:
     """The number up to which `holds` is true, between a billionth and a billion; or else 0."""
     low, high = 1e-9, 1e9
     if not holds(low):

@@ -1,14 +1,11 @@
 """How long a step takes, as a worker learns it from its own steps."""
 
-from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from serving_core.cost_model.capacity import StepWork
-from serving_core.request import Phase, Request
-from serving_core.scheduling.outputs import Chunk, SchedulerConfig
 
 _MEMORY = 16  # steps of a kind
 _OUTLIER = 4.0  # a step this much slower than its kind was held up by something else, such as a freeze
@@ -23,37 +20,17 @@ class StepTime:
     pair_s: float = 0.0
     key_s: float = 0.0
 
-    def of(self, mix: StepWork) -> float:
+    def of(self, work: StepWork) -> float:
         return (
             self.fixed_s
-            + self.token_s * mix.tokens
-            + self.pair_s * mix.prefill_qk_pairs
-            + self.key_s * mix.decode_kv_tokens
+            + self.token_s * work.tokens
+            + self.pair_s * work.prefill_qk_pairs
+            + self.key_s * work.decode_kv_tokens
         )
 
     def of_prompt(self, start: int, end: int, chunk: int) -> float:
         tokens = end - start
         return self.of(StepWork(tokens, tokens * (start + end) / 2)) + (-(-tokens // chunk) - 1) * self.fixed_s
-
-
-def mix_of(chunks: Sequence[Chunk]) -> StepWork:
-    tokens = pairs = keys = draws = 0.0
-    for chunk in chunks:
-        tokens, draws = tokens + (count := len(chunk.tokens)), draws + (chunk.sampling is not None) + chunk.drafts
-        if chunk.drafts:
-            keys, pairs = keys + chunk.start, pairs + chunk.drafts * chunk.start
-        elif count > 1:
-            pairs += count * (chunk.start + count / 2)
-        else:
-            keys += chunk.start
-    return StepWork(tokens, pairs, keys, draws)
-
-
-def backlog_s(request: Request, step: StepTime, limits: SchedulerConfig) -> float:
-    """What is left of its prompt on the worker that has it open."""
-    if request.phase is Phase.DECODE or request.pending <= 1:
-        return 0.0
-    return step.of_prompt(request.num_computed_tokens, len(request.tokens), limits.batch_tokens)
 
 
 class StepFit:
@@ -63,14 +40,14 @@ class StepFit:
         self._kinds: dict[tuple[int, ...], tuple[int, NDArray[np.float64]]] = {}  # count; mean work, then seconds
         self._model, self._stale = StepTime(), False
 
-    def observe(self, mix: StepWork, seconds: float) -> None:
-        work = 1, mix.tokens, mix.prefill_qk_pairs, mix.decode_kv_tokens  # what each of the rates is paid for
-        kind = tuple(int(amount).bit_length() for amount in work)
-        count, mean = self._kinds.get(kind) or (0, np.zeros(len(work) + 1))
+    def observe(self, work: StepWork, seconds: float) -> None:
+        amounts = 1, work.tokens, work.prefill_qk_pairs, work.decode_kv_tokens  # what each of the rates is paid for
+        kind = tuple(int(amount).bit_length() for amount in amounts)
+        count, mean = self._kinds.get(kind) or (0, np.zeros(len(amounts) + 1))
         if count:
             seconds = min(seconds, _OUTLIER * mean[-1])
         count = min(count + 1, _MEMORY)
-        self._kinds[kind] = count, mean + (np.array([*work, max(seconds, 1e-6)]) - mean) / count
+        self._kinds[kind] = count, mean + (np.array([*amounts, max(seconds, 1e-6)]) - mean) / count
         self._stale = True
 
     def last_model(self) -> StepTime:

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Protocol
 
 from serving_core.directory.release import ReleaseRecord
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 from serving_core.rpc import baton_pb2 as pb
 
 HEARTBEAT_S = 1.0
@@ -21,7 +21,7 @@ class Entry:
     load: pb.Load = field(default_factory=pb.Load)
     sequence: int = 0  # of the last report applied with none missing before it
     heard_at: float = 0.0
-    keys: set[BlockKey] = field(default_factory=set)
+    block_hashes: set[BlockHash] = field(default_factory=set)
 
 
 class Mirror:
@@ -30,7 +30,7 @@ class Mirror:
         self.changed: set[str] = set()  # workers with news; its reader empties it
         self.record = ReleaseRecord()
         self.on_revision: Callable[[], None] = lambda: None  # a worker has come, gone, or changed its role or state
-        self._holders: dict[BlockKey, int] = {}
+        self._holders: dict[BlockHash, int] = {}
         self._by_bit: dict[int, str] = {}
 
     def apply(self, report: pb.Report, now: float) -> bool:
@@ -47,13 +47,13 @@ class Mirror:
         if not report.snapshot and report.sequence != entry.sequence + 1:
             return False
         entry.sequence = report.sequence
-        self.index(entry, report.stored, list(entry.keys) if report.snapshot else report.evicted)
+        self.index(entry, report.stored, list(entry.block_hashes) if report.snapshot else report.evicted)
         return True
 
-    def index(self, entry: Entry, stored: Iterable[BlockKey], evicted: Iterable[BlockKey]) -> None:
+    def index(self, entry: Entry, stored: Iterable[BlockHash], evicted: Iterable[BlockHash]) -> None:
         self._evict(entry, evicted)
         for key in stored:
-            entry.keys.add(key)
+            entry.block_hashes.add(key)
             self._holders[key] = self._holders.get(key, 0) | entry.bit
 
     def revise(self, info: pb.WorkerInfo) -> None:
@@ -70,12 +70,12 @@ class Mirror:
 
     def remove(self, worker_id: str) -> None:
         if entry := self.workers.pop(worker_id, None):
-            self._evict(entry, list(entry.keys))
+            self._evict(entry, list(entry.block_hashes))
             del self._by_bit[entry.bit]
             self.changed.add(worker_id)
             self.on_revision()
 
-    def prefix_lengths(self, keys: Sequence[BlockKey]) -> dict[str, int]:
+    def prefix_lengths(self, keys: Sequence[BlockHash]) -> dict[str, int]:
         """How many leading `keys` each worker holds, in one walk however many workers there are."""
         lengths, left = dict.fromkeys(self.workers, 0), self._holders.get(keys[0], 0) if keys else 0
         for depth, key in enumerate([*keys, b""]):
@@ -87,9 +87,9 @@ class Mirror:
         return lengths
 
     def check_invariants(self) -> None:
-        expected: dict[BlockKey, int] = {}
+        expected: dict[BlockHash, int] = {}
         for entry in self.workers.values():
-            for key in entry.keys:
+            for key in entry.block_hashes:
                 expected[key] = expected.get(key, 0) | entry.bit
         assert expected == self._holders
         assert len({entry.bit for entry in self.workers.values()}) == len(self.workers)
@@ -101,9 +101,9 @@ class Mirror:
         self.on_revision()
         return self.workers[info.id]
 
-    def _evict(self, entry: Entry, keys: Iterable[BlockKey]) -> None:
+    def _evict(self, entry: Entry, keys: Iterable[BlockHash]) -> None:
         for key in keys:
-            entry.keys.discard(key)
+            entry.block_hashes.discard(key)
             if holders := self._holders.pop(key, 0) & ~entry.bit:
                 self._holders[key] = holders
 

@@ -10,7 +10,7 @@ from serving_core.directory import redis_keys
 from serving_core.directory.mirror import HEARTBEAT_S, LIFETIME_S, Entry, Mirror
 from serving_core.directory.redis_link import TIMEOUT_S, RedisLink
 from serving_core.directory.reporter import DirectoryDown
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 from serving_core.rpc import baton_pb2 as pb
 
 _KEYS_A_CALL = 5000
@@ -23,7 +23,7 @@ class _Scan:
     entry: Entry
     client: Any = None
     cursor: int = 0
-    evicted: set[BlockKey] = field(default_factory=set)  # since the scan began
+    evicted: set[BlockHash] = field(default_factory=set)  # since the scan began
 
 
 class Follower:

@@ -21,7 +21,7 @@ from serving_core import fingerprint
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import OPEN, ClusterAuth
-from serving_core.rpc.convert import pairs_as
+from serving_core.rpc.convert import transport_family
 
 OTHER_SECRET_FIX = "Give every worker and proxy the same --cluster-secret."
 
@@ -38,7 +38,7 @@ def check_label(label: str) -> None:
 
 def terms_of(worker: pb.WorkerInfo) -> dict[str, str]:
     """What workers must share to serve together."""
-    return {**worker.fingerprint, "transport": pairs_as(worker.transport)}
+    return {**worker.fingerprint, "transport": transport_family(worker.transport)}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import logging
 from typing import Protocol
 
 from serving_core.directory.mirror import HEARTBEAT_S
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 from serving_core.rpc import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Reporter:
     def __init__(self, info: pb.WorkerInfo, source: Reportable, publisher: Publisher) -> None:
         self._info, self._source, self._publisher = info, source, publisher
         self._sequence = 0
-        self._unreported: dict[BlockKey, bool] = {}  # whether each is now stored
+        self._unreported: dict[BlockHash, bool] = {}  # whether each is now stored
         self.registered = False  # once, at least: an outage does not stop a worker from serving
 
     async def run(self) -> None:

@@ -9,7 +9,7 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
-BlockKey = bytes
+BlockHash = bytes
 
 
 def hash_fields(**fields: bytes) -> bytes:
@@ -36,20 +36,20 @@ class BlockHasher:
         twin._chain = list(self._chain)
         return twin
 
-    def full(self, tokens: Sequence[int], length: int) -> list[BlockKey]:
+    def full_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
         """Keys of the whole blocks in `tokens[:length]`."""
         size, count = self._block_size, length // self._block_size
         for index in range(len(self._chain) - 1, count):
             self._chain.append(_link(self._chain[-1], tokens[index * size : (index + 1) * size]))
         return self._chain[1 : count + 1]
 
-    def covering(self, tokens: Sequence[int], length: int) -> list[BlockKey]:
+    def all_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
         """As `full`, plus a key for the partly filled last block, if there is one."""
-        keys = self.full(tokens, length)
+        keys = self.full_block_hashes(tokens, length)
         if tail := tokens[len(keys) * self._block_size : length]:
             keys.append(_link(self._chain[len(keys)], tail))
         return keys
 
 
-def _link(parent: BlockKey, tokens: Sequence[int]) -> BlockKey:
+def _link(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
     return hash_fields(parent=parent, tokens=struct.pack(f"<{len(tokens)}I", *tokens))

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 
 
 @dataclass(eq=False)
@@ -23,13 +23,13 @@ class OffloadOp:
     """Between blocks and the places of a second tier. See serving_core/kv/offload_pool.py."""
 
     blocks: list[int]
-    places: list[int]
-    keys: Sequence[BlockKey] = ()  # of the blocks that it brings back
+    offload_slots: list[int]
+    block_hashes: Sequence[BlockHash] = ()  # of the blocks that it brings back
     block_table: BlockTable = field(default_factory=BlockTable)  # which holds them meanwhile
 
     @property
-    def saves(self) -> bool:
-        return not self.keys
+    def is_save(self) -> bool:
+        return not self.block_hashes
 
 
 class BlockPool:
@@ -39,12 +39,12 @@ class BlockPool:
         self._refs = [0] * size
         self._blank = list(reversed(range(size)))  # a stack, so that memory already touched is used first
         self._cached: OrderedDict[int, None] = OrderedDict()  # next to evict first
-        self._block_of: dict[BlockKey, int] = {}
-        self._key_of: dict[int, BlockKey] = {}
+        self._block_of: dict[BlockHash, int] = {}
+        self._key_of: dict[int, BlockHash] = {}
         self._partial: set[int] = set()
         self._copies: dict[int, int] = {}  # of a peer's blocks, with their hits here
         self._leases: set[BlockTable] = set()
-        self._changes: dict[BlockKey, bool] = {}  # stored (True) or evicted, since `take_changes`
+        self._changes: dict[BlockHash, bool] = {}  # stored (True) or evicted, since `take_changes`
 
     @property
     def free(self) -> int:
@@ -63,18 +63,18 @@ class BlockPool:
         return 0
 
     @property
-    def has_moves(self) -> bool:
+    def has_offload_ops(self) -> bool:
         return False
 
     def is_writable(self, blocks: Iterable[int]) -> bool:
         """False while what they last held is still to be saved."""
         return True
 
-    def prefetch(self, keys: Sequence[BlockKey], total: int = 0) -> bool:
+    def prefetch(self, keys: Sequence[BlockHash], total: int = 0) -> bool:
         """Whether to wait for more of `keys` to come back from a second tier. They come only if `total` blocks fit."""
         return False
 
-    def acquire(self, block_table: BlockTable, keys: Sequence[BlockKey], total: int = 0) -> int | None:
+    def acquire(self, block_table: BlockTable, keys: Sequence[BlockHash], total: int = 0) -> int | None:
         """Fill an empty lease with the longest stored run of `keys`, then with fresh blocks up to `total`.
 
         All or none: returns the number of hits, or None with nothing changed.
@@ -114,7 +114,7 @@ class BlockPool:
         self,
         block_table: BlockTable,
         index: int,
-        key: BlockKey,
+        key: BlockHash,
         *,
         partial: bool = False,
         keep: BlockTable | None = None,
@@ -140,7 +140,7 @@ class BlockPool:
                 keep.blocks.append(block)
                 self._leases.add(keep)
 
-    def mark_copies(self, blocks: Sequence[int]) -> None:
+    def mark_evict_first(self, blocks: Sequence[int]) -> None:
         """A peer has these too. Once they have served their one request they are evicted first, unless hit again."""
         self._copies.update(dict.fromkeys(blocks, 0))
 
@@ -150,10 +150,10 @@ class BlockPool:
             self._drop(block_table.blocks.pop())
         self._leases.discard(block_table)
 
-    def stored_keys(self) -> list[BlockKey]:
+    def stored_hashes(self) -> list[BlockHash]:
         return [key for key, block in self._block_of.items() if block not in self._partial]
 
-    def take_changes(self) -> tuple[list[BlockKey], list[BlockKey]]:
+    def take_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         """The keys stored and the keys evicted since the last call."""
         changes, self._changes = self._changes, {}
         return [key for key in changes if changes[key]], [key for key in changes if not changes[key]]
@@ -192,13 +192,13 @@ class BlockPool:
     def _evict(self, block: int) -> None:
         self._note(self._unname(block), stored=False)
 
-    def _unname(self, block: int) -> BlockKey:
+    def _unname(self, block: int) -> BlockHash:
         self._copies.pop(block, None)
         key = self._key_of.pop(block)
         del self._block_of[key]
         return key
 
-    def _note(self, key: BlockKey, *, stored: bool) -> None:
+    def _note(self, key: BlockHash, *, stored: bool) -> None:
         # A change and its reverse cancel, which bounds the record at twice the pool's size.
         if self._changes.pop(key, None) is None:
             self._changes[key] = stored

@@ -9,29 +9,29 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 
-from serving_core.kv.block_hash import BlockKey
+from serving_core.kv.block_hash import BlockHash
 from serving_core.kv.block_pool import BlockPool, BlockTable, OffloadOp
 
 _MOST_SAVED = 64  # blocks in one move, whose new holders all wait for its end
 
 
 class OffloadPool(BlockPool):
-    def __init__(self, size: int, places: int, ahead: int = 0) -> None:
+    def __init__(self, size: int, offload_slots: int, ahead: int = 0) -> None:
         """It saves the next `ahead` blocks before they are evicted, so that their holders seldom have to wait."""
         super().__init__(size)
-        self._ahead = min(ahead, places // 4)
-        self._vacant = list(reversed(range(places)))
-        self._place_of: OrderedDict[BlockKey, int] = OrderedDict()  # next to be dropped first
+        self._ahead = min(ahead, offload_slots // 4)
+        self._vacant = list(reversed(range(offload_slots)))
+        self._place_of: OrderedDict[BlockHash, int] = OrderedDict()  # next to be dropped first
         self._moves = deque[OffloadOp]()  # not yet begun
         self._unread = Counter[int]()  # blocks that a move is still to save
-        self._recalled: set[BlockKey] = set()  # that a move is still to bring back
+        self._recalled: set[BlockHash] = set()  # that a move is still to bring back
 
     @property
     def offloaded(self) -> int:
         return len(self._place_of)
 
     @property
-    def has_moves(self) -> bool:
+    def has_offload_ops(self) -> bool:
         return bool(self._moves)
 
     def is_writable(self, blocks: Iterable[int]) -> bool:
@@ -44,7 +44,7 @@ class OffloadPool(BlockPool):
                 self._save(block)
         return grown
 
-    def prefetch(self, keys: Sequence[BlockKey], total: int = 0) -> bool:
+    def prefetch(self, keys: Sequence[BlockHash], total: int = 0) -> bool:
         hits = sum(1 for _ in takewhile(self._block_of.__contains__, keys))
         run = list(takewhile(lambda key: key in self._place_of and key not in self._block_of, keys[hits:]))
         if not run or not self._recalled.isdisjoint(run):
@@ -55,25 +55,25 @@ class OffloadPool(BlockPool):
         if self.acquire(block_table := BlockTable(), keys[:hits], max(total, hits + len(run))) is None:
             self._recalled.difference_update(run)
             return False
-        places = [self._place_of[key] for key in run]
-        self._moves.append(OffloadOp(block_table.blocks[hits : hits + len(run)], places, run, block_table))
+        offload_slots = [self._place_of[key] for key in run]
+        self._moves.append(OffloadOp(block_table.blocks[hits : hits + len(run)], offload_slots, run, block_table))
         return True
 
-    def take_move(self) -> OffloadOp:
+    def take_offload_op(self) -> OffloadOp:
         return self._moves.popleft()
 
-    def end_move(self, move: OffloadOp) -> None:
-        if move.saves:
+    def finish_offload_op(self, move: OffloadOp) -> None:
+        if move.is_save:
             self._unread -= Counter(move.blocks)
             return
-        for index, key in enumerate(move.keys, move.block_table.blocks.index(move.blocks[0])):
+        for index, key in enumerate(move.block_hashes, move.block_table.blocks.index(move.blocks[0])):
             self.publish(move.block_table, index, key)
             self._place_of.move_to_end(key, last=False)  # it is now in both tiers
-        self._recalled.difference_update(move.keys)
-        self.restored += len(move.keys)
+        self._recalled.difference_update(move.block_hashes)
+        self.restored += len(move.block_hashes)
         self.release(move.block_table)
 
-    def close_tier(self, failed: OffloadOp) -> None:
+    def disable_offload(self, failed: OffloadOp) -> None:
         """After a move has failed, nothing there can be vouched for. The pool goes on alone."""
         for move in (failed, *self._moves):
             self.release(move.block_table)
@@ -82,13 +82,13 @@ class OffloadPool(BlockPool):
         for record in (self._vacant, self._moves, self._unread, self._recalled):
             record.clear()
 
-    def stored_keys(self) -> list[BlockKey]:
-        return list(dict.fromkeys([*super().stored_keys(), *self._place_of]))
+    def stored_hashes(self) -> list[BlockHash]:
+        return list(dict.fromkeys([*super().stored_hashes(), *self._place_of]))
 
     def check_invariants(self) -> None:
         super().check_invariants()
-        places = [*self._vacant, *self._place_of.values()]
-        assert sorted(places) == list(range(len(places)))
+        offload_slots = [*self._vacant, *self._place_of.values()]
+        assert sorted(offload_slots) == list(range(len(offload_slots)))
         assert self._recalled <= self._place_of.keys()
 
     def _evict(self, block: int) -> None:
@@ -103,11 +103,11 @@ class OffloadPool(BlockPool):
             if not self._place_of or next(iter(self._place_of)) in self._recalled:
                 return
             self._vacant.append(self._drop_oldest())
-        if not self._moves or not self._moves[-1].saves or len(self._moves[-1].blocks) == _MOST_SAVED:
+        if not self._moves or not self._moves[-1].is_save or len(self._moves[-1].blocks) == _MOST_SAVED:
             self._moves.append(OffloadOp([], []))
         self._place_of[key] = self._vacant.pop()
         self._moves[-1].blocks.append(block)
-        self._moves[-1].places.append(self._place_of[key])
+        self._moves[-1].offload_slots.append(self._place_of[key])
         self._unread[block] += 1
 
     def _drop_oldest(self) -> int:
@@ -116,6 +116,6 @@ class OffloadPool(BlockPool):
             self._note(key, stored=False)
         return place
 
-    def _note(self, key: BlockKey, *, stored: bool) -> None:
+    def _note(self, key: BlockHash, *, stored: bool) -> None:
         if key not in self._place_of:  # else the index has it, and keeps it
             super()._note(key, stored=stored)

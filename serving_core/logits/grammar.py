@@ -26,7 +26,7 @@ class Grammar:
     compile_s: float = 0.0
 
 
-class Grammars:
+class GrammarCompiler:
     """Making one holds the GIL for a good part of a second. `compile` lets go of it."""
 
     def __init__(self, model: pb.TextModel, vocab_size: int) -> None:
@@ -55,10 +55,10 @@ class _Compilation:
     waiters: int = 0
 
 
-class Matchers:
+class GrammarCache:
     """Compiles off the event loop, and once for all the prompts that share a grammar. Tenants share none."""
 
-    def __init__(self, grammars: Grammars) -> None:
+    def __init__(self, grammars: GrammarCompiler) -> None:
         self._grammars = grammars
         self._for_small = ThreadPoolExecutor(2, "grammar")
         self._for_large = ThreadPoolExecutor(1, "large grammar")  # which can take seconds, and so would hold those up

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from serving_core.logits.grammar import Grammar, failure_of
 from serving_core.logits.mask_cost import MaskCost
-from serving_core.request import SamplingParams
+from serving_core.sampling import SamplingParams
 
 Ids = NDArray[np.int64]
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first; it may run past the vocabulary
@@ -61,11 +61,11 @@ class LogitsProcessor:
     def has_grammar(self) -> bool:
         return self.grammar is not None
 
-    def fresh(self) -> "LogitsProcessor":
+    def for_child(self) -> "LogitsProcessor":
         """For one of the prompt's choices."""
         return LogitsProcessor(self._sampling, self._prompt, self.grammar, has_siblings=True)
 
-    def after(self, answer: Sequence[int]) -> LogitsUpdate:
+    def update_after(self, answer: Sequence[int]) -> LogitsUpdate:
         """For the token that follows `answer`, which extends the answer of the call before."""
         sampling = self._sampling
         allowed = self.mask_after(answer) if self.has_grammar else None
@@ -82,11 +82,11 @@ class LogitsProcessor:
         shifted, amounts = np.fromiter(shifts, np.int64), np.fromiter(shifts.values(), np.float32)
         return LogitsUpdate(self._seen(new), sampling.repetition_penalty, shifted, amounts, allowed)
 
-    def supposing(self, answer: Sequence[int], drafts: Sequence[int]) -> LogitsUpdate:
+    def update_after_drafts(self, answer: Sequence[int], drafts: Sequence[int]) -> LogitsUpdate:
         """For the token that would follow `drafts`. They leave no trace."""
         twin = copy.copy(self)
         twin._answer, twin._matcher = self._answer.copy(), self._matcher and self._matcher.deep_copy()
-        return twin.after([*answer, *drafts])
+        return twin.update_after([*answer, *drafts])
 
     def mask_after(self, answer: Sequence[int], drafts: Sequence[int] = ()) -> Mask:
         """What the grammar and `min_tokens` allow after `answer` and `drafts`. The drafts leave no trace."""
@@ -100,7 +100,7 @@ class LogitsProcessor:
 
     def has_mask_after(self, generated: int) -> bool:
         """Whether `mask_after` has nothing to compute for an answer of that many tokens."""
-        return self._mask is not None and self._matched == self._sampling.answered + generated
+        return self._mask is not None and self._matched == self._sampling.num_resumed_tokens + generated
 
     def _compute_mask(self, answer: Sequence[int]) -> Mask:
         assert self.grammar
@@ -120,8 +120,8 @@ class LogitsProcessor:
 
     def _whole(self, answer: Sequence[int]) -> Sequence[int]:
         """With the start that another worker gave it."""
-        answered = self._sampling.answered
-        return [*self._prompt[-answered:], *answer] if answered else answer
+        num_resumed_tokens = self._sampling.num_resumed_tokens
+        return [*self._prompt[-num_resumed_tokens:], *answer] if num_resumed_tokens else answer
 
     def _seen(self, new: Sequence[int]) -> Ids:
         if self._sampling.repetition_penalty == 1:

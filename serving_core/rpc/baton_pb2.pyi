@@ -17,7 +17,7 @@ class ChangeRequest(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., role: _Optional[str] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class SamplingParams(_message.Message):
-    __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "seed", "logprobs", "stop_token_ids", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "prompt_logprobs", "choices", "choice", "answered")
+    __slots__ = ("max_tokens", "temperature", "top_k", "top_p", "seed", "logprobs", "stop_token_ids", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "prompt_logprobs", "choices", "choice", "num_resumed_tokens")
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
@@ -34,7 +34,7 @@ class SamplingParams(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
-    ANSWERED_FIELD_NUMBER: _ClassVar[int]
+    NUM_RESUMED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     temperature: float
     top_k: int
@@ -51,8 +51,8 @@ class SamplingParams(_message.Message):
     prompt_logprobs: int
     choices: int
     choice: int
-    answered: int
-    def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[bytes] = ..., prompt_logprobs: _Optional[int] = ..., choices: _Optional[int] = ..., choice: _Optional[int] = ..., answered: _Optional[int] = ...) -> None: ...
+    num_resumed_tokens: int
+    def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[bytes] = ..., prompt_logprobs: _Optional[int] = ..., choices: _Optional[int] = ..., choice: _Optional[int] = ..., num_resumed_tokens: _Optional[int] = ...) -> None: ...
 
 class EngineRequest(_message.Message):
     __slots__ = ("prompt", "sampling", "tenant", "grammar", "origin", "request_id", "traceparent", "tpot_s")
@@ -98,20 +98,20 @@ class Pairing(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("pairing", "job", "prefill", "source", "output_stream", "tag")
+    __slots__ = ("pairing", "engine_request", "prefill", "source", "output_stream", "tag")
     PAIRING_FIELD_NUMBER: _ClassVar[int]
-    JOB_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_REQUEST_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_STREAM_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
     pairing: Pairing
-    job: EngineRequest
+    engine_request: EngineRequest
     prefill: Peer
     source: Peer
     output_stream: str
     tag: int
-    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., job: _Optional[_Union[EngineRequest, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ..., output_stream: _Optional[str] = ..., tag: _Optional[int] = ...) -> None: ...
+    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., engine_request: _Optional[_Union[EngineRequest, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ..., output_stream: _Optional[str] = ..., tag: _Optional[int] = ...) -> None: ...
 
 class StreamOutputsRequest(_message.Message):
     __slots__ = ("worker_id", "output_stream")
@@ -204,14 +204,14 @@ class Nothing(_message.Message):
     def __init__(self) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("pairing", "job", "source")
+    __slots__ = ("pairing", "engine_request", "source")
     PAIRING_FIELD_NUMBER: _ClassVar[int]
-    JOB_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_REQUEST_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     pairing: Pairing
-    job: EngineRequest
+    engine_request: EngineRequest
     source: Peer
-    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., job: _Optional[_Union[EngineRequest, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
+    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., engine_request: _Optional[_Union[EngineRequest, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ...) -> None: ...
 
 class PrefillEvent(_message.Message):
     __slots__ = ("started", "first_tokens")
@@ -231,23 +231,23 @@ class PrefillEvent(_message.Message):
     def __init__(self, started: _Optional[_Union[PrefillEvent.Started, _Mapping]] = ..., first_tokens: _Optional[_Union[Output, _Mapping]] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("pairing", "keys", "hold_id", "transport", "transport_address", "partial")
+    __slots__ = ("pairing", "block_hashes", "hold_id", "transport", "transport_address", "partial")
     PAIRING_FIELD_NUMBER: _ClassVar[int]
-    KEYS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_HASHES_FIELD_NUMBER: _ClassVar[int]
     HOLD_ID_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
     pairing: Pairing
-    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    block_hashes: _containers.RepeatedScalarFieldContainer[bytes]
     hold_id: str
     transport: str
     transport_address: bytes
     partial: bool
-    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., hold_id: _Optional[str] = ..., transport: _Optional[str] = ..., transport_address: _Optional[bytes] = ..., partial: _Optional[bool] = ...) -> None: ...
+    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., block_hashes: _Optional[_Iterable[bytes]] = ..., hold_id: _Optional[str] = ..., transport: _Optional[str] = ..., transport_address: _Optional[bytes] = ..., partial: _Optional[bool] = ...) -> None: ...
 
 class FetchEvent(_message.Message):
-    __slots__ = ("opened", "piece")
+    __slots__ = ("opened", "batch")
     class Opened(_message.Message):
         __slots__ = ("transfer_id", "transport_address")
         TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
@@ -256,15 +256,15 @@ class FetchEvent(_message.Message):
         transport_address: bytes
         def __init__(self, transfer_id: _Optional[bytes] = ..., transport_address: _Optional[bytes] = ...) -> None: ...
     class BlockBatch(_message.Message):
-        __slots__ = ("keys",)
-        KEYS_FIELD_NUMBER: _ClassVar[int]
-        keys: _containers.RepeatedScalarFieldContainer[bytes]
-        def __init__(self, keys: _Optional[_Iterable[bytes]] = ...) -> None: ...
+        __slots__ = ("block_hashes",)
+        BLOCK_HASHES_FIELD_NUMBER: _ClassVar[int]
+        block_hashes: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, block_hashes: _Optional[_Iterable[bytes]] = ...) -> None: ...
     OPENED_FIELD_NUMBER: _ClassVar[int]
-    PIECE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     opened: FetchEvent.Opened
-    piece: FetchEvent.BlockBatch
-    def __init__(self, opened: _Optional[_Union[FetchEvent.Opened, _Mapping]] = ..., piece: _Optional[_Union[FetchEvent.BlockBatch, _Mapping]] = ...) -> None: ...
+    batch: FetchEvent.BlockBatch
+    def __init__(self, opened: _Optional[_Union[FetchEvent.Opened, _Mapping]] = ..., batch: _Optional[_Union[FetchEvent.BlockBatch, _Mapping]] = ...) -> None: ...
 
 class MeasureRequest(_message.Message):
     __slots__ = ("worker_id", "source")
@@ -361,20 +361,20 @@ class UcxAbilities(_message.Message):
     def __init__(self, rdma: _Optional[bool] = ..., registers_gpu_memory: _Optional[bool] = ..., cuda_ipc: _Optional[bool] = ..., pid_namespace: _Optional[str] = ..., gpus: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ShardTransfer(_message.Message):
-    __slots__ = ("id", "peer", "sends", "layers", "heads", "places")
+    __slots__ = ("id", "peer", "sends", "layers", "heads", "offload_slots")
     ID_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
     SENDS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     HEADS_FIELD_NUMBER: _ClassVar[int]
-    PLACES_FIELD_NUMBER: _ClassVar[int]
+    OFFLOAD_SLOTS_FIELD_NUMBER: _ClassVar[int]
     id: bytes
     peer: bytes
     sends: bool
     layers: _containers.RepeatedScalarFieldContainer[int]
     heads: _containers.RepeatedScalarFieldContainer[int]
-    places: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[bytes] = ..., peer: _Optional[bytes] = ..., sends: _Optional[bool] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ..., places: _Optional[_Iterable[int]] = ...) -> None: ...
+    offload_slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[bytes] = ..., peer: _Optional[bytes] = ..., sends: _Optional[bool] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[_Iterable[int]] = ..., offload_slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RankCommand(_message.Message):
     __slots__ = ("number", "shard_id", "open", "blocks", "close")
@@ -405,22 +405,22 @@ class RankReply(_message.Message):
 class StepPlan(_message.Message):
     __slots__ = ("chunks",)
     class Chunk(_message.Message):
-        __slots__ = ("start", "tokens", "blocks", "choices", "scored", "copy", "drafts")
+        __slots__ = ("start", "tokens", "blocks", "choices", "prompt_logprob_ids", "block_copy", "num_draft_tokens")
         START_FIELD_NUMBER: _ClassVar[int]
         TOKENS_FIELD_NUMBER: _ClassVar[int]
         BLOCKS_FIELD_NUMBER: _ClassVar[int]
         CHOICES_FIELD_NUMBER: _ClassVar[int]
-        SCORED_FIELD_NUMBER: _ClassVar[int]
-        COPY_FIELD_NUMBER: _ClassVar[int]
-        DRAFTS_FIELD_NUMBER: _ClassVar[int]
+        PROMPT_LOGPROB_IDS_FIELD_NUMBER: _ClassVar[int]
+        BLOCK_COPY_FIELD_NUMBER: _ClassVar[int]
+        NUM_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
         start: int
         tokens: _containers.RepeatedScalarFieldContainer[int]
         blocks: _containers.RepeatedScalarFieldContainer[int]
         choices: int
-        scored: _containers.RepeatedScalarFieldContainer[int]
-        copy: _containers.RepeatedScalarFieldContainer[int]
-        drafts: int
-        def __init__(self, start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., choices: _Optional[int] = ..., scored: _Optional[_Iterable[int]] = ..., copy: _Optional[_Iterable[int]] = ..., drafts: _Optional[int] = ...) -> None: ...
+        prompt_logprob_ids: _containers.RepeatedScalarFieldContainer[int]
+        block_copy: _containers.RepeatedScalarFieldContainer[int]
+        num_draft_tokens: int
+        def __init__(self, start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., choices: _Optional[int] = ..., prompt_logprob_ids: _Optional[_Iterable[int]] = ..., block_copy: _Optional[_Iterable[int]] = ..., num_draft_tokens: _Optional[int] = ...) -> None: ...
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     chunks: _containers.RepeatedCompositeFieldContainer[StepPlan.Chunk]
     def __init__(self, chunks: _Optional[_Iterable[_Union[StepPlan.Chunk, _Mapping]]] = ...) -> None: ...
@@ -612,14 +612,14 @@ class StepWork(_message.Message):
 class Steps(_message.Message):
     __slots__ = ("steps",)
     class Step(_message.Message):
-        __slots__ = ("start_s", "seconds", "mix")
+        __slots__ = ("start_s", "seconds", "work")
         START_S_FIELD_NUMBER: _ClassVar[int]
         SECONDS_FIELD_NUMBER: _ClassVar[int]
-        MIX_FIELD_NUMBER: _ClassVar[int]
+        WORK_FIELD_NUMBER: _ClassVar[int]
         start_s: float
         seconds: float
-        mix: StepWork
-        def __init__(self, start_s: _Optional[float] = ..., seconds: _Optional[float] = ..., mix: _Optional[_Union[StepWork, _Mapping]] = ...) -> None: ...
+        work: StepWork
+        def __init__(self, start_s: _Optional[float] = ..., seconds: _Optional[float] = ..., work: _Optional[_Union[StepWork, _Mapping]] = ...) -> None: ...
     STEPS_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[Steps.Step]
     def __init__(self, steps: _Optional[_Iterable[_Union[Steps.Step, _Mapping]]] = ...) -> None: ...

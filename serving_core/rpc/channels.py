@@ -127,7 +127,7 @@ class Channels:
             await self._channels.popitem()[1].close()
 
 
-def lost(details: str) -> grpc.aio.AioRpcError:
+def unavailable_error(details: str) -> grpc.aio.AioRpcError:
     return grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
 
 

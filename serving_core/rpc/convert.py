@@ -6,8 +6,9 @@ import struct
 from collections.abc import Sequence
 
 from serving_core.cost_model.capacity import StepWork
-from serving_core.request import MAX_CHOICES, MAX_LOGPROBS, Capacity, SamplingParams, Token
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, Token
+from serving_core.validation import Capacity
 
 _BIAS = struct.Struct("<If")
 
@@ -30,7 +31,7 @@ def sampling_from(message: pb.SamplingParams) -> SamplingParams:
         prompt_logprobs=min(message.prompt_logprobs, MAX_LOGPROBS) if message.HasField("prompt_logprobs") else None,
         choices=min(message.choices or 1, MAX_CHOICES),
         choice=message.choice,
-        answered=message.answered,
+        num_resumed_tokens=message.num_resumed_tokens,
     )
 
 
@@ -59,12 +60,12 @@ def token_message(token: Token, choice: int = 0, finish_reason: str | None = Non
     )
 
 
-async def score_messages(scores: Sequence[Token]) -> list[pb.Token]:
+async def prompt_logprob_messages(scores: Sequence[Token]) -> list[pb.Token]:
     """A long prompt has so many that they would hold up the event loop."""
     return await asyncio.to_thread(lambda: list(map(token_message, scores))) if scores else []
 
 
-def mix_from(message: pb.StepWork) -> StepWork:
+def step_work_from(message: pb.StepWork) -> StepWork:
     return StepWork(message.tokens, message.prefill_qk_pairs, message.decode_kv_tokens, message.sampled_tokens)
 
 
@@ -72,6 +73,6 @@ def capacity_of(worker: pb.WorkerInfo) -> Capacity:
     return Capacity(worker.vocab_size, worker.max_model_len, worker.blocks_total * worker.block_size)
 
 
-def pairs_as(transport: str) -> str:
+def transport_family(transport: str) -> str:
     """Two workers can exchange KV if this is the same for their transports: `auto` always has tcp."""
     return "tcp" if transport == "auto" else transport

@@ -10,7 +10,8 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
@@ -75,6 +76,7 @@ class NgramProposer:
 
     step_time: Callable[[], StepTime]
     least_gain: float = 0.0  # as a share of a stream's rate. A device that runs a step ahead gives that up for drafts.
+    _indexes: WeakKeyDictionary[Request, NgramIndex] = field(default_factory=WeakKeyDictionary)
 
     def propose(self, streams: Sequence[Request], room: int) -> dict[Request, list[int]]:
         """Up to `room` drafts in all, for a step that has these streams and nothing else."""
@@ -82,7 +84,7 @@ class NgramProposer:
         step_s = plain_s = model.of(StepWork(len(streams), 0, sum(request.num_computed_tokens for request in streams)))
         if room <= 0 or _CAUTION * len(streams) * model.token_s >= step_s:
             return {}
-        guesses = [_guesses(request) for request in streams]
+        guesses = [self._guesses(request) for request in streams]
         drafts, expected = dict[Request, list[int]](), [1.0] * len(streams)  # tokens from the step
         offers = [(-first[1], index, first[0]) for index, own in enumerate(guesses) if (first := next(own, None))]
         offers = heapq.nsmallest(MOST_REQUESTS, offers)
@@ -97,10 +99,9 @@ class NgramProposer:
         gain = sum(map(math.log, expected)) / len(streams) - math.log(step_s / plain_s)
         return drafts if gain > math.log1p(self.least_gain) else {}
 
-
-def _guesses(request: Request) -> Iterator[tuple[int, float]]:
-    if request.decodes_here and request.generated:
-        request.ngram_index = request.ngram_index or NgramIndex()
-        request.ngram_index.catch_up(request.tokens)
-        to_come = request.sampling.max_tokens - request.generated
-        yield from itertools.islice(request.ngram_index.guesses(request.tokens), to_come - 1)
+    def _guesses(self, request: Request) -> Iterator[tuple[int, float]]:
+        if request.decodes_here and request.num_output_tokens:
+            index = self._indexes[request] = self._indexes.get(request) or NgramIndex()
+            index.catch_up(request.tokens)
+            to_come = request.sampling.max_tokens - request.num_output_tokens
+            yield from itertools.islice(index.guesses(request.tokens), to_come - 1)

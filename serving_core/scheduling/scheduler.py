@@ -23,26 +23,34 @@ from itertools import islice
 
 from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
-from serving_core.kv.block_hash import BlockKey, blocks_for
+from serving_core.kv.block_hash import BlockHash, blocks_for
 from serving_core.kv.block_pool import BlockPool
-from serving_core.logits.mask_pacer import POLL_S, MaskPacer, affordable
-from serving_core.request import Phase, Request, State, Token
+from serving_core.request import Phase, Request, State
+from serving_core.sampling import Token
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.mask_pacer import POLL_S, MaskPacer, affordable
 from serving_core.scheduling.ngram_proposer import NgramProposer
-from serving_core.scheduling.outputs import Admitted, Chunk, Dropped, Event, Sampled, SchedulerConfig
+from serving_core.scheduling.outputs import Admitted, Chunk, Dropped, Event, Sampled
 from serving_core.scheduling.pacing import paced_tokens
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, limits: SchedulerConfig, step_time: Callable[[], StepTime] = StepTime) -> None:
+    def __init__(
+        self,
+        pool: BlockPool,
+        config: SchedulerConfig,
+        step_time: Callable[[], StepTime] = StepTime,
+        proposer: NgramProposer | None = None,
+    ) -> None:
         """`step_time` gives the worker's latest measure of its steps, for `limits.paced`."""
-        self.pool, self.limits, self.step_time = pool, limits, step_time
+        self.pool, self.config, self.step_time = pool, config, step_time
         self.requests: dict[str, Request] = {}  # every one that is not done
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self.receiving: set[Request] = set()
         self.held: dict[Request, float] = {}  # the deadline of each, soonest first
-        self.proposer: NgramProposer | None = None
-        self.preemptions = self.drafted = self.accepted = 0
+        self.proposer = proposer
+        self.preemptions = self.num_draft_tokens = self.num_accepted_tokens = 0
         self._drafts_under_way = 0
         self._steps_under_way = 0
         self._events: list[Event] = []
@@ -62,7 +70,7 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         assert request.state is State.NEW and request.id not in self.requests
-        assert request.most_slots <= self.pool.size * self.limits.block_size, "see Capacity.check"
+        assert request.max_slots <= self.pool.size * self.config.block_size, "see Capacity.check"
         self.requests[request.id] = request
         request.state = State.WAITING
         self.waiting.append(request)
@@ -86,11 +94,11 @@ class Scheduler:
         """The KV of `length` prompt tokens, as a rule all of them, is now here: join the running batch."""
         assert request.state is State.RECEIVING
         self._detach(request)
-        self._advance(request, length)
+        self._mark_computed(request, length)
         request.take_over(first_tokens)
         request.state = State.RUNNING
         self.running.append(request)
-        if request.is_parent and not request.pending:
+        if request.is_parent and not request.num_uncomputed_tokens:
             self._fork(request)
 
     def recompute(self, request: Request, first_tokens: Sequence[int]) -> None:
@@ -102,19 +110,19 @@ class Scheduler:
         elif request.state is State.RECEIVING:
             self._requeue(request)
 
-    def plan(self, now: float) -> list[Chunk]:
+    def schedule(self, now: float) -> list[Chunk]:
         """Empty if there is nothing to do before an event, or before the step under way is committed."""
-        assert self._steps_under_way < max(2, self.limits.stages)
+        assert self._steps_under_way < max(2, self.config.stages)
         self._planned_at = now
         self._expire_holds(now)
-        if (self._drafts_under_way and self.limits.stages == 1) or not self._make_room():
+        if (self._drafts_under_way and self.config.stages == 1) or not self._make_room():
             return []
-        stages = self.limits.stages
+        stages = self.config.stages
         sitting_out = self._masks.hold_back(self.running)
         streams = [request for request in self._plannable(sitting_out) if request.num_schedulable_tokens == 1]
         # A pipeline is kept full by giving each step only its share of them.
         chunks = [self._chunk(request, 1) for request in streams[: -(-len(self.running) // stages)]]
-        budget = self.limits.batch_tokens - len(chunks)
+        budget = self.config.batch_tokens - len(chunks)
         answers = [chunk.request for chunk in chunks if chunk.request.phase is not Phase.PREFILL]
         decoding = {chunk.request for chunk in chunks}
         if stages > 1:  # the other streams are left for the next step
@@ -133,14 +141,14 @@ class Scheduler:
                 chunks.append(self._chunk(request, budget))
                 budget -= len(chunks[-1].tokens)
         if self.proposer and chunks and all(chunk.request in decoding for chunk in chunks):
-            room = min(budget, self.limits.mixed_tokens, self.limits.max_num_seqs - len(chunks))
+            room = min(budget, self.config.mixed_tokens, self.config.max_num_seqs - len(chunks))
             if drafts := affordable(self.proposer.propose([chunk.request for chunk in chunks], room)):
                 if self._steps_under_way and stages == 1:
                     return []  # they go on from tokens that are still being sampled
                 chunks = self._with_drafts(chunks, drafts)
         for chunk in chunks:
-            self._drafts_under_way += chunk.drafts
-            chunk.request.num_in_flight_tokens += len(chunk.tokens) - chunk.drafts
+            self._drafts_under_way += chunk.num_draft_tokens
+            chunk.request.num_in_flight_tokens += len(chunk.tokens) - chunk.num_draft_tokens
             chunk.request.needs_copy_on_write = False
         self._steps_under_way += bool(chunks)
         return chunks
@@ -152,8 +160,8 @@ class Scheduler:
         """
         if not streams:
             return budget
-        budget = min(budget, self.limits.mixed_tokens)
-        if not self.limits.paced:
+        budget = min(budget, self.config.mixed_tokens)
+        if not self.config.paced:
             return budget
         keys = sum(stream.num_computed_tokens for stream in streams) + later_steps * len(streams)
         starts = [
@@ -162,7 +170,7 @@ class Scheduler:
             if request.num_schedulable_tokens > 1
         ] or [0]
         starts[0] += later_steps * chunk
-        tpot_s = min(stream.tpot_s for stream in streams) / self.limits.stages  # a token passes through every stage
+        tpot_s = min(stream.tpot_s for stream in streams) / self.config.stages  # a token passes through every stage
         return paced_tokens(self.step_time(), StepWork(len(streams), 0, keys), max(starts), tpot_s, budget)
 
     def commit(self, chunks: Sequence[Chunk], tokens: Sequence[Token | None], now: float) -> None:
@@ -170,25 +178,25 @@ class Scheduler:
         self._steps_under_way -= bool(chunks)
         sampled = iter(tokens)
         for chunk in chunks:
-            request, end = chunk.request, chunk.end - chunk.drafts
-            drawn = list(filter(None, islice(sampled, chunk.draws - chunk.drafts)))
-            after_drafts = list(islice(sampled, chunk.drafts))
-            self._drafts_under_way -= chunk.drafts
+            request, end = chunk.request, chunk.end - chunk.num_draft_tokens
+            drawn = list(filter(None, islice(sampled, chunk.num_samples - chunk.num_draft_tokens)))
+            after_drafts = list(islice(sampled, chunk.num_draft_tokens))
+            self._drafts_under_way -= chunk.num_draft_tokens
             request.num_in_flight_tokens -= end - chunk.start
-            if self.limits.stages == 1 or not request.num_in_flight_tokens:  # else a later step may still read them
+            if self.config.stages == 1 or not request.num_in_flight_tokens:  # else a later step may still read them
                 self.pool.release(request.pinned_blocks)
             if request.state is State.DONE:
                 self.remove(request)
-            elif len(drawn) < chunk.draws - chunk.drafts:
+            elif len(drawn) < chunk.num_samples - chunk.num_draft_tokens:
                 self._drop(request, "the model's output is not finite")
             else:
                 request.recomputed_tokens += max(0, min(end, request.num_computed_before_loss) - chunk.start)
-                self._advance(request, end)
-                if chunk.scored:
-                    request.prompt_logprobs[chunk.start :] = drawn[: len(chunk.scored)]
+                self._mark_computed(request, end)
+                if chunk.prompt_logprob_ids:
+                    request.prompt_logprobs[chunk.start :] = drawn[: len(chunk.prompt_logprob_ids)]
                 if chunk.sampling:
-                    self._append(request, drawn[len(chunk.scored) :], now)
-                if chunk.drafts:
+                    self._append_tokens(request, drawn[len(chunk.prompt_logprob_ids) :], now)
+                if chunk.num_draft_tokens:
                     self._accept(request, chunk.tokens[1:], after_drafts, now)
 
     def check_invariants(self) -> None:
@@ -201,31 +209,33 @@ class Scheduler:
         }
         assert sorted(request.id for home in homes.values() for request in home) == sorted(self.requests)
         assert all(request.state is state for state, home in homes.items() for request in home)
-        assert len(self.running) + len(self.receiving) <= self.limits.max_num_seqs
+        assert len(self.running) + len(self.receiving) <= self.config.max_num_seqs
         assert not any(request.block_table.blocks or request.num_computed_tokens for request in self.waiting)
         assert all(
             r.state is State.RUNNING for r in self.requests.values() if r.num_in_flight_tokens or r.pinned_blocks.blocks
         )
-        assert all(request.pending > 0 for request in self.running)
+        assert all(request.num_uncomputed_tokens > 0 for request in self.running)
         assert all(
-            r.num_computed_tokens <= len(r.block_table.blocks) * self.limits.block_size for r in self.requests.values()
+            r.num_computed_tokens <= len(r.block_table.blocks) * self.config.block_size for r in self.requests.values()
         )
 
     def _plannable(self, sitting_out: set[Request]) -> list[Request]:
         """In a pipeline no step can follow on from a token that is still being sampled."""
         ready = [r for r in self.running if r not in sitting_out] if sitting_out else self.running
-        return ready if self.limits.stages == 1 else [r for r in ready if r.num_in_flight_tokens < r.pending]
+        return (
+            ready if self.config.stages == 1 else [r for r in ready if r.num_in_flight_tokens < r.num_uncomputed_tokens]
+        )
 
     def _expire_holds(self, now: float) -> None:
         for request in [request for request, deadline in self.held.items() if deadline <= now]:
-            self._drop(request, f"its blocks were not fetched within {self.limits.hold_s:g} s")
+            self._drop(request, f"its blocks were not fetched within {self.config.hold_s:g} s")
 
     def _make_room(self) -> bool:
         """False if that takes a preemption, which must wait for the step under way: its victim may be in it."""
         for request in list(self.running):
             needed = blocks_for(
                 request.num_computed_tokens + request.num_in_flight_tokens + request.num_schedulable_tokens,
-                self.limits.block_size,
+                self.config.block_size,
             )
             while request.state is State.RUNNING and not self.pool.grow(request.block_table, needed):
                 if self._steps_under_way:
@@ -253,28 +263,34 @@ class Scheduler:
                 request.state = State.RUNNING
                 request.cached_tokens = min(request.cached_tokens, request.num_computed_tokens)
                 self.running.append(request)
-                budget -= request.pending
+                budget -= request.num_uncomputed_tokens
             self._events.append(Admitted(request, request.num_computed_tokens))
 
     def _is_being_computed(self, request: Request) -> bool:
         """Whether a running prompt is about to fill a block that this one needs. Then it waits for the hit."""
         if request.phase is Phase.DECODE:
             return False
-        size, keys = self.limits.block_size, request.keys.full(request.tokens, request.max_cache_hit_tokens)
+        size, keys = (
+            self.config.block_size,
+            request.block_hasher.full_block_hashes(request.tokens, request.max_cache_hit_tokens),
+        )
         for other in self.running:
             index = other.num_computed_tokens // size
-            will_fill = other.pending > 1 and index < min(len(keys), len(other.tokens) // size)
-            if will_fill and other.keys.full(other.tokens, (index + 1) * size)[index] == keys[index]:
+            will_fill = other.num_uncomputed_tokens > 1 and index < min(len(keys), len(other.tokens) // size)
+            if (
+                will_fill
+                and other.block_hasher.full_block_hashes(other.tokens, (index + 1) * size)[index] == keys[index]
+            ):
                 return True
         return False
 
     def _take_place(self, request: Request) -> bool:
         """Take a seat, match the cache, and reserve the rest plus a block's room to grow."""
-        if len(self.running) + len(self.receiving) >= self.limits.max_num_seqs:
+        if len(self.running) + len(self.receiving) >= self.config.max_num_seqs:
             return False
-        size, length = self.limits.block_size, len(request.tokens)
-        keys = request.keys.full(request.tokens, request.max_cache_hit_tokens)
-        total = blocks_for(min(length + size, request.most_slots), size)
+        size, length = self.config.block_size, len(request.tokens)
+        keys = request.block_hasher.full_block_hashes(request.tokens, request.max_cache_hit_tokens)
+        total = blocks_for(min(length + size, request.max_slots), size)
         if request.phase is not Phase.DECODE and self.pool.prefetch(keys, total):
             return False
         hits = self.pool.acquire(request.block_table, keys, total)
@@ -286,10 +302,10 @@ class Scheduler:
         start = request.num_computed_tokens + request.num_in_flight_tokens
         sampling = request.sampling if request.num_schedulable_tokens <= budget else None
         known = request.tokens[start : start + budget]
-        scored = request.tokens[start + 1 : start + 1 + budget] if request.scoring else ()
+        scored = request.tokens[start + 1 : start + 1 + budget] if request.needs_prompt_logprobs else ()
         blocks = tuple(request.block_table.blocks)
         copy = (
-            (request.pinned_blocks.blocks[0], blocks[start // self.limits.block_size])
+            (request.pinned_blocks.blocks[0], blocks[start // self.config.block_size])
             if request.needs_copy_on_write
             else None
         )
@@ -300,9 +316,11 @@ class Scheduler:
         plain, longer = [], []
         for chunk in chunks:
             block_table, own = chunk.request.block_table, drafts.get(chunk.request)
-            if own and self.pool.grow(block_table, blocks_for(chunk.end + len(own), self.limits.block_size)):
+            if own and self.pool.grow(block_table, blocks_for(chunk.end + len(own), self.config.block_size)):
                 longer.append(
-                    replace(chunk, tokens=[*chunk.tokens, *own], blocks=tuple(block_table.blocks), drafts=len(own))
+                    replace(
+                        chunk, tokens=[*chunk.tokens, *own], blocks=tuple(block_table.blocks), num_draft_tokens=len(own)
+                    )
                 )
             else:
                 plain.append(chunk)
@@ -310,19 +328,21 @@ class Scheduler:
 
     def _accept(self, request: Request, drafts: Sequence[int], tokens: Sequence[Token | None], now: float) -> None:
         """The KV of the drafts that are not kept lies past `num_computed_tokens`, and is overwritten."""
-        self.drafted += len(drafts)
+        self.num_draft_tokens += len(drafts)
         for draft, token in zip(drafts, tokens, strict=True):
             if request.state is State.DONE or request.tokens[-1] != draft or token is None:
                 return
-            self.accepted += 1
-            self._advance(request, request.num_computed_tokens + 1)
-            self._append(request, [token], now)
+            self.num_accepted_tokens += 1
+            self._mark_computed(request, request.num_computed_tokens + 1)
+            self._append_tokens(request, [token], now)
 
-    def _advance(self, request: Request, computed: int) -> None:
+    def _mark_computed(self, request: Request, computed: int) -> None:
         """Raise the count of computed tokens, and publish the blocks that this fills."""
-        first, request.num_computed_tokens = request.num_computed_tokens // self.limits.block_size, computed
-        if computed // self.limits.block_size > first:
-            for index, key in enumerate(request.keys.full(request.tokens, computed)[first:], first):
+        first, request.num_computed_tokens = request.num_computed_tokens // self.config.block_size, computed
+        if computed // self.config.block_size > first:
+            for index, key in enumerate(
+                request.block_hasher.full_block_hashes(request.tokens, computed)[first:], first
+            ):
                 self.pool.publish(
                     request.block_table,
                     index,
@@ -330,8 +350,8 @@ class Scheduler:
                     keep=request.pinned_blocks if request.num_in_flight_tokens else None,
                 )
 
-    def _append(self, request: Request, tokens: Sequence[Token], now: float) -> None:
-        sampling, generated = request.sampling, request.generated + 1
+    def _append_tokens(self, request: Request, tokens: Sequence[Token], now: float) -> None:
+        sampling, generated = request.sampling, request.num_output_tokens + 1
         if not (request.is_parent and request.first_tokens):  # else a peer has sampled them, and they have been sent
             for choice, token in enumerate(tokens, sampling.choice):
                 self._events.append(Sampled(request, token, sampling.finish_reason(token.id, generated), choice))
@@ -340,16 +360,16 @@ class Scheduler:
             self._name_tail(request)
             self._detach(request)
             request.state = State.HELD
-            self.held[request] = now + self.limits.hold_s
+            self.held[request] = now + self.config.hold_s
         elif request.is_parent:
             self._fork(request)
         elif sampling.finish_reason(tokens[0].id, generated):
             self.remove(request)
 
-    def _name_tail(self, request: Request) -> list[BlockKey]:
+    def _name_tail(self, request: Request) -> list[BlockHash]:
         """Publish the prompt's partial last block. Returns its key, if there is one."""
-        keys = request.keys.covering(request.tokens, request.prompt_len)
-        if not request.prompt_len % self.limits.block_size:
+        keys = request.block_hasher.all_block_hashes(request.tokens, request.prompt_len)
+        if not request.prompt_len % self.config.block_size:
             return []
         self.pool.publish(request.block_table, len(keys) - 1, keys[-1], partial=True)
         return keys[-1:]

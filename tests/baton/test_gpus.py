@@ -92,8 +92,16 @@ def test_what_a_shared_gpu_cannot_do(settings, message):
 
 def test_defaults_follow_the_device(tiny_model):
     cpu, gpu = (resolve_config(tiny_model, "decode", EngineSettings(device=device), 2) for device in ("cpu", "cuda"))
-    assert (cpu.shape.dtype, cpu.limits.batch_tokens, cpu.limits.mixed_tokens) == (torch.float16, 256, 64)
-    assert (gpu.shape.dtype, gpu.limits.batch_tokens, gpu.limits.mixed_tokens) == (torch.bfloat16, 4096, 256)
+    assert (cpu.shape.dtype, cpu.scheduler_config.batch_tokens, cpu.scheduler_config.mixed_tokens) == (
+        torch.float16,
+        256,
+        64,
+    )
+    assert (gpu.shape.dtype, gpu.scheduler_config.batch_tokens, gpu.scheduler_config.mixed_tokens) == (
+        torch.bfloat16,
+        4096,
+        256,
+    )
 
 
 class Card:

@@ -27,7 +27,7 @@ async def decode(start_worker):
 
 def call(decode, peer, prompt=PROMPT, count=5, tenant="", **sampling):
     job = pb.EngineRequest(prompt=prompt, tenant=tenant, sampling=pb.SamplingParams(max_tokens=count, **sampling))
-    message = pb.GenerateRequest(pairing=pairing_with(decode.info.id, decode.info), job=job, prefill=peer)
+    message = pb.GenerateRequest(pairing=pairing_with(decode.info.id, decode.info), engine_request=job, prefill=peer)
     return stubs.DecodeStub(decode.channels.to(decode.info.id, decode.info.address)).Generate(message)
 
 

@@ -254,7 +254,7 @@ def test_a_stale_index_entry_costs_only_the_asking(site):
     expected = site.cluster.complete(long, cache_salt="truth").bits
     report = pb.Report.FromString(site.redis.client.get(redis_keys.worker(site.lasting.id)))
     scope = hash_fields(tenant=b"", salt=b"stale").hex()
-    keys = BlockHasher(fingerprint.digest(report.worker.fingerprint), scope, 16).full(long, len(long))
+    keys = BlockHasher(fingerprint.digest(report.worker.fingerprint), scope, 16).full_block_hashes(long, len(long))
     lie = pb.Report(worker=report.worker, load=report.load, sequence=10**9, snapshot=True, stored=keys)
     second = site.proxy()
     wait_for(lambda: len(second.workers(state="ready")) == 2)

@@ -10,7 +10,7 @@ import pytest
 
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.nccl.backends import Gloo
-from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.nccl.device_lock import DeviceLock
 from kv_transfer.transports.nccl.transport import GroupTransport
 from tests.support.transport_parts import cross
 from tests.support.waiting import until
@@ -64,7 +64,7 @@ class Worker:
 
     def __init__(self, order, ranks, deadline_s):
         self.devices = [Device() for _ in range(ranks)]
-        self.turns = [Turns(with_steps=ranks > 1) for _ in range(ranks)]
+        self.turns = [DeviceLock(with_steps=ranks > 1) for _ in range(ranks)]
         self.ranks = []
         for device, turns in zip(self.devices, self.turns, strict=True):
             turns.order = order
@@ -133,7 +133,7 @@ async def test_workers_of_two_ranks_step_while_they_transfer_both_ways(start):
 
 
 def test_a_lone_ranks_step_does_not_wait_for_a_transfer():
-    turns, stepped = Turns(), threading.Event()
+    turns, stepped = DeviceLock(), threading.Event()
 
     def step():
         with turns.step():

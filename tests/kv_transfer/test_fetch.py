@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from kv_transfer.fetch import PIECES_A_PEER, Fetcher
+from kv_transfer.fetch import MAX_BATCHES_PER_PEER, Fetcher
 from kv_transfer.transports.base import TransferError
 from serving_core.request import Phase
 from serving_core.rpc import baton_pb2 as pb
@@ -23,7 +23,7 @@ async def compute(worker, request, events):
     worker.engine.add(request)
     while not isinstance(await events.get(), Sampled):
         pass
-    return request.keys.full(PROMPT, len(PROMPT))
+    return request.block_hasher.full_block_hashes(PROMPT, len(PROMPT))
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ async def asker(start_worker):
 
 
 def fetch(asker, peer, keys, hold_id=""):
-    fetcher = Fetcher(asker.info, asker.transport, asker.channels, asker.runner.pieces)
+    fetcher = Fetcher(asker.info, asker.transport, asker.channels, asker.runner.kv_buffers)
     return fetcher.fetch(peer, keys, range(len(keys)), hold_id)
 
 
@@ -57,14 +57,16 @@ async def test_a_stalled_peer_has_few_pieces_in_flight_and_holds_up_no_other(sta
 
     async def stall():
         begun.append(None)
-        if len(begun) <= PIECES_A_PEER:
+        if len(begun) <= MAX_BATCHES_PER_PEER:
             await gate.wait()
 
     holder.transport.before_send = stall
-    stalled = asyncio.gather(*(fetch(asker, holder.peer, holder.keys) for _ in range(PIECES_A_PEER + 2)))
-    await until(lambda: len(holder.scheduler.pool._leases) == PIECES_A_PEER + 2 and len(begun) >= PIECES_A_PEER)
+    stalled = asyncio.gather(*(fetch(asker, holder.peer, holder.keys) for _ in range(MAX_BATCHES_PER_PEER + 2)))
+    await until(
+        lambda: len(holder.scheduler.pool._leases) == MAX_BATCHES_PER_PEER + 2 and len(begun) >= MAX_BATCHES_PER_PEER
+    )
     await fetch(await start_worker("prefill-2"), holder.peer, holder.keys)
-    assert len(begun) == PIECES_A_PEER + 1
+    assert len(begun) == MAX_BATCHES_PER_PEER + 1
     gate.set()
     await stalled
 
@@ -72,7 +74,7 @@ async def test_a_stalled_peer_has_few_pieces_in_flight_and_holds_up_no_other(sta
 @pytest.mark.parametrize(("carrier", "pieces"), [("tcp", 3), ("ipc", 1)])
 async def test_only_a_device_copy_takes_long_turns(holder, asker, carrier, pieces):
     """Over a network, a short transfer would wait for seconds behind such pieces."""
-    sending, holder.runner.pieces.most_blocks = holder.transport.sending, 1
+    sending, holder.runner.kv_buffers.max_batch_blocks = holder.transport.sending, 1
 
     @contextlib.asynccontextmanager
     async def named(*arguments):
@@ -117,7 +119,7 @@ async def test_a_sender_is_held_to_what_was_asked(asker, pieces, message):
     async def lie(request, context):
         await context.write(pb.FetchEvent(opened=opened))
         for keys in pieces:
-            await context.write(pb.FetchEvent(piece=pb.FetchEvent.BlockBatch(keys=keys)))
+            await context.write(pb.FetchEvent(batch=pb.FetchEvent.BlockBatch(block_hashes=keys)))
 
     handler = grpc.unary_stream_rpc_method_handler(lie, response_serializer=pb.FetchEvent.SerializeToString)
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("baton.Fetch", {"Fetch": handler})])
@@ -142,7 +144,7 @@ async def test_the_rate_is_of_a_whole_piece_and_leaves_out_the_wait_for_its_bloc
         clock.now_s += 6
 
     holder.engine.block_store.pin, holder.transport.before_send = pin_late, send_slowly
-    fetcher = Fetcher(asker.info, asker.transport, asker.channels, asker.runner.pieces)
+    fetcher = Fetcher(asker.info, asker.transport, asker.channels, asker.runner.kv_buffers)
     await fetcher.fetch(holder.peer, holder.keys, range(3))
     load, size = fetcher.report(), asker.info.block_bytes
     assert load.transfer_s == 6 / len(PROMPT)

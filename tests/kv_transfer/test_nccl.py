@@ -9,7 +9,7 @@ import pytest
 from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.nccl.backends import Gloo
-from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.nccl.device_lock import DeviceLock
 from kv_transfer.transports.nccl.transport import GroupTransport
 from kv_transfer.transports.pairing import RankTransport
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
@@ -24,7 +24,7 @@ async def start():
     opened = []
 
     def start(backend=None):
-        opened.append(GroupTransport(HOST, HOST, backend or Gloo(HOST), Turns()))
+        opened.append(GroupTransport(HOST, HOST, backend or Gloo(HOST), DeviceLock()))
         return opened[-1]
 
     yield start

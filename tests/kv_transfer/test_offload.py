@@ -19,7 +19,7 @@ FIRST, SECOND = list(range(25)), list(range(100, 125))  # each fills a pool of s
 
 async def ask(worker, prompt, **peers):
     job = pb.EngineRequest(prompt=prompt, sampling=pb.SamplingParams(max_tokens=3))
-    message = pb.GenerateRequest(pairing=pairing_with(worker.info.id, worker.info), job=job, **peers)
+    message = pb.GenerateRequest(pairing=pairing_with(worker.info.id, worker.info), engine_request=job, **peers)
     call = stubs.DecodeStub(worker.channels.to(worker.info.id, worker.info.address)).Generate(message)
     outputs = [output async for output in call]
     assert [token.id for output in outputs for token in output.tokens] == expected_answer(prompt, 3, VOCAB)
@@ -28,7 +28,7 @@ async def ask(worker, prompt, **peers):
 
 @pytest.fixture
 async def worker(start_worker):
-    worker = await start_worker("unified", blocks=7, places=12)
+    worker = await start_worker("unified", blocks=7, offload_slots=12)
     await ask(worker, FIRST)
     return worker
 
@@ -102,12 +102,12 @@ async def test_a_request_that_leaves_while_its_blocks_come_back_leaks_none(worke
 
 async def test_a_move_that_hangs_raises_the_alarm(monkeypatch):
     class Pool:
-        async def next_move(self):
+        async def next_offload_op(self):
             return OffloadOp([0], [0])
 
     monkeypatch.setattr(offload, "HUNG_S", 0)
     alarm = asyncio.Event()
-    carrying = asyncio.create_task(offload.carry_out(Pool(), lambda move: asyncio.Event().wait(), alarm.set))
+    carrying = asyncio.create_task(offload.run_offload_ops(Pool(), lambda move: asyncio.Event().wait(), alarm.set))
     await until(alarm.is_set)
     assert not carrying.done()
     carrying.cancel()

@@ -28,7 +28,7 @@ DEGREES = [
 
 
 def shard_of(degree, rank):
-    cut = Shard(degree, rank).cut(5, 2)
+    cut = Shard(degree, rank).kv_slice(5, 2)
     return WHOLE[:, cut.layers][:, :, :, cut.heads].copy()
 
 

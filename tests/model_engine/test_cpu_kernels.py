@@ -11,7 +11,7 @@ from model_engine.kv_cache.cpu import KVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.batch import Batch
 from model_engine.sampling.rows import SampleRow
-from serving_core.request import SamplingParams
+from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]

@@ -9,7 +9,8 @@ from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.models.config import NativeConfig
 from model_engine.runners.cpu import CpuRunner
-from serving_core.scheduling.outputs import Chunk, SchedulerConfig
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Chunk
 from serving_core.sharding import ParallelConfig, Shard
 from tests.support.offline import PROMPTS, generate
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model

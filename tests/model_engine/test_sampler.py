@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from model_engine.sampling.sampler import sample
-from serving_core.request import SamplingParams
+from serving_core.sampling import SamplingParams
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 30).astype(np.float32)
 

@@ -94,8 +94,8 @@ def test_leaps_change_no_time(layout, recipe, blocks):
 
 
 def test_leaps_spare_most_plans_and_the_rest_are_the_real_schedulers(monkeypatch):
-    plans, plan = [], Scheduler.plan
-    monkeypatch.setattr(Scheduler, "plan", lambda *arguments: plans.append(None) or plan(*arguments))
+    plans, plan = [], Scheduler.schedule
+    monkeypatch.setattr(Scheduler, "schedule", lambda *arguments: plans.append(None) or plan(*arguments))
     simulate(UNIFIED, WorkloadSpec(input_len=2000, output_len=500, rate=0.1, requests=10))
     assert 10 <= len(plans) < 100
 
@@ -137,8 +137,8 @@ def test_keys_are_equal_where_hashes_of_the_tokens_are(prompts):
     maker, ours, real = KeyMaker(2), [], []
     for index, prompt in enumerate(prompts):
         tokens = [100 * span.name + place for span in prompt for place in range(span.length)]
-        ours.append(maker.of(Turn(tuple(prompt), PromptSegment(9 + index, 3))).full(tokens, len(tokens)))
-        real.append(BlockHasher(b"", "", 2).full(tokens, len(tokens)))
+        ours.append(maker.of(Turn(tuple(prompt), PromptSegment(9 + index, 3))).full_block_hashes(tokens, len(tokens)))
+        real.append(BlockHasher(b"", "", 2).full_block_hashes(tokens, len(tokens)))
     assert [a == b for a, b in zip(*ours, strict=False)] == [a == b for a, b in zip(*real, strict=False)]
 
 

@@ -6,7 +6,7 @@ from serving_core.kv.block_hash import BlockHasher, hash_fields
 
 
 def keys(tokens, model=b"m", tenant=""):
-    return BlockHasher(model, tenant, 2).covering(tokens, len(tokens))
+    return BlockHasher(model, tenant, 2).all_block_hashes(tokens, len(tokens))
 
 
 def test_a_key_stands_for_the_whole_prefix():
@@ -25,11 +25,12 @@ def test_fields_cannot_run_into_each_other():
 
 def test_a_chain_that_grew_equals_one_made_at_once():
     chain, tokens = BlockHasher(b"m", "", 2), list(range(9))
-    assert [chain.covering(tokens, n) for n in (3, 9, 4)] == [keys(tokens[:n]) for n in (3, 9, 4)]
+    assert [chain.all_block_hashes(tokens, n) for n in (3, 9, 4)] == [keys(tokens[:n]) for n in (3, 9, 4)]
 
 
 def test_keys_are_equal_in_another_process():
-    code = "from serving_core.kv.block_hash import *; print(BlockHasher(b'm', 't', 2).full([1, 2], 2)[0].hex())"
+    code = "from serving_core.kv.block_hash import *\n"
+    code += "print(BlockHasher(b'm', 't', 2).full_block_hashes([1, 2], 2)[0].hex())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == keys([1, 2], tenant="t")[0].hex()
 
 

@@ -29,7 +29,7 @@ def test_eviction_takes_the_least_recently_used_tail_first():
     pool.release(stored(pool, b"b1", b"b2"))
     assert hits(pool, b"a1", b"a2") == 2
     pool.acquire(BlockTable(), [], 1)
-    assert set(pool.stored_keys()) == {b"a1", b"a2", b"b1"}
+    assert set(pool.stored_hashes()) == {b"a1", b"a2", b"b1"}
 
 
 def test_a_hit_on_a_cached_block_is_not_also_counted_as_free():
@@ -49,7 +49,7 @@ def test_a_partial_block_is_found_only_while_held():
     pool, block_table = BlockPool(1), BlockTable()
     pool.acquire(block_table, [], 1)
     pool.publish(block_table, 0, b"tail", partial=True)
-    assert (hits(pool, b"tail"), pool.stored_keys(), pool.has_changes) == (1, [], False)
+    assert (hits(pool, b"tail"), pool.stored_hashes(), pool.has_changes) == (1, [], False)
     pool.release(block_table)
     assert hits(pool, b"tail") == 0
 
@@ -73,10 +73,10 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule(target=leases, keys=st.lists(KEYS, max_size=3, unique=True), extra=st.integers(0, 3))
     def acquire(self, keys, extra):
-        block_table, before = BlockTable(), (self.pool.free, self.pool.stored_keys())
+        block_table, before = BlockTable(), (self.pool.free, self.pool.stored_hashes())
         count = self.pool.acquire(block_table, keys, len(keys) + extra)
         if count is None:
-            assert not block_table.blocks and before == (self.pool.free, self.pool.stored_keys())
+            assert not block_table.blocks and before == (self.pool.free, self.pool.stored_hashes())
         else:
             assert len(block_table.blocks) == len(keys) + extra
             assert count == len(keys) or keys[count] not in before[1]
@@ -116,7 +116,7 @@ class PoolMachine(RuleBasedStateMachine):
         added, evicted = self.pool.take_changes()
         assert self.index.isdisjoint(added) and self.index.issuperset(evicted)
         self.index = self.index.union(added).difference(evicted)
-        assert self.index == set(self.pool.stored_keys())
+        assert self.index == set(self.pool.stored_hashes())
 
     @invariant()
     def every_lease_sees_its_own_contents(self):
@@ -140,11 +140,11 @@ def test_a_copy_of_a_peers_block_goes_first_once_used_unless_used_again(hits, su
     for key in (b"own", b"copy"):
         pool.acquire(block_table, [], 1)
         pool.publish(block_table, 0, key)
-        pool.mark_copies(block_table.blocks if key == b"copy" else [])
+        pool.mark_evict_first(block_table.blocks if key == b"copy" else [])
         pool.release(block_table)
     for _ in range(hits):
         for total in (1, 0):  # the request, and its hand-off
             pool.acquire(block_table, [b"copy"], total)
             pool.release(block_table)
     pool.acquire(block_table, [], 1)
-    assert set(pool.stored_keys()) == survivors
+    assert set(pool.stored_hashes()) == survivors

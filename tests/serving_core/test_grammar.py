@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from serving_core.logits.grammar import Grammars, Matchers
+from serving_core.logits.grammar import GrammarCache, GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.tiny import END, byte_tokenizer
 from tests.support.waiting import until
 
 TOKENIZER = byte_tokenizer()
-GRAMMARS = Grammars(pb.TextModel(tokenizer_json=TOKENIZER.to_str(), end_token_ids=[END]), END + 1)
+GRAMMARS = GrammarCompiler(pb.TextModel(tokenizer_json=TOKENIZER.to_str(), end_token_ids=[END]), END + 1)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ async def test_a_worker_compiles_small_grammars_beside_large_ones_and_none_that_
         if text != "small":
             gate.wait()
 
-    matchers = Matchers(SimpleNamespace(compile=compile_grammar))
+    matchers = GrammarCache(SimpleNamespace(compile=compile_grammar))
     names = [*map(str, range(20)), "0"]  # more than are kept
     large = [asyncio.ensure_future(matchers.get(name.ljust(9999), "")) for name in names]
     try:

@@ -6,14 +6,14 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from model_engine.sampling.sampler import apply_logits_update
-from serving_core.logits.grammar import Grammar, Grammars
+from serving_core.logits.grammar import Grammar, GrammarCompiler
 from serving_core.logits.processors import LogitsProcessor
-from serving_core.request import SamplingParams
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.sampling import SamplingParams
 from tests.support.tiny import END, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
-GRAMMARS = Grammars(pb.TextModel(tokenizer_json=TOKENIZER.to_str(), end_token_ids=[END]), END + 1)
+GRAMMARS = GrammarCompiler(pb.TextModel(tokenizer_json=TOKENIZER.to_str(), end_token_ids=[END]), END + 1)
 LOGITS = np.random.default_rng(0).normal(0, 2, END + 1).astype(np.float32)
 A, B, C = TOKENIZER.encode("abc").ids
 
@@ -22,8 +22,8 @@ def steered(answer, prompt=(1, 2), grammar=None, **how):
     """Token by token, and all at once as another worker would: the two must agree."""
     start = grammar and Grammar(GRAMMARS.compile(grammar))
     gradual = LogitsProcessor.of(SamplingParams(99, stop_token_ids=frozenset([END]), **how), prompt, start)
-    *_, last = [apply_logits_update(LOGITS, gradual.after(answer[:length])) for length in range(len(answer) + 1)]
-    assert np.array_equal(last, apply_logits_update(LOGITS, gradual.fresh().after(answer)))
+    *_, last = [apply_logits_update(LOGITS, gradual.update_after(answer[:length])) for length in range(len(answer) + 1)]
+    assert np.array_equal(last, apply_logits_update(LOGITS, gradual.for_child().update_after(answer)))
     return last
 
 
@@ -58,7 +58,10 @@ def test_a_grammar_rules_from_the_first_token_and_over_min_tokens():
 
 def test_a_grammar_that_has_failed_allows_nothing():
     logits_processor = LogitsProcessor.of(SamplingParams(9), [1], Grammar(GRAMMARS.compile('start: "a"')))
-    assert not np.isfinite(apply_logits_update(LOGITS, logits_processor.after([B]))).any() and logits_processor.failure
+    assert (
+        not np.isfinite(apply_logits_update(LOGITS, logits_processor.update_after([B]))).any()
+        and logits_processor.failure
+    )
 
 
 def test_drafts_are_supposed_and_leave_no_trace():
@@ -66,12 +69,14 @@ def test_drafts_are_supposed_and_leave_no_trace():
     logits_processor = LogitsProcessor.of(how, [1], Grammar(GRAMMARS.compile('start: "a" ("b" | "c")+')))
 
     def afresh(answer):
-        return apply_logits_update(LOGITS, logits_processor.fresh().after(answer))
+        return apply_logits_update(LOGITS, logits_processor.for_child().update_after(answer))
 
-    logits_processor.after([A])
-    assert np.array_equal(apply_logits_update(LOGITS, logits_processor.supposing([A], [B, B])), afresh([A, B, B]))
+    logits_processor.update_after([A])
+    assert np.array_equal(
+        apply_logits_update(LOGITS, logits_processor.update_after_drafts([A], [B, B])), afresh([A, B, B])
+    )
     assert (
-        not np.isfinite(apply_logits_update(LOGITS, logits_processor.supposing([A], [A]))).any()
+        not np.isfinite(apply_logits_update(LOGITS, logits_processor.update_after_drafts([A], [A]))).any()
         and not logits_processor.failure
     )
-    assert np.array_equal(apply_logits_update(LOGITS, logits_processor.after([A, C])), afresh([A, C]))
+    assert np.array_equal(apply_logits_update(LOGITS, logits_processor.update_after([A, C])), afresh([A, C]))

@@ -12,12 +12,14 @@ from model_engine.loading.checkpoint import Weights, read_config, read_text_mode
 from model_engine.runners.cpu import CpuRunner
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
-from serving_core.logits.grammar import Grammar, Grammars
+from serving_core.logits.grammar import Grammar, GrammarCompiler
 from serving_core.logits.mask_cost import MaskCost
-from serving_core.logits.mask_pacer import affordable
 from serving_core.logits.processors import LogitsProcessor
-from serving_core.request import Request, SamplingParams, State
-from serving_core.scheduling.outputs import Sampled, SchedulerConfig
+from serving_core.request import Request, State
+from serving_core.sampling import SamplingParams
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.mask_pacer import affordable
+from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
 from tests.model_engine.gpu.test_runner import start
 from tests.support.offline import finish
@@ -32,16 +34,16 @@ def engine(request, tiny_model):
     if request.param == "host":
         cache = KVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
         runner = CpuRunner(
-            read_config(tiny_model), Weights(tiny_model), ReferenceKernels(), cache, scheduler.limits, 512
+            read_config(tiny_model), Weights(tiny_model), ReferenceKernels(), cache, scheduler.config, 512
         )
-        scheduler = Scheduler(BlockPool(64), scheduler.limits)
+        scheduler = Scheduler(BlockPool(64), scheduler.config)
     return runner, scheduler
 
 
 @pytest.fixture
 def words(tiny_model):
     config = read_config(tiny_model)
-    return Grammars(read_text_model(tiny_model, config), config.vocab_size).compile("start: /([a-z][0-9]){9}/")
+    return GrammarCompiler(read_text_model(tiny_model, config), config.vocab_size).compile("start: /([a-z][0-9]){9}/")
 
 
 @pytest.fixture
@@ -88,7 +90,7 @@ def answers(runner, scheduler):
 def test_others_go_on_while_costly_masks_are_computed_and_no_token_changes(engine, words, gate):
     def add_all(grammar):
         add(engine[1], "choices", grammar, choices=CHOICES)
-        add(engine[1], "moved", grammar, prompt=(1, 2, 3, 64), answered=1)  # after an "a"
+        add(engine[1], "moved", grammar, prompt=(1, 2, 3, 64), num_resumed_tokens=1)  # after an "a"
         return add(engine[1], "plain")
 
     plain = add_all(Grammar(words, COSTLY_S))
@@ -124,7 +126,7 @@ def test_drafts_are_not_tried_under_a_costly_grammar(words):
 
 def test_a_grammar_that_was_quick_to_compile_is_judged_by_its_masks(words, monkeypatch):
     logits_processor = LogitsProcessor.of(SamplingParams(9), [1], Grammar(words, 0.008))
-    assert (logits_processor.mask_cost.next_s, logits_processor.fresh().mask_cost.next_s) == (0, 0.001)
+    assert (logits_processor.mask_cost.next_s, logits_processor.for_child().mask_cost.next_s) == (0, 0.001)
     clock = iter([0, 0.004, 1, 1])
     monkeypatch.setattr("time.thread_time", lambda: next(clock))
     logits_processor.mask_after([])

@@ -7,9 +7,11 @@ from hypothesis import strategies as st
 from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
-from serving_core.request import Phase, Request, SamplingParams, State, Token
+from serving_core.request import Phase, Request, State
+from serving_core.sampling import SamplingParams, Token
+from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.ngram_proposer import MOST_DRAFTS, MOST_REQUESTS, NgramIndex, NgramProposer
-from serving_core.scheduling.outputs import Sampled, SchedulerConfig
+from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
 
 CPU = NgramProposer(lambda: StepTime(0.008, 0.0012))
@@ -89,16 +91,15 @@ def test_a_small_gain_is_not_worth_giving_up_running_ahead():
 
 def quoting(stop=()):
     """A scheduler with a step under way that has drafts."""
-    scheduler = Scheduler(BlockPool(99), SchedulerConfig(4, 256, 32, 256, 9, 1))
-    scheduler.proposer = FREE
+    scheduler = Scheduler(BlockPool(99), SchedulerConfig(4, 256, 32, 256, 9, 1), proposer=FREE)
     scheduler.add(
         request := Request(
             "", TEXT + TEXT[:20], SamplingParams(99, stop_token_ids=frozenset(stop)), BlockHasher(b"", "", 4)
         )
     )
-    scheduler.commit(scheduler.plan(0), [Token(TEXT[20])], 0)
+    scheduler.commit(scheduler.schedule(0), [Token(TEXT[20])], 0)
     scheduler.take_events()
-    return scheduler, request, scheduler.plan(0)
+    return scheduler, request, scheduler.schedule(0)
 
 
 @pytest.mark.parametrize(
@@ -112,10 +113,10 @@ def quoting(stop=()):
 )
 def test_where_drafts_end(flaw, kept, state):
     scheduler, request, chunks = quoting(stop=[125])
-    assert not scheduler.plan(0), "nothing can follow on from a step with drafts"
+    assert not scheduler.schedule(0), "nothing can follow on from a step with drafts"
     tokens = [Token(token) for token in TEXT[21 : 22 + MOST_DRAFTS]]
     tokens[3] = flaw
     scheduler.commit(chunks, tokens, 0)
     scheduler.check_invariants()
     assert [event.token.id for event in scheduler.take_events() if isinstance(event, Sampled)] == kept
-    assert (request.state, request.pending, scheduler.accepted) == (state, 1, len(kept) - 1)
+    assert (request.state, request.num_uncomputed_tokens, scheduler.num_accepted_tokens) == (state, 1, len(kept) - 1)

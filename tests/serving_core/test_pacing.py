@@ -7,29 +7,31 @@ import pytest
 from baton.settings import EngineSettings
 from baton.worker.build_engine import resolve_config
 from serving_core.cost_model.capacity import StepWork
-from serving_core.cost_model.step_time import StepTime, mix_of
+from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
-from serving_core.request import Phase, Request, SamplingParams, Token
+from serving_core.request import Phase, Request
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.scheduling.outputs import SchedulerConfig
+from serving_core.sampling import SamplingParams, Token
+from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.pacing import paced_tokens
 from serving_core.scheduling.scheduler import Scheduler
+from serving_core.scheduling.work import step_work_of
 
 STEP = StepTime(fixed_s=0.012, token_s=0.0008, pair_s=5e-7, key_s=1e-6)
 PACED = SchedulerConfig(16, 256, 128, 256, 99, 1, paced=True)
 
 
-def steps_of_a_long_prompt(limits, *gaps_s):
+def steps_of_a_long_prompt(config, *gaps_s):
     """Beside a stream for each target."""
-    scheduler, mixes = Scheduler(BlockPool(999), limits, lambda: STEP), []
+    scheduler, mixes = Scheduler(BlockPool(999), config, lambda: STEP), []
     for index, tpot_s in enumerate(gaps_s):
         scheduler.add(Request(str(index), [index] * 8, SamplingParams(500), BlockHasher(b"", "", 16), tpot_s=tpot_s))
-    scheduler.commit(chunks := scheduler.plan(0), [Token(0)] * len(chunks), 0)
+    scheduler.commit(chunks := scheduler.schedule(0), [Token(0)] * len(chunks), 0)
     scheduler.add(prompt := Request("prompt", [9] * 1500, SamplingParams(1), BlockHasher(b"", "", 16)))
     while prompt.id in scheduler.requests:
-        mixes.append(mix_of(chunks := scheduler.plan(0)))
-        scheduler.commit(chunks, [Token(0)] * sum(chunk.draws for chunk in chunks), 0)
+        mixes.append(step_work_of(chunks := scheduler.schedule(0)))
+        scheduler.commit(chunks, [Token(0)] * sum(chunk.num_samples for chunk in chunks), 0)
     return mixes
 
 
@@ -58,7 +60,7 @@ def test_prompts_advance_where_the_target_cannot_be_met():
     ("role", "given", "paced"), [("unified", None, True), ("unified", 99, False), ("decode", None, False)]
 )
 def test_only_a_unified_worker_with_no_limit_given_follows_it(tiny_model, role, given, paced):
-    assert resolve_config(tiny_model, role, EngineSettings(max_mixed_tokens=given), threads=1).limits.paced == paced
+    assert resolve_config(tiny_model, role, EngineSettings(max_mixed_tokens=given), threads=1).config.paced == paced
 
 
 async def test_a_worker_paces_by_its_own_step_times_and_the_jobs_target(start_worker):

@@ -1,8 +1,9 @@
 import pytest
 
 from serving_core.errors import InvalidRequest
-from serving_core.request import Capacity, Phase, State
+from serving_core.request import Phase, State
 from serving_core.scheduling.outputs import Dropped
+from serving_core.validation import Capacity
 from tests.support.fake_runner import expected_scores
 from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, is_right
 
@@ -43,20 +44,20 @@ def test_the_youngest_is_preempted_and_recomputes():
     bench.drain()
     assert bench.scheduler.preemptions == 1
     assert old.recomputed_tokens == 0 < young.recomputed_tokens
-    assert all(is_right(request) and request.generated == 12 for request in (old, young))
+    assert all(is_right(request) and request.num_output_tokens == 12 for request in (old, young))
 
 
 def test_a_stop_token_ends_the_request():
     bench = Bench()
     request = bench.add([1], 9, stop_token_ids=frozenset(range(VOCAB)))
     bench.drain()
-    assert (request.generated, bench.scheduler.take_events()[-1].finish_reason) == (1, "stop")
+    assert (request.num_output_tokens, bench.scheduler.take_events()[-1].finish_reason) == (1, "stop")
 
 
 def test_blocks_that_a_step_is_writing_stay_held_until_it_ends():
     bench = Bench()
     request = bench.add(range(4), 1)
-    chunks = bench.scheduler.plan(0)
+    chunks = bench.scheduler.schedule(0)
     bench.scheduler.remove(request)
     assert bench.scheduler.pool.held == 2
     bench.scheduler.commit(chunks, bench.runner.run(chunks), 0)
@@ -66,21 +67,21 @@ def test_blocks_that_a_step_is_writing_stay_held_until_it_ends():
 def test_a_step_is_planned_behind_the_one_that_samples_its_token():
     bench = Bench()
     request, prefill = bench.add([1, 0, 1], 2), bench.add([0, 0], 5, Phase.PREFILL)
-    first, second = bench.scheduler.plan(0), bench.scheduler.plan(0)
-    assert [(chunk.request, chunk.start, chunk.follows) for chunk in second] == [(request, 3, True)]
+    first, second = bench.scheduler.schedule(0), bench.scheduler.schedule(0)
+    assert [(chunk.request, chunk.start, chunk.uses_in_flight_token) for chunk in second] == [(request, 3, True)]
     bench.scheduler.commit(first, bench.runner.run(first), 0)
-    assert bench.scheduler.plan(0) == [] and prefill.state is State.HELD  # the last token is under way
+    assert bench.scheduler.schedule(0) == [] and prefill.state is State.HELD  # the last token is under way
     bench.scheduler.commit(second, bench.runner.run(second), 0)
-    assert request.generated == 2 and is_right(request)
+    assert request.num_output_tokens == 2 and is_right(request)
 
 
 def test_the_token_computed_past_a_stop_token_is_dropped():
     bench = Bench()
     request = bench.add([1], 9, stop_token_ids=frozenset(range(VOCAB)))
-    for chunks in [bench.scheduler.plan(0), bench.scheduler.plan(0)]:
+    for chunks in [bench.scheduler.schedule(0), bench.scheduler.schedule(0)]:
         assert bench.scheduler.pool.held > 0
         bench.scheduler.commit(chunks, bench.runner.run(chunks), 0)
-    assert (request.generated, bench.scheduler.pool.held) == (1, 0)
+    assert (request.num_output_tokens, bench.scheduler.pool.held) == (1, 0)
 
 
 @pytest.mark.parametrize("length", [1, 4, 5])
@@ -88,7 +89,7 @@ def test_choices_share_one_computing_of_the_prompt(length):
     bench = Bench(blocks=16)
     parent = bench.add(range(length), 3, choices=3)
     assert bench.drain() == [[length], [1, 1, 1], [1, 1, 1]]
-    assert [(child.generated, is_right(child)) for child in parent.children.values()] == [(3, True)] * 3
+    assert [(child.num_output_tokens, is_right(child)) for child in parent.children.values()] == [(3, True)] * 3
     assert bench.scheduler.pool.held == 0
 
 
@@ -96,7 +97,7 @@ def test_choices_that_do_not_fit_take_turns():
     bench = Bench(blocks=4, max_num_seqs=2)
     parent = bench.add(range(5), 4, choices=5)
     bench.drain()
-    assert [(child.generated, is_right(child)) for child in parent.children.values()] == [(4, True)] * 5
+    assert [(child.num_output_tokens, is_right(child)) for child in parent.children.values()] == [(4, True)] * 5
 
 
 def test_a_prompt_is_scored_in_full_even_when_cached():
@@ -131,11 +132,11 @@ def test_a_reservation_needs_no_budget_and_gives_no_hit():
 def test_output_that_is_not_a_number_ends_only_its_own_request():
     bench = Bench()
     spoilt, sound = bench.add([1], 3), bench.add([2], 3)
-    chunks = bench.scheduler.plan(0)
+    chunks = bench.scheduler.schedule(0)
     bench.scheduler.commit(chunks, [None, bench.runner.run(chunks)[1]], 0)
     bench.drain()
     assert [event.request for event in bench.scheduler.take_events() if isinstance(event, Dropped)] == [spoilt]
-    assert sound.generated == 3
+    assert sound.num_output_tokens == 3
 
 
 def test_the_largest_request_that_passes_the_check_finishes():
@@ -145,14 +146,14 @@ def test_the_largest_request_that_passes_the_check_finishes():
     capacity.check([1] * 5, 12)
     request = bench.add([1] * 5, 12)
     bench.drain()
-    assert request.generated == 12
+    assert request.num_output_tokens == 12
 
 
 def test_a_pipelines_steps_share_the_streams_out_and_take_a_prompts_chunks_in_a_row():
     bench = Bench(blocks=30, stages=3)
     streams = [bench.add([n], 2) for n in range(6)]
     bench.step()
-    steps = [bench.scheduler.plan(0) for _ in range(3)]
+    steps = [bench.scheduler.schedule(0) for _ in range(3)]
     assert [[chunk.request for chunk in step] for step in steps] == [streams[:2], streams[2:4], streams[4:]]
     (bench := Bench(blocks=30, stages=3)).add(range(20), 1)
-    assert [bench.scheduler.plan(0)[0].start for _ in range(3)] == [0, 8, 16]
+    assert [bench.scheduler.schedule(0)[0].start for _ in range(3)] == [0, 8, 16]

@@ -35,12 +35,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         tier=st.sampled_from([(1, 0), (4, 1), (24, 0), (24, 3), (24, 0, 3), (4, 1, 9)]),
     )
     def start(self, budget, max_num_seqs, mixed, tier):
-        self.bench = Bench(8, budget, max_num_seqs, mixed, self.stages, *tier if self.options else ())
+        proposer = NgramProposer(lambda: StepTime(1, 0.01)) if self.options else None
+        self.bench = Bench(
+            8, budget, max_num_seqs, mixed, self.stages, *tier if self.options else (), proposer=proposer
+        )
         self.scheduler, self.index = self.bench.scheduler, set()
-        if self.options:
-            self.scheduler.proposer = NgramProposer(lambda: StepTime(1, 0.01))
 
-    @precondition(lambda self: self.scheduler.pool.has_moves)
+    @precondition(lambda self: self.scheduler.pool.has_offload_ops)
     @rule()
     def carry(self):
         self.bench.carry()
@@ -52,7 +53,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.add(earlier.tokens[:7], 9, Phase.WHOLE, {})
         for _ in range(times):
             self.advance(2)
-            if self.scheduler.pool.has_moves:
+            if self.scheduler.pool.has_offload_ops:
                 self.bench.carry()
 
     def pick(self, index, *states):
@@ -87,8 +88,8 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     def plan(self):
         streams = {request for request in self.scheduler.running if request.num_schedulable_tokens == 1}
-        chunks = self.scheduler.plan(self.bench.now)
-        assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.limits.batch_tokens
+        chunks = self.scheduler.schedule(self.bench.now)
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.config.batch_tokens
         assert all(chunk.tokens for chunk in chunks)
         if self.stages > 1:
             self.seen["filled the pipeline"] += bool(chunks) and len(self.steps) + 1 == self.stages
@@ -96,9 +97,9 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert streams & set(self.scheduler.running) <= {chunk.request for chunk in chunks}
         else:
             self.seen["put off a preemption"] += bool(streams)
-        self.seen["copied a tail"] += any(chunk.copy for chunk in chunks)
-        self.seen["followed"] += any(chunk.follows for chunk in chunks)
-        self.bench.make_writable([block for chunk in chunks for block in chunk.written(BLOCK)])
+        self.seen["copied a tail"] += any(chunk.block_copy for chunk in chunks)
+        self.seen["followed"] += any(chunk.uses_in_flight_token for chunk in chunks)
+        self.bench.make_writable([block for chunk in chunks for block in chunk.written_blocks(BLOCK)])
         self.steps += [chunks] if chunks else []
         return chunks
 
@@ -134,7 +135,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def a_step_keeps_its_blocks(self):
         for chunk in self.chunks:
-            assert {*chunk.blocks, *(chunk.copy or ())} <= {
+            assert {*chunk.blocks, *(chunk.block_copy or ())} <= {
                 *chunk.request.block_table.blocks,
                 *chunk.request.pinned_blocks.blocks,
             }
@@ -145,7 +146,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         stored, evicted = self.scheduler.pool.take_changes()
         assert self.index.isdisjoint(stored) and self.index.issuperset(evicted)
         self.index = self.index.union(stored).difference(evicted)
-        assert self.index == set(self.scheduler.pool.stored_keys())
+        assert self.index == set(self.scheduler.pool.stored_hashes())
 
     @invariant()
     def every_token_is_right(self):
@@ -168,7 +169,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.advance()
             self.receive()
             self.pass_time()
-            if self.scheduler.pool.has_moves:
+            if self.scheduler.pool.has_offload_ops:
                 self.bench.carry()
         assert not self.scheduler.requests and self.scheduler.pool.held == 0
         for request in set(self.requests) - self.removed:
@@ -179,12 +180,14 @@ class SchedulerMachine(RuleBasedStateMachine):
                 answers = [] if request.phase is Phase.PREFILL else [request.children[choice] for choice in wanted]
             for answer in answers:
                 assert is_right(answer)
-                assert answer.generated == (1 if request.phase is Phase.PREFILL else request.sampling.max_tokens)
+                assert answer.num_output_tokens == (
+                    1 if request.phase is Phase.PREFILL else request.sampling.max_tokens
+                )
         self.seen["preempted"] += self.scheduler.preemptions
         self.seen["lost the tier"] += self.bench.sound_moves < 0
         self.seen["restored"] += self.scheduler.pool.restored
-        self.seen["kept a draft"] += self.scheduler.accepted
-        self.seen["refused a draft"] += self.scheduler.drafted - self.scheduler.accepted
+        self.seen["kept a draft"] += self.scheduler.num_accepted_tokens
+        self.seen["refused a draft"] += self.scheduler.num_draft_tokens - self.scheduler.num_accepted_tokens
 
 
 def explore(paths, examples, stages, options=False):

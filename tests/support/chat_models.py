@@ -6,8 +6,8 @@ from proxy.api.openai.parsing import parse
 from proxy.api.openai.protocol import Chat
 from proxy.api.openai.to_request import to_request
 from proxy.processing.served_model import ModelOverrides, ServedModel
-from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.validation import Capacity
 from tests.support.tiny import END, TEMPLATE, byte_tokenizer
 
 CONTEXT = 9999

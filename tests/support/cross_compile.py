@@ -29,7 +29,8 @@ from model_engine.runners.gpu.batch import DeviceBatch
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.runner import DeviceRunner
 from serving_core.kv.block_pool import BlockPool
-from serving_core.scheduling.outputs import Chunk, SchedulerConfig
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.offline import generate_with
 
@@ -86,7 +87,7 @@ def serve(kernels, driver):
     warm = len(driver.compiled)
     runner.resize_pool(256)
     generate_with(runner, Scheduler(BlockPool(256), limits), [[n] * n for n in range(1, 36)], 9, min_tokens=2)
-    runner.pieces.prepare()
+    runner.kv_buffers.prepare()
     return len(driver.compiled) - warm
 
 

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 from kv_transfer.host_buffers import HostBuffers
-from serving_core.request import Token
+from serving_core.sampling import Token
 
 
 def _chain(tokens):
@@ -37,7 +37,7 @@ class FakeRunner:
         self.kv = np.zeros((blocks, block_size), np.uint32)
         self.vocab_size = vocab_size
         self.steps_allowed = None  # set it to a semaphore to step by hand
-        self.runs_ahead, self.pieces = runs_ahead, HostBuffers(self.block_bytes)
+        self.runs_ahead, self.kv_buffers = runs_ahead, HostBuffers(self.block_bytes)
         self.followed, self._sampled = 0, {}
 
     def pause(self):
@@ -58,18 +58,18 @@ class FakeRunner:
         before, self._sampled = self._sampled, {}
         drawn = []
         for chunk in chunks:
-            if chunk.copy:
-                self.kv[chunk.copy[1]] = self.kv[chunk.copy[0]]
+            if chunk.block_copy:
+                self.kv[chunk.block_copy[1]] = self.kv[chunk.block_copy[0]]
             places = [(chunk.blocks[i // self.kv.shape[1]], i % self.kv.shape[1]) for i in range(chunk.end)]
-            self.followed += chunk.follows
+            self.followed += chunk.uses_in_flight_token
             for position, token in enumerate(
-                [before[chunk.request].id] if chunk.follows else chunk.tokens, chunk.start
+                [before[chunk.request].id] if chunk.uses_in_flight_token else chunk.tokens, chunk.start
             ):
                 self.kv[places[position]] = zlib.crc32(b"%d," % token, self.kv[places[position - 1]] if position else 1)
             slots = [self.kv[place] for place in places]
-            drawn += [Token(token, -float(slots[at])) for at, token in enumerate(chunk.scored, chunk.start)]
+            drawn += [Token(token, -float(slots[at])) for at, token in enumerate(chunk.prompt_logprob_ids, chunk.start)]
             if how := chunk.sampling:
-                for end in range(chunk.end - chunk.drafts, chunk.end + 1):
+                for end in range(chunk.end - chunk.num_draft_tokens, chunk.end + 1):
                     drawn += [
                         Token(_next_token(slots[:end], self.vocab_size, how.choice + n)) for n in range(how.choices)
                     ]

@@ -18,8 +18,10 @@ from model_engine.runners.cpu import CpuRunner
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
 from serving_core.logits.processors import LogitsProcessor
-from serving_core.request import Request, SamplingParams
-from serving_core.scheduling.outputs import Sampled, SchedulerConfig
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
 
 PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 15, 33, 70, 150)]
@@ -37,7 +39,7 @@ def generate(folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, 
 def generate_with(runner, scheduler, prompts, count, **sampling):
     answers = [([], []) for _ in prompts]
     for index, prompt in enumerate(prompts):
-        how, keys = SamplingParams(count, logprobs=0, **sampling), BlockHasher(b"", "", scheduler.limits.block_size)
+        how, keys = SamplingParams(count, logprobs=0, **sampling), BlockHasher(b"", "", scheduler.config.block_size)
         scheduler.add(Request(str(index), list(prompt), how, keys, logits_processor=LogitsProcessor.of(how, prompt)))
     finish(runner, scheduler)
     for event in scheduler.take_events():
@@ -52,7 +54,7 @@ def generate_with(runner, scheduler, prompts, count, **sampling):
 def finish(runner, scheduler):
     """Steps as the engine does, until nothing is left."""
     under_way = []
-    while (chunks := scheduler.plan(0)) or under_way:
+    while (chunks := scheduler.schedule(0)) or under_way:
         if chunks:
             under_way.append((chunks, runner.launch(chunks)))
         if not chunks or len(under_way) > runner.runs_ahead:

@@ -5,8 +5,9 @@ import itertools
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
 from serving_core.kv.offload_pool import OffloadPool
-from serving_core.request import Phase, Request, SamplingParams
-from serving_core.scheduling.outputs import SchedulerConfig
+from serving_core.request import Phase, Request
+from serving_core.sampling import SamplingParams
+from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner, expected_answer
 
@@ -14,10 +15,23 @@ BLOCK, HOLD_S, VOCAB = 2, 10, 2
 
 
 class Bench:
-    def __init__(self, blocks=8, budget=8, max_num_seqs=8, mixed=8, stages=1, places=0, ahead=0, sound_moves=10**6):
+    def __init__(
+        self,
+        blocks=8,
+        budget=8,
+        max_num_seqs=8,
+        mixed=8,
+        stages=1,
+        offload_slots=0,
+        ahead=0,
+        sound_moves=10**6,
+        proposer=None,
+    ):
         self.sound_moves = sound_moves
-        pool, self.tier = OffloadPool(blocks, places, ahead) if places else BlockPool(blocks), {}
-        self.scheduler = Scheduler(pool, SchedulerConfig(BLOCK, budget, max_num_seqs, mixed, 100, HOLD_S, stages))
+        pool, self.tier = OffloadPool(blocks, offload_slots, ahead) if offload_slots else BlockPool(blocks), {}
+        self.scheduler = Scheduler(
+            pool, SchedulerConfig(BLOCK, budget, max_num_seqs, mixed, 100, HOLD_S, stages), proposer=proposer
+        )
         self.runner, self.now, self._ids = FakeRunner(blocks, BLOCK, VOCAB), 0, itertools.count()
 
     def add(self, prompt, count, part=Phase.WHOLE, **sampling):
@@ -27,7 +41,7 @@ class Bench:
         return request
 
     def step(self):
-        chunks = self.scheduler.plan(self.now)
+        chunks = self.scheduler.schedule(self.now)
         self.scheduler.commit(chunks, self.runner.run(chunks), self.now)
         self.scheduler.check_invariants()
         return [len(chunk.tokens) for chunk in chunks]
@@ -35,13 +49,13 @@ class Bench:
     def carry(self):
         self.sound_moves -= 1
         fails = self.sound_moves < 0
-        move, kv = self.scheduler.pool.take_move(), self.runner.kv
-        for block, place in zip(move.blocks, move.places, strict=True):
-            if move.saves:
+        move, kv = self.scheduler.pool.take_offload_op(), self.runner.kv
+        for block, place in zip(move.blocks, move.offload_slots, strict=True):
+            if move.is_save:
                 self.tier[place] = kv[block].copy()
             else:
                 kv[block] = 0xBAD if fails else self.tier[place]
-        (self.scheduler.pool.close_tier if fails else self.scheduler.pool.end_move)(move)
+        (self.scheduler.pool.disable_offload if fails else self.scheduler.pool.finish_offload_op)(move)
 
     def make_writable(self, blocks):
         """With no more moves than that takes."""
@@ -54,7 +68,7 @@ class Bench:
 
 def is_right(request):
     prompt = request.tokens[: request.prompt_len]
-    return request.tokens == prompt + expected_answer(prompt, request.generated, VOCAB, request.sampling.choice)
+    return request.tokens == prompt + expected_answer(prompt, request.num_output_tokens, VOCAB, request.sampling.choice)
 
 
 def first_tokens(request):

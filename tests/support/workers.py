@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from baton.worker.grpc_services import add_services
-from kv_transfer.offload import InFile, OffloadStore, carry_out
+from kv_transfer.offload import FileStorage, OffloadStore, run_offload_ops
 from kv_transfer.transports.base import OpenTransfer
 from kv_transfer.transports.tcp import TcpTransport
 from model_engine.engine import Engine
@@ -12,11 +12,11 @@ from model_engine.step_stats import StepStats
 from serving_core import fingerprint
 from serving_core.kv.block_pool import BlockPool
 from serving_core.kv.offload_pool import OffloadPool
-from serving_core.logits.grammar import Grammars
+from serving_core.logits.grammar import GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Channels, bind_server
 from serving_core.rpc.convert import capacity_of
-from serving_core.scheduling.outputs import SchedulerConfig
+from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner
 from tests.support.tiny import byte_tokenizer
@@ -54,7 +54,7 @@ class TappedTransport(TcpTransport):
 
 
 class Worker:
-    def __init__(self, name, blocks=32, hold_s=60, waiting=64, weights="w", runs_ahead=False, places=0):
+    def __init__(self, name, blocks=32, hold_s=60, waiting=64, weights="w", runs_ahead=False, offload_slots=0):
         self.server, port = bind_server("127.0.0.1", 0)
         limits = SchedulerConfig(BLOCK, 8, 8, 8, waiting, hold_s)
         self.info = pb.WorkerInfo(
@@ -77,15 +77,24 @@ class Worker:
         self.runner = FakeRunner(blocks, BLOCK, VOCAB, runs_ahead)
         step_stats = StepStats()
         self.scheduler = Scheduler(
-            OffloadPool(blocks, places) if places else BlockPool(blocks),
+            OffloadPool(blocks, offload_slots) if offload_slots else BlockPool(blocks),
             limits,
             step_stats.fit.last_model,
         )
         model_key = fingerprint.digest(self.info.fingerprint)
         self.engine = Engine(
-            self.scheduler, self.runner, capacity_of(self.info), model_key, Grammars(pb.TextModel(), VOCAB), step_stats
+            self.scheduler,
+            self.runner,
+            capacity_of(self.info),
+            model_key,
+            GrammarCompiler(pb.TextModel(), VOCAB),
+            step_stats,
         )
-        self.tier = OffloadStore(InFile(places * 4 * BLOCK, None), self.runner.pieces, 4 * BLOCK) if places else None
+        self.tier = (
+            OffloadStore(FileStorage(offload_slots * 4 * BLOCK, None), self.runner.kv_buffers, 4 * BLOCK)
+            if offload_slots
+            else None
+        )
         self.transport, self.channels = TappedTransport("127.0.0.1", "127.0.0.1"), Channels()
 
     @property
@@ -96,18 +105,27 @@ class Worker:
         text_model = pb.TextModel(tokenizer_json=byte_tokenizer().to_str())
         mixed = dict.fromkeys(("prefill", "decode", "unified"), 8)
         self.service = add_services(
-            self.server, self.info, self.engine, text_model, self.transport, self.runner.pieces, self.channels, mixed
+            self.server,
+            self.info,
+            self.engine,
+            text_model,
+            self.transport,
+            self.runner.kv_buffers,
+            self.channels,
+            mixed,
         )
         await self.server.start()
         self._stepping = asyncio.create_task(self.engine.run())
-        self._moving = self.tier and asyncio.create_task(carry_out(self.engine.block_store, self._carry, lambda: None))
+        self._moving = self.tier and asyncio.create_task(
+            run_offload_ops(self.engine.block_store, self._carry, lambda: None)
+        )
 
     async def before_move(self, move):
         pass
 
     async def _carry(self, move):
         await self.before_move(move)
-        await self.tier.move(move.blocks, move.places, saves=move.saves)
+        await self.tier.copy(move.blocks, move.offload_slots, is_save=move.is_save)
 
     async def stop(self):
         if self._moving:

@@ -21,7 +21,7 @@ from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels
-from serving_core.rpc.convert import mix_from
+from serving_core.rpc.convert import step_work_from
 
 _GROUPS = (
     settings.EngineSettings,
@@ -87,7 +87,7 @@ class Workers:
         runs = []
         for peer in self._peers:
             taken = await stubs.WorkerStub(self._channels.to(peer.id, peer.address)).TakeSteps(peer, timeout=30)
-            runs.append([TimedStep(step.start_s, step.seconds, mix_from(step.mix)) for step in taken.steps])
+            runs.append([TimedStep(step.start_s, step.seconds, step_work_from(step.work)) for step in taken.steps])
         return runs
 
     async def stop_splitting(self) -> None:

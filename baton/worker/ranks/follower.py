@@ -12,7 +12,7 @@ from baton.worker.ranks.rank_info import RankInfo, bind_devices, give_up
 from kv_transfer.remote_rank import serve_commands
 from kv_transfer.resharding import LocalRank
 from kv_transfer.transports.factory import open_transport
-from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.nccl.device_lock import DeviceLock
 from model_engine.loading.download import locate
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
@@ -38,11 +38,13 @@ async def serve(
     try:
         folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
         spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
-        turns = Turns(with_steps=settings.transport == "nccl")
-        transport = await open_transport(settings.transport, place.host, address, on_gpu=on_gpu, turns=turns)
+        device_lock = DeviceLock(with_steps=settings.transport == "nccl")
+        transport = await open_transport(
+            settings.transport, place.host, address, on_gpu=on_gpu, device_lock=device_lock
+        )
         settings = less_staging(settings, transport.gpu_bytes)
         loaded = load_shard(resolve_config(folder, role, settings, threads, company.group), threads, spare)
-        share_addresses(company.group, transport.address, turns, role)
+        share_addresses(company.group, transport.address, device_lock, role)
     except SetupError as error:
         report_failure(company, str(error))
         if seat.spawned:
@@ -59,11 +61,11 @@ async def serve(
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(
             serve_commands(
-                LocalRank(transport, loaded.runner.pieces, loaded.tier),
+                LocalRank(transport, loaded.runner.kv_buffers, loaded.tier),
                 *await asyncio.open_connection(sock=line.orders),
             )
         )
         plans, _writer = await asyncio.open_connection(sock=line.steps)  # which would close the socket if let go
         while plan := await read_framed(plans, pb.StepPlan):
-            stepping.submit(follow, loaded.runner, plan, turns).add_done_callback(check)
+            stepping.submit(follow, loaded.runner, plan, device_lock).add_done_callback(check)
         await asyncio.Event().wait()  # rank 0 has gone, and the heartbeat ends this process

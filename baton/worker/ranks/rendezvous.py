@@ -47,9 +47,9 @@ class RankGroup:
 
 
 def rendezvous(seat: RankInfo, host: str, own_address: str, auth: ClusterAuth, *, on_gpu: bool) -> RankGroup:
-    if seat.shard.degree.ranks == 1:
+    if seat.shard.parallel_config.ranks == 1:
         return RankGroup()
-    if seat.local_ranks == seat.shard.degree.ranks:
+    if seat.local_ranks == seat.shard.parallel_config.ranks:
         host = own_address = "127.0.0.1"
     serving, fd = threading.Event(), seat.listener.detach() if seat.listener else None
     try:
@@ -63,7 +63,7 @@ def rendezvous(seat: RankInfo, host: str, own_address: str, auth: ClusterAuth, *
         else:
             with listen(host, 0) as listener:
                 store.set("rank 0", address := f"{own_address} {listener.getsockname()[1]}")
-                lines = _welcome(listener, address, seat.shard.degree.ranks, auth)
+                lines = _welcome(listener, address, seat.shard.parallel_config.ranks, auth)
             for rank, line in enumerate(lines, 1):
                 threading.Thread(target=_watch, args=(rank, line.heartbeat, serving), daemon=True).start()
         whole.set_timeout(PATIENCE)  # as ranks wait for each other to load

@@ -20,7 +20,7 @@ from torch import distributed
 
 from kv_transfer.transports.base import TRANSFER_ID_BYTES, Staging, TransferError
 from kv_transfer.transports.nccl.backends import Backend
-from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.nccl.device_lock import DeviceLock
 from kv_transfer.transports.nccl.group_thread import SENDER, GroupThread
 
 _MESSAGE = struct.Struct(f"<B{TRANSFER_ID_BYTES}sQ")  # kind, an id, a number
@@ -69,16 +69,22 @@ class Link:
     def say_holding(self) -> None:
         self.say(Kind.HOLDING)
 
-    async def is_earlier(self, turns: Turns, rank: int) -> bool:
+    async def is_earlier(self, device_lock: DeviceLock, rank: int) -> bool:
         """Whether this end takes its turn before the other."""
-        self.say(Kind.ORDER, number=turns.order)
+        self.say(Kind.ORDER, number=device_lock.order)
         _, theirs = await self.hear(Kind.ORDER)
-        return rank == SENDER if turns.order == theirs else turns.order < theirs
+        return rank == SENDER if device_lock.order == theirs else device_lock.order < theirs
 
     def form(
-        self, backend: Backend, rank: int, open_store: Callable[[], distributed.Store], turns: Turns, *, earlier: bool
+        self,
+        backend: Backend,
+        rank: int,
+        open_store: Callable[[], distributed.Store],
+        device_lock: DeviceLock,
+        *,
+        earlier: bool,
     ) -> None:
-        self._rank = GroupThread(backend, rank, open_store, self, turns, earlier=earlier)
+        self._rank = GroupThread(backend, rank, open_store, self, device_lock, earlier=earlier)
 
     def move(self, buffer: Staging | int, waiter: asyncio.Future[None] | None = None) -> None:
         """Queue an operation. It runs to its end whatever becomes of the waiter."""

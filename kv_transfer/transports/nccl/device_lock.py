@@ -21,12 +21,12 @@ _LEAST_YIELD_S = 0.005
 _POLL_S = 0.05
 
 
-def draw_order(*, early: bool = False) -> int:
+def random_lock_order(*, early: bool = False) -> int:
     """A worker's place among all workers. The earlier end of a link holds its turn for longer."""
     return secrets.randbits(63) + (0 if early else 1 << 63)
 
 
-class Turns:
+class DeviceLock:
     """One device's turn, for any thread.
 
     A hand-off is many operations, and a busy worker's next step is always ready. So a step lets operations go first,
@@ -35,7 +35,7 @@ class Turns:
 
     def __init__(self, *, with_steps: bool = False) -> None:
         self.with_steps = with_steps  # a lone rank's steps have no collectives, and take no turn
-        self.order = draw_order()  # every rank of a worker must be given the same, before its first transfer
+        self.order = random_lock_order()  # every rank of a worker must be given the same, before its first transfer
         self._changed = threading.Condition()
         self._held = False
         self._operations: deque[object] = deque()  # that wait, oldest first

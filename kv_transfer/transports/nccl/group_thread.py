@@ -14,7 +14,7 @@ from torch import distributed
 
 from kv_transfer.transports.base import Staging
 from kv_transfer.transports.nccl.backends import Backend
-from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.nccl.device_lock import DeviceLock
 
 SENDER, RECEIVER = 0, 1
 
@@ -49,7 +49,7 @@ class GroupThread:
         rank: int,
         open_store: Callable[[], distributed.Store],
         peer: Peer,
-        turns: Turns,
+        device_lock: DeviceLock,
         *,
         earlier: bool,
     ) -> None:
@@ -57,7 +57,7 @@ class GroupThread:
         self._backend = backend
         self._rank = rank
         self._peer = peer
-        self._turns = turns
+        self._turns = device_lock
         self._earlier = earlier
         self._hold_s = _HOLD_SHARE * peer.deadline_s
         self._loop = asyncio.get_running_loop()

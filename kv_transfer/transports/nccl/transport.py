@@ -21,10 +21,10 @@ from kv_transfer.transports.base import (
 )
 from kv_transfer.transports.nccl.backends import Backend
 from kv_transfer.transports.nccl.control_link import Kind, Link
-from kv_transfer.transports.nccl.device_lock import Turns
+from kv_transfer.transports.nccl.device_lock import DeviceLock
 from kv_transfer.transports.nccl.group_thread import RECEIVER, SENDER
 from kv_transfer.transports.overlap import Crossing, overlap
-from kv_transfer.transports.trailer import seals
+from kv_transfer.transports.trailer import trailers
 from serving_core.rpc.sockets import dialled_host, listen
 
 
@@ -55,11 +55,11 @@ class GroupTransport:
         host: str,
         advertised_host: str,
         backend: Backend,
-        turns: Turns,
+        device_lock: DeviceLock,
         part_bytes: int = HOST_PART_BYTES,
         deadline_s: float = STALL_S,
     ) -> None:
-        self._turns = turns
+        self._turns = device_lock
         self._part_bytes = part_bytes
         self._host, self._backend, self._deadline_s = host, backend, deadline_s
         self._own_address = dialled_host(host, advertised_host)  # a store looks its address's name up
@@ -75,15 +75,15 @@ class GroupTransport:
     async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         self._check_pair(peer)
         asks = asyncio.Queue[Link]()
-        part_seals = seals(transfer_id)
+        part_seals = trailers(transfer_id)
 
         async def send(part: BlockBatch, crossing: Crossing) -> None:
-            seal = next(part_seals)
-            staging = await part.pack(seal)
+            trailer = next(part_seals)
+            staging = await part.pack(trailer)
             async with crossing:
                 link = await asks.get()
                 with link.waiter() as sent:
-                    link.say(Kind.COMING, _part_id(seal), len(staging))
+                    link.say(Kind.COMING, _part_id(trailer), len(staging))
                     link.move(staging, sent)
                     await sent
 
@@ -96,20 +96,20 @@ class GroupTransport:
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         link = await self._link_to(self._check_pair(peer))
-        part_seals = seals(transfer_id)
+        part_seals = trailers(transfer_id)
 
         async def receive(part: BlockBatch, crossing: Crossing) -> None:
-            seal = next(part_seals)
-            staging = part.blank()
+            trailer = next(part_seals)
+            staging = part.empty_staging()
             async with crossing:
                 with link.waiter() as arrived:
-                    self._expected[_part_id(seal)] = staging, arrived
+                    self._expected[_part_id(trailer)] = staging, arrived
                     try:
                         link.say(Kind.ASK, transfer_id)
                         await arrived
                     finally:
-                        self._expected.pop(_part_id(seal), None)
-            await part.unpack(staging, seal)
+                        self._expected.pop(_part_id(trailer), None)
+            await part.unpack(staging, trailer)
 
         yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), receive), self.name)
 
@@ -212,8 +212,8 @@ class GroupTransport:
         )
 
 
-def _part_id(seal: bytes) -> bytes:
-    return seal.ljust(TRANSFER_ID_BYTES, b"\0")
+def _part_id(trailer: bytes) -> bytes:
+    return trailer.ljust(TRANSFER_ID_BYTES, b"\0")
 
 
 def _is_spent(dialling: asyncio.Task[Link]) -> bool:

@@ -15,7 +15,8 @@ from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu.batch import DeviceBatch
 from model_engine.runners.gpu.decode_splits import SHORTEST_SEGMENT, DecodeSplitter
 from serving_core.kv.block_hash import BlockHasher, blocks_for
-from serving_core.request import Request, SamplingParams
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 
 _CONTEXT = 4 * SHORTEST_SEGMENT + 77  # of a decode

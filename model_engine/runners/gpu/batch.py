@@ -98,7 +98,7 @@ class DeviceBatch(Batch):
 
     def fill(self, chunks: Sequence[Chunk], sampled_before: Mapping[Request, int] | None = None) -> None:
         """For a batch in host memory. `sampled_before` gives each request's place in the samples of the step before."""
-        streams = list(takewhile(lambda chunk: len(chunk.tokens) == 1 + chunk.drafts, chunks))
+        streams = list(takewhile(lambda chunk: len(chunk.tokens) == 1 + chunk.num_draft_tokens, chunks))
         lengths = [position + 1 for chunk in streams for position in range(chunk.start, chunk.end)]
         items = self.splitter.plan(np.array(lengths, np.int32))
         self.items.numpy()[: len(items)] = items
@@ -133,7 +133,7 @@ class DeviceBatch(Batch):
         follows, sources = self.follows.numpy(), self.sources.numpy()
         follows[:] = 0
         for row, chunk in enumerate(chunks):
-            if chunk.follows:
+            if chunk.uses_in_flight_token:
                 assert row < self.summary.streams == self.summary.decodes
                 follows[row] = 1
                 sources[row] = sampled_before[chunk.request]

@@ -8,7 +8,7 @@ import torch
 
 from model_engine.runners.gpu.batch import DeviceBatch, LaunchShape
 from model_engine.runners.gpu.stream import Stream
-from serving_core.scheduling.outputs import SchedulerConfig
+from serving_core.scheduling.config import SchedulerConfig
 
 Step = Callable[[], None]
 Record = Callable[[Step], Step]  # gives a step that repeats the same device work, at the same addresses
@@ -26,8 +26,8 @@ class Bucket:
 
 
 class Buckets:
-    def __init__(self, limits: SchedulerConfig) -> None:
-        max_num_seqs, most = limits.max_num_seqs, min(_MOST_TOKENS, limits.batch_tokens)
+    def __init__(self, scheduler_config: SchedulerConfig) -> None:
+        max_num_seqs, most = scheduler_config.max_num_seqs, min(_MOST_TOKENS, scheduler_config.batch_tokens)
         self._decoding = [
             Bucket(rows, rows, LaunchShape(rows, 0, 0, padded=True)) for rows in sizes_up_to(max_num_seqs)
         ]

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kv_transfer.transports.base import BlockBatches
+from kv_transfer.transports.base import KVBuffers
 from model_engine.distributed import ALONE, Group
 from model_engine.kernels.interface import DeviceKernels
 from model_engine.kv_cache.gpu import DeviceCache
@@ -31,8 +31,10 @@ from model_engine.sampling.gpu_logits import LogitsState
 from model_engine.sampling.rows import SampleRow, sample_rows_of
 from serving_core.kv.block_hash import BlockHasher, blocks_for
 from serving_core.logits.processors import LogitsProcessor, Mask
-from serving_core.request import Request, SamplingParams, Token
-from serving_core.scheduling.outputs import Chunk, SchedulerConfig
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams, Token
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.outputs import Chunk
 
 
 class DeviceRunner:
@@ -44,7 +46,7 @@ class DeviceRunner:
         weights: WeightSource,
         kernels: DeviceKernels[Any],
         cache: DeviceCache,
-        limits: SchedulerConfig,
+        scheduler_config: SchedulerConfig,
         max_model_len: int,
         recorder: Callable[[Stream], Record] | None = None,
         group: Group = ALONE,
@@ -52,15 +54,20 @@ class DeviceRunner:
         """Without a `recorder`, steps are padded just the same, and run eagerly."""
         self.stream = Stream(kernels.device)
         self._kernels, self._cache, self._recorder = kernels, cache, recorder
-        self._limits, self._max_model_len = limits, max_model_len
+        self._limits, self._max_model_len = scheduler_config, max_model_len
         self._pieces = GpuBuffers(cache, kernels)
-        self.pieces: BlockBatches = self._pieces
+        self.kv_buffers: KVBuffers = self._pieces
         splitter = DecodeSplitter(max(1, kernels.parallel_programs // cache.shape.kv_heads), max_model_len)
-        sizes = limits.batch_tokens, limits.max_num_seqs, blocks_for(max_model_len, limits.block_size), splitter
+        sizes = (
+            scheduler_config.batch_tokens,
+            scheduler_config.max_num_seqs,
+            blocks_for(max_model_len, scheduler_config.block_size),
+            splitter,
+        )
         with self.stream.current():
             self._batch = DeviceBatch(*sizes, kernels.device)
-            self._picks = torch.zeros(limits.max_num_seqs, gpu_records.PICK_WIDTH, device=kernels.device)
-            self._state = LogitsState(limits.max_num_seqs, config.vocab_size, self.stream)
+            self._picks = torch.zeros(scheduler_config.max_num_seqs, gpu_records.PICK_WIDTH, device=kernels.device)
+            self._state = LogitsState(scheduler_config.max_num_seqs, config.vocab_size, self.stream)
             self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
         # Two steps can be under way, and each has its own host buffers.
         self._host_buffers = itertools.cycle(
@@ -72,7 +79,7 @@ class DeviceRunner:
         )
         self._sampled_before: dict[Request, int] = {}
         self._before = self.stream.mark(), torch.empty(0)  # the end of the step before, and its picks on the host
-        self._buckets = Buckets(limits)
+        self._buckets = Buckets(scheduler_config)
         self.graphs: dict[Bucket, Step] = {}
         self.stream.mark().wait()
 
@@ -84,7 +91,7 @@ class DeviceRunner:
             steered = [chunk.request for chunk in chunks if chunk.sampling and chunk.request.logits_processor]
             state_rows = self._state.update(steered)
             filled.want(ordinary, state_rows)
-            for source, target in (chunk.copy for chunk in chunks if chunk.copy):
+            for source, target in (chunk.block_copy for chunk in chunks if chunk.block_copy):
                 self._cache.data[:, :, target] = self._cache.data[:, :, source]
             self._batch.upload(filled)
             bucket = self._buckets.of(filled) or Bucket(filled.tokens, filled.samples, filled.extent)
@@ -196,7 +203,9 @@ class DeviceRunner:
         requests = min(requests, self._limits.max_num_seqs)
         lengths = [min(self._max_model_len, (tokens + index) // requests) for index in range(requests)]
         plain = [self._trial_chunk(length, SamplingParams(1)) for length in lengths[:-1]]
-        self.run([*plain, self._trial_chunk(lengths[-1], SamplingParams(1, logit_bias=((0, 1.0),), answered=1))])
+        self.run(
+            [*plain, self._trial_chunk(lengths[-1], SamplingParams(1, logit_bias=((0, 1.0),), num_resumed_tokens=1))]
+        )
 
     def _trial_chunk(self, length: int, how: SamplingParams) -> Chunk:
         tokens, block_size = [0] * length, self._limits.block_size

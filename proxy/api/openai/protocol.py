@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_core import from_json
 
 from proxy import limits
-from serving_core.request import MAX_CHOICES, MAX_LOGPROBS
+from serving_core.sampling import MAX_CHOICES, MAX_LOGPROBS
 
 Json = dict[str, Any]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]

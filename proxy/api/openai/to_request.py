@@ -29,7 +29,7 @@ from proxy.processing.inputs import (
 from proxy.processing.request import GenerationRequest
 from proxy.processing.served_model import ServedModel
 from serving_core.errors import InvalidRequest
-from serving_core.request import Capacity
+from serving_core.validation import Capacity
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default. A chat's is all the room there is.
 _ANY_OBJECT = {"type": "object"}

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from kv_transfer.offload import InFile, InMemory, OffloadStore
+from kv_transfer.offload import FileStorage, MemoryStorage, OffloadStore
 from kv_transfer.transports.base import TransferError
 from model_engine.kernels.choose import choose_device_kernels, choose_kernels
 from model_engine.kernels.gpu import launch as launching
@@ -31,11 +31,13 @@ from model_engine.sampling.gpu_logits import IN_ANSWER, IN_PROMPT, IS_STOP, Logi
 from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
-from serving_core.logits.grammar import Grammar, Grammars
+from serving_core.logits.grammar import Grammar, GrammarCompiler
 from serving_core.logits.processors import LogitsProcessor
-from serving_core.request import Request, SamplingParams
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams
+from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.ngram_proposer import NgramProposer
-from serving_core.scheduling.outputs import Sampled, SchedulerConfig
+from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
 from tests.support.offline import PROMPTS, finish, generate, generate_with
@@ -115,10 +117,11 @@ def test_drafts_change_no_token(tiny_model, name):
     how = {"temperature": 1.0, "seed": 3, "logit_bias": ((7, 60), (8, 60)), "frequency_penalty": 0.01}
     prompts, count = [[7, 8, 8, 7, 7] * 3, PROMPTS[1]], 40 if name == "reference" else 8
     runner, scheduler = start(tiny_model, name)
-    scheduler.proposer = NgramProposer(lambda: StepTime(1, 0.001), least_gain=0.05)
+    proposer = NgramProposer(lambda: StepTime(1, 0.001), least_gain=0.05)
+    scheduler = Scheduler(scheduler.pool, scheduler.config, proposer=proposer)
     answers, _ = generate_with(runner, scheduler, prompts, count, **how)
     assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), prompts, count, **how)[0])
-    assert 0 < scheduler.accepted < scheduler.drafted
+    assert 0 < scheduler.num_accepted_tokens < scheduler.num_draft_tokens
 
 
 def test_a_model_through_transformers_survives_padding_after_larger_steps(tmp_path):
@@ -130,24 +133,24 @@ def test_a_model_through_transformers_survives_padding_after_larger_steps(tmp_pa
     assert_same_answers(answers, [Judge(folder).greedy(prompt, 3) for prompt in PROMPTS[:3]])
 
 
-@pytest.mark.parametrize("medium", [InMemory, lambda size: InFile(size, None)], ids=["memory", "file"])
+@pytest.mark.parametrize("medium", [MemoryStorage, lambda size: FileStorage(size, None)], ids=["memory", "file"])
 async def test_int8_blocks_come_back_from_the_second_tier_with_their_scales(medium):
     cache = DeviceCache(BlockShape(2, 2, 16, 4, torch.int8), 8, DEVICE)
     before = cache.data.random_(100).clone()
     if GPUS:
         torch.cuda.synchronize()
     pieces = GpuBuffers(cache, triton(torch.float16))
-    pieces.most_blocks = 2
+    pieces.max_batch_blocks = 2
     tier = OffloadStore(medium(5 * cache.shape.size_bytes), pieces, cache.shape.size_bytes)
-    await tier.move([6, 0, 3], [4, 0, 1], saves=True)
-    await tier.move([1, 2, 7], [0, 1, 4], saves=False)
+    await tier.copy([6, 0, 3], [4, 0, 1], is_save=True)
+    await tier.copy([1, 2, 7], [0, 1, 4], is_save=False)
     assert torch.equal(cache.data, before[:, :, [0, 0, 3, 3, 4, 5, 6, 6]])
 
 
 @pytest.mark.parametrize("name", ["reference", "triton"])
 def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
     config = read_config(tiny_model)
-    digits = Grammars(read_text_model(tiny_model, config), config.vocab_size).compile("start: /[0-9]{9}/")
+    digits = GrammarCompiler(read_text_model(tiny_model, config), config.vocab_size).compile("start: /[0-9]{9}/")
     jobs = [
         (PROMPTS[1], SamplingParams(4, logprobs=0, **SEEDED), None),
         (
@@ -171,8 +174,8 @@ def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
 
     runner, scheduler = start(tiny_model, name, max_num_seqs=4)
     cache = KVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
-    host = CpuRunner(config, Weights(tiny_model), ReferenceKernels(), cache, scheduler.limits, 512)
-    expected = tokens(host, Scheduler(BlockPool(64), scheduler.limits))
+    host = CpuRunner(config, Weights(tiny_model), ReferenceKernels(), cache, scheduler.config, 512)
+    expected = tokens(host, Scheduler(BlockPool(64), scheduler.config))
     assert len(expected) == 4 + 4 + 5 * 3 + 1 + 6
     assert_same_answers(tokens(runner, scheduler), expected)
 
@@ -201,7 +204,7 @@ def test_penalties_neither_wait_for_the_host_nor_sample_twice(tiny_model, monkey
 
 
 def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
-    how = SamplingParams(9, answered=1, stop_token_ids=frozenset([3]), **PENALISED)
+    how = SamplingParams(9, num_resumed_tokens=1, stop_token_ids=frozenset([3]), **PENALISED)
     first, second, third = (Request("", [n, 4, 5], how, None) for n in range(3))
     state = LogitsState(2, 8, Stream(DEVICE))
     assert state.update([first, second]) == {first: 0, second: 1}
@@ -328,7 +331,7 @@ async def test_blocks_cross_through_the_host_or_in_sealed_staging(pools):
     source, target = pools
     async with target.of([0, 5]).writing() as (buffer,):
         buffer[:] = (await source.of([3, 1]).read())[0]
-    staging, packed = target.of([2]).blank(), await source.of([4]).pack(b"the seal")
+    staging, packed = target.of([2]).empty_staging(), await source.of([4]).pack(b"the seal")
     staging[:] = packed
     if GPUS:
         torch.cuda.synchronize()

@@ -16,7 +16,8 @@ from model_engine.sampling.gpu_logits import LogitsState
 from model_engine.sampling.rows import SampleRow
 from model_engine.sampling.sampler import uniform
 from serving_core.logits.processors import LogitsProcessor
-from serving_core.request import Request, SamplingParams
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 from tests.support.devices import BFLOAT16, DEVICE, assert_near
 from tests.support.ragged import MIXED, Nth, Ragged, triton, uploaded

@@ -13,8 +13,8 @@ from proxy.http import sse
 from proxy.http.sse import GenerationResponse
 from proxy.processing.output_processor import OutputDelta, OutputProcessor
 from proxy.processing.served_model import ModelOverrides, ServedModel
-from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.validation import Capacity
 from tests.support.sentencepiece import sentencepiece_tokenizer
 from tests.support.tiny import TEMPLATE, byte_tokenizer
 

@@ -27,7 +27,7 @@ async def busy_worker(front, start_worker, name):
     job = pb.EngineRequest(prompt=[9] * 4, sampling=pb.SamplingParams(max_tokens=4))
     pairing = pb.Pairing(worker_id=name, fingerprint=worker.info.fingerprint)
     stub = stubs.DecodeStub(front.cluster.channels.to(name, worker.info.address))
-    worker.other_call = stub.Generate(pb.GenerateRequest(pairing=pairing, job=job))
+    worker.other_call = stub.Generate(pb.GenerateRequest(pairing=pairing, engine_request=job))
     await until(lambda: worker.scheduler.running)
     await front.meet(worker)
     return worker

@@ -25,9 +25,9 @@ from proxy.processing.served_model import ModelOverrides, ServedModel
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import Mirror
-from serving_core.request import Capacity
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.slo import SLO
+from serving_core.validation import Capacity
 from tests.support.fake_runner import expected_answer
 from tests.support.replies import body_of, events_of
 from tests.support.tiny import END, TEMPLATE, byte_tokenizer

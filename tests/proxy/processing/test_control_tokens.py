@@ -16,7 +16,7 @@ from proxy.api.openai.to_request import to_request
 from proxy.api.openai.tokenize_routes import tokenize
 from proxy.errors import ApiError
 from proxy.processing.tool_parser import HERMES
-from serving_core.request import Capacity
+from serving_core.validation import Capacity
 from tests.support.chat_models import call, chat_model, order_of, prompt_ids, said, served, tool
 from tests.support.tiny import END, byte_tokenizer
 

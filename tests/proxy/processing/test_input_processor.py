@@ -11,16 +11,16 @@ from proxy.errors import ApiError
 from proxy.processing import input_processor, tokenizer
 from proxy.processing.grammar_fallback import with_checked_grammar
 from proxy.processing.tool_parser import HERMES
-from serving_core.logits.grammar import Grammars
-from serving_core.request import Capacity
+from serving_core.logits.grammar import GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.convert import sampling_from
+from serving_core.validation import Capacity
 from tests.support.chat_models import CONTEXT, chat_model, order_of, prompt_ids, said, tool
 from tests.support.tiny import END, byte_tokenizer
 
 HELLO = [said("user", "Hi")]
 MODEL = chat_model()
-GRAMMARS = Grammars(pb.TextModel(tokenizer_json=byte_tokenizer().to_str(), end_token_ids=[END]), END + 1)
+GRAMMARS = GrammarCompiler(pb.TextModel(tokenizer_json=byte_tokenizer().to_str(), end_token_ids=[END]), END + 1)
 LONG_TOKEN = "-" * 1000
 
 

@@ -18,7 +18,7 @@ from proxy.processing.request import ReasoningConfig, ToolConfig
 from proxy.processing.structured_output import build_constraint
 from proxy.processing.tokenizer import Tokenizer
 from proxy.processing.tool_parser import HERMES, LLAMA_3, MISTRAL
-from serving_core.logits.grammar import Grammars
+from serving_core.logits.grammar import GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.tiny import END, byte_tokenizer
 
@@ -36,7 +36,7 @@ class Model:
         tokenizer = byte_tokenizer()
         tokenizer.add_tokens(markers)
         self.text, self.vocab = pb.TextModel(tokenizer_json=tokenizer.to_str(), end_token_ids=[END]), 300
-        self.tokenizer, self.grammars = Tokenizer(self.text), Grammars(self.text, self.vocab)
+        self.tokenizer, self.grammars = Tokenizer(self.text), GrammarCompiler(self.text, self.vocab)
 
     def matcher(self, tool_config=None, reasoning_config=None, **fields):
         output = to_structured_output(Completion(prompt="x", **fields))

@@ -12,8 +12,8 @@ from proxy.monitoring.cluster_status import describe_workers
 from serving_core.directory import in_redis, redis_keys
 from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.release import Release, ReleaseRecord, check_label
+from serving_core.directory.release_check import ReleaseCheck
 from serving_core.directory.reporter import Reporter
-from serving_core.directory.standing import Standing
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import OPEN, ClusterAuth
@@ -45,7 +45,7 @@ def worker(redis_server, start_worker):
     async def start(name, weights, release="", auth=OPEN):
         worker = await start_worker(name, weights=weights)
         worker.info.release = release
-        worker.standing = Standing(worker.info, redis_server.url, auth)
+        worker.standing = ReleaseCheck(worker.info, redis_server.url, auth)
         reporter = Reporter(worker.info, worker.service, RedisDirectory(redis_server.url))
         async with running(reporter.run()), running(worker.standing.run()):
             yield worker

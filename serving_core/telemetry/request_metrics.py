@@ -9,7 +9,7 @@ SECONDS = [round(step * 10**power, 4) for power in range(-3, 3) for step in (1, 
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
-class Meters:
+class RequestMetrics:
     def __init__(self, model: str, engine: str) -> None:
         disable_created_metrics()  # they would double the number of counters' series
         self.registry, self.labels = CollectorRegistry(), {"model_name": model, "engine": engine}
@@ -50,10 +50,10 @@ class _Answer:
     tokens: int = 1
 
 
-class Stopwatch:
+class RequestTimer:
     """Times one request into the meters. As in vLLM, each choice counts as a request."""
 
-    def __init__(self, meters: Meters, arrived_at: float) -> None:
+    def __init__(self, meters: RequestMetrics, arrived_at: float) -> None:
         self.arrived_at, self.tokens = arrived_at, 0
         self.worst_tpot_s = 0.0  # of the answers that have ended
         self._meters, self._open = meters, dict[int, _Answer]()

@@ -83,9 +83,9 @@ def _mask_s(request: Request) -> float:
 def _needs_a_mask(request: Request) -> bool:
     """For its next draw. An answer's first mask was made with the grammar."""
     assert request.logits_processor
-    being_sampled = request.num_in_flight_tokens >= request.pending
-    generated = request.generated + being_sampled
-    is_first = not generated and not request.sampling.answered
+    being_sampled = request.num_in_flight_tokens >= request.num_uncomputed_tokens
+    generated = request.num_output_tokens + being_sampled
+    is_first = not generated and not request.sampling.num_resumed_tokens
     return (
         bool(request.num_schedulable_tokens) and not is_first and not request.logits_processor.has_mask_after(generated)
     )

@@ -1,7 +1,7 @@
 import fcntl
 import os
 
-from serving_core.telemetry.outlet import Outlet
+from serving_core.telemetry.log_writer import LogWriter
 from tests.support.waiting import wait_for
 
 
@@ -9,7 +9,7 @@ def test_lines_past_the_backlog_are_dropped_and_counted_once_the_reader_is_back(
     reading, writing = os.pipe()
     filling = os.write(writing, bytes(fcntl.fcntl(writing, fcntl.F_GETPIPE_SZ)))
     with os.fdopen(reading, "rb") as reader, os.fdopen(writing, "w") as writer:
-        stream = Outlet(backlog_bytes=30).wrap(writer)
+        stream = LogWriter(backlog_bytes=30).wrap(writer)
         for number in range(10, 100):
             print(number, file=stream)
         assert reader.read(filling + 30)[filling:].split() == [b"%d" % number for number in range(10, 20)]

@@ -14,7 +14,7 @@ _BACKLOG_BYTES = 4 << 20
 _PATIENCE_S = 0.5
 
 
-class Outlet:
+class LogWriter:
     """A thread that does the writing. What does not fit its backlog, or cannot be written, is dropped and counted."""
 
     def __init__(self, backlog_bytes: int = _BACKLOG_BYTES) -> None:
@@ -70,7 +70,7 @@ class Outlet:
 class _Stream(io.TextIOWrapper):
     """Each line is handed over as it ends. Only `flush` waits, so that a process's last words get out."""
 
-    def __init__(self, outlet: Outlet, original: TextIO) -> None:
+    def __init__(self, outlet: LogWriter, original: TextIO) -> None:
         super().__init__(_File(outlet, original.fileno()), original.encoding, "backslashreplace", line_buffering=True)
         self._outlet = outlet
         self._original = original  # collecting it would close the descriptor
@@ -83,7 +83,7 @@ class _Stream(io.TextIOWrapper):
 class _File(io.BufferedIOBase):
     name = "<outlet>"
 
-    def __init__(self, outlet: Outlet, descriptor: int) -> None:
+    def __init__(self, outlet: LogWriter, descriptor: int) -> None:
         self._outlet = outlet
         self._descriptor = descriptor
 

@@ -14,7 +14,7 @@ from serving_core.rpc.auth import ClusterAuth
 log = logging.getLogger(__name__)
 
 
-class Standing:
+class ReleaseCheck:
     """Holds a worker against the release in Redis. It also puts that release back into a Redis that has lost it."""
 
     def __init__(self, me: pb.WorkerInfo, url: str, auth: ClusterAuth) -> None:
