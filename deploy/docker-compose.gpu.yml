@@ -22,9 +22,11 @@ x-worker: &worker
   environment:
     BATON_DEVICE: cuda
     BATON_GPU_LOCKS: /gpu-locks
-    # NCCL knows a machine by its host name, and each container has its own. Between two machines it uses no NVLink.
+    # NCCL knows a machine by its host name, and each container has its own. So it would take each for another machine,
+    # and use sockets in place of NVLink. If several machines' containers form one cluster, give each machine its own id.
     NCCL_HOSTID: ${NCCL_HOSTID:-baton-compose}
     # It would pass these kinds of memory over an abstract socket, which does not reach another network namespace.
+    # With a transport other than nccl you may set them to 1, which NVLink SHARP needs for a worker's all-reduces.
     NCCL_CUMEM_ENABLE: ${NCCL_CUMEM_ENABLE:-0}
     NCCL_CUMEM_HOST_ENABLE: ${NCCL_CUMEM_HOST_ENABLE:-0}
     CUDA_VISIBLE_DEVICES:
@@ -36,6 +38,8 @@ x-worker: &worker
     NCCL_SOCKET_IFNAME:
 
 services:
+  check-env:
+    image: *image
   proxy:
     image: *image
     build:

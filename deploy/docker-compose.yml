@@ -35,6 +35,7 @@ x-cluster-environment: &cluster-environment
 x-worker: &worker
   <<: *baton
   depends_on:
+    check-env: {condition: service_completed_successfully}
     redis: {condition: service_healthy}
   networks:
     default:
@@ -96,7 +97,42 @@ x-worker: &worker
     HF_ENDPOINT:
     HF_HUB_OFFLINE:
 
+# Every variable that the Compose files read, made empty. For check-env these win over .env, so it gets no secret, and
+# a new value does not change its container. Some versions of Compose, such as 2.26, would replace the servers with it.
+x-known-variables: &known-variables [
+  BASE_IMAGE=, BATON_ADMIN_KEY=, BATON_ALLOWED_HOSTS=, BATON_ALLOWED_ORIGINS=, BATON_API_KEY=,
+  BATON_BEHIND_GATEWAY=, BATON_BLOCK_SIZE=, BATON_CHAT_TEMPLATE=, BATON_CLUSTER_CA=, BATON_CLUSTER_CERT=,
+  BATON_CLUSTER_KEY=, BATON_CLUSTER_SECRET=, BATON_CUDA_GRAPHS=, BATON_DECODE=, BATON_DECODE_PP=, BATON_DECODE_TP=,
+  BATON_DETERMINISTIC=, BATON_DEVICE=, BATON_DRAIN_TIMEOUT=, BATON_FINISH_TIMEOUT=, BATON_GPU_MEMORY_FRACTION=,
+  BATON_HOLD_TIMEOUT=, BATON_HOST=, BATON_KERNELS=, BATON_KV_BLOCKS=, BATON_KV_DTYPE=, BATON_KV_OFFLOAD_DIR=,
+  BATON_KV_OFFLOAD_GB=, BATON_LOAD_FORMAT=, BATON_LOG_FORMAT=, BATON_LOG_REQUESTS=, BATON_MAX_BATCH_SIZE=,
+  BATON_MAX_BATCH_TOKENS=, BATON_MAX_IN_FLIGHT=, BATON_MAX_MIXED_TOKENS=, BATON_MAX_MODEL_LEN=, BATON_MAX_WAITING=,
+  BATON_MEMORY_FRACTION=, BATON_MIN_DECODE=, BATON_MIN_PREFILL=, BATON_MODEL=, BATON_OTLP_TRACES_ENDPOINT=,
+  BATON_PIPELINE_BATCHES=, BATON_PORT=, BATON_PP=, BATON_PREFILL=, BATON_PREFILL_PP=, BATON_PREFILL_TP=,
+  BATON_QUANTIZE=, BATON_QUIET=, BATON_REASONING_PARSER=, BATON_REBALANCE=, BATON_REBALANCE_WINDOW=, BATON_REDIS=,
+  BATON_RELEASE=, BATON_SERVED_MODEL_NAME=, BATON_SHUTDOWN_TIMEOUT=, BATON_SLO_TPOT=, BATON_SLO_TTFT=,
+  BATON_SPECULATE=, BATON_SPLIT=, BATON_SSL_CERTFILE=, BATON_SSL_KEYFILE=, BATON_THREADS=, BATON_TOOL_CALL_PARSER=,
+  BATON_TP=, BATON_TRANSPORT=, BATON_TRUST_REMOTE_CODE=, BATON_UNIFIED=, BATON_UNIFIED_PP=, BATON_UNIFIED_TP=,
+  COMPOSE_ENV_FILES=, COMPOSE_FILE=, COMPOSE_PROFILES=, CPU_TORCH_INDEX=, CUDA_VISIBLE_DEVICES=, GRAFANA_IMAGE=,
+  GRAFANA_PASSWORD=, GRAFANA_PORT=, HF_ENDPOINT=, HF_HUB_OFFLINE=, HF_TOKEN=, HOST_FOLDER=, IMAGE=,
+  NCCL_CUMEM_ENABLE=, NCCL_CUMEM_HOST_ENABLE=, NCCL_DEBUG=, NCCL_HOSTID=, NCCL_P2P_LEVEL=, NCCL_SOCKET_IFNAME=,
+  PROMETHEUS_IMAGE=, REDIS_IMAGE=, REDIS_PASSWORD=, UCX_CHANNEL=, UCX_LOG_LEVEL=, UCX_NET_DEVICES=, UCX_TLS=,
+  VLLM_API_KEY=, WHEELS=, WORKER_CPUS=, WORKER_MEMORY=,
+  ]
+
 services:
+  # Compose drops a variable that this file does not name, so no server would ever see it. This container gets
+  # those lines of .env, and fails on a misspelt one as any `baton` command does. The servers wait for it.
+  check-env:
+    <<: *baton
+    restart: "no"
+    network_mode: none
+    entrypoint: [sh, -c, baton --help > /dev/null]
+    env_file:
+      - path: ${COMPOSE_ENV_FILES:-.env}
+        required: false
+    environment: *known-variables
+
   redis:
     <<: *confined
     image: ${REDIS_IMAGE:-redis:7.4-alpine}
@@ -129,8 +165,13 @@ services:
         CPU_TORCH_INDEX:
         UCX_CHANNEL:
     command: [proxy]
-    # So `down` stops the proxy first, and its last answers still have their workers.
-    depends_on: [redis, prefill, decode, unified]
+    depends_on:
+      check-env: {condition: service_completed_successfully}
+      redis: {condition: service_started}
+      # So `down` stops the proxy first, and its last answers still have their workers.
+      prefill: {condition: service_started}
+      decode: {condition: service_started}
+      unified: {condition: service_started}
     ports:
       - host_ip: ${BATON_HOST:-127.0.0.1}
         published: ${BATON_PORT:-8000}

@@ -1,9 +1,12 @@
 """What Compose makes of the files. scripts/check_compose.py runs them."""
 
+import json
 import os
 import re
 import shutil
+import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -32,7 +35,8 @@ def published(config):
 
 def test_the_example_gives_a_cluster_with_one_port_on_loopback(compose, monkeypatch):
     config = services(compose)
-    assert config.keys() == {"redis", "proxy", *POOLS} and [config[pool]["scale"] for pool in POOLS] == [1, 1, 0]
+    assert config.keys() == {"check-env", "redis", "proxy", *POOLS}
+    assert [config[pool]["scale"] for pool in POOLS] == [1, 1, 0]
     assert published(config) == {"proxy": [("127.0.0.1", "8000")]}
     for name in ("proxy", *POOLS):
         service = config[name]
@@ -87,6 +91,75 @@ def test_make_env_names_each_variable_that_compose_would_drop(tmp_path):
         run(tmp_path / "make-env")
     assert re.findall(r"BATON_\w+", str(refusal.value)) == ["BATON_APIKEY", "BATON_MAX_MODEL"]
     assert "hidden" not in str(refusal.value)
+
+
+def services_in(folder, compose, *flags, **variables):
+    """The services of a copy of the compose file in `folder`, whose `.env` Compose finds by itself."""
+    shutil.copy(DEPLOY / "docker-compose.yml", folder)
+    output = run(*compose, *flags, "config", "--format=json", variables=variables, cwd=folder)
+    return json.loads(output)["services"]
+
+
+def run_env_check(config):
+    """Run the command of the `check-env` service with its variables, on the Baton that is under test."""
+    service = config["check-env"]
+    variables = service["environment"] | {"PATH": f"{Path(sys.executable).parent}:{os.defpath}", "PYTHONPATH": ROOT}
+    run(*service["entrypoint"], variables=variables)
+
+
+def write_env(file, *lines):
+    secrets = [f"{name}=hidden" for name in SECRETS]
+    file.write_text("\r\n".join([*secrets, *lines]))
+
+
+def test_the_servers_wait_for_a_check_that_refuses_a_misspelt_variable(compose, tmp_path):
+    write_env(tmp_path / ".env", "export BATON_APIKEY='hidden'")
+    config = services_in(tmp_path, compose)
+    with pytest.raises(Refused, match=r"BATON_APIKEY is set.* Use BATON_API_KEY") as refusal:
+        run_env_check(config)
+    assert "hidden" not in str(refusal.value)
+    for name in ("proxy", *POOLS):
+        assert config[name]["depends_on"]["check-env"]["condition"] == "service_completed_successfully"
+
+
+def test_the_check_passes_a_variable_of_the_users_own(compose, tmp_path):
+    write_env(tmp_path / ".env", "BATON_OWN_NOTE=1", "BATON_DECODE_TP=2")
+    config = services_in(tmp_path, compose)
+    assert config["check-env"]["environment"]["BATON_OWN_NOTE"] == "1"
+    run_env_check(config)
+
+
+def test_the_check_needs_no_env_file(compose, tmp_path):
+    run_env_check(services_in(tmp_path, compose, **dict.fromkeys(SECRETS, "from-the-shell")))
+
+
+def test_the_check_reads_another_env_file_that_names_itself(compose, tmp_path):
+    write_env(tmp_path / ".env", "BATON_MODLE=unused")
+    write_env(tmp_path / "prod.env", "COMPOSE_ENV_FILES=prod.env", "BATON_SLO_TFTT=9")
+    with pytest.raises(Refused, match="Use BATON_SLO_TTFT"):
+        run_env_check(services_in(tmp_path, compose, "--env-file=prod.env"))
+
+
+def test_the_check_has_no_network_and_no_value_of_a_secret_or_a_setting(compose, tmp_path):
+    text = (DEPLOY / "docker-compose.yml").read_text() + (DEPLOY / "docker-compose.gpu.yml").read_text()
+    interpolated = re.findall(r"(?<!\$)\$\{(\w+)", text)
+    passed_on = re.findall(r"(?m)^ +([A-Z0-9_]+): *(?:#.*)?$", text)
+    names = {*interpolated, *passed_on, "BATON_REDIS"} - {"COMPOSE_ENV_FILES"}
+    (tmp_path / "all.env").write_text("".join(f"{name}=hidden\n" for name in names))
+    write_env(tmp_path / "other.env", "COMPOSE_ENV_FILES=all.env")  # as "hidden" is no valid port or size
+    service = services_in(tmp_path, compose, "--env-file=other.env")["check-env"]
+    seen = {name for name, value in service["environment"].items() if value}
+    vllm_names = re.findall(r"BATON_\w+", text.partition("# vLLM's names")[2].partition("HF_TOKEN")[0])
+    assert seen == set(vllm_names)  # which the check must see, to refuse them
+    assert service["network_mode"] == "none"
+
+
+def test_a_variable_of_the_proxy_changes_no_other_container(compose, tmp_path):
+    write_env(tmp_path / ".env")
+    before = services_in(tmp_path, compose)
+    write_env(tmp_path / ".env", "BATON_SLO_TTFT=900")
+    after = services_in(tmp_path, compose)
+    assert {name for name in before if before[name] != after[name]} == {"proxy"}
 
 
 def test_each_of_the_example_s_secrets_is_refused(compose):
@@ -159,6 +232,7 @@ def test_a_host_folder_has_the_same_path_inside(compose):
 def test_the_gpu_file_has_workers_share_their_locks_and_namespaces(compose, monkeypatch):
     config = services(compose, *WITH_GPUS, BATON_KV_DTYPE="bfloat16")
     assert config["proxy"]["build"]["args"]["DEVICE"] == "cuda" and "pid" not in config["proxy"]
+    assert config["check-env"]["image"] == config["proxy"]["image"]  # the one image that is built
     for worker in map(config.get, POOLS):
         settings = settings_from(worker["command"], worker["environment"], monkeypatch)
         mounts = {volume["target"]: volume["source"] for volume in worker["volumes"]}
