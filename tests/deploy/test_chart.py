@@ -130,6 +130,32 @@ def test_a_pod_has_a_gpu_for_each_rank():
     assert gpus(render({"flags": {"tp": 4}})) == [None, None]
 
 
+NEW_POD_FIRST = {"maxSurge": 1, "maxUnavailable": 0}
+OLD_POD_FIRST = {"maxSurge": 0, "maxUnavailable": 1}
+ONE_UNIFIED = {"prefill": {"replicas": 0}, "decode": {"replicas": 0}, "unified": {"replicas": 1}}
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({}, NEW_POD_FIRST),
+        (SCALED, NEW_POD_FIRST),
+        ({"pools": ONE_UNIFIED}, NEW_POD_FIRST),
+        ({"pools": {"decode": {"replicas": 2}}}, OLD_POD_FIRST),
+        ({"allowUpgradeOutage": True}, OLD_POD_FIRST),
+    ],
+    ids=["one of each", "autoscaled from one", "one unified", "a second pod", "outage allowed"],
+)
+def test_an_upgrade_on_gpus_leaves_a_worker_serving_unless_told_otherwise(values, expected):
+    objects = render(values, ON_GPUS)
+    strategies = [
+        each["spec"]["strategy"]["rollingUpdate"]
+        for (kind, name), each in objects.items()
+        if kind == "Deployment" and name not in ("baton-proxy", "baton-redis")
+    ]
+    assert strategies and all(strategy == expected for strategy in strategies)
+
+
 def test_each_selector_finds_its_own_pods_and_no_others():
     objects, other = render(EVERYTHING), render(EVERYTHING, release="other")
     pods = {name: each["spec"]["template"] for (kind, name), each in (objects | other).items() if kind == "Deployment"}

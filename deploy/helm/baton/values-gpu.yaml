@@ -7,7 +7,8 @@ workers:
   resources:
     limits: {cpu: 4, memory: 32Gi}
   sharedMemory: 8Gi
-  # A new pod would wait for ever if no GPU were spare, so an old one goes first.
+  # A new pod would wait for ever if no GPU were spare, so one old pod of each pool drains and goes first.
+  # Where that would leave no worker, the chart keeps the old pods: see `allowUpgradeOutage` in values.yaml.
   rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

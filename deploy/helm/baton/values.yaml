@@ -52,11 +52,13 @@ workers:
   rdma: {count: 0, resource: rdma/hca}
   sharedMemory: 1Gi
   # Share the node's PID and IPC namespaces, which CUDA IPC between pods needs, and tell NCCL which pods share a node.
+  # That sets NCCL_HOSTID to the node's name, and NCCL_CUMEM_ENABLE and NCCL_CUMEM_HOST_ENABLE to 0, unless `env` has them.
   hostNamespaces: false
   # A ReadWriteMany claim for models, their digests and compiled kernels. Without one, each new pod makes its own.
   cacheClaim: ""
   # How long a download and a load may take.
   startupSeconds: 1800
+  # How an upgrade replaces a pool's pods. See also `allowUpgradeOutage`.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   runtimeClassName: ""
   podAnnotations: {}
@@ -70,6 +72,10 @@ pools:
   decode: {replicas: 1, maxReplicas: 8}
   unified: {replicas: 0}
 
+# Where no pool has more than one pod, an old pod stays until its replacement is ready, whatever `rollingUpdate` says.
+# On GPUs that takes a spare one. With `true`, `rollingUpdate` holds there too, and may leave no worker for a while.
+allowUpgradeOutage: false
+
 redis:
   # A Redis of your own, in place of the chart's: rediss://:$(REDIS_PASSWORD)@HOST:6379. Kubernetes fills in the $().
   url: ""
@@ -82,6 +88,7 @@ redis:
   tolerations: []
   affinity: {}
 
+# Workers take any port from other workers, gRPC from proxies, and metrics from `scrapers`. Redis takes only Baton.
 networkPolicy:
   enabled: true
   # Who may call the proxy, as NetworkPolicy peers. Empty: anyone who has a key.

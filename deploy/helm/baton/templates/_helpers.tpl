@@ -155,6 +155,16 @@ spec:
       {{- include "baton.selector" . | nindent 6 }}
 {{- end }}
 
+{{/*
+Not empty if each old worker must stay until its replacement is ready. All pools are upgraded at the same time, so
+where none has a second pod, stopping an old pod of each first would leave no worker.
+*/}}
+{{- define "baton.keepsLastWorkers" -}}
+{{- $largest := 0 }}
+{{- range .Values.pools }}{{ $largest = max $largest .replicas }}{{ end }}
+{{- if and (le $largest 1) (not .Values.allowUpgradeOutage) }}true{{ end }}
+{{- end }}
+
 {{/* The proxy's flags, as JSON. */}}
 {{- define "baton.proxyFlags" -}}
 {{- mergeOverwrite (dict "host" "0.0.0.0") (deepCopy .Values.flags) .Values.proxy.flags | toJson }}

@@ -22,7 +22,11 @@ spec:
   {{- end }}
   progressDeadlineSeconds: {{ add $pool.startupSeconds 600 }}
   strategy:
+    {{- if include "baton.keepsLastWorkers" $ }}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- else }}
     rollingUpdate: {{ toJson $pool.rollingUpdate }}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "baton.selector" (list $ "worker" $role) | nindent 6 }}
