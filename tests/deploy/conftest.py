@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from scripts.check_compose import find_compose
+from scripts.compose_check.docker import find_compose
 from tests.deploy.tools import ROOT
 
 

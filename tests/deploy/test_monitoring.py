@@ -9,7 +9,7 @@ import httpx
 import pytest
 import yaml
 
-from scripts.check_compose import dashboard_queries
+from scripts.compose_check.dashboard import dashboard_queries
 from tests.deploy.tools import CHART, DEPLOY, Refused, render, run, services
 from tests.support.cluster import Cluster, Process
 from tests.support.waiting import free_port, wait_for
