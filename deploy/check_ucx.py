@@ -7,10 +7,12 @@ import sys
 import ucxx
 
 
-async def check() -> str | None:
+async def find_fault() -> str | None:
+    """The error to exit with, or None if this UCX will do."""
     ucxx.init({"TLS": "^sm", "NET_DEVICES": "lo"})
     version = ".".join(map(str, ucxx.get_ucx_version()))
-    components = re.findall(r"(?m)^#\s+component \d+\s+:\s+(\S+)", ucxx.core._get_ctx().context.info)
+    description = ucxx.core._get_ctx().context.info  # has a line such as "# component 3 : ib" for each module
+    components = re.findall(r"(?m)^#\s+component \d+\s+:\s+(\S+)", description)
     print(f"UCX {version} has {', '.join(components)}")
     if "ib" not in components:
         return f"error: ucxx has loaded a UCX {version} with no RDMA. Is another in BASE_IMAGE's LD_LIBRARY_PATH?"
@@ -23,4 +25,4 @@ async def check() -> str | None:
 
 
 if __name__ == "__main__":
-    sys.exit(asyncio.run(check()))
+    sys.exit(asyncio.run(find_fault()))

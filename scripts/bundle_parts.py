@@ -20,8 +20,10 @@ from pathlib import Path
 
 _MANIFEST = "manifest.json"
 _STAMP = ".unpacked"
-_BLOCKS_A_PART = 4  # of uncompressed data, so a part is filled to within a quarter at the worst
-_HEADROOM = 1 / 64  # of a part, for the manifest and the zip file's index
+# Before compression a block is a quarter of a part's size, so each part but the last ends up about 3/4 full or more.
+_BLOCKS_PER_PART = 4
+# The share of a part that is kept for the manifest and the zip file's index.
+_HEADROOM = 1 / 64
 
 
 class BundleError(Exception):
@@ -54,11 +56,11 @@ def find_parts(bundle: Path) -> list[Path]:
 def write_parts(layers: Mapping[str, Path], bundle: Path, part_bytes: int, python: str) -> Manifest:
     """Replaces the bundle's parts. The layers fill them in the order given."""
     room_bytes = int(part_bytes * (1 - _HEADROOM))
-    contents: dict[str, dict[str, bytes]] = {}
+    contents: dict[str, dict[str, bytes]] = {}  # for each part, its blocks by their SHA-256
     manifest = Manifest(python, {layer: [] for layer in layers})
     free_bytes = 0
     for layer, folder in layers.items():
-        for data in _compress(folder, part_bytes // _BLOCKS_A_PART):
+        for data in _compress(folder, part_bytes // _BLOCKS_PER_PART):
             if len(data) > free_bytes:
                 part = f"part-{len(contents) + 1:02}"
                 contents[part] = {}
@@ -67,7 +69,11 @@ def write_parts(layers: Mapping[str, Path], bundle: Path, part_bytes: int, pytho
             manifest.layers[layer].append(block)
             contents[part][block.sha256] = data
             free_bytes -= len(data)
+    _replace_parts(bundle, manifest, contents)
+    return manifest
 
+
+def _replace_parts(bundle: Path, manifest: Manifest, contents: Mapping[str, Mapping[str, bytes]]) -> None:
     bundle.mkdir(parents=True, exist_ok=True)
     for old in find_parts(bundle):
         old.unlink()
@@ -76,7 +82,6 @@ def write_parts(layers: Mapping[str, Path], bundle: Path, part_bytes: int, pytho
             archive.writestr(_MANIFEST, json.dumps(dataclasses.asdict(manifest)))
             for name, data in blocks.items():
                 archive.writestr(name, data)
-    return manifest
 
 
 def read_manifest(bundle: Path) -> Manifest:
@@ -87,7 +92,9 @@ def read_manifest(bundle: Path) -> Manifest:
         if _read(other, _MANIFEST) != text:
             raise BundleError(f"{first} and {other} come from different runs of `make gpu-bundle`. Copy both again.")
     fields = json.loads(text)
-    layers = {layer: [Block(**block) for block in blocks] for layer, blocks in fields["layers"].items()}
+    layers = {}
+    for layer, blocks in fields["layers"].items():
+        layers[layer] = [Block(**block) for block in blocks]
     return Manifest(fields["python"], layers)
 
 
@@ -117,7 +124,8 @@ def _compress(folder: Path, block_bytes: int) -> list[bytes]:
         with tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
             archive.add(folder, ".")
         file.seek(0)
-        return list(pool.map(lzma.compress, iter(lambda: file.read(block_bytes), b"")))
+        blocks = iter(lambda: file.read(block_bytes), b"")
+        return list(pool.map(lzma.compress, blocks))
 
 
 def _decompress(bundle: Path, block: Block) -> bytes:

@@ -32,15 +32,20 @@ LC_ALL=C exec "$redis/ld-linux-x86-64.so.2" --library-path "$redis" "$redis/redi
 def install(section: dict[str, Any], target: Path, *options: str) -> None:
     """Unpacks a section's wheels, as built for the other machine, into `target`."""
     machine = RECIPE["machine"]
-    newest_glibc = int(machine["glibc"].split(".")[1])
-    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, newest_glibc + 1))]
+    newest_glibc_minor = int(machine["glibc"].split(".")[1])
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(17, newest_glibc_minor + 1))]
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--only-binary=:all:"]
     command += [f"--target={target}", f"--python-version={machine['python']}"]
     command += ["--ignore-requires-python"]  # pip checks that against this Python, not the one named
     command += [f"--platform={tag}_x86_64" for tag in tags]
-    if subprocess.run([*command, *options, *section["packages"]]).returncode:
+    pip = subprocess.run([*command, *options, *section["packages"]])
+    if pip.returncode != 0:
         raise BundleError("pip could not fetch the packages of scripts/gpu_bundle.toml. Its own message is above.")
-    for pattern in section["leave_out"]:
+    _delete_matches(target, section["leave_out"])
+
+
+def _delete_matches(target: Path, patterns: list[str]) -> None:
+    for pattern in patterns:
         for path in list(target.glob(pattern)):
             if path.is_dir():
                 shutil.rmtree(path)
@@ -74,7 +79,7 @@ def copy_model(layer: Path, with_weights: bool) -> None:
 
 
 def pack(part_bytes: int) -> Manifest:
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if sys.platform != "linux" or platform.machine() != "x86_64":
         raise BundleError(
             f"The bundle takes this machine's Redis, so make it on x86-64 Linux, not {platform.platform()}."
         )

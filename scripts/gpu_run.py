@@ -35,24 +35,29 @@ def unpack_layers(bundle: Path) -> set[str]:
         if not missing:
             ready.add(layer)
             continue
-        lack = f"The bundle lacks {contents}. Copy {', '.join(missing)} to {bundle}."
+        message = f"The bundle lacks {contents}. Copy {', '.join(missing)} to {bundle}."
         if layer == "baton":
-            raise BundleError(lack)
-        print(f"note: {lack}", file=sys.stderr)
+            raise BundleError(message)
+        print(f"note: {message}", file=sys.stderr)
     return ready
 
 
 def environment(bundle: Path) -> dict[str, str]:
+    """This process's variables, with the checkout and the bundle's unpacked layers first on each path."""
     env = dict(os.environ)
 
     def prepend(name: str, folder: Path) -> None:
-        env[name] = os.pathsep.join(filter(None, [str(folder), env.get(name)]))
+        if env.get(name):
+            env[name] = f"{folder}{os.pathsep}{env[name]}"
+        else:
+            env[name] = str(folder)
 
     if find_parts(bundle):
         ready = unpack_layers(bundle)
         prepend("PYTHONPATH", bundle / "baton" / "site")
         prepend("PATH", bundle / "baton" / "bin")
-        env["HF_HUB_CACHE"] = str(bundle / ("weights" if "weights" in ready else "baton") / "hub")
+        model_layer = "weights" if "weights" in ready else "baton"  # the latter has all but the weights
+        env["HF_HUB_CACHE"] = str(bundle / model_layer / "hub")
         env["HF_HUB_OFFLINE"] = "1"
         if "vllm" in ready:
             env["GPU_BUNDLE_VLLM"] = str(bundle / "vllm")
