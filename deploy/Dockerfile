@@ -3,11 +3,14 @@
 #   docker build -f deploy/Dockerfile -t baton:cuda --build-arg DEVICE=cuda .
 
 # Any glibc image whose python3 is 3.11 or later and has venv. torch's wheels bring CUDA and NCCL themselves.
+# For cuda it also needs Python's headers, and gcc or apt. If it has a UCX on the loader's path and the build adds
+# none, ucxx takes that one, so it must be of version 1.19 to 1.21.
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS dependencies
+# cpu, or cuda: PyPI's torch, gcc for Triton, and UCX and libibverbs for RDMA. Both get the `otel` extra.
 ARG DEVICE=cpu
-# A folder of the build context. If it holds wheels, nothing is downloaded.
+# deploy/wheels, a folder within it, or a `wheel*` at the checkout's top. If it holds wheels, nothing is downloaded.
 ARG WHEELS=deploy/wheels
 # Where the CPU image gets torch. PyPI's build brings several GB of CUDA libraries.
 ARG CPU_TORCH_INDEX=https://download.pytorch.org/whl/cpu
