@@ -104,7 +104,8 @@ COPY deploy/healthcheck.py /opt/baton/
 USER 10001:10001
 WORKDIR /home/baton
 # The CPU kernels, for this machine's processor. On another kind, a worker compiles its own when it starts.
-RUN [ "$DEVICE" = cuda ] || python -c 'from model_engine.kernels.cpu import team; team.compiled_work(compile_here=True)'
+RUN [ "$DEVICE" = cuda ] \
+    || python -c 'from model_engine.kernels.cpu.thread_pool import compiled_work; compiled_work(compile_here=True)'
 EXPOSE 8000
 ENTRYPOINT ["baton"]
 # It starts once it has BATON_API_KEY, or BATON_PUBLISHED_HOST says that the port is published only on loopback.

@@ -1,6 +1,7 @@
 """What the Dockerfile's variables and steps do, tried without a Docker engine."""
 
 import importlib.metadata
+import inspect
 import os
 import re
 import subprocess
@@ -108,3 +109,9 @@ def test_each_file_that_the_image_copies_reaches_the_builder():
     copied = set(re.findall(r"(?m)^COPY (deploy/\S+)", DOCKERFILE))
     allowed = {line[1:] for line in (ROOT / ".dockerignore").read_text().splitlines() if line.startswith("!")}
     assert copied and copied <= allowed
+
+
+def test_the_build_compiles_the_cpu_kernels_by_a_function_that_exists():
+    module, name = re.search(r"python -c 'from ([\w.]+) import (\w+); \2\(compile_here=True\)'", DOCKERFILE).groups()
+    function = getattr(importlib.import_module(module), name)
+    assert "compile_here" in inspect.signature(function).parameters
