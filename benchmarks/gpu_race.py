@@ -1,21 +1,22 @@
-"""Races Baton against vLLM on one GPU, through HTTP, with random weights. docs/performance.md has the method."""
+"""Races Baton against vLLM on one GPU, through HTTP, with random weights. docs/gpu-race.md has the method."""
 
 import json
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, get_args
+from typing import Annotated, Any, get_args
 
 import typer
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from baton.settings import DEFAULT_MODEL, TransportName
+from harness.command_line import check_names, fail, interrupt_on_stop_signals
+from harness.server_process import STOP_S
 from race import records, servers
 from race.course import Course
 from race.report import print_report
@@ -26,7 +27,7 @@ from race.workloads import HAND_OFF, WORKLOADS, Workload
 PARTS = ["baton", "vllm", "handoff", "deterministic", "baton-start", "vllm-start"]
 _DETERMINISTIC_WORKLOADS = ["single", "batch32", "short256", "prefill4k", "prefill32k", "serving"]
 _FOLDER = Path(__file__).resolve().parents[1] / ".gpu-race"
-_RESERVE_S = servers.STOP_S + 4  # and for this program's imports and its report
+_RESERVE_S = STOP_S + 4  # and for this program's imports and its report
 
 
 @dataclass(frozen=True)
@@ -110,14 +111,11 @@ def read_records(file: Path) -> list[records.Record]:
         fail(str(error))
 
 
-def fail(message: str) -> NoReturn:
-    sys.exit(f"error: {message}")
-
-
-def check_names(kind: str, names: Sequence[str], known: Collection[str]) -> None:
-    for name in names:
-        if name not in known:
-            fail(f"There is no {kind} {name!r}. Choose from: {', '.join(known)}.")
+def find_python(name: str) -> str:
+    path = shutil.which(name)
+    if not path:
+        fail(f"--vllm-python {name} is no program. Name the python of an environment that has vLLM.")
+    return str(Path(path).absolute())
 
 
 def main(
@@ -146,19 +144,16 @@ def main(
     check_names("shape", [shape], SHAPES)
     check_names("workload", workload or [], WORKLOADS)
     check_names("transport", transport or [], get_args(TransportName))
-    if vllm_python and not shutil.which(vllm_python):
-        fail(f"--vllm-python {vllm_python} is no program. Name the python of an environment that has vLLM.")
     plan = Plan(
         parts=parts or PARTS,
         workloads=workload,
         transports=transport or ["auto"],
         baton_flags=[f"--device={'cpu' if rehearse else 'cuda'}", *shlex.split(baton_flags)],
         vllm_flags=shlex.split(vllm_flags),
-        vllm_python=vllm_python and str(Path(shutil.which(vllm_python) or "").absolute()),
+        vllm_python=find_python(vllm_python) if vllm_python else None,
         rehearse=rehearse,
     )
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)  # so that the running server is ended too
+    interrupt_on_stop_signals()
     figures = folder.resolve() / "figures.jsonl"
     complete = race(plan, shape, figures, deadline_s)
     print_report(read_records(figures))

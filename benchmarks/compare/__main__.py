@@ -1,12 +1,10 @@
 """The commands behind `make compare-install` and `make compare`. docs/performance.md has the method."""
 
 import contextlib
-import signal
-import sys
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
@@ -15,6 +13,7 @@ from compare.report import print_report
 from compare.servers import SERVER_NAMES, describe_machine, is_baton, server_named
 from compare.turns import Record, RunningServer, Turn, plan_turns, read_latest, take_turns
 from compare.workloads import WORKLOADS
+from harness.command_line import check_names, fail, interrupt_on_stop_signals
 from harness.server_process import Failure, Server, running
 
 DEFAULT_SERVERS = ["llama-64", "vllm", "vllm-64", "vllm-32", "baton-split", "baton-unified"]
@@ -22,7 +21,6 @@ DEFAULT_SERVERS = ["llama-64", "vllm", "vllm-64", "vllm-32", "baton-split", "bat
 _DEFAULT_PEERS = Path.home() / ".cache" / "baton" / "peers"
 _DEFAULT_FOLDER = Path(__file__).resolve().parents[2] / ".compare"
 _START_LIMIT_S = 1800  # vLLM's first start compiles for minutes, so this only ends a hang
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 PeersOption = Annotated[Path, typer.Option(help="Where the peers are installed.")]
 FolderOption = Annotated[Path, typer.Option(help="Where figures.jsonl and the servers' logs go.")]
@@ -36,7 +34,7 @@ def install_command(peers: PeersOption = _DEFAULT_PEERS) -> None:
     try:
         install(Peers(peers.resolve()))
     except (InstallError, OSError) as error:
-        _fail(str(error))
+        fail(str(error))
     print(f"The peers are in {peers}.")
 
 
@@ -72,11 +70,11 @@ def run_command(
         _check_resumable(file, resume)
 
     budget_s = None if minutes is None else 60 * minutes
-    _interrupt_on_stop_signals()
+    interrupt_on_stop_signals()
     try:
         _race(_turns_left(planned, file), Peers(peers.resolve()), file, budget_s, wait_for)
     except (Failure, InstallError, OSError) as error:
-        _fail(str(error))
+        fail(str(error))
     except KeyboardInterrupt:
         print("\nInterrupted. The servers have been ended.")
 
@@ -85,7 +83,7 @@ def run_command(
         print(f"\nThe figures are in {file}.", flush=True)
     left = _turns_left(planned, file)
     if left:
-        _fail(f"{len(left)} of {len(planned)} turns have no figures. Add --resume to take them.")
+        fail(f"{len(left)} of {len(planned)} turns have no figures. Add --resume to take them.")
 
 
 @app.command("report")
@@ -96,16 +94,16 @@ def report_command(folder: FolderOption = _DEFAULT_FOLDER) -> None:
 
 def choose_workloads(servers: Sequence[str], allowed: Sequence[str]) -> dict[str, list[str]]:
     """The workloads of each server, from arguments like `vllm` and `vllm:batch,chat`."""
-    _check_names("workload", allowed, WORKLOADS)
+    check_names("workload", allowed, WORKLOADS)
     workloads_by_server: dict[str, list[str]] = {}
     for argument in servers:
         name, _, listed = argument.partition(":")
         own = listed.split(",") if listed else allowed
-        _check_names("server", [name], SERVER_NAMES)
-        _check_names("workload", own, WORKLOADS)
+        check_names("server", [name], SERVER_NAMES)
+        check_names("workload", own, WORKLOADS)
         workloads_by_server.setdefault(name, []).extend(each for each in own if each in allowed)
     if not any(workloads_by_server.values()):
-        _fail(f"None of these servers takes {' or '.join(allowed)}, so there is nothing to run.")
+        fail(f"None of these servers takes {' or '.join(allowed)}, so there is nothing to run.")
     return workloads_by_server
 
 
@@ -147,40 +145,18 @@ def _turns_left(planned: Sequence[Turn], file: Path) -> list[Turn]:
 
 def _check_resumable(file: Path, resume: bool) -> None:
     if not resume:
-        _fail(f"{file} has an earlier race. Add --resume, name another --folder, or remove it.")
+        fail(f"{file} has an earlier race. Add --resume, name another --folder, or remove it.")
     machine = describe_machine()
     for record in _read(file):
         if record.machine != machine:
-            _fail(f"{file} is from {record.machine}, and this is {machine}. Name another --folder.")
-
-
-def _interrupt_on_stop_signals() -> None:
-    """The first raises `KeyboardInterrupt`. Later ones are ignored, so that every server is ended."""
-
-    def interrupt(*_: object) -> None:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
-
-    for number in _STOP_SIGNALS:
-        signal.signal(number, interrupt)
+            fail(f"{file} is from {record.machine}, and this is {machine}. Name another --folder.")
 
 
 def _read(file: Path) -> list[Record]:
     try:
         return read_latest(file)
     except (OSError, ValueError) as error:
-        _fail(str(error))
-
-
-def _check_names(kind: str, names: Iterable[str], known: Collection[str]) -> None:
-    for name in names:
-        if name not in known:
-            _fail(f"There is no {kind} {name!r}. Choose from: {', '.join(known)}.")
-
-
-def _fail(message: str) -> NoReturn:
-    sys.exit(f"error: {message}")
+        fail(str(error))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from pool_tuner.workload import Call, Span
 
 from harness.server_process import Failure
 from pool_tuner.bench.client import Client, Dialect
+from pool_tuner.workloads.workload import PromptSegment, Turn
 
 _REQUEST_TIMEOUT_S = 600
 
@@ -49,8 +50,8 @@ class Completions:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        call = Call((Span(0, len(prompt)),), Span(0, output_len))
-        outcome, answer = await self._client.send(call, orjson.dumps(body))
+        turn = Turn((PromptSegment(0, len(prompt)),), PromptSegment(0, output_len))
+        outcome, answer = await self._client.send(turn, orjson.dumps(body))
         if outcome.error:
             raise Failure(outcome.error)
         given = answer.usage.get("completion_tokens")

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import httpx
 import psutil
-from baton.children import tethered
+
+from baton.launch.supervisor import tethered
 
 STOP_S = 6.0  # the longest that ending a server takes
 BATON_READY_TEXT = "Ready in "

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from race import records, servers
+from harness import json_lines
+from harness.server_process import Failure, Server, running
 from race.records import Record
-from race.servers import Server
+from race.servers import version_at
 from race.shapes import Shape
-from race.traffic import Failure, Request, Traffic
+from race.traffic import Request, Traffic
 from race.workloads import Figures, Workload
 
 _WORKLOAD_LIMIT_S = 60.0  # each takes under 15 s on an H100, so this only ends a hang
@@ -33,8 +34,8 @@ class Course:
     complete: bool = field(default=True, init=False)  # nothing failed, and nothing was left out
 
     def record(self, part: str, name: str, figures: Figures, setting: str = "") -> None:
-        records.append(self.file, Record(self.card, self.shape_name, part, name, figures, setting))
-        values = [f"{key} {value if isinstance(value, str) else f'{value:.5g}'}" for key, value in figures.items()]
+        json_lines.append(self.file, Record(self.card, self.shape_name, part, name, figures, setting))
+        values = [f"{key} {_format(value)}" for key, value in figures.items()]
         print(f"{part} {name}: {', '.join(values)}", flush=True)
 
     def run_workloads(self, part: str, server: Server, workloads: Mapping[str, Workload], deadline_s: float) -> None:
@@ -66,7 +67,7 @@ class Course:
         """Yields the server's URL once it has given a token."""
         if time.monotonic() > deadline_s:
             raise Failure("there was no time to start it")
-        with servers.running(server, self._log(part), deadline_s) as url:
+        with running(server, self._log(part), deadline_s) as url:
             self.traffic.send(url, [_PROBE], deadline_s)
             self._started_marker(server).touch()
             yield url
@@ -80,7 +81,7 @@ class Course:
         self, part: str, server: Server, url: str, waiting: dict[str, Workload], deadline_s: float
     ) -> None:
         """Takes from `waiting` each workload that it tries."""
-        version = servers.version_at(url)
+        version = version_at(url)
         setting = f"{server.setting} (version {version})" if version else server.setting
         while waiting and time.monotonic() < deadline_s:
             name = next(iter(waiting))
@@ -110,10 +111,15 @@ class Course:
         error = f"{reason}; see {self._log(part)}"
         print(f"{part} {', '.join(names)}: FAILED: {error}", flush=True)
         for name in names:
-            records.append(self.file, Record(self.card, self.shape_name, part, name, error=error))
+            json_lines.append(self.file, Record(self.card, self.shape_name, part, name, error=error))
 
     def _log(self, part: str) -> Path:
         return self.file.parent / f"{part}.log"
 
     def _started_marker(self, server: Server) -> Path:
-        return self.file.parent / f".started-{hashlib.sha256(repr(server.command).encode()).hexdigest()[:16]}"
+        digest = hashlib.sha256(repr(server.command).encode()).hexdigest()
+        return self.file.parent / f".started-{digest[:16]}"
+
+
+def _format(value: str | float) -> str:
+    return value if isinstance(value, str) else f"{value:.5g}"

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 import aiohttp
 import orjson
 
+from harness.server_process import Failure
 from pool_tuner.bench.client import Client, Dialect, TimedResponse
 from pool_tuner.workloads.workload import PromptSegment, Turn
 
@@ -20,10 +21,6 @@ MODEL_NAME = "raced"
 _PROMPT_TOKENS = range(1000, 30000)  # none is special
 _MOST_PROCESSES = 8
 _LEAD_S = 0.005  # for each process, so that all have their requests before any sends
-
-
-class Failure(Exception):
-    """A server or a measurement failed, for the reason given. The race goes on."""
 
 
 class Request(NamedTuple):
@@ -125,9 +122,9 @@ def _body(request: Request) -> bytes:
 def _send_share(url: str, jobs: Sequence[tuple[Request, bytes]], start_s: float, deadline_s: float) -> Run:
     async def send_one(session: aiohttp.ClientSession, request: Request, body: bytes) -> Stream:
         client = _CountingClient(session, f"{url}/v1", MODEL_NAME, Dialect())
-        call = Turn((PromptSegment(0, request.input_len),), PromptSegment(0, request.output_len))
+        turn = Turn((PromptSegment(0, request.input_len),), PromptSegment(0, request.output_len))
         await asyncio.sleep(start_s + request.at_s - time.monotonic())
-        outcome, answer = await client.send(call, body)
+        outcome, answer = await client.send(turn, body)
         if outcome.error:
             raise Failure(outcome.error)
         if len(answer.ids) != request.output_len:

@@ -11,8 +11,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from harness.server_process import Failure
 from race.shapes import Shape
-from race.traffic import Failure, Request, Run, Stream
+from race.traffic import Request, Run, Stream
 
 Figures = dict[str, Any]
 Send = Callable[[Sequence[Request]], Run]

@@ -118,7 +118,7 @@ def test_a_lead_is_over_the_best_peer_of_each_whole_round(capsys):
 @pytest.fixture
 def flags(tmp_path, monkeypatch):
     """Of a race in which the stand-in is llama.cpp."""
-    monkeypatch.setattr(cli, "_interrupt_on_stop_signals", lambda: None)  # they are pytest's
+    monkeypatch.setattr(cli, "interrupt_on_stop_signals", lambda: None)  # they are pytest's
     peers = install.Peers(tmp_path / "peers")
     peers.llama_server.parent.mkdir(parents=True)
     peers.vllm_env.mkdir()

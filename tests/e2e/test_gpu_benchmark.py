@@ -20,11 +20,13 @@ NEVER_S = 1e12
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(BENCHMARKS)
     import gpu_race
-    from race import records, servers
+    from harness import json_lines, server_process
+    from harness.server_process import Failure
+    from race import records
     from race.course import Course
     from race.report import print_report
     from race.shapes import SHAPES, miniature
-    from race.traffic import Arrival, Failure, Run, Stream
+    from race.traffic import Arrival, Run, Stream
     from race.workloads import HAND_OFF, WORKLOADS, Decode
 
 
@@ -91,12 +93,12 @@ def test_each_part_starts_its_own_server_and_baton_leaves_half_the_time_to_vllm(
 
 
 def stand_in(*flags):
-    return servers.Server([sys.executable, str(STAND_IN), *flags], {"PATH": "/usr/bin:/bin"}, "as is")
+    return server_process.Server([sys.executable, str(STAND_IN), *flags], {"PATH": "/usr/bin:/bin"}, "as is")
 
 
 def test_a_server_that_will_not_end_is_killed_with_its_children(tmp_path, monkeypatch):
-    monkeypatch.setattr(servers, "STOP_S", 1.0)
-    with servers.running(stand_in("--stubborn"), tmp_path / "log", NEVER_S):
+    monkeypatch.setattr(server_process, "STOP_S", 1.0)
+    with server_process.running(stand_in("--stubborn"), tmp_path / "log", NEVER_S):
         pids = re.search(r"pids (\d+) (\d+)", (tmp_path / "log").read_text()).groups()
     for pid in map(int, pids):
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
@@ -114,7 +116,7 @@ def course(tmp_path):
 
 def test_a_server_that_cannot_start_fails_each_workload_with_its_first_error(course):
     program = "print('WARNING ImportError: harmless\\nMemoryError: no room\\nRuntimeError: a child died')"
-    course.run_workloads("vllm", servers.Server([sys.executable, "-c", program], {}, ""), WORKLOADS, NEVER_S)
+    course.run_workloads("vllm", server_process.Server([sys.executable, "-c", program], {}, ""), WORKLOADS, NEVER_S)
     failed = records.read_latest(course.file)
     assert [record.name for record in failed] == list(WORKLOADS) and not course.complete
     assert all("exited at start-up with 'MemoryError: no room'" in record.error for record in failed)
@@ -124,7 +126,7 @@ def test_the_deadline_ends_a_start_and_keeps_an_earlier_figure(course, capsys):
     workloads = {"prefill4k": WORKLOADS["prefill4k"]}
     course.run_workloads("vllm", stand_in(), workloads, NEVER_S)
     assert course.complete
-    never_ready = servers.Server([sys.executable, "-c", "import signal; signal.pause()"], {}, "")
+    never_ready = server_process.Server([sys.executable, "-c", "import signal; signal.pause()"], {}, "")
     course.run_workloads("vllm", never_ready, workloads, time.monotonic() + 0.1)
     assert "vllm prefill4k: left out, as the time ran out" in capsys.readouterr().out and not course.complete
     assert [record.figures["ttft_ms"] for record in records.read_latest(course.file)] == [500]
@@ -171,7 +173,7 @@ def test_the_report_judges_the_latest_figures_of_each_card(tmp_path, capsys):
         ("H100", "vllm", "short256", {"overall_tokens_s": 9000}),
         ("H200", "vllm", "single", {"decode_tokens_s": 220}),
     ]:
-        records.append(tmp_path / "figures", records.Record(card, "llama-8b", part, name, figures))
+        json_lines.append(tmp_path / "figures", records.Record(card, "llama-8b", part, name, figures))
     print_report(records.read_latest(tmp_path / "figures"))
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     for line in [
