@@ -26,7 +26,7 @@ import psutil
 import redis
 import typer
 
-from launch import Redis, serving, tiny_model
+from harness.cluster import Redis, serving, tiny_model
 
 FAULTS = ["kill", "freeze", "terminate", "drain", "role", "redis-restart", "redis-freeze", "redis-flush"]
 USERS, KINDS = 6, 60

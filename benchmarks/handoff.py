@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from baton.settings import DEFAULT_MODEL
-from launch import serving
+from harness.cluster import serving
 
 
 def main(

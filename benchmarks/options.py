@@ -21,7 +21,7 @@ import httpx
 import typer
 
 from baton.settings import DEFAULT_MODEL
-from launch import serving
+from harness.cluster import serving
 
 Ask = dict[str, Any]
 Pair = Callable[..., contextlib.AbstractContextManager[list[httpx.Client]]]

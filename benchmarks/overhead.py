@@ -20,7 +20,7 @@ from typing import Any
 import typer
 
 from baton.settings import DEFAULT_MODEL
-from launch import serving_from
+from harness.cluster import serving_from
 from options import story
 
 STEPS = 100

@@ -17,7 +17,7 @@ import psutil
 import typer
 import uvloop
 
-from launch import real_tokenizer_model, serving_from
+from harness.cluster import real_tokenizer_model, serving_from
 from serving_core.rpc.sockets import allow_many_sockets
 
 

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from launch import serving, tiny_model
+from harness.cluster import serving, tiny_model
 from proxy.routing.cost_model import WorkerCosts
 from proxy.routing.decision import RouteRequest
 from proxy.routing.router import Router

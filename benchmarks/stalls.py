@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from launch import CONTEXT, real_tokenizer_model, serving
+from harness.cluster import CONTEXT, real_tokenizer_model, serving
 from proxy import limits
 
 
