@@ -9,138 +9,155 @@ It also times how long a frozen worker stays in rotation, and a role change.
 
 import contextlib
 import itertools
-import json
 import random
-import signal
 import sys
-import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import httpx
 import psutil
-import redis
 import typer
 
-from harness.cluster import Redis, serving, tiny_model
+from harness.cluster import RedisServer, serving, stream_events
+from harness.faults import FAULTS, FaultInjector, Strike
+from harness.models import TINY_VOCAB_SIZE, tiny_model
 
-FAULTS = ["kill", "freeze", "terminate", "drain", "role", "redis-restart", "redis-freeze", "redis-flush"]
-USERS, KINDS = 6, 60
-FREEZE_S = 8.0
-GROWTH_BYTES = 30_000_000  # allowed, from the end of the first quarter on
+Body = dict[str, Any]
+
+USERS = 6
+MOST_DISTINCT_REQUESTS = 60
+CACHE_SALTS = 4  # so that a repeated request sometimes finds its prompt cached, and sometimes not
+MOST_GROWTH_BYTES = 30_000_000  # from the end of the first quarter on
+CLUSTER_FLAGS = ["--prefill=2", "--decode=2", "--load-format=dummy", "--kv-blocks=600", "--drain-timeout=0.2"]
+SAMPLING_FIELDS = [
+    {},
+    {"temperature": 0},
+    {"n": 3},
+    {"frequency_penalty": 1, "repetition_penalty": 1.2},
+    {"top_p": 0.8},
+]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    choices: dict[int, list[Any]]
+class Answer:
+    """What a client saw of one request."""
+
+    choices: dict[int, list[Any]]  # each event's token ids, logprobs and finish reason
     migrations: int
-    pause_s: float  # the longest wait for a token...
-    paused_at: float  # ...and when it began
+    longest_pause_s: float
+    pause_began_at_s: float
 
 
-def make_asks(rng: random.Random, kinds: int) -> list[dict[str, Any]]:
-    prefixes = [rng.choices(range(512), k=rng.randrange(300, 1500)) for _ in range(5)]
-    extras = [{}, {"temperature": 0}, {"n": 3}, {"frequency_penalty": 1, "repetition_penalty": 1.2}, {"top_p": 0.8}]
-    fixed = {"logprobs": 0, "stream": True, "return_token_ids": True}
-    return [
-        {"prompt": rng.choice(prefixes) + rng.choices(range(512), k=rng.randrange(1, 300)), "seed": kind}
-        | {"max_tokens": rng.randrange(1, 200)}
-        | rng.choice(extras)
-        | fixed
-        for kind in range(kinds)
-    ]
+@dataclass
+class Tally:
+    """What went right and wrong under the faults."""
+
+    answers: list[Answer] = field(default_factory=list)
+    failed: int = 0
+    wrong: int = 0
+    leaked: int = 0
+    resident_bytes_by_pid: dict[int, list[int]] = field(default_factory=dict)
+
+    def read_memory(self, proxy: psutil.Process) -> None:
+        for process in [proxy, *proxy.children()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                age_s = time.time() - process.create_time()
+                if process is proxy or age_s > 30:  # a younger worker is still filling its pool
+                    resident_bytes = process.memory_info().rss
+                    self.resident_bytes_by_pid.setdefault(process.pid, []).append(resident_bytes)
+
+    @property
+    def growth_bytes(self) -> int:
+        """Of the process that grew most."""
+        growths = [sizes[-1] - sizes[0] for sizes in self.resident_bytes_by_pid.values()]
+        return max(growths, default=0)
 
 
-def stream(client: httpx.Client, ask: dict[str, Any]) -> Outcome:
-    choices, times_s = defaultdict[int, list[Any]](list), [time.monotonic()]
-    with client.stream("POST", "/v1/completions", json=ask) as response:
-        response.raise_for_status()
-        for event in (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")):
-            if "error" in event:
-                raise RuntimeError(event["error"]["message"])
-            (piece,) = event["choices"]
-            choices[piece["index"]].append(
-                (piece["token_ids"], piece["logprobs"]["token_logprobs"], piece["finish_reason"])
-            )
-            times_s.append(time.monotonic())
-    return Outcome(choices, event["baton"]["migrations"], *max((b - a, a) for a, b in itertools.pairwise(times_s)))
+def make_bodies(rng: random.Random, count: int) -> list[Body]:
+    vocabulary = range(TINY_VOCAB_SIZE)
+    prefixes = [rng.choices(vocabulary, k=rng.randrange(300, 1500)) for _ in range(5)]
+    bodies = []
+    for seed in range(count):
+        body = {
+            "prompt": rng.choice(prefixes) + rng.choices(vocabulary, k=rng.randrange(1, 300)),
+            "max_tokens": rng.randrange(1, 200),
+            "seed": seed,
+            "logprobs": 0,
+            "stream": True,
+            "return_token_ids": True,
+        }
+        bodies.append(body | rng.choice(SAMPLING_FIELDS))
+    return bodies
 
 
-@contextlib.contextmanager
-def frozen(process: psutil.Process) -> Iterator[None]:
-    process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        process.send_signal(signal.SIGCONT)
+def read_answer(client: httpx.Client, body: Body) -> Answer:
+    choices = defaultdict(list)
+    times_s = [time.monotonic()]
+    for event in stream_events(client, "/v1/completions", body):
+        if "error" in event:
+            raise RuntimeError(event["error"]["message"])
+        [choice] = event["choices"]
+        logprobs = choice["logprobs"]["token_logprobs"]
+        choices[choice["index"]].append((choice["token_ids"], logprobs, choice["finish_reason"]))
+        times_s.append(time.monotonic())
+    began_s, ended_s = max(itertools.pairwise(times_s), key=lambda pause: pause[1] - pause[0])
+    return Answer(choices, event["baton"]["migrations"], ended_s - began_s, began_s)
 
 
-def ready_workers(client: httpx.Client) -> list[dict[str, Any]]:
-    return [worker for worker in client.get("/cluster").json()["workers"] if worker["state"] == "ready"]
+def check_answers(futures: Sequence[Future[Answer]], expected: Sequence[Answer], proxy: psutil.Process) -> Tally:
+    """Waits for each answer in turn, and reads the processes' memory on the way."""
+    tally = Tally()
+    for index, future in enumerate(futures):
+        error = future.exception()
+        if error:
+            tally.failed += 1
+            print(f"Request {index} failed: {error}", file=sys.stderr)
+        else:
+            answer = future.result()
+            tally.answers.append(answer)
+            if answer.choices != expected[index].choices:
+                tally.wrong += 1
+        if index >= len(futures) // 4 and index % 20 == 0:
+            tally.read_memory(proxy)
+    return tally
 
 
-@contextlib.contextmanager
-def timed(name: str, longest_ms: Counter[str]) -> Iterator[None]:
-    start_s = time.monotonic()
-    yield
-    longest_ms[name] = max(longest_ms[name], round(1e3 * (time.monotonic() - start_s)))
-
-
-def strike(
-    fault: str, client: httpx.Client, directory: Redis, rng: random.Random, done: threading.Event, took_ms: Counter[str]
-) -> bool:
-    """False if it must wait: `up` has to restart a worker first, or the next fault might leave none."""
-    ready = ready_workers(client)
-    if len(ready) < (4 if fault.startswith("redis") else 3):
-        return False
-    worker = rng.choice(sorted(ready, key=lambda worker: worker["id"]))
-    route, process = f"/cluster/workers/{worker['id']}", psutil.Process(worker["pid"])
-    match fault:
-        case "kill" | "terminate":
-            process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
-        case "drain":
-            client.post(f"{route}/drain").raise_for_status()
-        case "role":
-            for role in ("decode" if worker["role"] == "prefill" else "prefill", worker["role"]):
-                with timed("a role change", took_ms):
-                    client.post(f"{route}/role", json={"role": role}).raise_for_status()
-                done.wait(1)
-        case "freeze":
-            with frozen(process), timed("a frozen worker in rotation", took_ms):
-                while worker["id"] in [each["id"] for each in ready_workers(client)]:
-                    time.sleep(0.05)
-        case "redis-freeze":
-            with frozen(psutil.Process(directory.process.pid)):
-                done.wait(FREEZE_S)
-        case "redis-restart":
-            directory.stop()
-            done.wait(2)
-            directory.start()
-        case "redis-flush":
-            redis.Redis.from_url(directory.url).flushall()
-    return True
-
-
-def leaked_blocks(client: httpx.Client) -> int:
+def count_leaks(client: httpx.Client) -> int:
+    """The requests and blocks that are still held after the cluster has had 30 s to let go of them."""
     for _ in range(300):
-        state = client.get("/cluster").json()
-        if not (held := state["in_flight"] + sum(w["blocks_held"] for w in state["workers"] if w["state"] == "ready")):
+        cluster = client.get("/cluster").json()
+        ready = [worker for worker in cluster["workers"] if worker["state"] == "ready"]
+        held = cluster["in_flight"] + sum(worker["blocks_held"] for worker in ready)
+        if not held:
             break
         time.sleep(0.1)
-    return int(held)
+    return held
 
 
-def memory(proxy: psutil.Process) -> dict[int, int]:
-    sizes = {}
-    for process in [proxy, *proxy.children()]:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            if process is proxy or time.time() - process.create_time() > 30:  # else it is still filling its pool
-                sizes[process.pid] = process.memory_info().rss
-    return sizes
+def longest_pauses_ms(strikes: Sequence[Strike], answers: Sequence[Answer], margin_s: float) -> dict[str, int]:
+    """By fault, of the pauses that began within `margin_s` of one of its strikes."""
+    longest_ms = {strike.fault: 0 for strike in strikes}
+    for strike in strikes:
+        for answer in answers:
+            if strike.start_s - margin_s < answer.pause_began_at_s < strike.end_s + margin_s:
+                pause_ms = round(1e3 * answer.longest_pause_s)
+                longest_ms[strike.fault] = max(longest_ms[strike.fault], pause_ms)
+    return longest_ms
+
+
+def print_report(requests: int, tally: Tally, injector: FaultInjector, every_s: float) -> None:
+    strikes = injector.strikes
+    counts = Counter(strike.fault for strike in strikes)
+    migrated = sum(answer.migrations > 0 for answer in tally.answers)
+    print(f"{requests} requests, {len(strikes)} faults: {dict(counts)}")
+    print(f"{tally.failed} failed, {tally.wrong} wrong, {tally.leaked} leaked, {migrated} migrated")
+    print(f"The most that a process grew by, after the first quarter: {tally.growth_bytes / 1e6:.0f} MB")
+    print("Longest pause, ms:", longest_pauses_ms(strikes, tally.answers, every_s / 2))
+    print("Longest, ms:", injector.longest_ms)
 
 
 def main(
@@ -150,62 +167,39 @@ def main(
     split: str = "always",
     fault: Annotated[list[str] | None, typer.Option(help=f"Only these, of {', '.join(FAULTS)}.")] = None,
 ) -> None:
-    rng, directory, done, struck = random.Random(seed), Redis(), threading.Event(), list[tuple[str, float, float]]()
-    asks, faults, took_ms = make_asks(rng, min(KINDS, requests // 4 + 1)), fault or FAULTS, Counter[str]()
-    turns = [(rng.randrange(len(asks)), str(rng.randrange(4))) for _ in range(requests)]
-    flags = [
-        "--prefill=2",
-        "--decode=2",
-        "--load-format=dummy",
-        "--kv-blocks=600",
-        "--drain-timeout=0.2",
-        f"--split={split}",
-    ]
+    for name in fault or []:
+        if name not in FAULTS:
+            raise typer.BadParameter(f"--fault {name} is none of {', '.join(FAULTS)}.")
+    rng = random.Random(seed)
+    bodies = make_bodies(rng, min(MOST_DISTINCT_REQUESTS, requests // 4 + 1))
+
     with contextlib.ExitStack() as stack:
-        stack.callback(directory.stop)
-        client, proxy = stack.enter_context(
-            serving(stack.enter_context(tiny_model()), *flags, f"--redis={directory.url}")
-        )
-        pool = stack.enter_context(ThreadPoolExecutor(USERS + 1))
-        expected = [outcome.choices for outcome in pool.map(lambda ask: stream(client, ask), asks)]
+        redis_server = RedisServer()
+        stack.callback(redis_server.stop)
+        model = stack.enter_context(tiny_model())
+        flags = [*CLUSTER_FLAGS, f"--split={split}", f"--redis={redis_server.url}"]
+        client, proxy = stack.enter_context(serving(model, *flags))
+        pool = stack.enter_context(ThreadPoolExecutor(USERS + 1))  # and one for the faults
+        undisturbed = list(pool.map(lambda body: read_answer(client, body), bodies))
 
-        def havoc() -> None:
-            while True:
-                for name in rng.sample(faults, len(faults)):
-                    while not done.wait(every):
-                        start_s = time.monotonic()
-                        if strike(name, client, directory, rng, done, took_ms):
-                            struck.append((name, start_s, time.monotonic()))
-                            break
-                    if done.is_set():
-                        return
+        salted_bodies = []
+        expected = []
+        for _ in range(requests):
+            index = rng.randrange(len(bodies))
+            salted_bodies.append(bodies[index] | {"cache_salt": str(rng.randrange(CACHE_SALTS))})
+            expected.append(undisturbed[index])
 
-        trouble, counts, pauses, readings = pool.submit(havoc), Counter[str](), list[Outcome](), []
-        futures = [pool.submit(stream, client, asks[kind] | {"cache_salt": salt}) for kind, salt in turns]
-        for index, ((kind, _), future) in enumerate(zip(turns, futures, strict=True)):
-            if error := future.exception():
-                counts["failed"] += 1
-                print(f"Request {index} failed: {error}", file=sys.stderr)
-            else:
-                pauses.append(outcome := future.result())
-                counts.update(wrong=outcome.choices != expected[kind], migrated=outcome.migrations > 0)
-            if index >= requests // 4 and index % 20 == 0:
-                readings.append(memory(proxy))
-        done.set()
-        trouble.result()
-        counts["leaked"] = leaked_blocks(client)
-    growth = {pid: [r[pid] for r in readings if pid in r] for pid in {pid for reading in readings for pid in reading}}
-    grown = max((sizes[-1] - sizes[0] for sizes in growth.values()), default=0)
-    print(f"{requests} requests, {len(struck)} faults: {dict(Counter(name for name, _, _ in struck))}")
-    print(", ".join(f"{int(counts[name])} {name}" for name in ("failed", "wrong", "leaked", "migrated")))
-    print(f"The most that a process grew by, after the first quarter: {grown / 1e6:.0f} MB")
-    longest_ms = Counter[str]()
-    for name, start_s, end_s in struck:
-        during = [outcome.pause_s for outcome in pauses if start_s - every / 2 < outcome.paused_at < end_s + every / 2]
-        longest_ms[name] = max(longest_ms[name], round(1e3 * max(during, default=0)))
-    print("Longest pause, ms:", dict(longest_ms))
-    print("Longest, ms:", dict(took_ms))
-    if counts["failed"] or counts["wrong"] or counts["leaked"] or grown > GROWTH_BYTES:
+        injector = FaultInjector(client, redis_server, rng)
+        stack.callback(injector.stop)
+        injecting = pool.submit(injector.run, fault or FAULTS, every)
+        futures = [pool.submit(read_answer, client, body) for body in salted_bodies]
+        tally = check_answers(futures, expected, proxy)
+        injector.stop()
+        injecting.result()
+        tally.leaked = count_leaks(client)
+
+    print_report(requests, tally, injector, every)
+    if tally.failed or tally.wrong or tally.leaked or tally.growth_bytes > MOST_GROWTH_BYTES:
         raise typer.Exit(1)
 
 

@@ -5,12 +5,23 @@ python benchmarks/handoff.py [MODEL] [--length N]... [--requests N] [-- FLAGS FO
 
 import random
 import statistics
-from typing import Annotated
+import sys
+from typing import Annotated, Any
 
+import httpx
 import typer
 
 from baton.settings import DEFAULT_MODEL
 from harness.cluster import serving
+
+
+def hand_off(client: httpx.Client, prompt: list[int]) -> dict[str, Any]:
+    """Returns Baton's account of the request's route."""
+    body = {"prompt": prompt, "max_tokens": 2, "ignore_eos": True}
+    route = client.post("/v1/completions", json=body).json()["baton"]
+    if route["transferred_tokens"] != len(prompt):
+        sys.exit(f"A prompt of {len(prompt)} tokens was not handed off whole: {route}")
+    return route
 
 
 def main(
@@ -20,16 +31,16 @@ def main(
     requests: int = 7,
 ) -> None:
     rng = random.Random(0)
-    with serving(model, "--split=always", "--transport=tcp", *flags or []) as (client, _):
+    with serving(model, "--split=always", "--transport=tcp", *(flags or [])) as (client, _):
         for tokens in length or [2000]:
-            asks = [{"prompt": rng.choices(range(1000, 30000), k=tokens), "max_tokens": 2} for _ in range(requests)]
-            routes = [client.post("/v1/completions", json=ask | {"ignore_eos": True}).json()["baton"] for ask in asks]
-            assert all(route["transferred_tokens"] == tokens for route in routes)
+            prompts = [rng.choices(range(1000, 30000), k=tokens) for _ in range(requests)]
+            routes = [hand_off(client, prompt) for prompt in prompts]
             times_ms = [route["handoff_ms"] for route in routes]
             prefill_ms = statistics.median(route["prefill_ms"] for route in routes)
             print(
-                f"{tokens} tokens: a median of {statistics.median(times_ms):.1f} ms, from {min(times_ms):.1f} to "
-                f"{max(times_ms):.1f}, after a prefill of {prefill_ms:.0f} ms"
+                f"{tokens} tokens: a median of {statistics.median(times_ms):.1f} ms, "
+                f"from {min(times_ms):.1f} to {max(times_ms):.1f}, "
+                f"after a prefill of {prefill_ms:.0f} ms"
             )
 
 

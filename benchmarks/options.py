@@ -6,14 +6,14 @@ The two servers run side by side and take turns, so that the machine's changing 
 """
 
 import contextlib
-import json
 import random
 import statistics
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -21,123 +21,200 @@ import httpx
 import typer
 
 from baton.settings import DEFAULT_MODEL
-from harness.cluster import serving
+from harness.cluster import list_workers, serving, stream_events
 
-Ask = dict[str, Any]
-Pair = Callable[..., contextlib.AbstractContextManager[list[httpx.Client]]]
+Body = dict[str, Any]
 
 TOPICS = ["the sea", "a robot", "an old town", "bread", "a long winter", "two friends", "the moon", "a garden"]
 PASSAGES = ["assert", "break", "continue", "del", "global", "import", "return", "while"]
 
 
-def chat(text: str, **fields: Any) -> Ask:
-    return {"messages": [{"role": "user", "content": text}], "max_tokens": 128, "temperature": 0} | fields
+@dataclass(frozen=True)
+class Pair:
+    """Clients of two servers that differ in one option."""
+
+    plain: httpx.Client
+    with_option: httpx.Client
 
 
-def quoting(n: int) -> Ask:
+@dataclass(frozen=True)
+class Setup:
+    """What every comparison shares."""
+
+    model: str
+    flags: Sequence[str]
+    rounds: int
+
+    @contextlib.contextmanager
+    def start_pair(self, option: str, *shared_flags: str) -> Iterator[Pair]:
+        flags = [*self.flags, *shared_flags]
+        with (
+            serving(self.model, *flags) as (plain, _),
+            serving(self.model, *flags, option) as (with_option, _),
+        ):
+            yield Pair(plain, with_option)
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    """Each answer's tokens, and the rate from the round's first token to its last."""
+
+    answers: list[list[int]]
+    tokens_per_s: float
+
+
+def quotation(number: int) -> Body:
     """A passage of Python's reference, to be copied out. Its first words are given, as a small model needs."""
-    passage = textwrap.shorten(topics[PASSAGES[n % len(PASSAGES)]].split("\n\n", 2)[2], 700, placeholder="")
-    ask = chat(f"{passage}\n\nRepeat the text above word for word.", continue_final_message=True)
-    ask["messages"].append({"role": "assistant", "content": " ".join(passage.split()[:4])})
-    return ask | {"add_generation_prompt": False, "max_tokens": 96}
+    section = topics[PASSAGES[number % len(PASSAGES)]]
+    after_heading = section.split("\n\n", 2)[2]
+    passage = textwrap.shorten(after_heading, 700, placeholder="")
+    return {
+        "messages": [
+            {"role": "user", "content": f"{passage}\n\nRepeat the text above word for word."},
+            {"role": "assistant", "content": " ".join(passage.split()[:4])},
+        ],
+        "continue_final_message": True,
+        "add_generation_prompt": False,
+        "max_tokens": 96,
+        "temperature": 0,
+    }
 
 
-def story(n: int, temperature: float = 1.0) -> Ask:
-    return chat(f"Write a story about {TOPICS[n % len(TOPICS)]}.", temperature=temperature, seed=n, ignore_eos=True)
+def story(number: int, temperature: float = 1.0, max_tokens: int = 128) -> Body:
+    topic = TOPICS[number % len(TOPICS)]
+    return {
+        "messages": [{"role": "user", "content": f"Write a story about {topic}."}],
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "seed": number,
+        "ignore_eos": True,
+    }
 
 
-def stream(client: httpx.Client, ask: Ask) -> tuple[list[int], float, float]:
-    """Its tokens, and the times of the first and the last."""
-    tokens, times_s = [], []
-    with client.stream("POST", "/v1/chat/completions", json=ask | {"stream": True, "return_token_ids": True}) as reply:
-        for line in reply.raise_for_status().iter_lines():
-            if line.startswith("data: {"):
-                tokens += json.loads(line[6:])["choices"][0]["token_ids"]
-                times_s.append(time.monotonic())
-    return tokens, times_s[0], times_s[-1]
+def story_rounds(rounds: int, *, at_once: int = 1, temperature: float = 1.0, max_tokens: int = 128) -> list[list[Body]]:
+    bodies = [story(number, temperature, max_tokens) for number in range(rounds * at_once)]
+    return [bodies[start : start + at_once] for start in range(0, len(bodies), at_once)]
 
 
-def compare(name: str, clients: Sequence[httpx.Client], rounds: Sequence[list[Ask]], *, same_tokens: bool) -> None:
-    """Each round's requests go at once. A rate is from the round's first token to its last."""
-    rates: list[list[float]] = [[], []]
-    for number, asks in enumerate(rounds):
-        answers = []
-        for side in (0, 1) if number % 2 else (1, 0):
-            with ThreadPoolExecutor(len(asks)) as pool:
-                tokens, firsts, lasts = zip(*pool.map(stream, [clients[side]] * len(asks), asks), strict=True)
-            rates[side].append((sum(map(len, tokens)) - 1) / (max(lasts) - min(firsts)))
-            answers.append(tokens)
-        if same_tokens and answers[0] != answers[1]:
+def run_round(client: httpx.Client, bodies: Sequence[Body]) -> RoundResult:
+    """Sends all the requests at once."""
+    arrivals_s = []
+
+    def read_answer(body: Body) -> list[int]:
+        tokens = []
+        streamed = body | {"stream": True, "return_token_ids": True}
+        for event in stream_events(client, "/v1/chat/completions", streamed):
+            tokens += event["choices"][0]["token_ids"]
+            arrivals_s.append(time.monotonic())
+        return tokens
+
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        answers = list(pool.map(read_answer, bodies))
+    tokens_after_first = sum(map(len, answers)) - 1
+    return RoundResult(answers, tokens_after_first / (max(arrivals_s) - min(arrivals_s)))
+
+
+def compare_rates(name: str, pair: Pair, rounds: Sequence[list[Body]], *, same_tokens: bool) -> None:
+    plain_rates = []
+    option_rates = []
+    for number, bodies in enumerate(rounds):
+        if number % 2:  # so that neither server always goes first
+            plain = run_round(pair.plain, bodies)
+            with_option = run_round(pair.with_option, bodies)
+        else:
+            with_option = run_round(pair.with_option, bodies)
+            plain = run_round(pair.plain, bodies)
+        if same_tokens and plain.answers != with_option.answers:
             sys.exit(f"{name}: the tokens differ")
-    ratios = [ours / plain for plain, ours in zip(*rates, strict=True)]
+        plain_rates.append(plain.tokens_per_s)
+        option_rates.append(with_option.tokens_per_s)
+
+    ratios = [rate / plain_rate for plain_rate, rate in zip(plain_rates, option_rates, strict=True)]
     print(
-        f"{name}: {statistics.median(rates[0]):.0f} to {statistics.median(rates[1]):.0f} tokens/s; a median of "
-        f"{statistics.median(ratios):.2f} times, from {min(ratios):.2f} to {max(ratios):.2f}"
+        f"{name}: {statistics.median(plain_rates):.0f} to {statistics.median(option_rates):.0f} tokens/s; "
+        f"a median of {statistics.median(ratios):.2f} times, from {min(ratios):.2f} to {max(ratios):.2f}"
     )
 
 
-def guesses(client: httpx.Client) -> list[int]:
-    workers = client.get("/cluster").json()["workers"]
-    return [sum(worker[count] for worker in workers) for count in ("drafted_tokens", "accepted_tokens")]
+def total_of(client: httpx.Client, counter: str) -> int:
+    return sum(worker[counter] for worker in list_workers(client))
 
 
-def speculate(pair: Pair, rounds: int) -> None:
-    with pair(["--speculate=ngram"]) as clients:
-        for name, asks in {
-            "Quoting": [[quoting(n)] for n in range(rounds)],
-            "Stories, greedy": [[story(n, 0)] for n in range(rounds)],
-            "Stories, sampled": [[story(n)] for n in range(rounds)],
-            "Noise, at temperature 2": [[story(n, 2)] for n in range(rounds)],
-            "4 stories at once": [[story(4 * n + i) | {"max_tokens": 64} for i in range(4)] for n in range(rounds)],
-            "32 at once": [[story(32 * n + i) | {"max_tokens": 32} for i in range(32)] for n in range(rounds)],
-        }.items():
-            before = guesses(clients[1])
-            compare(name, clients, asks, same_tokens=True)
-            drafted, accepted = (now - then for now, then in zip(guesses(clients[1]), before, strict=True))
+def speculate(setup: Setup) -> None:
+    workloads = {
+        "Quoting": [[quotation(number)] for number in range(setup.rounds)],
+        "Stories, greedy": story_rounds(setup.rounds, temperature=0),
+        "Stories, sampled": story_rounds(setup.rounds),
+        "Noise, at temperature 2": story_rounds(setup.rounds, temperature=2),
+        "4 stories at once": story_rounds(setup.rounds, at_once=4, max_tokens=64),
+        "32 at once": story_rounds(setup.rounds, at_once=32, max_tokens=32),
+    }
+    with setup.start_pair("--speculate=ngram") as pair:
+        for name, rounds in workloads.items():
+            drafted_before = total_of(pair.with_option, "drafted_tokens")
+            accepted_before = total_of(pair.with_option, "accepted_tokens")
+            compare_rates(name, pair, rounds, same_tokens=True)
+            drafted = total_of(pair.with_option, "drafted_tokens") - drafted_before
+            accepted = total_of(pair.with_option, "accepted_tokens") - accepted_before
             print(f"  {accepted} of {drafted} drafts were right")
 
 
-def quantize(pair: Pair, rounds: int) -> None:
-    with pair(["--quantize=int8"]) as clients:
-        compare("int8 weights, one stream", clients, [[story(n, 0)] for n in range(rounds)], same_tokens=False)
+def quantize(setup: Setup) -> None:
+    rounds = story_rounds(setup.rounds, temperature=0)
+    with setup.start_pair("--quantize=int8") as pair:
+        compare_rates("int8 weights, one stream", pair, rounds, same_tokens=False)
 
 
-def kv(pair: Pair, rounds: int) -> None:
-    with pair(["--kv-dtype=int8"]) as clients:
-        compare("int8 KV, one stream", clients, [[story(n, 0)] for n in range(rounds)], same_tokens=False)
-        plain, ours = (client.get("/cluster").json()["workers"][0]["block_bytes"] for client in clients)
-        print(f"A block: {plain:,} to {ours:,} bytes, {ours / plain:.1%}")
+def int8_kv(setup: Setup) -> None:
+    rounds = story_rounds(setup.rounds, temperature=0)
+    with setup.start_pair("--kv-dtype=int8") as pair:
+        compare_rates("int8 KV, one stream", pair, rounds, same_tokens=False)
+        plain_bytes = list_workers(pair.plain)[0]["block_bytes"]
+        int8_bytes = list_workers(pair.with_option)[0]["block_bytes"]
+        print(f"A block: {plain_bytes:,} to {int8_bytes:,} bytes, {int8_bytes / plain_bytes:.1%}")
 
 
-def offload(pair: Pair, rounds: int) -> None:
-    """The pool holds one of the two prompts, which take turns."""
+def offload(setup: Setup) -> None:
+    with setup.start_pair("--kv-offload-gb=0.5", "--kv-blocks=64") as pair:
+        time_evicted_prompts("Recomputed", pair.plain, setup.rounds)
+        time_evicted_prompts("Offloaded", pair.with_option, setup.rounds)
+
+
+def time_evicted_prompts(name: str, client: httpx.Client, rounds: int) -> None:
+    """Two prompts take turns. The pool holds only one, so each evicts the other."""
     prompts = [random.Random(seed).choices(range(1000, 30000), k=1000) for seed in range(2)]
-    with pair(["--kv-offload-gb=0.5"], both=["--kv-blocks=64"]) as clients:
-        for name, client in zip(("Recomputed", "Offloaded"), clients, strict=True):
-            times_ms, cached = [], []
-            for turn in range(2 + rounds):
-                start_s = time.monotonic()
-                reply = client.post("/v1/completions", json={"prompt": prompts[turn % 2], "max_tokens": 1}).json()
-                times_ms.append(1e3 * (time.monotonic() - start_s))
-                cached.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
-            print(
-                f"{name}: {statistics.median(times_ms[2:]):.0f} ms for 1,000 tokens, {min(cached[2:])} of them cached"
-            )
+    bodies = [{"prompt": prompt, "max_tokens": 1} for prompt in prompts]
+    for body in bodies:
+        client.post("/v1/completions", json=body).raise_for_status()
+
+    times_ms = []
+    cached_tokens = []
+    for turn in range(rounds):
+        start_s = time.monotonic()
+        reply = client.post("/v1/completions", json=bodies[turn % 2]).json()
+        times_ms.append(1e3 * (time.monotonic() - start_s))
+        cached_tokens.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+    median_ms = statistics.median(times_ms)
+    print(f"{name}: {median_ms:.0f} ms for 1,000 tokens, {min(cached_tokens)} of them cached")
+
+
+COMPARISONS = {"speculate": speculate, "quantize": quantize, "kv": int8_kv, "offload": offload}
 
 
 def main(
-    model: str = typer.Argument(DEFAULT_MODEL), only: list[str] | None = None, split: bool = False, rounds: int = 8
+    model: str = typer.Argument(DEFAULT_MODEL),
+    only: list[str] | None = None,
+    split: bool = False,
+    rounds: int = 8,
 ) -> None:
-    layout = ["--memory-fraction=0.1", "--split=always" if split else "--unified=1"]
-
-    @contextlib.contextmanager
-    def pair(flags: Sequence[str], both: Sequence[str] = ()) -> Iterator[list[httpx.Client]]:
-        with serving(model, *layout, *both) as (plain, _), serving(model, *layout, *both, *flags) as (ours, _):
-            yield [plain, ours]
-
-    for part in (speculate, quantize, kv, offload):
-        if not only or part.__name__ in only:
-            part(pair, rounds)
+    for name in only or []:
+        if name not in COMPARISONS:
+            raise typer.BadParameter(f"--only {name} is none of {', '.join(COMPARISONS)}.")
+    layout = "--split=always" if split else "--unified=1"
+    setup = Setup(model, ["--memory-fraction=0.1", layout], rounds)
+    for name, comparison in COMPARISONS.items():
+        if not only or name in only:
+            comparison(setup)
 
 
 if __name__ == "__main__":

@@ -2,80 +2,136 @@
 
 python benchmarks/overhead.py [MODEL] [--batch N] [--threads N]
 
-Requests are streamed, with top-p. The model is the forward pass and the output layer; drawing tokens is outside it.
+Requests are streamed, with top-p. The model is the forward pass and the output layer; sampling is outside it.
 There are two figures, both against the time from step to step:
 
 - An estimate of the step's time: that in which the stepping thread is not in the model, plus the CPU time of the event
-  loop and gRPC, shared among the model's threads. It misses their waits for one that is set aside in mid-item.
+  loop and gRPC, shared among the model's threads. It misses their waits for one that is preempted in mid-item.
 - All CPU time outside the model, added up over the worker's threads. On several cores that is an upper bound.
 """
 
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import typer
 
 from baton.settings import DEFAULT_MODEL
-from harness.cluster import serving_from
+from harness.cluster import is_worker_process, pop_flag, serving_with_worker
 from options import story
 
-STEPS = 100
+MEASURED_STEPS = 100
+SPARE_STEPS = 28  # for the first requests to decode while the last are still in prefill
 
 
-def timed_worker() -> None:
-    from baton.cli.main import main
+@dataclass(frozen=True)
+class Reading:
+    """The running totals at the start of a step."""
+
+    at_s: float
+    estimated_outside_s: float
+    outside_cpu_s: float
+
+
+class StepTimer:
+    """Adds up the time that each thread spends in the kernels. Thread 0 is the stepping thread."""
+
+    def __init__(self, threads: int) -> None:
+        self.is_sampling = False
+        self._threads = threads
+        self._model_s = 0.0  # of the stepping thread
+        self._model_cpu_s = [0.0] * threads
+        self._kernel_cpu_s = [0.0] * threads  # the model's, and that of sampling
+        self._readings: list[Reading] = []
+
+    def add_kernel_time(self, thread: int, elapsed_s: float, cpu_s: float) -> None:
+        self._kernel_cpu_s[thread] += cpu_s
+        if self.is_sampling:
+            return
+        self._model_cpu_s[thread] += cpu_s
+        if thread == 0:
+            self._model_s += elapsed_s
+
+    def start_step(self) -> None:
+        """Call it on the stepping thread. It prints the figures once there are enough steps."""
+        now_s = time.monotonic()
+        cpu_s = time.process_time()
+        event_loop_cpu_s = cpu_s - time.thread_time() - sum(self._kernel_cpu_s[1:])
+        estimated_outside_s = now_s - self._model_s + event_loop_cpu_s / self._threads
+        self._readings.append(Reading(now_s, estimated_outside_s, cpu_s - sum(self._model_cpu_s)))
+        if len(self._readings) == MEASURED_STEPS + 1:
+            self._print_figures(self._readings[0], self._readings[-1])
+
+    def _print_figures(self, first: Reading, last: Reading) -> None:
+        step_ms = 1e3 * (last.at_s - first.at_s) / MEASURED_STEPS
+        totals_s = {
+            "The step's time, estimated": last.estimated_outside_s - first.estimated_outside_s,
+            "All CPU time": last.outside_cpu_s - first.outside_cpu_s,
+        }
+        for name, total_s in totals_s.items():
+            outside_ms = 1e3 * total_s / MEASURED_STEPS
+            share = outside_ms / step_ms
+            print(f"{name}: {outside_ms:.2f} ms of a step of {step_ms:.1f} ms, {share:.1%}", flush=True)
+
+
+def run_timed_worker() -> None:
+    # These import torch, which only the worker's process needs.
+    from baton.cli.main import main as baton_main
     from model_engine.kernels.cpu import thread_pool
     from model_engine.kernels.cpu.backend import CpuKernels
     from model_engine.runners.cpu import CpuRunner
     from serving_core.scheduling.outputs import Chunk
 
-    batch, marks = int(sys.argv.pop(sys.argv.index("--quiet") + 1)), []
-    work, run, draw = thread_pool.compiled_work(), CpuRunner.run, CpuKernels.draw
-    threads, drawing = int(sys.argv[-2].removeprefix("--threads=")), threading.Event()
-    model_s, model_cpu_s, team_cpu_s = [0.0], [0.0] * threads, [0.0] * threads
+    batch = int(pop_flag("--batch"))
+    threads = int(pop_flag("--threads"))
+    sys.argv.append(f"--threads={threads}")  # Baton needs this one too
+    timer = StepTimer(threads)
+    real_work = thread_pool.compiled_work()
+    real_draw = CpuKernels.draw
+    real_run = CpuRunner.run
 
-    def timed_work(*arguments: Any) -> None:
-        thread, start_s, start_cpu_s = arguments[2], time.monotonic(), time.thread_time()
-        work(*arguments)
-        team_cpu_s[thread] += (cpu_s := time.thread_time() - start_cpu_s)
-        if not drawing.is_set():
-            model_cpu_s[thread] += cpu_s
-            model_s[0] += 0 if thread else time.monotonic() - start_s
+    def timed_work(ops: Any, row_counts: int, thread: int, *rest: int) -> None:
+        start_s = time.monotonic()
+        start_cpu_s = time.thread_time()
+        real_work(ops, row_counts, thread, *rest)
+        cpu_s = time.thread_time() - start_cpu_s
+        timer.add_kernel_time(thread, time.monotonic() - start_s, cpu_s)
 
-    def untimed_draw(self: CpuKernels, *arguments: Any) -> list[int]:
-        self.finish()
-        drawing.set()
-        tokens = draw(self, *arguments)
-        drawing.clear()
+    def draw_outside_the_model(kernels: CpuKernels, *arguments: Any) -> list[int]:
+        kernels.finish()  # what is still queued belongs to the model
+        timer.is_sampling = True
+        tokens = real_draw(kernels, *arguments)
+        timer.is_sampling = False
         return tokens
 
-    def marked_run(self: CpuRunner, chunks: Sequence[Chunk]) -> Any:
-        if len(chunks) == batch and all(chunk.request.num_output_tokens for chunk in chunks):
-            now_s, cpu_s = time.monotonic(), time.process_time()
-            beside_s = cpu_s - time.thread_time() - sum(team_cpu_s[1:])
-            marks.append((now_s, now_s - model_s[0] + beside_s / threads, cpu_s - sum(model_cpu_s)))
-            if len(marks) == STEPS + 1:
-                step_ms, *outside = (1e3 * (b - a) / STEPS for a, b in zip(marks[0], marks[-1], strict=True))
-                for name, ms in zip(("The step's time, estimated", "All CPU time"), outside, strict=True):
-                    print(f"{name}: {ms:.2f} ms of a step of {step_ms:.1f} ms, {ms / step_ms:.1%}", flush=True)
-        return run(self, chunks)
+    def timed_run(runner: CpuRunner, chunks: Sequence[Chunk]) -> Any:
+        all_decode = len(chunks) == batch and all(chunk.request.num_output_tokens for chunk in chunks)
+        if all_decode:
+            timer.start_step()
+        return real_run(runner, chunks)
 
-    thread_pool.compiled_work, CpuRunner.run, CpuKernels.draw = lambda: timed_work, marked_run, untimed_draw
-    main()
+    thread_pool.compiled_work = lambda: timed_work
+    CpuKernels.draw = draw_outside_the_model
+    CpuRunner.run = timed_run
+    baton_main()
 
 
 def main(model: str = typer.Argument(DEFAULT_MODEL), batch: int = 32, threads: int = 2) -> None:
-    asks = [story(seed) | {"top_p": 0.9, "max_tokens": STEPS + 28, "stream": True} for seed in range(batch)]
-    with (
-        serving_from(__file__, model, str(batch), f"--threads={threads}") as (client, _),
-        ThreadPoolExecutor(batch) as pool,
-    ):
-        list(pool.map(lambda ask: client.post("/v1/chat/completions", json=ask).raise_for_status(), asks))
+    fields = {"top_p": 0.9, "max_tokens": MEASURED_STEPS + SPARE_STEPS, "stream": True}
+    with serving_with_worker(__file__, model, f"--batch={batch}", f"--threads={threads}") as (client, _):
+
+        def send(seed: int) -> None:
+            client.post("/v1/chat/completions", json=story(seed) | fields).raise_for_status()
+
+        with ThreadPoolExecutor(batch) as pool:
+            list(pool.map(send, range(batch)))
 
 
 if __name__ == "__main__":
-    timed_worker() if sys.argv[1:2] == ["unified"] else typer.run(main)
+    if is_worker_process():
+        run_timed_worker()
+    else:
+        typer.run(main)

@@ -13,7 +13,7 @@ from pathlib import Path
 import typer
 
 from pool_tuner.layout import Layout
-from pool_tuner.profiling.profile import read_profile
+from pool_tuner.profiling.profile import Profile, read_profile
 from pool_tuner.report.results import summarize
 from pool_tuner.search.throughput_bound import throughput_bound_of
 from pool_tuner.simulation.cluster import Simulation
@@ -22,38 +22,65 @@ from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
 from proxy.routing.rebalancer import RebalancePolicy
 from serving_core.slo import SLO
 
-WORKERS, LOAD = 16, 0.7
-SHAPES = (
+WORKERS = 16
+LOAD = 0.7
+LEAST_GAIN = 1.3
+PHASES = [
     WorkloadSpec(input_len=512, output_len=16, length_spread=0.5),
     WorkloadSpec(input_len=32, output_len=320, length_spread=0.5),
-)
-RATIOS = [Layout(prefill, WORKERS - prefill, 0, "always") for prefill in range(1, WORKERS)]
+]
+
+
+def split_layout(prefill: int) -> Layout:
+    return Layout(prefill=prefill, decode=WORKERS - prefill, split="always")
+
+
+FIXED_LAYOUTS = [split_layout(prefill) for prefill in range(1, WORKERS)]
+
+
+def highest_rate(spec: WorkloadSpec, profile: Profile, slo: SLO) -> float:
+    """The requests a second that the best ratio for this traffic could keep up with."""
+    workload, _ = make_workload(spec, None)
+    work = workload.mean_work()
+    return max(throughput_bound_of(layout, profile, work, slo.tpot_s).rate for layout in FIXED_LAYOUTS)
+
+
+def changing_workload(profile: Profile, slo: SLO, phase_s: float) -> Workload:
+    sessions: list[Session] = []
+    for phase, spec in enumerate(PHASES):
+        rate = LOAD * highest_rate(spec, profile, slo)
+        print(f"{spec.input_len} in and {spec.output_len} out, at {rate:.1f} requests/s")
+        workload, _ = make_workload(replace(spec, rate=rate, requests=round(rate * phase_s)), None)
+        for session in workload.sessions:
+            [turn] = session.turns
+            # Each phase names its segments from the start, so they get new names and share no prefix.
+            name = 2 * len(sessions)
+            prompt = PromptSegment(name, turn.input_len)
+            answer = PromptSegment(name + 1, turn.output_len)
+            sessions.append(Session(phase * phase_s + session.at_s, (Turn((prompt,), answer),)))
+    return Workload(tuple(sessions))
 
 
 def main(path: Path, phase_s: float = 300, slo_ttft: float = 4000, slo_tpot: float = 100) -> None:
-    profile, targets, sessions = read_profile(path), SLO(slo_ttft / 1e3, slo_tpot / 1e3), list[Session]()
-    for phase, shape in enumerate(SHAPES):
-        request = make_workload(shape, None)[0].mean_work()
-        rate = LOAD * max(throughput_bound_of(ratio, profile, request, targets.tpot_s).rate for ratio in RATIOS)
-        print(f"{shape.input_len} in and {shape.output_len} out, at {rate:.1f} requests/s")
-        for session in make_workload(replace(shape, rate=rate, requests=round(rate * phase_s)), None)[0].sessions:
-            (call,), name = session.turns, 2 * len(sessions)
-            own = Turn((PromptSegment(name, call.input_len),), PromptSegment(name + 1, call.output_len))
-            sessions.append(Session(phase * phase_s + session.at_s, (own,)))
+    profile = read_profile(path)
+    slo = SLO(ttft_s=slo_ttft / 1e3, tpot_s=slo_tpot / 1e3)
+    workload = changing_workload(profile, slo, phase_s)
 
     def goodput(layout: Layout, policy: RebalancePolicy | None = None) -> float:
         """Over the time that requests came for, so that a ratio is not also charged for working off its queue."""
-        result = Simulation(profile, layout, targets, policy).run(Workload(tuple(sessions)))
-        share = summarize(result.run, targets)["attainment"]
-        sizes = ", ".join(f"{prefill}+{decode} from {at_s:.0f} s" for at_s, prefill, decode in result.pools)
-        print(f"{sizes}: {share:.1%} meet the targets", flush=True)
-        return float(share * len(sessions) / (len(SHAPES) * phase_s))
+        result = Simulation(profile, layout, slo, policy).run(workload)
+        attainment = summarize(result.run, slo)["attainment"]
+        sizes = [f"{prefill}+{decode} from {at_s:.0f} s" for at_s, prefill, decode in result.pools]
+        print(f"{', '.join(sizes)}: {attainment:.1%} meet the targets", flush=True)
+        return attainment * len(workload.sessions) / (len(PHASES) * phase_s)
 
-    fixed, moving = max(map(goodput, RATIOS)), goodput(RATIOS[WORKERS // 2 - 1], RebalancePolicy(moves=True))
+    fixed = max(goodput(layout) for layout in FIXED_LAYOUTS)
+    rebalanced = goodput(split_layout(WORKERS // 2), RebalancePolicy(moves=True))
     print(
-        f"Goodput: {moving:.2f} requests/s with rebalancing, {fixed:.2f} at the best fixed ratio: {moving / fixed:.2f}x"
+        f"Goodput: {rebalanced:.2f} requests/s with rebalancing, "
+        f"{fixed:.2f} at the best fixed ratio: {rebalanced / fixed:.2f}x"
     )
-    if moving < 1.3 * fixed:
+    if rebalanced < LEAST_GAIN * fixed:
         raise typer.Exit(1)
 
 

@@ -12,84 +12,128 @@ import random
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import psutil
 import typer
 import uvloop
 
-from harness.cluster import real_tokenizer_model, serving_from
+from harness.cluster import is_worker_process, pop_flag, serving_with_worker
+from harness.models import real_tokenizer_model
 from serving_core.rpc.sockets import allow_many_sockets
 
+MEASURED_SHARES = [(0.1, 0.3), (0.7, 0.9)]
 
-def idle_worker() -> None:
-    from baton.cli.main import main
+
+def run_idle_worker() -> None:
+    # These import torch, which only the worker's process needs.
+    from baton.cli.main import main as baton_main
     from model_engine.runners.cpu import CpuRunner
     from serving_core.sampling import Token
     from serving_core.scheduling.outputs import Chunk
 
-    step_s = float(sys.argv.pop(sys.argv.index("--quiet") + 1)) / 1e3
+    step_s = float(pop_flag("--step-ms")) / 1e3
 
-    def run(self: CpuRunner, chunks: Sequence[Chunk]) -> list[Token]:
-        time.sleep(-time.monotonic() % step_s)
-        return [Token(random.randrange(1000, 30000)) for chunk in chunks for _ in range(chunk.num_samples)]
+    def run_nothing(runner: CpuRunner, chunks: Sequence[Chunk]) -> list[Token]:
+        time.sleep(step_s - time.monotonic() % step_s)  # until the next period starts
+        count = sum(chunk.num_samples for chunk in chunks)
+        return [Token(random.randrange(1000, 30000)) for _ in range(count)]
 
-    CpuRunner.run = run
-    main()
+    CpuRunner.run = run_nothing
+    baton_main()
 
 
-class Reader(asyncio.Protocol):
-    """It only counts events, so that the client leaves the cores to the server."""
+class EventCounter(asyncio.Protocol):
+    """A client of one stream. It only counts events, so that it leaves the cores to the server."""
 
     def __init__(self, request: bytes) -> None:
-        self.events, self.is_whole, self.closed, self._request = 0, False, False, request
+        self._request = request
+        self.events = 0
+        self.finished = False
+        self.closed = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         transport.write(self._request)
 
     def data_received(self, data: bytes) -> None:
         self.events += data.count(b'"choices"')
-        self.is_whole |= b'"finish_reason":"length"' in data
+        if b'"finish_reason":"length"' in data:
+            self.finished = True
 
     def connection_lost(self, error: Exception | None) -> None:
         self.closed = True
 
 
-async def measure(port: int, proxy: psutil.Process, streams: int, tokens: int) -> None:
-    body = json.dumps({"prompt": "Hello", "max_tokens": tokens, "ignore_eos": True, "stream": True, "stop": "@@@@"})
+@dataclass(frozen=True)
+class Reading:
+    """The running totals at one moment."""
+
+    at_s: float
+    proxy_cpu_s: float
+    events: int
+
+
+def http_request(tokens: int) -> bytes:
+    # The stop string never matches. It is there so that the proxy has to look for one.
+    fields = {"prompt": "Hello", "max_tokens": tokens, "ignore_eos": True, "stream": True, "stop": "@@@@"}
+    body = json.dumps(fields)
     headers = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
-    request = f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n"
-    readers = [Reader((request + body).encode()) for _ in range(streams)]
-    for reader in readers:
-        await asyncio.get_running_loop().create_connection(lambda reader=reader: reader, "127.0.0.1", port)
+    return f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
 
-    async def mark(share: float) -> tuple[float, float, int]:
-        while (count := sum(reader.events for reader in readers)) < share * streams * tokens:
-            if all(reader.closed for reader in readers):
-                sys.exit(f"The streams ended after only {count} events.")
-            await asyncio.sleep(0.02)
-        return time.monotonic(), sum(proxy.cpu_times()[:2]), count
 
-    for first, last in ((0.1, 0.3), (0.7, 0.9)):
-        start, end = await mark(first), await mark(last)
-        seconds, cpu_s, count = (after - before for before, after in zip(start, end, strict=True))
+async def wait_for_events(counters: Sequence[EventCounter], wanted: float, proxy: psutil.Process) -> Reading:
+    while True:
+        events = sum(counter.events for counter in counters)
+        if events >= wanted:
+            cpu = proxy.cpu_times()
+            return Reading(time.monotonic(), cpu.user + cpu.system, events)
+        if all(counter.closed for counter in counters):
+            sys.exit(f"The streams ended after only {events} events.")
+        await asyncio.sleep(0.02)
+
+
+async def measure(port: int, proxy: psutil.Process, streams: int, tokens: int) -> None:
+    loop = asyncio.get_running_loop()
+    request = http_request(tokens)
+    counters = []
+    for _ in range(streams):
+        _, counter = await loop.create_connection(lambda: EventCounter(request), "127.0.0.1", port)
+        counters.append(counter)
+
+    all_events = streams * tokens
+    for first_share, last_share in MEASURED_SHARES:
+        start = await wait_for_events(counters, first_share * all_events, proxy)
+        end = await wait_for_events(counters, last_share * all_events, proxy)
+        elapsed_s = end.at_s - start.at_s
+        cpu_s = end.proxy_cpu_s - start.proxy_cpu_s
+        events = end.events - start.events
         print(
-            f"From {first:.0%} to {last:.0%}: {count / seconds:,.0f} a second. "
-            f"The proxy takes {1e6 * cpu_s / count:.0f} µs each, "
-            f"{cpu_s / seconds:.0%} of a core and {proxy.memory_info().rss / 1e6:.0f} MB"
+            f"From {first_share:.0%} to {last_share:.0%}: {events / elapsed_s:,.0f} a second. "
+            f"The proxy takes {1e6 * cpu_s / events:.0f} µs each, "
+            f"{cpu_s / elapsed_s:.0%} of a core and {proxy.memory_info().rss / 1e6:.0f} MB"
         )
-    await mark(1)
-    print(f"{sum(reader.is_whole and reader.events == tokens for reader in readers)} of {streams} streams came whole")
+
+    await wait_for_events(counters, all_events, proxy)
+    whole = [counter for counter in counters if counter.finished and counter.events == tokens]
+    print(f"{len(whole)} of {streams} streams came whole")
 
 
 def main(streams: int = 1000, step_ms: float = 80, tokens: int = 500) -> None:
-    sizes = [f"--max-batch-size={streams}", f"--max-batch-tokens={4 * streams}", f"--max-model-len={tokens + 16}"]
-    with (
-        real_tokenizer_model() as model,
-        serving_from(__file__, model, str(step_ms), "--load-format=dummy", "--threads=1", *sizes) as (client, proxy),
-    ):
+    flags = [
+        f"--step-ms={step_ms}",
+        "--load-format=dummy",
+        "--threads=1",
+        f"--max-batch-size={streams}",
+        f"--max-batch-tokens={4 * streams}",
+        f"--max-model-len={tokens + 16}",
+    ]
+    with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, proxy):
         allow_many_sockets()
         uvloop.run(measure(client.base_url.port, proxy, streams, tokens))
 
 
 if __name__ == "__main__":
-    idle_worker() if sys.argv[1:2] == ["unified"] else typer.run(main)
+    if is_worker_process():
+        run_idle_worker()
+    else:
+        typer.run(main)

@@ -10,68 +10,110 @@ import json
 import random
 import threading
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import httpx
 
-from harness.cluster import CONTEXT, real_tokenizer_model, serving
+from harness.cluster import serving
+from harness.models import LONG_CONTEXT, real_tokenizer_model
 from proxy import limits
 
+CALM_S = 3  # how long the gaps are watched with no heavy request
 
-def heavy_requests() -> dict[str, tuple[str, dict[str, Any]]]:
-    rng, room = random.Random(0), limits.BODY_BYTES - 1000
+
+@dataclass(frozen=True)
+class HeavyRequest:
+    """A request that is as large, or as slow to prepare, as the proxy allows."""
+
+    name: str
+    path: str
+    body: dict[str, Any]
+
+
+def heavy_requests() -> list[HeavyRequest]:
+    rng = random.Random(0)
+    room_bytes = limits.BODY_BYTES - 1000
     words = ["".join(rng.choices("etaoinshr", k=rng.randint(2, 9))) for _ in range(9999)]
-    text = " ".join(rng.choices(words, k=room // 5))[:room]
-    schema = {"type": "object", "properties": {f"field{n}": {"type": "string"} for n in range(5000)}}
-    one = {"prompt": "x", "max_tokens": 1}
-    return {
-        "8 MiB of text": ("/v1/completions", {"prompt": text}),
-        "8 MiB of token ids": ("/v1/completions", {"prompt": rng.choices(range(10000, 40000), k=room // 7)}),
-        "8 MiB of wrong items": ("/detokenize", {"tokens": [""] * (room // 4)}),
-        "16,384 messages": ("/tokenize", {"messages": [{"role": "user", "content": text[:450]}] * limits.MESSAGES}),
-        "a schema of 5,000 fields": ("/v1/completions", one | {"structured_outputs": {"json": schema}}),
-        "a regex too slow to compile": ("/v1/completions", one | {"structured_outputs": {"regex": "a?" * 100_000}}),
-    }
+    text = " ".join(rng.choices(words, k=room_bytes // 5))[:room_bytes]
+    token_ids = rng.choices(range(10000, 40000), k=room_bytes // len("12345, "))
+    wrong_items = [""] * (room_bytes // len('"", '))
+    messages = [{"role": "user", "content": text[:450]}] * limits.MESSAGES
+    fields = {f"field{number}": {"type": "string"} for number in range(5000)}
+    schema = {"type": "object", "properties": fields}
+
+    def constrained(**grammar: Any) -> dict[str, Any]:
+        return {"prompt": "x", "max_tokens": 1, "structured_outputs": grammar}
+
+    return [
+        HeavyRequest("8 MiB of text", "/v1/completions", {"prompt": text}),
+        HeavyRequest("8 MiB of token ids", "/v1/completions", {"prompt": token_ids}),
+        HeavyRequest("8 MiB of wrong items", "/detokenize", {"tokens": wrong_items}),
+        HeavyRequest("16,384 messages", "/tokenize", {"messages": messages}),
+        HeavyRequest("a schema of 5,000 fields", "/v1/completions", constrained(json=schema)),
+        HeavyRequest("a regex too slow to compile", "/v1/completions", constrained(regex="a?" * 100_000)),
+    ]
 
 
-def longest_gap_ms(times_s: list[float], start_s: float, end_s: float) -> float:
-    edges = [start_s, *(at for at in times_s if start_s < at < end_s), end_s]
-    return 1e3 * max(after - before for before, after in itertools.pairwise(edges))
+def read_stream(client: httpx.Client, arrivals_s: list[float], done: threading.Event) -> None:
+    body = {"prompt": "x", "max_tokens": LONG_CONTEXT - 1, "temperature": 0, "ignore_eos": True, "stream": True}
+    with client.stream("POST", "/v1/completions", json=body) as response:
+        for _ in response.iter_raw():
+            if done.is_set():
+                return
+            arrivals_s.append(time.monotonic())
 
 
-def measure(client: httpx.Client, path: str | None, body: bytes) -> str:
-    tokens_s, probes_s, done = list[float](), list[float](), threading.Event()
+def probe_live(client: httpx.Client, arrivals_s: list[float], done: threading.Event) -> None:
+    while not done.wait(0.005):
+        client.get("/live")
+        arrivals_s.append(time.monotonic())
 
-    def stream() -> None:
-        ask = {"prompt": "x", "max_tokens": CONTEXT - 1, "temperature": 0, "ignore_eos": True, "stream": True}
-        with client.stream("POST", "/v1/completions", json=ask) as response:
-            for _ in itertools.takewhile(lambda _: not done.is_set(), response.iter_raw()):
-                tokens_s.append(time.monotonic())
 
-    def probe() -> None:
-        while not done.wait(0.005):
-            client.get("/live")
-            probes_s.append(time.monotonic())
+def longest_gap_ms(arrivals_s: list[float], start_s: float, end_s: float) -> float:
+    inside_s = [at_s for at_s in arrivals_s if start_s < at_s < end_s]
+    edges_s = [start_s, *inside_s, end_s]
+    return 1e3 * max(later - earlier for earlier, later in itertools.pairwise(edges_s))
 
-    threads = [threading.Thread(target=target) for target in (stream, probe)]
+
+def measure(client: httpx.Client, heavy: HeavyRequest | None) -> str:
+    """Describes the gaps while the server takes the heavy request, or nothing else."""
+    content = json.dumps(heavy.body).encode() if heavy else b""  # now, as it holds this process's lock
+    tokens_s: list[float] = []
+    probes_s: list[float] = []
+    done = threading.Event()
+    threads = [
+        threading.Thread(target=read_stream, args=(client, tokens_s, done)),
+        threading.Thread(target=probe_live, args=(client, probes_s, done)),
+    ]
     for thread in threads:
         thread.start()
-    time.sleep(0.5)
+    time.sleep(0.5)  # until the stream runs
+
     start_s = time.monotonic()
-    status = client.post(path, content=body).status_code if path else time.sleep(3)
+    status = None
+    if heavy:
+        status = client.post(heavy.path, content=content).status_code
+    else:
+        time.sleep(CALM_S)
     end_s = time.monotonic()
+
     done.set()
     for thread in threads:
         thread.join()
-    stream_ms, probe_ms = (longest_gap_ms(times_s, start_s, end_s) for times_s in (tokens_s, probes_s))
-    return f"status {status} after {end_s - start_s:.1f} s; longest gap {stream_ms:.0f} ms, /live {probe_ms:.0f} ms"
+    return (
+        f"status {status} after {end_s - start_s:.1f} s; "
+        f"longest gap {longest_gap_ms(tokens_s, start_s, end_s):.0f} ms, "
+        f"/live {longest_gap_ms(probes_s, start_s, end_s):.0f} ms"
+    )
 
 
 def main() -> None:
-    with real_tokenizer_model() as folder, serving(folder, "--load-format=dummy", "--split=always") as (client, _):
-        print("nothing else:", measure(client, None, b""))
-        for name, (path, body) in heavy_requests().items():
-            print(f"{name}:", measure(client, path, json.dumps(body).encode()))
+    flags = ["--load-format=dummy", "--split=always"]
+    with real_tokenizer_model() as model, serving(model, *flags) as (client, _):
+        print("nothing else:", measure(client, None))
+        for heavy in heavy_requests():
+            print(f"{heavy.name}:", measure(client, heavy))
 
 
 if __name__ == "__main__":

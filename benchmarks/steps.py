@@ -5,6 +5,7 @@ python benchmarks/steps.py [MODEL] [--threads N] [--kernels cpu|reference] [--in
 
 import statistics
 import time
+from dataclasses import dataclass
 
 import torch
 import typer
@@ -12,31 +13,64 @@ from rich.console import Console
 from rich.table import Table
 
 from baton.settings import DEFAULT_MODEL
-from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache.cpu import KVCache
-from model_engine.kv_cache.spec import BlockShape
-from model_engine.loading.checkpoint import Weights, read_config
+from harness.local_runner import BLOCK_SIZE, LocalRunner, blank_request
 from model_engine.loading.download import locate, weight_files
 from model_engine.models.config import NativeConfig
-from model_engine.runners.cpu import CpuRunner
-from serving_core.kv.block_hash import BlockHasher, blocks_for
-from serving_core.request import Request
+from serving_core.kv.block_hash import blocks_for
 from serving_core.sampling import SamplingParams
-from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
 
-BLOCK_SIZE, CONTEXT = 16, 2048
-# (requests, new tokens each, tokens already cached)
-STEPS = [(1, 1, 128), (4, 1, 128), (8, 1, 512), (32, 1, 192), (1, 32, 256), (1, 256, 0), (1, 256, 1280)]
+
+@dataclass(frozen=True)
+class StepShape:
+    """A step in which each request has the same numbers of new and cached tokens."""
+
+    requests: int
+    new_tokens: int
+    cached_tokens: int
+
+    def chunks(self) -> list[Chunk]:
+        request = blank_request(SamplingParams(max_tokens=1))
+        blocks_each = blocks_for(self.cached_tokens + self.new_tokens, BLOCK_SIZE)
+        chunks = []
+        for index in range(self.requests):
+            tokens = range(100 + index, 100 + index + self.new_tokens)
+            blocks = range(index * blocks_each, (index + 1) * blocks_each)
+            chunks.append(Chunk(request, self.cached_tokens, tokens, blocks, request.sampling))
+        return chunks
+
+    def kv_blocks_read(self) -> float:
+        return self.requests * (self.cached_tokens + self.new_tokens) / BLOCK_SIZE
+
+    def flops(self, config: NativeConfig) -> float:
+        mean_context = self.cached_tokens + self.new_tokens / 2
+        attention = 2 * config.heads * config.head_dim * mean_context
+        per_token = config.layers * (config.layer_weights + attention)
+        output_layer = config.hidden * config.vocab_size  # only a request's last token needs it
+        multiply_adds = self.requests * (self.new_tokens * per_token + output_layer)
+        return 2 * multiply_adds
 
 
-def chunks_of(requests: int, tokens: int, cached: int) -> list[Chunk]:
-    request = Request("", [], SamplingParams(1), BlockHasher(b"", "", BLOCK_SIZE))
-    count = blocks_for(cached + tokens, BLOCK_SIZE)
-    return [
-        Chunk(request, cached, range(100 + i, 100 + i + tokens), range(i * count, (i + 1) * count), request.sampling)
-        for i in range(requests)
-    ]
+SHAPES = [
+    StepShape(requests=1, new_tokens=1, cached_tokens=128),
+    StepShape(requests=4, new_tokens=1, cached_tokens=128),
+    StepShape(requests=8, new_tokens=1, cached_tokens=512),
+    StepShape(requests=32, new_tokens=1, cached_tokens=192),
+    StepShape(requests=1, new_tokens=32, cached_tokens=256),
+    StepShape(requests=1, new_tokens=256, cached_tokens=0),
+    StepShape(requests=1, new_tokens=256, cached_tokens=1280),
+]
+
+
+def median_step_s(local: LocalRunner, shape: StepShape) -> float:
+    chunks = shape.chunks()
+    trials = 5 if shape.new_tokens > 32 else 21
+    times_s = []
+    for _ in range(trials):
+        start_s = time.perf_counter()
+        local.runner.run(chunks)
+        times_s.append(time.perf_counter() - start_s)
+    return statistics.median(times_s)
 
 
 def main(
@@ -48,30 +82,35 @@ def main(
 ) -> None:
     torch.set_num_threads(threads)
     folder = locate(model)
-    config = read_config(folder)
-    arch = NativeConfig.of(config)
-    cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, BLOCK_SIZE, getattr(torch, kv_dtype)), 512)
-    cache.by_head.fill(0x2E)  # untouched pages would all be one page of zeros, which is always in cache
-    back_end = choose_kernels(kernels, threads, int8=int8, kv_dtype=cache.shape.dtype)
-    runner = CpuRunner(
-        config, Weights(folder), back_end, cache, SchedulerConfig(BLOCK_SIZE, 256, 32, 256, 1, 1), CONTEXT
+    local = LocalRunner(
+        folder,
+        kernels=kernels,
+        threads=threads,
+        int8=int8,
+        kv_dtype=getattr(torch, kv_dtype),
+        blocks=512,
+        step_tokens=256,
+        step_requests=32,
+        max_model_len=2048,
     )
-    weight_bytes = arch.weights if int8 else sum(path.stat().st_size for path in weight_files(folder))
-    attention = arch.heads * arch.head_dim
+    # Untouched pages would all be one page of zeros, which is always in the CPU's cache.
+    local.cache.by_head.fill(0x2E)
+    stored_bytes = sum(path.stat().st_size for path in weight_files(folder))
+    weight_bytes = local.config.weights if int8 else stored_bytes
 
-    table = Table("requests", "new tokens", "cached", "ms", "GB/s", "GFLOP/s", title=f"{back_end.name}, {threads=}")
-    for requests, tokens, cached in STEPS:
-        chunks, times_s = chunks_of(requests, tokens, cached), []
-        for _ in range(5 if tokens > 32 else 21):
-            start = time.perf_counter()
-            runner.run(chunks)
-            times_s.append(time.perf_counter() - start)
-        step_s = statistics.median(times_s)
-        read_bytes = weight_bytes + requests * (cached + tokens) * cache.shape.size_bytes / BLOCK_SIZE
-        per_token = arch.layers * (arch.layer_weights + 2 * attention * (cached + tokens / 2))
-        flops = 2 * requests * (tokens * per_token + arch.hidden * arch.vocab_size)
-        figures = (1e3 * step_s, read_bytes / step_s / 1e9, flops / step_s / 1e9)
-        table.add_row(str(requests), str(tokens), str(cached), *(f"{figure:.1f}" for figure in figures))
+    title = f"{local.kernels.name}, {threads=}"
+    table = Table("requests", "new tokens", "cached", "ms", "GB/s", "GFLOP/s", title=title)
+    for shape in SHAPES:
+        step_s = median_step_s(local, shape)
+        read_bytes = weight_bytes + shape.kv_blocks_read() * local.cache.shape.size_bytes
+        table.add_row(
+            str(shape.requests),
+            str(shape.new_tokens),
+            str(shape.cached_tokens),
+            f"{1e3 * step_s:.1f}",
+            f"{read_bytes / step_s / 1e9:.1f}",
+            f"{shape.flops(local.config) / step_s / 1e9:.1f}",
+        )
     Console().print(table)
 
 

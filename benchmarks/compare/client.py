@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import aiohttp
 import orjson
-from pool_tuner.workload import Call, Span
 
 from harness.server_process import Failure
 from pool_tuner.bench.client import Client, Dialect

@@ -1,39 +1,35 @@
-"""`baton up` for the benchmarks, and models for those that measure all but the model."""
+"""Starts a Baton cluster for a benchmark, and gives a client for it."""
 
 import contextlib
 import json
 import secrets
-import shutil
-import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import httpx
 import psutil
 
 from baton.cli.tuning.trial_cluster import trial_cluster
-from baton.settings import DEFAULT_MODEL
-from model_engine.loading.download import locate
-
-CONTEXT = 131072
+from harness.server_process import free_port, is_healthy
 
 
-class Redis:
+class RedisServer:
+    """A Redis on a port of its own, which can be stopped and started again."""
+
     def __init__(self) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port, self._password = probe.getsockname()[1], secrets.token_hex(8)
+        self._port = free_port()
+        self._password = secrets.token_hex(8)
         self.url = f"redis://:{self._password}@127.0.0.1:{self._port}"
         self.start()
 
     def start(self) -> None:
-        settings = ["--bind", "127.0.0.1", "--port", str(self._port), "--requirepass", self._password, "--save", ""]
-        self.process = subprocess.Popen(
-            ["redis-server", *settings, "--dbfilename", "none.rdb"], stdout=subprocess.DEVNULL
-        )
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self._port)]
+        command += ["--requirepass", self._password, "--save", "", "--dbfilename", "none.rdb"]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
     def stop(self) -> None:
         self.process.kill()
@@ -42,61 +38,65 @@ class Redis:
 
 @contextlib.contextmanager
 def serving(model: Path | str, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    with (
-        trial_cluster(str(model), flags) as cluster,
-        httpx.Client(
-            base_url=cluster.url, timeout=180, limits=httpx.Limits(max_connections=None), trust_env=False
-        ) as client,
-    ):
+    """Runs `baton up`. Yields a client and the proxy's process, whose children are the workers."""
+    with trial_cluster(str(model), flags) as cluster, _client(cluster.url) as client:
         yield client, psutil.Process(cluster.pid)
 
 
 @contextlib.contextmanager
-def tiny_model() -> Iterator[Path]:
-    """A config alone, for --load-format dummy."""
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
-    with tempfile.TemporaryDirectory() as folder:
-        config = {"model_type": "llama", "vocab_size": 512, "max_position_embeddings": 8192}
-        (Path(folder) / "config.json").write_text(json.dumps(config | sizes))
-        yield Path(folder)
+def serving_with_worker(script: str, model: Path | str, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
+    """Like `serving`, but the one worker is `python SCRIPT unified ...`.
 
-
-@contextlib.contextmanager
-def real_tokenizer_model() -> Iterator[Path]:
-    """The default model's tokenizer on one tiny layer, for --load-format dummy."""
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": CONTEXT, "eos_token_id": 2}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copy(locate(DEFAULT_MODEL) / name, folder)
-        (Path(folder) / "config.json").write_text(json.dumps(config | sizes))
-        yield Path(folder)
-
-
-@contextlib.contextmanager
-def serving_from(script: str, model: Path | str, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
-    """A proxy, and a worker that is `script unified ...`, which changes what it likes and then calls Baton's `main`."""
-    redis = Redis()
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    commands = [["-m", "baton", "proxy", f"--port={port}"], [script, "unified", str(model), "--quiet", *flags]]
-    processes = [psutil.Popen([sys.executable, *command, f"--redis={redis.url}"]) for command in commands]
-    limits = httpx.Limits(max_connections=None)
+    The script patches what it likes, and then calls Baton's `main`.
+    """
+    redis = RedisServer()
+    port = free_port()
+    redis_flag = f"--redis={redis.url}"
+    proxy = psutil.Popen([sys.executable, "-m", "baton", "proxy", f"--port={port}", redis_flag])
+    worker = psutil.Popen([sys.executable, script, "unified", str(model), "--quiet", *flags, redis_flag])
     try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=180, limits=limits, trust_env=False) as client:
-            while not _is_ready(client):
-                if any(process.poll() is not None for process in processes):
+        with _client(f"http://127.0.0.1:{port}") as client:
+            while not is_healthy(client):
+                if proxy.poll() is not None or worker.poll() is not None:
                     sys.exit("The proxy or the worker has exited.")
                 time.sleep(0.2)
-            yield client, processes[0]
+            yield client, proxy
     finally:
-        for process in processes:
+        for process in (proxy, worker):
             process.terminate()
             process.wait()
         redis.stop()
 
 
-def _is_ready(client: httpx.Client) -> bool:
-    with contextlib.suppress(httpx.TransportError):
-        return client.get("/health").is_success
-    return False
+def is_worker_process() -> bool:
+    """Whether `serving_with_worker` started this script."""
+    return sys.argv[1:2] == ["unified"]
+
+
+def pop_flag(name: str) -> str:
+    """Takes a script's own `--name=value` out of the arguments, before Baton reads them."""
+    flag = next(argument for argument in sys.argv if argument.startswith(f"{name}="))
+    sys.argv.remove(flag)
+    return flag.removeprefix(f"{name}=")
+
+
+def list_workers(client: httpx.Client) -> list[dict[str, Any]]:
+    return client.get("/cluster").json()["workers"]
+
+
+def stream_events(client: httpx.Client, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    with client.stream("POST", path, json=body) as response:
+        for line in response.raise_for_status().iter_lines():
+            if line.startswith("data: {"):
+                yield json.loads(line.removeprefix("data: "))
+
+
+def memory_bytes(pid: int, field: str) -> int:
+    """A field of /proc/PID/status: VmRSS is what is resident now, and VmHWM its peak."""
+    words = Path(f"/proc/{pid}/status").read_text().split()
+    return 1024 * int(words[words.index(f"{field}:") + 1])
+
+
+def _client(url: str) -> httpx.Client:
+    limits = httpx.Limits(max_connections=None)
+    return httpx.Client(base_url=url, timeout=180, limits=limits, trust_env=False)

@@ -1,0 +1,55 @@
+"""The CPU model runner alone, in this process, with no scheduler or server around it."""
+
+from pathlib import Path
+
+import torch
+
+from model_engine.kernels.choose import choose_kernels
+from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.spec import BlockShape
+from model_engine.loading.checkpoint import Weights, read_config
+from model_engine.models.config import NativeConfig
+from model_engine.runners.cpu import CpuRunner
+from serving_core.kv.block_hash import BlockHasher
+from serving_core.request import Request
+from serving_core.sampling import SamplingParams
+from serving_core.scheduling.config import SchedulerConfig
+
+BLOCK_SIZE = 16
+
+
+class LocalRunner:
+    """A runner, and the parts of it that benchmarks look at."""
+
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        kernels: str,
+        threads: int,
+        int8: bool,
+        kv_dtype: torch.dtype,
+        blocks: int,
+        step_tokens: int,
+        step_requests: int,
+        max_model_len: int,
+    ) -> None:
+        checkpoint_config = read_config(folder)
+        self.config = NativeConfig.of(checkpoint_config)
+        self.kernels = choose_kernels(kernels, threads, int8=int8, kv_dtype=kv_dtype)
+        shape = BlockShape(self.config.layers, self.config.kv_heads, self.config.head_dim, BLOCK_SIZE, kv_dtype)
+        self.cache = KVCache(shape, blocks)
+        limits = SchedulerConfig(
+            block_size=BLOCK_SIZE,
+            batch_tokens=step_tokens,
+            batch_size=step_requests,
+            mixed_tokens=step_tokens,
+            max_waiting=1,
+            hold_s=1,
+        )
+        self.runner = CpuRunner(checkpoint_config, Weights(folder), self.kernels, self.cache, limits, max_model_len)
+
+
+def blank_request(sampling: SamplingParams) -> Request:
+    """A request for chunks that carry their own tokens and blocks."""
+    return Request("", [], sampling, BlockHasher(b"", "", BLOCK_SIZE))
