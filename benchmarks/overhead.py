@@ -90,7 +90,7 @@ def run_timed_worker() -> None:
     sys.argv.append(f"--threads={threads}")  # Baton needs this one too
     timer = StepTimer(threads)
     real_work = thread_pool.compiled_work()
-    real_draw = CpuKernels.draw
+    real_draw = CpuKernels.sample_tokens
     real_run = CpuRunner.run
 
     def timed_work(ops: Any, row_counts: int, thread: int, *rest: int) -> None:
@@ -101,7 +101,7 @@ def run_timed_worker() -> None:
         timer.add_kernel_time(thread, time.monotonic() - start_s, cpu_s)
 
     def draw_outside_the_model(kernels: CpuKernels, *arguments: Any) -> list[int]:
-        kernels.finish()  # what is still queued belongs to the model
+        kernels.flush()  # what is still queued belongs to the model
         timer.is_sampling = True
         tokens = real_draw(kernels, *arguments)
         timer.is_sampling = False
@@ -114,7 +114,7 @@ def run_timed_worker() -> None:
         return real_run(runner, chunks)
 
     thread_pool.compiled_work = lambda: timed_work
-    CpuKernels.draw = draw_outside_the_model
+    CpuKernels.sample_tokens = draw_outside_the_model
     CpuRunner.run = timed_run
     baton_main()
 

@@ -10,7 +10,7 @@ import torch
 from baton.hardware.cpu import gigabytes
 from baton.hardware.gpus import DEFAULT_FRACTION
 from baton.settings import EngineSettings
-from model_engine.runners.gpu.runner import DeviceRunner
+from model_engine.runners.gpu.runner import GpuRunner
 from serving_core.errors import SetupError
 
 CONTEXT_BYTES = 1_000_000_000  # allowed for what torch does not count: the CUDA context, loaded kernels, NCCL, UCX
@@ -36,7 +36,7 @@ def read_gpu() -> MemoryReading:
 
 
 def fit_on_gpu(
-    build: Callable[[], DeviceRunner],
+    build: Callable[[], GpuRunner],
     settings: EngineSettings,
     *,
     weight_bytes: int,
@@ -44,7 +44,7 @@ def fit_on_gpu(
     most_blocks: int,
     read: Callable[[], MemoryReading] = read_gpu,
     agree: Callable[[int], int] = int,
-) -> tuple[DeviceRunner, int]:
+) -> tuple[GpuRunner, int]:
     """`build` gives a runner with a pool of one block. Returns it ready to serve, and the size of its pool.
 
     `agree` gives the least of what the worker's ranks could each hold.

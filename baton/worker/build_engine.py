@@ -23,7 +23,7 @@ from model_engine.loading.checkpoint import read_config, read_text_model
 from model_engine.loading.dummy import dummy_text_model
 from model_engine.models.config import TransformersConfig, model_shape_of
 from model_engine.runners.base import Runner
-from model_engine.runners.distributed import LeadingRunner
+from model_engine.runners.distributed import LeaderRunner
 from model_engine.step_stats import StepStats
 from serving_core import fingerprint
 from serving_core.errors import SetupError
@@ -77,7 +77,7 @@ def load_shard(plan: EngineConfig, threads: int, spare_bytes: int) -> Loaded:
     settings, group = plan.settings, plan.group
     shared = ["device", "kernels", "transport", "load_format", "kv_dtype", "block_size", "cuda_graphs"]
     shared += ["quantize", "kv_offload_gb", "deterministic"]
-    terms = {name: getattr(settings, name) for name in shared} | dataclasses.asdict(plan.arch)
+    terms = {name: getattr(settings, name) for name in shared} | dataclasses.asdict(plan.model_config)
     terms |= {
         "tp": group.shard.parallel_config.tp,
         "max_model_len": plan.max_model_len,
@@ -107,20 +107,20 @@ def build_engine(
     ranks = ranks or RankGroup()
     config = resolve_config(folder, role, settings, threads, ranks.group)
     read = dummy_text_model if settings.load_format == "dummy" else read_text_model
-    text_model = read(folder, config.config, trust_remote_code=settings.trust_remote_code)
+    text_model = read(folder, config.hf_config, trust_remote_code=settings.trust_remote_code)
     loaded = load_shard(config, threads, spare_bytes)
     runner = loaded.runner
     if ranks.lines:
-        runner = LeadingRunner(runner, [sockets.steps for sockets in ranks.lines])
+        runner = LeaderRunner(runner, [sockets.steps for sockets in ranks.lines])
 
     model_fingerprint = _make_fingerprint(config, loaded, text_model)
     step_stats = StepStats()
     engine = Engine(
         _make_scheduler(config, loaded, step_stats, runs_ahead=runner.runs_ahead),
         runner,
-        Capacity(config.arch.vocab_size, config.max_model_len, loaded.blocks * settings.block_size),
+        Capacity(config.model_config.vocab_size, config.max_model_len, loaded.blocks * settings.block_size),
         fingerprint.digest(model_fingerprint),
-        GrammarCompiler(text_model, config.arch.vocab_size),
+        GrammarCompiler(text_model, config.model_config.vocab_size),
         step_stats,
         detect_hangs=not _is_interpreted(settings),
         device_lock=device_lock,
@@ -129,10 +129,10 @@ def build_engine(
     return WorkerParts(config, loaded, runner, engine, text_model, model_fingerprint, mixed_tokens)
 
 
-def _make_fingerprint(config: EngineConfig, loaded: Loaded, text_model: pb.TextModel) -> dict[str, str]:
+def _make_fingerprint(config: EngineConfig, loaded: Loaded, text_model: pb.TextModel) -> Mapping[str, str]:
     return fingerprint.make_fingerprint(
         weights=loaded.weights_digest,
-        config=dataclasses.asdict(config.arch),
+        config=dataclasses.asdict(config.model_config),
         tokenizer=hashlib.sha256(text_model.SerializeToString(deterministic=True)).hexdigest()[:32],
         kv_dtype=str(config.shape.dtype).removeprefix("torch."),
         kv_layout=loaded.kv_layout,
@@ -171,26 +171,28 @@ def resolve_config(
 ) -> EngineConfig:
     """Fill in every default that depends on the model or the device."""
     config, on_gpu = read_config(folder, trust_remote_code=settings.trust_remote_code), settings.device == "cuda"
-    arch = model_shape_of(config)
-    if isinstance(arch, TransformersConfig) and group.shard.parallel_config.ranks > 1:
+    model_config = model_shape_of(config)
+    if isinstance(model_config, TransformersConfig) and group.shard.parallel_config.ranks > 1:
         raise SetupError(
-            f"This {arch.model_type!r} model runs through transformers' code, which has one rank a worker."
+            f"This {model_config.model_type!r} model runs through transformers' code, which has one rank a worker."
         )
-    if isinstance(arch, TransformersConfig) and settings.quantize != "none":
+    if isinstance(model_config, TransformersConfig) and settings.quantize != "none":
         raise SetupError(
-            f"This {arch.model_type!r} model runs through transformers' code, which --quantize cannot change."
+            f"This {model_config.model_type!r} model runs through transformers' code, which --quantize cannot change."
         )
-    if isinstance(arch, TransformersConfig) and settings.deterministic:
+    if isinstance(model_config, TransformersConfig) and settings.deterministic:
         raise SetupError(
-            f"This {arch.model_type!r} model runs through transformers' code, whose sums change with the batch. "
-            "Leave --deterministic out."
+            f"This {model_config.model_type!r} model runs through transformers' code, whose sums change "
+            "with the batch. Leave --deterministic out."
         )
     if settings.deterministic or not on_gpu:
         group = group.in_rank_order()
-    group.shard.parallel_config.check(arch.layers, arch.heads, arch.kv_heads)
-    max_model_len = settings.max_model_len or arch.max_positions
-    if max_model_len > arch.max_positions:
-        raise SetupError(f"--max-model-len is {max_model_len}, but this model goes to {arch.max_positions}. Lower it.")
+    group.shard.parallel_config.check(model_config.layers, model_config.heads, model_config.kv_heads)
+    max_model_len = settings.max_model_len or model_config.max_positions
+    if max_model_len > model_config.max_positions:
+        raise SetupError(
+            f"--max-model-len is {max_model_len}, but this model goes to {model_config.max_positions}. Lower it."
+        )
     kv_dtype = (
         sixteen_bits(config, settings.device) if settings.kv_dtype == "auto" else getattr(torch, settings.kv_dtype)
     )
@@ -204,9 +206,9 @@ def resolve_config(
         hold_s=settings.hold_timeout,
         stages=min(settings.pipeline_batches or group.shard.parallel_config.pp, group.shard.parallel_config.pp),
     ).with_mixed_tokens(_mixed_tokens(role, settings, threads))
-    cut = group.shard.kv_slice(arch.layers, arch.kv_heads)
-    shape = BlockShape(len(cut.layers), len(cut.heads), arch.head_dim, settings.block_size, kv_dtype)
-    return EngineConfig(folder, settings, config, arch, shape, scheduler_config, max_model_len, group)
+    cut = group.shard.kv_slice(model_config.layers, model_config.kv_heads)
+    shape = BlockShape(len(cut.layers), len(cut.heads), model_config.head_dim, settings.block_size, kv_dtype)
+    return EngineConfig(folder, settings, config, model_config, shape, scheduler_config, max_model_len, group)
 
 
 def _mixed_tokens(role: Role, settings: EngineSettings, threads: int) -> int | None:

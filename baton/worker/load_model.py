@@ -14,21 +14,21 @@ from baton.settings import EngineSettings
 from baton.worker import kernel_cache
 from kv_transfer.offload import OffloadStore
 from model_engine.distributed import ALONE, Group
-from model_engine.kernels.choose import choose_device_kernels, choose_kernels, explain_choice
-from model_engine.kv_cache.cpu import KVCache
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kernels.choose import choose_cpu_kernels, choose_gpu_kernels, explain_choice
+from model_engine.kv_cache.cpu import CpuKVCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, WeightSource
 from model_engine.loading.digest import WeightsDigest
 from model_engine.loading.download import stored_bytes
 from model_engine.loading.dummy import DummyWeights
-from model_engine.loading.gpu_reader import DeviceWeights
+from model_engine.loading.gpu_reader import GpuWeights
 from model_engine.loading.progress import no_report
 from model_engine.models.config import ModelShape, NativeConfig
 from model_engine.runners.base import Runner
 from model_engine.runners.cpu import CpuRunner
 from model_engine.runners.gpu.cuda_graphs import cuda_recorder
-from model_engine.runners.gpu.runner import DeviceRunner
+from model_engine.runners.gpu.runner import GpuRunner
 from serving_core.errors import SetupError
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 from serving_core.kv.block_hash import blocks_for
@@ -39,8 +39,8 @@ from serving_core.scheduling.config import SchedulerConfig
 class EngineConfig:
     folder: Path
     settings: EngineSettings
-    config: Any
-    arch: ModelShape
+    hf_config: Any
+    model_config: ModelShape
     shape: BlockShape  # of this rank's part of a block
     scheduler_config: SchedulerConfig
     max_model_len: int
@@ -48,11 +48,11 @@ class EngineConfig:
 
     @property
     def weights_dtype(self) -> torch.dtype:
-        return self.config.dtype if self.config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+        return self.hf_config.dtype if self.hf_config.dtype in (torch.float16, torch.float32) else torch.bfloat16
 
     @property
     def whole_shape(self) -> BlockShape:
-        return replace(self.shape, layers=self.arch.layers, kv_heads=self.arch.kv_heads)
+        return replace(self.shape, layers=self.model_config.layers, kv_heads=self.model_config.kv_heads)
 
     @property
     def int8(self) -> bool:
@@ -60,9 +60,9 @@ class EngineConfig:
 
     def weight_bytes(self, computed_as: torch.dtype, *, converted: bool = False) -> int:
         """transformers holds weights in the type that it computes in, as do kernels that have `converted` them."""
-        if isinstance(self.arch, NativeConfig):
+        if isinstance(self.model_config, NativeConfig):
             held_as = torch.int8 if self.int8 else computed_as if converted else self.weights_dtype
-            return self.arch.weights * held_as.itemsize // self.group.shard.parallel_config.ranks
+            return self.model_config.weights * held_as.itemsize // self.group.shard.parallel_config.ranks
         stored = 0 if self.settings.load_format == "dummy" else stored_bytes(self.folder)
         return stored // self.weights_dtype.itemsize * computed_as.itemsize
 
@@ -97,40 +97,40 @@ def load(plan: EngineConfig, threads: int, spare_bytes: int) -> Loaded:
         return _load_on_device(plan, torch.device("cuda", 0), None)
     if settings.load_format == "dummy":  # no files told their size beforehand
         spare_bytes = spare_after(spare_bytes, plan.weight_bytes(torch.float32))
-    elif not isinstance(plan.arch, NativeConfig):  # they told only that of the stored type
+    elif not isinstance(plan.model_config, NativeConfig):  # they told only that of the stored type
         spare_bytes = spare_after(spare_bytes, plan.weight_bytes(torch.float32) - plan.weight_bytes(plan.weights_dtype))
     blocks = plan.group.all_reduce_min(pool_blocks(settings, plan.shape.size_bytes, plan.most_blocks, spare_bytes))
     if settings.kernels == "triton":
         return _load_on_device(plan, torch.device("cpu"), blocks)
-    kernels = choose_kernels(settings.kernels, threads, int8=plan.int8, kv_dtype=plan.shape.dtype)
+    kernels = choose_cpu_kernels(settings.kernels, threads, int8=plan.int8, kv_dtype=plan.shape.dtype)
     if settings.deterministic and kernels.name == "reference":
         raise SetupError("This CPU lacks AVX2, FMA or F16C, and plain PyTorch cannot be --deterministic. Leave it out.")
-    cache = KVCache(plan.shape, blocks)
+    cache = CpuKVCache(plan.shape, blocks)
     weights, digest = _open_weights(plan, kernels.device)
-    runner = CpuRunner(plan.config, weights, kernels, cache, plan.scheduler_config, plan.max_model_len, plan.group)
+    runner = CpuRunner(plan.hf_config, weights, kernels, cache, plan.scheduler_config, plan.max_model_len, plan.group)
     return Loaded(runner, blocks, kernels.name, explain_choice(settings.kernels, kernels), cache.layout, digest())
 
 
 def _load_on_device(plan: EngineConfig, device: torch.device, blocks: int | None) -> Loaded:
     """Without `blocks`, the pool is sized by measuring the GPU."""
     with out_of_memory("for this process to start", "End another program on it"):
-        dtype = sixteen_bits(plan.config, device.type) if plan.shape.dtype == torch.int8 else plan.shape.dtype
+        dtype = sixteen_bits(plan.hf_config, device.type) if plan.shape.dtype == torch.int8 else plan.shape.dtype
         settings, budget = plan.settings, plan.scheduler_config.batch_tokens
-        kernels = choose_device_kernels(
+        kernels = choose_gpu_kernels(
             settings.kernels, device, plan.shape, dtype, budget, int8=plan.int8, deterministic=settings.deterministic
         )
         weights, digest = _open_weights(plan, device)
-        cache = DeviceCache(plan.shape, blocks or 1, device)
+        cache = GpuKVCache(plan.shape, blocks or 1, device)
         if device.type == "cuda":
             torch.cuda.synchronize()  # the runner's streams do not wait for the default one
     # The reference kernels read results on the host in mid-step, which a graph cannot do. So may transformers.
-    capturable = plan.settings.kernels != "reference" and isinstance(plan.arch, NativeConfig)
+    capturable = plan.settings.kernels != "reference" and isinstance(plan.model_config, NativeConfig)
     graphs = device.type == "cuda" and capturable and plan.settings.cuda_graphs == "on"
 
-    def build() -> DeviceRunner:
+    def build() -> GpuRunner:
         recorder = cuda_recorder if graphs else None
-        return DeviceRunner(
-            plan.config, weights, kernels, cache, plan.scheduler_config, plan.max_model_len, recorder, plan.group
+        return GpuRunner(
+            plan.hf_config, weights, kernels, cache, plan.scheduler_config, plan.max_model_len, recorder, plan.group
         )
 
     if blocks:
@@ -156,5 +156,5 @@ def _open_weights(plan: EngineConfig, device: torch.device) -> tuple[WeightSourc
         return dummy, lambda: dummy.digest
     digest = WeightsDigest(plan.folder, report)  # first, so that it also vouches for the headers
     for_device_runner = device.type == "cuda" or plan.settings.kernels == "triton"
-    weights = DeviceWeights(plan.folder, device, report) if for_device_runner else Weights(plan.folder, report)
+    weights = GpuWeights(plan.folder, device, report) if for_device_runner else Weights(plan.folder, report)
     return weights, digest.confirmed

@@ -6,7 +6,7 @@ import torch
 
 from baton.settings import Role
 from baton.worker.build_engine import WorkerParts
-from kv_transfer.transports.base import Transport
+from kv_transfer.transports.pairing import RankTransport
 from model_engine.models.config import TransformersConfig
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import ClusterAuth
@@ -20,14 +20,14 @@ def make_worker_info(
     address: str,
     model: str,
     threads: int,
-    transport: Transport,
+    transport: RankTransport,
     auth: ClusterAuth,
 ) -> pb.WorkerInfo:
     """Every field is set here. Later, only a role change or a drain changes any."""
     config = parts.config
     settings = config.settings
     kernels = parts.loaded.kernels
-    if isinstance(config.arch, TransformersConfig):
+    if isinstance(config.model_config, TransformersConfig):
         kernels += " within transformers' model"
     return pb.WorkerInfo(
         id=worker_id,
@@ -39,7 +39,7 @@ def make_worker_info(
         release=settings.release or "",
         random_weights=settings.load_format == "dummy",
         fingerprint=parts.fingerprint,
-        vocab_size=config.arch.vocab_size,
+        vocab_size=config.model_config.vocab_size,
         max_model_len=config.max_model_len,
         device=torch.cuda.get_device_name() if settings.device == "cuda" else "cpu",
         threads=threads,

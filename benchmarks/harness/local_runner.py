@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
-from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache.cpu import KVCache
+from model_engine.kernels.choose import choose_cpu_kernels
+from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.models.config import NativeConfig
@@ -36,9 +36,9 @@ class LocalRunner:
     ) -> None:
         checkpoint_config = read_config(folder)
         self.config = NativeConfig.of(checkpoint_config)
-        self.kernels = choose_kernels(kernels, threads, int8=int8, kv_dtype=kv_dtype)
+        self.kernels = choose_cpu_kernels(kernels, threads, int8=int8, kv_dtype=kv_dtype)
         shape = BlockShape(self.config.layers, self.config.kv_heads, self.config.head_dim, BLOCK_SIZE, kv_dtype)
-        self.cache = KVCache(shape, blocks)
+        self.cache = CpuKVCache(shape, blocks)
         limits = SchedulerConfig(
             block_size=BLOCK_SIZE,
             batch_tokens=step_tokens,

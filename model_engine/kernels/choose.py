@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from model_engine.kernels.interface import DeviceKernels, HostKernels, Kernels
+from model_engine.kernels.interface import CpuRunnerKernels, GpuRunnerKernels, Kernels
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.spec import BlockShape
 from serving_core.errors import SetupError
 
 
-def choose_kernels(
+def choose_cpu_kernels(
     name: str, threads: int, *, int8: bool = False, kv_dtype: torch.dtype = torch.float32
-) -> HostKernels[Any]:
+) -> CpuRunnerKernels[Any]:
     """For a CPU. `name` is "auto", "cpu" or "reference". Only beside a float32 cache is every product in float32."""
     from model_engine.kernels.cpu.backend import CpuKernels
     from model_engine.kernels.cpu.host import missing_features
@@ -33,7 +33,7 @@ def explain_choice(name: str, chosen: Kernels[Any]) -> str:
     return "this CPU lacks AVX2, FMA or F16C" if isinstance(chosen, ReferenceKernels) else "the fastest on a CPU"
 
 
-def choose_device_kernels(
+def choose_gpu_kernels(
     name: str,
     device: torch.device,
     shape: BlockShape,
@@ -42,7 +42,7 @@ def choose_device_kernels(
     *,
     int8: bool = False,
     deterministic: bool = False,
-) -> DeviceKernels[Any]:
+) -> GpuRunnerKernels[Any]:
     """For a GPU, or for Triton's interpreter. `name` is "auto", "triton" or "reference".
 
     Triton computes in `dtype`, and is timed for steps of up to `budget` tokens.

@@ -12,11 +12,11 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.sampling.gpu_logits import LogitsState
 from model_engine.sampling.rows import SampleRow
 
@@ -27,13 +27,13 @@ Pass = Callable[[int], None]  # runs kernels over this many leading rows of fixe
 
 @dataclass(frozen=True)
 class Routing:
-    votes: Tensor  # [rows, experts]: the router's logits, which may be overwritten
-    chosen: int
+    router_logits: Tensor  # [rows, experts]: the router's logits, which may be overwritten
+    top_k: int
     renormalised: bool
 
-    def decide(self) -> tuple[Tensor, Tensor]:
+    def select_experts(self) -> tuple[Tensor, Tensor]:
         """Each row's shares and experts, both [rows, chosen]."""
-        shares, picks = self.votes.float().softmax(-1).topk(self.chosen)
+        shares, picks = self.router_logits.float().softmax(-1).topk(self.top_k)
         return shares / shares.sum(-1, keepdim=True) if self.renormalised else shares, picks
 
 
@@ -89,7 +89,7 @@ class Kernels(Protocol[Matrix]):
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         """Normalise each row's leading heads in place. `weights` is [those heads, head_dim]."""
 
-    def mix_experts(self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> None:
+    def fused_moe(self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> None:
         """Replace each row with the sum of its experts' results, each times its share."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
@@ -117,27 +117,27 @@ class Kernels(Protocol[Matrix]):
         With a `window`, a row sees only that many positions, its own the last.
         """
 
-    def between(self, run: Pass, rows: int) -> None:
+    def host_callback(self, run: Pass, rows: int) -> None:
         """Call Python between two kernels, also in each replay of a captured pass, with that replay's rows."""
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
         """A pass with the effect of `run`, for up to `max_rows` rows. It may have less overhead."""
 
 
-class HostKernels(Kernels[Matrix], Protocol[Matrix]):
+class CpuRunnerKernels(Kernels[Matrix], Protocol[Matrix]):
     """What a runner on the CPU needs besides."""
 
-    def draw(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
+    def sample_tokens(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
         """A token for each row, by the rules of sampling/sampler.py; -1 where the logits are not numbers."""
 
-    def together(self) -> AbstractContextManager[None]:
+    def deferred(self) -> AbstractContextManager[None]:
         """Within it, captured passes may be put off until any other call, or until its end."""
 
-    def finish(self) -> None:
+    def flush(self) -> None:
         """Run what has been put off."""
 
 
-class DeviceKernels(Kernels[Matrix], Protocol[Matrix]):
+class GpuRunnerKernels(Kernels[Matrix], Protocol[Matrix]):
     """What a device's runner needs besides. Here `qkv` and `logits` may have padding rows, past the batch's own."""
 
     arithmetic: str  # for the fingerprint: DEFAULT_ARITHMETIC, or all that the bits of a result depend on
@@ -146,14 +146,14 @@ class DeviceKernels(Kernels[Matrix], Protocol[Matrix]):
     def reason(self) -> str:
         """Why these kernels run. It is known once a step has."""
 
-    def sample(self, logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
+    def sample(self, logits: Tensor, batch: GpuBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
         """Fill a row of `picks` for the batch's draws that have a grammar's mask, or else for those that have none.
 
         A draw with a row of `state` is made from adjusted logits, but its logprobs are the model's own.
         See model_engine/sampling/gpu_records.py.
         """
 
-    def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+    def gather(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
         """Copy whole blocks into `staging`, which is flat bytes."""
 
-    def scatter(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None: ...
+    def scatter(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None: ...

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import KV_SCALE, quantised
 from model_engine.runners.batch import Batch
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.sampling import gpu_logits, gpu_records
 from model_engine.sampling.gpu_logits import LogitsState
 from model_engine.sampling.rows import SampleRow
@@ -27,7 +27,7 @@ _MOST_SCORES = 1 << 24  # at once. A long prompt's would take gigabytes that the
 
 
 @dataclass(frozen=True)
-class Plain:
+class PlainMatrix:
     weight: Tensor
     bias: Tensor | None
     gated: bool
@@ -37,7 +37,7 @@ class Plain:
     def floats(self, rows: Tensor | slice = slice(None)) -> Tensor:
         return self.weight[rows].float() * (1 if self.scales is None else self.scales[rows, None])
 
-    def expert(self, index: Tensor | int) -> "Plain":
+    def expert(self, index: Tensor | int) -> "PlainMatrix":
         return replace(self, weight=self.weight[index], scales=None if self.scales is None else self.scales[index])
 
 
@@ -59,20 +59,22 @@ class ReferenceKernels:
         gated: bool = False,
         gelu: bool = False,
         exact: bool = False,
-    ) -> Plain:
+    ) -> PlainMatrix:
         placed = None if bias is None else bias.to(self.device, torch.float32, copy=True)
         own, scales = (
             quantised(weight.to(self.device)) if self._int8 and not exact else (weight.to(self.device, copy=True), None)
         )
-        return Plain(own, placed, gated, gelu, scales)
+        return PlainMatrix(own, placed, gated, gelu, scales)
 
-    def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Plain:
+    def pack_stack(
+        self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False
+    ) -> PlainMatrix:
         if not self._int8:
-            return Plain(stacked(weights, count, self.device), None, gated, gelu)
+            return PlainMatrix(stacked(weights, count, self.device), None, gated, gelu)
         stack, scales = stacked_as_int8(weights, count, self.device)
-        return Plain(stack, None, gated, gelu, scales)
+        return PlainMatrix(stack, None, gated, gelu, scales)
 
-    def embed(self, ids: Tensor, table: Plain, out: Tensor, scale: float = 1.0) -> None:
+    def embed(self, ids: Tensor, table: PlainMatrix, out: Tensor, scale: float = 1.0) -> None:
         out[:] = scale * table.floats(ids)
 
     def add(self, x: Tensor, out: Tensor) -> None:
@@ -82,8 +84,8 @@ class ReferenceKernels:
         heads = qkv[:, : weights.numel()].unflatten(1, weights.shape)
         self.rms_norm(heads, weights, eps, heads)
 
-    def mix_experts(self, x: Tensor, routing: Routing, gate_up: Plain, down: Plain) -> None:
-        (shares, picks), total = routing.decide(), torch.zeros_like(x)
+    def fused_moe(self, x: Tensor, routing: Routing, gate_up: PlainMatrix, down: PlainMatrix) -> None:
+        (shares, picks), total = routing.select_experts(), torch.zeros_like(x)
         for expert in picks.unique():
             rows, ranks = (picks == expert).nonzero(as_tuple=True)
             gated, result = x.new_empty(len(rows), down.weight.shape[2]), x[rows]
@@ -96,14 +98,16 @@ class ReferenceKernels:
         x = x if picks is None else x[picks]
         out[:] = weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))
 
-    def linear(self, x: Tensor, matrix: Plain, out: Tensor, *, add: bool = False) -> None:
+    def linear(self, x: Tensor, matrix: PlainMatrix, out: Tensor, *, add: bool = False) -> None:
         y = functional.linear(x, matrix.floats(), matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = (functional.gelu(gate, approximate="tanh") if matrix.gelu else functional.silu(gate)) * up
         out[:] = out + y if add else y
 
-    def add_and_norm(self, x: Tensor, matrix: Plain, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    def add_and_norm(
+        self, x: Tensor, matrix: PlainMatrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
         self.linear(x, matrix, residual, add=True)
         self.rms_norm(residual, weight, eps, out)
 
@@ -129,9 +133,9 @@ class ReferenceKernels:
     def attend(
         self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
     ) -> None:
-        shape, owners = cache.shape, batch.owners[: min(batch.tokens, len(qkv))]
-        for owner in owners.unique():
-            rows = (owners == owner).nonzero().flatten()
+        shape, seq_index = cache.shape, batch.seq_index[: min(batch.tokens, len(qkv))]
+        for owner in seq_index.unique():
+            rows = (seq_index == owner).nonzero().flatten()
             positions = batch.positions[rows]
             seen = torch.arange(int(positions.max()) + 1, device=self.device)
             blocks, offsets = batch.blocks_at(rows[:1], seen // shape.block_size), seen % shape.block_size
@@ -147,12 +151,12 @@ class ReferenceKernels:
                 attended = functional.scaled_dot_product_attention(q[:, some], k, v, visible, enable_gqa=True)
                 out[rows[some]] = attended.transpose(0, 1).flatten(1)
 
-    def draw(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
-        return [choose(row, draw.sampling, draw.point) for row, draw in zip(logits.numpy(), draws, strict=True)]
+    def sample_tokens(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
+        return [choose(row, draw.sampling, draw.uniform) for row, draw in zip(logits.numpy(), draws, strict=True)]
 
-    def sample(self, logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
-        for row, fields in enumerate(batch.draws[: batch.samples].tolist()):
-            draw = gpu_records.DrawRow(*fields)
+    def sample(self, logits: Tensor, batch: GpuBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
+        for row, fields in enumerate(batch.sample_records[: batch.samples].tolist()):
+            draw = gpu_records.SampleRecord(*fields)
             if bool(draw.masked) != masked:
                 continue
             how = SamplingParams(
@@ -160,39 +164,39 @@ class ReferenceKernels:
             )
             own = logits[row].float().cpu().numpy()
             adjusted = None if draw.state_row < 0 else apply_logits_update(own, _adjustment(draw, row, batch, state))
-            token = sample_at(own, how, draw.point, adjusted, None if draw.given < 0 else int(draw.given))
-            picks[row] = torch.tensor(gpu_records.pick_row(token))
+            token = sample_at(own, how, draw.uniform, adjusted, None if draw.given < 0 else int(draw.given))
+            picks[row] = torch.tensor(gpu_records.result_record(token))
 
-    def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+    def gather(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
         staging.view(cache.shape.dtype)[:] = cache.data[:, :, block_ids].movedim(2, 0).flatten()
 
-    def scatter(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+    def scatter(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
         by_block = cache.data.movedim(2, 0)
         by_block[block_ids] = staging.view(cache.shape.dtype).view(-1, *by_block.shape[1:])
 
-    def between(self, run: Pass, rows: int) -> None:
+    def host_callback(self, run: Pass, rows: int) -> None:
         run(rows)
 
-    def together(self) -> contextlib.AbstractContextManager[None]:
+    def deferred(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def finish(self) -> None:
+    def flush(self) -> None:
         """It puts nothing off."""
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
         return run
 
 
-def _adjustment(draw: gpu_records.DrawRow, row: int, batch: DeviceBatch, state: LogitsState) -> LogitsUpdate:
+def _adjustment(draw: gpu_records.SampleRecord, row: int, batch: GpuBatch, state: LogitsState) -> LogitsUpdate:
     """What the device's state stands for, as the host's sampler takes it."""
-    tallies = state.tallies[int(draw.state_row)].cpu().numpy()
+    token_counts = state.token_counts[int(draw.state_row)].cpu().numpy()
     end = int(batch.sample_rows[row]) + 1
     uncounted = batch.token_ids[end - int(draw.uncounted) : end].cpu().numpy()
-    counts = tallies // gpu_logits.IN_ANSWER + np.bincount(uncounted, minlength=len(tallies))
-    repeated = np.flatnonzero((counts > 0) | (tallies & gpu_logits.IN_PROMPT > 0))
+    counts = token_counts // gpu_logits.IN_ANSWER + np.bincount(uncounted, minlength=len(token_counts))
+    repeated = np.flatnonzero((counts > 0) | (token_counts & gpu_logits.IN_PROMPT > 0))
     penalties = draw.presence_penalty * (counts > 0) + draw.frequency_penalty * counts
     shifts = state.biases[int(draw.state_row)].cpu().numpy() - penalties.astype(np.float32)
     if draw.bars_stops:
-        shifts[tallies & gpu_logits.IS_STOP > 0] = -np.inf
+        shifts[token_counts & gpu_logits.IS_STOP > 0] = -np.inf
     allowed = state.masks[row].cpu().numpy() if draw.masked else None
     return LogitsUpdate(repeated, draw.repetition_penalty, np.arange(len(shifts)), shifts, allowed)

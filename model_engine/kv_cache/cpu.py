@@ -13,7 +13,7 @@ from model_engine.kv_cache.spec import BlockShape
 _SLACK_BYTES = 64  # a vector load that starts in the last block may end past it
 
 
-class KVCache:
+class CpuKVCache:
     """The CPU runner's pool of KV blocks. It implements `PagedKV`."""
 
     layout = "keys by dimension"

@@ -12,7 +12,7 @@ from model_engine.kv_cache.host_memory import allocate_bytes
 from model_engine.kv_cache.spec import BlockShape
 
 
-class DeviceCache:
+class GpuKVCache:
     layout = "keys by slot"
 
     def __init__(self, shape: BlockShape, blocks: int, device: torch.device) -> None:

@@ -16,8 +16,8 @@ from kv_transfer.fetch import MAX_BATCHES_PER_PEER
 from kv_transfer.transports.base import DEVICE_PART_BYTES, TRAILER_BYTES, Staging, TransferError, split_blocks
 from kv_transfer.transports.overlap import MAX_PARTS_IN_FLIGHT
 from kv_transfer.transports.trailer import check_trailer
-from model_engine.kernels.interface import DeviceKernels
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kernels.interface import GpuRunnerKernels
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.runners.gpu.stream import Stream
 from serving_core.sharding import KVSlice
 
@@ -25,19 +25,19 @@ from serving_core.sharding import KVSlice
 class GpuBuffers:
     """The pieces of one rank's pool, and the staging for their parts."""
 
-    def __init__(self, cache: DeviceCache, kernels: DeviceKernels[Any]) -> None:
+    def __init__(self, cache: GpuKVCache, kernels: GpuRunnerKernels[Any]) -> None:
         self.cache, self.kernels = cache, kernels
         self.stream = Stream(kernels.device, urgent=True)  # a short copy must not queue behind a whole prefill
         self.max_batch_blocks = max(1, DEVICE_PART_BYTES // cache.shape.size_bytes)
         self._staging_bytes = max(DEVICE_PART_BYTES, cache.shape.size_bytes) + TRAILER_BYTES
 
-    def of(self, blocks: Sequence[int], kv_slice: KVSlice | None = None) -> "GpuBatch":
+    def of(self, blocks: Sequence[int], kv_slice: KVSlice | None = None) -> "GpuBlockBatch":
         assert blocks
         if kv_slice is None:
-            return GpuBatch(self, blocks, None)
+            return GpuBlockBatch(self, blocks, None)
         layers = slice(kv_slice.layers.start, kv_slice.layers.stop)
         heads = slice(kv_slice.heads.start, kv_slice.heads.stop)
-        return GpuBatch(self, blocks, self.cache.data[layers, :, :, heads].movedim(2, 0))
+        return GpuBlockBatch(self, blocks, self.cache.data[layers, :, :, heads].movedim(2, 0))
 
     def expect(self, blocks: Sequence[int]) -> None:
         """A device's pool is all resident."""
@@ -50,7 +50,7 @@ class GpuBuffers:
             staging = self.on_device(self.cache.shape.size_bytes)
             self.kernels.gather(self.cache, block, staging)
             self.kernels.scatter(self.cache, block, staging)
-        self.stream.mark().wait()
+        self.stream.record_event().wait()
         del held
 
     # Staging always has the largest size. So the allocators hand out the same few buffers, which UCX registers once.
@@ -64,7 +64,7 @@ class GpuBuffers:
         return self.stream.host_buffer(self._staging_bytes, dtype=torch.uint8)[:size_bytes]
 
 
-class GpuBatch:
+class GpuBlockBatch:
     """UCX and NCCL write to a blank outside the stream. So no staging is let go before the stream is done with it."""
 
     def __init__(self, pool: GpuBuffers, blocks: Sequence[int], kv_slice: Tensor | None) -> None:
@@ -75,9 +75,9 @@ class GpuBatch:
         self._block_bytes = pool.cache.shape.size_bytes if kv_slice is None else kv_slice.nbytes // len(kv_slice)
         self.size_bytes = len(blocks) * self._block_bytes
 
-    def split(self, most_bytes: int) -> Sequence["GpuBatch"]:
+    def split(self, most_bytes: int) -> Sequence["GpuBlockBatch"]:
         parts = split_blocks(self._blocks, self._block_bytes, most_bytes)
-        return [GpuBatch(self._pool, blocks, self._cut) for blocks in parts]
+        return [GpuBlockBatch(self._pool, blocks, self._cut) for blocks in parts]
 
     async def read(self) -> Sequence[memoryview]:
         host = self._pool.on_host(self.size_bytes)
@@ -93,12 +93,12 @@ class GpuBatch:
     async def gather(self, staging: Staging) -> None:
         with self._issuing():
             self._gather(_as_tensor(staging))
-        await self._pool.stream.mark().reached()
+        await self._pool.stream.record_event().reached()
 
     async def scatter(self, staging: Staging) -> None:
         with self._issuing():
             self._scatter(_as_tensor(staging))
-        await self._pool.stream.mark().reached()
+        await self._pool.stream.record_event().reached()
 
     async def pack(self, trailer: bytes, *, on_host: bool = False) -> Staging:
         if on_host:
@@ -110,7 +110,7 @@ class GpuBatch:
             staging = self._pool.on_device(self.size_bytes + TRAILER_BYTES)
             self._gather(staging[:-TRAILER_BYTES])
             staging[-TRAILER_BYTES:] = self._pool.stream.upload(np.array(list(trailer), np.uint8))
-        await self._pool.stream.mark().reached()
+        await self._pool.stream.record_event().reached()
         return staging
 
     def empty_staging(self, *, on_host: bool = False) -> Staging:
@@ -128,7 +128,7 @@ class GpuBatch:
             found = self._pool.stream.host_buffer(TRAILER_BYTES, dtype=torch.uint8)
             found.copy_(staging[-TRAILER_BYTES:], non_blocking=True)
             self._scatter(staging[:-TRAILER_BYTES])
-        await self._pool.stream.mark().reached()
+        await self._pool.stream.record_event().reached()
         check_trailer(found.numpy().tobytes(), trailer)
 
     async def _download(self, host: Tensor) -> None:
@@ -136,14 +136,14 @@ class GpuBatch:
             staging = self._pool.on_device(self.size_bytes)
             self._gather(staging)
             host.copy_(staging, non_blocking=True)
-        await self._pool.stream.mark().reached()
+        await self._pool.stream.record_event().reached()
 
     async def _upload(self, host: Tensor) -> None:
         with self._issuing():
             staging = self._pool.on_device(self.size_bytes)
             staging.copy_(host, non_blocking=True)
             self._scatter(staging)
-        await self._pool.stream.mark().reached()
+        await self._pool.stream.record_event().reached()
 
     def _gather(self, staging: Tensor) -> None:
         blocks = self._pool.stream.upload(np.array(self._blocks, np.int32))

@@ -38,7 +38,7 @@ class ReadLimits:
 _USUAL_LIMITS = ReadLimits()
 
 
-class DeviceWeights(Weights):
+class GpuWeights(Weights):
     """A checkpoint whose tensors arrive on `device`, which may be the CPU."""
 
     def __init__(
@@ -155,7 +155,7 @@ class _ReadAhead:
             _read_chunk(chunk, staged.numpy())
             with self._stream.current():
                 target.copy_(staged.view(chunk.stored.dtype).view(target.shape), non_blocking=True)
-            self._stream.mark().wait()
+            self._stream.record_event().wait()
         finally:
             self._buffers.put(buffer)
         self._counter.add(target.nbytes)

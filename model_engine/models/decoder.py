@@ -54,7 +54,7 @@ class Decoder(Generic[Matrix]):
         self._qkv = buffer(tokens, (heads + 2 * cache.shape.kv_heads) * arch.head_dim)
         self._attended = buffer(tokens, heads * arch.head_dim)
         self._gated = buffer(tokens, len(group.shard.range_of(arch.intermediate)))
-        self._votes = buffer(tokens, arch.experts.count if arch.experts else 0)
+        self._router_logits = buffer(tokens, arch.experts.count if arch.experts else 0)
         self._logits = [self._vocabulary.logits[:rows] for rows in range(samples + 1)]  # slicing lets go of the GIL
         self._run_layers = kernels.capture(self._pass_layers, tokens)
         self._run_rest = kernels.capture(functools.partial(self._pass_from_attention, len(self._layers) - 1), tokens)
@@ -77,7 +77,7 @@ class Decoder(Generic[Matrix]):
         kernels, arch = self._kernels, self._arch
         x, normed, qkv = self._x[:rows], self._normed[:rows], self._qkv[:rows]
         if self._shard.stage:
-            kernels.between(lambda rows: self._group.recv_prev(self._x[:rows]), rows)
+            kernels.host_callback(lambda rows: self._group.recv_prev(self._x[:rows]), rows)
         else:
             self._vocabulary.embed(x, self._embedding_scale)
             self._add_up(self._x, rows)
@@ -97,7 +97,7 @@ class Decoder(Generic[Matrix]):
         is_last = layer is self._layers[-1]  # after which the head normalises only the rows that are sampled
         self._pass_mlp(layer, rows, None if is_last else self._layers[index + 1].attention_norm)
         if is_last and not self._shard.is_last:
-            self._kernels.between(lambda rows: self._group.send_next(self._x[:rows]), rows)
+            self._kernels.host_callback(lambda rows: self._group.send_next(self._x[:rows]), rows)
 
     def _pass_mlp(self, layer: Layer[Matrix], rows: int, next_norm: Tensor | None) -> None:
         kernels, normed, experts = self._kernels, self._normed[:rows], self._arch.experts
@@ -105,8 +105,10 @@ class Decoder(Generic[Matrix]):
             kernels.linear(normed, layer.gate_up, gated := self._gated[:rows])
             self._add_product(gated, layer.down, layer.output_norms[1], next_norm)
         else:
-            kernels.linear(normed, layer.router, votes := self._votes[:rows])
-            kernels.mix_experts(normed, Routing(votes, experts.chosen, experts.renormalised), layer.gate_up, layer.down)
+            kernels.linear(normed, layer.router, router_logits := self._router_logits[:rows])
+            kernels.fused_moe(
+                normed, Routing(router_logits, experts.chosen, experts.renormalised), layer.gate_up, layer.down
+            )
             self._add_normed(rows, layer.output_norms[1], next_norm)
 
     def _add_product(self, inputs: Tensor, matrix: Matrix, own_norm: Tensor | None, next_norm: Tensor | None) -> None:
@@ -132,7 +134,7 @@ class Decoder(Generic[Matrix]):
 
     def _add_up(self, buffer: Tensor, rows: int) -> None:
         if self._shard.parallel_config.tp > 1:
-            self._kernels.between(lambda rows: self._group.all_reduce(buffer[:rows]), rows)
+            self._kernels.host_callback(lambda rows: self._group.all_reduce(buffer[:rows]), rows)
 
     def _pass_head(self, rows: int) -> None:
         """Before the last stage it does nothing, and what is sampled there is dropped."""

@@ -74,7 +74,7 @@ class Vocabulary(Generic[Matrix]):
         """Under tensor parallelism, the ranks' results are still to be added up."""
         ids = self._batch.token_ids
         if self._group.shard.parallel_config.tp > 1:
-            self._kernels.between(self._find_own, len(out))
+            self._kernels.host_callback(self._find_own, len(out))
             ids = self._ids
         self._kernels.embed(ids[: len(out)], self._embedding, out, scale)
 
@@ -84,7 +84,7 @@ class Vocabulary(Generic[Matrix]):
             self._kernels.linear(normed, self._head, self.logits[: len(normed)])
         else:
             self._kernels.linear(normed, self._head, self._own[: len(normed)])
-            self._kernels.between(self._join, len(normed))
+            self._kernels.host_callback(self._join, len(normed))
 
     def _find_own(self, rows: int) -> None:
         places = self._batch.token_ids[:rows] - self._first

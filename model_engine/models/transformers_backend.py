@@ -133,11 +133,13 @@ class TransformersModel:
         AttentionInterface.register(name := f"baton_{id(self)}", self._attention)
         model.set_attn_implementation(name)
         rows = torch.arange(2 * count, device=device)
-        positions, owners = rows // 2, rows % 2
+        positions, seq_index = rows // 2, rows % 2
 
         def dense(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
             behind = positions[:, None] - positions
-            visible = (owners[:, None] == owners) & (behind >= 0) & (behind < (_TRIAL_WINDOW if window else count))
+            visible = (
+                (seq_index[:, None] == seq_index) & (behind >= 0) & (behind < (_TRIAL_WINDOW if window else count))
+            )
             q, k, v = (part.transpose(0, 1) for part in (q, k.to(q.dtype), v))
             return (
                 functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1).contiguous()

@@ -8,8 +8,8 @@ import numpy as np
 from kv_transfer.host_buffers import HostBuffers
 from kv_transfer.transports.base import KVBuffers
 from model_engine.distributed import ALONE, Group
-from model_engine.kernels.interface import HostKernels
-from model_engine.kv_cache.cpu import KVCache
+from model_engine.kernels.interface import CpuRunnerKernels
+from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.models.base import build_model
 from model_engine.runners.base import Collect
@@ -31,8 +31,8 @@ class CpuRunner:
         self,
         config: Any,
         weights: WeightSource,
-        kernels: HostKernels[Any],
-        cache: KVCache,
+        kernels: CpuRunnerKernels[Any],
+        cache: CpuKVCache,
         scheduler_config: SchedulerConfig,
         max_model_len: int,
         group: Group = ALONE,
@@ -51,7 +51,7 @@ class CpuRunner:
             self._cache.block_bytes(target)[:] = self._cache.block_bytes(source)
         self._batch.fill(chunks)
         draws, most, tokens = sample_rows_of(chunks), len(self._batch.sample_rows), []
-        with self._kernels.together():
+        with self._kernels.deferred():
             self._model.forward(self._batch.tokens, draws[-1].row + 1 if draws else 0)
             for start in range(0, len(draws), most):
                 tokens += self._sample(draws[start : start + most])
@@ -61,17 +61,17 @@ class CpuRunner:
         return lambda: self.run(chunks)
 
     def _sample(self, draws: Sequence[SampleRow]) -> list[Token | None]:
-        self._batch.want(draws)
+        self._batch.set_samples(draws)
         logits = self._model.logits(len(draws))
         own = {}  # of the rows that are steered, as logprobs are the model's own
         for row, draw in enumerate(draws):
             if how := draw.adjustment():
-                self._kernels.finish()
+                self._kernels.flush()
                 if np.isfinite((scores := logits.numpy()[row]).max()):
                     own[row] = scores.copy()
                     scores[:] = apply_logits_update(scores, how)
         tokens: list[Token | None] = []
-        for row, (draw, drawn) in enumerate(zip(draws, self._kernels.draw(logits, draws), strict=True)):
+        for row, (draw, drawn) in enumerate(zip(draws, self._kernels.sample_tokens(logits, draws), strict=True)):
             token, logprobs = drawn if draw.given is None else draw.given, draw.sampling.logprobs
             if drawn < 0 or logprobs is None:
                 tokens.append(None if drawn < 0 else Token(token))

@@ -18,7 +18,7 @@ _NOBODY = Request("", [], SamplingParams(1, prompt_logprobs=0), BlockHasher(b"",
 _NOTICE_S = 2.0
 
 
-class LeadingRunner:
+class LeaderRunner:
     """Earlier stages start on a step at once, while this one may still have others to finish."""
 
     runs_ahead = False  # the other ranks learn a token only by way of the next plan

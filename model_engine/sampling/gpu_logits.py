@@ -31,7 +31,7 @@ class LogitsState:
         self._stream, self._vocab_size = stream, vocab_size
         self._rows = OrderedDict[Request, _Row]()  # least recently used first
         device = stream.device
-        self.tallies = torch.zeros(rows, vocab_size, dtype=torch.int32, device=device)  # by row
+        self.token_counts = torch.zeros(rows, vocab_size, dtype=torch.int32, device=device)  # by row
         self.biases = torch.zeros(rows, vocab_size, device=device)  # by row
         self.masks = torch.zeros(rows, -(-vocab_size // 8), dtype=torch.uint8, device=device)  # by draw
         self.adjusted = torch.empty(rows, vocab_size, device=device)  # by draw; the kernel's scratch
@@ -48,7 +48,7 @@ class LogitsState:
             row.counted = len(request.tokens)
         if answer_places:
             places = self._stream.upload(np.array(answer_places))
-            self.tallies.view(-1).index_add_(0, places, torch.full_like(places, IN_ANSWER, dtype=torch.int32))
+            self.token_counts.view(-1).index_add_(0, places, torch.full_like(places, IN_ANSWER, dtype=torch.int32))
         return {request: self._rows[request].index for request in requests}
 
     def set_masks(self, masks: dict[int, Mask]) -> None:
@@ -59,16 +59,16 @@ class LogitsState:
     def _take_row(self, request: Request) -> _Row:
         """Write all that does not change while the request runs."""
         index = len(self._rows)
-        if index == len(self.tallies):
+        if index == len(self.token_counts):
             index = self._rows.popitem(last=False)[1].index
         how, upload = request.sampling, self._stream.upload
         row = self._rows[request] = _Row(index, request.prompt_len - how.num_resumed_tokens)
 
-        tallies = np.zeros(self._vocab_size, np.int8)
+        token_counts = np.zeros(self._vocab_size, np.int8)
         if how.repetition_penalty != 1:
-            tallies[request.tokens[: row.counted]] = IN_PROMPT
-        tallies[list(how.stop_token_ids)] += IS_STOP
-        self.tallies[index].copy_(upload(tallies))
+            token_counts[request.tokens[: row.counted]] = IN_PROMPT
+        token_counts[list(how.stop_token_ids)] += IS_STOP
+        self.token_counts[index].copy_(upload(token_counts))
 
         self.biases[index].zero_()
         if how.logit_bias:

@@ -16,14 +16,14 @@ from serving_core.request import Request
 from serving_core.sampling import MAX_LOGPROBS, SamplingParams, Token
 
 
-class DrawRow(NamedTuple):
+class SampleRecord(NamedTuple):
     """How the device is to make one draw."""
 
     temperature: float  # 0: greedy
     top_k: float
     top_p: float
     min_p: float
-    point: float
+    uniform: float
     given: float  # the token to score, or -1 where one is to be sampled
     alternatives: float
     state_row: float = -1  # the request's row of the `LogitsState`. -1: its logits are not adjusted.
@@ -35,23 +35,23 @@ class DrawRow(NamedTuple):
     masked: float = 0  # 1: it waits for a grammar's mask, which also sees to `min_tokens`
 
 
-DRAW_WIDTH = len(DrawRow._fields)
+SAMPLE_WIDTH = len(SampleRecord._fields)
 
 TOKEN, LOGPROB, TOP_IDS = range(3)  # the logprob is NaN where the logits are not numbers; the token is always an id
 TOP_LOGPROBS = TOP_IDS + MAX_LOGPROBS
-PICK_WIDTH = TOP_LOGPROBS + MAX_LOGPROBS
+RESULT_WIDTH = TOP_LOGPROBS + MAX_LOGPROBS
 
 
-def draw_row(draw: SampleRow, state_rows: Mapping[Request, int]) -> DrawRow:
+def sample_record(draw: SampleRow, state_rows: Mapping[Request, int]) -> SampleRecord:
     how, request = draw.sampling, draw.steered
     temperature = how.temperature if how.temperature >= GREEDY_BELOW else 0
     given = -1 if draw.given is None else draw.given
-    plain = temperature, min(how.top_k, 1 << 24), how.top_p, how.min_p, draw.point, given, how.logprobs or 0
+    plain = temperature, min(how.top_k, 1 << 24), how.top_p, how.min_p, draw.uniform, given, how.logprobs or 0
     if request is None:
-        return DrawRow(*plain)
+        return SampleRecord(*plain)
     uncounted = len(draw.drafts) + draw.follows
     answer_length = how.num_resumed_tokens + request.num_output_tokens + uncounted
-    return DrawRow(
+    return SampleRecord(
         *plain,
         state_row=state_rows[request],
         repetition_penalty=how.repetition_penalty,
@@ -63,8 +63,8 @@ def draw_row(draw: SampleRow, state_rows: Mapping[Request, int]) -> DrawRow:
     )
 
 
-def pick_row(token: Token | None) -> Sequence[float]:
-    row = [0.0] + [math.nan] * (PICK_WIDTH - 1)
+def result_record(token: Token | None) -> Sequence[float]:
+    row = [0.0] + [math.nan] * (RESULT_WIDTH - 1)
     if token and token.logprob is not None:
         row[TOKEN], row[LOGPROB] = token.id, token.logprob
         for rank, (alternative, logprob) in enumerate(token.top):
@@ -72,7 +72,7 @@ def pick_row(token: Token | None) -> Sequence[float]:
     return row
 
 
-def read_picks(picks: NDArray[np.float32], samplings: Sequence[SamplingParams]) -> list[Token | None]:
+def read_results(picks: NDArray[np.float32], samplings: Sequence[SamplingParams]) -> list[Token | None]:
     tokens: list[Token | None] = []
     for index, ((token, logprob), sampling) in enumerate(zip(picks[:, :TOP_IDS].tolist(), samplings, strict=True)):
         if math.isnan(logprob):

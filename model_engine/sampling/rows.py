@@ -14,7 +14,7 @@ from serving_core.scheduling.outputs import Chunk
 class SampleRow:
     row: int
     sampling: SamplingParams
-    point: float = 0.0
+    uniform: float = 0.0
     given: int | None = None  # a prompt's own next token: it is scored, not sampled
     steered: Request | None = None
     ordinary: bool = False  # a chunk's one sample, or a draft's. A step has no more of these than it has seats.

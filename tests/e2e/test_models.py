@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from model_engine.kernels.choose import choose_kernels
+from model_engine.kernels.choose import choose_cpu_kernels
 from model_engine.loading.download import locate
 from tests.support.offline import PROMPTS, generate
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
@@ -34,5 +34,7 @@ def test_gemma_3_with_a_vision_tower_runs_as_its_text_model(tmp_path):
     whole = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     whole.model.language_model.load_state_dict(AutoModelForCausalLM.from_pretrained(text).model.state_dict())
     whole.save_pretrained(tmp_path / "whole")
-    ours, alone = (generate(folder, choose_kernels("cpu", 1), PROMPTS[3:4])[0] for folder in (tmp_path / "whole", text))
+    ours, alone = (
+        generate(folder, choose_cpu_kernels("cpu", 1), PROMPTS[3:4])[0] for folder in (tmp_path / "whole", text)
+    )
     assert ours == alone

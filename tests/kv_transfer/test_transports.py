@@ -12,8 +12,8 @@ import torch
 from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TRANSFER_ID_BYTES, TransferError
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.gpu import DeviceCache
-from model_engine.kv_cache.gpu_buffers import GpuBatch, GpuBuffers
+from model_engine.kv_cache.gpu import GpuKVCache
+from model_engine.kv_cache.gpu_buffers import GpuBlockBatch, GpuBuffers
 from model_engine.kv_cache.spec import BlockShape
 from serving_core.sharding import KVSlice
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
@@ -177,10 +177,10 @@ async def test_a_part_that_does_not_come_is_an_error(transport, neighbour, monke
 @pytest.mark.parametrize("cut", [None, KVSlice(range(1, 3), range(1, 2))], ids=["whole", "cut"])
 async def test_a_device_pool_crosses_in_parts(transport, neighbour, cut, monkeypatch):
     shape, device = BlockShape(3, 2, 8, 4, torch.float16), torch.device("cpu")
-    source, target = (GpuBuffers(DeviceCache(shape, 9, device), ReferenceKernels(device)) for _ in range(2))
+    source, target = (GpuBuffers(GpuKVCache(shape, 9, device), ReferenceKernels(device)) for _ in range(2))
     source.cache.data.uniform_(1, 2)
-    split = GpuBatch.split
-    monkeypatch.setattr(GpuBatch, "split", lambda piece, _: split(piece, shape.size_bytes))
+    split = GpuBlockBatch.split
+    monkeypatch.setattr(GpuBlockBatch, "split", lambda piece, _: split(piece, shape.size_bytes))
     sent, received = [8, 0, 3, 5, 1, 2, 7], [1, 2, 3, 4, 8, 7, 6]
     async with opened(transport, neighbour) as (send, receive):
         await asyncio.gather(send(source.of(sent, cut)), receive(target.of(received, cut)))

@@ -7,7 +7,7 @@ import torch
 
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.batch import Batch
 from model_engine.sampling.rows import SampleRow
@@ -118,7 +118,7 @@ class Paged:
         self.rope, self.width = torch.cat([angles.cos(), angles.sin()], dim=1), group * kv_heads * head_dim
 
     def run(self, kernels, chunk_size):
-        cache = KVCache(self.shape, 3 * len(self.tables[0]))
+        cache = CpuKVCache(self.shape, 3 * len(self.tables[0]))
         cache.by_head[:, 1] = 0xFF
         batch, results = Batch(sum(self.LENGTHS), 3, len(self.tables[0])), [[], [], []]
         for start in range(0, 300, chunk_size):
@@ -138,7 +138,7 @@ class Paged:
 def test_rope_cache_write_and_attention(cpu, dtype, block_size, head_dim, group):
     paged = Paged(dtype, block_size, head_dim, group)
     (ours, our_cache), (theirs, their_cache) = paged.run(cpu, 110), paged.run(REFERENCE, 110)
-    for part in (KVCache.keys, KVCache.values, KVCache.scales):
+    for part in (CpuKVCache.keys, CpuKVCache.values, CpuKVCache.scales):
         torch.testing.assert_close(part(our_cache, 1), part(their_cache, 1), atol=0, rtol=0, equal_nan=True)
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
 
@@ -212,16 +212,16 @@ def test_drawing_picks_the_token_that_the_oracle_does(cpu, vocab, kind):
         logits = logits.round()
     if kind == "masked":
         logits[:, 1:][torch.rand(len(draws), vocab - 1) < 0.98] = -math.inf
-    ours, theirs = cpu.draw(logits, draws), REFERENCE.draw(logits, draws)
+    ours, theirs = cpu.sample_tokens(logits, draws), REFERENCE.sample_tokens(logits, draws)
     for draw, row, mine, other in zip(draws, logits, ours, theirs, strict=True):
         has_no_weight = (row.max() - row[other]) > 64 * draw.sampling.temperature  # the kernel's exp is then 0
-        assert mine == other or (has_no_weight and draw.point == 0 and mine > other), draw
+        assert mine == other or (has_no_weight and draw.uniform == 0 and mine > other), draw
 
 
 def test_the_last_point_draws_a_token_that_has_weight(cpu):
     logits = torch.randn(50, 1000)
     logits[:, 300:] = -math.inf
-    assert cpu.draw(logits, [SampleRow(0, SamplingParams(1, 1.0), 1 - 2**-53)] * 50) == [299] * 50
+    assert cpu.sample_tokens(logits, [SampleRow(0, SamplingParams(1, 1.0), 1 - 2**-53)] * 50) == [299] * 50
 
 
 def test_logits_that_are_not_numbers_draw_no_token(cpu):
@@ -234,7 +234,7 @@ def test_logits_that_are_not_numbers_draw_no_token(cpu):
         -math.inf,
     )
     for how in (SamplingParams(1), SamplingParams(1, 1.0, top_p=0.5)):
-        *flawed, sound = cpu.draw(logits, [SampleRow(0, how)] * 6)
+        *flawed, sound = cpu.sample_tokens(logits, [SampleRow(0, how)] * 6)
         assert flawed == [-1] * 5 and sound >= 0
 
 

@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from model_engine.distributed import Group
-from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache.cpu import KVCache
+from model_engine.kernels.choose import choose_cpu_kernels
+from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.models.config import NativeConfig
@@ -36,7 +36,7 @@ def test_both_back_ends_equal_transformers(tmp_path, variant):
     judge = Judge(folder)
     expected = [judge.greedy(prompt, 6) for prompt in PROMPTS]
     for name in ("reference", "cpu"):
-        answers, _ = generate(folder, choose_kernels(name, 2))
+        answers, _ = generate(folder, choose_cpu_kernels(name, 2))
         for (tokens, logprobs), (their_tokens, their_logprobs) in zip(answers, expected, strict=True):
             assert tokens == their_tokens
             assert logprobs == pytest.approx(their_logprobs, abs=1e-4)
@@ -45,7 +45,7 @@ def test_both_back_ends_equal_transformers(tmp_path, variant):
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}])
 def test_the_bits_do_not_depend_on_batch_chunk_threads_or_preemption(tiny_model, sampling):
     def run(prompts, threads, **limits):
-        kernels = choose_kernels("cpu", threads, kv_dtype=torch.float16)
+        kernels = choose_cpu_kernels("cpu", threads, kv_dtype=torch.float16)
         return generate(tiny_model, kernels, prompts, 40, torch.float16, **limits, **sampling)
 
     alone = [run([prompt], 1, budget=256)[0][0] for prompt in PROMPTS]
@@ -58,9 +58,9 @@ def test_the_bits_do_not_depend_on_batch_chunk_threads_or_preemption(tiny_model,
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
 def test_nor_do_they_with_windows_or_experts(tmp_path, family):
     folder = make_tiny_model(tmp_path, model_type=family, **FAMILIES[family])
-    alone = [generate(folder, choose_kernels("cpu", 1), [prompt], 20, budget=256)[0][0] for prompt in PROMPTS]
+    alone = [generate(folder, choose_cpu_kernels("cpu", 1), [prompt], 20, budget=256)[0][0] for prompt in PROMPTS]
     for threads, budget in [(1, 1), (3, 17)]:
-        assert generate(folder, choose_kernels("cpu", threads), PROMPTS, 20, budget=budget)[0] == alone
+        assert generate(folder, choose_cpu_kernels("cpu", threads), PROMPTS, 20, budget=budget)[0] == alone
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
@@ -68,7 +68,7 @@ def test_int8_weights_and_kv_keep_the_bits_and_equal_the_oracle(tmp_path, family
     folder = make_tiny_model(tmp_path, model_type=family, **FAMILIES[family])
 
     def run(name, threads, int8=True, **options):
-        return generate(folder, choose_kernels(name, threads, int8=int8), **options)[0]
+        return generate(folder, choose_cpu_kernels(name, threads, int8=int8), **options)[0]
 
     assert run("cpu", 1, kv_dtype=torch.int8, budget=1) == run("cpu", 3, kv_dtype=torch.int8, budget=70)
     ours = run("cpu", 2)
@@ -82,16 +82,16 @@ def test_a_stored_output_layer_counts_though_the_config_says_tied(tmp_path, drop
     config, weights = make_tiny_model(tmp_path) / "config.json", tmp_path / "model.safetensors"
     config.write_text(config.read_text().replace('"tie_word_embeddings": false', '"tie_word_embeddings": true'))
     save_file({name: tensor.clone() for name, tensor in load_file(weights).items() if name != dropped}, weights)
-    ((tokens, _),), _ = generate(tmp_path, choose_kernels("cpu", 1), PROMPTS[2:3])
+    ((tokens, _),), _ = generate(tmp_path, choose_cpu_kernels("cpu", 1), PROMPTS[2:3])
     assert tokens == Judge(tmp_path).greedy(PROMPTS[2], 6)[0]
 
 
 def test_ranks_meet_after_the_last_layers_kv_even_in_a_step_that_samples_nothing(tiny_model):
     """Rank 0 publishes the blocks as its step ends, and a peer may then read any rank's part."""
     arch, group, stored = NativeConfig.of(config := read_config(tiny_model)), Group(Shard(ParallelConfig(tp=2))), []
-    cache = KVCache(BlockShape(arch.layers, arch.kv_heads // 2, arch.head_dim, 16, torch.float32), 1)
+    cache = CpuKVCache(BlockShape(arch.layers, arch.kv_heads // 2, arch.head_dim, 16, torch.float32), 1)
     group.all_reduce = lambda x: stored.append(bool(cache.values(arch.layers - 1).any()))
     limits = SchedulerConfig(16, 16, 1, 16, 1, 1)
-    runner = CpuRunner(config, Weights(tiny_model), choose_kernels("cpu", 1), cache, limits, 16, group)
+    runner = CpuRunner(config, Weights(tiny_model), choose_cpu_kernels("cpu", 1), cache, limits, 16, group)
     assert runner.run([Chunk(None, 0, range(16), [0], None)]) == []
     assert stored[-1] and not stored[0]

@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 
 from model_engine.distributed import ALONE
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading import gpu_reader
 from model_engine.loading.checkpoint import Weights, read_config
-from model_engine.loading.gpu_reader import DeviceWeights, ReadLimits
+from model_engine.loading.gpu_reader import GpuWeights, ReadLimits
 from model_engine.loading.layer_loader import Loader
 from model_engine.loading.weight_reader import Part
 from model_engine.models.config import NativeConfig
@@ -86,7 +86,7 @@ def test_each_rank_gets_the_layers_that_it_would_cut_from_the_files(tmp_path, ch
     arch = NativeConfig.of(read_config(folder))
     for shard in (Shard(), Shard(ParallelConfig(tp=2), 0), Shard(ParallelConfig(tp=4), 3)):
         reports = []
-        ours = load_layers(DeviceWeights(folder, DEVICE, reports.append, TIGHT), arch, shard, DEVICE)
+        ours = load_layers(GpuWeights(folder, DEVICE, reports.append, TIGHT), arch, shard, DEVICE)
         expected = load_layers(Weights(folder), arch, shard, torch.device("cpu"))
         assert len(ours) >= 6 * arch.layers
         torch.testing.assert_close(ours, expected, rtol=0, atol=0)
@@ -96,20 +96,20 @@ def test_each_rank_gets_the_layers_that_it_would_cut_from_the_files(tmp_path, ch
 def test_parts_of_different_types_are_joined_in_the_wider(tmp_path):
     tensors = {"a": torch.randn(SHAPE).bfloat16(), "b": torch.randn(SHAPE)}
     save_file(tensors, tmp_path / "model.safetensors")
-    with DeviceWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
+    with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
         joined = reader.request(Part("a", SHAPE), Part("b", SHAPE))()
     torch.testing.assert_close(joined.cpu(), torch.cat([tensors["a"], tensors["b"]]), rtol=0, atol=0)
 
 
 def test_only_a_rank_s_own_rows_are_read_and_in_bounded_chunks(tmp_path, matrices, reads):
-    with DeviceWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
+    with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
         own = reader.request(Part("3", SHAPE, rows=range(16, 32)))()
     assert torch.equal(own.cpu(), matrices["3"][16:32])
     assert sum(reads) == MATRIX_BYTES // 4 and max(reads) <= TIGHT.chunk_bytes
 
 
 def test_reading_goes_ahead_as_far_as_its_limit_and_keeps_nothing_that_was_taken(tmp_path, matrices, reads):
-    with DeviceWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
+    with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
         requested = {name: reader.request(Part(name, SHAPE)) for name in matrices}
         taken = weakref.ref(requested["11"]())  # out of turn
         reader._threads.shutdown()  # which waits for all that has been started
@@ -126,31 +126,31 @@ def test_the_threads_read_at_the_same_time(tmp_path, matrices, monkeypatch):
         read(*arguments)
 
     monkeypatch.setattr(gpu_reader, "_read_exactly", meet_and_read)
-    with DeviceWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
+    with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
         own = reader.request(Part("0", SHAPE, rows=range(21)))()  # three chunks
     assert torch.equal(own.cpu(), matrices["0"][:21])
 
 
 def test_a_file_that_is_cut_short_before_or_during_the_load_is_named(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
-    weights = DeviceWeights(folder, DEVICE, limits=TIGHT)
+    weights = GpuWeights(folder, DEVICE, limits=TIGHT)
     os.truncate(folder / "model.safetensors", 100_000)
     with pytest.raises(SetupError, match=r"Cannot read .*model\.safetensors: it ends before its last tensor"):
         load_layers(weights, NativeConfig.of(read_config(folder)), Shard(), DEVICE)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("weights")]
     with pytest.raises(SetupError, match=r"Cannot read .*model\.safetensors"):
-        DeviceWeights(folder, DEVICE)
+        GpuWeights(folder, DEVICE)
 
 
 def test_a_type_that_cannot_be_computed_with_is_refused_at_the_request(tmp_path):
     save_file({"a": torch.zeros(SHAPE, dtype=torch.int8)}, tmp_path / "model.safetensors")
-    with DeviceWeights(tmp_path, DEVICE).reader() as reader, pytest.raises(SetupError, match="The tensor a is I8"):
+    with GpuWeights(tmp_path, DEVICE).reader() as reader, pytest.raises(SetupError, match="The tensor a is I8"):
         reader.request(Part("a", SHAPE))
 
 
 @pytest.mark.gpu
 def test_a_tensor_is_not_read_into_again_while_a_busy_stream_has_yet_to_copy_it(tmp_path, matrices):
-    with DeviceWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader, torch.cuda.stream(torch.cuda.Stream()):
+    with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader, torch.cuda.stream(torch.cuda.Stream()):
         requested = [reader.request(Part(name, SHAPE)) for name in matrices]
         copies = torch.empty(len(matrices), *SHAPE, device=DEVICE)
         torch.cuda._sleep(2 * 10**9)  # clock cycles
@@ -164,11 +164,11 @@ def test_a_tensor_is_not_read_into_again_while_a_busy_stream_has_yet_to_copy_it(
 def test_the_memory_that_reading_took_is_given_back(tmp_path):
     folder = make_tiny_model(tmp_path, hidden_size=2048, intermediate_size=8192, num_attention_heads=16)
     arch = NativeConfig.of(read_config(folder))
-    cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, torch.float32), 1)
+    cache = CpuKVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, torch.float32), 1)
     gc.collect()
     torch.cuda.empty_cache()
     before, used_before = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
-    decoder = Decoder(arch, DeviceWeights(folder, DEVICE), [], ReferenceKernels(DEVICE), Batch(4, 1, 1), cache, ALONE)
+    decoder = Decoder(arch, GpuWeights(folder, DEVICE), [], ReferenceKernels(DEVICE), Batch(4, 1, 1), cache, ALONE)
     held = torch.cuda.memory_reserved() - before
     used = torch.cuda.memory_allocated() - used_before
     del decoder

@@ -2,7 +2,7 @@
 
 import pytest
 
-from model_engine.kernels.choose import choose_kernels
+from model_engine.kernels.choose import choose_cpu_kernels
 from model_engine.loading.checkpoint import read_config
 from model_engine.models.config import TransformersConfig, model_shape_of
 from serving_core.errors import SetupError
@@ -38,7 +38,7 @@ def test_tokens_are_transformers_own(tmp_path, model_type):
     folder = make_tiny_model(tmp_path, model_type=model_type, **RUN[model_type])
     assert isinstance(model_shape_of(read_config(folder)), TransformersConfig)
     judge = Judge(folder)
-    for prompt, (tokens, logprobs) in zip(PROMPTS, generate(folder, choose_kernels("cpu", 1))[0], strict=True):
+    for prompt, (tokens, logprobs) in zip(PROMPTS, generate(folder, choose_cpu_kernels("cpu", 1))[0], strict=True):
         their_tokens, their_logprobs = judge.greedy(prompt, 6)
         assert tokens == their_tokens and logprobs == pytest.approx(their_logprobs, abs=2e-4)
 
@@ -47,7 +47,7 @@ def test_tokens_are_transformers_own(tmp_path, model_type):
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, model_type):
     changes, message = REFUSED[model_type]
     with pytest.raises(SetupError, match=message):
-        generate(make_tiny_model(tmp_path, model_type=model_type, **changes), choose_kernels("cpu", 1))
+        generate(make_tiny_model(tmp_path, model_type=model_type, **changes), choose_cpu_kernels("cpu", 1))
 
 
 def test_the_trial_catches_tokens_that_meet_outside_attention(tmp_path, monkeypatch):
@@ -56,4 +56,4 @@ def test_the_trial_catches_tokens_that_meet_outside_attention(tmp_path, monkeypa
     forward = GraniteMLP.forward
     monkeypatch.setattr(GraniteMLP, "forward", lambda self, x: forward(self, x.cumsum(1)))
     with pytest.raises(SetupError, match="meet outside attention"):
-        generate(make_tiny_model(tmp_path, model_type="granite"), choose_kernels("cpu", 1))
+        generate(make_tiny_model(tmp_path, model_type="granite"), choose_cpu_kernels("cpu", 1))

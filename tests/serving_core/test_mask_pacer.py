@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config, read_text_model
 from model_engine.runners.cpu import CpuRunner
@@ -32,7 +32,7 @@ COSTLY_S, TOKENS, CHOICES = 10.0, 6, 3
 def engine(request, tiny_model):
     runner, scheduler = start(tiny_model, "reference", max_num_seqs=8)
     if request.param == "host":
-        cache = KVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
+        cache = CpuKVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
         runner = CpuRunner(
             read_config(tiny_model), Weights(tiny_model), ReferenceKernels(), cache, scheduler.config, 512
         )

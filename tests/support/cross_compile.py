@@ -22,12 +22,12 @@ from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.interface import Routing
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.dummy import DummyWeights
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
-from model_engine.runners.gpu.runner import DeviceRunner
+from model_engine.runners.gpu.runner import GpuRunner
 from serving_core.kv.block_pool import BlockPool
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
@@ -80,9 +80,9 @@ def serve(kernels, driver):
     config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, head_dim=128)
     limits, cache = (
         SchedulerConfig(16, 300, 40, 300, 99, 1),
-        DeviceCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU),
+        GpuKVCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU),
     )
-    runner = DeviceRunner(config, DummyWeights(kernels.dtype, CPU), kernels, cache, limits, 512)
+    runner = GpuRunner(config, DummyWeights(kernels.dtype, CPU), kernels, cache, limits, 512)
     runner.warm_up()
     warm = len(driver.compiled)
     runner.resize_pool(256)
@@ -92,8 +92,8 @@ def serve(kernels, driver):
 
 
 def attend(kernels, head_dim, window=None, kv_dtype=None):
-    cache = DeviceCache(BlockShape(1, 8, head_dim, 16, kv_dtype or kernels.dtype), 1, CPU)
-    batch = DeviceBatch(8, 2, 32, DecodeSplitter(4, 512), CPU)
+    cache = GpuKVCache(BlockShape(1, 8, head_dim, 16, kv_dtype or kernels.dtype), 1, CPU)
+    batch = GpuBatch(8, 2, 32, DecodeSplitter(4, 512), CPU)
     batch.fill([Chunk(None, 0, [0] * length, [0], None) for length in (1, 7)])
     qkv, out = (torch.zeros(8, heads * head_dim, dtype=kernels.dtype) for heads in (48, 32))
     kernels.attend(qkv, batch, cache, 0, out, window)
@@ -105,8 +105,8 @@ def around_cudnn():
     def stand_in(queries, keys, values, causal):
         return queries, torch.zeros(queries.shape[:3])
 
-    cache = DeviceCache(BlockShape(1, 8, 128, 16, torch.bfloat16), 1, CPU)
-    batch = DeviceBatch(8, 1, 1, DecodeSplitter(1, 16), CPU)
+    cache = GpuKVCache(BlockShape(1, 8, 128, 16, torch.bfloat16), 1, CPU)
+    batch = GpuBatch(8, 1, 1, DecodeSplitter(1, 16), CPU)
     batch.fill([Chunk(None, 3, [0] * 8, [0], None)])
     qkv, out = (torch.zeros(8, heads * 128, dtype=torch.bfloat16) for heads in (48, 32))
     cudnn.CudnnAttention(8, stand_in, stand_in).prompts(qkv, batch, cache, 0, out, None)
@@ -121,7 +121,7 @@ def other_layers(kernels, row_counts):
     down = kernels.pack_stack([weight[:256]] * 2, 2)
     for rows in row_counts:
         x = torch.zeros(rows, 256, dtype=kernels.dtype)
-        kernels.mix_experts(x, Routing(x[:, :2].contiguous(), 2, renormalised=True), gate_up, down)
+        kernels.fused_moe(x, Routing(x[:, :2].contiguous(), 2, renormalised=True), gate_up, down)
 
 
 def spills_in_main_loop(cubin):

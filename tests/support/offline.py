@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from model_engine.kernels.choose import choose_kernels
-from model_engine.kv_cache.cpu import KVCache
+from model_engine.kernels.choose import choose_cpu_kernels
+from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.models.config import model_shape_of
@@ -31,7 +31,7 @@ def generate(folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, 
     """[(tokens, logprobs)], and the scheduler that gave them."""
     config = read_config(folder)
     arch, limits = model_shape_of(config), SchedulerConfig(16, budget, 8, budget, 99, 1)
-    cache = KVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, kv_dtype), blocks)
+    cache = CpuKVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, kv_dtype), blocks)
     runner = CpuRunner(config, Weights(folder), kernels, cache, limits, 512)
     return generate_with(runner, Scheduler(BlockPool(blocks), limits), prompts, count, **sampling)
 
@@ -63,11 +63,14 @@ def finish(runner, scheduler):
 
 
 def answers_in_every_type(folders):
-    kernels, dtypes = choose_kernels("cpu", 2, kv_dtype=torch.float16), (torch.float16, torch.bfloat16, torch.float32)
+    kernels, dtypes = (
+        choose_cpu_kernels("cpu", 2, kv_dtype=torch.float16),
+        (torch.float16, torch.bfloat16, torch.float32),
+    )
     answers = [
         generate(Path(folder), kernels, kv_dtype=dtype)[0] for folder, dtype in zip(folders, dtypes, strict=True)
     ]
-    quantised = choose_kernels("cpu", 2, int8=True)
+    quantised = choose_cpu_kernels("cpu", 2, int8=True)
     answers.append(generate(Path(folders[0]), quantised, kv_dtype=torch.int8, temperature=1.0, top_p=0.9)[0])
     return json.dumps({"kernels": kernels.name, "answers": answers})
 

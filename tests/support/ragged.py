@@ -9,9 +9,9 @@ from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.quantization.int8 import KV_SCALE, quantised
-from model_engine.runners.gpu.batch import DeviceBatch, LaunchShape
+from model_engine.runners.gpu.batch import GpuBatch, LaunchShape
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from serving_core.kv.block_hash import blocks_for
 from serving_core.scheduling.outputs import Chunk
@@ -23,9 +23,9 @@ MIXED = [(0, 1), (330, 1), (17, 1), (0, 70), (135, 45), (5, 1), (62, 2)]  # (cac
 def uploaded(chunks, table_width=1, draws=(), state_rows=None, parallel_items=8):
     splitter = DecodeSplitter(parallel_items, max(chunk.end for chunk in chunks))
     sizes = sum(len(chunk.tokens) for chunk in chunks) + 8, len(chunks) + 8, table_width, splitter
-    filled, batch = DeviceBatch(*sizes, torch.device("cpu")), DeviceBatch(*sizes, DEVICE)
+    filled, batch = GpuBatch(*sizes, torch.device("cpu")), GpuBatch(*sizes, DEVICE)
     filled.fill(chunks)
-    filled.want(draws, state_rows)
+    filled.set_samples(draws, state_rows)
     batch.upload(filled)
     return batch
 
@@ -53,7 +53,7 @@ class Ragged:
     def __init__(self, shape, group, spans=MIXED, padding=0, elsewhere=torch.nan, dtype=None, parallel_items=8):
         width = max(blocks_for(cached + new, shape.block_size) for cached, new in spans)
         tables = torch.randperm(len(spans) * width).view(-1, width)
-        self.cache = DeviceCache(shape, tables.numel(), DEVICE)
+        self.cache = GpuKVCache(shape, tables.numel(), DEVICE)
         self.cache.data.fill_(-1 if shape.dtype == torch.int8 else elsewhere)  # two bytes of that are a NaN scale
         for table, (cached, new) in zip(tables, spans, strict=True):
             at = torch.arange(cached + new)
@@ -67,7 +67,9 @@ class Ragged:
         self.chunks, self.batch = chunks, uploaded(chunks, width, parallel_items=parallel_items)
         if padding:
             rows, prompts = self.batch.tokens + padding, self.batch.summary.prompts
-            self.batch.extent = LaunchShape(min(rows, len(spans) + padding), prompts and prompts + 2, rows, padded=True)
+            self.batch.launch_shape = LaunchShape(
+                min(rows, len(spans) + padding), prompts and prompts + 2, rows, padded=True
+            )
         self.query_width = group * shape.kv_heads * shape.head_dim
         qkv_width = self.query_width + 2 * shape.kv_heads * shape.head_dim
         self.qkv = torch.randn(self.batch.tokens + padding, qkv_width).to(DEVICE, dtype or shape.dtype)

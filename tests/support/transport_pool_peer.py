@@ -8,7 +8,7 @@ import uvloop
 from tests.support.devices import DEVICE, GPUS  # isort: skip
 
 from kv_transfer.transports.factory import open_all, open_transport
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.gpu_buffers import GpuBuffers
 from model_engine.kv_cache.spec import BlockShape
 from tests.support.ragged import triton
@@ -22,7 +22,7 @@ BLOCKS = 300 if GPUS else 6
 
 def make_pool(*, filled):
     """A filled pool has the same numbers in every process."""
-    cache = DeviceCache(SHAPE, BLOCKS, DEVICE)
+    cache = GpuKVCache(SHAPE, BLOCKS, DEVICE)
     pieces = GpuBuffers(cache, triton(torch.float16))
     if filled:
         cache.data.uniform_(1, 2, generator=torch.Generator(DEVICE).manual_seed(0))

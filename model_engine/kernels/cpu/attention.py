@@ -50,7 +50,7 @@ def scratch_bytes(group: int, head_dim: int, positions: int) -> int:
 
 @kernel
 def _table_of(op: Op, row: int) -> int:
-    return op.block_tables + 4 * ints_at(op.owners)[row] * op.table_width
+    return op.block_tables + 4 * ints_at(op.seq_index)[row] * op.table_width
 
 
 @kernel
@@ -121,7 +121,9 @@ def rope_and_store(op: Op, rows: int, item: int, scratch: int) -> None:
 @kernel
 def _starts_item(op: Op, row: int) -> bool:
     return (
-        row == 0 or ints_at(op.owners)[row] != ints_at(op.owners)[row - 1] or ints_at(op.positions)[row] % _TOKENS == 0
+        row == 0
+        or ints_at(op.seq_index)[row] != ints_at(op.seq_index)[row - 1]
+        or ints_at(op.positions)[row] % _TOKENS == 0
     )
 
 

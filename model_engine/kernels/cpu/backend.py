@@ -15,7 +15,7 @@ from model_engine.kernels.cpu.op_graph import OpGraph
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.cpu.vectors import WIDTH
 from model_engine.kernels.interface import Pass, Routing
-from model_engine.kv_cache.cpu import KVCache
+from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.host_memory import Arena
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import quantised
@@ -120,15 +120,15 @@ class CpuKernels:
         fields = {"weight": weights, "width": weights.numel(), "head_dim": weights.shape[1], "eps": eps}
         self._issue(op.NORM_HEADS, len(qkv), 0, _input(qkv) | fields)
 
-    def mix_experts(self, x: Tensor, routing: Routing, gate_up: Packed, down: Packed) -> None:
-        (rows, count), picked = routing.votes.shape, len(x) * routing.chosen
+    def fused_moe(self, x: Tensor, routing: Routing, gate_up: Packed, down: Packed) -> None:
+        (rows, count), picked = routing.router_logits.shape, len(x) * routing.top_k
         sizes = picked, count, x.shape[1], gate_up.width
         if self._expert_scratch[0] != sizes:  # all layers share it
             floats = [torch.empty(picked, width) for width in (1, x.shape[1], gate_up.width)]
             self._expert_scratch = sizes, [*floats, *(torch.empty(size, dtype=torch.int32) for size in (picked, count))]
         shares, by_expert, gated, picks, ends = self._expert_scratch[1]
-        common = {"experts": count, "chosen": routing.chosen, "picks": picks, "ends": ends, "weight": shares}
-        self._issue(op.CHOOSE, rows, 0, common | _input(routing.votes) | {"renormalised": routing.renormalised})
+        common = {"experts": count, "chosen": routing.top_k, "picks": picks, "ends": ends, "weight": shares}
+        self._issue(op.CHOOSE, rows, 0, common | _input(routing.router_logits) | {"renormalised": routing.renormalised})
         self._issue(op.SORT, rows, 0, common)
         self._issue(op.SPREAD, rows, 0, common | _input(x) | _output(by_expert))
         self._multiply(rows, by_expert, gate_up, gated, common)
@@ -154,22 +154,22 @@ class CpuKernels:
             op.ATTEND, len(qkv), attention.scratch_bytes(fields["group"], fields["head_dim"], positions), fields
         )
 
-    def draw(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
+    def sample_tokens(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
         if self._drawing is None or not self._drawing.fits(logits):
             self._drawing = _Drawing(self._programs, logits)
         return self._drawing.draw(draws)
 
-    def between(self, run: Pass, rows: int) -> None:
-        self._programs.between(run, rows)
+    def host_callback(self, run: Pass, rows: int) -> None:
+        self._programs.host_callback(run, rows)
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
         return self._programs.capture(run, max_rows)
 
-    def together(self) -> AbstractContextManager[None]:
-        return self._programs.together()
+    def deferred(self) -> AbstractContextManager[None]:
+        return self._programs.deferred()
 
-    def finish(self) -> None:
-        self._programs.finish()
+    def flush(self) -> None:
+        self._programs.flush()
 
 
 class _Drawing:
@@ -194,10 +194,10 @@ class _Drawing:
         for draw in draws:
             how = draw.sampling
             temperature = how.temperature if how.temperature >= GREEDY_BELOW else 0
-            settings += temperature, how.top_k, how.top_p, how.min_p, draw.point
+            settings += temperature, how.top_k, how.top_p, how.min_p, draw.uniform
         self._settings[: len(settings)] = array("d", settings)
         self._run(len(draws))
-        self._programs.finish()
+        self._programs.flush()
         picks: list[int] = self._picks[: len(draws)].tolist()
         return picks
 
@@ -241,7 +241,7 @@ def _storage(dtype: torch.dtype) -> dict[str, Any]:
 
 
 def _paged(qkv: Tensor, batch: Batch, cache: PagedKV, layer: int) -> dict[str, Any]:
-    assert isinstance(cache, KVCache)
+    assert isinstance(cache, CpuKVCache)
     shape = cache.shape
     return {
         **_input(qkv),
@@ -255,7 +255,7 @@ def _paged(qkv: Tensor, batch: Batch, cache: PagedKV, layer: int) -> dict[str, A
         "group": qkv.shape[1] // (shape.head_dim * shape.kv_heads) - 2,
         "head_dim": shape.head_dim,
         "positions": batch.positions,
-        "owners": batch.owners,
+        "seq_index": batch.seq_index,
         "block_tables": batch.block_tables,
         "table_width": batch.block_tables.shape[1],
     }

@@ -1,6 +1,6 @@
 """A mixture of experts: sort the rows by expert, let the linear kernel give each its own matrix, and add them up.
 
-A row's choices are added in the order of their votes, so its bits do not depend on the batch.
+A row's choices are added in the order of their router_logits, so its bits do not depend on the batch.
 """
 
 import numpy as np
@@ -11,21 +11,21 @@ from model_engine.kernels.cpu.vectors import WIDTH, floats_at, fma, ints_at, ker
 
 @kernel
 def choose(op: Op, row: int) -> None:
-    """From a row's votes, which it overwrites: its experts into `picks`, and their shares into `weight`."""
-    votes, peak, total = floats_at(op.x + 4 * row * op.experts), -np.inf, 0.0
+    """From a row's router_logits, which it overwrites: its experts into `picks`, and their shares into `weight`."""
+    router_logits, peak, total = floats_at(op.x + 4 * row * op.experts), -np.inf, 0.0
     picks, shares = ints_at(op.picks + 4 * row * op.chosen), floats_at(op.weight + 4 * row * op.chosen)
     for expert in range(op.experts):
-        peak = max(peak, votes[expert])
+        peak = max(peak, router_logits[expert])
     for expert in range(op.experts):
-        votes[expert] = np.exp(votes[expert] - peak)
-        total += votes[expert]
+        router_logits[expert] = np.exp(router_logits[expert] - peak)
+        total += router_logits[expert]
     kept = 0.0
     for rank in range(op.chosen):
         best = 0
         for expert in range(op.experts):
-            if votes[expert] > votes[best]:
+            if router_logits[expert] > router_logits[best]:
                 best = expert
-        picks[rank], shares[rank], votes[best] = best, votes[best], -1
+        picks[rank], shares[rank], router_logits[best] = best, router_logits[best], -1
         kept += shares[rank]
     for rank in range(op.chosen):
         shares[rank] /= kept if op.renormalised else total

@@ -42,7 +42,7 @@ OP = np.dtype(
             "group",  # query heads for each KV head
             "head_dim",
             "positions",  # addresses of the batch's buffers
-            "owners",
+            "seq_index",
             "block_tables",
             "table_width",
         )

@@ -49,15 +49,15 @@ class OpGraph:
         run.ops.append(record[0])
         run.scratch_bytes = max(run.scratch_bytes, scratch_bytes)
         if not self._recording:
-            self.finish()
+            self.flush()
             self._team.run(record, rows, scratch_bytes)
 
-    def between(self, call: Pass, rows: int) -> None:
+    def host_callback(self, call: Pass, rows: int) -> None:
         if self._recording:
             self._recording[-1].then = call
             self._recording.append(_Run())
         else:
-            self.finish()
+            self.flush()
             call(rows)
 
     def capture(self, issue_all: Pass, max_rows: int) -> Pass:
@@ -72,22 +72,22 @@ class OpGraph:
             for run in runs:
                 self._due.append((run, rows))
                 if run.then or not self._puts_off:
-                    self.finish()
+                    self.flush()
                 if run.then:
                     run.then(rows)
 
         return replay
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def deferred(self) -> Iterator[None]:
         self._puts_off = True
         try:
             yield
-            self.finish()
+            self.flush()
         finally:
             self._puts_off, self._due = False, []
 
-    def finish(self) -> None:
+    def flush(self) -> None:
         """Run what has been put off."""
         if not self._due:
             return

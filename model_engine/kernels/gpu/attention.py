@@ -15,7 +15,7 @@ from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPro
 from model_engine.kernels.gpu.softmax import AttentionTile
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kv_cache.spec import BlockShape, PagedKV
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 
 _FEW_DECODES = 8  # up to which a step waits for attention's latency, and not for its bytes
 _LARGE_SHARED_BYTES = 150_000
@@ -44,13 +44,11 @@ class Attention:
     long_prompts: CudnnAttention | None
     arrivals: Tensor
 
-    def attend(
-        self, qkv: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
-    ) -> None:
-        if batch.extent.decodes:
-            kernel = self.few_decodes if batch.extent.decodes <= _FEW_DECODES else self.many_decodes
+    def attend(self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None) -> None:
+        if batch.launch_shape.decodes:
+            kernel = self.few_decodes if batch.launch_shape.decodes <= _FEW_DECODES else self.many_decodes
             kernel.decodes(qkv, batch, cache, layer, out, window, self.arrivals)
-        if batch.extent.prompts:
+        if batch.launch_shape.prompts:
             self._for_prompts(batch, window).prompts(qkv, batch, cache, layer, out, window)
 
     def describe_prompts(self) -> str:
@@ -59,8 +57,8 @@ class Attention:
             return f"long chunks go through cuDNN and other prompts through {usual}"
         return f"prompts go through {usual}"
 
-    def _for_prompts(self, batch: DeviceBatch, window: int | None) -> PromptAttention:
-        if batch.extent.padded:
+    def _for_prompts(self, batch: GpuBatch, window: int | None) -> PromptAttention:
+        if batch.launch_shape.padded:
             return self.padded_prompts
         if self.long_prompts and self.long_prompts.takes(batch, window):
             return self.long_prompts

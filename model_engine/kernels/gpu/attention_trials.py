@@ -10,9 +10,9 @@ from model_engine.kernels.gpu.cudnn import CudnnAttention
 from model_engine.kernels.gpu.decode_attention import TritonDecodes
 from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPrompts
 from model_engine.kernels.gpu.tuner import Trial
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import BlockShape
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.runners.gpu.decode_splits import SHORTEST_SEGMENT, DecodeSplitter
 from serving_core.kv.block_hash import BlockHasher, blocks_for
 from serving_core.request import Request
@@ -28,8 +28,8 @@ _INT8_SCALE = 0.02
 @dataclass(frozen=True)
 class _Step:
     qkv: Tensor
-    batch: DeviceBatch
-    cache: DeviceCache
+    batch: GpuBatch
+    cache: GpuKVCache
     out: Tensor
     arrivals: Tensor
 
@@ -98,8 +98,8 @@ class Trials:
             work=lambda kernel: [step.prompts(kernel) for step in timed],
         )
 
-    def _cache(self, requests: int, width: int) -> tuple[DeviceCache, list[list[int]]]:
-        cache = DeviceCache(replace(self.shape, layers=1), requests * width, self.device)
+    def _cache(self, requests: int, width: int) -> tuple[GpuKVCache, list[list[int]]]:
+        cache = GpuKVCache(replace(self.shape, layers=1), requests * width, self.device)
         if self.shape.dtype == torch.int8:
             cache.data.random_(-127, 128)
             cache.scales(0).fill_(_INT8_SCALE)
@@ -107,14 +107,14 @@ class Trials:
             cache.data.normal_()
         return cache, torch.randperm(requests * width).view(requests, width).tolist()
 
-    def _step(self, cache: DeviceCache, spans: Sequence[tuple[int, int, list[int]]], parallel_items: int = 1) -> _Step:
+    def _step(self, cache: GpuKVCache, spans: Sequence[tuple[int, int, list[int]]], parallel_items: int = 1) -> _Step:
         """A span is a chunk's first position, its tokens and its blocks."""
         shape, device = self.shape, self.device
         request = Request("", [], SamplingParams(1), BlockHasher(b"", "", shape.block_size))
         chunks = [Chunk(request, start, [0] * tokens, table, None) for start, tokens, table in spans]
         tokens, width = sum(len(chunk.tokens) for chunk in chunks), len(chunks[0].blocks)
         sizes = tokens, len(chunks), width, DecodeSplitter(parallel_items, width * shape.block_size)
-        filled, batch = DeviceBatch(*sizes, torch.device("cpu")), DeviceBatch(*sizes, device)
+        filled, batch = GpuBatch(*sizes, torch.device("cpu")), GpuBatch(*sizes, device)
         filled.fill(chunks)
         batch.upload(filled)
         qkv = torch.randn(tokens, (self.heads + 2 * shape.kv_heads) * shape.head_dim, dtype=self.dtype, device=device)

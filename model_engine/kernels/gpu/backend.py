@@ -18,11 +18,11 @@ from model_engine.kernels.gpu.experts import Experts
 from model_engine.kernels.gpu.products import Dense, Products
 from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS, Tuner
 from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.sampling.gpu_logits import LogitsState
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 
@@ -99,7 +99,7 @@ class TritonKernels:
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         rows.norm_heads(qkv, weights, eps)
 
-    def mix_experts(self, x: Tensor, routing: Routing, gate_up: Dense, down: Dense) -> None:
+    def fused_moe(self, x: Tensor, routing: Routing, gate_up: Dense, down: Dense) -> None:
         self._experts.mix(x, routing, gate_up, down)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
@@ -115,34 +115,34 @@ class TritonKernels:
         rows.add_rms_norm(residual, self._products.product(x, matrix), weight, eps, out)
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
-        assert isinstance(batch, DeviceBatch) and isinstance(cache, DeviceCache)
+        assert isinstance(batch, GpuBatch) and isinstance(cache, GpuKVCache)
         rows.rope_and_store(qkv, rope, batch, cache, layer)
 
     def attend(
         self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
     ) -> None:
-        assert isinstance(batch, DeviceBatch) and isinstance(cache, DeviceCache)
+        assert isinstance(batch, GpuBatch) and isinstance(cache, GpuKVCache)
         if self._attention is None:
             self._attention = self._choose_attention(batch, cache, heads=out.shape[1] // cache.shape.head_dim)
         self._attention.attend(qkv, batch, cache, layer, out, window)
 
-    def _choose_attention(self, batch: DeviceBatch, cache: PagedKV, heads: int) -> Attention:
+    def _choose_attention(self, batch: GpuBatch, cache: PagedKV, heads: int) -> Attention:
         budget, max_num_seqs = min(len(batch.token_ids), MOST_TUNED_TOKENS), len(batch.sample_rows)
         trials = Trials(cache.shape, heads, self.dtype, self.device, budget, batch.splitter.parallel_items)
         return choose_attention(
             trials, max_num_seqs, self._gpu, self._tuner, self._libraries, deterministic=self._deterministic
         )
 
-    def sample(self, logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
+    def sample(self, logits: Tensor, batch: GpuBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
         sampling.sample(logits, batch, state, picks, masked=masked)
 
-    def gather(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+    def gather(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
         blocks.copy_blocks(cache, block_ids, staging, to_pool=False)
 
-    def scatter(self, cache: DeviceCache, block_ids: Tensor, staging: Tensor) -> None:
+    def scatter(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
         blocks.copy_blocks(cache, block_ids, staging, to_pool=True)
 
-    def between(self, run: Pass, rows: int) -> None:
+    def host_callback(self, run: Pass, rows: int) -> None:
         run(rows)
 
     def capture(self, run: Pass, max_rows: int) -> Pass:

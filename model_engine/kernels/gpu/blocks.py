@@ -5,12 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.gpu.launch import launch
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu import GpuKVCache
 
 _TILE = 4096
 
 
-def copy_blocks(cache: DeviceCache, blocks: Tensor, staging: Tensor, *, to_pool: bool) -> None:
+def copy_blocks(cache: GpuKVCache, blocks: Tensor, staging: Tensor, *, to_pool: bool) -> None:
     shape = cache.shape
     planes, run = 2 * shape.layers, shape.kv_heads * shape.head_bytes // shape.dtype.itemsize
     assert len(staging) == len(blocks) * shape.size_bytes

@@ -17,7 +17,7 @@ from torch import Tensor
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS
 from model_engine.kv_cache.spec import BlockShape, PagedKV
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 
 # Queries, keys and values as [1, head, token, dim], and whether it is causal. Gives the result and the totals' logs.
 Attend = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]
@@ -61,14 +61,14 @@ class CudnnAttention:
         sixteen_bits = shape.dtype in (torch.float16, torch.bfloat16)
         return budget >= _LEAST_BUDGET and sixteen_bits and shape.head_dim % 8 == 0 and shape.head_dim <= _MOST_HEAD_DIM
 
-    def takes(self, batch: DeviceBatch, window: int | None) -> bool:
+    def takes(self, batch: GpuBatch, window: int | None) -> bool:
         lengths = batch.summary.prompt_lengths
         if window is not None or len(lengths) != 1:
             return False
         return any(lengths[0] <= size <= _MOST_PADDING * lengths[0] for size in self._sizes)
 
     def prompts(
-        self, qkv: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
+        self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
     ) -> None:
         stream = torch.cuda.current_stream() if qkv.is_cuda else None
 
@@ -81,7 +81,7 @@ class CudnnAttention:
     def _padded(self, tokens: int) -> int:
         return next(size for size in self._sizes if size >= tokens)
 
-    def _attend(self, qkv: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int, out: Tensor) -> None:
+    def _attend(self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor) -> None:
         (tokens,), (end,) = batch.summary.prompt_lengths, batch.summary.key_counts
         rows, size, cached = slice(batch.summary.decodes, batch.tokens), self._padded(tokens), end - tokens
         table, head_dim = batch.prompt_tables()[0], cache.shape.head_dim

@@ -26,7 +26,7 @@ from model_engine.kernels.gpu.softmax import (
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.runners.gpu import batch as layout
 from model_engine.runners.gpu import decode_splits
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 
 _SPARE_WAVES = 3  # of programs that a graph launches for split decodes. With more items, a program takes several.
 _FOLDS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
@@ -50,7 +50,7 @@ class TritonDecodes:
     def decodes(
         self,
         qkv: Tensor,
-        batch: DeviceBatch,
+        batch: GpuBatch,
         cache: PagedKV,
         layer: int,
         out: Tensor,
@@ -58,9 +58,9 @@ class TritonDecodes:
         arrivals: Tensor,
     ) -> None:
         """`arrivals` is [decode, KV head]: zeros, which the kernel counts in and leaves as zeros."""
-        shape, splitter, rows = cache.shape, batch.splitter, batch.extent.decodes
+        shape, splitter, rows = cache.shape, batch.splitter, batch.launch_shape.decodes
         items = batch.summary.items
-        if batch.extent.padded:
+        if batch.launch_shape.padded:
             items = min(splitter.most_items(rows), rows + _SPARE_WAVES * splitter.parallel_items)
         heads = out.shape[1] // shape.head_dim
         partial_sums = torch.empty(splitter.most_partials(rows), heads, shape.head_dim, device=out.device)

@@ -30,7 +30,7 @@ class Experts:
         gated = _multiply(x, gate_up, order, bounds, self._tile(gate_up, picks, x.dtype))
         results = _multiply(gated, down, order, bounds, self._tile(down, picks, x.dtype))
         grid = len(x), triton.cdiv(x.shape[1], _SUM_TILE)
-        launch(_add_up_picks, grid, results, shares, x, CHOSEN=routing.chosen, WIDTH=x.shape[1], TILE=_SUM_TILE)
+        launch(_add_up_picks, grid, results, shares, x, CHOSEN=routing.top_k, WIDTH=x.shape[1], TILE=_SUM_TILE)
 
     def _tile(self, stack: Dense, picks: Tensor, dtype: torch.dtype) -> Tile:
         key = stack.kind, tuned_size(len(picks))
@@ -58,18 +58,18 @@ class Experts:
 
 
 def route(routing: Routing) -> tuple[Tensor, Tensor]:
-    """Each row's shares and experts, both [rows, chosen]. Of equal votes, the lowest expert comes first."""
-    votes = routing.votes
-    shares = votes.new_empty(len(votes), routing.chosen, dtype=torch.float32)
-    picks = votes.new_empty(len(votes), routing.chosen, dtype=torch.int64)
+    """Each row's shares and experts, both [rows, chosen]. Of equal router_logits, the lowest expert comes first."""
+    router_logits = routing.router_logits
+    shares = router_logits.new_empty(len(router_logits), routing.top_k, dtype=torch.float32)
+    picks = router_logits.new_empty(len(router_logits), routing.top_k, dtype=torch.int64)
     launch(
         _route,
-        (len(votes),),
-        *(votes, shares, picks),
-        EXPERTS=votes.shape[1],
-        CHOSEN=routing.chosen,
+        (len(router_logits),),
+        *(router_logits, shares, picks),
+        EXPERTS=router_logits.shape[1],
+        CHOSEN=routing.top_k,
         RENORMALISED=routing.renormalised,
-        TILE=triton.next_power_of_2(votes.shape[1]),
+        TILE=triton.next_power_of_2(router_logits.shape[1]),
         num_warps=1,
     )
     return shares, picks
@@ -96,7 +96,7 @@ def _multiply(x: Tensor, stack: Dense, order: Tensor, bounds: Tensor, tile: Tile
 
 @triton.jit
 def _route(
-    votes: tl.tensor,
+    router_logits: tl.tensor,
     shares: tl.tensor,
     picks: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -106,7 +106,7 @@ def _route(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     experts = tl.arange(0, TILE)
-    logits = tl.load(votes + row * EXPERTS + experts, experts < EXPERTS, float("-inf")).to(tl.float32)
+    logits = tl.load(router_logits + row * EXPERTS + experts, experts < EXPERTS, float("-inf")).to(tl.float32)
     weights = tl.exp(logits - tl.max(logits))
     # Negative for those that are taken or do not exist. A row that is not numbers still gets experts that exist.
     open_weights = tl.where(experts < EXPERTS, tl.where(weights == weights, weights, 0.0), -1.0)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from model_engine.kv_cache.spec import BlockShape, PagedKV
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 
 _VERSION_2_PAGE = 256
 
@@ -27,7 +27,7 @@ class FlashAttention:
         return f"flash-attn {self.version}"
 
     def prompts(
-        self, qkv: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
+        self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
     ) -> None:
         # Only the last axis must be contiguous. The causal mask is aligned to the last key, as a chunk needs.
         summary = batch.summary

@@ -11,7 +11,7 @@ from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.softmax import AttentionTile, attend_range, first_key
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.runners.gpu import batch as layout
-from model_engine.runners.gpu.batch import DeviceBatch
+from model_engine.runners.gpu.batch import GpuBatch
 
 _DECODES, _PROMPTS = tl.constexpr(layout.DECODES), tl.constexpr(layout.PROMPTS)
 
@@ -20,7 +20,7 @@ class PromptAttention(Protocol):
     """Triton's kernel, or a library."""
 
     def prompts(
-        self, qkv: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
+        self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
     ) -> None:
         """Fill the rows of `out` that belong to the batch's prompts."""
 
@@ -36,11 +36,11 @@ class TritonPrompts:
         return f"Triton {self.tile}"
 
     def prompts(
-        self, qkv: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
+        self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
     ) -> None:
         constants = self.tile.constants(cache.shape, qkv, window, self.deterministic)
         tokens_a_tile = constants["TILE_ROWS"] // constants["GROUP"]
-        tiles = batch.extent.prompt_tokens // tokens_a_tile + batch.extent.prompts
+        tiles = batch.launch_shape.prompt_tokens // tokens_a_tile + batch.launch_shape.prompts
         launch(
             _attend_prompts,
             (tiles * cache.shape.kv_heads,),

@@ -10,7 +10,7 @@ from torch import Tensor
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization import int8
-from model_engine.runners.gpu.batch import TOKENS, DeviceBatch
+from model_engine.runners.gpu.batch import TOKENS, GpuBatch
 
 _ACTIVATION_TILE = 2048
 _TOKENS = tl.constexpr(TOKENS)
@@ -37,7 +37,7 @@ def norm_heads(qkv: Tensor, weights: Tensor, eps: float) -> None:
     launch(_norm_heads, (len(qkv), heads), qkv, weights, eps, **sizes, num_warps=1)
 
 
-def rope_and_store(qkv: Tensor, rope: Tensor, batch: DeviceBatch, cache: PagedKV, layer: int) -> None:
+def rope_and_store(qkv: Tensor, rope: Tensor, batch: GpuBatch, cache: PagedKV, layer: int) -> None:
     shape = cache.shape
     heads = qkv.shape[1] // shape.head_dim - 2 * shape.kv_heads
     launch(

@@ -11,38 +11,39 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.gpu.launch import launch
-from model_engine.runners.gpu.batch import SAMPLES, DeviceBatch
+from model_engine.runners.gpu.batch import SAMPLES, GpuBatch
 from model_engine.sampling import gpu_logits, gpu_records
 from model_engine.sampling.gpu_logits import LogitsState
 
 _TILE = 8192
 
-_SAMPLES, _DRAW_WIDTH = tl.constexpr(SAMPLES), tl.constexpr(gpu_records.DRAW_WIDTH)
+_SAMPLES, _SAMPLE_WIDTH = tl.constexpr(SAMPLES), tl.constexpr(gpu_records.SAMPLE_WIDTH)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _POINT, _GIVEN, _ALTERNATIVES = (
-    tl.constexpr(gpu_records.DrawRow._fields.index(name))
-    for name in ("temperature", "top_k", "top_p", "min_p", "point", "given", "alternatives")
+    tl.constexpr(gpu_records.SampleRecord._fields.index(name))
+    for name in ("temperature", "top_k", "top_p", "min_p", "uniform", "given", "alternatives")
 )
 _STATE_ROW, _UNCOUNTED, _BARS_STOPS, _MASKED = (
-    tl.constexpr(gpu_records.DrawRow._fields.index(name)) for name in ("state_row", "uncounted", "bars_stops", "masked")
+    tl.constexpr(gpu_records.SampleRecord._fields.index(name))
+    for name in ("state_row", "uncounted", "bars_stops", "masked")
 )
 _REPETITION, _PRESENCE, _FREQUENCY = (
-    tl.constexpr(gpu_records.DrawRow._fields.index(f"{name}_penalty"))
+    tl.constexpr(gpu_records.SampleRecord._fields.index(f"{name}_penalty"))
     for name in ("repetition", "presence", "frequency")
 )
 _IS_STOP, _IN_PROMPT = tl.constexpr(gpu_logits.IS_STOP), tl.constexpr(gpu_logits.IN_PROMPT)
 _IN_ANSWER = tl.constexpr(gpu_logits.IN_ANSWER)
 _TOKEN, _LOGPROB, _TOP_IDS = map(tl.constexpr, (gpu_records.TOKEN, gpu_records.LOGPROB, gpu_records.TOP_IDS))
-_TOP_LOGPROBS, _PICK_WIDTH = map(tl.constexpr, (gpu_records.TOP_LOGPROBS, gpu_records.PICK_WIDTH))
+_TOP_LOGPROBS, _RESULT_WIDTH = map(tl.constexpr, (gpu_records.TOP_LOGPROBS, gpu_records.RESULT_WIDTH))
 
 
-def sample(logits: Tensor, batch: DeviceBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
-    assert logits.shape[1] == state.tallies.shape[1]
+def sample(logits: Tensor, batch: GpuBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
+    assert logits.shape[1] == state.token_counts.shape[1]
     tile = min(_TILE, triton.next_power_of_2(logits.shape[1]))
     launch(
         _sample,
         (len(logits),),
-        *(logits, batch.draws, batch.counts, batch.sample_rows, batch.token_ids),
-        *(state.tallies, state.biases, state.masks, state.adjusted, picks, int(masked)),
+        *(logits, batch.sample_records, batch.counts, batch.sample_rows, batch.token_ids),
+        *(state.token_counts, state.biases, state.masks, state.adjusted, picks, int(masked)),
         VOCAB=logits.shape[1],
         TILE=tile,
         num_warps=max(1, tile // 512),
@@ -56,7 +57,7 @@ def _sample(
     counts: tl.tensor,
     sample_rows: tl.tensor,
     token_ids: tl.tensor,
-    tallies: tl.tensor,
+    token_counts: tl.tensor,
     biases: tl.tensor,
     masks: tl.tensor,
     adjusted: tl.tensor,
@@ -66,11 +67,11 @@ def _sample(
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    draws += row * _DRAW_WIDTH
+    draws += row * _SAMPLE_WIDTH
     if (row >= tl.load(counts + _SAMPLES)) | (tl.load(draws + _MASKED) != masked):
         return
     logits += row * VOCAB
-    picks += row * _PICK_WIDTH
+    picks += row * _RESULT_WIDTH
     peak, best = _next_best(logits, float("inf"), -1, VOCAB, TILE)
     log_total = tl.log(_mass(logits, float("-inf"), peak, 1.0, 0.0, VOCAB, TILE))  # NaN unless the logits are numbers
     log_total = tl.where(tl.abs(peak) < float("inf"), log_total, float("nan"))
@@ -81,7 +82,7 @@ def _sample(
     else:
         own = adjusted + row * VOCAB
         _adjust(
-            logits, draws, token_ids + tl.load(sample_rows + row), tallies + state_row * VOCAB,
+            logits, draws, token_ids + tl.load(sample_rows + row), token_counts + state_row * VOCAB,
             biases + state_row * VOCAB, masks + row * ((VOCAB + 7) // 8), own, VOCAB, TILE,
         )  # fmt: skip
         tl.debug_barrier()  # a thread may read what another has stored
@@ -104,7 +105,7 @@ def _adjust(
     logits: tl.tensor,
     draws: tl.tensor,
     last_input: tl.tensor,  # the address of the token at the draw's row
-    tallies: tl.tensor,
+    token_counts: tl.tensor,
     biases: tl.tensor,
     mask: tl.tensor,
     out: tl.tensor,
@@ -117,7 +118,7 @@ def _adjust(
     is_masked = tl.load(draws + _MASKED).to(tl.int32) != 0
     for start in range(0, VOCAB, TILE):
         ids, values = _tile(logits, start, VOCAB, TILE)
-        tally = tl.load(tallies + ids, ids < VOCAB, 0)
+        tally = tl.load(token_counts + ids, ids < VOCAB, 0)
         for back in range(uncounted):
             tally += tl.where(ids == tl.load(last_input - back), _IN_ANSWER, 0)
         count = (tally // _IN_ANSWER).to(tl.float32)

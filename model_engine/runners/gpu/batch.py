@@ -18,7 +18,7 @@ from model_engine.sampling.rows import SampleRow
 from serving_core.request import Request
 from serving_core.scheduling.outputs import Chunk
 
-TOKENS, SAMPLES, DECODES, PROMPTS, ITEMS, _COUNTS = range(6)  # the places in `DeviceBatch.counts`
+TOKENS, SAMPLES, DECODES, PROMPTS, ITEMS, _COUNTS = range(6)  # the places in `GpuBatch.counts`
 
 _ALIGN = 4  # words. Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
 _FIELDS = 14
@@ -35,7 +35,7 @@ class LaunchShape:
 
 
 @dataclass(frozen=True)
-class Summary:
+class BatchSummary:
     """What the host still needs to know of a batch that is on the device."""
 
     streams: int = 0  # the chunks that the decodes are of
@@ -55,7 +55,7 @@ class Summary:
         return self.decode_blocks + self.prompts * self.prompt_width
 
 
-class DeviceBatch(Batch):
+class GpuBatch(Batch):
     """The rows of the leading chunks of one token, or of one and its drafts, are the *decodes*. The rest are *prompts*.
 
     The block tables lie end to end, so their size follows the requests' contexts, and not the model's longest.
@@ -73,7 +73,7 @@ class DeviceBatch(Batch):
     ) -> None:
         self.splitter = splitter
         most_items = splitter.most_items(max_requests)
-        words = 4 * max_tokens + (max_requests + 1) * (max_blocks + gpu_records.DRAW_WIDTH + 6)
+        words = 4 * max_tokens + (max_requests + 1) * (max_blocks + gpu_records.SAMPLE_WIDTH + 6)
         words += most_items * decode_splits.ITEM_WIDTH + _COUNTS + _FIELDS * _ALIGN
         self._words = torch.zeros(words, dtype=torch.int32, device=device, pin_memory=pinned)
         self._used = 0
@@ -81,15 +81,15 @@ class DeviceBatch(Batch):
         self.counts = self._buffer(_COUNTS)  # a graph's rows beyond them are padding
         self.follows = self._buffer(max_requests)  # 1 for a decode whose token the step before sampled...
         self.sources = self._buffer(max_requests)  # ...as this one of its samples
-        self.draws = self._buffer(max_requests, gpu_records.DRAW_WIDTH).view(torch.float32)
+        self.sample_records = self._buffer(max_requests, gpu_records.SAMPLE_WIDTH).view(torch.float32)
         self.query_starts = self._buffer(max_requests + 1)  # where each prompt starts, from the first one's row
         self.key_counts = self._buffer(max_requests)  # as in the summary
         self.key_starts = self._buffer(max_requests + 1)  # their running sum
         self.table_starts = self._buffer(max_tokens)  # for each token, where its request's blocks start
         super().__init__(max_tokens, max_requests, max_blocks)
         self.block_tables = self.block_tables.view(-1)  # last in the buffer
-        self.summary = Summary()
-        self.extent = LaunchShape(0, 0, 0, padded=False)
+        self.summary = BatchSummary()
+        self.launch_shape = LaunchShape(0, 0, 0, padded=False)
 
     def _buffer(self, *shape: int) -> Tensor:
         start = self._used + -self._used % _ALIGN
@@ -103,7 +103,7 @@ class DeviceBatch(Batch):
         items = self.splitter.plan(np.array(lengths, np.int32))
         self.items.numpy()[: len(items)] = items
         decodes, prompts = len(lengths), chunks[len(streams) :]
-        summary = self.summary = Summary(
+        summary = self.summary = BatchSummary(
             streams=len(streams),
             decodes=decodes,
             items=len(items),
@@ -115,7 +115,7 @@ class DeviceBatch(Batch):
         super().fill(chunks)
         self._fill_follows(chunks, sampled_before or {})
         self.counts.numpy()[:] = self.tokens, self.samples, decodes, summary.prompts, summary.items
-        self.extent = LaunchShape(decodes, summary.prompts, self.tokens - decodes, padded=False)
+        self.launch_shape = LaunchShape(decodes, summary.prompts, self.tokens - decodes, padded=False)
         if prompts:
             self.query_starts.numpy()[1 : len(prompts) + 1] = list(accumulate(summary.prompt_lengths))
             self.key_starts.numpy()[1 : len(prompts) + 1] = list(accumulate(summary.key_counts))
@@ -127,7 +127,7 @@ class DeviceBatch(Batch):
             tables[start : start + len(chunk.blocks)] = chunk.blocks
             starts.append(start)
             start += len(chunk.blocks) if index < self.summary.streams else self.summary.prompt_width
-        self.table_starts.numpy()[: self.tokens] = np.array(starts, np.int32)[self.owners.numpy()[: self.tokens]]
+        self.table_starts.numpy()[: self.tokens] = np.array(starts, np.int32)[self.seq_index.numpy()[: self.tokens]]
 
     def _fill_follows(self, chunks: Sequence[Chunk], sampled_before: Mapping[Request, int]) -> None:
         follows, sources = self.follows.numpy(), self.sources.numpy()
@@ -146,24 +146,24 @@ class DeviceBatch(Batch):
         summary = self.summary
         return self.block_tables[summary.decode_blocks : summary.table_entries].view(summary.prompts, -1)
 
-    def want(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int] | None = None) -> None:
+    def set_samples(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int] | None = None) -> None:
         """`state_rows` has the row in the `LogitsState` of each request whose logits are adjusted."""
-        super().want(draws)
+        super().set_samples(draws)
         self.sample_rows.numpy()[self.samples :] = 0  # a padded step reads them, and an earlier step's may not exist
         self.counts.numpy()[SAMPLES] = self.samples
-        self.draws.numpy()[: self.samples] = _draw_rows(draws, state_rows or {})
+        self.sample_records.numpy()[: self.samples] = _draw_rows(draws, state_rows or {})
 
-    def want_instead(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int], stream: Stream) -> None:
+    def replace_samples(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int], stream: Stream) -> None:
         """As `want`, for the batch on the device, behind the work already queued."""
         self.samples = len(draws)
         self.counts[SAMPLES : SAMPLES + 1].fill_(self.samples)
         self.sample_rows[: self.samples] = stream.upload(np.array([draw.row for draw in draws], np.int32))
-        self.draws[: self.samples] = stream.upload(_draw_rows(draws, state_rows))
+        self.sample_records[: self.samples] = stream.upload(_draw_rows(draws, state_rows))
 
-    def upload(self, filled: "DeviceBatch") -> None:
+    def upload(self, filled: "GpuBatch") -> None:
         """Queue a copy of a batch of the same sizes, which must then stay as it is until the copy has run."""
         summary = self.summary = filled.summary
-        self.tokens, self.samples, self.extent = filled.tokens, filled.samples, filled.extent
+        self.tokens, self.samples, self.launch_shape = filled.tokens, filled.samples, filled.launch_shape
         items = slice(summary.items * decode_splits.ITEM_WIDTH)
         rest = slice(self.counts.storage_offset(), self.block_tables.storage_offset() + summary.table_entries)
         for words in (items, rest):
@@ -171,5 +171,5 @@ class DeviceBatch(Batch):
 
 
 def _draw_rows(draws: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> np.ndarray:
-    rows = [gpu_records.draw_row(draw, state_rows) for draw in draws]
-    return np.array(rows, np.float32).reshape(len(draws), gpu_records.DRAW_WIDTH)
+    rows = [gpu_records.sample_record(draw, state_rows) for draw in draws]
+    return np.array(rows, np.float32).reshape(len(draws), gpu_records.SAMPLE_WIDTH)

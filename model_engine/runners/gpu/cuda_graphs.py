@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from model_engine.runners.gpu.batch import DeviceBatch, LaunchShape
+from model_engine.runners.gpu.batch import GpuBatch, LaunchShape
 from model_engine.runners.gpu.stream import Stream
 from serving_core.scheduling.config import SchedulerConfig
 
 Step = Callable[[], None]
-Record = Callable[[Step], Step]  # gives a step that repeats the same device work, at the same addresses
+RecordGraph = Callable[[Step], Step]  # gives a step that repeats the same device work, at the same addresses
 
 
 # A step with more takes the device longer than the host takes to launch it kernel by kernel.
@@ -22,7 +22,7 @@ _MOST_TOKENS, _MOST_PROMPTS = 512, 8
 class Bucket:
     rows: int
     samples: int
-    extent: LaunchShape
+    launch_shape: LaunchShape
 
 
 class Buckets:
@@ -45,7 +45,7 @@ class Buckets:
     def largest_of_each_kind(self) -> list[Bucket]:
         return [self._mixed[-1], self._decoding[-1]]
 
-    def of(self, batch: DeviceBatch) -> Bucket | None:
+    def of(self, batch: GpuBatch) -> Bucket | None:
         prompts = batch.summary.prompts
         fitting = self._mixed if prompts else self._decoding
         index = bisect.bisect_left(fitting, batch.tokens, key=lambda bucket: bucket.rows)
@@ -60,7 +60,7 @@ def sizes_up_to(most: int) -> list[int]:
     return sizes
 
 
-def cuda_recorder(stream: Stream) -> Record:
+def cuda_recorder(stream: Stream) -> RecordGraph:
     pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they share their scratch memory
 
     def record(step: Step) -> Step:

@@ -16,14 +16,14 @@ from torch import Tensor
 
 from kv_transfer.transports.base import KVBuffers
 from model_engine.distributed import ALONE, Group
-from model_engine.kernels.interface import DeviceKernels
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kernels.interface import GpuRunnerKernels
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.gpu_buffers import GpuBuffers
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.models.base import build_model
 from model_engine.runners.base import Collect
-from model_engine.runners.gpu.batch import DeviceBatch
-from model_engine.runners.gpu.cuda_graphs import Bucket, Buckets, Record, Step
+from model_engine.runners.gpu.batch import GpuBatch
+from model_engine.runners.gpu.cuda_graphs import Bucket, Buckets, RecordGraph, Step
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.stream import Stream
 from model_engine.sampling import gpu_records
@@ -37,18 +37,18 @@ from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
 
 
-class DeviceRunner:
+class GpuRunner:
     runs_ahead = True
 
     def __init__(
         self,
         config: Any,
         weights: WeightSource,
-        kernels: DeviceKernels[Any],
-        cache: DeviceCache,
+        kernels: GpuRunnerKernels[Any],
+        cache: GpuKVCache,
         scheduler_config: SchedulerConfig,
         max_model_len: int,
-        recorder: Callable[[Stream], Record] | None = None,
+        recorder: Callable[[Stream], RecordGraph] | None = None,
         group: Group = ALONE,
     ) -> None:
         """Without a `recorder`, steps are padded just the same, and run eagerly."""
@@ -65,23 +65,23 @@ class DeviceRunner:
             splitter,
         )
         with self.stream.current():
-            self._batch = DeviceBatch(*sizes, kernels.device)
-            self._picks = torch.zeros(scheduler_config.max_num_seqs, gpu_records.PICK_WIDTH, device=kernels.device)
+            self._batch = GpuBatch(*sizes, kernels.device)
+            self._picks = torch.zeros(scheduler_config.max_num_seqs, gpu_records.RESULT_WIDTH, device=kernels.device)
             self._state = LogitsState(scheduler_config.max_num_seqs, config.vocab_size, self.stream)
             self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
         # Two steps can be under way, and each has its own host buffers.
         self._host_buffers = itertools.cycle(
             (
-                DeviceBatch(*sizes, torch.device("cpu"), pinned=self.stream.cuda is not None),
+                GpuBatch(*sizes, torch.device("cpu"), pinned=self.stream.cuda is not None),
                 self.stream.host_buffer(*self._picks.shape, dtype=torch.float32),
             )
             for _ in range(2)
         )
         self._sampled_before: dict[Request, int] = {}
-        self._before = self.stream.mark(), torch.empty(0)  # the end of the step before, and its picks on the host
+        self._before = self.stream.record_event(), torch.empty(0)  # the last step's end and results
         self._buckets = Buckets(scheduler_config)
         self.graphs: dict[Bucket, Step] = {}
-        self.stream.mark().wait()
+        self.stream.record_event().wait()
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
         (filled, landed), draws = next(self._host_buffers), sample_rows_of(chunks)
@@ -90,11 +90,11 @@ class DeviceRunner:
         with self.stream.current():
             steered = [chunk.request for chunk in chunks if chunk.sampling and chunk.request.logits_processor]
             state_rows = self._state.update(steered)
-            filled.want(ordinary, state_rows)
+            filled.set_samples(ordinary, state_rows)
             for source, target in (chunk.block_copy for chunk in chunks if chunk.block_copy):
                 self._cache.data[:, :, target] = self._cache.data[:, :, source]
             self._batch.upload(filled)
-            bucket = self._buckets.of(filled) or Bucket(filled.tokens, filled.samples, filled.extent)
+            bucket = self._buckets.of(filled) or Bucket(filled.tokens, filled.samples, filled.launch_shape)
             if graph := self.graphs.get(bucket):
                 graph()
             else:
@@ -103,15 +103,15 @@ class DeviceRunner:
                 self._sample_masked(ordinary, self._picks)
             landed = landed[: len(ordinary)].copy_(self._picks[: len(ordinary)], non_blocking=True)
             landed_others = self._draw_others(others, state_rows) if others else landed[:0]
-        end = self.stream.mark()
+        end = self.stream.record_event()
         sampling = (chunk for chunk in chunks if chunk.sampling and chunk.sampling.choices == 1)
         self._sampled_before = {chunk.request: index for index, chunk in enumerate(sampling)}
         self._before = end, landed
 
         def collect() -> list[Token | None]:
             end.wait()
-            usual = iter(gpu_records.read_picks(landed.numpy(), [draw.sampling for draw in ordinary]))
-            rest = iter(gpu_records.read_picks(landed_others.numpy(), [draw.sampling for draw in others]))
+            usual = iter(gpu_records.read_results(landed.numpy(), [draw.sampling for draw in ordinary]))
+            rest = iter(gpu_records.read_results(landed_others.numpy(), [draw.sampling for draw in others]))
             return [next(usual if draw.ordinary else rest) for draw in draws]
 
         return collect
@@ -124,7 +124,7 @@ class DeviceRunner:
         self.graphs = {}
         with self.stream.current():
             self._cache.resize(blocks)
-        self.stream.mark().wait()
+        self.stream.record_event().wait()
 
     def warm_up(self, *, all_graphs: bool = True) -> None:
         """Record the graphs, and run a step of each size and a transfer's copies. Block 0 is overwritten.
@@ -141,7 +141,7 @@ class DeviceRunner:
         self._run_trial(self._limits.batch_tokens, requests=1)
         with self.stream.current():
             self._state.set_masks({0: np.zeros(self._state.masks.shape[1], np.uint8)})
-        self.stream.mark().wait()
+        self.stream.record_event().wait()
         self._pieces.prepare()
 
     def record_graphs(self, *, all_graphs: bool = True) -> None:
@@ -150,18 +150,18 @@ class DeviceRunner:
         self.graphs = {}
         filled, _ = next(self._host_buffers)
         filled.fill([])  # every row is padding, so the cache stays as it is
-        filled.want([])
+        filled.set_samples([])
         with self.stream.current():
             self._batch.upload(filled)
             record = self._recorder(self.stream)
             # The smaller then fit in the scratch memory of the largest.
             for bucket in self._buckets.largest_first() if all_graphs else self._buckets.largest_of_each_kind():
                 self.graphs[bucket] = record(functools.partial(self._step, bucket))
-        self.stream.mark().wait()
+        self.stream.record_event().wait()
 
     def _step(self, bucket: Bucket) -> None:
-        batch, rows, samples, decodes = self._batch, bucket.rows, bucket.samples, bucket.extent.decodes
-        batch.extent = bucket.extent
+        batch, rows, samples, decodes = self._batch, bucket.rows, bucket.samples, bucket.launch_shape.decodes
+        batch.launch_shape = bucket.launch_shape
         ids, before = (
             batch.token_ids[:decodes],
             self._picks[:, gpu_records.TOKEN].index_select(0, batch.sources[:decodes]),
@@ -188,11 +188,11 @@ class DeviceRunner:
 
     def _draw_others(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> Tensor:
         """Prompt tokens' scores and stems' first tokens, a batch's worth at a time. Returns their picks on the host."""
-        picks, most = self._picks.new_empty(len(draws), gpu_records.PICK_WIDTH), self._limits.max_num_seqs
+        picks, most = self._picks.new_empty(len(draws), gpu_records.RESULT_WIDTH), self._limits.max_num_seqs
         for start in range(0, len(draws), most):
-            self._batch.want_instead(group := draws[start : start + most], state_rows, self.stream)
+            self._batch.replace_samples(group := draws[start : start + most], state_rows, self.stream)
             # A copy, as a slice of `picks` might not be aligned as the kernel was compiled for.
-            part = self._picks.new_empty(len(group), gpu_records.PICK_WIDTH)
+            part = self._picks.new_empty(len(group), gpu_records.RESULT_WIDTH)
             self._kernels.sample(self._model.logits(len(group)), self._batch, self._state, part, masked=False)
             self._sample_masked(group, part)
             picks[start : start + most] = part

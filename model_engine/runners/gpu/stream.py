@@ -50,7 +50,7 @@ class Stream:
         with torch.cuda.stream(self.cuda) if self.cuda is not None else contextlib.nullcontext():
             yield
 
-    def mark(self) -> Event:
+    def record_event(self) -> Event:
         if self.cuda is None:
             return Event(None)
         event = torch.cuda.Event(blocking=True)  # a waiting thread sleeps, and leaves its core to the event loop

@@ -70,20 +70,22 @@ def test_every_tile_of_a_product_sums_in_one_order():
 
 def test_experts_have_the_same_bits_in_any_batch_and_ties_go_to_the_lowest(tuner):
     kernels, x = triton(BFLOAT16, deterministic=True, tuner=tuner), noise(BFLOAT16, 40, 48)
-    votes = torch.randint(3, (40, 4)).to(DEVICE, BFLOAT16)
-    votes[0] = 0
+    router_logits = torch.randint(3, (40, 4)).to(DEVICE, BFLOAT16)
+    router_logits[0] = 0
     gate_up = kernels.pack_stack(noise(BFLOAT16, 4, 64, 48) / 4, 4, gated=True)
     down = kernels.pack_stack(noise(BFLOAT16, 4, 48, 32) / 4, 4)
 
-    def mixed(rows, votes=votes):
-        kernels.mix_experts(own := x[rows].clone(), Routing(votes[rows].clone(), 3, True), gate_up, down)
+    def mixed(rows, router_logits=router_logits):
+        kernels.fused_moe(own := x[rows].clone(), Routing(router_logits[rows].clone(), 3, True), gate_up, down)
         return own
 
     whole = mixed(slice(40))
     assert all(torch.equal(mixed(rows), whole[rows]) for rows in (slice(1), slice(33, 36)))
     for left_out, is_same in ((3, True), (0, False)):
         assert (
-            torch.equal(mixed(slice(1), votes.index_fill(1, votes.new_tensor(left_out).long(), -1)), whole[:1])
+            torch.equal(
+                mixed(slice(1), router_logits.index_fill(1, router_logits.new_tensor(left_out).long(), -1)), whole[:1]
+            )
             == is_same
         )
 

@@ -10,22 +10,22 @@ from torch.utils._pytree import tree_leaves
 
 from kv_transfer.offload import FileStorage, MemoryStorage, OffloadStore
 from kv_transfer.transports.base import TransferError
-from model_engine.kernels.choose import choose_device_kernels, choose_kernels
+from model_engine.kernels.choose import choose_cpu_kernels, choose_gpu_kernels
 from model_engine.kernels.gpu import launch as launching
 from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.cpu import KVCache
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.cpu import CpuKVCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.gpu_buffers import GpuBuffers
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config, read_text_model
 from model_engine.models.config import model_shape_of
 from model_engine.runners.cpu import CpuRunner
 from model_engine.runners.gpu.cuda_graphs import cuda_recorder, sizes_up_to
-from model_engine.runners.gpu.runner import DeviceRunner
+from model_engine.runners.gpu.runner import GpuRunner
 from model_engine.runners.gpu.stream import Event, Stream
 from model_engine.sampling.gpu_logits import IN_ANSWER, IN_PROMPT, IS_STOP, LogitsState
 from serving_core.cost_model.step_time import StepTime
@@ -52,11 +52,11 @@ SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
 def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, max_num_seqs=8, budget=32, **options):
     config = read_config(folder)
     arch, limits = model_shape_of(config), SchedulerConfig(16, budget, max_num_seqs, budget, 99, 1)
-    cache = DeviceCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, dtype), blocks, DEVICE)
-    kernels = choose_device_kernels(name, DEVICE, cache.shape, dtype, budget, **options)
+    cache = GpuKVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, dtype), blocks, DEVICE)
+    kernels = choose_gpu_kernels(name, DEVICE, cache.shape, dtype, budget, **options)
     if GPUS:
         torch.cuda.synchronize()
-    return DeviceRunner(config, Weights(folder), kernels, cache, limits, 512, recorder), Scheduler(
+    return GpuRunner(config, Weights(folder), kernels, cache, limits, 512, recorder), Scheduler(
         BlockPool(blocks), limits
     )
 
@@ -85,7 +85,7 @@ def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, how, blocks)
 
     runner._model.forward = watched
     answers, _ = generate_with(runner, scheduler, PROMPTS, 40, **how)
-    assert_same_answers(answers, generate(tiny_model, choose_kernels("reference", 1), count=40, **how)[0])
+    assert_same_answers(answers, generate(tiny_model, choose_cpu_kernels("reference", 1), count=40, **how)[0])
     assert scheduler.preemptions > 0 if blocks == 13 else max(padding) > 0
 
 
@@ -135,7 +135,7 @@ def test_a_model_through_transformers_survives_padding_after_larger_steps(tmp_pa
 
 @pytest.mark.parametrize("medium", [MemoryStorage, lambda size: FileStorage(size, None)], ids=["memory", "file"])
 async def test_int8_blocks_come_back_from_the_second_tier_with_their_scales(medium):
-    cache = DeviceCache(BlockShape(2, 2, 16, 4, torch.int8), 8, DEVICE)
+    cache = GpuKVCache(BlockShape(2, 2, 16, 4, torch.int8), 8, DEVICE)
     before = cache.data.random_(100).clone()
     if GPUS:
         torch.cuda.synchronize()
@@ -173,7 +173,7 @@ def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
         return [([token.id, *dict(token.top)], [token.logprob]) for token in drawn + requests[-1].prompt_logprobs]
 
     runner, scheduler = start(tiny_model, name, max_num_seqs=4)
-    cache = KVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
+    cache = CpuKVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
     host = CpuRunner(config, Weights(tiny_model), ReferenceKernels(), cache, scheduler.config, 512)
     expected = tokens(host, Scheduler(BlockPool(64), scheduler.config))
     assert len(expected) == 4 + 4 + 5 * 3 + 1 + 6
@@ -210,10 +210,10 @@ def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
     assert state.update([first, second]) == {first: 0, second: 1}
     first.tokens += [6, 6]
     assert state.update([third, first]) == {third: 1, first: 0}
-    before = state.tallies[0].tolist()
+    before = state.token_counts[0].tolist()
     assert before == [IN_PROMPT, 0, 0, IS_STOP, IN_PROMPT, IN_ANSWER, 2 * IN_ANSWER, 0]
     state.update([second, third])
-    assert state.tallies[state.update([first])[first]].tolist() == before
+    assert state.token_counts[state.update([first])[first]].tolist() == before
 
 
 def test_sixteen_bits_stay_near_transformers(tiny_model):
@@ -262,7 +262,7 @@ def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
     runner, scheduler = start(tiny_model, "triton", recorder=lambda stream: record)
     runner.record_graphs()
     answers, _ = generate_with(runner, scheduler, PROMPTS[:3], 4, **SEEDED)
-    assert_same_answers(answers, generate(tiny_model, choose_kernels("reference", 1), PROMPTS[:3], 4, **SEEDED)[0])
+    assert_same_answers(answers, generate(tiny_model, choose_cpu_kernels("reference", 1), PROMPTS[:3], 4, **SEEDED)[0])
     assert len(replays) == 4  # the prompts' step too
 
 
@@ -291,12 +291,12 @@ def test_a_step_leaves_nothing_on_the_host_and_copies_back_once(tmp_path, monkey
     folder, meta, rules = make_tiny_model(tmp_path, mlp_bias=True), torch.device("meta"), NoHostTensors()
     replace_launch(monkeypatch, rules.launch)
     cache, limits = (
-        DeviceCache(BlockShape(2, 2, 16, 16, torch.bfloat16), 64, meta),
+        GpuKVCache(BlockShape(2, 2, 16, 16, torch.bfloat16), 64, meta),
         SchedulerConfig(16, 32, 8, 32, 99, 1),
     )
     with rules:
         kernels = TritonKernels(meta, torch.bfloat16, describe(meta), Tuner())
-        runner = DeviceRunner(read_config(folder), Weights(folder), kernels, cache, limits, 512)
+        runner = GpuRunner(read_config(folder), Weights(folder), kernels, cache, limits, 512)
         runner.warm_up()
         rules.downloads = 0
         generate_with(runner, Scheduler(BlockPool(64), limits), PROMPTS[:3], 5, **SEEDED)
@@ -320,7 +320,7 @@ def test_cuda_graphs_equal_eager_steps(tiny_model, dtype):
 @pytest.fixture
 def pools():
     shape, kernels = BlockShape(2, 2, 8, 4, torch.bfloat16), ReferenceKernels(DEVICE)
-    source, target = (GpuBuffers(DeviceCache(shape, 6, DEVICE), kernels) for _ in range(2))
+    source, target = (GpuBuffers(GpuKVCache(shape, 6, DEVICE), kernels) for _ in range(2))
     source.cache.data.normal_()
     if GPUS:
         torch.cuda.synchronize()

@@ -8,7 +8,7 @@ import torch
 from model_engine.kernels.gpu import sampling
 from model_engine.kernels.interface import Routing
 from model_engine.kernels.reference import ReferenceKernels
-from model_engine.kv_cache.gpu import DeviceCache
+from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu.stream import Stream
 from model_engine.sampling import gpu_records
@@ -85,13 +85,13 @@ def test_int8_products(rows):
 
 @pytest.mark.parametrize("renormalised", [False, True])
 def test_experts(renormalised):
-    x, votes = noise(BFLOAT16, 20, 40), noise(BFLOAT16, 20, 6, scale=3.0)
-    votes[3] = torch.nan
+    x, router_logits = noise(BFLOAT16, 20, 40), noise(BFLOAT16, 20, 6, scale=3.0)
+    router_logits[3] = torch.nan
     gate_up, down = noise(BFLOAT16, 6, 2 * 50, 40, scale=0.2), noise(BFLOAT16, 6, 40, 50, scale=0.2)
 
     def result(kernels):
-        rows, routing = x.to(kernels.dtype, copy=True), Routing(votes, 3, renormalised)
-        kernels.mix_experts(rows, routing, kernels.pack_stack(gate_up, 6, gated=True), kernels.pack_stack(down, 6))
+        rows, routing = x.to(kernels.dtype, copy=True), Routing(router_logits, 3, renormalised)
+        kernels.fused_moe(rows, routing, kernels.pack_stack(gate_up, 6, gated=True), kernels.pack_stack(down, 6))
         return rows
 
     assert_near(result(triton(BFLOAT16)), result(REFERENCE), BFLOAT16)
@@ -201,7 +201,7 @@ def test_a_long_context_has_more_items_than_a_graph_has_programs(window):
 @pytest.mark.gpu
 def test_blocks_past_two_billion_elements():
     shape, last = BlockShape(1, 8, 128, 16, torch.float16), (1 << 17) + 5
-    cache, blocks = DeviceCache(shape, last + 1, DEVICE), torch.tensor([last], dtype=torch.int32, device=DEVICE)
+    cache, blocks = GpuKVCache(shape, last + 1, DEVICE), torch.tensor([last], dtype=torch.int32, device=DEVICE)
     batch = uploaded([Chunk(None, 0, [0], [last - 1], None), Chunk(None, 0, [0] * 9, [last], None)])
     qkv, rope = noise(torch.float16, 10, 24 * 128), noise(torch.float32, 9, 128, scale=0.5)
 
@@ -238,13 +238,13 @@ def test_a_key_that_is_not_a_number_spoils_only_its_own_request():
     ],
 )
 def test_gather_and_scatter(shape):
-    source, blocks = DeviceCache(shape, 9, DEVICE), torch.tensor([7, 0, 4], dtype=torch.int32, device=DEVICE)
+    source, blocks = GpuKVCache(shape, 9, DEVICE), torch.tensor([7, 0, 4], dtype=torch.int32, device=DEVICE)
     source.data.random_(100)
 
     def results(kernels):
         staging, target = (
             torch.zeros(3 * shape.size_bytes, dtype=torch.uint8, device=DEVICE),
-            DeviceCache(shape, 8, DEVICE),
+            GpuKVCache(shape, 8, DEVICE),
         )
         kernels.gather(source, blocks, staging)
         kernels.scatter(target, blocks.flip(0), staging)
@@ -273,10 +273,10 @@ def sampled(kernels, logits, samplings, given):
     state = LogitsState(len(logits) + 1, logits.shape[1], Stream(DEVICE))
     state_rows = state.update([request for request in requests if request.logits_processor])
     batch = uploaded([Chunk(None, 0, [0], [0], how) for how in samplings], draws=draws, state_rows=state_rows)
-    picks = torch.full((len(logits) + 1, gpu_records.PICK_WIDTH), 7.0, device=DEVICE)
+    picks = torch.full((len(logits) + 1, gpu_records.RESULT_WIDTH), 7.0, device=DEVICE)
     kernels.sample(torch.cat([logits, logits[:1]]), batch, state, picks, masked=False)
     assert (picks[-1] == 7).all() and all(0 <= token < logits.shape[1] for token in picks[:-1, gpu_records.TOKEN])
-    return gpu_records.read_picks(picks[:-1].cpu().numpy(), samplings)
+    return gpu_records.read_results(picks[:-1].cpu().numpy(), samplings)
 
 
 def assert_same_samples(logits, samplings, given=None):
