@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from model_engine.kernels.cpu import compile_cache
 from model_engine.kernels.cpu.host import SHAPE, SHAPES
+from model_engine.kernels.cpu.thread_pool import compiled_work
 from tests.support.offline import answers_in_every_type
 from tests.support.tiny import make_tiny_model
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_all_shapes_give_the_same_bits(tmp_path):
@@ -24,7 +31,7 @@ def test_all_shapes_give_the_same_bits(tmp_path):
         name: subprocess.Popen(
             [sys.executable, "-m", "tests.support.offline", *folders],
             env=os.environ | {"BATON_VECTOR_SHAPE": name},
-            cwd=Path(__file__).parents[2],
+            cwd=ROOT,
             stdout=subprocess.PIPE,
         )
         for name in SHAPES.keys() - {SHAPE.name}
@@ -36,15 +43,28 @@ def test_all_shapes_give_the_same_bits(tmp_path):
         assert result == {"kernels": f"cpu ({name})", "answers": ours["answers"]}
 
 
-def test_compiled_code_is_cached():
-    code = "from model_engine.kernels.cpu.thread_pool import *; print(len(compiled_work().stats.cache_hits))"
-    hits = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(2)]
-    assert int(hits[1]) == 1
+def test_compiled_code_is_cached_for_any_copy_of_the_same_sources(tmp_path):
+    compiled_work()
+    shutil.copytree(ROOT / "model_engine", tmp_path / "model_engine", ignore=shutil.ignore_patterns("__pycache__"))
+    code = "from model_engine.kernels.cpu import thread_pool\n"
+    code += "print(thread_pool.__file__, len(thread_pool.compiled_work(compile_here=True).stats.cache_hits))"
+    path, hits = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split()
+    assert path.startswith(str(tmp_path)) and int(hits) == 1
+
+
+def test_an_edit_to_any_kernel_makes_another_build(tmp_path, monkeypatch):
+    name = compile_cache.build_name()
+    shutil.copytree(Path(compile_cache.__file__).parent, tmp_path / "cpu")
+    monkeypatch.setattr(compile_cache, "__file__", str(tmp_path / "cpu" / "compile_cache.py"))
+    assert compile_cache.build_name() == name
+    with (tmp_path / "cpu" / "dense.py").open("a") as file:
+        file.write("\n")
+    assert compile_cache.build_name() != name
 
 
 def test_the_compiler_holds_the_caches_folder_while_it_works(tmp_path):
-    code = "import sys, time; from model_engine.kernels.cpu import team\n"
-    code += "team.compiled_work = lambda **_: print(flush=True) or time.sleep(600); team.fill_cache(sys.argv[1])"
+    code = "import sys, time; from model_engine.kernels.cpu.compile_cache import fill_cache\n"
+    code += "fill_cache(sys.argv[1], lambda: print(flush=True) or time.sleep(600))"
     folder = os.open(tmp_path, os.O_RDONLY)
     with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as one:
         assert one.stdout.readline()

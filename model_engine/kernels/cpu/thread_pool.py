@@ -5,19 +5,10 @@ when its items are, not when every thread has arrived. So a thread that the syst
 only by the one item it is in.
 """
 
-import contextlib
-import fcntl
 import functools
-import gc
-import hashlib
-import os
-import subprocess
-import sys
-import threading
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -25,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_engine.kernels.cpu import attention, dense, emit, experts, sampling
+from model_engine.kernels.cpu.compile_cache import load_or_compile
 from model_engine.kernels.cpu.dense import ceil_div
 from model_engine.kernels.cpu.emit import I32, I64, Builder, Value, primitive
-from model_engine.kernels.cpu.host import SHAPE
 from model_engine.kernels.cpu.op import (
     ADD,
     ATTEND,
@@ -136,38 +127,9 @@ def _work(ops: NDArray[Any], row_counts: int, thread: int, threads: int, counter
 
 @functools.cache
 def compiled_work(*, compile_here: bool = False) -> Any:
-    """`_work`, from Numba's cache. Another process fills that if need be, as LLVM never gives its memory back."""
-    # Numba checks only the cached function's own file, so the name carries the shape and a digest of the package.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    _work.__qualname__ = name = f"work_{SHAPE.name}_{hashlib.sha256(sources).hexdigest()[:12]}"
-    work: Any = numba.njit(nogil=True, error_model="numpy")(_work)
-    with contextlib.suppress(RuntimeError):  # there is no folder to cache in
-        work.enable_caching()
-        if not compile_here and not any(Path(work.stats.cache_path).glob(f"*{name}*.nbi")):
-            code = f"import sys, {__name__} as team; team.fill_cache(sys.argv[1])"
-            command = [sys.executable, "-P", "-c", code, work.stats.cache_path]
-            with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as compiler:
-                compiler.wait()
-    work.compile((numba.from_dtype(OP)[::1], *[Int] * 5))
-    work.disable_compile()
-    return work
-
-
-def fill_cache(folder: str) -> None:
-    """The compiling process. Its standard input closes when its parent dies, and it then follows.
-
-    Those that start together take turns by a lock on the cache's folder, so all but the first find the work done.
-    """
-
-    def follow_parent() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-    with contextlib.suppress(OSError):  # some file systems have no locks
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
-    gc.disable()  # collecting would be a fifth of the time
-    compiled_work(compile_here=True)
+    """`_work` as machine code, from the cache on disk if it is there."""
+    signature = (numba.from_dtype(OP)[::1], *[Int] * 5)
+    return load_or_compile(_work, signature, compile_here=compile_here)
 
 
 class ThreadPool:

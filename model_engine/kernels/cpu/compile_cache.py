@@ -1,0 +1,108 @@
+"""Keeps the compiled kernels between runs, in the user's cache folder.
+
+Numba's own cache goes by the path of one source file. This one goes by the contents of the whole
+package, so an edit to any kernel is noticed, and two installs of one version share their code.
+"""
+
+import contextlib
+import fcntl
+import gc
+import hashlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numba
+from numba.core import caching
+
+from model_engine.kernels.cpu.host import SHAPE
+
+
+def cache_folder() -> Path:
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path raises with no home)
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or Path(user_cache, "baton"), "cpu-kernels")
+
+
+def build_name() -> str:
+    """Names all that the compiled code depends on, but for the CPU's model, which Numba checks."""
+    digest = hashlib.sha256(f"{numba.__version__} {int(numba.config.OPT)}".encode())
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    return f"work_{SHAPE.name}_{digest.hexdigest()[:12]}"
+
+
+class _Locator(caching._CacheLocator):  # type: ignore[misc]
+    """Points Numba at `cache_folder`. The function's name, from `build_name`, tells builds apart."""
+
+    def get_cache_path(self) -> str:
+        return str(cache_folder())
+
+    def get_source_stamp(self) -> None:
+        return None
+
+    def get_disambiguator(self) -> str:
+        return "0"
+
+    @classmethod
+    def from_function(cls, function: Any, path: str) -> "_Locator | None":
+        locator = cls()
+        try:
+            locator.ensure_cache_path()
+        except OSError:
+            return None
+        return locator
+
+
+class _CacheImpl(caching.CompileResultCacheImpl):  # type: ignore[misc]
+    # Where the user's folder is read-only, Numba's usual places follow: first, beside the package.
+    _locator_classes: ClassVar = [_Locator, *caching.CompileResultCacheImpl._locator_classes]
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    _impl_class = _CacheImpl
+
+
+def load_or_compile(function: Callable[..., None], signature: tuple[Any, ...], *, compile_here: bool) -> Any:
+    """The compiled `function`. If it is not cached, a child process compiles it.
+
+    That keeps a worker small, as LLVM never gives its memory back.
+    """
+    function.__qualname__ = name = build_name()
+    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # there is no folder to cache in
+        compiled._cache = _Cache(function)
+        folder = Path(compiled.stats.cache_path)
+        if not compile_here and not any(folder.glob(f"*{name}*.nbc")):
+            command = [sys.executable, "-P", "-m", __name__, str(folder)]
+            with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as compiler:
+                compiler.wait()
+    compiled.compile(signature)
+    compiled.disable_compile()
+    return compiled
+
+
+def fill_cache(folder: str, compile_kernels: Callable[[], object]) -> None:
+    """The body of the compiling process. It exits with its parent, whose death closes its stdin.
+
+    Processes that start together take turns by a lock on the folder, so only the first compiles.
+    """
+
+    def follow_parent() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    with contextlib.suppress(OSError):  # some file systems have no locks
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+    gc.disable()  # collecting would be a fifth of the time
+    compile_kernels()
+
+
+if __name__ == "__main__":
+    from model_engine.kernels.cpu.thread_pool import compiled_work
+
+    fill_cache(sys.argv[1], lambda: compiled_work(compile_here=True))
