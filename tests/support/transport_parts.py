@@ -62,13 +62,13 @@ class _HeldPart(HostBatch):
             await super().scatter(staging)
 
     async def read(self):
-        staging = self.blank()[: self.size_bytes]
+        staging = self.empty_staging()[: self.size_bytes]
         await self.gather(staging)
         return [staging.data]
 
     @contextlib.asynccontextmanager
     async def writing(self):
-        staging = self.blank()[: self.size_bytes]
+        staging = self.empty_staging()[: self.size_bytes]
         yield [staging.data]
         await self.scatter(staging)
 
