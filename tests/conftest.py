@@ -80,7 +80,7 @@ def forked(shared_zygote, tmp_path_factory):
                 place = [f"--redis={redis.url}", "--threads=1", "--workers-on-host=2"]
                 workers = [shared_zygote.start(role, model, *place, *flags, env=env) for role in roles]
                 proxy = shared_zygote.start("proxy", place[0], "--port=0", "--split=always", *proxy_flags)
-                cluster = Cluster(proxy, proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+                cluster = Cluster.of_proxy(proxy)
                 for worker in workers:
                     worker.wait_for_output("is ready at")
                 wait_for(lambda: len(cluster.workers(state="ready")) == len(roles))

@@ -11,7 +11,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.cluster import BATON, Process, serving
+from tests.support.cluster import Cluster, serving
 from tests.support.waiting import wait_for
 
 
@@ -26,8 +26,8 @@ def endless_stream(cluster, model, count=30000):
     return cluster.openai.completions.create(**ask, stream=True)
 
 
-def test_pools_of_two_route_by_the_global_index_and_stop_cleanly(tiny_model):
-    with serving("up", tiny_model, "--prefill=2", "--decode=2", "--split=always", "--shutdown-timeout=3") as cluster:
+def test_pools_of_two_route_by_the_global_index(forked, tiny_model):
+    with forked(tiny_model, "--kv-blocks=4000", roles=["prefill", "prefill", "decode", "decode"]) as cluster:
         prefixes = [[n] * 160 for n in range(24)]
         firsts = [cluster.complete(prefix, 2).route for prefix in prefixes]
         wait_for(lambda: sum(worker["blocks_indexed"] for worker in cluster.workers()) == 2 * 24 * 10)
@@ -38,14 +38,16 @@ def test_pools_of_two_route_by_the_global_index_and_stop_cleanly(tiny_model):
         cluster.complete_at_once([{"prompt": [n] * 3000} for n in range(100, 108)])
         assert [worker["computed_tokens"] > 0 for worker in cluster.workers()] == [True] * 4
 
+
+def test_up_starts_as_many_workers_as_asked_and_stops_cleanly_when_its_grace_is_over(tiny_model):
+    with serving("up", tiny_model, "--unified=2", "--shutdown-timeout=1") as cluster:
         children = psutil.Process(cluster.process.popen.pid).children()
-        cluster.wait_until_idle()
         read, *unread = [endless_stream(cluster, tiny_model) for _ in range(16)]  # far more work than the grace allows
         cluster.process.popen.send_signal(signal.SIGINT)
         with pytest.raises(openai.APIError, match="shutting down"):
             list(read)
         assert cluster.process.popen.wait() == 0
-        assert len(children) == 5 and all(map(is_gone, children))
+        assert len(children) == 3 and all(map(is_gone, children))
         for stream in unread:
             stream.close()
 
@@ -80,34 +82,35 @@ def test_up_restarts_whatever_dies_and_leaves_nothing_when_killed(tiny_model):
             wait_for(lambda: all(map(is_gone, children)))
 
 
-def test_parts_started_one_by_one_find_each_other_in_redis(tiny_model, redis_server):
-    env = os.environ | {"BATON_REDIS": redis_server.url, "BATON_SPLIT": "always", "BATON_CLUSTER_SECRET": "shared"}
+def test_parts_started_one_by_one_find_each_other_in_redis(zygote, tiny_model, redis_server):
+    env = {"BATON_REDIS": redis_server.url, "BATON_SPLIT": "always", "BATON_CLUSTER_SECRET": "shared"}
+    cluster = Cluster.of_proxy(zygote.start("proxy", "--port=0", env=env))
+    assert [cluster.http.get(path).status_code for path in ("/live", "/health")] == [200, 503]
+    assert cluster.http.post("/v1/completions", json={"prompt": "x"}).status_code == 503
 
-    def worker(role, *flags):
-        return Process([*BATON, role, tiny_model, *flags], env=env)
+    workers = [
+        zygote.start("prefill", tiny_model, env=env),
+        zygote.start("decode", tiny_model, "--kernels=reference", env=env),
+    ]
+    wait_for(lambda: len(cluster.workers(state="ready")) == 2)
+    workers.append(zygote.start("prefill", tiny_model, "--block-size=8", "--quantize=int8", env=env))
+    (stray,) = wait_for(lambda: cluster.workers(state="mismatched"))
+    assert stray["mismatch"] == "block_size is '8', expected '16'; quantisation is 'int8', expected 'none'"
+    answer = cluster.complete([3] * 40)
+    assert answer.route["prefill_worker"] == cluster.workers(role="prefill", state="ready")[0]["id"]
 
-    with serving("proxy", env=env) as cluster:
-        assert [cluster.http.get(path).status_code for path in ("/live", "/health")] == [200, 503]
-        assert cluster.http.post("/v1/completions", json={"prompt": "x"}).status_code == 503
-        with (
-            worker("prefill"),
-            worker("decode", "--kernels=reference"),
-            wait_for(lambda: cluster.workers(state="ready")) and worker("prefill", "--block-size=8", "--quantize=int8"),
-        ):
-            wait_for(lambda: len(cluster.workers(state="ready")) == 2 and cluster.workers(state="mismatched"))
-            differences = "block_size is '8', expected '16'; quantisation is 'int8', expected 'none'"
-            assert cluster.workers(state="mismatched")[0]["mismatch"] == differences
-            answer = cluster.complete([3] * 40)
-            assert answer.route["prefill_worker"] == cluster.workers(role="prefill", state="ready")[0]["id"]
+    second = Cluster.of_proxy(zygote.start("proxy", "--port=0", env=env))
+    wait_for(lambda: second.workers(role="decode", state="ready", blocks_indexed=2))
+    assert second.complete([3] * 40).tokens == answer.tokens
 
-            with serving("proxy", env=env) as second:
-                wait_for(lambda: second.workers(role="decode", state="ready", blocks_indexed=2))
-                assert second.complete([3] * 40).tokens == answer.tokens
+    redis_server.stop()
+    cluster.process.wait_for_output("out of reach")
+    assert cluster.complete([4] * 40).route["transferred_tokens"] == 40
+    redis_server.start()
+    wait_for(lambda: cluster.workers(role="decode", blocks_indexed=4))
+    cluster.wait_until_idle()
 
-            redis_server.stop()
-            cluster.process.wait_for_output("out of reach")
-            assert cluster.complete([4] * 40).route["transferred_tokens"] == 40
-            redis_server.start()
-            wait_for(lambda: cluster.workers(role="decode", blocks_indexed=4))
-            cluster.wait_until_idle()
-        wait_for(lambda: cluster.http.get("/health").status_code == 503)
+    for worker in workers:
+        worker.process.terminate()
+    wait_for(lambda: all(worker.gone for worker in workers))
+    wait_for(lambda: cluster.http.get("/health").status_code == 503)

@@ -1,5 +1,6 @@
 """Faults at exact stages, with real processes and Redis. Each ends with the undisturbed tokens and nothing held."""
 
+import itertools
 import json
 import signal
 import socket
@@ -13,7 +14,6 @@ from serving_core.rpc import baton_pb2 as pb
 from tests.support.cluster import Cluster
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import free_port, wait_for
-from tests.support.zygote import Zygote
 
 PROMPT = [(7 * i) % 256 for i in range(150)]
 HARD = {
@@ -34,14 +34,17 @@ LONG = {"prompt": PROMPT, "seed": 1, "max_tokens": 3000, "ignore_eos": True}
 class Site:
     """A proxy and one lasting worker, to which a test adds its own."""
 
-    def __init__(self, model, redis):
-        self.zygote, self.redis, self._model, self._salts = Zygote(), redis, model, iter(range(10**9))
+    def __init__(self, zygote, model, redis):
+        self.zygote = zygote
+        self.redis = redis
+        self._model = model
+        self._salts = itertools.count()
         self.cluster = self.proxy()
         self.lasting = self.worker("unified")
 
     def proxy(self, split="always"):
         process = self.zygote.start("proxy", f"--redis={self.redis.url}", "--port=0", f"--split={split}")
-        return Cluster(process, process.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+        return Cluster.of_proxy(process)
 
     def worker(self, role, *flags, trap=None):
         fixed = [f"--redis={self.redis.url}", "--threads=1", "--max-batch-tokens=32", "--kv-blocks=2000"]
@@ -82,14 +85,15 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def shared_site(tiny_model, tmp_path_factory):
+def shared_site(shared_zygote, tiny_model, tmp_path_factory):
     redis = RedisServer(tmp_path_factory.mktemp("redis"))
     redis.start()
-    site = Site(tiny_model, redis)
-    site.hard, site.long = site.stream(HARD)[0], site.stream(LONG)[0]
-    yield site
+    with shared_zygote.scope():
+        site = Site(shared_zygote, tiny_model, redis)
+        site.hard = site.stream(HARD)[0]
+        site.long = site.stream(LONG)[0]
+        yield site
     redis.stop()
-    site.zygote.close()
 
 
 @pytest.fixture

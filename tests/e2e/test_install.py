@@ -42,9 +42,7 @@ def test_an_installed_baton_serves(source, tiny_model, tmp_path):
     shutil.rmtree(project)
     assert run(python, "-c", "import proxy; print(proxy.__file__)", cwd=tmp_path).startswith(str(packages))
 
-    # One of the two is enough to show that the kernels compile where they are installed.
-    env = os.environ | {"PATH": str(home / "bin"), "BATON_KERNELS": "cpu" if source == "wheel" else "reference"}
-    env["NUMBA_OPT"] = "0"  # in half the time
+    env = os.environ | {"PATH": str(home / "bin")}
     with serving("up", tiny_model, command=[home / "bin/baton"], cwd=tmp_path, env=env) as cluster:
         assert "embedded" in cluster.process.output
         assert cluster.complete([5] * 40).route["transferred_tokens"] == 40

@@ -14,7 +14,7 @@ from tests.support.waiting import wait_for
 @pytest.fixture
 def cluster(zygote, redis_server):
     proxy = zygote.start("proxy", f"--redis={redis_server.url}", "--port=0", "--split=always")
-    return Cluster(proxy, proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+    return Cluster.of_proxy(proxy)
 
 
 @pytest.fixture

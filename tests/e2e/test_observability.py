@@ -46,7 +46,7 @@ class Site:
         self._shared += [f"--otlp-traces-endpoint=http://127.0.0.1:{collector.server_port}"]
         flags = ["--port=0", "--split=always", "--api-key=user-key", f"--served-model-name={NAME}", "--slo-ttft=1e6"]
         self.proxy = self.zygote.start("proxy", *self._shared, *flags, "--slo-tpot=1e6", "--log-format=json")
-        self.cluster = Cluster(self.proxy, self.proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1], "root-key")
+        self.cluster = Cluster.of_proxy(self.proxy, key="root-key")
         self.prefill, self.decode = self.worker("prefill"), self.worker("decode", "--log-format=json")
 
     def worker(self, role, *flags, trap=None, wait=True):

@@ -48,7 +48,7 @@ class Site:
         self._zygote, self._place, self._model = zygote, f"--redis={redis.url}", model
         flags = ["--port=0", f"--api-key={KEY}", "--slo-ttft=900000", "--slo-tpot=80000"]
         self.proxy = zygote.start("proxy", self._place, *flags)
-        self.cluster = Cluster(self.proxy, self.proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1], KEY)
+        self.cluster = Cluster.of_proxy(self.proxy, key=KEY)
 
     def add_worker(self, role, trap=None):
         flags = ["--threads=1", "--kv-blocks=2000", "--load-format=dummy"]

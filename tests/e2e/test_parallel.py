@@ -85,7 +85,7 @@ async def test_auto_chooses_for_each_pair_of_ranks_and_tells_what_it_used(tiny_m
     assert half_walled[1].output.count("No KV can come over ipc") == 1
 
     proxy = zygote.start("proxy", f"--redis={redis_server.url}", "--port=0")
-    cluster = Cluster(proxy, proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+    cluster = Cluster.of_proxy(proxy)
     wait_for(lambda: len(cluster.workers(state="ready")) == 3)
     metrics, size_bytes = Metrics(cluster.http.get("/metrics")), 5 * auto[0].info.block_bytes
     for transport in ("ipc", "tcp"):
@@ -170,7 +170,7 @@ def test_ranks_that_differ_or_do_not_fit_say_so(tiny_model, tmp_path, start):
 @pytest.mark.parametrize(("victim", "fault"), [(0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_a_lost_rank_ends_its_worker_and_the_stream_moves(tiny_model, zygote, start, redis_server, victim, fault):
     ranks, proxy = start(tiny_model, pp=2), zygote.start("proxy", f"--redis={redis_server.url}", "--port=0")
-    cluster = Cluster(proxy, proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+    cluster = Cluster.of_proxy(proxy)
     wait_for(lambda: cluster.workers(state="ready"))
     ask = {"model": str(tiny_model), "prompt": PROMPT, "max_tokens": 3000, "extra_body": {"ignore_eos": True}}
     stream = cluster.openai.completions.create(**ask, stream=True)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.waiting import wait_for
-from tests.support.zygote import Zygote, enter_namespace
+from tests.support.zygote import enter_namespace
 
 HUB, ADDRESSES = "10.77.0.1", {"prefill": "10.77.0.2", "decode": "10.77.0.3"}
 
@@ -55,8 +55,8 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name])
 
 
-def test_a_partition_that_heals(hosts, tiny_model, tmp_path):
-    zygote, shared = Zygote(), [f"--redis=redis://:pass@{HUB}:6379", "--cluster-secret=secret"]
+def test_a_partition_that_heals(hosts, zygote, tiny_model, tmp_path):
+    shared = [f"--redis=redis://:pass@{HUB}:6379", "--cluster-secret=secret"]
     server = ["redis-server", "--bind", HUB, "--requirepass", "pass", "--save", ""]
     redis = subprocess.Popen(["ip", "netns", "exec", hosts["hub"], *server], cwd=tmp_path, stdout=subprocess.DEVNULL)
 
@@ -65,7 +65,7 @@ def test_a_partition_that_heals(hosts, tiny_model, tmp_path):
         for role, address in ADDRESSES.items():
             zygote.start(role, tiny_model, f"--host={address}", "--threads=1", *shared, namespace=hosts[role])
         proxy = zygote.start("proxy", "--split=always", *shared, namespace=hosts["hub"])
-        cluster = Cluster(proxy, proxy.wait_for_output(r"listens at (http://[\d.:]+)")[1])
+        cluster = Cluster.of_proxy(proxy)
         wait_for(lambda: len(cluster.workers(state="ready")) == 2, 240)
         before = cluster.complete([1] * 99, 4000)
         assert before.route["transferred_tokens"] == 99
@@ -93,4 +93,3 @@ def test_a_partition_that_heals(hosts, tiny_model, tmp_path):
     finally:
         redis.kill()
         redis.wait()
-        zygote.close()

@@ -85,12 +85,12 @@ def test_a_proxy_serves_and_stops_with_a_log_that_nobody_reads_and_few_descripto
 
 SUPERVISOR = """
 import asyncio, sys
-from baton import lifetime
+from baton.launch import process
 from baton.launch.supervisor import Child
 from baton.settings import TelemetrySettings
 from serving_core.errors import SetupError
 
-lifetime.prepare("proxy", TelemetrySettings())
+process.prepare("proxy", TelemetrySettings())
 print("A line of its own", flush=True)
 talker = Child("talker", [sys.executable, "-c", "import sys; sys.stderr.write('a line\\\\n' * 20000); sys.exit(7)"])
 try:

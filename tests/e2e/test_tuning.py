@@ -38,7 +38,7 @@ def test_one_of_two_proxies_moves_a_worker_and_no_request_fails(tiny_model, redi
         zygote.start(role, tiny_model, *shared, "--threads=1", "--kv-blocks=2000")
     shared += ["--port=0", "--split=always", "--rebalance", "--rebalance-window=1"]
     processes = [zygote.start("proxy", *shared) for _ in range(2)]
-    proxies = [Cluster(each, each.wait_for_output(r"listens at (http://[\d.:]+)")[1]) for each in processes]
+    proxies = [Cluster.of_proxy(each) for each in processes]
     wait_for(lambda: all(len(proxy.workers(state="ready")) == 4 for proxy in proxies))
 
     def metric(name):

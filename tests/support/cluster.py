@@ -1,6 +1,7 @@
 """Real `baton` processes, and a client for them."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import sys
@@ -60,14 +61,26 @@ class Answer:
 
 
 class Cluster:
-    def __init__(self, process, url, key="unused", verify=True):
-        self.process, self.url = process, url
+    """A client of one proxy. For HTTPS, `verify` is the SSL context that trusts its certificate."""
+
+    def __init__(self, process, url, key="unused", verify=False):
+        self.process = process
+        self.url = url
+        self._key = key
+        self._verify = verify
         self.http = httpx.Client(
             base_url=url, timeout=120, trust_env=False, verify=verify, headers={"Authorization": f"Bearer {key}"}
         )
-        self.openai = openai.OpenAI(
-            base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=openai.DefaultHttpxClient(verify=verify)
-        )
+
+    @classmethod
+    def of_proxy(cls, process, **access):
+        """Waits until the proxy says where it listens."""
+        return cls(process, process.wait_for_output(r"listens at (http://[\d.:]+)")[1], **access)
+
+    @functools.cached_property
+    def openai(self):
+        client = openai.DefaultHttpxClient(verify=self._verify)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._key, max_retries=0, http_client=client)
 
     def complete(self, prompt, count=8, **fields):
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "logprobs": 0}

@@ -8,10 +8,12 @@ DEADLINE_S = 60
 
 
 def wait_for(condition, deadline_s=DEADLINE_S):
-    end = time.monotonic() + deadline_s
+    """Polls less often as the wait grows, since each poll takes CPU time from the processes that it waits for."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < end, "the condition never held"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - start
+        assert waited_s < deadline_s, "the condition never held"
+        time.sleep(min(0.02 + waited_s / 20, 0.25))
     return result
 
 
