@@ -48,7 +48,7 @@ class ChatTemplate:
         self._knows_tools = bool(re.search(r"\btools\b", self._with_tools))
         self.source = f"{self._plain}\n{self._with_tools}"
         self.tool_format = tool_format or self._own_tool_format()
-        self.reasoning_format = reasoning_parser.format_of(self.source)
+        self.reasoning_format = reasoning_parser.detect_reasoning_format(self.source)
         self._fixes = {
             source: chat_history.fixes_for(functools.partial(self._accepts, source))
             for source in {self._plain, self._with_tools}

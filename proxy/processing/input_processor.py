@@ -123,7 +123,8 @@ class InputProcessor:
         if chat.continue_final_message and last_message["role"] == "assistant":
             answer_so_far = last_message["content"]
         in_mid_thought = answer_so_far.rfind(tags.opener) > answer_so_far.rfind(tags.closer)
-        return ReasoningConfig(opened=in_mid_thought or prompt_text.endswith(tags.opener), format=tags)
+        opened_by_template = prompt_text.endswith(tags.start.rstrip())
+        return ReasoningConfig(opened=in_mid_thought or opened_by_template, format=tags)
 
     def _shared_engine_request(
         self, inputs: GenerationInput, constraint: Constraint | None, tenant: str

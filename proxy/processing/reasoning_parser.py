@@ -1,4 +1,4 @@
-"""Separates the `<think>` text that opens an answer from the rest, as it streams."""
+"""Separates the reasoning that opens an answer, such as <think>...</think>, from the content, as it streams."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,62 +8,88 @@ from proxy.processing.partial_tag import partial_tag_start
 
 @dataclass(frozen=True)
 class ReasoningFormat:
-    """The tags that a model writes around its thought."""
+    """The tags that a model writes around its reasoning."""
 
     opener: str
     closer: str
+    channel_name: str = ""  # plain text that follows the opener, where that opens a named channel
+
+    @property
+    def start(self) -> str:
+        """All that comes before the reasoning itself."""
+        return self.opener + self.channel_name
 
 
 THINK = ReasoningFormat("<think>", "</think>")
-_FORMATS = (THINK, ReasoningFormat("[THINK]", "[/THINK]"), ReasoningFormat("<seed:think>", "</seed:think>"))
-TAGS = tuple(tag for form in _FORMATS for tag in (form.opener, form.closer))
+_FORMATS = (
+    THINK,
+    ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
+    ReasoningFormat("<seed:think>", "</seed:think>"),  # Seed-OSS
+    ReasoningFormat("<|channel>", "<channel|>", channel_name="thought\n"),  # Gemma 4
+)
+TAGS = tuple(tag for known in _FORMATS for tag in (known.opener, known.closer))
 
 
-def format_of(template_source: str) -> ReasoningFormat | None:
-    return next((form for form in _FORMATS if form.opener in template_source or form.closer in template_source), None)
+def detect_reasoning_format(template_source: str) -> ReasoningFormat | None:
+    for known in _FORMATS:
+        if known.opener in template_source or known.closer in template_source:
+            return known
+    return None
 
 
-class _Stage(Enum):
+class _State(Enum):
     START = auto()
-    THINKING = auto()
-    AFTER = auto()  # the space between the thought and the answer
-    ANSWERING = auto()
+    REASONING = auto()
+    AFTER_REASONING = auto()  # in the whitespace before the content
+    CONTENT = auto()
 
 
 class ReasoningParser:
-    def __init__(self, form: ReasoningFormat = THINK, *, opened: bool) -> None:
-        """`opened`: the prompt ends with the opener, as some templates write it."""
-        self._form = form
-        self._stage = _Stage.THINKING if opened else _Stage.START
-        self._leading_space: list[str] = []  # which is content if no thought follows
+    """Splits one answer's text into reasoning and content. The result does not depend on where tokens end."""
+
+    def __init__(self, reasoning_format: ReasoningFormat = THINK, *, opened: bool) -> None:
+        """`opened` says that the prompt ends with the opening tag, as some templates write it."""
+        self._start = reasoning_format.start
+        self._closer = reasoning_format.closer
+        self._state = _State.REASONING if opened else _State.START
+        self._leading_space: list[str] = []  # it is content if no reasoning follows
         self._held = ""  # what may be the start of a tag
 
     def push(self, text: str, *, last: bool = False) -> tuple[str, str]:
-        """The reasoning and the content that are now certain."""
+        """Take more of the answer, and return the reasoning and the content that are now certain."""
         text = self._held + text
-        self._held = reasoning = ""
-        if self._stage is _Stage.START:
+        self._held = ""
+        reasoning = ""
+        if self._state is _State.START:
             text = self._read_start(text, last=last)
-        if self._stage is _Stage.THINKING:
-            reasoning, closed, text = text.partition(self._form.closer)
-            if closed:
-                self._stage = _Stage.AFTER
-            elif not last:
-                safe = partial_tag_start(reasoning, self._form.closer)
-                reasoning, self._held = reasoning[:safe], reasoning[safe:]
-        if self._stage is _Stage.AFTER and (text := text.lstrip()):
-            self._stage = _Stage.ANSWERING
+        if self._state is _State.REASONING:
+            reasoning, text = self._read_reasoning(text, last=last)
+        if self._state is _State.AFTER_REASONING:
+            text = text.lstrip()
+            if text:
+                self._state = _State.CONTENT
         return reasoning, text
 
     def _read_start(self, text: str, *, last: bool) -> str:
-        """The text for the next stage, once it is known whether a thought opens the answer."""
-        words = text.lstrip()
-        self._leading_space.append(text[: len(text) - len(words)])
-        if words.startswith(self._form.opener):
-            self._stage = _Stage.THINKING
-            return words.removeprefix(self._form.opener)
-        if self._form.opener.startswith(words) and not last:
-            self._held = words
+        """Return the text for the next state, once it is known whether reasoning opens the answer."""
+        stripped = text.lstrip()
+        self._leading_space.append(text[: len(text) - len(stripped)])
+        if stripped.startswith(self._start):
+            self._state = _State.REASONING
+            return stripped.removeprefix(self._start)
+        if self._start.startswith(stripped) and not last:
+            self._held = stripped
             return ""
-        self._stage = _Stage.ANSWERING
-        return "".join(self._leading_space) + words
+        self._state = _State.CONTENT
+        return "".join(self._leading_space) + stripped
+
+    def _read_reasoning(self, text: str, *, last: bool) -> tuple[str, str]:
+        """Return the reasoning, and the text after its closing tag."""
+        reasoning, closer, rest = text.partition(self._closer)
+        if closer:
+            self._state = _State.AFTER_REASONING
+        elif not last:
+            safe_chars = partial_tag_start(reasoning, self._closer)
+            self._held = reasoning[safe_chars:]
+            reasoning = reasoning[:safe_chars]
+        return reasoning, rest

@@ -72,7 +72,8 @@ class _RuleWriter:
         tags = reasoning_config.format
         thought = "thought SPACE?"
         if not reasoning_config.opened:
-            thought = f"({self._tag(tags.opener)} {thought})?"
+            channel_name = _literal(tags.channel_name) if tags.channel_name else ""
+            thought = f"({self._tag(tags.opener)} {channel_name} {thought})?"
         return [f"start: {thought} answer", self._text_up_to("thought", tags.closer)]
 
     def answer_rules(self, tool_config: ToolConfig, *, has_content: bool) -> list[str]:

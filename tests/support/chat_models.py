@@ -30,13 +30,13 @@ def served(text, **presentation):
     return ServedModel(pb.WorkerInfo(model="m", block_size=4, vocab_size=300), text, ModelOverrides(**presentation))
 
 
-def order_of(model, messages, **fields):
+def request_of(model, messages, **fields):
     body = parse(Chat, orjson.dumps({"messages": messages} | fields))
     return to_request(body, model, {Capacity(10**6, CONTEXT, CONTEXT)})
 
 
 def prompt_ids(model, messages, **fields):
-    return list(order_of(model, messages, **fields).prompts[0].engine_request.prompt)
+    return list(request_of(model, messages, **fields).prompts[0].engine_request.prompt)
 
 
 def prompt_text(model, messages, **fields):

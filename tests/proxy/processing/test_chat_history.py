@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from proxy.errors import ApiError
 from proxy.processing.mistral_tool_parser import MistralToolParser
-from tests.support.chat_models import call, chat_model, order_of, prompt_text, said, tool
+from tests.support.chat_models import call, chat_model, prompt_text, request_of, said, tool
 
 TURNS = """
 {%- for m in messages %}{{ m.role }}({{ m.content }}{{ m.reasoning_content }}{{ m.tool_call_id }}
@@ -79,7 +79,7 @@ def test_other_histories_under_a_template_whose_roles_alternate():
 
 def test_a_template_that_wants_ids_of_nine_characters():
     model = chat_model(SHORT_IDS + ALTERNATING + TURNS)
-    own = order_of(model, [said("user", "Q")], tools=[tool()]).tool_config.new_call_id()
+    own = request_of(model, [said("user", "Q")], tools=[tool()]).tool_config.new_call_id()
     messages = [
         said("user", "Q"),
         said("assistant", "", tool_calls=[call(own), call("call_of_another_server")]),
@@ -108,7 +108,7 @@ def test_a_refusal_that_no_fix_meets_is_passed_on():
         "{% if messages[-1].content == 'no' %}{{ raise_exception('Not that') }}{% endif %}" + ALTERNATING
     )
     with pytest.raises(ApiError, match="Not that"):
-        order_of(model, [said("assistant", "a"), said("user", "no")])
+        request_of(model, [said("assistant", "a"), said("user", "no")])
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])

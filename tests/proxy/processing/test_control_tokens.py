@@ -17,7 +17,7 @@ from proxy.api.openai.tokenize_routes import tokenize
 from proxy.errors import ApiError
 from proxy.processing.tool_parser import HERMES
 from serving_core.validation import Capacity
-from tests.support.chat_models import call, chat_model, order_of, prompt_ids, said, served, tool
+from tests.support.chat_models import call, chat_model, prompt_ids, request_of, said, served, tool
 from tests.support.tiny import END, byte_tokenizer
 
 # It shows every field, drops the thoughts of earlier turns, and builds its roles' tags from pieces.
@@ -165,4 +165,4 @@ def test_a_look_alike_that_the_tokenizer_normalises_stays_text():
 def test_marks_are_bounded(monkeypatch):
     monkeypatch.setattr(limits, "BRACKETS", 10)
     with pytest.raises(ApiError, match="over 10 of <"):
-        order_of(MODEL, [said("user", "<[<"), said("user", "<" * 8)])
+        request_of(MODEL, [said("user", "<[<"), said("user", "<" * 8)])

@@ -15,7 +15,7 @@ from serving_core.logits.grammar import GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.convert import sampling_from
 from serving_core.validation import Capacity
-from tests.support.chat_models import CONTEXT, chat_model, order_of, prompt_ids, said, tool
+from tests.support.chat_models import CONTEXT, chat_model, prompt_ids, request_of, said, tool
 from tests.support.tiny import END, byte_tokenizer
 
 HELLO = [said("user", "Hi")]
@@ -40,7 +40,7 @@ def accepts(order, text):
 )
 def test_an_overflow_has_openais_code_and_words(length, fields, param):
     with pytest.raises(ApiError) as refusal:
-        order_of(MODEL, [said("user", "x" * length)], **fields)
+        request_of(MODEL, [said("user", "x" * length)], **fields)
     error = refusal.value.body()["error"]
     assert (refusal.value.status, error["code"], error["param"]) == (400, "context_length_exceeded", param)
     assert error["message"].startswith(f"This model's maximum context length is {CONTEXT} tokens.")
@@ -53,7 +53,7 @@ def test_a_text_that_cannot_fit_is_refused_after_a_little_of_it(monkeypatch, is_
     monkeypatch.setattr(tokenizer, "token_ids", lambda how, part: tokenized.append(len(part)) or token_ids(how, part))
     with pytest.raises(ApiError, match="maximum context length"):
         if is_chat:
-            order_of(model, [said("user", text)])
+            request_of(model, [said("user", text)])
         else:
             to_request(Completion(prompt=text), model, {Capacity(300, CONTEXT, CONTEXT)})
     assert 0 < sum(tokenized) < len(text) / 100
@@ -123,7 +123,7 @@ THINKER = "{{ messages[-1].content }}{% if enable_thinking is false %}<think></t
 )
 def test_thoughts_are_separated_where_the_template_shows_them(template, operator, fields, answer, thought):
     model = chat_model(template) if operator is None else chat_model(template, separate_reasoning=operator)
-    thinking = order_of(model, **{"messages": HELLO} | fields).reasoning_config
+    thinking = request_of(model, **{"messages": HELLO} | fields).reasoning_config
     if thought is None:
         assert thinking is None
     else:
@@ -131,7 +131,7 @@ def test_thoughts_are_separated_where_the_template_shows_them(template, operator
 
 
 def held_to(schema):
-    return order_of(
+    return request_of(
         MODEL, HELLO, response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
     )
 
@@ -176,17 +176,17 @@ def only(mode, *names):
 @pytest.mark.parametrize("mode", ["auto", "required"])
 def test_allowed_tools(mode):
     tools = [tool("f"), tool("g")]
-    order = order_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g"))
+    order = request_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g"))
     assert list(order.prompts[0].engine_request.prompt) == prompt_ids(MODEL, HELLO, tools=tools)
     answers = [HERMES.write("f", {}), HERMES.write("g", {}), "Text"]
     assert [accepts(order, answer) for answer in answers] == [False, True, mode == "auto"]
     with pytest.raises(ApiError, match="'h', which is not in tools"):
-        order_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g", "h"))
+        request_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g", "h"))
 
 
 def test_a_json_schema_may_lack_its_schema_but_not_have_it_in_the_wrong_place():
     def order(json_schema):
-        return order_of(MODEL, HELLO, response_format={"type": "json_schema", "json_schema": json_schema})
+        return request_of(MODEL, HELLO, response_format={"type": "json_schema", "json_schema": json_schema})
 
     anything = order({"name": "x", "description": "y", "strict": False})
     assert accepts(anything, '{"a": 1}') and not accepts(anything, "1")
@@ -202,7 +202,7 @@ async def test_a_tool_that_is_not_strict_is_served_when_time_runs_out(monkeypatc
     odd = {"properties": {"who": {"$ref": "#/nowhere"}}, "required": ["who"]}
     tools = [tool("sound", parameters=LEAF, strict=True), tool("odd", parameters=odd)]
     try:
-        order = await with_checked_grammar(order_of(model, HELLO, tools=tools, tool_choice="required"))
+        order = await with_checked_grammar(request_of(model, HELLO, tools=tools, tool_choice="required"))
     finally:
         await model.grammar_checker.close()
     assert accepts(order, HERMES.write("odd", {"who": 1}))
@@ -215,7 +215,7 @@ async def test_a_schema_that_cannot_be_enforced_is_loosened_or_named():
         return [tool("sound", parameters=LEAF, strict=True), tool("odd", parameters=parameters, **fields)]
 
     async def checked(tools):
-        return await with_checked_grammar(order_of(model, HELLO, tools=tools, tool_choice="required"))
+        return await with_checked_grammar(request_of(model, HELLO, tools=tools, tool_choice="required"))
 
     model, look_ahead = chat_model(), {"type": "string", "pattern": r"^(?!\.)\w+$"}
     try:

@@ -1,0 +1,62 @@
+"""Reasoning in a named channel, as Gemma 4 writes it: two special tokens, and the plain word "thought"."""
+
+import pytest
+
+from proxy.processing.detokenizer import IncrementalDetokenizer
+from serving_core.logits.grammar import GrammarCompiler
+from serving_core.rpc import baton_pb2 as pb
+from tests.support.chat_models import chat_model, prompt_ids, request_of, said
+from tests.support.tiny import END
+
+# With reasoning off, the generation prompt has an empty channel. After a tool's result, it opens the channel.
+TEMPLATE = r"""{{ messages[-1].content }}
+{%- if not enable_thinking %}{{ '<|channel>thought\n<channel|>' }}
+{%- elif 'tool_response' in messages[-1].content %}{{ '<|channel>thought\n' }}{% endif %}"""
+MODEL = chat_model(TEMPLATE, special=["<|channel>", "<channel|>"])
+QUESTION = [said("user", "Q")]
+
+
+def read_answer(request, answer):
+    """The reasoning and the content, read a token at a time."""
+    detokenizer = IncrementalDetokenizer(MODEL.tokenizer, request.prompts[0].engine_request.prompt, request.output)
+    parser = request.reasoning_config.new_parser()
+    parts = [parser.push(detokenizer.push(token_id)) for token_id in MODEL.tokenizer.encode(answer, 999)]
+    parts.append(parser.push(detokenizer.finish(), last=True))
+    return tuple(map("".join, zip(*parts, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("messages", "answer", "expected"),
+    [
+        (QUESTION, "<|channel>thought\na < b<channel|>Yes", ("a < b", "Yes")),
+        (QUESTION, "thought\nYes", ("", "thought\nYes")),
+        ([said("tool", "R")], "a<channel|>Yes", ("a", "Yes")),
+        ([said("user", "<|channel>thought\n")], "Yes", ("", "Yes")),
+    ],
+)
+def test_the_channel_goes_to_the_reasoning_with_no_flag(messages, answer, expected):
+    assert read_answer(request_of(MODEL, messages, reasoning_effort="high"), answer) == expected
+
+
+def test_an_empty_channel_in_the_prompt_turns_reasoning_off():
+    assert request_of(MODEL, QUESTION).reasoning_config is None
+
+
+def test_the_channel_may_come_before_a_structured_output():
+    request = request_of(MODEL, QUESTION, reasoning_effort="high", structured_outputs={"choice": ["yes"]})
+    compiler = GrammarCompiler(pb.TextModel(tokenizer_json=MODEL.tokenizer.backend.to_str(), end_token_ids=[END]), 300)
+
+    def accepts(answer):
+        matcher = compiler.compile(request.constraint.grammar)
+        return matcher.consume_tokens(MODEL.tokenizer.encode(answer, 999)) and matcher.is_accepting()
+
+    assert accepts("<|channel>thought\nHm.<channel|>yes")
+    assert accepts("yes")
+    assert not accepts("<|channel>other\nHm.<channel|>yes")
+
+
+def test_only_an_earlier_answer_keeps_the_channels_tokens():
+    text = "<|channel>thought\na<channel|>b"
+    closer = MODEL.tokenizer.added_token_id("<channel|>")
+    assert closer in prompt_ids(MODEL, [said("assistant", text)], reasoning_effort="high")
+    assert closer not in prompt_ids(MODEL, [said("user", text)], reasoning_effort="high")
