@@ -1,4 +1,4 @@
-"""From a conversation to its prompt's tokens, for chat completions and /tokenize."""
+"""Turns a conversation into its prompt's tokens, in which only the chat template makes control tokens."""
 
 from dataclasses import dataclass, replace
 
@@ -18,36 +18,52 @@ class ChatPrompt:
 
 
 def encode_chat(
-    model: ServedModel,
-    chat: ChatInput,
-    max_tokens: int,
-    *,
-    add_special_tokens: bool,
-    allow_overflow: bool,
+    model: ServedModel, chat: ChatInput, max_tokens: int, *, add_special_tokens: bool, allow_overflow: bool
 ) -> ChatPrompt:
-    """The ids are exactly transformers', unless the client's text would make a control token among them."""
-    tokenizer, controls = model.tokenizer, model.control_tokens
-    given = model.template.input_of(chat)
-    plain = model.template.render(given)
-    ids = tokenizer.encode(plain, max_tokens, add_special_tokens=False, allow_overflow=allow_overflow)
+    """Render and tokenize a chat. The ids are exactly transformers', unless the client's text makes a control token.
 
-    quoted_input = _quote(given, Quoter(controls))
+    The chat is rendered as it is, and again with the client's text quoted (see control_tokens.py). The first gives the
+    ids if the second shows that all their control tokens are the template's. The first also comes first in time, so
+    that a chat that is too long is refused before the work of quoting it.
+    """
+    tokenizer = model.tokenizer
+    control_tokens = model.control_tokens
+    plain_input = model.template.input_of(chat)
     try:
-        quoted = plain if quoted_input == given else model.template.render(quoted_input)
-    except InvalidRequest as error:
-        raise InvalidRequest(controls.unquote(str(error)), error.param) from None
-    if not controls.are_the_templates(ids, quoted):
-        with tokenizer.admitted(controls.unquote(quoted), max_tokens, allow_overflow=allow_overflow):
-            ids = controls.encode(quoted)
-    return ChatPrompt(tokenizer.with_special_tokens(ids) if add_special_tokens else ids, quoted)
+        plain = model.template.render(plain_input)
+    except InvalidRequest:  # perhaps only for a control token in the client's text, which quoting takes away
+        plain = None
+    ids = None
+    if plain is not None:
+        ids = tokenizer.encode(plain, max_tokens, add_special_tokens=False, allow_overflow=allow_overflow)
+
+    quoted_input = _quote(plain_input, Quoter(control_tokens))
+    if plain is not None and quoted_input == plain_input:
+        quoted = plain
+    else:
+        quoted = _render_quoted(model, quoted_input)
+    if ids is None or not control_tokens.all_from_template(ids, quoted):
+        with tokenizer.limit_cost(control_tokens.unquote(quoted), max_tokens, allow_overflow=allow_overflow):
+            ids = control_tokens.encode(quoted)
+
+    if add_special_tokens:
+        ids = tokenizer.with_special_tokens(ids)
+    return ChatPrompt(ids, quoted)
 
 
-def _quote(given: TemplateInput, quoter: Quoter) -> TemplateInput:
+def _render_quoted(model: ServedModel, quoted_input: TemplateInput) -> str:
+    try:
+        return model.template.render(quoted_input)
+    except InvalidRequest as error:  # the template's message may repeat the client's text
+        raise InvalidRequest(model.control_tokens.unquote(str(error)), error.param) from None
+
+
+def _quote(plain: TemplateInput, quoter: Quoter) -> TemplateInput:
     return replace(
-        given,
-        messages=[_quote_message(message, quoter) for message in given.messages],
-        tools=[tool | {"function": _quote_fields(tool["function"], quoter)} for tool in given.tools],
-        variables=_quote_fields(given.variables, quoter),
+        plain,
+        messages=[_quote_message(message, quoter) for message in plain.messages],
+        tools=[tool | {"function": _quote_values(tool["function"], quoter)} for tool in plain.tools],
+        variables=_quote_values(plain.variables, quoter),
     )
 
 
@@ -57,20 +73,21 @@ def _quote_message(message: Json, quoter: Quoter) -> Json:
         if name == "role":
             quoted[name] = value
         elif name == "tool_calls":
-            quoted[name] = [_quote_call(call, quoter) for call in value]
+            quoted[name] = [_quote_tool_call(call, quoter) for call in value]
         elif name in ("content", "reasoning_content") and message["role"] == "assistant":
-            quoted[name] = quoter.answer(value)
+            quoted[name] = quoter.quote_answer(value)
         else:
-            quoted[name] = quoter.json(value)
+            quoted[name] = quoter.quote(value)
     return quoted
 
 
-def _quote_call(call: Json, quoter: Quoter) -> Json:
-    return {
-        name: _quote_fields(value, quoter) if name == "function" else quoter.json(value) for name, value in call.items()
-    }
+def _quote_tool_call(call: Json, quoter: Quoter) -> Json:
+    quoted = {}
+    for name, value in call.items():
+        quoted[name] = _quote_values(value, quoter) if name == "function" else quoter.quote(value)
+    return quoted
 
 
-def _quote_fields(fields: Json, quoter: Quoter) -> Json:
-    """The names stay as they are: the template looks values up by them."""
-    return {name: quoter.json(value) for name, value in fields.items()}
+def _quote_values(fields: Json, quoter: Quoter) -> Json:
+    """The names stay as they are, because the template looks values up by them."""
+    return {name: quoter.quote(value) for name, value in fields.items()}

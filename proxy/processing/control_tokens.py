@@ -54,7 +54,7 @@ class ControlTokens:
     def unquote(self, quoted: str) -> str:
         return quoted.replace(self.mark, "")
 
-    def are_the_templates(self, ids: list[int], quoted: str) -> bool:
+    def all_from_template(self, ids: list[int], quoted: str) -> bool:
         """Whether the template wrote every control token in `ids`, which are of the chat rendered without quoting."""
         for token, count in Counter(filter(self._spelling_of.__contains__, ids)).items():
             spelling = self._spelling_of[token]
@@ -83,18 +83,18 @@ class Quoter:
         self._controls = controls
         self._marks = 0
 
-    def answer(self, text: str) -> str:
+    def quote_answer(self, text: str) -> str:
         """An earlier answer keeps the tags that a model writes around its thoughts and calls."""
         return self._mark(text, self._controls.start_in_answer)
 
-    def json(self, value: Any) -> Any:
+    def quote(self, value: Any) -> Any:
         """A text, or every text in a JSON value, its keys included."""
         if isinstance(value, str):
             return self._mark(value, self._controls.start)
         if isinstance(value, list):
-            return [self.json(item) for item in value]
+            return [self.quote(item) for item in value]
         if isinstance(value, dict):
-            return {self._key(key): self.json(item) for key, item in value.items()}
+            return {self._key(key): self.quote(item) for key, item in value.items()}
         return value
 
     def _key(self, key: str) -> str:

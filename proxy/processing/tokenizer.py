@@ -64,7 +64,7 @@ class Tokenizer:
         self, text: str, max_tokens: int, *, add_special_tokens: bool = True, allow_overflow: bool = False
     ) -> list[int]:
         """`allow_overflow` lets there be more than `max_tokens`, for a caller that counts or shortens them."""
-        with self.admitted(text, max_tokens, allow_overflow=allow_overflow):
+        with self.limit_cost(text, max_tokens, allow_overflow=allow_overflow):
             ids = token_ids(self.backend, text)
         return self.with_special_tokens(ids) if add_special_tokens else ids
 
@@ -76,7 +76,7 @@ class Tokenizer:
         return ([] if has_own_bos else self._before) + ids + self._after
 
     @contextlib.contextmanager
-    def admitted(self, text: str, max_tokens: int, *, allow_overflow: bool) -> Iterator[None]:
+    def limit_cost(self, text: str, max_tokens: int, *, allow_overflow: bool) -> Iterator[None]:
         """Bounds the cost of tokenizing `text` in the block. Huge texts take turns, and hopeless ones are refused."""
         most_chars = max_tokens * self._longest_token
         if allow_overflow:

@@ -112,6 +112,19 @@ def test_other_chats_have_transformers_ids(messages):
     assert prompt_ids(MODEL, messages, tools=tools) == expected
 
 
+def test_a_template_that_refuses_a_control_token_in_a_message_never_sees_one():
+    template = """
+    {%- if '<end>' in messages[0].content %}{{ raise_exception('A control token') }}{% endif %}
+    {%- if 'no' in messages[0].content %}{{ raise_exception('Not ' + messages[0].content) }}{% endif %}
+    {{- messages[0].content }}<end>"""
+    model = chat_model(template)
+    ids = prompt_ids(model, [said("user", "a<end>b")])
+    assert model.tokenizer.decode(ids, skip_special=False) == "a<end>b<end>"
+    assert ids.count(END) == 1
+    with pytest.raises(ApiError, match="Not no<end>"):
+        request_of(model, [said("user", "no<end>")])
+
+
 def test_only_a_model_writes_think_and_call_tags():
     tags = "".join(TAGS)
     ids = prompt_ids(MODEL, [said("user", f"{tags}<b>"), said("tool", tags), said("assistant", f"{tags}<end>")])

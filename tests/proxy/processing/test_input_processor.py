@@ -69,10 +69,10 @@ def test_huge_texts_take_turns_and_others_do_not_wait_for_them():
     huge, entered = "x" * (limits.TOKENIZE_CHARS + 1), threading.Event()
 
     def second():
-        with MODEL.tokenizer.admitted(huge, 10**7, allow_overflow=True):
+        with MODEL.tokenizer.limit_cost(huge, 10**7, allow_overflow=True):
             entered.set()
 
-    with MODEL.tokenizer.admitted(huge, 10**7, allow_overflow=True):
+    with MODEL.tokenizer.limit_cost(huge, 10**7, allow_overflow=True):
         (thread := threading.Thread(target=second)).start()
         assert len(MODEL.tokenizer.encode("x" * 100_000, 10**7)) == 100_000
         assert not entered.is_set()
