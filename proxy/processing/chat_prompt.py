@@ -23,8 +23,8 @@ def encode_chat(
     """Render and tokenize a chat. The ids are exactly transformers', unless the client's text makes a control token.
 
     The chat is rendered as it is, and again with the client's text quoted (see control_tokens.py). The first gives the
-    ids if the second shows that all their control tokens are the template's. The first also comes first in time, so
-    that a chat that is too long is refused before the work of quoting it.
+    ids if the second shows that all their control tokens are the template's. The unquoted chat goes first, so
+    that one that is too long is refused before the work of quoting it.
     """
     tokenizer = model.tokenizer
     control_tokens = model.control_tokens
@@ -38,9 +38,8 @@ def encode_chat(
         ids = tokenizer.encode(plain, max_tokens, add_special_tokens=False, allow_overflow=allow_overflow)
 
     quoted_input = _quote(plain_input, Quoter(control_tokens))
-    if plain is not None and quoted_input == plain_input:
-        quoted = plain
-    else:
+    quoted = plain
+    if quoted is None or quoted_input != plain_input:
         quoted = _render_quoted(model, quoted_input)
     if ids is None or not control_tokens.all_from_template(ids, quoted):
         with tokenizer.limit_cost(control_tokens.unquote(quoted), max_tokens, allow_overflow=allow_overflow):

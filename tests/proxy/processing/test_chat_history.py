@@ -1,5 +1,6 @@
 """Whatever Baton answers can be sent back, under templates with the strictness of each model family's."""
 
+import itertools
 import json
 
 import pytest
@@ -18,6 +19,9 @@ ONE_CALL = """{# tools ipython #}
 {%- for m in messages if m.tool_calls and m.tool_calls | length > 1 %}{{ raise_exception('One call') }}{% endfor %}"""
 ALTERNATING = """
 {%- for m in messages[(messages[0].role == 'system') | int:] if m.role != 'tool' and not m.tool_calls %}
+  {%- if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Alternate') }}{% endif %}{% endfor %}"""
+ALTERNATING_AROUND_SYSTEM = """
+{%- for m in messages if m.role != 'system' %}
   {%- if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Alternate') }}{% endif %}{% endfor %}"""
 SHORT_IDS = """{# tools [TOOL_CALLS] #}
 {%- for m in messages %}{% for c in m.tool_calls or ([{'id': m.tool_call_id}] if m.role == 'tool' else []) %}
@@ -75,6 +79,24 @@ def test_other_histories_under_a_template_whose_roles_alternate():
     roles = ["system", "assistant", "developer", "user", "user"]
     messages = [said(role, str(index)) for index, role in enumerate(roles)]
     assert prompt_text(chat_model(ALTERNATING + TURNS), messages) == "system(0\n\n2)user()assistant(1)user(3\n\n4)"
+
+
+def test_a_template_whose_roles_alternate_around_system_messages():
+    model = chat_model(ALTERNATING_AROUND_SYSTEM + TURNS)
+    roles = ["user", "assistant", "system", "user", "user", "system", "user"]
+    messages = [said(role, str(index)) for index, role in enumerate(roles)]
+    assert prompt_text(model, messages[:4]) == "user(0)assistant(1)system(2)user(3)"
+    assert prompt_text(model, messages) == "user(0)assistant(1)system(2\n\n5)user(3\n\n4\n\n6)"
+
+
+@pytest.mark.parametrize("rules", [ALTERNATING, ALTERNATING_AROUND_SYSTEM])
+def test_messages_in_any_order_reach_the_prompt(rules):
+    model = chat_model(rules + TURNS)
+    kinds = [{"role": role} for role in ("system", "user", "assistant", "tool")]
+    kinds.append({"role": "assistant", "tool_calls": [call("1")]})
+    for history in itertools.product(kinds, repeat=4):
+        text = prompt_text(model, [message | {"content": f"#{index}"} for index, message in enumerate(history)])
+        assert [text.count(f"#{index}") for index in range(4)] == [1] * 4
 
 
 def test_a_template_that_wants_ids_of_nine_characters():
