@@ -13,6 +13,7 @@ from pydoc_data.topics import topics
 
 import torch
 import typer
+import webencodings
 from tokenizers import Tokenizer
 
 from baton.hardware.cpu import usable_cores
@@ -77,7 +78,10 @@ def window_losses(folder: Path, windows: list[list[int]], precision: Precision) 
 
 def main(model: str = typer.Argument(DEFAULT_MODEL), text: Path | None = None, windows: int = 8) -> None:
     folder = locate(model)
-    words = text.read_text() if text else "\n".join(topics.values())
+    words = "\n".join(topics.values())
+    if text:
+        words, _ = webencodings.decode(text.read_bytes(), "utf-8", errors="strict")
+        words = words.replace("\r\n", "\n")
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     scored_windows = spread_windows(tokenizer.encode(words).ids, windows)
 

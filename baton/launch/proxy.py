@@ -6,6 +6,7 @@ import socket
 from pathlib import Path
 
 import jinja2
+import webencodings
 
 from baton.credentials import check_front
 from baton.settings import ProxySettings
@@ -57,8 +58,7 @@ def read_template(source: str) -> str:
     text = source
     if "{{" not in source and "{%" not in source:
         try:
-            raw = Path(source).expanduser().read_bytes()
-            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+            text, _ = webencodings.decode(Path(source).expanduser().read_bytes(), "utf-8", errors="strict")
         except OSError as error:
             raise SetupError(f"Cannot read --chat-template {source!r}: {error.strerror}.") from None
         except UnicodeDecodeError:
