@@ -1,4 +1,4 @@
-"""One way to use some workers."""
+"""A layout: how many workers have each role, and with which limits."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,10 +7,12 @@ from pool_tuner.profiling.profile import Profile
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.sharding import ParallelConfig
 
+Family = Literal["split", "unified", "mixed"]
+
 
 @dataclass(frozen=True)
 class Layout:
-    """A limit or a degree that is None is the profile's."""
+    """One way to use some workers. A limit or a degree of parallelism that is None is the profile's."""
 
     prefill: int = 0
     decode: int = 0
@@ -22,40 +24,59 @@ class Layout:
     prefill_degree: ParallelConfig | None = None
     decode_degree: ParallelConfig | None = None  # of unified workers too
 
-    def worker_profile(self, role: str, profile: Profile) -> Profile:
-        return profile.at(self.prefill_degree if role == "prefill" else self.decode_degree)
-
-    def devices(self, profile: Profile) -> int:
-        counts = {"prefill": self.prefill, "decode": self.decode + self.unified}
-        return sum(count * self.worker_profile(role, profile).degree.ranks for role, count in counts.items())
+    @property
+    def counts(self) -> dict[str, int]:
+        """The number of workers, by role."""
+        return {"prefill": self.prefill, "decode": self.decode, "unified": self.unified}
 
     @property
     def roles(self) -> list[str]:
+        """The role of each worker."""
         return ["prefill"] * self.prefill + ["decode"] * self.decode + ["unified"] * self.unified
 
     @property
-    def family(self) -> Literal["split", "unified", "mixed"]:
-        return "unified" if not self.prefill else "mixed" if self.unified else "split"
+    def family(self) -> Family:
+        if not self.prefill:
+            return "unified"
+        return "mixed" if self.unified else "split"
 
     @property
     def is_plain_ratio(self) -> bool:
-        return self == Layout(self.prefill, self.decode, 0, "always")
+        """Whether it has only prefill and decode workers, always splits, and changes no default."""
+        return self == Layout(self.prefill, self.decode, split="always")
 
     @property
     def name(self) -> str:
-        counts = {"prefill": self.prefill, "decode": self.decode, "unified": self.unified}
-        return " + ".join(f"{count} {role}{self._label(role)}" for role, count in counts.items() if count)
+        pools = []
+        for role, count in self.counts.items():
+            degree = self._degree(role)
+            label = f" (TP {degree.tp}, PP {degree.pp})" if degree else ""
+            if count:
+                pools.append(f"{count} {role}{label}")
+        return " + ".join(pools)
+
+    def worker_profile(self, role: str, profile: Profile) -> Profile:
+        """The part of `profile` that describes a worker of this role."""
+        return profile.at(self._degree(role))
+
+    def devices(self, profile: Profile) -> int:
+        return sum(count * self.worker_profile(role, profile).degree.ranks for role, count in self.counts.items())
 
     def scheduler_config(self, role: str, profile: Profile) -> SchedulerConfig:
-        sizes = (worker := self.worker_profile(role, profile)).sizes
-        budget = self.max_batch_tokens or sizes.batch_tokens
-        mixed = self.max_mixed_tokens or (budget if role == "unified" else sizes.mixed_tokens)
-        batch_size = self.max_batch_size or sizes.batch_size
-        paced = role == "unified" and not self.max_mixed_tokens
+        worker = self.worker_profile(role, profile)
+        sizes = worker.sizes
+        batch_tokens = self.max_batch_tokens or sizes.batch_tokens
+        default_mixed_tokens = batch_tokens if role == "unified" else sizes.mixed_tokens
         return SchedulerConfig(
-            sizes.block_size, budget, batch_size, mixed, sizes.waiting, sizes.hold_s, worker.pp, paced
+            block_size=sizes.block_size,
+            batch_tokens=batch_tokens,
+            batch_size=self.max_batch_size or sizes.batch_size,
+            mixed_tokens=self.max_mixed_tokens or default_mixed_tokens,
+            max_waiting=sizes.waiting,
+            hold_s=sizes.hold_s,
+            stages=worker.pp,
+            paced=role == "unified" and not self.max_mixed_tokens,
         )
 
-    def _label(self, role: str) -> str:
-        degree = self.prefill_degree if role == "prefill" else self.decode_degree
-        return f" (TP {degree.tp}, PP {degree.pp})" if degree else ""
+    def _degree(self, role: str) -> ParallelConfig | None:
+        return self.prefill_degree if role == "prefill" else self.decode_degree

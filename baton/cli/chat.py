@@ -1,4 +1,4 @@
-"""`baton chat`."""
+"""`baton chat`: a conversation in the terminal, with each answer's timings."""
 
 import contextlib
 import json
@@ -9,70 +9,84 @@ from typing import Any
 import httpx
 from rich.console import Console
 
-from baton.cli.client import _check, _connect, _get, _Refused
+from baton.cli.client import Refused, check_response, connect, get_json
 from baton.settings import ClientSettings
+from pool_tuner.bench.sse import json_events
 from pool_tuner.report.terminal import make_console, plain
 
+_HELP = "/new starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
 
-def run_chat(to: ClientSettings, system: str | None, temperature: float, max_tokens: int) -> None:
-    console, opening = make_console(), [{"role": "system", "content": system}] if system else []
+
+def run_chat(settings: ClientSettings, system: str | None, temperature: float, max_tokens: int) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (importing it gives `input` line editing and history)
-    with _connect(to, to.api_key[0] if to.api_key else to.admin_key) as client:
-        model = _get(client, "/v1/models", "data")["data"][0]["id"]
-        console.print(
-            plain(f"{model}. /new starts afresh, Ctrl-C stops an answer, /exit or Ctrl-D leaves."), style="dim"
-        )
-        messages = opening
-        while True:
-            try:
-                line = input("> ").strip()
-            except KeyboardInterrupt:  # as in a shell, it drops the line
-                print()
-                continue
-            except EOFError:
-                print()
-                return
-            if line == "/exit":
-                return
+    console = make_console()
+    opening = [{"role": "system", "content": system}] if system else []
+    key = settings.api_key[0] if settings.api_key else settings.admin_key
+
+    with connect(settings, key) as client:
+        model = get_json(client, "/v1/models", "data")["data"][0]["id"]
+        console.print(plain(f"{model}. {_HELP}"), style="dim")
+        history = opening
+        for line in _typed_lines():
             if line == "/new":
-                messages = opening
-            elif line:
-                asked = [*messages, {"role": "user", "content": line}]
-                body = {"model": model, "messages": asked, "temperature": temperature, "max_tokens": max_tokens}
-                try:
-                    messages = [*asked, {"role": "assistant", "content": _answer(client, body, console)}]
-                except _Refused as error:
-                    console.print(f"\n{error}\nThat turn is forgotten; /new starts afresh.", style="red")
-                except KeyboardInterrupt:
-                    console.print("\nStopped; that turn is forgotten.", style="dim")
+                history = opening
+                continue
+            messages = [*history, {"role": "user", "content": line}]
+            body = {"model": model, "messages": messages, "temperature": temperature, "max_tokens": max_tokens}
+            try:
+                answer = _stream_answer(client, body, console)
+            except Refused as error:
+                console.print(f"\n{error}\nThat turn is forgotten; /new starts afresh.", style="red")
+            except KeyboardInterrupt:
+                console.print("\nStopped; that turn is forgotten.", style="dim")
+            else:
+                history = [*messages, {"role": "assistant", "content": answer}]
 
 
-def _answer(client: httpx.Client, body: dict[str, Any], console: Console) -> str:
-    """Print an answer as it comes, then its timings."""
-    parts, arrivals, sent_at = [], [], time.perf_counter()
+def _typed_lines() -> Iterator[str]:
+    """Each line that is not empty, until /exit or Ctrl-D."""
+    while True:
+        try:
+            line = input("> ").strip()
+        except KeyboardInterrupt:  # as in a shell, it drops the line
+            print()
+            continue
+        except EOFError:
+            print()
+            return
+        if line == "/exit":
+            return
+        if line:
+            yield line
+
+
+def _stream_answer(client: httpx.Client, body: dict[str, Any], console: Console) -> str:
+    """Print an answer as it comes, and then its timings. Returns its text, without any reasoning."""
     body = body | {"stream": True, "stream_options": {"include_usage": True}}
+    texts = []
+    arrivals_s = []  # since the request was sent
+    sent_at = time.perf_counter()
     with client.stream("POST", "/v1/chat/completions", content=json.dumps(body)) as response:
-        _check(response)
-        for event in _events(response):
+        check_response(response)
+        for event in json_events(response.iter_bytes()):
             if "error" in event:
-                raise _Refused(plain(event["error"]["message"]))
+                raise Refused(plain(event["error"]["message"]))
             for choice in event["choices"]:
-                arrivals.append(time.perf_counter())
-                parts.append(choice["delta"]["content"])
-                print(plain(choice["delta"].get("reasoning_content", "") + parts[-1]), end="", flush=True)
-    tokens, route = event["usage"]["completion_tokens"], event["baton"]
-    figures = [f"TTFT {1e3 * (arrivals[0] - sent_at):.0f} ms"]
-    if tokens > 1:
-        figures.append(f"{(tokens - 1) / (arrivals[-1] - arrivals[0]):.1f} tokens/s")
-    workers = " -> ".join(filter(None, (route["prefill_worker"], route["decode_worker"])))
-    console.print(plain("\n" + ", ".join([*figures, f"{tokens} tokens", workers])), style="dim", soft_wrap=True)
-    return "".join(parts)
+                arrivals_s.append(time.perf_counter() - sent_at)
+                delta = choice["delta"]
+                texts.append(delta["content"])
+                print(plain(delta.get("reasoning_content", "") + delta["content"]), end="", flush=True)
+    console.print(plain("\n" + _timings(event, arrivals_s)), style="dim", soft_wrap=True)
+    return "".join(texts)
 
 
-def _events(response: httpx.Response) -> Iterator[dict[str, Any]]:
-    """Split on bytes: as text, a line would also end at a U+2028 inside an answer."""
-    rest = b""
-    for data in response.iter_bytes():
-        *lines, rest = (rest + data).split(b"\n")
-        yield from (json.loads(line.removeprefix(b"data: ")) for line in lines if line.startswith(b"data: {"))
+def _timings(last_event: dict[str, Any], arrivals_s: list[float]) -> str:
+    num_tokens = last_event["usage"]["completion_tokens"]
+    route = last_event["baton"]
+    figures = [f"TTFT {1e3 * arrivals_s[0]:.0f} ms"]
+    if num_tokens > 1:
+        figures.append(f"{(num_tokens - 1) / (arrivals_s[-1] - arrivals_s[0]):.1f} tokens/s")
+    figures.append(f"{num_tokens} tokens")
+    figures.append(" -> ".join(worker for worker in (route["prefill_worker"], route["decode_worker"]) if worker))
+    return ", ".join(figures)

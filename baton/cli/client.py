@@ -1,4 +1,4 @@
-"""`baton status` and `baton chat`: the commands that talk to a running proxy."""
+"""The connection to a running proxy that `baton status` and `baton chat` share."""
 
 import contextlib
 import ssl
@@ -12,47 +12,56 @@ from baton.settings import ClientSettings
 from pool_tuner.report.terminal import plain
 from serving_core.errors import SetupError
 
+_TIMEOUT_S = 10
 
-class _Refused(Exception):
-    pass
+
+class Refused(Exception):
+    """The server answered with an error, or not as a Baton proxy does."""
 
 
 @contextlib.contextmanager
-def _connect(to: ClientSettings, key: str | None) -> Iterator[httpx.Client]:
-    url, verify = to.url, check_authority(to.ssl_ca, "--ssl-ca") if to.ssl_ca else ssl.create_default_context()
+def connect(settings: ClientSettings, key: str | None) -> Iterator[httpx.Client]:
+    """Within this, a failed connection or an uncaught `Refused` becomes a `SetupError`."""
+    tls = check_authority(settings.ssl_ca, "--ssl-ca") if settings.ssl_ca else ssl.create_default_context()
+    headers = {}
     if key:
         check_key(key, "The key")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        headers["Authorization"] = f"Bearer {key}"
+    url = settings.url if "://" in settings.url else f"http://{settings.url}"
+    base_url = url.rstrip("/").removesuffix("/v1")
+    timeout = httpx.Timeout(_TIMEOUT_S, read=None)  # an answer may take any time
     try:
-        with httpx.Client(
-            base_url=base, timeout=httpx.Timeout(10, read=None), headers=headers, verify=verify
-        ) as client:
+        with httpx.Client(base_url=base_url, timeout=timeout, headers=headers, verify=tls) as client:
             yield client
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        advice = "Start `baton up`, or check --url and its http:// or https://"
-        advice = "Give --ssl-ca the certificate's signer" if "CERTIFICATE_VERIFY" in str(error) else advice
-        raise SetupError(f"No answer from {url} ({error}). {advice}.") from None
-    except _Refused as error:
+        if "CERTIFICATE_VERIFY" in str(error):
+            advice = "Give --ssl-ca the certificate's signer"
+        else:
+            advice = "Start `baton up`, or check --url and its http:// or https://"
+        raise SetupError(f"No answer from {settings.url} ({error}). {advice}.") from None
+    except Refused as error:
         raise SetupError(str(error)) from None
 
 
-def _check(response: httpx.Response) -> None:
-    if response.is_error:
-        response.read()
-        try:
-            message = response.json()["error"]["message"]
-        except (ValueError, LookupError, TypeError):
-            message = f"{response.url} answered {response.status_code}. Is it a Baton proxy?"
-        if response.status_code == 401:
-            message = "The server wants one of its keys. Give --api-key, or for the status --admin-key if it has one."
-        raise _Refused(plain(message))
+def check_response(response: httpx.Response) -> None:
+    if not response.is_error:
+        return
+    response.read()
+    if response.status_code == 401:
+        raise Refused("The server wants one of its keys. Give --api-key, or for the status --admin-key if it has one.")
+    try:
+        message = response.json()["error"]["message"]
+    except (ValueError, LookupError, TypeError):
+        message = f"{response.url} answered {response.status_code}. Is it a Baton proxy?"
+    raise Refused(plain(message))
 
 
-def _get(client: httpx.Client, path: str, key: str) -> Any:
-    response = client.get(path, timeout=10)
-    _check(response)
+def get_json(client: httpx.Client, path: str, expected_field: str) -> Any:
+    """A body without `expected_field` is taken to come from some other server."""
+    response = client.get(path, timeout=_TIMEOUT_S)
+    check_response(response)
     with contextlib.suppress(ValueError, TypeError):
-        if key in (body := response.json()):
+        body = response.json()
+        if expected_field in body:
             return body
-    raise _Refused(f"{response.url} did not answer as a Baton proxy does. Check --url.")
+    raise Refused(f"{response.url} did not answer as a Baton proxy does. Check --url.")

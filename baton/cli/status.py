@@ -1,4 +1,4 @@
-"""`baton status`."""
+"""`baton status`: the workers of a running cluster, and their load."""
 
 import json
 import time
@@ -6,46 +6,62 @@ from typing import Any
 
 from rich.table import Table
 
-from baton.cli.client import _connect, _get
+from baton.cli.client import connect, get_json
 from baton.settings import ClientSettings
 from pool_tuner.report.terminal import make_console, plain
 
 _EVENTS_SHOWN = 5
 
 
-def show_status(to: ClientSettings, as_json: bool) -> None:
-    with _connect(to, to.admin_key or (to.api_key[0] if to.api_key else None)) as client:
-        cluster = _get(client, "/cluster", "workers")
+def show_status(settings: ClientSettings, as_json: bool) -> None:
+    api_key = settings.api_key[0] if settings.api_key else None
+    with connect(settings, settings.admin_key or api_key) as client:
+        cluster = get_json(client, "/cluster", "workers")
     if as_json:
         print(json.dumps(cluster, indent=2))
         return
-    table = Table(
-        "worker", "role", "pid", "state", "running", "waiting", "blocks held", "preempted", box=None, pad_edge=False
-    )
-    for worker in cluster["workers"]:
-        cells = [worker[name] for name in ("id", "role", "pid", "state", "running", "waiting")]
-        table.add_row(*map(plain, [*cells, f"{worker['blocks_held']}/{worker['blocks_total']}", worker["preemptions"]]))
     console = make_console()
-    console.print(table if cluster["workers"] else "No workers.")
-    lines = [_why_idle(worker) for worker in cluster["workers"]]
-    lines += map(_event_line, cluster["events"][-_EVENTS_SHOWN:])
+    console.print(_worker_table(cluster["workers"]) if cluster["workers"] else "No workers.")
+    console.print(plain("\n".join(_summary_lines(cluster))), soft_wrap=True)
+
+
+def _worker_table(workers: list[dict[str, Any]]) -> Table:
+    headers = ("worker", "role", "pid", "state", "running", "waiting", "blocks held", "preempted")
+    table = Table(*headers, box=None, pad_edge=False)
+    for worker in workers:
+        cells = [worker[name] for name in ("id", "role", "pid", "state", "running", "waiting")]
+        cells.append(f"{worker['blocks_held']}/{worker['blocks_total']}")
+        cells.append(worker["preemptions"])
+        table.add_row(*map(plain, cells))
+    return table
+
+
+def _summary_lines(cluster: dict[str, Any]) -> list[str]:
+    lines = [_why_unused(worker) for worker in cluster["workers"]]
+    for event in cluster["events"][-_EVENTS_SHOWN:]:
+        when = time.strftime("%b %d %H:%M:%S", time.localtime(event["time"]))
+        lines.append(f"{when}  {event['text']}")
     if cluster["random_weights"]:
         lines.append("Random weights (--load-format dummy): every answer is noise.")
-    lines += [f"Requests in flight: {cluster['in_flight']}", cluster["bottleneck"]["text"], _recommendation(cluster)]
-    console.print(plain("\n".join(filter(None, lines))), soft_wrap=True)
+    lines.append(f"Requests in flight: {cluster['in_flight']}")
+    lines.append(cluster["bottleneck"]["text"])
+    lines.append(_recommendation(cluster))
+    return [line for line in lines if line]
 
 
-def _why_idle(worker: dict[str, Any]) -> str:
-    reasons = [worker["mismatch"] and f"its {worker['mismatch']}.", worker["unreachable"], worker["fix"]]
-    return f"{worker['id']} gets no requests: {' '.join(filter(None, reasons))}" if any(reasons) else ""
-
-
-def _event_line(event: dict[str, Any]) -> str:
-    return f"{time.strftime('%b %d %H:%M:%S', time.localtime(event['time']))}  {event['text']}"
+def _why_unused(worker: dict[str, Any]) -> str:
+    """Empty for a worker that does get requests."""
+    mismatch = f"its {worker['mismatch']}." if worker["mismatch"] else ""
+    reasons = [reason for reason in (mismatch, worker["unreachable"], worker["fix"]) if reason]
+    if not reasons:
+        return ""
+    return f"{worker['id']} gets no requests: {' '.join(reasons)}"
 
 
 def _recommendation(cluster: dict[str, Any]) -> str:
-    """For the pools that the cluster has, or is told to have."""
+    """The sizes of the pools that the cluster has, or is advised to add."""
     pools = {worker["role"] for worker in cluster["workers"]} | set(cluster["bottleneck"]["add"])
     sizes = [f"{count} {pool}" for pool, count in cluster["recommended"].items() if pool in pools]
-    return f"Recommended for the present traffic: {' and '.join(sizes)}" if sizes else ""
+    if not sizes:
+        return ""
+    return f"Recommended for the present traffic: {' and '.join(sizes)}"

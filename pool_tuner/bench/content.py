@@ -1,4 +1,4 @@
-"""Fills a workload's spans with tokens or words."""
+"""Fills a workload's prompt segments with token ids or words."""
 
 import hashlib
 import secrets
@@ -6,41 +6,45 @@ from typing import Any
 
 from pool_tuner.workloads.workload import PromptSegment, Turn
 
-# Each is one token, with its space, in the usual tokenizers. Ids below 256 are in every vocabulary.
+# In the usual tokenizers, each of these is one token together with its space.
 _WORDS = """the of and to in is that for it as was with be by on not he this are or his from at which but have an had
 they you were their one all we can her has there been if more when will would who so no time up out into may some
 what about other than them its only""".split()  # noqa: SIM905
-_FIRST_ID, _IDS = 32, 224
+# Ids below 256 are in every vocabulary.
+_FIRST_ID = 32
+_NUM_IDS = 224
 
 
 class Content:
-    """It is new for each run, or a second run would be served from the first one's cache."""
+    """The text of one run's prompts. It is new for each run, or a second run would hit the first one's cache."""
 
     def __init__(self) -> None:
         self._salt = secrets.token_bytes(16)
-        self.answers: dict[int, Any] = {}  # by span: what the server really said, where a later turn repeats it
+        # By segment name, the ids or text that the server really gave, where a later turn repeats them.
+        self.answers: dict[int, Any] = {}
 
-    def ids(self, call: Turn) -> list[int]:
-        return [
-            token
-            for span in call.prompt
-            for token in self.answers.get(span.name) or (_FIRST_ID + byte % _IDS for byte in self._bytes(span))
-        ]
+    def ids(self, turn: Turn) -> list[int]:
+        ids: list[int] = []
+        for segment in turn.prompt:
+            ids += self.answers.get(segment.name) or [_FIRST_ID + byte % _NUM_IDS for byte in self._noise(segment)]
+        return ids
 
-    def text(self, call: Turn) -> str:
-        return "".join(map(self._text, call.prompt))
+    def text(self, turn: Turn) -> str:
+        return "".join(map(self._text, turn.prompt))
 
-    def messages(self, call: Turn) -> list[dict[str, str]]:
+    def messages(self, turn: Turn) -> list[dict[str, str]]:
         messages: list[dict[str, str]] = []
-        for span in call.prompt:
-            role = "assistant" if span.name in self.answers else "user"
+        for segment in turn.prompt:
+            role = "assistant" if segment.name in self.answers else "user"
             if not messages or messages[-1]["role"] != role:
                 messages.append({"role": role, "content": ""})
-            messages[-1]["content"] += self._text(span)
+            messages[-1]["content"] += self._text(segment)
         return messages
 
-    def _text(self, span: PromptSegment) -> str:
-        return self.answers.get(span.name) or "".join(f" {_WORDS[byte % len(_WORDS)]}" for byte in self._bytes(span))
+    def _text(self, segment: PromptSegment) -> str:
+        answer: str | None = self.answers.get(segment.name)
+        return answer or "".join(f" {_WORDS[byte % len(_WORDS)]}" for byte in self._noise(segment))
 
-    def _bytes(self, span: PromptSegment) -> bytes:
-        return hashlib.shake_128(b"%s%d" % (self._salt, span.name)).digest(span.length)
+    def _noise(self, segment: PromptSegment) -> bytes:
+        """A random byte for each token. A longer segment of the same name starts with the same bytes."""
+        return hashlib.shake_128(b"%s%d" % (self._salt, segment.name)).digest(segment.length)

@@ -1,4 +1,4 @@
-"""Finds out what a server serves, and which form of request it takes."""
+"""Finds out which model a server serves, and which form of request it takes."""
 
 import contextlib
 import ssl
@@ -15,17 +15,23 @@ from pool_tuner.report.terminal import plain
 from pool_tuner.workloads.workload import PromptSegment, Turn
 from serving_core.errors import SetupError
 
-_CONNECT_S, _LIST_S = 30.0, 10.0
-_TRIAL = Turn((PromptSegment(0, 8),), PromptSegment(1, 2))
-_NOT_UNDERSTOOD = (400, 404, 405, 422, 500, 501)
+_CONNECT_TIMEOUT_S = 30.0
+_LIST_TIMEOUT_S = 10.0
+_KEEP_ALIVE_S = 4  # under uvicorn's 5 s
+_TRIAL_REQUEST = Turn((PromptSegment(0, 8),), PromptSegment(1, 2))
+_NO_SUCH_ROUTE = (404, 405)
+_NOT_UNDERSTOOD = (400, *_NO_SUCH_ROUTE, 422, 500, 501)
+_NEEDS_A_KEY = (401, 403)
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server to send load to."""
+
     url: str
     key: str | None = field(default=None, repr=False)
     tls: ssl.SSLContext | None = None
-    model: str | None = None  # else the first that it lists
+    model: str | None = None  # by default, the first that it lists
     api: Literal["auto", "completions", "chat"] = "auto"
     timeout_s: float = 600.0  # of a whole request
 
@@ -33,29 +39,22 @@ class Endpoint:
 @contextlib.asynccontextmanager
 async def connect(endpoint: Endpoint) -> AsyncIterator[tuple[Client, int | None]]:
     """A client that has had one request served, and the model's context length if the server tells it."""
-    base, api = _base(endpoint)
+    base, api = _parse_url(endpoint)
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, ssl=endpoint.tls or True, keepalive_timeout=4),  # under uvicorn's 5 s
-        timeout=aiohttp.ClientTimeout(total=endpoint.timeout_s, sock_connect=_CONNECT_S),
+        connector=aiohttp.TCPConnector(limit=0, ssl=endpoint.tls or True, keepalive_timeout=_KEEP_ALIVE_S),
+        timeout=aiohttp.ClientTimeout(total=endpoint.timeout_s, sock_connect=_CONNECT_TIMEOUT_S),
         headers={"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {},
     ) as session:
         card = await _model_card(session, base, endpoint.model)
-        client, refusals = Client(session, base, str(card["id"]), Dialect()), []
-        for dialect in _dialects(api):
-            client = replace(client, dialect=dialect)
-            outcome, answer = await client.send(_TRIAL, client.body(_TRIAL, Content()))
-            if not outcome.error:
-                room = card.get("max_model_len")
-                yield client, room if isinstance(room, int) and room > 0 else None
-                return
-            refusals.append((answer.status in (404, 405), f"{base}{dialect.route} ({outcome.error})"))
-            if answer.status not in _NOT_UNDERSTOOD:
-                break
-        advice = "Give its key with --api-key" if answer.status in (401, 403) else "Check --url and --model"
-        raise SetupError(f"A trial request failed at {min(refusals, key=lambda refusal: refusal[0])[1]}. {advice}.")
+        client = await _find_dialect(session, base, str(card["id"]), api)
+        max_model_len = card.get("max_model_len")
+        if not isinstance(max_model_len, int) or max_model_len <= 0:
+            max_model_len = None
+        yield client, max_model_len
 
 
-def _base(endpoint: Endpoint) -> tuple[str, str]:
+def _parse_url(endpoint: Endpoint) -> tuple[str, str]:
+    """The URL up to /completions, and the API to use. A URL that ends in a route chooses that API."""
     try:
         url = URL(endpoint.url if "://" in endpoint.url else f"http://{endpoint.url}")
         if url.scheme not in ("http", "https") or not url.host or url.query or url.user or url.password:
@@ -71,27 +70,55 @@ def _base(endpoint: Endpoint) -> tuple[str, str]:
     return text.removesuffix("/v1") + "/v1", endpoint.api
 
 
-def _dialects(api: str) -> list[Dialect]:
-    """The most exact first."""
-    forms = [Dialect(), Dialect(ids=False)] * (api != "chat") + [Dialect(chat=True, ids=False)] * (api != "completions")
-    plainer = [(True, True), (False, True), (False, False)]
-    return [replace(form, extras=extras, usage=usage) for extras, usage in plainer for form in forms]
-
-
 async def _model_card(session: aiohttp.ClientSession, base: str, model: str | None) -> dict[str, Any]:
-    cards, timeout = list[dict[str, Any]](), aiohttp.ClientTimeout(_LIST_S)
+    cards: list[dict[str, Any]] = []
+    timeout = aiohttp.ClientTimeout(_LIST_TIMEOUT_S)
     try:
         async with session.get(f"{base}/models", timeout=timeout, allow_redirects=False) as response:
             with contextlib.suppress(ValueError, TypeError, LookupError):
-                cards = [card for card in (await response.json(content_type=None))["data"] if card["id"]]
+                listing = await response.json(content_type=None)
+                cards = [card for card in listing["data"] if card["id"]]
     except (aiohttp.ClientError, OSError) as error:
         advice = "Give --ssl-ca the certificate's signer" if "CERTIFICATE_VERIFY" in str(error) else "Check --url"
         raise SetupError(f"No answer from {base} ({plain(error) or 'timed out'}). {advice}.") from None
     if model:
         return next((card for card in cards if card["id"] == model), {"id": model})
-    if response.status in (401, 403):
+    if response.status in _NEEDS_A_KEY:
         raise SetupError(f"{base} answered {response.status}. Give its key with --api-key.")
     if not cards:
         advice = "Wait until it is ready" if response.status == 503 else "Check --url, or name one with --model"
         raise SetupError(f"{base}/models answered {response.status}, and named no model. {advice}.")
     return cards[0]
+
+
+async def _find_dialect(session: aiohttp.ClientSession, base: str, model: str, api: str) -> Client:
+    """A client with the first dialect in which a trial request succeeds."""
+    refusals = []
+    missing_routes = []
+    for dialect in _dialects(api):
+        client = Client(session, base, model, dialect)
+        outcome, answer = await client.send(_TRIAL_REQUEST, client.body(_TRIAL_REQUEST, Content()))
+        if not outcome.error:
+            return client
+        failure = f"{base}{dialect.route} ({outcome.error})"
+        if answer.status in _NO_SUCH_ROUTE:
+            missing_routes.append(failure)
+        else:
+            refusals.append(failure)
+        if answer.status not in _NOT_UNDERSTOOD:
+            break
+    most_telling = (refusals or missing_routes)[0]
+    advice = "Give its key with --api-key" if answer.status in _NEEDS_A_KEY else "Check --url and --model"
+    raise SetupError(f"A trial request failed at {most_telling}. {advice}.")
+
+
+def _dialects(api: str) -> list[Dialect]:
+    """The dialects to try, the most exact first."""
+    exact = []
+    if api != "chat":
+        exact += [Dialect(), Dialect(ids=False)]
+    if api != "completions":
+        exact.append(Dialect(chat=True, ids=False))
+    without_extras = [replace(dialect, extras=False) for dialect in exact]
+    without_usage = [replace(dialect, usage=False) for dialect in without_extras]
+    return exact + without_extras + without_usage

@@ -1,4 +1,4 @@
-"""Plays a workload against a server."""
+"""Sends a whole workload to a server, each request at its time."""
 
 import asyncio
 import time
@@ -16,59 +16,63 @@ _LATE_S = 0.05
 
 
 @dataclass
-class Played:
+class Measurements:
     """What has been measured so far."""
 
     outcomes: list[Outcome] = field(default_factory=list)
     gaps_s: "array[float]" = field(default_factory=lambda: array("d"))
-    sent: int = 0
-    late: int = 0  # requests that this process was too busy to send on time
-    short: int = 0  # answers with fewer tokens than were asked for
+    num_sent: int = 0
+    num_late: int = 0  # requests that this process was too busy to send on time
+    num_short: int = 0  # answers with fewer tokens than were asked for
 
     @property
     def run(self) -> Run:
         return Run(self.outcomes, self.gaps_s)
 
 
-async def play(
+async def send_workload(
     client: Client,
     workload: Workload,
-    watch: Callable[[Outcome], object] = lambda outcome: None,
+    on_outcome: Callable[[Outcome], object] = lambda outcome: None,
     content: Content | None = None,
-    into: Played | None = None,
-) -> Played:
-    """A request goes at its time, however the others fare. Under a concurrency, its latency counts from its turn.
+    into: Measurements | None = None,
+) -> Measurements:
+    """A request goes at its time, however the others fare. Under a concurrency limit, it is timed from when it is sent.
 
     A caller that may cancel this keeps what was measured by passing `into`.
     """
     allow_many_sockets()
-    played = into or Played()
-    texts = content or Content()
-    max_num_seqs, start_s = asyncio.Semaphore(workload.concurrency or len(workload.sessions)), time.monotonic()
+    measured = into or Measurements()
+    prompts = content or Content()
+    concurrency_limit = asyncio.Semaphore(workload.concurrency or len(workload.sessions))
 
     async def run_session(session: Session, body: bytes) -> None:
         try:
-            for turn, call in enumerate(session.turns):
-                if turn:
+            for index, turn in enumerate(session.turns):
+                if index > 0:
                     await asyncio.sleep(workload.think_s)
-                played.sent += 1
-                outcome, answer = await client.send(call, client.body(call, texts) if turn else body)
-                if turn + 1 < len(session.turns):
-                    texts.answers[call.answer.name] = answer.ids if client.dialect.ids else "".join(answer.texts)
+                    body = client.body(turn, prompts)
+                measured.num_sent += 1
+                outcome, answer = await client.send(turn, body)
+                if index + 1 < len(session.turns):
+                    prompts.answers[turn.answer.name] = answer.ids if client.dialect.ids else "".join(answer.texts)
                 if not outcome.error:
-                    played.gaps_s.extend(answer.gaps_s)
-                    played.short += outcome.output_len < call.output_len
-                played.outcomes.append(outcome)
-                watch(outcome)
+                    measured.gaps_s.extend(answer.gaps_s)
+                    if outcome.output_len < turn.output_len:
+                        measured.num_short += 1
+                measured.outcomes.append(outcome)
+                on_outcome(outcome)
         finally:
-            max_num_seqs.release()
+            concurrency_limit.release()
 
+    start_s = time.monotonic()
     async with asyncio.TaskGroup() as tasks:
         for session in workload.sessions:
-            body = client.body(session.turns[0], texts)
-            await asyncio.sleep(start_s + session.at_s - time.monotonic())
-            if session.at_s and not workload.concurrency and time.monotonic() - start_s > session.at_s + _LATE_S:
-                played.late += 1
-            await max_num_seqs.acquire()
-            tasks.create_task(run_session(session, body))
-    return played
+            first_body = client.body(session.turns[0], prompts)  # made before the wait, so that it delays nothing
+            due_s = start_s + session.at_s
+            await asyncio.sleep(due_s - time.monotonic())
+            if session.at_s and not workload.concurrency and time.monotonic() > due_s + _LATE_S:
+                measured.num_late += 1
+            await concurrency_limit.acquire()
+            tasks.create_task(run_session(session, first_body))
+    return measured

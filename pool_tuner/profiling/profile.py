@@ -1,4 +1,4 @@
-"""A profile: what one worker and its link take for a piece of work, and the file that keeps it."""
+"""A profile says how long one worker's steps and transfers take. The fields here are the keys of its JSON file."""
 
 import json
 from bisect import bisect_right
@@ -8,8 +8,18 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+import webencodings
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    field_validator,
+    model_serializer,
+)
 
+from pool_tuner.report.terminal import count_of
 from serving_core.cost_model.capacity import StepWork
 from serving_core.errors import SetupError
 from serving_core.sharding import ParallelConfig
@@ -18,70 +28,81 @@ VERSION = 1
 
 Seconds = Annotated[float, Field(ge=0, le=3600)]
 Count = Annotated[int, Field(ge=1, le=1 << 24)]
-Points = Annotated[tuple[tuple[Annotated[float, Field(ge=0, le=1 << 24)], Seconds], ...], Field(min_length=2)]
+Point = tuple[Annotated[float, Field(ge=0, le=1 << 24)], Seconds]
+Points = Annotated[tuple[Point, ...], Field(min_length=2)]
 
 
 class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid")
 
 
-class Curve:
-    """Straight lines through points, and on beyond the last."""
+class PiecewiseLinear:
+    """Straight lines through some points. The last line goes on beyond the last point."""
 
     def __init__(self, points: Points) -> None:
-        self._points, self._starts = points, [x for x, _ in points[1:-1]]
+        self._points = points
+        self._knots = [x for x, _ in points[1:-1]]
 
     def __call__(self, x: float) -> float:
-        index = bisect_right(self._starts, x)
-        (x0, y0), (x1, y1) = self._points[index], self._points[index + 1]
+        index = bisect_right(self._knots, x)
+        x0, y0 = self._points[index]
+        x1, y1 = self._points[index + 1]
         return y0 + (y1 - y0) * (x - x0) / (x1 - x0)
 
 
 class StepModel(_Record):
-    """A step's time is the sum of four parts. The first two are flat while reading the weights is the limit."""
+    """A step's time, as the sum of four parts. The first two are flat while reading the weights is the limit."""
 
     by_tokens: Points  # (tokens, seconds)
-    by_draws: Points  # (sampled tokens, seconds): the output layer, sampling, and streaming
-    pair_s: Seconds
-    key_s: Seconds
+    by_draws: Points  # (sampled tokens, seconds): the output layer, sampling and streaming
+    pair_s: Seconds  # for each pair of a query and a key, in prefill attention
+    key_s: Seconds  # for each cached token that a decode reads
 
     @field_validator("by_tokens", "by_draws")
     @classmethod
-    def _rising(cls, points: Points) -> Points:
-        if points[0][0] or any(a[0] >= b[0] or a[1] > b[1] for a, b in pairwise(points)):
+    def _check_rising(cls, points: Points) -> Points:
+        rises = all(x0 < x1 and y0 <= y1 for (x0, y0), (x1, y1) in pairwise(points))
+        if points[0][0] != 0 or not rises:
             raise ValueError("the counts must start at 0 and rise, and the times must not fall")
         return points
 
     @cached_property
-    def _curves(self) -> tuple[Curve, Curve]:
-        return Curve(self.by_tokens), Curve(self.by_draws)
+    def _curves(self) -> tuple[PiecewiseLinear, PiecewiseLinear]:
+        return PiecewiseLinear(self.by_tokens), PiecewiseLinear(self.by_draws)
 
     def of(self, work: StepWork) -> float:
-        (by_tokens, by_draws), (tokens, pairs, keys, draws) = self._curves, work
-        return max(1e-6, by_tokens(tokens) + by_draws(draws) + self.pair_s * pairs + self.key_s * keys)
+        """The seconds that a step with this work takes."""
+        by_tokens, by_sampled_tokens = self._curves
+        tokens, qk_pairs, kv_tokens, sampled_tokens = work
+        seconds = (
+            by_tokens(tokens) + by_sampled_tokens(sampled_tokens) + self.pair_s * qk_pairs + self.key_s * kv_tokens
+        )
+        return max(1e-6, seconds)
 
 
 class Overheads(_Record):
-    request_s: Seconds  # of a TTFT, outside any step or queue...
-    prompt_token_s: Seconds  # ...and this for each token
-    split_s: Seconds  # more, where the prompt goes to a prefill worker
-    handoff_s: Seconds  # from the last byte to the request's being ready to decode
-    transfer_s: Seconds  # a token's KV
+    """The time that a request spends outside any step or queue."""
+
+    request_s: Seconds  # added to every TTFT
+    prompt_token_s: Seconds  # added to the TTFT for each prompt token
+    split_s: Seconds  # added to the TTFT when the prompt goes to a prefill worker
+    handoff_s: Seconds  # from the last byte of KV until the request is ready to decode
+    transfer_s: Seconds  # to send one token's KV
 
 
 class Crowding(_Record):
-    """The share by which a step is longer while the other workers are busy too, as they share memory and cores."""
+    """The fraction by which a step is longer while the other workers are busy, since they share memory and cores."""
 
-    prompts: Annotated[float, Field(ge=0, le=100)] = 0.0  # a step with any prompt token
+    prompts: Annotated[float, Field(ge=0, le=100)] = 0.0  # for a step with any prompt token
     decodes: Annotated[float, Field(ge=0, le=100)] = 0.0
 
     def factor(self, work: StepWork, busy: float = 1.0) -> float:
-        """`busy`: the share of the others that are."""
+        """What to multiply a step's time by. `busy` is the fraction of the other workers that are in a step."""
         return 1 + busy * (self.prompts if work.prefill_qk_pairs else self.decodes)
 
 
 class Sizes(_Record):
-    """A worker's, as it was profiled."""
+    """The limits of the worker that was profiled."""
 
     max_model_len: Count
     block_size: Count
@@ -95,26 +116,38 @@ class Sizes(_Record):
 
     @property
     def max_request_tokens(self) -> int:
+        """The most tokens of prompt and answer. An answer's last token needs no slot in the KV cache."""
         return min(self.max_model_len, self.blocks * self.block_size + 1)
 
 
 class Profile(_Record):
+    """The timings of one model on one kind of hardware, from which the simulator works."""
+
     format: Literal["baton-profile"] = "baton-profile"
     version: Literal[1] = 1
+    unfinished: bool = False  # Ctrl-C stopped the profiling, so it rests on fewer steps and may lack `crowding`
     model: str
     device: str  # "cpu", or the GPU's name
-    threads: Count  # of a rank
+    threads: Count  # of one rank
     tp: Annotated[int, Field(ge=1, le=256)] = 1
     pp: Annotated[int, Field(ge=1, le=256)] = 1  # `step` is the time through all stages
     transport: str
-    settings: dict[str, str | int | float] = {}  # of the engine, where they were not the defaults
+    settings: dict[str, str | int | float] = {}  # the engine's, where they were not the defaults
     sizes: Sizes
     step: StepModel
     overheads: Overheads
     crowding: Crowding = Crowding()
     fit_error: Annotated[float, Field(ge=0)] = 0.0  # the mean relative error of `step`, over the kinds of step timed
 
-    others: tuple["Profile", ...] = ()  # the same model and hardware, at other degrees
+    others: tuple["Profile", ...] = ()  # the same model and hardware, at other degrees of parallelism
+
+    @model_serializer(mode="wrap")
+    def _serialize(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Only an unfinished profile has the key `unfinished`, since a reader refuses keys that it does not know."""
+        fields: dict[str, Any] = serialize(self)
+        if not self.unfinished:
+            fields.pop("unfinished", None)
+        return fields
 
     @property
     def degree(self) -> ParallelConfig:
@@ -125,55 +158,76 @@ class Profile(_Record):
         return [each.degree for each in (self, *self.others)]
 
     def at(self, degree: ParallelConfig | None) -> "Profile":
-        """None is its own."""
+        """The profile of that degree of parallelism. None means this profile's own."""
+        if degree is None:
+            return self
         for each in (self, *self.others):
-            if degree in (None, each.degree):
+            if each.degree == degree:
                 return each
         known = " and ".join(f"--tp {each.tp} --pp {each.pp}" for each in self.degrees)
         raise SetupError(f"The profile has only {known}. Give `baton profile` the degrees that you want to simulate.")
 
-    def changed(self, change: Callable[["Profile"], dict[str, Any]]) -> "Profile":
-        """At every degree."""
-        others = tuple(each.model_copy(update=change(each)) for each in self.others)
-        return self.model_copy(update=change(self) | {"others": others})
-
     def describe(self) -> str:
-        threads = f"{self.threads} CPU thread{'s' * (self.threads > 1)}"
-        unit = (
-            "worker"
-            if self.degrees == [ParallelConfig()]
-            else f"rank (TP {self.tp}, PP {self.pp}{', unless said' * bool(self.others)})"
-        )
-        return f"{self.model} on {threads if self.device == 'cpu' else self.device} a {unit}"
+        device = count_of(self.threads, "CPU thread") if self.device == "cpu" else self.device
+        if self.degrees == [ParallelConfig()]:
+            unit = "worker"
+        elif self.others:
+            unit = f"rank (TP {self.tp}, PP {self.pp}, unless said)"
+        else:
+            unit = f"rank (TP {self.tp}, PP {self.pp})"
+        return f"{self.model} on {device} a {unit}"
 
-    def with_link(self, gigabits_s: float) -> "Profile":
+    def with_link(self, gigabits_per_s: float) -> "Profile":
         """As if KV crossed a network of that speed, where that is slower than the link that was timed."""
-        wire_s = 8 * self.sizes.block_bytes / self.sizes.block_size / (gigabits_s * 1e9)
+        wire_s = 8 * self.sizes.block_bytes / self.sizes.block_size / (gigabits_per_s * 1e9)
 
-        def slowed(each: Profile) -> dict[str, Any]:
-            return {
-                "overheads": each.overheads.model_copy(update={"transfer_s": max(wire_s, each.overheads.transfer_s)})
+        def slower_link(each: Profile) -> dict[str, Any]:
+            transfer_s = max(wire_s, each.overheads.transfer_s)
+            return {"overheads": each.overheads.model_copy(update={"transfer_s": transfer_s})}
+
+        return self._update_every_degree(slower_link)
+
+    def with_kv_blocks(self, blocks: int) -> "Profile":
+        """As if each worker had been started with that --kv-blocks."""
+        resized = self._update_every_degree(lambda each: {"sizes": each.sizes.model_copy(update={"blocks": blocks})})
+        return resized.model_copy(update={"settings": self.settings | {"kv_blocks": blocks}})
+
+    def with_larger_blocks(self, factor: int) -> "Profile":
+        """The same KV memory, in blocks that are `factor` times as large."""
+
+        def larger_blocks(each: Profile) -> dict[str, Any]:
+            sizes = {
+                "block_size": self.sizes.block_size * factor,
+                "block_bytes": self.sizes.block_bytes * factor,
+                "blocks": -(-each.sizes.blocks // factor),
             }
+            return {"sizes": each.sizes.model_copy(update=sizes)}
 
-        return self.changed(slowed)
+        return self._update_every_degree(larger_blocks)
+
+    def _update_every_degree(self, update_for: Callable[["Profile"], dict[str, Any]]) -> "Profile":
+        others = tuple(each.model_copy(update=update_for(each)) for each in self.others)
+        return self.model_copy(update=update_for(self) | {"others": others})
 
 
 def read_profile(path: Path) -> Profile:
+    name = repr(str(path))
     try:
-        document = json.loads(path.read_bytes())
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+        document = json.loads(text)
     except OSError as error:
-        raise SetupError(f"Cannot read the profile {str(path)!r}: {error.strerror}.") from None
+        raise SetupError(f"Cannot read the profile {name}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise SetupError(f"The profile {str(path)!r} is not JSON ({error}). Make one with `baton profile`.") from None
+        raise SetupError(f"The profile {name} is not JSON in UTF-8 ({error}). Make one with `baton profile`.") from None
+
     if not isinstance(document, dict) or document.get("format") != "baton-profile":
-        raise SetupError(f"{str(path)!r} is not a profile. Make one with `baton profile`.")
-    if isinstance(version := document.get("version"), int) and version > VERSION:
-        raise SetupError(
-            f"The profile {str(path)!r} has version {version}, and this Baton reads {VERSION}. Upgrade it."
-        )
+        raise SetupError(f"{name} is not a profile. Make one with `baton profile`.")
+    version = document.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise SetupError(f"The profile {name} has version {version}, and this Baton reads {VERSION}. Upgrade it.")
     try:
         return Profile.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise SetupError(f"The profile {str(path)!r} is wrong at {place!r}: {first['msg']}.") from None
+        key = ".".join(map(str, first["loc"]))
+        raise SetupError(f"The profile {name} is wrong at {key!r}: {first['msg']}.") from None

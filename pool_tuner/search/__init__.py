@@ -1,1 +1,1 @@
-"""The search for the layout with the most goodput, and what is said of its result."""
+"""The search for the layout with the most goodput, and the explanation of its result."""

@@ -3,22 +3,33 @@
 import math
 from collections.abc import Callable
 
-_FIRST_STEP, _LONGEST_STEP = 1.25, 4.0
+_FIRST_FACTOR = 1.25
+_MAX_FACTOR = 4.0
 
 
 def highest_rate(
     passes: Callable[[float], bool], start: float, *, least: float, most: float, tolerance: float = 0.05
 ) -> float:
-    """A rate that passed, within `tolerance` of one that did not; or `most`; or 0 if even `least` does not pass.
+    """A rate that passed, within `tolerance` of one that failed; or `most`; or 0 if even `least` fails.
 
-    It strides away from `start`, further each time, until the answer is bracketed, and then halves the bracket.
+    It moves away from `start` by growing factors until the answer is bracketed, and then bisects.
     """
-    low, high, rate, step = 0.0, math.inf, min(max(start, least), most), _FIRST_STEP
+    passed = 0.0
+    failed = math.inf
+    rate = min(max(start, least), most)
+    factor = _FIRST_FACTOR
     while True:
-        low, high = (rate, high) if passes(rate) else (low, rate)
-        if low >= most or high <= least or high <= low * (1 + tolerance):
-            return low
-        if low and high < math.inf:
-            rate = math.sqrt(low * high)
+        if passes(rate):
+            passed = rate
         else:
-            rate, step = min(low * step, most) if low else max(high / step, least), min(step**2, _LONGEST_STEP)
+            failed = rate
+        if passed >= most or failed <= least or failed <= passed * (1 + tolerance):
+            return passed
+
+        if not passed:
+            rate = max(failed / factor, least)
+        elif failed == math.inf:
+            rate = min(passed * factor, most)
+        else:
+            rate = math.sqrt(passed * failed)
+        factor = min(factor**2, _MAX_FACTOR)

@@ -1,6 +1,7 @@
-"""The highest rate that a layout could keep up with, were requests all alike and evenly spaced.
+"""The highest rate that a layout could keep up with, if requests were all alike and evenly spaced.
 
 A simulation of some hundred requests can end before a slowly growing queue shows, so no rate above this is believed.
+The output of `baton tune` calls it the layout's ceiling.
 """
 
 from dataclasses import dataclass
@@ -12,40 +13,55 @@ from serving_core.cost_model.capacity import StepWork, WorkerCapacity, largest_s
 
 @dataclass(frozen=True)
 class ThroughputBound:
+    """A layout's highest possible rate, and what sets it."""
+
     rate: float
-    pool: str  # that sets it, or "link"
-    step_s: float  # of a worker that decodes, at that rate
-    kv_is_full: bool  # there, which is what bounds its batch
+    bottleneck: str  # the role of a pool, or "link"
+    step_s: float  # of a worker that decodes, at the highest rate that it can take
+    kv_is_full: bool  # the bottleneck is a pool that decodes, and KV memory limits its batch
 
 
 def throughput_bound_of(layout: Layout, profile: Profile, request: StepWork, tpot_s: float) -> ThroughputBound:
-    crowded = len(layout.roles) > 1
+    """`request` is the work of the mean request."""
+    decode_role = "unified" if layout.unified > layout.decode else "decode"
+    num_decoders = layout.decode + layout.unified
+    decoder = _capacity(layout, decode_role, profile, tpot_s)
+    prompts = request.prompts
+    decodes = request.decodes
+    prefill_rate = layout.prefill * _capacity(layout, "prefill", profile, tpot_s).headroom(prompts)
 
-    def pace(role: str) -> WorkerCapacity:
-        """A pipeline is like one stage of it, with that stage's share of the streams and of the gap."""
-        limits, worker = layout.scheduler_config(role, profile), layout.worker_profile(role, profile)
-        max_num_seqs, slots = (
-            max(1, most // worker.pp) for most in (limits.max_num_seqs, worker.sizes.blocks * limits.block_size)
-        )
+    def load_per_decoder(rate: float) -> StepWork:
+        """The prompts that the prefill pool cannot take are left to the workers that decode."""
+        overflow = max(0.0, rate - prefill_rate)
+        return decodes.times(rate / num_decoders).plus(prompts, overflow / num_decoders)
 
-        def step_s(mix: StepWork) -> float:
-            return worker.step.of(mix) * profile.crowding.factor(mix, crowded) / worker.pp
-
-        return WorkerCapacity(step_s, limits.batch_tokens, limits.mixed_tokens, max_num_seqs, slots, tpot_s / worker.pp)
-
-    role, others = "unified" if layout.unified > layout.decode else "decode", layout.decode + layout.unified
-    prefills, decoder = layout.prefill * pace("prefill").headroom(request.prompts), pace(role)
-
-    def each_decoder(rate: float) -> StepWork:
-        """What the prefill pool cannot take is left to the others."""
-        return request.decodes.times(rate / others).plus(request.prompts, max(0.0, rate - prefills) / others)
-
-    rates = {role: largest_satisfying(lambda rate: decoder.keeps_up(each_decoder(rate)))}
+    rates = {decode_role: largest_satisfying(lambda rate: decoder.keeps_up(load_per_decoder(rate)))}
     if layout.prefill and layout.split == "always":
-        rates["prefill"] = prefills
-        if transfer_s := request.prompts.tokens * layout.worker_profile("prefill", profile).overheads.transfer_s:
-            rates["link"] = min(layout.prefill, others) / transfer_s
-    pool = min(reversed(rates), key=rates.__getitem__)
-    fullest = each_decoder(rates[role])
-    step_s = min(tpot_s, layout.worker_profile(role, profile).pp * decoder.period_s(fullest))
-    return ThroughputBound(rates[pool], pool, step_s, pool == role and decoder.is_short_of_slots(fullest))
+        rates["prefill"] = prefill_rate
+        transfer_s = prompts.tokens * layout.worker_profile("prefill", profile).overheads.transfer_s
+        if transfer_s:
+            rates["link"] = min(layout.prefill, num_decoders) / transfer_s
+    bottleneck = min(reversed(rates), key=rates.__getitem__)
+
+    full_load = load_per_decoder(rates[decode_role])
+    num_stages = layout.worker_profile(decode_role, profile).pp
+    return ThroughputBound(
+        rate=rates[bottleneck],
+        bottleneck=bottleneck,
+        step_s=min(tpot_s, num_stages * decoder.period_s(full_load)),
+        kv_is_full=bottleneck == decode_role and decoder.is_short_of_slots(full_load),
+    )
+
+
+def _capacity(layout: Layout, role: str, profile: Profile, tpot_s: float) -> WorkerCapacity:
+    """A pipeline is treated as one of its stages, with that stage's share of the streams and of the TPOT."""
+    config = layout.scheduler_config(role, profile)
+    worker = layout.worker_profile(role, profile)
+    others_busy = 1.0 if len(layout.roles) > 1 else 0.0
+
+    def step_s(work: StepWork) -> float:
+        return worker.step.of(work) * profile.crowding.factor(work, others_busy) / worker.pp
+
+    max_num_seqs = max(1, config.max_num_seqs // worker.pp)
+    kv_slots = max(1, worker.sizes.blocks * config.block_size // worker.pp)
+    return WorkerCapacity(step_s, config.batch_tokens, config.mixed_tokens, max_num_seqs, kv_slots, tpot_s / worker.pp)

@@ -1,4 +1,4 @@
-"""Makes workloads: from a scenario's few numbers, or from a trace."""
+"""Makes a workload, from a scenario's few numbers or from a trace."""
 
 import itertools
 import math
@@ -9,22 +9,26 @@ from pathlib import Path
 from statistics import fmean
 from typing import Literal
 
-from pool_tuner.workloads.traces import HASH_BLOCK_TOKENS, Row, Trace
+from pool_tuner.workloads.traces.trace import HASH_BLOCK_TOKENS, Row, Trace
 from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
 from serving_core.errors import SetupError
 
 Scenario = Literal["serving", "latency", "throughput", "shared-prefix", "chat"]
 
-_REQUESTS = {"latency": 10, "throughput": 64}
-_USUAL_REQUESTS, _USUAL_RATE = 100, 1.0
+_SCENARIO_REQUESTS = {"latency": 10, "throughput": 64}
+_DEFAULT_REQUESTS = 100
+_DEFAULT_RATE = 1.0
+_LINES_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class WorkloadSpec:
+    """What the user asked for, from which `make_workload` makes the requests."""
+
     scenario: Scenario = "serving"
     input_len: int = 512
     output_len: int = 128
-    length_spread: float = 0.0  # lengths are uniform within this share of the mean, either way
+    length_spread: float = 0.0  # lengths are uniform within this fraction of the mean, either way
     prefix_len: int | None = None
     prefixes: int = 4
     turns: int = 4
@@ -39,142 +43,175 @@ class WorkloadSpec:
     requests: int | None = None
     seed: int = 0
 
+    @property
+    def has_timed_trace(self) -> bool:
+        return self.trace is not None and self.trace.timed
+
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Requests that were asked for and are not sent, and how the others were read."""
+    """The requests that were asked for and will not be sent, and how the trace was read."""
 
     too_long: int = 0
     too_long_lines: Sequence[int] = field(default=(), repr=False)
+    max_request_tokens: int | None = None
     empty_lines: Sequence[int] = field(default=(), repr=False)
-    room: int | None = None
     beyond_the_trace: int = 0
-    reading: Sequence[str] = ()
+    trace_notes: Sequence[str] = ()
 
     def notes(self) -> list[str]:
-        notes = list(self.reading)
+        notes = list(self.trace_notes)
         if self.too_long:
             notes.append(
-                f"Requests left out, as prompt and answer exceed the model's {self.room:,} tokens: {self.too_long:,}"
-                f"{_lines(self.too_long_lines)}. --input-scale and --output-scale shorten them."
+                f"Requests left out, as prompt and answer exceed the model's {self.max_request_tokens:,} tokens: "
+                f"{self.too_long:,}{_list_lines(self.too_long_lines)}. --input-scale and --output-scale shorten them."
             )
         if self.empty_lines:
             count = len(self.empty_lines)
-            notes.append(f"Rows left out, as a token count is 0 or missing: {count:,}{_lines(self.empty_lines)}.")
+            notes.append(f"Rows left out, as a token count is 0 or missing: {count:,}{_list_lines(self.empty_lines)}.")
         if self.beyond_the_trace:
             notes.append(f"The trace has {self.beyond_the_trace:,} rows fewer than --requests asks for.")
         return notes
 
 
-def make_workload(recipe: WorkloadSpec, room: int | None) -> tuple[Workload, LeftOut]:
-    """`room`: the most tokens of prompt and answer. Longer requests are left out, and the rest keep their times."""
-    rng, trace = random.Random(recipe.seed), recipe.trace
-    if trace:
-        rows = trace.rows[: recipe.requests]
-        sessions, lines = list(_replayed(rows, recipe)), [row.line for row in rows]
-    else:
-        sessions, lines = list(_invented(recipe, rng)), []
-    concurrency = recipe.concurrency or (1 if recipe.scenario == "latency" else None)
-    at_once = recipe.rate == math.inf or (not recipe.rate and (concurrency or recipe.scenario == "throughput"))
-    workload = Workload(tuple(sessions), concurrency, recipe.think_s)
-    if at_once:
-        workload = timed(workload, itertools.repeat(0.0))
-    elif not (trace and trace.timed and (workload.rate or not recipe.rate)):
-        shape, arrivals = recipe.burstiness, random.Random(f"arrivals {recipe.seed}")
-        gaps = (arrivals.gammavariate(shape, 1) for _ in itertools.count())
-        workload = timed(workload, itertools.accumulate(gaps, initial=0.0)).at_rate(recipe.rate or _USUAL_RATE)
-    elif recipe.rate:
-        workload = workload.at_rate(recipe.rate)
+def make_workload(spec: WorkloadSpec, max_request_tokens: int | None) -> tuple[Workload, LeftOut]:
+    """Requests whose prompt and answer exceed `max_request_tokens` are left out, and the rest keep their times."""
+    rows = spec.trace.rows[: spec.requests] if spec.trace else ()
+    sessions = _replayed_sessions(rows, spec) if spec.trace else _synthetic_sessions(spec)
+    concurrency = spec.concurrency or (1 if spec.scenario == "latency" else None)
+    whole = _set_arrivals(Workload(tuple(sessions), concurrency, spec.think_s), spec)
 
-    def fits(call: Turn) -> bool:
-        return room is None or call.input_len + call.output_len <= room
-
-    kept = [Session(session.at_s, tuple(itertools.takewhile(fits, session.turns))) for session in workload.sessions]
-    too_long = workload.requests - sum(len(session.turns) for session in kept)
-    if too_long == workload.requests:
-        shortest = min(call.input_len + call.output_len for call in workload.turns())
+    cut = [_cut_to_fit(session, max_request_tokens) for session in whole.sessions]
+    kept = [session for session in cut if session.turns]
+    if not kept:
+        shortest = min(turn.input_len + turn.output_len for turn in whole.turns())
         raise SetupError(
-            f"All {too_long:,} requests are too long: the shortest has {shortest:,} tokens of prompt and answer, and "
-            f"the model takes {room:,}. Shorten them, as with --input-scale and --output-scale."
+            f"All {whole.requests:,} requests are too long: the shortest has {shortest:,} tokens of prompt and answer, "
+            f"and the model takes {max_request_tokens:,}. Shorten them, as with --input-scale and --output-scale."
         )
-    lost = sorted(line for line, session in zip(lines, kept, strict=False) if not session.turns)
-    first_s = next(session.at_s for session in kept if session.turns)
-    workload = replace(workload, sessions=tuple(Session(v.at_s - first_s, v.turns) for v in kept if v.turns))
-    beyond = max(0, (recipe.requests or 0) - len(trace.rows)) if trace else 0
-    return workload, LeftOut(
-        too_long, lost, trace.empty_lines if trace else (), room, beyond, trace.notes if trace else ()
-    )
+    workload = replace(whole, sessions=tuple(Session(each.at_s - kept[0].at_s, each.turns) for each in kept))
+
+    too_long_lines = sorted(row.line for row, session in zip(rows, cut, strict=False) if not session.turns)
+    left_out = LeftOut(whole.requests - workload.requests, too_long_lines, max_request_tokens)
+    if spec.trace:
+        left_out = replace(
+            left_out,
+            empty_lines=spec.trace.empty_lines,
+            beyond_the_trace=max(0, (spec.requests or 0) - len(spec.trace.rows)),
+            trace_notes=spec.trace.notes,
+        )
+    return workload, left_out
 
 
-def describe_workload(recipe: WorkloadSpec, workload: Workload, trace_path: Path | None) -> str:
-    """In a sentence or two, for someone who has not seen the command."""
-    inputs = [call.input_len for call in workload.turns()]
-    outputs = [call.output_len for call in workload.turns()]
-    source = f"{workload.requests:,} requests of {trace_path.name}" if trace_path else f"the {recipe.scenario} scenario"
-    text = f"Workload: {source}, with prompts of {_lengths(inputs)} and answers of {_lengths(outputs)}."
-    if (recipe.input_scale, recipe.output_scale) != (1, 1):
-        text += f" That is after scaling them by {recipe.input_scale:g} and {recipe.output_scale:g}."
+def describe_workload(spec: WorkloadSpec, workload: Workload, trace_path: Path | None) -> str:
+    """A sentence or two, for someone who has not seen the command."""
+    input_lens = [turn.input_len for turn in workload.turns()]
+    output_lens = [turn.output_len for turn in workload.turns()]
+    source = f"{workload.requests:,} requests of {trace_path.name}" if trace_path else f"the {spec.scenario} scenario"
+    text = f"Workload: {source}, with prompts of {_describe(input_lens)} and answers of {_describe(output_lens)}."
+    if spec.input_scale != 1 or spec.output_scale != 1:
+        text += f" That is after scaling them by {spec.input_scale:g} and {spec.output_scale:g}."
     if workload.shares_prefixes:
-        text += f" A cache could supply {1 - sum(workload.fresh_tokens()) / sum(inputs):.0%} of the prompts' tokens."
-    if recipe.trace and recipe.trace.timed:
+        hit_rate = 1 - sum(workload.uncached_tokens()) / sum(input_lens)
+        text += f" A cache could supply {hit_rate:.0%} of the prompts' tokens."
+    if spec.has_timed_trace:
         return f"{text} Arrivals follow the trace's pattern."
-    pattern = "Poisson" if recipe.burstiness == 1 else f"burstiness {recipe.burstiness:g}"
+    pattern = "Poisson" if spec.burstiness == 1 else f"burstiness {spec.burstiness:g}"
     return f"{text} Arrivals are random ({pattern})."
 
 
-def _lengths(lengths: Sequence[int]) -> str:
-    if min(lengths) == max(lengths):
-        return f"{lengths[0]:,} tokens"
-    return f"{min(lengths):,} to {max(lengths):,} tokens (mean {fmean(lengths):,.0f})"
+def _synthetic_sessions(spec: WorkloadSpec) -> Iterator[Session]:
+    is_chat = spec.scenario == "chat"
+    prefix_len = spec.prefix_len or 0
+    if spec.scenario == "shared-prefix" and spec.prefix_len is None:
+        prefix_len = spec.input_len * 3 // 4
+    message_len = spec.input_len if is_chat else spec.input_len - prefix_len
+    if message_len < 1:
+        raise SetupError(
+            f"--prefix-len is {prefix_len}, which leaves nothing of --input-len {spec.input_len}. Lower it."
+        )
+
+    rng = random.Random(spec.seed)
+    names = itertools.count(spec.prefixes)  # the names below this are the shared prefixes'
+
+    def new_segment(mean_len: int, scale: float) -> PromptSegment:
+        spread = 1 + spec.length_spread * rng.uniform(-1, 1)
+        return PromptSegment(next(names), _scaled(mean_len, scale * spread))
+
+    turns_per_session = spec.turns if is_chat else 1
+    remaining = spec.requests or _SCENARIO_REQUESTS.get(spec.scenario, _DEFAULT_REQUESTS)
+    while remaining:
+        prefix = PromptSegment(rng.randrange(spec.prefixes), _scaled(prefix_len, spec.input_scale))
+        history = [prefix] if prefix_len else []
+        turns = []
+        for _ in range(min(remaining, turns_per_session)):
+            history.append(new_segment(message_len, spec.input_scale))
+            answer = new_segment(spec.output_len, spec.output_scale)
+            turns.append(Turn(tuple(history), answer))
+            history.append(answer)
+        remaining -= len(turns)
+        yield Session(0.0, tuple(turns))
 
 
-def timed(workload: Workload, times: Iterator[float]) -> Workload:
-    sessions = (Session(at_s, session.turns) for session, at_s in zip(workload.sessions, times, strict=False))
-    return replace(workload, sessions=tuple(sessions))
-
-
-def _invented(recipe: WorkloadSpec, rng: random.Random) -> Iterator[Session]:
-    names, left = itertools.count(recipe.prefixes), recipe.requests or _REQUESTS.get(recipe.scenario, _USUAL_REQUESTS)
-    chat, shared = recipe.scenario == "chat", recipe.prefix_len or 0
-    if recipe.scenario == "shared-prefix" and recipe.prefix_len is None:
-        shared = recipe.input_len * 3 // 4
-    own = recipe.input_len if chat else recipe.input_len - shared
-    if own < 1:
-        raise SetupError(f"--prefix-len is {shared}, which leaves nothing of --input-len {recipe.input_len}. Lower it.")
-
-    def span(mean: int, scale: float) -> PromptSegment:
-        return PromptSegment(next(names), _scaled(mean, scale * (1 + recipe.length_spread * rng.uniform(-1, 1))))
-
-    while left:
-        prefix = PromptSegment(rng.randrange(recipe.prefixes), _scaled(shared, recipe.input_scale))
-        history, calls = [prefix] if shared else [], []
-        for _ in range(min(left, recipe.turns if chat else 1)):
-            history += [span(own, recipe.input_scale), span(recipe.output_len, recipe.output_scale)]
-            calls.append(Turn(tuple(history[:-1]), history[-1]))
-        left -= len(calls)
-        yield Session(0.0, tuple(calls))
-
-
-def _replayed(rows: Sequence[Row], recipe: WorkloadSpec) -> Iterator[Session]:
-    names, hashed = itertools.count(), dict[int, int]()
+def _replayed_sessions(rows: Sequence[Row], spec: WorkloadSpec) -> Iterator[Session]:
+    """A session for each row. Its prompt has a segment for each hash id, and one of its own for the rest."""
+    names = itertools.count()
+    name_of_hash_id: dict[int, int] = {}
     for row in rows:
-        length, prompt, start = _scaled(row.input_len, recipe.input_scale), [], 0
-        for index, hash_id in enumerate(row.hash_ids, 1):
-            if (end := min(length, round(index * HASH_BLOCK_TOKENS * recipe.input_scale))) > start:
-                if hash_id not in hashed:
-                    hashed[hash_id] = next(names)
-                prompt.append(PromptSegment(hashed[hash_id], end - start))
+        input_len = _scaled(row.input_len, spec.input_scale)
+        prompt = []
+        start = 0
+        for num_blocks, hash_id in enumerate(row.hash_ids, 1):
+            end = min(input_len, round(num_blocks * HASH_BLOCK_TOKENS * spec.input_scale))
+            if end > start:
+                if hash_id not in name_of_hash_id:
+                    name_of_hash_id[hash_id] = next(names)
+                prompt.append(PromptSegment(name_of_hash_id[hash_id], end - start))
                 start = end
-        if start < length:
-            prompt.append(PromptSegment(next(names), length - start))
-        answer = PromptSegment(next(names), _scaled(row.output_len, recipe.output_scale))
-        yield Session(row.at_s * recipe.time_scale, (Turn(tuple(prompt), answer),))
+        if start < input_len:
+            prompt.append(PromptSegment(next(names), input_len - start))
+        answer = PromptSegment(next(names), _scaled(row.output_len, spec.output_scale))
+        yield Session(row.at_s * spec.time_scale, (Turn(tuple(prompt), answer),))
+
+
+def _set_arrivals(workload: Workload, spec: WorkloadSpec) -> Workload:
+    """Requests come all at once, or in the trace's own pattern, or at random."""
+    closed_loop = workload.concurrency or spec.scenario == "throughput"
+    if spec.rate == math.inf or (closed_loop and not spec.rate):
+        return workload.at_times(itertools.repeat(0.0))
+    if spec.has_timed_trace:
+        if not spec.rate:
+            return workload
+        if workload.rate:  # a trace whose times are all equal has no pattern to stretch
+            return workload.at_rate(spec.rate)
+    rng = random.Random(f"arrivals {spec.seed}")
+    gaps_s = (rng.gammavariate(spec.burstiness, 1) for _ in itertools.count())
+    return workload.at_times(itertools.accumulate(gaps_s, initial=0.0)).at_rate(spec.rate or _DEFAULT_RATE)
+
+
+def _cut_to_fit(session: Session, max_request_tokens: int | None) -> Session:
+    """The session up to its first request that is too long."""
+    if max_request_tokens is None:
+        return session
+    turns = itertools.takewhile(lambda turn: turn.input_len + turn.output_len <= max_request_tokens, session.turns)
+    return Session(session.at_s, tuple(turns))
 
 
 def _scaled(length: int, scale: float) -> int:
     return max(1, round(length * scale))
 
 
-def _lines(lines: Sequence[int]) -> str:
-    shown = ", ".join(map(str, lines[:5])) + ", ..." * (len(lines) > 5)
-    return f" (line{'s' * (len(lines) > 1)} {shown})" if lines else ""
+def _describe(lengths: Sequence[int]) -> str:
+    if min(lengths) == max(lengths):
+        return f"{lengths[0]:,} tokens"
+    return f"{min(lengths):,} to {max(lengths):,} tokens (mean {fmean(lengths):,.0f})"
+
+
+def _list_lines(lines: Sequence[int]) -> str:
+    if not lines:
+        return ""
+    if len(lines) == 1:
+        return f" (line {lines[0]})"
+    shown = ", ".join(map(str, lines[:_LINES_SHOWN]))
+    more = ", ..." if len(lines) > _LINES_SHOWN else ""
+    return f" (lines {shown}{more})"

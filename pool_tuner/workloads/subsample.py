@@ -1,55 +1,88 @@
-"""A short workload that stands for a long one."""
+"""Takes a short workload that stands for a long one."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from pool_tuner.workloads.scenarios import timed
 from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
 
-_SLICE = 16  # visits in a row. More would keep more of a burst, and less of the variety.
+_SLICE_SESSIONS = 16  # in a row. More would keep more of a burst, and less of the variety.
 _TRIES = 64
 _QUANTILES = (0.25, 0.5, 0.75, 0.85, 0.88, 0.9, 0.92, 0.95)  # dense where attainment is decided
 
 
-def sample(whole: Workload, requests: int, warm_up: float = 0.0) -> Workload:
-    """About so many requests that are like `whole`: short slices from across it, or else copies that share nothing.
+class _Choice(NamedTuple):
+    """A session of the whole workload. Each copy of it has its own prompts, which the others do not share."""
 
-    The first `warm_up` of them are a sample of their own, so that the rest is like the whole without them.
+    copy: int
+    position: int
+
+
+def subsample(whole: Workload, requests: int, warm_up: float = 0.0) -> Workload:
+    """About `requests` requests that are like `whole`: short slices from across it, or copies if it is too short.
+
+    The first `warm_up` fraction is a sample of its own, so that the rest is like the whole without it.
     """
-    wanted = max(2, round(requests * len(whole.sessions) / whole.requests))
-    sessions, count, lead = whole.sessions, len(whole.sessions), int(warm_up * wanted)
-    picks = [(-1 - lap, index) for lap, index in _picks(sessions, lead)] + _picks(sessions, wanted - lead)
-    mean_gap_s = sessions[-1].at_s / max(1, count - 1) or 1.0
-    gaps = [sessions[index].at_s - sessions[index - 1].at_s if index else mean_gap_s for _, index in picks[1:]]
-    # What many visits share, such as a system prompt, goes on being shared.
-    firsts = [session.turns[0].prompt[0].name for session in sessions]
-    common = {name for name, same in itertools.groupby(sorted(firsts)) if len(list(same)) > max(1, count // 20)}
-    names = 1 + max(span.name for call in whole.turns() for span in (*call.prompt, call.answer))
+    num_sessions = max(2, round(requests * len(whole.sessions) / whole.requests))
+    num_warm_up = int(warm_up * num_sessions)
+    choices = [_Choice(-1 - copy, position) for copy, position in _choose(whole.sessions, num_warm_up)]
+    choices += _choose(whole.sessions, num_sessions - num_warm_up)
 
-    def copied(call: Turn, lap: int) -> Turn:
-        *prompt, answer = (
-            span if span.name in common else PromptSegment(span.name + lap * names, span.length)
-            for span in (*call.prompt, call.answer)
-        )
-        return Turn(tuple(prompt), answer)
-
-    chosen = (Session(0, tuple(copied(call, lap) for call in sessions[index].turns)) for lap, index in picks)
-    times = itertools.accumulate(gaps if any(gaps) else [1.0] * len(gaps), initial=0.0)
-    return timed(replace(whole, sessions=tuple(chosen)), times)
+    sample = replace(whole, sessions=_copy_sessions(whole, choices))
+    return sample.at_times(itertools.accumulate(_gaps_s(whole.sessions, choices), initial=0.0))
 
 
-def _picks(sessions: Sequence[Session], wanted: int) -> list[tuple[int, int]]:
-    """Laps and indices. Of some evenly spaced sets of slices, it takes the one whose lengths are most like all."""
+def _choose(sessions: Sequence[Session], wanted: int) -> list[_Choice]:
+    """Of several evenly spaced sets of slices, take the one whose lengths are most like those of all sessions."""
     if not 0 < wanted < len(sessions):
-        return [divmod(index, len(sessions)) for index in range(wanted)]
+        return [_Choice(*divmod(index, len(sessions))) for index in range(wanted)]
+
+    # A session's features: whether each length is above each quantile, and each length over its mean.
     lengths = np.array([(session.turns[-1].input_len, session.turns[-1].output_len) for session in sessions])
-    traits = np.column_stack([lengths > bound for bound in np.quantile(lengths, _QUANTILES, axis=0)])
-    traits = np.column_stack([traits, lengths / lengths.mean(axis=0)])
-    order, slices, skipped = np.arange(wanted), -(-wanted // _SLICE), len(sessions) - wanted
-    tries = (order + ((order // _SLICE + (n + 0.5) / _TRIES) * skipped / slices).astype(int) for n in range(_TRIES))
-    usual = traits.mean(axis=0)
-    best = min(tries, key=lambda indices: float(np.square(traits[indices].mean(axis=0) - usual).sum()))
-    return [(0, int(index)) for index in best]
+    above_quantiles = [lengths > bound for bound in np.quantile(lengths, _QUANTILES, axis=0)]
+    features = np.column_stack([*above_quantiles, lengths / lengths.mean(axis=0)])
+    mean_features = features.mean(axis=0)
+
+    ranks = np.arange(wanted)
+    num_slices = -(-wanted // _SLICE_SESSIONS)
+    num_skipped = len(sessions) - wanted
+    tries = []
+    for attempt in range(_TRIES):
+        skipped_before = (ranks // _SLICE_SESSIONS + (attempt + 0.5) / _TRIES) * num_skipped / num_slices
+        tries.append(ranks + skipped_before.astype(int))
+    best = min(tries, key=lambda positions: float(np.square(features[positions].mean(axis=0) - mean_features).sum()))
+    return [_Choice(0, int(position)) for position in best]
+
+
+def _copy_sessions(whole: Workload, choices: Sequence[_Choice]) -> tuple[Session, ...]:
+    """A prefix that many sessions share, such as a system prompt, stays shared among the copies."""
+    first_segments = Counter(session.turns[0].prompt[0].name for session in whole.sessions)
+    common = {name for name, count in first_segments.items() if count > max(1, len(whole.sessions) // 20)}
+    num_names = 1 + max(segment.name for turn in whole.turns() for segment in turn.segments)
+
+    def copy_segment(segment: PromptSegment, copy: int) -> PromptSegment:
+        if segment.name in common:
+            return segment
+        return PromptSegment(segment.name + copy * num_names, segment.length)
+
+    def copy_turn(turn: Turn, copy: int) -> Turn:
+        prompt = tuple(copy_segment(segment, copy) for segment in turn.prompt)
+        return Turn(prompt, copy_segment(turn.answer, copy))
+
+    return tuple(
+        Session(0, tuple(copy_turn(turn, copy) for turn in whole.sessions[position].turns))
+        for copy, position in choices
+    )
+
+
+def _gaps_s(sessions: Sequence[Session], choices: Sequence[_Choice]) -> list[float]:
+    """The time before each chosen session but the first, as it was in the whole workload."""
+    mean_gap_s = sessions[-1].at_s / max(1, len(sessions) - 1) or 1.0
+    gaps_s = [
+        sessions[position].at_s - sessions[position - 1].at_s if position else mean_gap_s for _, position in choices[1:]
+    ]
+    return gaps_s if any(gaps_s) else [1.0] * len(gaps_s)

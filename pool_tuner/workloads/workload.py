@@ -1,7 +1,7 @@
-"""Requests by their shape alone, for the load generator and the simulator alike."""
+"""Requests described by their shape alone, for the load generator and the simulator alike."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from serving_core.cost_model.capacity import StepWork
 
 
 class PromptSegment(NamedTuple):
-    """The first `length` tokens of an endless text. Spans of one name start alike, and others share nothing."""
+    """The first `length` tokens of an endless text. Segments of one name start alike, and others share nothing."""
 
     name: int
     length: int
@@ -17,21 +17,27 @@ class PromptSegment(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Turn:
+    """One request: its prompt, and the answer that it asks for."""
+
     prompt: tuple[PromptSegment, ...]
-    answer: PromptSegment  # the next turn's prompt may have it
+    answer: PromptSegment  # the next turn's prompt may contain it
 
     @property
     def input_len(self) -> int:
-        return sum(span.length for span in self.prompt)
+        return sum(segment.length for segment in self.prompt)
 
     @property
     def output_len(self) -> int:
         return self.answer.length
 
+    @property
+    def segments(self) -> tuple[PromptSegment, ...]:
+        return (*self.prompt, self.answer)
+
 
 @dataclass(frozen=True, slots=True)
 class Session:
-    """One user's calls. Each but the first waits for the answer before it."""
+    """One user's requests. Each but the first waits for the answer before it."""
 
     at_s: float
     turns: tuple[Turn, ...]
@@ -39,12 +45,14 @@ class Session:
 
 @dataclass(frozen=True)
 class Workload:
-    sessions: tuple[Session, ...]  # by time
-    concurrency: int | None = None  # a visit waits while so many others are under way
+    """The sessions to send, and when."""
+
+    sessions: tuple[Session, ...]  # sorted by time
+    concurrency: int | None = None  # a session waits while this many others are under way
     think_s: float = 0.0  # between an answer's end and the next turn
 
     def turns(self) -> Iterator[Turn]:
-        return (call for session in self.sessions for call in session.turns)
+        return (turn for session in self.sessions for turn in session.turns)
 
     @property
     def requests(self) -> int:
@@ -52,41 +60,58 @@ class Workload:
 
     @property
     def rate(self) -> float | None:
-        """Requests a second; None if they all come at once."""
-        if not self.sessions[-1].at_s:
+        """Requests a second, or None if they all come at once."""
+        duration_s = self.sessions[-1].at_s
+        if not duration_s:
             return None
-        return self.requests / self.sessions[-1].at_s * (len(self.sessions) - 1) / len(self.sessions)
+        num_gaps = len(self.sessions) - 1
+        return self.requests / duration_s * num_gaps / len(self.sessions)
 
     @property
     def shares_prefixes(self) -> bool:
-        return len({call.prompt[0].name for call in self.turns()}) < self.requests
+        return len({turn.prompt[0].name for turn in self.turns()}) < self.requests
 
     def at_rate(self, rate: float) -> "Workload":
         """The same pattern of arrivals, faster or slower."""
-        stretch = (self.rate or rate) / rate
-        return replace(
-            self, sessions=tuple(Session(session.at_s * stretch, session.turns) for session in self.sessions)
-        )
+        factor = (self.rate or rate) / rate
+        return self.at_times(session.at_s * factor for session in self.sessions)
 
-    def fresh_tokens(self) -> list[int]:
-        """Of each call's prompt, those that an unbounded cache would lack."""
-        seen, counts = dict[tuple[int, int, int], tuple[int, int]](), []  # by parent, start and name: id, length
-        for call in self.turns():
-            parent = start = cached = 0
-            for span in (*call.prompt, call.answer):
-                link, known = seen.get((parent, start, span.name)) or (len(seen) + 1, 0)
-                seen[parent, start, span.name] = link, max(known, span.length)
-                cached += min(known, span.length)
-                parent, start = link, start + span.length
-            counts.append(max(1, call.input_len - cached))
+    def at_times(self, times_s: Iterable[float]) -> "Workload":
+        """The same sessions, arriving at these times. `times_s` may be endless."""
+        sessions = (Session(at_s, session.turns) for session, at_s in zip(self.sessions, times_s, strict=False))
+        return replace(self, sessions=tuple(sessions))
+
+    def uncached_tokens(self) -> list[int]:
+        """For each request, the prompt tokens that an unbounded prefix cache would lack."""
+        # A tree of the segments seen so far: (parent node, start, name) -> (node, longest length).
+        seen: dict[tuple[int, int, int], tuple[int, int]] = {}
+        counts = []
+        for turn in self.turns():
+            parent = 0
+            start = 0
+            num_cached = 0
+            for segment in turn.segments:
+                key = (parent, start, segment.name)
+                node, known_len = seen.get(key) or (len(seen) + 1, 0)
+                seen[key] = (node, max(known_len, segment.length))
+                num_cached += min(known_len, segment.length)
+                parent = node
+                start += segment.length
+            counts.append(max(1, turn.input_len - num_cached))
         return counts
 
-    def works(self) -> Iterator[StepWork]:
-        """Of each call, with an unbounded cache."""
-        for call, fresh in zip(self.turns(), self.fresh_tokens(), strict=True):
-            length, steps = call.input_len, call.output_len - 1
-            yield StepWork(fresh + steps, fresh * (length - fresh / 2), steps * (length + steps / 2), steps)
+    def work_per_request(self) -> Iterator[StepWork]:
+        """The work of each request, with an unbounded prefix cache."""
+        for turn, num_uncached in zip(self.turns(), self.uncached_tokens(), strict=True):
+            input_len = turn.input_len
+            num_decodes = turn.output_len - 1
+            yield StepWork(
+                tokens=num_uncached + num_decodes,
+                prefill_qk_pairs=num_uncached * (input_len - num_uncached / 2),
+                decode_kv_tokens=num_decodes * (input_len + num_decodes / 2),
+                sampled_tokens=num_decodes,
+            )
 
     def mean_work(self) -> StepWork:
-        total = functools.reduce(StepWork.plus, self.works())
+        total = functools.reduce(StepWork.plus, self.work_per_request())
         return total.times(1 / self.requests)

@@ -9,7 +9,7 @@ import typer
 from typer.testing import CliRunner
 
 from baton.cli.main import app
-from baton.hardware import cpu as machine
+from baton.hardware import cpu
 from serving_core.errors import SetupError
 from tests.support.profiles import make_profile
 
@@ -17,7 +17,7 @@ from tests.support.profiles import make_profile
 @pytest.fixture(autouse=True)
 def in_a_folder_with_a_profile(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(machine, "default_threads", lambda cores: 1)  # which keeps the search in this process
+    monkeypatch.setattr(cpu, "default_threads", lambda cores: 1)  # which keeps the search in this process
     (tmp_path / "p.json").write_text(make_profile().model_dump_json())
 
 

@@ -9,7 +9,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from pool_tuner.bench.endpoint import Endpoint, connect
-from pool_tuner.bench.load import play
+from pool_tuner.bench.load import send_workload
+from pool_tuner.bench.sse import json_events
 from pool_tuner.report.results import summarize
 from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
 from serving_core.errors import SetupError
@@ -59,33 +60,33 @@ async def server(answer, first=None, key=None):
         yield str(running.make_url("")), bodies
 
 
-async def bench(url, recipe, **options):
-    async with connect(Endpoint(url, **options)) as (client, room):
-        assert room == 500
-        return await play(client, make_workload(recipe, room)[0])
+async def bench(url, spec, **options):
+    async with connect(Endpoint(url, **options)) as (client, max_model_len):
+        assert max_model_len == 500
+        return await send_workload(client, make_workload(spec, max_model_len)[0])
 
 
 @pytest.mark.parametrize("suffix", ["", "/", "/v1", "/v1/completions"])
 async def test_lengths_are_exact_and_a_turn_repeats_the_real_answer(suffix):
     async with server(like_vllm, key="k") as (url, bodies):
-        played = await bench(url + suffix, WorkloadSpec("chat", 10, 3, turns=2, think_s=0, requests=2), key="k")
+        measured = await bench(url + suffix, WorkloadSpec("chat", 10, 3, turns=2, think_s=0, requests=2), key="k")
     _, first, second = (body["prompt"] for body in bodies)
     assert second[:13] == [*first, 1000, 1001, 1002] and len(second) == 23
-    figures = summarize(played.run, SLO())
-    assert (figures["total_input_tokens"], figures["total_output_tokens"], len(played.run.gaps_s)) == (33, 6, 4)
+    figures = summarize(measured.run, SLO())
+    assert (figures["total_input_tokens"], figures["total_output_tokens"], len(measured.run.gaps_s)) == (33, 6, 4)
 
 
 async def test_a_server_with_only_openais_chat():
     async with server(strict_chat) as (url, bodies):
-        played = await bench(url, WorkloadSpec("chat", 10, 5, turns=2, think_s=0, requests=2))
+        measured = await bench(url, WorkloadSpec("chat", 10, 5, turns=2, think_s=0, requests=2))
     assert [message["role"] for message in bodies[-1]["messages"]] == ["user", "assistant", "user"]
     assert bodies[-1]["messages"][1]["content"] == "Hi!"
-    assert [(o.input_len, o.output_len) for o in played.run.outcomes] == [(77, 2)] * 2
-    assert (played.short, len(played.run.gaps_s)) == (2, 2)
+    assert [(o.input_len, o.output_len) for o in measured.run.outcomes] == [(77, 2)] * 2
+    assert (measured.num_short, len(measured.run.gaps_s)) == (2, 2)
 
 
-@pytest.mark.parametrize(("recipe", "together"), [({"rate": 1000}, 120), ({"concurrency": 3}, 3)])
-async def test_an_open_loop_does_not_wait_for_answers_and_a_closed_one_does(recipe, together):
+@pytest.mark.parametrize(("spec", "together"), [({"rate": 1000}, 120), ({"concurrency": 3}, 3)])
+async def test_an_open_loop_does_not_wait_for_answers_and_a_closed_one_does(spec, together):
     barrier, counts = asyncio.Barrier(together), [0]
 
     async def when_all_are_here(request, body):
@@ -95,8 +96,15 @@ async def test_an_open_loop_does_not_wait_for_answers_and_a_closed_one_does(reci
         return await like_vllm(request, body)
 
     async with server(when_all_are_here, like_vllm) as (url, _):
-        played = await bench(url, WorkloadSpec(input_len=4, output_len=2, requests=120, **recipe))
-    assert (len(played.run.completed), max(counts)) == (120, together)
+        measured = await bench(url, WorkloadSpec(input_len=4, output_len=2, requests=120, **spec))
+    assert (len(measured.run.completed), max(counts)) == (120, together)
+
+
+@pytest.mark.parametrize("chunk_bytes", [1, 7, 1000])
+def test_events_are_the_same_however_the_stream_is_cut(chunk_bytes):
+    data = ': ping\n\ndata: {"text": "a\u2028b"}\r\n\r\ndata:{"text": ""}\n\ndata: [DONE]\n\n'.encode()
+    chunks = [data[at : at + chunk_bytes] for at in range(0, len(data), chunk_bytes)]
+    assert list(json_events(chunks)) == [{"text": "a\u2028b"}, {"text": ""}]
 
 
 TOKEN = {"choices": [{"text": "a"}]}

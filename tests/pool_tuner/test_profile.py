@@ -7,7 +7,7 @@ import pytest
 
 from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
 from pool_tuner.profiling.profile import read_profile
-from pool_tuner.profiling.trials import Lone, TimedStep
+from pool_tuner.profiling.trials import SoloRequest, TimedStep
 from pool_tuner.report.results import Outcome, Stages
 from serving_core.cost_model.capacity import StepWork
 from serving_core.errors import SetupError
@@ -18,6 +18,13 @@ VERSION_1 = Path(__file__).with_name("profile_v1.json")  # as `baton profile` wr
 
 def test_a_profile_of_version_1_opens_whole():
     assert read_profile(VERSION_1).model_dump(mode="json", exclude_unset=True) == json.loads(VERSION_1.read_text())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_profile_opens_as_windows_saves_it(tmp_path, encoding):
+    path = tmp_path / "p.json"
+    path.write_text(VERSION_1.read_text(), encoding, newline="\r\n")
+    assert read_profile(path) == read_profile(VERSION_1)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +46,9 @@ def test_a_bad_profile_is_named(tmp_path, change, message):
 
 def test_noisy_steps_give_their_model_back():
     truth, rng = make_profile(attention_s=1e-6).step, random.Random(0)
-    mixes = [StepWork(n, n * (cached + n / 2), 0, 1) for n in (2, 8, 32, 64, 256) for cached in (0, 512)]
-    mixes += [StepWork(n, 0, n * context, n) for n in (1, 2, 4, 8, 16, 32, 128) for context in (16, 512)]
-    steps = [TimedStep(10 * n, truth.of(mix) * rng.gauss(1, 0.03), mix) for n, mix in enumerate(mixes * 20)]
+    works = [StepWork(n, n * (cached + n / 2), 0, 1) for n in (2, 8, 32, 64, 256) for cached in (0, 512)]
+    works += [StepWork(n, 0, n * context, n) for n in (1, 2, 4, 8, 16, 32, 128) for context in (16, 512)]
+    steps = [TimedStep(10 * n, truth.of(work) * rng.gauss(1, 0.03), work) for n, work in enumerate(works * 20)]
     steps[5] = steps[5]._replace(seconds=9)  # a hiccup
     model, error = fit_steps([steps])
     assert error < 0.03
@@ -49,14 +56,14 @@ def test_noisy_steps_give_their_model_back():
         assert model.of(unseen) == pytest.approx(truth.of(unseen), rel=0.05)
 
 
-def test_lone_requests_give_the_overheads_back():
-    lone = []
+def test_solo_requests_give_the_overheads_back():
+    requests = []
     for length, split in itertools.product((2, 16, 64, 128, 256, 300), (True, False)):
         ttft_s = 1 + 0.003 + 0.002 * split + 1e-6 * length + 0.5 * (length == 64)
         stages = Stages(0, 1, 0.001 + 1e-5 * (length if length <= 256 else length - 256), 0)
-        lone.append(Lone(Outcome(0, 2, "", ttft_s, length, 3, 0, stages, split), 1))
+        requests.append(SoloRequest(Outcome(0, 2, "", ttft_s, length, 3, 0, stages, split), 1))
     expected = {"request_s": 0.003, "prompt_token_s": 1e-6, "split_s": 0.002, "handoff_s": 0.001, "transfer_s": 1e-5}
-    assert fit_overheads(lone, make_profile().sizes).model_dump() == pytest.approx(expected)
+    assert fit_overheads(requests, make_profile().sizes).model_dump() == pytest.approx(expected)
 
 
 def test_crowding_is_relative_to_like_steps_alone():

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pool_tuner.workloads.traces import Row, Trace, read_trace
+from pool_tuner.workloads.traces.reader import read_trace
+from pool_tuner.workloads.traces.trace import Row, Trace
 from serving_core.errors import SetupError
 
 AZURE = """\
@@ -70,6 +71,15 @@ def test_mooncake(read):
 def test_mooncake_as_csv(read):
     text = 'timestamp,input_length,output_length,hash_ids\n0,600,5,"[0, 1]"\n1500,1100,9,0 2 3\n2000,4,4,\n'
     assert [(row.at_s, row.hash_ids) for row in read(text).rows] == [(0, (0, 1)), (1.5, (0, 2, 3)), (2, ())]
+
+
+@pytest.mark.parametrize("cell", ["(0, 10)", "0|10", "0;10", "[0.0, 10.0]", "000 010"])
+def test_hash_ids_as_other_programs_write_them(read, cell):
+    assert read(f'input_len,output_len,hash_ids\n600,5,"{cell}"\n').rows[0].hash_ids == (0, 10)
+
+
+def test_a_fraction_of_a_unix_time_is_exact(read):
+    assert offsets(read(with_times(["1700000000.000000001", "1700000000.100000002"]))) == [0, 0.100000001]
 
 
 def test_a_json_array_keeps_its_lines(read):
@@ -137,10 +147,10 @@ def test_a_gateways_log_gives_its_arrivals_and_says_from_which_column(read, form
 def test_columns_can_be_named(read):
     text = "request_time,a,b,input_len\n0,7,3,1\n2,9,5,1\n"
     lengths = {"input length": "A", "output length": "b"}
-    assert requests(read(text, named=lengths | {"time": "request_time"})) == [(0, 7, 3), (2, 9, 5)]
-    assert "no arrival times, with prompt lengths from 'a'" in read(text, named=lengths | {"time": "none"}).notes[0]
+    assert requests(read(text, chosen=lengths | {"time": "request_time"})) == [(0, 7, 3), (2, 9, 5)]
+    assert "no arrival times, with prompt lengths from 'a'" in read(text, chosen=lengths | {"time": "none"}).notes[0]
     with pytest.raises(SetupError, match=r"has no column 'when'\. Correct --time-column"):
-        read(text, named=lengths | {"time": "when"})
+        read(text, chosen=lengths | {"time": "when"})
 
 
 def test_a_vague_column_that_is_out_of_order_is_pointed_out(read):
@@ -179,6 +189,9 @@ SAVED = {
     .replace(" 00:", " 12:")
     .replace("0000,", " PM,", 2)
     .replace("0000,", " AM,"),
+    "go": AZURE.replace("0000,", " +0100 CET,"),
+    "javascript": re.sub(r"2023-11-(\d\d)", r"Nov \1 2023", AZURE).replace("0000,", " GMT+0100 (CET),"),
+    "full-width digits": AZURE.replace("310", "\uff13\uff11\uff10"),
     "offsets": AZURE.replace("0000,", "+00:00,", 2).replace("00:00:02.2500000", "01:00:02.25 GMT+1"),
 }
 
@@ -262,6 +275,12 @@ REFUSED = [
     (with_times([0, 3000], "timestamp,input_length,output_length\n"), "line 3: .*--time-unit s or ms"),
     (MOONCAKE.replace("1500", "1.5"), "line 2: '1.5' .*--time-unit s or ms"),
     (with_times(["15:46.7", "15:51.0"]), "line 2: '15:46.7' .* not a full date"),
+    (with_times(["Nov 16 18:15:46"]), "line 2: 'Nov 16 18:15:46' .* not a full date"),
+    (with_times(["2024-01-01 10:00:00", "now"]), "line 3: 'now' .* not a full date"),
+    (with_times(["2024-01-01 10:00:00", ""]), "line 3: '' .* not a full date"),
+    (with_times([0, "1e-99999999999999999999"]), "line 3: .* is not a time"),
+    (AZURE.encode("utf-16-le"), "line 1: .* neither UTF-8 nor UTF-16 with a byte order mark"),
+    ('input_len,output_len,note\n1,2,"open\n3,4,x\n5,6,"quoted"\n', "line 2: .*expected.* Close its quotes"),
     (with_times(["11/16/2023 18:15", "11/16/2023 18:16"]), "line 2: .* has no seconds"),
     (with_times(["13/01/2024 10:00:00", "01/14/2024 10:00:00"]), "line 3: .* in the order of"),
     (with_times(["23/11/16 10:00:00", "23/11/17 10:00:00"]), "line 3: .*--date-order"),
@@ -297,9 +316,11 @@ def test_a_path_that_is_no_file(tmp_path):
 def damaged(draw):
     sample = draw(st.sampled_from([BURSTGPT, MOONCAKE, *SAVED.values()]))
     data = sample.encode() if isinstance(sample, str) else sample
-    pieces = st.binary(max_size=3) | st.text('0123456789,.;:-+/e"[]{} \n', max_size=6).map(str.encode)
-    for at, cut, piece in draw(st.lists(st.tuples(st.integers(0, len(data)), st.integers(0, 6), pieces), max_size=3)):
-        data = data[:at] + piece + data[at + cut :]
+    insertions = st.binary(max_size=3) | st.text('0123456789,.;:-+/e"[]{} \n', max_size=6).map(str.encode)
+    for at, cut, insertion in draw(
+        st.lists(st.tuples(st.integers(0, len(data)), st.integers(0, 6), insertions), max_size=3)
+    ):
+        data = data[:at] + insertion + data[at + cut :]
     return data
 
 

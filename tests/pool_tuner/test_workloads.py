@@ -7,8 +7,8 @@ import pytest
 
 from pool_tuner.bench.content import Content
 from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
-from pool_tuner.workloads.subsample import sample
-from pool_tuner.workloads.traces import read_trace
+from pool_tuner.workloads.subsample import subsample
+from pool_tuner.workloads.traces.reader import read_trace
 from serving_core.errors import SetupError
 
 
@@ -39,7 +39,7 @@ def test_arrivals_have_their_rate_and_burstiness(burstiness):
 def test_a_seed_gives_one_workload():
     first, again, other = (made(length_spread=0.5, seed=seed) for seed in (1, 1, 2))
     assert first == again != other
-    assert 256 <= min(lengths := [call.input_len for call in first.turns()]) < 300 < 720 < max(lengths) <= 768
+    assert 256 <= min(lengths := [turn.input_len for turn in first.turns()]) < 300 < 720 < max(lengths) <= 768
 
 
 @pytest.mark.parametrize(
@@ -57,10 +57,10 @@ def test_closed_loops_have_no_arrival_times(fields, concurrency):
 
 
 def test_what_a_cache_could_save():
-    assert made(input_len=10, requests=3).fresh_tokens() == [10, 10, 10]
-    assert made("shared-prefix", 40, prefixes=1, requests=3).fresh_tokens() == [40, 10, 10]
+    assert made(input_len=10, requests=3).uncached_tokens() == [10, 10, 10]
+    assert made("shared-prefix", 40, prefixes=1, requests=3).uncached_tokens() == [40, 10, 10]
     chat = made("chat", 10, 5, turns=3, requests=4)
-    assert [call.input_len for call in chat.turns()] == [10, 25, 40, 10] and chat.fresh_tokens() == [10] * 4
+    assert [turn.input_len for turn in chat.turns()] == [10, 25, 40, 10] and chat.uncached_tokens() == [10] * 4
 
 
 @pytest.mark.parametrize("scale", [1, 0.25])
@@ -74,14 +74,14 @@ def test_mooncakes_hash_ids_become_shared_tokens(trace_of, scale):
     shared = int(1024 * scale)
     assert [len(first), len(second), len(third)] == [length * scale for length, _ in rows]
     assert first[:shared] == second[:shared] and first[: shared + 8] != second[: shared + 8] and first[:8] != third[:8]
-    assert times(workload) == [0, 1, 2] and workload.fresh_tokens() == [1200 * scale, 76 * scale, 600 * scale]
+    assert times(workload) == [0, 1, 2] and workload.uncached_tokens() == [1200 * scale, 76 * scale, 600 * scale]
 
 
 def test_a_traces_times_and_lengths_scale(trace_of):
     trace = trace_of("timestamp,input_len,output_len\n10,100,10\n11,200,20\n14,1,1\n")
     scaled = made(trace=trace, time_scale=0.5, input_scale=0.1, output_scale=2)
     assert times(scaled) == [0, 0.5, 2]
-    assert [(call.input_len, call.output_len) for call in scaled.turns()] == [(10, 20), (20, 40), (1, 2)]
+    assert [(turn.input_len, turn.output_len) for turn in scaled.turns()] == [(10, 20), (20, 40), (1, 2)]
     assert times(made(trace=trace, rate=1)) == [0, 0.5, 2]
     assert times(made(trace=trace, requests=2)) == [0, 1]
 
@@ -103,6 +103,6 @@ def test_a_chat_ends_where_it_outgrows_the_model():
 def test_a_sample_is_like_the_whole():
     whole = made("shared-prefix", 100, prefixes=1, length_spread=0.5, rate=4, requests=400)
     for requests in (100, 1000):
-        part = sample(whole, requests)
+        part = subsample(whole, requests)
         assert part.requests == requests and part.rate == pytest.approx(4, rel=0.2)
         assert part.mean_work() == pytest.approx(whole.mean_work(), rel=0.1)  # copies share the prefix, and no more

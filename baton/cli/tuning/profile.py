@@ -1,113 +1,200 @@
-"""`baton bench` and `baton profile`: the commands that time real requests."""
+"""`baton profile`: starts two workers, times their steps and transfers, and fits a profile to them."""
 
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import grpc
 import uvloop
+from rich.console import Console
 
 from baton.cli.tuning.files import check_outputs, write_output
+from baton.cli.tuning.settings import HardwareSettings
 from baton.cli.tuning.trial_cluster import TrialCluster, trial_cluster, workers_of
-from baton.hardware import cpu as machine
+from baton.hardware import cpu
 from baton.hardware.gpus import count_elsewhere, settle_device
 from baton.settings import EngineSettings, as_flags
 from pool_tuner.bench.endpoint import Endpoint, connect
 from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
-from pool_tuner.profiling.profile import Profile, Sizes
-from pool_tuner.profiling.trials import Trials
+from pool_tuner.profiling.profile import Profile, Sizes, read_profile
+from pool_tuner.profiling.trials import Timings, Trials
 from pool_tuner.report.terminal import make_console, number, plain
 from serving_core.cost_model.capacity import StepWork
 from serving_core.errors import SetupError
 from serving_core.sharding import ParallelConfig
 
-_LEAST_ROOM = 32
+UNFINISHED_NOTE = (
+    "The profile is unfinished: it rests on fewer steps, and may lack how busy workers slow each other, "
+    "so goodput may be too high. `baton profile` makes a whole one."
+)
+
+_MIN_REQUEST_TOKENS = 32
 _NOT_SIMULATED = {"speculate", "kv_offload_gb", "kv_offload_dir"}  # and so left off while profiling
-# A profile is data, and may come from anyone. So it cannot ask for a model's code to be run.
-KEPT_SETTINGS = {field.name for field in dataclasses.fields(EngineSettings)} - {
-    "trust_remote_code",
-    "threads",
-    "pipeline_batches",
-    *_NOT_SIMULATED,
-}
+# A profile is data, and may come from anyone, so it cannot ask for a model's code to be run.
+_NOT_SAVED = {"trust_remote_code", "threads", "pipeline_batches", *_NOT_SIMULATED}
+_SAVED_SETTINGS = {field.name for field in dataclasses.fields(EngineSettings)} - _NOT_SAVED
 
 
 def run_profile(
     model: str, out: Path, workers: int, seconds: float, engine: EngineSettings, degrees: Sequence[ParallelConfig]
 ) -> None:
-    """The file is written after each degree, so that one that fails does not lose the others."""
+    """The file is written after each degree of parallelism, so that one that fails does not lose the others."""
     check_outputs([out])
-    made: list[Profile] = []
+    profiles: list[Profile] = []
     for degree in sorted(set(degrees), key=lambda degree: (degree.ranks, degree.pp)):
-        made.append(make_profile(model, workers, seconds, engine, degree))
-        write_output(out, made[0].model_copy(update={"others": tuple(made[1:])}).model_dump_json(indent=2))
+        profiles.append(make_profile(model, workers, seconds, engine, degree))
+        save_profile(profiles[0].model_copy(update={"others": tuple(profiles[1:])}), out)
     make_console(soft_wrap=True).print(plain(f"Wrote {out}"))
 
 
 def make_profile(
     model: str, workers: int, seconds: float, engine: EngineSettings, degree: ParallelConfig = ParallelConfig()
 ) -> Profile:
-    console, (settled, gpus) = make_console(soft_wrap=True), settle_device(engine, count_elsewhere)
-    threads = engine.threads or max(1, machine.default_threads(machine.usable_cores()) // workers)
-    if 0 < len(gpus) < 2 * degree.ranks and not engine.kv_blocks:
-        console.print("Two workers share the GPUs here. Give --kv-blocks to simulate workers that have their own.")
-    if engine.speculate != "none" or engine.kv_offload_gb:
-        console.print("The simulator models neither --speculate nor --kv-offload-gb, so the profile is made without.")
-    flags = {name: value for name, value in dataclasses.asdict(settled).items() if name not in _NOT_SIMULATED}
-    flags |= {"prefill": 1, "decode": 1, "split": "always"}
-    flags |= {f"{role}_{name}": count for role in ("prefill", "decode") for name, count in vars(degree).items()}
-    flags |= {"pipeline_batches": 1}  # so that a step is timed through all stages, with no wait behind another
-    flags |= {} if gpus else {"threads": threads}
-    with console.status("Starting two workers") as status, trial_cluster(model, as_flags(flags)) as cluster:
-        status.update(f"Timing their steps and transfers, for about {seconds:g} s")
-        try:
-            made = uvloop.run(_profile(cluster, model, threads, seconds, engine))
-        except grpc.aio.AioRpcError as error:
-            raise SetupError(f"A worker was lost while it was being profiled ({error.details()}).") from None
-    step, sizes = made.step, made.sizes
-    streams, chunk = min(32, sizes.batch_size), sizes.batch_tokens
-    figures = {
-        "A step of one stream": step.of(StepWork(1, 0, 512, 1)),
-        f"A step of {streams} streams, 512 tokens each": step.of(StepWork(streams, 0, 512 * streams, streams)),
-        f"A prompt's first {chunk} tokens": step.of(StepWork(chunk, chunk**2 / 2)),
-        "A hand-off of as many": made.overheads.handoff_s + chunk * made.overheads.transfer_s,
-    }
-    console.print(plain(f"{made.describe()}; the fit is within {made.fit_error:.1%} of the steps timed, on average."))
-    console.print("\n".join(f"  {name}: {number(1e3 * seconds)} ms" for name, seconds in figures.items()))
-    slower = f"prompts {made.crowding.prompts:.0%} and streams {made.crowding.decodes:.0%} slower"
-    console.print(f"  Beside another busy worker: {slower}")
-    return made
+    return Profiler(model, workers, engine, degree).run(seconds)
 
 
-async def _profile(cluster: TrialCluster, model: str, threads: int, seconds: float, engine: EngineSettings) -> Profile:
-    async with connect(Endpoint(cluster.url)) as (client, _), workers_of(cluster, client.session) as workers:
-        worker = await workers.describe()
-        sizes = Sizes(
-            **{
-                name: worker[name]
-                for name in ("max_model_len", "block_size", "block_bytes", "batch_tokens", "mixed_tokens")
-            },
+def save_profile(profile: Profile, path: Path) -> None:
+    write_output(path, profile.model_dump_json(indent=2))
+
+
+def load_profile(path: Path) -> Profile:
+    """Read a profile, and refuse any engine setting that `baton profile` would not have saved."""
+    profile = read_profile(path)
+    unknown = sorted(profile.settings.keys() - _SAVED_SETTINGS)
+    if unknown:
+        raise SetupError(f"The profile {str(path)!r} has the setting {unknown[0][:80]!r}, which a profile cannot have.")
+    return profile
+
+
+def on_hardware(profile: Profile, hardware: HardwareSettings) -> Profile:
+    """The profile as it would be with the KV memory and the link that the flags give."""
+    if hardware.kv_blocks:
+        profile = profile.with_kv_blocks(hardware.kv_blocks)
+    if hardware.link_gbps:
+        profile = profile.with_link(hardware.link_gbps)
+    return profile
+
+
+class Profiler:
+    """Profiles a model at one degree of parallelism. After a Ctrl-C, it still has what was measured."""
+
+    def __init__(
+        self, model: str, workers: int, engine: EngineSettings, degree: ParallelConfig = ParallelConfig()
+    ) -> None:
+        """`workers` is how many workers, or their ranks, will share this machine's cores."""
+        self._model = model
+        self._engine = engine
+        self._degree = degree
+        self._threads = engine.threads or max(1, cpu.default_threads(cpu.usable_cores()) // workers)
+        self._worker: dict[str, Any] = {}  # the decode worker's entry in /cluster
+        self._timings = Timings()
+
+    def run(self, seconds: float) -> Profile:
+        console = make_console(soft_wrap=True)
+        flags = self._cluster_flags(console)
+        with console.status("Starting two workers") as status, trial_cluster(self._model, flags) as cluster:
+            status.update(f"Timing their steps and transfers, for about {seconds:g} s")
+            try:
+                uvloop.run(self._measure(cluster, seconds))
+            except grpc.aio.AioRpcError as error:
+                raise SetupError(f"A worker was lost while it was being profiled ({error.details()}).") from None
+        profile = self._fit()
+        _print_summary(profile, console)
+        return profile
+
+    def profile_so_far(self) -> Profile | None:
+        """None until every kind of step has been timed once, since a fit would have to guess the others."""
+        return self._fit() if self._timings.has_every_kind_of_step else None
+
+    def _cluster_flags(self, console: Console) -> list[str]:
+        engine = self._engine
+        settled, gpus = settle_device(engine, count_elsewhere)
+        if 0 < len(gpus) < 2 * self._degree.ranks and not engine.kv_blocks:
+            console.print("Two workers share the GPUs here. Give --kv-blocks to simulate workers that have their own.")
+        if engine.speculate != "none" or engine.kv_offload_gb:
+            console.print(
+                "The simulator models neither --speculate nor --kv-offload-gb, so the profile is made without."
+            )
+
+        flags = {name: value for name, value in dataclasses.asdict(settled).items() if name not in _NOT_SIMULATED}
+        for role in ("prefill", "decode"):
+            flags[role] = 1
+            flags[f"{role}_tp"] = self._degree.tp
+            flags[f"{role}_pp"] = self._degree.pp
+        flags["split"] = "always"
+        flags["pipeline_batches"] = 1  # so that a step is timed through all stages, with no wait behind another
+        if not gpus:
+            flags["threads"] = self._threads
+        return as_flags(flags)
+
+    async def _measure(self, cluster: TrialCluster, seconds: float) -> None:
+        async with connect(Endpoint(cluster.url)) as (client, _), workers_of(cluster, client.session) as workers:
+            self._worker = await workers.describe()
+            sizes = self._sizes()
+            if sizes.max_request_tokens < _MIN_REQUEST_TOKENS or sizes.batch_tokens < 2:
+                raise SetupError(
+                    f"Profiling needs room for {_MIN_REQUEST_TOKENS} tokens, and a --max-batch-tokens of 2 or more."
+                )
+            trials = Trials(client, workers, sizes)
+            self._timings = trials.timings
+            await trials.run(seconds)
+
+    def _sizes(self) -> Sizes:
+        worker = self._worker
+        return Sizes(
+            max_model_len=worker["max_model_len"],
+            block_size=worker["block_size"],
             blocks=worker["blocks_total"],
+            block_bytes=worker["block_bytes"],
+            batch_tokens=worker["batch_tokens"],
             batch_size=worker["seats"],
-            waiting=engine.max_waiting,
-            hold_s=engine.hold_timeout,
+            mixed_tokens=worker["mixed_tokens"],
+            waiting=self._engine.max_waiting,
+            hold_s=self._engine.hold_timeout,
         )
-        if sizes.max_request_tokens < _LEAST_ROOM or sizes.batch_tokens < 2:
-            raise SetupError(f"Profiling needs room for {_LEAST_ROOM} tokens, and a --max-batch-tokens of 2 or more.")
-        timings = await Trials(client, workers, sizes).run(seconds)
-    step, fit_error = fit_steps(timings.steps)
-    given = dataclasses.asdict(engine).items() - dataclasses.asdict(EngineSettings()).items()
-    return Profile(
-        model=str(Path(model).resolve()) if Path(model).is_dir() else model,
-        device=worker["device"],
-        threads=threads,
-        tp=worker["tp"],
-        pp=worker["pp"],
-        transport=worker["transport"],
-        settings={name: value for name, value in sorted(given) if name in KEPT_SETTINGS},
-        sizes=sizes,
-        step=step,
-        overheads=fit_overheads(timings.lone, sizes),
-        crowding=fit_crowding(timings.apart, timings.together, step),
-        fit_error=fit_error,
+
+    def _fit(self) -> Profile:
+        timings = self._timings
+        sizes = self._sizes()
+        step, fit_error = fit_steps(timings.steps)
+        not_default = dataclasses.asdict(self._engine).items() - dataclasses.asdict(EngineSettings()).items()
+        folder = Path(self._model)
+        return Profile(
+            unfinished=not timings.finished,
+            model=str(folder.resolve()) if folder.is_dir() else self._model,
+            device=self._worker["device"],
+            threads=self._threads,
+            tp=self._worker["tp"],
+            pp=self._worker["pp"],
+            transport=self._worker["transport"],
+            settings={name: value for name, value in sorted(not_default) if name in _SAVED_SETTINGS},
+            sizes=sizes,
+            step=step,
+            overheads=fit_overheads(timings.solo_requests, sizes),
+            crowding=fit_crowding(timings.apart, timings.together, step),
+            fit_error=fit_error,
+        )
+
+
+def _print_summary(profile: Profile, console: Console) -> None:
+    streams = min(32, profile.sizes.batch_size)
+    chunk = profile.sizes.batch_tokens
+
+    def decode_step_s(count: int) -> float:
+        return profile.step.of(StepWork(tokens=count, decode_kv_tokens=512 * count, sampled_tokens=count))
+
+    times_s = {
+        "A step of one stream": decode_step_s(1),
+        f"A step of {streams} streams, 512 tokens each": decode_step_s(streams),
+        f"A prompt's first {chunk} tokens": profile.step.of(StepWork(tokens=chunk, prefill_qk_pairs=chunk**2 / 2)),
+        "A hand-off of as many": profile.overheads.handoff_s + chunk * profile.overheads.transfer_s,
+    }
+    fit = f"the fit is within {profile.fit_error:.1%} of the steps timed, on average"
+    console.print(plain(f"{profile.describe()}; {fit}."))
+    for name, seconds in times_s.items():
+        console.print(f"  {name}: {number(1e3 * seconds)} ms")
+    crowding = profile.crowding
+    console.print(
+        f"  Beside another busy worker: prompts {crowding.prompts:.0%} and streams {crowding.decodes:.0%} slower"
     )

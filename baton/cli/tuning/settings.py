@@ -8,7 +8,7 @@ import typer
 
 from baton.settings import flag
 
-_LONGEST = 1 << 24
+_MAX_TOKENS = 1 << 24
 
 
 def _scale(help: str) -> Any:
@@ -21,50 +21,79 @@ def _column(contents: str) -> Any:
 
 @dataclass(frozen=True)
 class WorkloadSettings:
+    """The requests to send or to simulate."""
+
     scenario: Annotated[
         Literal["serving", "latency", "throughput", "shared-prefix", "chat"],
-        flag("serving: at --rate. latency: one at a time. throughput: all at once. chat: conversations."),
+        flag(
+            "serving: at --rate. latency: one at a time. throughput: all at once. "
+            "shared-prefix: prompts that start alike. chat: multi-turn conversations."
+        ),
     ] = "serving"
     input_len: Annotated[
-        int | None, flag("Tokens in a prompt; in a chat, in a user's message.", min=1, max=_LONGEST, show_default="512")
+        int | None,
+        flag("Tokens in a prompt; in a chat, in a user's message.", min=1, max=_MAX_TOKENS, show_default="512"),
     ] = None
-    output_len: Annotated[int | None, flag("Tokens in an answer.", min=1, max=_LONGEST, show_default="128")] = None
-    length_spread: Annotated[float, flag("Lengths vary evenly by this share, either way.", min=0, max=1)] = 0.0
+    output_len: Annotated[int | None, flag("Tokens in an answer.", min=1, max=_MAX_TOKENS, show_default="128")] = None
+    length_spread: Annotated[
+        float, flag("Lengths vary uniformly by up to this fraction, either way.", min=0, max=1)
+    ] = 0.0
     prefix_len: Annotated[
         int | None,
-        flag("Tokens of a shared prefix or system prompt.", min=0, max=_LONGEST, show_default="shared-prefix: 3/4"),
+        flag(
+            "Tokens of a shared prefix or system prompt.",
+            min=0,
+            max=_MAX_TOKENS,
+            show_default="0; shared-prefix: 3/4 of the prompt",
+        ),
     ] = None
-    prefixes: Annotated[int, flag("How many such prefixes there are.", min=1, max=1 << 20)] = 4
+    prefixes: Annotated[int, flag("How many different shared prefixes there are.", min=1, max=1 << 20)] = 4
     turns: Annotated[int, flag("Requests in a chat.", min=1, max=1000)] = 4
     think_time: Annotated[float, flag("Seconds from an answer to a chat's next turn.", min=0, max=3600)] = 1.0
     trace: Annotated[
         Path | None, flag("Requests from a file: Azure, Mooncake, BurstGPT, CSV or JSON Lines.", metavar="FILE")
     ] = None
-    time_column: Annotated[str | None, _column("arrivals, or none to draw them at --rate")] = None
+    time_column: Annotated[str | None, _column("arrival times. none: draw arrivals at --rate")] = None
     input_column: Annotated[str | None, _column("prompt lengths")] = None
     output_column: Annotated[str | None, _column("answer lengths")] = None
     time_unit: Annotated[
-        Literal["auto", "s", "ms", "us", "ns", "days"], flag("Of a trace's times, where they are numbers.")
+        Literal["auto", "s", "ms", "us", "ns", "days"], flag("The unit of a trace's times, where they are numbers.")
     ] = "auto"
-    date_order: Annotated[Literal["auto", "dmy", "mdy"], flag("Of a trace's dates, such as 01/02/2024.")] = "auto"
+    date_order: Annotated[
+        Literal["auto", "dmy", "mdy"], flag("The order of day and month in a trace's dates, such as 01/02/2024.")
+    ] = "auto"
     time_scale: Annotated[float, _scale("Multiplies a trace's times: 0.5 is twice as fast.")] = 1.0
     input_scale: Annotated[float, _scale("Multiplies the prompts' lengths.")] = 1.0
     output_scale: Annotated[float, _scale("Multiplies the answers' lengths.")] = 1.0
     rate: Annotated[
-        float | None, flag("Requests a second; inf: all at once.", min=1e-6, show_default="the trace's own, or 1")
+        float | None,
+        flag(
+            "Requests a second, sent without waiting for answers. inf: all at once.",
+            min=1e-6,
+            show_default="the trace's own, or 1",
+        ),
     ] = None
     burstiness: Annotated[
-        float, flag("1: Poisson arrivals. Less is burstier, more is more even.", min=0.01, max=1e6)
+        float,
+        flag("Shape of the gamma distribution of arrivals. 1 is Poisson, and less is burstier.", min=0.01, max=1e6),
     ] = 1.0
-    concurrency: Annotated[int | None, flag("Most users at once. Without --rate, always so many.", min=1)] = None
+    concurrency: Annotated[int | None, flag("Most users at once. Without --rate, always that many.", min=1)] = None
     requests: Annotated[
-        int | None, flag("How many to send.", min=1, max=10_000_000, show_default="the whole trace, or up to 100")
+        int | None,
+        flag(
+            "How many requests to send. For tune, how many each simulation has.",
+            min=1,
+            max=10_000_000,
+            show_default="the whole trace, or up to 100",
+        ),
     ] = None
-    seed: Annotated[int, flag("Of the lengths and arrivals.")] = 0
+    seed: Annotated[int, flag("Seed of the lengths and arrival times.")] = 0
 
 
 @dataclass(frozen=True)
 class EndpointSettings:
+    """How `bench` talks to the server."""
+
     model: Annotated[str | None, flag("The name to ask for.", show_default="the first that the server lists")] = None
     api: Annotated[
         Literal["auto", "completions", "chat"], flag("The route. auto: completions, where the server has it.")
@@ -77,14 +106,18 @@ class EndpointSettings:
 
 @dataclass(frozen=True)
 class RunSettings:
+    """Whether `bench` or `simulate` searches for a rate, and where its results go."""
+
     find_rate: Annotated[
-        bool, typer.Option("--find-rate", help="Search for the highest rate at which 90% meet the targets.")
+        bool, typer.Option("--find-rate", help="Search for the highest rate at which 90% of requests meet the targets.")
     ] = False
-    json: Annotated[Path | None, flag("Write the figures here.", metavar="FILE")] = None
+    json: Annotated[Path | None, flag("Write the results to this file.", metavar="FILE")] = None
 
 
 @dataclass(frozen=True)
 class SimulatedLimits:
+    """Where the simulated workers' limits differ from those of the worker that was profiled."""
+
     max_batch_tokens: Annotated[int | None, flag("Token budget of a step.", min=1, show_default="the profile's")] = None
     max_batch_size: Annotated[
         int | None, flag("Most requests that a worker runs at once.", min=1, show_default="the profile's")
@@ -108,10 +141,20 @@ class HardwareSettings:
 
 @dataclass(frozen=True)
 class TuneSettings:
+    """What `tune` lays out, how long it searches, and where its results go."""
+
     workers: Annotated[int, flag("Devices to lay out: GPUs, or shares of a CPU as profiled.", min=1, max=1024)]
-    profile: Annotated[Path | None, flag("From `baton profile`.", metavar="FILE", show_default="made now")] = None
-    time_limit: Annotated[float, flag("Seconds to search for. Then the rest is estimated.", min=0)] = 40.0
-    verify: Annotated[bool, typer.Option("--verify", help="Run the winner for real, if it fits this machine.")] = False
-    verify_seconds: Annotated[float, flag("About how long to send it requests for.", min=0.1, max=86400)] = 90.0
-    report: Annotated[Path | None, flag("Write an HTML page here.", metavar="FILE")] = None
-    json: Annotated[Path | None, flag("Write the ranking here.", metavar="FILE")] = None
+    profile: Annotated[
+        Path | None, flag("A file that `baton profile` wrote.", metavar="FILE", show_default="profile MODEL first")
+    ] = None
+    time_limit: Annotated[
+        float, flag("Seconds to search for. The layouts that are left are then estimated.", min=0)
+    ] = 40.0
+    verify: Annotated[bool, typer.Option("--verify", help="Run the best layout for real, if it fits this machine.")] = (
+        False
+    )
+    verify_seconds: Annotated[
+        float, flag("About how many seconds --verify sends requests for.", min=0.1, max=86400)
+    ] = 90.0
+    report: Annotated[Path | None, flag("Write a self-contained HTML report to this file.", metavar="FILE")] = None
+    json: Annotated[Path | None, flag("Write the ranking to this file.", metavar="FILE")] = None

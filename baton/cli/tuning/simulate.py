@@ -1,17 +1,16 @@
-"""`baton simulate`."""
+"""`baton simulate`: predicts from a profile what `baton bench` would report."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 from pathlib import Path
 
-from baton import settings
-from baton.cli.tuning.files import check_outputs, read_recipe
-from baton.cli.tuning.profile import KEPT_SETTINGS
-from baton.cli.tuning.runs import Result, run_and_report
+from baton.cli.tuning.files import check_outputs, read_workload_spec
+from baton.cli.tuning.profile import UNFINISHED_NOTE, load_profile, on_hardware
+from baton.cli.tuning.runs import OnOutcome, RunResult, run_and_report
 from baton.cli.tuning.settings import HardwareSettings, RunSettings, SimulatedLimits, WorkloadSettings
+from baton.settings import Degrees, RoutingSettings, WorkerCounts
 from pool_tuner.layout import Layout
-from pool_tuner.profiling.profile import Profile, read_profile
-from pool_tuner.report.results import Outcome
+from pool_tuner.profiling.profile import Profile
 from pool_tuner.report.terminal import make_console, plain
 from pool_tuner.simulation.cluster import Simulation
 from pool_tuner.workloads.scenarios import make_workload
@@ -19,62 +18,82 @@ from pool_tuner.workloads.workload import Workload
 from serving_core.errors import SetupError
 from serving_core.sharding import ParallelConfig
 
-_MOST_WORKERS = 4096
+_MAX_WORKERS = 4096
+_RATIOS_SHOWN = 12
 
 
 def run_simulate(
-    path: Path,
-    counts: settings.WorkerCounts,
-    degrees: settings.Degrees,
+    profile_path: Path,
+    counts: WorkerCounts,
+    degrees: Degrees,
     limits: SimulatedLimits,
     hardware: HardwareSettings,
     load: WorkloadSettings,
-    routing: settings.RoutingSettings,
-    how: RunSettings,
+    routing: RoutingSettings,
+    run: RunSettings,
 ) -> None:
-    check_outputs([how.json], [path, load.trace])
-    if sum(count or 0 for count in dataclasses.astuple(counts)) > _MOST_WORKERS:
-        raise SetupError(f"At most {_MOST_WORKERS:,} workers can be simulated.")
-    profile, recipe, roles = _on(hardware, _read(path)), read_recipe(load), counts.roles()
-    if set(roles) <= {"prefill"}:
-        raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
-    prefill, decode, unified = roles.count("prefill"), roles.count("decode"), roles.count("unified")
-    layout = Layout(prefill, decode, unified, routing.split, **dataclasses.asdict(limits))
-    if decode and unified and degrees.of("decode") != degrees.of("unified"):
-        raise SetupError("Decode and unified workers are simulated at one degree. Give both the same.")
-    # With no degree given, it is the profile's first.
-    usual = {profile.degree} | ({ParallelConfig()} - set(profile.degrees))
-    given = degrees.of("prefill"), degrees.of("decode" if decode else "unified")
-    first, second = (None if each in usual else each for each in given)
-    layout = dataclasses.replace(layout, prefill_degree=first, decode_degree=second)
-    workload, left_out = make_workload(
-        recipe, min(layout.worker_profile(role, profile).sizes.max_request_tokens for role in set(roles))
-    )
-
-    def runner(workload: Workload, watch: Callable[[Outcome], object]) -> Result:
-        policy, most = routing.rebalancing(), routing.max_in_flight
-        result = Simulation(profile, layout, routing.targets(), policy, max_in_flight=most).run(workload, watch)
-        notes = ["Busy: " + ", ".join(f"{pool} {share:.0%}" for pool, share in result.busy.items())]
-        notes[0] += f". Preemptions: {result.preemptions:,}."
-        if routing.rebalance:
-            moves = [f"{prefill}:{decode} from {at_s:,.0f} s" for at_s, prefill, decode in result.pools]
-            notes.append(f"Prefill:decode was {', '.join(moves[:12])}{', ...' * (len(moves) > 12)}.")
-        extras = {"model_id": profile.model, "busy": result.busy, "preemptions": result.preemptions}
-        return Result(result.run, notes, extras | {"pools": result.pools})
+    check_outputs([run.json], [profile_path, load.trace])
+    if sum(count or 0 for count in dataclasses.astuple(counts)) > _MAX_WORKERS:
+        raise SetupError(f"At most {_MAX_WORKERS:,} workers can be simulated.")
+    profile = on_hardware(load_profile(profile_path), hardware)
+    spec = read_workload_spec(load)
+    layout = _layout(counts, degrees, limits, routing, profile)
+    workers = [layout.worker_profile(role, profile) for role in set(layout.roles)]
+    workload, left_out = make_workload(spec, min(worker.sizes.max_request_tokens for worker in workers))
 
     make_console(soft_wrap=True).print(plain(f"Simulating {layout.name}, with {profile.describe()}."))
-    run_and_report(runner, workload, recipe, left_out, routing.targets(), how)
+    runner = functools.partial(_simulate, profile, layout, routing)
+    run_and_report(runner, workload, spec, left_out, routing.targets(), run)
 
 
-def _read(path: Path) -> Profile:
-    profile = read_profile(path)
-    if unknown := sorted(profile.settings.keys() - KEPT_SETTINGS):
-        raise SetupError(f"The profile {str(path)!r} has the setting {unknown[0][:80]!r}, which a profile cannot have.")
-    return profile
+def _layout(
+    counts: WorkerCounts, degrees: Degrees, limits: SimulatedLimits, routing: RoutingSettings, profile: Profile
+) -> Layout:
+    roles = counts.roles()
+    if "decode" not in roles and "unified" not in roles:
+        raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
+    if "decode" in roles and "unified" in roles and degrees.of("decode") != degrees.of("unified"):
+        raise SetupError("Decode and unified workers are simulated at one degree. Give both the same.")
+    return Layout(
+        prefill=roles.count("prefill"),
+        decode=roles.count("decode"),
+        unified=roles.count("unified"),
+        split=routing.split,
+        max_batch_tokens=limits.max_batch_tokens,
+        max_batch_size=limits.max_batch_size,
+        max_mixed_tokens=limits.max_mixed_tokens,
+        prefill_degree=_unless_default(degrees.of("prefill"), profile),
+        decode_degree=_unless_default(degrees.of("decode" if "decode" in roles else "unified"), profile),
+    )
 
 
-def _on(hardware: HardwareSettings, profile: Profile) -> Profile:
-    if blocks := hardware.kv_blocks:
-        profile = profile.changed(lambda each: {"sizes": each.sizes.model_copy(update={"blocks": blocks})})
-        profile = profile.model_copy(update={"settings": profile.settings | {"kv_blocks": blocks}})
-    return profile.with_link(hardware.link_gbps) if hardware.link_gbps else profile
+def _unless_default(degree: ParallelConfig, profile: Profile) -> ParallelConfig | None:
+    """None for the profile's first degree. That is also what no flag means, if the profile has no single rank."""
+    is_first = degree == profile.degree
+    stands_for_first = degree == ParallelConfig() and degree not in profile.degrees
+    return None if is_first or stands_for_first else degree
+
+
+def _simulate(
+    profile: Profile, layout: Layout, routing: RoutingSettings, workload: Workload, on_outcome: OnOutcome
+) -> RunResult:
+    simulation = Simulation(
+        profile, layout, routing.targets(), routing.rebalancing(), max_in_flight=routing.max_in_flight
+    )
+    simulated = simulation.run(workload, on_outcome)
+
+    busy = ", ".join(f"{pool} {fraction:.0%}" for pool, fraction in simulated.busy.items())
+    notes = [f"Busy: {busy}. Preemptions: {simulated.preemptions:,}."]
+    if routing.rebalance:
+        ratios = [f"{prefill}:{decode} from {at_s:,.0f} s" for at_s, prefill, decode in simulated.pools]
+        more = ", ..." if len(ratios) > _RATIOS_SHOWN else ""
+        notes.append(f"Prefill:decode was {', '.join(ratios[:_RATIOS_SHOWN])}{more}.")
+    if profile.unfinished:
+        notes.append(UNFINISHED_NOTE)
+    extras = {
+        "model_id": profile.model,
+        "busy": simulated.busy,
+        "preemptions": simulated.preemptions,
+        "pools": simulated.pools,
+    }
+    return RunResult(simulated.run, notes, extras)

@@ -1,4 +1,4 @@
-"""A `baton up` of a command's own, on a free port, which ends with it."""
+"""Runs a private `baton up` on a free port, for as long as a command needs it."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels
 from serving_core.rpc.convert import step_work_from
 
-_GROUPS = (
+_SETTINGS_CLASSES = (
     settings.EngineSettings,
     settings.ProxySettings,
     settings.ClusterSettings,
@@ -31,16 +31,18 @@ _GROUPS = (
     settings.Degrees,
     settings.WorkerCounts,
 )
-# These describe the user's real cluster, which a trial must neither join nor take after.
-_VARIABLES = {
+# These describe the user's real cluster, which a trial must neither join nor copy.
+_REAL_CLUSTER_VARIABLES = {
     "BATON_REDIS",
     "VLLM_API_KEY",
-    *(f"BATON_{field.name.upper()}" for group in _GROUPS for field in dataclasses.fields(group)),
+    *(f"BATON_{field.name.upper()}" for group in _SETTINGS_CLASSES for field in dataclasses.fields(group)),
 }
 
 
 @dataclass(frozen=True)
 class TrialCluster:
+    """A running trial cluster."""
+
     url: str
     pid: int
     secret: str
@@ -49,44 +51,47 @@ class TrialCluster:
 @contextlib.contextmanager
 def trial_cluster(model: str, flags: Sequence[str]) -> Iterator[TrialCluster]:
     secret = secrets.token_hex(32)
-    env = {name: value for name, value in os.environ.items() if name not in _VARIABLES}
+    env = {name: value for name, value in os.environ.items() if name not in _REAL_CLUSTER_VARIABLES}
+    env["BATON_CLUSTER_SECRET"] = secret
     command = [sys.executable, "-P", "-m", "baton", "up", "--port=0", *flags, "--", model]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(
-            tethered(command), env=env | {"BATON_CLUSTER_SECRET": secret}, stdout=subprocess.PIPE, stderr=log, text=True
-        ) as process,
+        subprocess.Popen(tethered(command), env=env, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         try:
-            if not (url := next((line.split()[-1] for line in process.stdout or [] if line.startswith("Ready")), None)):
-                process.wait()
-                log.seek(0)
-                raise SetupError(
-                    (log.read().strip().splitlines() or ["`baton up` died."])[-1].removeprefix(ERROR_PREFIX)
-                )
-            yield TrialCluster(url, process.pid, secret)
+            for line in process.stdout or []:
+                if line.startswith("Ready"):
+                    yield TrialCluster(url=line.split()[-1], pid=process.pid, secret=secret)
+                    return
+            process.wait()
+            log.seek(0)
+            log_lines = log.read().strip().splitlines()
+            raise SetupError(log_lines[-1].removeprefix(ERROR_PREFIX) if log_lines else "`baton up` died.")
         finally:
             process.terminate()
 
 
-class Workers:
-    """A trial cluster's workers, as the profiler's subject."""
+class TrialWorkers:
+    """The profiler's access to a trial cluster's workers."""
 
     def __init__(self, url: str, session: aiohttp.ClientSession, channels: Channels) -> None:
-        self._url, self._session, self._channels = url, session, channels
+        self._url = url
+        self._session = session
+        self._channels = channels
         self._peers: list[pb.Peer] = []
 
     async def describe(self) -> dict[str, Any]:
-        """The first decode worker, as in /cluster."""
+        """The first decode worker's entry in /cluster. Call this before the other methods."""
         async with self._session.get(f"{self._url}/cluster") as response:
             workers = (await response.json())["workers"]
-        self._peers = self._peers or [pb.Peer(id=worker["id"], address=worker["address"]) for worker in workers]
+        self._peers = [pb.Peer(id=worker["id"], address=worker["address"]) for worker in workers]
         return next(worker for worker in workers if worker["role"] == "decode")
 
     async def take_steps(self) -> list[list[TimedStep]]:
         runs = []
         for peer in self._peers:
-            taken = await stubs.WorkerStub(self._channels.to(peer.id, peer.address)).TakeSteps(peer, timeout=30)
+            stub = stubs.WorkerStub(self._channels.to(peer.id, peer.address))
+            taken = await stub.TakeSteps(peer, timeout=30)
             runs.append([TimedStep(step.start_s, step.seconds, step_work_from(step.work)) for step in taken.steps])
         return runs
 
@@ -97,9 +102,9 @@ class Workers:
 
 
 @contextlib.asynccontextmanager
-async def workers_of(cluster: TrialCluster, session: aiohttp.ClientSession) -> AsyncIterator[Workers]:
+async def workers_of(cluster: TrialCluster, session: aiohttp.ClientSession) -> AsyncIterator[TrialWorkers]:
     channels = Channels(read_cluster_auth(settings.ClusterSettings(cluster.secret), serves=False))
     try:
-        yield Workers(cluster.url, session, channels)
+        yield TrialWorkers(cluster.url, session, channels)
     finally:
         await channels.close()

@@ -1,103 +1,123 @@
-"""From a file to its requests: text, then cells, then values."""
+"""Reads a trace file: bytes to text, text to a table of cells, and cells to requests."""
 
+import gzip
+import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from pool_tuner.report.terminal import number
-from pool_tuner.workloads.traces.arrivals import NO_TIMES, is_moment, is_vague
-from pool_tuner.workloads.traces.columns import Meaning, Named, Table
+import webencodings
+
+from pool_tuner.report.terminal import count_of, number
+from pool_tuner.workloads.traces.cells import find_decimal_mark, read_hash_ids, read_lengths
+from pool_tuner.workloads.traces.columns import Column, Table
 from pool_tuner.workloads.traces.csv_table import read_csv
-from pool_tuner.workloads.traces.dates import DateOrder
-from pool_tuner.workloads.traces.hash_ids import read_hash_ids
-from pool_tuner.workloads.traces.json_table import json_start, read_json
-from pool_tuner.workloads.traces.numbers import decimal_mark, read_lengths
-from pool_tuner.workloads.traces.problem import Problem
-from pool_tuner.workloads.traces.text import read_text
-from pool_tuner.workloads.traces.times import TimeUnit, read_times_ns
+from pool_tuner.workloads.traces.errors import TraceError
+from pool_tuner.workloads.traces.json_table import find_json_start, read_json
+from pool_tuner.workloads.traces.time_column import NO_TIMES, is_timestamp, may_name_a_duration
+from pool_tuner.workloads.traces.times import read_times_ns
+from pool_tuner.workloads.traces.trace import ChosenColumns, ColumnRole, DateOrder, Row, TimeUnit, Trace
 from serving_core.errors import SetupError
 
-
-@dataclass(frozen=True)
-class Row:
-    line: int  # in the file, from 1
-    at_s: float  # since the earliest row; 0.0 for all when the trace has no times
-    input_len: int  # >= 1
-    output_len: int  # >= 1
-    hash_ids: tuple[int, ...] = ()  # one id a 512-token block; equal ids share KV
-
-
-@dataclass(frozen=True)
-class Trace:
-    rows: tuple[Row, ...]  # sorted by time, stable; never empty
-    timed: bool  # False: the file has no time column
-    empty_lines: tuple[int, ...]  # rows with a length of 0 or none, as logs have for failures; not among `rows`
-    notes: tuple[str, ...] = field(default=(), compare=False)  # how it was read, for the user to check
+_GZIP_MAGIC = b"\x1f\x8b"
+_USES: dict[ColumnRole, str] = {
+    "time": "arrivals",
+    "input length": "prompt lengths",
+    "output length": "answer lengths",
+    "hash ids": "shared prefixes",
+}
 
 
 def read_trace(
-    path: Path, *, time_unit: TimeUnit = "auto", date_order: DateOrder = "auto", named: Named | None = None
+    path: Path, *, time_unit: TimeUnit = "auto", date_order: DateOrder = "auto", chosen: ChosenColumns | None = None
 ) -> Trace:
-    """Reads the file once, so it may be a pipe. What is wrong or ambiguous in it raises `SetupError`."""
+    """Read the file once, so it may be a pipe. Anything wrong or ambiguous in it raises `SetupError`."""
+    chosen = chosen or {}
     try:
-        return _trace(_table(read_text(path), named or {}), time_unit, date_order, "time" in (named or {}))
-    except Problem as problem:
-        raise SetupError(f"{path}, {problem}") from None
+        table = _read_table(_read_text(path), chosen)
+        return _read_requests(table, time_unit, date_order, chosen)
+    except TraceError as error:
+        raise SetupError(f"{path}, {error}") from None
     except MemoryError:
         raise SetupError(f"{path}: too large for this machine's memory. Give a part of it.") from None
 
 
-def _table(text: str, named: Named) -> Table:
-    start = json_start(text)
-    return read_csv(text, named) if start is None else read_json(text, start, named)
+def _read_text(path: Path) -> str:
+    """The file's text, with a bare line feed for every kind of line ending."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SetupError(f"{path}: cannot be read ({error.strerror}). Give the path of a trace file.") from None
+    if data.startswith(_GZIP_MAGIC):
+        try:
+            data = gzip.decompress(data)
+        except (OSError, EOFError, zlib.error) as error:
+            raise SetupError(f"{path}: the gzip data is damaged ({error}). Fetch or compress it again.") from None
+    # An undecodable byte is harmless in a title or an extra column, and fails as a value anywhere else.
+    text, _ = webencodings.decode(data, "utf-8", errors="replace")
+    if not text.strip():
+        raise TraceError(1, text, "is all that the file holds. Give a trace with at least one request.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _trace(table: Table, time_unit: TimeUnit, date_order: DateOrder, time_is_named: bool) -> Trace:
-    columns, mark = table.columns, decimal_mark(table)
+def _read_table(text: str, chosen: ChosenColumns) -> Table:
+    json_start = find_json_start(text)
+    if json_start is None:
+        return read_csv(text, chosen)
+    return read_json(text, json_start, chosen)
+
+
+def _read_requests(table: Table, time_unit: TimeUnit, date_order: DateOrder, chosen: ChosenColumns) -> Trace:
+    columns = table.columns
     lines = columns["input length"].lines
-    inputs = read_lengths(columns["input length"], mark)
-    outputs = read_lengths(columns["output length"], mark)
     timed = "time" in columns
-    times_ns = read_times_ns(table, mark, time_unit, date_order) if timed else [0] * len(lines)
-    hash_ids = read_hash_ids(columns["hash ids"], inputs) if "hash ids" in columns else [()] * len(lines)
 
-    kept = sorted((i for i in range(len(lines)) if inputs[i] and outputs[i]), key=times_ns.__getitem__)
+    decimal_mark = find_decimal_mark(table)
+    input_lens = read_lengths(columns["input length"], decimal_mark)
+    output_lens = read_lengths(columns["output length"], decimal_mark)
+    times_ns = [0] * len(lines)
+    if timed:
+        times_ns = read_times_ns(table, decimal_mark, time_unit, date_order)
+    hash_ids: list[tuple[int, ...]] = [()] * len(lines)
+    if "hash ids" in columns:
+        hash_ids = read_hash_ids(columns["hash ids"], input_lens)
+
+    kept = []
+    empty_lines = list(table.failed_lines)
+    for index, line in enumerate(lines):
+        if input_lens[index] and output_lens[index]:
+            kept.append(index)
+        else:
+            empty_lines.append(line)
     if not kept:
-        column = columns["output length" if inputs[0] else "input length"]
-        complaint = "leaves this request empty, and no other has both input and output. Give a trace with some."
-        raise column.problem(lines[0], column.cells[0], complaint)
-    start_ns = times_ns[kept[0]]
-    rows = tuple(Row(lines[i], (times_ns[i] - start_ns) / 10**9, inputs[i], outputs[i], hash_ids[i]) for i in kept)
-    empty_lines = [line for i, line in enumerate(lines) if not (inputs[i] and outputs[i])]
-    notes = [_describe(table, rows)]
-    if timed and not time_is_named and _may_be_durations(table, times_ns):
-        notes.append(
-            f"The times in {_name(table, 'time')} are not in order. If they are durations, name the arrivals with "
-            f"--time-column, or give --time-column {NO_TIMES}."
+        column = columns["output length" if input_lens[0] else "input length"]
+        raise column.error(
+            0, "leaves this request empty, and no other has both input and output. Give a trace with some."
         )
-    return Trace(rows, timed, tuple(sorted([*empty_lines, *table.uncounted_lines])), tuple(notes))
+    kept.sort(key=times_ns.__getitem__)
+    start_ns = times_ns[kept[0]]
+    rows = tuple(
+        Row(lines[i], (times_ns[i] - start_ns) / 10**9, input_lens[i], output_lens[i], hash_ids[i]) for i in kept
+    )
+
+    notes = [_describe(table, rows)]
+    if timed and "time" not in chosen and _may_be_durations(columns["time"], times_ns):
+        notes.append(
+            f"The times in {columns['time'].quoted_name} are not in order. If they are durations, "
+            f"name the arrivals with --time-column, or give --time-column {NO_TIMES}."
+        )
+    return Trace(rows, timed, tuple(sorted(empty_lines)), tuple(notes))
 
 
 def _describe(table: Table, rows: Sequence[Row]) -> str:
-    uses: dict[Meaning, str] = {
-        "time": "arrivals",
-        "input length": "prompt lengths",
-        "output length": "answer lengths",
-        "hash ids": "shared prefixes",
-    }
-    columns = ", ".join(f"{use} from {_name(table, each)}" for each, use in uses.items() if each in table.columns)
-    requests = f"{len(rows):,} request{'s' * (len(rows) > 1)}"
-    if "time" not in table.columns:
-        return f"The trace has {requests} and no arrival times, with {columns}."
-    return f"The trace has {requests} over {number(rows[-1].at_s)} s, with {columns}."
+    columns = table.columns
+    sources = ", ".join(f"{use} from {columns[role].quoted_name}" for role, use in _USES.items() if role in columns)
+    requests = count_of(len(rows), "request")
+    if "time" not in columns:
+        return f"The trace has {requests} and no arrival times, with {sources}."
+    return f"The trace has {requests} over {number(rows[-1].at_s)} s, with {sources}."
 
 
-def _name(table: Table, meaning: Meaning) -> str:
-    return repr(table.columns[meaning].name.strip()[:40])
-
-
-def _may_be_durations(table: Table, times_ns: Sequence[int]) -> bool:
-    column = table.columns["time"]
+def _may_be_durations(column: Column, times_ns: Sequence[int]) -> bool:
     in_order = all(earlier <= later for earlier, later in pairwise(times_ns))
-    return is_vague(column.name) and not is_moment(column.cells[0]) and not in_order
+    return may_name_a_duration(column.name) and not is_timestamp(column.cells[0]) and not in_order

@@ -1,0 +1,229 @@
+"""Turns a column's cells into numbers, dates or hash ids.
+
+pandas and `json` do the parsing. The code here respells what they would refuse or misread, and checks their results.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import date
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pool_tuner.workloads.traces.columns import Column, Table
+from pool_tuner.workloads.traces.trace import HASH_BLOCK_TOKENS
+
+_MAX_TOKENS = 20_000_000  # above any model's context
+_MAX_TIME = 1e20
+_MAX_NUMBER_CHARS = 40
+_MAX_DATE_CHARS = 80
+
+_SWAP_MARKS = str.maketrans(".,", ",.")
+_THOUSANDS = re.compile(r"^[+-]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?!\d)")
+_SEPARATOR = re.compile(r"[,\s'\u2019]")
+_HUGE_EXPONENT = re.compile(r"[eE][+-]?\d{4}")
+_NON_ASCII_DIGIT = re.compile(r"(?![0-9])\d")
+
+NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:])")  # 01/02/2024
+_MINUTES_AND_SECONDS = re.compile(r"(?<=\d):([0-5]\d):([0-5]\d)(?:[.,](\d{1,6})\d*)?(?![\d:])")
+_TIME_OF_DAY = re.compile(r"\d\d?:[\d:.]+")
+_RESPELLINGS = [
+    (re.compile(r"^(\d\d)/([A-Za-z]{3})/(\d{4}):"), r"\1 \2 \3 "),  # an access log's 02/Mar/2026:09:00:00
+    (re.compile(r"(?<=\d)_(?=\d)"), " "),
+    (re.compile(r"(?:UTC|GMT)(?=[+-])"), ""),  # pandas reads GMT+1 as POSIX does, an hour behind
+    (re.compile(r"(?<=[+-]\d{4}) [A-Z]{3,5}$"), ""),  # Go's +0100 CET
+]
+
+_ID_SEPARATORS = re.compile(r"[\s,;|]+")
+_ID_PADDING = re.compile(r"\.0+\b|(?<![\d.])0+(?=\d)")  # of 7.0 and of 007
+
+
+def is_number(cell: str) -> bool:
+    return any(np.isfinite(_to_floats([cell], mark)[0]) for mark in ".,")
+
+
+def find_decimal_mark(table: Table) -> str:
+    """The file's one decimal mark, from the first cell that only one mark explains.
+
+    "0,5" settles it, and so does "1.234" as a length, which must be whole. "1.234" as a time does not.
+    """
+    doubt = None
+    for role in ("time", "input length", "output length"):
+        column = table.columns.get(role)
+        if not column or not is_number(column.cells[0]):
+            continue
+        # A format that wrote 1 as "1.000" would leave no length bare.
+        has_bare_numbers = any(map(str.isdecimal, column.cells))
+        marked = [index for index, cell in enumerate(column.cells) if "." in cell or "," in cell]
+        readings = {mark: _to_floats([column.cells[index] for index in marked], mark) for mark in ".,"}
+        for at, index in enumerate(marked):
+            cell = column.cells[index]
+            possible = [mark for mark in ".," if np.isfinite(readings[mark][at])]
+            if not possible:
+                continue  # reported when the column is read
+            if len(possible) == 1:
+                return possible[0]
+            if table.comma_separated and "," not in cell:
+                return "."
+            own_mark, other_mark = ".," if "." in cell else ",."
+            if role != "time" and (readings[own_mark][at] % 1 or has_bare_numbers):
+                return other_mark
+            doubt = doubt or column.error(
+                index,
+                f"may be {_respell_number(cell, own_mark)} or {_respell_number(cell, other_mark)}, and no other cell "
+                "tells which. Save the file with decimal points, commas between cells and no thousands separators.",
+            )
+    if doubt:
+        raise doubt
+    return "."
+
+
+def read_lengths(column: Column, decimal_mark: str) -> list[int]:
+    values = _to_floats(column.cells, decimal_mark)
+    valid = (values >= 0) & (values <= _MAX_TOKENS) & (values == np.floor(values))
+    _require(valid, column, decimal_mark, f"is not a whole number of tokens from 0 to {_MAX_TOKENS:,}")
+    return list(values.astype(np.int64).tolist())
+
+
+def read_numeric_times(column: Column, decimal_mark: str) -> list[Decimal]:
+    """Exact values, since a float cannot hold a Unix time in nanoseconds."""
+    valid = np.abs(_to_floats(column.cells, decimal_mark)) < _MAX_TIME
+    _require(valid, column, decimal_mark, f"is not a time like that on line {column.lines[0]}")
+    return [Decimal(_respell_number(cell, decimal_mark)) for cell in column.cells]
+
+
+def read_dates_ns(column: Column, order: str) -> list[int]:
+    """Nanoseconds since the first row. `order`, such as "dmy", is how to read a date like 01/02/2024."""
+    # Parsing a date that is not ISO 8601 is slow, so pandas sees each hour once, and the rest is added to it.
+    hours_us: dict[str, int] = {}
+    has_offset: set[bool] = set()
+    times_us = []
+    for index, cell in enumerate(column.cells):
+        hour, past_the_hour_us = _split_at_the_hour(cell)
+        if hour not in hours_us:
+            timestamp = _read_timestamp(column, index, hour, order)
+            has_offset.add(timestamp.tzinfo is not None)
+            if len(has_offset) > 1:
+                first = f"the time on line {column.lines[0]}"
+                raise column.error(index, f"and {first} do not both have a UTC offset. Give all one, or none.")
+            hours_us[hour] = int(timestamp.as_unit("us").asm8.astype(np.int64))
+        times_us.append(hours_us[hour] + past_the_hour_us)
+    return [1000 * (time_us - times_us[0]) for time_us in times_us]
+
+
+def read_hash_ids(column: Column, input_lens: Sequence[int]) -> list[tuple[int, ...]]:
+    """The ids by which a trace says which prompts share a prefix."""
+    rows = []
+    for index, input_len in enumerate(input_lens):
+        try:
+            ids = _to_ids(column.cells[index])
+        except (ValueError, RecursionError):
+            complaint = "is not a list of whole numbers. Write it as [0, 1, 2], or leave it out."
+            raise column.error(index, complaint) from None
+        # Fewer ids describe a prefix, and one more may be a block of output. Yet more mean smaller blocks.
+        num_blocks = -(-input_len // HASH_BLOCK_TOKENS)
+        if input_len and len(ids) > num_blocks + 1:
+            raise column.error(
+                index,
+                f"has {len(ids)} ids for {input_len} tokens, which are {num_blocks} block(s) of {HASH_BLOCK_TOKENS}. "
+                "Give one id a block of that size, or remove the column.",
+            )
+        rows.append(ids)
+    return rows
+
+
+def _to_floats(cells: Sequence[str], decimal_mark: str) -> NDArray[np.float64]:
+    """NaN for a cell that is not a number."""
+    texts = np.array([_respell_number(cell, decimal_mark) for cell in cells], dtype=object)
+    return np.asarray(pd.to_numeric(texts, errors="coerce"), dtype=np.float64)
+
+
+def _respell_number(cell: str, decimal_mark: str) -> str:
+    """With a decimal point and no thousands separators. Empty if it is too long to be a number."""
+    cell = cell.strip()
+    if len(cell) > _MAX_NUMBER_CHARS:
+        return ""
+    if cell.isascii() and cell.isdigit():
+        return cell
+    if _HUGE_EXPONENT.search(cell):
+        return ""
+    if decimal_mark == ",":
+        cell = cell.translate(_SWAP_MARKS)
+    cell = _NON_ASCII_DIGIT.sub(lambda digit: str(int(digit[0])), cell)
+    return _THOUSANDS.sub(lambda whole_part: _SEPARATOR.sub("", whole_part[0]), cell)
+
+
+def _require(valid: NDArray[np.bool_], column: Column, decimal_mark: str, complaint: str) -> None:
+    """Raise for the first cell that is not valid."""
+    if valid.all():
+        return
+    index = int(valid.argmin())
+    cell = column.cells[index]
+    if is_number(cell) and re.search("[.,]", cell):  # it might be right in a file with the other mark
+        complaint += f" (this file's decimal mark is {decimal_mark!r})"
+    raise column.error(index, f"{complaint}. Correct it, or remove the row.")
+
+
+def _split_at_the_hour(cell: str) -> tuple[str, int]:
+    """The same text with no minutes or seconds, and those in microseconds."""
+    match = _MINUTES_AND_SECONDS.search(cell)
+    if not match:
+        return cell, 0
+    minutes, seconds, fraction = match.groups("")
+    past_the_hour_us = (60 * int(minutes) + int(seconds)) * 10**6 + int(fraction.ljust(6, "0"))
+    return f"{cell[: match.start()]}:00:00{cell[match.end() :]}", past_the_hour_us
+
+
+def _read_timestamp(column: Column, index: int, text: str, order: str) -> pd.Timestamp:
+    try:
+        return _to_timestamp(text.strip().strip("[]"), order)
+    except (ValueError, ArithmeticError):
+        in_order = " in the order of --date-order or of the rows above" if NUMERIC_DATE.search(text) else ""
+        raise column.error(
+            index,
+            f"is not a full date and time{in_order}. "
+            "Write it as 2023-11-16 18:15:46.68 (any zone as +01:00), or give every time as a number.",
+        ) from None
+
+
+def _to_timestamp(text: str, order: str) -> pd.Timestamp:
+    if len(text) > _MAX_DATE_CHARS:
+        raise ValueError(text)
+    for pattern, replacement in _RESPELLINGS:
+        text = pattern.sub(replacement, text)
+    # pandas takes `dayfirst` as a hint that any one row may overrule, so the order is applied here.
+    text = NUMERIC_DATE.sub(lambda match: _as_iso_date(match, order), text)
+    timestamp = pd.Timestamp(text)  # raises for a zone such as CST, which stands for several
+    if pd.isna(timestamp):
+        raise ValueError(text)
+    # pandas fills in a missing year or day, so both must be written in the text.
+    date_text = _TIME_OF_DAY.sub(" ", text)
+    year = f"{timestamp.year % 100:02}"
+    if timestamp.year == 1 or year not in date_text or str(timestamp.day) not in date_text:
+        raise ValueError(text)
+    return timestamp
+
+
+def _as_iso_date(match: re.Match[str], order: str) -> str:
+    parts = dict(zip(order, match.group(1, 3, 4), strict=True))
+    if len(parts["y"]) == 1:
+        raise ValueError(match[0])
+    century = 2000 if len(parts["y"]) == 2 else 0
+    return date(century + int(parts["y"]), int(parts["m"]), int(parts["d"])).isoformat()
+
+
+def _to_ids(cell: str) -> tuple[int, ...]:
+    """From a JSON list, or from the same numbers as a CSV cell may hold them: "(0, 1)", "0 1" or "0|1"."""
+    text = cell.strip()
+    if text == "null":
+        return ()
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1]
+    text = _ID_SEPARATORS.sub(",", _ID_PADDING.sub("", text)).strip(",")
+    ids = tuple(json.loads(f"[{text}]"))
+    if any(type(each) is not int for each in ids):
+        raise ValueError(cell)
+    return ids
