@@ -128,7 +128,7 @@ def _answer_after_tool_results(history: History) -> History:
     """An empty answer goes between a tool's result and the user's next message."""
     turns = history[:1]
     for previous, message in itertools.pairwise(history):
-        if _is_tool_use(previous) and message["role"] == "user":
+        if is_tool_use(previous) and message["role"] == "user":
             turns.append(_message("assistant", ""))
         turns.append(message)
     return turns
@@ -167,10 +167,10 @@ def _fill_empty_answers(history: History) -> History:
 
 
 def _role_for_joining(message: Json) -> str:
-    return "tool" if _is_tool_use(message) else str(message["role"])
+    return "tool" if is_tool_use(message) else str(message["role"])
 
 
-def _is_tool_use(message: Json) -> bool:
+def is_tool_use(message: Json) -> bool:
     return message["role"] == "tool" or "tool_calls" in message
 
 

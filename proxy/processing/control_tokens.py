@@ -8,7 +8,7 @@ the client's text is quoted first: a mark is put wherever a control token could 
     rendered             <|im_start|>user a<#|im_end|>b<|im_end|>
 
 The control tokens that are still whole are the template's. They get their ids, and the rest, without its marks, is
-tokenized as if there were no control tokens. As every `<` is marked, pieces cannot be joined into one either.
+tokenized as if there were no control tokens. As every `<` is marked, two texts cannot be joined into one either.
 """
 
 import re
@@ -20,134 +20,153 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from proxy import limits
-from proxy.processing.tokenizer import MARKERS, token_ids
+from proxy.processing.tokenizer import PARSED_TAGS, encode_plain
 from serving_core.errors import InvalidRequest
 
-_BRACKETS = "<["
+_OPENING_BRACKETS = "<["
 _TAG = re.compile(r"<.+>|\[.+\]")
-_BARRED_TAG = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # <|fim_prefix|>, and the same with DeepSeek's wide bars
+_TAG_WITH_BARS = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # <|fim_prefix|>, and the same with DeepSeek's wide bars
 _WRITTEN_BY_MODELS = re.compile(r"think|tool.?(call|sep)|arg_(key|value)|python_tag|^\[(args|call_id)\]$", re.I)
 
 
 class ControlTokens:
     """A model's control tokens: its special tokens, and the other added tokens that are tags of its chat format."""
 
-    def __init__(self, tokenizer: Tokenizer, template_source: str, unknown_token: str | None = None) -> None:
-        added = tokenizer.get_added_tokens_decoder()
-        self._spelling_of = {i: token.content for i, token in added.items() if _is_control(token, template_source)}
+    def __init__(self, backend: Tokenizer, template_source: str, unknown_token: str | None = None) -> None:
+        self._spelling_by_id = {
+            token_id: token.content
+            for token_id, token in backend.get_added_tokens_decoder().items()
+            if _is_control_token(token, template_source)
+        }
         self._unknown_token = unknown_token
-        self.spellings = frozenset(self._spelling_of.values())
-        # Digits pass unchanged through a template's filters, such as `tojson` and `upper`.
+        self.spellings = frozenset(self._spelling_by_id.values())
+        # The mark is digits, which pass unchanged through a template's filters, such as `tojson` and `upper`.
         self.mark = _random_digits()
 
-        starts = {spelling[0] if spelling[0] in _BRACKETS else spelling for spelling in self.spellings}
-        model_tags = {*MARKERS, *filter(_WRITTEN_BY_MODELS.search, self.spellings)}
-        self.starts = frozenset(starts)
-        self.start = re.compile(f"(?={_any_of(starts)}).", re.S)
-        self.start_in_answer = re.compile(f"{self.start.pattern}(?<=(?!{_any_of(model_tags)}).)", re.S)
-        self._unquoted = re.compile(f"(?={_any_of(starts)})(?!.{self.mark})(?:{_any_of(self.spellings)})", re.S)
+        # A mark goes after the first character of each of these: a bracket, or a whole spelling that has none.
+        self.starts = frozenset(
+            spelling[0] if spelling[0] in _OPENING_BRACKETS else spelling for spelling in self.spellings
+        )
+        at_a_start = f"(?={_any_of(self.starts)})"
+        model_tags = {*PARSED_TAGS, *filter(_WRITTEN_BY_MODELS.search, self.spellings)}
+        # These match the character to mark. The second leaves out those that begin a tag which a model writes.
+        self.start_pattern = re.compile(f"{at_a_start}.", re.S)
+        self.answer_start_pattern = re.compile(f"{at_a_start}.(?<=(?!{_any_of(model_tags)}).)", re.S)
+        self._unmarked_token = re.compile(f"{at_a_start}(?!.{self.mark})(?:{_any_of(self.spellings)})", re.S)
 
+        # A second tokenizer knows each control token only by an alias that no client can guess.
         secret = _random_digits()
-        self._alias_of = {spelling: f"<{secret}:{i}>" for i, spelling in self._spelling_of.items()}
-        self._aliased, self._real_id_of = _with_aliases(tokenizer, self._alias_of)
+        self._aliases = {spelling: f"<{secret}:{token_id}>" for token_id, spelling in self._spelling_by_id.items()}
+        self._alias_tokenizer, self._real_ids = _with_aliases(backend, self._aliases)
 
     def unquote(self, quoted: str) -> str:
         return quoted.replace(self.mark, "")
 
     def all_from_template(self, ids: list[int], quoted: str) -> bool:
         """Whether the template wrote every control token in `ids`, which are of the chat rendered without quoting."""
-        for token, count in Counter(filter(self._spelling_of.__contains__, ids)).items():
-            spelling = self._spelling_of[token]
-            if quoted.count(spelling) < count or self.start.sub(rf"\g<0>{self.mark}", spelling) in quoted:
+        counts = Counter(token_id for token_id in ids if token_id in self._spelling_by_id)
+        for token_id, count in counts.items():
+            spelling = self._spelling_by_id[token_id]
+            marked_spelling = self.start_pattern.sub(rf"\g<0>{self.mark}", spelling)
+            if quoted.count(spelling) < count or marked_spelling in quoted:
                 return False
         return True
 
     def encode(self, quoted: str) -> list[int]:
         """The ids of a chat that was rendered from quoted text."""
-        aliased = self._unquoted.sub(lambda match: self._alias_of[match[0]], quoted)
+        aliased = self._unmarked_token.sub(lambda match: self._aliases[match[0]], quoted)
         ids: list[int] = []
-        for token in token_ids(self._aliased, self.unquote(aliased)):
-            if token in self._real_id_of:
-                ids.append(self._real_id_of[token])
-            elif self._spelling_of.get(token, self._unknown_token) == self._unknown_token:
-                ids.append(token)
-            else:  # SentencePiece also has control tokens as ordinary pieces, which plain text can reach
-                ids += [piece.id for char in self._spelling_of[token] for piece in self._aliased.model.tokenize(char)]
+        for token_id in encode_plain(self._alias_tokenizer, self.unquote(aliased)):
+            spelling = self._spelling_by_id.get(token_id)
+            if token_id in self._real_ids:
+                ids.append(self._real_ids[token_id])
+            elif spelling is None or spelling == self._unknown_token:
+                ids.append(token_id)
+            else:  # SentencePiece also has control tokens in its ordinary vocabulary, where plain text can reach them
+                ids += self._encode_by_character(spelling)
         return ids
+
+    def _encode_by_character(self, text: str) -> list[int]:
+        return [token.id for char in text for token in self._alias_tokenizer.model.tokenize(char)]
 
 
 class Quoter:
     """Quotes the texts of one request, and refuses it before its marks take too much memory."""
 
-    def __init__(self, controls: ControlTokens) -> None:
-        self._controls = controls
-        self._marks = 0
-
-    def quote_answer(self, text: str) -> str:
-        """An earlier answer keeps the tags that a model writes around its thoughts and calls."""
-        return self._mark(text, self._controls.start_in_answer)
+    def __init__(self, control_tokens: ControlTokens) -> None:
+        self._control_tokens = control_tokens
+        self._num_marks = 0
 
     def quote(self, value: Any) -> Any:
-        """A text, or every text in a JSON value, its keys included."""
+        """Quote a text, or every text in a JSON value, its keys included."""
         if isinstance(value, str):
-            return self._mark(value, self._controls.start)
+            return self._add_marks(value, self._control_tokens.start_pattern)
         if isinstance(value, list):
             return [self.quote(item) for item in value]
         if isinstance(value, dict):
-            return {self._key(key): self.quote(item) for key, item in value.items()}
+            return {self._quote_key(key): self.quote(item) for key, item in value.items()}
         return value
 
-    def _key(self, key: str) -> str:
+    def quote_answer(self, text: str) -> str:
+        """An earlier answer keeps the tags that a model writes around its reasoning and its tool calls."""
+        return self._add_marks(text, self._control_tokens.answer_start_pattern)
+
+    def _quote_key(self, key: str) -> str:
         """Some templates write a schema as XML, and so put the brackets around a key themselves."""
+        spellings = self._control_tokens.spellings
         name = key.partition(">")[0]
-        is_a_tags_name = f"<{name}>" in self._controls.spellings or f"</{name}>" in self._controls.spellings
-        quoted = self._mark(key, self._controls.start)
-        return self._controls.mark + quoted if is_a_tags_name else quoted
+        names_a_tag = f"<{name}>" in spellings or f"</{name}>" in spellings
+        quoted = self._add_marks(key, self._control_tokens.start_pattern)
+        return self._control_tokens.mark + quoted if names_a_tag else quoted
 
-    def _mark(self, text: str, start: re.Pattern[str]) -> str:
-        marks = sum(map(text.count, self._controls.starts))
-        if not marks:
+    def _add_marks(self, text: str, pattern: re.Pattern[str]) -> str:
+        num_starts = sum(map(text.count, self._control_tokens.starts))
+        if not num_starts:
             return text
-        self._marks += marks
-        if self._marks > limits.BRACKETS:
+        self._num_marks += num_starts
+        if self._num_marks > limits.BRACKETS:
             raise InvalidRequest(f"The chat has over {limits.BRACKETS} of < and [, which is the limit.", "prompt")
-        return start.sub(rf"\g<0>{self._controls.mark}", text)
+        return pattern.sub(rf"\g<0>{self._control_tokens.mark}", text)
 
 
-def _is_control(token: AddedToken, template_source: str) -> bool:
-    """Some vocabularies add ordinary text too: runs of spaces, or HTML's tags."""
+def _is_control_token(token: AddedToken, template_source: str) -> bool:
+    """Not every added token is one. Some vocabularies add ordinary text too: runs of spaces, or HTML's tags."""
     spelling = token.content
     if token.special:
-        return not spelling.isspace() and not (len(spelling) == 1 and spelling.isascii())  # as a pad token may be
-    if spelling in MARKERS or _BARRED_TAG.fullmatch(spelling):
+        is_one_ascii_char = len(spelling) == 1 and spelling.isascii()  # as a pad token may be
+        return not spelling.isspace() and not is_one_ascii_char
+    if spelling in PARSED_TAGS or _TAG_WITH_BARS.fullmatch(spelling):
         return True
     return bool(_TAG.fullmatch(spelling)) and spelling in template_source
 
 
-def _with_aliases(tokenizer: Tokenizer, alias_of: dict[str, str]) -> tuple[Tokenizer, dict[int, int]]:
+def _with_aliases(backend: Tokenizer, aliases: dict[str, str]) -> tuple[Tokenizer, dict[int, int]]:
     """A tokenizer that knows some added tokens only by an alias, and the real id for each added token's id in it."""
-    aliased = Tokenizer(tokenizer.model)  # which is shared, not copied
-    aliased.normalizer = tokenizer.normalizer
-    aliased.pre_tokenizer = tokenizer.pre_tokenizer
-    renamed = {
+    aliased = Tokenizer(backend.model)  # the model is shared, not copied
+    aliased.normalizer = backend.normalizer
+    aliased.pre_tokenizer = backend.pre_tokenizer
+    tokens_by_real_id = {
         real_id: AddedToken(
-            alias_of.get(token.content, token.content),
+            aliases.get(token.content, token.content),
             single_word=token.single_word,
             lstrip=token.lstrip,
             rstrip=token.rstrip,
             normalized=token.normalized,
         )
-        for real_id, token in tokenizer.get_added_tokens_decoder().items()
+        for real_id, token in backend.get_added_tokens_decoder().items()
     }
-    aliased.add_tokens(list(renamed.values()))
-    id_of = {token.content: token_id for token_id, token in aliased.get_added_tokens_decoder().items()}
-    return aliased, {id_of[token.content]: real_id for real_id, token in renamed.items()}
+    aliased.add_tokens(list(tokens_by_real_id.values()))
+    new_ids = {token.content: token_id for token_id, token in aliased.get_added_tokens_decoder().items()}
+    real_ids = {new_ids[token.content]: real_id for real_id, token in tokens_by_real_id.items()}
+    return aliased, real_ids
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """A regex that prefers the longest, as the tokenizer does. With no texts, it matches nothing."""
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+    """A regex that prefers the longest text, as the tokenizer does. With no texts, it matches nothing."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
 def _random_digits() -> str:
+    """Eighteen of them."""
     return str(10**17 + secrets.randbelow(9 * 10**17))

@@ -1,74 +1,17 @@
-"""Turns an answer's tokens into text as they come: whole characters only, and no part of a stop string.
-
-A token costs the same however long the answer is, and whatever came before it.
-"""
+"""Turns an answer's tokens into text as they come: whole characters only, and no part of a stop string."""
 
 import functools
 from collections.abc import Callable, Sequence
 
 from proxy.processing.request import OutputOptions
 from proxy.processing.stop_checker import StopChecker
-from proxy.processing.tokenizer import Tokenizer, token_ids
+from proxy.processing.tokenizer import Tokenizer, encode_plain
 
 Decode = Callable[[list[int]], str]
 
-_CHARACTER_TOKENS = 4  # the most that one character can span, as it has up to four bytes
-_MOST_PENDING = 16  # tokens in a row that leave the text's end in doubt, before all but that end is shown
-_BROKEN = "\ufffd"
-
-
-class Detokenizer:
-    """Decodes a short window of tokens again for each new one, as a token's text depends on its neighbours."""
-
-    def __init__(self, decode: Decode, before: Sequence[int]) -> None:
-        """`before`: the tokens whose text this goes on from. With none, SentencePiece drops the first word's space."""
-        self._decode = decode
-        self._window = _last_whole_characters(decode, before)  # a few tokens already shown, then the pending ones
-        self._shown = len(self._window)
-        self._shown_text = decode(self._window)
-        self._withheld = ""  # an unfinished character that starts among the shown tokens
-        self._pending_text = ""
-
-    def push(self, token: int) -> str:
-        """The text that no later token can change."""
-        self._window.append(token)
-        text = self._decode_pending()
-        if text == self._pending_text and self._has_no_text(token):
-            self._window.pop()
-            return ""
-        # Under byte fallback, the marks for a character's bytes shrink to one once it is whole, even U+FFFD's own.
-        is_whole = not text.endswith(_BROKEN) or len(text) < len(self._pending_text)
-        if text and is_whole:
-            self._start_window_at(self._shown)
-            return text
-        self._pending_text = text
-        if len(self._window) - self._shown < _MOST_PENDING:
-            return ""
-        self._start_window_at(len(self._window) - _CHARACTER_TOKENS)
-        if self._shown_text.endswith(_BROKEN):  # the next token may complete that character
-            self._shown_text = self._shown_text[:-1]
-            self._withheld = self._pending_text = _BROKEN
-        return text.removesuffix(self._withheld)
-
-    def finish(self) -> str:
-        return self._pending_text
-
-    def _decode_pending(self) -> str:
-        text = self._decode(self._window)
-        if text.startswith(self._shown_text):
-            return text[len(self._shown_text) :]
-        # Under byte fallback, one bad byte spoils its whole run.
-        return self._withheld + self._decode(self._window[self._shown :])
-
-    def _has_no_text(self, token: int) -> bool:
-        """As a hidden special token. It is decoded twice over because a lone space may be dropped."""
-        return not self._decode([token, token])
-
-    def _start_window_at(self, start: int) -> None:
-        del self._window[:start]
-        self._shown = len(self._window)
-        self._shown_text = self._decode(self._window)
-        self._withheld = self._pending_text = ""
+_MAX_TOKENS_PER_CHAR = 4  # as a character has up to four bytes
+_MAX_PENDING_TOKENS = 16  # that may leave the text's end in doubt, before all but that end is shown
+_REPLACEMENT_CHAR = "\ufffd"  # what bytes that are no character, or not yet one, decode to
 
 
 class IncrementalDetokenizer:
@@ -77,7 +20,7 @@ class IncrementalDetokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], options: OutputOptions) -> None:
         decode = functools.partial(tokenizer.decode, skip_special=options.skip_special_tokens)
         context_ids = _context_ids(tokenizer, prompt_ids) if options.continues_prompt else ()
-        self._decoder = Detokenizer(decode, context_ids)
+        self._decoder = WindowDecoder(decode, context_ids)
         self._stop_checker = StopChecker(options.stop, include_stop_str=options.include_stop_str)
         self._options = options
         self._num_tokens = 0
@@ -103,17 +46,88 @@ class IncrementalDetokenizer:
         return self._stop_checker.push(text, may_stop=self._num_tokens > self._options.min_tokens)
 
 
+class WindowDecoder:
+    """Decodes a short window of tokens again for each new one, as a token's text depends on its neighbours.
+
+    The window has a few tokens whose text is already shown, and then the pending ones. It is bounded, so a token costs
+    the same however long the answer is, and whatever came before it.
+
+    tokenizers' `DecodeStream` (0.23) cannot take its place. A run of broken bytes or skipped tokens costs it quadratic
+    time, it raises when a bad byte follows a good one under byte fallback, and it cannot flush the text that it holds.
+    """
+
+    def __init__(self, decode: Decode, context_ids: Sequence[int]) -> None:
+        """The text goes on from that of `context_ids`. With none, SentencePiece drops the first word's space."""
+        self._decode = decode
+        self._window = _last_whole_characters(decode, context_ids)
+        self._num_shown = len(self._window)
+        self._shown_text = decode(self._window)
+        self._pending_text = ""
+        self._withheld = ""  # an unfinished character that starts among the shown tokens
+
+    def push(self, token_id: int) -> str:
+        """Take the next token, and return the text that no later token can change."""
+        self._window.append(token_id)
+        text = self._decode_pending()
+        if text == self._pending_text and self._has_no_text(token_id):
+            self._window.pop()
+            return ""
+        # Under byte fallback, each byte of a character decodes to U+FFFD until the character is whole. So a text that
+        # has shrunk ends in a whole character, even if that is U+FFFD itself.
+        is_whole = not text.endswith(_REPLACEMENT_CHAR) or len(text) < len(self._pending_text)
+        if text and is_whole:
+            self._start_window_at(self._num_shown)
+            return text
+        self._pending_text = text
+        if len(self._window) - self._num_shown < _MAX_PENDING_TOKENS:
+            return ""
+        return self._release_broken_run()
+
+    def finish(self) -> str:
+        """Return the pending text, which no token will now complete."""
+        return self._pending_text
+
+    def _decode_pending(self) -> str:
+        text = self._decode(self._window)
+        if text.startswith(self._shown_text):
+            return text[len(self._shown_text) :]
+        # Under byte fallback, one bad byte spoils its whole run of bytes, those already shown included.
+        return self._withheld + self._decode(self._window[self._num_shown :])
+
+    def _release_broken_run(self) -> str:
+        """Give up on a long run of broken bytes, all but a last character that the next token may complete."""
+        text = self._pending_text
+        self._start_window_at(len(self._window) - _MAX_TOKENS_PER_CHAR)
+        if self._shown_text.endswith(_REPLACEMENT_CHAR):
+            self._shown_text = self._shown_text[:-1]
+            self._withheld = _REPLACEMENT_CHAR
+            self._pending_text = _REPLACEMENT_CHAR
+        return text.removesuffix(self._withheld)
+
+    def _has_no_text(self, token_id: int) -> bool:
+        """A skipped special token has none. The token is decoded twice over because a lone space may be dropped."""
+        return not self._decode([token_id, token_id])
+
+    def _start_window_at(self, start: int) -> None:
+        """Drop the tokens before `start`, and count all the others as shown."""
+        del self._window[:start]
+        self._num_shown = len(self._window)
+        self._shown_text = self._decode(self._window)
+        self._pending_text = ""
+        self._withheld = ""
+
+
 def _context_ids(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> Sequence[int]:
     """Tokens for an answer's text to go on from, so that SentencePiece keeps the space at its start."""
     if tokenizer.decode(list(prompt_ids[-1:])):
         return prompt_ids
-    return token_ids(tokenizer.backend, ".")  # a token with no text would not keep the space
+    return encode_plain(tokenizer.backend, ".")  # a token with no text would not keep the space
 
 
-def _last_whole_characters(decode: Decode, tokens: Sequence[int]) -> list[int]:
+def _last_whole_characters(decode: Decode, ids: Sequence[int]) -> list[int]:
     """A few last tokens that decode cleanly. Under byte fallback, that depends on where they start."""
-    for count in range(_CHARACTER_TOKENS, 2 * _CHARACTER_TOKENS):
-        ending = list(tokens[-count:])
-        if not decode(ending).endswith(_BROKEN):
+    for count in range(_MAX_TOKENS_PER_CHAR, 2 * _MAX_TOKENS_PER_CHAR):
+        ending = list(ids[-count:])
+        if not decode(ending).endswith(_REPLACEMENT_CHAR):
             return ending
     return []

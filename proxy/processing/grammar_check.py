@@ -1,8 +1,8 @@
-"""Tries each new grammar in a helper process, before a worker sees it.
+"""Compiles each new grammar in a helper process, before a worker sees it.
 
 A hostile schema can overflow llguidance's stack, or keep it busy for minutes. Here that costs only the helper.
-A grammar first gets a short try, smallest first. One that needs longer starts again in a second helper, so that it
-does not hold up the quick ones.
+Grammars first go through a quick lane with a short time limit, smallest first. One that needs longer starts again in a
+slow lane, with a helper of its own, so that it does not hold up the quick ones.
 """
 
 import asyncio
@@ -13,32 +13,34 @@ from dataclasses import dataclass
 
 from proxy import limits
 from proxy.errors import ApiError
-from proxy.processing.grammar_helper import OUT_OF_TIME, Helper
+from proxy.processing.grammar_process import OUT_OF_TIME, GrammarProcess
 from serving_core.rpc import baton_pb2 as pb
 
-_QUICK_CPU_S = 0.25
-_WAIT_S = 60.0
-_REMEMBERED = 4096
+_QUICK_LANE_CPU_S = 0.25
+_MAX_WAIT_S = 60.0
+_MAX_CACHED_RESULTS = 4096
 
 
 @dataclass(eq=False)
-class _Trial:
-    """Of one grammar, for all the requests that have it."""
+class _PendingCheck:
+    """The check of one grammar, which all the requests that have that grammar share."""
 
     digest: bytes
     grammar: str
-    verdict: asyncio.Future[str | Exception]  # the fault, which is empty if it passed; or why it could not be tried
-    waiters: int = 0
+    # What is wrong with the grammar, which is empty if it compiles. An exception says why it could not be tried.
+    result: asyncio.Future[str | Exception]
+    num_waiters: int = 0
 
 
 class _Lane:
-    """A helper, and the trials that wait for it."""
+    """A helper process, and the checks that wait for it."""
 
-    def __init__(self, helper: Helper) -> None:
-        self.helper = helper
-        self.queue: list[_Trial] = []
-        self.working: asyncio.Task[None] | None = None
-        # A thread, as the event loop's own way to start a process is a fork, which stalls it while memory is mapped.
+    def __init__(self, process: GrammarProcess) -> None:
+        self.process = process
+        self.queue: list[_PendingCheck] = []
+        self.task: asyncio.Task[None] | None = None
+        # The process is run from a thread, because the event loop's own way to start one is a fork, which stalls the
+        # loop while memory is mapped.
         self.thread = ThreadPoolExecutor(1, "grammar check")
 
 
@@ -46,82 +48,85 @@ class GrammarChecker:
     """Compiles a grammar once, however many requests bring it, and not at all if they have gone before its turn."""
 
     def __init__(self, model: pb.TextModel, vocab_size: int, cpu_s: float = limits.SCHEMA_CPU_S) -> None:
-        serialised = model.SerializeToString()
+        serialised_model = model.SerializeToString()
         self._cpu_s = cpu_s
-        self._quick = _Lane(Helper(serialised, vocab_size, min(cpu_s, _QUICK_CPU_S)))
-        self._slow = _Lane(Helper(serialised, vocab_size, cpu_s))
-        self._trials: dict[bytes, _Trial] = {}
-        self._faults = OrderedDict[bytes, str]()  # of finished trials, least recently used first
+        self._quick_lane = _Lane(GrammarProcess(serialised_model, vocab_size, min(cpu_s, _QUICK_LANE_CPU_S)))
+        self._slow_lane = _Lane(GrammarProcess(serialised_model, vocab_size, cpu_s))
+        self._pending: dict[bytes, _PendingCheck] = {}
+        self._cached_problems = OrderedDict[bytes, str]()  # of finished checks, least recently used first
 
     async def check(self, grammar: str, param: str) -> None:
+        """Raise `ApiError`, naming the field `param`, unless the grammar compiles."""
         digest = hashlib.sha256(grammar.encode()).digest()
-        if digest in self._faults:
-            self._faults.move_to_end(digest)
-            fault = self._faults[digest]
+        if digest in self._cached_problems:
+            self._cached_problems.move_to_end(digest)
+            problem = self._cached_problems[digest]
         else:
-            fault = await self._wait_for(self._trials.get(digest) or self._open_trial(digest, grammar))
-        if fault:
-            raise ApiError(400, f"{param}: {fault.rstrip('.')}.", param)
+            pending = self._pending.get(digest) or self._start_check(digest, grammar)
+            problem = await self._wait_for(pending)
+        if problem:
+            raise ApiError(400, f"{param}: {problem.rstrip('.')}.", param)
 
     async def close(self) -> None:
-        for lane in (self._quick, self._slow):
-            await asyncio.to_thread(lane.helper.close)
+        for lane in (self._quick_lane, self._slow_lane):
+            await asyncio.to_thread(lane.process.close)
 
-    def _open_trial(self, digest: bytes, grammar: str) -> _Trial:
-        trial = self._trials[digest] = _Trial(digest, grammar, asyncio.get_running_loop().create_future())
-        self._enqueue(trial, self._quick)
-        return trial
+    def _start_check(self, digest: bytes, grammar: str) -> _PendingCheck:
+        pending = _PendingCheck(digest, grammar, asyncio.get_running_loop().create_future())
+        self._pending[digest] = pending
+        self._enqueue(pending, self._quick_lane)
+        return pending
 
-    async def _wait_for(self, trial: _Trial) -> str:
-        trial.waiters += 1
+    async def _wait_for(self, pending: _PendingCheck) -> str:
+        pending.num_waiters += 1
         try:
-            async with asyncio.timeout(_WAIT_S):
-                verdict = await asyncio.shield(trial.verdict)
+            async with asyncio.timeout(_MAX_WAIT_S):
+                result = await asyncio.shield(pending.result)
         except TimeoutError:
             raise ApiError(429, "Too many schemas are waiting to be compiled. Try again shortly.") from None
         finally:
-            trial.waiters -= 1
-            if not trial.waiters:
-                self._drop_if_queued(trial)
-        if isinstance(verdict, Exception):
-            raise verdict
-        return verdict
+            pending.num_waiters -= 1
+            if not pending.num_waiters:
+                self._drop_if_queued(pending)
+        if isinstance(result, Exception):
+            raise result
+        return result
 
-    def _drop_if_queued(self, trial: _Trial) -> None:
-        """One that has begun goes on, and its verdict is kept for a client that tries again."""
-        for lane in (self._quick, self._slow):
-            if trial in lane.queue:
-                lane.queue.remove(trial)
-                del self._trials[trial.digest]
+    def _drop_if_queued(self, pending: _PendingCheck) -> None:
+        """A check that has begun goes on, and its result is kept for a client that tries again."""
+        for lane in (self._quick_lane, self._slow_lane):
+            if pending in lane.queue:
+                lane.queue.remove(pending)
+                del self._pending[pending.digest]
 
-    def _enqueue(self, trial: _Trial, lane: _Lane) -> None:
-        lane.queue.append(trial)
-        if lane.working is None or lane.working.done():
-            lane.working = asyncio.create_task(self._work(lane))
+    def _enqueue(self, pending: _PendingCheck, lane: _Lane) -> None:
+        lane.queue.append(pending)
+        if lane.task is None or lane.task.done():
+            lane.task = asyncio.create_task(self._run_lane(lane))
 
-    async def _work(self, lane: _Lane) -> None:
+    async def _run_lane(self, lane: _Lane) -> None:
         loop = asyncio.get_running_loop()
         while lane.queue:
-            trial = min(lane.queue, key=lambda trial: len(trial.grammar))
-            lane.queue.remove(trial)
+            pending = min(lane.queue, key=lambda queued: len(queued.grammar))
+            lane.queue.remove(pending)
             try:
-                fault = await loop.run_in_executor(lane.thread, lane.helper.ask, trial.grammar)
+                problem = await loop.run_in_executor(lane.thread, lane.process.try_compile, pending.grammar)
             except Exception as error:
-                self._close_trial(trial, error)
+                self._finish_check(pending, error)
                 continue
-            if fault != OUT_OF_TIME:
-                self._close_trial(trial, fault)
-            elif lane is self._slow:
-                self._close_trial(trial, f"it takes over {self._cpu_s} s to compile, which is the limit")
-            elif trial.waiters:
-                self._enqueue(trial, self._slow)
+            if problem != OUT_OF_TIME:
+                self._finish_check(pending, problem)
+            elif lane is self._slow_lane:
+                self._finish_check(pending, f"it takes over {self._cpu_s} s to compile, which is the limit")
+            elif pending.num_waiters:
+                self._enqueue(pending, self._slow_lane)
             else:
-                del self._trials[trial.digest]
+                del self._pending[pending.digest]
 
-    def _close_trial(self, trial: _Trial, verdict: str | Exception) -> None:
-        del self._trials[trial.digest]
-        trial.verdict.set_result(verdict)
-        if isinstance(verdict, str):
-            self._faults[trial.digest] = verdict
-            if len(self._faults) > _REMEMBERED:
-                self._faults.popitem(last=False)
+    def _finish_check(self, pending: _PendingCheck, result: str | Exception) -> None:
+        del self._pending[pending.digest]
+        pending.result.set_result(result)
+        if isinstance(result, str):
+            self._cached_problems[pending.digest] = result
+            if len(self._cached_problems) > _MAX_CACHED_RESULTS:
+                self._cached_problems.popitem(last=False)

@@ -113,7 +113,7 @@ class InputProcessor:
         if separate is None:
             separate = self._model.separate_reasoning
         if separate is None:
-            # A template turns reasoning off by writing an empty thought.
+            # A template turns reasoning off by writing both tags with nothing between them.
             separate = template_format is not None and not prompt_text.endswith(tags.closer)
         if not separate:
             return None
@@ -122,9 +122,9 @@ class InputProcessor:
         answer_so_far = ""
         if chat.continue_final_message and last_message["role"] == "assistant":
             answer_so_far = last_message["content"]
-        in_mid_thought = answer_so_far.rfind(tags.opener) > answer_so_far.rfind(tags.closer)
+        in_mid_reasoning = answer_so_far.rfind(tags.opener) > answer_so_far.rfind(tags.closer)
         opened_by_template = prompt_text.endswith(tags.start.rstrip())
-        return ReasoningConfig(opened=in_mid_thought or opened_by_template, format=tags)
+        return ReasoningConfig(opened=in_mid_reasoning or opened_by_template, format=tags)
 
     def _shared_engine_request(
         self, inputs: GenerationInput, constraint: Constraint | None, tenant: str

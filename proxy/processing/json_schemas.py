@@ -1,4 +1,4 @@
-"""Changes to a client's JSON schema, before a grammar is made of it. Each works in place."""
+"""Changes to a client's JSON schema, before a grammar is made of it."""
 
 import re
 from collections.abc import Iterator
@@ -7,25 +7,32 @@ from urllib.parse import unquote
 
 from proxy.processing.inputs import Json
 
-_OPEN_ON_PURPOSE = {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
-_OWN_SHAPE = {"properties", "required", "items", "prefixItems", *_OPEN_ON_PURPOSE}
+# With one of these keywords, a schema says for itself which other properties an object may have.
+_OPENNESS_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "const", "enum"}
+# With one of these, a schema constrains a value itself, beside any schemas that it refers to.
+_SHAPE_KEYWORDS = {"properties", "required", "items", "prefixItems", *_OPENNESS_KEYWORDS}
 _NEEDS_BACKTRACKING = re.compile(r"\(\?<?[=!]|\\[1-9k]")  # look-around and back-references
 
 
 def close_objects(root: Json) -> None:
-    """Forbid unlisted properties in each object that lists its own. JSON Schema allows them, but nobody asks for them.
+    """Forbid, in place, unlisted properties in each object that lists its own.
 
-    An object that is only a part of a value's schema, as in `allOf`, stays open: the other parts may list more.
+    JSON Schema allows them, but no client wants them. An object that is only a part of a value's schema, as in `allOf`,
+    stays open, because the other parts may list more.
     """
     schemas = list(_reachable(root, [root]))
-    parts = {id(part) for part in _reachable(root, [schema for schema in schemas if _has_several_parts(schema)])}
+    composites = [schema for schema in schemas if _has_several_parts(schema)]
+    part_ids = {id(part) for part in _reachable(root, composites)}
     for schema in schemas:
-        if id(schema) not in parts and _lists_its_properties(schema) and (schema["properties"] or schema is root):
+        if id(schema) in part_ids or not _lists_its_properties(schema):
+            continue
+        # An inner object that lists no properties stands for any object.
+        if schema["properties"] or schema is root:
             schema["additionalProperties"] = False
 
 
 def drop_backtracking_patterns(root: Json) -> None:
-    """llguidance cannot follow them, and refuses the whole schema for one."""
+    """Remove, in place, the patterns that llguidance cannot follow. It would refuse the whole schema for one."""
     for schema in list(_reachable(root, [root])):
         pattern = schema.get("pattern")
         if isinstance(pattern, str) and _NEEDS_BACKTRACKING.search(pattern.replace("\\\\", "")):
@@ -33,7 +40,7 @@ def drop_backtracking_patterns(root: Json) -> None:
 
 
 def outline(schema: Json) -> Json:
-    """An object with the same properties, which may have any values."""
+    """A schema for an object with the same properties, which may have any values."""
     names = schema.get("properties", {})
     required = {name for name in _as_list(schema.get("required")) if isinstance(name, str)}
     if not names:
@@ -43,21 +50,24 @@ def outline(schema: Json) -> Json:
 
 def _lists_its_properties(schema: Json) -> bool:
     properties = schema.get("properties")
-    if not isinstance(properties, dict) or _OPEN_ON_PURPOSE & schema.keys():
+    if not isinstance(properties, dict) or _OPENNESS_KEYWORDS & schema.keys():
         return False
     return all(isinstance(name, str) and name in properties for name in _as_list(schema.get("required")))
 
 
 def _has_several_parts(schema: Json) -> bool:
-    """Whether a value is judged by more than one schema at once."""
+    """Whether a value must match more than one schema at once."""
     if "patternProperties" in schema or ("oneOf" in schema and "discriminator" not in schema):
         return True
-    parts = len(_as_list(schema.get("allOf"))) + len({"$ref", "anyOf", "oneOf"} & schema.keys())
-    return parts + bool(_OWN_SHAPE & schema.keys()) > 1
+    num_parts = len(_as_list(schema.get("allOf")))
+    num_parts += len({"$ref", "anyOf", "oneOf"} & schema.keys())
+    if _SHAPE_KEYWORDS & schema.keys():
+        num_parts += 1
+    return num_parts > 1
 
 
 def _reachable(root: Json, starts: list[Json]) -> Iterator[Json]:
-    """Each schema once, with no recursion: a chain of references may be long, or a cycle."""
+    """Yield once each schema that `starts` lead to. It does not recurse, as references may run long, or in a cycle."""
     seen: set[int] = set()
     waiting: list[Any] = list(starts)
     while waiting:
@@ -69,7 +79,7 @@ def _reachable(root: Json, starts: list[Json]) -> Iterator[Json]:
 
 
 def _subschemas(root: Json, schema: Json) -> list[Any]:
-    found = [schema.get("items"), schema.get("additionalProperties"), _target(root, schema.get("$ref"))]
+    found = [schema.get("items"), schema.get("additionalProperties"), _resolve_reference(root, schema.get("$ref"))]
     for keyword in ("items", "prefixItems", "allOf", "anyOf", "oneOf"):
         found += _as_list(schema.get(keyword))
     for keyword in ("properties", "patternProperties"):
@@ -78,7 +88,7 @@ def _subschemas(root: Json, schema: Json) -> list[Any]:
     return found
 
 
-def _target(root: Json, reference: Any) -> Any:
+def _resolve_reference(root: Json, reference: Any) -> Any:
     """What a reference such as #/$defs/Node points to, or None."""
     if not isinstance(reference, str):
         return None

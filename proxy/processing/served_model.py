@@ -1,4 +1,4 @@
-"""The model as clients see it: its names, its text and its defaults."""
+"""The model as clients see it: its names, its tokenizer, its chat template and its defaults."""
 
 import time
 from collections.abc import Sequence
@@ -22,31 +22,35 @@ class ModelOverrides:
     names: Sequence[str] = ()
     chat_template: str | None = None
     tool_format: ToolFormat | None = None
-    separate_reasoning: bool | None = None  # None: if the template shows a format for thoughts
+    separate_reasoning: bool | None = None  # None: if the template shows a format for reasoning
 
 
 class ServedModel:
-    """The terms of the first worker that could decode. Every routable worker shares them. It is slow to make."""
+    """The model that the workers serve, with its tokenizer and its chat template. It is slow to make.
 
-    def __init__(self, info: pb.WorkerInfo, text: pb.TextModel, presentation: ModelOverrides) -> None:
-        self.info, self.created = info, int(time.time())
-        self.names = list(presentation.names) or [info.model]
+    `info` is that of the first worker that could decode. Every routable worker agrees with it on the model.
+    """
+
+    def __init__(self, info: pb.WorkerInfo, text: pb.TextModel, overrides: ModelOverrides) -> None:
+        self.info = info
+        self.created = int(time.time())
+        self.names = list(overrides.names) or [info.model]
         self.defaults = dict(text.generation_defaults)
-        self.separate_reasoning = presentation.separate_reasoning
+        self.separate_reasoning = overrides.separate_reasoning
         self.tokenizer = Tokenizer(text)
-        self.template = ChatTemplate(text, presentation.chat_template, presentation.tool_format)
-        self.control_tokens = ControlTokens(
-            self.tokenizer.backend, self.template.source, text.special_tokens.get("unk_token")
-        )
+        self.template = ChatTemplate(text, overrides.chat_template, overrides.tool_format)
+        unknown_token = text.special_tokens.get("unk_token")
+        self.control_tokens = ControlTokens(self.tokenizer.backend, self.template.source, unknown_token)
         self.grammar_checker = GrammarChecker(text, info.vocab_size)
 
     def check_name(self, name: str | None) -> None:
+        """Raise a 404 if a request names another model."""
         if name and name not in self.names:
-            message = (
-                f"The model {name[:200]!r} is not served here. This server has {', '.join(map(repr, self.names))}."
-            )
+            served_names = ", ".join(map(repr, self.names))
+            message = f"The model {name[:200]!r} is not served here. This server has {served_names}."
             raise ApiError(404, message, "model", "model_not_found")
 
     def block_hashes(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
-        chain = BlockHasher(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
-        return chain.full_block_hashes(prompt, len(prompt))
+        """The hashes of the prompt's full blocks, as the workers compute them."""
+        hasher = BlockHasher(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
+        return hasher.full_block_hashes(prompt, len(prompt))

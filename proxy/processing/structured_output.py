@@ -2,7 +2,7 @@
 
 The grammar's rules are:
 
-    start      an optional `thought`, and then the `answer`
+    start      optional `reasoning`, and then the `answer`
     answer     `content`, `calls`, or free text that may lead to `calls`
     content    the structured output that the client asked for
     calls      tool calls, from just after the first opening tag
@@ -70,11 +70,11 @@ class _RuleWriter:
         if reasoning_config is None:
             return ["start: answer"]
         tags = reasoning_config.format
-        thought = "thought SPACE?"
+        reasoning = "reasoning SPACE?"
         if not reasoning_config.opened:
             channel_name = _literal(tags.channel_name) if tags.channel_name else ""
-            thought = f"({self._tag(tags.opener)} {channel_name} {thought})?"
-        return [f"start: {thought} answer", self._text_up_to("thought", tags.closer)]
+            reasoning = f"({self._tag(tags.opener)} {channel_name} {reasoning})?"
+        return [f"start: {reasoning} answer", self._text_up_to("reasoning", tags.closer)]
 
     def answer_rules(self, tool_config: ToolConfig, *, has_content: bool) -> list[str]:
         opener = tool_config.format.opener

@@ -15,116 +15,140 @@ from proxy.processing.tool_parser import HERMES, MISTRAL
 from serving_core.errors import ContextOverflow, InvalidRequest
 from serving_core.rpc import baton_pb2 as pb
 
-
-def _byte_alphabet() -> dict[str, int]:
-    """A byte-level vocabulary spells a printable byte as itself, and the n-th other byte as character 256 + n."""
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
-    others = sorted(set(range(256)) - set(printable))
-    return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
-
-
-_BYTE_OF = _byte_alphabet()
-_LONG = 1024
-_CHARS_PER_TOKEN = 6  # more than prose or code has, so a text with this many for each token of the context seldom fits
-_WINDOW_CHARS = 1 << 15
-_HUGE_CHARS = 1 << 20  # tokenizing takes some 250 bytes of memory a character
 # The tags that Baton reads in an answer. They are decoded as text even where they are special tokens.
-MARKERS = (HERMES.opener, HERMES.closer, MISTRAL.opener, *reasoning_parser.TAGS)
+PARSED_TAGS = (HERMES.opener, HERMES.closer, MISTRAL.opener, *reasoning_parser.TAGS)
 
-
-def token_ids(tokenizer: tokenizers.Tokenizer, text: str) -> list[int]:
-    """With no BOS added. Unlike `encode`, the batch call lets go of the GIL."""
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids)
-
-
-def _added_around_a_text(tokenizer: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
-    """The special tokens that a tokenizer puts before any text, and those that it puts after."""
-    sample = tokenizer.encode("a")
-    leading = len(list(itertools.takewhile(bool, sample.special_tokens_mask)))
-    trailing = sum(sample.special_tokens_mask) - leading
-    return sample.ids[:leading], sample.ids[len(sample.ids) - trailing :]
+_LONG_DECODE_TOKENS = 1024
+_CHARS_PER_TOKEN = 6  # more than prose or code has, so a text with this many for each token of the context seldom fits
+_COUNTING_WINDOW_CHARS = 1 << 15
+_HUGE_TEXT_CHARS = 1 << 20  # tokenizing takes some 250 bytes of memory a character
+_BYTE_FALLBACK_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # as SentencePiece names a raw byte
+_SENTENCEPIECE_SPACE = "\u2581"
 
 
 class Tokenizer:
-    """Making one, and encoding, are slow enough to belong off the event loop."""
+    """A model's tokenizer, with bounds on what a text may cost.
+
+    Making one and encoding are slow enough to belong off the event loop.
+    """
 
     def __init__(self, model: pb.TextModel) -> None:
-        self.end_token_ids = list(model.end_token_ids)
         self.backend = tokenizers.Tokenizer.from_str(model.tokenizer_json)
-        self._added = self.backend.get_added_tokens_decoder()
-        self._added_ids = {token.content: token_id for token_id, token in self._added.items()}
-        self._hidden = {i for i, token in self._added.items() if token.special and token.content not in MARKERS}
-        self._bos = self.backend.token_to_id(model.special_tokens.get("bos_token", ""))
-        self._longest_token = max(map(len, self.backend.get_vocab()))
-        self._byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
-        self._before, self._after = _added_around_a_text(self.backend)
+        self.end_token_ids = list(model.end_token_ids)
+        self._added_tokens = self.backend.get_added_tokens_decoder()
+        self._added_token_ids = {token.content: token_id for token_id, token in self._added_tokens.items()}
+        self._hidden_ids = {
+            token_id
+            for token_id, token in self._added_tokens.items()
+            if token.special and token.content not in PARSED_TAGS
+        }
+        self._bos_id = self.backend.token_to_id(model.special_tokens.get("bos_token", ""))
+        self._longest_token_chars = max(map(len, self.backend.get_vocab()))
+        self._is_byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
+        self._prefix_ids, self._suffix_ids = _special_ids_around_text(self.backend)
         self._huge_text_lock = threading.Lock()
 
     def encode(
         self, text: str, max_tokens: int, *, add_special_tokens: bool = True, allow_overflow: bool = False
     ) -> list[int]:
-        """`allow_overflow` lets there be more than `max_tokens`, for a caller that counts or shortens them."""
+        """Tokenize a text, unless it surely has more than `max_tokens`.
+
+        `allow_overflow` is for a caller that only counts or truncates the tokens.
+        """
         with self.limit_cost(text, max_tokens, allow_overflow=allow_overflow):
-            ids = token_ids(self.backend, text)
+            ids = encode_plain(self.backend, text)
         return self.with_special_tokens(ids) if add_special_tokens else ids
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
-        """Add what the tokenizer adds to a text, but no second BOS."""
+        """Add what the tokenizer puts around a text, but no second BOS."""
         if not ids:
-            return []  # not a lone BOS: an empty prompt is refused under every tokenizer
-        has_own_bos = self._before == ids[:1] == [self._bos]
-        return ([] if has_own_bos else self._before) + ids + self._after
+            return []  # not a lone BOS, so that an empty prompt is refused under every tokenizer
+        if self._prefix_ids == [self._bos_id] and ids[0] == self._bos_id:
+            return ids + self._suffix_ids
+        return self._prefix_ids + ids + self._suffix_ids
 
     @contextlib.contextmanager
     def limit_cost(self, text: str, max_tokens: int, *, allow_overflow: bool) -> Iterator[None]:
-        """Bounds the cost of tokenizing `text` in the block. Huge texts take turns, and hopeless ones are refused."""
-        most_chars = max_tokens * self._longest_token
+        """Bound the cost of tokenizing `text` in the block: hopeless texts are refused, and huge ones take turns."""
+        max_chars = max_tokens * self._longest_token_chars
         if allow_overflow:
-            most_chars = max(most_chars, limits.TOKENIZE_CHARS)
-            if len(text) > most_chars:
-                raise InvalidRequest(f"A prompt of {len(text)} characters exceeds the limit of {most_chars}.", "prompt")
-        elif len(text) > most_chars or self._is_surely_over(text, max_tokens):
+            max_chars = max(max_chars, limits.TOKENIZE_CHARS)
+            if len(text) > max_chars:
+                raise InvalidRequest(f"A prompt of {len(text)} characters exceeds the limit of {max_chars}.", "prompt")
+        elif len(text) > max_chars or self._surely_overflows(text, max_tokens):
             detail = f"A prompt of {len(text)} characters has more. Shorten the prompt."
             raise ContextOverflow(max_tokens, detail, "prompt")
-        with self._huge_text_lock if len(text) > _HUGE_CHARS else contextlib.nullcontext():
+        is_huge = len(text) > _HUGE_TEXT_CHARS
+        with self._huge_text_lock if is_huge else contextlib.nullcontext():
             yield
 
-    def _is_surely_over(self, text: str, max_tokens: int) -> bool:
+    def _surely_overflows(self, text: str, max_tokens: int) -> bool:
         """Count a suspiciously long text's tokens a window at a time, and only until there are too many."""
-        if len(text) <= max(max_tokens * _CHARS_PER_TOKEN, _WINDOW_CHARS):
+        if len(text) <= max(max_tokens * _CHARS_PER_TOKEN, _COUNTING_WINDOW_CHARS):
             return False
-        tokens = 0
-        for start in range(0, len(text), _WINDOW_CHARS):
-            window = text[start : start + _WINDOW_CHARS]
-            tokens += len(token_ids(self.backend, window))
-            if tokens > max_tokens + self._longest_token:
+        num_tokens = 0
+        for start in range(0, len(text), _COUNTING_WINDOW_CHARS):
+            window = text[start : start + _COUNTING_WINDOW_CHARS]
+            num_tokens += len(encode_plain(self.backend, window))
+            num_tokens -= self._longest_token_chars  # the window's edge may have broken one token into as many
+            if num_tokens > max_tokens:
                 return True
-            tokens -= self._longest_token  # the cut may have broken a token into as many
         return False
 
     def decode(self, ids: list[int], *, skip_special: bool = True) -> str:
+        """The text of the tokens. `skip_special` leaves out the special tokens other than `PARSED_TAGS`."""
         if skip_special:
-            ids = [token_id for token_id in ids if token_id not in self._hidden]
-        if len(ids) > _LONG:  # again, the batch call lets go of the GIL
+            ids = [token_id for token_id in ids if token_id not in self._hidden_ids]
+        if len(ids) > _LONG_DECODE_TOKENS:  # only the batch call releases the GIL
             return str(self.backend.decode_batch([ids], skip_special_tokens=False)[0])
         return str(self.backend.decode(ids, skip_special_tokens=False))
 
     def is_hidden(self, token_id: int) -> bool:
-        return token_id in self._hidden
+        """Whether `skip_special` leaves this token out."""
+        return token_id in self._hidden_ids
 
-    def added_token_id(self, marker: str) -> int | None:
-        return self._added_ids.get(marker)
+    def added_token_id(self, text: str) -> int | None:
+        """The id of a tag such as <tool_call>, if the tokenizer has one token for it."""
+        return self._added_token_ids.get(text)
 
     def token_name(self, token_id: int) -> str:
+        """A token as the vocabulary writes it."""
         return self.backend.id_to_token(token_id) or ""
 
     def token_bytes(self, token_id: int) -> bytes:
         """One token's own bytes, which may be a part of a character."""
-        piece = self.token_name(token_id)
-        if token_id in self._added:
-            return piece.encode()
-        if self._byte_level:
-            return b"".join(bytes([_BYTE_OF[char]]) if char in _BYTE_OF else char.encode() for char in piece)
-        if re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):  # SentencePiece's byte fallback
-            return bytes.fromhex(piece[3:5])
-        return piece.replace("\u2581", " ").encode()
+        name = self.token_name(token_id)
+        if token_id in self._added_tokens:
+            return name.encode()
+        if self._is_byte_level:
+            return b"".join(_BYTE_OF_CHAR.get(char) or char.encode() for char in name)
+        raw_byte = _BYTE_FALLBACK_TOKEN.fullmatch(name)
+        if raw_byte:
+            return bytes.fromhex(raw_byte[1])
+        return name.replace(_SENTENCEPIECE_SPACE, " ").encode()
+
+
+def encode_plain(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    """Tokenize with no BOS added. This is a batch of one because only the batch call releases the GIL."""
+    return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+
+def _special_ids_around_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that a tokenizer puts before any text, and those that it puts after."""
+    sample = backend.encode("a")
+    num_leading = len(list(itertools.takewhile(bool, sample.special_tokens_mask)))
+    num_trailing = sum(sample.special_tokens_mask) - num_leading
+    return sample.ids[:num_leading], sample.ids[len(sample.ids) - num_trailing :]
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """A byte-level vocabulary writes a printable byte as itself, and the n-th other byte as character 256 + n."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = sorted(set(range(256)) - set(printable))
+    alphabet = {chr(byte): bytes([byte]) for byte in printable}
+    for n, byte in enumerate(others):
+        alphabet[chr(256 + n)] = bytes([byte])
+    return alphabet
+
+
+_BYTE_OF_CHAR = _byte_level_alphabet()

@@ -1,13 +1,13 @@
-"""How models write tool calls, and a reader that finds them in an answer as it streams.
+"""How models write tool calls, and a parser that finds them in an answer as it streams.
 
     Hermes, Qwen    <tool_call>\\n{"name": "f", "arguments": {"x": 1}}\\n</tool_call>    anywhere, any number
     Llama 3         {"name": "f", "parameters": {"x": 1}}                              the whole answer; `;` between
+    Mistral         see mistral_tool_parser.py
 
-The reader takes one character at a time, so what it finds does not depend on where tokens end. It never goes back over
+The parser takes one character at a time, so what it finds does not depend on where tokens end. It never goes back over
 what it holds, so a character costs the same however much that is.
 """
 
-import contextlib
 import json
 import re
 from collections.abc import Callable, Container
@@ -16,227 +16,282 @@ from typing import Any
 
 from proxy.processing.partial_tag import partial_tag_start
 
-_HEAD = re.compile(
+# A call that has its name first, up to the brace that opens its arguments.
+_CALL_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
+_CALL_KEYS = {"type", "name", "arguments", "parameters"}
 
 
 @dataclass(frozen=True)
 class ToolFormat:
+    """How a family of models writes a tool call. A tag is empty if the format has none."""
+
     opener: str
     closer: str
     arguments_key: str
-    separator: str
+    separator: str  # between two calls
 
     def write(self, name: str, arguments: dict[str, Any]) -> str:
         call = json.dumps({"name": name, self.arguments_key: arguments}, ensure_ascii=False)
-        return "\n".join(filter(None, [self.opener, call, self.closer]))
+        return "\n".join(part for part in (self.opener, call, self.closer) if part)
 
 
 HERMES = ToolFormat("<tool_call>", "</tool_call>", "arguments", "\n")
 LLAMA_3 = ToolFormat("", "", "parameters", "; ")
-MISTRAL = ToolFormat("[TOOL_CALLS]", "", "arguments", ", ")  # a JSON list follows the opener: see call_lists.py
-FORMATS = {"hermes": HERMES, "llama3_json": LLAMA_3, "mistral": MISTRAL}
+MISTRAL = ToolFormat("[TOOL_CALLS]", "", "arguments", ", ")
+FORMATS = {"hermes": HERMES, "llama3_json": LLAMA_3, "mistral": MISTRAL}  # by --tool-call-parser
 
 
-def format_of(template: str) -> ToolFormat | None:
-    if HERMES.opener in template:
-        return None if "<function=" in template or "<arg_key>" in template else HERMES  # those two hold XML, not JSON
-    return LLAMA_3 if "ipython" in template else None
+def detect_tool_format(template_source: str) -> ToolFormat | None:
+    """The format that a chat template writes calls in, or None if it is not one that Baton parses."""
+    # Mistral's later templates have the same opener, but write a name and then [ARGS].
+    if MISTRAL.opener in template_source and "[ARGS]" not in template_source:
+        return MISTRAL
+    if HERMES.opener in template_source:
+        holds_xml = "<function=" in template_source or "<arg_key>" in template_source
+        return None if holds_xml else HERMES
+    return LLAMA_3 if "ipython" in template_source else None
 
 
 @dataclass
 class ToolCallDelta:
-    index: int
-    name: str | None  # on a call's first part
+    """The start of a tool call, or more of its arguments."""
+
+    index: int  # of the call in its answer
+    name: str | None  # only on a call's first delta
     arguments: str = ""
 
 
 @dataclass
 class ParsedText:
+    """What a stretch of an answer turned out to be."""
+
     content: str = ""
     calls: list[ToolCallDelta] = field(default_factory=list)
 
 
-class _Braces:
-    """Follows the depth of JSON objects, past strings and their escapes."""
-
-    def __init__(self) -> None:
-        self.depth, self.in_string, self._escaped = 0, False, False
-
-    def step(self, char: str) -> None:
-        if self._escaped:
-            self._escaped = False
-        elif self.in_string:
-            self._escaped, self.in_string = char == "\\", char != '"'
-        else:
-            self.in_string = char == '"'
-            self.depth += (char == "{") - (char == "}")
-
-
 class ToolParser:
-    """A call whose name comes first has its arguments streamed. What turns out to be no call is content."""
+    """Splits one answer's text into content and tool calls.
 
-    def __init__(self, form: ToolFormat, names: Container[str]) -> None:
-        self.calls = 0
-        self._form = form
-        self._names = names
-        self._read: Callable[[str], None] = self._text
-        self._spoke = False
-        # Found since the last `push`.
-        self._content: list[str] = []
-        self._parts: list[ToolCallDelta] = []
-        self._fresh_arguments: list[str] = []
-        # Not yet known to be content: these characters, and then the start of an opener or a closer.
+    A call whose name comes first has its arguments streamed. Any other is given once it is whole. What turns out to be
+    no call is content.
+
+    It is a state machine, whose state is the method that reads the next character:
+
+        _in_text -> _in_call -> _in_arguments -> _in_call -> _after_call -> _in_text
+    """
+
+    def __init__(self, tool_format: ToolFormat, tool_names: Container[str]) -> None:
+        self.num_calls = 0
+        self._format = tool_format
+        self._tool_names = tool_names
+        self._state: Callable[[str], None] = self._in_text
+        self._has_content = False
+
+        # What has been found since the last `push`.
+        self._new_content: list[str] = []
+        self._new_deltas: list[ToolCallDelta] = []
+        self._new_arguments: list[str] = []
+
+        # What is not yet known to be content: these characters, and then the start of an opener or a closer.
         self._held: list[str] = []
-        self._marker = ""
-        # Of the call that is being read.
-        self._braces = _Braces()
-        self._object_at = 0
-        self._head_tried = False
-        self._announced = False
+        self._partial_tag = ""
+
+        # The call that is being read.
+        self._braces = _BraceCounter()
+        self._object_start = 0  # in `_held`
+        self._head_was_tried = False
+        self._call_was_emitted = False
 
     @property
     def complete(self) -> bool:
         """There are calls, and none was cut short."""
-        return self.calls > 0 and self._read != self._arguments
+        return self.num_calls > 0 and self._state != self._in_arguments
 
     def push(self, text: str) -> ParsedText:
+        """Take more of the answer, and return the content and the calls that are now certain."""
         for char in text:
-            self._read(char)
+            self._state(char)
         self._flush_arguments()
-        found = ParsedText("".join(self._content), self._parts)
-        self._content = []
-        self._parts = []
-        return found
+        parsed = ParsedText("".join(self._new_content), self._new_deltas)
+        self._new_content = []
+        self._new_deltas = []
+        return parsed
 
     def finish(self) -> str:
-        """Content that was held back in vain."""
-        held = "".join(self._held) + self._marker
-        in_call = self._announced and self._read != self._text
-        return "" if in_call or (self.calls and held.isspace()) else held
+        """Return the content that was held back for a call that never came."""
+        held = "".join(self._held) + self._partial_tag
+        belongs_to_call = self._call_was_emitted and self._state != self._in_text
+        is_space_after_calls = self.num_calls > 0 and held.isspace()
+        return "" if belongs_to_call or is_space_after_calls else held
 
-    def _text(self, char: str) -> None:
-        opener = self._form.opener
+    def _in_text(self, char: str) -> None:
+        opener = self._format.opener
         if not opener:
-            self._bare_text(char)
+            self._in_text_without_opener(char)
             return
-        text = self._marker + char
+        text = self._partial_tag + char
         if text == opener:
             self._held += opener
-            self._marker = ""
-            self._open()
+            self._partial_tag = ""
+            self._start_call()
             return
-        marker_at = partial_tag_start(text, opener)
-        self._marker = text[marker_at:]
-        for plain in text[:marker_at]:
-            self._plain(plain)
+        tag_start = partial_tag_start(text, opener)
+        self._partial_tag = text[tag_start:]
+        for content_char in text[:tag_start]:
+            self._add_content(content_char)
 
-    def _bare_text(self, char: str) -> None:
-        """Without an opener, a call can only come before any content."""
-        if not self._spoke and char == "{":
-            self._open()
-            self._read(char)
-        elif self._spoke or not (self.calls and char in ";,"):
-            self._plain(char)
+    def _in_text_without_opener(self, char: str) -> None:
+        """In a format with no opener, calls can only come before any content."""
+        if self._has_content:
+            self._add_content(char)
+        elif char == "{":
+            self._start_call()
+            self._state(char)
+        elif not (self.num_calls and char in ";,"):  # that is a separator between calls
+            self._add_content(char)
 
-    def _plain(self, char: str) -> None:
-        """Space is held, as that before a call belongs to the call."""
-        self._held.append(char)
-        if not char.isspace():
-            self._say_held()
-
-    def _open(self) -> None:
-        self._read = self._object
-        self._braces = _Braces()
-        self._head_tried = self._announced = False
-
-    def _object(self, char: str) -> None:
-        depth = self._braces.depth
-        if not depth and char != "{" and not char.isspace():
-            self._give_up()
-            self._read(char)
+    def _in_call(self, char: str) -> None:
+        """Read the call's JSON object, outside any arguments that are streamed."""
+        depth_before = self._braces.depth
+        if depth_before == 0 and char != "{" and not char.isspace():
+            self._abandon_call()
+            self._state(char)
             return
         self._held.append(char)
         self._braces.step(char)
-        change = (depth, self._braces.depth)
-        closer = self._form.closer
-        if change == (0, 1):
-            self._object_at = len(self._held) - 1
-        elif change == (1, 2) and not self._head_tried:
-            self._head_tried = True
-            head = _HEAD.fullmatch(self._held_object())
-            if head and self._announce(head[1], "{"):
-                self._read = self._arguments
-        elif change == (1, 0):
-            if self._announced or self._announce_whole(self._held_object()):
-                self._end_call(self._closing if closer else self._text)
-            else:
-                self._give_up()
-        elif self._announced and closer and "".join(self._held[-len(closer) :]) == closer:  # a brace is missing
-            self._end_call(self._text)
+        depth_change = (depth_before, self._braces.depth)
+        if depth_change == (0, 1):
+            self._object_start = len(self._held) - 1
+        elif depth_change == (1, 2) and not self._head_was_tried:
+            self._try_streaming_arguments()
+        elif depth_change == (1, 0):
+            self._end_object()
+        elif self._call_was_emitted and self._held_ends_with_closer():  # the model left out the last brace
+            self._end_call(self._in_text)
 
-    def _held_object(self) -> str:
-        return "".join(self._held[self._object_at :])
-
-    def _arguments(self, char: str) -> None:
-        self._fresh_arguments.append(char)
+    def _in_arguments(self, char: str) -> None:
+        self._new_arguments.append(char)
         self._braces.step(char)
         if self._braces.depth == 1:
             self._flush_arguments()
-            self._read = self._object
+            self._state = self._in_call
 
-    def _flush_arguments(self) -> None:
-        if not self._fresh_arguments:
-            return
-        if not self._parts:
-            self._parts.append(ToolCallDelta(self.calls - 1, None))
-        self._parts[-1].arguments += "".join(self._fresh_arguments)
-        self._fresh_arguments.clear()
-
-    def _closing(self, char: str) -> None:
-        if char.isspace() and not self._marker:
+    def _after_call(self, char: str) -> None:
+        """Read the closer."""
+        if char.isspace() and not self._partial_tag:
             self._held.append(char)
             return
-        self._marker += char
-        if self._marker == self._form.closer:
-            self._end_call(self._text)
-        elif not self._form.closer.startswith(self._marker):  # the closer is missing
-            again = [*self._held, *self._marker]
-            self._end_call(self._text)
-            for earlier in again:
-                self._read(earlier)
+        self._partial_tag += char
+        if self._partial_tag == self._format.closer:
+            self._end_call(self._in_text)
+        elif not self._format.closer.startswith(self._partial_tag):  # the model left out the closer
+            unread = [*self._held, *self._partial_tag]
+            self._end_call(self._in_text)
+            for unread_char in unread:
+                self._state(unread_char)
 
-    def _end_call(self, then: Callable[[str], None]) -> None:
+    def _start_call(self) -> None:
+        self._state = self._in_call
+        self._braces = _BraceCounter()
+        self._head_was_tried = False
+        self._call_was_emitted = False
+
+    def _try_streaming_arguments(self) -> None:
+        self._head_was_tried = True
+        head = _CALL_HEAD.fullmatch(self._held_object())
+        if head and self._can_be_call(head[1]):
+            self._emit_call(head[1], "{")
+            self._state = self._in_arguments
+
+    def _end_object(self) -> None:
+        if not self._call_was_emitted:
+            call = _parse_whole_call(self._held_object())
+            if call is None or not self._can_be_call(call[0]):
+                self._abandon_call()
+                return
+            self._emit_call(*call)
+        self._end_call(self._after_call if self._format.closer else self._in_text)
+
+    def _end_call(self, next_state: Callable[[str], None]) -> None:
         self._held.clear()
-        self._marker = ""
-        self._read = then
+        self._partial_tag = ""
+        self._state = next_state
 
-    def _announce_whole(self, text: str) -> bool:
-        with contextlib.suppress(ValueError, RecursionError):
-            call = json.loads(text)
-            arguments = call.get("arguments", call.get("parameters", {}))
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            has_only_a_call = call.keys() <= {"type", "name", "arguments", "parameters"}
-            if has_only_a_call and isinstance(call.get("name"), str) and isinstance(arguments, dict):
-                written = json.dumps(arguments, ensure_ascii=False)
-                (written + call["name"]).encode()  # an escape may have made a lone surrogate
-                return self._announce(call["name"], written)
-        return False
+    def _abandon_call(self) -> None:
+        self._release_held()
+        self._state = self._in_text
 
-    def _announce(self, name: str, arguments: str) -> bool:
-        """Without an opener, only its name tells a call from an answer in JSON."""
-        if self._form.opener or name in self._names:
-            self._parts.append(ToolCallDelta(self.calls, name, arguments))
-            self.calls += 1
-            self._announced = True
-        return self._announced
+    def _can_be_call(self, name: str) -> bool:
+        """In a format with no opener, only its name tells a call from an answer in JSON."""
+        return bool(self._format.opener) or name in self._tool_names
 
-    def _give_up(self) -> None:
-        self._say_held()
-        self._read = self._text
+    def _emit_call(self, name: str, arguments: str) -> None:
+        self._new_deltas.append(ToolCallDelta(self.num_calls, name, arguments))
+        self.num_calls += 1
+        self._call_was_emitted = True
 
-    def _say_held(self) -> None:
-        self._content += self._held
+    def _flush_arguments(self) -> None:
+        if not self._new_arguments:
+            return
+        if not self._new_deltas:
+            self._new_deltas.append(ToolCallDelta(self.num_calls - 1, None))
+        self._new_deltas[-1].arguments += "".join(self._new_arguments)
+        self._new_arguments.clear()
+
+    def _add_content(self, char: str) -> None:
+        """Whitespace is held, because that before a call belongs to the call."""
+        self._held.append(char)
+        if not char.isspace():
+            self._release_held()
+
+    def _release_held(self) -> None:
+        self._new_content += self._held
         self._held.clear()
-        self._spoke = True
+        self._has_content = True
+
+    def _held_object(self) -> str:
+        return "".join(self._held[self._object_start :])
+
+    def _held_ends_with_closer(self) -> bool:
+        closer = self._format.closer
+        return bool(closer) and "".join(self._held[-len(closer) :]) == closer
+
+
+class _BraceCounter:
+    """Follows the depth of JSON objects, past strings and their escapes."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self._in_string = False
+        self._after_backslash = False
+
+    def step(self, char: str) -> None:
+        if self._after_backslash:
+            self._after_backslash = False
+        elif char == '"':
+            self._in_string = not self._in_string
+        elif self._in_string:
+            self._after_backslash = char == "\\"
+        elif char == "{":
+            self.depth += 1
+        elif char == "}":
+            self.depth -= 1
+
+
+def _parse_whole_call(text: str) -> tuple[str, str] | None:
+    """The name and the arguments' JSON, if `text` is an object that has a call and nothing else."""
+    try:
+        call = json.loads(text)
+        name = call.get("name")
+        arguments = call.get("arguments", call.get("parameters", {}))
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
+        if not (call.keys() <= _CALL_KEYS and isinstance(name, str) and isinstance(arguments, dict)):
+            return None
+        arguments_json = json.dumps(arguments, ensure_ascii=False)
+        (name + arguments_json).encode()  # this raises if an escape has made a lone surrogate
+    except (ValueError, RecursionError):
+        return None
+    return name, arguments_json

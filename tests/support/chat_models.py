@@ -13,7 +13,7 @@ from tests.support.tiny import END, TEMPLATE, byte_tokenizer
 CONTEXT = 9999
 
 
-def chat_model(template=TEMPLATE, special=(), added=(), tokenizer=None, **presentation):
+def chat_model(template=TEMPLATE, special=(), added=(), tokenizer=None, **overrides):
     tokenizer = tokenizer or byte_tokenizer()
     tokenizer.add_special_tokens(list(special))
     tokenizer.add_tokens(list(added))
@@ -23,11 +23,11 @@ def chat_model(template=TEMPLATE, special=(), added=(), tokenizer=None, **presen
         special_tokens={"eos_token": "<end>"},
         end_token_ids=[END],
     )
-    return served(text, **presentation)
+    return served(text, **overrides)
 
 
-def served(text, **presentation):
-    return ServedModel(pb.WorkerInfo(model="m", block_size=4, vocab_size=300), text, ModelOverrides(**presentation))
+def served(text, **overrides):
+    return ServedModel(pb.WorkerInfo(model="m", block_size=4, vocab_size=300), text, ModelOverrides(**overrides))
 
 
 def request_of(model, messages, **fields):

@@ -139,13 +139,13 @@ def test_an_earlier_thought_under_either_name(field):
 
 
 def read(parts):
-    reader, content, calls = MistralToolParser({"f", "g"}), "", {}
+    parser, content, calls = MistralToolParser({"f", "g"}), "", {}
     for part in parts:
-        found = reader.push(part)
-        content += found.content
-        for piece in found.calls:
-            calls[piece.index] = calls.get(piece.index, "") + (piece.name or "") + piece.arguments
-    return content + reader.finish(), list(calls.values()), reader.complete
+        parsed = parser.push(part)
+        content += parsed.content
+        for delta in parsed.calls:
+            calls[delta.index] = calls.get(delta.index, "") + (delta.name or "") + delta.arguments
+    return content + parser.finish(), list(calls.values()), parser.complete
 
 
 @pytest.mark.parametrize(

@@ -19,14 +19,16 @@ ALPHABET = "abé語🙂"
 
 
 def stream(tokens, stops=(), prompt=(), decode=TOKENIZER.decode):
+    """The text for each token up to a stop string, and then what was held back."""
     tokenizer = SimpleNamespace(decode=lambda ids, skip_special=True: decode(ids))
     options = OutputOptions(stop=stops, continues_prompt=bool(prompt))
-    text, pieces = IncrementalDetokenizer(tokenizer, prompt, options), []
+    detokenizer = IncrementalDetokenizer(tokenizer, prompt, options)
+    texts = []
     for token in tokens:
-        pieces.append(text.push(token))
-        if text.stopped:
+        texts.append(detokenizer.push(token))
+        if detokenizer.stopped:
             break
-    return [*pieces, text.finish()]
+    return [*texts, detokenizer.finish()]
 
 
 def ids(text):
@@ -37,13 +39,13 @@ def test_a_character_comes_whole_with_its_last_byte():
     assert stream(ids("a語")) == ["a", "", "", "語", ""]
 
 
-def test_text_held_back_in_vain_is_delivered():
+def test_text_held_back_for_a_stop_string_that_never_comes_is_delivered():
     assert stream(ids("abxab"), ["abc"]) == ["", "", "abx", "", "", "ab"]
 
 
 @settings(max_examples=300)
 @given(st.lists(st.sampled_from([*ids(ALPHABET), END])))
-def test_the_pieces_of_any_bytes_add_up_to_their_decoding(tokens):
+def test_the_texts_of_any_bytes_add_up_to_their_decoding(tokens):
     assert "".join(stream(tokens, prompt=ids("x"))) == TOKENIZER.decode(tokens)
 
 

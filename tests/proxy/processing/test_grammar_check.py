@@ -1,4 +1,4 @@
-"""Who waits for whom when grammars are compiled. test_constraints.py runs the real helper."""
+"""Who waits for whom when grammars are compiled. test_structured_output.py runs the real helper."""
 
 import asyncio
 import threading
@@ -8,25 +8,25 @@ import pytest
 from proxy.errors import ApiError
 from proxy.http.sse import unless_hung_up
 from proxy.processing.grammar_check import GrammarChecker
-from proxy.processing.grammar_helper import OUT_OF_TIME, Helper
+from proxy.processing.grammar_process import OUT_OF_TIME, GrammarProcess
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.waiting import until
 
 
-class Helpers:
+class FakeHelpers:
     """A grammar that starts with "slow" is too much for the quick helper, and holds the other until `gate` opens."""
 
     def __init__(self, monkeypatch):
         self.checker = GrammarChecker(pb.TextModel(), 9)
         self.gate = threading.Event()
         self.quick, self.slow = [], []
-        monkeypatch.setattr(Helper, "ask", lambda helper, grammar: self._ask(helper, grammar))
+        monkeypatch.setattr(GrammarProcess, "try_compile", lambda helper, grammar: self._try_compile(helper, grammar))
 
     def check(self, grammar):
         return asyncio.ensure_future(self.checker.check(grammar, "schema"))
 
-    def _ask(self, helper, grammar):
-        if helper is self.checker._quick.helper:
+    def _try_compile(self, helper, grammar):
+        if helper is self.checker._quick_lane.process:
             self.quick.append(grammar)
             return OUT_OF_TIME if grammar.startswith("slow") else "it is bad" * (grammar == "bad")
         self.slow.append(grammar)
@@ -36,7 +36,8 @@ class Helpers:
 
 @pytest.fixture
 def helpers(monkeypatch):
-    yield (helpers := Helpers(monkeypatch))
+    helpers = FakeHelpers(monkeypatch)
+    yield helpers
     helpers.gate.set()
 
 
@@ -72,7 +73,7 @@ async def test_a_schema_whose_clients_have_hung_up_is_not_compiled(helpers):
 
     first = helpers.check("slow 1")
     leaving = asyncio.ensure_future(unless_hung_up(receive, helpers.checker.check("slow 2", "schema")))
-    await until(lambda: helpers.checker._slow.queue and len(helpers.quick) == 2 and helpers.slow)
+    await until(lambda: helpers.checker._slow_lane.queue and len(helpers.quick) == 2 and helpers.slow)
     hung_up.set()
     with pytest.raises(ApiError, match="hung up"):
         await leaving

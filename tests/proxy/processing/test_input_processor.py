@@ -1,4 +1,4 @@
-"""What a request becomes before any worker sees it: its limits, its grammar, and whether thoughts are separated."""
+"""What a request becomes before any worker sees it: its limits, its grammar, and whether reasoning is separated."""
 
 import threading
 
@@ -24,8 +24,8 @@ GRAMMARS = GrammarCompiler(pb.TextModel(tokenizer_json=byte_tokenizer().to_str()
 LONG_TOKEN = "-" * 1000
 
 
-def accepts(order, text):
-    matcher = GRAMMARS.compile(order.prompts[0].engine_request.grammar)
+def accepts(request, text):
+    matcher = GRAMMARS.compile(request.prompts[0].engine_request.grammar)
     return matcher.consume_tokens(MODEL.tokenizer.encode(text, 999)) and matcher.is_accepting()
 
 
@@ -49,8 +49,13 @@ def test_an_overflow_has_openais_code_and_words(length, fields, param):
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_a_text_that_cannot_fit_is_refused_after_a_little_of_it(monkeypatch, is_chat):
     model, text, tokenized = chat_model(added=[LONG_TOKEN]), "word " * (limits.BODY_BYTES // 6), []
-    token_ids = tokenizer.token_ids
-    monkeypatch.setattr(tokenizer, "token_ids", lambda how, part: tokenized.append(len(part)) or token_ids(how, part))
+    encode_plain = tokenizer.encode_plain
+
+    def counting_encode(backend, part):
+        tokenized.append(len(part))
+        return encode_plain(backend, part)
+
+    monkeypatch.setattr(tokenizer, "encode_plain", counting_encode)
     with pytest.raises(ApiError, match="maximum context length"):
         if is_chat:
             request_of(model, [said("user", text)])
@@ -61,8 +66,8 @@ def test_a_text_that_cannot_fit_is_refused_after_a_little_of_it(monkeypatch, is_
 
 def test_a_long_text_that_just_fits_is_served():
     model = chat_model(added=[LONG_TOKEN])
-    order = to_request(Completion(prompt=LONG_TOKEN * 199, max_tokens=1), model, {Capacity(300, 200, 200)})
-    assert list(order.prompts[0].engine_request.prompt) == [END + 1] * 199
+    request = to_request(Completion(prompt=LONG_TOKEN * 199, max_tokens=1), model, {Capacity(300, 200, 200)})
+    assert list(request.prompts[0].engine_request.prompt) == [END + 1] * 199
 
 
 def test_huge_texts_take_turns_and_others_do_not_wait_for_them():
@@ -121,16 +126,16 @@ THINKER = "{{ messages[-1].content }}{% if enable_thinking is false %}<think></t
         ("{{ messages[0].content }}", True, {}, "<think>a</think>b", "a"),
     ],
 )
-def test_thoughts_are_separated_where_the_template_shows_them(template, operator, fields, answer, thought):
+def test_reasoning_is_separated_where_the_template_shows_it(template, operator, fields, answer, thought):
     model = chat_model(template) if operator is None else chat_model(template, separate_reasoning=operator)
-    thinking = request_of(model, **{"messages": HELLO} | fields).reasoning_config
+    config = request_of(model, **{"messages": HELLO} | fields).reasoning_config
     if thought is None:
-        assert thinking is None
+        assert config is None
     else:
-        assert thinking.new_parser().push(answer, last=True) == (thought, "b")
+        assert config.new_parser().push(answer, last=True) == (thought, "b")
 
 
-def held_to(schema):
+def request_for_schema(schema):
     return request_of(
         MODEL, HELLO, response_format={"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
     )
@@ -151,8 +156,8 @@ TREE = LEAF | {"properties": LEAF["properties"] | {"kid": {"$ref": "#/$defs/Tree
     ],
 )
 def test_an_object_gains_no_unlisted_property(schema, pattern):
-    order = held_to(schema)
-    assert accepts(order, pattern % '{"a": 1}') and not accepts(order, pattern % '{"a": 1, "b": 2}')
+    request = request_for_schema(schema)
+    assert accepts(request, pattern % '{"a": 1}') and not accepts(request, pattern % '{"a": 1, "b": 2}')
 
 
 @pytest.mark.parametrize(
@@ -166,7 +171,7 @@ def test_an_object_gains_no_unlisted_property(schema, pattern):
     ],
 )
 def test_unless_its_schema_leaves_room_for_one(schema, pattern):
-    assert accepts(held_to(schema), pattern % '{"a": 1, "b": 2}')
+    assert accepts(request_for_schema(schema), pattern % '{"a": 1, "b": 2}')
 
 
 def only(mode, *names):
@@ -176,23 +181,23 @@ def only(mode, *names):
 @pytest.mark.parametrize("mode", ["auto", "required"])
 def test_allowed_tools(mode):
     tools = [tool("f"), tool("g")]
-    order = request_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g"))
-    assert list(order.prompts[0].engine_request.prompt) == prompt_ids(MODEL, HELLO, tools=tools)
+    request = request_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g"))
+    assert list(request.prompts[0].engine_request.prompt) == prompt_ids(MODEL, HELLO, tools=tools)
     answers = [HERMES.write("f", {}), HERMES.write("g", {}), "Text"]
-    assert [accepts(order, answer) for answer in answers] == [False, True, mode == "auto"]
+    assert [accepts(request, answer) for answer in answers] == [False, True, mode == "auto"]
     with pytest.raises(ApiError, match="'h', which is not in tools"):
         request_of(MODEL, HELLO, tools=tools, tool_choice=only(mode, "g", "h"))
 
 
 def test_a_json_schema_may_lack_its_schema_but_not_have_it_in_the_wrong_place():
-    def order(json_schema):
+    def request_with(json_schema):
         return request_of(MODEL, HELLO, response_format={"type": "json_schema", "json_schema": json_schema})
 
-    anything = order({"name": "x", "description": "y", "strict": False})
+    anything = request_with({"name": "x", "description": "y", "strict": False})
     assert accepts(anything, '{"a": 1}') and not accepts(anything, "1")
     for misplaced in (LEAF, {"name": "x", "parameters": LEAF}):
         with pytest.raises(ApiError, match='"schema"') as refusal:
-            order(misplaced)
+            request_with(misplaced)
         assert (refusal.value.status, refusal.value.param) == (400, "response_format.json_schema")
 
 
@@ -202,11 +207,11 @@ async def test_a_tool_that_is_not_strict_is_served_when_time_runs_out(monkeypatc
     odd = {"properties": {"who": {"$ref": "#/nowhere"}}, "required": ["who"]}
     tools = [tool("sound", parameters=LEAF, strict=True), tool("odd", parameters=odd)]
     try:
-        order = await with_checked_grammar(request_of(model, HELLO, tools=tools, tool_choice="required"))
+        request = await with_checked_grammar(request_of(model, HELLO, tools=tools, tool_choice="required"))
     finally:
         await model.grammar_checker.close()
-    assert accepts(order, HERMES.write("odd", {"who": 1}))
-    assert not accepts(order, HERMES.write("sound", {"a": "text"}))
+    assert accepts(request, HERMES.write("odd", {"who": 1}))
+    assert not accepts(request, HERMES.write("sound", {"a": "text"}))
 
 
 async def test_a_schema_that_cannot_be_enforced_is_loosened_or_named():
@@ -219,11 +224,13 @@ async def test_a_schema_that_cannot_be_enforced_is_loosened_or_named():
 
     model, look_ahead = chat_model(), {"type": "string", "pattern": r"^(?!\.)\w+$"}
     try:
-        order = await checked(tools(look_ahead))
-        assert accepts(order, HERMES.write("odd", {"who": "x"})) and not accepts(order, HERMES.write("odd", {"who": 1}))
-        order = await checked(tools({"$ref": "#/nowhere"}))
-        assert accepts(order, HERMES.write("odd", {"who": 1})) and not accepts(order, HERMES.write("odd", {}))
-        assert not accepts(order, HERMES.write("sound", {"a": "text"}))
+        request = await checked(tools(look_ahead))
+        assert accepts(request, HERMES.write("odd", {"who": "x"})) and not accepts(
+            request, HERMES.write("odd", {"who": 1})
+        )
+        request = await checked(tools({"$ref": "#/nowhere"}))
+        assert accepts(request, HERMES.write("odd", {"who": 1})) and not accepts(request, HERMES.write("odd", {}))
+        assert not accepts(request, HERMES.write("sound", {"a": "text"}))
         with pytest.raises(ApiError, match=r"schema of 'odd'.*look-ahead") as refusal:
             await checked(tools(look_ahead, strict=True))
         assert (refusal.value.status, refusal.value.param) == (400, "tools")

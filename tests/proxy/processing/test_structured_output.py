@@ -85,12 +85,12 @@ def test_required_calls(model, form, parallel):
     counts, names = set(), set()
     tool_config = ToolConfig(form, FUNCTIONS, required=True, parallel=parallel)
     for text in model.walks(tool_config=tool_config):
-        reader = tool_config.new_parser()
-        found = reader.push(text)
-        assert not found.content + reader.finish()
-        for call in found.calls:
+        parser = tool_config.new_parser()
+        parsed = parser.push(text)
+        assert not parsed.content + parser.finish()
+        for call in parsed.calls:
             jsonschema.validate(json.loads(call.arguments), PLACE if call.name == "weather" else {"maxProperties": 0})
-        counts, names = counts | {len(found.calls)}, names | {call.name for call in found.calls}
+        counts, names = counts | {len(parsed.calls)}, names | {call.name for call in parsed.calls}
     assert min(counts) == 1 and (max(counts) > 1) == parallel and names == {"weather", "now"}
 
 

@@ -11,16 +11,16 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"x": "}\\"</tool_call>"}}\n</to
 ARGUMENTS = '{"x": "}\\"</tool_call>"}'
 
 
-def read(form, pieces):
-    reader, content, calls = ToolParser(form, {"f", "g"}), "", []
-    for piece in pieces:
-        found = reader.push(piece)
-        content += found.content
-        for part in found.calls:
+def read(form, chunks):
+    parser, content, calls = ToolParser(form, {"f", "g"}), "", []
+    for chunk in chunks:
+        parsed = parser.push(chunk)
+        content += parsed.content
+        for part in parsed.calls:
             assert part.index == len(calls) - (part.name is None)
             calls += [(part.name, "")] if part.name is not None else []
             calls[-1] = calls[-1][0], calls[-1][1] + part.arguments
-    return content + reader.finish(), calls
+    return content + parser.finish(), calls
 
 
 @pytest.mark.parametrize(
@@ -64,9 +64,9 @@ def test_what_is_no_call_is_content(form, text):
 
 
 def test_arguments_stream_before_the_call_ends():
-    reader = ToolParser(HERMES, {"f"})
-    assert [(part.name, part.arguments) for part in reader.push(CALL[: CALL.index('"}')]).calls] == [("f", '{"x": ')]
-    assert not reader.complete and reader.push("1}").calls and reader.complete
+    parser = ToolParser(HERMES, {"f"})
+    assert [(part.name, part.arguments) for part in parser.push(CALL[: CALL.index('"}')]).calls] == [("f", '{"x": ')]
+    assert not parser.complete and parser.push("1}").calls and parser.complete
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<think>", "</think>", '{"name": "f", "arguments": {', *'{}"\\ \n;<a']
@@ -83,10 +83,10 @@ cut_texts = (
 
 @settings(max_examples=400)
 @given(cut_texts, st.sampled_from([HERMES, LLAMA_3]))
-def test_streamed_calls_equal_whole_ones_and_no_text_is_lost(pieces, form):
-    content, calls = read(form, pieces)
-    assert (content, calls) == read(form, ["".join(pieces)])
-    assert calls or content == "".join(pieces)
+def test_streamed_calls_equal_whole_ones_and_no_text_is_lost(chunks, form):
+    content, calls = read(form, chunks)
+    assert (content, calls) == read(form, ["".join(chunks)])
+    assert calls or content == "".join(chunks)
 
 
 @given(
@@ -98,9 +98,9 @@ def test_any_written_call_is_read_back(arguments, form):
     assert (content, name, json.loads(text)) == ("", "f", arguments)
 
 
-def think(pieces, opened=False):
-    reader = ReasoningParser(opened=opened)
-    parts = [*map(reader.push, pieces[:-1]), reader.push(pieces[-1], last=True)]
+def think(chunks, opened=False):
+    parser = ReasoningParser(opened=opened)
+    parts = [*map(parser.push, chunks[:-1]), parser.push(chunks[-1], last=True)]
     return tuple("".join(texts) for texts in zip(*parts, strict=True))
 
 
@@ -120,5 +120,5 @@ def test_reasoning_is_separated(text, opened, expected):
 
 @settings(max_examples=300)
 @given(cut_texts, st.booleans())
-def test_streamed_reasoning_equals_whole(pieces, opened):
-    assert think(pieces, opened) == think(["".join(pieces)], opened)
+def test_streamed_reasoning_equals_whole(chunks, opened):
+    assert think(chunks, opened) == think(["".join(chunks)], opened)
