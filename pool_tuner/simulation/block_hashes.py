@@ -1,36 +1,54 @@
-"""Block keys for requests that have no tokens. They are equal exactly where hashes of the tokens would be."""
+"""Block hashes for requests that have no tokens. They are equal exactly where hashes of the tokens would be."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from pool_tuner.workloads.workload import Turn
+from pool_tuner.workloads.workload import PromptSegment, Turn
 from serving_core.kv.block_hash import BlockHash, BlockHasher
 
 
-class ListedKeys(BlockHasher):
-    def __init__(self, keys: list[BlockHash], tail: BlockHash, block_size: int) -> None:
-        self._keys, self._tail, self._block_size = keys, tail, block_size
+class SimHasher(BlockHasher):
+    """Stands in for one request's hasher, with hashes that were made beforehand."""
+
+    def __init__(self, full_blocks: list[BlockHash], partial_block: BlockHash, block_size: int) -> None:
+        self._full_blocks = full_blocks
+        self._partial_block = partial_block  # the prompt's last, if it is not full
+        self._block_size = block_size
 
     def full_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
-        return self._keys[: length // self._block_size]
+        return self._full_blocks[: length // self._block_size]
 
     def all_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
-        return self.full_block_hashes(tokens, length) + [self._tail] * bool(length % self._block_size)
+        hashes = self.full_block_hashes(tokens, length)
+        if length % self._block_size:
+            hashes.append(self._partial_block)
+        return hashes
 
 
-class KeyMaker:
-    """A block is named by its place, and by the chain of spans up to the one that has its last token."""
+class SimHasherFactory:
+    """Names a block by its position, and by the chain of segments up to the one that has its last token."""
 
     def __init__(self, block_size: int) -> None:
         self._block_size = block_size
-        self._chains: dict[tuple[int, int, int], int] = {}  # by parent, start and name
+        self._chain_ids: dict[tuple[int, int, int], int] = {}  # by the parent chain, and a segment's start and name
 
-    def of(self, call: Turn) -> ListedKeys:
-        size, chain, start, keys, tail = self._block_size, 0, 0, list[BlockHash](), b""
-        for span in (*call.prompt, call.answer):
-            tail = b"tail %d %d" % (chain, start)  # in the end, the prompt's
-            chain, end = self._chains.setdefault((chain, start, span.name), len(self._chains) + 1), start + span.length
-            keys += np.arange((chain << 32) + start // size, (chain << 32) + end // size).view("V8").tolist()
-            start = end
-        return ListedKeys(keys, tail, size)
+    def hasher_for(self, turn: Turn) -> SimHasher:
+        chain_id = 0
+        start = 0
+        full_blocks: list[BlockHash] = []
+        for segment in turn.prompt:
+            chain_id = self._extend(full_blocks, chain_id, start, segment)
+            start += segment.length
+        partial_block = b"tail %d %d" % (chain_id, start)
+        self._extend(full_blocks, chain_id, start, turn.answer)
+        return SimHasher(full_blocks, partial_block, self._block_size)
+
+    def _extend(self, hashes: list[BlockHash], parent_id: int, start: int, segment: PromptSegment) -> int:
+        """Add the hashes of the blocks that end in this segment. Returns the id of the chain with the segment."""
+        chain_id = self._chain_ids.setdefault((parent_id, start, segment.name), len(self._chain_ids) + 1)
+        first_block = start // self._block_size
+        end_block = (start + segment.length) // self._block_size
+        numbers = (chain_id << 32) + np.arange(first_block, end_block)
+        hashes += numbers.view("V8").tolist()  # each as its eight bytes
+        return chain_id

@@ -8,64 +8,82 @@ from serving_core.request import Request
 from serving_core.sampling import Token
 from serving_core.scheduling.scheduler import Scheduler
 
-TOKEN = Token(0)
+TOKEN = Token(0)  # every sampled token
 
 
 class SteadyRun(NamedTuple):
-    """Steps that each give every stream a token and one prompt a full chunk. At most the last ends a request."""
+    """Steps that each give every decoding request a token, and one prompt a full chunk. Only the last may end any."""
 
     steps: int
-    streams: list[Request]
-    prompt: Request | None
-    chunk: int
-    first: StepWork
+    decodes: list[Request]
+    prefill: Request | None
+    chunk_tokens: int
+    first_work: StepWork  # of the first step
 
     def work(self, steps: int) -> StepWork:
-        """Of the first so many."""
-        growth = StepWork(0, self.chunk**2, len(self.streams))
-        return self.first.times(steps).plus(growth, steps * (steps - 1) / 2)
+        """The work of the first so many steps. Each has more than the one before, as the contexts grow."""
+        growth = StepWork(0, self.chunk_tokens**2, len(self.decodes))
+        return self.first_work.times(steps).plus(growth, steps * (steps - 1) / 2)
 
 
 class FastForwardScheduler(Scheduler):
-    def steady(self, *, with_prompts: bool) -> SteadyRun | None:
-        """The caller knows that no waiting request can be admitted."""
+    """The real scheduler, which can also foresee a steady run of steps and take them all at once."""
+
+    def steady_run(self, *, with_prefill: bool) -> SteadyRun | None:
+        """The steps ahead, if they are alike. The caller knows that no waiting request can be admitted."""
         if not self.running or self.held:
             return None
-        config, spare = self.config, self.pool.free // len(self.running)
-        steps, streams, prompt, keys = 1 << 30, [], None, 0
+        spare_blocks = self.pool.free // len(self.running)  # for each request
+        steps = 1 << 30
+        decodes = []
+        kv_tokens = 0
+        prefill = None
         for request in self.running:
-            length, computed = len(request.tokens), request.num_computed_tokens
+            length = len(request.tokens)
+            computed = request.num_computed_tokens
             if length - computed > 1:
-                prompt = prompt or request
+                prefill = prefill or request
                 continue
             if length == request.prompt_len or request.num_computed_before_loss > computed:
                 return None
-            room = (len(request.block_table.blocks) + spare) * config.block_size - computed
-            steps, keys = min(steps, room, request.sampling.max_tokens + request.prompt_len - length), keys + computed
-            streams.append(request)
-        chunk, pairs = 0, 0.0
-        if prompt:
-            budget = config.batch_tokens - len(streams)
-            chunk = self.prompt_budget(streams, budget)
-            if not with_prompts or chunk < 2 or prompt.num_computed_before_loss > prompt.num_computed_tokens:
-                return None
-            steps, pairs = (
-                min(steps, (prompt.num_uncomputed_tokens - 1) // chunk),
-                chunk * (prompt.num_computed_tokens + chunk / 2),
-            )
-            if config.paced and streams:  # its chunks shrink as the contexts grow
-                changes = (n for n in range(1, steps) if self.prompt_budget(streams, budget, n, chunk) != chunk)
-                steps = next(changes, steps)
-        first = StepWork(len(streams) + chunk, pairs, keys, len(streams))
-        return SteadyRun(steps, streams, prompt, chunk, first) if steps else None
+            free_slots = (len(request.block_table.blocks) + spare_blocks) * self.config.block_size - computed
+            tokens_to_go = request.sampling.max_tokens + request.prompt_len - length
+            steps = min(steps, free_slots, tokens_to_go)
+            kv_tokens += computed
+            decodes.append(request)
 
-    def leap(self, steady: SteadyRun, steps: int, now: float) -> None:
-        """As `plan` and `commit` so many times, but with an event only for each stream's last token."""
-        for request in steady.streams:
+        chunk_tokens = 0
+        qk_pairs = 0.0
+        if prefill:
+            if not with_prefill or prefill.num_computed_before_loss > prefill.num_computed_tokens:
+                return None
+            chunk_tokens, steps = self._steady_chunks(prefill, decodes, steps)
+            qk_pairs = chunk_tokens * (prefill.num_computed_tokens + chunk_tokens / 2)
+        if not steps:
+            return None
+        first_work = StepWork(len(decodes) + chunk_tokens, qk_pairs, kv_tokens, len(decodes))
+        return SteadyRun(steps, decodes, prefill, chunk_tokens, first_work)
+
+    def fast_forward(self, run: SteadyRun, steps: int, now: float) -> None:
+        """As `schedule` and `commit` so many times, but with an event only for each request's last token."""
+        for request in run.decodes:
             self.pool.grow(request.block_table, blocks_for(request.num_computed_tokens + steps, self.config.block_size))
-        if steady.prompt:
-            self._mark_computed(steady.prompt, steady.prompt.num_computed_tokens + steps * steady.chunk)
-        for request in steady.streams:
+        if run.prefill:
+            self._mark_computed(run.prefill, run.prefill.num_computed_tokens + steps * run.chunk_tokens)
+        for request in run.decodes:
             request.tokens += [TOKEN.id] * (steps - 1)
             self._mark_computed(request, request.num_computed_tokens + steps)
             self._append_tokens(request, [TOKEN], now)
+
+    def _steady_chunks(self, prefill: Request, decodes: list[Request], max_steps: int) -> tuple[int, int]:
+        """The size of the prompt's next chunk, and for how many steps it keeps that size."""
+        budget = self.config.batch_tokens - len(decodes)
+        chunk_tokens = self.prompt_budget(decodes, budget)
+        if chunk_tokens < 2:
+            return chunk_tokens, 0
+        steps = min(max_steps, (prefill.num_uncomputed_tokens - 1) // chunk_tokens)
+        if self.config.paced and decodes:  # its chunks shrink as the contexts grow
+            for step in range(1, steps):
+                if self.prompt_budget(decodes, budget, step, chunk_tokens) != chunk_tokens:
+                    return chunk_tokens, step
+        return chunk_tokens, steps

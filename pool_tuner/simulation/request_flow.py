@@ -1,235 +1,121 @@
-"""One request's way through a simulated cluster: what the proxy's journey and the two services do with I/O."""
+"""The proxy's side of a simulated request. The real retry policy and router decide, and this keeps the time."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import count
+from collections.abc import Callable, Collection
 
-from pool_tuner.profiling.profile import Overheads
 from pool_tuner.report.results import Outcome, Stages
-from pool_tuner.simulation.block_hashes import ListedKeys
-from pool_tuner.simulation.clock import Clock
-from pool_tuner.simulation.worker import Worker
+from pool_tuner.simulation.block_hashes import SimHasher
+from pool_tuner.simulation.context import SimContext
+from pool_tuner.simulation.services import SimCall
 from pool_tuner.workloads.workload import Turn
-from proxy.dispatch.dispatcher import REFUSALS
+from proxy.dispatch.retry_policy import AttemptState, GiveUp, RetryPolicy, Send
+from proxy.errors import ApiError
 from proxy.routing.decision import RouteDecision, RouteRequest
-from proxy.routing.router import Router
 from serving_core.errors import QueueFull
-from serving_core.kv.block_hash import BlockHash
-from serving_core.kv.block_pool import BlockTable
-from serving_core.request import Phase, Request, State
-from serving_core.sampling import SamplingParams
-from serving_core.scheduling.admission import check_queue
-from serving_core.scheduling.outputs import Admitted, Event, Sampled
+from serving_core.scheduling.outputs import Sampled
 
 REFUSED = "429: the queue is full"
 
 
-@dataclass
-class SimContext:
-    """What all trips share."""
-
-    clock: Clock
-    router: Router
-    workers: dict[str, Worker]
-    overheads: Overheads
-    block_size: int
-    held: Callable[[Sequence[BlockHash]], dict[str, int]] | None  # the index; None if no prompts share anything
-    gaps_s: list[float] = field(default_factory=list)
-    gap_counts: list[int] = field(default_factory=list)
-    awaited: dict[RouteDecision, list[Callable[[], None]]] = field(
-        default_factory=dict
-    )  # prefills, and who waits for each
-    ids: "count[int]" = field(default_factory=count)
-    full_s: float = 0.0  # that requests waited, after their first token, for room on a decode worker
-
-    def transfer(self, source: Worker, target: Worker, tokens: int) -> float:
-        """When it would end, were all the bytes ready. Transfers to or from one worker take turns."""
-        seconds = tokens * self.overheads.transfer_s
-        for worker in (source, target):
-            worker.link_free_at = max(worker.link_free_at, self.clock.now) + seconds
-        return max(source.link_free_at, target.link_free_at)
-
-
 class SimRequest:
-    def __init__(self, site: SimContext, call: Turn, keys: ListedKeys, on_end: Callable[[Outcome], None]) -> None:
-        self._site, self._clock, self._keys, self._on_end = site, site.clock, keys, on_end
-        self._length, self._sampling = call.input_len, SamplingParams(call.output_len)
-        self._sent_at = site.clock.now
-        self._started_at: float | None = None
-        self._first_at: float | None = None
-        self._last_at = self._handoff_s = 0.0
-        self._cached = self._length
-        self._prompt: Request | None = None  # on the prefill worker, while it is open there
-        self._crossed_at: float | None = None  # when the link could have carried all of the KV
-        self._missing = 0  # tokens of KV that the decode worker lacks
-        site.clock.after(site.overheads.request_s + self._length * site.overheads.prompt_token_s, self._dispatch)
+    """One request, from when it is sent until `on_end` gets its outcome. No simulated worker is ever lost."""
 
-    def _dispatch(self) -> None:
-        site, refused_by = self._site, set[str]()
-        keys = self._keys.full_block_hashes((), self._length) if site.held else []
-        ask = RouteRequest(self._length, self._sampling.max_tokens, keys, site.block_size)
-        while len(refused_by) < REFUSALS:
-            held = site.held(keys) if site.held else {}
-            if not (booking := site.router.route(ask, held, self._clock.now, refused_by)):
-                break
-            self._booking, self._decode = booking, site.workers[booking.decode]
-            if request := self._open(self._decode, Phase.DECODE if booking.prefill else Phase.WHOLE, self._on_answer):
-                self._answer = request
-                if booking.after and booking.after.prefilling:
-                    site.awaited.setdefault(booking.after, []).append(self._set_out)
-                else:
-                    self._set_out()
-                return
-            site.router.finished(booking, self._clock.now)
-            refused_by.add(booking.decode)
-            ask = replace(ask, decoders_are_full=True)
-        self._on_end(Outcome(self._sent_at, self._clock.now - self._sent_at, REFUSED))
+    def __init__(self, context: SimContext, turn: Turn, hasher: SimHasher, on_end: Callable[[Outcome], None]) -> None:
+        self._context = context
+        self._clock = context.clock
+        self._turn = turn
+        self._hasher = hasher
+        self._on_end = on_end
+        self._policy = RetryPolicy()
+        self._unsent: AttemptState | None = None  # an attempt that waits for another request's prefix
+        self._call: SimCall | None = None
+        self._sent_at = context.clock.now
+        self._last_token_at: float | None = None
 
-    def _open(self, worker: Worker, part: Phase, listener: Callable[..., None]) -> Request | None:
-        try:
-            check_queue(worker.listeners, worker.scheduler.config)
-        except QueueFull:
-            return None
-        request = Request(str(next(self._site.ids)), [0] * self._length, self._sampling, self._keys, part)
-        request.tpot_s = self._site.router.targets.tpot_s
-        worker.listeners[request] = listener
-        return request
+    def start(self) -> None:
+        overheads = self._context.overheads
+        self._clock.after(overheads.request_s + self._turn.input_len * overheads.prompt_token_s, self._take_step)
 
-    def _close(self, worker: Worker, request: Request) -> None:
-        del worker.listeners[request]
-        if request.state is not State.DONE:
-            with worker.changing() as scheduler:
-                scheduler.remove(request)
-
-    def _set_out(self) -> None:
-        if not self._booking.prefill:
-            self._fetch_prefix(self._decode, self._answer)
+    def _take_step(self) -> None:
+        context = self._context
+        prompt_len = self._turn.input_len
+        block_hashes = self._hasher.full_block_hashes((), prompt_len) if context.cached_blocks else []
+        request = RouteRequest(prompt_len, self._turn.output_len, block_hashes, context.block_size)
+        step = self._policy.next_step(request, self._route, self._clock.now)
+        if isinstance(step, GiveUp):
+            self._on_end(Outcome(self._sent_at, self._clock.now - self._sent_at, REFUSED))
             return
-        self._prefill = self._site.workers[self._booking.prefill]
-        if prompt := self._open(self._prefill, Phase.PREFILL, self._on_prompt):
-            self._prompt = prompt
-            self._clock.after(self._site.overheads.split_s, self._fetch_prefix, self._prefill, prompt)
+        assert isinstance(step, Send), "only a request that has had to leave its worker waits for another"
+        self._unsent = step.attempt
+        if step.after:
+            context.prefill_waiters.setdefault(step.after, []).append(lambda: self._send(step.attempt))
+            self._clock.after(step.timeout_s, self._send, step.attempt)
         else:
-            self._recompute()
+            self._send(step.attempt)
 
-    def _fetch_prefix(self, worker: Worker, request: Request) -> None:
-        block_table, keys = BlockTable(), self._keys.full_block_hashes((), request.max_cache_hit_tokens)
+    def _route(self, request: RouteRequest, avoided: Collection[str]) -> RouteDecision | None:
+        context = self._context
+        cached_blocks = context.cached_blocks(request.block_hashes) if context.cached_blocks else {}
+        return context.router.route(request, cached_blocks, self._clock.now, avoided)
 
-        def add(fetched: range) -> None:
-            with worker.changing() as scheduler:
-                for index in fetched:
-                    scheduler.pool.publish(block_table, index, keys[index])
-                if request.phase is Phase.PREFILL:
-                    scheduler.pool.mark_evict_first(block_table.blocks[fetched.start : fetched.stop])
-                scheduler.pool.release(block_table)
-                scheduler.add(request)
+    def _send(self, attempt: AttemptState) -> None:
+        if attempt is not self._unsent:  # the prefix and the time-out both call this
+            return
+        self._unsent = None
+        now = self._clock.now
+        try:
+            self._call = SimCall(self._context, attempt.decision, self._hasher, self._on_tokens)
+        except QueueFull as error:
+            self._context.router.finished(attempt.decision, now)
+            self._wake_waiters(attempt.decision, now)
+            self._policy.on_error(attempt, ApiError(429, str(error)), now)
+            self._take_step()
+            return
+        self._policy.on_accepted(attempt)
+        self._call.start()
 
-        if self._booking.source:
-            source = self._site.workers[self._booking.source]
-            with worker.changing() as scheduler:
-                hits = scheduler.pool.acquire(block_table, keys, len(keys))
-            if hits is not None and (blocks := _stored(source, keys[hits:])):
-                ends_at = self._site.transfer(source, worker, blocks * self._site.block_size)
-                self._clock.at(ends_at + self._site.overheads.handoff_s, add, range(hits, hits + blocks))
-                return
-        add(range(0))
-
-    def _on_prompt(self, event: Event, at_s: float, steps: int, step_s: float) -> None:
-        if isinstance(event, Admitted):
-            if self._started_at is None:
-                self._started_at, self._cached = at_s, event.hit_tokens
-                if self._sampling.max_tokens > 1:
-                    self._clock.at(at_s, self._reserve)
-        elif isinstance(event, Sampled):
-            self._on_token(event, at_s, steps, step_s)
-            if self._crossed_at is not None:
-                self._finish_transfer()
-        else:  # the hold has expired
-            self._clock.at(at_s, self._let_go)
-
-    def _reserve(self) -> None:
-        with self._decode.changing() as scheduler:
-            scheduler.add(self._answer)
-
-    def _on_answer(self, event: Event, at_s: float, steps: int, step_s: float) -> None:
-        if isinstance(event, Sampled):
-            self._on_token(event, at_s, steps, step_s)
-        elif isinstance(event, Admitted) and self._answer.state is State.RECEIVING:
-            self._clock.at(at_s, self._start_transfer, event.hit_tokens)
-        elif self._started_at is None:
-            self._started_at = at_s
-
-    def _start_transfer(self, hit_tokens: int) -> None:
-        site, length = self._site, self._length
-        if self._first_at is not None:
-            site.full_s += self._clock.now - self._first_at
-        if self._prompt is None:  # the hold has expired, but the whole blocks may still be cached there
-            length -= length % site.block_size
-            keys = self._keys.full_block_hashes((), length)[hit_tokens // site.block_size :]
-            if _stored(self._prefill, keys) < len(keys):
-                self._recompute()
-                return
-        self._missing, self._received = length - hit_tokens, length
-        self._crossed_at = site.transfer(self._prefill, self._decode, self._missing)
-        if self._first_at is not None:
-            self._finish_transfer()
-
-    def _finish_transfer(self) -> None:
-        """Blocks cross while the prompt is computed, but its last chunk's can only follow it."""
-        assert self._first_at is not None and self._crossed_at is not None
-        overheads, budget = self._site.overheads, self._prefill.scheduler.config.batch_tokens
-        last_chunk = min(self._missing, (self._length - self._cached - 1) % budget + 1)
-        ends_at = max(self._crossed_at, self._first_at + last_chunk * overheads.transfer_s)
-        self._clock.at(ends_at + overheads.handoff_s, self._hand_over)
-
-    def _hand_over(self) -> None:
-        assert self._first_at is not None
-        self._handoff_s = self._clock.now - self._first_at
-        with self._decode.changing() as scheduler:
-            scheduler.received(self._answer, [0], self._received)
-        self._let_go()
-
-    def _let_go(self) -> None:
-        if prompt := self._prompt:
-            self._prompt = None
-            self._close(self._prefill, prompt)
-
-    def _recompute(self) -> None:
-        with self._decode.changing() as scheduler:
-            scheduler.recompute(self._answer, [0] * (self._first_at is not None))
-
-    def _on_token(self, event: Sampled, at_s: float, steps: int, step_s: float) -> None:
-        site, first_at = self._site, at_s - (steps - 1) * step_s
-        if self._first_at is None:
-            self._first_at = first_at
-            site.router.prefilled(self._booking, first_at)
-            for waiter in site.awaited.pop(self._booking, ()):
-                self._clock.at(first_at, waiter)
+    def _on_tokens(self, event: Sampled, at_s: float, steps: int, step_s: float) -> None:
+        """A token from each of `steps` steps, of which the last ended at `at_s`."""
+        context = self._context
+        earliest_at = at_s - (steps - 1) * step_s
+        if self._last_token_at is None:
+            assert self._call
+            context.router.prefilled(self._call.decision, earliest_at)
+            self._wake_waiters(self._call.decision, earliest_at)
         else:
-            site.gaps_s.append(first_at - self._last_at)
-            site.gap_counts.append(1)
+            context.itls_s.append(earliest_at - self._last_token_at)
+            context.itl_counts.append(1)
         if steps > 1:
-            site.gaps_s.append(step_s)
-            site.gap_counts.append(steps - 1)
-        self._last_at = at_s
+            context.itls_s.append(step_s)
+            context.itl_counts.append(steps - 1)
+        self._last_token_at = at_s
         if event.finish_reason:
-            self._clock.at(at_s, self._end)
+            self._clock.at(at_s, self._finish)
 
-    def _end(self) -> None:
-        sent_at, started_at, first_at, now = self._sent_at, self._started_at, self._first_at, self._clock.now
-        assert started_at is not None and first_at is not None
-        self._let_go()
-        self._close(self._decode, self._answer)
-        self._site.router.finished(self._booking, now)
-        stages = Stages(started_at - sent_at, first_at - started_at, self._handoff_s, now - first_at - self._handoff_s)
-        cached, split = min(self._cached, self._answer.cached_tokens), bool(self._booking.prefill)
-        lengths = self._length, self._sampling.max_tokens, cached
-        self._on_end(Outcome(sent_at, now - sent_at, "", first_at - sent_at, *lengths, stages, split))
+    def _wake_waiters(self, decision: RouteDecision, at_s: float) -> None:
+        for waiter in self._context.prefill_waiters.pop(decision, ()):
+            self._clock.at(at_s, waiter)
 
-
-def _stored(worker: Worker, keys: Sequence[BlockHash]) -> int:
-    """How many leading keys a fetch would get. Like a fetch, it counts as a use of them."""
-    with worker.changing() as scheduler:
-        blocks = scheduler.pool.acquire(block_table := BlockTable(), keys) or 0
-        scheduler.pool.release(block_table)
-    return blocks
+    def _finish(self) -> None:
+        call = self._call
+        assert call and call.started_at is not None and call.first_token_at is not None
+        now = self._clock.now
+        call.close()
+        self._context.router.finished(call.decision, now)
+        stages = Stages(
+            call.started_at - self._sent_at,
+            call.first_token_at - call.started_at,
+            call.handoff_s,
+            now - call.first_token_at - call.handoff_s,
+        )
+        outcome = Outcome(
+            sent_at=self._sent_at,
+            e2el_s=now - self._sent_at,
+            error="",
+            ttft_s=call.first_token_at - self._sent_at,
+            input_len=self._turn.input_len,
+            output_len=self._turn.output_len,
+            cached_tokens=call.cached_tokens,
+            stages=stages,
+            split=bool(call.decision.prefill),
+        )
+        self._on_end(outcome)

@@ -21,146 +21,185 @@ from serving_core.scheduling.work import step_work_of
 
 
 class Listener(Protocol):
+    """Gets one request's events. It must not change a scheduler at once, but only by way of the clock."""
+
     def __call__(self, event: Event, at_s: float, steps: int, step_s: float) -> None:
         """The event ends `steps` steps, whose mean time was `step_s`."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Leap:
+class _FastForward:
+    """A steady run that is under way."""
+
     start_s: float
-    steady: SteadyRun
-    first_s: float
+    run: SteadyRun
+    first_step_s: float
     growth_s: float  # by which each step is longer than the one before
 
     def end_of(self, steps: int) -> float:
-        return self.start_s + steps * (self.first_s + self.growth_s * (steps - 1) / 2)
+        return self.start_s + steps * (self.first_step_s + self.growth_s * (steps - 1) / 2)
 
 
 @dataclass
 class Contention:
     """The workers of a cluster, as they slow each other down."""
 
-    size: int
+    num_workers: int
     stepping: set[str] = field(default_factory=set)
 
 
-class Worker:
+class SimWorker:
+    """The real scheduler and block pool, with steps that take the time that the profile predicts."""
+
     def __init__(
-        self, name: str, role: str, scheduler_config: SchedulerConfig, profile: Profile, clock: Clock, crowd: Contention
+        self,
+        name: str,
+        role: str,
+        config: SchedulerConfig,
+        profile: Profile,
+        clock: Clock,
+        contention: Contention,
+        *,
+        fast_forward: bool,
     ) -> None:
-        self.name, self.role, self.profile = name, role, profile
-        self.step_time = _as_learned(profile.step, profile.sizes.batch_tokens)
-        of_a_stage = StepTime(*(rate / scheduler_config.stages for rate in astuple(self.step_time)))
-        self.scheduler = FastForwardScheduler(BlockPool(profile.sizes.blocks), scheduler_config, lambda: of_a_stage)
-        self.listeners: dict[Request, Listener] = {}  # the open requests
-        self.done, self.busy_s = StepWork(), defaultdict[str, float](float)  # by role
+        self.name = name
+        self.role = role
+        self.profile = profile
+        self.step_time = _learned_step_time(profile.step, profile.sizes.batch_tokens)
+        stage_time = StepTime(*(seconds / config.stages for seconds in astuple(self.step_time)))
+        self.scheduler = FastForwardScheduler(BlockPool(profile.sizes.blocks), config, lambda: stage_time)
+        self.listeners: dict[Request, Listener] = {}  # of the open requests
+        self.done = StepWork()
+        self.busy_s = defaultdict[str, float](float)  # by the role that it had then
         self.link_free_at = 0.0
-        self.leaps = self.leaps_prompts = True
-        self._step, self._clock = profile.step, clock
-        self._leap: _Leap | None = None
-        self._crowd, self._crowding = crowd, profile.crowding
-        self._under_way, self._stage_free_at = 0, [0.0] * scheduler_config.stages
-        self._blocked = False  # the last plan admitted all that it could, and nothing has changed since
-        self._turn = 0  # an event that was set in an earlier turn is void
+        self.may_fast_forward_prefills = True
+        self._may_fast_forward = fast_forward and profile.pp == 1
+        self._step_model = profile.step
+        self._clock = clock
+        self._contention = contention
+        self._fast_forward: _FastForward | None = None
+        self._steps_in_flight = 0
+        self._stage_free_at = [0.0] * config.stages
+        self._admission_blocked = False  # the last step admitted all that it could, and nothing has changed since
+        self._epoch = 0  # a wake-up that was set in an earlier epoch is void
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[FastForwardScheduler]:
         """The one way to the scheduler from outside. Like an engine's, it may be changed in the middle of a step."""
         self.catch_up()
         yield self.scheduler
-        self._blocked = False
-        if self._under_way < len(self._stage_free_at):
+        self._admission_blocked = False
+        if self._steps_in_flight < len(self._stage_free_at):
             self._wake_at(self._clock.now)
 
     def catch_up(self) -> None:
-        """End a leap with the steps that are over by now, and plan the one that is under way."""
-        if leap := self._leap:
-            steps = bisect_right(range(1, leap.steady.steps), self._clock.now, key=leap.end_of)
-            self._land(steps)
-            self._start_step(leap.end_of(steps))
+        """Cut a fast-forward short after the steps that are over by now, and schedule the one that is under way."""
+        forward = self._fast_forward
+        if forward:
+            steps = bisect_right(range(1, forward.run.steps), self._clock.now, key=forward.end_of)
+            self._end_fast_forward(forward, steps)
+            self._start_steps(forward.end_of(steps))
 
     def _wake_at(self, when: float) -> None:
-        self._turn += 1
-        self._clock.at(when, self._wake, self._turn)
+        self._epoch += 1
+        self._clock.at(when, self._wake, self._epoch)
 
-    def _wake(self, turn: int) -> None:
-        if turn != self._turn:
+    def _wake(self, epoch: int) -> None:
+        if epoch != self._epoch:
             return
-        if self._leap:
-            self._land(self._leap.steady.steps)
-        scheduler, now = self.scheduler, self._clock.now
-        settled = self.leaps and (self._blocked or not scheduler.waiting)
-        if settled and (steady := scheduler.steady(with_prompts=self.leaps_prompts)):
-            growth_s = self._step.key_s * len(steady.streams) + self._step.pair_s * steady.chunk**2
-            factor = self._join_crowd(steady.first)
-            self._leap = _Leap(now, steady, factor * self._step.of(steady.first), factor * growth_s)
-            self._under_way += 1
-            self._wake_at(self._leap.end_of(steady.steps))
+        if self._fast_forward:
+            self._end_fast_forward(self._fast_forward, self._fast_forward.run.steps)
+        run = None
+        if self._may_fast_forward and (self._admission_blocked or not self.scheduler.waiting):
+            run = self.scheduler.steady_run(with_prefill=self.may_fast_forward_prefills)
+        if run:
+            self._start_fast_forward(run)
         else:
-            self._start_step(now)
+            self._start_steps(self._clock.now)
 
-    def _land(self, steps: int) -> None:
-        leap, self._leap = self._leap, None
-        assert leap
-        self._under_way -= 1
-        if steps:
-            running, end_s = len(self.scheduler.running), leap.end_of(steps)
-            self.scheduler.leap(leap.steady, steps, end_s)
-            self._count(leap.steady.work(steps), end_s - leap.start_s)
-            self._blocked &= len(self.scheduler.running) == running
-            self._tell(end_s, steps, (end_s - leap.start_s) / steps)
+    def _start_fast_forward(self, run: SteadyRun) -> None:
+        model = self._step_model
+        slowdown = self._contend(run.first_work)  # it stays as it is at the start
+        first_step_s = slowdown * model.of(run.first_work)
+        growth_s = slowdown * (model.key_s * len(run.decodes) + model.pair_s * run.chunk_tokens**2)
+        self._fast_forward = _FastForward(self._clock.now, run, first_step_s, growth_s)
+        self._steps_in_flight += 1
+        self._wake_at(self._fast_forward.end_of(run.steps))
 
-    def _start_step(self, start_s: float) -> None:
-        """Or for a pipeline, as many as it has room for. A step waits at each stage for the one before it."""
-        self._turn += 1
-        stages = len(self._stage_free_at)
-        while self._under_way < stages and (chunks := self.scheduler.schedule(start_s)):
-            stage_s, at_s = self._step.of(mix := step_work_of(chunks)) * self._join_crowd(mix) / stages, start_s
+    def _end_fast_forward(self, forward: _FastForward, steps: int) -> None:
+        self._fast_forward = None
+        self._steps_in_flight -= 1
+        if not steps:
+            return
+        num_running = len(self.scheduler.running)
+        end_s = forward.end_of(steps)
+        seconds = end_s - forward.start_s
+        self.scheduler.fast_forward(forward.run, steps, end_s)
+        self._after_commit(forward.run.work(steps), seconds, num_running)
+        self._deliver_events(end_s, steps, seconds / steps)
+
+    def _start_steps(self, start_s: float) -> None:
+        """Start a step, or as many as a pipeline has room for. A step waits at each stage for the one before it."""
+        self._epoch += 1
+        num_stages = len(self._stage_free_at)
+        while self._steps_in_flight < num_stages:
+            chunks = self.scheduler.schedule(start_s)
+            if not chunks:
+                break
+            work = step_work_of(chunks)
+            stage_s = self._step_model.of(work) * self._contend(work) / num_stages
+            end_s = start_s
             for stage, free_at in enumerate(self._stage_free_at):
-                self._stage_free_at[stage] = at_s = max(at_s, free_at) + stage_s
-            self._blocked = mix.tokens == len(chunks) or not chunks[-1].sampling
-            self._under_way += 1
-            self._clock.at(at_s, self._end_step, chunks, mix, stage_s)
-        if not self._under_way:
-            self._crowd.stepping.discard(self.name)
-            if (deadline := self.scheduler.next_deadline) is not None:
+                end_s = max(end_s, free_at) + stage_s
+                self._stage_free_at[stage] = end_s
+            only_decodes = work.tokens == len(chunks)
+            self._admission_blocked = only_decodes or not chunks[-1].sampling
+            self._steps_in_flight += 1
+            self._clock.at(end_s, self._end_step, chunks, work, stage_s)
+        if not self._steps_in_flight:
+            self._contention.stepping.discard(self.name)
+            deadline = self.scheduler.next_deadline
+            if deadline is not None:
                 self._wake_at(deadline)
-        self._tell(start_s, 0, 0.0)
+        self._deliver_events(start_s, 0, 0.0)
 
-    def _end_step(self, chunks: list[Chunk], mix: StepWork, seconds: float) -> None:
-        running = len(self.scheduler.running)
-        self._under_way -= 1
-        self.scheduler.commit(chunks, [TOKEN] * int(mix.sampled_tokens), self._clock.now)
-        self._blocked &= len(self.scheduler.running) == running
-        self._count(mix, seconds)
-        self._tell(self._clock.now, 1, seconds)
-        self._wake(self._turn)
+    def _end_step(self, chunks: list[Chunk], work: StepWork, seconds: float) -> None:
+        num_running = len(self.scheduler.running)
+        self._steps_in_flight -= 1
+        self.scheduler.commit(chunks, [TOKEN] * int(work.sampled_tokens), self._clock.now)
+        self._after_commit(work, seconds, num_running)
+        self._deliver_events(self._clock.now, 1, seconds)
+        self._wake(self._epoch)
 
-    def _join_crowd(self, mix: StepWork) -> float:
-        """The factor by which the others slow a step down. For a leap, it stays as it is at the start."""
-        self._crowd.stepping.add(self.name)
-        return self._crowding.factor(mix, (len(self._crowd.stepping) - 1) / max(1, self._crowd.size - 1))
-
-    def _count(self, mix: StepWork, seconds: float) -> None:
-        self.done = self.done.plus(mix)
+    def _after_commit(self, work: StepWork, seconds: float, num_running_before: int) -> None:
+        self.done = self.done.plus(work)
         self.busy_s[self.role] += seconds
+        if len(self.scheduler.running) != num_running_before:
+            self._admission_blocked = False
 
-    def _tell(self, at_s: float, steps: int, step_s: float) -> None:
-        """A listener must not change a scheduler at once, but by way of the clock."""
+    def _contend(self, work: StepWork) -> float:
+        """Count this worker as stepping. Returns the factor by which the others slow its step down."""
+        contention = self._contention
+        contention.stepping.add(self.name)
+        busy_share_of_others = (len(contention.stepping) - 1) / max(1, contention.num_workers - 1)
+        return self.profile.crowding.factor(work, busy_share_of_others)
+
+    def _deliver_events(self, at_s: float, steps: int, step_s: float) -> None:
         for event in self.scheduler.take_events():
-            if listener := self.listeners.get(event.request):
+            listener = self.listeners.get(event.request)
+            if listener:
                 listener(event, at_s, steps, step_s)
 
 
 @functools.lru_cache(maxsize=64)
-def _as_learned(step: StepModel, budget: int) -> StepTime:
+def _learned_step_time(model: StepModel, batch_tokens: int) -> StepTime:
     """The simpler model that a worker would fit from its own steps, which is all that a router knows of it."""
     fit = StepFit()
-    for tokens in (1 << power for power in range(budget.bit_length())):
+    for power in range(batch_tokens.bit_length()):
+        tokens = 1 << power
         for context in (128, 1024):
-            for mix in (
-                StepWork(tokens, tokens * (context + tokens / 2), 0, 1),
-                StepWork(tokens, 0, tokens * context, tokens),
-            ):
-                fit.observe(mix, step.of(mix))
+            prefill = StepWork(tokens, tokens * (context + tokens / 2), 0, 1)
+            decode = StepWork(tokens, 0, tokens * context, tokens)
+            for work in (prefill, decode):
+                fit.observe(work, model.of(work))
     return fit.model()

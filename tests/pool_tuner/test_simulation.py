@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 from pool_tuner.layout import Layout
 from pool_tuner.profiling.profile import Crowding
 from pool_tuner.report.results import summarize
-from pool_tuner.simulation.block_hashes import KeyMaker
+from pool_tuner.simulation.block_hashes import SimHasherFactory
 from pool_tuner.simulation.cluster import Simulation
 from pool_tuner.workloads.scenarios import WorkloadSpec, make_workload
 from pool_tuner.workloads.workload import PromptSegment, Session, Turn, Workload
+from proxy.dispatch import retry_policy
 from proxy.routing.rebalancer import RebalancePolicy
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.scheduling.scheduler import Scheduler
@@ -20,10 +21,10 @@ from tests.support.profiles import NO_OVERHEADS, make_profile
 SPLIT, UNIFIED = Layout(1, 1, 0, "always"), Layout(unified=1)
 
 
-def simulate(layout, recipe, profile=None, **options):
+def simulate(layout, spec, profile=None, **options):
     """It must end with nothing held."""
     profile = profile or make_profile()
-    workload = recipe if isinstance(recipe, Workload) else make_workload(recipe, profile.sizes.max_request_tokens)[0]
+    workload = spec if isinstance(spec, Workload) else make_workload(spec, profile.sizes.max_request_tokens)[0]
     simulation = Simulation(profile, layout, SLO(), **options)
     result = simulation.run(workload)
     for worker in simulation.workers.values():
@@ -34,8 +35,8 @@ def simulate(layout, recipe, profile=None, **options):
 
 
 def test_a_lone_request_takes_what_the_profile_says():
-    profile, recipe = make_profile(attention_s=0), WorkloadSpec(input_len=300, output_len=11, requests=1)
-    (split,), (alone,) = (simulate(layout, recipe, profile).run.outcomes for layout in (SPLIT, UNIFIED))
+    profile, spec = make_profile(attention_s=0), WorkloadSpec(input_len=300, output_len=11, requests=1)
+    (split,), (alone,) = (simulate(layout, spec, profile).run.outcomes for layout in (SPLIT, UNIFIED))
     assert alone.stages == pytest.approx((0.003, 0.3, 0, 0.2))
     assert split.stages == pytest.approx((0.004, 0.3, 0.001 + 44e-5, 0.2))  # only the last chunk's KV is late
     assert (split.ttft_s, split.split, alone.split) == (pytest.approx(0.304), True, False)
@@ -43,8 +44,8 @@ def test_a_lone_request_takes_what_the_profile_says():
 
 def test_a_prefill_worker_queues_as_theory_says():
     """Poisson arrivals and a fixed service time: at half load, the mean wait is half a service."""
-    recipe = WorkloadSpec(input_len=256, output_len=1, rate=0.5 / 0.256, requests=2500)
-    result = simulate(SPLIT, recipe, make_profile(NO_OVERHEADS, attention_s=0))
+    spec = WorkloadSpec(input_len=256, output_len=1, rate=0.5 / 0.256, requests=2500)
+    result = simulate(SPLIT, spec, make_profile(NO_OVERHEADS, attention_s=0))
     assert result.run.mean_stages().queue == pytest.approx(0.128, rel=0.15)
     assert result.busy == pytest.approx({"prefill": 0.5, "decode": 0}, abs=0.01)
 
@@ -56,8 +57,8 @@ def test_only_workers_that_are_busy_at_once_slow_each_other():
 
 
 def test_a_slow_link_is_shared():
-    recipe = WorkloadSpec("throughput", 256, 2, requests=10)
-    result = simulate(SPLIT, recipe, make_profile().with_link(0.002))  # 4 ms a token
+    spec = WorkloadSpec("throughput", 256, 2, requests=10)
+    result = simulate(SPLIT, spec, make_profile().with_link(0.002))  # 4 ms a token
     assert result.run.duration_s == pytest.approx(10 * 256 * 0.004, rel=0.02)
 
 
@@ -70,7 +71,7 @@ layouts = st.builds(
     st.sampled_from([None, 3, 40]),
     st.sampled_from([None, 2]),
 )
-recipes = st.builds(
+specs = st.builds(
     WorkloadSpec,
     input_len=st.integers(1, 200),
     output_len=st.integers(1, 80),
@@ -82,9 +83,9 @@ recipes = st.builds(
 
 
 @settings(max_examples=60)
-@given(layouts, recipes, st.sampled_from([40, 4000]))
-def test_leaps_change_no_time(layout, recipe, blocks):
-    quick, slow = (simulate(layout, recipe, make_profile(blocks=blocks), leaps=leaps) for leaps in (True, False))
+@given(layouts, specs, st.sampled_from([40, 4000]))
+def test_fast_forwarding_changes_no_time(layout, spec, blocks):
+    quick, slow = (simulate(layout, spec, make_profile(blocks=blocks), fast_forward=on) for on in (True, False))
     quick_s, slow_s = (
         [seconds for o in sorted(result.run.outcomes, key=lambda o: o.sent_at) for seconds in o.stages]
         for result in (quick, slow)
@@ -93,7 +94,7 @@ def test_leaps_change_no_time(layout, recipe, blocks):
     assert sum(quick.run.gap_counts) == sum(outcome.output_len - 1 for outcome in quick.run.outcomes)
 
 
-def test_leaps_spare_most_plans_and_the_rest_are_the_real_schedulers(monkeypatch):
+def test_fast_forwarding_spares_most_plans_and_the_rest_are_the_real_schedulers(monkeypatch):
     plans, plan = [], Scheduler.schedule
     monkeypatch.setattr(Scheduler, "schedule", lambda *arguments: plans.append(None) or plan(*arguments))
     simulate(UNIFIED, WorkloadSpec(input_len=2000, output_len=500, rate=0.1, requests=10))
@@ -101,19 +102,27 @@ def test_leaps_spare_most_plans_and_the_rest_are_the_real_schedulers(monkeypatch
 
 
 @settings(max_examples=40)
-@given(layouts, recipes, st.sampled_from(["chat", "shared-prefix"]), st.sampled_from([None, 1, 3]), st.booleans())
-def test_every_request_ends_whatever_is_short(layout, recipe, scenario, concurrency, moves):
-    recipe = dataclasses.replace(recipe, scenario=scenario, turns=2, concurrency=concurrency, think_s=0.1)
-    result = simulate(layout, recipe, make_profile(blocks=40, waiting=4, hold_s=0.05), policy=RebalancePolicy(moves, 1))
+@given(layouts, specs, st.sampled_from(["chat", "shared-prefix"]), st.sampled_from([None, 1, 3]), st.booleans())
+def test_every_request_ends_whatever_is_short(layout, spec, scenario, concurrency, moves):
+    spec = dataclasses.replace(spec, scenario=scenario, turns=2, concurrency=concurrency, think_s=0.1)
+    result = simulate(layout, spec, make_profile(blocks=40, waiting=4, hold_s=0.05), policy=RebalancePolicy(moves, 1))
     assert all(o.error or sum(o.stages) == pytest.approx(o.e2el_s) for o in result.run.outcomes)
 
 
 def test_a_full_pool_preempts_and_a_full_queue_or_proxy_refuses():
-    recipe = WorkloadSpec("throughput", 48, 160, requests=8)
-    assert simulate(UNIFIED, recipe, make_profile(blocks=39)).preemptions > 0
+    spec = WorkloadSpec("throughput", 48, 160, requests=8)
+    assert simulate(UNIFIED, spec, make_profile(blocks=39)).preemptions > 0
     for options in ({"profile": make_profile(waiting=3)}, {"max_in_flight": 3}):
-        figures = summarize(simulate(UNIFIED, recipe, **options).run, SLO())
+        figures = summarize(simulate(UNIFIED, spec, **options).run, SLO())
         assert (figures["completed"], figures["failed"], figures["attainment"]) == (3, 5, 3 / 8)
+
+
+def test_the_proxys_own_retry_policy_decides_how_many_full_workers_are_tried(monkeypatch):
+    tried, on_error = [], retry_policy.RetryPolicy.on_error
+    monkeypatch.setattr(retry_policy.RetryPolicy, "on_error", lambda *given: tried.append(None) or on_error(*given))
+    monkeypatch.setattr(retry_policy, "MAX_REFUSALS", 2)
+    run = simulate(Layout(unified=4), WorkloadSpec("throughput", 48, 16, requests=10), make_profile(waiting=2)).run
+    assert (sum(bool(outcome.error) for outcome in run.outcomes), len(tried)) == (2, 4)
 
 
 def test_a_prefix_is_computed_once_a_cluster_and_a_turn_reuses_the_last_answer():
@@ -129,15 +138,17 @@ def test_a_concurrency_is_kept():
     assert summarize(run, SLO())["max_concurrent_requests"] == 3
 
 
-spans = st.builds(PromptSegment, st.integers(0, 1), st.integers(1, 7))
+segments = st.builds(PromptSegment, st.integers(0, 1), st.integers(1, 7))
 
 
-@given(st.lists(st.lists(spans, min_size=1, max_size=3), min_size=2, max_size=2))
-def test_keys_are_equal_where_hashes_of_the_tokens_are(prompts):
-    maker, ours, real = KeyMaker(2), [], []
+@given(st.lists(st.lists(segments, min_size=1, max_size=3), min_size=2, max_size=2))
+def test_simulated_hashes_are_equal_where_hashes_of_the_tokens_are(prompts):
+    maker, ours, real = SimHasherFactory(2), [], []
     for index, prompt in enumerate(prompts):
-        tokens = [100 * span.name + place for span in prompt for place in range(span.length)]
-        ours.append(maker.of(Turn(tuple(prompt), PromptSegment(9 + index, 3))).full_block_hashes(tokens, len(tokens)))
+        tokens = [100 * segment.name + place for segment in prompt for place in range(segment.length)]
+        ours.append(
+            maker.hasher_for(Turn(tuple(prompt), PromptSegment(9 + index, 3))).full_block_hashes(tokens, len(tokens))
+        )
         real.append(BlockHasher(b"", "", 2).full_block_hashes(tokens, len(tokens)))
     assert [a == b for a, b in zip(*ours, strict=False)] == [a == b for a, b in zip(*real, strict=False)]
 
