@@ -1,4 +1,7 @@
-"""The decode worker's part in a hand-off: ask for the prefill, reserve blocks once it starts, and fetch into them."""
+"""The decode worker's part in a hand-off: ask for the prefill, reserve blocks once it starts, and fetch into them.
+
+A hand-off that fails is retried here, and the proxy takes no part: this worker computes the prompt itself.
+"""
 
 import asyncio
 import logging
@@ -20,85 +23,106 @@ from serving_core.scheduling.outputs import Admitted, Event
 log = logging.getLogger(__name__)
 
 # For a place in the prefill worker's queue, and again for the prefill itself. A dead or frozen peer is noticed much
-# sooner, by the connection; this is for one that answers pings and yet does nothing.
+# sooner, by the connection. This is for one that answers pings and yet does nothing.
 _PREFILL_DEADLINE_S = 600.0
 
 
 @dataclass(frozen=True)
 class HandOff:
+    """Has prompts computed on a prefill worker, and brings their KV to this one."""
+
     me: pb.WorkerInfo
     engine: Engine
     fetcher: Fetcher
     channels: Channels
 
     async def run(
-        self, message: pb.GenerateRequest, request: Request, events: asyncio.Queue[Event], answer: ResponseWriter
+        self, message: pb.GenerateRequest, request: Request, events: asyncio.Queue[Event], writer: ResponseWriter
     ) -> None:
-        """Unless the first tokens ended the answer, the engine now has the request: to decode, or to recompute."""
+        """Unless the first tokens end the answer, the engine then has the request: to decode, or to recompute."""
         peer = message.prefill
-        message.engine_request.traceparent = answer.span.traceparent
-        call = stubs.PrefillStub(self.channels.to(peer.id, peer.address)).Prefill(
-            pb.PrefillRequest(
-                pairing=pairing_with(peer.id, self.me), engine_request=message.engine_request, source=message.source
-            )
-        )
-        transfer, first_tokens = None, list[int]()
+        call = self._call_prefill(message, writer.span.traceparent)
+        transfer = None
+        first_tokens: list[int] = []
         try:
-            started = await _read(call, "started")
-            answer.prefill_started()
-            answer.route.cached_tokens, answer.route.fetched_tokens = started.cached_tokens, started.fetched_tokens
+            hold_id = await _wait_for_start(call, writer)
             if request.sampling.max_tokens > 1:
                 self.engine.add(request)
-                transfer = asyncio.create_task(self._transfer(peer, call, started.hold_id, request, events, answer))
+                transfer = asyncio.create_task(self._transfer(peer, call, hold_id, request, events, writer))
 
-            first = await _read(call, "first_tokens")
-            first_tokens = [token.id for token in first.tokens]
-            answer.route.prefill_worker = peer.id
-            if self.me.transport != "auto":  # for which only a transfer can tell
-                answer.route.transport = self.me.transport
-            await answer.send(first.tokens, first.prompt_logprobs)
-            if not answer.unfinished:
+            first_tokens = await self._relay_first_tokens(peer, call, writer)
+            if not writer.num_unfinished:
                 return
 
             assert transfer
             fetched = await transfer
-            answer.route.transferred_tokens = len(fetched)
+            writer.route.transferred_tokens = len(fetched)
             self.engine.received(request, first_tokens, fetched.stop)
-            answer.handed_off()
+            writer.on_handed_off()
             return
         except (TransferError, TimeoutError) as error:
             self.fetcher.fallbacks["hand_off"] += 1
             log.warning("The hand-off from %s failed (%s). Recomputing here.", peer.id, str(error) or "timed out")
         finally:
-            call.cancel()
+            call.cancel()  # which ends the prefill worker's hold on the blocks
             if transfer:
                 await _stop(transfer)
         self.engine.recompute(request, first_tokens)
 
+    def _call_prefill(self, message: pb.GenerateRequest, traceparent: str) -> Any:
+        peer = message.prefill
+        prefill = pb.PrefillRequest(
+            pairing=pairing_with(peer.id, self.me), engine_request=message.engine_request, source=message.source
+        )
+        prefill.engine_request.traceparent = traceparent
+        return stubs.PrefillStub(self.channels.to(peer.id, peer.address)).Prefill(prefill)
+
+    async def _relay_first_tokens(self, peer: pb.Peer, call: Any, writer: ResponseWriter) -> list[int]:
+        """The client gets each choice's first token at once, while the KV may still be on its way."""
+        output = await _read(call, "first_tokens")
+        writer.route.prefill_worker = peer.id
+        if self.me.transport != "auto":  # for which only a transfer can tell
+            writer.route.transport = self.me.transport
+        writer.send_tokens(output.tokens, output.prompt_logprobs)
+        return [token.id for token in output.tokens]
+
     async def _transfer(
         self,
         peer: pb.Peer,
-        prefill: Any,
+        call: Any,
         hold_id: str,
         request: Request,
         events: asyncio.Queue[Event],
-        answer: ResponseWriter,
+        writer: ResponseWriter,
     ) -> range:
-        """Wait for the reservation, and fetch what the cache lacks. Returns the positions fetched."""
+        """Wait for the reservation, and fetch what the cache lacks. Returns the positions that were fetched."""
         admitted = await events.get()
         assert isinstance(admitted, Admitted)
-        answer.got_room()
-        await answer.tell_admitted()
-        size, length = self.engine.scheduler_config.block_size, request.prompt_len
-        if prefill.done():  # this worker was full for longer than the hold. The peer may still have the whole blocks.
-            hold_id, length = "", length - length % size
-        hits = admitted.hit_tokens // size
-        if keys := request.block_hasher.all_block_hashes(request.tokens, length)[hits:]:
-            blocks = request.block_table.blocks[hits : hits + len(keys)]
+        writer.on_blocks_reserved()
+        writer.send_admitted()
+
+        block_size = self.engine.scheduler_config.block_size
+        length = request.prompt_len
+        if call.done():  # this worker was full for longer than the hold. The peer may still have the whole blocks.
+            hold_id = ""
+            length -= length % block_size
+        num_hits = admitted.hit_tokens // block_size
+        block_hashes = request.block_hasher.all_block_hashes(request.tokens, length)[num_hits:]
+        if block_hashes:
+            blocks = request.block_table.blocks[num_hits : num_hits + len(block_hashes)]
             async with asyncio.timeout(_PREFILL_DEADLINE_S):
-                fetched = await self.fetcher.fetch(peer, keys, blocks, hold_id)
-            answer.route.transport = fetched.transport
+                fetched = await self.fetcher.fetch(peer, block_hashes, blocks, hold_id)
+            writer.route.transport = fetched.transport
         return range(admitted.hit_tokens, length)
+
+
+async def _wait_for_start(call: Any, writer: ResponseWriter) -> str:
+    """Returns the id under which the prefill worker holds the prompt's blocks."""
+    started: pb.PrefillEvent.Started = await _read(call, "started")
+    writer.on_prefill_started()
+    writer.route.cached_tokens = started.cached_tokens
+    writer.route.fetched_tokens = started.fetched_tokens
+    return started.hold_id
 
 
 async def _read(call: Any, expected: str) -> Any:

@@ -1,117 +1,117 @@
-"""One request's stream of outputs to the proxy, and the account of the route it took."""
+"""Writes one request's outputs to its proxy's output stream, and keeps account of the route that it took."""
 
-import asyncio
 import time
 from collections.abc import Sequence
 
 from decode_service.output_stream import OutputStream
 from serving_core.request import Request
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.channels import Context
 from serving_core.telemetry.request_metrics import RequestMetrics, RequestTimer
 from serving_core.telemetry.tracing import Span
 
 
 class ResponseWriter:
+    """Is told of each stage of a request. Call `close` however the request ends."""
+
     def __init__(
-        self,
-        request: Request,
-        context: Context,
-        meters: RequestMetrics,
-        span: Span,
-        output_stream: OutputStream | None = None,
-        tag: int = 0,
+        self, request: Request, stream: OutputStream, tag: int, metrics: RequestMetrics, span: Span, *, queued: bool
     ) -> None:
-        self._output_stream, self._tag = output_stream, tag
-        self.span, self._meters = span, meters
+        """`queued`: the proxy is told that the request may have to wait here."""
+        self.span = span
         self.route = pb.Route(cached_tokens=request.prompt_len)
-        self.unfinished = request.sampling.choices
-        self.queued = False  # as far as the proxy knows
-        self._request, self._context = request, context
-        self._counts_sent: tuple[int, int] | None = None  # None: the next output carries the route in any case
-        self._writing: asyncio.Future[None] | None = None
+        self.num_unfinished = request.sampling.choices
+        self._request = request
+        self._stream = stream
+        self._tag = tag
+        self._metrics = metrics
+        self._queued = queued
+        # The cached and recomputed tokens as last sent. With None, the next output carries the route in any case.
+        self._sent_counts: tuple[int, int] | None = None
         self._arrived_at = time.monotonic()
-        self._clock = RequestTimer(meters, self._arrived_at)
-        self._started_at = self._first_token_at = 0.0
+        self._prefill_started_at = 0.0
+        self._first_token_at = 0.0
+        self._timer = RequestTimer(metrics, self._arrived_at)
 
     @property
-    def begun(self) -> bool:
+    def has_sent_tokens(self) -> bool:
         return bool(self._first_token_at)
 
-    def prefill_started(self) -> None:
-        if not self._started_at:
-            self._started_at = time.monotonic()
-            self.route.queue_ms = 1e3 * (self._started_at - self._arrived_at)
+    def on_prefill_started(self) -> None:
+        if not self._prefill_started_at:
+            self._prefill_started_at = time.monotonic()
+            self.route.queue_ms = 1e3 * (self._prefill_started_at - self._arrived_at)
 
-    async def tell_admitted(self) -> None:
+    def on_blocks_reserved(self) -> None:
+        """For a hand-off. If that is after the first token, the request has been waiting for room here."""
+        if self.has_sent_tokens:
+            self.route.room_ms = 1e3 * (time.monotonic() - self._first_token_at)
+            self._sent_counts = None
+
+    def on_handed_off(self) -> None:
+        self.route.handoff_ms = 1e3 * (time.monotonic() - self._first_token_at)
+        self._sent_counts = None
+
+    def send_admitted(self) -> None:
         """From here on, the proxy may blame this request if the worker is lost."""
-        if self.queued and self.unfinished:  # the first token can end it before its blocks are reserved
-            await self._write(pb.Output(admitted=True))
-            self.queued = False
+        if self._queued and self.num_unfinished:  # the first token can end it before its blocks are reserved
+            self._stream.put(self._tag, pb.Output(kind=pb.Output.ADMITTED))
+            self._queued = False
 
-    def got_room(self) -> None:
-        if self.begun:
-            self.route.room_ms, self._counts_sent = 1e3 * (time.monotonic() - self._first_token_at), None
-
-    def handed_off(self) -> None:
-        self.route.handoff_ms, self._counts_sent = 1e3 * (time.monotonic() - self._first_token_at), None
-
-    async def send(self, tokens: Sequence[pb.Token], prompt_logprobs: Sequence[pb.Token] = ()) -> None:
-        route, request, now = self.route, self._request, time.monotonic()
+    def send_tokens(self, tokens: Sequence[pb.Token], prompt_logprobs: Sequence[pb.Token] = ()) -> None:
+        request = self._request
+        route = self.route
+        now = time.monotonic()
         output = pb.Output(tokens=tokens, prompt_logprobs=prompt_logprobs)
-        recomputed = request.recomputed_tokens
-        for branch in tuple(request.children.values()):  # the stepping thread fills it
-            recomputed += branch.recomputed_tokens
-        if (counts := (request.cached_tokens, recomputed)) != self._counts_sent:
-            self._counts_sent = counts
-            self._update_route(recomputed, now)
+
+        recomputed_tokens = request.recomputed_tokens
+        for child in tuple(request.children.values()):  # a copy, as the stepping thread adds to it
+            recomputed_tokens += child.recomputed_tokens
+        counts = (request.cached_tokens, recomputed_tokens)
+        if counts != self._sent_counts:
+            self._sent_counts = counts
+            self._update_route(recomputed_tokens, now)
             output.route.CopyFrom(route)
+
         for token in tokens:
-            self._clock.token(token.choice, now)
-            if reason := token.finish_reason:
-                self.unfinished -= 1
-                self._clock.ended(token.choice, reason, request.prompt_len, route.queue_ms, route.prefill_ms)
-        await self._write(output)
+            self._timer.token(token.choice, now)
+            if token.finish_reason:
+                self.num_unfinished -= 1
+                self._timer.ended(
+                    token.choice, token.finish_reason, request.prompt_len, route.queue_ms, route.prefill_ms
+                )
+        self._stream.put(self._tag, output)
 
-    async def _write(self, output: pb.Output) -> None:
-        if self._output_stream:
-            self._output_stream.put(self._tag, output)
-            return
-        while self._writing and not self._writing.done():  # gRPC takes one write at a time
-            await asyncio.wait([self._writing])
-        self._writing = asyncio.ensure_future(self._context.write(output))
-        self._writing.add_done_callback(lambda write: write.cancelled() or write.exception())
-        await asyncio.shield(self._writing)
-
-    def _update_route(self, recomputed: int, now: float) -> None:
-        route, request = self.route, self._request
-        route.cached_tokens = min(route.cached_tokens, request.cached_tokens)
-        if not self.begun:
-            self._first_token_at = now
-            route.prefill_ms = 1e3 * (now - self._started_at)
-            if not route.prefill_worker:  # which counts its own
-                self._meters.prompt(request.prompt_len, route.cached_tokens)
-        if (
-            request.sampling.num_resumed_tokens
-        ):  # all but the last of a resumed prompt had been computed, on the lost worker
-            recomputed = max(recomputed, request.prompt_len - 1 - route.cached_tokens)
-        route.recomputed_tokens = recomputed
+    def send_migrate(self) -> None:
+        self._stream.put(self._tag, pb.Output(kind=pb.Output.MIGRATE))
 
     def close(self) -> None:
-        """Fill the span in, however far the answer came."""
-        if self._output_stream:
-            self._output_stream.put(self._tag, None)
-        handed_off_at, now = self._first_token_at + self.route.handoff_ms / 1e3, time.monotonic()
-        marks = [at for at in (self._arrived_at, self._started_at, self._first_token_at, handed_off_at) if at]
-        stages = zip(("queue", "prefill", "handoff", "decode"), marks, [*marks[1:], now], strict=False)
-        self.span.stages += [(name, start, end) for name, start, end in stages if end > start]
-        self.span.fields |= {"prompt_tokens": self._request.prompt_len, "output_tokens": self._clock.tokens}
-        if self.begun:
-            told = self.route.ListFields()
-            self.span.fields |= {f.name: round(value, 2) if isinstance(value, float) else value for f, value in told}
+        """Send the last output, and fill the span in, however far the answer came."""
+        self._stream.put(self._tag, pb.Output(kind=pb.Output.END))
+        self.span.stages += self._stages()
+        self.span.fields |= {"prompt_tokens": self._request.prompt_len, "output_tokens": self._timer.tokens}
+        if self.has_sent_tokens:
+            for field, value in self.route.ListFields():
+                self.span.fields[field.name] = round(value, 2) if isinstance(value, float) else value
 
-    async def migrate(self) -> None:
-        """gRPC takes one write at a time, and the dismissal may have come in the middle of one."""
-        if self._writing:
-            await self._writing
-        await self._context.write(pb.Output(migrate=True))
+    def _update_route(self, recomputed_tokens: int, now: float) -> None:
+        request = self._request
+        route = self.route
+        route.cached_tokens = min(route.cached_tokens, request.cached_tokens)
+        if not self.has_sent_tokens:
+            self._first_token_at = now
+            route.prefill_ms = 1e3 * (now - self._prefill_started_at)
+            if not route.prefill_worker:  # a prefill worker counts its own prompts
+                self._metrics.prompt(request.prompt_len, route.cached_tokens)
+        if request.sampling.num_resumed_tokens:
+            # The worker before had computed all but the last token of a resumed prompt.
+            recomputed_tokens = max(recomputed_tokens, request.prompt_len - 1 - route.cached_tokens)
+        route.recomputed_tokens = recomputed_tokens
+
+    def _stages(self) -> list[tuple[str, float, float]]:
+        """The name, start and end of each stage that the request has reached."""
+        handed_off_at = self._first_token_at + self.route.handoff_ms / 1e3
+        times = (self._arrived_at, self._prefill_started_at, self._first_token_at, handed_off_at)
+        starts = [at for at in times if at]
+        ends = [*starts[1:], time.monotonic()]
+        stages = zip(("queue", "prefill", "handoff", "decode"), starts, ends, strict=False)
+        return [(name, start, end) for name, start, end in stages if end > start]

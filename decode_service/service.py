@@ -5,7 +5,7 @@ import asyncio
 import grpc
 
 from decode_service.hand_off import HandOff
-from decode_service.output_stream import OutputStream
+from decode_service.output_stream import OutputStreams
 from decode_service.response_writer import ResponseWriter
 from kv_transfer.fetch import Fetcher
 from kv_transfer.prefix import PrefixFetcher
@@ -21,6 +21,8 @@ from serving_core.telemetry.tracing import Span, Tracer
 
 
 class DecodeService:
+    """The gRPC service `Decode` of baton.proto."""
+
     def __init__(
         self,
         me: pb.WorkerInfo,
@@ -28,82 +30,87 @@ class DecodeService:
         fetcher: Fetcher,
         prefixes: PrefixFetcher,
         channels: Channels,
-        meters: RequestMetrics,
+        metrics: RequestMetrics,
         tracer: Tracer,
     ) -> None:
-        self._me, self._engine, self._prefixes, self._meters, self._tracer = me, engine, prefixes, meters, tracer
+        self._me = me
+        self._engine = engine
+        self._prefixes = prefixes
+        self._metrics = metrics
+        self._tracer = tracer
         self._hand_off = HandOff(me, engine, fetcher, channels)
-        self._output_streams: dict[str, OutputStream] = {}
+        self._output_streams = OutputStreams()
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
-        with self._tracer.serving(
-            "Generate", message.engine_request.request_id, message.engine_request.traceparent
-        ) as span:
+        engine_request = message.engine_request
+        with self._tracer.serving("Generate", engine_request.request_id, engine_request.traceparent) as span:
             span.fields["worker"] = self._me.id
-            await self._generate(message, context, span)
-
-    async def _generate(self, message: pb.GenerateRequest, context: Context, span: Span) -> None:
-        part = Phase.DECODE if message.HasField("prefill") else Phase.WHOLE
-        async with (
-            paired_call(self._me, message.pairing, context),
-            self._engine.open(message.engine_request, part) as (request, events),
-        ):
-            output_stream = self._output_streams.get(message.output_stream)
-            answer = ResponseWriter(request, context, self._meters, span, output_stream, message.tag)
-            answer.queued = part is Phase.DECODE or self._engine.open_requests > 1
-            await context.write(
-                pb.Output(request_id=request.id, on_output_stream=output_stream is not None, queued=answer.queued)
-            )
-            try:
-                async with self._engine.until_migrated(request):
-                    if part is Phase.DECODE:
-                        await self._hand_off.run(message, request, events, answer)
-                    else:
-                        keys = request.block_hasher.full_block_hashes(request.tokens, request.max_cache_hit_tokens)
-                        blocks = await self._prefixes.fetch(message.source, keys)
-                        answer.route.fetched_tokens = blocks * self._engine.scheduler_config.block_size
-                        self._engine.add(request)
-                    await _relay(request, events, answer, context)
-            except Unavailable:
-                if not self._engine.draining:
-                    raise
-                await answer.migrate()
-            finally:
-                answer.close()
+            async with paired_call(self._me, message.pairing, context):
+                await self._generate(message, context, span)
 
     async def StreamOutputs(self, message: pb.StreamOutputsRequest, context: Context) -> None:
         await check_identity(self._me, message.worker_id, context)
         if not message.output_stream or message.output_stream in self._output_streams:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a trunk needs a name of its own")
-        output_stream = self._output_streams[message.output_stream] = OutputStream()
-        try:
-            await output_stream.run(context)
-        finally:
-            del self._output_streams[message.output_stream]
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "an output stream needs an id of its own")
+        with self._output_streams.open(message.output_stream) as stream:
+            await stream.run(context)
 
     async def AbortChoice(self, message: pb.AbortChoiceRequest, context: Context) -> pb.Nothing:
-        """That choice then never finishes, so the caller closes the stream once it has all that it wants."""
+        """That choice then never finishes, so the caller cancels `Generate` once it has all that it wants."""
         async with paired_call(self._me, message.pairing, context):
             self._engine.abort_choice(message.request_id, message.choice)
         return pb.Nothing()
 
+    async def _generate(self, message: pb.GenerateRequest, context: Context, span: Span) -> None:
+        stream = await self._output_streams.get(message.output_stream)
+        is_split = message.HasField("prefill")
+        phase = Phase.DECODE if is_split else Phase.WHOLE
+        async with self._engine.open(message.engine_request, phase) as (request, events):
+            queued = is_split or self._engine.open_requests > 1
+            writer = ResponseWriter(request, stream, message.tag, self._metrics, span, queued=queued)
+            try:
+                await context.write(pb.Accepted(request_id=request.id, queued=queued))
+                async with self._engine.until_migrated(request):
+                    if is_split:
+                        await self._hand_off.run(message, request, events, writer)
+                    else:
+                        await self._prefill_here(message.source, request, writer)
+                    await _relay_tokens(request, events, writer, context)
+            except Unavailable:
+                if not self._engine.draining:
+                    raise
+                writer.send_migrate()
+            finally:
+                writer.close()
 
-async def _relay(request: Request, events: asyncio.Queue[Event], answer: ResponseWriter, context: Context) -> None:
-    """Send tokens as they come. Those that piled up behind a slow reader go in one message."""
+    async def _prefill_here(self, source: pb.Peer, request: Request, writer: ResponseWriter) -> None:
+        """Give the request to the engine, after fetching its prefix if the proxy has named a source."""
+        block_hashes = request.block_hasher.full_block_hashes(request.tokens, request.max_cache_hit_tokens)
+        num_fetched = await self._prefixes.fetch(source, block_hashes)
+        writer.route.fetched_tokens = num_fetched * self._engine.scheduler_config.block_size
+        self._engine.add(request)
+
+
+async def _relay_tokens(
+    request: Request, events: asyncio.Queue[Event], writer: ResponseWriter, context: Context
+) -> None:
+    """Send tokens as they come. Those that have piled up go in one output."""
     tokens = []
-    while answer.unfinished:
+    while writer.num_unfinished:
         match await events.get():
             case Admitted():
-                answer.prefill_started()
-                await answer.tell_admitted()
+                writer.on_prefill_started()
+                writer.send_admitted()
             case Sampled(token=token, choice=choice, finish_reason=finish_reason):
                 tokens.append(token_message(token, choice, finish_reason))
             case Dropped(request=dropped, reason=reason):
-                if dropped.logits_processor and dropped.logits_processor.failure:
-                    raise InvalidRequest(
-                        f"The answer cannot be held to its format: {dropped.logits_processor.failure}."
-                    )
+                processor = dropped.logits_processor
+                if processor and processor.failure:
+                    raise InvalidRequest(f"The answer cannot be held to its format: {processor.failure}.")
                 await context.abort(grpc.StatusCode.INTERNAL, reason)
         if tokens and events.empty():
-            await answer.send(tokens, () if answer.begun else await prompt_logprob_messages(request.prompt_logprobs))
+            if writer.has_sent_tokens:
+                writer.send_tokens(tokens)
+            else:
+                writer.send_tokens(tokens, await prompt_logprob_messages(request.prompt_logprobs))
             tokens = []

@@ -53,7 +53,7 @@ class Options:
 
 
 class Proxy:
-    """The HTTP front of a cluster."""
+    """Builds the parts of a proxy, and runs them."""
 
     def __init__(
         self, listener: socket.socket, feed: Feed, options: Options, auth: ClusterAuth, tracer: Tracer
@@ -64,15 +64,19 @@ class Proxy:
         self._feed = feed
         self._shutdown_s = options.shutdown_s
         self._dispatcher = Dispatcher(self.cluster)
-        self._balancing = RebalanceLoop(self.cluster, feed, Rebalancer(options.rebalancing, options.targets.tpot_s))
+        self._rebalance_loop = RebalanceLoop(
+            self.cluster, feed, Rebalancer(options.rebalancing, options.targets.tpot_s)
+        )
         request_stats = RequestStats(options.targets)
-        self._pulse = MetricsHistory(self.cluster, request_stats, self._balancing.rebalancer)
+        self._metrics_history = MetricsHistory(self.cluster, request_stats, self._rebalance_loop.rebalancer)
         app = make_app(self.cluster, self._dispatcher, request_stats)
-        add_operator_routes(app, self.cluster, self._dispatcher, self._balancing, request_stats, self._pulse)
-        self._gate = AuthMiddleware(app, options.keys, options.max_in_flight)
-        browsers = CorsMiddleware(self._gate, options.web_pages, has_keys=bool(options.keys))
+        add_operator_routes(
+            app, self.cluster, self._dispatcher, self._rebalance_loop, request_stats, self._metrics_history
+        )
+        self._auth_middleware = AuthMiddleware(app, options.keys, options.max_in_flight)
+        cors = CorsMiddleware(self._auth_middleware, options.web_pages, has_keys=bool(options.keys))
         self._listener = Listener(
-            RequestIdMiddleware(browsers, tracer, request_stats.answered),
+            RequestIdMiddleware(cors, tracer, request_stats.answered),
             listener,
             most_connections(options.max_in_flight),
             options.connections,
@@ -84,9 +88,9 @@ class Proxy:
         """Serve until cancelled. Then finish the answers under way, until the time is up or `hurry` is set."""
         jobs: dict[str, Callable[[], Awaitable[None]]] = {
             "Following the directory": lambda: self._feed.follow(self.cluster.mirror),
-            "Watching the workers": self.cluster.watch,
-            "Sizing the pools": self._balancing.run,
-            "Sampling for the status page": self._pulse.run,
+            "Watching the workers": lambda: self.cluster.watch(self._dispatcher.attempts),
+            "Sizing the pools": self._rebalance_loop.run,
+            "Sampling for the status page": self._metrics_history.run,
         }
         # These go on to the very end, so that the last answers can still move to other workers.
         background = [asyncio.create_task(_keep_running(name, job)) for name, job in jobs.items()]
@@ -97,24 +101,24 @@ class Proxy:
             await self._finish_answers(hurry)
             raise
         finally:
-            self._dispatcher.end_all()
+            self._dispatcher.shut_down()
             await _cancel([http])
             await _cancel(background)
             await self.cluster.close()
 
     async def _finish_answers(self, hurry: asyncio.Event) -> None:
-        self._gate.close()
-        if self._gate.in_flight:
+        self._auth_middleware.close()
+        if self._auth_middleware.in_flight:
             log.info(
                 "Stopping. Requests under way: %d. They have up to %g s; a second signal stops at once.",
-                self._gate.in_flight,
+                self._auth_middleware.in_flight,
                 self._shutdown_s,
             )
         deadline = time.monotonic() + self._shutdown_s
-        while self._gate.in_flight or self._listener.is_sending:
+        while self._auth_middleware.in_flight or self._listener.is_sending:
             if hurry.is_set() or time.monotonic() >= deadline:
                 cause = "a second signal" if hurry.is_set() else "--shutdown-timeout"
-                log.warning("Requests cut short by %s: %d.", cause, self._gate.in_flight)
+                log.warning("Requests cut short by %s: %d.", cause, self._auth_middleware.in_flight)
                 return
             await asyncio.sleep(_POLL_S)
 

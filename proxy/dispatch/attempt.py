@@ -1,142 +1,155 @@
 """One worker's part of an answer: a single `Generate` call.
 
-Its outputs are read as they come, however slow the client is. If too many wait, the leg is *paused*: its call is
-cancelled, which frees the worker. The client gets what had come, and another leg then goes on from there.
+The call itself tells only that the worker has accepted the request, and at last its status. Everything between comes on
+the worker's output stream, into this attempt's queue, however slow the client is. If too much waits there, the attempt
+is *paused*: its call is cancelled, which frees the worker. The client gets what had come, and a new attempt goes on.
 """
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncGenerator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import grpc
 
-from proxy.dispatch.output_queue import OutputQueue, limit_for
+from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, Paused, WorkerError, WorkerLost
+from proxy.dispatch.output_queue import OutputQueue, queue_limit_bytes
+from proxy.dispatch.output_stream import OutputStreams
+from proxy.dispatch.retry_policy import AttemptState
 from proxy.errors import ApiError
-from proxy.processing.output_processor import OutputDelta, OutputProcessor
 from proxy.processing.request import GenerationRequest
 from proxy.routing.decision import RouteDecision
-from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.channels import pairing_with, unavailable_error
 
-_ABANDON_S = 5.0
+_ABORT_TIMEOUT_S = 5.0
+_LOST_CODES = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.UNAUTHENTICATED,
+)
+_HTTP_STATUS = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAUSTED: 429}
 
 
 class Attempt:
-    def __init__(
-        self, cluster: Cluster, order: GenerationRequest, job: pb.EngineRequest, booking: RouteDecision
-    ) -> None:
-        self.booking = booking
-        self.accepted = self.migrate = self.paused = False
-        self.queued = False  # the worker has accepted it, and not yet started on it
-        self.tokens = 0  # read so far
-        self._cluster, self._pairing = cluster, pairing_with(booking.decode, order.model.info)
-        self._decode = cluster.peer(booking.decode)
-        self._message = pb.GenerateRequest(pairing=self._pairing, engine_request=job)
-        for field, worker in ((self._message.prefill, booking.prefill), (self._message.source, booking.source)):
-            if worker:
-                field.CopyFrom(cluster.peer(worker))
-        self._call: Any = None
-        self._inbox_bytes = limit_for(job, len(order.prompts) * order.n)
-        self._inbox = OutputQueue(self._inbox_bytes, self._pause)
-        self._ended = self._lost = self._reads_inbox = False
+    """Call `start`, then `read` until the choices have ended, then `close`. The first two raise `AttemptEnded`."""
 
-    def end(self) -> None:
-        """At shutdown."""
-        self._ended = True
-        self._inbox.close()
+    def __init__(
+        self,
+        request: GenerationRequest,
+        state: AttemptState,
+        message: pb.GenerateRequest,
+        stub: stubs.DecodeStub,
+        output_streams: OutputStreams,
+        on_paused: Callable[[RouteDecision], None],
+    ) -> None:
+        self.request = request
+        self.state = state
+        self.decision = state.decision
+        self.paused = False
+        self._message = message
+        self._stub = stub
+        self._output_streams = output_streams
+        self._on_paused = on_paused
+        limit_bytes = queue_limit_bytes(message.engine_request, len(request.prompts) * request.n)
+        self._queue = OutputQueue(limit_bytes, self._pause)
+        self._subscription = contextlib.ExitStack()
+        self._call: Any = None
+        self._accepted: pb.Accepted | None = None
+        self._interruption: Exception | None = None
+        self._choices_to_abort: list[int] = []
+
+    async def start(self) -> None:
+        """Send the request, and return once the worker has accepted it."""
+        if self._interruption:
+            raise self._interruption
+        subscription = self._output_streams.subscribe(self._stub, self.decision.decode, self._queue)
+        self._message.output_stream, self._message.tag = self._subscription.enter_context(subscription)
+        self._call = self._stub.Generate(self._message)
+        self._accepted = await self._read_call()
+        self.state.queued = self._accepted.queued
+        if self.paused:
+            self._call.cancel()
+
+    async def read(self) -> pb.Output:
+        """The next output that has tokens."""
+        if self._choices_to_abort:
+            await self._send_aborts()
+        while True:
+            output = await self._queue.get()
+            kind = output.kind
+            if kind == pb.Output.TOKENS:
+                return output
+            if kind == pb.Output.ADMITTED:
+                self.state.queued = False
+            elif kind == pb.Output.MIGRATE:
+                raise Migrated
+            else:
+                await self._raise_status()
+
+    def abort_choice(self, choice: int) -> None:
+        """Have the worker stop that choice, and go on with the others. It is told at the next `read`."""
+        self._choices_to_abort.append(choice)
+
+    def interrupt(self, ending: Exception) -> None:
+        """End the attempt from outside. Its reader gets `ending`, in place of any tokens that it has not read."""
+        if self._interruption:
+            return
+        self._interruption = ending
+        self._queue.abort(ending)
         if self._call:
             self._call.cancel()
 
-    def lose(self, worker_id: str) -> None:
-        """That worker has fallen silent, though its connection may still answer pings."""
-        if self.paused:
-            return
-        if worker_id == self._decode.id or (worker_id == self.booking.prefill and not self.tokens):
-            self._lost = True
-            self.end()
-
-    async def run(self, choices: OutputProcessor) -> AsyncGenerator[OutputDelta | None, None]:
-        """None when the worker accepts. It ends with its choices, when a draining worker hands them back, or paused."""
-        stub = stubs.DecodeStub(self._cluster.channels.to(self._decode.id, self._decode.address))
-        on_leaving = contextlib.ExitStack()
-        how, request_id = self._message.engine_request.sampling, ""
-        own = range(how.choice, how.choice + how.choices)
-        name = object()
-        try:
-            on_leaving.enter_context(self._cluster.output_streams.join(stub, self._message, self._inbox))
-            self._call = stub.Generate(self._message)
-            on_leaving.callback(self._call.cancel)
-            while not self._ended and (output := await self._read()) is not grpc.aio.EOF:
-                if output.migrate:
-                    self.migrate = True
-                    return
-                if output.admitted:
-                    self.queued = False
-                    continue
-                if not output.tokens:
-                    self.accepted = self._reads_inbox = True
-                    request_id = output.request_id
-                    if not output.on_output_stream:
-                        self._inbox = OutputQueue(
-                            self._inbox_bytes, self._pause
-                        )  # one that a broken trunk does not close
-                        on_leaving.callback(asyncio.create_task(self._read_own_stream()).cancel)
-                    if self.paused:
-                        self._call.cancel()
-                    self.queued = output.queued
-                    yield None
-                    continue
-                if self.booking.prefill and not self.tokens and not output.route.prefill_worker:
-                    self._cluster.suspects.add(self.booking.prefill)
-                self.tokens += len(output.tokens)
-                for piece in choices.read(output, self._decode.id, name, time.monotonic()):
-                    yield piece
-                if not any(map(choices.is_open, own)):
-                    return
-                while len(own) > 1 and choices.cut_short and not self.paused:
-                    choice = pb.AbortChoiceRequest(
-                        pairing=self._pairing, request_id=request_id, choice=choices.cut_short.pop()
-                    )
-                    with contextlib.suppress(grpc.aio.AioRpcError):  # it only saves work, and the stream shows a loss
-                        await stub.AbortChoice(choice, timeout=_ABANDON_S)
-            if self.paused and not self._ended:
-                return
-            if not self._ended:
-                raise ApiError(500, f"Worker {self._decode.id} ended the answer without a reason.")
-        except asyncio.CancelledError:
-            if not self._ended:
-                raise
-        finally:
-            on_leaving.close()
-        if self._lost:
-            raise unavailable_error("silence")
-        raise ApiError(503, "The server is shutting down.")
+    def close(self) -> None:
+        """Free the worker. It is safe to call twice."""
+        self.interrupt(Closed())
+        self._subscription.close()
 
     def _pause(self) -> None:
         self.paused = True
-        self._cluster.router.finished(self.booking, time.monotonic())
-        if self.accepted:  # else `run` is about to read that it was, and a cancelled call would not tell it
+        self._on_paused(self.decision)
+        if self._accepted is not None:  # else `start` is about to read that, which a cancelled call would not tell
             self._call.cancel()
 
-    async def _read_own_stream(self) -> None:
-        """For a request that started before the trunk was open."""
-        try:
-            with contextlib.suppress(grpc.aio.AioRpcError):  # `_read` meets it again
-                while (output := await self._call.read()) is not grpc.aio.EOF:
-                    self._inbox.put(output.SerializeToString())
-        finally:
-            self._inbox.close()
+    async def _send_aborts(self) -> None:
+        assert self._accepted is not None
+        while self._choices_to_abort and not self.paused:
+            message = pb.AbortChoiceRequest(
+                pairing=self._message.pairing, request_id=self._accepted.request_id, choice=self._choices_to_abort.pop()
+            )
+            with contextlib.suppress(grpc.aio.AioRpcError):  # it only saves work, and the stream shows a lost worker
+                await self._stub.AbortChoice(message, timeout=_ABORT_TIMEOUT_S)
 
-    async def _read(self) -> Any:
-        """From the inbox while it has any, so that how the call ends is learnt only after its last token."""
-        if self._reads_inbox:
-            if arrival := await self._inbox.get():
-                return pb.Output.FromString(arrival)
-            if self.paused:
-                return grpc.aio.EOF
-            self._reads_inbox = False
-        return await self._call.read()
+    async def _raise_status(self) -> NoReturn:
+        """After the END output. The call's status is read only now, so that it cannot overtake any token."""
+        await self._read_call()
+        raise self._worker_error(500, "accepted the request twice")
+
+    async def _read_call(self) -> pb.Accepted:
+        try:
+            message = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise self._interruption or self._ending_for(error) from None
+        except asyncio.CancelledError:
+            # gRPC also raises this from a call that was cancelled here, although the reading task was not.
+            task = asyncio.current_task()
+            assert task
+            if task.cancelling() or not (self._interruption or self.paused):
+                raise
+            raise self._interruption or Paused() from None
+        if message is grpc.aio.EOF:
+            raise WorkerError(ApiError(500, f"Worker {self.decision.decode} ended the answer without a reason."))
+        accepted: pb.Accepted = message
+        return accepted
+
+    def _ending_for(self, error: grpc.aio.AioRpcError) -> AttemptEnded:
+        if error.code() in _LOST_CODES:
+            return WorkerLost(error.details())
+        return self._worker_error(_HTTP_STATUS.get(error.code(), 500), error.details())
+
+    def _worker_error(self, status: int, details: str | None) -> WorkerError:
+        # A 400 can only be the grammar's fault, as the proxy has checked all else.
+        constraint = self.request.constraint
+        param = constraint.param if constraint and status == 400 else None
+        return WorkerError(ApiError(status, f"Worker {self.decision.decode}: {details}", param))

@@ -1,4 +1,7 @@
-"""The receiving end of each worker's trunk (decode_service/output_stream.py). It is open while it has any request."""
+"""The receiving end of each worker's output stream, which carries the tokens of all this proxy's requests there.
+
+The sending end is decode_service/output_stream.py. A stream is open for as long as it has any request.
+"""
 
 import asyncio
 import contextlib
@@ -8,54 +11,65 @@ from collections.abc import Iterator
 
 import grpc
 
+from proxy.dispatch.endings import WorkerLost
 from proxy.dispatch.output_queue import OutputQueue
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.channels import unavailable_error
 
 
-class _Trunk:
+class _OutputStream:
+    """One `StreamOutputs` call. It is read without pause, so that no slow client holds up another."""
+
     def __init__(self, stub: stubs.DecodeStub, worker_id: str) -> None:
-        self.id, self.inboxes = secrets.token_hex(16), dict[int, OutputQueue]()
+        self.id = secrets.token_hex(16)
+        self.queues: dict[int, OutputQueue] = {}  # by tag
         self._call = stub.StreamOutputs(pb.StreamOutputsRequest(worker_id=worker_id, output_stream=self.id))
-        self.reading = asyncio.create_task(self._read())
+        self._reader = asyncio.create_task(self._read())
+
+    @property
+    def has_ended(self) -> bool:
+        return self._reader.done()
 
     def close(self) -> None:
         self._call.cancel()
-        self.reading.cancel()
+        self._reader.cancel()
 
     async def _read(self) -> None:
-        failure = unavailable_error("its stream of tokens has ended")
+        reason = "its stream of tokens has ended"
         try:
             while (message := await self._call.read()) is not grpc.aio.EOF:
                 for tag, output in zip(message.tags, message.outputs, strict=True):
-                    if (inbox := self.inboxes.get(tag)) is not None:
-                        inbox.put(output)
+                    queue = self.queues.get(tag)
+                    if queue is not None:
+                        queue.put(output)
         except grpc.aio.AioRpcError as error:
-            failure = unavailable_error(error.details() or "")
+            reason = error.details() or ""
         finally:
-            for inbox in self.inboxes.values():
-                inbox.close(failure)
+            for queue in self.queues.values():
+                queue.close(WorkerLost(reason))
 
 
 class OutputStreams:
+    """This proxy's open output streams, one for each worker that has any of its requests."""
+
     def __init__(self) -> None:
-        self._open: dict[str, _Trunk] = {}
+        self._streams: dict[str, _OutputStream] = {}  # by worker
         self._tags = itertools.count()
 
     @contextlib.contextmanager
-    def join(self, stub: stubs.DecodeStub, message: pb.GenerateRequest, inbox: OutputQueue) -> Iterator[None]:
-        """Offer the trunk in `message`. The worker's first output tells whether it takes it."""
-        worker_id = message.pairing.worker_id
-        if (output_stream := self._open.get(worker_id)) is None or output_stream.reading.done():
-            output_stream = self._open[worker_id] = _Trunk(stub, worker_id)
-        message.output_stream, message.tag = output_stream.id, next(self._tags)
-        output_stream.inboxes[message.tag] = inbox
+    def subscribe(self, stub: stubs.DecodeStub, worker_id: str, queue: OutputQueue) -> Iterator[tuple[str, int]]:
+        """Gives a stream's id and a tag, for a `GenerateRequest`. That call's outputs then arrive in `queue`."""
+        stream = self._streams.get(worker_id)
+        if stream is None or stream.has_ended:
+            stream = _OutputStream(stub, worker_id)
+            self._streams[worker_id] = stream
+        tag = next(self._tags)
+        stream.queues[tag] = queue
         try:
-            yield
+            yield stream.id, tag
         finally:
-            del output_stream.inboxes[message.tag]
-            if not output_stream.inboxes:
-                output_stream.close()
-                if self._open.get(worker_id) is output_stream:
-                    del self._open[worker_id]
+            del stream.queues[tag]
+            if not stream.queues:
+                stream.close()
+                if self._streams.get(worker_id) is stream:
+                    del self._streams[worker_id]

@@ -13,10 +13,11 @@ from proxy.api.openai.responses import ResponseBuilder
 from proxy.api.openai.to_request import to_request
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.errors import ApiError
+from proxy.generation import generate
 from proxy.http.body import BodyReader
 from proxy.http.openapi import describe_api
 from proxy.http.sse import GenerationResponse, error_response, json_response, unless_hung_up
-from proxy.monitoring.request_stats import RequestStats
+from proxy.monitoring.request_stats import RequestObserver, RequestStats
 from proxy.processing.grammar_fallback import with_checked_grammar
 from proxy.processing.request import GenerationRequest
 from proxy.routing.workers import Cluster
@@ -26,7 +27,14 @@ from serving_core.telemetry.tracing import Span
 def make_app(cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestStats) -> FastAPI:
     app = FastAPI(title="Baton", openapi_url=None)
     body_reader = BodyReader()
+    _add_error_handlers(app)
+    _add_generation_routes(app, cluster, dispatcher, request_stats, body_reader)
+    _add_model_routes(app, cluster, body_reader)
+    _add_service_routes(app, cluster)
+    return app
 
+
+def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
         return error_response(error)
@@ -37,38 +45,62 @@ def make_app(cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestSta
         body = ApiError(error.status_code, message).body()
         return json_response(body, error.status_code, error.headers)
 
-    async def generate(request: Request, kind: type[Completion] | type[Chat]) -> Response:
+
+def _add_generation_routes(
+    app: FastAPI, cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestStats, body_reader: BodyReader
+) -> None:
+    async def respond(http: Request, kind: type[Completion] | type[Chat]) -> Response:
         model, capacities = cluster.serving()
-        tenant, span, arrived_at = request.scope["tenant"], request.scope.get("span") or Span(), time.monotonic()
+        arrived_at = time.monotonic()
+        span = http.scope.get("span") or Span()
 
         def prepare(raw: bytes) -> tuple[Completion | Chat, GenerationRequest]:
             body = parse(kind, raw)
-            return body, to_request(body, model, capacities, tenant)
+            return body, to_request(body, model, capacities, http.scope["tenant"])
 
-        body, order = await body_reader.process(request, prepare)
-        if order.constraint:
-            order = await unless_hung_up(request.receive, with_checked_grammar(order))
-        for ticket in order.prompts:
-            ticket.engine_request.request_id, ticket.engine_request.traceparent = span.request_id, span.traceparent
-        pieces = request_stats.watch(order, dispatcher.generate(order), span, arrived_at)
-        return GenerationResponse(pieces, ResponseBuilder(body, order, span.request_id), stream=body.stream)
+        body, request = await body_reader.process(http, prepare)
+        if request.constraint:
+            request = await unless_hung_up(http.receive, with_checked_grammar(request))
+        for prompt in request.prompts:
+            prompt.engine_request.request_id = span.request_id
+            prompt.engine_request.traceparent = span.traceparent
+
+        observer = RequestObserver(request_stats, request, span, arrived_at)
+        events = generate(request, dispatcher, observer)
+        encoder = ResponseBuilder(body, request, span.request_id)
+        return GenerationResponse(events, encoder, stream=body.stream)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await generate(request, Completion)
+        return await respond(request, Completion)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await generate(request, Chat)
+        return await respond(request, Chat)
 
-    def context_length() -> int:
-        return max(capacity.room(0) for capacity in cluster.serving()[1])
+
+def _add_model_routes(app: FastAPI, cluster: Cluster, body_reader: BodyReader) -> None:
+    def max_model_len() -> int:
+        _, capacities = cluster.serving()
+        return max(capacity.room(0) for capacity in capacities)
+
+    def model_card(name: str) -> dict[str, object]:
+        model, _ = cluster.serving()
+        model.check_name(name)
+        return {
+            "id": name or model.names[0],
+            "object": "model",
+            "created": model.created,
+            "owned_by": "baton",
+            "max_model_len": max_model_len(),
+        }
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        (model, _), context = cluster.serving(), context_length()
+        model, _ = cluster.serving()
+        length = max_model_len()
         return await body_reader.process(
-            request, lambda raw: json_response(tokenize_routes.tokenize(raw, model, context))
+            request, lambda raw: json_response(tokenize_routes.tokenize(raw, model, length))
         )
 
     @app.post("/detokenize")
@@ -76,31 +108,26 @@ def make_app(cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestSta
         model, _ = cluster.serving()
         return await body_reader.process(request, lambda raw: json_response(tokenize_routes.detokenize(raw, model)))
 
-    def model_card(name: str) -> dict[str, object]:
-        model, _ = cluster.serving()
-        model.check_name(name)
-        card = {"id": name or model.names[0], "object": "model", "created": model.created, "owned_by": "baton"}
-        return card | {"max_model_len": context_length()}
-
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model_card(name) for name in cluster.serving()[0].names]})
+        model, _ = cluster.serving()
+        return json_response({"object": "list", "data": [model_card(name) for name in model.names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         return json_response(model_card(name))
 
+
+def _add_service_routes(app: FastAPI, cluster: Cluster) -> None:
     @app.get("/openapi.json")
     async def openapi() -> Response:
         return json_response(await asyncio.to_thread(describe_api))
 
     @app.get("/health")
     async def health() -> Response:
-        cluster.serving()
+        cluster.serving()  # a 503 if no worker is ready
         return json_response({"status": "ok"})
 
     @app.get("/live")
     async def live() -> Response:
         return json_response({"status": "ok"})
-
-    return app

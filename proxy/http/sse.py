@@ -1,17 +1,16 @@
-"""Writes a journey to the HTTP client, streamed or whole, and ends it the moment the client hangs up."""
+"""Writes a request's events to the HTTP client, streamed or whole, and cancels it the moment the client hangs up."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Mapping
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from typing import Any, Protocol, TypeVar
 
 import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from proxy.api.openai.responses import ResponseBuilder
 from proxy.errors import ApiError
-from proxy.processing.output_processor import OutputDelta
+from proxy.processing.events import Delta, Event
 
 Result = TypeVar("Result")
 
@@ -31,12 +30,26 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, error.headers())
 
 
-class GenerationResponse(Response):
-    """Its status is not known when it is made: the 200 waits until a worker has accepted the request."""
+class ResponseEncoder(Protocol):
+    """Turns one request's events into the bytes of its API. A stream uses the first two methods, a body the others."""
 
-    def __init__(self, pieces: AsyncGenerator[OutputDelta, None], reply: ResponseBuilder, *, stream: bool) -> None:
+    async def encode_event(self, event: Event) -> bytes: ...
+
+    def encode_error(self, error: ApiError) -> bytes: ...
+
+    def collect(self, event: Event) -> None: ...
+
+    def encode_whole(self) -> AsyncIterator[bytes]: ...
+
+
+class GenerationResponse(Response):
+    """A response whose status is not known when it is made: the 200 waits until workers have accepted the request."""
+
+    def __init__(self, events: AsyncGenerator[Event, None], encoder: ResponseEncoder, *, stream: bool) -> None:
         super().__init__()
-        self._pieces, self._reply, self._stream = pieces, reply, stream
+        self._events = events
+        self._encoder = encoder
+        self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch_client() -> None:
@@ -51,24 +64,42 @@ class GenerationResponse(Response):
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with contextlib.aclosing(self._pieces):
-                await anext(self._pieces)
+            async with contextlib.aclosing(self._events):
                 if self._stream:
-                    await self._write_events(send)
-                    return
-                async for piece in self._pieces:
-                    self._reply.keep(piece)
-        except ApiError as error:
+                    await self._write_stream(send)
+                else:
+                    await self._write_whole(send)
+        except ApiError as error:  # nothing has been sent yet
             await error_response(error)(scope, receive, send)
-            return
-        await self._write_whole(send)
+
+    async def _write_stream(self, send: Send) -> None:
+        accepted = await anext(self._events)
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        opening = await self._encoder.encode_event(accepted)
+        if opening:
+            await send({"type": "http.response.body", "body": opening, "more_body": True})
+        try:
+            async for event in self._events:
+                data = await self._encoder.encode_event(event)
+                if isinstance(event, Delta):
+                    if data:
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
+                    if event.prompt_logprobs:
+                        await asyncio.sleep(0)  # the other choices' first deltas are as long, and follow at once
+                else:  # Finished
+                    await send({"type": "http.response.body", "body": data})
+        except ApiError as error:
+            await send({"type": "http.response.body", "body": self._encoder.encode_error(error)})
 
     async def _write_whole(self, send: Send) -> None:
         """A long body is written only as fast as the client takes it, so its length is not known beforehand."""
+        async for event in self._events:
+            self._encoder.collect(event)
+
         headers = [(b"content-type", b"application/json")]
         started = False
         body = bytearray()
-        async for part in self._reply.whole():
+        async for part in self._encoder.encode_whole():
             body += part
             if len(body) > _CHUNK_BYTES:
                 if not started:
@@ -80,20 +111,6 @@ class GenerationResponse(Response):
             headers.append((b"content-length", b"%d" % len(body)))
             await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": bytes(body)})
-
-    async def _write_events(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        events = b""
-        try:
-            async for piece in self._pieces:
-                events = b"".join(map(_event, await self._reply.chunks(piece)))
-                if not self._reply.finished:  # the last events wait until the request is off the books
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-                if piece.prompt_logprobs:
-                    await asyncio.sleep(0)  # the other choices' first events are as long, and follow at once
-        except ApiError as error:
-            events = _event(error.body())
-        await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
 
 
 async def unless_hung_up(receive: Receive, work: Awaitable[Result]) -> Result:
@@ -113,7 +130,3 @@ async def unless_hung_up(receive: Receive, work: Awaitable[Result]) -> Result:
 async def _hang_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-def _event(data: Any) -> bytes:
-    return b"data: " + orjson.dumps(data) + b"\n\n"

@@ -1,108 +1,119 @@
-"""Turns a worker's tokens into pieces of text, for each choice of one prompt."""
+"""Turns the workers' tokens into text, and ends a choice at its first stop string (see stop_checker.py)."""
 
-from array import array
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from proxy.processing.detokenizer import IncrementalDetokenizer
-from proxy.processing.request import GenerationRequest
+from proxy.processing.events import Delta, FinishInfo, RouteInfo, WorkerOutput
+from proxy.processing.request import GenerationRequest, TokenizedPrompt
 from serving_core.rpc import baton_pb2 as pb
 
-_SUMMED = ("transferred_tokens", "fetched_tokens", "recomputed_tokens")
 
+class _PromptState:
+    """What has come for one prompt."""
 
-@dataclass(frozen=True)
-class FinishInfo:
-    finish_reason: str
-    cached_tokens: int
-    route: dict[str, Any]  # the reply's `baton` object
+    def __init__(self, request: GenerationRequest, prompt: TokenizedPrompt) -> None:
+        prompt_ids = prompt.engine_request.prompt
+        self.detokenizers = {  # of the open choices
+            choice: IncrementalDetokenizer(request.model.tokenizer, prompt_ids, request.output)
+            for choice in range(request.n)
+        }
+        self.routes: dict[int, pb.Route] = {}  # the latest of each attempt that has given tokens, the earliest first
+        self.first_token_at = 0.0
+        self.unsent_prompt_logprobs: dict[int, Sequence[pb.Token]] = {}  # by choice
 
+    def begin(self, output: WorkerOutput) -> None:
+        self.first_token_at = output.read_at
+        prompt_logprobs = list(output.message.prompt_logprobs)
+        if prompt_logprobs:
+            self.unsent_prompt_logprobs = dict.fromkeys(self.detokenizers, prompt_logprobs)
 
-@dataclass(frozen=True)
-class OutputDelta:
-    index: int = 0  # of the choice in the reply: a prompt's choices are neighbours
-    text: str = ""
-    tokens: Sequence[pb.Token] = ()
-    ending: FinishInfo | None = None  # on a choice's last piece
-    prompt_logprobs: Sequence[pb.Token] = ()  # on its first
-    opening: pb.Route | None = None  # on the first of all a prompt's pieces: its way so far
+    def finish_info(self, finish_reason: str, last_output: WorkerOutput) -> FinishInfo:
+        routes = list(self.routes.values())
+        first = routes[0]
+        since_first_token_ms = 1e3 * (last_output.read_at - self.first_token_at)
+        route = RouteInfo(
+            prefill_worker=first.prefill_worker or None,
+            decode_worker=last_output.decode_worker,
+            transport=first.transport or None,
+            transferred_tokens=sum(route.transferred_tokens for route in routes),
+            fetched_tokens=sum(route.fetched_tokens for route in routes),
+            recomputed_tokens=sum(route.recomputed_tokens for route in routes),
+            migrations=last_output.migrations,
+            queue_ms=round(first.queue_ms, 2),
+            prefill_ms=round(first.prefill_ms, 2),
+            handoff_ms=round(first.handoff_ms, 2),
+            room_ms=round(first.room_ms, 2),
+            decode_ms=round(max(0.0, since_first_token_ms - first.handoff_ms), 2),
+        )
+        return FinishInfo(finish_reason, first.cached_tokens, route)
 
 
 class OutputProcessor:
-    def __init__(self, order: GenerationRequest, ticket: int) -> None:
-        self.ticket = order.prompts[ticket]
-        self.cut_short: list[int] = []  # choices that a stop string has ended, which the worker is still to be told
-        self._order, self._first_index = order, ticket * order.n
-        self._open = {
-            choice: IncrementalDetokenizer(order.model.tokenizer, self.ticket.engine_request.prompt, order.output)
-            for choice in range(order.n)
-        }
-        self._answers = [array("I") for _ in self._open]
-        self._moves = [0] * order.n
-        self._routes: dict[object, pb.Route] = {}  # by leg, the first first
-        self._scores, self._first_token_at = list[pb.Token](), 0.0
-        self._decode_worker, self._read_at = "", 0.0
+    """Makes one request's deltas. It never sees a retry: each choice's tokens simply come in order."""
 
-    @property
-    def begun(self) -> bool:
-        return bool(self._routes)
+    def __init__(self, request: GenerationRequest, abort_choice: Callable[[int, int], None]) -> None:
+        """`abort_choice(prompt_index, choice)` is called for a choice that a stop string ends before its worker has."""
+        self._n = request.n
+        self._echo_only = request.output.echo_only
+        self._abort_choice = abort_choice
+        self._prompts = [_PromptState(request, prompt) for prompt in request.prompts]
+        self._num_open = len(request.prompts) * request.n
+        self._routes: dict[int, RouteInfo] = {}  # by prompt, as of its latest choice to end
 
     @property
     def finished(self) -> bool:
-        return not self._open
+        return not self._num_open
 
-    def is_open(self, choice: int) -> bool:
-        return choice in self._open
+    @property
+    def route(self) -> RouteInfo:
+        """The first prompt's, once the request has finished."""
+        return self._routes[0]
 
-    def answer(self, choice: int) -> Sequence[int]:
-        return self._answers[choice]
+    def process(self, output: WorkerOutput) -> list[Delta]:
+        """A delta for each token of a choice that is still open."""
+        prompt = self._prompts[output.prompt_index]
+        message = output.message
+        first_route = None
+        if not prompt.routes:
+            prompt.begin(output)
+            first_route = message.route
+        if message.HasField("route") or output.attempt not in prompt.routes:
+            prompt.routes[output.attempt] = message.route
 
-    def moved(self, choice: int | None) -> None:
-        """That choice, or all, must go on elsewhere."""
-        for each in self._open if choice is None else [choice]:
-            self._moves[each] += 1
-
-    def read(self, output: pb.Output, decode_worker: str, leg: object, now: float) -> Iterator[OutputDelta]:
-        """`leg` stands for the call that brought the output. It is kept, so it should be small."""
-        if opens := not self.begun:
-            self._first_token_at, self._scores = now, list(output.prompt_logprobs)
-        if output.HasField("route") or leg not in self._routes:
-            self._routes[leg] = output.route
+        deltas = []
         for token in output.tokens:
-            if token.choice in self._open:
-                self._decode_worker, self._read_at, answer = decode_worker, now, self._answers[token.choice]
-                answer.append(token.id)
-                piece = self._piece(token, self._scores if len(answer) == 1 else ())
-                yield replace(piece, opening=output.route) if opens else piece
-                opens = False
+            choice = token.choice
+            detokenizer = prompt.detokenizers.get(choice)
+            if detokenizer is None:
+                continue
+            text, finish_reason = self._detokenize(detokenizer, token)
+            finish = self._finish(output, token, finish_reason) if finish_reason else None
+            tokens = () if self._echo_only else (token,)
+            prompt_logprobs = prompt.unsent_prompt_logprobs.pop(choice, ())
+            index = output.prompt_index * self._n + choice
+            deltas.append(Delta(index, text, tokens, finish, prompt_logprobs, first_route))
+            first_route = None
+        return deltas
 
-    def _piece(self, token: pb.Token, scores: Sequence[pb.Token]) -> OutputDelta:
-        index, text, reason = self._first_index + token.choice, self._open[token.choice], token.finish_reason
-        if self._order.output.echo_only:
-            return OutputDelta(index, ending=self._end(token.choice, "length"), prompt_logprobs=scores)
-        fresh = "" if reason == "stop" else text.push(token.id)  # an end token is not text
-        if not reason and not text.stopped:
-            return OutputDelta(index, fresh, [token], None, scores)
-        if not reason:
-            self.cut_short.append(token.choice)
-        fresh += text.finish()
-        return OutputDelta(index, fresh, [token], self._end(token.choice, "stop" if text.stopped else reason), scores)
+    def _detokenize(self, detokenizer: IncrementalDetokenizer, token: pb.Token) -> tuple[str, str]:
+        """The text that is now safe to show, and the finish reason, which is empty while the choice goes on."""
+        if self._echo_only:
+            return "", "length"
+        finish_reason = token.finish_reason
+        is_end_token = finish_reason == "stop"
+        text = "" if is_end_token else detokenizer.push(token.id)
+        if finish_reason or detokenizer.stopped:
+            text += detokenizer.finish()  # which may yet complete a stop string
+            if detokenizer.stopped:
+                finish_reason = "stop"
+        return text, finish_reason
 
-    def _end(self, choice: int, finish_reason: str) -> FinishInfo:
-        del self._open[choice]
-        routes, since_first_token_ms = list(self._routes.values()), 1e3 * (self._read_at - self._first_token_at)
-        route = routes[0]
-        told = {
-            "prefill_worker": route.prefill_worker or None,
-            "decode_worker": self._decode_worker,
-            "transport": route.transport or None,
-            **{name: sum(getattr(each, name) for each in routes) for name in _SUMMED},
-            "migrations": max(self._moves),
-            "queue_ms": round(route.queue_ms, 2),
-            "prefill_ms": round(route.prefill_ms, 2),
-            "handoff_ms": round(route.handoff_ms, 2),
-            "room_ms": round(route.room_ms, 2),
-            "decode_ms": round(max(0.0, since_first_token_ms - route.handoff_ms), 2),
-        }
-        return FinishInfo(finish_reason, route.cached_tokens, told)
+    def _finish(self, output: WorkerOutput, token: pb.Token, finish_reason: str) -> FinishInfo:
+        prompt = self._prompts[output.prompt_index]
+        del prompt.detokenizers[token.choice]
+        self._num_open -= 1
+        if not token.finish_reason:
+            self._abort_choice(output.prompt_index, token.choice)
+        finish = prompt.finish_info(finish_reason, output)
+        self._routes[output.prompt_index] = finish.route
+        return finish

@@ -1,4 +1,5 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -113,6 +114,14 @@ class GenerateRequest(_message.Message):
     tag: int
     def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., engine_request: _Optional[_Union[EngineRequest, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ..., output_stream: _Optional[str] = ..., tag: _Optional[int] = ...) -> None: ...
 
+class Accepted(_message.Message):
+    __slots__ = ("request_id", "queued")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    queued: bool
+    def __init__(self, request_id: _Optional[str] = ..., queued: _Optional[bool] = ...) -> None: ...
+
 class StreamOutputsRequest(_message.Message):
     __slots__ = ("worker_id", "output_stream")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
@@ -170,24 +179,26 @@ class Route(_message.Message):
     def __init__(self, prefill_worker: _Optional[str] = ..., transport: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., fetched_tokens: _Optional[int] = ..., room_ms: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("tokens", "route", "prompt_logprobs", "request_id", "migrate", "on_output_stream", "queued", "admitted")
+    __slots__ = ("kind", "tokens", "route", "prompt_logprobs")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        TOKENS: _ClassVar[Output.Kind]
+        ADMITTED: _ClassVar[Output.Kind]
+        MIGRATE: _ClassVar[Output.Kind]
+        END: _ClassVar[Output.Kind]
+    TOKENS: Output.Kind
+    ADMITTED: Output.Kind
+    MIGRATE: Output.Kind
+    END: Output.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
-    MIGRATE_FIELD_NUMBER: _ClassVar[int]
-    ON_OUTPUT_STREAM_FIELD_NUMBER: _ClassVar[int]
-    QUEUED_FIELD_NUMBER: _ClassVar[int]
-    ADMITTED_FIELD_NUMBER: _ClassVar[int]
+    kind: Output.Kind
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     route: Route
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Token]
-    request_id: str
-    migrate: bool
-    on_output_stream: bool
-    queued: bool
-    admitted: bool
-    def __init__(self, tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., request_id: _Optional[str] = ..., migrate: _Optional[bool] = ..., on_output_stream: _Optional[bool] = ..., queued: _Optional[bool] = ..., admitted: _Optional[bool] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Output.Kind, str]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
 
 class AbortChoiceRequest(_message.Message):
     __slots__ = ("pairing", "request_id", "choice")

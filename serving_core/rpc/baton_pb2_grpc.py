@@ -248,7 +248,7 @@ class DecodeStub:
         self.Generate = channel.unary_stream(
                 '/baton.Decode/Generate',
                 request_serializer=serving__core_dot_rpc_dot_baton__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=serving__core_dot_rpc_dot_baton__pb2.Output.FromString,
+                response_deserializer=serving__core_dot_rpc_dot_baton__pb2.Accepted.FromString,
                 _registered_method=True)
         self.StreamOutputs = channel.unary_stream(
                 '/baton.Decode/StreamOutputs',
@@ -266,14 +266,15 @@ class DecodeServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request, context):
-        """The first output has no token, and means "accepted". Closing the stream cancels everything behind it.
+        """Sends one Accepted, and then only its status. The request's outputs go to the output stream that it names.
+        Cancelling the call cancels everything behind it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamOutputs(self, request, context):
-        """The trunk: tokens of all the Generate calls that name it, a step's in one message.
+        """An output stream: the outputs of all the Generate calls that name it, with a step's tokens in one message.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -292,7 +293,7 @@ def add_DecodeServicer_to_server(servicer, server):
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=serving__core_dot_rpc_dot_baton__pb2.GenerateRequest.FromString,
-                    response_serializer=serving__core_dot_rpc_dot_baton__pb2.Output.SerializeToString,
+                    response_serializer=serving__core_dot_rpc_dot_baton__pb2.Accepted.SerializeToString,
             ),
             'StreamOutputs': grpc.unary_stream_rpc_method_handler(
                     servicer.StreamOutputs,
@@ -331,7 +332,7 @@ class Decode:
             target,
             '/baton.Decode/Generate',
             serving__core_dot_rpc_dot_baton__pb2.GenerateRequest.SerializeToString,
-            serving__core_dot_rpc_dot_baton__pb2.Output.FromString,
+            serving__core_dot_rpc_dot_baton__pb2.Accepted.FromString,
             options,
             channel_credentials,
             insecure,
@@ -490,7 +491,7 @@ class FetchServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Fetch(self, request, context):
-        """Opened, then a piece ahead of each run of bytes on the transport. Only status OK vouches for the bytes.
+        """Opened, then a BlockBatch ahead of each run of bytes on the transport. Only status OK vouches for the bytes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -575,7 +576,7 @@ class ProbeServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Offer(self, request, context):
-        """The keys of some scratch blocks, which can be fetched until the caller closes the stream.
+        """The hashes of some scratch blocks, which can be fetched until the caller closes the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

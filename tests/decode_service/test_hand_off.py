@@ -6,9 +6,8 @@ import pytest
 
 from kv_transfer.transports.base import TransferError
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.channels import pairing_with
 from tests.support.fake_runner import expected_answer, expected_scores
+from tests.support.generate_call import GenerateCall
 from tests.support.waiting import until
 from tests.support.workers import BLOCK, VOCAB
 
@@ -26,14 +25,14 @@ async def decode(start_worker):
 
 
 def call(decode, peer, prompt=PROMPT, count=5, tenant="", **sampling):
-    job = pb.EngineRequest(prompt=prompt, tenant=tenant, sampling=pb.SamplingParams(max_tokens=count, **sampling))
-    message = pb.GenerateRequest(pairing=pairing_with(decode.info.id, decode.info), engine_request=job, prefill=peer)
-    return stubs.DecodeStub(decode.channels.to(decode.info.id, decode.info.address)).Generate(message)
+    sampling = pb.SamplingParams(max_tokens=count, **sampling)
+    engine_request = pb.EngineRequest(prompt=prompt, tenant=tenant, sampling=sampling)
+    return GenerateCall(decode.channels, decode.info, engine_request, prefill=peer)
 
 
 async def route_of(stream, prompt=PROMPT, count=5):
     """Reads an answer, and checks that it is the right one."""
-    outputs = [output async for output in stream]
+    outputs = await stream.outputs()
     assert [token.id for output in outputs for token in output.tokens] == expected_answer(prompt, count, VOCAB)
     assert outputs[-1].tokens[-1].finish_reason
     return [output.route for output in outputs if output.HasField("route")][-1]
@@ -55,7 +54,7 @@ async def test_workers_that_plan_a_step_ahead_answer_the_same(start_worker):
 
 
 @pytest.mark.parametrize("fault", [None, "transfer", "prefill"])
-async def test_choices_and_scores_are_the_same_on_every_route(prefill, decode, fault):
+async def test_choices_and_prompt_logprobs_are_the_same_on_every_route(prefill, decode, fault):
     async def cut():
         await until(lambda: prefill.scheduler.held)
         raise TransferError("cut")
@@ -64,12 +63,12 @@ async def test_choices_and_scores_are_the_same_on_every_route(prefill, decode, f
         prefill.transport.before_send = cut
     elif fault:
         await prefill.server.stop(None)
-    outputs = [output async for output in call(decode, prefill.peer, choices=3, prompt_logprobs=0)]
+    outputs = await call(decode, prefill.peer, choices=3, prompt_logprobs=0).outputs()
     for choice in range(3):
         tokens = [token.id for output in outputs for token in output.tokens if token.choice == choice]
         assert tokens == expected_answer(PROMPT, 5, VOCAB, choice)
-    scores = [(score.id, score.logprob) for output in outputs for score in output.prompt_logprobs]
-    assert scores == [(score.id, score.logprob) for score in expected_scores(PROMPT)]
+    logprobs = [(token.id, token.logprob) for output in outputs for token in output.prompt_logprobs]
+    assert logprobs == [(token.id, token.logprob) for token in expected_scores(PROMPT)]
     assert decode.engine.load().computed_tokens == 3 * 4 + (len(PROMPT) if fault else 0)
 
 
@@ -219,9 +218,9 @@ async def test_closing_the_stream_cancels_everything_behind_it(prefill, decode, 
 
 
 @pytest.mark.parametrize(("prompt", "count"), [([], 1), ([VOCAB], 1), ([1], 0), ([1], 32 * BLOCK + 1)])
-async def test_a_worker_checks_a_job_for_itself(decode, prompt, count):
+async def test_a_worker_checks_a_request_for_itself(decode, prompt, count):
     with pytest.raises(grpc.aio.AioRpcError) as refusal:
-        await call(decode, None, prompt, count).read()
+        await call(decode, None, prompt, count).outputs()
     assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
 
 

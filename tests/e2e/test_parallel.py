@@ -12,10 +12,11 @@ from baton.cli.doctor.links import check_link
 from serving_core.directory import redis_keys
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.channels import Channels, pairing_with
+from serving_core.rpc.channels import Channels
 from serving_core.rpc.convert import sampling_message
 from serving_core.sampling import SamplingParams
 from tests.support.cluster import Cluster, Process, serving
+from tests.support.generate_call import GenerateCall
 from tests.support.metrics import Metrics
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 from tests.support.waiting import free_port, wait_for
@@ -50,8 +51,7 @@ async def assert_hand_off(prefill, decode, expected, tenant=""):
         prompt=PROMPT, tenant=tenant, sampling=pb.SamplingParams(max_tokens=6, top_p=1, logprobs=0, choices=2)
     )
     peer = pb.Peer(id=source.id, address=source.address)
-    request = pb.GenerateRequest(pairing=pairing_with(target.id, target), engine_request=job, prefill=peer)
-    outputs = [output async for output in stubs.DecodeStub(channels.to(target.id, target.address)).Generate(request)]
+    outputs = await GenerateCall(channels, target, job, prefill=peer).outputs()
     await channels.close()
     route = [output.route for output in outputs if output.HasField("route")][-1]
     assert (route.transferred_tokens, route.recomputed_tokens) == (len(PROMPT), 0)
@@ -122,9 +122,8 @@ async def test_int8_kv_is_recut_with_its_scales_and_ranks_draft_and_offload(tiny
     async def ask(worker, tenant, prefill=None):
         how = sampling_message(SamplingParams(60, logprobs=0, logit_bias=((7, 50),)))
         info, job = worker[0].info, pb.EngineRequest(prompt=PROMPT, tenant=tenant, sampling=how)
-        request = pb.GenerateRequest(pairing=pairing_with(info.id, info), engine_request=job, prefill=prefill)
-        outputs = [output async for output in stubs.DecodeStub(channels.to(info.id, info.address)).Generate(request)]
-        return [token.logprob for output in outputs for token in output.tokens], outputs[1].route.cached_tokens
+        outputs = await GenerateCall(channels, info, job, prefill=prefill).outputs()
+        return [token.logprob for output in outputs for token in output.tokens], outputs[0].route.cached_tokens
 
     expected, _ = await ask(alone, "")
     peer = pb.Peer(id=source[0].info.id, address=source[0].info.address)

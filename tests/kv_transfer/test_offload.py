@@ -8,9 +8,8 @@ import pytest
 from kv_transfer import offload
 from serving_core.kv.block_pool import OffloadOp
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.channels import pairing_with
 from tests.support.fake_runner import expected_answer
+from tests.support.generate_call import GenerateCall
 from tests.support.waiting import until
 from tests.support.workers import VOCAB
 
@@ -19,9 +18,7 @@ FIRST, SECOND = list(range(25)), list(range(100, 125))  # each fills a pool of s
 
 async def ask(worker, prompt, **peers):
     job = pb.EngineRequest(prompt=prompt, sampling=pb.SamplingParams(max_tokens=3))
-    message = pb.GenerateRequest(pairing=pairing_with(worker.info.id, worker.info), engine_request=job, **peers)
-    call = stubs.DecodeStub(worker.channels.to(worker.info.id, worker.info.address)).Generate(message)
-    outputs = [output async for output in call]
+    outputs = await GenerateCall(worker.channels, worker.info, job, **peers).outputs()
     assert [token.id for output in outputs for token in output.tokens] == expected_answer(prompt, 3, VOCAB)
     return [output.route for output in outputs if output.HasField("route")][-1]
 

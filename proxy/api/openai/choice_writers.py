@@ -1,60 +1,61 @@
-"""One choice of a reply in OpenAI's shapes: piece by piece for a stream, or all at once."""
+"""One choice of a reply in OpenAI's shapes: delta by delta for a stream, or all at once."""
 
 import asyncio
 from array import array
 from collections.abc import Sequence
 
 from proxy.api.openai import logprobs
-from proxy.api.openai.protocol import Chat, Completion, Json
-from proxy.processing.output_processor import FinishInfo, OutputDelta
+from proxy.api.openai.protocol import Chat, Completion
+from proxy.processing.events import Delta, FinishInfo
+from proxy.processing.inputs import Json
 from proxy.processing.request import GenerationRequest, TokenizedPrompt
 from proxy.processing.tokenizer import Tokenizer
 from proxy.processing.tool_parser import ParsedText, ToolCallDelta
 from serving_core.rpc import baton_pb2 as pb
 
-_SLICE_CHARS = 1024  # read for thoughts and calls between two turns of the event loop
+_SLICE_CHARS = 1024  # read for reasoning and tool calls between two turns of the event loop
 
 
-class KeptAnswer:
-    """A choice's pieces so far, packed: a whole reply may have millions of tokens."""
+class CollectedChoice:
+    """A choice's deltas so far, packed: a whole reply may have millions of tokens."""
 
     def __init__(self, *, with_logprobs: bool) -> None:
         self.token_ids = array("I")
-        self.ending: FinishInfo | None = None
+        self.finish: FinishInfo | None = None
         self._with_logprobs = with_logprobs
         self._text = bytearray()
-        self._scored_tokens = bytearray()  # serialised outputs, which parse as one when laid end to end
+        self._tokens_with_logprobs = bytearray()  # serialised outputs, which parse as one when laid end to end
 
-    def add(self, piece: OutputDelta) -> None:
-        self._text += piece.text.encode()
-        self.ending = piece.ending
-        for token in piece.tokens:
+    def add(self, delta: Delta) -> None:
+        self._text += delta.text.encode()
+        self.finish = delta.finish
+        for token in delta.tokens:
             self.token_ids.append(token.id)
         if self._with_logprobs:
-            self._scored_tokens += pb.Output(tokens=piece.tokens).SerializeToString()
+            self._tokens_with_logprobs += pb.Output(tokens=delta.tokens).SerializeToString()
 
     def text(self) -> str:
         return self._text.decode()
 
-    def scored_tokens(self) -> Sequence[pb.Token]:
-        return pb.Output.FromString(bytes(self._scored_tokens)).tokens
+    def tokens_with_logprobs(self) -> Sequence[pb.Token]:
+        return pb.Output.FromString(bytes(self._tokens_with_logprobs)).tokens
 
 
 class Echo:
     """A prompt that its choices repeat. Its logprobs are written once for them all, and let go after the last."""
 
-    def __init__(self, tokenizer: Tokenizer, ticket: TokenizedPrompt, choices: int) -> None:
-        self.text = ticket.echo_text
-        self.scores: Sequence[pb.Token] = ()
+    def __init__(self, tokenizer: Tokenizer, prompt: TokenizedPrompt, choices: int) -> None:
+        self.text = prompt.echo_text
+        self.prompt_logprobs: Sequence[pb.Token] = ()
         self._tokenizer = tokenizer
-        self._prompt = ticket.engine_request.prompt
+        self._prompt_ids = prompt.engine_request.prompt
         self._choices_to_come = choices
         self._logprobs: logprobs.Columns = {}
 
     async def take_logprobs(self) -> logprobs.Columns:
-        columns = self._logprobs or await logprobs.prompt_logprobs(
-            self._tokenizer, self.text, self._prompt, self.scores
-        )
+        columns = self._logprobs
+        if not columns:
+            columns = await logprobs.prompt_logprobs(self._tokenizer, self.text, self._prompt_ids, self.prompt_logprobs)
         self._choices_to_come -= 1
         self._logprobs = columns if self._choices_to_come else {}
         return columns
@@ -63,108 +64,109 @@ class Echo:
 class CompletionWriter:
     """Writes one choice of a completion."""
 
-    def __init__(self, order: GenerationRequest, body: Completion, echo: Echo | None) -> None:
+    def __init__(self, request: GenerationRequest, body: Completion, echo: Echo | None) -> None:
         self._echo = echo  # until it has been written
         self._logprobs = None
         if body.logprobs is not None:
             offset = len(echo.text) if echo else 0
-            self._logprobs = logprobs.CompletionLogprobs(order.model.tokenizer, body.skip_special_tokens, offset)
+            self._logprobs = logprobs.CompletionLogprobs(request.model.tokenizer, body.skip_special_tokens, offset)
 
-    async def delta(self, piece: OutputDelta) -> Json:
+    async def delta(self, delta: Delta) -> Json:
         if self._echo:
-            return await self._write(piece.text, piece.tokens, piece.ending)
+            return await self._write(delta.text, delta.tokens, delta.finish)
         return {
-            "text": piece.text,
-            "logprobs": self._logprobs and self._logprobs.of(piece.tokens),
-            "finish_reason": piece.ending and piece.ending.finish_reason,
+            "text": delta.text,
+            "logprobs": self._logprobs and self._logprobs.of(delta.tokens),
+            "finish_reason": delta.finish and delta.finish.finish_reason,
         }
 
-    async def whole(self, answer: KeptAnswer) -> Json:
-        return await self._write(answer.text(), answer.scored_tokens(), answer.ending)
+    async def whole(self, choice: CollectedChoice) -> Json:
+        return await self._write(choice.text(), choice.tokens_with_logprobs(), choice.finish)
 
-    async def _write(self, text: str, tokens: Sequence[pb.Token], ending: FinishInfo | None) -> Json:
+    async def _write(self, text: str, tokens: Sequence[pb.Token], finish: FinishInfo | None) -> Json:
         echo = self._echo
         self._echo = None
-        scored = None
+        choice_logprobs = None
         if self._logprobs:
             of_prompt = await echo.take_logprobs() if echo else {}
             of_answer = await logprobs.in_slices(self._logprobs.of, tokens)
-            scored = logprobs.as_json([of_prompt, of_answer])
+            choice_logprobs = logprobs.as_json([of_prompt, of_answer])
         return {
             "text": echo.text + text if echo else text,
-            "logprobs": scored,
-            "finish_reason": ending and ending.finish_reason,
+            "logprobs": choice_logprobs,
+            "finish_reason": finish and finish.finish_reason,
         }
 
 
 class ChatWriter:
-    """Writes one choice of a chat, with its thoughts and its tool calls apart from its content."""
+    """Writes one choice of a chat, with its reasoning and its tool calls apart from its content."""
 
-    def __init__(self, order: GenerationRequest, body: Chat) -> None:
+    def __init__(self, request: GenerationRequest, body: Chat) -> None:
         self._body = body
-        self._tokenizer = order.model.tokenizer
+        self._tokenizer = request.model.tokenizer
         self._started = False
-        self._thoughts = order.reasoning_config and order.reasoning_config.new_parser()
-        self._calling = order.tool_config
-        self._calls = order.tool_config and order.tool_config.new_parser()
+        self._reasoning_parser = request.reasoning_config and request.reasoning_config.new_parser()
+        self._tool_config = request.tool_config
+        self._tool_parser = request.tool_config and request.tool_config.new_parser()
 
-    async def delta(self, piece: OutputDelta) -> Json:
-        thought, found = self._read(piece.text, last=piece.ending is not None)
+    async def delta(self, delta: Delta) -> Json:
+        reasoning, parsed = self._parse(delta.text, last=delta.finish is not None)
         return {
-            "delta": self._message(thought, found),
-            "logprobs": self._logprobs(piece.tokens) | {"refusal": None} if self._body.logprobs else None,
-            "finish_reason": self._finish_reason(piece.ending),
+            "delta": self._message(reasoning, parsed),
+            "logprobs": self._logprobs(delta.tokens) | {"refusal": None} if self._body.logprobs else None,
+            "finish_reason": self._finish_reason(delta.finish),
         }
 
-    async def whole(self, answer: KeptAnswer) -> Json:
-        thought, found = await self._read_in_slices(answer.text())
-        scored = None
+    async def whole(self, choice: CollectedChoice) -> Json:
+        reasoning, parsed = await self._parse_in_slices(choice.text())
+        choice_logprobs = None
         if self._body.logprobs:
-            columns = await logprobs.in_slices(self._logprobs, answer.scored_tokens())
-            scored = logprobs.as_json([columns]) | {"refusal": None}
+            columns = await logprobs.in_slices(self._logprobs, choice.tokens_with_logprobs())
+            choice_logprobs = logprobs.as_json([columns]) | {"refusal": None}
         return {
-            "message": self._message(thought, found) | {"refusal": None},
-            "logprobs": scored,
-            "finish_reason": self._finish_reason(answer.ending),
+            "message": self._message(reasoning, parsed) | {"refusal": None},
+            "logprobs": choice_logprobs,
+            "finish_reason": self._finish_reason(choice.finish),
         }
 
-    def _read(self, text: str, *, last: bool) -> tuple[str, ParsedText]:
-        """The thought, and the content and calls, that are now certain."""
-        thought = ""
-        if self._thoughts:
-            thought, text = self._thoughts.push(text, last=last)
-        if not self._calls:
-            return thought, ParsedText(text)
-        found = self._calls.push(text)
+    def _parse(self, text: str, *, last: bool) -> tuple[str, ParsedText]:
+        """The reasoning, and the content and calls, that are now certain."""
+        reasoning = ""
+        if self._reasoning_parser:
+            reasoning, text = self._reasoning_parser.push(text, last=last)
+        if not self._tool_parser:
+            return reasoning, ParsedText(text)
+        parsed = self._tool_parser.push(text)
         if last:
-            found.content += self._calls.finish()
-        return thought, found
+            parsed.content += self._tool_parser.finish()
+        return reasoning, parsed
 
-    async def _read_in_slices(self, text: str) -> tuple[str, ParsedText]:
-        thoughts, contents = [], []
+    async def _parse_in_slices(self, text: str) -> tuple[str, ParsedText]:
+        reasoning_parts = []
+        content_parts = []
         calls: list[ToolCallDelta] = []
         for start in range(0, len(text) + 1, _SLICE_CHARS):
             if start:
                 await asyncio.sleep(0)
             end = start + _SLICE_CHARS
-            thought, found = self._read(text[start:end], last=end > len(text))
-            thoughts.append(thought)
-            contents.append(found.content)
-            for part in found.calls:
+            reasoning, parsed = self._parse(text[start:end], last=end > len(text))
+            reasoning_parts.append(reasoning)
+            content_parts.append(parsed.content)
+            for part in parsed.calls:
                 if part.name is None:
                     calls[-1].arguments += part.arguments
                 else:
                     calls.append(part)
-        return "".join(thoughts), ParsedText("".join(contents), calls)
+        return "".join(reasoning_parts), ParsedText("".join(content_parts), calls)
 
-    def _message(self, thought: str, found: ParsedText) -> Json:
+    def _message(self, reasoning: str, parsed: ParsedText) -> Json:
         message: Json = {} if self._started else {"role": "assistant"}
         self._started = True
-        message["content"] = None if found.calls and not found.content else found.content
-        if thought and self._body.include_reasoning:
-            message["reasoning_content"] = thought
-        if found.calls:
-            message["tool_calls"] = [self._call(part) for part in found.calls]
+        message["content"] = None if parsed.calls and not parsed.content else parsed.content
+        if reasoning and self._body.include_reasoning:
+            message["reasoning_content"] = reasoning
+        if parsed.calls:
+            message["tool_calls"] = [self._call(part) for part in parsed.calls]
         return message
 
     def _call(self, part: ToolCallDelta) -> Json:
@@ -172,14 +174,14 @@ class ChatWriter:
         if part.name is None:
             return call | {"function": {"arguments": part.arguments}}
         function = {"name": part.name, "arguments": part.arguments}
-        assert self._calling
-        return call | {"id": self._calling.new_call_id(), "type": "function", "function": function}
+        assert self._tool_config
+        return call | {"id": self._tool_config.new_call_id(), "type": "function", "function": function}
 
     def _logprobs(self, tokens: Sequence[pb.Token]) -> Json:
         return logprobs.chat_logprobs(self._tokenizer, tokens)
 
-    def _finish_reason(self, ending: FinishInfo | None) -> str | None:
-        if ending is None:
+    def _finish_reason(self, finish: FinishInfo | None) -> str | None:
+        if finish is None:
             return None
-        ends_with_calls = ending.finish_reason == "stop" and self._calls and self._calls.complete
-        return "tool_calls" if ends_with_calls else ending.finish_reason
+        ends_with_calls = finish.finish_reason == "stop" and self._tool_parser and self._tool_parser.complete
+        return "tool_calls" if ends_with_calls else finish.finish_reason

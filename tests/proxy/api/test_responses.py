@@ -1,6 +1,7 @@
 """From a worker's tokens to the bytes that a client gets."""
 
 import asyncio
+import itertools
 import tracemalloc
 
 import httpx
@@ -11,10 +12,10 @@ from proxy.api.openai.responses import ResponseBuilder
 from proxy.api.openai.to_request import to_request
 from proxy.http import sse
 from proxy.http.sse import GenerationResponse
-from proxy.processing.output_processor import OutputDelta, OutputProcessor
 from proxy.processing.served_model import ModelOverrides, ServedModel
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.validation import Capacity
+from tests.support.replies import events_for
 from tests.support.sentencepiece import sentencepiece_tokenizer
 from tests.support.tiny import TEMPLATE, byte_tokenizer
 
@@ -32,27 +33,29 @@ BY_WORD, BY_BYTE = served(PIECES), served(byte_tokenizer())
 HELLO, FISH = PIECES.token_to_id("▁Hello"), PIECES.token_to_id("▁fish")
 
 
-async def answering(order, answer, at_the_end=lambda: None):
-    """The pieces of a worker that gives every choice this answer."""
-    choices, job = OutputProcessor(order, 0), order.prompts[0].engine_request
-    others = range(job.sampling.logprobs)
+async def answering(request, answer, at_the_end=lambda: None):
+    """The events from a worker that gives every choice this answer."""
+    prompt = request.prompts[0].engine_request
+    others = range(prompt.sampling.logprobs)
 
-    def scored(token, **fields):
+    def with_logprobs(token, **fields):
         return pb.Token(id=token, logprob=-1, top_ids=others, top_logprobs=[-2] * len(others), **fields)
 
-    scores = [scored(token) for token in job.prompt[1:]] if job.sampling.HasField("prompt_logprobs") else []
-    yield OutputDelta()
-    for count, token in enumerate(answer, 1):
+    def output(count, token):
         reason = "length" if count == len(answer) else ""
-        tokens = [scored(token, choice=choice, finish_reason=reason) for choice in range(order.n)]
-        for piece in choices.read(pb.Output(tokens=tokens, prompt_logprobs=scores if count == 1 else []), "", None, 0):
-            yield piece
+        tokens = [with_logprobs(token, choice=choice, finish_reason=reason) for choice in range(request.n)]
+        if count == 1 and prompt.sampling.HasField("prompt_logprobs"):
+            return pb.Output(tokens=tokens, prompt_logprobs=map(with_logprobs, prompt.prompt[1:]))
+        return pb.Output(tokens=tokens)
+
+    for event in events_for(request, itertools.starmap(output, enumerate(answer, 1))):
+        yield event
     at_the_end()
 
 
 async def respond(body, model, answer, **options):
-    order = to_request(body, *model)
-    app = GenerationResponse(answering(order, answer, **options), ResponseBuilder(body, order), stream=body.stream)
+    request = to_request(body, *model)
+    app = GenerationResponse(answering(request, answer, **options), ResponseBuilder(body, request), stream=body.stream)
     return await httpx.AsyncClient(transport=httpx.ASGITransport(app)).post("http://baton/")
 
 
@@ -97,9 +100,9 @@ async def test_offsets_point_into_the_echoed_text(prompt, fields, offsets):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_prompts_logprobs_are_written_once_in_slices_and_on_no_thread(stream, monkeypatch):
-    codec, spelt, spelt_by_turn = BY_BYTE[0].tokenizer, [], []
-    token_bytes = codec.token_bytes
-    monkeypatch.setattr(codec, "token_bytes", lambda token: spelt.append(token) or token_bytes(token))
+    tokenizer, spelt, spelt_by_turn = BY_BYTE[0].tokenizer, [], []
+    token_bytes = tokenizer.token_bytes
+    monkeypatch.setattr(tokenizer, "token_bytes", lambda token: spelt.append(token) or token_bytes(token))
     monkeypatch.setattr(asyncio.get_running_loop(), "run_in_executor", None)
     body = Completion(prompt="x" * 300, echo=True, logprobs=20, n=8, stream=stream)
     responding = asyncio.ensure_future(respond(body, BY_BYTE, [70]))

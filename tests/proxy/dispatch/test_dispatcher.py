@@ -1,4 +1,4 @@
-"""The proxy's pipeline over workers in this process, where a fault can be put at an exact stage."""
+"""A request's way through the proxy, over workers in this process, where a fault can be put at an exact stage."""
 
 import asyncio
 import time
@@ -7,13 +7,14 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from decode_service import output_stream, service
 from decode_service.output_stream import OutputStream
 from decode_service.service import DecodeService
 from proxy.api.openai.protocol import Completion
 from proxy.api.openai.to_request import to_request
-from proxy.dispatch import dispatcher
-from proxy.dispatch.dispatcher import Dispatcher
+from proxy.dispatch import retry_policy
 from proxy.errors import ApiError
+from proxy.processing.events import Accepted, Delta, Finished
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import LIFETIME_S, Mirror
@@ -21,169 +22,135 @@ from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import ClusterAuth
 from serving_core.slo import SLO
 from tests.support.fake_runner import expected_answer
+from tests.support.proxy import PROMPT, deltas_of, route_of
 from tests.support.waiting import until
 from tests.support.workers import VOCAB
 
-PROMPT = list(range(10))
 
-
-class Front:
-    def __init__(self):
-        self.router = Router(always_split=True)
-        self.cluster = Cluster(Mirror(), self.router)
-        self.dispatcher = Dispatcher(self.cluster)
-
-    async def meet(self, *workers):
-        for worker in workers:
-            self.cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), time.monotonic())
-        await until(self.cluster.ready)
-
-    def generate(self, count=4):
-        return self.dispatcher.generate(
-            to_request(Completion(prompt=PROMPT, max_tokens=count), *self.cluster.serving())
-        )
-
-    def states(self):
-        return {name: self.cluster.state(entry) for name, entry in self.cluster.mirror.workers.items()}
-
-
-@pytest.fixture
-async def front():
-    front = Front()
-    watching = asyncio.create_task(front.cluster.watch())
-    yield front
-    watching.cancel()
-    await front.cluster.channels.close()
-    assert front.dispatcher.in_flight == 0 and front.router.idle
-
-
-async def route_of(pieces, count=4):
-    pieces = [piece async for piece in pieces]
-    assert [token.id for piece in pieces for token in piece.tokens] == expected_answer(PROMPT, count, VOCAB)
-    return pieces[-1].ending.route
-
-
-async def test_a_worker_lost_before_its_first_token_is_replaced(front, start_worker):
+async def test_a_worker_lost_before_its_first_token_is_replaced(proxy, start_worker):
     lost, other = await start_worker("decode-1"), await start_worker("decode-2")
-    await front.meet(lost)
+    await proxy.add(lost)
     lost.runner.pause()
-    await anext(pieces := front.generate())
-    await front.meet(other)
+    await anext(events := proxy.generate())
+    await proxy.add(other)
     await lost.server.stop(None)
-    assert (await route_of(pieces))["decode_worker"] == "decode-2"
-    assert front.states() == {"decode-1": "unreachable", "decode-2": "ready"}
+    assert (await route_of(events)).decode_worker == "decode-2"
+    assert proxy.states() == {"decode-1": "unreachable", "decode-2": "ready"}
 
 
-async def test_one_failed_hand_off_takes_a_dead_prefill_worker_out_of_rotation(front, start_worker, monkeypatch):
-    monkeypatch.setattr(front.cluster.mirror, "silent", lambda now: [])  # its heartbeat never lapses
-    await front.meet(lost := await start_worker("prefill-1"), await start_worker("decode-1"))
+async def test_one_failed_hand_off_takes_a_dead_prefill_worker_out_of_rotation(proxy, start_worker, monkeypatch):
+    monkeypatch.setattr(proxy.cluster.mirror, "silent", lambda now: [])  # its heartbeat never lapses
+    await proxy.add(lost := await start_worker("prefill-1"), await start_worker("decode-1"))
     await lost.server.stop(None)
-    assert (await route_of(front.generate()))["prefill_worker"] is None
-    await until(lambda: front.states() == {"prefill-1": "unreachable", "decode-1": "ready"})
+    assert (await route_of(proxy.generate())).prefill_worker is None
+    await until(lambda: proxy.states() == {"prefill-1": "unreachable", "decode-1": "ready"})
 
 
-async def test_an_unseeded_answer_waits_for_a_worker_and_goes_on_with_its_own_seed(front, start_worker):
+async def test_an_unseeded_answer_waits_for_a_worker_and_goes_on_with_its_own_seed(proxy, start_worker):
     lost = await start_worker("decode-1")
-    await front.meet(lost)
+    await proxy.add(lost)
     lost.runner.pause()
-    pieces = front.generate()
+    events = proxy.generate()
     lost.runner.steps_allowed.release(2)
-    first = [await anext(pieces) for _ in range(2)][1]
+    first = [await anext(events) for _ in range(2)][1]
     seed = lost.scheduler.running[0].sampling.seed
     await lost.server.stop(None)
-    second = asyncio.ensure_future(anext(pieces))
-    await until(lambda: not front.cluster.ready())
+    second = asyncio.ensure_future(anext(events))
+    await until(lambda: not proxy.cluster.ready())
     (other := await start_worker("decode-2")).runner.pause()
-    await front.meet(other)
+    await proxy.add(other)
     await until(lambda: other.scheduler.running)
     assert other.scheduler.running[0].sampling.seed == seed
     other.runner.resume()
-    rest = [first, await second, *[piece async for piece in pieces]]
-    assert [piece.tokens[0].id for piece in rest] == expected_answer(PROMPT, 4, VOCAB)
-    assert (rest[-1].ending.route["migrations"], rest[-1].ending.route["recomputed_tokens"]) == (1, len(PROMPT))
+    rest = [first, await second, *await deltas_of(events)]
+    assert [delta.tokens[0].id for delta in rest] == expected_answer(PROMPT, 4, VOCAB)
+    assert (rest[-1].finish.route.migrations, rest[-1].finish.route.recomputed_tokens) == (1, len(PROMPT))
 
 
-async def test_an_answer_that_finds_no_worker_ends_in_an_error_and_never_a_stop(front, start_worker, monkeypatch):
-    monkeypatch.setattr(dispatcher, "_WAIT_FOR_A_WORKER_S", 0)
-    await front.meet(lost := await start_worker("decode-1"))
+async def test_an_answer_that_finds_no_worker_ends_in_an_error_and_never_a_stop(proxy, start_worker, monkeypatch):
+    monkeypatch.setattr(retry_policy, "WORKER_TIMEOUT_S", 0)
+    await proxy.add(lost := await start_worker("decode-1"))
     lost.runner.pause()
-    pieces = front.generate()
+    events = proxy.generate()
     lost.runner.steps_allowed.release(2)
-    assert [len((await anext(pieces)).tokens) for _ in range(2)] == [0, 1]
+    assert await anext(events) == Accepted()
+    assert len((await anext(events)).tokens) == 1
     await lost.server.stop(None)
     with pytest.raises(ApiError, match="decode-1 was lost"):
-        await anext(pieces)
+        await anext(events)
 
 
-async def test_a_full_worker_gives_a_429_before_anything_is_sent(front, start_worker):
+async def test_a_full_worker_gives_a_429_before_anything_is_sent(proxy, start_worker):
     worker = await start_worker("unified", waiting=1)
-    await front.meet(worker)
+    await proxy.add(worker)
     worker.runner.pause()
-    await anext(running := front.generate())
+    await anext(running := proxy.generate())
     await until(lambda: worker.scheduler.running)
-    await anext(queued := front.generate())
+    await anext(queued := proxy.generate())
     with pytest.raises(ApiError) as refusal:
-        await anext(front.generate())
+        await anext(proxy.generate())
     assert (refusal.value.status, refusal.value.headers()) == (429, {"Retry-After": "1"})
     worker.runner.resume()
     await route_of(running), await route_of(queued)
 
 
-async def test_workers_too_small_for_a_request_are_passed_over(front, start_worker):
+async def test_workers_too_small_for_a_request_are_passed_over(proxy, start_worker):
     sizes = {"prefill-small": 2, "decode-small": 4, "decode-large": 32}
-    await front.meet(*[await start_worker(name, blocks=blocks) for name, blocks in sizes.items()])
+    await proxy.add(*[await start_worker(name, blocks=blocks) for name, blocks in sizes.items()])
     for _ in range(4):
-        route = await route_of(front.generate(20), 20)
-        assert (route["prefill_worker"], route["decode_worker"]) == (None, "decode-large")
+        route = await route_of(proxy.generate(20), 20)
+        assert (route.prefill_worker, route.decode_worker) == (None, "decode-large")
 
 
-async def test_a_request_that_waits_on_its_prefill_counts_against_the_queue(front, start_worker):
+async def test_a_request_that_waits_on_its_prefill_counts_against_the_queue(proxy, start_worker):
     prefill, decode = await start_worker("prefill"), await start_worker("decode", blocks=4, waiting=1)
-    await front.meet(prefill, decode)
+    await proxy.add(prefill, decode)
     prefill.runner.pause()
-    await anext(first := front.generate())
+    await anext(first := proxy.generate())
     await until(lambda: decode.scheduler.receiving)
-    await anext(second := front.generate())
+    await anext(second := proxy.generate())
     with pytest.raises(ApiError, match="already waiting"):
-        await anext(front.generate())
+        await anext(proxy.generate())
     prefill.runner.resume()
     await route_of(first), await route_of(second)
 
 
-async def test_a_request_brings_the_proxys_gap_target_to_its_worker(front, start_worker):
-    front.router.targets = SLO(tpot_s=0.037)
-    await front.meet(worker := await start_worker("unified"))
+async def test_a_request_brings_the_proxys_tpot_target_to_its_worker(proxy, start_worker):
+    proxy.router.targets = SLO(tpot_s=0.037)
+    await proxy.add(worker := await start_worker("unified"))
     worker.runner.pause()
-    await anext(pieces := front.generate())
+    await anext(events := proxy.generate())
     await until(lambda: worker.scheduler.running)
     assert worker.scheduler.running[0].tpot_s == 0.037
-    await pieces.aclose()
+    await events.aclose()
 
 
-async def test_a_default_length_leaves_every_worker_eligible(front, start_worker):
-    await front.meet(await start_worker("unified-1", blocks=5), await start_worker("unified-2", blocks=6))
-    order = to_request(Completion(prompt=PROMPT), *front.cluster.serving())
-    assert order.prompts[0].engine_request.sampling.max_tokens == 11
+async def test_a_default_length_leaves_every_worker_eligible(proxy, start_worker):
+    await proxy.add(await start_worker("unified-1", blocks=5), await start_worker("unified-2", blocks=6))
+    request = to_request(Completion(prompt=PROMPT), *proxy.cluster.serving())
+    assert request.prompts[0].engine_request.sampling.max_tokens == 11
 
 
-async def test_a_silent_worker_is_dropped_only_if_it_does_not_answer(front, start_worker):
+async def test_a_silent_worker_is_dropped_only_if_it_does_not_answer(proxy, start_worker):
     cut_off, dead, replaced = [await start_worker(f"unified-{name}") for name in ("cut-off", "dead", "replaced")]
-    await front.meet(cut_off, dead, replaced)
-    await until(lambda: sum(notes.has_answered for notes in front.cluster._notes.values()) == 3)
+    await proxy.add(cut_off, dead, replaced)
+    await until(
+        lambda: all(proxy.cluster._health.of(entry).has_answered for entry in proxy.cluster.mirror.workers.values())
+    )
     await dead.server.stop(None)
     replaced.info.id = "a new process at the same address"
-    for entry in front.cluster.mirror.workers.values():
+    for entry in proxy.cluster.mirror.workers.values():
         entry.heard_at -= LIFETIME_S
-    await until(lambda: not front.cluster.mirror.silent(time.monotonic()))
-    assert front.states() == {"unified-cut-off": "ready"}
+    await until(lambda: not proxy.cluster.mirror.silent(time.monotonic()))
+    assert proxy.states() == {"unified-cut-off": "ready"}
 
 
-async def test_a_known_id_at_another_address_is_judged_afresh(start_worker):
+async def test_a_known_id_at_another_address_is_checked_afresh(start_worker):
     auth, worker = ClusterAuth("secret"), await start_worker("unified")
     cluster, forged = Cluster(Mirror(), Router(always_split=True), auth), pb.WorkerInfo()
     worker.info.signature = auth.signature(worker.info.id, worker.info.address)
     cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), 0)
-    await cluster._choice.update([worker.info])
+    await cluster._adoption.update([worker.info])
     assert cluster.ready()
     forged.CopyFrom(worker.info)
     forged.address = "127.0.0.1:2"
@@ -193,34 +160,35 @@ async def test_a_known_id_at_another_address_is_judged_afresh(start_worker):
     await cluster.close()
 
 
-async def test_prompts_that_wait_for_each_others_prefix_all_finish(front, start_worker, monkeypatch):
-    monkeypatch.setattr(dispatcher, "_WAIT_FOR_A_PREFIX_S", 10**6)
-    await front.meet(*[await start_worker(name, blocks=400) for name in ("prefill-1", "prefill-2", "decode")])
+async def test_prompts_that_wait_for_each_others_prefix_all_finish(proxy, start_worker, monkeypatch):
+    monkeypatch.setattr(retry_policy, "PREFIX_TIMEOUT_S", 10**6)
+    await proxy.add(*[await start_worker(name, blocks=400) for name in ("prefill-1", "prefill-2", "decode")])
     prompts = [[3] * 200 + [n] * 60 for n in range(4)]
-    order = to_request(Completion(prompt=prompts, max_tokens=2), *front.cluster.serving())
-    endings = [piece.ending for piece in [piece async for piece in front.dispatcher.generate(order)] if piece.ending]
-    assert len(endings) == 4 and any(ending.route["fetched_tokens"] for ending in endings)
+    routes = [delta.finish.route for delta in await deltas_of(proxy.generate(2, prompts)) if delta.finish]
+    assert len(routes) == 4 and any(route.fetched_tokens for route in routes)
 
 
-async def test_workers_that_have_just_died_do_not_use_up_a_requests_tries(front, start_worker):
-    await front.meet(*(dead := [await start_worker(f"decode-{n}") for n in range(4)]), await start_worker("prefill"))
+async def test_workers_that_have_just_died_do_not_use_up_a_requests_tries(proxy, start_worker):
+    await proxy.add(*(dead := [await start_worker(f"decode-{n}") for n in range(4)]), await start_worker("prefill"))
     for worker in dead:
         await worker.server.stop(None)
-    assert (await route_of(front.generate()))["decode_worker"] == "prefill"
+    assert (await route_of(proxy.generate())).decode_worker == "prefill"
 
 
-async def test_a_silent_worker_loses_its_streams_though_its_connection_lives(front, start_worker, monkeypatch):
-    await front.meet(silent := await start_worker("decode-1"))
+async def test_a_silent_worker_loses_its_streams_though_its_connection_lives(proxy, start_worker, monkeypatch):
+    await proxy.add(silent := await start_worker("decode-1"))
     silent.runner.pause()
-    await anext(pieces := front.generate())
-    await front.meet(await start_worker("decode-2"))
-    monkeypatch.setattr(front.cluster, "_ask_load", lambda entry, _: asyncio.sleep(0, entry.info.id != "decode-1"))
-    front.cluster.mirror.workers["decode-1"].heard_at -= LIFETIME_S
-    route = await route_of(pieces)
-    assert (route["decode_worker"], route["migrations"], silent.engine.load().stalled) == ("decode-2", 1, False)
+    await anext(events := proxy.generate())
+    await proxy.add(await start_worker("decode-2"))
+    monkeypatch.setattr(
+        proxy.cluster._health, "ask_load", lambda entry, _: asyncio.sleep(0, entry.info.id != "decode-1")
+    )
+    proxy.cluster.mirror.workers["decode-1"].heard_at -= LIFETIME_S
+    route = await route_of(events)
+    assert (route.decode_worker, route.migrations, silent.engine.load().stalled) == ("decode-2", 1, False)
 
 
-async def test_a_steps_tokens_share_one_message_and_the_trunk_closes_after_the_last(front, start_worker, monkeypatch):
+async def test_a_steps_tokens_share_one_message_and_the_stream_closes_after_the_last(proxy, start_worker, monkeypatch):
     sizes, run = [], OutputStream.run
 
     def counting(self, context):
@@ -229,48 +197,112 @@ async def test_a_steps_tokens_share_one_message_and_the_trunk_closes_after_the_l
         )
 
     monkeypatch.setattr(OutputStream, "run", counting)
-    await front.meet(worker := await start_worker("unified", blocks=64))
+    await proxy.add(worker := await start_worker("unified", blocks=64))
     worker.runner.pause()
-    dispatcher = [front.generate(20) for _ in range(5)]
-    for pieces in dispatcher:
-        await anext(pieces)
+    requests = [proxy.generate(20) for _ in range(5)]
+    for events in requests:
+        await anext(events)
     worker.runner.resume()
-    await asyncio.gather(*(route_of(pieces, 20) for pieces in dispatcher))
-    assert max(sizes) >= 4 and not front.cluster.output_streams._open
+    await asyncio.gather(*(route_of(events, 20) for events in requests))
+    assert max(sizes) >= 4 and not proxy.dispatcher.attempts._output_streams._streams
 
 
-async def test_a_client_that_does_not_read_holds_up_no_other(front, start_worker):
-    await front.meet(await start_worker("unified", blocks=64))
-    await anext(idle := front.generate(90))
-    await route_of(front.generate(90), 90)
-    await route_of(idle, 90)
+async def test_a_request_may_reach_its_worker_before_the_output_stream_does(proxy, start_worker, monkeypatch):
+    generate, stream_outputs, arrived = DecodeService.Generate, DecodeService.StreamOutputs, asyncio.Event()
+
+    async def noted(self, message, context):
+        arrived.set()
+        await generate(self, message, context)
+
+    async def late(self, message, context):
+        await arrived.wait()
+        await stream_outputs(self, message, context)
+
+    monkeypatch.setattr(DecodeService, "Generate", noted)
+    monkeypatch.setattr(DecodeService, "StreamOutputs", late)
+    await proxy.add(await start_worker("unified"))
+    assert (await route_of(proxy.generate())).migrations == 0
 
 
-async def test_a_worker_without_trunks_answers_on_each_requests_own_stream(front, start_worker, monkeypatch):
-    async def unknown(self, message, context):
-        await context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not found")
+async def test_a_worker_whose_output_stream_cannot_be_opened_accepts_nothing(proxy, start_worker, monkeypatch):
+    async def refuse(self, message, context):
+        await context.abort(grpc.StatusCode.INTERNAL, "no")
 
-    monkeypatch.setattr(DecodeService, "StreamOutputs", unknown)
-    await front.meet(await start_worker("unified"))
-    for route in await asyncio.gather(route_of(front.generate()), route_of(front.generate())):
-        assert route["migrations"] == 0
+    monkeypatch.setattr(DecodeService, "StreamOutputs", refuse)
+    monkeypatch.setattr(output_stream, "_OPEN_TIMEOUT_S", 0)
+    await proxy.add(worker := await start_worker("unified"))
+    with pytest.raises(ApiError, match="output stream is not open") as failure:
+        await anext(proxy.generate())
+    assert (failure.value.status, worker.engine.load().steps) == (503, 0)
 
 
-async def test_a_broken_trunk_moves_its_streams(front, start_worker, monkeypatch):
+async def test_a_broken_output_stream_moves_its_requests(proxy, start_worker, monkeypatch):
     run, broken = OutputStream.run, asyncio.Event()
 
-    async def pour_until_broken(self, context):
-        pouring = asyncio.create_task(run(self, context))
+    async def run_until_broken(self, context):
+        running = asyncio.create_task(run(self, context))
         await broken.wait()
         broken.clear()
-        pouring.cancel()
+        running.cancel()
 
-    monkeypatch.setattr(OutputStream, "run", pour_until_broken)
-    await front.meet(first := await start_worker("decode-1"))
+    monkeypatch.setattr(OutputStream, "run", run_until_broken)
+    await proxy.add(first := await start_worker("decode-1"))
     first.runner.pause()
-    await anext(earlier := front.generate())  # by which time the trunk is open
-    await anext(pieces := front.generate())
-    await earlier.aclose()
-    await front.meet(await start_worker("decode-2"))
+    await anext(events := proxy.generate())
+    await proxy.add(await start_worker("decode-2"))
     broken.set()
-    assert (await route_of(pieces))["decode_worker"] == "decode-2"
+    assert (await route_of(events)).decode_worker == "decode-2"
+
+
+async def test_a_calls_failure_does_not_overtake_its_tokens(proxy, start_worker, monkeypatch):
+    """The output stream is held up until the proxy has the status of the call."""
+    run, released = OutputStream.run, asyncio.Event()
+
+    async def held_up(self, context):
+        await released.wait()
+        await run(self, context)
+
+    async def fail_after_one_token(request, events, writer, context):
+        writer.send_tokens([pb.Token(id=65)])
+        await context.abort(grpc.StatusCode.INTERNAL, "it broke")
+
+    monkeypatch.setattr(OutputStream, "run", held_up)
+    monkeypatch.setattr(service, "_relay_tokens", fail_after_one_token)
+    await proxy.add(await start_worker("unified"))
+    await anext(events := proxy.generate())
+    reading = asyncio.ensure_future(anext(events))
+    await until(lambda: all(attempt._call.done() for attempt in proxy.attempts))
+    released.set()
+    assert [token.id for token in (await reading).tokens] == [65]
+    with pytest.raises(ApiError, match="it broke"):
+        await anext(events)
+
+
+async def test_the_events_of_a_request_and_when_it_is_off_the_books(proxy, start_worker):
+    await proxy.add(await start_worker("unified"))
+    seen = [
+        (type(event), proxy.dispatcher.in_flight, len(proxy.request_stats.recent)) async for event in proxy.generate(2)
+    ]
+    assert seen == [(Accepted, 1, 0), (Delta, 1, 0), (Delta, 1, 0), (Finished, 0, 1)]
+
+
+async def test_the_choices_of_several_prompts_move_apart_and_each_ends_at_its_own_stop_string(proxy, start_worker):
+    prompts = [PROMPT, [7] * 5]
+    await proxy.add(lost := await start_worker("decode-1", blocks=128))
+
+    def texts(deltas):
+        return ["".join(delta.text for delta in deltas if delta.choice == choice) for choice in range(4)]
+
+    unstopped = texts(await deltas_of(proxy.generate(40, prompts, n=2)))
+    stop = next(
+        character for character in unstopped[1][10:] if character.isascii() and character not in unstopped[1][:10]
+    )
+    lost.runner.pause()
+    await anext(events := proxy.generate(40, prompts, n=2, stop=stop))
+    lost.runner.steps_allowed.release(4)
+    first = await anext(events)
+    await proxy.add(await start_worker("decode-2", blocks=128))
+    await lost.server.stop(None)
+    deltas = [first, *await deltas_of(events)]
+    assert texts(deltas) == [text.partition(stop)[0] for text in unstopped]
+    assert [delta.finish.route.migrations for delta in deltas if delta.finish and delta.choice == 1] == [1]

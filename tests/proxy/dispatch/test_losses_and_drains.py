@@ -8,54 +8,55 @@ from collections import Counter
 import grpc
 import pytest
 
-from proxy.dispatch import dispatcher
+from proxy.dispatch import retry_policy
 from proxy.errors import ApiError
 from proxy.monitoring.cluster_status import describe_workers
 from proxy.monitoring.worker_events import WorkerEvents
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from tests.proxy.dispatch.test_dispatcher import front, route_of  # noqa: F401
+from tests.support.generate_call import GenerateCall
+from tests.support.proxy import route_of
 from tests.support.waiting import free_port, until
 
-# ruff: noqa: F811
 
-
-async def busy_worker(front, start_worker, name):
+async def busy_worker(proxy, start_worker, name):
     """Its step under way is another request's, and never ends."""
     worker = await start_worker(name)
     worker.runner.pause()
-    job = pb.EngineRequest(prompt=[9] * 4, sampling=pb.SamplingParams(max_tokens=4))
-    pairing = pb.Pairing(worker_id=name, fingerprint=worker.info.fingerprint)
-    stub = stubs.DecodeStub(front.cluster.channels.to(name, worker.info.address))
-    worker.other_call = stub.Generate(pb.GenerateRequest(pairing=pairing, engine_request=job))
+    engine_request = pb.EngineRequest(prompt=[9] * 4, sampling=pb.SamplingParams(max_tokens=4))
+    worker.other_call = GenerateCall(proxy.cluster.channels, worker.info, engine_request)
     await until(lambda: worker.scheduler.running)
-    await front.meet(worker)
+    await proxy.add(worker)
     return worker
 
 
-async def test_a_request_that_only_waited_in_the_queues_of_workers_that_died_is_not_blamed(front, start_worker):
-    worker = await busy_worker(front, start_worker, "unified-1")
-    answer = asyncio.create_task(route_of(front.generate()))
+def queued_on(proxy):
+    return {attempt.decision.decode for attempt in proxy.attempts if attempt.state.queued}
+
+
+async def test_a_request_that_only_waited_in_the_queues_of_workers_that_died_is_not_blamed(proxy, start_worker):
+    worker = await busy_worker(proxy, start_worker, "unified-1")
+    answer = asyncio.create_task(route_of(proxy.generate()))
     for name in ("unified-2", "unified-3", "unified-4"):
-        await until(lambda: answer.done() or any(leg.accepted for leg in front.dispatcher._legs))
+        await until(lambda: answer.done() or any(attempt.state.accepted for attempt in proxy.attempts))
         assert not answer.done(), answer.exception()
         await until(lambda: worker.scheduler.waiting)  # noqa: B023
-        lost, worker = worker, await busy_worker(front, start_worker, name)
+        lost, worker = worker, await busy_worker(proxy, start_worker, name)
         await lost.server.stop(None)
         await until(lambda: answer.done() or worker.scheduler.waiting)  # noqa: B023
     worker.runner.resume()
     route = await answer
-    assert (route["decode_worker"], route["migrations"]) == ("unified-4", 3)
+    assert (route.decode_worker, route.migrations) == ("unified-4", 3)
 
 
-async def test_a_request_that_left_the_queues_of_two_workers_that_died_is_blamed(front, start_worker):
-    workers = [await busy_worker(front, start_worker, "unified-1")]
-    answer = asyncio.create_task(route_of(front.generate()))
+async def test_a_request_that_left_the_queues_of_two_workers_that_died_is_blamed(proxy, start_worker):
+    workers = [await busy_worker(proxy, start_worker, "unified-1")]
+    answer = asyncio.create_task(route_of(proxy.generate()))
     for name in ("unified-2", "unified-3"):
-        await until(lambda: workers[-1].scheduler.waiting and any(leg.queued for leg in front.dispatcher._legs))
+        await until(lambda: workers[-1].scheduler.waiting and queued_on(proxy))
         workers[-1].runner.steps_allowed.release()
-        await until(lambda: not any(leg.queued for leg in front.dispatcher._legs))
-        workers.append(await busy_worker(front, start_worker, name))
+        await until(lambda: not queued_on(proxy))
+        workers.append(await busy_worker(proxy, start_worker, name))
         await workers[-2].server.stop(None)
     with pytest.raises(ApiError) as failure:
         await answer
@@ -64,94 +65,95 @@ async def test_a_request_that_left_the_queues_of_two_workers_that_died_is_blamed
 
 
 async def test_a_split_request_is_not_blamed_for_decode_workers_that_died_while_it_waited_for_its_prefill(
-    front, start_worker, monkeypatch
+    proxy, start_worker, monkeypatch
 ):
-    monkeypatch.setattr(dispatcher, "_WAIT_FOR_A_PREFIX_S", 0)
-    await busy_worker(front, start_worker, "prefill")
-    await front.meet(decode := await start_worker("decode-1"))
-    await anext(pieces := front.generate())
-    answer = asyncio.create_task(route_of(pieces))
+    monkeypatch.setattr(retry_policy, "PREFIX_TIMEOUT_S", 0)
+    await busy_worker(proxy, start_worker, "prefill")
+    await proxy.add(decode := await start_worker("decode-1"))
+    await anext(events := proxy.generate())
+    answer = asyncio.create_task(route_of(events))
     for name in ("decode-2", "decode-3"):
-        await until(lambda: any(leg.queued and leg.booking.decode == decode.info.id for leg in front.dispatcher._legs))  # noqa: B023
+        await until(lambda: decode.info.id in queued_on(proxy))  # noqa: B023
         lost, decode = decode, await start_worker(name)
-        await front.meet(decode)
+        await proxy.add(decode)
         await lost.server.stop(None)
     await until(lambda: decode.engine.open_requests)
-    front.cluster.mirror.remove("prefill")
-    front.cluster.on_silence("prefill")
-    assert (await answer)["decode_worker"] == "decode-3"
+    proxy.cluster.mirror.remove("prefill")
+    proxy.dispatcher.attempts.on_worker_lost("prefill")
+    assert (await answer).decode_worker == "decode-3"
 
 
-def drain(front, worker, finish_s=60):
+def drain(proxy, worker, finish_s=60):
     """With no time to finish. The proxy hears of each change at once."""
     announce = worker.service._announce
 
     def announce_to_the_proxy():
         announce()
-        front.cluster.mirror.revise(worker.info)
+        proxy.cluster.mirror.revise(worker.info)
 
     worker.service._announce = announce_to_the_proxy
     return asyncio.create_task(worker.service.drain(0, finish_s))
 
 
-async def stream_on(front, worker):
-    await front.meet(worker)
+async def stream_on(proxy, worker):
+    await proxy.add(worker)
     worker.runner.pause()
-    await anext(pieces := front.generate())
+    await anext(events := proxy.generate())
     await until(lambda: worker.scheduler.running)
-    return asyncio.create_task(route_of(pieces))
+    return asyncio.create_task(route_of(events))
 
 
-async def proxy_has_considered(front):
-    """Whether to move the streams of the workers that are handing them back."""
-    considered, prefetch = asyncio.Event(), front.cluster.on_handing_back
-    front.cluster.on_handing_back = lambda names: (prefetch(names), considered.set())
+async def proxy_has_considered(proxy):
+    """Whether to move the streams of the workers that are migrating."""
+    listener, considered = proxy.dispatcher.attempts, asyncio.Event()
+    consider = listener.on_workers_migrating
+    listener.on_workers_migrating = lambda names: (consider(names), considered.set())
     await considered.wait()
 
 
 @pytest.mark.parametrize("other", ["none", "draining too", "too small"])
-async def test_the_last_worker_to_drain_finishes_its_requests(front, start_worker, other):
-    answer = await stream_on(front, last := await start_worker("unified-last"))
+async def test_the_last_worker_to_drain_finishes_its_requests(proxy, start_worker, other):
+    answer = await stream_on(proxy, last := await start_worker("unified-last"))
     if other != "none":
-        await front.meet(second := await start_worker("unified-2", blocks=2 if other == "too small" else 32))
+        await proxy.add(second := await start_worker("unified-2", blocks=2 if other == "too small" else 32))
     if other == "draining too":
-        await drain(front, second)
-    draining = drain(front, last)
-    await proxy_has_considered(front)
+        await drain(proxy, second)
+    draining = drain(proxy, last)
+    await proxy_has_considered(proxy)
     last.runner.resume()
     route = await answer
-    assert (route["decode_worker"], route["migrations"]) == ("unified-last", 0)
+    assert (route.decode_worker, route.migrations) == ("unified-last", 0)
     draining.cancel()
 
 
-async def test_a_stream_comes_back_if_its_new_worker_had_just_drained_too(front, start_worker):
-    answer = await stream_on(front, last := await start_worker("unified-last"))
-    await front.meet(second := await start_worker("unified-2"))
+async def test_a_stream_comes_back_if_its_new_worker_had_just_drained_too(proxy, start_worker):
+    answer = await stream_on(proxy, last := await start_worker("unified-last"))
+    await proxy.add(second := await start_worker("unified-2"))
     await second.service.drain(1, 0)  # of which the proxy has not heard
-    front.cluster._ask_load = lambda *arguments: asyncio.sleep(0, True)
-    draining = drain(front, last)
-    await until(lambda: [event for event in front.cluster.events.recent() if event.kind == "moved"])
+    proxy.cluster._health.ask_load = lambda *arguments: asyncio.sleep(0, True)
+    draining = drain(proxy, last)
+    await until(lambda: [event for event in proxy.cluster.events.recent() if event.kind == "moved"])
     last.runner.resume()
-    assert (await answer)["decode_worker"] == "unified-last"
+    assert (await answer).decode_worker == "unified-last"
     await draining
 
 
-async def test_a_worker_that_joins_takes_the_last_ones_streams_and_each_step_is_logged(front, start_worker, caplog):
+async def test_a_worker_that_joins_takes_the_last_ones_streams_and_each_step_is_logged(proxy, start_worker, caplog):
     caplog.set_level(logging.INFO, "proxy")
-    answer = await stream_on(front, old := await start_worker("unified-old"))
-    draining = drain(front, old)
-    await proxy_has_considered(front)
-    await front.meet(new := await start_worker("unified-new"))
+    answer = await stream_on(proxy, old := await start_worker("unified-old"))
+    draining = drain(proxy, old)
+    await proxy_has_considered(proxy)
+    await proxy.add(new := await start_worker("unified-new"))
     route = await answer
-    assert (route["decode_worker"], route["migrations"]) == ("unified-new", 1)
+    assert (route.decode_worker, route.migrations) == ("unified-new", 1)
     draining.cancel()
-    front.cluster.mirror.apply(pb.Report(worker=old.info, leaving=True), 0)
-    await until(lambda: front.cluster.events.recent()[-1].kind == "left")
+    proxy.cluster.mirror.apply(pb.Report(worker=old.info, leaving=True), 0)
+    await until(lambda: proxy.cluster.events.recent()[-1].kind == "left")
     await new.server.stop(None)
-    front.cluster.mirror.workers["unified-new"].heard_at = time.monotonic() - 60
-    await until(lambda: not front.cluster.mirror.workers)
+    proxy.cluster.mirror.workers["unified-new"].heard_at = time.monotonic() - 60
+    await until(lambda: not proxy.cluster.mirror.workers)
 
-    events = [event for event in front.cluster.events.recent() if event.kind not in ("release", "unreachable")]
+    events = [event for event in proxy.cluster.events.recent() if event.kind not in ("release", "unreachable")]
     assert [(event.kind, event.worker) for event in events] == [
         ("joined", "unified-old"),
         ("draining", "unified-old"),
@@ -164,10 +166,10 @@ async def test_a_worker_that_joins_takes_the_last_ones_streams_and_each_step_is_
     assert "The stream has moved from unified-old to unified-new." in caplog.text
 
 
-async def test_the_last_worker_gives_up_at_its_bound(front, start_worker, monkeypatch):
-    monkeypatch.setattr(dispatcher, "_WAIT_FOR_A_WORKER_S", 0)
-    answer = await stream_on(front, last := await start_worker("unified"))
-    draining = drain(front, last, finish_s=0)
+async def test_the_last_worker_gives_up_at_its_bound(proxy, start_worker, monkeypatch):
+    monkeypatch.setattr(retry_policy, "WORKER_TIMEOUT_S", 0)
+    answer = await stream_on(proxy, last := await start_worker("unified"))
+    draining = drain(proxy, last, finish_s=0)
     with pytest.raises(ApiError) as failure:
         await answer
     assert failure.value.status == 503
@@ -187,16 +189,16 @@ def test_a_drains_many_moves_are_one_event_among_a_bounded_number():
     ]
 
 
-async def test_a_worker_that_reports_but_cannot_be_dialled_shows_why_and_stays_out(front, start_worker):
-    await front.meet(sound := await start_worker("unified"))
+async def test_a_worker_that_reports_but_cannot_be_dialled_shows_why_and_stays_out(proxy, start_worker):
+    await proxy.add(sound := await start_worker("unified"))
     astray = pb.WorkerInfo()
     astray.CopyFrom(sound.info)
     astray.id, astray.address = "astray", f"127.0.0.1:{free_port()}"
-    front.cluster.mirror.apply(pb.Report(worker=astray, sequence=1), time.monotonic())
-    await until(lambda: front.states()["astray"] == "unreachable")  # with no request sent to it
-    front.cluster.mirror.apply(pb.Report(worker=astray, sequence=2), time.monotonic())
-    assert front.states()["astray"] == "unreachable"
-    first, second = await describe_workers(front.cluster)
+    proxy.cluster.mirror.apply(pb.Report(worker=astray, sequence=1), time.monotonic())
+    await until(lambda: proxy.states()["astray"] == "unreachable")  # with no request sent to it
+    proxy.cluster.mirror.apply(pb.Report(worker=astray, sequence=2), time.monotonic())
+    assert proxy.states()["astray"] == "unreachable"
+    first, second = await describe_workers(proxy.cluster)
     assert (first["unreachable"], first["fix"]) == (None, None)
     assert astray.address in second["unreachable"] and "refused" in second["unreachable"]
     assert "--advertise-host" in second["fix"]

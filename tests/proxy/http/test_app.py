@@ -3,7 +3,6 @@
 import asyncio
 import json
 import threading
-import time
 from pathlib import Path
 
 import httpx
@@ -16,20 +15,14 @@ from proxy.api.openai import unsupported
 from proxy.api.openai.protocol import Chat, Completion
 from proxy.api.openai.responses import ResponseBuilder
 from proxy.api.openai.to_request import to_request
-from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.app import make_app
 from proxy.http.auth import AuthMiddleware, Keys
-from proxy.monitoring.request_stats import RequestStats
-from proxy.processing.output_processor import OutputProcessor
 from proxy.processing.served_model import ModelOverrides, ServedModel
-from proxy.routing.router import Router
-from proxy.routing.workers import Cluster
-from serving_core.directory.mirror import Mirror
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.slo import SLO
 from serving_core.validation import Capacity
 from tests.support.fake_runner import expected_answer
-from tests.support.replies import body_of, events_of
+from tests.support.proxy import InProcessProxy
+from tests.support.replies import body_of, chunks_of, events_for
 from tests.support.tiny import END, TEMPLATE, byte_tokenizer
 from tests.support.waiting import until
 from tests.support.workers import VOCAB
@@ -37,14 +30,14 @@ from tests.support.workers import VOCAB
 
 @pytest.fixture
 async def serve(start_worker):
-    cluster = Cluster(Mirror(), Router(always_split=False))
-    watching = asyncio.create_task(cluster.watch())
+    proxy = InProcessProxy(always_split=False)
+    cluster = proxy.cluster
+    watching = asyncio.create_task(proxy.watch())
 
     async def serve(max_in_flight=99, **options):
         worker = await start_worker("unified", **options)
-        cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), time.monotonic())
-        await until(cluster.ready)
-        app = AuthMiddleware(make_app(cluster, Dispatcher(cluster), RequestStats(SLO())), Keys(), max_in_flight)
+        await proxy.add(worker)
+        app = AuthMiddleware(make_app(cluster, proxy.dispatcher, proxy.request_stats), Keys(), max_in_flight)
         return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton"), worker, cluster
 
     yield serve
@@ -142,8 +135,14 @@ def served(**defaults):
 def test_the_models_own_defaults_apply_where_the_client_is_silent():
     model = served(temperature=0.6, top_p=0.9, top_k=20, repetition_penalty=1.1, max_new_tokens=77)
     chat = Chat(messages=[{"role": "user", "content": "x"}], top_p=1, temperature=0)
-    how = to_request(chat, *model).prompts[0].engine_request.sampling
-    assert (how.temperature, how.top_p, how.top_k, how.repetition_penalty, how.max_tokens) == (0, 1, 20, 1.1, 77)
+    sampling = to_request(chat, *model).prompts[0].engine_request.sampling
+    assert (sampling.temperature, sampling.top_p, sampling.top_k, sampling.repetition_penalty, sampling.max_tokens) == (
+        0,
+        1,
+        20,
+        1.1,
+        77,
+    )
     assert to_request(Completion(prompt="x"), *model).prompts[0].engine_request.sampling.temperature == 0.6
 
 
@@ -169,16 +168,16 @@ def test_a_streamed_reply_equals_a_whole_one(texts, stops, cut_bytes, rng):
 
     def reply(stream):
         body = Chat(messages=[{"role": "user", "content": "x"}], stream=stream, **fields)
-        order = to_request(body, *MODEL)
-        return ResponseBuilder(body, order), list(OutputProcessor(order, 0).read(pb.Output(tokens=tokens), "", None, 0))
+        request = to_request(body, *MODEL)
+        return ResponseBuilder(body, request), list(events_for(request, [pb.Output(tokens=tokens)]))
 
     def gist(messages):
         texts = ["".join(message.get(name) or "" for message in messages) for name in ("content", "reasoning_content")]
         functions = [call["function"] for message in messages for call in message.get("tool_calls", [])]
         return texts, "".join(function.get("name", "") + function["arguments"] for function in functions)
 
-    (streamer, pieces), (writer, same) = reply(True), reply(False)
-    chunks = [chunk["choices"][0] for chunk in asyncio.run(events_of(streamer, pieces))]
+    (streamer, events), (writer, same) = reply(True), reply(False)
+    chunks = [chunk["choices"][0] for chunk in asyncio.run(chunks_of(streamer, events))]
     for whole in asyncio.run(body_of(writer, same))["choices"]:
         own = [chunk for chunk in chunks if chunk["index"] == whole["index"]]
         assert gist([chunk["delta"] for chunk in own]) == gist([whole["message"]])

@@ -17,23 +17,21 @@ from serving_core.directory.reporter import Reporter
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import OPEN, ClusterAuth
-from tests.proxy.dispatch.test_dispatcher import Front, front, route_of  # noqa: F401
 from tests.serving_core.test_directory import running
+from tests.support.proxy import InProcessProxy, route_of
 from tests.support.waiting import until
-
-# ruff: noqa: F811
 
 
 @pytest.fixture
-def proxy(redis_server, monkeypatch):
+def start_proxy(redis_server, monkeypatch):
     monkeypatch.setattr(in_redis, "_RESTORE_S", 0)
 
     @contextlib.asynccontextmanager
     async def start():
-        front, directory = Front(), RedisDirectory(redis_server.url)
-        async with running(directory.follow(front.cluster.mirror)), running(front.cluster.watch()):
-            yield front
-        await front.cluster.close()
+        proxy, directory = InProcessProxy(), RedisDirectory(redis_server.url)
+        async with running(directory.follow(proxy.cluster.mirror)), running(proxy.watch()):
+            yield proxy
+        await proxy.cluster.close()
         await directory.close()
 
     return start
@@ -53,27 +51,29 @@ def worker(redis_server, start_worker):
     return start
 
 
-def shows(front, **states):
-    return until(lambda: front.states() == states)
+def shows(proxy, **states):
+    return until(lambda: proxy.states() == states)
 
 
-async def weighs_them_up(front):
+async def weighs_them_up(proxy):
     """Returns once the proxy has made a whole decision on the workers that it has now."""
-    choice = front.cluster._choice
-    update, done = choice.update, asyncio.Event()
+    adoption = proxy.cluster._adoption
+    update, done = adoption.update, asyncio.Event()
 
     async def counted(workers):
         await update(workers)
         done.set()
 
-    choice.update = counted
+    adoption.update = counted
     await done.wait()
-    del choice.update
+    del adoption.update
 
 
-async def test_other_weights_never_take_over_as_a_majority_alone_or_under_a_new_proxy(redis_server, proxy, worker):
+async def test_other_weights_never_take_over_as_a_majority_alone_or_under_a_new_proxy(
+    redis_server, start_proxy, worker
+):
     async with contextlib.AsyncExitStack() as strays:
-        async with proxy() as first:
+        async with start_proxy() as first:
             async with worker("right", "a"):
                 await shows(first, right="ready")
                 stray = await strays.enter_async_context(worker("one", "b"))
@@ -86,19 +86,19 @@ async def test_other_weights_never_take_over_as_a_majority_alone_or_under_a_new_
                 first.cluster.serving()
             told = (await describe_workers(first.cluster))[0]
             assert told["mismatch"] == "weights is 'b', expected 'a'" and "--release v2" in told["fix"]
-        async with proxy() as second:
+        async with start_proxy() as second:
             await shows(second, one="mismatched", two="mismatched")
             async with worker("restarted", "a"):
                 await until(second.cluster.ready)
-                assert (await route_of(second.generate()))["decode_worker"] == "restarted"
+                assert (await route_of(second.generate())).decode_worker == "restarted"
         await until(lambda: stray.standing.mismatch)
         assert "weights is 'b', expected 'a'" in stray.standing.mismatch and "--release v2" in stray.standing.mismatch
 
 
-async def test_the_release_outlives_the_whole_cluster_in_a_redis_that_survives(redis_server, proxy, worker):
-    async with proxy() as first, worker("right", "a"):
+async def test_the_release_outlives_the_whole_cluster_in_a_redis_that_survives(redis_server, start_proxy, worker):
+    async with start_proxy() as first, worker("right", "a"):
         await until(lambda: redis_server.client.exists(redis_keys.release("")) and first.cluster.ready())
-    async with worker("stray", "b"), proxy() as second:
+    async with worker("stray", "b"), start_proxy() as second:
         await shows(second, stray="mismatched")
         async with worker("meant", "b", release="v2"):
             await until(lambda: second.states().get("meant", "starting") != "starting")  # as `baton up` waits
@@ -107,10 +107,10 @@ async def test_the_release_outlives_the_whole_cluster_in_a_redis_that_survives(r
 
 @pytest.mark.parametrize("survivor", ["proxy", "worker"])
 async def test_any_one_process_restores_the_release_to_an_empty_redis(
-    redis_server, proxy, worker, survivor, monkeypatch
+    redis_server, start_proxy, worker, survivor, monkeypatch
 ):
     async with contextlib.AsyncExitStack() as proxies, contextlib.AsyncExitStack() as workers:
-        await proxies.enter_async_context(proxy())
+        await proxies.enter_async_context(start_proxy())
         async with worker("right", "a"):
             await until(lambda: redis_server.client.exists(redis_keys.release("")))
         stray = await workers.enter_async_context(worker("stray", "b"))
@@ -119,13 +119,13 @@ async def test_any_one_process_restores_the_release_to_an_empty_redis(
         redis_server.stop()
         redis_server.start()
         monkeypatch.undo()  # a new proxy waits, as it does by default
-        async with worker("newcomer", "b"), proxy() as new:
+        async with worker("newcomer", "b"), start_proxy() as new:
             await until(lambda: new.states().get("newcomer") == "mismatched")
             assert not [event for event in new.cluster.events.recent() if event.kind == "release"]
 
 
-async def test_a_worker_knows_that_its_secret_is_not_the_proxies(proxy, worker):
-    async with proxy(), worker("stranger", "a", auth=ClusterAuth("another")) as stranger:
+async def test_a_worker_knows_that_its_secret_is_not_the_proxies(start_proxy, worker):
+    async with start_proxy(), worker("stranger", "a", auth=ClusterAuth("another")) as stranger:
         await until(lambda: stranger.standing.mismatch)
         assert "--cluster-secret" in stranger.standing.mismatch
 
@@ -136,37 +136,37 @@ async def labelled(start_worker, name, weights, release):
     return worker
 
 
-async def test_a_new_label_takes_over_with_half_the_workers_and_old_streams_keep_their_weights(front, start_worker):
+async def test_a_new_label_takes_over_with_half_the_workers_and_old_streams_keep_their_weights(proxy, start_worker):
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(16))  # each worker's steps keep a thread
-    await front.meet(first := await start_worker("old1"))
+    await proxy.add(first := await start_worker("old1"))
     first.runner.pause()
-    await anext(old_stream := front.generate())
-    await front.meet(second := await start_worker("old2"), await labelled(start_worker, "new1", "b", "v2"))
-    await weighs_them_up(front)
-    assert front.states() == {"old1": "ready", "old2": "ready", "new1": "standby"}
+    await anext(old_stream := proxy.generate())
+    await proxy.add(second := await start_worker("old2"), await labelled(start_worker, "new1", "b", "v2"))
+    await weighs_them_up(proxy)
+    assert proxy.states() == {"old1": "ready", "old2": "ready", "new1": "standby"}
 
-    await front.meet(new2 := await labelled(start_worker, "new2", "b", "v2"))
-    await shows(front, old1="mismatched", old2="mismatched", new1="ready", new2="ready")
-    assert (await route_of(front.generate()))["decode_worker"] in ("new1", "new2")
+    await proxy.add(new2 := await labelled(start_worker, "new2", "b", "v2"))
+    await shows(proxy, old1="mismatched", old2="mismatched", new1="ready", new2="ready")
+    assert (await route_of(proxy.generate())).decode_worker in ("new1", "new2")
     await first.server.stop(None)
-    assert (await route_of(old_stream))["decode_worker"] == second.info.id
+    assert (await route_of(old_stream)).decode_worker == second.info.id
 
     for name in ("new1", new2.info.id):  # the old weights do not come back, and nor does a spent label bring others
-        front.cluster.mirror.remove(name)
+        proxy.cluster.mirror.remove(name)
     stray = await labelled(start_worker, "stray", "c", "v2")
-    front.cluster.mirror.apply(pb.Report(worker=stray.info, sequence=1), float("inf"))
-    await weighs_them_up(front)
-    assert not front.cluster.ready()
-    await front.meet(await labelled(start_worker, "back", "w", "v3"))
-    assert (front.states()["old2"], front.cluster.release_label) == ("ready", "v3")
+    proxy.cluster.mirror.apply(pb.Report(worker=stray.info, sequence=1), float("inf"))
+    await weighs_them_up(proxy)
+    assert not proxy.cluster.ready()
+    await proxy.add(await labelled(start_worker, "back", "w", "v3"))
+    assert (proxy.states()["old2"], proxy.cluster.release_label) == ("ready", "v3")
 
 
-async def test_a_label_that_changed_nothing_is_spent_all_the_same(front, start_worker):
-    await front.meet(await start_worker("first"))
-    await front.meet(await labelled(start_worker, "same", "w", "v2"))
-    await until(lambda: front.cluster.release_label == "v2")
-    await front.meet(await labelled(start_worker, "stray", "b", "v2"))
-    assert front.states() == {"first": "ready", "same": "ready", "stray": "mismatched"}
+async def test_a_label_that_changed_nothing_is_spent_all_the_same(proxy, start_worker):
+    await proxy.add(await start_worker("first"))
+    await proxy.add(await labelled(start_worker, "same", "w", "v2"))
+    await until(lambda: proxy.cluster.release_label == "v2")
+    await proxy.add(await labelled(start_worker, "stray", "b", "v2"))
+    assert proxy.states() == {"first": "ready", "same": "ready", "stray": "mismatched"}
 
 
 def test_copies_agree_in_any_order_and_ignore_what_the_secret_has_not_signed():

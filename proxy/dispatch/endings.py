@@ -1,0 +1,39 @@
+"""The ways in which an attempt can end before its choices have."""
+
+from proxy.errors import ApiError
+
+
+class AttemptEnded(Exception):
+    """Raised to whoever reads the attempt."""
+
+
+class WorkerLost(AttemptEnded):
+    """The worker has died, hung or fallen silent, or its output stream has broken."""
+
+    def __init__(self, reason: str | None) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class WorkerError(AttemptEnded):
+    """The worker has refused the request, or failed it."""
+
+    def __init__(self, error: ApiError) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+class Migrated(AttemptEnded):
+    """A draining worker has handed the request back."""
+
+
+class Recalled(AttemptEnded):
+    """The proxy has taken the request off a draining worker."""
+
+
+class Paused(AttemptEnded):
+    """The client had fallen too far behind. It has now read all that had come."""
+
+
+class Closed(AttemptEnded):
+    """None of the attempt's choices is wanted any more."""
