@@ -189,6 +189,7 @@ SAVED = {
     .replace(" 00:", " 12:")
     .replace("0000,", " PM,", 2)
     .replace("0000,", " AM,"),
+    "week dates": AZURE.replace("2023-11-16", "2023-W46-4").replace("2023-11-17", "2023-W46-5"),
     "go": AZURE.replace("0000,", " +0100 CET,"),
     "javascript": re.sub(r"2023-11-(\d\d)", r"Nov \1 2023", AZURE).replace("0000,", " GMT+0100 (CET),"),
     "full-width digits": AZURE.replace("310", "\uff13\uff11\uff10"),

@@ -30,6 +30,7 @@ _NON_ASCII_DIGIT = re.compile(r"(?![0-9])\d")
 NUMERIC_DATE = re.compile(r"(?<![\d:./-])(\d\d?)([./-]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:])")  # 01/02/2024
 _MINUTES_AND_SECONDS = re.compile(r"(?<=\d):([0-5]\d):([0-5]\d)(?:[.,](\d{1,6})\d*)?(?![\d:])")
 _TIME_OF_DAY = re.compile(r"\d\d?:[\d:.]+")
+_ISO_WEEK_DATE = re.compile(r"^\d{4}-W\d\d-\d")  # 2023-W46-4
 _RESPELLINGS = [
     (re.compile(r"^(\d\d)/([A-Za-z]{3})/(\d{4}):"), r"\1 \2 \3 "),  # an access log's 02/Mar/2026:09:00:00
     (re.compile(r"(?<=\d)_(?=\d)"), " "),
@@ -194,6 +195,7 @@ def _to_timestamp(text: str, order: str) -> pd.Timestamp:
         raise ValueError(text)
     for pattern, replacement in _RESPELLINGS:
         text = pattern.sub(replacement, text)
+    text = _ISO_WEEK_DATE.sub(lambda match: date.fromisoformat(match[0]).isoformat(), text)
     # pandas takes `dayfirst` as a hint that any one row may overrule, so the order is applied here.
     text = NUMERIC_DATE.sub(lambda match: _as_iso_date(match, order), text)
     timestamp = pd.Timestamp(text)  # raises for a zone such as CST, which stands for several
