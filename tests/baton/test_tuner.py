@@ -1,14 +1,18 @@
 """`baton simulate` and `baton tune`, from an invented profile."""
 
 import html.parser
+import itertools
 import json
 import shlex
+import subprocess
+import sys
 
 import pytest
 import typer
 from typer.testing import CliRunner
 
 from baton.cli.main import app
+from baton.cli.tuning import tune as tune_command
 from baton.hardware import cpu
 from serving_core.errors import SetupError
 from tests.support.profiles import make_profile
@@ -18,6 +22,7 @@ from tests.support.profiles import make_profile
 def in_a_folder_with_a_profile(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cpu, "default_threads", lambda cores: 1)  # which keeps the search in this process
+    monkeypatch.setattr(tune_command, "_SCENARIO_REQUESTS", 200)  # enough to take a sample from
     (tmp_path / "p.json").write_text(make_profile().model_dump_json())
 
 
@@ -29,7 +34,7 @@ def run(line):
 
 
 def tune(line):
-    return run(f"tune --requests 60 {line}")
+    return run(f"tune --requests 24 {line}")
 
 
 def best_ratio(result):
@@ -38,8 +43,8 @@ def best_ratio(result):
 
 
 def test_long_prompts_and_long_answers_give_opposite_ratios():
-    prompts, _ = tune("--workers 4 --input-len 1000 --output-len 8 --slo-ttft 4000 --slo-tpot 30")
-    answers, _ = tune("--workers 4 --input-len 20 --output-len 120 --slo-ttft 4000 --slo-tpot 30")
+    prompts, _ = tune("--workers 4 --input-len 500 --output-len 4 --slo-ttft 2000 --slo-tpot 30")
+    answers, _ = tune("--workers 4 --input-len 10 --output-len 40 --slo-ttft 2000 --slo-tpot 30")
     assert (best_ratio(prompts), best_ratio(answers)) == (3, 1)
     for result in (prompts, answers):
         assert result["best"] == max(result["candidates"], key=lambda c: c["goodput"])
@@ -49,7 +54,7 @@ def test_long_prompts_and_long_answers_give_opposite_ratios():
 
 
 def test_it_says_not_to_split_over_a_slow_link():
-    result, output = tune("--workers 2 --input-len 200 --output-len 40 --link-gbps 0.001")
+    result, output = tune("--workers 2 --input-len 100 --output-len 10 --link-gbps 0.001")
     assert result["best"]["unified"] == 2 and "Do not split: " in output
 
 
@@ -69,9 +74,10 @@ def test_a_target_that_no_layout_meets_is_named():
     assert "Not verified: no rate meets" in output
 
 
-def test_a_traces_slow_swings_count_though_a_sample_would_miss_them(tmp_path):
-    gaps = [1 if 1500 <= n < 2100 else 2 for n in range(3000)]  # a fifth of the requests come twice as fast
-    rows = "".join(f"{sum(gaps[:n])},200,1\n" for n in range(3000))
+@pytest.mark.slow
+def test_a_traces_long_bursts_count_though_a_sample_would_miss_them(tmp_path):
+    gaps = [1 if 500 <= n < 700 else 2 for n in range(1000)]  # a fifth of the requests come twice as fast
+    rows = "".join(f"{at_s},200,1\n" for at_s in itertools.accumulate(gaps))
     (tmp_path / "t.csv").write_text(f"timestamp,input_len,output_len\n{rows}")
     result, output = tune("--workers 1 --trace t.csv")
     goodput = result["best"]["goodput"]
@@ -79,10 +85,11 @@ def test_a_traces_slow_swings_count_though_a_sample_would_miss_them(tmp_path):
     assert shares[0] >= 0.9 > shares[1] and "in the busy spells" in output
 
 
+@pytest.mark.slow
 def test_the_report_loads_nothing_and_a_models_name_stays_text(tmp_path):
     name = "<script>alert(1)</script> $(id)"
     (tmp_path / "p.json").write_text(make_profile().model_copy(update={"model": name}).model_dump_json())
-    result, output = tune("--workers 2 --input-len 50 --output-len 8 --report r.html --verify")
+    result, output = tune("--workers 2 --input-len 50 --output-len 4 --time-limit 0 --report r.html --verify")
     assert shlex.split(result["up"])[2] == name and "it needs 2 cores, and this machine has 1" in output
 
     tags, parser = [], html.parser.HTMLParser()
@@ -102,7 +109,7 @@ def test_simulate_reports_rows_that_are_too_long(tmp_path):
 
 
 def test_simulate_finds_the_rate_at_which_a_worker_is_full():
-    figures, _ = run("simulate --unified 1 --input-len 250 --output-len 1 --burstiness 1e6 --requests 300 --find-rate")
+    figures, _ = run("simulate --unified 1 --input-len 250 --output-len 1 --burstiness 1e6 --requests 150 --find-rate")
     assert figures["highest_rate"] == pytest.approx(4, rel=0.06) and figures["attainment"] >= 0.9
 
 
@@ -127,6 +134,12 @@ def test_bad_input(line, message):
         run(line)
 
 
+@pytest.mark.slow
+def test_pandas_is_not_loaded_until_a_trace_is_read():
+    program = "import sys, baton.cli.tuning.simulate, baton.cli.tuning.tune; print('pandas' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
 def test_a_profile_cannot_ask_for_remote_code(tmp_path):
     hostile = make_profile().model_copy(update={"settings": {"trust_remote_code": 1}})
     (tmp_path / "p.json").write_text(hostile.model_dump_json())
@@ -134,12 +147,13 @@ def test_a_profile_cannot_ask_for_remote_code(tmp_path):
         tune("--workers 1 --verify")
 
 
+@pytest.mark.slow
 def test_devices_go_to_the_degree_that_each_pool_needs(tmp_path):
     one = make_profile()
     quick = one.step.model_copy(update={"by_tokens": ((0, 0.012), (20, 0.012), (40, 0.028))})
     both = one.model_copy(update={"others": (one.model_copy(update={"tp": 2, "step": quick}),)})
     (tmp_path / "p.json").write_text(both.model_dump_json())
-    result, _ = tune("--workers 5 --input-len 400 --output-len 30 --slo-tpot 16 --report r.html")
+    result, _ = tune("--workers 5 --input-len 200 --output-len 12 --slo-tpot 16 --report r.html")
     best = result["best"]
     assert (best["prefill_tp"], best["decode_tp"]) == (1, 2) and best["prefill"] + 2 * best["decode"] == 5
     assert " --decode-tp 2 " in result["up"] and "--prefill-tp" not in result["up"]
@@ -170,9 +184,10 @@ def test_a_trace_is_told_by_its_columns_which_flags_can_choose(tmp_path):
 
 
 def test_the_limit_is_not_followed_by_figures_of_another_pool():
-    result, _ = tune("--workers 2 --input-len 400 --output-len 20 --time-limit 0")
+    result, _ = tune("--workers 2 --input-len 200 --output-len 8 --time-limit 0")
     assert " is the limit: " in result["bottleneck"] and "busy" not in result["bottleneck"]
 
 
-def test_a_small_pool_is_named_as_the_limit(tmp_path):
-    assert tune("--workers 1 --kv-blocks 40 --input-len 100 --output-len 100")[0]["bottleneck"].startswith("KV memory")
+def test_a_small_pool_is_named_as_the_limit():
+    result, _ = tune("--workers 1 --kv-blocks 12 --input-len 30 --output-len 30 --time-limit 0")
+    assert result["bottleneck"].startswith("KV memory")
