@@ -1,5 +1,6 @@
 """Installs vLLM, llama.cpp and the model's GGUF file into a folder outside the repository."""
 
+import functools
 import os
 import platform
 import shlex
@@ -71,6 +72,7 @@ class _Step:
     marker: Path  # written once the step has ended well
 
 
+@functools.cache
 def model_folder() -> Path:
     """Downloads the model unless Hugging Face's cache has it."""
     return Path(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"]))

@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 from compare.client import Completions, Timing
+from harness.server_process import Failure
 
 T = TypeVar("T")
 Figures = dict[str, float]
@@ -88,6 +89,8 @@ def mixed_figures(short_timings: Sequence[Timing], long_timings: Sequence[Timing
         for earlier_s, later_s in pairwise(timing.arrivals_s):
             if later_s > start_s and earlier_s < end_s:
                 gaps_s.append(later_s - earlier_s)
+    if not gaps_s:
+        raise Failure("no answer was streaming while the long prompts were computed")
     return {
         "mixed_p99_itl_ms": 1e3 * percentile(gaps_s, 0.99),
         "mixed_ttft_ms": 1e3 * statistics.median(timing.ttft_s for timing in long_timings),
