@@ -16,21 +16,27 @@ class Phase(Enum):
 
     WHOLE = auto()
     PREFILL = auto()  # compute the prompt, sample one token, and hold the blocks for a peer
-    DECODE = auto()  # reserve blocks for a peer's KV, and go on from there
+    DECODE = auto()  # reserve blocks for a peer's KV, and continue from there
 
 
 class State(Enum):
+    """Where a request is in the scheduler."""
+
     NEW = auto()
-    WAITING = auto()  # holds no blocks
+    WAITING = auto()  # it has no blocks
     RECEIVING = auto()  # a transfer may be writing to its blocks
     RUNNING = auto()
-    HELD = auto()  # finished here; its blocks wait for a peer
+    HELD = auto()  # it has finished here, and its blocks wait for a peer
     DONE = auto()
 
 
 @dataclass(eq=False)
 class Request:
-    """`num_computed_tokens` chases `len(tokens)`. When it catches up, a token is sampled and the chase goes on."""
+    """A prompt and its answer so far.
+
+    There is no separate prefill or decode state. Steps raise `num_computed_tokens` until it
+    reaches `len(tokens)`. Then a token is sampled and appended, which leaves one more to compute.
+    """
 
     id: str
     tokens: list[int]  # the prompt, then the answer so far
@@ -38,47 +44,63 @@ class Request:
     block_hasher: BlockHasher
     phase: Phase = Phase.WHOLE
     state: State = State.NEW
+
     block_table: BlockTable = field(default_factory=BlockTable)
-    pinned_blocks: BlockTable = field(
-        default_factory=BlockTable
-    )  # blocks that are not its own, but that its next step reads
+    # Blocks that are not in its table, but that a step of its is about to read.
+    pinned_blocks: BlockTable = field(default_factory=BlockTable)
     num_computed_tokens: int = 0  # leading tokens whose KV is in `block_table`
-    num_in_flight_tokens: int = 0  # the tokens after those that are in steps under way
-    num_computed_before_loss: int = 0  # the most that had been computed when KV was lost
+    num_in_flight_tokens: int = 0  # the tokens after those, in steps that are not yet committed
+    num_computed_before_loss: int = 0  # the most that had been computed when its KV was lost
     recomputed_tokens: int = 0
-    origin: str = ""
-    tpot_s: float = math.inf  # the target for the gap between its tokens
+
+    origin: str = ""  # the proxy that sent it
+    tpot_s: float = math.inf  # its TPOT target
     logits_processor: LogitsProcessor | None = None
-    prompt_logprobs: list[Token] = field(default_factory=list)  # of prompt tokens, from the second on
+    prompt_logprobs: list[Token] = field(default_factory=list)  # from the second prompt token on
+
     first_tokens: Sequence[int] = ()  # one for each choice, once they are known
     parent: "Request | None" = None
     children: dict[int, "Request"] = field(default_factory=dict)  # by choice
-    aborted_choices: set[int] = field(default_factory=set)  # choices
-    needs_copy_on_write: bool = False  # its next step starts from a copy of the block in `pinned_blocks`
+    aborted_choices: set[int] = field(default_factory=set)
+    needs_copy_on_write: bool = False  # its next step starts from a copy of the pinned block
+
     prompt_len: int = field(init=False)
     cached_tokens: int = field(init=False)  # prompt tokens that this worker has not had to compute
 
     def __post_init__(self) -> None:
-        self.prompt_len = self.cached_tokens = len(self.tokens)
+        self.prompt_len = len(self.tokens)
+        self.cached_tokens = self.prompt_len  # lowered at each admission
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_len
 
     @property
     def num_uncomputed_tokens(self) -> int:
         return len(self.tokens) - self.num_computed_tokens
 
     @property
+    def is_being_sampled(self) -> bool:
+        """Whether all of its known tokens are in flight, so that a step will sample its next."""
+        return self.num_in_flight_tokens >= self.num_uncomputed_tokens
+
+    @property
     def num_schedulable_tokens(self) -> int:
-        """Tokens that the next step could take. After the known ones comes the one that is being sampled."""
-        if self.num_in_flight_tokens < self.num_uncomputed_tokens:
-            return self.num_uncomputed_tokens - self.num_in_flight_tokens
-        return int(self.decodes_here and self.num_output_tokens + 1 < self.sampling.max_tokens)
+        """Tokens that the next step could take: the known ones, or else the one being sampled."""
+        known = len(self.tokens) - self.num_computed_tokens - self.num_in_flight_tokens
+        if known > 0:
+            return known
+        continues = self.decodes_here and self.num_output_tokens + 1 < self.sampling.max_tokens
+        return 1 if continues else 0
 
     @property
     def is_parent(self) -> bool:
+        """Whether it has several choices, and so forks after its prompt."""
         return self.sampling.choices > 1
 
     @property
     def decodes_here(self) -> bool:
-        """Past the prompt, on this worker and as itself."""
+        """Whether this very request continues past its prompt on this worker."""
         return self.phase is not Phase.PREFILL and not self.is_parent
 
     @property
@@ -90,37 +112,54 @@ class Request:
         """The leading tokens that may be cache hits: those whose logits are not needed here."""
         if self.phase is Phase.DECODE:
             return len(self.tokens)
-        return len(self.prompt_logprobs) if self.needs_prompt_logprobs else len(self.tokens) - 1
-
-    @property
-    def num_output_tokens(self) -> int:
-        return len(self.tokens) - self.prompt_len
+        if self.needs_prompt_logprobs:
+            return len(self.prompt_logprobs)
+        return len(self.tokens) - 1
 
     @property
     def max_slots(self) -> int:
-        """The KV positions it can come to need on this worker. The last token's KV is never computed."""
-        return self.prompt_len + (self.sampling.max_tokens - 1 if self.decodes_here else 0)
+        """The most KV slots that it can need on this worker. The last token gets no KV."""
+        if not self.decodes_here:
+            return self.prompt_len
+        return self.prompt_len + self.sampling.max_tokens - 1
 
     def extend(self, sampled: Sequence[int]) -> None:
-        """Take a token for each choice."""
-        self.first_tokens = self.first_tokens or sampled
+        """Take one sampled token for each choice."""
+        if not self.first_tokens:
+            self.first_tokens = sampled
         if not self.is_parent:
             self.tokens += sampled
 
     def take_over(self, first_tokens: Sequence[int]) -> None:
-        """From a prefill worker, with the tokens that it got as far as sampling."""
-        self.phase, self.num_computed_before_loss = Phase.WHOLE, self.prompt_len
+        """Continue where a prefill worker or a parent stopped, with any tokens that it sampled."""
+        self.phase = Phase.WHOLE
+        self.num_computed_before_loss = self.prompt_len
         self.extend(first_tokens)
 
     def fork(self) -> list["Request"]:
-        """Make a stem's branches: one for each choice that its first token did not end."""
+        """Make a child for each choice that is not aborted, and that its first token did not end."""
         for choice, token in enumerate(self.first_tokens):
-            if choice not in self.aborted_choices and not self.sampling.finish_reason(token, 1):
-                sampling = replace(self.sampling, choices=1, choice=choice)
-                child = Request(
-                    f"{self.id}/{choice}", list(self.tokens), sampling, self.block_hasher.copy(), parent=self
-                )
-                child.logits_processor = self.logits_processor and self.logits_processor.for_child()
-                child.take_over([token])
-                self.children[choice] = child
+            if choice in self.aborted_choices or self.sampling.finish_reason(token, 1):
+                continue
+            child = Request(
+                f"{self.id}/{choice}",
+                list(self.tokens),
+                replace(self.sampling, choices=1, choice=choice),
+                self.block_hasher.copy(),
+                parent=self,
+            )
+            if self.logits_processor:
+                child.logits_processor = self.logits_processor.for_child()
+            child.take_over([token])
+            self.children[choice] = child
         return list(self.children.values())
+
+    def check_invariants(self, block_size: int) -> None:
+        """For tests: assert what must hold of a request that is in a scheduler."""
+        assert self.num_computed_tokens <= len(self.block_table.blocks) * block_size
+        if self.state is State.WAITING:
+            assert not self.block_table.blocks and not self.num_computed_tokens
+        if self.state is State.RUNNING:
+            assert self.num_uncomputed_tokens > 0
+        else:
+            assert not self.num_in_flight_tokens and not self.pinned_blocks.blocks

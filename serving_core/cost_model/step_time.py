@@ -1,26 +1,29 @@
-"""How long a step takes, as a worker learns it from its own steps."""
+"""A linear model of how long a step takes, which a worker learns from its own steps."""
 
+import math
 from dataclasses import astuple, dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from serving_core.cost_model.capacity import StepWork
+from serving_core.cost_model.nnls import Floats, non_negative_fit
 
-_MEMORY = 16  # steps of a kind
-_OUTLIER = 4.0  # a step this much slower than its kind was held up by something else, such as a freeze
+_WINDOW_STEPS = 16  # about this many recent steps count in a bucket's mean
+_OUTLIER_FACTOR = 4.0  # a step this much slower than its bucket was held up, as by a freeze
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """The defaults are only a guess, for a worker that has timed nothing yet."""
+    """A step's cost in seconds. The defaults are a guess, for a worker that has timed nothing."""
 
     fixed_s: float = 0.005
     token_s: float = 0.0005
-    pair_s: float = 0.0
-    key_s: float = 0.0
+    pair_s: float = 0.0  # for each query-key pair in a prompt's attention
+    key_s: float = 0.0  # for each token of KV that a decode reads
 
     def of(self, work: StepWork) -> float:
+        """The time of one step that does this work."""
         return (
             self.fixed_s
             + self.token_s * work.tokens
@@ -29,63 +32,67 @@ class StepTime:
         )
 
     def of_prompt(self, start: int, end: int, chunk: int) -> float:
+        """The time to compute a prompt's positions `start` to `end`, `chunk` tokens a step."""
         tokens = end - start
-        return self.of(StepWork(tokens, tokens * (start + end) / 2)) + (-(-tokens // chunk) - 1) * self.fixed_s
+        work = StepWork(tokens, prefill_qk_pairs=tokens * (start + end) / 2)
+        num_steps = math.ceil(tokens / chunk)
+        return self.of(work) + (num_steps - 1) * self.fixed_s
+
+
+class _Bucket(NamedTuple):
+    """The recent steps whose amounts of work are alike to within a factor of two."""
+
+    num_steps: int
+    mean: Floats  # the amount that each of `StepTime`'s rates is paid for, then the seconds
 
 
 class StepFit:
-    """Keeps a recent mean for each kind of step, so that hours of decodes do not wash out what prompts cost."""
+    """Fits a `StepTime` to measured steps.
+
+    It keeps a recent mean for each size of step, so that hours of decodes do not wash out what
+    prompts cost.
+    """
 
     def __init__(self) -> None:
-        self._kinds: dict[tuple[int, ...], tuple[int, NDArray[np.float64]]] = {}  # count; mean work, then seconds
-        self._model, self._stale = StepTime(), False
+        self._buckets: dict[tuple[int, ...], _Bucket] = {}
+        self._model = StepTime()
+        self._stale = False
 
     def observe(self, work: StepWork, seconds: float) -> None:
-        amounts = 1, work.tokens, work.prefill_qk_pairs, work.decode_kv_tokens  # what each of the rates is paid for
-        kind = tuple(int(amount).bit_length() for amount in amounts)
-        count, mean = self._kinds.get(kind) or (0, np.zeros(len(amounts) + 1))
-        if count:
-            seconds = min(seconds, _OUTLIER * mean[-1])
-        count = min(count + 1, _MEMORY)
-        self._kinds[kind] = count, mean + (np.array([*amounts, max(seconds, 1e-6)]) - mean) / count
+        amounts = 1, work.tokens, work.prefill_qk_pairs, work.decode_kv_tokens
+        size = tuple(int(amount).bit_length() for amount in amounts)
+        num_steps, mean = self._buckets.get(size) or _Bucket(0, np.zeros(len(amounts) + 1))
+        if num_steps:
+            seconds = min(seconds, _OUTLIER_FACTOR * mean[-1])
+        num_steps = min(num_steps + 1, _WINDOW_STEPS)
+        sample = np.array([*amounts, max(seconds, 1e-6)])
+        self._buckets[size] = _Bucket(num_steps, mean + (sample - mean) / num_steps)
         self._stale = True
 
     def last_model(self) -> StepTime:
-        """Without fitting anew, which is too slow for every step."""
+        """The model as it was last fitted. Fitting is too slow to do for every step."""
         return self._model
 
     def model(self) -> StepTime:
-        """The least relative error with no negative rate. It may be called while another thread observes."""
+        """The model for all steps so far. It may be called while another thread observes."""
         if self._stale:
-            self._stale, kinds = False, list(self._kinds.values())
-            means, weights = np.array([mean for _, mean in kinds]), np.sqrt([count for count, _ in kinds])
-            rows = means[:, :-1] / means[:, -1:] * weights[:, None]
-            if len(np.unique(means[:, 1].astype(int) > 1)) > 1:
-                known = rows if len(kinds) >= rows.shape[1] else rows[:, :2]  # too few could be fitted in any way
-                self._model = StepTime(*map(float, non_negative_fit(known, weights)))
-            else:  # steps of one size cannot tell the fixed cost from a token's, so only scale what is known
-                guess = rows @ astuple(self._model)
-                self._model = StepTime(
-                    *(float(rate * (guess @ weights) / (guess @ guess)) for rate in astuple(self._model))
-                )
+            self._stale = False
+            self._model = self._fit(list(self._buckets.values()))
         return self._model
 
+    def _fit(self, buckets: list[_Bucket]) -> StepTime:
+        """Minimise the relative error, with no rate below 0."""
+        means = np.array([bucket.mean for bucket in buckets])
+        weights = np.sqrt([bucket.num_steps for bucket in buckets])
+        rows = means[:, :-1] / means[:, -1:] * weights[:, None]
 
-def non_negative_fit(rows: NDArray[np.float64], targets: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Least squares with no rate below 0, by Lawson and Hanson's method. SciPy would weigh on every worker's memory."""
-    scale = np.maximum(np.linalg.norm(rows, axis=0), 1e-30)
-    rows, rates = rows / scale, np.zeros(rows.shape[1])
-    for _ in range(3 * len(rates)):
-        used, gains = rates > 0, rows.T @ (targets - rows @ rates)
-        if gains[best := int(np.argmax(np.where(used, -np.inf, gains)))] < 1e-10 or used.all():
-            break
-        used[best] = True
-        while True:  # go towards the free fit of the rates in use, and drop the first that reaches 0
-            free = np.zeros(len(rates))
-            free[used] = np.linalg.lstsq(rows[:, used], targets)[0]
-            if not (falling := np.flatnonzero(free < 0)).size:
-                break
-            shares = rates[falling] / (rates[falling] - free[falling])
-            rates, used[falling[np.argmin(shares)]] = np.maximum(rates + shares.min() * (free - rates), 0), False
-        rates = free
-    return rates / scale
+        has_several_tokens = means[:, 1] >= 2
+        if has_several_tokens.all() or not has_several_tokens.any():
+            # Such steps cannot tell the fixed cost from a token's, so only scale the last model.
+            rates = astuple(self._model)
+            predicted = rows @ rates
+            return StepTime(*(float(rate * (predicted @ weights) / (predicted @ predicted)) for rate in rates))
+
+        if len(buckets) < rows.shape[1]:
+            rows = rows[:, :2]  # too few buckets would fit all four rates in many ways
+        return StepTime(*map(float, non_negative_fit(rows, weights)))

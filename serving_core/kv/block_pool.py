@@ -1,7 +1,13 @@
-"""Who holds which KV block. The pool deals in block numbers and never sees their bytes.
+"""Allocates KV blocks, keeps the prefix cache, and evicts from it.
 
-A block is in exactly one of three places: held by leases, cached (unheld but still named by its key, and evicted
-least recently used first), or blank. A block gets its key only once it is filled, so a reservation gives no hit.
+The pool deals in block numbers and never sees their bytes. A block is always one of:
+
+    held     in one or more block tables
+    cached   in no table, but still found by its hash, until `_evict` takes it for another use
+    empty    in no table, and with nothing of use in it
+
+Cached blocks are evicted least recently used first, and only when no empty block is left. A block
+gets its hash only once it is filled, so a block that is merely reserved gives no cache hit.
 """
 
 from collections import Counter, OrderedDict
@@ -20,12 +26,12 @@ class BlockTable:
 
 @dataclass(frozen=True)
 class OffloadOp:
-    """Between blocks and the places of a second tier. See serving_core/kv/offload_pool.py."""
+    """A copy from blocks to offload slots (a save), or back (a load). See offload_pool.py."""
 
     blocks: list[int]
     offload_slots: list[int]
-    block_hashes: Sequence[BlockHash] = ()  # of the blocks that it brings back
-    block_table: BlockTable = field(default_factory=BlockTable)  # which holds them meanwhile
+    block_hashes: Sequence[BlockHash] = ()  # of the blocks that it loads
+    block_table: BlockTable = field(default_factory=BlockTable)  # holds them during the load
 
     @property
     def is_save(self) -> bool:
@@ -33,80 +39,61 @@ class OffloadOp:
 
 
 class BlockPool:
+    """A worker's KV blocks, with reference counts and a prefix cache."""
+
     def __init__(self, size: int) -> None:
         self.size = size
-        self.restored = 0  # blocks that have come back from a second tier
-        self._refs = [0] * size
-        self._blank = list(reversed(range(size)))  # a stack, so that memory already touched is used first
-        self._cached: OrderedDict[int, None] = OrderedDict()  # next to evict first
+        self.restored = 0  # blocks that have been loaded back from the offload store
+        self._ref_counts = [0] * size
+        self._empty = list(reversed(range(size)))  # a stack, so that touched memory is reused first
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted first
         self._block_of: dict[BlockHash, int] = {}
-        self._key_of: dict[int, BlockHash] = {}
+        self._hash_of: dict[int, BlockHash] = {}
         self._partial: set[int] = set()
-        self._copies: dict[int, int] = {}  # of a peer's blocks, with their hits here
-        self._leases: set[BlockTable] = set()
+        self._evict_first: dict[int, int] = {}  # such blocks, and how many requests each has served
+        self._tables: set[BlockTable] = set()
         self._changes: dict[BlockHash, bool] = {}  # stored (True) or evicted, since `take_changes`
 
     @property
     def free(self) -> int:
-        return len(self._blank) + len(self._cached)
+        """The number of blocks that no table holds: the empty and the cached ones."""
+        return len(self._empty) + len(self._cached)
 
     @property
     def held(self) -> int:
         return self.size - self.free
 
-    @property
-    def has_changes(self) -> bool:
-        return bool(self._changes)
+    def acquire(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], total: int = 0) -> int | None:
+        """Fill an empty table with the longest stored prefix, then with new blocks up to `total`.
 
-    @property
-    def offloaded(self) -> int:
-        return 0
-
-    @property
-    def has_offload_ops(self) -> bool:
-        return False
-
-    def is_writable(self, blocks: Iterable[int]) -> bool:
-        """False while what they last held is still to be saved."""
-        return True
-
-    def prefetch(self, keys: Sequence[BlockHash], total: int = 0) -> bool:
-        """Whether to wait for more of `keys` to come back from a second tier. They come only if `total` blocks fit."""
-        return False
-
-    def acquire(self, block_table: BlockTable, keys: Sequence[BlockHash], total: int = 0) -> int | None:
-        """Fill an empty lease with the longest stored run of `keys`, then with fresh blocks up to `total`.
-
-        All or none: returns the number of hits, or None with nothing changed.
+        Returns the number of cache hits. If there is no room, it returns None and changes nothing.
         """
         assert not block_table.blocks
-        hits = []
-        for key in keys:
-            if (block := self._block_of.get(key)) is None:
-                break
-            hits.append(block)
-        if total - len(hits) > self.free - sum(block in self._cached for block in hits):
+        hits = self._longest_prefix(block_hashes)
+        free_after_hits = self.free - sum(block in self._cached for block in hits)
+        if total - len(hits) > free_after_hits:
             return None
         for block in hits:
-            self._hold(block)
-            if total and block in self._copies:  # without a total, it is only pinned for a peer to read
-                self._copies[block] += 1
+            self._add_ref(block)
+            if total and block in self._evict_first:  # with no total, a peer only reads it
+                self._evict_first[block] += 1
         block_table.blocks += hits
-        self._leases.add(block_table)
+        self._tables.add(block_table)
         self.grow(block_table, total)
         return len(hits)
 
     def grow(self, block_table: BlockTable, total: int) -> bool:
-        """Extend an acquired lease to `total` blocks, all or none."""
+        """Extend an acquired table to `total` blocks. If there is no room, change nothing."""
         missing = total - len(block_table.blocks)
         if missing > self.free:
             return False
         for _ in range(missing):
-            if self._blank:
-                block = self._blank.pop()
+            if self._empty:
+                block = self._empty.pop()
             else:
-                self._evict(block := self._cached.popitem(last=False)[0])
-            self._refs[block] = 1
+                block, _ = self._cached.popitem(last=False)
+                self._evict(block)
+            self._ref_counts[block] = 1
             block_table.blocks.append(block)
         return True
 
@@ -114,91 +101,140 @@ class BlockPool:
         self,
         block_table: BlockTable,
         index: int,
-        key: BlockHash,
+        block_hash: BlockHash,
         *,
         partial: bool = False,
         keep: BlockTable | None = None,
     ) -> None:
-        """Name a filled block. If its twin is already stored, the lease moves to that one, and `keep` gets the old.
+        """Give a filled block its hash, so that others can find it.
 
-        A `partial` block ends a prompt: a peer can fetch it by name while it is held, but it is never cached.
+        If another block has that hash already, the table changes over to that one. The duplicate
+        is freed, or moved to `keep` if something still reads it.
+
+        A `partial` block ends a prompt. It can be found while it is held, but is never cached.
         """
         block = block_table.blocks[index]
-        twin = self._block_of.get(key)
-        if twin is None:
-            self._block_of[key], self._key_of[block] = block, key
+        existing = self._block_of.get(block_hash)
+        if existing is None:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
             if partial:
                 self._partial.add(block)
             else:
-                self._note(key, stored=True)
-        elif twin != block:
-            self._hold(twin)
-            block_table.blocks[index] = twin
+                self._record_change(block_hash, stored=True)
+        elif existing != block:
+            self._add_ref(existing)
+            block_table.blocks[index] = existing
             if keep is None:
-                self._drop(block)
+                self._drop_ref(block)
             else:
                 keep.blocks.append(block)
-                self._leases.add(keep)
+                self._tables.add(keep)
 
     def mark_evict_first(self, blocks: Sequence[int]) -> None:
-        """A peer has these too. Once they have served their one request they are evicted first, unless hit again."""
-        self._copies.update(dict.fromkeys(blocks, 0))
+        """For blocks that a peer has too: evict them first, unless a second request hits them."""
+        self._evict_first.update(dict.fromkeys(blocks, 0))
 
     def release(self, block_table: BlockTable) -> None:
-        """The one release path, safe to call twice. The tail goes first, so that a prefix outlives its endings."""
+        """Give a table's blocks back. This is the only way to do so, and is safe to call twice.
+
+        The last block goes first, so that a prefix stays cached for longer than what follows it.
+        """
         while block_table.blocks:
-            self._drop(block_table.blocks.pop())
-        self._leases.discard(block_table)
+            self._drop_ref(block_table.blocks.pop())
+        self._tables.discard(block_table)
+
+    # What a worker reports to the directory
 
     def stored_hashes(self) -> list[BlockHash]:
-        return [key for key, block in self._block_of.items() if block not in self._partial]
+        return [block_hash for block_hash, block in self._block_of.items() if block not in self._partial]
+
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changes)
 
     def take_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
-        """The keys stored and the keys evicted since the last call."""
-        changes, self._changes = self._changes, {}
-        return [key for key in changes if changes[key]], [key for key in changes if not changes[key]]
+        """Return the hashes stored and the hashes evicted since the last call."""
+        stored = [block_hash for block_hash, is_stored in self._changes.items() if is_stored]
+        evicted = [block_hash for block_hash, is_stored in self._changes.items() if not is_stored]
+        self._changes = {}
+        return stored, evicted
+
+    # Offloading, which only `OffloadPool` does
+
+    @property
+    def offloaded(self) -> int:
+        """The number of blocks in the offload store."""
+        return 0
+
+    @property
+    def has_offload_ops(self) -> bool:
+        return False
+
+    def is_writable(self, blocks: Iterable[int]) -> bool:
+        """False while the old contents of any of these blocks are still to be saved."""
+        return True
+
+    def prefetch(self, block_hashes: Sequence[BlockHash], total: int = 0) -> bool:
+        """Start loading more of this prefix from the offload store, if `total` blocks fit.
+
+        Returns whether the caller should wait for such a load.
+        """
+        return False
 
     def check_invariants(self) -> None:
-        holders = Counter(block for block_table in self._leases for block in block_table.blocks)
-        assert self._refs == [holders[block] for block in range(self.size)]
-        assert sorted([*holders, *self._cached, *self._blank]) == list(range(self.size))
-        assert {block: key for key, block in self._block_of.items()} == self._key_of
-        assert all(block in self._key_of for block in self._cached)
-        assert not any(block in self._key_of for block in self._blank)
-        assert all(count == 1 or block in self._key_of for block, count in holders.items()), (
-            "a writable block is shared"
-        )
-        assert self._copies.keys() <= self._key_of.keys()
+        """For tests: assert what must hold between any two calls."""
+        holders = Counter(block for block_table in self._tables for block in block_table.blocks)
+        assert self._ref_counts == [holders[block] for block in range(self.size)]
+        assert sorted([*holders, *self._cached, *self._empty]) == list(range(self.size))
+        assert {block: block_hash for block_hash, block in self._block_of.items()} == self._hash_of
+        assert self._cached.keys() <= self._hash_of.keys()
+        assert self._hash_of.keys().isdisjoint(self._empty)
+        shared = {block for block, count in holders.items() if count > 1}
+        assert shared <= self._hash_of.keys(), "a writable block is shared"
+        assert self._evict_first.keys() <= self._hash_of.keys()
         assert self._partial <= holders.keys()
 
-    def _hold(self, block: int) -> None:
-        self._cached.pop(block, None)
-        self._refs[block] += 1
+    def _longest_prefix(self, block_hashes: Sequence[BlockHash]) -> list[int]:
+        blocks = []
+        for block_hash in block_hashes:
+            block = self._block_of.get(block_hash)
+            if block is None:
+                break
+            blocks.append(block)
+        return blocks
 
-    def _drop(self, block: int) -> None:
-        self._refs[block] -= 1
-        if self._refs[block]:
+    def _add_ref(self, block: int) -> None:
+        self._cached.pop(block, None)
+        self._ref_counts[block] += 1
+
+    def _drop_ref(self, block: int) -> None:
+        self._ref_counts[block] -= 1
+        if self._ref_counts[block]:
             return
         if block in self._partial:
             self._partial.remove(block)
-            self._unname(block)
-        if block in self._key_of:
-            self._cached[block] = None
-            if self._copies.get(block) == 1:
-                self._cached.move_to_end(block, last=False)
-        else:
-            self._blank.append(block)
+            self._forget_hash(block)
+        if block not in self._hash_of:
+            self._empty.append(block)
+            return
+        self._cached[block] = None
+        if self._evict_first.get(block) == 1:
+            self._cached.move_to_end(block, last=False)
 
     def _evict(self, block: int) -> None:
-        self._note(self._unname(block), stored=False)
+        """Drop a block from the prefix cache, as it is about to be overwritten."""
+        self._record_change(self._forget_hash(block), stored=False)
 
-    def _unname(self, block: int) -> BlockHash:
-        self._copies.pop(block, None)
-        key = self._key_of.pop(block)
-        del self._block_of[key]
-        return key
+    def _forget_hash(self, block: int) -> BlockHash:
+        self._evict_first.pop(block, None)
+        block_hash = self._hash_of.pop(block)
+        del self._block_of[block_hash]
+        return block_hash
 
-    def _note(self, key: BlockHash, *, stored: bool) -> None:
-        # A change and its reverse cancel, which bounds the record at twice the pool's size.
-        if self._changes.pop(key, None) is None:
-            self._changes[key] = stored
+    def _record_change(self, block_hash: BlockHash, *, stored: bool) -> None:
+        # A change and its reverse cancel out, which bounds the record at twice the pool's size.
+        if block_hash in self._changes:
+            del self._changes[block_hash]
+        else:
+            self._changes[block_hash] = stored

@@ -1,8 +1,9 @@
-"""A block pool whose evicted blocks go to a second tier, and come back when a request or a peer wants them.
+"""A block pool that offloads evicted blocks, and loads them when a request or a peer wants them.
 
-Like the pool, it never sees bytes. It queues *moves* between its blocks and the tier's numbered places, which someone
-else carries out, one at a time and in order. So a place can be given away as soon as the move that reads it is queued.
-An evicted block has a new holder at once, who must wait until it `is_writable`.
+Like the plain pool, it never sees bytes. It queues `OffloadOp`s between its blocks and the numbered
+slots of an offload store. kv_transfer/offload.py runs them one at a time and in order, so a slot
+can be reused as soon as the op that reads it is queued. An evicted block has a new holder at once,
+who must wait until the block `is_writable`.
 """
 
 from collections import Counter, OrderedDict, deque
@@ -12,110 +13,139 @@ from itertools import islice, takewhile
 from serving_core.kv.block_hash import BlockHash
 from serving_core.kv.block_pool import BlockPool, BlockTable, OffloadOp
 
-_MOST_SAVED = 64  # blocks in one move, whose new holders all wait for its end
+_MAX_BLOCKS_PER_SAVE = 64  # as the blocks' new holders all wait for the op's end
 
 
 class OffloadPool(BlockPool):
+    """A `BlockPool` whose prefix cache continues in host memory or on disk."""
+
     def __init__(self, size: int, offload_slots: int, ahead: int = 0) -> None:
-        """It saves the next `ahead` blocks before they are evicted, so that their holders seldom have to wait."""
+        """It saves `ahead` blocks before they are evicted, so that new holders seldom wait."""
         super().__init__(size)
         self._ahead = min(ahead, offload_slots // 4)
-        self._vacant = list(reversed(range(offload_slots)))
-        self._place_of: OrderedDict[BlockHash, int] = OrderedDict()  # next to be dropped first
-        self._moves = deque[OffloadOp]()  # not yet begun
-        self._unread = Counter[int]()  # blocks that a move is still to save
-        self._recalled: set[BlockHash] = set()  # that a move is still to bring back
+        self._free_slots = list(reversed(range(offload_slots)))
+        self._slot_of: OrderedDict[BlockHash, int] = OrderedDict()  # the next to be dropped first
+        self._queued_ops = deque[OffloadOp]()  # not yet begun
+        self._being_saved = Counter[int]()  # blocks, and how many ops are still to read each
+        self._being_loaded: set[BlockHash] = set()
 
     @property
     def offloaded(self) -> int:
-        return len(self._place_of)
+        return len(self._slot_of)
 
     @property
     def has_offload_ops(self) -> bool:
-        return bool(self._moves)
+        return bool(self._queued_ops)
 
     def is_writable(self, blocks: Iterable[int]) -> bool:
-        return not self._unread or self._unread.keys().isdisjoint(blocks)
+        return not self._being_saved or self._being_saved.keys().isdisjoint(blocks)
 
     def grow(self, block_table: BlockTable, total: int) -> bool:
-        takes_any = total > len(block_table.blocks)
-        if (grown := super().grow(block_table, total)) and takes_any:
-            for block in islice(self._cached, max(0, self._ahead - len(self._blank))):
-                self._save(block)
-        return grown
-
-    def prefetch(self, keys: Sequence[BlockHash], total: int = 0) -> bool:
-        hits = sum(1 for _ in takewhile(self._block_of.__contains__, keys))
-        run = list(takewhile(lambda key: key in self._place_of and key not in self._block_of, keys[hits:]))
-        if not run or not self._recalled.isdisjoint(run):
-            return bool(run)
-        self._recalled.update(run)
-        for key in run:  # the evictions that make room for them must drop others first
-            self._place_of.move_to_end(key)
-        if self.acquire(block_table := BlockTable(), keys[:hits], max(total, hits + len(run))) is None:
-            self._recalled.difference_update(run)
+        needs_blocks = total > len(block_table.blocks)
+        if not super().grow(block_table, total):
             return False
-        offload_slots = [self._place_of[key] for key in run]
-        self._moves.append(OffloadOp(block_table.blocks[hits : hits + len(run)], offload_slots, run, block_table))
+        if needs_blocks:
+            for block in islice(self._cached, max(0, self._ahead - len(self._empty))):
+                self._save(block)
+        return True
+
+    def prefetch(self, block_hashes: Sequence[BlockHash], total: int = 0) -> bool:
+        hits = len(self._longest_prefix(block_hashes))
+        to_load = list(takewhile(self._is_only_offloaded, block_hashes[hits:]))
+        if not to_load:
+            return False
+        if not self._being_loaded.isdisjoint(to_load):
+            return True
+
+        self._being_loaded.update(to_load)
+        for block_hash in to_load:  # the evictions that make room for them must drop others first
+            self._slot_of.move_to_end(block_hash)
+        block_table = BlockTable()
+        end = hits + len(to_load)
+        if self.acquire(block_table, block_hashes[:hits], max(total, end)) is None:
+            self._being_loaded.difference_update(to_load)
+            return False
+        slots = [self._slot_of[block_hash] for block_hash in to_load]
+        self._queued_ops.append(OffloadOp(block_table.blocks[hits:end], slots, to_load, block_table))
         return True
 
     def take_offload_op(self) -> OffloadOp:
-        return self._moves.popleft()
+        return self._queued_ops.popleft()
 
-    def finish_offload_op(self, move: OffloadOp) -> None:
-        if move.is_save:
-            self._unread -= Counter(move.blocks)
+    def finish_offload_op(self, op: OffloadOp) -> None:
+        if op.is_save:
+            self._being_saved -= Counter(op.blocks)
             return
-        for index, key in enumerate(move.block_hashes, move.block_table.blocks.index(move.blocks[0])):
-            self.publish(move.block_table, index, key)
-            self._place_of.move_to_end(key, last=False)  # it is now in both tiers
-        self._recalled.difference_update(move.block_hashes)
-        self.restored += len(move.block_hashes)
-        self.release(move.block_table)
+        first_index = op.block_table.blocks.index(op.blocks[0])
+        for index, block_hash in enumerate(op.block_hashes, first_index):
+            self.publish(op.block_table, index, block_hash)
+            self._slot_of.move_to_end(block_hash, last=False)  # the pool has it too now
+        self._being_loaded.difference_update(op.block_hashes)
+        self.restored += len(op.block_hashes)
+        self.release(op.block_table)
 
     def disable_offload(self, failed: OffloadOp) -> None:
-        """After a move has failed, nothing there can be vouched for. The pool goes on alone."""
-        for move in (failed, *self._moves):
-            self.release(move.block_table)
-        while self._place_of:
-            self._drop_oldest()
-        for record in (self._vacant, self._moves, self._unread, self._recalled):
-            record.clear()
+        """Give the offload store up for good: after a failed op, nothing in it can be trusted."""
+        for op in (failed, *self._queued_ops):
+            self.release(op.block_table)
+        while self._slot_of:
+            self._evict_oldest_slot()
+        self._free_slots.clear()
+        self._queued_ops.clear()
+        self._being_saved.clear()
+        self._being_loaded.clear()
 
     def stored_hashes(self) -> list[BlockHash]:
-        return list(dict.fromkeys([*super().stored_hashes(), *self._place_of]))
+        return list(dict.fromkeys([*super().stored_hashes(), *self._slot_of]))
 
     def check_invariants(self) -> None:
         super().check_invariants()
-        offload_slots = [*self._vacant, *self._place_of.values()]
-        assert sorted(offload_slots) == list(range(len(offload_slots)))
-        assert self._recalled <= self._place_of.keys()
+        slots = [*self._free_slots, *self._slot_of.values()]
+        assert sorted(slots) == list(range(len(slots)))
+        assert self._being_loaded <= self._slot_of.keys()
+
+    def _is_only_offloaded(self, block_hash: BlockHash) -> bool:
+        return block_hash in self._slot_of and block_hash not in self._block_of
 
     def _evict(self, block: int) -> None:
         self._save(block)
         super()._evict(block)
 
     def _save(self, block: int) -> None:
-        if (key := self._key_of[block]) in self._place_of:
-            self._place_of.move_to_end(key)
+        """Queue a block for the offload store, unless it is there already or no slot can be had."""
+        block_hash = self._hash_of[block]
+        if block_hash in self._slot_of:
+            self._slot_of.move_to_end(block_hash)
             return
-        if not self._vacant:
-            if not self._place_of or next(iter(self._place_of)) in self._recalled:
-                return
-            self._vacant.append(self._drop_oldest())
-        if not self._moves or not self._moves[-1].is_save or len(self._moves[-1].blocks) == _MOST_SAVED:
-            self._moves.append(OffloadOp([], []))
-        self._place_of[key] = self._vacant.pop()
-        self._moves[-1].blocks.append(block)
-        self._moves[-1].offload_slots.append(self._place_of[key])
-        self._unread[block] += 1
+        slot = self._take_slot()
+        if slot is None:
+            return
+        self._slot_of[block_hash] = slot
+        op = self._open_save_op()
+        op.blocks.append(block)
+        op.offload_slots.append(slot)
+        self._being_saved[block] += 1
 
-    def _drop_oldest(self) -> int:
-        key, place = self._place_of.popitem(last=False)
-        if key not in self._block_of:
-            self._note(key, stored=False)
-        return place
+    def _take_slot(self) -> int | None:
+        if self._free_slots:
+            return self._free_slots.pop()
+        if not self._slot_of or next(iter(self._slot_of)) in self._being_loaded:
+            return None
+        return self._evict_oldest_slot()
 
-    def _note(self, key: BlockHash, *, stored: bool) -> None:
-        if key not in self._place_of:  # else the index has it, and keeps it
-            super()._note(key, stored=stored)
+    def _open_save_op(self) -> OffloadOp:
+        """The last queued op if it is a save with room for another block, or else a new one."""
+        last = self._queued_ops[-1] if self._queued_ops else None
+        if last is None or not last.is_save or len(last.blocks) == _MAX_BLOCKS_PER_SAVE:
+            self._queued_ops.append(OffloadOp([], []))
+        return self._queued_ops[-1]
+
+    def _evict_oldest_slot(self) -> int:
+        block_hash, slot = self._slot_of.popitem(last=False)
+        if block_hash not in self._block_of:
+            self._record_change(block_hash, stored=False)
+        return slot
+
+    def _record_change(self, block_hash: BlockHash, *, stored: bool) -> None:
+        if block_hash not in self._slot_of:  # else the directory has it already, and keeps it
+            super()._record_change(block_hash, stored=stored)

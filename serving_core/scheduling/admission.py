@@ -8,8 +8,14 @@ from serving_core.scheduling.config import SchedulerConfig
 
 
 def check_queue(open_requests: Collection[Request], config: SchedulerConfig) -> None:
-    """Checked at the door alone, and counting those that wait on a peer, so that one accepted is never refused."""
-    if len(open_requests) < config.max_waiting:
+    """Raise `QueueFull` if too many requests are waiting.
+
+    It is checked only on arrival, and counts requests that are still waiting for a peer. So a
+    request that has been accepted is never refused later.
+    """
+    limit = config.max_waiting
+    if len(open_requests) < limit:
         return
-    if sum(request.state in (State.NEW, State.WAITING) for request in open_requests) >= config.max_waiting:
-        raise QueueFull(f"{config.max_waiting} requests are already waiting (--max-waiting). Try again shortly.")
+    num_waiting = sum(request.state in (State.NEW, State.WAITING) for request in open_requests)
+    if num_waiting >= limit:
+        raise QueueFull(f"{limit} requests are already waiting (--max-waiting). Try again shortly.")

@@ -5,20 +5,22 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class SchedulerConfig:
+    """How much a step may hold, and how many requests may run and wait."""
+
     block_size: int
-    batch_tokens: int  # the budget of a step
-    batch_size: int  # requests that run or receive at once
-    mixed_tokens: int  # prompt tokens in a step that also decodes
-    max_waiting: int  # requests not yet admitted; the engine refuses more, which bounds the memory that prompts take
-    hold_s: float  # how long a finished prefill's blocks wait for the peer
-    stages: int = 1  # of a pipeline, each of which can have a step of its own
-    paced: bool = False  # a step that also decodes takes no more prompt tokens than its streams' gap target allows
+    batch_tokens: int  # a step's token budget: vLLM's max_num_batched_tokens
+    batch_size: int  # requests that run or receive at once; see `max_num_seqs`
+    mixed_tokens: int  # the most prompt tokens in a step that also decodes
+    max_waiting: int  # requests not yet admitted. It bounds the memory that prompts take.
+    hold_s: float  # how long a finished prefill's blocks wait for the decode worker
+    stages: int = 1  # pipeline stages, each of which can have a step in flight
+    paced: bool = False  # keep a step that also decodes within its requests' TPOT target
 
     def with_mixed_tokens(self, tokens: int | None) -> "SchedulerConfig":
-        """None: as many as the gap target allows."""
+        """With None, a step takes as many prompt tokens as the TPOT target allows."""
         return replace(self, mixed_tokens=tokens or self.batch_tokens, paced=tokens is None)
 
     @property
     def max_num_seqs(self) -> int:
-        """No more requests run than a step has tokens, so every stream advances in every step."""
+        """No more requests run than a step has tokens, so every decode advances in every step."""
         return min(self.batch_size, self.batch_tokens)

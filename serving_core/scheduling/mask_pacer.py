@@ -1,8 +1,9 @@
-"""Keeps costly grammars from slowing the other streams of a step.
+"""Keeps costly grammars from slowing the other requests of a step.
 
-A mask takes microseconds for most grammars, and milliseconds for some. A step computes the quick ones itself, and the
-others while `_STEP_ALLOWANCE_S` lasts. The rest are computed on a thread of their own, and their requests sit out the
-steps until then. That changes when a token is drawn, never which.
+A grammar's token mask takes microseconds for most grammars, and milliseconds for some. A step
+computes the quick masks itself, and the others while `_STEP_ALLOWANCE_S` lasts. The rest are
+computed on a background thread, and their requests are left out of steps until then. That changes
+when a token is sampled, never which.
 """
 
 import os
@@ -16,40 +17,45 @@ from serving_core.logits.grammar import Grammar
 from serving_core.request import Request, State
 
 POLL_S = 0.002  # how often an idle engine should ask again, while masks are being computed
-_QUICK_S = 0.0001  # of a mask. What it takes beyond this comes out of the allowance.
+_QUICK_MASK_S = 0.0001  # what a mask takes beyond this comes out of the allowance
 _STEP_ALLOWANCE_S = 0.002
 _NICENESS = 5
 
 
 class MaskPacer:
-    """Tells the scheduler which requests must wait for a mask. Grammars take turns on its thread."""
+    """Tells the scheduler which requests must wait for a mask, and computes those masks."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "mask", initializer=_yield_to_steps)
-        self._waiting: set[Request] = set()  # their steering belongs to the thread meanwhile
-        self._computations: deque[Future[Request]] = deque()  # oldest first, which is how they end
+        self._thread = ThreadPoolExecutor(1, "mask", initializer=_lower_thread_priority)
+        # The logits processors of these requests belong to the background thread for now.
+        self._waiting: set[Request] = set()
+        self._computations: deque[Future[Request]] = deque()  # oldest first, the order they end in
         self._lock = threading.Lock()
-        self._queues: dict[Grammar, deque[Request]] = {}  # the first has the next turn
+        self._queues: dict[Grammar, deque[Request]] = {}  # served round robin, the first next
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting)
 
-    def hold_back(self, requests: Sequence[Request]) -> set[Request]:
-        """Those of `requests` that must stay out of the next step. It starts on their masks where it can."""
+    def ready(self, requests: Sequence[Request]) -> Sequence[Request]:
+        """Those of `requests` that may be in the next step. It starts on the others' masks."""
         while self._computations and self._computations[0].done():
             self._waiting.remove(self._computations.popleft().result())
         held_back = self._waiting.intersection(requests) if self._waiting else set()
-        steered = [request for request in requests if request.logits_processor and request not in held_back]
-        costly = [request for request in steered if _mask_s(request) > _QUICK_S]
+
+        with_processor = [request for request in requests if request.logits_processor and request not in held_back]
+        costly = [request for request in with_processor if _mask_s(request) > _QUICK_MASK_S]
         allowance_s = _STEP_ALLOWANCE_S
         for request in sorted(filter(_needs_a_mask, costly), key=_mask_s):
-            allowance_s -= _mask_s(request) - _QUICK_S
+            allowance_s -= _mask_s(request) - _QUICK_MASK_S
             if allowance_s < 0:
                 held_back.add(request)
                 if not request.num_in_flight_tokens:  # else its last token is not known yet
                     self._start(request)
-        return held_back
+
+        if not held_back:
+            return requests
+        return [request for request in requests if request not in held_back]
 
     def _start(self, request: Request) -> None:
         assert request.logits_processor and request.logits_processor.grammar
@@ -71,9 +77,11 @@ class MaskPacer:
         return request
 
 
-def affordable(drafts: dict[Request, list[int]]) -> dict[Request, list[int]]:
-    """Each draft needs a mask of its own within the step."""
-    return {request: own for request, own in drafts.items() if len(own) * _mask_s(request) <= _STEP_ALLOWANCE_S}
+def affordable_drafts(drafts: dict[Request, list[int]]) -> dict[Request, list[int]]:
+    """Leave out drafts whose masks cost too much: each draft token needs one within the step."""
+    return {
+        request: tokens for request, tokens in drafts.items() if len(tokens) * _mask_s(request) <= _STEP_ALLOWANCE_S
+    }
 
 
 def _mask_s(request: Request) -> float:
@@ -81,17 +89,17 @@ def _mask_s(request: Request) -> float:
 
 
 def _needs_a_mask(request: Request) -> bool:
-    """For its next draw. An answer's first mask was made with the grammar."""
+    """Whether a mask must be computed before the request's next token can be sampled."""
     assert request.logits_processor
-    being_sampled = request.num_in_flight_tokens >= request.num_uncomputed_tokens
-    generated = request.num_output_tokens + being_sampled
-    is_first = not generated and not request.sampling.num_resumed_tokens
-    return (
-        bool(request.num_schedulable_tokens) and not is_first and not request.logits_processor.has_mask_after(generated)
-    )
+    if not request.num_schedulable_tokens:
+        return False
+    num_output_tokens = request.num_output_tokens + request.is_being_sampled
+    if not num_output_tokens and not request.sampling.num_resumed_tokens:
+        return False  # an answer's first mask was computed with the grammar
+    return not request.logits_processor.has_mask_after(num_output_tokens)
 
 
-def _yield_to_steps() -> None:
+def _lower_thread_priority() -> None:
     """The CPU kernels' threads wait for each other, so one that loses its core stops them all."""
     if sys.platform == "linux":  # elsewhere niceness is the whole process's
         os.nice(_NICENESS)

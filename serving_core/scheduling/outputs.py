@@ -1,7 +1,7 @@
-"""What the scheduler works within, hands to a runner, and tells those who wait."""
+"""What the scheduler hands to a runner (chunks), and what it tells a request's owner (events)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from serving_core.request import Request
 from serving_core.sampling import FinishReason, SamplingParams, Token
@@ -15,13 +15,16 @@ class Chunk:
     start: int  # the position of `tokens[0]`
     tokens: Sequence[int]
     blocks: Sequence[int]
-    sampling: SamplingParams | None  # set where the chunk reaches the request's end, and so yields a token
-    uses_in_flight_token: bool = (
-        False  # its one token is that which the step before samples; `tokens` only keeps the place
-    )
-    prompt_logprob_ids: Sequence[int] = ()  # for its leading tokens, the prompt's next one, whose logprob is wanted
-    block_copy: tuple[int, int] | None = None  # before the step, the first of these blocks is copied onto the second
-    num_draft_tokens: int = 0  # its last so many tokens are guesses, and each has a draw of its own
+    # Set where the chunk reaches the request's last token, and so samples the next one.
+    sampling: SamplingParams | None
+    # Its one token is the one that the step before samples. `tokens` is only a placeholder.
+    uses_in_flight_token: bool = False
+    # For each of its leading tokens, the prompt's next token, whose logprob is wanted.
+    prompt_logprob_ids: Sequence[int] = ()
+    # Before the step, the first of these blocks is copied onto the second.
+    block_copy: tuple[int, int] | None = None
+    # This many of its last tokens are drafts. A token is sampled after each of them too.
+    num_draft_tokens: int = 0
 
     @property
     def end(self) -> int:
@@ -29,16 +32,42 @@ class Chunk:
 
     @property
     def num_samples(self) -> int:
-        """The tokens that it gives back: those scored, then one for each choice, and one for each draft."""
-        return len(self.prompt_logprob_ids) + (self.sampling.choices if self.sampling else 0) + self.num_draft_tokens
+        """How many tokens the runner returns: prompt logprobs, then choices, then one a draft."""
+        num_choices = self.sampling.choices if self.sampling else 0
+        return len(self.prompt_logprob_ids) + num_choices + self.num_draft_tokens
 
     def written_blocks(self, block_size: int) -> Sequence[int]:
         return self.blocks[self.start // block_size : (self.end - 1) // block_size + 1]
 
+    def with_drafts(self, drafts: Sequence[int]) -> "Chunk":
+        """This chunk followed by draft tokens, for which its request already has the blocks."""
+        return replace(
+            self,
+            tokens=[*self.tokens, *drafts],
+            blocks=tuple(self.request.block_table.blocks),
+            num_draft_tokens=len(drafts),
+        )
+
+
+def next_chunk(request: Request, max_tokens: int, block_size: int) -> Chunk:
+    """The request's next tokens that are neither computed nor in flight, up to `max_tokens`."""
+    start = request.num_computed_tokens + request.num_in_flight_tokens
+    tokens = request.tokens[start : start + max_tokens]
+    blocks = tuple(request.block_table.blocks)
+    sampling = request.sampling if request.num_schedulable_tokens <= max_tokens else None
+    prompt_logprob_ids: Sequence[int] = ()
+    if request.needs_prompt_logprobs:
+        prompt_logprob_ids = request.tokens[start + 1 : start + 1 + max_tokens]
+    block_copy = None
+    if request.needs_copy_on_write:
+        block_copy = request.pinned_blocks.blocks[0], blocks[start // block_size]
+    uses_in_flight_token = not tokens
+    return Chunk(request, start, tokens or [0], blocks, sampling, uses_in_flight_token, prompt_logprob_ids, block_copy)
+
 
 @dataclass(frozen=True)
 class Admitted:
-    """A request has its blocks. It comes again after a preemption."""
+    """A request has got its blocks. This event comes again after a preemption."""
 
     request: Request
     hit_tokens: int
@@ -46,6 +75,8 @@ class Admitted:
 
 @dataclass(frozen=True)
 class Sampled:
+    """One choice of a request has a new token."""
+
     request: Request
     token: Token
     finish_reason: FinishReason | None
@@ -54,7 +85,7 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Dropped:
-    """The scheduler ended a request unasked."""
+    """The scheduler has ended a request of its own accord."""
 
     request: Request
     reason: str

@@ -1,24 +1,57 @@
-"""How many prompt tokens a step can take beside its decodes, and still keep their gaps within the target."""
+"""How many prompt tokens a step can take beside its decodes, and still meet their TPOT target."""
 
 import math
+from collections.abc import Sequence
 
 from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
+from serving_core.request import Request
 
-_SHARE_OF_TARGET = 0.8  # the rest is for the error of the prediction, and for the token's way to the client
-_GRAIN = 16  # tokens, as the kernels' tiles like. It is also the least, so that a prompt always advances.
-_LEAST_SHARE = 0.25  # of the decodes' own time, which prompts get however near the target that is
-_SHARE_PAST_TARGET = 1.0  # where the decodes alone miss it, so that short chunks would help nobody
+# A step aims for this share of the target. The rest is for the error of the prediction, and for
+# the token's way to the client.
+_SHARE_OF_TARGET = 0.8
+# Chunks are multiples of the kernels' tiles. One tile is also the least, so a prompt always moves.
+_TILE_TOKENS = 16
+# Prompts get at least this share of the decodes' own time, however near the target that is.
+_MIN_PROMPT_SHARE = 0.25
+# They get this share where the decodes alone miss the target, as short chunks would help nobody.
+_PROMPT_SHARE_PAST_TARGET = 1.0
 
 
-def paced_tokens(step: StepTime, decodes: StepWork, start: int, tpot_s: float, most: int) -> int:
-    """For a chunk that starts at position `start`. A later one gets fewer, as its attention has more keys."""
-    decodes_s = step.of(decodes)
-    share = _LEAST_SHARE if decodes_s < tpot_s else _SHARE_PAST_TARGET
+def paced_budget(
+    step_time: StepTime,
+    streams: Sequence[Request],
+    running: Sequence[Request],
+    stages: int,
+    budget: int,
+    later_steps: int,
+    chunk: int,
+) -> int:
+    """The paced part of `Scheduler.prompt_budget`. The strictest target of `streams` counts."""
+    kv_tokens = sum(request.num_computed_tokens for request in streams)
+    kv_tokens += later_steps * len(streams)
+    decodes = StepWork(tokens=len(streams), decode_kv_tokens=kv_tokens)
+
+    prompts = [request for request in running if request.num_schedulable_tokens > 1]
+    starts = [request.num_computed_tokens + request.num_in_flight_tokens for request in prompts] or [0]
+    starts[0] += later_steps * chunk
+
+    tpot_s = min(request.tpot_s for request in streams)
+    stage_target_s = tpot_s / stages  # a token passes through every stage
+    return paced_tokens(step_time, decodes, max(starts), stage_target_s, budget)
+
+
+def paced_tokens(step_time: StepTime, decodes: StepWork, start: int, tpot_s: float, max_tokens: int) -> int:
+    """The size of a chunk at position `start`. A later one is shorter, as it attends to more."""
+    decodes_s = step_time.of(decodes)
+    share = _MIN_PROMPT_SHARE if decodes_s < tpot_s else _PROMPT_SHARE_PAST_TARGET
     spare_s = max(_SHARE_OF_TARGET * tpot_s - decodes_s, share * decodes_s)
-    # n tokens take n * token_s + n * n * pair_s / 2.
-    token_s = step.token_s + step.pair_s * start
-    if most * (token_s + step.pair_s * most / 2) <= spare_s:
-        return most
-    tokens = 2 * spare_s / (token_s + math.sqrt(token_s**2 + 2 * step.pair_s * spare_s))
-    return min(most, max(_GRAIN, int(tokens) // _GRAIN * _GRAIN))
+
+    # n tokens take n * token_s + n * n * pair_s / 2. Solve that for spare_s.
+    pair_s = step_time.pair_s
+    token_s = step_time.token_s + pair_s * start
+    if max_tokens * (token_s + pair_s * max_tokens / 2) <= spare_s:
+        return max_tokens
+    tokens = 2 * spare_s / (token_s + math.sqrt(token_s**2 + 2 * pair_s * spare_s))
+    whole_tiles = int(tokens) // _TILE_TOKENS * _TILE_TOKENS
+    return min(max_tokens, max(_TILE_TOKENS, whole_tiles))

@@ -10,23 +10,25 @@ from serving_core.scheduling.outputs import Chunk
 
 
 def step_work_of(chunks: Sequence[Chunk]) -> StepWork:
-    tokens = pairs = keys = draws = 0.0
+    tokens = prefill_qk_pairs = decode_kv_tokens = sampled_tokens = 0.0
     for chunk in chunks:
-        tokens, draws = (
-            tokens + (count := len(chunk.tokens)),
-            draws + (chunk.sampling is not None) + chunk.num_draft_tokens,
-        )
-        if chunk.num_draft_tokens:
-            keys, pairs = keys + chunk.start, pairs + chunk.num_draft_tokens * chunk.start
+        count = len(chunk.tokens)
+        tokens += count
+        if chunk.sampling is not None:
+            sampled_tokens += 1
+        if chunk.num_draft_tokens:  # it costs as much as a decode and a short prompt
+            sampled_tokens += chunk.num_draft_tokens
+            decode_kv_tokens += chunk.start
+            prefill_qk_pairs += chunk.num_draft_tokens * chunk.start
         elif count > 1:
-            pairs += count * (chunk.start + count / 2)
+            prefill_qk_pairs += count * (chunk.start + count / 2)
         else:
-            keys += chunk.start
-    return StepWork(tokens, pairs, keys, draws)
+            decode_kv_tokens += chunk.start
+    return StepWork(tokens, prefill_qk_pairs, decode_kv_tokens, sampled_tokens)
 
 
-def backlog_s(request: Request, step: StepTime, config: SchedulerConfig) -> float:
-    """What is left of its prompt on the worker that has it open."""
+def backlog_s(request: Request, step_time: StepTime, config: SchedulerConfig) -> float:
+    """How long the rest of the request's prompt will take on the worker that has it open."""
     if request.phase is Phase.DECODE or request.num_uncomputed_tokens <= 1:
         return 0.0
-    return step.of_prompt(request.num_computed_tokens, len(request.tokens), config.batch_tokens)
+    return step_time.of_prompt(request.num_computed_tokens, len(request.tokens), config.batch_tokens)

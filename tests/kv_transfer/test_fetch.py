@@ -63,7 +63,7 @@ async def test_a_stalled_peer_has_few_pieces_in_flight_and_holds_up_no_other(sta
     holder.transport.before_send = stall
     stalled = asyncio.gather(*(fetch(asker, holder.peer, holder.keys) for _ in range(MAX_BATCHES_PER_PEER + 2)))
     await until(
-        lambda: len(holder.scheduler.pool._leases) == MAX_BATCHES_PER_PEER + 2 and len(begun) >= MAX_BATCHES_PER_PEER
+        lambda: len(holder.scheduler.pool._tables) == MAX_BATCHES_PER_PEER + 2 and len(begun) >= MAX_BATCHES_PER_PEER
     )
     await fetch(await start_worker("prefill-2"), holder.peer, holder.keys)
     assert len(begun) == MAX_BATCHES_PER_PEER + 1

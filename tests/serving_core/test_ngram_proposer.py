@@ -10,7 +10,7 @@ from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Phase, Request, State
 from serving_core.sampling import SamplingParams, Token
 from serving_core.scheduling.config import SchedulerConfig
-from serving_core.scheduling.ngram_proposer import MOST_DRAFTS, MOST_REQUESTS, NgramIndex, NgramProposer
+from serving_core.scheduling.ngram_proposer import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS, NgramIndex, NgramProposer
 from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
 
@@ -77,9 +77,9 @@ def test_drafts_shrink_as_the_batch_fills():
 
 
 def test_their_bounds():
-    assert len(drafts(FREE, [stream(TEXT[:30])])[0]) == MOST_DRAFTS
+    assert len(drafts(FREE, [stream(TEXT[:30])])[0]) == MAX_DRAFT_TOKENS
     assert sum(map(len, drafts(FREE, [stream(TEXT[:30]), stream(TEXT[:40])], room=5))) == 5
-    assert sum(map(bool, drafts(FREE, [stream(TEXT[:30]) for _ in range(20)]))) == MOST_REQUESTS
+    assert sum(map(bool, drafts(FREE, [stream(TEXT[:30]) for _ in range(20)]))) == MAX_DRAFTING_REQUESTS
     assert drafts(FREE, [stream(TEXT[:30], count=33), stream(TEXT[:30], count=31)]) == [TEXT[30:32], []]
     assert drafts(FREE, [stream([], TEXT * 2), stream([], TEXT * 2, phase=Phase.PREFILL)]) == [[], []]
 
@@ -114,7 +114,7 @@ def quoting(stop=()):
 def test_where_drafts_end(flaw, kept, state):
     scheduler, request, chunks = quoting(stop=[125])
     assert not scheduler.schedule(0), "nothing can follow on from a step with drafts"
-    tokens = [Token(token) for token in TEXT[21 : 22 + MOST_DRAFTS]]
+    tokens = [Token(token) for token in TEXT[21 : 22 + MAX_DRAFT_TOKENS]]
     tokens[3] = flaw
     scheduler.commit(chunks, tokens, 0)
     scheduler.check_invariants()
