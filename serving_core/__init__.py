@@ -1,1 +1,4 @@
-"""Requests, block keys, the block pool, the scheduler, messages and the directory. No torch."""
+"""What proxies and workers share: requests, KV bookkeeping, the scheduler, RPC and the directory.
+
+Nothing here imports torch.
+"""

@@ -24,7 +24,7 @@ class ContextOverflow(InvalidRequest):
 
 
 class QueueFull(Exception):
-    """A request that may succeed later."""
+    """Too many requests are waiting. This one may succeed later."""
 
 
 class Unavailable(Exception):

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from serving_core.kv.block_hash import hash_fields
 
-PROTOCOL = "5"  # raise it when a message's meaning, the layout of a block's bytes or the arithmetic changes
-DEFAULT_ARITHMETIC = "default"  # of all kernels but those that --deterministic asks for on a GPU
+# Raise it when a message's meaning, the layout of a block's bytes or the arithmetic changes.
+PROTOCOL = "5"
+# The arithmetic of all kernels, except those that --deterministic selects on a GPU.
+DEFAULT_ARITHMETIC = "default"
 
 Fingerprint = Mapping[str, str]
 
@@ -35,11 +37,12 @@ def make_fingerprint(
 
 
 def digest(fingerprint: Fingerprint) -> bytes:
+    """One hash of all the fields. Every block hash starts from it."""
     return hash_fields(**{name: fingerprint[name].encode() for name in sorted(fingerprint)})
 
 
 def mismatch(ours: Fingerprint, theirs: Fingerprint) -> str | None:
-    """Each field that differs, with both values; None if the two may pair."""
+    """Name each field that differs, with both values. None if the two may exchange KV."""
     differences = [
         f"{name} is {theirs.get(name)!r}, expected {ours.get(name)!r}"
         for name in sorted({*ours, *theirs})

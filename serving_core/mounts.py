@@ -10,4 +10,7 @@ _IN_MEMORY = ("tmpfs", "ramfs", "devtmpfs", "hugetlbfs")
 def is_in_memory(path: Path) -> bool:
     mounts = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
     path = path.resolve()
-    return next((mounts[place] for place in (path, *path.parents) if place in mounts), "") in _IN_MEMORY
+    for folder in (path, *path.parents):
+        if folder in mounts:
+            return mounts[folder] in _IN_MEMORY
+    return False

@@ -11,12 +11,14 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How to sample the answers to one prompt, and when to stop."""
+
     max_tokens: int
     temperature: float = 0.0
     top_k: int = 0  # 0: no limit
     top_p: float = 1.0
     seed: int = 0  # unsigned, 64 bits
-    logprobs: int | None = None  # how many alternatives to give beside the chosen token's own
+    logprobs: int | None = None  # how many alternatives to return beside the chosen token
     stop_token_ids: frozenset[int] = frozenset()
     min_p: float = 0.0
     min_tokens: int = 0
@@ -25,21 +27,23 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     logit_bias: tuple[tuple[int, float], ...] = ()
     prompt_logprobs: int | None = None  # as `logprobs`, for each token of the prompt but the first
-    choices: int = 1  # answers to the one prompt
-    choice: int = 0  # which of them a branch is
-    num_resumed_tokens: int = (
-        0  # tokens at the prompt's end that are this answer's start. `max_tokens` does not count them.
-    )
+    choices: int = 1  # how many answers to generate: OpenAI's `n`
+    choice: int = 0  # which of those answers a child request is
+    # The prompt's last this many tokens are the start of this answer, from a worker that it has
+    # migrated from. `max_tokens` does not count them.
+    num_resumed_tokens: int = 0
 
-    def finish_reason(self, token: int, generated: int) -> FinishReason | None:
-        """Why a request ends, if it does, at `token`, its `generated`-th."""
+    def finish_reason(self, token: int, num_output_tokens: int) -> FinishReason | None:
+        """Why the answer ends at `token`, if it does. `num_output_tokens` includes that token."""
         if token in self.stop_token_ids:
             return "stop"
-        return "length" if generated >= self.max_tokens else None
+        return "length" if num_output_tokens >= self.max_tokens else None
 
 
 @dataclass(frozen=True)
 class Token:
+    """A sampled token, with its logprobs if they were asked for."""
+
     id: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()  # (id, logprob), likeliest first

@@ -1,4 +1,7 @@
-"""How a model and its KV are divided among a worker's ranks: by layer into stages, and within a stage by head."""
+"""How a model and its KV are divided among a worker's ranks.
+
+Layers are divided into pipeline stages, and within a stage the heads into tensor-parallel ranks.
+"""
 
 from dataclasses import dataclass
 
@@ -7,6 +10,8 @@ from serving_core.errors import SetupError
 
 @dataclass(frozen=True)
 class ParallelConfig:
+    """A worker's degrees of tensor and pipeline parallelism."""
+
     tp: int = 1
     pp: int = 1
 
@@ -15,7 +20,10 @@ class ParallelConfig:
         return self.tp * self.pp
 
     def check(self, layers: int, heads: int, kv_heads: int) -> None:
-        """With fewer KV heads than ranks, each is kept by several."""
+        """Raise `SetupError` unless a model of this shape can be divided so.
+
+        With fewer KV heads than ranks, each KV head is replicated on several ranks.
+        """
         fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
         if self.tp not in fitting:
             raise SetupError(
@@ -28,7 +36,7 @@ class ParallelConfig:
 
 @dataclass(frozen=True)
 class KVSlice:
-    """A part of every block."""
+    """Some layers and KV heads of every block."""
 
     layers: range
     heads: range
@@ -37,18 +45,21 @@ class KVSlice:
         return bool(self.layers and self.heads)
 
     def __and__(self, other: "KVSlice") -> "KVSlice":
-        pairs = (self.layers, other.layers), (self.heads, other.heads)
-        return KVSlice(*(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs))
+        return KVSlice(_overlap(self.layers, other.layers), _overlap(self.heads, other.heads))
 
     def within(self, whole: "KVSlice") -> "KVSlice | None":
-        """As one who keeps only `whole` counts it. None if it is all of that."""
-        pairs = (self.layers, whole.layers.start), (self.heads, whole.heads.start)
-        return None if self == whole else KVSlice(*(range(own.start - start, own.stop - start) for own, start in pairs))
+        """This slice as indexed by a rank that keeps only `whole`. None if it is all of `whole`."""
+        if self == whole:
+            return None
+        return KVSlice(_relative_to(self.layers, whole.layers), _relative_to(self.heads, whole.heads))
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's. Rank 0 has the scheduler, so it is in the last stage, where tokens are sampled."""
+    """One rank's part of the model.
+
+    Rank 0 has the scheduler, so it is in the last stage, where tokens are sampled.
+    """
 
     parallel_config: ParallelConfig = ParallelConfig()
     rank: int = 0
@@ -59,7 +70,7 @@ class Shard:
 
     @property
     def tp_rank(self) -> int:
-        """Its place within its stage."""
+        """Its rank within its stage."""
         return self.rank % self.parallel_config.tp
 
     @property
@@ -67,14 +78,23 @@ class Shard:
         return self.stage == self.parallel_config.pp - 1
 
     def range_of(self, width: int) -> range:
+        """Its part of a dimension that tensor parallelism divides."""
         return _share(width, self.tp_rank, self.parallel_config.tp)
 
     def kv_slice(self, layers: int, kv_heads: int) -> KVSlice:
+        """The layers and KV heads that it keeps. That is at least one head."""
+        own_layers = _share(layers, self.stage, self.parallel_config.pp)
         heads = self.range_of(kv_heads)
-        return KVSlice(
-            _share(layers, self.stage, self.parallel_config.pp), range(heads.start, max(heads.stop, heads.start + 1))
-        )
+        return KVSlice(own_layers, range(heads.start, max(heads.stop, heads.start + 1)))
 
 
 def _share(total: int, index: int, count: int) -> range:
     return range(total * index // count, total * (index + 1) // count)
+
+
+def _overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def _relative_to(part: range, whole: range) -> range:
+    return range(part.start - whole.start, part.stop - whole.start)

@@ -14,11 +14,11 @@ def check_min_tokens(min_tokens: int, max_tokens: int) -> None:
 
 @dataclass(frozen=True)
 class Capacity:
-    """What one worker can ever serve. The proxy checks it before it answers, and the worker again."""
+    """What one worker can ever serve. The proxy checks a request against it, and so does the worker."""
 
     vocab_size: int
     max_model_len: int
-    slots: int  # KV positions in the pool
+    slots: int  # tokens that its KV pool holds
 
     def room(self, prompt_len: int) -> int:
         """The most tokens that can follow a prompt."""
@@ -39,6 +39,7 @@ class Capacity:
             raise InvalidRequest("min_tokens cannot be reached: every token is a stop token.", "min_tokens")
 
     def check(self, prompt: Sequence[int], max_tokens: int) -> None:
+        """Raise `InvalidRequest` unless the prompt is valid, and fits together with its answer."""
         if not prompt:
             raise InvalidRequest("The prompt is empty. Send at least one token.", "prompt")
         self.check_ids(prompt, "prompt")

@@ -1,1 +1,1 @@
-"""Which workers live and which blocks they hold: workers report, and each proxy keeps a mirror."""
+"""Which workers are alive and which blocks they hold. Workers report; each proxy keeps a mirror."""

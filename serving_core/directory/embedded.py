@@ -24,7 +24,7 @@ class EmbeddedDirectory:
         self.url = SCHEME + join_address("127.0.0.1", port)
 
     async def follow(self, mirror: Mirror) -> None:
-        stubs.add_DirectoryServicer_to_server(_Inbox(mirror), self._server)
+        stubs.add_DirectoryServicer_to_server(_DirectoryService(mirror), self._server)
         await self._server.start()
         await asyncio.Event().wait()
 
@@ -35,7 +35,7 @@ class EmbeddedDirectory:
         await self._server.stop(None)
 
 
-class _Inbox:
+class _DirectoryService:
     def __init__(self, mirror: Mirror) -> None:
         self._mirror = mirror
 

@@ -33,7 +33,10 @@ if (redis.call('GET', KEYS[1]) or '') == ARGV[1] then redis.call('SET', KEYS[1],
 
 
 class RedisDirectory:
-    """`publish` is a worker's end, and `follow` a proxy's. The other calls raise `DirectoryDown`, but for `lead`."""
+    """`publish` is a worker's end of the directory, and `follow` is a proxy's.
+
+    Every call but `follow` and `lead` raises `DirectoryDown` if Redis cannot be reached.
+    """
 
     def __init__(self, url: str) -> None:
         self._link = RedisLink(url)
@@ -43,7 +46,7 @@ class RedisDirectory:
         await self._link.call(lambda client: client.ping())
 
     async def try_out(self) -> str:
-        """Do each kind of thing that a cluster does. Returns the server's version, if it tells."""
+        """Run each kind of command that a cluster uses. Returns the server's version, if it tells."""
         return await self._link.call(_try_out)
 
     async def registered(self) -> list[pb.WorkerInfo]:
@@ -73,7 +76,7 @@ class RedisDirectory:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(follower.scan())
             tasks.create_task(follower.listen())
-            await self._keep_release(mirror.record, follower)
+            await self._proxy_heartbeat(mirror.record, follower)
 
     async def lead(self, proxy_id: str) -> bool:
         try:
@@ -89,7 +92,8 @@ class RedisDirectory:
 
     async def _publish(self, report: pb.Report, client: Any) -> bool:
         worker_id = report.worker.id
-        worker, blocks = redis_keys.worker(worker_id), redis_keys.blocks(worker_id)
+        worker = redis_keys.worker(worker_id)
+        blocks = redis_keys.blocks(worker_id)
         heartbeat = pb.Report(worker=report.worker, load=report.load, sequence=report.sequence)
         async with client.pipeline(transaction=True) as batch:
             batch.set(worker, heartbeat.SerializeToString(), px=_LIFETIME_MS, get=True)
@@ -105,17 +109,22 @@ class RedisDirectory:
                 batch.unlink(worker, blocks).srem(redis_keys.WORKERS, worker_id)
             batch.publish(redis_keys.reports(self._link.database), report.SerializeToString())
             previous = (await batch.execute())[0]
-        return report.snapshot or pb.Report.FromString(previous or b"").sequence == report.sequence - 1
+        if report.snapshot:
+            return True
+        return pb.Report.FromString(previous or b"").sequence == report.sequence - 1
 
-    async def _keep_release(self, record: ReleaseRecord, follower: Follower) -> None:
-        """A proxy's heartbeat. It is a write, so it also finds out when the server has become a replica."""
+    async def _proxy_heartbeat(self, record: ReleaseRecord, follower: Follower) -> None:
+        """Keep the release and this proxy's mark in Redis.
+
+        These are writes, so they also find out when the server has become a replica.
+        """
         down = False
         reached_at = None
         while True:
             record.changed.clear()
             try:
                 await self.share_release(record)
-                await self._link.call(functools.partial(_show_proxy, record.secret_tag))
+                await self._link.call(functools.partial(_announce_proxy, record.secret_tag))
                 if follower.failure:
                     raise DirectoryDown(str(follower.failure))
             except DirectoryDown as error:
@@ -160,7 +169,7 @@ async def _share_release(record: ReleaseRecord, client: Any) -> None:
         await client.eval(_REPLACE_IF_UNCHANGED, 1, key, stored, own, _RELEASE_LIFETIME_S)
 
 
-async def _show_proxy(secret_tag: str, client: Any) -> None:
+async def _announce_proxy(secret_tag: str, client: Any) -> None:
     async with client.pipeline(transaction=True) as batch:
         for key in (redis_keys.ANY_PROXY, redis_keys.proxy(secret_tag)):
             batch.set(key, "1", px=_LIFETIME_MS)

@@ -1,4 +1,4 @@
-"""A proxy's in-memory copy of the directory: the registry, the release, and the index from block key to holders."""
+"""A proxy's in-memory copy of the directory: the workers, the release, and who holds each block."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
@@ -16,6 +16,8 @@ LIFETIME_S = 6.0  # of a heartbeat
 
 @dataclass(eq=False)
 class Entry:
+    """What the directory knows of one worker."""
+
     info: pb.WorkerInfo
     bit: int  # this worker's bit in the index's sets of holders
     load: pb.Load = field(default_factory=pb.Load)
@@ -25,16 +27,19 @@ class Entry:
 
 
 class Mirror:
+    """Applies workers' reports, and answers which workers have a prompt's prefix cached."""
+
     def __init__(self) -> None:
         self.workers: dict[str, Entry] = {}  # in the order of their arrival
-        self.changed: set[str] = set()  # workers with news; its reader empties it
+        self.changed: set[str] = set()  # ids of workers with news. Its reader empties it.
         self.record = ReleaseRecord()
-        self.on_revision: Callable[[], None] = lambda: None  # a worker has come, gone, or changed its role or state
-        self._holders: dict[BlockHash, int] = {}
-        self._by_bit: dict[int, str] = {}
+        # Called when a worker has come, gone, or changed its role or state.
+        self.on_revision: Callable[[], None] = lambda: None
+        self._holders: dict[BlockHash, int] = {}  # a bit mask of workers
+        self._by_bit: dict[int, str] = {}  # worker ids
 
     def apply(self, report: pb.Report, now: float) -> bool:
-        """Take a report in. False if an earlier one was missed, so that the worker's keys need a snapshot."""
+        """Apply a report. Returns False if an earlier one was missed, so a snapshot is needed."""
         if report.leaving:
             self.remove(report.worker.id)
             return True
@@ -47,22 +52,27 @@ class Mirror:
         if not report.snapshot and report.sequence != entry.sequence + 1:
             return False
         entry.sequence = report.sequence
-        self.index(entry, report.stored, list(entry.block_hashes) if report.snapshot else report.evicted)
+        evicted = list(entry.block_hashes) if report.snapshot else report.evicted
+        self.index(entry, report.stored, evicted)
         return True
 
     def index(self, entry: Entry, stored: Iterable[BlockHash], evicted: Iterable[BlockHash]) -> None:
         self._evict(entry, evicted)
-        for key in stored:
-            entry.block_hashes.add(key)
-            self._holders[key] = self._holders.get(key, 0) | entry.bit
+        for block_hash in stored:
+            entry.block_hashes.add(block_hash)
+            self._holders[block_hash] = self._holders.get(block_hash, 0) | entry.bit
 
     def revise(self, info: pb.WorkerInfo) -> None:
-        if entry := self.workers.get(info.id):
-            self.changed.add(info.id)
-            if info.revision > entry.info.revision:  # only these change, so the rest stays as it was checked
-                for name in ("revision", "role", "mixed_tokens", "draining", "migrating"):
-                    setattr(entry.info, name, getattr(info, name))
-                self.on_revision()
+        """Take in a change of a known worker's role or state."""
+        entry = self.workers.get(info.id)
+        if entry is None:
+            return
+        self.changed.add(info.id)
+        if info.revision > entry.info.revision:
+            # Only these fields can change, so the rest stays as it was when it was checked.
+            for name in ("revision", "role", "mixed_tokens", "draining", "migrating"):
+                setattr(entry.info, name, getattr(info, name))
+            self.on_revision()
 
     def silent(self, now: float) -> list[Entry]:
         """Workers that are gone, or else cut off from the directory: only asking them can tell."""
@@ -75,22 +85,25 @@ class Mirror:
             self.changed.add(worker_id)
             self.on_revision()
 
-    def prefix_lengths(self, keys: Sequence[BlockHash]) -> dict[str, int]:
-        """How many leading `keys` each worker holds, in one walk however many workers there are."""
-        lengths, left = dict.fromkeys(self.workers, 0), self._holders.get(keys[0], 0) if keys else 0
-        for depth, key in enumerate([*keys, b""]):
-            if (still := left & self._holders.get(key, 0)) != left:
-                for bit in _bits(left ^ still):
+    def prefix_lengths(self, block_hashes: Sequence[BlockHash]) -> dict[str, int]:
+        """How many leading blocks each worker holds, in one pass however many workers there are."""
+        lengths = dict.fromkeys(self.workers, 0)
+        matching = self._holders.get(block_hashes[0], 0) if block_hashes else 0
+        for depth, block_hash in enumerate([*block_hashes, b""]):  # nobody holds the last one
+            still_matching = matching & self._holders.get(block_hash, 0)
+            if still_matching != matching:
+                for bit in _bits(matching ^ still_matching):
                     lengths[self._by_bit[bit]] = depth
-            if not (left := still):
+            if not still_matching:
                 break
+            matching = still_matching
         return lengths
 
     def check_invariants(self) -> None:
         expected: dict[BlockHash, int] = {}
         for entry in self.workers.values():
-            for key in entry.block_hashes:
-                expected[key] = expected.get(key, 0) | entry.bit
+            for block_hash in entry.block_hashes:
+                expected[block_hash] = expected.get(block_hash, 0) | entry.bit
         assert expected == self._holders
         assert len({entry.bit for entry in self.workers.values()}) == len(self.workers)
 
@@ -101,24 +114,31 @@ class Mirror:
         self.on_revision()
         return self.workers[info.id]
 
-    def _evict(self, entry: Entry, keys: Iterable[BlockHash]) -> None:
-        for key in keys:
-            entry.block_hashes.discard(key)
-            if holders := self._holders.pop(key, 0) & ~entry.bit:
-                self._holders[key] = holders
+    def _evict(self, entry: Entry, block_hashes: Iterable[BlockHash]) -> None:
+        for block_hash in block_hashes:
+            entry.block_hashes.discard(block_hash)
+            holders = self._holders.pop(block_hash, 0) & ~entry.bit
+            if holders:
+                self._holders[block_hash] = holders
 
 
 class Feed(Protocol):
+    """A proxy's end of the directory, in Redis or embedded."""
+
     async def follow(self, mirror: Mirror) -> None:
         """Keep `mirror` current until cancelled."""
 
     async def lead(self, proxy_id: str) -> bool:
-        """Take or renew the lead among the proxies, for `LIFETIME_S`. False if another has it, or may have."""
+        """Become or stay the leader among the proxies, for `LIFETIME_S`.
+
+        Returns False if another proxy is the leader, or may be.
+        """
 
     async def close(self) -> None: ...
 
 
 def _bits(mask: int) -> Iterator[int]:
     while mask:
-        yield (lowest := mask & -mask)
+        lowest = mask & -mask
+        yield lowest
         mask ^= lowest

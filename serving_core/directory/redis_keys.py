@@ -9,12 +9,12 @@ TRIAL = _PREFIX + "trial"  # for `baton doctor`
 
 
 def worker(worker_id: str) -> str:
-    """String: that worker's last report, without its keys."""
+    """String: that worker's last report, without its block hashes."""
     return f"{_PREFIX}worker:{worker_id}"
 
 
 def blocks(worker_id: str) -> str:
-    """Set: the block keys that it holds. The index is stored by holder, so a dead worker's share expires with it."""
+    """Set: that worker's block hashes. Being stored by holder, they expire with a dead worker."""
     return f"{_PREFIX}blocks:{worker_id}"
 
 

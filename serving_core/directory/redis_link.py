@@ -34,7 +34,7 @@ class RedisLink:
             self.client = self._new_client()
             self.client.connection_pool.make_connection()  # which checks the URL's options
             parts = urlsplit(url)
-        except (ValueError, TypeError, RedisError) as error:  # its words may quote a part of the password
+        except (ValueError, TypeError, RedisError) as error:  # its message may quote a part of the password
             raise SetupError(
                 f"--redis is not a Redis URL such as redis://HOST:6379 or rediss://:PASSWORD@HOST?ssl_ca_certs=FILE "
                 f"({type(error).__name__}). In a password, write a character such as / or # with a % escape."
@@ -55,8 +55,8 @@ class RedisLink:
         return await self._call_once(action)
 
     @contextlib.asynccontextmanager
-    async def reaching(self) -> AsyncIterator[tuple[Any, asyncio.Timeout]]:
-        """A client, and the deadline of the block. Raises `DirectoryDown`."""
+    async def client_with_deadline(self) -> AsyncIterator[tuple[Any, asyncio.Timeout]]:
+        """Yield a client and the deadline of the block. Any failure becomes `DirectoryDown`."""
         client = self.client
         try:
             async with asyncio.timeout(TIMEOUT_S) as deadline:
@@ -73,7 +73,7 @@ class RedisLink:
         await self.client.aclose()
 
     async def _call_once(self, action: Callable[[Any], Awaitable[T]]) -> T:
-        async with self.reaching() as (client, _):
+        async with self.client_with_deadline() as (client, _):
             return await action(client)
 
     def _new_client(self) -> Any:

@@ -1,12 +1,14 @@
-"""Which weights and flags the cluster serves: its release. Only a label that the operator gives can change that.
+"""Which weights and flags the cluster serves: its release. Only a new label can change that.
 
-The first worker that a proxy meets founds the release. From then on a worker is one of three things:
+A release's terms are the fingerprint and transport that its workers must share. The first worker
+that a proxy meets founds the release. From then on a worker is one of three things:
 
     same terms                          it serves, whatever its label
-    other terms, and an unused label    it is on standby, until `successor` picks it
+    other terms, and an unused label    it is on standby, until `successor` chooses it
     other terms otherwise               it is mismatched
 
-Redis holds the release, and every proxy and worker keeps a copy, so it lasts as long as any one of them does.
+Redis holds the release, and every proxy and worker keeps a copy, so the release lasts as long as
+any one of them does.
 """
 
 import asyncio
@@ -25,7 +27,7 @@ from serving_core.rpc.convert import transport_family
 
 OTHER_SECRET_FIX = "Give every worker and proxy the same --cluster-secret."
 
-_LABELS_KEPT = 1000
+_MAX_LABELS = 1000
 _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._+:/@-]{0,127}")
 
 
@@ -43,7 +45,7 @@ def terms_of(worker: pb.WorkerInfo) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Release:
-    """The terms that a worker needs to get requests, and the labels that are spent."""
+    """The terms that a worker needs to get requests, and the labels that have been used."""
 
     terms: Mapping[str, str]
     labels: Sequence[str]  # oldest first
@@ -59,7 +61,7 @@ class Release:
         return self.labels[-1] if self.labels else None
 
     def followed_by(self, worker: pb.WorkerInfo) -> "Release":
-        labels = [*self.labels, worker.release][-_LABELS_KEPT:]
+        labels = [*self.labels, worker.release][-_MAX_LABELS:]
         return replace(self, terms=terms_of(worker), labels=labels, generation=self.generation + 1)
 
     def difference(self, worker: pb.WorkerInfo) -> str | None:
@@ -87,7 +89,7 @@ class Release:
 
 
 def founder(workers: Sequence[pb.WorkerInfo]) -> pb.WorkerInfo | None:
-    """Where there is no release yet: the first that can decode, or else the first."""
+    """The worker to found a release: the first that can decode, or else the first."""
     return min(workers, key=lambda worker: worker.role == "prefill", default=None)
 
 
@@ -100,15 +102,17 @@ def successor(release: Release, workers: Sequence[pb.WorkerInfo]) -> pb.WorkerIn
     labelled = [worker for worker in workers if release.is_new(worker.release)]
     for worker in labelled:
         if not release.difference(worker):
-            return worker  # nothing changes, but the label is spent: no stray that has it may pass for a new release
+            # Nothing changes, but the label must count as used. Otherwise a stray worker with this
+            # label and other terms would pass for a new release.
+            return worker
     for worker in sorted(labelled, key=lambda worker: worker.role == "prefill"):
         alike = [other for other in labelled if terms_of(other) == terms_of(worker)]
-        if not serving or _decoders(alike) >= max(1, _decoders(serving)):
+        if not serving or _count_decoders(alike) >= max(1, _count_decoders(serving)):
             return worker
     return None
 
 
-def _decoders(workers: Sequence[pb.WorkerInfo]) -> int:
+def _count_decoders(workers: Sequence[pb.WorkerInfo]) -> int:
     return sum(worker.role != "prefill" for worker in workers)
 
 
@@ -147,13 +151,16 @@ class ReleaseRecord:
         return self._sign(encoded) + b" " + encoded
 
     def _merge(self, other: Release) -> None:
-        if self.release is None or _rank(other) > _rank(self.release):
+        if self.release is None or _precedence(other) > _precedence(self.release):
             self.release = other
 
     def _sign(self, encoded: bytes) -> bytes:
         return self._auth.signature("release", encoded.hex()).hex().encode()
 
 
-def _rank(release: Release) -> tuple[float, int, bytes]:
-    """The older line wins, as the younger was founded in ignorance of it. Within a line, the later release wins."""
+def _precedence(release: Release) -> tuple[float, int, bytes]:
+    """Of two releases, the one that was founded first wins: the other was founded unaware of it.
+
+    If they descend from the same one, the later generation wins.
+    """
     return -release.founded_at, release.generation, release.encode()

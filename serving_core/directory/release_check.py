@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class ReleaseCheck:
-    """Holds a worker against the release in Redis. It also puts that release back into a Redis that has lost it."""
+    """Compares a worker with the release in Redis, and restores the release if Redis has lost it."""
 
     def __init__(self, me: pb.WorkerInfo, url: str, auth: ClusterAuth) -> None:
         self.known = False  # Redis has been asked at least once
@@ -25,10 +25,10 @@ class ReleaseCheck:
         self._record = ReleaseRecord(auth)
 
     async def run(self) -> None:
-        """Until cancelled. Through an outage the last finding stands."""
+        """Check until cancelled. During an outage the last result stands."""
         try:
             while True:
-                with contextlib.suppress(DirectoryDown):  # the reporter tells of it
+                with contextlib.suppress(DirectoryDown):  # the reporter logs it
                     await self._check()
                 await asyncio.sleep(HEARTBEAT_S / 2)
         finally:

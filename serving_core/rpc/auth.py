@@ -13,20 +13,26 @@ TLS_NAME = "baton"  # workers come and go at any address, so their certificate h
 
 @dataclass(frozen=True)
 class ClusterAuth:
+    """The cluster secret and the TLS files of one process."""
+
     secret: str | None = field(default=None, repr=False)
     authority: bytes | None = None  # PEM. With it, every call is over TLS.
     certificate: bytes | None = None
     key: bytes | None = field(default=None, repr=False)
 
     def token(self, worker_id: str, address: str) -> bytes:
-        """Opens one process at one address. The secret is never sent, so a false address learns nothing of use."""
+        """What a caller shows to one process at one address.
+
+        The secret itself is never sent, so an impostor at another address learns nothing of use.
+        """
         return self._sign(b"ticket", worker_id, address)
 
     def signature(self, worker_id: str, address: str) -> bytes:
-        """What a worker puts in the directory, to show that it belongs."""
+        """What a worker puts in the directory, to show that it has the cluster secret."""
         return self._sign(b"proof", worker_id, address)
 
     def check_exposure(self, host: str) -> None:
+        """Refuse to listen beyond loopback without a secret."""
         if not self.secret and not is_loopback(host):
             raise SetupError(
                 f"--host {host} is beyond loopback, so a worker there needs --cluster-secret. "

@@ -18,14 +18,14 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _MAX_MESSAGE_BYTES = 256 << 20  # a tokenizer, or a snapshot of a large cache
 _PING_MS = 3000  # a frozen peer fails its calls within two of these
-_SHARED = [
+_SHARED_OPTIONS = [
     ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", _PING_MS),
     ("grpc.keepalive_timeout_ms", _PING_MS),
     ("grpc.http2.ping_timeout_ms", _PING_MS),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-_CLIENT = [
+_CLIENT_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -33,10 +33,12 @@ _CLIENT = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
-# gRPC cancels calls at random once 1,000 wait for the event loop, or one has for 30 s, and a cancelled call looks like
-# a lost worker. A burst or a drain brings more than that. It is for --max-waiting to refuse them, with a 429.
-_PENDING_CALLS, _PENDING_S = 1 << 20, 600
-_SERVER = [
+# By default gRPC cancels calls at random once 1,000 are waiting for the event loop, or one has for
+# 30 s, and a cancelled call looks like a lost worker. A burst or a drain brings more than that. It
+# is for --max-waiting to refuse them, with a 429.
+_PENDING_CALLS = 1 << 20
+_PENDING_S = 600
+_SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.server.max_pending_requests", _PENDING_CALLS),
@@ -49,19 +51,19 @@ UNREACHABLE_FIX = (
     "has --cluster-cert."
 )
 
-_TICKET = "baton-ticket-bin"
+_TOKEN_HEADER = "baton-ticket-bin"
 
 
 class Channel:
-    """To one process. As a stub's channel, it puts that process's ticket on every call."""
+    """A gRPC channel to one process. It adds that process's token to every call of a stub."""
 
     def __init__(self, worker_id: str, address: str, auth: ClusterAuth) -> None:
-        self._metadata = ((_TICKET, auth.token(worker_id, address)),)
+        self._metadata = ((_TOKEN_HEADER, auth.token(worker_id, address)),)
         if auth.authority:
-            options = [*_SHARED, *_CLIENT, ("grpc.ssl_target_name_override", TLS_NAME)]
+            options = [*_SHARED_OPTIONS, *_CLIENT_OPTIONS, ("grpc.ssl_target_name_override", TLS_NAME)]
             self._channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(auth.authority), options)
         else:
-            self._channel = grpc.aio.insecure_channel(address, _SHARED + _CLIENT)
+            self._channel = grpc.aio.insecure_channel(address, _SHARED_OPTIONS + _CLIENT_OPTIONS)
 
     def unary_unary(self, *method: Any, **codecs: Any) -> Callable[..., Any]:
         return functools.partial(self._channel.unary_unary(*method, **codecs), metadata=self._metadata)
@@ -74,13 +76,13 @@ class Channel:
 
 
 class _AuthInterceptor(grpc.aio.ServerInterceptor):
-    """Turns away a call without the ticket, before its message is parsed."""
+    """Refuses a call that lacks this process's token, before its message is parsed."""
 
     token = b""
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        shown = dict(handler_call_details.invocation_metadata).get(_TICKET, b"")
-        if hmac.compare_digest(shown, self.token):
+        token = dict(handler_call_details.invocation_metadata).get(_TOKEN_HEADER, b"")
+        if hmac.compare_digest(token, self.token):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
@@ -93,8 +95,11 @@ def bind_server(
 ) -> tuple[grpc.aio.Server, int]:
     """A server that is not yet started, and its port."""
     listen(host, port).close()  # gRPC's own error does not say what is wrong
-    doorman, address = _AuthInterceptor(), join_address(host, port)
-    server = grpc.aio.server(interceptors=[doorman] if auth.secret else [], options=_SHARED + _SERVER)
+    interceptor = _AuthInterceptor()
+    address = join_address(host, port)
+    server = grpc.aio.server(
+        interceptors=[interceptor] if auth.secret else [], options=_SHARED_OPTIONS + _SERVER_OPTIONS
+    )
     try:
         if auth.key and auth.certificate:
             port = server.add_secure_port(address, grpc.ssl_server_credentials([(auth.key, auth.certificate)]))
@@ -102,14 +107,17 @@ def bind_server(
             port = server.add_insecure_port(address)
     except RuntimeError:
         raise SetupError(f"Cannot listen on {address}. Check --host and --port.") from None
-    doorman.token = auth.token(worker_id, join_address(advertised_host or host, port))
+    interceptor.token = auth.token(worker_id, join_address(advertised_host or host, port))
     return server, port
 
 
 class Channels:
-    """One channel for each peer process. Restarts would pile them up, so the least recently used are let go."""
+    """One channel for each peer process.
 
-    _KEPT = 512
+    Restarted peers would pile them up, so the least recently used are dropped.
+    """
+
+    _MAX_CHANNELS = 512
 
     def __init__(self, auth: ClusterAuth = OPEN) -> None:
         self._auth = auth
@@ -118,16 +126,18 @@ class Channels:
     def to(self, worker_id: str, address: str) -> Channel:
         channel = self._channels.pop((worker_id, address), None) or Channel(worker_id, address, self._auth)
         self._channels[worker_id, address] = channel
-        if len(self._channels) > self._KEPT:
+        if len(self._channels) > self._MAX_CHANNELS:
             del self._channels[next(iter(self._channels))]  # calls under way keep it open until they end
         return channel
 
     async def close(self) -> None:
         while self._channels:
-            await self._channels.popitem()[1].close()
+            _, channel = self._channels.popitem()
+            await channel.close()
 
 
 def unavailable_error(details: str) -> grpc.aio.AioRpcError:
+    """The error that gRPC raises for a lost peer, for a loss that was noticed in another way."""
     return grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
 
 
@@ -142,7 +152,7 @@ async def check_identity(me: pb.WorkerInfo, worker_id: str, context: Context) ->
 
 @contextlib.asynccontextmanager
 async def paired_call(me: pb.WorkerInfo, pairing: pb.Pairing, context: Context) -> AsyncIterator[None]:
-    """Refuse a call that is meant for another process or model, and give the core's errors their status codes."""
+    """Refuse a call meant for another process or model, and map our errors to status codes."""
     await check_identity(me, pairing.worker_id, context)
     if difference := fingerprint.mismatch(me.fingerprint, pairing.fingerprint):
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"{me.id} refuses the fingerprint: {difference}")

@@ -1,4 +1,4 @@
-"""Between the wire's messages and the core's records."""
+"""Converts between protobuf messages and the core's own types."""
 
 import asyncio
 import functools
@@ -37,7 +37,7 @@ def sampling_from(message: pb.SamplingParams) -> SamplingParams:
 
 @functools.lru_cache(maxsize=16)
 def _bias_from(packed: bytes) -> tuple[tuple[int, float], ...]:
-    """Cached, so that all the prompts of a request share one."""
+    """Cached, so that all the prompts of a request share one copy."""
     return tuple(sorted(_BIAS.iter_unpack(packed)))
 
 
@@ -60,9 +60,11 @@ def token_message(token: Token, choice: int = 0, finish_reason: str | None = Non
     )
 
 
-async def prompt_logprob_messages(scores: Sequence[Token]) -> list[pb.Token]:
-    """A long prompt has so many that they would hold up the event loop."""
-    return await asyncio.to_thread(lambda: list(map(token_message, scores))) if scores else []
+async def prompt_logprob_messages(logprobs: Sequence[Token]) -> list[pb.Token]:
+    """Convert them on a thread: a long prompt has enough to hold up the event loop."""
+    if not logprobs:
+        return []
+    return await asyncio.to_thread(lambda: [token_message(token) for token in logprobs])
 
 
 def step_work_from(message: pb.StepWork) -> StepWork:

@@ -19,13 +19,15 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def address_family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
 def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
-    """A non-blocking listener. `flag` sets the port."""
+    """A non-blocking listener. `flag` is the flag that sets the port, for error messages."""
     address = join_address(host, port)
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-        )
+        listener = socket.create_server((host, port), family=address_family(host), backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SetupError(
@@ -38,11 +40,15 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
 
 
 def reachable_host(host: str, directory_url: str = "") -> str:
-    """For a listener on every interface: the address that leads to the directory, or else that of the host's name."""
+    """The address at which others reach a listener on `host`.
+
+    For a listener on every interface, that is the address of the interface that leads to the
+    directory, or else the address of this machine's name.
+    """
     if host not in ANY_HOST:
         return host
-    found, family = [], socket.AF_INET6 if ":" in host else socket.AF_INET
-    with contextlib.suppress(OSError, ValueError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+    found = []
+    with contextlib.suppress(OSError, ValueError), socket.socket(address_family(host), socket.SOCK_DGRAM) as probe:
         probe.connect((urlsplit(directory_url).hostname or "localhost", 9))  # which only looks the route up
         found.append(probe.getsockname()[0])
     with contextlib.suppress(OSError):
@@ -62,7 +68,8 @@ def interface_of(host: str) -> str | None:
     if host in ANY_HOST:
         return None
     with contextlib.suppress(ValueError):
-        host = "127.0.0.1" if host == "localhost" or ipaddress.ip_address(host).is_loopback else host
+        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
+            host = "127.0.0.1"
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):
             return name
@@ -72,5 +79,5 @@ def interface_of(host: str) -> str | None:
 def allow_many_sockets() -> None:
     """The usual limit of 1,024 open files would be reached at about a thousand streams."""
     with contextlib.suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,1 +1,1 @@
-"""What proxies and workers alike tell of themselves: logs, traces and metrics."""
+"""Logs, traces and metrics, for proxies and workers alike."""

@@ -1,6 +1,6 @@
 """Workers' load reports as metrics. A worker gives its own, and a proxy those of all."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import generate_latest
@@ -24,70 +24,92 @@ class _Collected(Collector):
 
 
 def exposition(*metrics: Iterable[Metric]) -> bytes:
+    """The metrics in Prometheus's text format."""
     return b"".join(generate_latest(_Collected(each)) for each in metrics)
 
 
-def family(name: str, meaning: str, samples: Samples) -> Metric:
+def family(name: str, description: str, samples: Samples) -> Metric:
     """A counter if the name ends in `_total`, else a gauge."""
-    metric = (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(name, meaning)
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    metric = kind(name, description)
     for labels, value in samples:
         metric.add_sample(name, dict(labels), value)
     return metric
 
 
 def as_one_engine(reports: Reports, labels: Mapping[str, str], preemptions: int) -> Iterator[Metric]:
-    """vLLM's gauges, of all these workers together."""
-    loads, blocks = [load for _, load in reports], sum(info.blocks_total for info, _ in reports)
+    """vLLM's gauges, for all these workers together."""
+
+    def single(name: str, description: str, value: float) -> Metric:
+        return family(f"vllm:{name}", description, [(labels, value)])
+
+    loads = [load for _, load in reports]
+    yield single("num_requests_running", "Requests in a batch.", sum(load.running for load in loads))
+    yield single("num_requests_waiting", "Requests in a queue.", sum(map(_num_queued, loads)))
+    yield single("kv_cache_usage_perc", "The share of KV blocks that requests hold; 1 is all.", _kv_usage(reports))
+    yield single("num_preemptions_total", "Requests that had to give their blocks back.", preemptions)
+
+    samples = []
+    if reports:
+        first_worker, _ = reports[0]
+        blocks = sum(info.blocks_total for info, _ in reports)
+        sizes = {"block_size": str(first_worker.block_size), "num_gpu_blocks": str(blocks)}
+        samples.append(({**labels, **sizes}, 1))
+    yield family("vllm:cache_config_info", "The KV pool's size.", samples)
+
+
+def by_worker(reports: Reports) -> Iterator[Metric]:
+    """Baton's own metrics, with a series for each worker."""
+
+    def from_load(name: str, description: str, read: Callable[[pb.Load], float]) -> Metric:
+        samples = [(_labels(info), read(load)) for info, load in reports]
+        return family(f"baton_worker_{name}", description, samples)
+
+    yield from_load("requests_running", "Requests in its batch.", lambda load: load.running)
+    yield from_load("requests_waiting", "Requests in its queue.", _num_queued)
+    usage = [(_labels(info), _kv_usage([(info, load)])) for info, load in reports]
+    yield family("baton_worker_kv_usage", "The share of its KV blocks that requests hold.", usage)
+    yield from_load("busy_seconds_total", "Time spent in steps.", lambda load: load.busy_s)
+    yield from_load("drafted_tokens_total", "Draft tokens that it has checked.", lambda load: load.drafted_tokens)
+    yield from_load("accepted_tokens_total", "Draft tokens that it accepted.", lambda load: load.accepted_tokens)
+    yield from_load("offloaded_blocks", "KV blocks in its offload store.", lambda load: load.blocks_offloaded)
+    yield from_load("restored_blocks_total", "Offloaded blocks that it loaded.", lambda load: load.restored_blocks)
+    yield from _transfer_metrics(reports)
+
+
+def _transfer_metrics(reports: Reports) -> Iterator[Metric]:
+    sizes = []
+    rates = []
+    fallbacks = []
+    for info, load in reports:
+        for transport, received in _received(info, load).items():
+            labels = _labels(info) | {"transport": transport}
+            sizes.append((labels, received.size_bytes))
+            rates.append((labels, received.bytes_s))
+        for kind in FALLBACKS:
+            fallbacks.append((_labels(info) | {"kind": kind}, load.fallbacks.get(kind, 0)))
+    yield family("baton_worker_received_bytes_total", "KV that came from other workers.", sizes)
+    yield family("baton_worker_transfer_bytes_per_second", "How fast it came, lately.", rates)
+    yield family("baton_worker_fallbacks_total", "Transfers that failed, so that it computed the KV itself.", fallbacks)
+
+
+def _labels(info: pb.WorkerInfo) -> dict[str, str]:
+    return {"worker": info.id, "pool": info.role}
+
+
+def _num_queued(load: pb.Load) -> int:
+    return load.waiting - load.receiving
+
+
+def _kv_usage(reports: Reports) -> float:
     # A prefill pool's blocks are held only briefly, and would hide that the others are full.
     decoders = [(info, load) for info, load in reports if info.role != "prefill"] or reports
-    usage = sum(load.blocks_held for _, load in decoders) / (sum(info.blocks_total for info, _ in decoders) or 1)
-    for name, meaning, value in (
-        ("num_requests_running", "Requests in a batch.", sum(load.running for load in loads)),
-        ("num_requests_waiting", "Requests in a queue.", sum(load.waiting - load.receiving for load in loads)),
-        ("kv_cache_usage_perc", "The share of KV blocks that requests hold; 1 is all.", usage),
-        ("num_preemptions_total", "Requests that had to give their blocks back.", preemptions),
-    ):
-        yield family(f"vllm:{name}", meaning, [(labels, value)])
-    sizes = [{"block_size": str(info.block_size), "num_gpu_blocks": str(blocks)} for info, _ in reports[:1]]
-    yield family("vllm:cache_config_info", "The KV pool's size.", [({**labels, **size}, 1) for size in sizes])
+    held = sum(load.blocks_held for _, load in decoders)
+    total = sum(info.blocks_total for info, _ in decoders)
+    return held / (total or 1)
 
 
 def _received(info: pb.WorkerInfo, load: pb.Load) -> dict[str, pb.Received]:
     """By transport. One that is certain to be used is there from the start, at 0."""
     certain = {} if info.transport == "auto" else {info.transport: pb.Received()}
     return certain | dict(load.received)
-
-
-def by_worker(reports: Reports) -> Iterator[Metric]:
-    rows = [({"worker": info.id, "pool": info.role}, info, load) for info, load in reports]
-    links = [
-        (labels | {"transport": transport}, received)
-        for labels, info, load in rows
-        for transport, received in _received(info, load).items()
-    ]
-    for name, meaning, samples in (
-        ("requests_running", "Requests in its batch.", [(at, load.running) for at, _, load in rows]),
-        ("requests_waiting", "Requests in its queue.", [(at, load.waiting - load.receiving) for at, _, load in rows]),
-        (
-            "kv_usage",
-            "The share of its KV blocks that requests hold.",
-            [(at, load.blocks_held / (info.blocks_total or 1)) for at, info, load in rows],
-        ),
-        ("busy_seconds_total", "Time spent in steps.", [(at, load.busy_s) for at, _, load in rows]),
-        ("drafted_tokens_total", "Guesses that it has checked.", [(at, load.drafted_tokens) for at, _, load in rows]),
-        ("accepted_tokens_total", "Those that were right.", [(at, load.accepted_tokens) for at, _, load in rows]),
-        ("offloaded_blocks", "KV blocks in its second tier.", [(at, load.blocks_offloaded) for at, _, load in rows]),
-        (
-            "restored_blocks_total",
-            "Blocks that came back from it.",
-            [(at, load.restored_blocks) for at, _, load in rows],
-        ),
-        ("received_bytes_total", "KV that came from other workers.", [(at, each.size_bytes) for at, each in links]),
-        ("transfer_bytes_per_second", "How fast it came, lately.", [(at, each.bytes_s) for at, each in links]),
-        (
-            "fallbacks_total",
-            "Transfers that failed, so that it computed the KV itself.",
-            [(at | {"kind": kind}, load.fallbacks.get(kind, 0)) for at, _, load in rows for kind in FALLBACKS],
-        ),
-    ):
-        yield family(f"baton_worker_{name}", meaning, samples)

@@ -11,7 +11,7 @@ from typing import TextIO
 log = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 4 << 20
-_PATIENCE_S = 0.5
+_DRAIN_TIMEOUT_S = 0.5
 
 
 class LogWriter:
@@ -20,7 +20,7 @@ class LogWriter:
     def __init__(self, backlog_bytes: int = _BACKLOG_BYTES) -> None:
         self._backlog_bytes = backlog_bytes
         self._queue: queue.SimpleQueue[tuple[int, bytes] | threading.Event] = queue.SimpleQueue()
-        self._counting = threading.RLock()  # a signal handler or a finalizer may log in the middle of `put`
+        self._lock = threading.RLock()  # a signal handler or a finalizer may log in the middle of `put`
         self._waiting_bytes = 0
         self._lost_lines = 0
         self._stuck = False
@@ -32,7 +32,7 @@ class LogWriter:
         return _Stream(self, stream)
 
     def put(self, descriptor: int, data: bytes) -> None:
-        with self._counting:
+        with self._lock:
             if self._waiting_bytes + len(data) > self._backlog_bytes:
                 self._lost_lines += data.count(b"\n")
                 return
@@ -40,11 +40,14 @@ class LogWriter:
         self._queue.put((descriptor, data))
 
     def drain(self) -> None:
-        """Wait a moment for what was put. After one wait in vain there is no other until the writer has caught up."""
+        """Wait briefly for the backlog to be written.
+
+        After one wait has timed out, there is no other until the writer has caught up.
+        """
         if self._waiting_bytes and not self._stuck:
             written = threading.Event()
             self._queue.put(written)
-            self._stuck = not written.wait(_PATIENCE_S)
+            self._stuck = not written.wait(_DRAIN_TIMEOUT_S)
 
     def _write_all(self) -> None:
         while True:
@@ -54,7 +57,7 @@ class LogWriter:
                 continue
             descriptor, data = item
             written = _write(descriptor, data)
-            with self._counting:
+            with self._lock:
                 self._waiting_bytes -= len(data)
                 if not written:
                     self._lost_lines += data.count(b"\n")
@@ -68,23 +71,23 @@ class LogWriter:
 
 
 class _Stream(io.TextIOWrapper):
-    """Each line is handed over as it ends. Only `flush` waits, so that a process's last words get out."""
+    """Hands each line over as it ends. Only `flush` waits, so that the last lines get out at exit."""
 
-    def __init__(self, outlet: LogWriter, original: TextIO) -> None:
-        super().__init__(_File(outlet, original.fileno()), original.encoding, "backslashreplace", line_buffering=True)
-        self._outlet = outlet
+    def __init__(self, writer: LogWriter, original: TextIO) -> None:
+        super().__init__(_File(writer, original.fileno()), original.encoding, "backslashreplace", line_buffering=True)
+        self._writer = writer
         self._original = original  # collecting it would close the descriptor
 
     def flush(self) -> None:
         super().flush()
-        self._outlet.drain()
+        self._writer.drain()
 
 
 class _File(io.BufferedIOBase):
-    name = "<outlet>"
+    name = "<log writer>"
 
-    def __init__(self, outlet: LogWriter, descriptor: int) -> None:
-        self._outlet = outlet
+    def __init__(self, writer: LogWriter, descriptor: int) -> None:
+        self._writer = writer
         self._descriptor = descriptor
 
     def writable(self) -> bool:
@@ -97,7 +100,7 @@ class _File(io.BufferedIOBase):
         return os.isatty(self._descriptor)
 
     def write(self, data: bytes) -> int:  # type: ignore[override]
-        self._outlet.put(self._descriptor, bytes(data))
+        self._writer.put(self._descriptor, bytes(data))
         return len(data)
 
 
@@ -105,7 +108,7 @@ def _write(descriptor: int, data: bytes) -> bool:
     while data:
         try:
             data = data[os.write(descriptor, data) :]
-        except BlockingIOError:  # whoever made the pipe chose that
+        except BlockingIOError:  # the pipe's creator made it non-blocking
             select.select([], [descriptor], [])
         except OSError:
             return False

@@ -7,12 +7,14 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 REQUEST_ID = ContextVar("request_id", default="")
-REQUESTS = logging.getLogger("requests_served")  # a line for each, where that is asked for
+REQUESTS = logging.getLogger("requests_served")  # one line for each request, if enabled
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class PlainFormatter(logging.Formatter):
+    """One line of text for each record, with control characters replaced by spaces."""
+
     def __init__(self, process: str) -> None:
         super().__init__(datefmt="%H:%M:%S")
         self._process = process
@@ -25,6 +27,8 @@ class PlainFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
+    """One JSON object for each record."""
+
     def __init__(self, process: str) -> None:
         super().__init__()
         self._process = process

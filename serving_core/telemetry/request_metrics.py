@@ -10,9 +10,12 @@ _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 
 class RequestMetrics:
+    """The Prometheus metrics of one process's requests."""
+
     def __init__(self, model: str, engine: str) -> None:
         disable_created_metrics()  # they would double the number of counters' series
-        self.registry, self.labels = CollectorRegistry(), {"model_name": model, "engine": engine}
+        self.registry = CollectorRegistry()
+        self.labels = {"model_name": model, "engine": engine}
         self._prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
         self._queries = self._counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
         self._hits = self._counter("prefix_cache_hits", "Prompt tokens that did not have to be computed.")
@@ -31,54 +34,64 @@ class RequestMetrics:
         self.answer_len = self._histogram("request_generation_tokens", "An answer's length.", _TOKENS)
 
     def prompt(self, tokens: int, cached: int) -> None:
+        """Count a prompt of `tokens`, of which `cached` were cache hits."""
         self._prompt_tokens.inc(tokens)
         self._queries.inc(tokens)
         self._hits.inc(cached)
 
-    def _counter(self, name: str, meaning: str) -> Counter:
-        return Counter(f"vllm:{name}", meaning, self.labels, registry=self.registry).labels(**self.labels)
+    def _counter(self, name: str, description: str) -> Counter:
+        return Counter(f"vllm:{name}", description, self.labels, registry=self.registry).labels(**self.labels)
 
-    def _histogram(self, name: str, meaning: str, buckets: Sequence[float] = SECONDS) -> Histogram:
-        family = Histogram(f"vllm:{name}", meaning, self.labels, registry=self.registry, buckets=buckets)
+    def _histogram(self, name: str, description: str, buckets: Sequence[float] = SECONDS) -> Histogram:
+        family = Histogram(f"vllm:{name}", description, self.labels, registry=self.registry, buckets=buckets)
         return family.labels(**self.labels)
 
 
 @dataclass
-class _Answer:
+class _ChoiceTimes:
     first_at: float
     last_at: float
     tokens: int = 1
 
 
 class RequestTimer:
-    """Times one request into the meters. As in vLLM, each choice counts as a request."""
+    """Records one request's latencies. As in vLLM, each choice counts as a request."""
 
-    def __init__(self, meters: RequestMetrics, arrived_at: float) -> None:
-        self.arrived_at, self.tokens = arrived_at, 0
-        self.worst_tpot_s = 0.0  # of the answers that have ended
-        self._meters, self._open = meters, dict[int, _Answer]()
+    def __init__(self, metrics: RequestMetrics, arrived_at: float) -> None:
+        self.arrived_at = arrived_at
+        self.tokens = 0
+        self.worst_tpot_s = 0.0  # of the choices that have ended
+        self._metrics = metrics
+        self._unfinished: dict[int, _ChoiceTimes] = {}
 
     def token(self, choice: int, now: float) -> float | None:
-        """Returns the gap before it, unless it is its answer's first."""
-        self._meters.generated.inc()
+        """Record a token. Returns its inter-token latency, or None for a choice's first token."""
+        self._metrics.generated.inc()
         self.tokens += 1
-        if (answer := self._open.get(choice)) is None:
-            self._open[choice] = _Answer(now, now)
-            self._meters.ttft.observe(now - self.arrived_at)
+        times = self._unfinished.get(choice)
+        if times is None:
+            self._unfinished[choice] = _ChoiceTimes(now, now)
+            self._metrics.ttft.observe(now - self.arrived_at)
             return None
-        gap_s, answer.last_at, answer.tokens = now - answer.last_at, now, answer.tokens + 1
-        self._meters.itl.observe(gap_s)
-        return gap_s
+        itl_s = now - times.last_at
+        times.last_at = now
+        times.tokens += 1
+        self._metrics.itl.observe(itl_s)
+        return itl_s
 
     def ended(self, choice: int, reason: str, prompt_len: int, queue_ms: float, prefill_ms: float) -> None:
-        meters, answer = self._meters, self._open.pop(choice)
-        meters.endings[reason].inc()
-        meters.e2e.observe(answer.last_at - self.arrived_at)
-        meters.queue.observe(queue_ms / 1e3)
-        meters.prefill.observe(prefill_ms / 1e3)
-        meters.decode.observe(decode_s := answer.last_at - answer.first_at)
-        meters.prompt_len.observe(prompt_len)
-        meters.answer_len.observe(answer.tokens)
-        if answer.tokens > 1:
-            meters.tpot.observe(tpot_s := decode_s / (answer.tokens - 1))
+        """Record the end of a choice, after its last token."""
+        metrics = self._metrics
+        times = self._unfinished.pop(choice)
+        decode_s = times.last_at - times.first_at
+        metrics.endings[reason].inc()
+        metrics.e2e.observe(times.last_at - self.arrived_at)
+        metrics.queue.observe(queue_ms / 1e3)
+        metrics.prefill.observe(prefill_ms / 1e3)
+        metrics.decode.observe(decode_s)
+        metrics.prompt_len.observe(prompt_len)
+        metrics.answer_len.observe(times.tokens)
+        if times.tokens > 1:
+            tpot_s = decode_s / (times.tokens - 1)
+            metrics.tpot.observe(tpot_s)
             self.worst_tpot_s = max(self.worst_tpot_s, tpot_s)

@@ -1,6 +1,8 @@
-"""One process's share of a request: its id in the log, a line when it ends, and with the `otel` extra a span.
+"""Traces one process's part of a request.
 
-A span's parent is passed by hand, as a W3C `traceparent`. So nothing depends on which task is running.
+It puts the request's id in the log, logs a line when the request ends, and with the `otel` extra
+exports a span. A span's parent is passed explicitly, as a W3C `traceparent`, so nothing depends on
+which task is running.
 """
 
 import contextlib
@@ -14,11 +16,13 @@ from urllib.parse import urlsplit
 from serving_core.errors import SetupError
 from serving_core.telemetry.logs import REQUEST_ID, REQUESTS
 
-_EXPORT_S = 2  # at exit too, so an absent collector cannot hold a drain up
+_EXPORT_TIMEOUT_S = 2  # at exit too, so an absent collector cannot hold a drain up
 
 
 @dataclass
 class Span:
+    """What is recorded of a request while this process serves it."""
+
     request_id: str = ""
     traceparent: str = ""  # for the next process; empty if nothing is traced
     fields: dict[str, str | int | float] = field(default_factory=dict)  # never a prompt, an answer or a key
@@ -27,9 +31,12 @@ class Span:
 
 
 class Tracer:
+    """Logs each request, and exports nothing."""
+
     @contextlib.contextmanager
     def serving(self, name: str, request_id: str, traceparent: str) -> Iterator[Span]:
-        span, before = Span(request_id), REQUEST_ID.set(request_id)
+        span = Span(request_id)
+        previous_id = REQUEST_ID.set(request_id)
         try:
             with self._exported(name, span, traceparent):
                 try:
@@ -38,8 +45,11 @@ class Tracer:
                     span.failure = span.failure or type(error).__name__
                     raise
         finally:
-            REQUESTS.info(name, extra={"fields": span.fields | ({"failure": span.failure} if span.failure else {})})
-            REQUEST_ID.reset(before)
+            fields = dict(span.fields)
+            if span.failure:
+                fields["failure"] = span.failure
+            REQUESTS.info(name, extra={"fields": fields})
+            REQUEST_ID.reset(previous_id)
 
     def close(self) -> None:
         """Send what is left."""
@@ -49,6 +59,8 @@ class Tracer:
 
 
 class OtlpTracer(Tracer):
+    """Also exports each request as an OpenTelemetry span, with a child for each stage."""
+
     def __init__(self, endpoint: str, service: str) -> None:
         url = _traces_url(endpoint)
         try:
@@ -63,8 +75,9 @@ class OtlpTracer(Tracer):
                 f"In the checkout run: {sys.executable} -m pip install '.[otel]'"
             ) from None
         self._provider = TracerProvider(resource=Resource.create({"service.name": service}), shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, timeout=_EXPORT_S)))
-        self._tracer, self._headers = self._provider.get_tracer("baton"), TraceContextTextMapPropagator()
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, timeout=_EXPORT_TIMEOUT_S)))
+        self._tracer = self._provider.get_tracer("baton")
+        self._propagator = TraceContextTextMapPropagator()
 
     def close(self) -> None:
         self._provider.shutdown()
@@ -73,9 +86,11 @@ class OtlpTracer(Tracer):
     def _exported(self, name: str, span: Span, traceparent: str) -> Iterator[None]:
         from opentelemetry import trace
 
-        own = self._tracer.start_span(name, self._headers.extract({"traceparent": traceparent}), trace.SpanKind.SERVER)
-        within, headers = trace.set_span_in_context(own), dict[str, Any]()
-        self._headers.inject(headers, within)
+        parent = self._propagator.extract({"traceparent": traceparent})
+        otel_span = self._tracer.start_span(name, parent, trace.SpanKind.SERVER)
+        context = trace.set_span_in_context(otel_span)
+        headers: dict[str, Any] = {}
+        self._propagator.inject(headers, context)
         span.traceparent = headers.get("traceparent", "")
         try:
             yield
@@ -83,12 +98,12 @@ class OtlpTracer(Tracer):
             offset_ns = time.time_ns() - time.monotonic_ns()
             for stage, *times_s in span.stages:
                 start_ns, end_ns = (round(1e9 * at_s) + offset_ns for at_s in times_s)
-                self._tracer.start_span(stage, within, start_time=start_ns).end(end_ns)
-            own.set_attributes({f"baton.{key}": value for key, value in span.fields.items()})
-            own.set_attribute("baton.request_id", span.request_id)
+                self._tracer.start_span(stage, context, start_time=start_ns).end(end_ns)
+            otel_span.set_attributes({f"baton.{key}": value for key, value in span.fields.items()})
+            otel_span.set_attribute("baton.request_id", span.request_id)
             if span.failure:
-                own.set_status(trace.StatusCode.ERROR, span.failure)
-            own.end()
+                otel_span.set_status(trace.StatusCode.ERROR, span.failure)
+            otel_span.end()
 
 
 def _traces_url(endpoint: str) -> str:

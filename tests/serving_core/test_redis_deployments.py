@@ -133,7 +133,7 @@ async def test_a_set_that_is_being_read_takes_newer_reports_in_and_ignores_older
     publisher, link = RedisDirectory(redis_server.url), RedisLink(redis_server.url)
     first = pb.Report(worker=worker, sequence=1, snapshot=True, stored=[b"a", b"b"])
     await publisher.publish(first)
-    read_keys = redis_follower._read_keys
+    read_keys = redis_follower._read_hashes
 
     async def read_and_be_overtaken(*arguments):
         part = await read_keys(*arguments)
@@ -142,7 +142,7 @@ async def test_a_set_that_is_being_read_takes_newer_reports_in_and_ignores_older
         await until(lambda: mirror.workers["w"].sequence == 2)
         return part
 
-    monkeypatch.setattr(redis_follower, "_read_keys", read_and_be_overtaken)
+    monkeypatch.setattr(redis_follower, "_read_hashes", read_and_be_overtaken)
     follower = Follower(link, mirror)
     async with running(follower.listen()), running(follower.scan()):
         await until(lambda: "w" in mirror.workers and b"b" in mirror.workers["w"].block_hashes)
