@@ -1,18 +1,23 @@
-"""Both ends of the fetch service, which gives a peer the blocks that a worker holds or is computing."""
+"""Both ends of the fetch service, which gives a peer the blocks that a worker holds or is computing.
+
+The receiver asks for blocks by their hashes. The sender answers with a transfer id, and then names
+each batch of blocks just before it sends that batch's bytes over the transport.
+"""
 
 import asyncio
 import contextlib
 import secrets
 import time
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import grpc
 
-from kv_transfer.transports.base import STALL_S, TRANSFER_ID_BYTES, KVBuffers, TransferError, Transport
+from kv_transfer.transfer_rates import TransferRates
+from kv_transfer.transports.base import STALL_S, TRANSFER_ID_BYTES, KVBuffers, OpenTransfer, TransferError, Transport
 from serving_core.kv.block_hash import BlockHash
 from serving_core.kv.block_pool import BlockTable
 from serving_core.rpc import baton_pb2 as pb
@@ -20,20 +25,19 @@ from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels, Context, paired_call, pairing_with
 from serving_core.rpc.convert import transport_family
 
-MAX_BATCHES_PER_PEER = (
-    4  # in flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
-)
-_IPC_PIECE_FACTOR = 8  # its pieces are so much larger, as they cross in milliseconds and each round trip counts
-_FADE = 0.95  # of the measured rate, with each piece
-_OUTLIER = 10.0
-_GUESSED_BYTES_S = 1e9  # until a transfer has been measured
+# In flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
+MAX_BATCHES_PER_PEER = 4
+# Batches over ipc are this much larger, as they cross in milliseconds and each round trip counts.
+_IPC_BATCH_FACTOR = 8
 
 
 class BlockStore(Protocol):
-    async def pin(self, block_table: BlockTable, keys: Sequence[BlockHash], hold_id: str) -> int:
-        """Put the leading blocks of `keys` that are ready into an empty lease, and count them.
+    """What the sender needs of its worker's block pool."""
 
-        With a `hold_id`, wait for the first. 0: it is not here, or the hold has ended.
+    async def pin(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], hold_id: str, /) -> int:
+        """Put the leading blocks that are ready into an empty table, and count them.
+
+        With a `hold_id`, wait for the first. 0 means that it is not here, or the hold has ended.
         """
 
     def unpin(self, block_table: BlockTable) -> None: ...
@@ -42,11 +46,15 @@ class BlockStore(Protocol):
 
 
 class FetchService:
-    def __init__(self, me: pb.WorkerInfo, store: BlockStore, transport: Transport, batches: KVBuffers) -> None:
-        self._me, self._store, self._transport = me, store, transport
-        self._batches = batches
+    """The sending end: the gRPC service `Fetch`."""
+
+    def __init__(self, me: pb.WorkerInfo, store: BlockStore, transport: Transport, kv_buffers: KVBuffers) -> None:
+        self._me = me
+        self._store = store
+        self._transport = transport
+        self._kv_buffers = kv_buffers
+        self._peer_limits = weakref.WeakValueDictionary[bytes, asyncio.Semaphore]()  # by address
         self.sending = 0  # transfers under way
-        self._turns = weakref.WeakValueDictionary[bytes, asyncio.Semaphore]()  # by peer
 
     async def Fetch(self, request: pb.FetchRequest, context: Context) -> None:
         async with paired_call(self._me, request.pairing, context):
@@ -62,34 +70,43 @@ class FetchService:
                 self.sending -= 1
 
     async def _send(self, request: pb.FetchRequest, context: Context) -> None:
-        store, keys, block_table = self._store, list(request.block_hashes), BlockTable()
         transfer_id = secrets.token_bytes(TRANSFER_ID_BYTES)
         opened = pb.FetchEvent.Opened(transfer_id=transfer_id, transport_address=self._transport.address)
-        turns = self._turns.setdefault(request.transport_address, asyncio.Semaphore(MAX_BATCHES_PER_PEER))
+        pinned = BlockTable()
         try:
             async with self._transport.sending(transfer_id, request.transport_address) as send:
                 await context.write(pb.FetchEvent(opened=opened))
-                max_batch_blocks = self._batches.max_batch_blocks * (
-                    _IPC_PIECE_FACTOR if send.transport == "ipc" else 1
-                )
-                while keys:
-                    # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
-                    if not (count := await store.pin(block_table, keys[:max_batch_blocks], request.hold_id)):
-                        if request.partial:
-                            return
-                        raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")
-                    async with turns:
-                        async with asyncio.timeout(STALL_S):
-                            await context.write(
-                                pb.FetchEvent(batch=pb.FetchEvent.BlockBatch(block_hashes=keys[:count]))
-                            )
-                        await send(self._batches.of(block_table.blocks))
-                    store.unpin(block_table)
-                    del keys[:count]
+                sent_all = await self._send_batches(request, context, send, pinned)
         finally:
-            store.unpin(block_table)
-        if request.hold_id and not store.holds(request.hold_id):
+            self._store.unpin(pinned)
+        if sent_all and request.hold_id and not self._store.holds(request.hold_id):
             raise TransferError("the hold has ended")
+
+    async def _send_batches(
+        self, request: pb.FetchRequest, context: Context, send: OpenTransfer, pinned: BlockTable
+    ) -> bool:
+        """Send the blocks as they become ready. Returns False if a partial fetch ran out of them."""
+        limit = self._peer_limits.setdefault(request.transport_address, asyncio.Semaphore(MAX_BATCHES_PER_PEER))
+        max_blocks = self._kv_buffers.max_batch_blocks
+        if send.transport == "ipc":
+            max_blocks *= _IPC_BATCH_FACTOR
+
+        remaining = list(request.block_hashes)
+        while remaining:
+            # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
+            count = await self._store.pin(pinned, remaining[:max_blocks], request.hold_id)
+            if not count:
+                if request.partial:
+                    return False
+                raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")
+            batch = pb.FetchEvent.BlockBatch(block_hashes=remaining[:count])
+            async with limit:
+                async with asyncio.timeout(STALL_S):
+                    await context.write(pb.FetchEvent(batch=batch))
+                await send(self._kv_buffers.of(pinned.blocks))
+            self._store.unpin(pinned)
+            del remaining[:count]
+        return True
 
 
 @dataclass(frozen=True)
@@ -101,77 +118,57 @@ class Fetched:
     reason: str
 
 
-class _Rate:
-    """The time that a block has lately taken to come, with gather, crossing and scatter overlapped as they were."""
-
-    def __init__(self) -> None:
-        self.total_blocks = 0
-        self._blocks = 0.0
-        self._seconds = 0.0
-
-    @property
-    def block_s(self) -> float | None:
-        return self._seconds / self._blocks if self._blocks else None
-
-    def add(self, blocks: int, seconds: float) -> None:
-        self.total_blocks += blocks
-        self._blocks = _FADE * self._blocks + blocks
-        self._seconds = _FADE * self._seconds + seconds
-
-
 class Fetcher:
+    """The receiving end. It tries each fetch once; what to do after a failure is up to the caller."""
+
     def __init__(
         self,
         me: pb.WorkerInfo,
         transport: Transport,
         channels: Channels,
-        pieces: KVBuffers,
+        kv_buffers: KVBuffers,
         until_writable: Callable[[Sequence[int]], Awaitable[None]] | None = None,
     ) -> None:
+        self._me = me
+        self._transport = transport
+        self._channels = channels
+        self._kv_buffers = kv_buffers
         self._until_writable = until_writable
-        self._me, self._transport, self._channels, self._pieces = me, transport, channels, pieces
-        self._rate = _Rate()
-        self._rates = defaultdict[str, _Rate](_Rate)  # by transport
-        self._arriving = 0  # pieces
-        self.fallbacks = Counter[str]()  # its callers count theirs here
+        self._rates = TransferRates()
+        self._batches_arriving = 0
+        self.fallbacks = Counter[str]()  # callers count here the fetches that they gave up, by kind
 
     @property
     def block_s(self) -> float | None:
         """The measured time to receive a block, if any has come."""
-        return self._rate.block_s
+        return self._rates.block_s
 
     def report(self) -> pb.Load:
-        size = self._me.block_bytes
-        return pb.Load(
-            transfer_s=(self.block_s or size / _GUESSED_BYTES_S) / self._me.block_size,
-            received={
-                name: pb.Received(size_bytes=rate.total_blocks * size, bytes_s=size / rate.block_s)
-                for name, rate in self._rates.items()
-                if rate.block_s
-            },
-            received_bytes_s=size / self.block_s if self.block_s else 0,
-            fallbacks=self.fallbacks,
-        )
+        """The fields of a load report that describe transfers."""
+        load = self._rates.report(self._me.block_bytes, self._me.block_size)
+        load.fallbacks.update(self.fallbacks)
+        return load
 
     async def fetch(
         self,
         peer: pb.Peer,
-        keys: Sequence[BlockHash],
+        block_hashes: Sequence[BlockHash],
         blocks: Sequence[int],
         hold_id: str = "",
         *,
         partial: bool = False,
     ) -> Fetched:
-        """Fill each block with the KV of its key, or raise `TransferError`. Either way, writing has stopped.
+        """Fill each block with the KV that has its hash, or raise `TransferError`.
 
-        If `partial`, it fills the leading ones that the peer has.
+        Either way, nothing writes to the blocks afterwards. With `partial`, it is enough to fill
+        the leading blocks that the peer has.
         """
         if self._until_writable:
             await self._until_writable(blocks)
         call = stubs.FetchStub(self._channels.to(peer.id, peer.address)).Fetch(
             pb.FetchRequest(
                 pairing=pairing_with(peer.id, self._me),
-                block_hashes=keys,
+                block_hashes=block_hashes,
                 hold_id=hold_id,
                 partial=partial,
                 transport=self._transport.name,
@@ -179,48 +176,48 @@ class Fetcher:
             )
         )
         try:
-            fetched = await self._receive(call, list(keys), blocks)
+            fetched = await self._receive(call, list(block_hashes), blocks)
         except grpc.aio.AioRpcError as error:
             raise TransferError(error.details()) from error
         except TimeoutError:
             raise TransferError(f"the sender stalled for {STALL_S:g} s") from None
         finally:
             call.cancel()
-        if fetched.blocks < len(keys) and not partial:
-            raise TransferError(f"only {fetched.blocks} of {len(keys)} blocks came")
+        if fetched.blocks < len(block_hashes) and not partial:
+            raise TransferError(f"only {fetched.blocks} of {len(block_hashes)} blocks came")
         return fetched
 
-    @contextlib.contextmanager
-    def _timing(self, blocks: int, transport: str) -> Iterator[None]:
-        """Pieces that come at once share their time, or a burst would make the link look slow."""
-        self._arriving += 1
-        start_s, sharers = time.monotonic(), self._arriving
-        try:
-            yield
-            seconds = (time.monotonic() - start_s) / max(sharers, self._arriving)
-        finally:
-            self._arriving -= 1
-        own = self._rates[transport]
-        if own.block_s:  # one stall says little of the link
-            seconds = min(seconds, _OUTLIER * own.block_s * blocks)
-        own.add(blocks, seconds)
-        self._rate.add(blocks, seconds)
-
-    async def _receive(self, call: Any, keys: list[BlockHash], blocks: Sequence[int]) -> Fetched:
-        filled = 0
+    async def _receive(self, call: Any, block_hashes: list[BlockHash], blocks: Sequence[int]) -> Fetched:
         async with contextlib.AsyncExitStack() as stack:
             async with asyncio.timeout(STALL_S):
-                if (event := await call.read()) is grpc.aio.EOF or not event.HasField("opened"):
+                event = await call.read()
+                if event is grpc.aio.EOF or not event.HasField("opened"):
                     raise TransferError("the sender opened no transfer")
                 opening = self._transport.receiving(event.opened.transfer_id, event.opened.transport_address)
                 receive = await stack.enter_async_context(opening)
-            self._pieces.expect(blocks[: self._pieces.max_batch_blocks])
-            while (event := await call.read()) is not grpc.aio.EOF:
-                end = filled + len(event.batch.block_hashes)
-                if end == filled or list(event.batch.block_hashes) != keys[filled:end]:
+
+            filled = 0
+            while True:
+                self._kv_buffers.expect(blocks[filled : filled + self._kv_buffers.max_batch_blocks])
+                event = await call.read()
+                if event is grpc.aio.EOF:
+                    return Fetched(filled, receive.transport, receive.reason)
+                offered = list(event.batch.block_hashes)
+                end = filled + len(offered)
+                if not offered or offered != block_hashes[filled:end]:
                     raise TransferError("the sender offered other blocks than those asked for")
-                with self._timing(end - filled, receive.transport):
-                    await receive(self._pieces.of(blocks[filled:end]))
+                await self._receive_batch(receive, blocks[filled:end])
                 filled = end
-                self._pieces.expect(blocks[end : end + self._pieces.max_batch_blocks])
-        return Fetched(filled, receive.transport, receive.reason)
+
+    async def _receive_batch(self, receive: OpenTransfer, blocks: Sequence[int]) -> None:
+        """Batches that arrive at once share their time, or a burst would make the link look slow."""
+        self._batches_arriving += 1
+        concurrency = self._batches_arriving
+        start_s = time.monotonic()
+        try:
+            await receive(self._kv_buffers.of(blocks))
+            concurrency = max(concurrency, self._batches_arriving)
+        finally:
+            self._batches_arriving -= 1
+        seconds = (time.monotonic() - start_s) / concurrency
+        self._rates.observe(receive.transport, len(blocks), seconds)

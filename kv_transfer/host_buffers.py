@@ -1,4 +1,4 @@
-"""Pieces of a pool in host memory."""
+"""`KVBuffers` and `BlockBatch` for a pool in host memory."""
 
 import abc
 import asyncio
@@ -19,8 +19,8 @@ from serving_core.sharding import KVSlice
 _MADV_POPULATE_WRITE = 23  # from Linux 5.14; an older one refuses it
 
 
-class _InHostMemory(abc.ABC):
-    """A piece whose staging is on the host, wherever it is asked to be."""
+class _HostStagedBatch(abc.ABC):
+    """A batch whose staging is always in host memory, whatever `on_host` says."""
 
     @property
     @abc.abstractmethod
@@ -47,7 +47,7 @@ class _InHostMemory(abc.ABC):
 
 
 @dataclass(frozen=True)
-class HostBatch(_InHostMemory):
+class HostBatch(_HostStagedBatch):
     """Whole blocks, each one buffer, which a socket reads and writes in place."""
 
     buffers: Sequence[memoryview]
@@ -79,10 +79,10 @@ class HostBatch(_InHostMemory):
 
 
 @dataclass(frozen=True)
-class SlicedHostBatch(_InHostMemory):
-    """Some layers and heads of each block. Those bytes lie in many short runs, so they cross as one copy."""
+class SlicedHostBatch(_HostStagedBatch):
+    """Some layers and heads of each block. They lie in many short runs, so they are staged."""
 
-    pool: NDArray[np.uint8]  # the cut of every block
+    pool: NDArray[np.uint8]  # a view of those layers and heads in every block
     blocks: Sequence[int]
 
     @property
@@ -90,9 +90,8 @@ class SlicedHostBatch(_InHostMemory):
         return len(self.blocks) * int(self.pool[0].size)
 
     def split(self, most_bytes: int) -> Sequence["SlicedHostBatch"]:
-        return [
-            SlicedHostBatch(self.pool, blocks) for blocks in split_blocks(self.blocks, self.pool[0].size, most_bytes)
-        ]
+        parts = split_blocks(self.blocks, self.pool[0].size, most_bytes)
+        return [SlicedHostBatch(self.pool, blocks) for blocks in parts]
 
     async def read(self) -> Sequence[memoryview]:
         staging = np.empty(self.size_bytes, np.uint8)
@@ -114,9 +113,15 @@ class SlicedHostBatch(_InHostMemory):
 
 
 class HostBuffers:
+    """The bytes of a pool in host memory."""
+
     def __init__(self, block_bytes: Callable[[int], memoryview], by_head: NDArray[np.uint8] | None = None) -> None:
-        """`by_head` is the same memory, as [block, layer, keys or values, head, byte]."""
-        self._block_bytes, self._by_head = block_bytes, by_head
+        """`block_bytes` gives one block's memory.
+
+        `by_head` is the same memory, as [block, layer, keys or values, head, byte].
+        """
+        self._block_bytes = block_bytes
+        self._by_head = by_head
         self.max_batch_blocks = max(1, HOST_PART_BYTES // len(block_bytes(0)))
         self._resident: set[int] = set()
 
@@ -124,22 +129,21 @@ class HostBuffers:
         if kv_slice is None:
             return HostBatch([self._block_bytes(block) for block in blocks])
         assert self._by_head is not None
-        return SlicedHostBatch(
-            self._by_head[
-                :, kv_slice.layers.start : kv_slice.layers.stop, :, kv_slice.heads.start : kv_slice.heads.stop
-            ],
-            blocks,
-        )
+        layers = slice(kv_slice.layers.start, kv_slice.layers.stop)
+        heads = slice(kv_slice.heads.start, kv_slice.heads.stop)
+        return SlicedHostBatch(self._by_head[:, layers, :, heads], blocks)
 
     def expect(self, blocks: Sequence[int]) -> None:
-        """Memory that is touched for the first time takes longer to get than its bytes take to come."""
-        if sys.platform == "linux" and (fresh := set(blocks) - self._resident):
-            self._resident |= fresh
-            asyncio.get_running_loop().run_in_executor(None, _populate, list(map(self._block_bytes, sorted(fresh))))
+        """Fault new blocks' pages in on a thread, as that takes longer than their bytes' arrival."""
+        untouched = set(blocks) - self._resident
+        if sys.platform == "linux" and untouched:
+            self._resident |= untouched
+            buffers = [self._block_bytes(block) for block in sorted(untouched)]
+            asyncio.get_running_loop().run_in_executor(None, _populate, buffers)
 
 
 def _populate(buffers: Sequence[memoryview]) -> None:
-    madvise = ctypes.CDLL(None).madvise  # unlike mmap's, it lets go of the GIL
+    madvise = ctypes.CDLL(None).madvise  # unlike mmap.madvise, it releases the GIL
     for buffer in buffers:
         page, offset = divmod(np.asarray(buffer).ctypes.data, mmap.PAGESIZE)
         madvise(ctypes.c_void_p(page * mmap.PAGESIZE), ctypes.c_size_t(offset + len(buffer)), _MADV_POPULATE_WRITE)

@@ -1,7 +1,9 @@
-"""The bytes of the second tier, and the task that carries out a pool's moves. See serving_core/kv/offload_pool.py."""
+"""The offload store, which keeps evicted KV blocks in host memory or in a file.
+
+serving_core/kv/offload_pool.py decides which blocks go where. This module copies their bytes.
+"""
 
 import asyncio
-import contextlib
 import logging
 import mmap
 import os
@@ -12,23 +14,29 @@ from typing import Protocol
 
 import numpy as np
 
+from kv_transfer.cancellation import wait_until_done
 from kv_transfer.transports.base import KVBuffers, TransferError
 from serving_core.kv.block_pool import OffloadOp
 
 log = logging.getLogger(__name__)
 
-HUNG_S = 60.0
+HUNG_S = 60.0  # an op that takes this long has hung
 
 
 class Storage(Protocol):
+    """A fixed number of bytes. Its calls may block, and raise `OSError`."""
+
     def write(self, offset: int, source: memoryview) -> None: ...
 
     def read(self, offset: int, target: memoryview) -> None: ...
 
 
 class MemoryStorage:
+    """Host memory, whose pages are taken only as they are written."""
+
     def __init__(self, size_bytes: int) -> None:
-        self._bytes = np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
+        memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._bytes = np.frombuffer(memory, np.uint8)
 
     def write(self, offset: int, source: memoryview) -> None:
         self._bytes[offset : offset + len(source)] = np.asarray(source)
@@ -38,7 +46,10 @@ class MemoryStorage:
 
 
 class FileStorage:
-    """The file has no name, so no one else opens it and it goes with the process. Its space is taken at once."""
+    """A file whose space is taken at once.
+
+    It has no name, so nobody else can open it, and it is deleted when the process ends.
+    """
 
     def __init__(self, size_bytes: int, folder: Path | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
@@ -57,29 +68,35 @@ class FileStorage:
 class OffloadStore:
     """One rank's part of every offloaded block."""
 
-    def __init__(self, medium: Storage, pieces: KVBuffers, block_bytes: int) -> None:
-        self._medium, self._pieces, self._block_bytes = medium, pieces, block_bytes
+    def __init__(self, storage: Storage, kv_buffers: KVBuffers, block_bytes: int) -> None:
+        self._storage = storage
+        self._kv_buffers = kv_buffers
+        self._block_bytes = block_bytes
 
     async def copy(self, blocks: Sequence[int], offload_slots: Sequence[int], *, is_save: bool) -> None:
-        """Raises `TransferError`. Once it has returned, raised or been cancelled, it leaves the blocks alone."""
-        most = self._pieces.max_batch_blocks
-        for start in range(0, len(blocks), most):
-            piece, own = self._pieces.of(blocks[start : start + most]), offload_slots[start : start + most]
-            if is_save:
-                await self._copy(self._medium.write, own, await piece.read())
-            else:
-                async with piece.writing() as buffers:
-                    await self._copy(self._medium.read, own, buffers)
+        """Save each block to its slot, or load it from there. Raises `TransferError`.
 
-    async def _copy(
-        self, copy: Callable[[int, memoryview], None], offload_slots: Sequence[int], buffers: Sequence[memoryview]
+        Once it has returned, raised or been cancelled, it no longer touches the blocks.
+        """
+        batch_size = self._kv_buffers.max_batch_blocks
+        for start in range(0, len(blocks), batch_size):
+            batch = self._kv_buffers.of(blocks[start : start + batch_size])
+            slots = offload_slots[start : start + batch_size]
+            if is_save:
+                await self._copy_on_thread(self._storage.write, slots, await batch.read())
+            else:
+                async with batch.writing() as buffers:
+                    await self._copy_on_thread(self._storage.read, slots, buffers)
+
+    async def _copy_on_thread(
+        self, copy: Callable[[int, memoryview], None], slots: Sequence[int], buffers: Sequence[memoryview]
     ) -> None:
         size = self._block_bytes
         blocks = [buffer[start : start + size] for buffer in buffers for start in range(0, len(buffer), size)]
 
         def copy_all() -> None:
-            for place, block in zip(offload_slots, blocks, strict=True):
-                copy(place * size, block)
+            for slot, block in zip(slots, blocks, strict=True):
+                copy(slot * size, block)
 
         copying = asyncio.get_running_loop().run_in_executor(None, copy_all)
         try:
@@ -87,32 +104,31 @@ class OffloadStore:
         except OSError as error:
             raise TransferError(error.strerror or str(error)) from error
         finally:
-            while not copying.done():
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait([copying])
+            await wait_until_done([copying])
 
 
-class Mover(Protocol):
+class OffloadQueue(Protocol):
+    """The ops that a worker's block pool has queued."""
+
     async def next_offload_op(self) -> OffloadOp: ...
 
-    def finish_offload_op(self, move: OffloadOp, *, failed: bool = False) -> None: ...
+    def finish_offload_op(self, op: OffloadOp, /, *, failed: bool = False) -> None: ...
 
 
 async def run_offload_ops(
-    pool: Mover, carry: Callable[[OffloadOp], Awaitable[None]], on_hang: Callable[[], None]
+    queue: OffloadQueue, run: Callable[[OffloadOp], Awaitable[None]], on_hang: Callable[[], None]
 ) -> None:
-    """Until cancelled, or until a move fails."""
+    """Run the ops one at a time until cancelled. The first failure ends offloading for good."""
     while True:
-        move = await pool.next_offload_op()
+        op = await queue.next_offload_op()
         alarm = asyncio.get_running_loop().call_later(HUNG_S, on_hang)
         try:
-            await carry(move)
+            await run(op)
         except TransferError as error:
-            log.error(
-                "Offloaded KV could not be %s (%s). Going on without it.", "saved" if move.is_save else "read", error
-            )
-            pool.finish_offload_op(move, failed=True)
+            verb = "saved" if op.is_save else "read"
+            log.error("Offloaded KV could not be %s (%s). Going on without it.", verb, error)
+            queue.finish_offload_op(op, failed=True)
             return
         finally:
             alarm.cancel()
-        pool.finish_offload_op(move)
+        queue.finish_offload_op(op)

@@ -17,34 +17,48 @@ log = logging.getLogger(__name__)
 _DEADLINE_S = 60.0
 
 
-class Cache(Protocol):
-    def reserve(self, block_table: BlockTable, keys: Sequence[BlockHash]) -> int | None:
-        """Fill an empty lease with a block for each key. Returns how many lead that are stored; None: no room."""
+class PrefixCache(Protocol):
+    """What a `PrefixFetcher` needs of its worker's block pool."""
 
-    def publish(self, block_table: BlockTable, keys: Sequence[BlockHash], start: int, *, evict_first: bool) -> None:
-        """The lease's blocks from `start` on now hold these keys. `lent` ones are not worth keeping after use."""
+    def reserve(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], /) -> int | None:
+        """Fill an empty table with a block for each hash.
+
+        Returns how many leading blocks are cached already, or None if there is no room.
+        """
+
+    def publish(
+        self, block_table: BlockTable, block_hashes: Sequence[BlockHash], start: int, /, *, evict_first: bool
+    ) -> None:
+        """Enter the table's blocks from `start` on in the prefix cache, under these hashes."""
 
     def unpin(self, block_table: BlockTable) -> None: ...
 
 
 class PrefixFetcher:
-    def __init__(self, cache: Cache, fetcher: Fetcher) -> None:
-        self._cache, self._fetcher = cache, fetcher
-        self._turns = weakref.WeakValueDictionary[BlockHash, asyncio.Lock]()  # so that a burst fetches its prefix once
+    """Fetches a prefix as a shortcut. If that fails, it gives up, and the prefix is computed."""
 
-    async def fetch(self, peer: pb.Peer, keys: Sequence[BlockHash], *, evict_first: bool = False) -> int:
-        """Returns how many blocks came. It never fails: what does not come is computed."""
-        if not peer.id or not keys:
+    def __init__(self, cache: PrefixCache, fetcher: Fetcher) -> None:
+        self._cache = cache
+        self._fetcher = fetcher
+        # By the hash of a prefix's first block, so that a burst of requests fetches it only once.
+        self._locks = weakref.WeakValueDictionary[BlockHash, asyncio.Lock]()
+
+    async def fetch(self, peer: pb.Peer, block_hashes: Sequence[BlockHash], *, evict_first: bool = False) -> int:
+        """Return how many blocks came. `evict_first` is for blocks not worth keeping after use."""
+        if not peer.id or not block_hashes:
             return 0
-        turn, block_table = self._turns.setdefault(keys[0], asyncio.Lock()), BlockTable()
+        lock = self._locks.setdefault(block_hashes[0], asyncio.Lock())
+        block_table = BlockTable()
         try:
-            async with asyncio.timeout(STALL_S) as deadline, turn:
+            # The wait for the lock has a short deadline, and the fetch itself a longer one.
+            async with asyncio.timeout(STALL_S) as deadline, lock:
                 deadline.reschedule(asyncio.get_running_loop().time() + _DEADLINE_S)
-                hits = self._cache.reserve(block_table, keys)
-                if hits is None or hits == len(keys):
+                hits = self._cache.reserve(block_table, block_hashes)
+                if hits is None or hits == len(block_hashes):
                     return 0
-                fetched = await self._fetcher.fetch(peer, keys[hits:], block_table.blocks[hits:], partial=True)
-                self._cache.publish(block_table, keys[hits : hits + fetched.blocks], hits, evict_first=evict_first)
+                missing = block_hashes[hits:]
+                fetched = await self._fetcher.fetch(peer, missing, block_table.blocks[hits:], partial=True)
+                self._cache.publish(block_table, missing[: fetched.blocks], hits, evict_first=evict_first)
                 return fetched.blocks
         except (TransferError, TimeoutError) as error:
             self._fetcher.fallbacks["prefix"] += 1

@@ -6,7 +6,7 @@ import torch
 
 from baton.settings import Role
 from baton.worker.build_engine import WorkerParts
-from kv_transfer.transports.pairing import RankTransport
+from kv_transfer.transports.selection import RankTransport
 from model_engine.models.config import TransformersConfig
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import ClusterAuth

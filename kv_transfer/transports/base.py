@@ -1,7 +1,9 @@
-"""What carries a transfer's bytes. Which blocks they are is agreed over gRPC; a transport knows only an id.
+"""The interface of a transport, which carries a transfer's bytes.
 
-A transfer is a row of pieces, each of the blocks that were ready together. A transport splits a piece into parts, so
-that its staging is bounded, and so that one part is gathered while the one before it crosses or is scattered.
+The two workers agree on the blocks over gRPC, and a transport knows only the transfer's id. A
+transfer is a series of batches, each of the blocks that were ready together. A transport splits a
+batch into parts, so that its staging memory is bounded, and so that one part is gathered while the
+one before it crosses or is scattered.
 """
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,19 +19,23 @@ TRAILER_BYTES = 8
 HOST_PART_BYTES = 8 << 20
 DEVICE_PART_BYTES = (32 << 20) - TRAILER_BYTES  # torch rounds a pinned buffer up to a power of two
 
-Staging: TypeAlias = Any  # flat bytes: a NumPy array in host memory, or a tensor on the pool's device
+# A buffer of flat bytes: a NumPy array in host memory, or a tensor on the pool's device.
+Staging: TypeAlias = Any
 _Block = TypeVar("_Block")
 
 
 class TransferError(Exception):
-    """The bytes did not all arrive, or cannot be vouched for."""
+    """The bytes did not all arrive, or cannot be trusted."""
 
 
 class BlockBatch(Protocol):
     """Some blocks of a pool, in host or GPU memory, as the bytes that cross.
 
-    A socket reads and writes host buffers. UCX and NCCL move one sealed staging buffer. `ipc` brings its own staging.
-    Once a call has returned, raised or been cancelled, nothing more is read from the pool or written to it.
+    Each transport uses its own methods. TCP uses `read` and `writing`. UCX and NCCL send one staging
+    buffer that ends in a trailer, with `pack`, `empty_staging` and `unpack`. ipc has its own
+    staging, and uses `gather` and `scatter`.
+
+    Once a call has returned, raised or been cancelled, it no longer reads or writes the pool.
     """
 
     @property
@@ -42,7 +48,7 @@ class BlockBatch(Protocol):
         """The bytes in host memory: the blocks themselves, or a copy."""
 
     def writing(self) -> AbstractAsyncContextManager[Sequence[memoryview]]:
-        """Host buffers to fill. Their bytes are in the blocks once the context has ended well."""
+        """Host buffers to fill. Their bytes are in the blocks once the context exits without error."""
 
     async def gather(self, staging: Staging) -> None:
         """Copy the blocks into a buffer of their size, which lies where the pool does."""
@@ -50,20 +56,22 @@ class BlockBatch(Protocol):
     async def scatter(self, staging: Staging) -> None: ...
 
     async def pack(self, trailer: bytes, *, on_host: bool = False) -> Staging:
-        """A sealed copy, which lies where the pool does unless it is to be `on_host`."""
+        """A copy that ends in `trailer`. It lies where the pool does, unless `on_host`."""
 
     def empty_staging(self, *, on_host: bool = False) -> Staging:
-        """A buffer to receive a packed piece in."""
+        """A buffer to receive a packed batch in."""
 
     async def unpack(self, staging: Staging, trailer: bytes) -> None:
-        """Raises `TransferError` on another seal, and the blocks may then hold anything."""
+        """Raises `TransferError` if the trailer differs. The blocks may then hold anything."""
 
 
 class KVBuffers(Protocol):
-    max_batch_blocks: int  # in a piece that is used without being split
+    """Gives transports access to the bytes of one rank's pool."""
+
+    max_batch_blocks: int  # the most in a batch that need not be split
 
     def of(self, blocks: Sequence[int], kv_slice: KVSlice | None = None) -> BlockBatch:
-        """With a `cut`, only those layers and heads of each."""
+        """These blocks as a batch. With a `kv_slice`, only those layers and heads of each."""
 
     def expect(self, blocks: Sequence[int]) -> None:
         """A hint that these are to be received next. It changes no byte."""
@@ -71,22 +79,22 @@ class KVBuffers(Protocol):
 
 @dataclass(frozen=True)
 class OpenTransfer:
-    """One end of a transfer. Call it with each piece in turn."""
+    """One end of a transfer. Call it with each batch in turn."""
 
     move: Callable[[Any], Awaitable[None]]
     transport: str  # what really carries the bytes, as the receiver knows it
     reason: str = ""  # why, where there was a choice
 
-    def __call__(self, piece: Any) -> Awaitable[None]:
-        return self.move(piece)
+    def __call__(self, batch: Any) -> Awaitable[None]:
+        return self.move(batch)
 
 
 class Transport(Protocol):
-    """The contract, which tests/kv_transfer/test_transports.py holds every transport to:
+    """Carries batches between two ranks. tests/kv_transfer/test_transports.py checks this contract:
 
     - The n-th receive of a transfer gets the bytes of its n-th send. The two have the same total size.
     - Transfers do not mix, and the end of one does not harm another.
-    - Once a send or receive has returned, raised or been cancelled, its piece's blocks are never touched again.
+    - Once a send or receive has returned, raised or been cancelled, it never touches its blocks again.
     - A failure is a `TransferError`, and so is a part that has not crossed within `STALL_S`.
     """
 

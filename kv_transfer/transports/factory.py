@@ -1,4 +1,7 @@
-"""Opens the transport that was asked for, or for `auto` all that are worth having. A named one never falls back."""
+"""Opens the transport that --transport names, or for `auto` all that are of use.
+
+A transport that was asked for by name never falls back to another.
+"""
 
 import importlib.util
 import logging
@@ -7,7 +10,7 @@ from kv_transfer.transports.base import DEVICE_PART_BYTES, HOST_PART_BYTES, Tran
 from kv_transfer.transports.ipc.memory import HostMemory, SharedMemory
 from kv_transfer.transports.ipc.transport import IpcTransport
 from kv_transfer.transports.nccl.device_lock import DeviceLock
-from kv_transfer.transports.pairing import RankTransport
+from kv_transfer.transports.selection import RankTransport
 from kv_transfer.transports.tcp import TcpTransport
 from kv_transfer.transports.ucx import UcxTransport
 from kv_transfer.transports.ucx_abilities import rdma_ports
@@ -21,7 +24,7 @@ log = logging.getLogger(__name__)
 async def open_transport(
     name: str, host: str, advertised_host: str, *, on_gpu: bool = False, device_lock: DeviceLock | None = None
 ) -> RankTransport:
-    """`name` is a value of --transport. On a CPU `auto` is tcp, which goes from pool to pool with no staging."""
+    """`name` is a value of --transport. On a CPU, `auto` is tcp, which needs no staging there."""
     if name == "auto" and on_gpu:
         return await open_all(host, advertised_host, on_gpu=on_gpu)
     if name == "ipc":
@@ -31,14 +34,15 @@ async def open_transport(
     if name == "ucx":
         return RankTransport(name, [UcxTransport(host, _part_bytes(on_gpu), on_gpu=on_gpu)])
     if name == "nccl":
-        return RankTransport(name, [_open_groups(host, advertised_host, on_gpu, device_lock or DeviceLock())])
+        return RankTransport(name, [_open_nccl(host, advertised_host, on_gpu, device_lock or DeviceLock())])
     return RankTransport("tcp", [TcpTransport(host, advertised_host, _part_bytes(on_gpu))])
 
 
 async def open_all(host: str, advertised_host: str, *, on_gpu: bool) -> RankTransport:
     """TCP, ipc if memory can be shared, and UCX if it has RDMA."""
     transports: list[Transport] = [TcpTransport(host, advertised_host, _part_bytes(on_gpu))]
-    lacks, gpu_bytes = {}, 0
+    lacks = {}
+    gpu_bytes = 0
     try:
         memory = _shared_memory(on_gpu)
         transports.append(IpcTransport(host, advertised_host, memory))
@@ -55,7 +59,7 @@ async def open_all(host: str, advertised_host: str, *, on_gpu: bool) -> RankTran
 
 
 async def _open_rdma(host: str, on_gpu: bool) -> UcxTransport | str:
-    """Or why not."""
+    """A UCX transport that has RDMA, or else the reason why there is none."""
     if not rdma_ports():
         return "has no RDMA device"
     if is_loopback(host):
@@ -88,9 +92,10 @@ def _shared_memory(on_gpu: bool) -> SharedMemory:
         raise SetupError(f"The GPU's driver cannot be used for ipc ({error}). Check nvidia-smi.") from None
 
 
-def _open_groups(host: str, advertised_host: str, on_gpu: bool, device_lock: DeviceLock) -> Transport:
+def _open_nccl(host: str, advertised_host: str, on_gpu: bool, device_lock: DeviceLock) -> Transport:
     from kv_transfer.transports.nccl.backends import Gloo, Nccl  # these import torch
-    from kv_transfer.transports.nccl.transport import GroupTransport
+    from kv_transfer.transports.nccl.transport import ProcessGroupTransport
 
-    backend = Nccl(host, holds_up_steps=device_lock.with_steps) if on_gpu else Gloo(dialled_host(host, advertised_host))
-    return GroupTransport(host, advertised_host, backend, device_lock, _part_bytes(on_gpu))
+    own_address = dialled_host(host, advertised_host)
+    backend = Nccl(host, holds_up_steps=device_lock.with_steps) if on_gpu else Gloo(own_address)
+    return ProcessGroupTransport(host, advertised_host, backend, device_lock, _part_bytes(on_gpu))

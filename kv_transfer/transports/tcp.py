@@ -1,6 +1,6 @@
-"""KV over a plain socket, from the sender's pool straight into the receiver's, or between pinned copies.
+"""KV over a plain socket: from pool to pool on a CPU, and between pinned copies on a GPU.
 
-Each transfer has its own connection, and all that follows the transfer's id on it is blocks.
+Each transfer has its own connection. After the transfer's id, it carries only the blocks' bytes.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class TcpTransport:
                         await loop.sock_sendall(connection, buffer)
 
         with self.listener.expecting(transfer_id) as arrival:
-            yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), send), self.name)
+            yield OpenTransfer(lambda batch: overlap(batch.split(self._part_bytes), send), self.name)
 
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
@@ -44,7 +44,7 @@ class TcpTransport:
                 await receive_into(connection, buffers)
 
         async with dial(peer, transfer_id) as connection:
-            yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), receive), self.name)
+            yield OpenTransfer(lambda batch: overlap(batch.split(self._part_bytes), receive), self.name)
 
     async def close(self) -> None:
         await self.listener.close()

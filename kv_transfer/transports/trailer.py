@@ -1,4 +1,7 @@
-"""The end of a staging buffer. It is new for each part, so it shows that this very part came, and came whole."""
+"""The last bytes of a staging buffer.
+
+They differ for each part, so they show that this very part has arrived, and all of it.
+"""
 
 from collections.abc import Iterator
 from itertools import count
@@ -9,9 +12,9 @@ from serving_core.kv.block_hash import hash_fields
 
 def trailers(transfer_id: bytes) -> Iterator[bytes]:
     """One for each part of a transfer, the same at both ends."""
-    return (hash_fields(transfer=transfer_id, piece=b"%d" % piece)[:TRAILER_BYTES] for piece in count())
+    return (hash_fields(transfer=transfer_id, part=b"%d" % part)[:TRAILER_BYTES] for part in count())
 
 
 def check_trailer(found: bytes, trailer: bytes) -> None:
     if found != trailer:
-        raise TransferError("a piece came short")
+        raise TransferError("a part came short")

@@ -1,9 +1,11 @@
-"""KV over UCX, through ucxx. A part is one tagged message, pushed to the worker address that the receiver gave.
+"""KV over UCX, through ucxx. Each part is one tagged message to the receiver's UCX worker.
 
-ucxx cannot cancel one operation, and bytes go on landing after its task is cancelled. So a part crosses between two
-staging buffers that outlive the operation, and UCX never sees a pool. That also makes a part one large message, which
-UCX moves several times faster than a message a block. A GPU's staging is in pinned host memory, unless the link
-can take it from the GPU directly.
+ucxx cannot cancel one operation, and bytes keep arriving after its task is cancelled. So a part
+crosses between two staging buffers that outlive the operation, and UCX never sees a pool. That also
+makes a part one large message, which UCX moves several times faster than a message for each block.
+A GPU's staging is in pinned host memory, unless the link can take it from the GPU directly.
+
+A part's trailer also serves as its tag.
 """
 
 import asyncio
@@ -37,7 +39,10 @@ _IDLE_WAKE_MS = 20
 
 
 def net_devices(host: str, rdma: Sequence[str]) -> str:
-    """UCX listens on every device that it may use. So it gets the one that `host` is on, and RDMA beyond loopback."""
+    """The value for UCX_NET_DEVICES, as UCX listens on every device that it may use.
+
+    It gets the interface that `host` is on and, beyond loopback, the RDMA ports.
+    """
     interface = interface_of(host)
     if interface is None:
         return "all"
@@ -53,7 +58,10 @@ class _Link:
 
 
 class UcxTransport:
-    """At most one in a process, made on the event loop that will use it: ucxx has one global context."""
+    """The `ucx` transport, which can use RDMA.
+
+    ucxx has one global context. So make at most one in a process, on the event loop that uses it.
+    """
 
     name = "ucx"
 
@@ -79,7 +87,8 @@ class UcxTransport:
         self.abilities = read_abilities(context.info, gpu_registration)
         if on_gpu:
             add_gpu_facts(self.abilities)
-        # ucxx's progress thread wakes each millisecond in case it missed an event, which costs 2% of a core when idle.
+        # ucxx's progress thread wakes each millisecond in case it missed an event, which costs 2%
+        # of a core when idle.
         worker = ucxx.core._get_ctx().worker
         worker.stop_progress_thread()
         worker.start_progress_thread(epoll_timeout=_IDLE_WAKE_MS)
@@ -96,23 +105,24 @@ class UcxTransport:
         on_host = not stages_on_gpu(self.abilities, receiver.abilities)
         link = await self._link_to(receiver.worker)
         tags = trailers(transfer_id)
-        last: asyncio.Future[Any] | None = None
+        last_send: asyncio.Future[Any] | None = None
 
         async def send(part: BlockBatch, crossing: Crossing) -> None:
-            nonlocal last
+            nonlocal last_send
             tag = next(tags)
             staging = await part.pack(tag, on_host=on_host)
             async with crossing:
-                last = self._start(link.endpoint.send(staging, int.from_bytes(tag), force_tag=True))
-                await asyncio.shield(last)
+                last_send = self._start(link.endpoint.send(staging, int.from_bytes(tag), force_tag=True))
+                await asyncio.shield(last_send)
 
         link.users += 1
         try:
-            yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), send), self.name)
+            yield OpenTransfer(lambda batch: overlap(batch.split(self._part_bytes), send), self.name)
         finally:
             link.users -= 1
-            # Only closing the endpoint frees a send that nobody receives. The transfers that share it finish first.
-            if last and not last.done() and self._links.get(receiver.worker) is link:
+            # Only closing the endpoint frees a send that nobody receives. The other transfers that
+            # share the endpoint finish first.
+            if last_send and not last_send.done() and self._links.get(receiver.worker) is link:
                 del self._links[receiver.worker]
             if not link.users and self._links.get(receiver.worker) is not link:
                 asyncio.get_running_loop().call_later(STALL_S, link.endpoint.abort)
@@ -130,30 +140,33 @@ class UcxTransport:
                 try:
                     await asyncio.shield(operation)
                 except asyncio.CancelledError:
-                    asyncio.get_running_loop().call_later(STALL_S, lambda: self._start(self._flush(operation, tag)))
+                    loop = asyncio.get_running_loop()
+                    loop.call_later(STALL_S, lambda: self._start(self._end_abandoned_receive(operation, tag)))
                     raise
             await part.unpack(staging, tag)
 
         reason = ""
         if self._on_gpu:
             reason = "through pinned host memory" if on_host else "straight to GPU memory"
-        yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), receive), self.name, reason)
+        yield OpenTransfer(lambda batch: overlap(batch.split(self._part_bytes), receive), self.name, reason)
 
     async def close(self) -> None:
         while self._links:
-            self._links.popitem()[1].endpoint.abort()
+            _, link = self._links.popitem()
+            link.endpoint.abort()
         self._ucxx.stop_notifier_thread()
 
     async def _link_to(self, peer: bytes) -> _Link:
-        for address in [address for address, link in self._links.items() if link.endpoint.closed]:
+        closed = [address for address, link in self._links.items() if link.endpoint.closed]
+        for address in closed:
             del self._links[address]
         if peer not in self._links:
-            with self._failing():
+            with self._ucx_errors():
                 address = self._ucxx.get_ucx_address_from_buffer(peer)
                 self._links[peer] = _Link(await self._ucxx.create_endpoint_from_worker_address(address))
         return self._links[peer]
 
-    async def _flush(self, receive: asyncio.Future[Any], tag: bytes) -> None:
+    async def _end_abandoned_receive(self, receive: asyncio.Future[Any], tag: bytes) -> None:
         """End a receive whose message never came, and so free its staging, by sending it one ourselves."""
         if not receive.done():
             link = await self._link_to(self._worker_address)
@@ -163,7 +176,7 @@ class UcxTransport:
         """Run an operation to its end, which keeps its staging alive whatever becomes of the caller."""
 
         async def run() -> None:
-            with self._failing():
+            with self._ucx_errors():
                 await operation
 
         def forget(task: asyncio.Future[Any]) -> None:
@@ -179,7 +192,7 @@ class UcxTransport:
         return task
 
     @contextlib.contextmanager
-    def _failing(self) -> Iterator[None]:
+    def _ucx_errors(self) -> Iterator[None]:
         try:
             yield
         except (self._ucxx.exceptions.UCXError, ValueError) as error:

@@ -1,7 +1,8 @@
-"""What a UCX can do here, and so where a piece is staged for it.
+"""What UCX can do on this machine, and so whether a part is staged on the GPU or the host for it.
 
-UCX takes GPU memory over any link. But where it can neither map nor register that memory, it copies segments of 8 KB,
-and waits for the GPU after each. One copy to pinned host memory is many times quicker.
+UCX accepts GPU memory over any link. But where it can neither map nor register that memory, it
+copies segments of 8 KB and waits for the GPU after each. One copy to pinned host memory is many
+times faster.
 """
 
 import ctypes
@@ -18,12 +19,12 @@ _RDMA_TRANSPORT = re.compile(r"(rc|dc|ud)_\w+|srd")
 
 
 def rdma_ports(root: Path = _RDMA_PORTS) -> list[str]:
-    """This machine's, as UCX_NET_DEVICES names them."""
+    """This machine's RDMA ports, as UCX_NET_DEVICES names them."""
     return sorted(f"{port.parent.parent.name}:{port.name}" for port in root.glob("*/ports/*"))
 
 
 def read_abilities(context_info: str, gpu_registration: Callable[[], str] | None) -> pb.UcxAbilities:
-    """From UCX's account of its context, and of a trial allocation on the GPU if this rank has one."""
+    """Parse UCX's report on its context and, with a GPU, its report on a trial allocation there."""
     domains = dict(re.findall(r"md (\d+) +: +component \d+ +(\S+)", context_info))
     resources = re.findall(r"resource \d+ +: +md (\d+) .* (\w+)/\S+", context_info)
     transports = {transport for _, transport in resources}
@@ -38,7 +39,7 @@ def read_abilities(context_info: str, gpu_registration: Callable[[], str] | None
 
 
 def try_registering(context_handle: int, memory_type: str) -> str:
-    """UCX's account of allocating and registering some memory. ucxx has no call for it."""
+    """UCX's report on allocating and registering some memory. ucxx has no call for it."""
     libc = ctypes.CDLL(None)
     libc.fmemopen.restype = ctypes.c_void_p
     text = ctypes.create_string_buffer(1 << 14)
@@ -59,7 +60,7 @@ def start_cuda() -> None:
 
 
 def add_gpu_facts(abilities: pb.UcxAbilities) -> None:
-    """Say whose GPU memory UCX's own CUDA IPC can reach from this process."""
+    """Record which GPUs UCX's own CUDA IPC can reach from this process."""
     import torch
 
     own = torch.cuda.current_device()
@@ -73,7 +74,7 @@ def add_gpu_facts(abilities: pb.UcxAbilities) -> None:
 
 
 def stages_on_gpu(ours: pb.UcxAbilities, theirs: pb.UcxAbilities) -> bool:
-    """Whether this end gives UCX its GPU's memory for that peer, and not the host's. The two ends need not agree."""
+    """Whether this end gives UCX GPU memory for that peer. The two ends need not agree."""
     if ours.registers_gpu_memory and theirs.rdma:
         return True
     if not ours.cuda_ipc or not theirs.cuda_ipc:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pool_tuner.profiling.profile import Crowding, Overheads, Points, Sizes, StepModel
 from pool_tuner.profiling.trials import SoloRequest, TimedStep
 from serving_core.cost_model.capacity import StepWork
-from serving_core.cost_model.step_time import non_negative_fit
+from serving_core.cost_model.nnls import non_negative_fit
 
 _BETWEEN_STEPS_S = 0.01  # a shorter pause after a step is the loop's own work, and counts as a part of that step
 _OUTLIER_FACTOR = 2.0  # a time is clipped at this many times the median of similar steps

@@ -11,7 +11,7 @@ import pytest
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.nccl.backends import Gloo
 from kv_transfer.transports.nccl.device_lock import DeviceLock
-from kv_transfer.transports.nccl.transport import GroupTransport
+from kv_transfer.transports.nccl.transport import ProcessGroupTransport
 from tests.support.transport_parts import cross
 from tests.support.waiting import until
 
@@ -46,7 +46,7 @@ class Device(Gloo):
 
 
 class _Group:
-    """Its operations start only once the device turns to them."""
+    """Its operations start only once the device gets to them."""
 
     def __init__(self, group):
         self._group = group
@@ -64,11 +64,11 @@ class Worker:
 
     def __init__(self, order, ranks, deadline_s):
         self.devices = [Device() for _ in range(ranks)]
-        self.turns = [DeviceLock(with_steps=ranks > 1) for _ in range(ranks)]
+        self.locks = [DeviceLock(with_steps=ranks > 1) for _ in range(ranks)]
         self.ranks = []
-        for device, turns in zip(self.devices, self.turns, strict=True):
-            turns.order = order
-            self.ranks.append(GroupTransport(HOST, HOST, device, turns, deadline_s=deadline_s))
+        for device, lock in zip(self.devices, self.locks, strict=True):
+            lock.order = order
+            self.ranks.append(ProcessGroupTransport(HOST, HOST, device, lock, deadline_s=deadline_s))
         self.steps = 0
         self._collective = threading.Barrier(ranks, action=self._count_step)
         self._threads = ThreadPoolExecutor(ranks)
@@ -90,7 +90,7 @@ class Worker:
     def _step(self, rank):
         with contextlib.suppress(threading.BrokenBarrierError):
             while True:
-                with self.turns[rank].step(), self.devices[rank].running(10):
+                with self.locks[rank].step(), self.devices[rank].running(10):
                     self._collective.wait()
                     threading.Event().wait(0.001)
 
@@ -133,13 +133,13 @@ async def test_workers_of_two_ranks_step_while_they_transfer_both_ways(start):
 
 
 def test_a_lone_ranks_step_does_not_wait_for_a_transfer():
-    turns, stepped = DeviceLock(), threading.Event()
+    lock, stepped = DeviceLock(), threading.Event()
 
     def step():
-        with turns.step():
+        with lock.step():
             stepped.set()
 
-    with turns.operation(threading.Event()):
+    with lock.operation(threading.Event()):
         threading.Thread(target=step).start()
         assert stepped.wait(60)
 
@@ -150,10 +150,10 @@ async def test_a_frozen_peer_gives_the_steps_back_before_its_link_is_given_up(st
     await cross(*link)
     earlier.keep_stepping()
     (its_end,) = frozen.ranks[0].links
-    with frozen.turns[0].operation(threading.Event()):  # so it gets no further than asking for the part
+    with frozen.locks[0].operation(threading.Event()):  # so it gets no further than asking for the part
         crossing = asyncio.ensure_future(cross(*link))
-        await until(lambda: frozen.turns[0]._operations)
-        monkeypatch.setattr(its_end, "say", lambda *message: None)
+        await until(lambda: frozen.locks[0]._operations)
+        monkeypatch.setattr(its_end, "send", lambda *message: None)
         (our_end,) = earlier.ranks[0].links
         with pytest.raises(TransferError):
             await crossing

@@ -16,7 +16,7 @@ from tests.support.waiting import until
 from tests.support.workers import BLOCK
 
 PROMPT = list(range(3 * BLOCK))
-JOB = pb.EngineRequest(prompt=PROMPT, sampling=pb.SamplingParams(max_tokens=1))
+REQUEST = pb.EngineRequest(prompt=PROMPT, sampling=pb.SamplingParams(max_tokens=1))
 
 
 async def compute(worker, request, events):
@@ -27,32 +27,32 @@ async def compute(worker, request, events):
 
 
 @pytest.fixture
-async def holder(start_worker):
+async def sender(start_worker):
     """A decode worker with PROMPT in its cache."""
     worker = await start_worker("decode")
-    async with worker.engine.open(JOB, Phase.WHOLE) as opened:
-        worker.keys = await compute(worker, *opened)
+    async with worker.engine.open(REQUEST, Phase.WHOLE) as opened:
+        worker.block_hashes = await compute(worker, *opened)
     return worker
 
 
 @pytest.fixture
-async def asker(start_worker):
+async def receiver(start_worker):
     return await start_worker("prefill")
 
 
-def fetch(asker, peer, keys, hold_id=""):
-    fetcher = Fetcher(asker.info, asker.transport, asker.channels, asker.runner.kv_buffers)
-    return fetcher.fetch(peer, keys, range(len(keys)), hold_id)
+def fetch(receiver, peer, block_hashes, hold_id=""):
+    fetcher = Fetcher(receiver.info, receiver.transport, receiver.channels, receiver.runner.kv_buffers)
+    return fetcher.fetch(peer, block_hashes, range(len(block_hashes)), hold_id)
 
 
-async def test_any_worker_serves_the_blocks_it_has_cached(holder, asker):
-    await fetch(asker, holder.peer, holder.keys[1:])
+async def test_any_worker_serves_the_blocks_it_has_cached(sender, receiver):
+    await fetch(receiver, sender.peer, sender.block_hashes[1:])
     expected = FakeRunner(3, BLOCK, 1)
     expected.fill([0, 1, 2], PROMPT, 0)
-    assert asker.runner.kv[:2].tolist() == expected.kv[1:].tolist()
+    assert receiver.runner.kv[:2].tolist() == expected.kv[1:].tolist()
 
 
-async def test_a_stalled_peer_has_few_pieces_in_flight_and_holds_up_no_other(start_worker, holder, asker):
+async def test_a_stalled_peer_has_few_batches_in_flight_and_holds_up_no_other(start_worker, sender, receiver):
     gate, begun = asyncio.Event(), []
 
     async def stall():
@@ -60,92 +60,94 @@ async def test_a_stalled_peer_has_few_pieces_in_flight_and_holds_up_no_other(sta
         if len(begun) <= MAX_BATCHES_PER_PEER:
             await gate.wait()
 
-    holder.transport.before_send = stall
-    stalled = asyncio.gather(*(fetch(asker, holder.peer, holder.keys) for _ in range(MAX_BATCHES_PER_PEER + 2)))
-    await until(
-        lambda: len(holder.scheduler.pool._tables) == MAX_BATCHES_PER_PEER + 2 and len(begun) >= MAX_BATCHES_PER_PEER
+    sender.transport.before_send = stall
+    stalled = asyncio.gather(
+        *(fetch(receiver, sender.peer, sender.block_hashes) for _ in range(MAX_BATCHES_PER_PEER + 2))
     )
-    await fetch(await start_worker("prefill-2"), holder.peer, holder.keys)
+    await until(
+        lambda: len(sender.scheduler.pool._tables) == MAX_BATCHES_PER_PEER + 2 and len(begun) >= MAX_BATCHES_PER_PEER
+    )
+    await fetch(await start_worker("prefill-2"), sender.peer, sender.block_hashes)
     assert len(begun) == MAX_BATCHES_PER_PEER + 1
     gate.set()
     await stalled
 
 
-@pytest.mark.parametrize(("carrier", "pieces"), [("tcp", 3), ("ipc", 1)])
-async def test_only_a_device_copy_takes_long_turns(holder, asker, carrier, pieces):
-    """Over a network, a short transfer would wait for seconds behind such pieces."""
-    sending, holder.runner.kv_buffers.max_batch_blocks = holder.transport.sending, 1
+@pytest.mark.parametrize(("transport", "batches"), [("tcp", 3), ("ipc", 1)])
+async def test_only_a_device_copy_has_large_batches(sender, receiver, transport, batches):
+    """Over a network, a short transfer would wait for seconds behind such batches."""
+    sending, sender.runner.kv_buffers.max_batch_blocks = sender.transport.sending, 1
 
     @contextlib.asynccontextmanager
     async def named(*arguments):
         async with sending(*arguments) as transfer:
-            yield dataclasses.replace(transfer, transport=carrier)
+            yield dataclasses.replace(transfer, transport=transport)
 
-    holder.transport.sending = named
-    await fetch(asker, holder.peer, holder.keys)
-    assert holder.transport.sends_begun == pieces
+    sender.transport.sending = named
+    await fetch(receiver, sender.peer, sender.block_hashes)
+    assert sender.transport.sends_begun == batches
 
 
-async def test_a_block_that_is_not_there(holder, asker):
+async def test_a_block_that_is_not_there(sender, receiver):
     with pytest.raises(TransferError, match="not stored here"):
-        await fetch(asker, holder.peer, [holder.keys[0], b"unknown"])
+        await fetch(receiver, sender.peer, [sender.block_hashes[0], b"unknown"])
 
 
-async def test_a_hold_that_ends_during_the_transfer_vouches_for_nothing(holder, asker):
-    async with holder.engine.open(JOB, Phase.PREFILL) as (request, events):
-        await compute(holder, request, events)
+async def test_a_hold_that_ends_during_the_transfer_fails_it(sender, receiver):
+    async with sender.engine.open(REQUEST, Phase.PREFILL) as (request, events):
+        await compute(sender, request, events)
 
         async def end_hold():
-            holder.scheduler.remove(request)
+            sender.scheduler.remove(request)
 
-        holder.transport.before_send = end_hold
+        sender.transport.before_send = end_hold
         with pytest.raises(TransferError, match="hold has ended"):
-            await fetch(asker, holder.peer, holder.keys, request.id)
-    assert asker.transport.blocks_received == 3
+            await fetch(receiver, sender.peer, sender.block_hashes, request.id)
+    assert receiver.transport.blocks_received == 3
 
 
-async def test_another_fingerprint_or_transport_is_refused(start_worker, holder, asker):
+async def test_another_fingerprint_or_transport_is_refused(start_worker, sender, receiver):
     with pytest.raises(TransferError, match="weights is 'other', expected 'w'"):
-        await fetch(await start_worker("prefill", weights="other"), holder.peer, holder.keys)
-    asker.transport.name = "ucx"
+        await fetch(await start_worker("prefill", weights="other"), sender.peer, sender.block_hashes)
+    receiver.transport.name = "ucx"
     with pytest.raises(TransferError, match="transport is 'ucx', expected 'tcp'"):
-        await fetch(asker, holder.peer, holder.keys)
+        await fetch(receiver, sender.peer, sender.block_hashes)
 
 
-@pytest.mark.parametrize(("pieces", "message"), [([[b"b"]], "other blocks"), ([], "only 0 of 1")])
-async def test_a_sender_is_held_to_what_was_asked(asker, pieces, message):
-    opened = pb.FetchEvent.Opened(transfer_id=bytes(16), transport_address=asker.transport.address)
+@pytest.mark.parametrize(("batches", "message"), [([[b"b"]], "other blocks"), ([], "only 0 of 1")])
+async def test_a_sender_is_held_to_what_was_asked(receiver, batches, message):
+    opened = pb.FetchEvent.Opened(transfer_id=bytes(16), transport_address=receiver.transport.address)
 
     async def lie(request, context):
         await context.write(pb.FetchEvent(opened=opened))
-        for keys in pieces:
-            await context.write(pb.FetchEvent(batch=pb.FetchEvent.BlockBatch(block_hashes=keys)))
+        for block_hashes in batches:
+            await context.write(pb.FetchEvent(batch=pb.FetchEvent.BlockBatch(block_hashes=block_hashes)))
 
     handler = grpc.unary_stream_rpc_method_handler(lie, response_serializer=pb.FetchEvent.SerializeToString)
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("baton.Fetch", {"Fetch": handler})])
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     with pytest.raises(TransferError, match=message):
-        await fetch(asker, pb.Peer(id="liar", address=f"127.0.0.1:{port}"), [b"a"])
+        await fetch(receiver, pb.Peer(id="liar", address=f"127.0.0.1:{port}"), [b"a"])
     await server.stop(None)
 
 
-async def test_the_rate_is_of_a_whole_piece_and_leaves_out_the_wait_for_its_blocks(holder, asker, monkeypatch):
+async def test_the_rate_is_of_a_whole_batch_and_leaves_out_the_wait_for_its_blocks(sender, receiver, monkeypatch):
     clock = SimpleNamespace(now_s=0.0)
     monkeypatch.setattr("kv_transfer.fetch.time", SimpleNamespace(monotonic=lambda: clock.now_s))
-    pin = holder.engine.block_store.pin
+    pin = sender.engine.block_store.pin
 
     async def pin_late(*arguments):
         clock.now_s += 100
         return await pin(*arguments)
 
     async def send_slowly():
-        await until(lambda: asker.transport.receives_begun)
+        await until(lambda: receiver.transport.receives_begun)
         clock.now_s += 6
 
-    holder.engine.block_store.pin, holder.transport.before_send = pin_late, send_slowly
-    fetcher = Fetcher(asker.info, asker.transport, asker.channels, asker.runner.kv_buffers)
-    await fetcher.fetch(holder.peer, holder.keys, range(3))
-    load, size = fetcher.report(), asker.info.block_bytes
+    sender.engine.block_store.pin, sender.transport.before_send = pin_late, send_slowly
+    fetcher = Fetcher(receiver.info, receiver.transport, receiver.channels, receiver.runner.kv_buffers)
+    await fetcher.fetch(sender.peer, sender.block_hashes, range(3))
+    load, size = fetcher.report(), receiver.info.block_bytes
     assert load.transfer_s == 6 / len(PROMPT)
     assert load.received == {"tcp": pb.Received(size_bytes=3 * size, bytes_s=size / 2)}

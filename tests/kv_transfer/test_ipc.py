@@ -17,11 +17,11 @@ from kv_transfer.transports.connections import Listener
 from kv_transfer.transports.ipc.mappings import CannotMap
 from kv_transfer.transports.ipc.memory import HostMemory
 from kv_transfer.transports.ipc.staging import ALIGNMENT, Slots
-from kv_transfer.transports.ipc.transport import IpcTransport, Kind
-from kv_transfer.transports.pairing import RankTransport
+from kv_transfer.transports.ipc.transport import IpcTransport, MessageType
+from kv_transfer.transports.selection import RankTransport
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.transport_driver import receives_whole, started_peer
-from tests.support.transport_parts import HeldPiece, cross, opened
+from tests.support.transport_parts import HeldBatch, cross, opened
 from tests.support.waiting import until
 
 HOST = "127.0.0.1"
@@ -49,7 +49,7 @@ def shared_regions():
 
 async def test_a_slow_receiver_loses_its_slot_to_others_and_still_gets_its_own_bytes(start):
     sender, slow, other = start(), start(), start()
-    source, target = HeldPiece([b"a" * STAGING]), HeldPiece([bytearray(STAGING)], held=[0])
+    source, target = HeldBatch([b"a" * STAGING]), HeldBatch([bytearray(STAGING)], held=[0])
     async with opened(sender, slow) as (send, receive):
         moving = asyncio.gather(send(source), receive(target))
         await target.begun[0].wait()
@@ -60,11 +60,11 @@ async def test_a_slow_receiver_loses_its_slot_to_others_and_still_gets_its_own_b
     assert target.copies == [0, 0]  # the first read the other transfer's bytes
 
 
-async def test_a_receiver_that_outlasts_its_sender_vouches_for_nothing(start):
+async def test_a_receiver_that_outlasts_its_sender_gets_an_error(start):
     sender, slow = start(), start()
-    target = HeldPiece([bytearray(STAGING)], held=[0])
+    target = HeldBatch([bytearray(STAGING)], held=[0])
     async with opened(sender, slow) as (send, receive):
-        sending = asyncio.ensure_future(send(HeldPiece([b"a" * STAGING])))
+        sending = asyncio.ensure_future(send(HeldBatch([b"a" * STAGING])))
         receiving = asyncio.ensure_future(receive(target))
         await target.begun[0].wait()
         sending.cancel()
@@ -82,6 +82,7 @@ async def test_many_transfers_share_a_staging_that_holds_few(start):
     assert len(receiver.mappings.keepers) == 1
 
 
+@pytest.mark.slow
 async def test_a_dead_peers_memory_is_unmapped_once_no_transfer_uses_it(start):
     ipc = start()
     transport, before = RankTransport("ipc", [ipc]), shared_regions()
@@ -108,13 +109,13 @@ async def test_a_dead_peers_memory_is_unmapped_once_no_transfer_uses_it(start):
         (None, 0, 0, "came short"),
     ],
 )
-async def test_a_sender_is_held_to_its_staging_and_to_the_piece(start, part, start_at, size, message):
+async def test_a_sender_is_held_to_its_staging_and_to_the_batch(start, part, start_at, size, message):
     address, listener = pb.IpcAddress.FromString(start().address), Listener(HOST, HOST)
     address.listener, address.watch_id = listener.address, listener.watch_id
     buffer = bytearray(b"untouched")
     with listener.expecting(bytes(16)) as arrival:
         async with start().receiving(bytes(16), address.SerializeToString()) as receive:
-            kind = Kind.WHOLE if part is None else Kind.READY
+            kind = MessageType.DONE if part is None else MessageType.READY
             (await arrival).send(struct.pack("<BIQQ", kind, part or 0, start_at, size))
             with pytest.raises(TransferError, match=message):
                 await receive(HostBatch([memoryview(buffer)]))

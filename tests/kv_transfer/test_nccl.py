@@ -4,14 +4,16 @@ import asyncio
 import signal
 import threading
 
+import psutil
 import pytest
 
 from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.nccl.backends import Gloo
+from kv_transfer.transports.nccl.control_link import _MESSAGE, MessageType
 from kv_transfer.transports.nccl.device_lock import DeviceLock
-from kv_transfer.transports.nccl.transport import GroupTransport
-from kv_transfer.transports.pairing import RankTransport
+from kv_transfer.transports.nccl.transport import ProcessGroupTransport
+from kv_transfer.transports.selection import RankTransport
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
 from tests.support.transport_parts import cross
 from tests.support.waiting import until
@@ -24,7 +26,7 @@ async def start():
     opened = []
 
     def start(backend=None):
-        opened.append(GroupTransport(HOST, HOST, backend or Gloo(HOST), DeviceLock()))
+        opened.append(ProcessGroupTransport(HOST, HOST, backend or Gloo(HOST), DeviceLock()))
         return opened[-1]
 
     yield start
@@ -33,6 +35,14 @@ async def start():
     assert not any(thread.name == "process group" for thread in threading.enumerate())
 
 
+def shorten_deadline(link):
+    """Its peer is frozen, so there is no need to wait out a deadline that allows for a busy machine."""
+    link.deadline_s = 0.1
+    # The read under way has the old deadline. A last heartbeat ends that read.
+    link._reader.feed_data(_MESSAGE.pack(MessageType.HEARTBEAT, b"", 0))
+
+
+@pytest.mark.slow
 async def test_a_frozen_or_dead_peer_ends_its_groups_and_new_ones_form(start):
     groups = start()
     transport = RankTransport("nccl", [groups])
@@ -42,6 +52,10 @@ async def test_a_frozen_or_dead_peer_ends_its_groups_and_new_ones_form(start):
             assert len(groups.links) == 2
             async with transport.receiving(await peer.open("sending", [9], allowed=0), peer.address) as receive:
                 peer.process.send_signal(fault)
+                if fault == signal.SIGSTOP:
+                    await until(lambda: psutil.Process(peer.process.pid).status() == psutil.STATUS_STOPPED)
+                    for link in groups.links:
+                        shorten_deadline(link)
                 with pytest.raises(TransferError, match="silent" if fault == signal.SIGSTOP else "has gone"):
                     await receive(HostBatch([memoryview(bytearray(9))]))
             await until(lambda: not groups.links)

@@ -1,4 +1,4 @@
-"""Workers with a second tier. The fake model's answer shows any block that is saved too late or read too soon."""
+"""Workers with an offload store. The fake model's answer shows any block that is saved too late or read too soon."""
 
 import asyncio
 import os
@@ -40,7 +40,7 @@ async def test_evicted_blocks_stay_in_the_index_and_come_back(worker):
     assert worker.engine.load().restored_blocks == 18
 
 
-async def test_a_full_tier_drops_its_oldest_from_the_index(worker):
+async def test_a_full_store_drops_its_oldest_from_the_index(worker):
     stored = worker.engine.report(snapshot=False).stored
     for start in (100, 130, 160):
         await ask(worker, list(range(start, start + 25)))
@@ -58,7 +58,7 @@ async def test_a_block_is_not_written_until_it_has_been_saved(worker, start_work
     await ask(peer := await start_worker("prefill"), SECOND)
     begun, allowed, before = asyncio.Event(), asyncio.Event(), worker.runner.kv.copy()
 
-    async def slowly(move):
+    async def slowly(op):
         begun.set()
         await allowed.wait()
 
@@ -74,7 +74,7 @@ async def test_a_block_is_not_written_until_it_has_been_saved(worker, start_work
 
 
 @pytest.mark.parametrize("call", ["pwrite", "preadv"])
-async def test_a_failing_disk_costs_only_the_tier(worker, monkeypatch, caplog, call):
+async def test_a_failing_disk_costs_only_the_offload_store(worker, monkeypatch, caplog, call):
     def fail(*arguments):
         raise OSError(5, "Input/output error")
 
@@ -88,7 +88,7 @@ async def test_a_failing_disk_costs_only_the_tier(worker, monkeypatch, caplog, c
 async def test_a_request_that_leaves_while_its_blocks_come_back_leaks_none(worker):
     await ask(worker, SECOND)
     allowed = asyncio.Event()
-    worker.before_move = lambda move: allowed.wait()
+    worker.before_move = lambda op: allowed.wait()
     answer = asyncio.create_task(ask(worker, FIRST))
     await until(lambda: worker.engine.load().blocks_held)
     answer.cancel()
@@ -97,14 +97,14 @@ async def test_a_request_that_leaves_while_its_blocks_come_back_leaks_none(worke
     await until(lambda: worker.idle and worker.engine.load().restored_blocks == 6)
 
 
-async def test_a_move_that_hangs_raises_the_alarm(monkeypatch):
+async def test_an_op_that_hangs_raises_the_alarm(monkeypatch):
     class Pool:
         async def next_offload_op(self):
             return OffloadOp([0], [0])
 
     monkeypatch.setattr(offload, "HUNG_S", 0)
     alarm = asyncio.Event()
-    carrying = asyncio.create_task(offload.run_offload_ops(Pool(), lambda move: asyncio.Event().wait(), alarm.set))
+    running = asyncio.create_task(offload.run_offload_ops(Pool(), lambda op: asyncio.Event().wait(), alarm.set))
     await until(alarm.is_set)
-    assert not carrying.done()
-    carrying.cancel()
+    assert not running.done()
+    running.cancel()

@@ -17,7 +17,7 @@ from serving_core.rpc import baton_pb2 as pb
 from serving_core.sharding import ParallelConfig, Shard
 
 WHOLE = np.random.default_rng(0).integers(1, 256, (4, 5, 2, 2, 6), np.uint8)  # 4 blocks, 5 layers, 2 KV heads
-DEGREES = [
+CONFIGS = [
     ParallelConfig(),
     ParallelConfig(2),
     ParallelConfig(4),
@@ -27,16 +27,16 @@ DEGREES = [
 ]
 
 
-def shard_of(degree, rank):
-    cut = Shard(degree, rank).kv_slice(5, 2)
-    return WHOLE[:, cut.layers][:, :, :, cut.heads].copy()
+def shard_of(config, rank):
+    kv_slice = Shard(config, rank).kv_slice(5, 2)
+    return WHOLE[:, kv_slice.layers][:, :, :, kv_slice.heads].copy()
 
 
 @contextlib.asynccontextmanager
-async def worker(degree, *, filled):
+async def worker(config, *, filled):
     pools, ranks, transports, tasks = [], [], [], []
-    for rank in range(degree.ranks):
-        pools.append(pool := shard_of(degree, rank) * np.uint8(filled))
+    for rank in range(config.ranks):
+        pools.append(pool := shard_of(config, rank) * np.uint8(filled))
         transports.append(TcpTransport("127.0.0.1", "127.0.0.1"))
         ranks.append(
             LocalRank(transports[-1], HostBuffers(lambda block, pool=pool: pool[block].reshape(-1).data, pool))
@@ -45,8 +45,8 @@ async def worker(degree, *, filled):
             ours, theirs = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
             tasks.append((asyncio.create_task(serve_commands(ranks[-1], *theirs)), ours[1]))
             ranks[-1] = RemoteRank(*ours)
-    spread = pb.RankLayout(addresses=[each.address for each in transports], tp=degree.tp, layers=5, kv_heads=2)
-    yield ReshardingTransport("tcp", ranks, spread, 9), pools
+    layout = pb.RankLayout(addresses=[each.address for each in transports], tp=config.tp, layers=5, kv_heads=2)
+    yield ReshardingTransport("tcp", ranks, layout, 9), pools
     for task, writer in tasks:
         writer.close()
         await task
@@ -55,9 +55,9 @@ async def worker(degree, *, filled):
         await transport.close()
 
 
-@pytest.mark.parametrize("target", DEGREES, ids=str)
+@pytest.mark.parametrize("target", CONFIGS, ids=str)
 async def test_each_rank_gets_exactly_its_part_from_any_layout(target):
-    for source in DEGREES:
+    for source in CONFIGS:
         async with (
             worker(source, filled=True) as (sender, _),
             worker(target, filled=False) as (receiver, pools),

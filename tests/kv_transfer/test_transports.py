@@ -17,7 +17,7 @@ from model_engine.kv_cache.gpu_buffers import GpuBlockBatch, GpuBuffers
 from model_engine.kv_cache.spec import BlockShape
 from serving_core.sharding import KVSlice
 from tests.support.transport_driver import receives_whole, sends_whole, started_peer
-from tests.support.transport_parts import HeldPiece, cross, opened
+from tests.support.transport_parts import HeldBatch, cross, opened
 from tests.support.transport_peer import open_named
 from tests.support.waiting import until
 
@@ -40,17 +40,20 @@ async def peer(transport):
         yield peer
 
 
-async def test_pieces_arrive_whole_and_in_order(transport, peer):
+@pytest.mark.slow
+async def test_batches_arrive_whole_and_in_order(transport, peer):
     sizes = [3, 5 << 20, 4096, 100_001, 3]
     assert await receives_whole(transport, peer, sizes)
     assert await sends_whole(transport, peer, sizes)
 
 
+@pytest.mark.slow
 async def test_transfers_in_both_directions_do_not_mix(transport, peer):
     moves = [move(transport, peer, [300_000] * 3) for move in (receives_whole, sends_whole) * 8]
     assert all(await asyncio.gather(*moves))
 
 
+@pytest.mark.slow
 async def test_nothing_lands_after_a_receive_is_cancelled(transport, peer):
     transfer_id, buffer = await peer.open("sending", [50_000], allowed=0), bytearray(50_000)
     async with transport.receiving(transfer_id, peer.address) as receive:
@@ -63,6 +66,7 @@ async def test_nothing_lands_after_a_receive_is_cancelled(transport, peer):
     assert not any(buffer)
 
 
+@pytest.mark.slow
 async def test_an_abandoned_send_does_not_harm_another_transfer(transport, peer):
     abandoned, going_on = (secrets.token_bytes(TRANSFER_ID_BYTES) for _ in range(2))
     async with transport.sending(going_on, peer.address) as send:
@@ -76,12 +80,14 @@ async def test_an_abandoned_send_does_not_harm_another_transfer(transport, peer)
     assert await sends_whole(transport, peer, [1 << 20])
 
 
-async def test_a_short_piece_is_an_error(transport, peer):
+@pytest.mark.slow
+async def test_a_short_batch_is_an_error(transport, peer):
     async with transport.receiving(await peer.open("sending", [20_000]), peer.address) as receive:
         with pytest.raises(TransferError):
             await receive(HostBatch([memoryview(bytearray(30_000))]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
 async def test_a_lost_peer_completes_nothing_and_another_can_be_used(transport, peer, fault):
     async with started_peer(transport) as lost:
@@ -116,7 +122,7 @@ def parts(count, filled):
 
 
 async def test_one_part_crosses_while_the_last_is_scattered_and_the_next_is_gathered(transport, neighbour):
-    source, target = HeldPiece(parts(9, True), held=[1, 2]), HeldPiece(parts(9, False), held=[0])
+    source, target = HeldBatch(parts(9, True), held=[1, 2]), HeldBatch(parts(9, False), held=[0])
     async with opened(transport, neighbour) as (send, receive):
         moving = asyncio.gather(send(source), receive(target))
         await until(lambda: target.begun[0].is_set() and source.begun[2].is_set())
@@ -132,7 +138,7 @@ async def test_one_part_crosses_while_the_last_is_scattered_and_the_next_is_gath
 
 async def test_only_a_few_parts_are_staged_at_once(transport, neighbour):
     most = 4 if transport.name == "ipc" else 2
-    source, target = HeldPiece(parts(9, True), held=range(9)), HeldPiece(parts(9, False), held=range(9))
+    source, target = HeldBatch(parts(9, True), held=range(9)), HeldBatch(parts(9, False), held=range(9))
     async with opened(transport, neighbour) as (send, receive):
         moving = asyncio.gather(send(source), receive(target))
         for end in (source, target):
@@ -146,8 +152,8 @@ async def test_only_a_few_parts_are_staged_at_once(transport, neighbour):
 
 @pytest.mark.parametrize("end", ["sender", "receiver"])
 async def test_a_cancelled_move_ends_only_once_all_its_copies_have(transport, neighbour, end):
-    source = HeldPiece(parts(9, True), held=range(9) if end == "sender" else [])
-    target = HeldPiece(parts(9, False), held=range(9) if end == "receiver" else [])
+    source = HeldBatch(parts(9, True), held=range(9) if end == "sender" else [])
+    target = HeldBatch(parts(9, False), held=range(9) if end == "receiver" else [])
     async with opened(transport, neighbour) as (send, receive):
         moves = {"sender": asyncio.ensure_future(send(source)), "receiver": asyncio.ensure_future(receive(target))}
         held = source if end == "sender" else target
@@ -174,17 +180,17 @@ async def test_a_part_that_does_not_come_is_an_error(transport, neighbour, monke
             await receive(HostBatch([memoryview(bytearray(9))]))
 
 
-@pytest.mark.parametrize("cut", [None, KVSlice(range(1, 3), range(1, 2))], ids=["whole", "cut"])
-async def test_a_device_pool_crosses_in_parts(transport, neighbour, cut, monkeypatch):
+@pytest.mark.parametrize("kv_slice", [None, KVSlice(range(1, 3), range(1, 2))], ids=["whole", "sliced"])
+async def test_a_device_pool_crosses_in_parts(transport, neighbour, kv_slice, monkeypatch):
     shape, device = BlockShape(3, 2, 8, 4, torch.float16), torch.device("cpu")
     source, target = (GpuBuffers(GpuKVCache(shape, 9, device), ReferenceKernels(device)) for _ in range(2))
     source.cache.data.uniform_(1, 2)
     split = GpuBlockBatch.split
-    monkeypatch.setattr(GpuBlockBatch, "split", lambda piece, _: split(piece, shape.size_bytes))
+    monkeypatch.setattr(GpuBlockBatch, "split", lambda batch, _: split(batch, shape.size_bytes))
     sent, received = [8, 0, 3, 5, 1, 2, 7], [1, 2, 3, 4, 8, 7, 6]
     async with opened(transport, neighbour) as (send, receive):
-        await asyncio.gather(send(source.of(sent, cut)), receive(target.of(received, cut)))
+        await asyncio.gather(send(source.of(sent, kv_slice)), receive(target.of(received, kv_slice)))
     expected = torch.zeros_like(target.cache.data)
-    layers, heads = (slice(1, 3), slice(1, 2)) if cut else (slice(None), slice(None))
+    layers, heads = (slice(1, 3), slice(1, 2)) if kv_slice else (slice(None), slice(None))
     expected[layers, :, received, heads] = source.cache.data[layers, :, sent, heads]
     assert torch.equal(target.cache.data, expected)

@@ -51,16 +51,19 @@ def test_with_no_stream_or_an_easy_target_a_prompt_has_the_whole_budget():
 
 def test_prompts_advance_where_the_target_cannot_be_met():
     decodes = StepWork(100, 0, 100_000)  # 192 ms
-    assert paced_tokens(STEP, decodes, 0, tpot_s=0.15, most=999) == 224  # about as long again
-    assert paced_tokens(STEP, decodes, 0, tpot_s=0.2, most=999) == 48
-    assert paced_tokens(STEP, StepWork(1), 10**6, tpot_s=0.15, most=999) == 16
+    assert paced_tokens(STEP, decodes, 0, tpot_s=0.15, max_tokens=999) == 224  # about as long again
+    assert paced_tokens(STEP, decodes, 0, tpot_s=0.2, max_tokens=999) == 48
+    assert paced_tokens(STEP, StepWork(1), 10**6, tpot_s=0.15, max_tokens=999) == 16
 
 
 @pytest.mark.parametrize(
     ("role", "given", "paced"), [("unified", None, True), ("unified", 99, False), ("decode", None, False)]
 )
 def test_only_a_unified_worker_with_no_limit_given_follows_it(tiny_model, role, given, paced):
-    assert resolve_config(tiny_model, role, EngineSettings(max_mixed_tokens=given), threads=1).config.paced == paced
+    assert (
+        resolve_config(tiny_model, role, EngineSettings(max_mixed_tokens=given), threads=1).scheduler_config.paced
+        == paced
+    )
 
 
 async def test_a_worker_paces_by_its_own_step_times_and_the_jobs_target(start_worker):

@@ -19,9 +19,11 @@ from serving_core.scheduling.outputs import Admitted, Dropped, Sampled
 from tests.support.fake_runner import expected_scores
 from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, first_tokens, is_right
 
+pytestmark = pytest.mark.slow
+
 
 class SchedulerMachine(RuleBasedStateMachine):
-    """Any call may fall between `plan` and `commit`, as it does in a worker."""
+    """Any call may fall between `schedule` and `commit`, as it does in a worker."""
 
     def __init__(self, seen, stages, options=False):
         super().__init__()
@@ -32,12 +34,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         budget=st.sampled_from([1, 3, 8]),
         max_num_seqs=st.sampled_from([2, 8]),
         mixed=st.sampled_from([1, 8]),
-        tier=st.sampled_from([(1, 0), (4, 1), (24, 0), (24, 3), (24, 0, 3), (4, 1, 9)]),
+        offload=st.sampled_from([(1, 0), (4, 1), (24, 0), (24, 3), (24, 0, 3), (4, 1, 9)]),
     )
-    def start(self, budget, max_num_seqs, mixed, tier):
+    def start(self, budget, max_num_seqs, mixed, offload):
         proposer = NgramProposer(lambda: StepTime(1, 0.01)) if self.options else None
         self.bench = Bench(
-            8, budget, max_num_seqs, mixed, self.stages, *tier if self.options else (), proposer=proposer
+            8, budget, max_num_seqs, mixed, self.stages, *offload if self.options else (), proposer=proposer
         )
         self.scheduler, self.index = self.bench.scheduler, set()
 
@@ -63,11 +65,13 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(
         prompt=st.lists(st.integers(0, VOCAB - 1), min_size=1, max_size=7),
         count=st.integers(2, 10),
-        part=st.sampled_from(Phase),
-        how=st.sampled_from([{}, {}, {"choices": 3}, {"prompt_logprobs": 0}, {"choices": 2, "prompt_logprobs": 0}]),
+        phase=st.sampled_from(Phase),
+        sampling=st.sampled_from(
+            [{}, {}, {"choices": 3}, {"prompt_logprobs": 0}, {"choices": 2, "prompt_logprobs": 0}]
+        ),
     )
-    def add(self, prompt, count, part, how):
-        self.requests.append(self.bench.add(prompt, count, part, **how))
+    def add(self, prompt, count, phase, sampling):
+        self.requests.append(self.bench.add(prompt, count, phase, **sampling))
 
     @rule(index=st.integers(0, 9), choice=st.integers(0, 1))
     def abort_choice(self, index, choice):
@@ -81,12 +85,12 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(times=st.integers(1, 7), depth=st.sampled_from([1, 2]))
     def advance(self, times=1, depth=2):
         for _ in range(times):
-            if len(self.steps) >= max(depth, self.stages) or not self.plan():
+            if len(self.steps) >= max(depth, self.stages) or not self.schedule():
                 chunks = self.steps.popleft() if self.steps else []
                 self.scheduler.commit(chunks, self.bench.runner.run(chunks), self.bench.now)
             self.a_step_keeps_its_blocks()
 
-    def plan(self):
+    def schedule(self):
         streams = {request for request in self.scheduler.running if request.num_schedulable_tokens == 1}
         chunks = self.scheduler.schedule(self.bench.now)
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.config.batch_tokens
@@ -97,8 +101,8 @@ class SchedulerMachine(RuleBasedStateMachine):
             assert streams & set(self.scheduler.running) <= {chunk.request for chunk in chunks}
         else:
             self.seen["put off a preemption"] += bool(streams)
-        self.seen["copied a tail"] += any(chunk.block_copy for chunk in chunks)
-        self.seen["followed"] += any(chunk.uses_in_flight_token for chunk in chunks)
+        self.seen["copied on write"] += any(chunk.block_copy for chunk in chunks)
+        self.seen["used a token in flight"] += any(chunk.uses_in_flight_token for chunk in chunks)
         self.bench.make_writable([block for chunk in chunks for block in chunk.written_blocks(BLOCK)])
         self.steps += [chunks] if chunks else []
         return chunks
@@ -139,7 +143,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 *chunk.request.block_table.blocks,
                 *chunk.request.pinned_blocks.blocks,
             }
-            self.seen["read a retired block"] += bool(chunk.request.pinned_blocks.blocks)
+            self.seen["read a pinned block"] += bool(chunk.request.pinned_blocks.blocks)
 
     @invariant()
     def the_index_has_what_is_stored(self):
@@ -157,7 +161,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 assert event.request.prompt_logprobs == expected_scores(
                     event.request.tokens[: event.request.prompt_len]
                 )
-                self.seen["scored"] += 1
+                self.seen["prompt logprobs"] += 1
             self.seen["hit"] += isinstance(event, Admitted) and event.hit_tokens > 0
             self.seen["expired"] += isinstance(event, Dropped)
 
@@ -166,6 +170,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         if not hasattr(self, "bench"):
             return
         for _ in range(100 * len(self.requests)):
+            if not self.scheduler.requests and not self.steps and not self.scheduler.pool.has_offload_ops:
+                break
             self.advance()
             self.receive()
             self.pass_time()
@@ -184,7 +190,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                     1 if request.phase is Phase.PREFILL else request.sampling.max_tokens
                 )
         self.seen["preempted"] += self.scheduler.preemptions
-        self.seen["lost the tier"] += self.bench.sound_moves < 0
+        self.seen["lost the offload store"] += self.bench.sound_moves < 0
         self.seen["restored"] += self.scheduler.pool.restored
         self.seen["kept a draft"] += self.scheduler.num_accepted_tokens
         self.seen["refused a draft"] += self.scheduler.num_draft_tokens - self.scheduler.num_accepted_tokens
@@ -213,22 +219,22 @@ def test_the_scheduler_keeps_its_invariants():
         "failed transfer",
         "expired",
         "removed in a step",
-        "followed",
-        "copied a tail",
-        "scored",
+        "used a token in flight",
+        "copied on write",
+        "prompt logprobs",
         "put off a preemption",
-        "read a retired block",
+        "read a pinned block",
     }
     assert explore(paths, 300, stages=1) == paths
 
 
 def test_so_it_does_with_a_pipeline():
-    paths = {"filled the pipeline", "preempted", "read a retired block", "copied a tail"}
+    paths = {"filled the pipeline", "preempted", "read a pinned block", "copied on write"}
     seen = explore(paths, 100, stages=3)
-    assert paths <= seen and "followed" not in seen
+    assert paths <= seen and "used a token in flight" not in seen
 
 
 @pytest.mark.parametrize("stages", [1, 3])
-def test_so_it_does_with_drafts_and_a_second_tier(stages):
-    paths = {"restored", "lost the tier", "kept a draft", "refused a draft", "preempted"}
+def test_so_it_does_with_drafts_and_offloading(stages):
+    paths = {"restored", "lost the offload store", "kept a draft", "refused a draft", "preempted"}
     assert paths <= explore(paths, 80, stages, options=True)

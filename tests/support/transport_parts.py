@@ -1,4 +1,4 @@
-"""A piece of several parts whose copies a test can watch and hold up, as a device's would take time."""
+"""A batch of several parts whose copies a test can watch and hold up, as a device's would take time."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from kv_transfer.host_buffers import HostBatch
 from tests.support.waiting import DEADLINE_S
 
 
-class HeldPiece:
+class HeldBatch:
     """Its parts are the given buffers. Each copy, a gather or a scatter, waits for `gates[part]` if there is one.
 
     Like a device's, a copy that has begun runs to its end even if it is cancelled.

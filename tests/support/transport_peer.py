@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import json
-import random
 import sys
 
 import uvloop
@@ -11,10 +10,7 @@ import uvloop
 from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.factory import open_all, open_transport
-
-
-def payload(transfer_id, piece, size):
-    return random.Random(transfer_id + bytes([piece])).randbytes(size)
+from tests.support.transport_driver import payload
 
 
 async def open_named(name):
@@ -28,26 +24,26 @@ def say(*words):
     print(json.dumps(words), flush=True)
 
 
-async def move_bytes(move, verb, transfer_id, piece, size):
-    buffer = bytearray(payload(transfer_id, piece, size) if verb == "sending" else size)
+async def move_bytes(move, verb, transfer_id, batch, size):
+    buffer = bytearray(payload(transfer_id, batch, size) if verb == "sending" else size)
     await move(HostBatch([memoryview(buffer)]))
     return buffer
 
 
-async def obey(transport, move_piece, verb, name, peer, sizes, piece_gate):
+async def obey(transport, move_batch, verb, name, peer, sizes, batch_gate):
     transfer_id, digest = bytes.fromhex(name), hashlib.sha256()
     try:
         async with getattr(transport, verb)(transfer_id, bytes.fromhex(peer)) as move:
             say(name, "open")
-            for piece, size in enumerate(sizes):
-                await piece_gate.acquire()
-                digest.update(await move_piece(move, verb, transfer_id, piece, size))
+            for batch, size in enumerate(sizes):
+                await batch_gate.acquire()
+                digest.update(await move_batch(move, verb, transfer_id, batch, size))
         say(name, digest.hexdigest())
     except TransferError:
         say(name, "failed")
 
 
-async def serve(transport, move_piece):
+async def serve(transport, move_batch):
     gates, tasks = {}, []
     say("address", transport.address.hex())
     while line := await asyncio.to_thread(sys.stdin.readline):
@@ -56,7 +52,7 @@ async def serve(transport, move_piece):
             gates[name].release()
         else:
             gates[name] = asyncio.Semaphore(0)
-            tasks.append(asyncio.create_task(obey(transport, move_piece, verb, name, *rest, gates[name])))
+            tasks.append(asyncio.create_task(obey(transport, move_batch, verb, name, *rest, gates[name])))
     await transport.close()
 
 

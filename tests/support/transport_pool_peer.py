@@ -1,4 +1,4 @@
-"""A transport peer that sends blocks of a pool on the tests' device. It is told each piece's blocks for its size."""
+"""A transport peer that sends blocks of a pool on the tests' device. It is told each batch's blocks for its size."""
 
 import sys
 
@@ -23,12 +23,12 @@ BLOCKS = 300 if GPUS else 6
 def make_pool(*, filled):
     """A filled pool has the same numbers in every process."""
     cache = GpuKVCache(SHAPE, BLOCKS, DEVICE)
-    pieces = GpuBuffers(cache, triton(torch.float16))
+    buffers = GpuBuffers(cache, triton(torch.float16))
     if filled:
         cache.data.uniform_(1, 2, generator=torch.Generator(DEVICE).manual_seed(0))
     if GPUS:
         torch.cuda.synchronize()
-    return pieces
+    return buffers
 
 
 async def open_on_device(name):
@@ -41,7 +41,7 @@ async def main():
     pool = make_pool(filled=True)
     pool.prepare()
 
-    async def send(move, verb, transfer_id, piece, blocks):
+    async def send(move, verb, transfer_id, batch, blocks):
         await move(pool.of(blocks))
         return b""
 

@@ -112,7 +112,7 @@ def set_trap(method, count, number):
 
     setattr(owner, method, trapped)
     StepStats.calibrate = lambda *arguments: None  # its steps would count
-    host_buffers.HOST_PART_BYTES = resharding.PARTS_A_PIECE = 1  # a block a piece
+    host_buffers.HOST_PART_BYTES = resharding.MAX_PARTS_PER_BATCH = 1  # a block a piece
 
 
 def choose_as_on_a_gpu(how):

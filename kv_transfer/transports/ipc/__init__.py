@@ -1,1 +1,1 @@
-"""KV between two processes of one host, through memory that both have mapped: CUDA IPC, or shared memory on a CPU."""
+"""KV between two processes of one host, through CUDA IPC or, on a CPU, shared memory."""

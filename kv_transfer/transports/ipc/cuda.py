@@ -1,7 +1,7 @@
-"""GPU memory that another process can map, by the driver's IPC calls.
+"""GPU memory that another process can map, through the CUDA driver's IPC calls.
 
-The staging is an allocation of its own, outside torch. A handle shows a whole allocation, which in torch's allocator
-would hold other tensors too, and torch's expandable segments have no such handles.
+The staging is an allocation of its own, outside torch. A handle exposes a whole allocation, which
+in torch's allocator would hold other tensors too, and torch's expandable segments have no handles.
 """
 
 import ctypes
@@ -35,7 +35,7 @@ class Driver:
         self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), device)
 
     def export(self, size_bytes: int) -> tuple[int, bytes]:
-        """The address of new memory, and its handle."""
+        """Allocate memory, and return its address and its IPC handle."""
         address = ctypes.c_uint64()
         handle = _Handle()
         self._call("cuCtxSetCurrent", self._context)
@@ -48,7 +48,7 @@ class Driver:
         return address.value, bytes(handle)
 
     def open(self, handle: bytes) -> int:
-        """The address here of another process's memory. It fails between two GPUs that have no peer access."""
+        """Map another process's memory. It fails between two GPUs that have no peer access."""
         address = ctypes.c_uint64()
         theirs = _Handle.from_buffer_copy(handle)
         self._call("cuCtxSetCurrent", self._context)
@@ -80,8 +80,9 @@ class _DeviceBytes:
 class CudaMemory:
     """`SharedMemory` on this process's GPU.
 
-    Two processes on one GPU take turns on it, and each change of turn can cost milliseconds. So on a large GPU the
-    staging holds 4,096 tokens of an 8B model, and such a hand-off takes one turn of each process.
+    Two processes on one GPU are time-sliced, and each switch can cost milliseconds. So on a large
+    GPU the staging holds 4,096 tokens of an 8B model, and such a hand-off takes one time slice of
+    each process.
     """
 
     def __init__(self) -> None:

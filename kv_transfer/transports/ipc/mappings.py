@@ -1,4 +1,7 @@
-"""A receiver's mappings of its senders' staging. Each is tried once, and is closed when its sender has gone."""
+"""A receiver's mappings of its senders' staging.
+
+Each is tried once, and is closed when its sender has gone.
+"""
 
 import asyncio
 import contextlib
@@ -14,11 +17,11 @@ from serving_core.rpc import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-_REFUSALS_KEPT = 1024
+_MAX_REFUSALS = 1024
 
 
 class CannotMap(TransferError):
-    """The receiver cannot open the sender's memory. No byte has crossed, so another transport can take over."""
+    """The receiver cannot map the sender's memory. No byte has crossed, so a fallback is safe."""
 
 
 @dataclass(eq=False)
@@ -31,13 +34,16 @@ class _Mapping:
 
 
 class Mappings:
-    """A mapping keeps a dead sender's memory alive, which its restart needs. So each sender's end is watched for."""
+    """Maps each sender's staging, and watches for that sender to end.
+
+    A mapping would keep a dead sender's memory alive, which that sender needs in order to restart.
+    """
 
     def __init__(self, memory: SharedMemory) -> None:
         self._memory = memory
         self._mappings: dict[bytes, _Mapping] = {}  # by label, like the next
         self._refusals: dict[bytes, str] = {}  # oldest first
-        self.keepers: set[asyncio.Task[None]] = set()  # each until its mapping is closed
+        self.keepers: set[asyncio.Task[None]] = set()  # one for each mapping, until it is closed
 
     @contextlib.asynccontextmanager
     async def of(self, peer: pb.IpcAddress) -> AsyncIterator[Region]:
@@ -56,7 +62,7 @@ class Mappings:
             mapping.user_left.set()
 
     async def close(self) -> None:
-        """Once no transfer is open."""
+        """Unmap everything. No transfer may be open."""
         for keeper in self.keepers:
             keeper.cancel()
         await asyncio.gather(*self.keepers, return_exceptions=True)
@@ -66,13 +72,14 @@ class Mappings:
             raise CannotMap(self._refusals[peer.label])
 
     def _start(self, peer: pb.IpcAddress) -> _Mapping:
-        mapping = self._mappings[peer.label] = _Mapping()
-        keeper = asyncio.create_task(self._keep(peer, mapping))
+        mapping = _Mapping()
+        self._mappings[peer.label] = mapping
+        keeper = asyncio.create_task(self._map_until_sender_ends(peer, mapping))
         self.keepers.add(keeper)
         keeper.add_done_callback(self.keepers.discard)
         return mapping
 
-    async def _keep(self, peer: pb.IpcAddress, mapping: _Mapping) -> None:
+    async def _map_until_sender_ends(self, peer: pb.IpcAddress, mapping: _Mapping) -> None:
         try:
             async with contextlib.AsyncExitStack() as stack:
                 async with stall_deadline():
@@ -82,7 +89,8 @@ class Mappings:
                 await until_closed(connection)
         except TransferError as error:
             mapping.failure = str(error)
-        except (OSError, ValueError, RuntimeError) as error:  # also a handle of another kind of memory, and torch's
+        except (OSError, ValueError, RuntimeError) as error:
+            # ValueError is for a handle of another kind of memory, and RuntimeError is torch's.
             self._refuse(peer, f"the sender's memory cannot be opened ({error})")
         finally:
             del self._mappings[peer.label]
@@ -100,7 +108,7 @@ class Mappings:
 
     def _refuse(self, peer: pb.IpcAddress, reason: str) -> None:
         self._refusals[peer.label] = reason
-        if len(self._refusals) > _REFUSALS_KEPT:
+        if len(self._refusals) > _MAX_REFUSALS:
             del self._refusals[next(iter(self._refusals))]
         log.warning(
             "No KV can come over ipc from %s: %s. That takes one user, one PID and IPC namespace, and GPUs with peer "

@@ -1,4 +1,4 @@
-"""All that differs between a GPU and a CPU: how memory is shown to another process, and how that one maps it."""
+"""The interface to memory that two processes share, and its implementation on a CPU."""
 
 import contextlib
 import ctypes
@@ -32,9 +32,10 @@ class Region:
 
 
 class SharedMemory(Protocol):
-    """Each call may take milliseconds, may come from any thread, and raises `OSError` if the system refuses.
+    """Exports memory to other processes, and maps theirs.
 
-    torch raises `RuntimeError` where it cannot reach a GPU's memory.
+    Each call may take milliseconds, may come from any thread, and raises `OSError` if the system
+    refuses. torch raises `RuntimeError` where it cannot reach a GPU's memory.
     """
 
     staging_bytes: int
@@ -49,7 +50,10 @@ class SharedMemory(Protocol):
 
 
 class HostMemory:
-    """A file with no name, so it goes with the last process that has it. Linux lets only its user open it, in /proc."""
+    """`SharedMemory` in a memfd, which is freed with the last process that has it.
+
+    Linux lets only processes of the same user open it, through /proc.
+    """
 
     staging_bytes = 256 << 20  # only the pages that are used take memory
     part_bytes = HOST_PART_BYTES

@@ -1,11 +1,13 @@
-"""Shares a sender's staging out among the parts that are on their way."""
+"""Allocates a sender's staging memory to the parts that are in flight."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 
 from kv_transfer.transports.base import TransferError
 
-ALIGNMENT = 512  # of every slot. The first so many bytes are no slot: they hold the memory's label.
+# Every slot starts at a multiple of this. The bytes before the first slot hold the memory's label.
+ALIGNMENT = 512
 
 
 @dataclass(eq=False)
@@ -19,7 +21,11 @@ class Slot:
 
 
 class Slots:
-    """A slot that is given back can be taken by another part, and is told of that until it is forgotten."""
+    """A first-fit allocator.
+
+    A slot that is given back may be reused for another part. Until it is forgotten, its
+    `overwritten` tells whether that has happened.
+    """
 
     def __init__(self, staging_bytes: int) -> None:
         self._staging_bytes = staging_bytes
@@ -54,8 +60,9 @@ class Slots:
 
     def _first_gap(self, size_bytes: int) -> int | None:
         start = ALIGNMENT
-        for slot in sorted((slot for slot in self._slots if slot.held), key=lambda slot: slot.start):
+        held = [slot for slot in self._slots if slot.held]
+        for slot in sorted(held, key=lambda slot: slot.start):
             if start + size_bytes <= slot.start:
                 return start
-            start = slot.end + -slot.end % ALIGNMENT
+            start = math.ceil(slot.end / ALIGNMENT) * ALIGNMENT
         return start if start + size_bytes <= ALIGNMENT + self._staging_bytes else None

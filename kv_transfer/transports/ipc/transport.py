@@ -1,15 +1,15 @@
-"""The `ipc` transport. The sender gathers into its own staging, and the receiver scatters straight out of that.
+"""The `ipc` transport. The sender gathers into its staging, and the receiver scatters out of that.
 
-Each transfer has a connection, on which only places in the staging are told:
+Each transfer has a connection, which carries only control messages:
 
-    receiver  MAPPED                    once, before the first piece is ready
+    receiver  MAPPED                    once, before the first batch is ready
     sender    READY part, start, size   for up to four parts at a time
-    receiver  TAKEN part
-    sender    WHOLE                     the piece's end
+    receiver  COPIED part
+    sender    DONE                      at the end of a batch
 
-The receiver writes to nothing of the sender's. One that is slow or frozen soon loses its slots to other transfers, and
-may then read another's bytes. The sender knows that by the time of the TAKEN, and sends that part again. So only WHOLE
-vouches for a piece.
+The receiver never writes to the sender's memory. A slow or frozen receiver soon loses its slots to
+other transfers, and may then read their bytes. The sender knows of that when COPIED comes, and
+sends the part again. So the receiver can trust a batch only after DONE.
 """
 
 import asyncio
@@ -22,27 +22,29 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from kv_transfer.cancellation import run_together
 from kv_transfer.transports.base import BlockBatch, OpenTransfer, Staging, TransferError
 from kv_transfer.transports.connections import Listener, dial, receive_into, socket_errors
 from kv_transfer.transports.ipc.mappings import CannotMap, Mappings
 from kv_transfer.transports.ipc.memory import Region, SharedMemory
 from kv_transfer.transports.ipc.staging import ALIGNMENT, Slot, Slots
-from kv_transfer.transports.overlap import run_together, stall_deadline
+from kv_transfer.transports.overlap import stall_deadline
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 
-_PARTS_AT_ONCE = 4
-_PATIENCE_S = 0.25  # for which a slot is its receiver's alone. It doubles each time that a part is sent again.
+_MAX_PARTS_IN_FLIGHT = 4
+# For this long, a slot is kept for its receiver. It doubles each time that a part is sent again.
+_SLOT_TIMEOUT_S = 0.25
 _LABEL_BYTES = 16
 _WIRE = struct.Struct("<BIQQ")
 
 
-class Kind(IntEnum):
+class MessageType(IntEnum):
     MAPPED = 1
     NOT_MAPPED = 2
     READY = 3
-    TAKEN = 4
-    WHOLE = 5
+    COPIED = 4
+    DONE = 5
 
 
 class Message(NamedTuple):
@@ -53,7 +55,10 @@ class Message(NamedTuple):
 
 
 class IpcTransport:
-    """Raises `CannotMap` out of `receiving`, and out of the first send, if the sender's memory cannot be opened."""
+    """Carries KV within one host.
+
+    If the sender's memory cannot be mapped, `receiving` and the first send raise `CannotMap`.
+    """
 
     name = "ipc"
 
@@ -79,13 +84,13 @@ class IpcTransport:
 
     @contextlib.asynccontextmanager
     async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
-        line: _Line | None = None
+        channel: _Channel | None = None
 
-        async def send(piece: BlockBatch) -> None:
-            nonlocal line
-            line = line or await _accept(arrival)
-            with line.ended_by_failure():
-                await _Sender(line, self._slots, self._region.data, piece.split(self._part_bytes)).run()
+        async def send(batch: BlockBatch) -> None:
+            nonlocal channel
+            channel = channel or await _accept(arrival)
+            with channel.closed_on_failure():
+                await _Sender(channel, self._slots, self._region.data, batch.split(self._part_bytes)).run()
 
         with self._listener.expecting(transfer_id) as arrival:
             yield OpenTransfer(send, self.name)
@@ -94,18 +99,18 @@ class IpcTransport:
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         sender = pb.IpcAddress.FromString(peer)
 
-        async def receive(piece: BlockBatch) -> None:
-            with line.ended_by_failure():
-                await _Receiver(line, staging, piece.split(sender.part_bytes)).run()
+        async def receive(batch: BlockBatch) -> None:
+            with channel.closed_on_failure():
+                await _Receiver(channel, staging, batch.split(sender.part_bytes)).run()
 
         async with contextlib.AsyncExitStack() as stack:
-            line = _Line(await stack.enter_async_context(dial(sender.listener, transfer_id)))
+            channel = _Channel(await stack.enter_async_context(dial(sender.listener, transfer_id)))
             try:
                 staging = await stack.enter_async_context(self.mappings.of(sender))
             except CannotMap:
-                line.say(Message(Kind.NOT_MAPPED))
+                channel.send(Message(MessageType.NOT_MAPPED))
                 raise
-            line.say(Message(Kind.MAPPED))
+            channel.send(Message(MessageType.MAPPED))
             yield OpenTransfer(receive, self.name)
 
     async def close(self) -> None:
@@ -114,22 +119,23 @@ class IpcTransport:
         self._region.close()
 
 
-class _Line:
-    """A transfer's connection. At most a few messages are unanswered, so saying one never waits."""
+class _Channel:
+    """A transfer's connection. Only a few messages are ever unanswered, so `send` never waits."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self.hearing = asyncio.Lock()
+        self.recv_lock = asyncio.Lock()
 
-    def say(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
         with socket_errors():
             self._connection.sendall(_WIRE.pack(*message))
 
-    async def hear(self, *kinds: Kind) -> Message:
+    async def recv(self, *kinds: MessageType) -> Message:
         buffer = memoryview(bytearray(_WIRE.size))
         count = 0
         with socket_errors(), contextlib.suppress(BlockingIOError):
-            count = self._connection.recv_into(buffer)  # one that is there already costs no turn of the event loop
+            # A message that has already arrived costs no iteration of the event loop.
+            count = self._connection.recv_into(buffer)
         if count < len(buffer):
             async with stall_deadline():
                 await receive_into(self._connection, [buffer[count:]])
@@ -139,8 +145,8 @@ class _Line:
         return message
 
     @contextlib.contextmanager
-    def ended_by_failure(self) -> Iterator[None]:
-        """After a piece that did not end well, no later message can be taken for part of another."""
+    def closed_on_failure(self) -> Iterator[None]:
+        """After a failed batch, no late message of it may be mistaken for one of the next batch."""
         try:
             yield
         except BaseException:
@@ -149,20 +155,20 @@ class _Line:
             raise
 
 
-async def _accept(arrival: asyncio.Future[socket.socket]) -> _Line:
+async def _accept(arrival: asyncio.Future[socket.socket]) -> _Channel:
     async with stall_deadline():
-        line = _Line(await arrival)
-    greeting = await line.hear(Kind.MAPPED, Kind.NOT_MAPPED)
-    if greeting.kind == Kind.NOT_MAPPED:
+        channel = _Channel(await arrival)
+    greeting = await channel.recv(MessageType.MAPPED, MessageType.NOT_MAPPED)
+    if greeting.kind == MessageType.NOT_MAPPED:
         raise CannotMap("the receiver cannot open this worker's memory")
-    return line
+    return channel
 
 
 class _Sender:
-    """Sends one piece."""
+    """Sends one batch."""
 
-    def __init__(self, line: _Line, slots: Slots, staging: Staging, parts: Sequence[BlockBatch]) -> None:
-        self._line = line
+    def __init__(self, channel: _Channel, slots: Slots, staging: Staging, parts: Sequence[BlockBatch]) -> None:
+        self._channel = channel
         self._slots = slots
         self._staging = staging
         self._parts = parts
@@ -173,31 +179,32 @@ class _Sender:
 
     async def run(self) -> None:
         try:
-            await run_together([self._send_unsent() for _ in self._parts[:_PARTS_AT_ONCE]])
+            await run_together([self._send_unsent() for _ in self._parts[:_MAX_PARTS_IN_FLIGHT]])
         finally:
             for timer in self._timers.values():
                 timer.cancel()
             for slot in self._staged.values():
                 self._slots.forget(slot)
-        self._line.say(Message(Kind.WHOLE))
+        self._channel.send(Message(MessageType.DONE))
 
     async def _send_unsent(self) -> None:
         while self._unsent:
             await self._stage(self._unsent.popleft())
-            async with self._line.hearing:
-                taken = await self._line.hear(Kind.TAKEN)
-            self._settle(taken.part)
+            async with self._channel.recv_lock:
+                copied = await self._channel.recv(MessageType.COPIED)
+            self._finish_or_resend(copied.part)
 
     async def _stage(self, index: int) -> None:
         part = self._parts[index]
         async with stall_deadline():
-            slot = self._staged[index] = await self._slots.take(part.size_bytes)
+            slot = await self._slots.take(part.size_bytes)
+            self._staged[index] = slot
         await part.gather(self._staging[slot.start : slot.end])
-        patience_s = _PATIENCE_S * 2 ** self._resends[index]
-        self._timers[index] = asyncio.get_running_loop().call_later(patience_s, self._slots.give_back, slot)
-        self._line.say(Message(Kind.READY, index, slot.start, part.size_bytes))
+        timeout_s = _SLOT_TIMEOUT_S * 2 ** self._resends[index]
+        self._timers[index] = asyncio.get_running_loop().call_later(timeout_s, self._slots.give_back, slot)
+        self._channel.send(Message(MessageType.READY, index, slot.start, part.size_bytes))
 
-    def _settle(self, index: int) -> None:
+    def _finish_or_resend(self, index: int) -> None:
         if index not in self._timers:
             raise TransferError("ipc: the receiver took a part that was not ready")
         self._timers.pop(index).cancel()
@@ -209,37 +216,38 @@ class _Sender:
 
 
 class _Receiver:
-    """Receives one piece."""
+    """Receives one batch."""
 
-    def __init__(self, line: _Line, staging: Region, parts: Sequence[BlockBatch]) -> None:
-        self._line = line
+    def __init__(self, channel: _Channel, staging: Region, parts: Sequence[BlockBatch]) -> None:
+        self._channel = channel
         self._staging = staging
         self._parts = parts
         self._missing = set(range(len(parts)))
-        self._whole = False
+        self._done = False
 
     async def run(self) -> None:
-        await run_together([self._take_ready() for _ in self._parts[:_PARTS_AT_ONCE]])
+        await run_together([self._copy_ready_parts() for _ in self._parts[:_MAX_PARTS_IN_FLIGHT]])
         if self._missing:
-            raise TransferError("a piece came short")
+            raise TransferError("a batch came short")
 
-    async def _take_ready(self) -> None:
+    async def _copy_ready_parts(self) -> None:
         while ready := await self._next_ready():
             await self._parts[ready.part].scatter(self._staging.data[ready.start : ready.start + ready.size_bytes])
             self._missing.discard(ready.part)
-            self._line.say(Message(Kind.TAKEN, ready.part))
+            self._channel.send(Message(MessageType.COPIED, ready.part))
 
     async def _next_ready(self) -> Message | None:
-        """None once the piece is whole."""
-        async with self._line.hearing:
-            if self._whole:
+        """The next READY message, or None once the batch is done."""
+        async with self._channel.recv_lock:
+            if self._done:
                 return None
-            message = await self._line.hear(Kind.READY, Kind.WHOLE)
-            if message.kind == Kind.WHOLE:
-                self._whole = True
+            message = await self._channel.recv(MessageType.READY, MessageType.DONE)
+            if message.kind == MessageType.DONE:
+                self._done = True
                 return None
         if message.part >= len(self._parts) or message.size_bytes != self._parts[message.part].size_bytes:
-            raise TransferError("ipc: a piece has another size than was asked for")
-        if message.start % ALIGNMENT or not ALIGNMENT <= message.start <= len(self._staging.data) - message.size_bytes:
+            raise TransferError("ipc: a part has another size than was asked for")
+        last_start = len(self._staging.data) - message.size_bytes
+        if message.start % ALIGNMENT or not ALIGNMENT <= message.start <= last_start:
             raise TransferError("ipc: the sender named a place outside its staging")
         return message

@@ -1,4 +1,4 @@
-"""All that differs between Gloo and NCCL: how a group is made, and how an operation is waited for."""
+"""What differs between Gloo and NCCL: how a group is formed, and how to wait for an operation."""
 
 import os
 import threading
@@ -18,18 +18,23 @@ _NCCL_FORMING_S = 60  # a cold start searches the topology and loads NCCL's kern
 
 
 class Backend(Protocol):
+    """A torch.distributed backend, as the `nccl` transport uses it."""
+
     device: torch.device
     gpu_id: str  # empty on a CPU
 
     def form(self, store: distributed.Store, rank: int, deadline_s: float) -> Any:
-        """A group of two that is no part of any world."""
+        """Form a process group of two, which is independent of torch's default group."""
 
     def wait(self, work: distributed.Work, deadline_s: float, given_up: threading.Event) -> None:
-        """Raises `RuntimeError` unless the operation has ended well by the deadline."""
+        """Raises `RuntimeError` unless the operation has succeeded by the deadline."""
 
 
 class Gloo:
-    device, gpu_id = torch.device("cpu"), ""
+    """The backend between CPUs."""
+
+    device = torch.device("cpu")
+    gpu_id = ""
 
     def __init__(self, host: str) -> None:
         self._host = host
@@ -37,15 +42,19 @@ class Gloo:
     def form(self, store: distributed.Store, rank: int, deadline_s: float) -> Any:
         group: Any = distributed.ProcessGroupGloo
         options = group._Options()
-        options._devices, options._threads = [group.create_device(hostname=self._host)], 1
+        options._devices = [group.create_device(hostname=self._host)]
+        options._threads = 1
         options._timeout = timedelta(seconds=deadline_s)
         return group(store, rank, 2, options)
 
     def wait(self, work: distributed.Work, deadline_s: float, given_up: threading.Event) -> None:
-        work.wait(timedelta(seconds=deadline_s))  # it cannot be polled or interrupted, but sees a closed socket at once
+        # Gloo's work cannot be polled or interrupted, but it notices a closed socket at once.
+        work.wait(timedelta(seconds=deadline_s))
 
 
 class Nccl:
+    """The backend between GPUs."""
+
     def __init__(self, host: str, *, holds_up_steps: bool = False) -> None:
         """If forming a group `holds_up_steps`, this worker's own groups have already warmed NCCL up."""
         if not distributed.is_nccl_available():
@@ -71,9 +80,11 @@ class Nccl:
         return distributed.ProcessGroupNCCL(store, rank, 2, options)
 
     def wait(self, work: distributed.Work, deadline_s: float, given_up: threading.Event) -> None:
-        # The kernel spins on the GPU until its peer comes, so it must be aborted as soon as the peer is known lost.
+        # The kernel spins on the GPU until its peer comes, so it must be aborted as soon as the
+        # peer is known to be lost.
         end = time.monotonic() + deadline_s
         while not work.is_completed():
             if given_up.wait(_POLL_S) or time.monotonic() > end:
                 raise RuntimeError("the peer did not complete the operation")
-        work.wait(timedelta(seconds=deadline_s))  # a failed operation counts as completed too; this raises its error
+        # A failed operation counts as completed too. This raises its error.
+        work.wait(timedelta(seconds=deadline_s))

@@ -1,4 +1,4 @@
-"""The `nccl` transport. A receiver dials a sender once, and all transfers between the two then share that link."""
+"""The `nccl` transport. A receiver connects to a sender once, and all their transfers share that."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from kv_transfer.transports.base import (
     TransferError,
 )
 from kv_transfer.transports.nccl.backends import Backend
-from kv_transfer.transports.nccl.control_link import Kind, Link
+from kv_transfer.transports.nccl.control_link import ControlLink, MessageType
 from kv_transfer.transports.nccl.device_lock import DeviceLock
 from kv_transfer.transports.nccl.group_thread import RECEIVER, SENDER
 from kv_transfer.transports.overlap import Crossing, overlap
@@ -47,7 +47,9 @@ class _Address:
             raise TransferError("nccl: the peer's address is not one of this transport") from None
 
 
-class GroupTransport:
+class ProcessGroupTransport:
+    """Carries KV over NCCL between GPUs, or over Gloo between CPUs."""
+
     name = "nccl"
 
     def __init__(
@@ -59,62 +61,66 @@ class GroupTransport:
         part_bytes: int = HOST_PART_BYTES,
         deadline_s: float = STALL_S,
     ) -> None:
-        self._turns = device_lock
+        self._device_lock = device_lock
         self._part_bytes = part_bytes
-        self._host, self._backend, self._deadline_s = host, backend, deadline_s
+        self._host = host
+        self._backend = backend
+        self._deadline_s = deadline_s
         self._own_address = dialled_host(host, advertised_host)  # a store looks its address's name up
-        listener, self._token = listen(host, 0), secrets.token_bytes(TRANSFER_ID_BYTES)
+        self._token = secrets.token_bytes(TRANSFER_ID_BYTES)
+        listener = listen(host, 0)
         self.address = _Address(advertised_host, listener.getsockname()[1], self._token, backend.gpu_id).encode()
-        self.links: dict[Link, asyncio.Task[None]] = {}  # each until its group is gone
-        self._asks: dict[bytes, asyncio.Queue[Link]] = {}  # by transfer that is being sent
-        self._expected: dict[bytes, tuple[Staging, asyncio.Future[None]]] = {}  # by part that was asked for
-        self._dialled: dict[_Address, asyncio.Task[Link]] = {}
+        self.links: dict[ControlLink, asyncio.Task[None]] = {}  # each until its group is gone
+        self._ready_receivers: dict[bytes, asyncio.Queue[ControlLink]] = {}  # by transfer id
+        self._expected: dict[bytes, tuple[Staging, asyncio.Future[None]]] = {}  # by part id
+        self._dialled: dict[_Address, asyncio.Task[ControlLink]] = {}
         self._server = asyncio.create_task(asyncio.start_server(self._accept, sock=listener))
 
     @contextlib.asynccontextmanager
     async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         self._check_pair(peer)
-        asks = asyncio.Queue[Link]()
-        part_seals = trailers(transfer_id)
+        ready = asyncio.Queue[ControlLink]()
+        part_trailers = trailers(transfer_id)
 
         async def send(part: BlockBatch, crossing: Crossing) -> None:
-            trailer = next(part_seals)
+            trailer = next(part_trailers)
             staging = await part.pack(trailer)
             async with crossing:
-                link = await asks.get()
+                link = await ready.get()
                 with link.waiter() as sent:
-                    link.say(Kind.COMING, _part_id(trailer), len(staging))
-                    link.move(staging, sent)
+                    link.send(MessageType.SENDING, _part_id(trailer), len(staging))
+                    link.enqueue(staging, sent)
                     await sent
 
-        self._asks[transfer_id] = asks
+        self._ready_receivers[transfer_id] = ready
         try:
-            yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), send), self.name)
+            yield OpenTransfer(lambda batch: overlap(batch.split(self._part_bytes), send), self.name)
         finally:
-            del self._asks[transfer_id]
+            del self._ready_receivers[transfer_id]
 
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         link = await self._link_to(self._check_pair(peer))
-        part_seals = trailers(transfer_id)
+        part_trailers = trailers(transfer_id)
 
         async def receive(part: BlockBatch, crossing: Crossing) -> None:
-            trailer = next(part_seals)
+            trailer = next(part_trailers)
             staging = part.empty_staging()
             async with crossing:
                 with link.waiter() as arrived:
                     self._expected[_part_id(trailer)] = staging, arrived
                     try:
-                        link.say(Kind.ASK, transfer_id)
+                        link.send(MessageType.READY, transfer_id)
                         await arrived
                     finally:
                         self._expected.pop(_part_id(trailer), None)
             await part.unpack(staging, trailer)
 
-        yield OpenTransfer(lambda piece: overlap(piece.split(self._part_bytes), receive), self.name)
+        yield OpenTransfer(lambda batch: overlap(batch.split(self._part_bytes), receive), self.name)
 
     async def close(self) -> None:
-        (await self._server).close()
+        server = await self._server
+        server.close()
         for dialling in self._dialled.values():
             dialling.cancel()
         for link in self.links:
@@ -132,74 +138,76 @@ class GroupTransport:
             )
         return address
 
-    async def _link_to(self, peer: _Address) -> Link:
-        self._dialled = {address: task for address, task in self._dialled.items() if not _is_spent(task)}
+    async def _link_to(self, peer: _Address) -> ControlLink:
+        self._dialled = {address: task for address, task in self._dialled.items() if not _has_failed(task)}
         if peer not in self._dialled:
             self._dialled[peer] = asyncio.create_task(self._dial(peer))
-            self._dialled[peer].add_done_callback(_is_spent)  # takes the error, in case nobody waits any more
+            # This retrieves any error, in case nobody waits for the link any more.
+            self._dialled[peer].add_done_callback(_has_failed)
         return await asyncio.shield(self._dialled[peer])
 
-    async def _dial(self, peer: _Address) -> Link:
+    async def _dial(self, peer: _Address) -> ControlLink:
         try:
             async with asyncio.timeout(self._deadline_s):
-                link = Link(*await asyncio.open_connection(peer.host, peer.port), self._deadline_s)
+                reader, writer = await asyncio.open_connection(peer.host, peer.port)
         except OSError as error:
             raise TransferError(f"nccl: cannot reach the peer ({str(error) or 'timed out'})") from None
+        link = ControlLink(reader, writer, self._deadline_s)
         self._start(link, functools.partial(self._receive_on, peer))
         return link
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._start(Link(reader, writer, self._deadline_s), self._send_on)
+        self._start(ControlLink(reader, writer, self._deadline_s), self._send_on)
 
-    def _start(self, link: Link, serve: Callable[[Link], Awaitable[None]]) -> None:
-        async def live() -> None:
-            beating = asyncio.create_task(link.beat())
+    def _start(self, link: ControlLink, serve: Callable[[ControlLink], Awaitable[None]]) -> None:
+        async def run_link() -> None:
+            heartbeats = asyncio.create_task(link.send_heartbeats())
             try:
                 await serve(link)
             except (TransferError, OSError) as error:
                 link.fail(str(error))
             finally:
-                beating.cancel()
+                heartbeats.cancel()
                 await link.end()
                 del self.links[link]
 
-        self.links[link] = asyncio.create_task(live())
+        self.links[link] = asyncio.create_task(run_link())
 
-    async def _send_on(self, link: Link) -> None:
+    async def _send_on(self, link: ControlLink) -> None:
         async with asyncio.timeout(self._deadline_s):
-            token, _ = await link.hear(Kind.HELLO)
+            token, _ = await link.recv(MessageType.HELLO)
         if not secrets.compare_digest(token, self._token):
             return
-        earlier = await link.is_earlier(self._turns, SENDER)
+        earlier = await link.is_earlier(self._device_lock, SENDER)
         listener = listen(self._host, 0)  # left to itself, the store would listen on every interface
         port = listener.getsockname()[1]
         link.form(
             self._backend,
             SENDER,
             lambda: self._store(self._own_address, port, listener.detach()),
-            self._turns,
+            self._device_lock,
             earlier=earlier,
         )
-        link.say(Kind.STORE, number=port)
+        link.send(MessageType.STORE, number=port)
         while True:
-            transfer_id, _ = await link.hear(Kind.ASK)
-            if asks := self._asks.get(transfer_id):
-                asks.put_nowait(link)
+            transfer_id, _ = await link.recv(MessageType.READY)
+            if ready := self._ready_receivers.get(transfer_id):
+                ready.put_nowait(link)
 
-    async def _receive_on(self, peer: _Address, link: Link) -> None:
-        link.say(Kind.HELLO, peer.token)
-        earlier = await link.is_earlier(self._turns, RECEIVER)
-        _, port = await link.hear(Kind.STORE)
-        link.form(self._backend, RECEIVER, lambda: self._store(peer.host, port), self._turns, earlier=earlier)
+    async def _receive_on(self, peer: _Address, link: ControlLink) -> None:
+        link.send(MessageType.HELLO, peer.token)
+        earlier = await link.is_earlier(self._device_lock, RECEIVER)
+        _, port = await link.recv(MessageType.STORE)
+        link.form(self._backend, RECEIVER, lambda: self._store(peer.host, port), self._device_lock, earlier=earlier)
         while True:
-            part_id, size = await link.hear(Kind.COMING)
+            part_id, size = await link.recv(MessageType.SENDING)
             staging, arrived = self._expected.pop(part_id, (None, None))
             if staging is not None and len(staging) == size:
-                link.move(staging, arrived)
+                link.enqueue(staging, arrived)
                 continue
-            link.move(size)
+            link.enqueue(size)  # receive it into scratch memory, to keep both ends in step
             if arrived and not arrived.done():
-                arrived.set_exception(TransferError("nccl: a piece has another size than was asked for"))
+                arrived.set_exception(TransferError("nccl: a part has another size than was asked for"))
 
     def _store(self, host: str, port: int, listener: int | None = None) -> distributed.Store:
         return distributed.TCPStore(
@@ -216,5 +224,7 @@ def _part_id(trailer: bytes) -> bytes:
     return trailer.ljust(TRANSFER_ID_BYTES, b"\0")
 
 
-def _is_spent(dialling: asyncio.Task[Link]) -> bool:
-    return dialling.done() and bool(dialling.cancelled() or dialling.exception() or dialling.result().failure)
+def _has_failed(dialling: asyncio.Task[ControlLink]) -> bool:
+    if not dialling.done():
+        return False
+    return bool(dialling.cancelled() or dialling.exception() or dialling.result().failure)

@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from kv_transfer.host_buffers import HostBatch
-from kv_transfer.transports import factory as choosing
+from kv_transfer.transports import factory
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.ipc.memory import HostMemory
-from kv_transfer.transports.pairing import choose
+from kv_transfer.transports.selection import choose
 from kv_transfer.transports.ucx import net_devices
 from kv_transfer.transports.ucx_abilities import rdma_ports, read_abilities, stages_on_gpu
 from serving_core.directory.release import Release
@@ -109,12 +109,13 @@ TCP, COPY, IPC, RC = "tcp tcp/eth0", "cuda_cpy cuda_copy/cuda", "cuda_ipc cuda_i
         ([TCP, COPY, RC], "cuda_cpy mlx5_0", {"rdma": True, "registers_gpu_memory": True}),
     ],
 )
-def test_ucxs_abilities_are_read_from_its_own_account(resources, registered_on, abilities):
+def test_ucxs_abilities_are_read_from_its_own_report(resources, registered_on, abilities):
     found = read_abilities(context_info(resources), lambda: f"#\n#  registered on: {registered_on} \n#\n")
     assert found == pb.UcxAbilities(**abilities)
 
 
-def test_the_real_ucx_words_its_account_as_it_is_read():
+@pytest.mark.slow
+def test_the_real_ucx_words_its_report_as_it_is_read():
     program = """
 import ucxx
 from kv_transfer.transports.ucx_abilities import read_abilities, try_registering
@@ -140,14 +141,14 @@ def test_ucx_is_given_the_rdma_ports_except_on_loopback(tmp_path, monkeypatch):
 
 @pytest.fixture
 async def start(monkeypatch):
-    monkeypatch.setattr(choosing, "rdma_ports", list)
+    monkeypatch.setattr(factory, "rdma_ports", list)
     started = []
 
     async def start(name):
         if name == "all":
-            started.append(await choosing.open_all(HOST, HOST, on_gpu=False))
+            started.append(await factory.open_all(HOST, HOST, on_gpu=False))
         else:
-            started.append(await choosing.open_transport(name, HOST, HOST))
+            started.append(await factory.open_transport(name, HOST, HOST))
         return started[-1]
 
     yield start
@@ -155,8 +156,8 @@ async def start(monkeypatch):
         await transport.close()
 
 
-async def carrier(sender, receiver):
-    """What carries two pieces from one to the other, and why."""
+async def transport_used(sender, receiver):
+    """What carries two batches from one to the other, and why."""
     async with opened(sender, receiver) as (send, receive):
         for data in (b"first", b"second"):
             buffer = bytearray(len(data))
@@ -169,8 +170,8 @@ async def test_auto_is_tcp_on_a_cpu_and_pairs_with_a_rank_that_has_more(start):
     plain, rich = await start("auto"), await start("all")
     assert (plain.name, plain.reason) == ("tcp", "")
     assert (rich.name, rich.reason) == ("auto", "ipc within this host, else tcp; no ucx, as it has no RDMA device")
-    assert await carrier(rich, await start("all")) == ("ipc", "the sender's memory is mapped here")
-    assert (await carrier(plain, rich))[0] == (await carrier(rich, plain))[0] == "tcp"
+    assert await transport_used(rich, await start("all")) == ("ipc", "the sender's memory is mapped here")
+    assert (await transport_used(plain, rich))[0] == (await transport_used(rich, plain))[0] == "tcp"
 
 
 async def test_memory_that_cannot_be_opened_is_tried_once_and_fails_no_transfer(start, monkeypatch, caplog):
@@ -182,13 +183,13 @@ async def test_memory_that_cannot_be_opened_is_tried_once_and_fails_no_transfer(
 
     monkeypatch.setattr(HostMemory, "open", refuse)
     sender, receiver = await start("all"), await start("all")
-    carriers = [*await asyncio.gather(carrier(sender, receiver), carrier(sender, receiver))]
-    carriers.append(await carrier(sender, receiver))
+    carriers = [*await asyncio.gather(transport_used(sender, receiver), transport_used(sender, receiver))]
+    carriers.append(await transport_used(sender, receiver))
     reason = "no ipc, as the sender's memory cannot be opened (not permitted); no ucx, as the sender has no RDMA device"
     assert carriers == [("tcp", reason)] * 3
     assert len(tries) == caplog.text.count("No KV can come over ipc") == 1
     with pytest.raises(TransferError, match="not permitted"):
-        await carrier(await start("ipc"), await start("ipc"))
+        await transport_used(await start("ipc"), await start("ipc"))
 
 
 async def test_auto_starts_without_what_cannot_be_opened(start, monkeypatch):
@@ -196,11 +197,11 @@ async def test_auto_starts_without_what_cannot_be_opened(start, monkeypatch):
         raise OSError("not supported")
 
     monkeypatch.setattr(HostMemory, "export", refuse)
-    monkeypatch.setattr(choosing, "rdma_ports", lambda: ["mlx5_0:1"])
+    monkeypatch.setattr(factory, "rdma_ports", lambda: ["mlx5_0:1"])
     assert (await start("all")).reason.endswith("no ucx, as it listens only on loopback")
-    monkeypatch.setattr(choosing, "is_loopback", lambda host: False)
+    monkeypatch.setattr(factory, "is_loopback", lambda host: False)
     monkeypatch.setitem(sys.modules, "ucxx", None)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
     bare = await start("all")
     assert bare.reason == "tcp; no ipc, as it cannot share its memory; no ucx, as it cannot start UCX"
-    assert (await carrier(bare, bare))[0] == "tcp"
+    assert (await transport_used(bare, bare))[0] == "tcp"

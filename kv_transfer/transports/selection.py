@@ -1,4 +1,4 @@
-"""Chooses the transport for each pair of ranks, from those that both have open."""
+"""Selects the transport for each pair of ranks, and falls back from ipc if it turns out not to work."""
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -11,21 +11,22 @@ from kv_transfer.transports.host_id import host_id
 from kv_transfer.transports.ipc.mappings import CannotMap
 from serving_core.rpc import baton_pb2 as pb
 
-_QUICKEST_FIRST = ("ipc", "ucx", "nccl", "tcp")
+_FASTEST_FIRST = ("ipc", "ucx", "nccl", "tcp")
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A pair's transports in the order to try them, and why each quicker one was passed over."""
+    """A pair's transports in the order to try them, and why each faster one was passed over."""
 
     transports: Sequence[str]
     passed_over: Sequence[str] = ()
 
 
 def choose(sender: pb.RankAddress, receiver: pb.RankAddress) -> Choice:
-    """Both ends get the same answer. Only ipc can turn out not to work, so only it is followed by another."""
-    transports, passed_over = [], []
-    for name in _QUICKEST_FIRST:
+    """Both ends get the same answer. Only ipc can fail to open, so only it has a fallback."""
+    transports = []
+    passed_over = []
+    for name in _FASTEST_FIRST:
         if not any(name in end.transports or name in end.lacks for end in (sender, receiver)):
             continue
         obstacle = _obstacle(name, sender, receiver)
@@ -48,7 +49,7 @@ def _obstacle(name: str, sender: pb.RankAddress, receiver: pb.RankAddress) -> st
 
 
 class RankTransport:
-    """A rank's open transports, as one `Transport`. A rank that was given a transport by name has only that one."""
+    """A rank's open transports, as one `Transport`. Only with `auto` are there several."""
 
     def __init__(
         self, name: str, transports: Sequence[Transport], lacks: Mapping[str, str] | None = None, gpu_bytes: int = 0
@@ -73,29 +74,30 @@ class RankTransport:
 
     @contextlib.asynccontextmanager
     async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
-        receiver = _read_address(peer)
-        choice = _usable(choose(self._own, receiver))
+        receiver = _parse_address(peer)
+        choice = _choose_or_fail(self._own, receiver)
         candidates: list[OpenTransfer] = []
 
-        async def send(piece: BlockBatch) -> None:
+        async def send(batch: BlockBatch) -> None:
             try:
-                await candidates[0](piece)
+                await candidates[0](batch)
             except CannotMap:
                 if len(candidates) == 1:
                     raise
-                del candidates[0]
-                await candidates[0](piece)
+                del candidates[0]  # no byte has crossed, so retry on the next transport
+                await candidates[0](batch)
 
         async with contextlib.AsyncExitStack() as stack:
-            for name in choice.transports:  # all now, since only the receiver can tell which it will be
+            # Open them all now, since only the receiver can tell which one will be used.
+            for name in choice.transports:
                 opening = self.transports[name].sending(transfer_id, receiver.transports[name])
                 candidates.append(await stack.enter_async_context(opening))
             yield OpenTransfer(send, choice.transports[0])
 
     @contextlib.asynccontextmanager
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
-        sender = _read_address(peer)
-        choice = _usable(choose(sender, self._own))
+        sender = _parse_address(peer)
+        choice = _choose_or_fail(sender, self._own)
         reasons = list(choice.passed_over)
         async with contextlib.AsyncExitStack() as stack:
             for name in choice.transports:
@@ -118,13 +120,14 @@ class RankTransport:
             await transport.close()
 
 
-def _usable(choice: Choice) -> Choice:
+def _choose_or_fail(sender: pb.RankAddress, receiver: pb.RankAddress) -> Choice:
+    choice = choose(sender, receiver)
     if not choice.transports:
         raise TransferError(f"no transport joins the two workers: {'; '.join(choice.passed_over)}")
     return choice
 
 
-def _read_address(address: bytes) -> pb.RankAddress:
+def _parse_address(address: bytes) -> pb.RankAddress:
     try:
         return pb.RankAddress.FromString(address)
     except DecodeError:
