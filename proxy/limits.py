@@ -1,28 +1,28 @@
-"""What one request may ask for. Each is well above what real clients send. docs/api.md lists them."""
+"""The most that one request may ask for. Each limit is well above what real clients send. docs/api.md lists them."""
 
+IN_FLIGHT = 4096  # the default of --max-in-flight
+
+# The body.
 BODY_BYTES = 8 << 20  # a million tokens, as text or as ids
 BODY_DEADLINE_S = 60.0
-IN_FLIGHT = 4096  # the default of --max-in-flight
-NESTING = 64
-PROMPTS = 512
-ANSWERS = 2048  # prompts times choices
-ECHOED = 1 << 22  # prompt tokens, times choices, times one more than logprobs
-MESSAGES = 16384
-BRACKETS = 1 << 20  # of < and [ in a chat's texts, each of which is marked
-STOPS, STOP_CHARS = 64, 1024
-TOKEN_LIST = 4096  # stop_token_ids, and logit_bias
-TOOLS = 512
-SCHEMA_BYTES = 1 << 20  # of all that a grammar is made from
-SCHEMA_COPIES_BYTES = 64 << 20  # that, times the prompts
-SCHEMA_CPU_S = 10.0
-TOKENIZE_CHARS = 1 << 20  # what /tokenize takes at least, however short the model's context
+NESTING = 64  # the depth of JSON objects and lists
 TOKENIZING_THREADS = 4  # for large bodies
 
+# Prompts.
+PROMPTS = 512  # in one completion request
+MESSAGES = 16384
+TOOLS = 512
+BRACKETS = 1 << 20  # how many of < and [ a chat's texts may have. Quoting puts a mark after each.
+TOKENIZE_CHARS = 1 << 20  # /tokenize takes at least this much, however short the model's context is
 
-def too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(NESTING):
-        inner = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
-            return False
-    return True
+# Answers.
+ANSWERS = 2048  # prompts * n
+ECHOED = 1 << 22  # prompt tokens * n * (logprobs + 1)
+STOPS = 64
+STOP_CHARS = 1024  # in one stop string
+TOKEN_LIST = 4096  # the entries of stop_token_ids, of logit_bias, or of an object of fields
+
+# Structured output.
+SCHEMA_BYTES = 1 << 20  # a request's whole grammar
+SCHEMA_COPIES_BYTES = 64 << 20  # the grammar's size * prompts
+SCHEMA_CPU_S = 10.0  # to compile it

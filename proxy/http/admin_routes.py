@@ -3,8 +3,8 @@
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from proxy.api.admin import RoleChange
 from proxy.api.openai.parsing import parse
-from proxy.api.openai.protocol import RoleChange
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.body import BodyReader
 from proxy.http.sse import json_response
@@ -22,7 +22,7 @@ def add_operator_routes(
     app: FastAPI,
     cluster: Cluster,
     dispatcher: Dispatcher,
-    balancing: RebalanceLoop,
+    rebalance_loop: RebalanceLoop,
     request_stats: RequestStats,
     metrics_history: MetricsHistory,
 ) -> None:
@@ -42,7 +42,7 @@ def add_operator_routes(
             "workers": workers,
             "bottleneck": verdict,
             "recommended": verdict.recommended,
-            "needed": balancing.rebalancer.needs,
+            "needed": rebalance_loop.rebalancer.needs,
             "release": cluster.release_label,
             "random_weights": cluster.has_random_weights,
             "events": cluster.events.recent(),
@@ -55,7 +55,7 @@ def add_operator_routes(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        page = exposition(collect(cluster, balancing, request_stats, metrics_history, dispatcher.in_flight))
+        page = exposition(collect(cluster, rebalance_loop, request_stats, metrics_history, dispatcher.in_flight))
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
     @app.post("/cluster/workers/{worker_id}/role")

@@ -2,37 +2,58 @@
 
 import re
 from importlib import metadata
-from itertools import product
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from proxy.api.openai.protocol import Chat, Completion, Detokenize, Json, RoleChange, TokenizeChat, TokenizeText
+from proxy.api.admin import RoleChange
+from proxy.api.openai.protocol import Chat, Completion, Detokenize, TokenizeChat, TokenizeText
+from proxy.processing.inputs import Json
 
-_POSTS: dict[str, list[type[BaseModel]]] = {
+_GET_PATHS = ("/v1/models", "/v1/models/{name}", "/health", "/live", "/cluster", "/cluster/activity", "/metrics")
+_POST_BODIES: dict[str, list[type[BaseModel]]] = {
+    "/cluster/workers/{id}/drain": [],
     "/v1/completions": [Completion],
     "/v1/chat/completions": [Chat],
     "/tokenize": [TokenizeText, TokenizeChat],
     "/detokenize": [Detokenize],
     "/cluster/workers/{id}/role": [RoleChange],
 }
-_GETS = ("/v1/models", "/v1/models/{name}", "/health", "/live", "/cluster", "/cluster/activity", "/metrics")
 _RESPONSES = {"200": {"description": "See docs/api.md"}, "default": {"description": "An error, in OpenAI's shape"}}
 
 
 def describe_api() -> Json:
-    kinds = [kind for bodies in _POSTS.values() for kind in bodies]
+    all_bodies = [body for bodies in _POST_BODIES.values() for body in bodies]
     refs, schemas = models_json_schema(
-        [(kind, "validation") for kind in kinds], ref_template="#/components/schemas/{model}"
+        [(body, "validation") for body in all_bodies], ref_template="#/components/schemas/{model}"
     )
-    paths: Json = {path: {"get": {"responses": _RESPONSES}} for path in _GETS}
-    paths["/cluster/workers/{id}/drain"] = {"post": {"responses": _RESPONSES}}
-    for path, bodies in _POSTS.items():
-        content = {"application/json": {"schema": {"anyOf": [refs[kind, "validation"] for kind in bodies]}}}
-        paths[path] = {"post": {"requestBody": {"required": True, "content": content}, "responses": _RESPONSES}}
-    for path, methods in paths.items():
-        for name, operation in product(re.findall(r"{(\w+)}", path), methods.values()):
-            operation["parameters"] = [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}}]
-    version = next((found.version for found in metadata.distributions(name="baton-serve")), "unknown")
-    info = {"title": "Baton", "version": version}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas["$defs"]}}
+    paths = {path: {"get": _operation(path, [])} for path in _GET_PATHS}
+    for path, bodies in _POST_BODIES.items():
+        paths[path] = {"post": _operation(path, [refs[body, "validation"] for body in bodies])}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Baton", "version": _version()},
+        "paths": paths,
+        "components": {"schemas": schemas["$defs"]},
+    }
+
+
+def _operation(path: str, body_schemas: list[Json]) -> Json:
+    operation: Json = {}
+    if body_schemas:
+        content = {"application/json": {"schema": {"anyOf": body_schemas}}}
+        operation["requestBody"] = {"required": True, "content": content}
+    operation["responses"] = _RESPONSES
+    names = re.findall(r"{(\w+)}", path)
+    if names:
+        operation["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
+        ]
+    return operation
+
+
+def _version() -> str:
+    try:
+        return metadata.version("baton-serve")
+    except metadata.PackageNotFoundError:  # it runs from a source tree
+        return "unknown"

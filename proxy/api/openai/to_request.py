@@ -2,16 +2,8 @@
 
 from collections.abc import Set
 
-from proxy.api.openai.protocol import (
-    AllowedTools,
-    Chat,
-    Completion,
-    Conversation,
-    Generation,
-    Message,
-    NamedTool,
-    Tool,
-)
+from proxy.api.openai.messages import AllowedTools, Conversation, Message, NamedTool, Tool
+from proxy.api.openai.protocol import Chat, Completion, Generation
 from proxy.errors import invalid_requests_as_400
 from proxy.processing.input_processor import InputProcessor
 from proxy.processing.inputs import (

@@ -1,27 +1,45 @@
-"""/tokenize and /detokenize, as vLLM has them."""
+"""/tokenize and /detokenize, as vLLM has them. Both are slow enough to belong off the event loop."""
 
-from proxy.api.openai.parsing import parse, read_object, validate
-from proxy.api.openai.protocol import Detokenize, Json, TokenizeChat, TokenizeText
+from proxy.api.openai.parsing import parse, read_json_object, validate
+from proxy.api.openai.protocol import Detokenize, TokenizeChat, TokenizeText
 from proxy.api.openai.to_request import to_chat_input
+from proxy.api.openai.unsupported import refuse_unsupported
 from proxy.errors import invalid_requests_as_400
 from proxy.processing.chat_prompt import encode_chat
+from proxy.processing.inputs import Json
 from proxy.processing.served_model import ServedModel
 from serving_core.rpc.convert import capacity_of
 
+_UNSUPPORTED_IN_A_CHAT = ("chat_template", "documents")  # of the unsupported fields, only these change the tokens
+
 
 def tokenize(raw: bytes, model: ServedModel, max_model_len: int) -> Json:
-    data = read_object(raw)
-    body = validate(TokenizeText, data) if data.get("messages") is None else validate(TokenizeChat, data)
+    data = read_json_object(raw)
+    body: TokenizeText | TokenizeChat
+    if data.get("messages") is None:
+        body = validate(TokenizeText, data)
+        ids = _tokenize_text(body, model, max_model_len)
+    else:
+        refuse_unsupported({name: data.get(name) for name in _UNSUPPORTED_IN_A_CHAT})
+        body = validate(TokenizeChat, data)
+        ids = _tokenize_chat(body, model, max_model_len)
+    names = [model.tokenizer.token_name(token_id) for token_id in ids] if body.return_token_strs else None
+    return {"count": len(ids), "max_model_len": max_model_len, "tokens": ids, "token_strs": names}
+
+
+def _tokenize_text(body: TokenizeText, model: ServedModel, max_model_len: int) -> list[int]:
     model.check_name(body.model)
-    with invalid_requests_as_400({"prompt": "messages" if isinstance(body, TokenizeChat) else "prompt"}):
-        add = isinstance(body, TokenizeText) if body.add_special_tokens is None else body.add_special_tokens
-        if isinstance(body, TokenizeChat):
-            chat = to_chat_input(body, with_tools=body.tool_choice != "none")
-            tokens = encode_chat(model, chat, max_model_len, add_special_tokens=add, allow_overflow=True).ids
-        else:
-            tokens = model.tokenizer.encode(body.prompt, max_model_len, add_special_tokens=add, allow_overflow=True)
-    names = [model.tokenizer.token_name(token) for token in tokens] if body.return_token_strs else None
-    return {"count": len(tokens), "max_model_len": max_model_len, "tokens": tokens, "token_strs": names}
+    add_special = body.add_special_tokens is not False
+    with invalid_requests_as_400():
+        return model.tokenizer.encode(body.prompt, max_model_len, add_special_tokens=add_special, allow_overflow=True)
+
+
+def _tokenize_chat(body: TokenizeChat, model: ServedModel, max_model_len: int) -> list[int]:
+    model.check_name(body.model)
+    add_special = bool(body.add_special_tokens)
+    with invalid_requests_as_400({"prompt": "messages"}):
+        chat = to_chat_input(body, with_tools=body.tool_choice != "none")
+        return encode_chat(model, chat, max_model_len, add_special_tokens=add_special, allow_overflow=True).ids
 
 
 def detokenize(raw: bytes, model: ServedModel) -> Json:

@@ -7,7 +7,7 @@ import orjson
 
 from proxy.errors import ApiError
 
-# Each with the values that ask for nothing.
+# Each field comes with the values that are accepted, because they change nothing.
 FIELDS: dict[str, tuple[Any, ...]] = {
     # Honoured by the other of the two routes
     "echo": (False,),
@@ -59,10 +59,13 @@ FIELDS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def refuse_unsupported(data: dict[str, Any], honoured: Container[str]) -> None:
-    for name, neutral in FIELDS.items():
+def refuse_unsupported(data: dict[str, Any], honoured: Container[str] = ()) -> None:
+    """Raise a 400 for the first of `FIELDS` that asks for something, unless the route honours it."""
+    for name, neutral_values in FIELDS.items():
         value = data.get(name)
-        if name in honoured or value is None or value in neutral or (name == "best_of" and value == data.get("n")):
+        if name in honoured or value is None or value in neutral_values:
             continue
-        other_than = f" other than {orjson.dumps(neutral[0]).decode()}" if neutral else ""
+        if name == "best_of" and value == data.get("n"):  # all the candidates are returned, so none is chosen
+            continue
+        other_than = f" other than {orjson.dumps(neutral_values[0]).decode()}" if neutral_values else ""
         raise ApiError(400, f"{name}{other_than} is not supported on this route. Leave it out.", name)

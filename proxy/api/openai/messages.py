@@ -1,0 +1,147 @@
+"""The parts of a chat request that make up its conversation: messages, tools and tool calls."""
+
+import contextlib
+from typing import Annotated, Any, Literal
+
+import orjson
+from pydantic import AliasChoices, Field, field_validator, model_validator
+from pydantic_core import from_json
+
+from proxy import limits
+from proxy.api.validation import BodyModel, FailFastList, is_nested_too_deep
+from proxy.processing.inputs import Json
+
+ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+
+
+class Function(BodyModel):
+    """A function that the model may call."""
+
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool = False
+
+    @field_validator("parameters")
+    @classmethod
+    def _describes_an_object(cls, schema: Json) -> Json:
+        if schema.get("type", "object") != "object" or not isinstance(schema.get("properties", {}), dict):
+            raise ValueError('must be a JSON schema of type "object"')
+        return schema
+
+
+class Tool(BodyModel):
+    """An entry of `tools`."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(BodyModel):
+    """A tool that `tool_choice` names."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ToolSubset(BodyModel):
+    """The tools that the model may call, and whether it must."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[FailFastList[NamedTool], Field(max_length=limits.TOOLS)]
+
+
+class AllowedTools(BodyModel):
+    """The model is shown all the tools, so that the prompt stays cached, but may call only these."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+class CalledFunction(BodyModel):
+    """The function and the arguments of an earlier tool call."""
+
+    name: str
+    arguments: Json = {}  # clients send them as text, and templates want an object
+
+    @field_validator("arguments", mode="before", json_schema_input_type=str)
+    @classmethod
+    def _parse_arguments(cls, arguments: Any) -> Any:
+        """A model wrote them, and may have been cut short or written no JSON. That is no fault of the client's."""
+        if not isinstance(arguments, str):
+            return arguments
+        text = arguments.strip() or "{}"
+        for parse in (orjson.loads, _parse_partial_json):
+            with contextlib.suppress(ValueError):
+                parsed = parse(text)
+                if isinstance(parsed, dict) and not is_nested_too_deep(parsed):
+                    return parsed
+        return {"arguments": arguments}
+
+
+class ToolCall(BodyModel):
+    """A tool call in an assistant's earlier message."""
+
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class TextPart(BodyModel):
+    """A part of a message's content."""
+
+    type: Literal["text"]
+    text: str
+
+
+class Message(BodyModel):
+    """One message of a conversation."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: FailFastList[ToolCall] = []
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_unsupported_fields(cls, data: Any) -> Any:
+        for name in ("function_call", "audio"):
+            if isinstance(data, dict) and data.get(name):
+                raise ValueError(f"{name} is not supported")
+        return data
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
+    @classmethod
+    def _join_text_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        for part in content:
+            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+                raise ValueError('only parts of type "text" are supported')
+        return "\n".join(part["text"] for part in content)
+
+    @model_validator(mode="after")
+    def _fields_fit_the_role(self) -> "Message":
+        if self.role != "assistant" and self.content is None:
+            raise ValueError("content is required")
+        if self.role != "assistant" and self.tool_calls:
+            raise ValueError("only an assistant's message has tool_calls")
+        return self
+
+
+class Conversation(BodyModel):
+    """The fields that go into the chat template."""
+
+    messages: Annotated[FailFastList[Message], Field(min_length=1, max_length=limits.MESSAGES)]
+    tools: Annotated[FailFastList[Tool], Field(max_length=limits.TOOLS)] = []
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    continue_final_message: bool = False
+
+
+def _parse_partial_json(text: str) -> Any:
+    """Parse as much of a JSON text as there is, even if it ends inside a string."""
+    return from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")

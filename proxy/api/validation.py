@@ -1,0 +1,48 @@
+"""The base for the pydantic models of request bodies, and the types that bound the cost of validating one."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from proxy import limits
+
+# pydantic holds the GIL while it makes an error for each bad item. So a list stops at its first, and an object is
+# refused for its size before its entries are looked at.
+Item = TypeVar("Item")
+FailFastList = Annotated[list[Item], Field(fail_fast=True)]
+
+
+def check_num_keys(data: Any) -> Any:
+    if isinstance(data, dict) and len(data) > limits.TOKEN_LIST:
+        raise ValueError(f"it has {len(data)} entries, and the limit is {limits.TOKEN_LIST}")
+    return data
+
+
+def is_nested_too_deep(value: object) -> bool:
+    """Go down a JSON value one level at a time, so that no depth can overflow the stack."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limits.NESTING):
+        next_level = []
+        for container in level:
+            items = container.values() if isinstance(container, dict) else container
+            for item in items:
+                if type(item) in (dict, list):
+                    next_level.append(item)
+        if not next_level:
+            return False
+        level = next_level
+    return True
+
+
+class BodyModel(BaseModel):
+    """A JSON object in a request. A null field counts as absent."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_null_fields(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        check_num_keys(data)
+        return {name: value for name, value in data.items() if value is not None}
