@@ -1,4 +1,4 @@
-"""Work that the proxy does at intervals, and that it can serve without."""
+"""Runs background work at intervals. The proxy goes on serving while such work fails."""
 
 import asyncio
 import logging

@@ -1,6 +1,6 @@
-"""What every HTTP request passes: the check of its key, and the bound on requests in flight.
+"""What every HTTP request passes: the check of its key, and the limit on requests in flight.
 
-It is plain ASGI, as Starlette's own middleware hides a client's hanging up. A route is closed unless it is listed here.
+This is plain ASGI, because Starlette's own middleware hides a client's disconnect.
 """
 
 import hashlib
@@ -14,13 +14,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from proxy.errors import ApiError
 from proxy.http.sse import error_response
 
-_OPEN = ("/", "/health", "/live")
-_OPERATORS = ("/metrics", "/cluster")  # and all under them
+_PUBLIC_PATHS = ("/", "/health", "/live")  # every other route needs a key, if the server has any
+_ADMIN_PATHS = ("/metrics", "/cluster")  # and all the paths under them
 
 
 @dataclass(frozen=True)
 class Keys:
-    """The clients' keys and the operator's."""
+    """The clients' API keys, and the admin key."""
 
     clients: Sequence[str] = field(default=(), repr=False)
     admin: str | None = field(default=None, repr=False)
@@ -37,63 +37,76 @@ class AuthMiddleware:
         self._app = app
         self._max_in_flight = max_in_flight
         self._closed = False
-        self._admin = _digest(keys.admin) if keys.admin else None
-        self._known = [*map(_digest, keys.clients), *filter(None, [self._admin])]
+        self._admin_digest = _digest(keys.admin) if keys.admin else None
+        self._known_digests = [_digest(key) for key in keys.clients]
+        if self._admin_digest:
+            self._known_digests.append(self._admin_digest)
 
     def close(self) -> None:
-        """From now on `/health` and new work get a 503. Those in flight go on."""
+        """From now on `/health` and new work get a 503. The requests in flight go on."""
         self._closed = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_work = scope["method"] == "POST" and not _is_for_operators(scope["path"])  # probes pass a full proxy
+        # Only clients' work counts against the limit, so that probes and operators can reach a full proxy.
+        is_work = scope["method"] == "POST" and not _is_admin_path(scope["path"])
         try:
-            scope["tenant"] = self._tenant(scope)
-            if self._closed and (is_work or scope["path"] == "/health"):
-                raise ApiError(503, "The proxy is shutting down, and takes no new requests.", code="shutting_down")
-            if is_work and self.in_flight >= self._max_in_flight:
-                raise ApiError(
-                    429, f"{self._max_in_flight} requests are in flight (--max-in-flight). Try again shortly."
-                )
+            scope["tenant"] = self._authenticate(scope)
+            self._check_admission(scope["path"], is_work=is_work)
         except ApiError as error:
             response = error_response(error)
             if self._closed:
                 response.headers["Connection"] = "close"  # so that the retry can reach another proxy
             await response(scope, receive, send)
             return
-        self.in_flight += is_work
+        if not is_work:
+            await self._app(scope, receive, send)
+            return
+        self.in_flight += 1
         try:
             await self._app(scope, receive, send)
         finally:
-            self.in_flight -= is_work
+            self.in_flight -= 1
 
-    def _tenant(self, scope: Scope) -> str:
-        if not self._known or scope["path"] in _OPEN:
+    def _check_admission(self, path: str, *, is_work: bool) -> None:
+        if self._closed and (is_work or path == "/health"):
+            raise ApiError(503, "The proxy is shutting down, and takes no new requests.", code="shutting_down")
+        if is_work and self.in_flight >= self._max_in_flight:
+            raise ApiError(429, f"{self._max_in_flight} requests are in flight (--max-in-flight). Try again shortly.")
+
+    def _authenticate(self, scope: Scope) -> str:
+        """Return the request's tenant: its key's digest, or the empty string if it needs no key."""
+        if not self._known_digests or scope["path"] in _PUBLIC_PATHS:
             return ""
-        needs_admin = self._needs_admin(scope)
+        needs_admin = self._needs_admin_key(scope)
         wanted = "the admin key" if needs_admin else "an API key"
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             message = f"This route needs {wanted}. Send it in the header Authorization: Bearer KEY."
             raise ApiError(401, message, code="invalid_api_key")
+
         # Digests have one length, and every one is compared, so the time taken tells nothing of any key.
-        given = _digest(key.strip())
-        if not sum(hmac.compare_digest(given, known) for known in self._known):
+        digest = _digest(key.strip())
+        matches = [hmac.compare_digest(digest, known) for known in self._known_digests]
+        if not any(matches):
             message = f"This key is not one of this server's. This route needs {wanted}."
             raise ApiError(401, message, code="invalid_api_key")
-        if needs_admin and self._admin is None:
-            raise ApiError(403, "Changing the cluster needs the admin key. Start the server with --admin-key.")
-        if needs_admin and not hmac.compare_digest(given, self._admin or b""):
-            raise ApiError(403, "This route needs the admin key, which the server was given as --admin-key.")
-        return given.hex()
+        if needs_admin:
+            if self._admin_digest is None:
+                raise ApiError(403, "Changing the cluster needs the admin key. Start the server with --admin-key.")
+            if not hmac.compare_digest(digest, self._admin_digest):
+                raise ApiError(403, "This route needs the admin key, which the server was given as --admin-key.")
+        return digest.hex()
 
-    def _needs_admin(self, scope: Scope) -> bool:
+    def _needs_admin_key(self, scope: Scope) -> bool:
         """Where there is no admin key, an API key may look at the cluster, but not change it."""
+        if not _is_admin_path(scope["path"]):
+            return False
         only_reads = scope["method"] in ("GET", "HEAD")
-        return _is_for_operators(scope["path"]) and (self._admin is not None or not only_reads)
+        return self._admin_digest is not None or not only_reads
 
 
-def _is_for_operators(path: str) -> bool:
-    return any(path == route or path.startswith(f"{route}/") for route in _OPERATORS)
+def _is_admin_path(path: str) -> bool:
+    return any(path == root or path.startswith(f"{root}/") for root in _ADMIN_PATHS)
 
 
 def _digest(key: str) -> bytes:

@@ -14,47 +14,54 @@ from proxy.errors import ApiError
 
 Result = TypeVar("Result")
 
-_LARGE_BYTES = 64 << 10
-_LARGE_WAITING = 256  # bounds the memory that they hold at 2 GiB
-_ZLIB_FORMATS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+_LARGE_BODY_BYTES = 64 << 10
+_MAX_LARGE_BODIES = 256  # at one time. This bounds the memory that they hold at 2 GiB.
+_ZLIB_WBITS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 class BodyReader:
-    """Large bodies have a few threads of their own. That bounds tokenizing's memory, and small ones never wait."""
+    """Reads a request's body within the limits, and runs a function on it off the event loop.
+
+    Large bodies have a few threads of their own. That bounds tokenizing's memory, and small ones never wait for them.
+    """
 
     def __init__(self) -> None:
-        self._large_threads = ThreadPoolExecutor(limits.TOKENIZING_THREADS, "large body")
-        self._large_count = 0
-        self._shares: dict[str, asyncio.Semaphore] = defaultdict(_share_of_threads)  # by tenant
+        self._large_body_threads = ThreadPoolExecutor(limits.TOKENIZING_THREADS, "large body")
+        self._num_large_bodies = 0
+        self._tenant_threads: dict[str, asyncio.Semaphore] = defaultdict(_threads_for_one_tenant)
 
     async def process(self, request: Request, work: Callable[[bytes], Result]) -> Result:
         body = bytearray()
         is_large = False
         try:
             async with asyncio.timeout(limits.BODY_DEADLINE_S):
-                async for part in _decoded_parts(request):
-                    body += part
+                async for chunk in _decoded_chunks(request):
+                    body += chunk
                     _check_size(len(body))
-                    if len(body) > _LARGE_BYTES and not is_large:
-                        if self._large_count >= _LARGE_WAITING:
-                            raise ApiError(429, f"{_LARGE_WAITING} large requests are being read. Try again shortly.")
-                        self._large_count += 1
+                    if len(body) > _LARGE_BODY_BYTES and not is_large:
+                        self._admit_large_body()
                         is_large = True
             loop = asyncio.get_running_loop()
             if not is_large:
                 return await loop.run_in_executor(None, work, bytes(body))
-            async with self._shares[request.scope["tenant"]]:
-                return await loop.run_in_executor(self._large_threads, work, bytes(body))
+            async with self._tenant_threads[request.scope["tenant"]]:
+                return await loop.run_in_executor(self._large_body_threads, work, bytes(body))
         except ClientDisconnect:
             raise ApiError(400, "The client hung up before its body was complete.") from None
         except TimeoutError:
             raise ApiError(408, f"The body did not arrive within {limits.BODY_DEADLINE_S:g} s.") from None
         finally:
-            self._large_count -= is_large
+            if is_large:
+                self._num_large_bodies -= 1
+
+    def _admit_large_body(self) -> None:
+        if self._num_large_bodies >= _MAX_LARGE_BODIES:
+            raise ApiError(429, f"{_MAX_LARGE_BODIES} large requests are being read. Try again shortly.")
+        self._num_large_bodies += 1
 
 
-def _share_of_threads() -> asyncio.Semaphore:
-    """One tenant leaves a thread free for the others."""
+def _threads_for_one_tenant() -> asyncio.Semaphore:
+    """A tenant may use all the threads but one, which is left for the others."""
     return asyncio.Semaphore(limits.TOKENIZING_THREADS - 1)
 
 
@@ -63,31 +70,31 @@ def _check_size(size_bytes: int) -> None:
         raise ApiError(413, f"The body is over the limit of {limits.BODY_BYTES >> 20} MiB.")
 
 
-def _decoded_parts(request: Request) -> AsyncIterator[bytes]:
+def _decoded_chunks(request: Request) -> AsyncIterator[bytes]:
     encoding = ", ".join(request.headers.getlist("content-encoding")).lower()
     if encoding in ("", "identity"):
         return request.stream()
-    if encoding not in _ZLIB_FORMATS:
+    if encoding not in _ZLIB_WBITS:
         raise ApiError(415, f"Content-Encoding {encoding[:80]!r} is not supported. Use gzip, deflate or none.")
     return _decompressed(request.stream(), encoding)
 
 
-async def _decompressed(parts: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
-    """In small pieces, so that a small body that would fill the memory is refused before it does."""
+async def _decompressed(chunks: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
+    """Decompress a little at a time, so that a small body that would fill the memory is refused before it does."""
     broken = ApiError(400, f"The body is not one whole {encoding} stream, which its Content-Encoding says that it is.")
-    stream = zlib.decompressobj(_ZLIB_FORMATS[encoding])
+    decompressor = zlib.decompressobj(_ZLIB_WBITS[encoding])
     received_bytes = 0
-    async for part in parts:
-        received_bytes += len(part)
+    async for chunk in chunks:
+        received_bytes += len(chunk)
         _check_size(received_bytes)
         try:
-            while piece := stream.decompress(part, _LARGE_BYTES):
-                yield piece
-                part = b"" if stream.eof else stream.unconsumed_tail
-                await asyncio.sleep(0)  # the streams go on meanwhile
+            while output := decompressor.decompress(chunk, _LARGE_BODY_BYTES):
+                yield output
+                chunk = b"" if decompressor.eof else decompressor.unconsumed_tail
+                await asyncio.sleep(0)  # so that other requests are served meanwhile
         except zlib.error:
             raise broken from None
-        if stream.unused_data:
+        if decompressor.unused_data:
             raise broken
-    if not stream.eof:
+    if not decompressor.eof:
         raise broken

@@ -18,52 +18,57 @@ class ConnectionLimits:
 
     header_bytes: int = 64 << 10  # the request line and all headers
     header_s: float = 15.0  # for a TLS handshake, and then for a request's headers
-    idle_s: float = 75.0  # between requests. Longer than clients' pools keep a connection, so that they close it first
-    unread_s: float = 600.0  # for a client that takes none of its answer
+    idle_s: float = 75.0  # between requests. Clients' pools keep a connection for less, so they close it first.
+    unread_s: float = 600.0  # for a client that reads none of its response
     pipelined: int = 64  # requests that are sent and not yet answered
-    evictable_s: float = 1.0  # a connection that has been idle this long gives way when there is no room
+    evictable_s: float = 1.0  # a connection that has been idle this long may be closed to make room
 
 
 class Connection(HttpToolsProtocol):
-    """Its owner calls `check` now and then, which is cheaper than a timer for each request."""
+    """An HTTP/1.1 connection that enforces `ConnectionLimits`.
+
+    The listener calls `check_deadlines` now and then, which is cheaper than a timer for each request.
+    """
 
     def __init__(self, limits: ConnectionLimits, **uvicorn_arguments: Any) -> None:
         super().__init__(**uvicorn_arguments)
         self._limits = limits
-        self._unanswered: list[RequestResponseCycle] = []
+        self._open_requests: list[RequestResponseCycle] = []
         self._waiting_since = time.monotonic()
         self._deadline = self._waiting_since + limits.header_s  # counts only while no request is under way
         self._in_headers = False
-        self._header_bytes = 0  # read since the parser last gave a whole head or a piece of a body
+        self._header_bytes = 0  # read since the parser last gave a whole head or a part of a body
         self._refused = False
         self._unsent_bytes = 0
-        self._taken_at = self._waiting_since  # when the client last read something, or had nothing to read
+        self._last_read_at = self._waiting_since  # when the client last read something, or had nothing to read
 
     @property
     def is_sending(self) -> bool:
+        """Whether some bytes were written that the client has yet to take."""
         if self.scheme == "https" and self.transport.is_closing():
             return False  # TLS hides that buffer, and has a time-out of its own for it
         return self.transport.get_write_buffer_size() > 0
 
     @property
     def idle_since(self) -> float:
-        """Infinite while closing it would lose an answer."""
-        return math.inf if self._unanswered or self.is_sending else self._waiting_since
+        """When it became idle. This is infinite while closing it would lose a response."""
+        return math.inf if self._open_requests or self.is_sending else self._waiting_since
 
-    def check(self, now: float) -> None:
+    def check_deadlines(self, now: float) -> None:
         """Close it if a deadline has passed."""
         unsent_bytes = self.transport.get_write_buffer_size() if self.is_sending else 0
         if unsent_bytes == 0 or unsent_bytes < self._unsent_bytes:
-            self._taken_at = now
+            self._last_read_at = now
         self._unsent_bytes = unsent_bytes
-        if now - self._taken_at > self._limits.unread_s:
+        if now - self._last_read_at > self._limits.unread_s:
             self.transport.abort()
-        elif not self._unanswered and now > self._deadline and not self.transport.is_closing():
+        elif not self._open_requests and now > self._deadline and not self.transport.is_closing():
             if self._in_headers and not self._refused:
                 self._refuse(ApiError(408, f"The headers did not arrive within {self._limits.header_s:g} s."))
             self.transport.close()
 
     def data_received(self, data: bytes) -> None:
+        """Give the parser no more at a time than the headers may still grow, as it buffers them without limit."""
         while data and not self._refused and not self.transport.is_closing():
             room = self._limits.header_bytes - self._header_bytes
             part = data[:room]
@@ -83,8 +88,8 @@ class Connection(HttpToolsProtocol):
         super().on_headers_complete()
         self._in_headers = False
         self._header_bytes = 0
-        self._unanswered.append(self.cycle)
-        if len(self._unanswered) > self._limits.pipelined:
+        self._open_requests.append(self.cycle)
+        if len(self._open_requests) > self._limits.pipelined:
             self.transport.abort()
 
     def on_body(self, body: bytes) -> None:
@@ -92,26 +97,29 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = 0
 
     def on_response_complete(self) -> None:
-        self._unanswered = [cycle for cycle in self._unanswered if not cycle.response_complete]
+        self._open_requests = [cycle for cycle in self._open_requests if not cycle.response_complete]
         self._waiting_since = time.monotonic()
         self._deadline = self._waiting_since + self._limits.idle_s
         super().on_response_complete()
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._taken_at = time.monotonic()
+        self._last_read_at = time.monotonic()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for cycle in self._unanswered:  # uvicorn tells only the last, which need not be the one that runs
+        for cycle in self._open_requests:  # uvicorn tells only the last, which need not be the one that runs
             cycle.disconnected = True
             cycle.message_event.set()
         super().connection_lost(exc)
 
     def _refuse(self, error: ApiError) -> None:
-        """What the client still sends is thrown away until the deadline. Closing on it could destroy this answer."""
+        """Send an error, and then discard what the client still sends until the deadline.
+
+        Closing a socket that has unread data resets the connection, which could destroy the error on its way.
+        """
         self._refused = True
         transport: asyncio.Transport = self.transport
-        if self._unanswered or transport.is_closing():
+        if self._open_requests or transport.is_closing():
             transport.abort()
             return
         body = orjson.dumps(error.body())

@@ -1,4 +1,4 @@
-"""What a request from a web page meets: CORS for the allowed origins, and without a key a refusal for the rest."""
+"""Handles requests from web pages: CORS for the allowed origins, and on a server with no key a 403 for the rest."""
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
@@ -10,11 +10,14 @@ from serving_core.web_pages import WebPageRules
 
 
 class CorsMiddleware:
-    """It stands before the gate, as a preflight has no key and a page must be able to read a 401."""
+    """Checks a request's Origin and Host, and adds the CORS headers.
+
+    It comes before `AuthMiddleware`, because a preflight has no key and a page must be able to read a 401.
+    """
 
     def __init__(self, app: ASGIApp, rules: WebPageRules, *, has_keys: bool) -> None:
         self._rules = rules
-        self._has_keys = has_keys  # a browser never adds the key by itself, so the key keeps strange pages out
+        self._has_keys = has_keys  # a browser never adds the key by itself, so the key keeps other sites' pages out
         self._app: ASGIApp = app
         if rules.origins:
             self._app = CORSMiddleware(

@@ -6,7 +6,7 @@ import logging
 import resource
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import cast
 
@@ -17,16 +17,17 @@ from proxy.http.connection import Connection, ConnectionLimits
 
 log = logging.getLogger(__name__)
 
-_ACCEPTS_AT_ONCE = 32
-_CHECK_S = 1.0
-_FULL_S = 0.02  # between looks for room
-_WARN_AGAIN_S = 60.0
-_LAST_BYTES_S = 2  # at the very end, for clients to take what was sent
+_MAX_ACCEPTS_AT_ONCE = 32
+_DEADLINE_CHECK_PERIOD_S = 1.0
+_RETRY_WHEN_FULL_S = 0.02
+_WARNING_PERIOD_S = 60.0
+_SHUTDOWN_FLUSH_S = 2  # at the very end, for clients to take what was sent
 _SPARE_CONNECTIONS = 16384  # beside those of the requests in flight
 
 
 def most_connections(max_in_flight: int) -> int:
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    """How many connections to keep open, leaving some file descriptors for the proxy's own use."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max_in_flight + _SPARE_CONNECTIONS
     if descriptors == resource.RLIM_INFINITY:
         return wanted
@@ -35,9 +36,11 @@ def most_connections(max_in_flight: int) -> int:
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, which leaves signals to whoever runs the proxy."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # signals belong to whoever runs the proxy
+        yield
 
 
 class Listener:
@@ -68,13 +71,13 @@ class Listener:
             log_level="warning",
             access_log=False,
             timeout_keep_alive=int(limits.idle_s) + 1,  # `Connection` has the deadline that counts
-            timeout_graceful_shutdown=_LAST_BYTES_S,
+            timeout_graceful_shutdown=_SHUTDOWN_FLUSH_S,
         )
         self._config.load()
         self._server = _Server(self._config)
         self._connections = cast(set[Connection], self._server.server_state.connections)
-        self._opening: dict[asyncio.Task[None], float] = {}  # in their handshakes, and since when
-        self._warned_at = -_WARN_AGAIN_S
+        self._handshakes: dict[asyncio.Task[None], float] = {}  # each with the time that it began
+        self._warned_at = -_WARNING_PERIOD_S
 
     @property
     def is_sending(self) -> bool:
@@ -91,37 +94,38 @@ class Listener:
                 await asyncio.shield(http)
         finally:
             self._socket.close()
-            for task in self._opening:
+            for task in self._handshakes:
                 task.cancel()
             self._server.should_exit = True
             await http
 
     async def _accept(self) -> None:
         while True:
-            await _readable(self._socket)
-            room = self._capacity - len(self._connections) - len(self._opening)
+            await _wait_until_readable(self._socket)
+            room = self._capacity - len(self._connections) - len(self._handshakes)
             if room <= 0:
                 await self._make_room(f"{self._capacity} connections are open")
                 continue
             try:
-                for _ in range(min(room, _ACCEPTS_AT_ONCE)):
-                    self._open(self._socket.accept()[0])
+                for _ in range(min(room, _MAX_ACCEPTS_AT_ONCE)):
+                    client, _ = self._socket.accept()
+                    self._start_connection(client)
             except (BlockingIOError, ConnectionError):
                 continue  # no more are waiting, or this one gave up
             except OSError as error:
                 await self._make_room(f"A connection cannot be accepted ({error.strerror})")
 
-    def _open(self, client: socket.socket) -> None:
-        def finished(task: asyncio.Task[None]) -> None:
-            del self._opening[task]
-            if task.cancelled() or task.exception():  # a failed handshake is the client's affair
+    def _start_connection(self, client: socket.socket) -> None:
+        def on_done(task: asyncio.Task[None]) -> None:
+            del self._handshakes[task]
+            if task.cancelled() or task.exception():  # a failed handshake is the client's, and is not logged
                 client.close()
 
-        task = asyncio.create_task(self._shake_hands(client))
-        self._opening[task] = time.monotonic()
-        task.add_done_callback(finished)
+        task = asyncio.create_task(self._handshake(client))
+        self._handshakes[task] = time.monotonic()
+        task.add_done_callback(on_done)
 
-    async def _shake_hands(self, client: socket.socket) -> None:
+    async def _handshake(self, client: socket.socket) -> None:
         def make_connection() -> Connection:
             return Connection(self._limits, config=self._config, server_state=self._server.server_state, app_state={})
 
@@ -133,29 +137,34 @@ class Listener:
             ssl_handshake_timeout=self._limits.header_s if self._config.ssl else None,
         )
 
-    async def _make_room(self, why: str) -> None:
+    async def _make_room(self, reason: str) -> None:
         """Close the connections that have been idle longest. Where all are busy, new ones wait in the backlog."""
         now = time.monotonic()
-        if now - self._warned_at > _WARN_AGAIN_S:
+        if now - self._warned_at > _WARNING_PERIOD_S:
             self._warned_at = now
-            log.warning("%s, so idle ones are closed and new ones may wait. Raise `ulimit -n`, or add a proxy.", why)
-        idle = [(since, task.cancel) for task, since in self._opening.items()]
-        idle += [(connection.idle_since, connection.transport.abort) for connection in self._connections]  # type: ignore[misc]
+            log.warning("%s, so idle ones are closed and new ones may wait. Raise `ulimit -n`, or add a proxy.", reason)
+        # Each candidate is the time that it became idle, and the way to close it.
+        idle: list[tuple[float, Callable[[], object]]] = []
+        for handshake, since in self._handshakes.items():
+            idle.append((since, handshake.cancel))
+        for connection in self._connections:
+            idle.append((connection.idle_since, connection.transport.abort))
         evictable = [(since, close) for since, close in idle if now - since > self._limits.evictable_s]
-        evictable.sort(key=lambda each: each[0])
-        for _, close in evictable[: 1 + self._capacity // 8]:
+        evictable.sort(key=lambda candidate: candidate[0])
+        max_evictions = 1 + self._capacity // 8
+        for _, close in evictable[:max_evictions]:
             close()
-        await asyncio.sleep(_FULL_S)
+        await asyncio.sleep(_RETRY_WHEN_FULL_S)
 
     async def _check_deadlines(self) -> None:
         while True:
-            await asyncio.sleep(min(_CHECK_S, self._limits.header_s))
+            await asyncio.sleep(min(_DEADLINE_CHECK_PERIOD_S, self._limits.header_s))
             now = time.monotonic()
             for connection in list(self._connections):
-                connection.check(now)
+                connection.check_deadlines(now)
 
 
-async def _readable(listening: socket.socket) -> None:
+async def _wait_until_readable(listening: socket.socket) -> None:
     loop = asyncio.get_running_loop()
     ready = asyncio.Event()
     loop.add_reader(listening.fileno(), ready.set)

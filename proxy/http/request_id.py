@@ -1,4 +1,4 @@
-"""Gives each HTTP request an id and a span, and counts its status. Like the gate, it is plain ASGI."""
+"""Gives each generation request an id and a span, and counts its status. Like auth.py, this is plain ASGI."""
 
 import re
 import uuid
@@ -9,31 +9,36 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serving_core.telemetry.tracing import Span, Tracer
 
-_ROUTES = ("/v1/completions", "/v1/chat/completions")
-_USABLE_ID = re.compile(r"[A-Za-z0-9_.:=+/-]{1,128}")  # it goes into logs and headers
+_GENERATION_PATHS = ("/v1/completions", "/v1/chat/completions")
+_SAFE_ID = re.compile(r"[A-Za-z0-9_.:=+/-]{1,128}")  # a client's id goes into logs and headers
 
 
 class RequestIdMiddleware:
-    def __init__(self, app: ASGIApp, tracer: Tracer, on_answer: Callable[[Span, int], None]) -> None:
+    """Uses the client's X-Request-Id or makes one, and returns it. `on_response` is told each response's status."""
+
+    def __init__(self, app: ASGIApp, tracer: Tracer, on_response: Callable[[Span, int], None]) -> None:
         self._app = app
         self._tracer = tracer
-        self._on_answer = on_answer
+        self._on_response = on_response
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST" or scope["path"] not in _ROUTES:
+        if scope["method"] != "POST" or scope["path"] not in _GENERATION_PATHS:
             await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)
-        request_id = given if _USABLE_ID.fullmatch(given := headers.get("x-request-id", "")) else uuid.uuid4().hex
+        request_id = headers.get("x-request-id", "")
+        if not _SAFE_ID.fullmatch(request_id):
+            request_id = uuid.uuid4().hex
 
-        async def send_tagged(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
                 status = message["status"]
-                self._on_answer(span, status)
+                self._on_response(span, status)
                 span.fields["status"] = status
-                span.failure = span.failure or (str(status) if status >= 500 else "")
+                if status >= 500 and not span.failure:
+                    span.failure = str(status)
             await send(message)
 
         with self._tracer.serving(f"POST {scope['path']}", request_id, headers.get("traceparent", "")) as span:
-            await self._app({**scope, "span": span}, receive, send_tagged)
+            await self._app({**scope, "span": span}, receive, send_with_id)
