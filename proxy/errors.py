@@ -41,7 +41,7 @@ def invalid_requests_as_400(field_names: Mapping[str, str] | None = None) -> Ite
         yield
     except InvalidRequest as error:
         param = error.param
-        if field_names and param in field_names:
-            param = field_names[param]
+        if param and field_names:
+            param = field_names.get(param, param)
         code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
         raise ApiError(400, str(error), param, code) from None

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from proxy.dispatch.dispatcher import Dispatcher
-from proxy.http.admin_routes import add_operator_routes
+from proxy.http.admin_routes import add_admin_routes
 from proxy.http.app import make_app
 from proxy.http.auth import AuthMiddleware, Keys
 from proxy.http.connection import ConnectionLimits
 from proxy.http.cors import CorsMiddleware
-from proxy.http.listener import Listener, most_connections
+from proxy.http.listener import Listener, max_connections
 from proxy.http.request_id import RequestIdMiddleware
 from proxy.monitoring.history import MetricsHistory
 from proxy.monitoring.request_stats import RequestStats
@@ -70,7 +70,7 @@ class Proxy:
         request_stats = RequestStats(options.targets)
         self._metrics_history = MetricsHistory(self.cluster, request_stats, self._rebalance_loop.rebalancer)
         app = make_app(self.cluster, self._dispatcher, request_stats)
-        add_operator_routes(
+        add_admin_routes(
             app, self.cluster, self._dispatcher, self._rebalance_loop, request_stats, self._metrics_history
         )
         self._auth_middleware = AuthMiddleware(app, options.keys, options.max_in_flight)
@@ -78,7 +78,7 @@ class Proxy:
         self._listener = Listener(
             RequestIdMiddleware(cors, tracer, request_stats.answered),
             listener,
-            most_connections(options.max_in_flight),
+            max_connections(options.max_in_flight),
             options.connections,
             options.certificate,
             options.key,

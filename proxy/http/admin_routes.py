@@ -18,7 +18,7 @@ from proxy.routing.workers import Cluster
 from serving_core.telemetry.load_metrics import exposition
 
 
-def add_operator_routes(
+def add_admin_routes(
     app: FastAPI,
     cluster: Cluster,
     dispatcher: Dispatcher,

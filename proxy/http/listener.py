@@ -25,7 +25,7 @@ _SHUTDOWN_FLUSH_S = 2  # at the very end, for clients to take what was sent
 _SPARE_CONNECTIONS = 16384  # beside those of the requests in flight
 
 
-def most_connections(max_in_flight: int) -> int:
+def max_connections(max_in_flight: int) -> int:
     """How many connections to keep open, leaving some file descriptors for the proxy's own use."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max_in_flight + _SPARE_CONNECTIONS

@@ -11,7 +11,7 @@ import pytest
 from fastapi import FastAPI
 
 from proxy.dispatch.dispatcher import Dispatcher
-from proxy.http.admin_routes import add_operator_routes
+from proxy.http.admin_routes import add_admin_routes
 from proxy.monitoring import history
 from proxy.monitoring.request_stats import RequestStats
 from proxy.routing.rebalance_loop import RebalanceLoop
@@ -63,7 +63,7 @@ async def test_an_autoscaler_reads_the_size_that_the_verdict_names(monkeypatch):
     parts, app = Parts(), FastAPI()
     monkeypatch.setattr(parts.metrics_history, "pools", lambda: {"prefill": CALM, "decode": CALM})
     parts.request_stats.recent.extend(replace(record, ended_at=time.time()) for record in requests(5, tpot_ms=9000))
-    add_operator_routes(
+    add_admin_routes(
         app, parts.cluster, Dispatcher(parts.cluster), parts.balancing, parts.request_stats, parts.metrics_history
     )
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton") as client:
