@@ -148,7 +148,8 @@ def lose_worker(project: Project, client: Client, expected: Answer, verb: str, e
 def change_release(project: Project, client: Client, expected: Answer) -> str:
     """Change a flag of the fingerprint while Redis lives on, which takes a new label."""
     project.set_variables(BATON_BLOCK_SIZE="32", BATON_RELEASE="v2", BATON_PREFILL="1")
-    project.up()
+    # The proxy stays, and is unhealthy while it has no worker. Waiting for it too would take that for a failure.
+    project.up("prefill", "decode")
 
     def has_taken_over() -> bool:
         return client.cluster()["release"] == "v2" and len(client.ready_workers()) == 2
