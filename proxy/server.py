@@ -23,7 +23,7 @@ from proxy.routing.rebalance_loop import RebalanceLoop
 from proxy.routing.rebalancer import RebalancePolicy, Rebalancer
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
-from serving_core.directory.mirror import Feed, Mirror
+from serving_core.directory.mirror import Feed
 from serving_core.rpc.auth import ClusterAuth
 from serving_core.slo import SLO
 from serving_core.telemetry.tracing import Tracer
@@ -58,21 +58,19 @@ class Proxy:
     def __init__(
         self, listener: socket.socket, feed: Feed, options: Options, auth: ClusterAuth, tracer: Tracer
     ) -> None:
-        self.cluster = Cluster(
-            Mirror(), Router(always_split=options.always_split, targets=options.targets), auth, options.overrides
-        )
         self._feed = feed
         self._shutdown_s = options.shutdown_s
+        router = Router(always_split=options.always_split, targets=options.targets)
+        self.cluster = Cluster(router, auth, options.overrides)
         self._dispatcher = Dispatcher(self.cluster)
-        self._rebalance_loop = RebalanceLoop(
-            self.cluster, feed, Rebalancer(options.rebalancing, options.targets.tpot_s)
-        )
+        rebalancer = Rebalancer(options.rebalancing, options.targets.tpot_s)
+        self._rebalance_loop = RebalanceLoop(self.cluster, feed, rebalancer)
         request_stats = RequestStats(options.targets)
-        self._metrics_history = MetricsHistory(self.cluster, request_stats, self._rebalance_loop.rebalancer)
+        self._history = MetricsHistory(self.cluster, request_stats, rebalancer)
+
         app = make_app(self.cluster, self._dispatcher, request_stats)
-        add_admin_routes(
-            app, self.cluster, self._dispatcher, self._rebalance_loop, request_stats, self._metrics_history
-        )
+        add_admin_routes(app, self.cluster, self._dispatcher, self._rebalance_loop, request_stats, self._history)
+        # A request passes the middleware from the last to the first: its id, then CORS, then its key.
         self._auth_middleware = AuthMiddleware(app, options.keys, options.max_in_flight)
         cors = CorsMiddleware(self._auth_middleware, options.web_pages, has_keys=bool(options.keys))
         self._listener = Listener(
@@ -90,7 +88,7 @@ class Proxy:
             "Following the directory": lambda: self._feed.follow(self.cluster.mirror),
             "Watching the workers": lambda: self.cluster.watch(self._dispatcher.attempts),
             "Sizing the pools": self._rebalance_loop.run,
-            "Sampling for the status page": self._metrics_history.run,
+            "Sampling for the status page": self._history.run,
         }
         # These go on to the very end, so that the last answers can still move to other workers.
         background = [asyncio.create_task(_keep_running(name, job)) for name, job in jobs.items()]

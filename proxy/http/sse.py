@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from proxy.errors import ApiError
-from proxy.processing.events import Delta, Event
+from proxy.processing.events import Delta, Event, Finished
 
 Result = TypeVar("Result")
 
@@ -86,7 +86,7 @@ class GenerationResponse(Response):
                         await send({"type": "http.response.body", "body": data, "more_body": True})
                     if event.prompt_logprobs:
                         await asyncio.sleep(0)  # the other choices' first deltas are as long, and follow at once
-                else:  # Finished
+                elif isinstance(event, Finished):
                     await send({"type": "http.response.body", "body": data})
         except ApiError as error:
             await send({"type": "http.response.body", "body": self._encoder.encode_error(error)})

@@ -1,4 +1,4 @@
-"""The workers that the router knows, laid out as arrays so that it can judge them all at once."""
+"""The workers that the router knows, laid out as arrays so that it can compare them all at once."""
 
 import math
 import zlib

@@ -54,26 +54,22 @@ class _ReleaseMatch(NamedTuple):
 
 
 class Cluster:
-    """Gives each of the mirror's workers a state, and shows the router only those that may get requests."""
+    """Gives each worker in the directory a state, and shows the router only those that may get requests."""
 
-    def __init__(
-        self, mirror: Mirror, router: Router, auth: ClusterAuth = OPEN, overrides: ModelOverrides | None = None
-    ) -> None:
-        self.mirror = mirror
+    def __init__(self, router: Router, auth: ClusterAuth = OPEN, overrides: ModelOverrides | None = None) -> None:
+        self._revised = asyncio.Event()
+        self.mirror = Mirror(ReleaseRecord(auth), self._revised.set)
         self.router = router
         self.channels = Channels(auth)
         self.events = WorkerEvents()
         self.origin = secrets.token_hex(8)  # workers report their load by proxy, so that each can count the others'
-        self._health = HealthChecker(mirror, self.channels, auth)
+        self._health = HealthChecker(self.mirror, self.channels, auth)
         self._release_matches = WeakKeyDictionary[Entry, _ReleaseMatch]()
         self._capacities: dict[str, Capacity] = {}  # of the ready workers
         self._former_workers: set[str] = set()  # of the release before, which only its own streams may move to
         self._logged_states: dict[str, str] = {}
-        self._revised = asyncio.Event()
-        mirror.on_revision = self._revised.set
-        mirror.record = ReleaseRecord(auth)
         self._adoption = ModelAdoption(
-            mirror.record, overrides or ModelOverrides(), self._text_model, self.events, self._on_release_change
+            self.mirror.record, overrides or ModelOverrides(), self._text_model, self.events, self._on_release_change
         )
 
     @property

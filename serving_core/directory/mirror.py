@@ -29,12 +29,12 @@ class Entry:
 class Mirror:
     """Applies workers' reports, and answers which workers have a prompt's prefix cached."""
 
-    def __init__(self) -> None:
+    def __init__(self, record: ReleaseRecord | None = None, on_revision: Callable[[], None] = lambda: None) -> None:
+        """`on_revision` is called when a worker has come, gone, or changed its role or state."""
         self.workers: dict[str, Entry] = {}  # in the order of their arrival
         self.changed: set[str] = set()  # ids of workers with news. Its reader empties it.
-        self.record = ReleaseRecord()
-        # Called when a worker has come, gone, or changed its role or state.
-        self.on_revision: Callable[[], None] = lambda: None
+        self.record = record or ReleaseRecord()
+        self._on_revision = on_revision
         self._holders: dict[BlockHash, int] = {}  # a bit mask of workers
         self._by_bit: dict[int, str] = {}  # worker ids
 
@@ -72,7 +72,7 @@ class Mirror:
             # Only these fields can change, so the rest stays as it was when it was checked.
             for name in ("revision", "role", "mixed_tokens", "draining", "migrating"):
                 setattr(entry.info, name, getattr(info, name))
-            self.on_revision()
+            self._on_revision()
 
     def silent(self, now: float) -> list[Entry]:
         """Workers that are gone, or else cut off from the directory: only asking them can tell."""
@@ -83,7 +83,7 @@ class Mirror:
             self._evict(entry, list(entry.block_hashes))
             del self._by_bit[entry.bit]
             self.changed.add(worker_id)
-            self.on_revision()
+            self._on_revision()
 
     def prefix_lengths(self, block_hashes: Sequence[BlockHash]) -> dict[str, int]:
         """How many leading blocks each worker holds, in one pass however many workers there are."""
@@ -111,7 +111,7 @@ class Mirror:
         bit = next(1 << n for n in count() if 1 << n not in self._by_bit)
         self._by_bit[bit] = info.id
         self.workers[info.id] = Entry(copy(info), bit)
-        self.on_revision()
+        self._on_revision()
         return self.workers[info.id]
 
     def _evict(self, entry: Entry, block_hashes: Iterable[BlockHash]) -> None:

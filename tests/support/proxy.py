@@ -10,7 +10,6 @@ from proxy.monitoring.request_stats import RequestObserver, RequestStats
 from proxy.processing.events import Delta
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
-from serving_core.directory.mirror import Mirror
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.slo import SLO
 from serving_core.telemetry.tracing import Span
@@ -24,7 +23,7 @@ PROMPT = list(range(10))
 class InProcessProxy:
     def __init__(self, *, always_split=True):
         self.router = Router(always_split=always_split)
-        self.cluster = Cluster(Mirror(), self.router)
+        self.cluster = Cluster(self.router)
         self.dispatcher = Dispatcher(self.cluster)
         self.request_stats = RequestStats(SLO())
 

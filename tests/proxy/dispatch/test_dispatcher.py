@@ -17,7 +17,7 @@ from proxy.errors import ApiError
 from proxy.processing.events import Accepted, Delta, Finished
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
-from serving_core.directory.mirror import LIFETIME_S, Mirror
+from serving_core.directory.mirror import LIFETIME_S
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import ClusterAuth
 from serving_core.slo import SLO
@@ -147,7 +147,7 @@ async def test_a_silent_worker_is_dropped_only_if_it_does_not_answer(proxy, star
 
 async def test_a_known_id_at_another_address_is_checked_afresh(start_worker):
     auth, worker = ClusterAuth("secret"), await start_worker("unified")
-    cluster, forged = Cluster(Mirror(), Router(always_split=True), auth), pb.WorkerInfo()
+    cluster, forged = Cluster(Router(always_split=True), auth), pb.WorkerInfo()
     worker.info.signature = auth.signature(worker.info.id, worker.info.address)
     cluster.mirror.apply(pb.Report(worker=worker.info, sequence=1), 0)
     await cluster._adoption.update([worker.info])

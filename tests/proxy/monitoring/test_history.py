@@ -18,7 +18,6 @@ from proxy.routing.rebalance_loop import RebalanceLoop
 from proxy.routing.rebalancer import RebalancePolicy, Rebalancer
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
-from serving_core.directory.mirror import Mirror
 from serving_core.slo import SLO
 from serving_core.telemetry.tracing import Span
 from tests.proxy.monitoring.test_bottleneck import CALM, requests
@@ -28,7 +27,7 @@ from tests.support.waiting import until
 
 class Parts:
     def __init__(self):
-        self.cluster = Cluster(Mirror(), Router(always_split=False))
+        self.cluster = Cluster(Router(always_split=False))
         self.request_stats = RequestStats(SLO())
         self.rebalancer = Rebalancer(RebalancePolicy(window_s=0.01), 0.1)
         self.metrics_history = history.MetricsHistory(self.cluster, self.request_stats, self.rebalancer)

@@ -24,9 +24,9 @@ def router_of(names, always=False, targets=None, **changes):
 
 def send(router, length=1000, text=None, now=0, count=100, **held):
     """Without a `text`, the prompt shares nothing with any other. `held` is in tokens."""
-    keys = [b"%r %d" % (text or object(), block) for block in range(length // 10)] if text or held else []
+    block_hashes = [b"%r %d" % (text or object(), block) for block in range(length // 10)] if text or held else []
     return router.route(
-        RouteRequest(length, count, keys, block_size=10), {name: n // 10 for name, n in held.items()}, now
+        RouteRequest(length, count, block_hashes, block_size=10), {name: n // 10 for name, n in held.items()}, now
     )
 
 
