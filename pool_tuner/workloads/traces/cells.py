@@ -5,7 +5,7 @@ pandas and `json` do the parsing. The code here respells what they would refuse 
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
 
@@ -20,6 +20,7 @@ _MAX_TOKENS = 20_000_000  # above any model's context
 _MAX_TIME = 1e20
 _MAX_NUMBER_CHARS = 40
 _MAX_DATE_CHARS = 80
+_CELLS_AT_ONCE = 1000  # in the search for the decimal mark, which the first cell usually ends
 
 _SWAP_MARKS = str.maketrans(".,", ",.")
 _THOUSANDS = re.compile(r"^[+-]?[1-9]\d{0,2}(?:[,\s'\u2019]\d{3})+(?!\d)")
@@ -58,19 +59,16 @@ def find_decimal_mark(table: Table) -> str:
             continue
         # A format that wrote 1 as "1.000" would leave no length bare.
         has_bare_numbers = any(map(str.isdecimal, column.cells))
-        marked = [index for index, cell in enumerate(column.cells) if "." in cell or "," in cell]
-        readings = {mark: _to_floats([column.cells[index] for index in marked], mark) for mark in ".,"}
-        for at, index in enumerate(marked):
+        for index, readings in _readings_by_mark(column):
             cell = column.cells[index]
-            possible = [mark for mark in ".," if np.isfinite(readings[mark][at])]
-            if not possible:
+            if not readings:
                 continue  # reported when the column is read
-            if len(possible) == 1:
-                return possible[0]
+            if len(readings) == 1:
+                return next(iter(readings))
             if table.comma_separated and "," not in cell:
                 return "."
             own_mark, other_mark = ".," if "." in cell else ",."
-            if role != "time" and (readings[own_mark][at] % 1 or has_bare_numbers):
+            if role != "time" and (readings[own_mark] % 1 or has_bare_numbers):
                 return other_mark
             doubt = doubt or column.error(
                 index,
@@ -136,6 +134,16 @@ def read_hash_ids(column: Column, input_lens: Sequence[int]) -> list[tuple[int, 
     return rows
 
 
+def _readings_by_mark(column: Column) -> Iterator[tuple[int, dict[str, float]]]:
+    """For each cell with a point or a comma: its index, and its value under each decimal mark that fits it."""
+    marked = [index for index, cell in enumerate(column.cells) if "." in cell or "," in cell]
+    for start in range(0, len(marked), _CELLS_AT_ONCE):
+        indices = marked[start : start + _CELLS_AT_ONCE]
+        values = {mark: _to_floats([column.cells[index] for index in indices], mark) for mark in ".,"}
+        for at, index in enumerate(indices):
+            yield index, {mark: values[mark][at] for mark in values if np.isfinite(values[mark][at])}
+
+
 def _to_floats(cells: Sequence[str], decimal_mark: str) -> NDArray[np.float64]:
     """NaN for a cell that is not a number."""
     texts = np.array([_respell_number(cell, decimal_mark) for cell in cells], dtype=object)
@@ -147,8 +155,8 @@ def _respell_number(cell: str, decimal_mark: str) -> str:
     cell = cell.strip()
     if len(cell) > _MAX_NUMBER_CHARS:
         return ""
-    if cell.isascii() and cell.isdigit():
-        return cell
+    if cell.isascii() and cell.replace(decimal_mark, "", 1).isdigit():  # the usual case, kept quick
+        return cell.replace(",", ".")
     if _HUGE_EXPONENT.search(cell):
         return ""
     if decimal_mark == ",":
