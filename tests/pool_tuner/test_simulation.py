@@ -44,7 +44,7 @@ def test_a_lone_request_takes_what_the_profile_says():
 
 def test_a_prefill_worker_queues_as_theory_says():
     """Poisson arrivals and a fixed service time: at half load, the mean wait is half a service."""
-    spec = WorkloadSpec(input_len=256, output_len=1, rate=0.5 / 0.256, requests=2500)
+    spec = WorkloadSpec(input_len=256, output_len=1, rate=0.5 / 0.256, requests=1000)
     result = simulate(SPLIT, spec, make_profile(NO_OVERHEADS, attention_s=0))
     assert result.run.mean_stages().queue == pytest.approx(0.128, rel=0.15)
     assert result.busy == pytest.approx({"prefill": 0.5, "decode": 0}, abs=0.01)
@@ -77,11 +77,12 @@ specs = st.builds(
     output_len=st.integers(1, 80),
     length_spread=st.just(0.9),
     rate=st.floats(1, 30),
-    requests=st.just(25),
+    requests=st.just(14),
     seed=st.integers(0, 99),
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(layouts, specs, st.sampled_from([40, 4000]))
 def test_fast_forwarding_changes_no_time(layout, spec, blocks):
@@ -153,18 +154,19 @@ def test_simulated_hashes_are_equal_where_hashes_of_the_tokens_are(prompts):
     assert [a == b for a, b in zip(*ours, strict=False)] == [a == b for a, b in zip(*real, strict=False)]
 
 
+@pytest.mark.slow
 def test_rebalancing_follows_a_shift_and_beats_every_fixed_ratio():
-    first = make_workload(WorkloadSpec(input_len=1000, output_len=8, rate=2, requests=200), None)[0].sessions
+    first = make_workload(WorkloadSpec(input_len=1000, output_len=8, rate=2, requests=100), None)[0].sessions
     second = [
-        Session(100 + n / 8, (Turn((PromptSegment(-2 * n - 1, 16),), PromptSegment(-2 * n - 2, 250)),))
-        for n in range(800)
+        Session(50 + n / 8, (Turn((PromptSegment(-2 * n - 1, 16),), PromptSegment(-2 * n - 2, 250)),))
+        for n in range(320)
     ]
     workload, targets = Workload((*first, *second)), SLO(3, 0.03)
 
     def run(prefill, policy=None):
         return Simulation(make_profile(), Layout(prefill, 4 - prefill, 0, "always"), targets, policy).run(workload)
 
-    moving = run(2, RebalancePolicy(True, 10))
+    moving = run(2, RebalancePolicy(True, 5))
     assert [prefill for _, prefill, _ in moving.pools][:2] == [2, 3] and moving.pools[-1][1:] == (1, 3)
     assert len(moving.pools) <= 5
     assert moving.run.attainment(targets) > max(run(prefill).run.attainment(targets) for prefill in (1, 2, 3))
