@@ -20,6 +20,11 @@ from pool_tuner.search.process_pool import ParallelMap
 from proxy.limits import IN_FLIGHT
 from serving_core.slo import SLO
 
+COMPOSE_NOTE = (
+    "Run the compose line in deploy/, and copy its variables to .env so that a later `up` keeps them. "
+    "On a running cluster, another model or KV type also needs a new BATON_RELEASE."
+)
+
 _OVERLOAD = 1.25  # times the goodput, for the run that shows the bottleneck
 _IDLE = 0.01  # of the throughput bound, for a run in which requests hardly overlap
 _UNLIMITED_TPOT_S = 3600.0
@@ -107,9 +112,9 @@ class Advice:
         words.append("docker compose")
         if self.profile.device != "cpu":
             words.append("-f docker-compose.yml -f docker-compose.gpu.yml")
-        words.append(f"up --scale prefill={layout.prefill} --scale decode={layout.decode}")
-        if layout.unified:
-            words.append(f"--scale unified={layout.unified}")
+        words.append("up")
+        # A count of 0 is given too, or a count in .env would keep workers that the layout does not have.
+        words += [f"--scale {role}={count}" for role, count in layout.counts.items()]
         return plain(" ".join(words))
 
     def as_json(self) -> str:

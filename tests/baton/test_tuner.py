@@ -66,6 +66,7 @@ def test_it_says_to_split_where_only_large_chunks_are_efficient_and_its_line_par
     up = typer.main.get_command(app).commands["up"].make_context("up", shlex.split(result["up"])[2:]).params
     assert (up["prefill"], up["slo_tpot"], up["split"]) == (result["best"]["prefill"], 33, result["best"]["split"])
     assert f"--scale prefill={result['best']['prefill']} " in result["compose"]
+    assert result["compose"].endswith(f"--scale unified={result['best']['unified']}")
 
 
 def test_a_target_that_no_layout_meets_is_named():
