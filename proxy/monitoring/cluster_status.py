@@ -46,7 +46,8 @@ def describe_worker(cluster: Cluster, entry: Entry) -> dict[str, Any]:
 
 
 def _reported_facts(entry: Entry) -> dict[str, Any]:
-    worker, load = entry.info, entry.load
+    worker = entry.info
+    load = entry.load
     return {
         **{name: getattr(worker, name) for name in _IDENTITY},
         "transport_reason": worker.transport_reason or None,

@@ -1,4 +1,4 @@
-"""The cluster's last few minutes, sampled from the ledger and the workers' reports."""
+"""The cluster's last few minutes, sampled from the request statistics and the workers' reports."""
 
 import heapq
 import time
@@ -6,11 +6,12 @@ from collections import Counter, deque
 from collections.abc import Collection, Sequence
 from dataclasses import astuple, dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from proxy.monitoring.bottleneck import Pool, RecentRequests, Verdict, diagnose
+from proxy.monitoring.bottleneck import Verdict, diagnose
+from proxy.monitoring.observations import Pool, RecentRequests
 from proxy.monitoring.request_stats import RequestStats
 from proxy.periodic import repeat
 from proxy.routing.rebalancer import Rebalancer
@@ -19,16 +20,18 @@ from serving_core.cost_model.step_time import StepTime
 from serving_core.directory.mirror import Entry
 
 TICK_S = 2.0
-_KEPT_S, _LATELY_S = 300, 30
-_SHOWN = 50  # requests
-_START_S = 600  # that the first workers may take to load, before their absence is a fault
-_FAULTS = ("mismatched", "unreachable", "stalled")
+_KEPT_S = 300
+_RECENT_S = 30  # the window that the verdict goes by
+_RECENT_TICKS = round(_RECENT_S / TICK_S)
+_SHOWN_REQUESTS = 50
+_START_S = 600  # how long the first workers may take to load before their absence is a fault
+_UNUSABLE_STATES = ("mismatched", "unreachable", "stalled")
 _ROLES = ("prefill", "decode", "unified")
 
 
 @dataclass(frozen=True)
 class Point:
-    """Of one tick. A latency is None where there was nothing to time."""
+    """The latencies and token counts of one tick. A latency is None where there was nothing to time."""
 
     at: float  # Unix time
     ttft_p50_ms: float | None
@@ -40,6 +43,17 @@ class Point:
     cached_tokens: int
 
 
+class _CounterSample(NamedTuple):
+    at: float  # monotonic time
+    busy_s: dict[str, float]  # by worker
+    preemptions: dict[str, int]  # by worker
+
+
+class _WorkerActivity(NamedTuple):
+    busy: float  # the share of the time spent in steps
+    preemptions: int
+
+
 class MetricsHistory:
     """Keeps what the status page, `baton status` and the metrics say of the recent past."""
 
@@ -49,32 +63,22 @@ class MetricsHistory:
         self._cluster = cluster
         self._request_stats = request_stats
         self._rebalancer = rebalancer
-        self._counters = deque[tuple[float, dict[str, tuple[float, int]]]](maxlen=round(_LATELY_S / TICK_S))
-        self._sizes = deque[Counter[str]](maxlen=round(_LATELY_S / TICK_S))  # ready workers by role, at each tick
+        self._counters = deque[_CounterSample](maxlen=_RECENT_TICKS)
+        self._sizes = deque[Counter[str]](maxlen=_RECENT_TICKS)  # ready workers by role, at each tick
         self._ready_at: dict[str, float] = {}  # when each role last had a worker
         self._started_at = time.monotonic()
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Take a sample every tick, until cancelled."""
         await repeat("Sampling for the status page", self.sample, TICK_S)
 
     async def sample(self) -> None:
-        sizes = Counter(worker.role for worker in self._cluster.ready())
-        self._sizes.append(sizes)
-        self._ready_at |= dict.fromkeys(sizes, time.time())
-
-        loads = {name: entry.load for name, entry in self._cluster.mirror.workers.items()}
-        before = self._counters[-1][1] if self._counters else {}
-        self.preemptions += sum(max(0, loads[name].preemptions - before[name][1]) for name in before.keys() & loads)
-        counters = {name: (load.busy_s, load.preemptions) for name, load in loads.items()}
-        self._counters.append((time.monotonic(), counters))
-
-        tally = self._request_stats.take_interval()
-        latencies = (*_quantiles(tally.ttfts_s), *_quantiles(tally.itls_s))
-        tokens = (tally.output_tokens, tally.prompt_tokens, tally.cached_tokens)
-        self.history.append(Point(time.time(), *latencies, *tokens))
+        self._sample_pool_sizes()
+        self._sample_worker_counters()
+        self._sample_requests()
 
     def pools(self) -> dict[str, Pool]:
+        """By role, the pools that have a ready worker."""
         ready = [self._cluster.mirror.workers[worker.id] for worker in self._cluster.ready()]
         by_role = {role: [entry for entry in ready if entry.info.role == role] for role in _ROLES}
         return {role: self._pool(role, entries) for role, entries in by_role.items() if entries}
@@ -82,16 +86,17 @@ class MetricsHistory:
     def verdict(self) -> Verdict:
         now = time.time()
         pools = self.pools()
-        lately = RecentRequests(
-            requests=[record for record in self._request_stats.recent if record.ended_at > now - _LATELY_S],
+        recent = RecentRequests(
+            requests=[record for record in self._request_stats.recent if record.ended_at > now - _RECENT_S],
             lost_pool=self._lost_pool(pools, now),
             lost_workers=self._lost_workers(now),
             unusable_workers=self._unusable_workers(),
             starting=self._is_starting(),
         )
-        return diagnose(pools, lately, self._request_stats.targets, self._rebalancer.recommended)
+        return diagnose(pools, recent, self._request_stats.targets, self._rebalancer.recommended)
 
     def describe(self) -> dict[str, Any]:
+        """The body of `/cluster/activity`."""
         targets = self._request_stats.targets
         records = [*self._request_stats.recent, *self._request_stats.rejected]
         return {
@@ -101,25 +106,56 @@ class MetricsHistory:
             "targets": {"ttft_ms": 1e3 * targets.ttft_s, "tpot_ms": 1e3 * targets.tpot_s},
             "pools": self.pools(),
             "history": list(self.history),
-            "requests": heapq.nlargest(_SHOWN, records, key=lambda record: record.ended_at),
+            "requests": heapq.nlargest(_SHOWN_REQUESTS, records, key=lambda record: record.ended_at),
         }
+
+    def _sample_pool_sizes(self) -> None:
+        sizes = Counter(worker.role for worker in self._cluster.ready())
+        self._sizes.append(sizes)
+        self._ready_at |= dict.fromkeys(sizes, time.time())
+
+    def _sample_worker_counters(self) -> None:
+        workers = self._cluster.mirror.workers
+        busy_s = {name: entry.load.busy_s for name, entry in workers.items()}
+        preemptions = {name: entry.load.preemptions for name, entry in workers.items()}
+        before = self._counters[-1].preemptions if self._counters else {}
+        for name in before.keys() & preemptions.keys():
+            self.preemptions += max(0, preemptions[name] - before[name])
+        self._counters.append(_CounterSample(time.monotonic(), busy_s, preemptions))
+
+    def _sample_requests(self) -> None:
+        interval = self._request_stats.take_interval()
+        ttft_p50_ms, ttft_p95_ms = _p50_and_p95_ms(interval.ttfts_s)
+        itl_p50_ms, itl_p95_ms = _p50_and_p95_ms(interval.itls_s)
+        point = Point(
+            at=time.time(),
+            ttft_p50_ms=ttft_p50_ms,
+            ttft_p95_ms=ttft_p95_ms,
+            itl_p50_ms=itl_p50_ms,
+            itl_p95_ms=itl_p95_ms,
+            output_tokens=interval.output_tokens,
+            prompt_tokens=interval.prompt_tokens,
+            cached_tokens=interval.cached_tokens,
+        )
+        self.history.append(point)
 
     def _pool(self, role: str, entries: Sequence[Entry]) -> Pool:
         loads = [entry.load for entry in entries]
-        changes = [self._change(entry.info.id, entry.load.busy_s, entry.load.preemptions) for entry in entries]
-        steps = [astuple(self._cluster.costs_of(entry).step) for entry in entries]
-        need = self._rebalancer.needs.get(role)
+        activities = [self._recent_activity(entry) for entry in entries]
+        step_times = [self._cluster.costs_of(entry).step for entry in entries]
+        recent_sizes = [sizes[role] for sizes in self._sizes if sizes[role]]
+        needed_workers = self._rebalancer.needs.get(role)
         return Pool(
             workers=len(entries),
-            fewest_workers=min([len(entries), *(sizes[role] for sizes in self._sizes if sizes[role])]),
+            fewest_workers=min([len(entries), *recent_sizes]),
             running=sum(load.running for load in loads),
             waiting=sum(load.waiting - load.receiving for load in loads),
             kv_usage=sum(load.blocks_held for load in loads) / sum(entry.info.blocks_total for entry in entries),
             backlog_s=fmean(sum(share.backlog_s for share in load.shares.values()) for load in loads),
-            preemptions=sum(preemptions for _, preemptions in changes),
-            busy=fmean(busy for busy, _ in changes),
-            load=None if need is None else need / len(entries),
-            step=StepTime(*map(fmean, zip(*steps, strict=True))),
+            preemptions=sum(activity.preemptions for activity in activities),
+            busy=fmean(activity.busy for activity in activities),
+            load=None if needed_workers is None else needed_workers / len(entries),
+            step=_mean_step_time(step_times),
             batch_tokens=max(entry.info.batch_tokens for entry in entries),
         )
 
@@ -138,24 +174,33 @@ class MetricsHistory:
 
     def _unusable_workers(self) -> list[str]:
         workers = self._cluster.mirror.workers
-        return [name for name, entry in workers.items() if self._cluster.state(entry) in _FAULTS]
+        return [name for name, entry in workers.items() if self._cluster.state(entry) in _UNUSABLE_STATES]
 
     def _is_starting(self) -> bool:
-        """Until a worker that decodes has been ready, unless one is in trouble or they take too long."""
-        if self._ready_at.keys() - {"prefill"} or time.monotonic() > self._started_at + _START_S:
+        """True until a worker that decodes has been ready, unless one is unusable or they take too long."""
+        could_decode = "decode" in self._ready_at or "unified" in self._ready_at
+        if could_decode or time.monotonic() > self._started_at + _START_S:
             return False
         return not self._unusable_workers()
 
-    def _change(self, worker: str, busy_s: float, preemptions: int) -> tuple[float, int]:
-        """Its share of busy time and its preemptions, since the oldest sample that has it."""
-        for at, counters in self._counters:
-            if worker in counters:
-                share = (busy_s - counters[worker][0]) / max(TICK_S, time.monotonic() - at)
-                return min(1.0, max(0.0, share)), max(0, preemptions - counters[worker][1])
-        return 0.0, 0
+    def _recent_activity(self, entry: Entry) -> _WorkerActivity:
+        """Counted from the oldest kept sample that has this worker."""
+        worker = entry.info.id
+        for sample in self._counters:
+            if worker in sample.busy_s:
+                elapsed_s = max(TICK_S, time.monotonic() - sample.at)
+                busy = (entry.load.busy_s - sample.busy_s[worker]) / elapsed_s
+                preemptions = entry.load.preemptions - sample.preemptions[worker]
+                return _WorkerActivity(min(1.0, max(0.0, busy)), max(0, preemptions))
+        return _WorkerActivity(0.0, 0)
 
 
-def _quantiles(seconds: Sequence[float]) -> tuple[float | None, float | None]:
+def _mean_step_time(step_times: Sequence[StepTime]) -> StepTime:
+    values_by_field = zip(*map(astuple, step_times), strict=True)
+    return StepTime(*map(fmean, values_by_field))
+
+
+def _p50_and_p95_ms(seconds: Sequence[float]) -> tuple[float | None, float | None]:
     if not seconds:
         return None, None
     median, tail = np.percentile(seconds, (50, 95))

@@ -1,4 +1,4 @@
-"""What has lately happened to the workers. Each event is logged, and the last few are kept for `/cluster`."""
+"""What has recently happened to the workers. Each event is logged, and the last few are kept for `/cluster`."""
 
 import logging
 import time
@@ -12,7 +12,7 @@ Kind = Literal[
     "joined", "draining", "left", "reachable", "moved", "release", "lost", "unreachable", "stalled", "mismatched"
 ]
 
-_KEPT = 50
+_KEPT_EVENTS = 50
 _FAULTS = ("lost", "unreachable", "stalled", "mismatched")
 
 
@@ -31,7 +31,7 @@ class WorkerEvents:
     """The last 50 events, oldest first."""
 
     def __init__(self) -> None:
-        self._events = deque[WorkerEvent](maxlen=_KEPT)
+        self._events = deque[WorkerEvent](maxlen=_KEPT_EVENTS)
 
     def recent(self) -> list[WorkerEvent]:
         return list(self._events)
@@ -48,5 +48,6 @@ class WorkerEvents:
             if (earlier.kind, earlier.worker) == ("moved", source):
                 self._events.remove(earlier)
                 count += earlier.count
-        text = f"{count} stream{'s' * (count > 1)} moved off {source}."
+        noun = "streams" if count > 1 else "stream"
+        text = f"{count} {noun} moved off {source}."
         self._events.append(WorkerEvent(time.time(), "moved", source, count, text))

@@ -9,14 +9,28 @@ from importlib.resources import files
 @functools.cache
 def status_page() -> tuple[str, dict[str, str]]:
     """Its HTML, and headers under which it can run only its own script, and reach only its own server."""
-    page, style, script = (
-        files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
-    page = page.replace("<style></style>", f"<style>{style}</style>").replace("</script>", f"{script}</script>")
-    policy = f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; connect-src 'self'; "
-    policy += "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    return page, {"Content-Security-Policy": policy, "Cache-Control": "no-cache"}
+    style = _read("page.css")
+    script = _read("page.js")
+    page = _read("page.html")
+    page = page.replace("<style></style>", f"<style>{style}</style>")
+    page = page.replace("</script>", f"{script}</script>")
+    policy = [
+        "default-src 'none'",
+        f"style-src {_policy_hash(style)}",
+        f"script-src {_policy_hash(script)}",
+        "connect-src 'self'",
+        "img-src data:",
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+    ]
+    return page, {"Content-Security-Policy": "; ".join(policy), "Cache-Control": "no-cache"}
 
 
-def _hash(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _read(name: str) -> str:
+    return files(__name__).joinpath(name).read_text("utf-8")
+
+
+def _policy_hash(text: str) -> str:
+    digest = hashlib.sha256(text.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from proxy.monitoring.bottleneck import Pool, RecentRequests, diagnose
+from proxy.monitoring.bottleneck import diagnose
+from proxy.monitoring.observations import Pool, RecentRequests
 from proxy.monitoring.request_stats import RequestRecord
 from serving_core.cost_model.step_time import StepTime
 from serving_core.slo import SLO
@@ -56,7 +57,7 @@ def verdict_of(recent, prefill=(), decode=(), sizes=(1, 1), **lately):
         ({}, {}, requests(5, prefill=2000, length=2000), "prompt_length", "not more"),
         ({}, {}, requests(5, 200), "decode", "100% of requests miss the TPOT"),
         ({}, {}, requests(5, 200, handoff=900), "kv_link", "900 ms hand-off"),
-        ({}, {}, requests(5, 200, 890, handoff=900), "decode", "890 ms of waiting for a seat"),
+        ({}, {}, requests(5, 200, 890, handoff=900), "decode", "890 ms of waiting for a batch slot"),
         ({}, {"step": SLOW}, requests(5, 200), "step_time", "not more"),
         ({}, {}, one_by_one(requests(5, 200)), "step_time", "step takes 200 ms"),
         ({}, {}, requests(5, proxy=2000), "proxy", "2,000 ms in it"),
