@@ -20,61 +20,69 @@ _URL_PASSWORD = re.compile(r"://[^:/@]*:(.*)@|[?&]password=([^&]*)")
 
 
 def read_cluster_auth(settings: ClusterSettings, *, serves: bool) -> ClusterAuth:
-    """`serves`: this process, or one that it starts, listens for gRPC."""
-    if settings.cluster_secret is not None and not settings.cluster_secret.strip():
-        raise SetupError("--cluster-secret is empty. Give a long random value, or leave it out.")
-    secret = settings.cluster_secret and settings.cluster_secret.strip()
-    if secret:
-        check_real(secret, "--cluster-secret")
-    certificate, key, authority = settings.cluster_cert, settings.cluster_key, settings.cluster_ca
-    if not (certificate or key or authority):
+    """`serves` says that this process, or one that it starts, listens for gRPC, and so needs the private key."""
+    secret = _read_cluster_secret(settings)
+    certificate = settings.cluster_cert
+    key = settings.cluster_key
+    authority = settings.cluster_ca or certificate
+    if not authority and not key:
         return ClusterAuth(secret)
-    if serves or not (authority or certificate):
-        check_pair(certificate, key, "--cluster-cert", "--cluster-key")
-    authority = authority or certificate
+
+    if serves or not authority:
+        _check_certificate_and_key(certificate, key, "--cluster-cert", "--cluster-key")
     assert authority
     check_authority(authority, "--cluster-ca")
-    own = [path.read_bytes() if serves and path else None for path in (certificate, key)]
-    return ClusterAuth(secret, authority.read_bytes(), *own)
+    if not serves:
+        return ClusterAuth(secret, authority.read_bytes())
+    assert certificate and key
+    return ClusterAuth(secret, authority.read_bytes(), certificate.read_bytes(), key.read_bytes())
 
 
-def check_front(settings: ProxySettings) -> None:
+def _read_cluster_secret(settings: ClusterSettings) -> str | None:
+    if settings.cluster_secret is None:
+        return None
+    secret = settings.cluster_secret.strip()
+    if not secret:
+        raise SetupError("--cluster-secret is empty. Give a long random value, or leave it out.")
+    refuse_placeholder(secret, "--cluster-secret")
+    return secret
+
+
+def check_proxy_settings(settings: ProxySettings) -> None:
+    """Refuse bad keys, a bad certificate, and a server that anyone on the network could use."""
     for key in settings.api_key or []:
         check_own_key(key, "An --api-key")
     if settings.admin_key is not None:
         check_own_key(settings.admin_key, "--admin-key")
     _check_exposure(settings)
-    if settings.ssl_certfile or settings.ssl_keyfile:
-        key_file = settings.ssl_keyfile or settings.ssl_certfile
-        check_pair(
-            settings.ssl_certfile,
-            key_file,
-            "--ssl-certfile",
-            "--ssl-keyfile" if settings.ssl_keyfile else "no --ssl-keyfile, so the key in",
-        )
+    certificate = settings.ssl_certfile
+    if settings.ssl_keyfile:
+        _check_certificate_and_key(certificate, settings.ssl_keyfile, "--ssl-certfile", "--ssl-keyfile")
+    elif certificate:
+        _check_certificate_and_key(certificate, certificate, "--ssl-certfile", "no --ssl-keyfile, so the key in")
 
 
 def _check_exposure(settings: ProxySettings) -> None:
     if settings.api_key or settings.admin_key or settings.behind_gateway or is_loopback(settings.host):
         return
-    ways_out = "Set BATON_API_KEY, or if a gateway in front checks the clients, give --behind-gateway"
+    advice = "Set BATON_API_KEY, or if a gateway in front checks the clients, give --behind-gateway"
     if settings.published_host is None:
         raise SetupError(
             f"--host {settings.host} is beyond loopback and there is no --api-key, so anyone could use this server. "
-            f"{ways_out}. In a container that is published only on loopback, set BATON_PUBLISHED_HOST=127.0.0.1."
+            f"{advice}. In a container that is published only on loopback, set BATON_PUBLISHED_HOST=127.0.0.1."
         )
     if not is_loopback(settings.published_host.strip("[]")):
         raise SetupError(
             f"The port is published on {settings.published_host}, beyond loopback, and there is no --api-key, "
-            f"so anyone could use this server. {ways_out} (BATON_BEHIND_GATEWAY=true)."
+            f"so anyone could use this server. {advice} (BATON_BEHIND_GATEWAY=true)."
         )
 
 
-def check_real(secret: str, called: str) -> None:
-    """Refuse a placeholder. Anyone who has read the example knows it."""
+def refuse_placeholder(secret: str, name: str) -> None:
+    """Anyone who has read the example knows such a secret. `name` is what the error calls it."""
     if _PLACEHOLDER.fullmatch(secret):
         raise SetupError(
-            f"{called} is a placeholder, such as change-me, and no secret. Use what `openssl rand -hex 24` prints. "
+            f"{name} is a placeholder, such as change-me, and no secret. Use what `openssl rand -hex 24` prints. "
             "For Compose, `deploy/make-env` writes real secrets to .env."
         )
 
@@ -82,21 +90,23 @@ def check_real(secret: str, called: str) -> None:
 def check_redis_password(url: str | None) -> None:
     found = _URL_PASSWORD.search(url or "")
     if found:
-        check_real(unquote(found[1] or found[2] or ""), "The password in --redis")
+        refuse_placeholder(unquote(found[1] or found[2] or ""), "The password in --redis")
 
 
-def check_key(key: str, called: str) -> None:
+def check_key(key: str, name: str) -> None:
     if not re.fullmatch("[!-~]+", key):
-        raise SetupError(f"{called} is empty, or has a space or a character that an HTTP header cannot carry.")
+        raise SetupError(f"{name} is empty, or has a space or a character that an HTTP header cannot carry.")
 
 
-def check_own_key(key: str, called: str) -> None:
-    """For a key that this process asks of others. One that it only sends is for that server to judge."""
-    check_key(key, called)
-    check_real(key, called)
+def check_own_key(key: str, name: str) -> None:
+    """Check a key that this process requires of others. A key that it only sends may be a placeholder."""
+    check_key(key, name)
+    refuse_placeholder(key, name)
 
 
-def check_pair(certificate: Path | None, key: Path | None, certificate_flag: str, key_flag: str) -> None:
+def _check_certificate_and_key(
+    certificate: Path | None, key: Path | None, certificate_flag: str, key_flag: str
+) -> None:
     if not certificate or not key:
         raise SetupError(f"TLS needs both {certificate_flag} and {key_flag}.")
     try:
@@ -109,6 +119,7 @@ def check_pair(certificate: Path | None, key: Path | None, certificate_flag: str
 
 
 def check_authority(path: Path, flag: str) -> ssl.SSLContext:
+    """A client's TLS context that trusts the CA in this file."""
     try:
         return ssl.create_default_context(cafile=path)
     except OSError as error:

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import torch
 
-from baton.hardware.gpus import count_here
+from baton.hardware.gpus import count_gpus_by_torch
 from baton.settings import EngineSettings
-from baton.worker.build_engine import resolve_config
-from baton.worker.load_model import load
+from baton.worker.engine_config import resolve_config
+from baton.worker.load_model import load_model
 from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.tuner import timing_files
 from model_engine.loading.download import locate
@@ -49,33 +49,39 @@ def tune(folders: Sequence[Path], shipped: Path, cached: Path) -> None:
         cached.unlink(missing_ok=True)
         for folder in folders:
             for deterministic in (False, True):
-                print(f"Timing {folder}{' with --deterministic' * deterministic}", flush=True)
-                own = dataclasses.replace(_SETTINGS, deterministic=deterministic)
-                load(resolve_config(folder, "unified", own, threads=1), threads=1, spare_bytes=0)
-                gc.collect()  # the model, before the next is loaded
-                torch.cuda.empty_cache()
+                _load_and_free(folder, deterministic=deterministic)
         shipped.parent.mkdir(exist_ok=True)
         shutil.copyfile(cached, shipped)
         undo.pop_all()
 
 
+def _load_and_free(folder: Path, *, deterministic: bool) -> None:
+    mode = " with --deterministic" if deterministic else ""
+    print(f"Timing {folder}{mode}", flush=True)
+    settings = dataclasses.replace(_SETTINGS, deterministic=deterministic)
+    load_model(resolve_config(folder, "unified", settings, threads=1), threads=1, spare_bytes=0)
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def report(path: Path) -> str:
     lines = []
     for task, times in json.loads(path.read_bytes()).items():
-        quickest, *others = sorted(times, key=times.get)
+        fastest, *others = sorted(times, key=times.get)
         runner_up = f"; then {others[0]}, {times[others[0]]:.1f} us" if others else ""
-        lines.append(f"{task}: {quickest}, {times[quickest]:.1f} us{runner_up}")
+        lines.append(f"{task}: {fastest}, {times[fastest]:.1f} us{runner_up}")
     return "\n".join([*lines, f"Wrote {path}"])
 
 
 def main(models: Sequence[str]) -> None:
-    count, lack = count_here()
+    count, why_none = count_gpus_by_torch()
     if not count:
-        raise SetupError(f"Timing the kernels needs a GPU, but {lack}.")
+        raise SetupError(f"Timing the kernels needs a GPU, but {why_none}.")
     shipped, cached = timing_files(describe(torch.device("cuda", 0)))
-    with tempfile.TemporaryDirectory() as default:
-        (Path(default) / "config.json").write_text(json.dumps(_LLAMA_3_8B_LAYER))
-        tune([locate(model, config_alone=True) for model in models or [default]], shipped, cached)
+    with tempfile.TemporaryDirectory() as default_model:
+        (Path(default_model) / "config.json").write_text(json.dumps(_LLAMA_3_8B_LAYER))
+        folders = [locate(model, config_alone=True) for model in models or [default_model]]
+        tune(folders, shipped, cached)
     print(report(shipped))
 
 

@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from baton.hardware.gpus import count_elsewhere
+from baton.hardware.gpus import count_gpus_by_driver
 
 TESTS = Path(__file__).parents[1] / "tests"
 MARK = re.compile(r"\bmark\.(gpu|on_any_device)\b")
@@ -19,7 +19,7 @@ def marked_files() -> list[Path]:
 
 
 def main(arguments: list[str]) -> None:
-    count, lack = count_elsewhere()
+    count, lack = count_gpus_by_driver()
     if not count and "--collect-only" not in arguments:
         sys.exit(f"error: make gpu-check needs a GPU, but {lack}.")
     options = ["--numprocesses=4", "--dist=load", "-m", "gpu or on_any_device"]

@@ -8,7 +8,7 @@ from serving_core.errors import SetupError
 
 _PREFIX = "BATON_"
 _WITHOUT_A_FLAG = ("BATON_VECTOR_SHAPE",)
-_ALIKE = 0.8  # by difflib's ratio: a slip of a letter or two
+_SIMILARITY_CUTOFF = 0.8  # by difflib's ratio, this is a typo of a letter or two
 
 # Kubernetes describes each Service to every pod of its namespace, such as `baton` in BATON_SERVICE_HOST and BATON_PORT.
 _SERVICE_NAME = re.compile(r"BATON(_\w+)?_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
@@ -32,11 +32,10 @@ _VLLM_NAMES = {
 }
 
 
-def settle_variables(environment: MutableMapping[str, str], known: Collection[str]) -> list[str]:
-    """Make `environment` ready for the commands, which read the variables in `known`.
+def prepare_variables(environment: MutableMapping[str, str], known: Collection[str]) -> list[str]:
+    """Make `environment` ready for the commands, which read the variables in `known`. Returns the unknown ones.
 
-    A variable that was meant as a setting and is none is an error. Those that resemble no setting may be a script's
-    own, such as BATON_VERSION, and are returned.
+    An unknown variable that resembles a setting is an error. Any other may be a script's own, such as BATON_VERSION.
     """
     _take_vllm_key(environment)
     unknown = []
@@ -46,9 +45,9 @@ def settle_variables(environment: MutableMapping[str, str], known: Collection[st
         if name.endswith("_PORT") and _SERVICE_PORT.fullmatch(value):
             del environment[name]
         elif name not in known and name not in _WITHOUT_A_FLAG:
-            meant = _meant_by(name, known)
-            if meant:
-                raise SetupError(f"{name} is set, but Baton has no such setting. Use {meant}, or unset it.")
+            suggestion = _suggest_variable(name, known)
+            if suggestion:
+                raise SetupError(f"{name} is set, but Baton has no such setting. Use {suggestion}, or unset it.")
             unknown.append(name)
     return unknown
 
@@ -62,11 +61,15 @@ def _take_vllm_key(environment: MutableMapping[str, str]) -> None:
     environment["BATON_API_KEY"] = key
 
 
-def _meant_by(name: str, known: Collection[str]) -> str | None:
-    setting = name.upper().replace("-", "_").removeprefix(_PREFIX)
-    settings = {each.removeprefix(_PREFIX): each for each in known} | _VLLM_NAMES
-    closest = difflib.get_close_matches(setting, settings, n=1, cutoff=_ALIKE)
+def _suggest_variable(name: str, known: Collection[str]) -> str | None:
+    """What to use in place of a misspelt variable, or of one that is named after a flag of vLLM."""
+    given = name.upper().replace("-", "_").removeprefix(_PREFIX)
+    suggestions = {variable.removeprefix(_PREFIX): variable for variable in known} | _VLLM_NAMES
+    closest = difflib.get_close_matches(given, suggestions, n=1, cutoff=_SIMILARITY_CUTOFF)
     if closest:
-        return settings[closest[0]]
-    letters = sorted(setting)  # in a short name, two swapped letters are too much for the ratio
-    return next((meant for each, meant in settings.items() if sorted(each) == letters), None)
+        return suggestions[closest[0]]
+    # In a short name, two swapped letters are too much for the ratio.
+    for setting, suggestion in suggestions.items():
+        if sorted(setting) == sorted(given):
+            return suggestion
+    return None

@@ -9,7 +9,7 @@ from typing import Annotated, get_args
 
 import typer
 
-from baton.cli.environment import settle_variables
+from baton.cli.environment import prepare_variables
 from baton.cli.tuning.settings import (
     EndpointSettings,
     HardwareSettings,
@@ -20,14 +20,14 @@ from baton.cli.tuning.settings import (
 )
 from baton.credentials import check_redis_password
 from baton.launch import process
-from baton.launch.supervisor import ERROR_PREFIX
+from baton.launch.supervisor import error_line
 from baton.settings import (
     DEFAULT_MODEL,
     ClientSettings,
     ClusterSettings,
-    Degrees,
     DoctorSettings,
     EngineSettings,
+    PoolParallelism,
     ProxySettings,
     Role,
     RoutingSettings,
@@ -36,6 +36,7 @@ from baton.settings import (
     WorkerCounts,
     WorkerSettings,
     flag,
+    variable_name,
     with_flags,
 )
 from serving_core.errors import SetupError
@@ -62,11 +63,11 @@ _ROLE_HELP = {
 def up(
     *,
     model: Model = DEFAULT_MODEL,
-    layout: WorkerCounts,
-    degrees: Degrees,
-    front: ProxySettings,
+    counts: WorkerCounts,
+    parallelism: PoolParallelism,
+    proxy_settings: ProxySettings,
     redis: Annotated[
-        str | None, flag("The directory.", metavar="URL", show_default="a private Redis, else embedded")
+        str | None, flag("The cluster's Redis.", metavar="URL", show_default="a private one, if Redis is installed")
     ] = None,
     engine: EngineSettings,
     cluster: ClusterSettings,
@@ -74,12 +75,12 @@ def up(
 ) -> None:
     """Run a proxy, its workers and the directory on this machine."""
     check_redis_password(redis)
-    _refuse_one_workers_degrees(degrees)
+    _refuse_single_worker_parallelism(parallelism)
     process.prepare("proxy", telemetry)
-    from baton.launch import up as launcher
+    from baton.launch.up import run_cluster
 
     with process.tracing("proxy", telemetry) as tracer:
-        process.run(launcher.up(model, layout, degrees, redis, front, engine, cluster, telemetry, tracer))
+        process.run(run_cluster(model, counts, parallelism, redis, proxy_settings, engine, cluster, telemetry, tracer))
 
 
 def _add_worker_command(role: Role) -> None:
@@ -88,20 +89,20 @@ def _add_worker_command(role: Role) -> None:
     def command(
         *,
         model: Model = DEFAULT_MODEL,
-        place: WorkerSettings,
+        worker: WorkerSettings,
         engine: EngineSettings,
         cluster: ClusterSettings,
         telemetry: TelemetrySettings,
         quiet: Annotated[bool, flag("Log only warnings.")] = False,
     ) -> None:
-        check_redis_password(place.redis)
+        check_redis_password(worker.redis)
         process.prepare(role, telemetry, quiet=quiet)
-        from baton.launch import progress
-        from baton.worker import main as worker
+        from baton.launch.progress import show_own_progress
+        from baton.worker.main import serve
 
-        progress.show_own_progress(f"{role} worker", telemetry.log_format, quiet=quiet)
+        show_own_progress(f"{role} worker", telemetry.log_format, quiet=quiet)
         with process.tracing(role, telemetry) as tracer:
-            process.run(worker.serve(model, role, place, engine, cluster, tracer))
+            process.run(serve(model, role, worker, engine, cluster, tracer))
         process.exit_now()
 
 
@@ -113,63 +114,68 @@ for _role in get_args(Role):
 @with_flags
 def proxy(
     *,
-    redis: Annotated[str, flag("The directory, such as redis://HOST:6379.", metavar="URL")],
-    front: ProxySettings,
+    redis: Annotated[str, flag("The cluster's Redis, such as redis://HOST:6379.", metavar="URL")],
+    proxy_settings: ProxySettings,
     cluster: ClusterSettings,
     telemetry: TelemetrySettings,
 ) -> None:
     """Run the OpenAI-compatible proxy over the workers that are registered in Redis."""
     check_redis_password(redis)
     process.prepare("proxy", telemetry)
-    from baton.launch import up as launcher
+    from baton.launch.proxy import run_proxy
 
     with process.tracing("proxy", telemetry) as tracer:
-        process.run(launcher.proxy_alone(redis, front, cluster, tracer))
+        process.run(run_proxy(redis, proxy_settings, cluster, tracer))
 
 
 @app.command()
 @with_flags
-def status(*, to: ClientSettings, json: Annotated[bool, flag("Print /cluster as it comes.")] = False) -> None:
+def status(*, client: ClientSettings, json: Annotated[bool, flag("Print the JSON of /cluster.")] = False) -> None:
     """Show the workers and their load."""
     from baton.cli.status import show_status
 
-    show_status(to, json)
+    show_status(client, json)
 
 
 @app.command()
 @with_flags
 def chat(
     *,
-    to: ClientSettings,
+    client: ClientSettings,
     system: Annotated[str | None, flag("A system message.")] = None,
-    temperature: Annotated[float, flag("0 is greedy.", min=0)] = 0.7,
+    temperature: Annotated[float, flag("Sampling temperature. 0 is greedy.", min=0)] = 0.7,
     max_tokens: Annotated[int, flag("Most tokens in an answer.", min=1)] = 512,
 ) -> None:
     """Chat in the terminal, with each answer's TTFT and tokens a second."""
     from baton.cli.chat import run_chat
 
-    run_chat(to, system, temperature, max_tokens)
+    run_chat(client, system, temperature, max_tokens)
 
 
 @app.command()
 @with_flags
-def doctor(*, scope: DoctorSettings, cluster: ClusterSettings) -> None:
-    """Check this machine, and with --redis a running cluster, and say how to mend what is wrong."""
-    from baton.cli.doctor.examination import examine
+def doctor(*, settings: DoctorSettings, cluster: ClusterSettings) -> None:
+    """Check this machine, and with --redis a running cluster, and say how to fix what is wrong."""
+    from baton.cli.doctor.main import run_doctor
 
-    if not examine(scope, cluster):
+    if not run_doctor(settings, cluster):
         raise typer.Exit(1)
 
 
 @app.command()
 @with_flags
 def bench(
-    *, to: ClientSettings, endpoint: EndpointSettings, load: WorkloadSettings, aim: TargetSettings, run: RunSettings
+    *,
+    client: ClientSettings,
+    endpoint: EndpointSettings,
+    workload: WorkloadSettings,
+    slo: TargetSettings,
+    run: RunSettings,
 ) -> None:
     """Send a workload to any OpenAI-compatible server, and report its latency, throughput and goodput."""
     from baton.cli.tuning.bench import run_bench
 
-    run_bench(to, endpoint, load, aim, run)
+    run_bench(client, endpoint, workload, slo, run)
 
 
 @app.command()
@@ -194,26 +200,27 @@ def profile(
     """Time a worker's steps and transfers on this hardware, for `simulate` and `tune`."""
     from baton.cli.tuning.profile import run_profile
 
-    run_profile(model, out, workers, seconds, engine, [ParallelConfig(a, b) for a in tp or [1] for b in pp or [1]])
+    parallel_configs = [ParallelConfig(tp_size, pp_size) for tp_size in tp or [1] for pp_size in pp or [1]]
+    run_profile(model, out, workers, seconds, engine, parallel_configs)
 
 
 @app.command()
 @with_flags
 def simulate(
     *,
-    profile: Annotated[Path, flag("From `baton profile`.", metavar="FILE")],
-    layout: WorkerCounts,
-    degrees: Degrees,
+    profile: Annotated[Path, flag("A file that `baton profile` wrote.", metavar="FILE")],
+    counts: WorkerCounts,
+    parallelism: PoolParallelism,
     limits: SimulatedLimits,
     hardware: HardwareSettings,
-    load: WorkloadSettings,
+    workload: WorkloadSettings,
     routing: RoutingSettings,
     run: RunSettings,
 ) -> None:
     """Predict what `baton bench` would report of a cluster, without running one."""
     from baton.cli.tuning.simulate import run_simulate
 
-    run_simulate(profile, layout, degrees, limits, hardware, load, routing, run)
+    run_simulate(profile, counts, parallelism, limits, hardware, workload, routing, run)
 
 
 @app.command()
@@ -223,53 +230,58 @@ def tune(
     model: Annotated[str | None, typer.Argument(help="To profile first.", show_default=DEFAULT_MODEL)] = None,
     search: TuneSettings,
     hardware: HardwareSettings,
-    load: WorkloadSettings,
-    aim: TargetSettings,
+    workload: WorkloadSettings,
+    slo: TargetSettings,
 ) -> None:
     """Find the layout of some workers that has the most goodput, and what limits it."""
     from baton.cli.tuning.tune import run_tune
 
-    run_tune(model, search, hardware, load, aim)
+    run_tune(model, search, hardware, workload, slo)
 
 
-def _refuse_second_values(words: Sequence[str]) -> None:
-    """vLLM takes several values after one flag. Here the second would be looked up on the hub as MODEL, key or not."""
-    for flag_word, second in zip(words, words[2:], strict=False):
-        is_model = second.startswith("-") or "/" in second or Path(second).is_dir()
-        if flag_word in ("--api-key", "--served-model-name") and not is_model:
-            raise SetupError(f"{flag_word} takes one value. Repeat the flag for another, and put MODEL before it.")
+def _refuse_second_values(arguments: Sequence[str]) -> None:
+    """vLLM takes several values after one flag. Here the second would be sent to the hub as MODEL, even a key."""
+    for flag_name, second_value in zip(arguments, arguments[2:], strict=False):
+        if flag_name not in ("--api-key", "--served-model-name"):
+            continue
+        is_flag = second_value.startswith("-")
+        if is_flag or "/" in second_value or Path(second_value).is_dir():
+            continue
+        raise SetupError(f"{flag_name} takes one value. Repeat the flag for another, and put MODEL before it.")
 
 
-def _refuse_one_workers_degrees(degrees: Degrees) -> None:
-    """`up` would pass over BATON_TP, which is a single worker's, and run with one rank."""
+def _refuse_single_worker_parallelism(parallelism: PoolParallelism) -> None:
+    """BATON_TP and BATON_PP are for a single worker's command. `up` would ignore them, and run with one rank."""
     for kind in ("tp", "pp"):
-        name = f"BATON_{kind.upper()}"
+        name = variable_name(kind)
         is_set = os.environ.get(name, "") not in ("", "1")
-        if is_set and all(getattr(degrees.of(role), kind) == 1 for role in get_args(Role)):
+        pool_sizes = [getattr(parallelism.of(role), kind) for role in get_args(Role)]
+        if is_set and max(pool_sizes) == 1:
             raise SetupError(
                 f"{name} is for one worker. Give `up` --prefill-{kind}, --decode-{kind} or --unified-{kind}."
             )
 
 
 def known_variables() -> set[str]:
-    """Those of every command, as one shell or file often serves several."""
-    commands = (command.callback for command in app.registered_commands if command.callback)
-    return {f"BATON_{name.upper()}" for command in commands for name in inspect.signature(command).parameters}
+    """The variables of every command, because one shell or file often serves several commands."""
+    commands = [command.callback for command in app.registered_commands if command.callback]
+    return {variable_name(name) for command in commands for name in inspect.signature(command).parameters}
 
 
-def _warn_of(unknown: Sequence[str]) -> None:
-    """They are then unset, so that the processes that this one starts do not say it again."""
-    for name in unknown:
+def _warn_of_unknown_variables(names: Sequence[str]) -> None:
+    """They are then unset, so that the processes that this one starts do not warn again."""
+    for name in names:
         del os.environ[name]
-    if unknown:
-        print(f"warning: Baton has no setting named {', '.join(unknown)}. docs/cli.md lists all.", file=sys.stderr)
+    if names:
+        print(f"warning: Baton has no setting named {', '.join(names)}. docs/cli.md lists all.", file=sys.stderr)
 
 
 def main() -> None:
     try:
         process.set_library_defaults()
         _refuse_second_values(sys.argv[1:])
-        _warn_of(settle_variables(os.environ, known_variables()))
+        unknown_variables = prepare_variables(os.environ, known_variables())
+        _warn_of_unknown_variables(unknown_variables)
         app(prog_name="baton")
     except SetupError as error:
-        sys.exit(ERROR_PREFIX + " ".join(str(error).splitlines()))
+        sys.exit(error_line(str(error)))

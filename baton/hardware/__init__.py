@@ -1,1 +1,1 @@
-"""Finds the cores, GPUs and memory that a process may use, and shares them out."""
+"""Finds the cores, GPUs and memory that a process may use, and divides them among workers."""

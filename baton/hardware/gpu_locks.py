@@ -1,4 +1,4 @@
-"""Replicas that all see the same GPUs take one each, by a lock on a file, which ends with the process."""
+"""Lets replicas that all see the same GPUs take one each. The claim is a file lock, which ends with the process."""
 
 import fcntl
 import os
@@ -6,12 +6,13 @@ import subprocess
 from pathlib import Path
 from urllib.parse import quote
 
+from baton.hardware.gpus import rotate_to_front
 from serving_core.errors import SetupError
 
 
 def claim_gpu(folder: Path) -> list[str]:
-    """For CUDA_VISIBLE_DEVICES: the claimed one, then the others. Call it before anything starts CUDA."""
-    gpus = _visible()
+    """Returns the claimed GPU and then the others, for CUDA_VISIBLE_DEVICES. Call it before anything starts CUDA."""
+    gpus = visible_gpu_uuids()
     for index, gpu in enumerate(gpus):
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -23,15 +24,15 @@ def claim_gpu(folder: Path) -> list[str]:
         except BlockingIOError:
             os.close(lock)
         else:
-            return [*gpus[index:], *gpus[:index]]
+            return rotate_to_front(gpus, index)
     raise SetupError(
         f"Other workers have claimed all {len(gpus)} GPUs in {str(folder)!r}. Run fewer, or leave --gpu-locks out and "
         "let them share GPUs by --gpu-memory-fraction."
     )
 
 
-def _visible() -> list[str]:
-    """By UUID, as an index means another GPU in a container that was given other ones."""
+def visible_gpu_uuids() -> list[str]:
+    """Locks are named by UUID, because an index means another GPU in a container that was given other ones."""
     try:
         command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
         uuids = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout.split()
@@ -41,7 +42,15 @@ def _visible() -> list[str]:
         raise SetupError(
             "--gpu-locks needs nvidia-smi to list a GPU. Check the driver, and that the container has GPUs."
         )
-    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible == "":
         raise SetupError("--gpu-locks needs a GPU, and an empty CUDA_VISIBLE_DEVICES hides them all. Unset it.")
-    named = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    return [uuids[int(name)] if name.isdecimal() and int(name) < len(uuids) else name for name in named] or uuids
+    names = [name.strip() for name in (visible or "").split(",") if name.strip()]
+    if not names:
+        return uuids
+    return [_as_uuid(name, uuids) for name in names]
+
+
+def _as_uuid(name: str, uuids: list[str]) -> str:
+    is_index = name.isdecimal() and int(name) < len(uuids)
+    return uuids[int(name)] if is_index else name

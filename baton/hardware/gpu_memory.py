@@ -7,27 +7,30 @@ from dataclasses import dataclass
 
 import torch
 
-from baton.hardware.cpu import gigabytes
 from baton.hardware.gpus import DEFAULT_FRACTION
+from baton.hardware.host_memory import gigabytes
 from baton.settings import EngineSettings
 from model_engine.runners.gpu.runner import GpuRunner
 from serving_core.errors import SetupError
 
 CONTEXT_BYTES = 1_000_000_000  # allowed for what torch does not count: the CUDA context, loaded kernels, NCCL, UCX
-LEFT_FREE_BYTES = 500_000_000  # for what of that comes only once serving has begun
+LEFT_FREE_BYTES = 500_000_000  # for the part of that which is allocated only once serving has begun
 
 _OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED", re.IGNORECASE)  # torch, Triton, the driver; cuBLAS
 
 
 @dataclass(frozen=True)
 class MemoryReading:
+    """A GPU's memory at one moment."""
+
     total_bytes: int
-    free_bytes: int  # other processes change this, workers that start beside this one too
+    free_bytes: int  # other processes change this, including workers that start beside this one
     held_bytes: int  # by this process's torch, with the cache that its largest step left
 
-    def spare_bytes(self, fraction: float) -> int:
-        share = int(fraction * self.total_bytes) - CONTEXT_BYTES - self.held_bytes
-        return max(0, min(share, self.free_bytes - LEFT_FREE_BYTES))
+    def spare_bytes(self, fraction: float, staging_bytes: int) -> int:
+        """What this process may still allocate, within its fraction of the GPU and within what is free."""
+        left_of_share = int(fraction * self.total_bytes) - CONTEXT_BYTES - staging_bytes - self.held_bytes
+        return max(0, min(left_of_share, self.free_bytes - LEFT_FREE_BYTES))
 
 
 def read_gpu() -> MemoryReading:
@@ -41,49 +44,57 @@ def fit_on_gpu(
     *,
     weight_bytes: int,
     block_bytes: int,
-    most_blocks: int,
+    max_blocks: int,
+    staging_bytes: int,
     read: Callable[[], MemoryReading] = read_gpu,
-    agree: Callable[[int], int] = int,
+    min_over_ranks: Callable[[int], int] = int,
 ) -> tuple[GpuRunner, int]:
     """`build` gives a runner with a pool of one block. Returns it ready to serve, and the size of its pool.
 
-    `agree` gives the least of what the worker's ranks could each hold.
+    `staging_bytes` is the transport's GPU memory. It comes out of the worker's share, but torch does not count it.
     """
     fraction = settings.gpu_memory_fraction or DEFAULT_FRACTION
-    with out_of_memory("for this process to start", "End another program on it"):
+    with explain_out_of_memory("for this process to start", "End another program on it"):
         before = read()
     share = f"--gpu-memory-fraction {fraction:g} of {gigabytes(before.total_bytes)}"
-    if weight_bytes >= before.spare_bytes(fraction):
+    if staging_bytes:
+        share += f" (less {gigabytes(staging_bytes)} of staging for KV transfers)"
+    spare_bytes = before.spare_bytes(fraction, staging_bytes)
+    if weight_bytes >= spare_bytes:
         raise SetupError(
             f"Too little GPU memory: the weights need {gigabytes(weight_bytes)}, and {share}, with "
-            f"{gigabytes(before.free_bytes)} free, leaves {gigabytes(before.spare_bytes(fraction))}. "
+            f"{gigabytes(before.free_bytes)} free, leaves {gigabytes(spare_bytes)}. "
             "Raise it, run fewer workers on this GPU, or use a smaller model."
         )
-    with out_of_memory("for the largest step", "Lower --max-batch-tokens or --max-batch-size"):
+
+    with explain_out_of_memory("for the largest step", "Lower --max-batch-tokens or --max-batch-size"):
         runner = build()
         runner.warm_up(all_graphs=False)
     after = read()
-    fitting = agree(after.spare_bytes(fraction) // block_bytes)
-    if not fitting:
+    fitting_blocks = min_over_ranks(after.spare_bytes(fraction, staging_bytes) // block_bytes)
+    if not fitting_blocks:
         raise SetupError(
             f"Too little GPU memory: the model and its largest step take {gigabytes(after.held_bytes)}, which leaves "
             f"no KV block in {share}. Lower --max-batch-tokens or --max-batch-size, or raise the fraction."
         )
-    blocks = settings.kv_blocks or min(fitting, most_blocks)
-    if blocks > fitting:
+
+    num_blocks = settings.kv_blocks or min(fitting_blocks, max_blocks)
+    pool_size = gigabytes(num_blocks * block_bytes)
+    if num_blocks > fitting_blocks:
         raise SetupError(
-            f"Too little GPU memory: --kv-blocks {blocks} needs {gigabytes(blocks * block_bytes)}, and {share} "
-            f"leaves {gigabytes(fitting * block_bytes)}. Lower it to {fitting} or less."
+            f"Too little GPU memory: --kv-blocks {num_blocks} needs {pool_size}, and {share} "
+            f"leaves {gigabytes(fitting_blocks * block_bytes)}. Lower it to {fitting_blocks} or less."
         )
     flag = "--kv-blocks" if settings.kv_blocks else "--gpu-memory-fraction"
-    with out_of_memory(f"for a KV pool of {gigabytes(blocks * block_bytes)}", f"Lower {flag}"):
-        runner.resize_pool(blocks)
+    with explain_out_of_memory(f"for a KV pool of {pool_size}", f"Lower {flag}"):
+        runner.resize_pool(num_blocks)
         runner.warm_up()
-    return runner, blocks
+    return runner, num_blocks
 
 
 @contextlib.contextmanager
-def out_of_memory(purpose: str, advice: str) -> Iterator[None]:
+def explain_out_of_memory(purpose: str, advice: str) -> Iterator[None]:
+    """Turn a GPU's out-of-memory error into a `SetupError` that says what to change."""
     try:
         yield
     except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""The GPUs that this process may use, and how to share them out."""
+"""The GPUs that this process may use, and how to divide them among workers."""
 
 import ctypes
 import importlib.util
@@ -17,57 +17,74 @@ from serving_core.errors import SetupError
 DEFAULT_FRACTION = 0.9
 
 _PROBE = str(Path(__file__).with_name("cuda_probe.py"))
-_PROBE_S = 120  # a driver that is not kept loaded takes seconds for each GPU
+_PROBE_TIMEOUT_S = 120  # a driver that is not kept loaded takes seconds for each GPU
 _NO_DRIVER = "this machine has no NVIDIA driver (libcuda.so.1)"
 _NO_CUDA_BUILD = "this build of torch has no CUDA"
 
 
 @dataclass(frozen=True)
 class GpuShare:
+    """One rank's GPU, and the part of its memory that the rank may take."""
+
     # For CUDA_VISIBLE_DEVICES, the worker's own first. That makes it the default in every thread of every library,
     # while UCX and NCCL still see its peers' GPUs, and so can copy to them directly.
     visible: Sequence[str]
     memory_fraction: float
 
 
-def settle_device(
+def resolve_device(
     settings: EngineSettings, count_gpus: Callable[[], tuple[int, str]]
 ) -> tuple[EngineSettings, list[str]]:
     """The settings with "cpu" or "cuda" as their device, and the GPUs to use, as CUDA_VISIBLE_DEVICES names them."""
-    interpreting = settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
-    if settings.device == "cpu" or (settings.device == "auto" and (settings.kernels == "cpu" or interpreting)):
+    if _wants_cpu(settings):
         return replace(settings, device="cpu"), []
-    count, lack = count_gpus()
-    if not count and settings.device == "cuda":
-        raise SetupError(f"--device cuda needs a GPU, but {lack}. Mend that, or use --device cpu.")
-    named = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = [name.strip() for name in named.split(",")[:count]] if named else [str(index) for index in range(count)]
-    return replace(settings, device="cuda" if gpus else "cpu"), gpus
+    count, why_none = count_gpus()
+    if not count:
+        if settings.device == "cuda":
+            raise SetupError(f"--device cuda needs a GPU, but {why_none}. Fix that, or use --device cpu.")
+        return replace(settings, device="cpu"), []
+
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else [str(index) for index in range(count)]
+    return replace(settings, device="cuda"), [name.strip() for name in names[:count]]
 
 
-def share_gpus(gpus: Sequence[str], workers: int, settings: EngineSettings) -> list[GpuShare]:
-    """One worker a GPU, in turn. Those that must share one share its memory equally, unless told how much to take."""
-    most = math.ceil(workers / len(gpus))
-    if most > 1 and settings.transport == "nccl":
+def _wants_cpu(settings: EngineSettings) -> bool:
+    if settings.device != "auto":
+        return settings.device == "cpu"
+    is_interpreted = settings.kernels == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    return settings.kernels == "cpu" or is_interpreted
+
+
+def share_gpus(gpus: Sequence[str], num_workers: int, settings: EngineSettings) -> list[GpuShare]:
+    """Assign GPUs round-robin. Workers that share one divide its memory equally, unless told how much to take."""
+    max_per_gpu = math.ceil(num_workers / len(gpus))
+    if max_per_gpu > 1 and settings.transport == "nccl":
         raise SetupError(
-            f"--transport nccl needs a GPU for each worker, and there are {len(gpus)} for {workers}. "
+            f"--transport nccl needs a GPU for each worker, and there are {len(gpus)} for {num_workers}. "
             "Leave --transport out, as the others work within one GPU."
         )
-    if (fraction := settings.gpu_memory_fraction) and most * fraction > 1:
+    fraction = settings.gpu_memory_fraction
+    if fraction and max_per_gpu * fraction > 1:
+        suggested = math.floor(100 * DEFAULT_FRACTION / max_per_gpu) / 100
         raise SetupError(
-            f"{most} workers share a GPU, so each cannot have --gpu-memory-fraction {fraction:g} of it. "
-            f"Lower it to {math.floor(100 * DEFAULT_FRACTION / most) / 100:g}, or run fewer workers."
+            f"{max_per_gpu} workers share a GPU, so each cannot have --gpu-memory-fraction {fraction:g} of it. "
+            f"Lower it to {suggested:g}, or run fewer workers."
         )
     shares = []
-    for worker in range(workers):
-        first = worker % len(gpus)
-        sharers = len(range(first, workers, len(gpus)))
-        shares.append(GpuShare([*gpus[first:], *gpus[:first]], fraction or DEFAULT_FRACTION / sharers))
+    for worker in range(num_workers):
+        index = worker % len(gpus)
+        workers_on_gpu = len(range(index, num_workers, len(gpus)))
+        shares.append(GpuShare(rotate_to_front(gpus, index), fraction or DEFAULT_FRACTION / workers_on_gpu))
     return shares
 
 
-def count_here() -> tuple[int, str]:
-    """How many GPUs torch can use, and what is lacking if none."""
+def rotate_to_front(gpus: Sequence[str], index: int) -> list[str]:
+    return [*gpus[index:], *gpus[:index]]
+
+
+def count_gpus_by_torch() -> tuple[int, str]:
+    """How many GPUs torch can use, and the reason to give if that is none."""
     if not _has_driver():
         return 0, _NO_DRIVER
     import torch
@@ -78,10 +95,10 @@ def count_here() -> tuple[int, str]:
     return count, "torch finds none (see nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES)"
 
 
-def count_elsewhere() -> tuple[int, str]:
-    """The same, without the seconds that importing torch takes.
+def count_gpus_by_driver() -> tuple[int, str]:
+    """As `count_gpus_by_torch`, without the seconds that importing torch takes.
 
-    Another process asks the driver, which once started would ignore a change to CUDA_VISIBLE_DEVICES.
+    Another process asks the driver. Once started in this one, it would ignore a change to CUDA_VISIBLE_DEVICES.
     """
     if not _has_driver():
         return 0, _NO_DRIVER
@@ -90,7 +107,7 @@ def count_elsewhere() -> tuple[int, str]:
         return 0, _NO_CUDA_BUILD
     try:
         command = [sys.executable, "-I", "-S", _PROBE]
-        probe = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_PROBE_S)
+        probe = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_PROBE_TIMEOUT_S)
         driver_version, count = map(int, probe.stdout.split()[-2:])
     except (subprocess.SubprocessError, ValueError) as error:
         raise SetupError(f"The NVIDIA driver did not answer: {error} See nvidia-smi, or use --device cpu.") from None

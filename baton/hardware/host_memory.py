@@ -1,54 +1,103 @@
 """Fits workers and their KV pools into host memory. A pool is resident only once used, so it is checked up front."""
 
+import contextlib
+import ctypes
+import gc
 from pathlib import Path
 
-from baton.hardware.cpu import gigabytes
+import psutil
+
 from baton.settings import EngineSettings
-from baton.worker.ranks.rank_info import RankInfo
 from model_engine.loading.download import stored_bytes
 from serving_core.errors import SetupError
 
 RUNTIME_BYTES = 600_000_000  # what a worker needs beside its weights and its pool
-_ALONE = RankInfo()
+
+_CGROUP = Path("/sys/fs/cgroup")
 
 
-def spare_bytes(
-    folder: Path, settings: EngineSettings, workers: int, available_bytes: int, seat: RankInfo = _ALONE
+def gigabytes(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.2f} GB"
+
+
+def available_bytes() -> int:
+    """Free memory, within a container's limit. Cached files count as free."""
+    on_host = psutil.virtual_memory().available
+    in_cgroup_v2 = _cgroup_free_bytes(_CGROUP, "memory.max", "memory.current", stat_prefix="")
+    in_cgroup_v1 = _cgroup_free_bytes(
+        _CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", stat_prefix="total_"
+    )
+    return min(free for free in (on_host, in_cgroup_v2, in_cgroup_v1) if free is not None)
+
+
+def _cgroup_free_bytes(folder: Path, limit_file: str, usage_file: str, stat_prefix: str) -> int | None:
+    """None if these files are absent, or set no limit."""
+    try:
+        limit = int((folder / limit_file).read_text())
+        used = int((folder / usage_file).read_text())
+        stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+        cached_files = int(stats[f"{stat_prefix}inactive_file"]) + int(stats[f"{stat_prefix}active_file"])
+    except (OSError, ValueError, KeyError):
+        return None
+    return limit - used + cached_files
+
+
+def spare_bytes_per_rank(
+    folder: Path, settings: EngineSettings, free_bytes: int, *, ranks_on_host: int, ranks_per_worker: int = 1
 ) -> int:
-    """The memory that is left for each rank's pool, if that is in host memory."""
-    from_files = settings.device != "cuda" and settings.load_format != "dummy"
-    weights = stored_bytes(folder) // (2 if settings.quantize == "int8" else 1) if from_files else 0
-    workers, each = workers * seat.local_ranks, RUNTIME_BYTES + weights // seat.shard.parallel_config.ranks
-    if workers * each >= available_bytes:
-        advice = "Run fewer workers or a smaller model" if workers > 1 else "Run a smaller model"
+    """The host memory that each rank has left for its KV pool, after its runtime and its part of the weights."""
+    needed_bytes = RUNTIME_BYTES + _host_weight_bytes(folder, settings) // ranks_per_worker
+    if ranks_on_host * needed_bytes >= free_bytes:
+        advice = "Run fewer workers or a smaller model" if ranks_on_host > 1 else "Run a smaller model"
         raise SetupError(
-            f"Too little memory: {workers} x {gigabytes(each)} for weights and runtime, "
-            f"with {gigabytes(available_bytes)} free. {advice}, or free some memory."
+            f"Too little memory: {ranks_on_host} x {gigabytes(needed_bytes)} for weights and runtime, "
+            f"with {gigabytes(free_bytes)} free. {advice}, or free some memory."
         )
-    return available_bytes // workers - each
+    return free_bytes // ranks_on_host - needed_bytes
 
 
-def spare_after(spare: int, weight_bytes: int) -> int:
-    if weight_bytes >= spare:
+def _host_weight_bytes(folder: Path, settings: EngineSettings) -> int:
+    """As far as the sizes of the files tell. Dummy weights have no files, and are counted once the config is read."""
+    if settings.device == "cuda" or settings.load_format == "dummy":
+        return 0
+    if settings.quantize == "int8":
+        return stored_bytes(folder) // 2
+    return stored_bytes(folder)
+
+
+def spare_after_weights(spare_bytes: int, weight_bytes: int) -> int:
+    if weight_bytes >= spare_bytes:
         raise SetupError(
-            f"Too little memory: the weights need {gigabytes(weight_bytes)}, and a worker has {gigabytes(spare)}. "
-            "Run fewer workers or a smaller model, or free some memory."
+            f"Too little memory: the weights need {gigabytes(weight_bytes)}, and a worker has "
+            f"{gigabytes(spare_bytes)}. Run fewer workers or a smaller model, or free some memory."
         )
-    return spare - weight_bytes
+    return spare_bytes - weight_bytes
 
 
-def pool_blocks(settings: EngineSettings, block_bytes: int, most_blocks: int, spare: int) -> int:
+def num_pool_blocks(settings: EngineSettings, block_bytes: int, max_blocks: int, spare_bytes: int) -> int:
+    """The size of a KV pool in host memory: --kv-blocks if that fits, or else a share of the spare memory."""
     if settings.kv_blocks is None:
-        blocks = min(int(settings.memory_fraction * spare) // block_bytes, most_blocks)
-        if not blocks:
+        num_blocks = min(int(settings.memory_fraction * spare_bytes) // block_bytes, max_blocks)
+        if not num_blocks:
             raise SetupError(
-                f"Too little memory: --memory-fraction {settings.memory_fraction:g} of the {gigabytes(spare)} "
+                f"Too little memory: --memory-fraction {settings.memory_fraction:g} of the {gigabytes(spare_bytes)} "
                 "that the model leaves holds no KV block. Raise it, or free some memory."
             )
-        return blocks
-    if settings.kv_blocks * block_bytes > spare:
+        return num_blocks
+
+    pool_bytes = settings.kv_blocks * block_bytes
+    if pool_bytes > spare_bytes:
         raise SetupError(
-            f"Too little memory: --kv-blocks {settings.kv_blocks} needs {gigabytes(settings.kv_blocks * block_bytes)}, "
-            f"and the model leaves {gigabytes(spare)}. Lower it to {spare // block_bytes} or less."
+            f"Too little memory: --kv-blocks {settings.kv_blocks} needs {gigabytes(pool_bytes)}, "
+            f"and the model leaves {gigabytes(spare_bytes)}. Lower it to {spare_bytes // block_bytes} or less."
         )
     return settings.kv_blocks
+
+
+def trim_and_freeze_heap() -> None:
+    """Once the model is loaded: give back what loading freed, and keep the garbage collector off all that is left."""
+    gc.unfreeze()
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # glibc keeps what was freed between live allocations, up to 100 MB
+        ctypes.CDLL(None).malloc_trim(0)
+    gc.freeze()  # a full collection over torch's and transformers' objects would be a gap in every stream

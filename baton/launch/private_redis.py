@@ -7,9 +7,13 @@ from baton.launch.supervisor import Child
 from serving_core.rpc.sockets import listen
 
 
+def find_redis_server() -> str | None:
+    return shutil.which("redis-server") or shutil.which("valkey-server")
+
+
 def private_redis() -> tuple[Child, str] | None:
-    """The server, not yet started, and its URL. None if there is none on PATH."""
-    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    """The server, not yet started, and its URL. None if Redis is not installed."""
+    program = find_redis_server()
     if program is None:
         return None
     with listen("127.0.0.1", 0) as probe:
@@ -24,4 +28,5 @@ def private_redis() -> tuple[Child, str] | None:
     }
     # The config comes on standard input, which keeps the password out of the process list.
     config = "".join(f"{name} {value}\n" for name, value in settings.items())
-    return Child("Redis server", [program, "-"], stdin=config.encode()), f"redis://:{password}@127.0.0.1:{port}"
+    server = Child("Redis server", [program, "-"], stdin=config.encode())
+    return server, f"redis://:{password}@127.0.0.1:{port}"

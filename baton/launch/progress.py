@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 PROGRESS = logging.getLogger("start_progress")
 TO_PARENT = "_BATON_PROGRESS_TO_PARENT"  # set in a worker whose standard error `baton up` reads
 
-_QUIET_S = 10.0
+_MIN_LINE_INTERVAL_S = 10.0
 
 
 def report(progress: Progress) -> None:
@@ -33,7 +33,7 @@ class Display(Protocol):
     def show(self, name: str, progress: Progress) -> None: ...
 
     def wait(self, name: str, stage: str) -> None:
-        """For a stage whose length is not known."""
+        """Show a stage whose length is not known."""
 
     def remove(self, name: str) -> None: ...
 
@@ -62,7 +62,7 @@ class Bars:
         )
 
     def show(self, name: str, progress: Progress) -> None:
-        self._set(name, progress.stage, progress.total_bytes, progress.done_bytes, _amount(progress))
+        self._set(name, progress.stage, progress.total_bytes, progress.done_bytes, _format_amount(progress))
 
     def wait(self, name: str, stage: str) -> None:
         self._set(name, stage, None, 0, "")
@@ -95,34 +95,36 @@ class Lines:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._last: dict[tuple[str, str], tuple[float, int | None]] = {}  # by name and stage: a time, and its quarter
+        # By worker and stage: when the last line was logged, or the stage began, and the quarter that it told of.
+        self._last: dict[tuple[str, str], tuple[float, int | None]] = {}
 
     def show(self, name: str, progress: Progress) -> None:
         now = self._clock()
         quarter = 4 * progress.done_bytes // max(1, progress.total_bytes)
         last_time, last_quarter = self._last.setdefault((name, progress.stage), (now, None))
-        if quarter != last_quarter and now - last_time >= _QUIET_S:
+        if quarter != last_quarter and now - last_time >= _MIN_LINE_INTERVAL_S:
             self._last[name, progress.stage] = now, quarter
-            log.info("%s: %s, %s", name, progress.stage, _amount(progress))
+            log.info("%s: %s, %s", name, progress.stage, _format_amount(progress))
 
     def wait(self, name: str, stage: str) -> None:
-        """It has no progress to tell."""
+        """Nothing is logged, as there is no amount to give."""
 
     def remove(self, name: str) -> None:
-        """Its lines stay."""
+        """Logged lines stay."""
 
     def close(self) -> None:
-        """Its lines stay."""
+        """Logged lines stay."""
 
 
 def show_own_progress(name: str, log_format: str, *, quiet: bool) -> None:
-    """Call it once in a worker's process."""
+    """Send this worker's progress to `baton up`, or else show it here. Call it once."""
     PROGRESS.propagate = False
     PROGRESS.setLevel(logging.INFO)
     if TO_PARENT in os.environ:
         PROGRESS.addHandler(_ToParent())
     elif not quiet:
-        PROGRESS.addHandler(_ToDisplay(name, open_display(Console(stderr=True), log_format)))
+        display = open_display(Console(stderr=True), log_format)
+        PROGRESS.addHandler(_ToDisplay(name, display))
 
 
 class _ToParent(logging.StreamHandler):  # type: ignore[type-arg]
@@ -152,5 +154,5 @@ def _progress_of(record: logging.LogRecord) -> Progress:
     return progress
 
 
-def _amount(progress: Progress) -> str:
+def _format_amount(progress: Progress) -> str:
     return f"{progress.done_bytes / 1e9:,.2f} of {progress.total_bytes / 1e9:,.2f} GB"

@@ -13,11 +13,11 @@ _BROADCAST = ipaddress.ip_address("255.255.255.255")
 _ADVICE = "Give --advertise-host this machine's own IP address or name, with no port."
 
 
-def advertised_host_of(place: WorkerSettings) -> str:
-    """Refuses what could lead no other machine here."""
-    if not place.advertise_host:
-        return _checked(reachable_host(place.host, place.redis), "--host")
-    return _checked(place.advertise_host.strip(), "--advertise-host")
+def advertised_host_of(worker: WorkerSettings) -> str:
+    """Raises `SetupError` for a value by which no other machine could reach this one."""
+    if not worker.advertise_host:
+        return _checked(reachable_host(worker.host, worker.redis), "--host")
+    return _checked(worker.advertise_host.strip(), "--advertise-host")
 
 
 def _checked(host: str, flag: str) -> str:
@@ -33,7 +33,7 @@ def _checked(host: str, flag: str) -> str:
 
 
 def _as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """As the resolver reads it, for which `0` and `::ffff:0:0` are 0.0.0.0 too. No name is looked up."""
+    """Parse it as the resolver does, for which `0` and `::ffff:0:0` are also 0.0.0.0. No name is looked up."""
     try:
         found = socket.getaddrinfo(host, None, flags=socket.AI_NUMERICHOST)
     except (OSError, ValueError):

@@ -12,16 +12,15 @@ from typing import get_args
 import torch
 
 from baton.settings import EngineSettings, Role
-from baton.worker.load_model import EngineConfig, Loaded, load, sixteen_bits
-from baton.worker.offloading import memory_bytes, open_medium, places_for
+from baton.worker.engine_config import CPU_MIXED_TOKENS_PER_THREAD, EngineConfig, mixed_tokens_for, resolve_config
+from baton.worker.load_model import LoadedModel, load_model
+from baton.worker.offloading import num_offload_slots, offload_memory_bytes, open_offload_storage
 from baton.worker.ranks.rendezvous import RankGroup
 from kv_transfer.offload import OffloadStore
-from model_engine.distributed import ALONE, Group
+from model_engine.distributed import Group
 from model_engine.engine import Engine
-from model_engine.kv_cache.spec import BlockShape
-from model_engine.loading.checkpoint import read_config, read_text_model
+from model_engine.loading.checkpoint import read_text_model
 from model_engine.loading.dummy import dummy_text_model
-from model_engine.models.config import TransformersConfig, model_shape_of
 from model_engine.runners.base import Runner
 from model_engine.runners.distributed import LeaderRunner
 from model_engine.step_stats import StepStats
@@ -32,16 +31,24 @@ from serving_core.kv.block_pool import BlockPool
 from serving_core.kv.offload_pool import OffloadPool
 from serving_core.logits.grammar import GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.ngram_proposer import NgramProposer
 from serving_core.scheduling.scheduler import Scheduler
 from serving_core.validation import Capacity
 
-# Mixed tokens: about the rows at which the linear layers turn from being bound by memory to being bound by arithmetic.
-_CPU_BATCH_TOKENS, _CPU_BATCH_SIZE, _MIXED_TOKENS_A_THREAD = 256, 128, 32
-_GPU_BATCH_TOKENS, _GPU_BATCH_SIZE, _GPU_MIXED_TOKENS = 4096, 256, 256
-_GPU_TRIAL_TOKENS = 1024
+_GPU_CALIBRATION_TOKENS = 1024
 _GAIN_OF_RUNNING_AHEAD = 0.2  # a guess at the host's share of a step
+_SETTINGS_THAT_RANKS_SHARE = (
+    "device",
+    "kernels",
+    "transport",
+    "load_format",
+    "kv_dtype",
+    "block_size",
+    "cuda_graphs",
+    "quantize",
+    "kv_offload_gb",
+    "deterministic",
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class WorkerParts:
     """A loaded model, and the engine that steps it."""
 
     config: EngineConfig
-    loaded: Loaded  # rank 0's part of the model
+    loaded: LoadedModel  # rank 0's part of the model
     runner: Runner  # runs a step on every rank
     engine: Engine
     text_model: pb.TextModel
@@ -65,33 +72,10 @@ class WorkerParts:
     def calibrate(self) -> None:
         """Time a few steps. The other ranks must be ready to run them."""
         config = self.config
-        if _is_interpreted(config.settings):
+        if config.is_interpreted:
             return  # it would take minutes
-        tokens = _GPU_TRIAL_TOKENS if config.settings.device == "cuda" else _MIXED_TOKENS_A_THREAD
+        tokens = _GPU_CALIBRATION_TOKENS if config.on_gpu else CPU_MIXED_TOKENS_PER_THREAD
         self.engine.step_stats.calibrate(self.runner, config.scheduler_config, config.max_model_len, tokens)
-
-
-def load_shard(plan: EngineConfig, threads: int, spare_bytes: int) -> Loaded:
-    """`settings.device` is "cpu" or "cuda". `spare_bytes` is the host memory that is left for a pool there."""
-    torch.set_num_threads(threads)
-    settings, group = plan.settings, plan.group
-    shared = ["device", "kernels", "transport", "load_format", "kv_dtype", "block_size", "cuda_graphs"]
-    shared += ["quantize", "kv_offload_gb", "deterministic"]
-    terms = {name: getattr(settings, name) for name in shared} | dataclasses.asdict(plan.model_config)
-    terms |= {
-        "tp": group.shard.parallel_config.tp,
-        "max_model_len": plan.max_model_len,
-        "max_num_seqs": plan.scheduler_config.max_num_seqs,
-    }
-    _check_alike(group, terms | {"max_batch_tokens": plan.scheduler_config.batch_tokens})
-    medium = open_medium(plan, spare_bytes)
-    loaded = load(plan, threads, spare_bytes - memory_bytes(plan))
-    _check_alike(group, {"weights": loaded.weights_digest, "arithmetic": loaded.arithmetic})
-    return (
-        dataclasses.replace(loaded, tier=OffloadStore(medium, loaded.runner.kv_buffers, plan.shape.size_bytes))
-        if medium
-        else loaded
-    )
 
 
 def build_engine(
@@ -102,34 +86,52 @@ def build_engine(
     spare_bytes: int,
     ranks: RankGroup | None = None,
     device_lock: Callable[[], AbstractContextManager[None]] = nullcontext,
+    staging_bytes: int = 0,
 ) -> WorkerParts:
-    """Load the model on rank 0, and put a scheduler and an engine around it."""
+    """Load the model on rank 0, and put a scheduler and an engine around it.
+
+    `settings.device` is "cpu" or "cuda". `spare_bytes` is the host memory that is left for KV, and `staging_bytes` is
+    the GPU memory that the transport has taken.
+    """
     ranks = ranks or RankGroup()
     config = resolve_config(folder, role, settings, threads, ranks.group)
-    read = dummy_text_model if settings.load_format == "dummy" else read_text_model
-    text_model = read(folder, config.hf_config, trust_remote_code=settings.trust_remote_code)
-    loaded = load_shard(config, threads, spare_bytes)
+    read_text = dummy_text_model if settings.load_format == "dummy" else read_text_model
+    text_model = read_text(folder, config.hf_config, trust_remote_code=settings.trust_remote_code)
+    loaded = load_shard(config, threads, spare_bytes, staging_bytes)
     runner = loaded.runner
-    if ranks.lines:
-        runner = LeaderRunner(runner, [sockets.steps for sockets in ranks.lines])
+    if ranks.peers:
+        runner = LeaderRunner(runner, [sockets.steps for sockets in ranks.peers])
 
     model_fingerprint = _make_fingerprint(config, loaded, text_model)
     step_stats = StepStats()
     engine = Engine(
         _make_scheduler(config, loaded, step_stats, runs_ahead=runner.runs_ahead),
         runner,
-        Capacity(config.model_config.vocab_size, config.max_model_len, loaded.blocks * settings.block_size),
+        Capacity(config.model_config.vocab_size, config.max_model_len, loaded.num_blocks * settings.block_size),
         fingerprint.digest(model_fingerprint),
         GrammarCompiler(text_model, config.model_config.vocab_size),
         step_stats,
-        detect_hangs=not _is_interpreted(settings),
+        detect_hangs=not config.is_interpreted,
         device_lock=device_lock,
     )
-    mixed_tokens = {each: _mixed_tokens(each, settings, threads) for each in get_args(Role)}
+    mixed_tokens = {each: mixed_tokens_for(each, settings, threads) for each in get_args(Role)}
     return WorkerParts(config, loaded, runner, engine, text_model, model_fingerprint, mixed_tokens)
 
 
-def _make_fingerprint(config: EngineConfig, loaded: Loaded, text_model: pb.TextModel) -> Mapping[str, str]:
+def load_shard(config: EngineConfig, threads: int, spare_bytes: int, staging_bytes: int = 0) -> LoadedModel:
+    """Load this rank's part of the model, and open its offload storage. Every rank of a worker calls this."""
+    torch.set_num_threads(threads)
+    _check_ranks_agree(config.group, _facts_that_ranks_share(config))
+    storage = open_offload_storage(config, spare_bytes)
+    loaded = load_model(config, threads, spare_bytes - offload_memory_bytes(config), staging_bytes)
+    _check_ranks_agree(config.group, {"weights": loaded.weights_digest, "arithmetic": loaded.arithmetic})
+    if storage is None:
+        return loaded
+    offload_store = OffloadStore(storage, loaded.runner.kv_buffers, config.shape.size_bytes)
+    return dataclasses.replace(loaded, offload_store=offload_store)
+
+
+def _make_fingerprint(config: EngineConfig, loaded: LoadedModel, text_model: pb.TextModel) -> Mapping[str, str]:
     return fingerprint.make_fingerprint(
         weights=loaded.weights_digest,
         config=dataclasses.asdict(config.model_config),
@@ -142,11 +144,11 @@ def _make_fingerprint(config: EngineConfig, loaded: Loaded, text_model: pb.TextM
     )
 
 
-def _make_scheduler(config: EngineConfig, loaded: Loaded, step_stats: StepStats, *, runs_ahead: bool) -> Scheduler:
-    pool = BlockPool(loaded.blocks)
-    if loaded.tier:
+def _make_scheduler(config: EngineConfig, loaded: LoadedModel, step_stats: StepStats, *, runs_ahead: bool) -> Scheduler:
+    pool = BlockPool(loaded.num_blocks)
+    if loaded.offload_store:
         step_blocks = blocks_for(config.scheduler_config.batch_tokens, config.settings.block_size)
-        pool = OffloadPool(loaded.blocks, places_for(config), step_blocks)
+        pool = OffloadPool(loaded.num_blocks, num_offload_slots(config), step_blocks)
     step_time = step_stats.fit.last_model
     proposer = None
     if config.settings.speculate == "ngram":
@@ -154,64 +156,22 @@ def _make_scheduler(config: EngineConfig, loaded: Loaded, step_stats: StepStats,
     return Scheduler(pool, config.scheduler_config, step_time, proposer)
 
 
-def _is_interpreted(settings: EngineSettings) -> bool:
-    """Whether Triton's interpreter runs the GPU kernels on the CPU."""
-    return settings.device != "cuda" and settings.kernels == "triton"
+def _facts_that_ranks_share(config: EngineConfig) -> dict[str, object]:
+    settings = {name: getattr(config.settings, name) for name in _SETTINGS_THAT_RANKS_SHARE}
+    return {
+        **settings,
+        **dataclasses.asdict(config.model_config),
+        "tp": config.group.shard.parallel_config.tp,
+        "max_model_len": config.max_model_len,
+        "max_num_seqs": config.scheduler_config.max_num_seqs,
+        "max_batch_tokens": config.scheduler_config.batch_tokens,
+    }
 
 
-def _check_alike(group: Group, terms: Mapping[str, object]) -> None:
-    first, *others = map(json.loads, group.exchange(json.dumps({k: str(v) for k, v in terms.items()}).encode()))
+def _check_ranks_agree(group: Group, facts: Mapping[str, object]) -> None:
+    own = json.dumps({name: str(value) for name, value in facts.items()})
+    first, *others = map(json.loads, group.exchange(own.encode()))
     for rank, other in enumerate(others, 1):
-        if difference := fingerprint.mismatch(first, other):
+        difference = fingerprint.mismatch(first, other)
+        if difference:
             raise SetupError(f"Rank {rank} differs from rank 0: its {difference}. Give all the same model and flags.")
-
-
-def resolve_config(
-    folder: Path, role: Role, settings: EngineSettings, threads: int, group: Group = ALONE
-) -> EngineConfig:
-    """Fill in every default that depends on the model or the device."""
-    config, on_gpu = read_config(folder, trust_remote_code=settings.trust_remote_code), settings.device == "cuda"
-    model_config = model_shape_of(config)
-    if isinstance(model_config, TransformersConfig) and group.shard.parallel_config.ranks > 1:
-        raise SetupError(
-            f"This {model_config.model_type!r} model runs through transformers' code, which has one rank a worker."
-        )
-    if isinstance(model_config, TransformersConfig) and settings.quantize != "none":
-        raise SetupError(
-            f"This {model_config.model_type!r} model runs through transformers' code, which --quantize cannot change."
-        )
-    if isinstance(model_config, TransformersConfig) and settings.deterministic:
-        raise SetupError(
-            f"This {model_config.model_type!r} model runs through transformers' code, whose sums change "
-            "with the batch. Leave --deterministic out."
-        )
-    if settings.deterministic or not on_gpu:
-        group = group.in_rank_order()
-    group.shard.parallel_config.check(model_config.layers, model_config.heads, model_config.kv_heads)
-    max_model_len = settings.max_model_len or model_config.max_positions
-    if max_model_len > model_config.max_positions:
-        raise SetupError(
-            f"--max-model-len is {max_model_len}, but this model goes to {model_config.max_positions}. Lower it."
-        )
-    kv_dtype = (
-        sixteen_bits(config, settings.device) if settings.kv_dtype == "auto" else getattr(torch, settings.kv_dtype)
-    )
-    batch_tokens = settings.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
-    scheduler_config = SchedulerConfig(
-        block_size=settings.block_size,
-        batch_tokens=batch_tokens,
-        batch_size=settings.max_batch_size or (_GPU_BATCH_SIZE if on_gpu else _CPU_BATCH_SIZE),
-        mixed_tokens=batch_tokens,
-        max_waiting=settings.max_waiting,
-        hold_s=settings.hold_timeout,
-        stages=min(settings.pipeline_batches or group.shard.parallel_config.pp, group.shard.parallel_config.pp),
-    ).with_mixed_tokens(_mixed_tokens(role, settings, threads))
-    cut = group.shard.kv_slice(model_config.layers, model_config.kv_heads)
-    shape = BlockShape(len(cut.layers), len(cut.heads), model_config.head_dim, settings.block_size, kv_dtype)
-    return EngineConfig(folder, settings, config, model_config, shape, scheduler_config, max_model_len, group)
-
-
-def _mixed_tokens(role: Role, settings: EngineSettings, threads: int) -> int | None:
-    """None: as many as the gap target allows."""
-    smooth = _GPU_MIXED_TOKENS if settings.device == "cuda" else _MIXED_TOKENS_A_THREAD * threads
-    return settings.max_mixed_tokens or (None if role == "unified" else smooth)

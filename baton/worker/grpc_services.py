@@ -23,7 +23,9 @@ from serving_core.telemetry.tracing import Tracer
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.05
-_QUIET_S, _LINGER_S = 1.0, 10.0  # for those who take over to fetch the KV: with no transfer; in all
+# A worker that has drained stays for others to fetch its KV: until it has been quiet for so long, and at most so long.
+_QUIET_S = 1.0
+_LINGER_S = 10.0
 
 
 class WorkerService:
@@ -31,53 +33,52 @@ class WorkerService:
 
     def __init__(
         self,
-        me: pb.WorkerInfo,
+        info: pb.WorkerInfo,
         engine: Engine,
         text_model: pb.TextModel,
-        fetches: FetchService,
+        fetch_service: FetchService,
         fetcher: Fetcher,
-        mixed: Mapping[str, int | None],
+        mixed_tokens: Mapping[str, int | None],
     ) -> None:
-        """`mixed` has each role's most prompt tokens in a step that also decodes, or None to follow the gap target."""
+        """`mixed_tokens` gives each role's most prompt tokens in a step that also decodes; None follows the SLO."""
         self.drain_asked = asyncio.Event()
         self.cache_changed = engine.cache_changed
-        self.meters = RequestMetrics(me.model, me.id)
-        self._me = me
+        self.meters = RequestMetrics(info.model, info.id)
+        self._info = info
         self._engine = engine
         self._text_model = text_model
-        self._fetches = fetches
+        self._fetch_service = fetch_service
         self._fetcher = fetcher
-        self._mixed = mixed
+        self._mixed_tokens = mixed_tokens
 
     async def Describe(self, peer: pb.Peer, context: Context) -> pb.TextModel:
-        await check_identity(self._me, peer.id, context)
+        await check_identity(self._info, peer.id, context)
         return self._text_model
 
     async def GetLoad(self, peer: pb.Peer, context: Context) -> pb.Load:
-        await check_identity(self._me, peer.id, context)
+        await check_identity(self._info, peer.id, context)
         return self.load()
 
     async def TakeSteps(self, peer: pb.Peer, context: Context) -> pb.Steps:
-        await check_identity(self._me, peer.id, context)
-        return pb.Steps(
-            steps=[
-                pb.Steps.Step(start_s=start_s, seconds=seconds, work=pb.StepWork(**work._asdict()))
-                for start_s, seconds, work in self._engine.step_stats.take_steps()
-            ]
-        )
+        await check_identity(self._info, peer.id, context)
+        reply = pb.Steps()
+        for start_s, seconds, work in self._engine.step_stats.take_steps():
+            reply.steps.add(start_s=start_s, seconds=seconds, work=pb.StepWork(**work._asdict()))
+        return reply
 
     async def Change(self, change: pb.ChangeRequest, context: Context) -> pb.WorkerInfo:
-        await check_identity(self._me, change.worker_id, context)
+        await check_identity(self._info, change.worker_id, context)
         if change.role:
-            if change.role not in self._mixed:
+            if change.role not in self._mixed_tokens:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"there is no role {change.role!r}")
-            self._engine.set_mixed_tokens(self._mixed[change.role])
-            self._me.role, self._me.mixed_tokens = change.role, self._engine.scheduler_config.mixed_tokens
+            self._engine.set_mixed_tokens(self._mixed_tokens[change.role])
+            self._info.role = change.role
+            self._info.mixed_tokens = self._engine.scheduler_config.mixed_tokens
             self._announce()
         if change.drain:
             self._start_draining()
             self.drain_asked.set()
-        return self._me
+        return self._info
 
     def load(self) -> pb.Load:
         """The engine's load, with the fields about the KV that this worker has received."""
@@ -92,7 +93,7 @@ class WorkerService:
 
     def metrics(self) -> bytes:
         load = self.load()
-        reports = [(self._me, load)]
+        reports = [(self._info, load)]
         gauges = as_one_engine(reports, self.meters.labels, load.preemptions)
         return exposition(self.meters.registry.collect(), gauges, by_worker(reports))
 
@@ -100,23 +101,23 @@ class WorkerService:
         """Let requests finish for `drain_s`, and for `finish_s` more those that the proxies cannot move elsewhere.
 
         Only a proxy knows whether another worker can take a stream, so it does the moving. It sends nothing new to a
-        draining worker, but the door stays open for a stream that turns out to have nowhere else to go.
+        draining worker, but the worker still accepts a stream that turns out to have nowhere else to go.
         """
         self._start_draining()
-        if await _within(drain_s, self._until_idle(0)):
+        if await _finishes_within(drain_s, self._until_idle(0)):
             self._engine.refuse_new_requests()
             return
-        self._me.migrating = True
+        self._info.migrating = True
         self._announce()
-        if not await _within(finish_s, self._until_no_streams()):
+        if not await _finishes_within(finish_s, self._until_no_streams()):
             log.warning("Giving up %d streams that have not ended within --finish-timeout.", self._count_streams())
         self._engine.refuse_new_requests()
         quiet_s = _QUIET_S if self._engine.open_requests else 0
         self._engine.migrate_all()  # a decode worker computes for itself a prompt that is given up here
-        await _within(_LINGER_S, self._until_idle(quiet_s))
+        await _finishes_within(_LINGER_S, self._until_idle(quiet_s))
 
-    async def _until_idle(self, for_s: float) -> None:
-        await _until_quiet(lambda: self._engine.open_requests or self._fetches.sending, for_s)
+    async def _until_idle(self, quiet_for_s: float) -> None:
+        await _until_quiet(lambda: self._engine.open_requests or self._fetch_service.sending, quiet_for_s)
 
     async def _until_no_streams(self) -> None:
         await _until_quiet(self._count_streams, _QUIET_S)
@@ -125,22 +126,29 @@ class WorkerService:
         return sum(share.streams for share in self._engine.load().shares.values())
 
     def _start_draining(self) -> None:
-        self._me.draining = True
+        self._info.draining = True
         self._announce()
 
     def _announce(self) -> None:
-        self._me.revision += 1
+        """Have the reporter send the changed description at once."""
+        self._info.revision += 1
         self._engine.cache_changed.set()
 
 
-async def _until_quiet(is_busy: Callable[[], object], for_s: float) -> None:
+async def _until_quiet(is_busy: Callable[[], object], quiet_for_s: float) -> None:
+    """Return once `is_busy` has been false for that long."""
     quiet_s = 0.0
-    while (busy := is_busy()) or quiet_s < for_s:
-        quiet_s = 0.0 if busy else quiet_s + _POLL_S
+    while True:
+        if is_busy():
+            quiet_s = 0.0
+        elif quiet_s >= quiet_for_s:
+            return
+        else:
+            quiet_s += _POLL_S
         await asyncio.sleep(_POLL_S)
 
 
-async def _within(seconds: float, wait: Awaitable[None]) -> bool:
+async def _finishes_within(seconds: float, wait: Awaitable[None]) -> bool:
     try:
         async with asyncio.timeout(seconds):
             await wait
@@ -151,27 +159,27 @@ async def _within(seconds: float, wait: Awaitable[None]) -> bool:
 
 def add_services(
     server: grpc.aio.Server,
-    me: pb.WorkerInfo,
+    info: pb.WorkerInfo,
     engine: Engine,
     text_model: pb.TextModel,
     transport: Transport,
-    batches: KVBuffers,
+    kv_buffers: KVBuffers,
     channels: Channels,
     mixed_tokens: Mapping[str, int | None],
     tracer: Tracer | None = None,
 ) -> WorkerService:
-    """`batches` turns a list of blocks into what `transport` carries."""
+    """`kv_buffers` turns a list of blocks into what `transport` carries."""
     store = engine.block_store
-    fetches = FetchService(me, store, transport, batches)
-    fetcher = Fetcher(me, transport, channels, batches, store.until_writable)
+    fetch_service = FetchService(info, store, transport, kv_buffers)
+    fetcher = Fetcher(info, transport, channels, kv_buffers, store.until_writable)
     prefixes = PrefixFetcher(store, fetcher)
-    worker = WorkerService(me, engine, text_model, fetches, fetcher, mixed_tokens)
+    worker = WorkerService(info, engine, text_model, fetch_service, fetcher, mixed_tokens)
     tracer = tracer or Tracer()
-    prefill = PrefillService(me, engine, prefixes, worker.meters, tracer)
-    decode = DecodeService(me, engine, fetcher, prefixes, channels, worker.meters, tracer)
+    prefill = PrefillService(info, engine, prefixes, worker.meters, tracer)
+    decode = DecodeService(info, engine, fetcher, prefixes, channels, worker.meters, tracer)
     stubs.add_WorkerServicer_to_server(worker, server)
-    stubs.add_FetchServicer_to_server(fetches, server)
+    stubs.add_FetchServicer_to_server(fetch_service, server)
     stubs.add_PrefillServicer_to_server(prefill, server)
     stubs.add_DecodeServicer_to_server(decode, server)
-    stubs.add_ProbeServicer_to_server(ProbeService(me, store, fetcher, channels), server)
+    stubs.add_ProbeServicer_to_server(ProbeService(info, store, fetcher, channels), server)
     return worker

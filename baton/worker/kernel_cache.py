@@ -20,20 +20,20 @@ def ensure_writable() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        fault = f"Triton cannot write to {folder} ({error.strerror})"
-        substitute = _temporary_folder(fault)
+        problem = f"Triton cannot write to {folder} ({error.strerror})"
+        substitute = _temporary_folder(problem)
         os.environ["TRITON_CACHE_DIR"] = str(substitute)
-        log.warning("%s, so compiled kernels go to %s. %s", fault, substitute, _ADVICE)
+        log.warning("%s, so compiled kernels go to %s. %s", problem, substitute, _ADVICE)
 
 
-def _temporary_folder(fault: str) -> Path:
-    """The same at each start. Triton runs what it finds there, so nobody else may be able to write to it."""
+def _temporary_folder(problem: str) -> Path:
+    """The same folder at each start. Triton runs what it finds there, so others must not be able to write to it."""
     try:
         folder = Path(tempfile.gettempdir(), f"baton-triton-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)
         status = folder.lstat()
     except OSError:
-        raise SetupError(f"{fault}, nor to a temporary folder. {_ADVICE}") from None
+        raise SetupError(f"{problem}, nor to a temporary folder. {_ADVICE}") from None
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise SetupError(f"{fault}, and others can write to {folder}. {_ADVICE}")
+        raise SetupError(f"{problem}, and others can write to {folder}. {_ADVICE}")
     return folder

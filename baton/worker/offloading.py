@@ -1,12 +1,12 @@
-"""Sets a rank's second tier of KV up, from --kv-offload-gb."""
+"""Opens the storage for a rank's offloaded KV, from --kv-offload-gb and --kv-offload-dir."""
 
 import errno
 import logging
 import tempfile
 from pathlib import Path
 
-from baton.hardware.cpu import gigabytes
-from baton.worker.load_model import EngineConfig
+from baton.hardware.host_memory import gigabytes
+from baton.worker.engine_config import EngineConfig
 from kv_transfer.offload import FileStorage, MemoryStorage, Storage
 from serving_core.errors import SetupError
 from serving_core.mounts import is_in_memory
@@ -14,44 +14,56 @@ from serving_core.mounts import is_in_memory
 log = logging.getLogger(__name__)
 
 
-def places_for(plan: EngineConfig) -> int:
-    """The blocks that it holds. The size is the whole worker's, and every rank comes to the same count."""
-    if not (size_gb := plan.settings.kv_offload_gb):
+def num_offload_slots(config: EngineConfig) -> int:
+    """How many blocks can be offloaded. The flag's size is the whole worker's, so every rank gets the same count."""
+    size_gb = config.settings.kv_offload_gb
+    block_bytes = config.whole_shape.size_bytes
+    num_slots = int(size_gb * 1e9) // block_bytes
+    if size_gb and not num_slots:
+        raise SetupError(f"--kv-offload-gb {size_gb:g} is less than one block of {block_bytes:,} bytes.")
+    return num_slots
+
+
+def offload_memory_bytes(config: EngineConfig) -> int:
+    """What this rank's storage takes of the host's memory: all of its size, unless it is a file on a disk."""
+    size_bytes = _storage_bytes(config)
+    if size_bytes and _uses_file(config) and not is_in_memory(_folder(config)):
         return 0
-    if not (places := int(size_gb * 1e9) // plan.whole_shape.size_bytes):
-        raise SetupError(
-            f"--kv-offload-gb {size_gb:g} is less than one block of {plan.whole_shape.size_bytes:,} bytes."
-        )
-    return places
+    return size_bytes
 
 
-def memory_bytes(plan: EngineConfig) -> int:
-    """What this rank's tier takes of the host's memory: all of its size, unless it is a file on a disk."""
-    settings = plan.settings
-    size_bytes = places_for(plan) * plan.shape.size_bytes
-    if not size_bytes or (settings.device == "cuda" and settings.kv_offload_dir is None):
-        return size_bytes
-    return size_bytes if is_in_memory(settings.kv_offload_dir or Path(tempfile.gettempdir())) else 0
-
-
-def open_medium(plan: EngineConfig, spare_bytes: int) -> Storage | None:
-    settings, size_bytes = plan.settings, places_for(plan) * plan.shape.size_bytes
+def open_offload_storage(config: EngineConfig, spare_bytes: int) -> Storage | None:
+    """None if offloading is off. `spare_bytes` is the host memory that it may take."""
+    size_bytes = _storage_bytes(config)
     if not size_bytes:
-        if settings.kv_offload_dir:
+        if config.settings.kv_offload_dir:
             log.warning("--kv-offload-dir does nothing without --kv-offload-gb.")
         return None
-    if memory_bytes(plan) > spare_bytes:
+    if offload_memory_bytes(config) > spare_bytes:
         raise SetupError(
             f"Too little memory: --kv-offload-gb needs {gigabytes(size_bytes)} here, and {gigabytes(spare_bytes)} "
             "is free for that. Lower it, or give a --kv-offload-dir that is on a disk."
         )
-    if settings.device == "cuda" and settings.kv_offload_dir is None:
+    if not _uses_file(config):
         return MemoryStorage(size_bytes)
     try:
-        return FileStorage(size_bytes, settings.kv_offload_dir)
+        return FileStorage(size_bytes, config.settings.kv_offload_dir)
     except OSError as error:
-        too_large = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        advice = "Give another --kv-offload-dir."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = "Lower --kv-offload-gb, or give another --kv-offload-dir."
         raise SetupError(
-            f"Cannot make a file of {gigabytes(size_bytes)} in {settings.kv_offload_dir or tempfile.gettempdir()}: "
-            f"{error.strerror}. {'Lower --kv-offload-gb, or give' if too_large else 'Give'} another --kv-offload-dir."
+            f"Cannot make a file of {gigabytes(size_bytes)} in {_folder(config)}: {error.strerror}. {advice}"
         ) from None
+
+
+def _storage_bytes(config: EngineConfig) -> int:
+    return num_offload_slots(config) * config.shape.size_bytes
+
+
+def _uses_file(config: EngineConfig) -> bool:
+    return not config.on_gpu or config.settings.kv_offload_dir is not None
+
+
+def _folder(config: EngineConfig) -> Path:
+    return config.settings.kv_offload_dir or Path(tempfile.gettempdir())

@@ -6,22 +6,20 @@ import torch
 
 from baton.settings import Role
 from baton.worker.build_engine import WorkerParts
+from baton.worker.endpoints import Endpoints
 from kv_transfer.transports.selection import RankTransport
 from model_engine.models.config import TransformersConfig
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.auth import ClusterAuth
 
 
 def make_worker_info(
     parts: WorkerParts,
+    endpoints: Endpoints,
     *,
-    worker_id: str,
     role: Role,
-    address: str,
     model: str,
     threads: int,
     transport: RankTransport,
-    auth: ClusterAuth,
 ) -> pb.WorkerInfo:
     """Every field is set here. Later, only a role change or a drain changes any."""
     config = parts.config
@@ -30,18 +28,18 @@ def make_worker_info(
     if isinstance(config.model_config, TransformersConfig):
         kernels += " within transformers' model"
     return pb.WorkerInfo(
-        id=worker_id,
+        id=endpoints.worker_id,
         role=role,
-        address=address,
+        address=endpoints.address,
         pid=os.getpid(),
-        signature=auth.signature(worker_id, address),
+        signature=endpoints.auth.signature(endpoints.worker_id, endpoints.address),
         model=model,
         release=settings.release or "",
         random_weights=settings.load_format == "dummy",
         fingerprint=parts.fingerprint,
         vocab_size=config.model_config.vocab_size,
         max_model_len=config.max_model_len,
-        device=torch.cuda.get_device_name() if settings.device == "cuda" else "cpu",
+        device=torch.cuda.get_device_name() if config.on_gpu else "cpu",
         threads=threads,
         tp=config.group.shard.parallel_config.tp,
         pp=config.group.shard.parallel_config.pp,
@@ -51,7 +49,7 @@ def make_worker_info(
         transport_reason=transport.reason,
         block_size=settings.block_size,
         block_bytes=config.whole_shape.size_bytes,
-        blocks_total=parts.loaded.blocks,
+        blocks_total=parts.loaded.num_blocks,
         max_num_seqs=config.scheduler_config.max_num_seqs,
         batch_tokens=config.scheduler_config.batch_tokens,
         mixed_tokens=config.scheduler_config.mixed_tokens,

@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from baton.launch.supervisor import tethered
+from baton.launch.supervisor import tied_to_parent
 
 STOP_S = 6.0  # the longest that ending a server takes
 BATON_READY_TEXT = "Ready in "
@@ -64,7 +64,7 @@ def running(server: Server, log: Path, deadline_s: float) -> Iterator[str]:
     with log.open("ab") as output:
         log_start = output.tell()
         process = subprocess.Popen(
-            tethered([*server.command, "--port", str(port)]),
+            tied_to_parent([*server.command, "--port", str(port)]),
             env=server.env,
             stdin=subprocess.DEVNULL,
             stdout=output,

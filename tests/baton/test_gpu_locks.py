@@ -9,12 +9,14 @@ from serving_core.errors import SetupError
 
 @pytest.fixture(autouse=True)
 def three_gpus(tmp_path, monkeypatch):
-    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a; echo GPU-b; echo GPU-c\n")
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text("#!/bin/sh\necho GPU-a; echo GPU-b; echo GPU-c\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
+@pytest.mark.slow
 def test_each_replica_gets_its_own_and_a_dead_ones_is_free_again(tmp_path):
     program = f"from baton.hardware.gpu_locks import *; print(claim_gpu(Path({str(tmp_path / 'locks')!r}))[0]); input()"
     with subprocess.Popen([sys.executable, "-uc", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:

@@ -8,10 +8,10 @@ import torch
 
 from baton.hardware import gpus
 from baton.hardware.gpu_memory import CONTEXT_BYTES, LEFT_FREE_BYTES, MemoryReading, fit_on_gpu
-from baton.hardware.gpus import settle_device, share_gpus
-from baton.launch import up
-from baton.settings import Degrees, EngineSettings
-from baton.worker.build_engine import resolve_config
+from baton.hardware.gpus import resolve_device, share_gpus
+from baton.launch.worker_commands import make_workers
+from baton.settings import EngineSettings, PoolParallelism
+from baton.worker.engine_config import resolve_config
 from serving_core.errors import SetupError
 
 GB = 10**9
@@ -29,12 +29,12 @@ GB = 10**9
 )
 def test_which_gpus_are_used(monkeypatch, settings, visible, count, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-    settled, found = settle_device(EngineSettings(**settings), lambda: (count, "none"))
-    assert (settled.device, found) == ("cuda" if expected else "cpu", expected)
+    resolved, found = resolve_device(EngineSettings(**settings), lambda: (count, "none"))
+    assert (resolved.device, found) == ("cuda" if expected else "cpu", expected)
 
 
 def test_the_driver_s_count_is_torch_s():
-    assert gpus.count_elsewhere()[0] == gpus.count_here()[0]
+    assert gpus.count_gpus_by_driver()[0] == gpus.count_gpus_by_torch()[0]
     assert gpus._cuda_version_of_torch() == torch.version.cuda
 
 
@@ -53,11 +53,12 @@ def count_with_driver(tmp_path, monkeypatch):
         monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
         monkeypatch.setattr(gpus, "_has_driver", lambda: True)
         monkeypatch.setattr(gpus, "_cuda_version_of_torch", lambda: torch_cuda)
-        return gpus.count_elsewhere()
+        return gpus.count_gpus_by_driver()
 
     return count
 
 
+@pytest.mark.slow
 def test_gpus_count_only_if_torch_can_use_them(count_with_driver):
     assert count_with_driver()[0] == count_with_driver(torch_cuda="13.2")[0] == count_with_driver("12.8")[0] == 3
     assert count_with_driver(version=12080) == (0, "torch is built for CUDA 13.0, and the driver is for CUDA 12")
@@ -69,15 +70,13 @@ def test_gpus_count_only_if_torch_can_use_them(count_with_driver):
 
 def test_each_worker_gets_its_own_gpu_first_and_its_share_of_it():
     settings = EngineSettings(device="cuda")
-    workers = up._workers(
-        "m", ["prefill", "decode", "decode"], Degrees(), {}, settings, share_gpus(["4", "6"], 3, settings)
-    )
-    assert [worker._env["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["4,6", "6,4", "4,6"]
+    shares = share_gpus(["4", "6"], 3, settings)
+    workers = make_workers("m", ["prefill", "decode", "decode"], PoolParallelism(), {}, settings, shares)
+    assert [worker.env["CUDA_VISIBLE_DEVICES"] for worker in workers] == ["4,6", "6,4", "4,6"]
     for worker, fraction in zip(workers, (0.45, 0.9, 0.45), strict=True):
-        assert {f"--gpu-memory-fraction={fraction}", "--device=cuda"} <= set(worker._command)
-    assert [share.memory_fraction for share in share_gpus(["0"], 2, EngineSettings(gpu_memory_fraction=0.2))] == [
-        0.2
-    ] * 2
+        assert {f"--gpu-memory-fraction={fraction}", "--device=cuda"} <= set(worker.command)
+    shares = share_gpus(["0"], 2, EngineSettings(gpu_memory_fraction=0.2))
+    assert [share.memory_fraction for share in shares] == [0.2, 0.2]
 
 
 @pytest.mark.parametrize(
@@ -90,26 +89,27 @@ def test_what_a_shared_gpu_cannot_do(settings, message):
         share_gpus(["0", "1"], 3, EngineSettings(**settings))
 
 
-def test_defaults_follow_the_device(tiny_model):
-    cpu, gpu = (resolve_config(tiny_model, "decode", EngineSettings(device=device), 2) for device in ("cpu", "cuda"))
-    assert (cpu.shape.dtype, cpu.scheduler_config.batch_tokens, cpu.scheduler_config.mixed_tokens) == (
-        torch.float16,
-        256,
-        64,
-    )
-    assert (gpu.shape.dtype, gpu.scheduler_config.batch_tokens, gpu.scheduler_config.mixed_tokens) == (
-        torch.bfloat16,
-        4096,
-        256,
-    )
+@pytest.mark.parametrize(
+    ("device", "dtype", "batch_tokens", "mixed_tokens"),
+    [("cpu", torch.float16, 256, 64), ("cuda", torch.bfloat16, 4096, 256)],
+)
+def test_defaults_follow_the_device(tiny_model, device, dtype, batch_tokens, mixed_tokens):
+    config = resolve_config(tiny_model, "decode", EngineSettings(device=device), threads=2)
+    assert config.shape.dtype == dtype
+    assert config.scheduler_config.batch_tokens == batch_tokens
+    assert config.scheduler_config.mixed_tokens == mixed_tokens
 
 
 class Card:
     """A GPU of 80 GB, and the runner on it. A block is 1 MB."""
 
     def __init__(self, weights=16 * GB, step=2 * GB, others=0, others_later=0):
-        self.weights, self.step, self.others, self.others_later = weights, step, others, others_later
-        self.held, self.calls = 0, []
+        self.weights = weights
+        self.step = step
+        self.others = others
+        self.others_later = others_later
+        self.held = 0
+        self.calls = []
 
     def read(self):
         return MemoryReading(80 * GB, 80 * GB - self.others - self.held, self.held)
@@ -132,9 +132,17 @@ class Card:
         self.take(blocks * 10**6)
         self.calls.append(blocks)
 
-    def fit(self, most_blocks=10**9, **settings):
-        sizes = {"weight_bytes": self.weights, "block_bytes": 10**6, "most_blocks": most_blocks}
-        return fit_on_gpu(self.build, EngineSettings(**settings), **sizes, read=self.read)[1]
+    def fit(self, max_blocks=10**9, staging_bytes=0, **settings):
+        _, num_blocks = fit_on_gpu(
+            self.build,
+            EngineSettings(**settings),
+            weight_bytes=self.weights,
+            block_bytes=10**6,
+            max_blocks=max_blocks,
+            staging_bytes=staging_bytes,
+            read=self.read,
+        )
+        return num_blocks
 
 
 def test_the_pool_gets_what_the_largest_step_leaves():
@@ -143,7 +151,22 @@ def test_the_pool_gets_what_the_largest_step_leaves():
     assert card.calls == ["measure", 53_000, "warm"]  # most graphs are recorded only once, over the new pool
     assert Card(step=5 * GB).fit(gpu_memory_fraction=0.5) == 18_000
     assert Card(others=50 * GB).fit() == (12 * GB - LEFT_FREE_BYTES) // 10**6
-    assert (Card().fit(most_blocks=7), Card().fit(most_blocks=7, kv_blocks=9)) == (7, 9)
+    assert (Card().fit(max_blocks=7), Card().fit(max_blocks=7, kv_blocks=9)) == (7, 9)
+
+
+def test_a_transports_staging_comes_out_of_the_workers_share():
+    assert Card().fit(staging_bytes=GB // 2) == 52_500
+    assert Card().fit(staging_bytes=GB // 2, gpu_memory_fraction=0.45) == 16_500
+    # The GPU's free memory already allows for the staging.
+    assert Card(others=50 * GB).fit(staging_bytes=GB // 2) == Card(others=50 * GB).fit()
+
+
+@pytest.mark.parametrize("settings", [{"gpu_memory_fraction": 0.2}, {"gpu_memory_fraction": 0.45, "kv_blocks": 17_000}])
+def test_with_staging_an_error_quotes_the_fraction_that_was_given(settings):
+    with pytest.raises(SetupError) as error:
+        Card().fit(staging_bytes=GB // 2, **settings)
+    given = settings["gpu_memory_fraction"]
+    assert f"--gpu-memory-fraction {given} of 80.00 GB (less 0.50 GB of staging" in str(error.value)
 
 
 @pytest.mark.parametrize(

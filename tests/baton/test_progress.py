@@ -18,7 +18,7 @@ from tests.support.waiting import wait_for
 
 LOAD = """
 import sys
-from baton import progress
+from baton.launch import progress
 from model_engine.loading.progress import Counter
 progress.show_own_progress("decode worker", sys.argv[1], quiet=False)
 for stage in ("Hashing", "Reading"):
@@ -53,6 +53,7 @@ def on_a_terminal(command):
             os.close(ours)
 
 
+@pytest.mark.slow
 def test_a_worker_on_a_terminal_draws_a_bar_for_each_stage():
     with on_a_terminal([sys.executable, "-c", LOAD, "plain"]) as output:
         wait_for(lambda: "done" in output())
@@ -60,6 +61,7 @@ def test_a_worker_on_a_terminal_draws_a_bar_for_each_stage():
         assert re.search(f"decode worker: {stage} .*━.* 16.00 of 16.00 GB", output())
 
 
+@pytest.mark.slow
 def test_json_logs_and_pipes_get_no_control_characters():
     with on_a_terminal([sys.executable, "-c", LOAD, "json"]) as output:
         wait_for(lambda: "done" in output())
@@ -78,6 +80,7 @@ def test_off_a_terminal_only_a_long_load_logs_and_only_a_few_lines(caplog, secon
     assert all(re.fullmatch(r"decode worker: Reading, [\d.]+ of 100.00 GB", line) for line in caplog.messages)
 
 
+@pytest.mark.slow
 def test_up_draws_a_bar_for_each_worker_from_its_reports(tiny_model):
     with on_a_terminal([*BATON, "up", tiny_model, "--port=0", "--kernels=reference"]) as output:
         wait_for(lambda: "Ready in" in output() or "error: " in output(), 240)

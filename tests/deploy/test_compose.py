@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from baton.credentials import check_front, check_real, check_redis_password
+from baton.credentials import check_proxy_settings, check_redis_password, refuse_placeholder
 from baton.settings import ProxySettings
 from serving_core.errors import SetupError
 from tests.deploy.tools import DEPLOY, ROOT, WITH_GPUS, Refused, run, services, settings_from, variables_of
@@ -167,7 +167,7 @@ def test_each_of_the_example_s_secrets_is_refused(compose):
     with pytest.raises(SetupError, match="make-env"):
         check_redis_password(config["proxy"]["environment"]["BATON_REDIS"])
     with pytest.raises(SetupError, match="make-env"):
-        check_real(config["proxy"]["environment"]["BATON_CLUSTER_SECRET"], "--cluster-secret")
+        refuse_placeholder(config["proxy"]["environment"]["BATON_CLUSTER_SECRET"], "--cluster-secret")
     entrypoint = [word.replace("$$", "$") for word in config["grafana"]["entrypoint"]]
     with pytest.raises(Refused, match="GRAFANA_PASSWORD is the placeholder"):
         run(*entrypoint, variables=config["grafana"]["environment"])
@@ -176,7 +176,7 @@ def test_each_of_the_example_s_secrets_is_refused(compose):
 def test_the_proxy_needs_a_key_once_it_is_published_beyond_loopback(compose, monkeypatch):
     def start(**variables):
         given = settings_from(["proxy"], services(compose, **variables)["proxy"]["environment"], monkeypatch)
-        check_front(ProxySettings(**{name: given[name] for name in ProxySettings.__dataclass_fields__}))
+        check_proxy_settings(ProxySettings(**{name: given[name] for name in ProxySettings.__dataclass_fields__}))
 
     start()
     start(BATON_HOST="0.0.0.0", BATON_API_KEY="one")

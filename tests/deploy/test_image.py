@@ -38,9 +38,9 @@ def test_a_driver_that_is_only_mounted_as_on_gke_is_found(tmp_path):
     code = """if True:
         import ctypes, subprocess
         from triton.backends.nvidia import driver
-        from baton import gpu_locks
+        from baton.hardware import gpu_locks
         ctypes.CDLL("libcuda.so.1").mounted
-        print(*gpu_locks._visible())
+        print(*gpu_locks.visible_gpu_uuids())
         subprocess.check_output = lambda command: b""  # the loader's cache has no driver there
         print(*driver.libcuda_dirs())
     """

@@ -10,7 +10,8 @@ import signal
 import pytest
 
 from baton.settings import EngineSettings
-from baton.worker.build_engine import build_engine, resolve_config
+from baton.worker.build_engine import build_engine
+from baton.worker.engine_config import resolve_config
 from serving_core.errors import SetupError
 from serving_core.fingerprint import mismatch
 from tests.support.cluster import serving

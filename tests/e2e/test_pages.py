@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
 from baton.cli.main import app
-from baton.hardware import cpu as machine
+from baton.hardware import cpu
 from proxy.monitoring.page import status_page
 from tests.support.cluster import Cluster
 from tests.support.profiles import make_profile
@@ -214,7 +214,7 @@ def test_a_cluster_from_its_start_to_its_end(zygote, redis_server, tmp_path, pag
 
 
 def test_the_report_states_its_workload_fits_a_phone_and_has_the_status_pages_colours(page, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "default_threads", lambda cores: 1)  # which keeps the search in this process
+    monkeypatch.setattr(cpu, "default_threads", lambda cores: 1)  # which keeps the search in this process
     profile, report = tmp_path / "p.json", tmp_path / "r.html"
     profile.write_text(make_profile().model_dump_json())
     line = ["tune", "--workers=2", "--input-len=50", "--output-len=8", "--requests=40", "--time-limit=0"]

@@ -92,7 +92,7 @@ async def test_auto_chooses_for_each_pair_of_ranks_and_tells_what_it_used(tiny_m
         assert metrics("baton_worker_received_bytes_total", worker=auto[0].info.id, transport=transport) == size_bytes
 
     channels = Channels()
-    finding = await check_link("Link", auto[0].info, half_walled[0].info, channels, judge_speed=False)
+    finding = await check_link("Link", auto[0].info, half_walled[0].info, channels, check_speed=False)
     await channels.close()
     assert "over ipc+tcp (no ipc, as the sender's memory cannot be opened (not permitted)" in finding.text
 

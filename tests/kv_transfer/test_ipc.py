@@ -5,12 +5,9 @@ import gc
 import os
 import struct
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from baton.settings import EngineSettings
-from baton.worker.transfers import less_staging
 from kv_transfer.host_buffers import HostBatch
 from kv_transfer.transports.base import TransferError
 from kv_transfer.transports.connections import Listener
@@ -167,12 +164,3 @@ async def test_the_staging_has_no_name_and_is_its_users_alone(start):
 async def test_a_block_larger_than_the_staging_says_what_to_change():
     with pytest.raises(TransferError, match="Lower --block-size"):
         await Slots(STAGING).take(STAGING + 1)
-
-
-def test_a_gpus_staging_comes_out_of_the_workers_share(monkeypatch):
-    monkeypatch.setattr("torch.cuda.current_device", int)
-    monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(total_memory=80 << 30))
-    settings = EngineSettings(gpu_memory_fraction=0.45)
-    assert less_staging(settings, 512 << 20).gpu_memory_fraction == 0.443
-    assert less_staging(EngineSettings(), 512 << 20).gpu_memory_fraction == 0.893
-    assert less_staging(settings, 0) == settings

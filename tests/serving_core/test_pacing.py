@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 from baton.settings import EngineSettings
-from baton.worker.build_engine import resolve_config
+from baton.worker.engine_config import resolve_config
 from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_hash import BlockHasher

@@ -137,8 +137,8 @@ def serve():
     from baton.cli import main as cli
     from baton.launch import up  # noqa: F401
     from baton.worker import (
-        build_engine,  # noqa: F401
-        grpc_services,  # noqa: F401
+        main,  # noqa: F401
+        serving,  # noqa: F401
     )
     from model_engine.kernels.cpu import (
         backend,  # noqa: F401

@@ -1,1 +1,1 @@
-"""`baton doctor`."""
+"""`baton doctor`, which checks a machine or a running cluster."""

@@ -13,7 +13,7 @@ from baton.cli.tuning.files import check_outputs, write_output
 from baton.cli.tuning.settings import HardwareSettings
 from baton.cli.tuning.trial_cluster import TrialCluster, trial_cluster, workers_of
 from baton.hardware import cpu
-from baton.hardware.gpus import count_elsewhere, settle_device
+from baton.hardware.gpus import count_gpus_by_driver, resolve_device
 from baton.settings import EngineSettings, as_flags
 from pool_tuner.bench.endpoint import Endpoint, connect
 from pool_tuner.profiling.fitting import fit_crowding, fit_overheads, fit_steps
@@ -109,7 +109,7 @@ class Profiler:
 
     def _cluster_flags(self, console: Console) -> list[str]:
         engine = self._engine
-        settled, gpus = settle_device(engine, count_elsewhere)
+        settled, gpus = resolve_device(engine, count_gpus_by_driver)
         if 0 < len(gpus) < 2 * self._degree.ranks and not engine.kv_blocks:
             console.print("Two workers share the GPUs here. Give --kv-blocks to simulate workers that have their own.")
         if engine.speculate != "none" or engine.kv_offload_gb:

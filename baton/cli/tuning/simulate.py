@@ -8,7 +8,7 @@ from baton.cli.tuning.files import check_outputs, read_workload_spec
 from baton.cli.tuning.profile import UNFINISHED_NOTE, load_profile, on_hardware
 from baton.cli.tuning.runs import OnOutcome, RunResult, run_and_report
 from baton.cli.tuning.settings import HardwareSettings, RunSettings, SimulatedLimits, WorkloadSettings
-from baton.settings import Degrees, RoutingSettings, WorkerCounts
+from baton.settings import PoolParallelism, RoutingSettings, WorkerCounts
 from pool_tuner.layout import Layout
 from pool_tuner.profiling.profile import Profile
 from pool_tuner.report.terminal import make_console, plain
@@ -25,7 +25,7 @@ _RATIOS_SHOWN = 12
 def run_simulate(
     profile_path: Path,
     counts: WorkerCounts,
-    degrees: Degrees,
+    degrees: PoolParallelism,
     limits: SimulatedLimits,
     hardware: HardwareSettings,
     load: WorkloadSettings,
@@ -47,7 +47,7 @@ def run_simulate(
 
 
 def _layout(
-    counts: WorkerCounts, degrees: Degrees, limits: SimulatedLimits, routing: RoutingSettings, profile: Profile
+    counts: WorkerCounts, degrees: PoolParallelism, limits: SimulatedLimits, routing: RoutingSettings, profile: Profile
 ) -> Layout:
     roles = counts.roles()
     if "decode" not in roles and "unified" not in roles:

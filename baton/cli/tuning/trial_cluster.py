@@ -15,7 +15,7 @@ import aiohttp
 
 from baton import settings
 from baton.credentials import read_cluster_auth
-from baton.launch.supervisor import ERROR_PREFIX, tethered
+from baton.launch.supervisor import ERROR_PREFIX, tied_to_parent
 from pool_tuner.profiling.trials import TimedStep
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
@@ -28,7 +28,7 @@ _SETTINGS_CLASSES = (
     settings.ProxySettings,
     settings.ClusterSettings,
     settings.TelemetrySettings,
-    settings.Degrees,
+    settings.PoolParallelism,
     settings.WorkerCounts,
 )
 # These describe the user's real cluster, which a trial must neither join nor copy.
@@ -56,7 +56,7 @@ def trial_cluster(model: str, flags: Sequence[str]) -> Iterator[TrialCluster]:
     command = [sys.executable, "-P", "-m", "baton", "up", "--port=0", *flags, "--", model]
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(tethered(command), env=env, stdout=subprocess.PIPE, stderr=log, text=True) as process,
+        subprocess.Popen(tied_to_parent(command), env=env, stdout=subprocess.PIPE, stderr=log, text=True) as process,
     ):
         try:
             for line in process.stdout or []:

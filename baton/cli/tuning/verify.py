@@ -8,7 +8,7 @@ from baton.cli.tuning.bench import sending_to
 from baton.cli.tuning.runs import run_with_progress
 from baton.cli.tuning.trial_cluster import trial_cluster
 from baton.hardware import cpu
-from baton.hardware.gpus import count_elsewhere
+from baton.hardware.gpus import count_gpus_by_driver
 from baton.settings import as_flags
 from pool_tuner.bench.endpoint import Endpoint
 from pool_tuner.report.advice import Advice, Verified
@@ -66,7 +66,7 @@ def _obstacle(advice: Advice) -> str | None:
         available = cpu.default_threads(cpu.usable_cores())
     else:
         unit = "GPUs"
-        available = count_elsewhere()[0]
+        available = count_gpus_by_driver()[0]
     if needed > available:
         return f"it needs {needed} {unit}, and this machine has {available}"
     return None

@@ -1,1 +1,1 @@
-"""A worker of several processes: how they start, meet, and end together."""
+"""A worker of several processes: how they start, connect to each other, and end together."""

@@ -1,16 +1,17 @@
-"""The life of a rank other than 0: it runs the steps and the transfers that it is told to."""
+"""A rank other than 0. It runs the steps and the transfers that rank 0 tells it to."""
 
 import asyncio
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
-from baton.hardware import cpu as machine
-from baton.hardware.host_memory import spare_bytes
-from baton.launch.process import on_stop_signals
+from baton.hardware.host_memory import trim_and_freeze_heap
+from baton.launch.process import call_on_stop_signals
 from baton.settings import EngineSettings, Role, WorkerSettings
-from baton.worker.ranks.rank_info import RankInfo, bind_devices, give_up
+from baton.worker.ranks.rank_info import RankInfo, bind_devices, exit_with_error
 from kv_transfer.remote_rank import serve_commands
 from kv_transfer.resharding import LocalRank
+from kv_transfer.transports.base import Transport
 from kv_transfer.transports.factory import open_transport
 from kv_transfer.transports.nccl.device_lock import DeviceLock
 from model_engine.loading.download import locate
@@ -20,52 +21,67 @@ from serving_core.rpc.auth import ClusterAuth
 from serving_core.rpc.framing import read_framed
 from serving_core.rpc.sockets import dialled_host, reachable_host
 
+if TYPE_CHECKING:  # they import torch
+    from baton.worker.load_model import LoadedModel
+    from baton.worker.ranks.rendezvous import RankGroup
 
-async def serve(
-    model: str, role: Role, place: WorkerSettings, settings: EngineSettings, auth: ClusterAuth, seat: RankInfo
+
+async def serve_as_follower(
+    model: str, role: Role, worker: WorkerSettings, settings: EngineSettings, rank_info: RankInfo, auth: ClusterAuth
 ) -> None:
-    auth.check_exposure(place.host)
-    address = place.advertise_host or reachable_host(place.host, place.redis)
-    settings, threads = bind_devices(seat, place, settings)
-    from baton.worker.build_engine import load_shard, resolve_config
+    """It connects to rank 0 before it loads anything, so that rank 0 can report its errors."""
+    auth.check_exposure(worker.host)
+    advertised_host = worker.advertise_host or reachable_host(worker.host, worker.redis)
+    settings, threads = bind_devices(rank_info, worker, settings)
+    from baton.worker.build_engine import load_shard
+    from baton.worker.engine_config import resolve_config
     from baton.worker.ranks.rendezvous import ask_to_drain, rendezvous, report_failure
-    from baton.worker.transfers import less_staging, share_addresses
-    from model_engine.runners.distributed import follow
+    from baton.worker.ranks.transfers import share_addresses
 
     on_gpu = settings.device == "cuda"
-    company = rendezvous(seat, place.host, dialled_host(place.host, address), auth, on_gpu=on_gpu)
-    on_stop_signals(lambda: ask_to_drain(company))
+    ranks = rendezvous(rank_info, worker.host, dialled_host(worker.host, advertised_host), auth, on_gpu=on_gpu)
+    call_on_stop_signals(lambda: ask_to_drain(ranks))
     try:
         folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
-        spare = spare_bytes(folder, settings, place.workers_on_host, machine.available_bytes(), seat)
+        spare_bytes = rank_info.spare_bytes(folder, settings, worker.workers_on_host)
         device_lock = DeviceLock(with_steps=settings.transport == "nccl")
         transport = await open_transport(
-            settings.transport, place.host, address, on_gpu=on_gpu, device_lock=device_lock
+            settings.transport, worker.host, advertised_host, on_gpu=on_gpu, device_lock=device_lock
         )
-        settings = less_staging(settings, transport.gpu_bytes)
-        loaded = load_shard(resolve_config(folder, role, settings, threads, company.group), threads, spare)
-        share_addresses(company.group, transport.address, device_lock, role)
+        config = resolve_config(folder, role, settings, threads, ranks.group)
+        loaded = load_shard(config, threads, spare_bytes, transport.gpu_bytes)
+        share_addresses(ranks.group, transport.address, device_lock, role)
     except SetupError as error:
-        report_failure(company, str(error))
-        if seat.spawned:
+        report_failure(ranks, str(error))
+        if rank_info.spawned:
             os._exit(1)
         raise
-    machine.settle_memory()
+    trim_and_freeze_heap()
+    await _follow_rank_0(ranks, loaded, transport, device_lock)
 
-    def check(step: Future[None]) -> None:
-        if error := step.exception():
-            report_failure(company, cause := f"A step failed on rank {seat.shard.rank}: {error!r}")
-            give_up(cause)
 
-    (line,), stepping = company.lines, ThreadPoolExecutor(1, "steps")
+async def _follow_rank_0(
+    ranks: "RankGroup", loaded: "LoadedModel", transport: Transport, device_lock: DeviceLock
+) -> None:
+    """Run steps on a thread, and transfers on the event loop."""
+    from baton.worker.ranks.rendezvous import report_failure
+    from model_engine.runners.distributed import follow
+
+    def exit_if_failed(step: Future[None]) -> None:
+        error = step.exception()
+        if error:
+            cause = f"A step failed on rank {ranks.group.shard.rank}: {error!r}"
+            report_failure(ranks, cause)
+            exit_with_error(cause)
+
+    (rank_0,) = ranks.peers
+    step_thread = ThreadPoolExecutor(1, "steps")
+    local_rank = LocalRank(transport, loaded.runner.kv_buffers, loaded.offload_store)
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(
-            serve_commands(
-                LocalRank(transport, loaded.runner.kv_buffers, loaded.tier),
-                *await asyncio.open_connection(sock=line.orders),
-            )
-        )
-        plans, _writer = await asyncio.open_connection(sock=line.steps)  # which would close the socket if let go
+        commands, replies = await asyncio.open_connection(sock=rank_0.transfers)
+        tasks.create_task(serve_commands(local_rank, commands, replies))
+        plans, _writer = await asyncio.open_connection(sock=rank_0.steps)  # dropping the writer would close the socket
         while plan := await read_framed(plans, pb.StepPlan):
-            stepping.submit(follow, loaded.runner, plan, device_lock).add_done_callback(check)
-        await asyncio.Event().wait()  # rank 0 has gone, and the heartbeat ends this process
+            step = step_thread.submit(follow, loaded.runner, plan, device_lock)
+            step.add_done_callback(exit_if_failed)
+        await asyncio.Event().wait()  # rank 0 has gone, and the heartbeat's thread ends this process

@@ -95,7 +95,7 @@ def test_tuning_for_shipping_starts_afresh_and_covers_both_modes(card, tiny_mode
     def load(plan, **options):
         card.start("slow", "rounded" if plan.settings.deterministic else "quick")
 
-    monkeypatch.setattr(tune_kernels, "load", load)
+    monkeypatch.setattr(tune_kernels, "load_model", load)
     card.shipped.write_text(old := json.dumps({"task": {"slow": 1}}))
     with pytest.raises(SetupError):
         tune_kernels.tune([tiny_model, tiny_model / "missing"], card.shipped, card.cached)

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.launch.proxy import read_template
+from baton.launch.chat_template import read_template
 from proxy.api.openai.protocol import Chat
 from proxy.api.openai.to_request import to_chat_input
 from proxy.processing.chat_template import ChatTemplate

@@ -1,15 +1,15 @@
 import pytest
 
-from baton.hardware import cpu as machine
-from baton.hardware.cpu import parse_cores, share_out, usable_cores
-from baton.hardware.host_memory import RUNTIME_BYTES, pool_blocks, spare_bytes
+from baton.hardware import cpu, host_memory
+from baton.hardware.cpu import divide_cores, parse_cores, usable_cores
+from baton.hardware.host_memory import RUNTIME_BYTES, num_pool_blocks, spare_bytes_per_rank
 from baton.settings import EngineSettings
 from serving_core.errors import SetupError
 
 
 def test_cores_are_shared_only_when_there_are_too_few():
-    assert share_out([0, 1, 2, 3, 4], 2) == [[0, 1], [2, 3, 4]]
-    assert share_out([4, 6], 3) == [[4], [6], [4]]
+    assert divide_cores([0, 1, 2, 3, 4], 2) == [[0, 1], [2, 3, 4]]
+    assert divide_cores([4, 6], 3) == [[4], [6], [4]]
 
 
 def test_a_list_of_cores():
@@ -24,17 +24,18 @@ def test_a_bad_list_of_cores(text):
 
 
 def test_workers_must_fit_together(tiny_model):
-    assert 0 < spare_bytes(tiny_model, EngineSettings(), 2, 3 * RUNTIME_BYTES) < RUNTIME_BYTES / 2
+    free_bytes = 3 * RUNTIME_BYTES
+    assert 0 < spare_bytes_per_rank(tiny_model, EngineSettings(), free_bytes, ranks_on_host=2) < RUNTIME_BYTES / 2
     with pytest.raises(SetupError, match=r"Too little memory: 3 x .* fewer workers"):
-        spare_bytes(tiny_model, EngineSettings(), 3, 3 * RUNTIME_BYTES)
+        spare_bytes_per_rank(tiny_model, EngineSettings(), free_bytes, ranks_on_host=3)
 
 
 def test_the_pool_takes_its_share_but_no_more_than_could_be_used():
     settings = EngineSettings(memory_fraction=0.5)
-    assert pool_blocks(settings, block_bytes=10, most_blocks=200, spare=1000) == 50
-    assert pool_blocks(settings, block_bytes=10, most_blocks=20, spare=1000) == 20
+    assert num_pool_blocks(settings, block_bytes=10, max_blocks=200, spare_bytes=1000) == 50
+    assert num_pool_blocks(settings, block_bytes=10, max_blocks=20, spare_bytes=1000) == 20
     with pytest.raises(SetupError, match="holds no KV block"):
-        pool_blocks(settings, block_bytes=10, most_blocks=20, spare=19)
+        num_pool_blocks(settings, block_bytes=10, max_blocks=20, spare_bytes=19)
 
 
 @pytest.mark.parametrize(
@@ -57,10 +58,11 @@ def test_the_pool_takes_its_share_but_no_more_than_could_be_used():
     ids=["cgroup v2", "cgroup v1"],
 )
 def test_a_containers_limits_hold(files, tmp_path, monkeypatch):
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(cpu, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path)
     cores = range(10_000, 10_008)
-    assert machine.default_threads(cores) == 8
+    assert cpu.default_threads(cores) == 8
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert (machine.default_threads(cores), machine.available_bytes()) == (1, 500)
+    assert (cpu.default_threads(cores), host_memory.available_bytes()) == (1, 500)

@@ -1,0 +1,177 @@
+"""The settings of a worker's engine: its device, KV cache, batching and draining."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from baton.settings.flags import flag, with_flags
+from serving_core.errors import SetupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TransportName = Literal["auto", "tcp", "ipc", "ucx", "nccl"]
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """What a worker runs, and how. `up` passes these on to each of its workers."""
+
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        flag("Where the model runs. auto: a GPU if torch can use one."),
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "reference", "cpu", "triton"],
+        flag("cpu: Baton's CPU kernels. triton: its GPU kernels. reference: plain PyTorch. auto: by the device."),
+    ] = "auto"
+    transport: Annotated[
+        TransportName,
+        flag("What carries KV between workers. auto: tcp on CPUs, and on GPUs the fastest that each pair has."),
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"],
+        flag("auto: safetensors. dummy: random weights, from the config alone."),
+    ] = "auto"
+    kv_dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16", "int8"],
+        flag("The KV cache's type. On a GPU it is also the compute type, except for int8. auto: 16 bits."),
+    ] = "auto"
+    block_size: Annotated[
+        int,
+        flag("Tokens in a KV block. Multiples of 16 are the fastest.", min=1, max=4096),
+    ] = 16
+    kv_blocks: Annotated[
+        int | None,
+        flag("KV blocks for each worker.", min=1, show_default="from memory"),
+    ] = None
+    memory_fraction: Annotated[
+        float,
+        flag("On a CPU: the share of a worker's spare memory to use for the KV cache.", min=0, max=1),
+    ] = 0.5
+    gpu_memory_fraction: Annotated[
+        float | None,
+        flag(
+            "Share of its GPU's memory that each worker may take in all.",
+            min=0.001,
+            max=1,
+            show_default="0.9, which `up` divides among a GPU's workers",
+        ),
+    ] = None
+    cuda_graphs: Annotated[
+        Literal["on", "off"],
+        flag("Replay decodes and other small steps as CUDA graphs."),
+    ] = "on"
+    deterministic: Annotated[
+        bool,
+        typer.Option(
+            "--deterministic", help="On a GPU, make tokens and logprobs independent of the batch and the workers."
+        ),
+    ] = False
+    max_model_len: Annotated[
+        int | None,
+        flag("Most tokens in a prompt and its answer.", min=2, show_default="the model's"),
+    ] = None
+    max_batch_tokens: Annotated[
+        int | None,
+        flag(
+            "Token budget of a step, which is also the chunk size for prompts.",
+            min=1,
+            max=1 << 17,
+            show_default="256; GPU: 4096",
+        ),
+    ] = None
+    max_batch_size: Annotated[
+        int | None,
+        flag("Most requests that a worker runs at once.", min=1, max=4096, show_default="128; GPU: 256"),
+    ] = None
+    max_mixed_tokens: Annotated[
+        int | None,
+        flag(
+            "Most prompt tokens in a step that also decodes. Lower gives smoother streams and a longer TTFT.",
+            min=1,
+            show_default="32 a thread; GPU: 256; unified worker: what fits in --slo-tpot",
+        ),
+    ] = None
+    pipeline_batches: Annotated[
+        int | None,
+        flag(
+            "Steps that a pipeline-parallel worker has in flight at once.", min=1, max=256, show_default="one a stage"
+        ),
+    ] = None
+    max_waiting: Annotated[
+        int,
+        flag("Requests that may queue on a worker; the next gets a 429.", min=1),
+    ] = 1024
+    hold_timeout: Annotated[
+        float,
+        flag("Seconds that a finished prefill's KV waits to be fetched.", min=0.01),
+    ] = 30.0
+    drain_timeout: Annotated[
+        float,
+        flag("Seconds that a draining worker keeps its requests before it migrates them.", min=0, max=3600),
+    ] = 5.0
+    finish_timeout: Annotated[
+        float,
+        flag(
+            "Further seconds that a draining worker gives the requests that no other worker can take.",
+            min=0,
+            max=86400,
+        ),
+    ] = 120.0
+    release: Annotated[
+        str | None,
+        flag(
+            "A new label for workers whose weights, flags or Baton version differ from the cluster's.",
+            metavar="LABEL",
+        ),
+    ] = None
+    trust_remote_code: Annotated[
+        bool,
+        typer.Option("--trust-remote-code", help="Run Python files that come with the model's config or tokenizer."),
+    ] = False
+    threads: Annotated[
+        int | None,
+        flag("Compute threads for each worker, or for each of its ranks.", min=1, show_default="one a physical core"),
+    ] = None
+    quantize: Annotated[
+        Literal["none", "int8"],
+        flag("int8: quantize the weights to 8 bits as they are loaded."),
+    ] = "none"
+    speculate: Annotated[
+        Literal["none", "ngram"],
+        flag("ngram: speculative decoding, with drafts looked up in the prompt and the answer."),
+    ] = "none"
+    kv_offload_gb: Annotated[
+        float,
+        flag("GB of evicted KV that each worker keeps: in host memory for a GPU, in a file for a CPU.", min=0, max=1e6),
+    ] = 0
+    kv_offload_dir: Annotated[
+        Path | None,
+        flag(
+            "Folder for the offloaded KV. With it, a GPU worker also uses a file.",
+            metavar="DIR",
+            show_default="the temporary folder",
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.device == "cuda" and self.kernels == "cpu":
+            raise SetupError("--kernels cpu cannot run on --device cuda. Leave one of the two out.")
+        if self.deterministic and self.kernels == "reference":
+            raise SetupError("--kernels reference cannot be --deterministic. Leave one of the two out.")
+
+
+def engine_from_environment() -> EngineSettings:
+    """Read the engine's settings from the BATON_ variables, for a command that has no flags for them."""
+    app = typer.Typer()
+    parsed = []
+
+    @app.command()
+    @with_flags
+    def read(*, engine: EngineSettings) -> None:
+        parsed.append(engine)
+
+    app([], standalone_mode=False)
+    return parsed[0]

@@ -1,0 +1,164 @@
+"""A worker's settings, checked against the model, with every default filled in."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from baton.settings import EngineSettings, Role
+from model_engine.distributed import ALONE, Group
+from model_engine.kv_cache.spec import BlockShape
+from model_engine.loading.checkpoint import read_config
+from model_engine.loading.download import stored_bytes
+from model_engine.models.config import ModelShape, NativeConfig, TransformersConfig, model_shape_of
+from serving_core.errors import SetupError
+from serving_core.kv.block_hash import blocks_for
+from serving_core.scheduling.config import SchedulerConfig
+
+_CPU_BATCH_TOKENS = 256
+_CPU_BATCH_SIZE = 128
+_GPU_BATCH_TOKENS = 4096
+_GPU_BATCH_SIZE = 256
+# About the number of rows at which the linear layers turn from memory-bound to compute-bound.
+CPU_MIXED_TOKENS_PER_THREAD = 32
+_GPU_MIXED_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """All that one rank needs to know to load its part of the model."""
+
+    folder: Path
+    settings: EngineSettings
+    hf_config: Any
+    model_config: ModelShape
+    shape: BlockShape  # of this rank's part of a KV block
+    scheduler_config: SchedulerConfig
+    max_model_len: int
+    group: Group = ALONE
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.settings.device == "cuda"
+
+    @property
+    def is_interpreted(self) -> bool:
+        """Whether Triton's interpreter runs the GPU kernels on the CPU."""
+        return self.settings.kernels == "triton" and not self.on_gpu
+
+    @property
+    def int8(self) -> bool:
+        return self.settings.quantize == "int8"
+
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        return self.hf_config.dtype if self.hf_config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+
+    @property
+    def whole_shape(self) -> BlockShape:
+        """The shape of a KV block over all ranks."""
+        return replace(self.shape, layers=self.model_config.layers, kv_heads=self.model_config.kv_heads)
+
+    @property
+    def max_blocks(self) -> int:
+        """The most KV blocks that running requests could ever hold."""
+        return self.scheduler_config.batch_size * blocks_for(self.max_model_len, self.scheduler_config.block_size)
+
+    def weight_bytes(self, compute_dtype: torch.dtype, *, converted: bool = False) -> int:
+        """This rank's weights in memory.
+
+        transformers holds them in the compute type, and so do kernels that have `converted` them.
+        """
+        if not isinstance(self.model_config, NativeConfig):
+            file_bytes = 0 if self.settings.load_format == "dummy" else stored_bytes(self.folder)
+            return file_bytes // self.weights_dtype.itemsize * compute_dtype.itemsize
+        if self.int8:
+            dtype = torch.int8
+        elif converted:
+            dtype = compute_dtype
+        else:
+            dtype = self.weights_dtype
+        return self.model_config.weights * dtype.itemsize // self.group.shard.parallel_config.ranks
+
+
+def resolve_config(
+    folder: Path, role: Role, settings: EngineSettings, threads: int, group: Group = ALONE
+) -> EngineConfig:
+    """Read the model's config, and fill in every default that depends on the model or the device."""
+    hf_config = read_config(folder, trust_remote_code=settings.trust_remote_code)
+    model_config = model_shape_of(hf_config)
+    parallel_config = group.shard.parallel_config
+    if isinstance(model_config, TransformersConfig):
+        _check_transformers_backend(model_config, settings, parallel_config.ranks)
+    parallel_config.check(model_config.layers, model_config.heads, model_config.kv_heads)
+    if settings.deterministic or settings.device != "cuda":
+        group = group.in_rank_order()
+
+    return EngineConfig(
+        folder=folder,
+        settings=settings,
+        hf_config=hf_config,
+        model_config=model_config,
+        max_model_len=_max_model_len(settings, model_config),
+        shape=_block_shape(settings, hf_config, model_config, group),
+        scheduler_config=_scheduler_config(role, settings, threads, parallel_config.pp),
+        group=group,
+    )
+
+
+def mixed_tokens_for(role: Role, settings: EngineSettings, threads: int) -> int | None:
+    """The most prompt tokens in a step that also decodes. None means as many as the TPOT target allows."""
+    if settings.max_mixed_tokens:
+        return settings.max_mixed_tokens
+    if role == "unified":
+        return None
+    return _GPU_MIXED_TOKENS if settings.device == "cuda" else CPU_MIXED_TOKENS_PER_THREAD * threads
+
+
+def half_precision_dtype(hf_config: Any, device: str) -> torch.dtype:
+    """A GPU computes in this type too, and a model trained in bfloat16 can overflow float16."""
+    return torch.bfloat16 if device == "cuda" and hf_config.dtype != torch.float16 else torch.float16
+
+
+def _check_transformers_backend(model_config: TransformersConfig, settings: EngineSettings, num_ranks: int) -> None:
+    backend = f"This {model_config.model_type!r} model runs through transformers' code"
+    if num_ranks > 1:
+        raise SetupError(f"{backend}, which has one rank a worker.")
+    if settings.quantize != "none":
+        raise SetupError(f"{backend}, which --quantize cannot change.")
+    if settings.deterministic:
+        raise SetupError(f"{backend}, whose sums change with the batch. Leave --deterministic out.")
+
+
+def _max_model_len(settings: EngineSettings, model_config: ModelShape) -> int:
+    limit = model_config.max_positions
+    max_model_len = settings.max_model_len or limit
+    if max_model_len > limit:
+        raise SetupError(f"--max-model-len is {max_model_len}, but this model goes to {limit}. Lower it.")
+    return max_model_len
+
+
+def _block_shape(settings: EngineSettings, hf_config: Any, model_config: ModelShape, group: Group) -> BlockShape:
+    if settings.kv_dtype == "auto":
+        dtype = half_precision_dtype(hf_config, settings.device)
+    else:
+        dtype = getattr(torch, settings.kv_dtype)
+    kv_slice = group.shard.kv_slice(model_config.layers, model_config.kv_heads)
+    return BlockShape(len(kv_slice.layers), len(kv_slice.heads), model_config.head_dim, settings.block_size, dtype)
+
+
+def _scheduler_config(role: Role, settings: EngineSettings, threads: int, pp: int) -> SchedulerConfig:
+    on_gpu = settings.device == "cuda"
+    batch_tokens = settings.max_batch_tokens or (_GPU_BATCH_TOKENS if on_gpu else _CPU_BATCH_TOKENS)
+    batch_size = settings.max_batch_size or (_GPU_BATCH_SIZE if on_gpu else _CPU_BATCH_SIZE)
+    config = SchedulerConfig(
+        block_size=settings.block_size,
+        batch_tokens=batch_tokens,
+        batch_size=batch_size,
+        mixed_tokens=batch_tokens,
+        max_waiting=settings.max_waiting,
+        hold_s=settings.hold_timeout,
+        stages=min(settings.pipeline_batches or pp, pp),
+    )
+    return config.with_mixed_tokens(mixed_tokens_for(role, settings, threads))

@@ -1,0 +1,25 @@
+"""One line about a worker, for its own log, `baton up` and `baton doctor`."""
+
+from serving_core.rpc import baton_pb2 as pb
+
+
+def summarize_worker(worker: pb.WorkerInfo) -> str:
+    device = f"on {worker.device}"
+    if worker.device == "cpu":
+        noun = "threads" if worker.threads > 1 else "thread"
+        device += f" with {worker.threads} {noun}"
+    if worker.tp * worker.pp > 1:
+        device += f" a rank, TP {worker.tp} and PP {worker.pp}"
+    transport = f"transport {worker.transport}"
+    if worker.transport_reason:
+        transport += f" ({worker.transport_reason})"
+
+    facts = [
+        device,
+        transport,
+        f"KV for {worker.blocks_total * worker.block_size:,} tokens",
+        f"kernels {worker.kernels}: {worker.kernels_reason}",
+    ]
+    if worker.random_weights:
+        facts.insert(0, "with RANDOM WEIGHTS (--load-format dummy: every answer is noise)")
+    return ", ".join(facts)
