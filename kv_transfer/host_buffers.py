@@ -56,10 +56,10 @@ class HostBatch(_HostStagedBatch):
     def size_bytes(self) -> int:
         return sum(map(len, self.buffers))
 
-    def split(self, most_bytes: int) -> Sequence["HostBatch"]:
-        if self.size_bytes <= most_bytes:
+    def split(self, max_bytes: int) -> Sequence["HostBatch"]:
+        if self.size_bytes <= max_bytes:
             return [self]
-        return [HostBatch(buffers) for buffers in split_blocks(self.buffers, len(self.buffers[0]), most_bytes)]
+        return [HostBatch(buffers) for buffers in split_blocks(self.buffers, len(self.buffers[0]), max_bytes)]
 
     async def read(self) -> Sequence[memoryview]:
         return self.buffers
@@ -89,8 +89,8 @@ class SlicedHostBatch(_HostStagedBatch):
     def size_bytes(self) -> int:
         return len(self.blocks) * int(self.pool[0].size)
 
-    def split(self, most_bytes: int) -> Sequence["SlicedHostBatch"]:
-        parts = split_blocks(self.blocks, self.pool[0].size, most_bytes)
+    def split(self, max_bytes: int) -> Sequence["SlicedHostBatch"]:
+        parts = split_blocks(self.blocks, self.pool[0].size, max_bytes)
         return [SlicedHostBatch(self.pool, blocks) for blocks in parts]
 
     async def read(self) -> Sequence[memoryview]:

@@ -13,7 +13,8 @@ from serving_core.errors import SetupError
 
 ANY = "*"
 
-_CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")  # what a container calls its machine
+# What a container calls the machine that it runs on.
+_CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 _NAME = r"\[[0-9a-f:.]+\]|[a-z0-9_.-]+"
 _HOST = re.compile(rf"(?P<name>{_NAME})(:\d+)?")
 _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://({_NAME})(:\d+)?")

@@ -41,7 +41,7 @@ class BlockBatch(Protocol):
     @property
     def size_bytes(self) -> int: ...
 
-    def split(self, most_bytes: int) -> Sequence["BlockBatch"]:
+    def split(self, max_bytes: int, /) -> Sequence["BlockBatch"]:
         """Its parts: as many whole blocks in each as fit, and at least one."""
 
     async def read(self) -> Sequence[memoryview]:
@@ -109,7 +109,7 @@ class Transport(Protocol):
     async def close(self) -> None: ...
 
 
-def split_blocks(blocks: Sequence[_Block], block_bytes: int, most_bytes: int) -> list[Sequence[_Block]]:
+def split_blocks(blocks: Sequence[_Block], block_bytes: int, max_bytes: int) -> list[Sequence[_Block]]:
     """The blocks of each part. Both ends of a transfer split by this one rule."""
-    count = max(1, most_bytes // block_bytes)
+    count = max(1, max_bytes // block_bytes)
     return [blocks[start : start + count] for start in range(0, len(blocks), count)]

@@ -76,10 +76,12 @@ class UcxTransport:
         self._ucxx = ucxx
         if on_gpu:
             start_cuda()
-        # Over shared memory, a peer's death would crash this process. UCX_* variables override both options.
+        # Over shared memory, a peer's death would crash this process.
+        # UCX_* variables override both options.
         options = {"TLS": "^sm", "NET_DEVICES": net_devices(host, rdma_ports() if on_gpu else [])}
         try:
-            ucxx.init(options, env_takes_precedence=True, enable_python_future=True)  # else a posted receive spins
+            # Without Python futures, a posted receive would spin.
+            ucxx.init(options, env_takes_precedence=True, enable_python_future=True)
         except ucxx.exceptions.UCXError as error:
             raise SetupError(f"UCX did not start: {error}. Check UCX_NET_DEVICES and UCX_TLS.") from None
         context = ucxx.core._get_ctx().context

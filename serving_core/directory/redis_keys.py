@@ -1,4 +1,7 @@
-"""What the directory keeps in Redis. The hash tag `{dir}` puts every key in one slot of a Redis Cluster."""
+"""What the directory keeps in Redis.
+
+The hash tag `{dir}` puts every key in one slot of a Redis Cluster.
+"""
 
 _PREFIX = "baton:{dir}:"
 

@@ -1,4 +1,4 @@
-"""The connection to the Redis server that takes the directory's writes, wherever a failover has put it."""
+"""The connection to the Redis primary, wherever a failover has put it."""
 
 import asyncio
 import contextlib

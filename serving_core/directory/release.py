@@ -117,12 +117,13 @@ def _count_decoders(workers: Sequence[pb.WorkerInfo]) -> int:
 
 
 class ReleaseRecord:
-    """One process's copy of the release. Copies that meet agree on the same one, in whatever order they meet."""
+    """One process's copy of the release. Copies agree in whatever order they are merged."""
 
     def __init__(self, auth: ClusterAuth = OPEN) -> None:
         self.release: Release | None = None
         self.changed = asyncio.Event()  # by this process; whoever passes the release on clears it
-        self.may_found = True  # false while another process may yet bring back a release that Redis has lost
+        # False while another process may still bring back a release that Redis has lost.
+        self.may_found = True
         self.secret_tag = auth.signature("release", "").hex()[:16]
         self._auth = auth
 
@@ -131,7 +132,7 @@ class ReleaseRecord:
         self.changed.set()
 
     def read(self, stored: bytes) -> None:
-        """Take in what `write` gave in another process. Anything that the cluster secret has not signed is ignored."""
+        """Merge what `write` gave in another process, if the cluster secret has signed it."""
         signature, _, encoded = stored.partition(b" ")
         if not hmac.compare_digest(signature, self._sign(encoded)):
             return

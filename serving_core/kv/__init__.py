@@ -1,1 +1,5 @@
-"""KV bookkeeping: block hashes, the block pool with its prefix cache, and offloading."""
+"""KV bookkeeping, with no bytes.
+
+block_hash.py names blocks, block_pool.py allocates, caches and evicts them, and offload_pool.py
+keeps evicted ones in an offload store.
+"""

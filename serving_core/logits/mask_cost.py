@@ -1,4 +1,4 @@
-"""Predicts the CPU time of an answer's next mask, from its grammar's compilation and the masks so far."""
+"""Predicts the CPU time of an answer's next grammar mask, from the compile time and earlier masks."""
 
 _MASKS_PER_COMPILATION = 8  # a grammar's costliest masks take about an eighth of its compilation
 _HEAVY_COMPILE_S = 0.1

@@ -1,4 +1,4 @@
-"""Standard output and error that never block and never fail, so that trouble with a log cannot stop a server."""
+"""Standard output and error that never block or fail, so that a log cannot stop a server."""
 
 import io
 import logging
@@ -15,12 +15,16 @@ _DRAIN_TIMEOUT_S = 0.5
 
 
 class LogWriter:
-    """A thread that does the writing. What does not fit its backlog, or cannot be written, is dropped and counted."""
+    """A thread that does the writing.
+
+    Lines that do not fit its backlog, or that cannot be written, are dropped and counted.
+    """
 
     def __init__(self, backlog_bytes: int = _BACKLOG_BYTES) -> None:
         self._backlog_bytes = backlog_bytes
         self._queue: queue.SimpleQueue[tuple[int, bytes] | threading.Event] = queue.SimpleQueue()
-        self._lock = threading.RLock()  # a signal handler or a finalizer may log in the middle of `put`
+        # Reentrant, as a signal handler or a finalizer may log in the middle of `put`.
+        self._lock = threading.RLock()
         self._waiting_bytes = 0
         self._lost_lines = 0
         self._stuck = False

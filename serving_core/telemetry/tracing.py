@@ -25,8 +25,10 @@ class Span:
 
     request_id: str = ""
     traceparent: str = ""  # for the next process; empty if nothing is traced
-    fields: dict[str, str | int | float] = field(default_factory=dict)  # never a prompt, an answer or a key
-    stages: list[tuple[str, float, float]] = field(default_factory=list)  # name, start and end by the monotonic clock
+    # These never hold a prompt, an answer or an API key.
+    fields: dict[str, str | int | float] = field(default_factory=dict)
+    # Each stage's name, and its start and end by the monotonic clock.
+    stages: list[tuple[str, float, float]] = field(default_factory=list)
     failure: str = ""
 
 

@@ -1,37 +1,42 @@
 import subprocess
 import sys
 
+import pytest
+
 from serving_core.fingerprint import digest, make_fingerprint, mismatch
 from serving_core.kv.block_hash import BlockHasher, hash_fields
 
 
-def keys(tokens, model=b"m", tenant=""):
+def hashes(tokens, model=b"m", tenant=""):
     return BlockHasher(model, tenant, 2).all_block_hashes(tokens, len(tokens))
 
 
-def test_a_key_stands_for_the_whole_prefix():
-    assert keys([1, 2, 3, 4])[0] == keys([1, 2, 9, 9])[0]
-    assert keys([1, 2, 3, 4])[1] != keys([9, 9, 3, 4])[1]
+def test_a_hash_stands_for_the_whole_prefix():
+    assert hashes([1, 2, 3, 4])[0] == hashes([1, 2, 9, 9])[0]
+    assert hashes([1, 2, 3, 4])[1] != hashes([9, 9, 3, 4])[1]
 
 
-def test_models_tenants_and_partial_blocks_have_their_own_keys():
-    variants = [keys([1, 0]), keys([1]), keys([1, 0], model=b"n"), keys([1, 0], tenant="t")]
-    assert len({chain[0] for chain in variants}) == 4
+def test_models_tenants_and_partial_blocks_have_their_own_hashes():
+    variants = [hashes([1, 0]), hashes([1]), hashes([1, 0], model=b"n"), hashes([1, 0], tenant="t")]
+    assert len({hasher[0] for hasher in variants}) == 4
 
 
 def test_fields_cannot_run_into_each_other():
     assert hash_fields(a=b"xy", b=b"") != hash_fields(a=b"x", b=b"y")
 
 
-def test_a_chain_that_grew_equals_one_made_at_once():
-    chain, tokens = BlockHasher(b"m", "", 2), list(range(9))
-    assert [chain.all_block_hashes(tokens, n) for n in (3, 9, 4)] == [keys(tokens[:n]) for n in (3, 9, 4)]
+def test_a_hasher_that_grew_equals_one_made_at_once():
+    hasher, tokens = BlockHasher(b"m", "", 2), list(range(9))
+    assert [hasher.all_block_hashes(tokens, n) for n in (3, 9, 4)] == [hashes(tokens[:n]) for n in (3, 9, 4)]
 
 
-def test_keys_are_equal_in_another_process():
+@pytest.mark.slow
+def test_hashes_are_equal_in_another_process():
     code = "from serving_core.kv.block_hash import *\n"
     code += "print(BlockHasher(b'm', 't', 2).full_block_hashes([1, 2], 2)[0].hex())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == keys([1, 2], tenant="t")[0].hex()
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], text=True).strip() == hashes([1, 2], tenant="t")[0].hex()
+    )
 
 
 def test_a_mismatch_names_the_field_and_both_values():

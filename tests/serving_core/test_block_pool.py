@@ -5,20 +5,20 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
 from serving_core.kv.block_pool import BlockPool, BlockTable
 
-KEYS = st.sampled_from([b"a", b"b", b"c", b"d", b"tail"])
+HASHES = st.sampled_from([b"a", b"b", b"c", b"d", b"tail"])
 
 
-def stored(pool, *keys):
+def stored(pool, *block_hashes):
     block_table = BlockTable()
-    pool.acquire(block_table, [], len(keys))
-    for index, key in enumerate(keys):
-        pool.publish(block_table, index, key)
+    pool.acquire(block_table, [], len(block_hashes))
+    for index, block_hash in enumerate(block_hashes):
+        pool.publish(block_table, index, block_hash)
     return block_table
 
 
-def hits(pool, *keys):
+def hits(pool, *block_hashes):
     block_table = BlockTable()
-    count = pool.acquire(block_table, keys)
+    count = pool.acquire(block_table, block_hashes)
     pool.release(block_table)
     return count
 
@@ -39,7 +39,7 @@ def test_a_hit_on_a_cached_block_is_not_also_counted_as_free():
     assert pool.acquire(BlockTable(), [b"a"], 2) == 1
 
 
-def test_twins_share_one_block():
+def test_duplicates_share_one_block():
     pool = BlockPool(2)
     assert stored(pool, b"a").blocks == stored(pool, b"a").blocks
     assert pool.held == 1
@@ -57,13 +57,13 @@ def test_a_partial_block_is_found_only_while_held():
 class PoolMachine(RuleBasedStateMachine):
     """Tracks what each block holds, and an index fed only by `take_changes`."""
 
-    leases = Bundle("leases")
+    block_tables = Bundle("block_tables")
 
     def __init__(self):
         super().__init__()
         self.pool = BlockPool(6)
         self.contents = {}
-        self.expected = {}  # for each live lease, what its blocks must hold
+        self.expected = {}  # for each live table, what its blocks must hold
         self.index = set()
 
     def take_fresh(self, block_table):
@@ -71,44 +71,46 @@ class PoolMachine(RuleBasedStateMachine):
             self.contents[block] = object()
             self.expected[block_table].append(self.contents[block])
 
-    @rule(target=leases, keys=st.lists(KEYS, max_size=3, unique=True), extra=st.integers(0, 3))
-    def acquire(self, keys, extra):
+    @rule(target=block_tables, block_hashes=st.lists(HASHES, max_size=3, unique=True), extra=st.integers(0, 3))
+    def acquire(self, block_hashes, extra):
         block_table, before = BlockTable(), (self.pool.free, self.pool.stored_hashes())
-        count = self.pool.acquire(block_table, keys, len(keys) + extra)
+        count = self.pool.acquire(block_table, block_hashes, len(block_hashes) + extra)
         if count is None:
             assert not block_table.blocks and before == (self.pool.free, self.pool.stored_hashes())
         else:
-            assert len(block_table.blocks) == len(keys) + extra
-            assert count == len(keys) or keys[count] not in before[1]
-            self.expected[block_table] = keys[:count]
+            assert len(block_table.blocks) == len(block_hashes) + extra
+            assert count == len(block_hashes) or block_hashes[count] not in before[1]
+            self.expected[block_table] = block_hashes[:count]
             self.take_fresh(block_table)
         return block_table
 
-    @rule(block_table=leases, extra=st.integers(1, 3))
+    @rule(block_table=block_tables, extra=st.integers(1, 3))
     def grow(self, block_table, extra):
         if block_table in self.expected:
             possible = extra <= self.pool.free
             assert self.pool.grow(block_table, len(block_table.blocks) + extra) == possible
             self.take_fresh(block_table)
 
-    @rule(block_table=leases, key=KEYS)
-    def fill_and_publish(self, block_table, key):
+    @rule(block_table=block_tables, block_hash=HASHES)
+    def fill_and_publish(self, block_table, block_hash):
         for index, content in enumerate(self.expected.get(block_table, [])):
             if not isinstance(content, bytes):
-                self.contents[block_table.blocks[index]] = self.expected[block_table][index] = key
-                self.pool.publish(block_table, index, key, partial=key == b"tail")
+                self.contents[block_table.blocks[index]] = self.expected[block_table][index] = block_hash
+                self.pool.publish(block_table, index, block_hash, partial=block_hash == b"tail")
                 return
 
-    @rule(block_table=leases)
+    @rule(block_table=block_tables)
     def release(self, block_table):
         self.pool.release(block_table)
         self.expected.pop(block_table, None)
 
-    @rule(keys=st.lists(KEYS, min_size=1, max_size=3, unique=True))
-    def leave_in_the_cache(self, keys):
-        block_table = self.acquire(keys, 0)
-        for key in keys[sum(isinstance(content, bytes) for content in self.expected.get(block_table, [])) :]:
-            self.fill_and_publish(block_table, key)
+    @rule(block_hashes=st.lists(HASHES, min_size=1, max_size=3, unique=True))
+    def leave_in_the_cache(self, block_hashes):
+        block_table = self.acquire(block_hashes, 0)
+        for block_hash in block_hashes[
+            sum(isinstance(content, bytes) for content in self.expected.get(block_table, [])) :
+        ]:
+            self.fill_and_publish(block_table, block_hash)
         self.release(block_table)
 
     @rule()
@@ -119,7 +121,7 @@ class PoolMachine(RuleBasedStateMachine):
         assert self.index == set(self.pool.stored_hashes())
 
     @invariant()
-    def every_lease_sees_its_own_contents(self):
+    def every_table_sees_its_own_contents(self):
         self.pool.check_invariants()
         for block_table, expected in self.expected.items():
             assert [self.contents[block] for block in block_table.blocks] == expected
@@ -137,10 +139,10 @@ TestPoolMachine.settings = settings(max_examples=150, stateful_step_count=50)
 @pytest.mark.parametrize(("hits", "survivors"), [(0, {b"copy"}), (1, {b"own"}), (2, {b"copy"})])
 def test_a_copy_of_a_peers_block_goes_first_once_used_unless_used_again(hits, survivors):
     pool, block_table = BlockPool(2), BlockTable()
-    for key in (b"own", b"copy"):
+    for block_hash in (b"own", b"copy"):
         pool.acquire(block_table, [], 1)
-        pool.publish(block_table, 0, key)
-        pool.mark_evict_first(block_table.blocks if key == b"copy" else [])
+        pool.publish(block_table, 0, block_hash)
+        pool.mark_evict_first(block_table.blocks if block_hash == b"copy" else [])
         pool.release(block_table)
     for _ in range(hits):
         for total in (1, 0):  # the request, and its hand-off

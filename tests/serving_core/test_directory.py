@@ -16,16 +16,16 @@ from tests.support.waiting import until
 
 
 class Cache:
-    def __init__(self, *keys):
-        self.keys, self._reported, self.cache_changed = set(keys), set(), asyncio.Event()
+    def __init__(self, *block_hashes):
+        self.block_hashes, self._reported, self.cache_changed = set(block_hashes), set(), asyncio.Event()
 
-    def become(self, *keys):
-        self.keys = set(keys)
+    def become(self, *block_hashes):
+        self.block_hashes = set(block_hashes)
         self.cache_changed.set()
 
     def report(self, *, snapshot):
-        old, self._reported = set() if snapshot else self._reported, self.keys
-        return pb.Report(snapshot=snapshot, stored=self.keys - old, evicted=old - self.keys)
+        old, self._reported = set() if snapshot else self._reported, self.block_hashes
+        return pb.Report(snapshot=snapshot, stored=self.block_hashes - old, evicted=old - self.block_hashes)
 
 
 @contextlib.asynccontextmanager
@@ -51,8 +51,8 @@ def reporting(cache, publisher, worker_id="w"):
     return running(Reporter(pb.WorkerInfo(id=worker_id), cache, publisher).run())
 
 
-def shows(mirror, *keys):
-    return until(lambda: "w" in mirror.workers and mirror.workers["w"].block_hashes == set(keys))
+def shows(mirror, *block_hashes):
+    return until(lambda: "w" in mirror.workers and mirror.workers["w"].block_hashes == set(block_hashes))
 
 
 @pytest.fixture(params=["redis", "embedded"])
@@ -79,6 +79,7 @@ async def test_a_mirror_that_lost_its_state_recovers(ends):
         await shows(mirror, b"a")
 
 
+@pytest.mark.slow
 async def test_redis_holds_the_registry_and_index_for_a_late_proxy(redis_server):
     redis = redis_server.client
     async with reporting(Cache(b"a"), RedisDirectory(redis_server.url)):
@@ -90,6 +91,7 @@ async def test_redis_holds_the_registry_and_index_for_a_late_proxy(redis_server)
     assert all(redis.pttl(key) != -1 and b":proxy" in key for key in redis.scan_iter())
 
 
+@pytest.mark.slow
 async def test_a_flushed_or_restarted_redis_is_refilled(redis_server):
     cache, url = Cache(b"a"), redis_server.url
     async with following(RedisDirectory(url)) as mirror, reporting(cache, RedisDirectory(url)):
@@ -104,6 +106,7 @@ async def test_a_flushed_or_restarted_redis_is_refilled(redis_server):
         await shows(mirror, b"a", b"b")
 
 
+@pytest.mark.slow
 async def test_a_worker_that_dies_leaves_nothing_in_redis(redis_server):
     publisher = RedisDirectory(redis_server.url)
     async with following(RedisDirectory(redis_server.url)) as mirror:
@@ -115,6 +118,7 @@ async def test_a_worker_that_dies_leaves_nothing_in_redis(redis_server):
     await publisher.close()
 
 
+@pytest.mark.slow
 async def test_databases_of_one_server_are_separate_clusters(redis_server):
     one, two = (f"{redis_server.url}/{number}" for number in (1, 2))
     cache = Cache()
@@ -128,6 +132,7 @@ async def test_databases_of_one_server_are_separate_clusters(redis_server):
         assert list(mirror.workers) == ["w"]
 
 
+@pytest.mark.slow
 async def test_a_subscription_that_falls_silent_is_made_anew(redis_server, caplog):
     cache, url = Cache(b"a"), redis_server.url
     async with following(RedisDirectory(url)) as mirror, reporting(cache, RedisDirectory(url)):
@@ -139,6 +144,7 @@ async def test_a_subscription_that_falls_silent_is_made_anew(redis_server, caplo
         await shows(mirror, b"b")
 
 
+@pytest.mark.slow
 async def test_no_cancellation_is_lost(redis_server):
     for ticks in range(60):
         async with following(RedisDirectory(redis_server.url)), reporting(Cache(), RedisDirectory(redis_server.url)):
@@ -147,6 +153,7 @@ async def test_no_cancellation_is_lost(redis_server):
     assert asyncio.all_tasks() == {asyncio.current_task()}
 
 
+@pytest.mark.slow
 async def test_one_proxy_leads_until_its_lease_ends_and_none_without_redis(redis_server):
     directory = RedisDirectory(redis_server.url)
     assert [await directory.lead(name) for name in "abab"] == [True, False, True, False]

@@ -18,7 +18,7 @@ LOGITS = np.random.default_rng(0).normal(0, 2, END + 1).astype(np.float32)
 A, B, C = TOKENIZER.encode("abc").ids
 
 
-def steered(answer, prompt=(1, 2), grammar=None, **how):
+def processed(answer, prompt=(1, 2), grammar=None, **how):
     """Token by token, and all at once as another worker would: the two must agree."""
     start = grammar and Grammar(GRAMMARS.compile(grammar))
     gradual = LogitsProcessor.of(SamplingParams(99, stop_token_ids=frozenset([END]), **how), prompt, start)
@@ -28,25 +28,25 @@ def steered(answer, prompt=(1, 2), grammar=None, **how):
 
 
 def allowed(*arguments, **options):
-    return set(np.flatnonzero(np.isfinite(steered(*arguments, **options))))
+    return set(np.flatnonzero(np.isfinite(processed(*arguments, **options))))
 
 
-def test_a_plain_request_has_no_steering():
+def test_a_plain_request_has_no_processor():
     assert LogitsProcessor.of(SamplingParams(9, 0.7, 5, 0.9, min_p=0.1), [1]) is None
 
 
 def test_the_repetition_penalty_is_transformers():
     expected = RepetitionPenaltyLogitsProcessor(1.3)(torch.tensor([[1, 2, 2, 4, 5, 5]]), torch.tensor(LOGITS)[None])
-    assert steered([2, 4, 5, 5], repetition_penalty=1.3) == pytest.approx(expected[0].numpy())
+    assert processed([2, 4, 5, 5], repetition_penalty=1.3) == pytest.approx(expected[0].numpy())
 
 
 def test_presence_and_frequency_count_only_the_answer_and_add_to_the_bias():
-    change = steered([5, 7, 5], presence_penalty=0.5, frequency_penalty=-2, logit_bias=((5, 10), (9, -3))) - LOGITS
+    change = processed([5, 7, 5], presence_penalty=0.5, frequency_penalty=-2, logit_bias=((5, 10), (9, -3))) - LOGITS
     assert {i: round(float(change[i]), 3) for i in np.flatnonzero(change)} == {5: 13.5, 7: 1.5, 9: -3}
 
 
 def test_min_tokens_bans_the_end_until_reached():
-    assert steered([5], min_tokens=2, logit_bias=((END, 100),))[END] == -math.inf
+    assert processed([5], min_tokens=2, logit_bias=((END, 100),))[END] == -math.inf
     assert END in allowed([5, 5], min_tokens=2)
 
 
@@ -64,7 +64,7 @@ def test_a_grammar_that_has_failed_allows_nothing():
     )
 
 
-def test_drafts_are_supposed_and_leave_no_trace():
+def test_drafts_do_not_change_the_processor():
     how = SamplingParams(9, frequency_penalty=1, repetition_penalty=2)
     logits_processor = LogitsProcessor.of(how, [1], Grammar(GRAMMARS.compile('start: "a" ("b" | "c")+')))
 

@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from serving_core.directory.mirror import LIFETIME_S, Mirror
 from serving_core.rpc import baton_pb2 as pb
 
-KEYS = [b"1", b"2", b"3", b"4"]
+HASHES = [b"1", b"2", b"3", b"4"]
 WORKERS = st.sampled_from("abc")
 
 
@@ -14,21 +14,21 @@ def report(worker, sequence, **fields):
     return pb.Report(worker=pb.WorkerInfo(id=worker), sequence=sequence, **fields)
 
 
-def test_a_silent_worker_is_found_and_leaves_no_keys_behind():
+def test_a_silent_worker_is_found_and_leaves_no_block_hashes_behind():
     mirror = Mirror()
-    mirror.apply(report("a", 1, stored=KEYS), now=0)
+    mirror.apply(report("a", 1, stored=HASHES), now=0)
     mirror.apply(report("b", 1), now=LIFETIME_S)
     assert mirror.silent(LIFETIME_S + 1) == [mirror.workers["a"]]
     mirror.remove("a")
     mirror.apply(report("c", 1), now=LIFETIME_S)
-    assert mirror.prefix_lengths(KEYS) == {"b": 0, "c": 0}
+    assert mirror.prefix_lengths(HASHES) == {"b": 0, "c": 0}
 
 
 def test_a_report_older_than_a_snapshot_changes_nothing():
     mirror = Mirror()
-    mirror.apply(report("a", 5, snapshot=True, stored=KEYS), 0)
-    assert mirror.apply(report("a", 4, evicted=KEYS), 0)
-    assert mirror.prefix_lengths(KEYS) == {"a": 4}
+    mirror.apply(report("a", 5, snapshot=True, stored=HASHES), 0)
+    assert mirror.apply(report("a", 4, evicted=HASHES), 0)
+    assert mirror.prefix_lengths(HASHES) == {"a": 4}
 
 
 class MirrorMachine(RuleBasedStateMachine):
@@ -42,7 +42,7 @@ class MirrorMachine(RuleBasedStateMachine):
         self.sequences[worker] = self.sequences.get(worker, 0) + 1
         return lost or self.mirror.apply(report(worker, self.sequences[worker], **fields), 0)
 
-    @rule(worker=WORKERS, cache=st.sets(st.sampled_from(KEYS)), lost=st.booleans())
+    @rule(worker=WORKERS, cache=st.sets(st.sampled_from(HASHES)), lost=st.booleans())
     def change(self, worker, cache, lost):
         old, self.caches[worker] = self.caches.get(worker, set()), cache
         if not self.send(worker, lost, stored=cache - old, evicted=old - cache):
@@ -59,9 +59,9 @@ class MirrorMachine(RuleBasedStateMachine):
     @invariant()
     def lengths_equal_a_plain_walk(self):
         self.mirror.check_invariants()
-        lengths = self.mirror.prefix_lengths(KEYS)
+        lengths = self.mirror.prefix_lengths(HASHES)
         for worker in self.in_step:
-            assert lengths[worker] == len(list(takewhile(self.caches[worker].__contains__, KEYS)))
+            assert lengths[worker] == len(list(takewhile(self.caches[worker].__contains__, HASHES)))
 
 
 TestMirrorMachine = MirrorMachine.TestCase

@@ -30,9 +30,9 @@ def drafts(proposer, streams, room=99):
     return [proposed.get(request, []) for request in streams]
 
 
-def guessed(tokens, trail=None):
-    (trail := trail or NgramIndex()).catch_up(tokens)
-    return [token for token, _ in trail.guesses(tokens)]
+def guessed(tokens, index=None):
+    (index := index or NgramIndex()).catch_up(tokens)
+    return [token for token, _ in index.guesses(tokens)]
 
 
 def test_the_longest_match_wins_and_then_the_latest():
@@ -47,13 +47,13 @@ def test_a_loop_is_guessed_to_go_on():
 
 @given(st.lists(st.sampled_from([0, 1, 0xD800, 262_000]), min_size=1, max_size=30), st.integers(1, 5))
 def test_a_guess_follows_a_match_as_long_as_any(tokens, stride):
-    trail = NgramIndex()
+    index = NgramIndex()
     for end in range(1, len(tokens) + 1, stride):
         known, matches = tokens[:end], {}
         for source in range(1, end):
             length = next((n for n in range(min(8, source)) if known[source - 1 - n] != known[-1 - n]), min(8, source))
             matches.setdefault(length, set()).add(known[source])
-        longest, guesses = max(matches, default=0), guessed(known, trail)
+        longest, guesses = max(matches, default=0), guessed(known, index)
         assert guesses[0] in matches[longest] if longest else not guesses
 
 

@@ -22,17 +22,17 @@ STEP = StepTime(fixed_s=0.012, token_s=0.0008, pair_s=5e-7, key_s=1e-6)
 PACED = SchedulerConfig(16, 256, 128, 256, 99, 1, paced=True)
 
 
-def steps_of_a_long_prompt(config, *gaps_s):
+def steps_of_a_long_prompt(config, *targets_s):
     """Beside a stream for each target."""
-    scheduler, mixes = Scheduler(BlockPool(999), config, lambda: STEP), []
-    for index, tpot_s in enumerate(gaps_s):
+    scheduler, steps = Scheduler(BlockPool(999), config, lambda: STEP), []
+    for index, tpot_s in enumerate(targets_s):
         scheduler.add(Request(str(index), [index] * 8, SamplingParams(500), BlockHasher(b"", "", 16), tpot_s=tpot_s))
     scheduler.commit(chunks := scheduler.schedule(0), [Token(0)] * len(chunks), 0)
     scheduler.add(prompt := Request("prompt", [9] * 1500, SamplingParams(1), BlockHasher(b"", "", 16)))
     while prompt.id in scheduler.requests:
-        mixes.append(step_work_of(chunks := scheduler.schedule(0)))
+        steps.append(step_work_of(chunks := scheduler.schedule(0)))
         scheduler.commit(chunks, [Token(0)] * sum(chunk.num_samples for chunk in chunks), 0)
-    return mixes
+    return steps
 
 
 @pytest.mark.parametrize("tpot_s", [0.06, 0.15])
@@ -46,7 +46,9 @@ def test_a_fixed_limit_does_not_follow_it():
 
 
 def test_with_no_stream_or_an_easy_target_a_prompt_has_the_whole_budget():
-    assert {mix.tokens for gaps_s in ([], [9.0]) for mix in steps_of_a_long_prompt(PACED, *gaps_s)[:-1]} == {256}
+    assert {work.tokens for targets_s in ([], [9.0]) for work in steps_of_a_long_prompt(PACED, *targets_s)[:-1]} == {
+        256
+    }
 
 
 def test_prompts_advance_where_the_target_cannot_be_met():

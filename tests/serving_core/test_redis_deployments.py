@@ -68,6 +68,7 @@ class Endpoint:
                 writer.write(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left_open", ["all", "subscriptions"])
 async def test_workers_and_proxies_follow_a_failover_that_leaves_connections_open(start_redis, left_open):
     old, new = start_redis(), start_redis()
@@ -87,6 +88,7 @@ async def test_workers_and_proxies_follow_a_failover_that_leaves_connections_ope
             assert new.pubsub_numsub(redis_keys.reports())[0][1] == 1
 
 
+@pytest.mark.slow
 async def test_a_redis_cluster_serves_through_any_of_its_nodes(start_redis):
     ports = [str(free_port()), str(free_port())]
     owner, other = (start_redis("--cluster-enabled", "yes", "--cluster-port", port) for port in ports)
@@ -108,6 +110,7 @@ async def test_a_redis_cluster_serves_through_any_of_its_nodes(start_redis):
             assert await directory.lead("proxy")
 
 
+@pytest.mark.slow
 async def test_a_cache_of_many_times_the_subscribers_limit_reaches_early_and_late_proxies(start_redis):
     """The limit is cut from 32 MB to 2, for 100,000 keys to stand for over a million."""
     server = start_redis("--client-output-buffer-limit", "pubsub 2mb 0 0")
@@ -128,6 +131,7 @@ async def test_a_cache_of_many_times_the_subscribers_limit_reaches_early_and_lat
     assert server.info("commandstats")["cmdstat_sscan"]["calls"] >= 10
 
 
+@pytest.mark.slow
 async def test_a_set_that_is_being_read_takes_newer_reports_in_and_ignores_older_ones(redis_server, monkeypatch):
     worker, mirror = pb.WorkerInfo(id="w"), Mirror()
     publisher, link = RedisDirectory(redis_server.url), RedisLink(redis_server.url)

@@ -64,7 +64,7 @@ def test_blocks_that_a_step_is_writing_stay_held_until_it_ends():
     assert bench.scheduler.pool.held == 0
 
 
-def test_a_step_is_planned_behind_the_one_that_samples_its_token():
+def test_a_step_is_scheduled_behind_the_one_that_samples_its_token():
     bench = Bench()
     request, prefill = bench.add([1, 0, 1], 2), bench.add([0, 0], 5, Phase.PREFILL)
     first, second = bench.scheduler.schedule(0), bench.scheduler.schedule(0)
@@ -100,7 +100,7 @@ def test_choices_that_do_not_fit_take_turns():
     assert [(child.num_output_tokens, is_right(child)) for child in parent.children.values()] == [(4, True)] * 5
 
 
-def test_a_prompt_is_scored_in_full_even_when_cached():
+def test_a_prompt_has_all_its_logprobs_even_when_cached():
     bench = Bench(budget=3)
     bench.add(range(8), 1)
     bench.drain()

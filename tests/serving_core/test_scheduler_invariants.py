@@ -45,8 +45,8 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.scheduler.pool.has_offload_ops)
     @rule()
-    def carry(self):
-        self.bench.carry()
+    def run_offload_op(self):
+        self.bench.run_offload_op()
 
     @precondition(lambda self: self.options and self.requests)
     @rule(index=st.integers(0, 9), times=st.integers(1, 12))
@@ -56,7 +56,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         for _ in range(times):
             self.advance(2)
             if self.scheduler.pool.has_offload_ops:
-                self.bench.carry()
+                self.bench.run_offload_op()
 
     def pick(self, index, *states):
         fitting = [request for request in self.requests if request.state in states]
@@ -176,7 +176,7 @@ class SchedulerMachine(RuleBasedStateMachine):
             self.receive()
             self.pass_time()
             if self.scheduler.pool.has_offload_ops:
-                self.bench.carry()
+                self.bench.run_offload_op()
         assert not self.scheduler.requests and self.scheduler.pool.held == 0
         for request in set(self.requests) - self.removed:
             answers = [request]
@@ -190,7 +190,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                     1 if request.phase is Phase.PREFILL else request.sampling.max_tokens
                 )
         self.seen["preempted"] += self.scheduler.preemptions
-        self.seen["lost the offload store"] += self.bench.sound_moves < 0
+        self.seen["lost the offload store"] += self.bench.ops_until_failure < 0
         self.seen["restored"] += self.scheduler.pool.restored
         self.seen["kept a draft"] += self.scheduler.num_accepted_tokens
         self.seen["refused a draft"] += self.scheduler.num_draft_tokens - self.scheduler.num_accepted_tokens

@@ -24,19 +24,20 @@ class Bench:
         stages=1,
         offload_slots=0,
         ahead=0,
-        sound_moves=10**6,
+        ops_until_failure=10**6,
         proposer=None,
     ):
-        self.sound_moves = sound_moves
-        pool, self.tier = OffloadPool(blocks, offload_slots, ahead) if offload_slots else BlockPool(blocks), {}
+        self.ops_until_failure = ops_until_failure
+        self.offload_store = {}
+        pool = OffloadPool(blocks, offload_slots, ahead) if offload_slots else BlockPool(blocks)
         self.scheduler = Scheduler(
             pool, SchedulerConfig(BLOCK, budget, max_num_seqs, mixed, 100, HOLD_S, stages), proposer=proposer
         )
         self.runner, self.now, self._ids = FakeRunner(blocks, BLOCK, VOCAB), 0, itertools.count()
 
-    def add(self, prompt, count, part=Phase.WHOLE, **sampling):
-        keys = BlockHasher(b"", "", BLOCK)
-        request = Request(str(next(self._ids)), list(prompt), SamplingParams(count, **sampling), keys, part)
+    def add(self, prompt, count, phase=Phase.WHOLE, **sampling):
+        hasher = BlockHasher(b"", "", BLOCK)
+        request = Request(str(next(self._ids)), list(prompt), SamplingParams(count, **sampling), hasher, phase)
         self.scheduler.add(request)
         return request
 
@@ -46,21 +47,24 @@ class Bench:
         self.scheduler.check_invariants()
         return [len(chunk.tokens) for chunk in chunks]
 
-    def carry(self):
-        self.sound_moves -= 1
-        fails = self.sound_moves < 0
-        move, kv = self.scheduler.pool.take_offload_op(), self.runner.kv
-        for block, place in zip(move.blocks, move.offload_slots, strict=True):
-            if move.is_save:
-                self.tier[place] = kv[block].copy()
+    def run_offload_op(self):
+        self.ops_until_failure -= 1
+        fails = self.ops_until_failure < 0
+        op, kv = self.scheduler.pool.take_offload_op(), self.runner.kv
+        for block, slot in zip(op.blocks, op.offload_slots, strict=True):
+            if op.is_save:
+                self.offload_store[slot] = kv[block].copy()
             else:
-                kv[block] = 0xBAD if fails else self.tier[place]
-        (self.scheduler.pool.disable_offload if fails else self.scheduler.pool.finish_offload_op)(move)
+                kv[block] = 0xBAD if fails else self.offload_store[slot]
+        if fails:
+            self.scheduler.pool.disable_offload(op)
+        else:
+            self.scheduler.pool.finish_offload_op(op)
 
     def make_writable(self, blocks):
-        """With no more moves than that takes."""
+        """With no more ops than that takes."""
         while not self.scheduler.pool.is_writable(blocks):
-            self.carry()
+            self.run_offload_op()
 
     def drain(self):
         return list(iter(self.step, []))

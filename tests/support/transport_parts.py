@@ -23,7 +23,7 @@ class HeldBatch:
         self.copying = 0
         asyncio.get_running_loop().call_later(DEADLINE_S, self.release)  # or a test that fails would never end
 
-    def split(self, most_bytes):
+    def split(self, max_bytes):
         return [_HeldPart(self, index) for index in range(len(self.buffers))]
 
     def release(self):

@@ -111,7 +111,11 @@ class CudaMemory:
         return bytes(data.cpu().numpy())
 
     def _tensor(self, address: int, size_bytes: int) -> torch.Tensor:
-        """Given a device with its index, torch does not ask which GPU the memory is on, and so makes no copy."""
+        """View the memory as a tensor.
+
+        Given a device with an index, torch does not ask which GPU the memory is on, so it makes no
+        copy.
+        """
         try:
             tensor = torch.as_tensor(_DeviceBytes(address, size_bytes), device=self._device)
         except RuntimeError as error:

@@ -94,7 +94,8 @@ def _map(descriptor: int, size_bytes: int) -> Region:
 
     def release() -> None:
         os.close(descriptor)
-        with contextlib.suppress(BufferError):  # a traceback still has a view, and the mapping goes with that
+        # If a traceback still has a view, the mapping is closed when that is collected.
+        with contextlib.suppress(BufferError):
             mapping.close()
 
     return Region(np.frombuffer(mapping, np.uint8), release)

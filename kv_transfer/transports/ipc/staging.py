@@ -30,7 +30,8 @@ class Slots:
     def __init__(self, staging_bytes: int) -> None:
         self._staging_bytes = staging_bytes
         self._slots: set[Slot] = set()
-        self._queue = asyncio.Lock()  # first come, first served, or small parts could starve a large one
+        # First come, first served, or small parts could starve a large one.
+        self._queue = asyncio.Lock()
         self._freed = asyncio.Event()
 
     async def take(self, size_bytes: int) -> Slot:

@@ -67,7 +67,8 @@ class Nccl:
             "TORCH_NCCL_ENABLE_MONITORING": "0",
             "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
             "TORCH_NCCL_NONBLOCKING_TIMEOUT": str(int(STALL_S) if holds_up_steps else _NCCL_FORMING_S),
-            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # or the watchdog sleeps a minute, and ending the group waits
+            # By default the watchdog sleeps for a minute, and ending the group waits for it.
+            "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",
         }
         if interface := interface_of(host):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
@@ -75,7 +76,8 @@ class Nccl:
     def form(self, store: distributed.Store, rank: int, deadline_s: float) -> Any:
         torch.cuda.set_device(self.device)
         options = distributed.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options.config.blocking = 0  # a blocking start would wait without end for a peer that has died
+        # A blocking start would wait for ever for a peer that has died.
+        options.config.blocking = 0
         options._timeout = timedelta(seconds=_NCCL_FORMING_S)  # it bounds an abort
         return distributed.ProcessGroupNCCL(store, rank, 2, options)
 

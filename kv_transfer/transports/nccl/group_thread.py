@@ -67,7 +67,8 @@ class GroupThread:
         self._peer_locked = threading.Semaphore(0)
         self._given_up = threading.Event()
         self._thread = threading.Thread(target=self._run, args=[open_store], name="process group", daemon=True)
-        self.enqueue(1, lambda: None)  # NCCL connects at the first operation, so that one is not a part
+        # NCCL connects at the first operation, so start with one that carries no part.
+        self.enqueue(1, lambda: None)
         self._thread.start()
 
     def note_peer_locked(self) -> None:
@@ -111,7 +112,8 @@ class GroupThread:
             reason = str(error).partition("\n")[0]
             self._call_on_loop(lambda: self._peer.fail(reason))
         finally:
-            if group is not None:  # while this frame still holds the buffer that the group may be writing to
+            # Abort while this frame still holds the buffer that the group may be writing to.
+            if group is not None:
                 with contextlib.suppress(RuntimeError):
                     group.abort()
 

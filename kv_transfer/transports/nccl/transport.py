@@ -66,7 +66,8 @@ class ProcessGroupTransport:
         self._host = host
         self._backend = backend
         self._deadline_s = deadline_s
-        self._own_address = dialled_host(host, advertised_host)  # a store looks its address's name up
+        # A TCPStore looks up the name of its own address, so it needs a specific one.
+        self._own_address = dialled_host(host, advertised_host)
         self._token = secrets.token_bytes(TRANSFER_ID_BYTES)
         listener = listen(host, 0)
         self.address = _Address(advertised_host, listener.getsockname()[1], self._token, backend.gpu_id).encode()
