@@ -2,15 +2,16 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
+import psutil
 import typer
 
 from compare.install import InstallError, Peers, install
 from compare.report import print_report
-from compare.servers import SERVER_NAMES, describe_machine, is_baton, server_named
+from compare.servers import SERVER_NAMES, describe_machine, is_baton, memory_needed_gib, server_named
 from compare.turns import Record, RunningServer, Turn, plan_turns, read_latest, take_turns
 from compare.workloads import WORKLOADS
 from harness.command_line import check_names, fail, interrupt_on_stop_signals
@@ -20,7 +21,7 @@ DEFAULT_SERVERS = ["llama-64", "vllm", "vllm-64", "vllm-32", "baton-split", "bat
 
 _DEFAULT_PEERS = Path.home() / ".cache" / "baton" / "peers"
 _DEFAULT_FOLDER = Path(__file__).resolve().parents[2] / ".compare"
-_START_LIMIT_S = 1800  # vLLM's first start compiles for minutes, so this only ends a hang
+_START_LIMIT_S = 3600  # vLLM compiles for minutes, and far longer on a busy machine
 
 PeersOption = Annotated[Path, typer.Option(help="Where the peers are installed.")]
 FolderOption = Annotated[Path, typer.Option(help="Where figures.jsonl and the servers' logs go.")]
@@ -59,6 +60,7 @@ def run_command(
         Path | None,
         typer.Option(help="Start the peers, which is slow, and go on once this file exists."),
     ] = None,
+    vllm_kv_gib: Annotated[int, typer.Option(min=1, help="The KV cache of each vLLM server.")] = 4,
     folder: FolderOption = _DEFAULT_FOLDER,
     peers: PeersOption = _DEFAULT_PEERS,
 ) -> None:
@@ -69,10 +71,15 @@ def run_command(
     if file.exists():
         _check_resumable(file, resume)
 
+    turns = _turns_left(planned, file)
+    names = list(dict.fromkeys(turn.server for turn in turns))
+    _check_memory(names, vllm_kv_gib)
+
     budget_s = None if minutes is None else 60 * minutes
     interrupt_on_stop_signals()
     try:
-        _race(_turns_left(planned, file), Peers(peers.resolve()), file, budget_s, wait_for)
+        chosen = {name: server_named(name, Peers(peers.resolve()), vllm_kv_gib) for name in names}
+        _race(turns, chosen, file, budget_s, wait_for)
     except (Failure, InstallError, OSError) as error:
         fail(str(error))
     except KeyboardInterrupt:
@@ -107,8 +114,9 @@ def choose_workloads(servers: Sequence[str], allowed: Sequence[str]) -> dict[str
     return workloads_by_server
 
 
-def _race(turns: Sequence[Turn], peers: Peers, file: Path, budget_s: float | None, wait_for: Path | None) -> None:
-    servers = {turn.server: server_named(turn.server, peers) for turn in turns}
+def _race(
+    turns: Sequence[Turn], servers: Mapping[str, Server], file: Path, budget_s: float | None, wait_for: Path | None
+) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         started = {}
@@ -141,6 +149,16 @@ def _turns_left(planned: Sequence[Turn], file: Path) -> list[Turn]:
     records = _read(file) if file.exists() else []
     done = {record.turn for record in records if not record.error}
     return [turn for turn in planned if turn not in done]
+
+
+def _check_memory(names: Sequence[str], vllm_kv_gib: int) -> None:
+    needed_gib = sum(memory_needed_gib(name, vllm_kv_gib) for name in names)
+    total_gib = psutil.virtual_memory().total / 2**30
+    if needed_gib > total_gib:
+        fail(
+            f"Together these servers need about {needed_gib:.1f} GiB of memory, and there are "
+            f"{total_gib:.1f}. Name fewer servers, or lower --vllm-kv-gib."
+        )
 
 
 def _check_resumable(file: Path, resume: bool) -> None:

@@ -32,14 +32,23 @@ def is_baton(name: str) -> bool:
     return name in BATON_FLAGS
 
 
-def server_named(name: str, peers: Peers) -> Server:
+def server_named(name: str, peers: Peers, vllm_kv_gib: int) -> Server:
     """Raises `InstallError` for a peer that is not installed."""
     if is_baton(name):
         return _baton(BATON_FLAGS[name])
     peers.check_installed()
     if name in VLLM_FLAGS:
-        return _vllm(VLLM_FLAGS[name], peers)
+        return _vllm(VLLM_FLAGS[name], peers, vllm_kv_gib)
     return _llama(LLAMA_FLAGS[name], peers)
+
+
+def memory_needed_gib(name: str, vllm_kv_gib: int) -> float:
+    """Roughly, once the server's KV cache is full."""
+    if name in VLLM_FLAGS:
+        return 2.5 + vllm_kv_gib
+    if "--prefill=1" in BATON_FLAGS.get(name, []):
+        return 4.5  # two workers
+    return 2.25
 
 
 def describe_machine() -> str:
@@ -62,7 +71,7 @@ def _llama(budget_flags: list[str], peers: Peers) -> Server:
     return Server(command, clean_environment(), f"llama-server {shlex.join(flags)} ({version})")
 
 
-def _vllm(budget_flags: list[str], peers: Peers) -> Server:
+def _vllm(budget_flags: list[str], peers: Peers, kv_gib: int) -> Server:
     programs = peers.vllm_env / "bin"
     cores = sorted(os.sched_getaffinity(0))
     env = clean_environment() | VLLM_ON_LOOPBACK
@@ -70,14 +79,15 @@ def _vllm(budget_flags: list[str], peers: Peers) -> Server:
     env["PATH"] = os.pathsep.join([str(programs), env["PATH"]])  # its compiler looks for ninja there
     env["LD_PRELOAD"] = str(peers.vllm_env / "lib" / "libiomp5.so")  # Intel's OpenMP
     env["VLLM_CPU_OMP_THREADS_BIND"] = ",".join(map(str, cores))
-    env["VLLM_CPU_KVCACHE_SPACE"] = "4"  # GiB
+    env["VLLM_CPU_KVCACHE_SPACE"] = str(kv_gib)
     env["HF_HUB_OFFLINE"] = "1"
     env["DO_NOT_TRACK"] = "1"
 
     flags = [f"--dtype={_vllm_dtype()}", "--max-model-len=4096", *budget_flags]
     command = [str(programs / "vllm"), "serve", str(model_folder()), *flags]
     command += [f"--served-model-name={MODEL}", "--host=127.0.0.1"]
-    return Server(command, env, f"vllm serve {shlex.join(flags)} (version {VLLM_VERSION})")
+    setting = f"VLLM_CPU_KVCACHE_SPACE={kv_gib} vllm serve {shlex.join(flags)}"
+    return Server(command, env, f"{setting} (version {VLLM_VERSION})")
 
 
 def _vllm_dtype() -> str:

@@ -180,6 +180,7 @@ def test_ctrl_c_in_a_turn_ends_the_servers_and_reports_what_there_is(flags, tmp_
     [
         (["vlm"], "There is no server 'vlm'. Choose from: llama, "),
         (["vllm:singel"], "There is no workload 'singel'. Choose from: single, "),
+        (["vllm", "vllm-64", "--vllm-kv-gib=50000"], "need about 100005.0 GiB of memory"),
         (["vllm:chat", "--workload=batch"], "None of these servers takes batch"),
         (["llama", "--peers=/no/peers"], "The peers are not in /no/peers. Run `make compare-install`."),
     ],
