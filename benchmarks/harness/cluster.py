@@ -1,7 +1,6 @@
 """Starts a Baton cluster for a benchmark, and gives a client for it."""
 
 import contextlib
-import json
 import secrets
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import psutil
 
 from baton.cli.tuning.trial_cluster import trial_cluster
 from harness.server_process import free_port, is_healthy
+from pool_tuner.bench.sse import json_events
 
 
 class RedisServer:
@@ -86,9 +86,7 @@ def list_workers(client: httpx.Client) -> list[dict[str, Any]]:
 
 def stream_events(client: httpx.Client, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with client.stream("POST", path, json=body) as response:
-        for line in response.raise_for_status().iter_lines():
-            if line.startswith("data: {"):
-                yield json.loads(line.removeprefix("data: "))
+        yield from json_events(response.raise_for_status().iter_bytes())
 
 
 def memory_bytes(pid: int, field: str) -> int:
