@@ -26,29 +26,29 @@ class BlockStore:
         self._progress = asyncio.Event()  # pulsed when a block may have been filled or a hold ended
         self._offload_queued = asyncio.Event()
 
-    async def pin(self, block_table: BlockTable, keys: Sequence[BlockHash], hold_id: str) -> int:
-        """Put the leading blocks of `keys` that are ready into an empty table, and count them.
+    async def pin(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], hold_id: str) -> int:
+        """Put the leading blocks of `block_hashes` that are ready into an empty table, and count them.
 
         With a `hold_id`, wait for the first block to be computed, and return 0 if the hold ends.
         Without one, wait only for blocks that are being read back from the offload store.
         """
         while True:
             with self._lock:
-                count = self._try_pin(block_table, keys, hold_id)
+                count = self._try_pin(block_table, block_hashes, hold_id)
             if count is not None:
                 return count
             self._wake_offloading()
             await self._progress.wait()
 
-    def _try_pin(self, block_table: BlockTable, keys: Sequence[BlockHash], hold_id: str) -> int | None:
+    def _try_pin(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], hold_id: str) -> int | None:
         """The number of blocks pinned, or None if the caller should wait."""
         if hold_id:
             if not self.holds(hold_id):
                 return 0
-            return self._pool.acquire(block_table, keys) or None
-        if self._pool.prefetch(keys):
+            return self._pool.acquire(block_table, block_hashes) or None
+        if self._pool.prefetch(block_hashes):
             return None
-        return self._pool.acquire(block_table, keys) or 0
+        return self._pool.acquire(block_table, block_hashes) or 0
 
     def unpin(self, block_table: BlockTable) -> None:
         with self._lock:
@@ -60,13 +60,13 @@ class BlockStore:
         with self._lock:
             return hold_id in self._scheduler.requests
 
-    def reserve(self, block_table: BlockTable, keys: Sequence[BlockHash]) -> int | None:
+    def reserve(self, block_table: BlockTable, block_hashes: Sequence[BlockHash]) -> int | None:
         """Fill an empty table with a block for each hash.
 
         Returns how many leading blocks are cached already, or None if there is no room.
         """
         with self._lock:
-            hits = self._pool.acquire(block_table, keys, len(keys))
+            hits = self._pool.acquire(block_table, block_hashes, len(block_hashes))
         self._wake_offloading()
         return hits
 
@@ -78,21 +78,23 @@ class BlockStore:
                     return
             await self._progress.wait()
 
-    def publish(self, block_table: BlockTable, keys: Sequence[BlockHash], start: int, *, evict_first: bool) -> None:
+    def publish(
+        self, block_table: BlockTable, block_hashes: Sequence[BlockHash], start: int, *, evict_first: bool
+    ) -> None:
         """Enter the table's blocks from `start` on in the prefix cache.
 
-        Blocks that are `lent` are copies of another worker's, and not worth keeping after use.
+        `evict_first` is for copies of another worker's blocks that are not worth keeping after use.
         """
         with self._lock:
-            for index, block_hash in enumerate(keys, start):
+            for index, block_hash in enumerate(block_hashes, start):
                 self._pool.publish(block_table, index, block_hash)
             if evict_first:
-                self._pool.mark_evict_first(block_table.blocks[start : start + len(keys)])
+                self._pool.mark_evict_first(block_table.blocks[start : start + len(block_hashes)])
 
-    def expose(self, block_table: BlockTable, keys: Sequence[BlockHash]) -> None:
+    def expose(self, block_table: BlockTable, block_hashes: Sequence[BlockHash]) -> None:
         """Let a peer fetch the table's blocks by these hashes, but only while the table is held."""
         with self._lock:
-            for index, block_hash in enumerate(keys):
+            for index, block_hash in enumerate(block_hashes):
                 self._pool.publish(block_table, index, block_hash, partial=True)
 
     async def next_offload_op(self) -> OffloadOp:
@@ -104,14 +106,14 @@ class BlockStore:
         with self._lock:
             return pool.take_offload_op()
 
-    def finish_offload_op(self, move: OffloadOp, *, failed: bool = False) -> None:
+    def finish_offload_op(self, op: OffloadOp, *, failed: bool = False) -> None:
         """After a failure, the pool goes on without its offload store."""
         pool = cast(OffloadPool, self._pool)
         with self._lock:
             if failed:
-                pool.disable_offload(move)
+                pool.disable_offload(op)
             else:
-                pool.finish_offload_op(move)
+                pool.finish_offload_op(op)
             self._lock.notify()
         self.wake_waiters()
 

@@ -1,4 +1,4 @@
-"""Picks a back end for this machine. Each is imported only once chosen, as Numba and Triton are slow to load."""
+"""Chooses a back end for this machine. Each is imported only once chosen, as Numba and Triton are slow to load."""
 
 import importlib.util
 import sys
@@ -15,7 +15,10 @@ from serving_core.errors import SetupError
 def choose_cpu_kernels(
     name: str, threads: int, *, int8: bool = False, kv_dtype: torch.dtype = torch.float32
 ) -> CpuRunnerKernels[Any]:
-    """For a CPU. `name` is "auto", "cpu" or "reference". Only beside a float32 cache is every product in float32."""
+    """`name` is "auto", "cpu" or "reference".
+
+    Only with a float32 KV cache are the inputs of every matrix product kept in float32.
+    """
     from model_engine.kernels.cpu.backend import CpuKernels
     from model_engine.kernels.cpu.host import missing_features
 
@@ -30,7 +33,9 @@ def choose_cpu_kernels(
 def explain_choice(name: str, chosen: Kernels[Any]) -> str:
     if name != "auto":
         return "as asked"
-    return "this CPU lacks AVX2, FMA or F16C" if isinstance(chosen, ReferenceKernels) else "the fastest on a CPU"
+    if isinstance(chosen, ReferenceKernels):
+        return "this CPU lacks AVX2, FMA or F16C"
+    return "the fastest on a CPU"
 
 
 def choose_gpu_kernels(
@@ -38,14 +43,14 @@ def choose_gpu_kernels(
     device: torch.device,
     shape: BlockShape,
     dtype: torch.dtype,
-    budget: int,
+    max_batch_tokens: int,
     *,
     int8: bool = False,
     deterministic: bool = False,
 ) -> GpuRunnerKernels[Any]:
     """For a GPU, or for Triton's interpreter. `name` is "auto", "triton" or "reference".
 
-    Triton computes in `dtype`, and is timed for steps of up to `budget` tokens.
+    Triton computes in `dtype`, and its kernels are tuned for steps of up to `max_batch_tokens`.
     """
     if name == "reference":
         return ReferenceKernels(device, int8=int8)
@@ -55,4 +60,4 @@ def choose_gpu_kernels(
         )
     from model_engine.kernels.gpu.choose import triton_kernels
 
-    return triton_kernels(device, shape, dtype, budget, int8=int8, deterministic=deterministic)
+    return triton_kernels(device, shape, dtype, max_batch_tokens, int8=int8, deterministic=deterministic)

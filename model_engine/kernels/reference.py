@@ -1,4 +1,4 @@
-"""The kernels in plain PyTorch: slow and obvious, the oracle for every other back end."""
+"""The kernels in plain PyTorch. They are slow and obvious, and every other back end is tested against them."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
@@ -15,38 +15,48 @@ from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import KV_SCALE, quantised
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
-from model_engine.sampling import gpu_logits, gpu_records
-from model_engine.sampling.gpu_logits import LogitsState
+from model_engine.sampling.gpu_logits import IN_OUTPUT, IN_PROMPT, IS_STOP, LogitsState
+from model_engine.sampling.gpu_records import SampleRecord, result_record
 from model_engine.sampling.rows import SampleRow
-from model_engine.sampling.sampler import apply_logits_update, choose, sample_at
+from model_engine.sampling.sampler import apply_logits_update, sample_at, sample_token_id
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 from serving_core.logits.processors import LogitsUpdate
 from serving_core.sampling import SamplingParams
 
-_MOST_SCORES = 1 << 24  # at once. A long prompt's would take gigabytes that the KV pool has been given.
+# Attention scores in memory at once. A long prompt's would take gigabytes that belong to the KV pool.
+_MAX_SCORES = 1 << 24
 
 
 @dataclass(frozen=True)
 class PlainMatrix:
-    weight: Tensor
+    """A linear layer as the checkpoint has it, or a stack of experts."""
+
+    weight: Tensor  # [out, in], or [expert, out, in]
     bias: Tensor | None
     gated: bool
     gelu: bool
     scales: Tensor | None = None  # of an int8 weight's rows
 
     def floats(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        return self.weight[rows].float() * (1 if self.scales is None else self.scales[rows, None])
+        weight = self.weight[rows].float()
+        return weight if self.scales is None else weight * self.scales[rows, None]
 
     def expert(self, index: Tensor | int) -> "PlainMatrix":
-        return replace(self, weight=self.weight[index], scales=None if self.scales is None else self.scales[index])
+        scales = None if self.scales is None else self.scales[index]
+        return replace(self, weight=self.weight[index], scales=scales)
 
 
 class ReferenceKernels:
-    name, dtype = "reference", torch.float32
-    arithmetic, parallel_programs = DEFAULT_ARITHMETIC, 1
+    """A back end for either runner, in float32. interface.py says what each method does."""
+
+    name = "reference"
+    dtype = torch.float32
+    arithmetic = DEFAULT_ARITHMETIC
+    parallel_programs = 1
 
     def __init__(self, device: torch.device | None = None, *, int8: bool = False) -> None:
-        self.device, self._int8 = device or torch.device("cpu"), int8
+        self.device = device or torch.device("cpu")
+        self._int8 = int8
 
     def reason(self) -> str:
         return "as asked"
@@ -60,11 +70,12 @@ class ReferenceKernels:
         gelu: bool = False,
         exact: bool = False,
     ) -> PlainMatrix:
-        placed = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        own, scales = (
-            quantised(weight.to(self.device)) if self._int8 and not exact else (weight.to(self.device, copy=True), None)
-        )
-        return PlainMatrix(own, placed, gated, gelu, scales)
+        if bias is not None:
+            bias = bias.to(self.device, torch.float32, copy=True)
+        if exact or not self._int8:
+            return PlainMatrix(weight.to(self.device, copy=True), bias, gated, gelu)
+        integers, scales = quantised(weight.to(self.device))
+        return PlainMatrix(integers, bias, gated, gelu, scales)
 
     def pack_stack(
         self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False
@@ -80,29 +91,21 @@ class ReferenceKernels:
     def add(self, x: Tensor, out: Tensor) -> None:
         out += x
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, indices: Tensor | None = None) -> None:
+        if indices is not None:
+            x = x[indices]
+        out[:] = weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))
+
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         heads = qkv[:, : weights.numel()].unflatten(1, weights.shape)
         self.rms_norm(heads, weights, eps, heads)
-
-    def fused_moe(self, x: Tensor, routing: Routing, gate_up: PlainMatrix, down: PlainMatrix) -> None:
-        (shares, picks), total = routing.select_experts(), torch.zeros_like(x)
-        for expert in picks.unique():
-            rows, ranks = (picks == expert).nonzero(as_tuple=True)
-            gated, result = x.new_empty(len(rows), down.weight.shape[2]), x[rows]
-            self.linear(result, gate_up.expert(expert), gated)
-            self.linear(gated, down.expert(expert), result)
-            total[rows] += shares[rows, ranks, None] * result
-        x[:] = total
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
-        x = x if picks is None else x[picks]
-        out[:] = weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + eps))
 
     def linear(self, x: Tensor, matrix: PlainMatrix, out: Tensor, *, add: bool = False) -> None:
         y = functional.linear(x, matrix.floats(), matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
-            y = (functional.gelu(gate, approximate="tanh") if matrix.gelu else functional.silu(gate)) * up
+            activated = functional.gelu(gate, approximate="tanh") if matrix.gelu else functional.silu(gate)
+            y = activated * up
         out[:] = out + y if add else y
 
     def add_and_norm(
@@ -111,61 +114,92 @@ class ReferenceKernels:
         self.linear(x, matrix, residual, add=True)
         self.rms_norm(residual, weight, eps, out)
 
-    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
-        shape, rows = cache.shape, batch.tokens
-        heads = qkv[:rows].unflatten(1, (-1, shape.head_dim))
-        positions = batch.positions[:rows]
-        cos, sin = rope[positions, None].chunk(2, dim=-1)
-        low, high = heads[:, : -shape.kv_heads].chunk(2, dim=-1)
-        heads[:, : -shape.kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    def fused_moe(self, x: Tensor, routing: Routing, gate_up: PlainMatrix, down: PlainMatrix) -> None:
+        topk_weights, topk_ids = routing.select_experts()
+        total = torch.zeros_like(x)
+        for expert in topk_ids.unique():
+            rows, ranks = (topk_ids == expert).nonzero(as_tuple=True)
+            hidden = x[rows]
+            gated = x.new_empty(len(rows), down.weight.shape[2])
+            self.linear(hidden, gate_up.expert(expert), gated)
+            self.linear(gated, down.expert(expert), hidden)
+            total[rows] += topk_weights[rows, ranks, None] * hidden
+        x[:] = total
 
-        fresh = heads[:, -2 * shape.kv_heads :]
-        blocks = batch.blocks_at(slice(rows), positions // shape.block_size)
+    def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
+        shape = cache.shape
+        positions = batch.positions[: batch.tokens]
+        heads = qkv[: batch.tokens].unflatten(1, (-1, shape.head_dim))  # [rows, heads + 2 * kv_heads, head_dim]
+        queries_and_keys = heads[:, : -shape.kv_heads]
+        cos, sin = rope[positions, None].chunk(2, dim=-1)
+        low, high = queries_and_keys.chunk(2, dim=-1)
+        queries_and_keys[:] = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+        keys_and_values = heads[:, -2 * shape.kv_heads :]
+        blocks = batch.blocks_at(slice(batch.tokens), positions // shape.block_size)
         slots = positions % shape.block_size
         if shape.dtype == torch.int8:
-            fresh, scales = quantised(fresh, KV_SCALE)
-            for stored, own in zip(cache.scales(layer), scales.chunk(2, dim=1), strict=True):
-                stored[blocks, :, slots] = own
+            keys_and_values, scales = quantised(keys_and_values, KV_SCALE)
+            for cached_scales, new_scales in zip(cache.scales(layer), scales.chunk(2, dim=1), strict=True):
+                cached_scales[blocks, :, slots] = new_scales
         else:
-            fresh = fresh.clamp(-torch.finfo(shape.dtype).max, torch.finfo(shape.dtype).max).to(shape.dtype)
-        cache.keys(layer)[blocks, :, :, slots], cache.values(layer)[blocks, :, slots] = fresh.chunk(2, dim=1)
+            largest = torch.finfo(shape.dtype).max
+            keys_and_values = keys_and_values.clamp(-largest, largest).to(shape.dtype)
+        keys, values = keys_and_values.chunk(2, dim=1)
+        cache.keys(layer)[blocks, :, :, slots] = keys
+        cache.values(layer)[blocks, :, slots] = values
 
     def attend(
         self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
     ) -> None:
-        shape, seq_index = cache.shape, batch.seq_index[: min(batch.tokens, len(qkv))]
-        for owner in seq_index.unique():
-            rows = (seq_index == owner).nonzero().flatten()
+        seq_index = batch.seq_index[: min(batch.tokens, len(qkv))]
+        for index in seq_index.unique():
+            rows = (seq_index == index).nonzero().flatten()
             positions = batch.positions[rows]
-            seen = torch.arange(int(positions.max()) + 1, device=self.device)
-            blocks, offsets = batch.blocks_at(rows[:1], seen // shape.block_size), seen % shape.block_size
-            queries = qkv[rows, : out.shape[1]].view(len(rows), -1, shape.head_dim)
-            keys, values = cache.keys(layer)[blocks, :, :, offsets], cache.values(layer)[blocks, :, offsets]
-            if shape.dtype == torch.int8:
-                key_scales, value_scales = (scales[blocks, :, offsets, None].float() for scales in cache.scales(layer))
-                keys, values = keys * key_scales, values * value_scales
-            q, k, v = (part.float().transpose(0, 1) for part in (queries, keys, values))  # [heads, tokens, head_dim]
-            for some in torch.arange(len(rows), device=self.device).split(max(1, _MOST_SCORES // (len(q) * len(seen)))):
-                behind = positions[some, None] - seen
-                visible = (behind >= 0) & (behind < (window or len(seen)))
-                attended = functional.scaled_dot_product_attention(q[:, some], k, v, visible, enable_gqa=True)
-                out[rows[some]] = attended.transpose(0, 1).flatten(1)
+            key_positions = torch.arange(int(positions.max()) + 1, device=self.device)
+            queries = qkv[rows, : out.shape[1]].view(len(rows), -1, cache.shape.head_dim)
+            keys, values = _read_cache(batch, cache, layer, rows[:1], key_positions)
+            q, k, v = (x.float().transpose(0, 1) for x in (queries, keys, values))  # [heads, tokens, head_dim]
 
-    def sample_tokens(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
-        return [choose(row, draw.sampling, draw.uniform) for row, draw in zip(logits.numpy(), draws, strict=True)]
+            rows_at_once = max(1, _MAX_SCORES // (len(q) * len(key_positions)))
+            for group in torch.arange(len(rows), device=self.device).split(rows_at_once):
+                distance = positions[group, None] - key_positions
+                visible = (distance >= 0) & (distance < (window or len(key_positions)))
+                attended = functional.scaled_dot_product_attention(q[:, group], k, v, visible, enable_gqa=True)
+                out[rows[group]] = attended.transpose(0, 1).flatten(1)
 
-    def sample(self, logits: Tensor, batch: GpuBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
-        for row, fields in enumerate(batch.sample_records[: batch.samples].tolist()):
-            draw = gpu_records.SampleRecord(*fields)
-            if bool(draw.masked) != masked:
+    def host_callback(self, run: Pass, rows: int) -> None:
+        run(rows)
+
+    def capture(self, run: Pass, max_rows: int) -> Pass:
+        return run
+
+    # For the CPU runner
+
+    def sample_tokens(self, logits: Tensor, samples: Sequence[SampleRow]) -> list[int]:
+        rows = zip(logits.numpy(), samples, strict=True)
+        return [sample_token_id(row, sample.sampling, sample.uniform) for row, sample in rows]
+
+    def deferred(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def flush(self) -> None:
+        """Nothing is ever queued."""
+
+    # For the GPU runner
+
+    def sample(self, logits: Tensor, batch: GpuBatch, state: LogitsState, results: Tensor, *, masked: bool) -> None:
+        for index, fields in enumerate(batch.sample_records[: batch.samples].tolist()):
+            record = SampleRecord(*fields)
+            if bool(record.masked) != masked:
                 continue
-            how = SamplingParams(
-                1, draw.temperature, int(draw.top_k), draw.top_p, logprobs=int(draw.alternatives), min_p=draw.min_p
-            )
-            own = logits[row].float().cpu().numpy()
-            adjusted = None if draw.state_row < 0 else apply_logits_update(own, _adjustment(draw, row, batch, state))
-            token = sample_at(own, how, draw.uniform, adjusted, None if draw.given < 0 else int(draw.given))
-            picks[row] = torch.tensor(gpu_records.result_record(token))
+            raw = logits[index].float().cpu().numpy()
+            processed = None
+            if record.state_row >= 0:
+                processed = apply_logits_update(raw, _logits_update(record, index, batch, state))
+            prompt_token = None if record.prompt_token < 0 else int(record.prompt_token)
+            token = sample_at(raw, _sampling_params(record), record.uniform, processed, prompt_token)
+            results[index] = torch.tensor(result_record(token))
 
     def gather(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
         staging.view(cache.shape.dtype)[:] = cache.data[:, :, block_ids].movedim(2, 0).flatten()
@@ -174,29 +208,40 @@ class ReferenceKernels:
         by_block = cache.data.movedim(2, 0)
         by_block[block_ids] = staging.view(cache.shape.dtype).view(-1, *by_block.shape[1:])
 
-    def host_callback(self, run: Pass, rows: int) -> None:
-        run(rows)
 
-    def deferred(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+def _read_cache(batch: Batch, cache: PagedKV, layer: int, row: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys and the values of one row's request, each [positions, kv_heads, head_dim]."""
+    blocks = batch.blocks_at(row, positions // cache.shape.block_size)
+    slots = positions % cache.shape.block_size
+    keys = cache.keys(layer)[blocks, :, :, slots]
+    values = cache.values(layer)[blocks, :, slots]
+    if cache.shape.dtype != torch.int8:
+        return keys, values
+    key_scales, value_scales = (scales[blocks, :, slots, None].float() for scales in cache.scales(layer))
+    return keys * key_scales, values * value_scales
 
-    def flush(self) -> None:
-        """It puts nothing off."""
 
-    def capture(self, run: Pass, max_rows: int) -> Pass:
-        return run
+def _sampling_params(record: SampleRecord) -> SamplingParams:
+    return SamplingParams(
+        1,
+        temperature=record.temperature,
+        top_k=int(record.top_k),
+        top_p=record.top_p,
+        min_p=record.min_p,
+        logprobs=int(record.top_logprobs),
+    )
 
 
-def _adjustment(draw: gpu_records.SampleRecord, row: int, batch: GpuBatch, state: LogitsState) -> LogitsUpdate:
-    """What the device's state stands for, as the host's sampler takes it."""
-    token_counts = state.token_counts[int(draw.state_row)].cpu().numpy()
-    end = int(batch.sample_rows[row]) + 1
-    uncounted = batch.token_ids[end - int(draw.uncounted) : end].cpu().numpy()
-    counts = token_counts // gpu_logits.IN_ANSWER + np.bincount(uncounted, minlength=len(token_counts))
-    repeated = np.flatnonzero((counts > 0) | (token_counts & gpu_logits.IN_PROMPT > 0))
-    penalties = draw.presence_penalty * (counts > 0) + draw.frequency_penalty * counts
-    shifts = state.biases[int(draw.state_row)].cpu().numpy() - penalties.astype(np.float32)
-    if draw.bars_stops:
-        shifts[token_counts & gpu_logits.IS_STOP > 0] = -np.inf
-    allowed = state.masks[row].cpu().numpy() if draw.masked else None
-    return LogitsUpdate(repeated, draw.repetition_penalty, np.arange(len(shifts)), shifts, allowed)
+def _logits_update(record: SampleRecord, index: int, batch: GpuBatch, state: LogitsState) -> LogitsUpdate:
+    """What the device's state means for the step's sample `index`, in the form that the host's sampler takes."""
+    entries = state.token_counts[int(record.state_row)].cpu().numpy()
+    end = int(batch.sample_rows[index]) + 1
+    uncounted = batch.token_ids[end - int(record.uncounted) : end].cpu().numpy()
+    output_counts = entries // IN_OUTPUT + np.bincount(uncounted, minlength=len(entries))
+    repeated = np.flatnonzero((output_counts > 0) | (entries & IN_PROMPT > 0))
+    penalties = record.presence_penalty * (output_counts > 0) + record.frequency_penalty * output_counts
+    shifts = state.biases[int(record.state_row)].cpu().numpy() - penalties.astype(np.float32)
+    if record.bans_stop_tokens:
+        shifts[entries & IS_STOP > 0] = -np.inf
+    allowed = state.masks[index].cpu().numpy() if record.masked else None
+    return LogitsUpdate(repeated, record.repetition_penalty, np.arange(len(shifts)), shifts, allowed)

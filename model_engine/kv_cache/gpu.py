@@ -1,8 +1,8 @@
-"""The KV tensors on a device: [layer, keys or values, block, head, slot, head_dim].
+"""The KV cache on a GPU: [layer, keys or values, block, head, slot, head_dim].
 
-A layer's blocks lie together, so one attention call touches few pages of memory. A block is therefore in many places,
-and crosses to a peer by a gather and a scatter, as [layer, keys or values, head, slot, head_dim]. In int8, a head's
-numbers are followed by its slots' scales, and `data` is only a way to copy both.
+A layer's blocks lie together, so one attention call touches few pages of memory. A block is therefore
+not contiguous. It crosses to a peer by a gather and a scatter, as [layer, keys or values, head, slot,
+head_dim].
 """
 
 import torch
@@ -13,22 +13,27 @@ from model_engine.kv_cache.spec import BlockShape
 
 
 class GpuKVCache:
+    """The GPU runner's pool of KV blocks. It implements `PagedKV`."""
+
     layout = "keys by slot"
 
     def __init__(self, shape: BlockShape, blocks: int, device: torch.device) -> None:
-        self.shape, self._device = shape, device
+        self.shape = shape
+        self._device = device
         self.resize(blocks)
 
     def resize(self, blocks: int) -> None:
         """Start afresh, at another address. It is zeroed, as flash-attn may multiply an unwritten slot by 0."""
-        shape, size_bytes = self.shape, blocks * self.shape.size_bytes
+        shape = self.shape
+        size_bytes = blocks * shape.size_bytes
         if self._device.type == "cpu":
             raw = allocate_bytes(size_bytes)
         else:
             raw = torch.zeros(size_bytes, dtype=torch.uint8, device=self._device)
         self.blocks = blocks
+        # In int8, a head's numbers are followed by their scales, and `data` is only a way to copy both.
         self.data = raw.view(shape.dtype).view(shape.layers, 2, blocks, shape.kv_heads, shape.block_size, -1)
-        numbers, self._scales = shape.split(raw.view(*self.data.shape[:4], -1))
+        numbers, self._scales = shape.split(raw.view(shape.layers, 2, blocks, shape.kv_heads, -1))
         numbers = numbers.unflatten(-1, (shape.block_size, shape.head_dim))
         self._layers = [(keys.transpose(-1, -2), values) for keys, values in numbers]
 

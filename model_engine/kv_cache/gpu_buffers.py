@@ -1,7 +1,8 @@
-"""Pieces of a pool on a device, gathered and scattered on a stream of their own.
+"""How transfers read and write a KV pool on a GPU: blocks are gathered to staging, or scattered from it.
 
-That stream and the steps' never wait for each other. A block is offered to a peer only once the step that filled it
-has been collected, and a received block joins a step only once its scatter's event has passed.
+The copies have a stream of their own, and that stream and the steps' never wait for each other. This
+is safe because a block is offered to a peer only once the step that filled it has been collected,
+and a received block joins a step only once its scatter has ended.
 """
 
 import contextlib
@@ -23,10 +24,11 @@ from serving_core.sharding import KVSlice
 
 
 class GpuBuffers:
-    """The pieces of one rank's pool, and the staging for their parts."""
+    """One rank's pool as transfers see it, and their staging buffers. It implements `KVBuffers`."""
 
     def __init__(self, cache: GpuKVCache, kernels: GpuRunnerKernels[Any]) -> None:
-        self.cache, self.kernels = cache, kernels
+        self.cache = cache
+        self.kernels = kernels
         self.stream = Stream(kernels.device, urgent=True)  # a short copy must not queue behind a whole prefill
         self.max_batch_blocks = max(1, DEVICE_PART_BYTES // cache.shape.size_bytes)
         self._staging_bytes = max(DEVICE_PART_BYTES, cache.shape.size_bytes) + TRAILER_BYTES
@@ -40,9 +42,9 @@ class GpuBuffers:
         return GpuBlockBatch(self, blocks, self.cache.data[layers, :, :, heads].movedim(2, 0))
 
     def expect(self, blocks: Sequence[int]) -> None:
-        """A device's pool is all resident."""
+        """There is nothing to prepare: a GPU's pool is all resident."""
 
-    def prepare(self) -> None:
+    def warm_up(self) -> None:
         """Compile the copies, and leave staging in torch's allocators: asking the driver for it can stall a step."""
         with self.stream.current():
             held = [(self.on_device(1), self.on_host(1)) for _ in range(MAX_BATCHES_PER_PEER * MAX_PARTS_IN_FLIGHT)]
@@ -50,7 +52,7 @@ class GpuBuffers:
             staging = self.on_device(self.cache.shape.size_bytes)
             self.kernels.gather(self.cache, block, staging)
             self.kernels.scatter(self.cache, block, staging)
-        self.stream.record_event().wait()
+        self.stream.synchronize()
         del held
 
     # Staging always has the largest size. So the allocators hand out the same few buffers, which UCX registers once.
@@ -65,107 +67,121 @@ class GpuBuffers:
 
 
 class GpuBlockBatch:
-    """UCX and NCCL write to a blank outside the stream. So no staging is let go before the stream is done with it."""
+    """Some blocks of the pool, as a transport sends or receives them. It implements `BlockBatch`.
 
-    def __init__(self, pool: GpuBuffers, blocks: Sequence[int], kv_slice: Tensor | None) -> None:
-        """`cut` is a view of every block, as [block, layer, keys or values, head, ...]."""
-        self._pool = pool
+    UCX and NCCL write to staging from outside the stream. So no staging is freed before the stream
+    is done with it.
+    """
+
+    def __init__(self, buffers: GpuBuffers, blocks: Sequence[int], sliced_cache: Tensor | None) -> None:
+        """`sliced_cache` is the part of every block to carry, as [block, layer, keys or values, head, ...].
+
+        Without one, whole blocks are carried.
+        """
+        self._buffers = buffers
         self._blocks = blocks
-        self._cut = kv_slice
-        self._block_bytes = pool.cache.shape.size_bytes if kv_slice is None else kv_slice.nbytes // len(kv_slice)
+        self._sliced_cache = sliced_cache
+        if sliced_cache is None:
+            self._block_bytes = buffers.cache.shape.size_bytes
+        else:
+            self._block_bytes = sliced_cache.nbytes // len(sliced_cache)
         self.size_bytes = len(blocks) * self._block_bytes
 
     def split(self, most_bytes: int) -> Sequence["GpuBlockBatch"]:
         parts = split_blocks(self._blocks, self._block_bytes, most_bytes)
-        return [GpuBlockBatch(self._pool, blocks, self._cut) for blocks in parts]
+        return [GpuBlockBatch(self._buffers, blocks, self._sliced_cache) for blocks in parts]
 
     async def read(self) -> Sequence[memoryview]:
-        host = self._pool.on_host(self.size_bytes)
+        host = self._buffers.on_host(self.size_bytes)
         await self._download(host)
         return [host.numpy().data]
 
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[Sequence[memoryview]]:
-        host = self._pool.on_host(self.size_bytes)
+        host = self._buffers.on_host(self.size_bytes)
         yield [host.numpy().data]
         await self._upload(host)
 
     async def gather(self, staging: Staging) -> None:
-        with self._issuing():
+        with self._on_stream():
             self._gather(_as_tensor(staging))
-        await self._pool.stream.record_event().reached()
+        await self._until_done()
 
     async def scatter(self, staging: Staging) -> None:
-        with self._issuing():
+        with self._on_stream():
             self._scatter(_as_tensor(staging))
-        await self._pool.stream.record_event().reached()
+        await self._until_done()
 
     async def pack(self, trailer: bytes, *, on_host: bool = False) -> Staging:
         if on_host:
-            host = self._pool.on_host(self.size_bytes + TRAILER_BYTES)
+            host = self._buffers.on_host(self.size_bytes + TRAILER_BYTES)
             await self._download(host[:-TRAILER_BYTES])
             host.numpy().data[-TRAILER_BYTES:] = trailer
             return host.numpy()
-        with self._issuing():
-            staging = self._pool.on_device(self.size_bytes + TRAILER_BYTES)
+        with self._on_stream():
+            staging = self._buffers.on_device(self.size_bytes + TRAILER_BYTES)
             self._gather(staging[:-TRAILER_BYTES])
-            staging[-TRAILER_BYTES:] = self._pool.stream.upload(np.array(list(trailer), np.uint8))
-        await self._pool.stream.record_event().reached()
+            staging[-TRAILER_BYTES:] = self._buffers.stream.upload(np.array(list(trailer), np.uint8))
+        await self._until_done()
         return staging
 
     def empty_staging(self, *, on_host: bool = False) -> Staging:
         if on_host:
-            return self._pool.on_host(self.size_bytes + TRAILER_BYTES).numpy()
-        with self._issuing():
-            return self._pool.on_device(self.size_bytes + TRAILER_BYTES)
+            return self._buffers.on_host(self.size_bytes + TRAILER_BYTES).numpy()
+        with self._on_stream():
+            return self._buffers.on_device(self.size_bytes + TRAILER_BYTES)
 
     async def unpack(self, staging: Staging, trailer: bytes) -> None:
         if isinstance(staging, np.ndarray):
             check_trailer(staging[-TRAILER_BYTES:].tobytes(), trailer)
             await self._upload(torch.from_numpy(staging[:-TRAILER_BYTES]))
             return
-        with self._issuing():
-            found = self._pool.stream.host_buffer(TRAILER_BYTES, dtype=torch.uint8)
+        with self._on_stream():
+            found = self._buffers.stream.host_buffer(TRAILER_BYTES, dtype=torch.uint8)
             found.copy_(staging[-TRAILER_BYTES:], non_blocking=True)
             self._scatter(staging[:-TRAILER_BYTES])
-        await self._pool.stream.record_event().reached()
+        await self._until_done()
         check_trailer(found.numpy().tobytes(), trailer)
 
     async def _download(self, host: Tensor) -> None:
-        with self._issuing():
-            staging = self._pool.on_device(self.size_bytes)
+        with self._on_stream():
+            staging = self._buffers.on_device(self.size_bytes)
             self._gather(staging)
             host.copy_(staging, non_blocking=True)
-        await self._pool.stream.record_event().reached()
+        await self._until_done()
 
     async def _upload(self, host: Tensor) -> None:
-        with self._issuing():
-            staging = self._pool.on_device(self.size_bytes)
+        with self._on_stream():
+            staging = self._buffers.on_device(self.size_bytes)
             staging.copy_(host, non_blocking=True)
             self._scatter(staging)
-        await self._pool.stream.record_event().reached()
+        await self._until_done()
 
     def _gather(self, staging: Tensor) -> None:
-        blocks = self._pool.stream.upload(np.array(self._blocks, np.int32))
-        if self._cut is None:
-            self._pool.kernels.gather(self._pool.cache, blocks, staging)
-        else:  # `cut[blocks]`, with no temporary of the part's size
-            torch.ops.aten.index.Tensor_out(self._cut, [blocks], out=_shaped_like(self._cut, staging))
+        blocks = self._buffers.stream.upload(np.array(self._blocks, np.int32))
+        if self._sliced_cache is None:
+            self._buffers.kernels.gather(self._buffers.cache, blocks, staging)
+        else:  # the same as `self._sliced_cache[blocks]`, but with no temporary tensor
+            out = _shaped_like(self._sliced_cache, staging)
+            torch.ops.aten.index.Tensor_out(self._sliced_cache, [blocks], out=out)
 
     def _scatter(self, staging: Tensor) -> None:
-        blocks = self._pool.stream.upload(np.array(self._blocks, np.int32))
-        if self._cut is None:
-            self._pool.kernels.scatter(self._pool.cache, blocks, staging)
+        blocks = self._buffers.stream.upload(np.array(self._blocks, np.int32))
+        if self._sliced_cache is None:
+            self._buffers.kernels.scatter(self._buffers.cache, blocks, staging)
         else:
-            self._cut[blocks] = _shaped_like(self._cut, staging)
+            self._sliced_cache[blocks] = _shaped_like(self._sliced_cache, staging)
+
+    async def _until_done(self) -> None:
+        await self._buffers.stream.record_event().reached()
 
     @contextlib.contextmanager
-    def _issuing(self) -> Iterator[None]:
+    def _on_stream(self) -> Iterator[None]:
         try:
-            with self._pool.stream.current():
+            with self._buffers.stream.current():
                 yield
         except torch.OutOfMemoryError:
-            raise TransferError("the GPU has no memory left to stage a piece. Lower --gpu-memory-fraction.") from None
+            raise TransferError("the GPU has no memory left to stage blocks. Lower --gpu-memory-fraction.") from None
 
 
 def _as_tensor(staging: Staging) -> Tensor:
@@ -173,5 +189,5 @@ def _as_tensor(staging: Staging) -> Tensor:
     return torch.from_numpy(staging) if isinstance(staging, np.ndarray) else staging
 
 
-def _shaped_like(kv_slice: Tensor, staging: Tensor) -> Tensor:
-    return staging.view(kv_slice.dtype).view(-1, *kv_slice.shape[1:])
+def _shaped_like(sliced_cache: Tensor, staging: Tensor) -> Tensor:
+    return staging.view(sliced_cache.dtype).view(-1, *sliced_cache.shape[1:])

@@ -16,7 +16,7 @@ def allocate_bytes(size_bytes: int) -> Tensor:
 
 
 class Arena:
-    """Hands out neighbouring pieces, so that weights lie in the order a pass reads them."""
+    """Allocates neighbouring tensors, so that weights lie in the order in which a pass reads them."""
 
     _REGION_BYTES = 256 << 20
     _ALIGN_BYTES = 64
@@ -28,5 +28,7 @@ class Arena:
         size_bytes = count * dtype.itemsize
         if size_bytes > len(self._rest):
             self._rest = allocate_bytes(max(size_bytes, self._REGION_BYTES))
-        piece, self._rest = self._rest[:size_bytes], self._rest[size_bytes + -size_bytes % self._ALIGN_BYTES :]
-        return piece.view(dtype)
+        taken = self._rest[:size_bytes]
+        padding_bytes = -size_bytes % self._ALIGN_BYTES
+        self._rest = self._rest[size_bytes + padding_bytes :]
+        return taken.view(dtype)

@@ -16,11 +16,11 @@ from transformers import AutoConfig, AutoTokenizer
 
 from model_engine.loading.download import weight_files
 from model_engine.loading.progress import Report, no_report
-from model_engine.loading.weight_reader import OnDemandReader, Part, WeightReader
+from model_engine.loading.weight_reader import OnDemandReader, TensorSlice, WeightReader
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 
-_AS_TEXT_MODEL = re.compile(r"^(model\.)?language_model\.")  # in a checkpoint that also has a vision tower
+_TEXT_MODEL_PREFIX = re.compile(r"^(model\.)?language_model\.")  # in a checkpoint that also has a vision tower
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _LENGTH_BYTES = 8  # a file starts with the length of its header
 _DEFAULT_RANGES = {
@@ -60,34 +60,35 @@ class Weights:
     def __init__(self, folder: Path, report: Report = no_report) -> None:
         self.folder = folder
         self._report = report
-        self._tensors = {
-            _AS_TEXT_MODEL.sub(r"\1", tensor.name): tensor for path in weight_files(folder) for tensor in _index(path)
-        }
+        self._tensors: dict[str, StoredTensor] = {}
+        for path in weight_files(folder):
+            for tensor in _stored_tensors(path):
+                self._tensors[_TEXT_MODEL_PREFIX.sub(r"\1", tensor.name)] = tensor
 
     def has(self, name: str) -> bool:
         return name in self._tensors
 
-    def find(self, part: Part) -> StoredTensor:
-        if part.name not in self._tensors:
-            raise SetupError(f"The checkpoint has no tensor {part.name}, which its config.json calls for.")
-        stored = self._tensors[part.name]
-        if stored.shape != part.whole_shape:
+    def find(self, wanted: TensorSlice) -> StoredTensor:
+        if wanted.name not in self._tensors:
+            raise SetupError(f"The checkpoint has no tensor {wanted.name}, which its config.json calls for.")
+        stored = self._tensors[wanted.name]
+        if stored.shape != wanted.whole_shape:
             raise SetupError(
-                f"The tensor {part.name} has shape {list(stored.shape)}, "
-                f"but config.json implies {list(part.whole_shape)}."
+                f"The tensor {wanted.name} has shape {list(stored.shape)}, "
+                f"but config.json implies {list(wanted.whole_shape)}."
             )
         if stored.dtype_name not in _DTYPES:
             raise SetupError(
-                f"The tensor {part.name} is {stored.dtype_name}. Baton reads float32, float16 and bfloat16."
+                f"The tensor {wanted.name} is {stored.dtype_name}. Baton reads float32, float16 and bfloat16."
             )
         return stored
 
-    def dtype_of(self, part: Part) -> torch.dtype:
-        return self.find(part).dtype
+    def dtype_of(self, wanted: TensorSlice) -> torch.dtype:
+        return self.find(wanted).dtype
 
-    def whole(self, part: Part) -> Tensor:
+    def whole(self, wanted: TensorSlice) -> Tensor:
         """A view of the file. Once it is let go, the file's pages leave this process's memory."""
-        stored = self.find(part)
+        stored = self.find(wanted)
         with reading(stored.path), safe_open(stored.path, "pt") as file:
             tensor: Tensor = file.get_tensor(stored.name)
         return tensor
@@ -97,7 +98,7 @@ class Weights:
         yield OnDemandReader(self, self._report)
 
 
-def _index(path: Path) -> list[StoredTensor]:
+def _stored_tensors(path: Path) -> list[StoredTensor]:
     """safetensors checks the header against the file, but does not tell its offsets."""
     with reading(path), safe_open(path, "pt") as checked, path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
@@ -111,51 +112,72 @@ def _index(path: Path) -> list[StoredTensor]:
 
 
 def read_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
+    """The Hugging Face config. For a multimodal Gemma 3, that of its text model."""
     with reading(folder / "config.json"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if config.model_type != "gemma3":
         return config
-    for name in ("dtype", "eos_token_id", "quantization_config", "tie_word_embeddings"):  # which are set for the whole
-        if (value := getattr(config, name, None)) is not None:
+    for name in ("dtype", "eos_token_id", "quantization_config", "tie_word_embeddings"):
+        value = getattr(config, name, None)  # these are set for the whole model
+        if value is not None:
             setattr(config.text_config, name, value)
     return config.text_config
 
 
-def read_text_model(folder: Path, config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
+def read_text_model(folder: Path, hf_config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
+    """All that a proxy needs to turn text into this model's tokens and back."""
     with reading(f"the tokenizer in {folder}"):
         # Where mistral-common is installed, transformers would prefer its tokenizer, which has no tokenizer.json.
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, mistral_format=False)
         backend = tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
-    ends = [getattr(config, "eos_token_id", None), tokenizer.eos_token_id]
+
+    eos_settings = [getattr(hf_config, "eos_token_id", None), tokenizer.eos_token_id]
     defaults = {}
-    if (path := folder / "generation_config.json").is_file():
+    path = folder / "generation_config.json"
+    if path.is_file():
         with reading(path):
-            generation = json.loads(path.read_bytes())
-            ends.append(generation.get("eos_token_id"))
-            defaults = _generation_defaults(generation)
-    end_ids = [i for end in ends for i in (end if isinstance(end, list) else [end]) if i is not None]
-    if not all(isinstance(i, int) and i >= 0 for i in end_ids):
-        raise SetupError(f"The model's eos_token_id must be token ids, but its config files give {end_ids}.")
-    template = tokenizer.chat_template
+            generation_config = json.loads(path.read_bytes())
+            eos_settings.append(generation_config.get("eos_token_id"))
+            defaults = _generation_defaults(generation_config)
+
+    templates = tokenizer.chat_template
+    if not isinstance(templates, dict):
+        templates = {"default": templates}
     return pb.TextModel(
         tokenizer_json=backend.to_str(),
-        chat_template=template.get("default") if isinstance(template, dict) else template,
-        tool_template=template.get("tool_use") if isinstance(template, dict) else None,
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
         generation_defaults=defaults,
         special_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
-        end_token_ids=sorted(set(end_ids)),
+        end_token_ids=_end_token_ids(eos_settings),
     )
 
 
-def _generation_defaults(generation: dict[str, Any]) -> dict[str, float]:
-    defaults = {name: generation[name] for name in _DEFAULT_RANGES if generation.get(name) is not None}
-    for name, value in defaults.items():
-        least, most = _DEFAULT_RANGES[name]
+def _end_token_ids(eos_settings: list[Any]) -> list[int]:
+    """Each setting is an id, a list of ids, or None."""
+    ids = []
+    for setting in eos_settings:
+        ids += setting if isinstance(setting, list) else [setting]
+    ids = [i for i in ids if i is not None]
+    if not all(isinstance(i, int) and i >= 0 for i in ids):
+        raise SetupError(f"The model's eos_token_id must be token ids, but its config files give {ids}.")
+    return sorted(set(ids))
+
+
+def _generation_defaults(generation_config: dict[str, Any]) -> dict[str, float]:
+    defaults = {}
+    for name, (least, most) in _DEFAULT_RANGES.items():
+        value = generation_config.get(name)
+        if value is None:
+            continue
         if not isinstance(value, int | float) or not least <= value <= most:
             raise ValueError(f"its {name} is {value!r}, and must be a number from {least} to {most}")
-    return defaults | ({"temperature": 0} if generation.get("do_sample") is False else {})
+        defaults[name] = value
+    if generation_config.get("do_sample") is False:
+        defaults["temperature"] = 0
+    return defaults
 
 
 @contextlib.contextmanager

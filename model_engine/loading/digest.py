@@ -70,7 +70,7 @@ class _File:
         self.stamp = _stamp(path)
         self._record = Path(constants.HF_ASSETS_CACHE, "baton", "sha256", self.stamp)
         self._is_remembered = self.size_bytes >= _SMALL_BYTES and not is_in_memory(path)
-        self.sha256 = self._recall() if self._is_remembered else None
+        self.sha256 = self._remembered_sha256() if self._is_remembered else None
         self.cache_error: OSError | None = None
 
     def find_sha256(self, count: Callable[[int], None], *, wait: bool) -> None:
@@ -79,22 +79,22 @@ class _File:
             self.sha256 = _sha256(self.path, count)
             return
         with contextlib.ExitStack() as stack:
-            patience_s = self.size_bytes / _SLOWEST_BYTES_PER_S if wait else 0
+            timeout_s = self.size_bytes / _SLOWEST_BYTES_PER_S if wait else 0
             try:
                 self._record.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self._record.with_suffix(".lock"), timeout=patience_s))
+                stack.enter_context(FileLock(self._record.with_suffix(".lock"), timeout=timeout_s))
             except TimeoutError:
                 if not wait:
                     return
             except (OSError, NotImplementedError):  # the folder is read-only, or its file system has no locks
                 pass
-            self.sha256 = self._recall()
+            self.sha256 = self._remembered_sha256()
             if self.sha256:
                 count(self.size_bytes)
             else:
                 self._hash_and_remember(count)
 
-    def _recall(self) -> str | None:
+    def _remembered_sha256(self) -> str | None:
         try:
             text = self._record.read_text(errors="replace")
         except OSError:

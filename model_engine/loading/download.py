@@ -1,7 +1,9 @@
 """Finds a model's files, by folder or by Hugging Face name. It imports no torch, so a wrong name fails at once."""
 
+import functools
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, model_info, snapshot_download
@@ -9,35 +11,39 @@ from huggingface_hub.utils import filter_repo_objects
 
 from serving_core.errors import SetupError
 
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_SMALL_FILES, _WEIGHTS = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"], ["model*.safetensors"]
-_TRAINING_LOGS = ["*_results.json", "trainer_state.json"]
+_CONFIG = "config.json"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+_SINGLE_WEIGHTS_FILE = "model.safetensors"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_TRAINING_LOGS = ["*_results.json", "trainer_state.json"]
+_DOWNLOAD_THREADS = 8
 
 
 def locate(model: str, *, config_alone: bool = False, with_code: bool = False) -> Path:
-    """The folder that holds `model`. A complete copy in the cache is used without asking the hub.
+    """The folder that holds `model`, which is downloaded if need be.
 
     With `config_alone`, no weights are fetched, and nothing but the config is required.
+    `with_code` also fetches the model's Python files.
     """
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
             raise SetupError(f"{model!r} is neither a folder nor a Hugging Face name such as ORG/MODEL.")
-        patterns = _SMALL_FILES + ([] if config_alone else _WEIGHTS) + (["*.py"] if with_code else [])
-        # The cache cannot tell whether a model has code that an earlier download left out.
-        cached = None if with_code else _cached(model, patterns, config_alone)
-        folder = cached or _download(model, patterns, config_alone)
-    if missing := _missing(folder, config_alone):
+        folder = _from_hub(model, config_alone, with_code)
+    if missing := _missing_file(folder, config_alone):
         raise _lacks(model, missing)
     return folder
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if not (index := folder / _INDEX).is_file():
-        return [folder / _SINGLE]
+    index = folder / _WEIGHTS_INDEX
+    if not index.is_file():
+        return [folder / _SINGLE_WEIGHTS_FILE]
     try:
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [folder / name for name in sorted(names)]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{index} is not a safetensors index ({error!r}). Download the model again.") from None
 
@@ -50,65 +56,86 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZERS)
 
 
-def _missing(folder: Path, config_alone: bool) -> str | None:
-    for path in (folder / "config.json", *([] if config_alone else weight_files(folder))):
+def _missing_file(folder: Path, config_alone: bool) -> str | None:
+    """The name of a required file that the folder lacks."""
+    required = [folder / _CONFIG]
+    if not config_alone:
+        required += weight_files(folder)
+    for path in required:
         if not path.is_file():
             return path.name
-    return None if config_alone or has_tokenizer(folder) else _TOKENIZERS[0]
+    if not config_alone and not has_tokenizer(folder):
+        return _TOKENIZERS[0]
+    return None
+
+
+def _from_hub(name: str, config_alone: bool, with_code: bool) -> Path:
+    """A cached copy is used without asking the hub if it is surely complete, or if the hub does not answer."""
+    patterns = list(_SMALL_FILES)
+    if not config_alone:
+        patterns.append("model*.safetensors")
+    if with_code:
+        patterns.append("*.py")
+
+    cached = _cached_copy(name, patterns, config_alone)
+    # An earlier download may have left out the model's code, or have been cut short before the file
+    # that holds the chat template.
+    if cached and not with_code and (cached / "tokenizer_config.json").is_file():
+        return cached
+    try:
+        listed = [file.rfilename for file in model_info(name).siblings or []]
+    except Exception as error:  # the hub's client raises its own errors and its HTTP library's
+        if cached:
+            return cached
+        raise _explain(name, error) from None
+    return _download(name, list(filter_repo_objects(listed, allow_patterns=patterns, ignore_patterns=_TRAINING_LOGS)))
+
+
+def _cached_copy(name: str, patterns: list[str], config_alone: bool) -> Path | None:
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+    except (OSError, ValueError):
+        return None
+    return None if _missing_file(folder, config_alone) else folder
+
+
+def _download(name: str, files: list[str]) -> Path:
+    """Ask for each file by name. Some mirrors lack the tree listing that `snapshot_download` needs."""
+    if _CONFIG not in files:
+        raise _lacks(name, _CONFIG)
+    weights = [file for file in files if file.endswith(".safetensors")]
+    others = [file for file in files if file not in weights]
+    download = functools.partial(_download_file, name)
+    with ThreadPoolExecutor(_DOWNLOAD_THREADS, "download") as threads:
+        snapshots = set(threads.map(download, others))
+        snapshots |= set(threads.map(download, weights))  # last, so that a cut-short download never looks complete
+    if len(snapshots) > 1:
+        raise SetupError(f"The model {name!r} was updated on the hub during its download. Try again.")
+    return snapshots.pop()
+
+
+def _download_file(name: str, file: str) -> Path:
+    """Returns the folder of the snapshot that the file went into."""
+    try:
+        path = Path(hf_hub_download(name, file))
+    except errors.EntryNotFoundError:
+        raise SetupError(f"The hub lists {file} for the model {name!r}, but did not send it. Try again.") from None
+    except Exception as error:  # the client's errors, its HTTP library's and the file system's
+        raise _explain(name, error) from None
+    return path.parents[file.count("/")]
 
 
 def _lacks(model: str, file: str) -> SetupError:
     return SetupError(f"The model {model!r} has no {file}. Baton needs a config, a tokenizer and safetensors.")
 
 
-def _cached(name: str, patterns: list[str], config_alone: bool) -> Path | None:
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-    except (OSError, ValueError):
-        return None
-    # A download that was cut short may lack the file that holds the chat template.
-    return None if _missing(folder, config_alone) or not (folder / "tokenizer_config.json").is_file() else folder
-
-
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
-
-
-def _fetch(name: str, patterns: list[str], config_alone: bool) -> Path:
-    """Some mirrors serve a model's files but not the listing that a snapshot needs. Then each is asked for by name."""
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns))
-        if not _missing(folder, config_alone):  # without a listing, it gives what an earlier download left
-            return folder
-    except errors.LocalEntryNotFoundError as error:
-        if _status(error) != 404:
-            raise
-    files = [file.rfilename for file in model_info(name).siblings or []]
-    wanted = set(filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_TRAINING_LOGS))
-    if "config.json" not in wanted:
-        raise _lacks(name, "config.json")
-    # The weights come last, so that a download that is cut short never looks complete.
-    for file in sorted(wanted, key=lambda file: file.endswith(".safetensors")):
-        try:
-            hf_hub_download(name, file)
-        except errors.EntryNotFoundError:
-            raise SetupError(f"The hub lists {file} for the model {name!r}, but did not send it. Try again.") from None
-    return Path(hf_hub_download(name, "config.json", local_files_only=True)).parent
-
-
-def _download(name: str, patterns: list[str], config_alone: bool) -> Path:
-    try:
-        return _fetch(name, patterns, config_alone)
-    except SetupError:
-        raise
-    except errors.GatedRepoError:
-        raise SetupError(f"The model {name!r} is gated. Accept its terms on Hugging Face and set HF_TOKEN.") from None
-    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and the file system's
-        if isinstance(error, errors.RepositoryNotFoundError) or _status(error) in (401, 403, 404):
-            raise SetupError(
-                f"There is no folder or Hugging Face model {name!r}. Check the name, or set HF_TOKEN if it is private."
-            ) from None
-        reason = str(error).strip().partition("\n")[0]
-        raise SetupError(
-            f"The model {name!r} is not a folder or in the cache, and its download failed: {reason}"
-        ) from None
+def _explain(name: str, error: Exception) -> SetupError:
+    if isinstance(error, errors.GatedRepoError):
+        return SetupError(f"The model {name!r} is gated. Accept its terms on Hugging Face and set HF_TOKEN.")
+    response = getattr(error.__cause__ or error, "response", None)
+    if isinstance(error, errors.RepositoryNotFoundError) or getattr(response, "status_code", None) in (401, 403, 404):
+        return SetupError(
+            f"There is no folder or Hugging Face model {name!r}. Check the name, or set HF_TOKEN if it is private."
+        )
+    reason = str(error).strip().partition("\n")[0]
+    return SetupError(f"The model {name!r} is not a folder or in the cache, and its download failed: {reason}")

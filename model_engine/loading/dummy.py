@@ -14,15 +14,15 @@ from torch import Tensor
 from model_engine.loading.checkpoint import read_text_model
 from model_engine.loading.download import has_tokenizer
 from model_engine.loading.progress import Report, no_report
-from model_engine.loading.weight_reader import OnDemandReader, Part, WeightReader
+from model_engine.loading.weight_reader import OnDemandReader, TensorSlice, WeightReader
 from serving_core.rpc import baton_pb2 as pb
 
-_STOCK = 1_000_003  # a prime, so that no two rows of a matrix start at the same place in it
+_POOL_SIZE = 1_000_003  # a prime, so that no two rows of a matrix start at the same place in it
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
 class DummyWeights:
-    """Each tensor is one stock of random numbers, repeated from a place that its name gives.
+    """Each tensor is one pool of random numbers, repeated from a place that its name gives.
 
     That is as fast as a copy, and the same in every process and on every device, so workers can share their KV.
     """
@@ -30,33 +30,34 @@ class DummyWeights:
     def __init__(self, dtype: torch.dtype, device: torch.device, report: Report = no_report) -> None:
         self._report = report
         self.digest = f"dummy {str(dtype).removeprefix('torch.')}"
-        stock = np.random.default_rng(0).uniform(-0.035, 0.035, _STOCK)  # a deviation of 0.02, as training starts with
-        self._stock = torch.from_numpy(stock).to(dtype).to(device)
+        # Their standard deviation is 0.02, as at the start of training.
+        numbers = np.random.default_rng(0).uniform(-0.035, 0.035, _POOL_SIZE)
+        self._numbers = torch.from_numpy(numbers).to(dtype).to(device)
 
     def has(self, name: str) -> bool:
-        """It would make up any, but stores none."""
+        """It can make up any tensor, but stores none."""
         return False
 
-    def dtype_of(self, part: Part) -> torch.dtype:
-        return self._stock.dtype
+    def dtype_of(self, wanted: TensorSlice) -> torch.dtype:
+        return self._numbers.dtype
 
-    def whole(self, part: Part) -> Tensor:
-        count = torch.Size(part.whole_shape).numel()
-        stock = self._stock.roll(zlib.crc32(part.name.encode()) % _STOCK)
-        values = stock.repeat(count // _STOCK + 1)[:count].view(part.whole_shape)
-        return values + 1 if part.name.endswith("norm.weight") else values
+    def whole(self, wanted: TensorSlice) -> Tensor:
+        count = torch.Size(wanted.whole_shape).numel()
+        numbers = self._numbers.roll(zlib.crc32(wanted.name.encode()) % _POOL_SIZE)
+        values = numbers.repeat(count // _POOL_SIZE + 1)[:count].view(wanted.whole_shape)
+        return values + 1 if wanted.name.endswith("norm.weight") else values
 
     @contextlib.contextmanager
     def reader(self) -> Iterator[WeightReader]:
         yield OnDemandReader(self, self._report)
 
 
-def dummy_text_model(folder: Path, config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
+def dummy_text_model(folder: Path, hf_config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:
     """The folder's own tokenizer if it has one. Else text is read as bytes, and any other token prints as its id."""
     if has_tokenizer(folder):
-        return read_text_model(folder, config, trust_remote_code=trust_remote_code)
+        return read_text_model(folder, hf_config, trust_remote_code=trust_remote_code)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    words = alphabet + [f"<{token}>" for token in range(len(alphabet), config.vocab_size)]
+    words = alphabet + [f"<{token}>" for token in range(len(alphabet), hf_config.vocab_size)]
     tokenizer = Tokenizer(models.BPE({word: token for token, word in enumerate(words)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from model_engine.loading.checkpoint import StoredTensor, Weights, reading
 from model_engine.loading.progress import READING, Counter, Report, no_report
-from model_engine.loading.weight_reader import Part, WeightReader
+from model_engine.loading.weight_reader import TensorSlice, WeightReader
 from model_engine.runners.gpu.stream import Stream
 
 
@@ -35,14 +35,14 @@ class ReadLimits:
     ahead_bytes: int = 512 << 20  # on the device, read but not yet taken: about a layer of an 8B model
 
 
-_USUAL_LIMITS = ReadLimits()
+_DEFAULT_LIMITS = ReadLimits()
 
 
 class GpuWeights(Weights):
     """A checkpoint whose tensors arrive on `device`, which may be the CPU."""
 
     def __init__(
-        self, folder: Path, device: torch.device, report: Report = no_report, limits: ReadLimits = _USUAL_LIMITS
+        self, folder: Path, device: torch.device, report: Report = no_report, limits: ReadLimits = _DEFAULT_LIMITS
     ) -> None:
         super().__init__(folder, report)
         self._device = device
@@ -66,7 +66,9 @@ class _Chunk:
 
 @dataclass(eq=False)
 class _Request:
-    parts: Sequence[Part]
+    """Slices that are read into one tensor."""
+
+    slices: Sequence[TensorSlice]
     shape: tuple[int, ...]
     dtype: torch.dtype
     tensor: Tensor | None = None  # from its start until it is taken
@@ -95,10 +97,10 @@ class _ReadAhead:
     def has(self, name: str) -> bool:
         return self._weights.has(name)
 
-    def request(self, *parts: Part) -> Callable[[], Tensor]:
-        dtype = functools.reduce(torch.promote_types, map(self._weights.dtype_of, parts))
-        rows = sum(part.shape[0] for part in parts)
-        request = _Request(parts, (rows, *parts[0].shape[1:]), dtype)
+    def request(self, *slices: TensorSlice) -> Callable[[], Tensor]:
+        dtype = functools.reduce(torch.promote_types, map(self._weights.dtype_of, slices))
+        rows = sum(each.shape[0] for each in slices)
+        request = _Request(slices, (rows, *slices[0].shape[1:]), dtype)
         self._unstarted[request] = None
         self._counter.total_bytes += request.size_bytes
         return functools.partial(self._take, request)
@@ -130,19 +132,20 @@ class _ReadAhead:
     def _start(self, request: _Request) -> None:
         del self._unstarted[request]
         self._ahead_bytes += request.size_bytes
-        # torch keeps each stream's memory apart. So no lasting tensor settles in this, and all can be given back.
+        # torch keeps each stream's memory apart. So no lasting tensor lands in this stream's, and all
+        # of it can be given back after loading.
         with self._stream.current():
             request.tensor = torch.empty(request.shape, dtype=request.dtype, device=self._stream.device)
-        request.copies = [self._threads.submit(self._copy, chunk, request) for chunk in self._chunks(request.parts)]
+        request.copies = [self._threads.submit(self._copy, chunk, request) for chunk in self._chunks(request.slices)]
 
-    def _chunks(self, parts: Sequence[Part]) -> Iterator[_Chunk]:
+    def _chunks(self, slices: Sequence[TensorSlice]) -> Iterator[_Chunk]:
         first_row = 0
-        for part in parts:
-            stored = self._weights.find(part)
-            rows = range(stored.shape[0]) if part.rows is None else part.rows
+        for wanted in slices:
+            stored = self._weights.find(wanted)
+            rows = range(stored.shape[0]) if wanted.rows is None else wanted.rows
             most_rows = self._limits.chunk_bytes // _row_bytes(stored)
             for start in range(0, len(rows), most_rows):
-                yield _Chunk(stored, rows[start : start + most_rows], part.columns, first_row + start)
+                yield _Chunk(stored, rows[start : start + most_rows], wanted.columns, first_row + start)
             first_row += len(rows)
 
     def _copy(self, chunk: _Chunk, request: _Request) -> None:

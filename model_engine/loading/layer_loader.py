@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, cut down to one rank's shard, fused, and packed for a back end."""
+"""Loads a layer's tensors: cuts them down to one rank's shard, fuses them, and packs them for a back end."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,141 +8,149 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.interface import Kernels, Matrix
-from model_engine.loading.weight_reader import Part, WeightReader
+from model_engine.loading.weight_reader import TensorSlice, WeightReader
 from model_engine.models.config import NativeConfig
 from model_engine.models.families import FAMILIES
 from serving_core.sharding import Shard
 
 
 @dataclass(frozen=True)
-class Layer(Generic[Matrix]):
+class LayerWeights(Generic[Matrix]):
     """One rank's weights of one layer."""
 
     attention_norm: Tensor
     qkv: Matrix
-    head_norms: Tensor | None  # [heads + kv_heads, head_dim]
     output: Matrix
     mlp_norm: Tensor
-    router: Matrix | None  # with one, the next two are stacks of experts
     gate_up: Matrix
     down: Matrix
-    output_norms: tuple[Tensor, Tensor] | tuple[None, None]  # of attention, and of the MLP
+    router: Matrix | None = None  # with one, `gate_up` and `down` are stacks of experts
+    head_norms: Tensor | None = None  # [heads + kv_heads, head_dim]
+    attention_output_norm: Tensor | None = None
+    mlp_output_norm: Tensor | None = None
 
 
 @dataclass(frozen=True)
-class _Span:
-    """A width, and this rank's share of it."""
+class _ShardedDim:
+    """A dimension that the tensor-parallel ranks divide: its whole size, and this rank's part."""
 
-    width: int
+    size: int
     own: range
 
 
-_Fields = dict[str, Callable[[], Any]]  # for some fields of a `Layer`, the function that gives each
+_Fields = dict[str, Callable[[], Any]]  # for some fields of `LayerWeights`, the function that loads each
 
 
-class Loader(Generic[Matrix]):
+class LayerLoader(Generic[Matrix]):
     """Each method requests tensors from the reader, and returns a function that takes and packs them."""
 
-    def __init__(self, arch: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], shard: Shard) -> None:
-        self._arch = arch
-        self._family = FAMILIES[arch.model_type]
+    def __init__(self, config: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], shard: Shard) -> None:
+        self._config = config
+        self._family = FAMILIES[config.model_type]
         self._reader = reader
         self._kernels = kernels
         self._shard = shard
 
     def norm(self, name: str, width: int | None = None) -> Callable[[], Tensor]:
-        weight = self._reader.request(Part(f"{name}.weight", (width or self._arch.hidden,)))
+        weight = self._reader.request(TensorSlice(f"{name}.weight", (width or self._config.hidden,)))
         return lambda: weight().to(self._kernels.device, torch.float32) + self._family.norm_offset
 
-    def layer(self, index: int) -> Callable[[], Layer[Matrix]]:
-        at = f"model.layers.{index}"
-        has_experts = self._arch.experts and index in self._arch.experts.layers
-        fields = self._norms(at)
-        fields |= self._attention(f"{at}.self_attn")
-        fields |= self._experts(f"{at}.{self._family.experts_at}") if has_experts else self._mlp(f"{at}.mlp")
-        return lambda: Layer(**{name: take() for name, take in fields.items()})
+    def layer(self, index: int) -> Callable[[], LayerWeights[Matrix]]:
+        prefix = f"model.layers.{index}"
+        fields = self._norms(prefix)
+        fields |= self._attention(f"{prefix}.self_attn")
+        if self._config.experts and index in self._config.experts.layers:
+            fields |= self._experts(f"{prefix}.{self._family.moe_module}")
+        else:
+            fields |= self._mlp(f"{prefix}.mlp")
+        return lambda: LayerWeights(**{name: take() for name, take in fields.items()})
 
-    def _norms(self, at: str) -> _Fields:
-        fields: _Fields = {"attention_norm": self.norm(f"{at}.input_layernorm")}
-        after_attention = self.norm(f"{at}.post_attention_layernorm")
+    def _norms(self, prefix: str) -> _Fields:
         if not self._family.output_norms:
-            return fields | {"mlp_norm": after_attention, "output_norms": lambda: (None, None)}
-        before_mlp = self.norm(f"{at}.pre_feedforward_layernorm")
-        after_mlp = self.norm(f"{at}.post_feedforward_layernorm")
-        return fields | {"mlp_norm": before_mlp, "output_norms": lambda: (after_attention(), after_mlp())}
-
-    def _attention(self, at: str) -> _Fields:
-        arch = self._arch
-        heads = self._shard.range_of(arch.heads)
-        kv_heads = self._shard.kv_slice(arch.layers, arch.kv_heads).heads
-        queries = self._span_of_heads(arch.heads, heads)
-        keys = self._span_of_heads(arch.kv_heads, kv_heads)
-        projections = {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys}
+            return {
+                "attention_norm": self.norm(f"{prefix}.input_layernorm"),
+                "mlp_norm": self.norm(f"{prefix}.post_attention_layernorm"),
+            }
         return {
-            "qkv": self._column_parallel(projections, biased=arch.attention_bias or self._family.qkv_bias),
-            "head_norms": self._head_norms(at, len(heads), len(kv_heads)),
-            "output": self._row_parallel(f"{at}.o_proj", queries, biased=arch.attention_bias),
+            "attention_norm": self.norm(f"{prefix}.input_layernorm"),
+            "attention_output_norm": self.norm(f"{prefix}.post_attention_layernorm"),
+            "mlp_norm": self.norm(f"{prefix}.pre_feedforward_layernorm"),
+            "mlp_output_norm": self.norm(f"{prefix}.post_feedforward_layernorm"),
         }
 
-    def _span_of_heads(self, heads: int, own: range) -> _Span:
-        head_dim = self._arch.head_dim
-        return _Span(heads * head_dim, range(own.start * head_dim, own.stop * head_dim))
+    def _attention(self, prefix: str) -> _Fields:
+        config = self._config
+        heads = self._shard.range_of(config.heads)
+        kv_heads = self._shard.kv_slice(config.layers, config.kv_heads).heads
+        queries = self._dim_of_heads(config.heads, heads)
+        keys = self._dim_of_heads(config.kv_heads, kv_heads)
+        projections = {f"{prefix}.q_proj": queries, f"{prefix}.k_proj": keys, f"{prefix}.v_proj": keys}
+        fields: _Fields = {}
+        fields["qkv"] = self._column_parallel(projections, biased=config.attention_bias or self._family.qkv_bias)
+        if self._family.head_norms:
+            fields["head_norms"] = self._head_norms(prefix, len(heads), len(kv_heads))
+        fields["output"] = self._row_parallel(f"{prefix}.o_proj", queries, biased=config.attention_bias)
+        return fields
 
-    def _head_norms(self, at: str, heads: int, kv_heads: int) -> Callable[[], Tensor | None]:
-        if not self._family.head_norms:
-            return lambda: None
-        queries = self.norm(f"{at}.q_norm", self._arch.head_dim)
-        keys = self.norm(f"{at}.k_norm", self._arch.head_dim)
-        return lambda: torch.stack([queries() * self._arch.query_scale] * heads + [keys()] * kv_heads)
+    def _dim_of_heads(self, heads: int, own: range) -> _ShardedDim:
+        head_dim = self._config.head_dim
+        return _ShardedDim(heads * head_dim, range(own.start * head_dim, own.stop * head_dim))
 
-    def _mlp(self, at: str) -> _Fields:
-        arch = self._arch
-        inner = _Span(arch.intermediate, self._shard.range_of(arch.intermediate))
-        projections = {f"{at}.gate_proj": inner, f"{at}.up_proj": inner}
+    def _head_norms(self, prefix: str, heads: int, kv_heads: int) -> Callable[[], Tensor]:
+        """A row of weights for each head. The queries' rows also carry the model's query scale."""
+        q_norm = self.norm(f"{prefix}.q_norm", self._config.head_dim)
+        k_norm = self.norm(f"{prefix}.k_norm", self._config.head_dim)
+        return lambda: torch.stack([q_norm() * self._config.query_scale] * heads + [k_norm()] * kv_heads)
+
+    def _mlp(self, prefix: str) -> _Fields:
+        config = self._config
+        inner = _ShardedDim(config.intermediate, self._shard.range_of(config.intermediate))
+        projections = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
         return {
-            "router": lambda: None,
-            "gate_up": self._column_parallel(projections, biased=arch.mlp_bias, gated=True),
-            "down": self._row_parallel(f"{at}.down_proj", inner, biased=arch.mlp_bias),
+            "gate_up": self._column_parallel(projections, biased=config.mlp_bias, gated=True),
+            "down": self._row_parallel(f"{prefix}.down_proj", inner, biased=config.mlp_bias),
         }
 
-    def _experts(self, at: str) -> _Fields:
+    def _experts(self, prefix: str) -> _Fields:
         """Every rank has a part of every expert."""
-        arch = self._arch
-        experts = arch.experts
+        config = self._config
+        experts = config.experts
         assert experts
-        gate, up, down = self._family.expert_parts
-        inner = _Span(experts.width, self._shard.range_of(experts.width))
-        names = [f"{at}.experts.{expert}" for expert in range(experts.count)]
-        router = self._reader.request(Part(f"{at}.gate.weight", (experts.count, arch.hidden)))
+        gate, up, down = self._family.expert_projections
+        inner = _ShardedDim(experts.width, self._shard.range_of(experts.width))
+        names = [f"{prefix}.experts.{expert}" for expert in range(experts.count)]
+        router = self._reader.request(TensorSlice(f"{prefix}.gate.weight", (experts.count, config.hidden)))
         gate_ups = [self._own_outputs({f"{name}.{gate}": inner, f"{name}.{up}": inner}) for name in names]
         downs = [self._own_inputs(f"{name}.{down}", inner) for name in names]
         pack_stack = self._kernels.pack_stack
         return {
             "router": lambda: self._kernels.pack(router(), exact=True),
-            "gate_up": lambda: pack_stack((take() for take in gate_ups), experts.count, gated=True, gelu=arch.gelu),
+            "gate_up": lambda: pack_stack((take() for take in gate_ups), experts.count, gated=True, gelu=config.gelu),
             "down": lambda: pack_stack((take() for take in downs), experts.count),
         }
 
     def _column_parallel(
-        self, projections: dict[str, _Span], *, biased: bool, gated: bool = False
+        self, projections: dict[str, _ShardedDim], *, biased: bool, gated: bool = False
     ) -> Callable[[], Matrix]:
-        """This rank's outputs of some projections of the residual, as one matrix."""
+        """This rank's outputs of some projections of the hidden state, fused into one matrix."""
         weight = self._own_outputs(projections)
-        biases = [Part(f"{name}.bias", (span.width,), rows=span.own) for name, span in projections.items()]
+        biases = [TensorSlice(f"{name}.bias", (dim.size,), rows=dim.own) for name, dim in projections.items()]
         bias = self._reader.request(*biases) if biased else lambda: None
-        return lambda: self._kernels.pack(weight(), bias(), gated=gated, gelu=gated and self._arch.gelu)
+        return lambda: self._kernels.pack(weight(), bias(), gated=gated, gelu=gated and self._config.gelu)
 
-    def _row_parallel(self, name: str, inputs: _Span, *, biased: bool) -> Callable[[], Matrix]:
-        """A projection onto the residual. The ranks' results are added up, so only one has the bias."""
+    def _row_parallel(self, name: str, inputs: _ShardedDim, *, biased: bool) -> Callable[[], Matrix]:
+        """A projection onto the residual. The ranks' results are summed, so only one rank has the bias."""
         weight = self._own_inputs(name, inputs)
         has_bias = biased and self._shard.tp_rank == 0
-        bias = self._reader.request(Part(f"{name}.bias", (self._arch.hidden,))) if has_bias else lambda: None
+        whole_bias = TensorSlice(f"{name}.bias", (self._config.hidden,))
+        bias = self._reader.request(whole_bias) if has_bias else lambda: None
         return lambda: self._kernels.pack(weight(), bias())
 
-    def _own_outputs(self, projections: dict[str, _Span]) -> Callable[[], Tensor]:
-        hidden = self._arch.hidden
-        parts = [Part(f"{name}.weight", (span.width, hidden), rows=span.own) for name, span in projections.items()]
-        return self._reader.request(*parts)
+    def _own_outputs(self, projections: dict[str, _ShardedDim]) -> Callable[[], Tensor]:
+        hidden = self._config.hidden
+        slices = [TensorSlice(f"{name}.weight", (dim.size, hidden), rows=dim.own) for name, dim in projections.items()]
+        return self._reader.request(*slices)
 
-    def _own_inputs(self, name: str, inputs: _Span) -> Callable[[], Tensor]:
-        return self._reader.request(Part(f"{name}.weight", (self._arch.hidden, inputs.width), columns=inputs.own))
+    def _own_inputs(self, name: str, inputs: _ShardedDim) -> Callable[[], Tensor]:
+        shape = (self._config.hidden, inputs.size)
+        return self._reader.request(TensorSlice(f"{name}.weight", shape, columns=inputs.own))

@@ -1,4 +1,4 @@
-"""How the slow stages of a start tell how far they are."""
+"""Progress reports from the slow stages of loading a model."""
 
 import re
 import threading

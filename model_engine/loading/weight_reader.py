@@ -16,7 +16,7 @@ from model_engine.loading.progress import READING, Counter, Report
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorSlice:
     """What a rank needs of one tensor: by default, all of it."""
 
     name: str
@@ -26,8 +26,8 @@ class Part:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        cuts = zip(self.whole_shape, (self.rows, self.columns), strict=False)
-        return tuple(size if own is None else len(own) for size, own in cuts)
+        axes = zip(self.whole_shape, (self.rows, self.columns), strict=False)
+        return tuple(size if own is None else len(own) for size, own in axes)
 
     def cut_from(self, whole: Tensor) -> Tensor:
         if self.rows is not None:
@@ -42,8 +42,11 @@ class WeightReader(Protocol):
 
     def has(self, name: str) -> bool: ...
 
-    def request(self, *parts: Part) -> Callable[[], Tensor]:
-        """Call the result once, for the parts' rows as one contiguous tensor. Copy that, and let it go."""
+    def request(self, *slices: TensorSlice) -> Callable[[], Tensor]:
+        """Returns a function that gives the slices' rows as one contiguous tensor.
+
+        Call it once, copy the tensor, and drop it.
+        """
 
 
 class WholeTensors(Protocol):
@@ -51,9 +54,9 @@ class WholeTensors(Protocol):
 
     def has(self, name: str) -> bool: ...
 
-    def dtype_of(self, part: Part) -> torch.dtype: ...
+    def dtype_of(self, wanted: TensorSlice) -> torch.dtype: ...
 
-    def whole(self, part: Part) -> Tensor: ...
+    def whole(self, wanted: TensorSlice) -> Tensor: ...
 
 
 class OnDemandReader:
@@ -66,13 +69,13 @@ class OnDemandReader:
     def has(self, name: str) -> bool:
         return self._source.has(name)
 
-    def request(self, *parts: Part) -> Callable[[], Tensor]:
-        size_bytes = sum(math.prod(part.shape) * self._source.dtype_of(part).itemsize for part in parts)
+    def request(self, *slices: TensorSlice) -> Callable[[], Tensor]:
+        size_bytes = sum(math.prod(each.shape) * self._source.dtype_of(each).itemsize for each in slices)
         self._counter.total_bytes += size_bytes
-        return functools.partial(self._take, parts, size_bytes)
+        return functools.partial(self._take, slices, size_bytes)
 
-    def _take(self, parts: Sequence[Part], size_bytes: int) -> Tensor:
-        pieces = [part.cut_from(self._source.whole(part)) for part in parts]
-        tensor = torch.cat(pieces) if len(pieces) > 1 else pieces[0].contiguous()
+    def _take(self, slices: Sequence[TensorSlice], size_bytes: int) -> Tensor:
+        tensors = [each.cut_from(self._source.whole(each)) for each in slices]
+        tensor = torch.cat(tensors) if len(tensors) > 1 else tensors[0].contiguous()
         self._counter.add(size_bytes)
         return tensor

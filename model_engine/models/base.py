@@ -15,30 +15,37 @@ from model_engine.runners.batch import Batch
 
 
 class Model(Protocol):
-    def forward(self, rows: int, wanted: int | None = None) -> None:
-        """Compute the batch into the cache. If `wanted` is given, logits will be asked of only so many leading rows."""
+    """A language model that reads its input from a `Batch` and keeps its KV in a paged cache."""
+
+    def forward(self, rows: int, output_rows: int | None = None) -> None:
+        """Run the batch's leading `rows` through the layers, writing their KV into the cache.
+
+        With `output_rows`, the caller promises to ask for logits only within so many leading rows.
+        """
 
     def logits(self, samples: int) -> Tensor:
         """[samples, vocab], for the batch's `sample_rows`. They last until the next call."""
 
-    def last_logits(self, samples: int) -> Tensor: ...
+    def last_logits(self, samples: int) -> Tensor:
+        """The result of the latest call of `logits`, also if a CUDA graph replayed that call."""
 
 
 def build_model(
-    config: Any,
+    hf_config: Any,
     weights: WeightSource,
     kernels: Kernels[Any],
     batch: Batch,
     cache: PagedKV,
-    positions: int,
+    max_model_len: int,
     group: Group,
 ) -> Model:
-    if isinstance(arch := model_shape_of(config), NativeConfig):
-        return Decoder(
-            arch, weights, rope_tables(config, arch.head_dim, positions, kernels.device), kernels, batch, cache, group
-        )
-    from model_engine.models.transformers_backend import (
-        TransformersModel,  # transformers' modelling code takes seconds to import
-    )
+    """Baton's own decoder for a native family, and transformers' code for any other."""
+    config = model_shape_of(hf_config)
+    if isinstance(config, NativeConfig):
+        ropes = rope_tables(hf_config, config.head_dim, max_model_len, kernels.device)
+        return Decoder(config, weights, ropes, kernels, batch, cache, group)
 
-    return TransformersModel(config, arch, weights, kernels, batch, cache, positions)
+    # Imported only now, as transformers' modelling code takes seconds to import.
+    from model_engine.models.transformers_backend import TransformersModel
+
+    return TransformersModel(hf_config, config, weights, kernels, batch, cache, max_model_len)

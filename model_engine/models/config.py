@@ -1,4 +1,8 @@
-"""Reads from a config all that a model's arithmetic depends on, and refuses by name what Baton does not implement."""
+"""Reads from a Hugging Face config all that a model's arithmetic depends on.
+
+What Baton does not implement is refused by name. The records here go into the workers' fingerprint,
+field names included.
+"""
 
 import json
 from dataclasses import dataclass
@@ -7,16 +11,19 @@ from typing import Any
 from model_engine.models.families import FAMILIES
 from serving_core.errors import SetupError
 
-_FIXED_ROPES = ("default", "linear", "llama3", "yarn")  # others change with a request's length, and so cannot be cached
-_KINDS = ("full_attention", "sliding_attention")
-_GELU = {"silu": False, "gelu_pytorch_tanh": True}
-_NOT_OWN = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
+_FULL = "full_attention"
+_SLIDING = "sliding_attention"
+# Other kinds of RoPE change with a request's length, so their keys cannot be cached.
+_STATIC_ROPES = ("default", "linear", "llama3", "yarn")
+_GELU = "gelu_pytorch_tanh"
+_NATIVE_ACTIVATIONS = ("silu", _GELU)
+_NON_NATIVE_FEATURES = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 _NOT_ARITHMETIC = ("_name_or_path", "transformers_version", "architectures", "use_cache")
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """What the engine must know of any model, whichever code runs it. It is part of the fingerprint."""
+    """What the engine must know of any model, whichever code runs it."""
 
     model_type: str
     layers: int
@@ -26,23 +33,25 @@ class ModelShape:
     head_dim: int
     vocab_size: int
     max_positions: int
-    windows: tuple[int | None, ...]  # for each layer, the positions that a token sees if not all
+    windows: tuple[int | None, ...]  # each layer's sliding window, or None for full attention
 
 
 @dataclass(frozen=True)
 class TransformersConfig(ModelShape):
     """A model that transformers' code runs."""
 
-    config: str
+    config: str  # the whole Hugging Face config as JSON, since any field may affect the arithmetic
 
 
 @dataclass(frozen=True)
-class Experts:
-    count: int
-    chosen: int  # for each token
-    width: int
-    renormalised: bool  # the chosen ones' shares are scaled to add up to 1
-    layers: tuple[int, ...]
+class MoeConfig:
+    """The mixture-of-experts layers of a model."""
+
+    count: int  # of experts in a layer
+    chosen: int  # the top k experts that each token goes to
+    width: int  # an expert's intermediate size
+    renormalised: bool  # the top k weights are scaled to add up to 1
+    layers: tuple[int, ...]  # the others have a dense MLP
 
 
 @dataclass(frozen=True)
@@ -54,108 +63,171 @@ class NativeConfig(ModelShape):
     attention_bias: bool
     mlp_bias: bool
     tied_embeddings: bool
-    gelu: bool  # else SiLU
-    query_scale: float  # beside the usual one over the square root of `head_dim`
-    experts: Experts | None
-    rope: str
+    gelu: bool  # otherwise SiLU
+    query_scale: float  # on top of the usual 1 / sqrt(head_dim)
+    experts: MoeConfig | None
+    rope: str  # its parameters as JSON
 
     @property
     def layer_weights(self) -> int:
-        """In one layer's matrices, on average."""
-        mlps = self.layers * self.intermediate
-        if experts := self.experts:
-            mlps += len(experts.layers) * (experts.count * experts.width - self.intermediate)
-        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * mlps // self.layers)
+        """The number of parameters in one layer's matrices, on average."""
+        all_mlps_width = self.layers * self.intermediate
+        if self.experts:
+            moe_width = self.experts.count * self.experts.width
+            all_mlps_width += len(self.experts.layers) * (moe_width - self.intermediate)
+        attention_width = 2 * (self.heads + self.kv_heads) * self.head_dim  # q and o, k and v
+        return self.hidden * (attention_width + 3 * all_mlps_width // self.layers)
 
     @property
     def weights(self) -> int:
-        return self.layers * self.layer_weights + (1 if self.tied_embeddings else 2) * self.vocab_size * self.hidden
+        """The number of parameters in all of the model's matrices."""
+        tables = 1 if self.tied_embeddings else 2
+        return self.layers * self.layer_weights + tables * self.vocab_size * self.hidden
 
     @classmethod
-    def of(cls, config: Any) -> "NativeConfig":
-        arch = model_shape_of(config)
-        assert isinstance(arch, NativeConfig), config.model_type
-        return arch
+    def of(cls, hf_config: Any) -> "NativeConfig":
+        """For a model that is known to be native."""
+        config = model_shape_of(hf_config)
+        assert isinstance(config, NativeConfig), hf_config.model_type
+        return config
 
 
-def model_shape_of(config: Any) -> ModelShape:
-    """An `NativeConfig` where Baton's own code can run the model, and otherwise a `TransformersConfig`."""
-    outline = _outline(config)
-    activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
-    is_own = config.model_type in FAMILIES and activation in _GELU
-    if not is_own or any(getattr(config, name, None) for name in _NOT_OWN):
-        fields = {name: value for name, value in config.to_dict().items() if name not in _NOT_ARITHMETIC}
-        return TransformersConfig(**outline, config=json.dumps(fields, sort_keys=True, default=str))
+def model_shape_of(hf_config: Any) -> ModelShape:
+    """A `NativeConfig` where Baton's own code can run the model, and otherwise a `TransformersConfig`."""
+    _check_is_plain_decoder(hf_config)
+    _check_layers(hf_config)
+    shape = _read_shape(hf_config)
+    if not _is_native(hf_config):
+        fields = {name: value for name, value in hf_config.to_dict().items() if name not in _NOT_ARITHMETIC}
+        return TransformersConfig(**vars(shape), config=json.dumps(fields, sort_keys=True, default=str))
+    model_type = hf_config.model_type
+    query_divisor = getattr(hf_config, "query_pre_attn_scalar", shape.head_dim)
     return NativeConfig(
-        **outline,
-        intermediate=config.intermediate_size,
-        norm_eps=config.rms_norm_eps,
-        attention_bias=config.model_type not in ("mistral", "mixtral", "qwen2") and config.attention_bias,
-        mlp_bias=config.model_type == "llama" and config.mlp_bias,
-        tied_embeddings=config.tie_word_embeddings,
-        gelu=_GELU[str(activation)],
-        query_scale=(outline["head_dim"] / getattr(config, "query_pre_attn_scalar", outline["head_dim"])) ** 0.5,
-        experts=_experts(config),
-        rope=json.dumps(config.rope_parameters, sort_keys=True),
+        **vars(shape),
+        intermediate=hf_config.intermediate_size,
+        norm_eps=hf_config.rms_norm_eps,
+        attention_bias=model_type not in ("mistral", "mixtral", "qwen2") and hf_config.attention_bias,
+        mlp_bias=model_type == "llama" and hf_config.mlp_bias,
+        tied_embeddings=hf_config.tie_word_embeddings,
+        gelu=_activation(hf_config) == _GELU,
+        query_scale=(shape.head_dim / query_divisor) ** 0.5,
+        experts=_read_experts(hf_config),
+        rope=json.dumps(hf_config.rope_parameters, sort_keys=True),
     )
 
 
-def layer_kinds(config: Any) -> list[str]:
-    usual = _KINDS[bool(getattr(config, "sliding_window", None))]
-    return list(getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers)
+def layer_types(hf_config: Any) -> list[str]:
+    """Each layer's kind of attention, in transformers' words."""
+    if listed := getattr(hf_config, "layer_types", None):
+        return list(listed)
+    layer_type = _SLIDING if getattr(hf_config, "sliding_window", None) else _FULL
+    layers: int = hf_config.num_hidden_layers
+    return [layer_type] * layers
 
 
-def _outline(config: Any) -> dict[str, Any]:
-    if quantised := getattr(config, "quantization_config", None):
-        method = quantised.get("quant_method") if isinstance(quantised, dict) else None
+def _is_native(hf_config: Any) -> bool:
+    return (
+        hf_config.model_type in FAMILIES
+        and _activation(hf_config) in _NATIVE_ACTIVATIONS
+        and not any(getattr(hf_config, name, None) for name in _NON_NATIVE_FEATURES)
+    )
+
+
+def _activation(hf_config: Any) -> str | None:
+    return getattr(hf_config, "hidden_activation", None) or getattr(hf_config, "hidden_act", None)
+
+
+def _check_is_plain_decoder(hf_config: Any) -> None:
+    if quantization := getattr(hf_config, "quantization_config", None):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise SetupError(
             f"This model is quantised ({method or 'by an unnamed method'}), which Baton does not read. "
             "Use its float32, float16 or bfloat16 checkpoint."
         )
-    if not config.is_encoder_decoder and hasattr(config, "text_config"):
+    if not hf_config.is_encoder_decoder and hasattr(hf_config, "text_config"):
         raise SetupError(
-            f"A {config.model_type!r} model is multimodal. Baton runs only Gemma 3's text part, and text models."
+            f"A {hf_config.model_type!r} model is multimodal. Baton runs only Gemma 3's text part, and text models."
         )
-    if config.is_encoder_decoder or not hasattr(config, "num_attention_heads"):
+    if hf_config.is_encoder_decoder or not hasattr(hf_config, "num_attention_heads"):
         raise SetupError(
-            f"A {config.model_type!r} model is not a decoder with attention, which is all that Baton runs."
+            f"A {hf_config.model_type!r} model is not a decoder with attention, which is all that Baton runs."
         )
-    kinds, ropes = layer_kinds(config), getattr(config, "rope_parameters", None) or {}
-    if strange := next((kind for kind in kinds if kind not in _KINDS), None):
-        raise SetupError(f"This model has {strange!r} layers. Baton has {' and '.join(_KINDS)}.")
-    for rope in (ropes.get(kind, ropes) or {} for kind in set(kinds)):
-        if rope.get("rope_type", "default") not in _FIXED_ROPES:
-            raise SetupError(f"This model's rope_type is {rope['rope_type']!r}. Baton has {', '.join(_FIXED_ROPES)}.")
-    heads = config.num_attention_heads
-    kv_heads = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", None) or heads
+
+
+def _check_layers(hf_config: Any) -> None:
+    types = layer_types(hf_config)
+    for layer_type in types:
+        if layer_type not in (_FULL, _SLIDING):
+            raise SetupError(f"This model has {layer_type!r} layers. Baton has {_FULL} and {_SLIDING}.")
+    ropes = _rope_parameters(hf_config)  # one set of parameters, or a set for each type of layer
+    for layer_type in set(types):
+        rope = ropes.get(layer_type, ropes) or {}
+        rope_type = rope.get("rope_type", "default")
+        if rope_type not in _STATIC_ROPES:
+            raise SetupError(f"This model's rope_type is {rope_type!r}. Baton has {', '.join(_STATIC_ROPES)}.")
+
+
+def _rope_parameters(hf_config: Any) -> dict[str, Any]:
+    return getattr(hf_config, "rope_parameters", None) or {}
+
+
+def _read_shape(hf_config: Any) -> ModelShape:
+    heads = hf_config.num_attention_heads
+    kv_heads = getattr(hf_config, "num_key_value_heads", None) or heads
+    if getattr(hf_config, "multi_query", False):
+        kv_heads = 1
     if heads % kv_heads:
         raise SetupError("This model's num_attention_heads is not a multiple of its num_key_value_heads.")
-    if not (positions := getattr(config, "max_position_embeddings", None)):
-        raise SetupError(f"This {config.model_type!r} model has no max_position_embeddings. Baton has no ALiBi.")
-    if ropes.get("rope_type") == "yarn" and ropes.get("factor"):  # Qwen's advice is to add YaRN and change no more
-        positions = max(positions, int(ropes["factor"] * ropes.get("original_max_position_embeddings", 0)))
-    family = FAMILIES.get(config.model_type)
-    window = getattr(config, "sliding_window", None) if family is None or family.windows else None
-    return {
-        "model_type": config.model_type,
-        "layers": config.num_hidden_layers,
-        "hidden": config.hidden_size,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // heads,
-        "vocab_size": config.vocab_size,
-        "max_positions": positions,
-        "windows": tuple(window if kind == "sliding_attention" else None for kind in kinds),
-    }
+    return ModelShape(
+        model_type=hf_config.model_type,
+        layers=hf_config.num_hidden_layers,
+        hidden=hf_config.hidden_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=getattr(hf_config, "head_dim", None) or hf_config.hidden_size // heads,
+        vocab_size=hf_config.vocab_size,
+        max_positions=_max_positions(hf_config),
+        windows=_windows(hf_config),
+    )
 
 
-def _experts(config: Any) -> Experts | None:
-    layers = range(config.num_hidden_layers)
-    if config.model_type == "mixtral":
-        return Experts(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, True, (*layers,))
-    if config.model_type == "qwen3_moe" and config.num_experts:
-        step, dense = config.decoder_sparse_step, config.mlp_only_layers
-        sparse = tuple(layer for layer in layers if layer not in dense and (layer + 1) % step == 0)
-        sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-        return Experts(*sizes, config.norm_topk_prob, sparse)
+def _max_positions(hf_config: Any) -> int:
+    positions: int | None = getattr(hf_config, "max_position_embeddings", None)
+    if not positions:
+        raise SetupError(f"This {hf_config.model_type!r} model has no max_position_embeddings. Baton has no ALiBi.")
+    rope = _rope_parameters(hf_config)
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
+        # Qwen's advice is to add YaRN to the config and to change nothing else.
+        return max(positions, int(rope["factor"] * rope.get("original_max_position_embeddings", 0)))
+    return positions
+
+
+def _windows(hf_config: Any) -> tuple[int | None, ...]:
+    window = getattr(hf_config, "sliding_window", None)
+    family = FAMILIES.get(hf_config.model_type)
+    if family is not None and not family.windows:
+        window = None
+    return tuple(window if layer_type == _SLIDING else None for layer_type in layer_types(hf_config))
+
+
+def _read_experts(hf_config: Any) -> MoeConfig | None:
+    layers = range(hf_config.num_hidden_layers)
+    if hf_config.model_type == "mixtral":
+        return MoeConfig(
+            count=hf_config.num_local_experts,
+            chosen=hf_config.num_experts_per_tok,
+            width=hf_config.intermediate_size,
+            renormalised=True,
+            layers=tuple(layers),
+        )
+    if hf_config.model_type == "qwen3_moe" and hf_config.num_experts:
+        step = hf_config.decoder_sparse_step
+        sparse = [layer for layer in layers if layer not in hf_config.mlp_only_layers and (layer + 1) % step == 0]
+        return MoeConfig(
+            count=hf_config.num_experts,
+            chosen=hf_config.num_experts_per_tok,
+            width=hf_config.moe_intermediate_size,
+            renormalised=hf_config.norm_topk_prob,
+            layers=tuple(sparse),
+        )
     return None

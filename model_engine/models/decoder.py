@@ -1,10 +1,8 @@
-"""Every family's forward pass, written once over the kernel interface.
+"""The forward pass of every native family, written once over the kernel interface.
 
-Under tensor parallelism a rank has some of the heads and of the MLP's width, and the ranks add their results up twice a
-layer. In a pipeline it has some of the layers, and hands the residual on.
+In a pipeline, a rank has a run of the layers, and sends the residual on to the next stage.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Generic
 
@@ -12,20 +10,66 @@ import torch
 from torch import Tensor
 
 from model_engine.distributed import Group
-from model_engine.kernels.interface import Kernels, Matrix, Routing
+from model_engine.kernels.interface import Kernels, Matrix
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.loading.checkpoint import WeightSource
-from model_engine.loading.layer_loader import Layer, Loader
+from model_engine.loading.layer_loader import LayerLoader, LayerWeights
 from model_engine.models.config import NativeConfig
-from model_engine.models.embedding import Vocabulary
+from model_engine.models.embedding import VocabParallelEmbedding
 from model_engine.models.families import FAMILIES
+from model_engine.models.layers import (
+    MLP,
+    Activations,
+    Attention,
+    MixtureOfExperts,
+    ModelContext,
+    Residual,
+    SublayerOutput,
+)
 from model_engine.runners.batch import Batch
 
 
+class DecoderLayer(Generic[Matrix]):
+    """One transformer layer."""
+
+    def __init__(
+        self, context: ModelContext[Matrix], weights: LayerWeights[Matrix], attention: Attention[Matrix]
+    ) -> None:
+        self._buffers = context.buffers
+        self._residual = Residual(context)
+        self._attention_norm = weights.attention_norm
+        self._attention = attention
+        self._mlp_norm = weights.mlp_norm
+        self._mlp = MLP(context, weights) if weights.router is None else MixtureOfExperts(context, weights)
+
+    def forward(self, output: SublayerOutput[Matrix] | None, rows: int) -> SublayerOutput[Matrix]:
+        """`output` is the previous layer's. Each output joins the residual as part of the next norm."""
+        hidden = self._residual.add_and_norm(output, self._attention_norm, rows)  # [rows, hidden]
+        output = self._attention.forward(hidden)  # [rows, heads * head_dim], before o_proj
+        hidden = self._residual.add_and_norm(output, self._mlp_norm, rows)  # [rows, hidden]
+        return self._mlp.forward(hidden)  # [rows, intermediate], before down_proj
+
+    # The last layer runs `forward` in two halves, as the second half needs only the sampled rows.
+
+    def forward_until_kv(self, output: SublayerOutput[Matrix] | None, rows: int) -> None:
+        hidden = self._residual.add_and_norm(output, self._attention_norm, rows)
+        self._attention.store_kv(hidden)
+
+    def forward_after_kv(self, rows: int) -> SublayerOutput[Matrix]:
+        output = self._attention.attend(self._buffers.qkv[:rows])
+        hidden = self._residual.add_and_norm(output, self._mlp_norm, rows)
+        return self._mlp.forward(hidden)
+
+
 class Decoder(Generic[Matrix]):
+    """One rank's part of a decoder-only transformer. It implements `Model`.
+
+    Its three passes are captured once, and replayed at each step for that step's number of rows.
+    """
+
     def __init__(
         self,
-        arch: NativeConfig,
+        config: NativeConfig,
         weights: WeightSource,
         ropes: Sequence[Tensor],
         kernels: Kernels[Matrix],
@@ -33,112 +77,79 @@ class Decoder(Generic[Matrix]):
         cache: PagedKV,
         group: Group,
     ) -> None:
-        self._arch, self._ropes, self._kernels, self._batch, self._cache = arch, ropes, kernels, batch, cache
-        self._embedding_scale = arch.hidden**0.5 if FAMILIES[arch.model_type].scaled_embeddings else 1.0
-        self._group, self._shard = group, group.shard
-        self._indices = group.shard.kv_slice(arch.layers, 1).layers
+        own_layers = group.shard.kv_slice(config.layers, 1).layers
         with weights.reader() as reader:
-            loader = Loader(arch, reader, kernels, group.shard)
-            layers = [loader.layer(index) for index in self._indices]
-            norm = loader.norm("model.norm")
+            loader = LayerLoader(config, reader, kernels, group.shard)
+            requested_layers = [loader.layer(index) for index in own_layers]
+            requested_norm = loader.norm("model.norm")
             # The largest is taken first: a tensor is in memory twice while it is packed.
-            self._vocabulary = Vocabulary(arch, reader, kernels, batch, group)
-            self._layers = [take() for take in layers]
-            self._norm = norm()
+            self._embedding = VocabParallelEmbedding(config, reader, kernels, batch, group)
+            layer_weights = [take() for take in requested_layers]
+            self._final_norm = requested_norm()
         torch.cuda.empty_cache()  # or what reading and packing have freed would count against the KV pool
 
-        tokens, samples = len(batch.token_ids), len(batch.sample_rows)
-        buffer = functools.partial(torch.empty, dtype=kernels.dtype, device=kernels.device)
-        self._x, self._normed = buffer(tokens, arch.hidden), buffer(tokens, arch.hidden)
-        heads = len(group.shard.range_of(arch.heads))
-        self._qkv = buffer(tokens, (heads + 2 * cache.shape.kv_heads) * arch.head_dim)
-        self._attended = buffer(tokens, heads * arch.head_dim)
-        self._gated = buffer(tokens, len(group.shard.range_of(arch.intermediate)))
-        self._router_logits = buffer(tokens, arch.experts.count if arch.experts else 0)
-        self._logits = [self._vocabulary.logits[:rows] for rows in range(samples + 1)]  # slicing lets go of the GIL
-        self._run_layers = kernels.capture(self._pass_layers, tokens)
-        self._run_rest = kernels.capture(functools.partial(self._pass_from_attention, len(self._layers) - 1), tokens)
-        self._run_head = kernels.capture(self._pass_head, samples)
+        max_tokens = len(batch.token_ids)
+        max_samples = len(batch.sample_rows)
+        self._kernels = kernels
+        self._group = group
+        self._buffers = Activations(config, kernels, group, cache.shape.kv_heads, max_tokens)
+        self._context = ModelContext(config, kernels, group, batch, cache, self._buffers)
+        self._residual = Residual(self._context)
+        self._embedding_scale = config.hidden**0.5 if FAMILIES[config.model_type].scaled_embeddings else 1.0
+        self._layers: list[DecoderLayer[Matrix]] = []
+        for cache_layer, (index, own) in enumerate(zip(own_layers, layer_weights, strict=True)):
+            attention = Attention(self._context, own, cache_layer, ropes[index], config.windows[index])
+            self._layers.append(DecoderLayer(self._context, own, attention))
+        # Sliced beforehand, because slicing a tensor lets go of the GIL.
+        self._logits = [self._embedding.logits[:rows] for rows in range(max_samples + 1)]
 
-    def forward(self, rows: int, wanted: int | None = None) -> None:
-        self._run_layers(rows)
-        # At least one row: its all-reduce is how rank 0 knows that the others have stored their keys and values.
-        self._run_rest(rows if wanted is None or not self._shard.is_last else max(1, wanted))
+        self._run_until_last_kv = kernels.capture(self._until_last_kv, max_tokens)
+        self._run_after_last_kv = kernels.capture(self._after_last_kv, max_tokens)
+        self._run_lm_head = kernels.capture(self._lm_head, max_samples)
+
+    def forward(self, rows: int, output_rows: int | None = None) -> None:
+        self._run_until_last_kv(rows)
+        if output_rows is not None and self._group.shard.is_last:
+            # At least one: its all-reduce tells rank 0 that the others have stored their keys and values.
+            rows = max(1, output_rows)
+        self._run_after_last_kv(rows)
 
     def logits(self, samples: int) -> Tensor:
-        self._run_head(samples)
+        self._run_lm_head(samples)
         return self.last_logits(samples)
 
     def last_logits(self, samples: int) -> Tensor:
         return self._logits[samples]
 
-    def _pass_layers(self, rows: int) -> None:
-        """Up to the last layer's keys and values, which is as far as a row that is not sampled need go."""
-        kernels, arch = self._kernels, self._arch
-        x, normed, qkv = self._x[:rows], self._normed[:rows], self._qkv[:rows]
-        if self._shard.stage:
-            kernels.host_callback(lambda rows: self._group.recv_prev(self._x[:rows]), rows)
+    def _until_last_kv(self, rows: int) -> None:
+        """Up to the last layer's keys and values. A row that is not sampled need go no further."""
+        self._start_residual(rows)
+        output = None
+        for layer in self._layers[:-1]:
+            output = layer.forward(output, rows)
+        self._layers[-1].forward_until_kv(output, rows)
+
+    def _after_last_kv(self, rows: int) -> None:
+        self._residual.add(self._layers[-1].forward_after_kv(rows), rows)
+        if not self._group.shard.is_last:
+            residual = self._buffers.residual
+            self._kernels.host_callback(lambda rows: self._group.send_next(residual[:rows]), rows)
+
+    def _start_residual(self, rows: int) -> None:
+        """The first pipeline stage embeds the tokens. A later one receives the previous stage's residual."""
+        residual = self._buffers.residual
+        if self._group.shard.stage == 0:
+            self._embedding.embed(residual[:rows], self._embedding_scale)
+            self._context.all_reduce(residual, rows)
         else:
-            self._vocabulary.embed(x, self._embedding_scale)
-            self._add_up(self._x, rows)
-        kernels.rms_norm(x, self._layers[0].attention_norm, arch.norm_eps, normed)
-        for index, layer in enumerate(self._layers):
-            if index:
-                self._pass_from_attention(index - 1, rows)
-            kernels.linear(normed, layer.qkv, qkv)
-            if layer.head_norms is not None:
-                kernels.norm_heads(qkv, layer.head_norms, arch.norm_eps)
-            kernels.rope_and_store(qkv, self._ropes[self._indices[index]], self._batch, self._cache, index)
+            self._kernels.host_callback(lambda rows: self._group.recv_prev(residual[:rows]), rows)
 
-    def _pass_from_attention(self, index: int, rows: int) -> None:
-        layer, window, attended = self._layers[index], self._arch.windows[self._indices[index]], self._attended[:rows]
-        self._kernels.attend(self._qkv[:rows], self._batch, self._cache, index, attended, window)
-        self._add_product(attended, layer.output, layer.output_norms[0], layer.mlp_norm)
-        is_last = layer is self._layers[-1]  # after which the head normalises only the rows that are sampled
-        self._pass_mlp(layer, rows, None if is_last else self._layers[index + 1].attention_norm)
-        if is_last and not self._shard.is_last:
-            self._kernels.host_callback(lambda rows: self._group.send_next(self._x[:rows]), rows)
-
-    def _pass_mlp(self, layer: Layer[Matrix], rows: int, next_norm: Tensor | None) -> None:
-        kernels, normed, experts = self._kernels, self._normed[:rows], self._arch.experts
-        if layer.router is None or experts is None:
-            kernels.linear(normed, layer.gate_up, gated := self._gated[:rows])
-            self._add_product(gated, layer.down, layer.output_norms[1], next_norm)
-        else:
-            kernels.linear(normed, layer.router, router_logits := self._router_logits[:rows])
-            kernels.fused_moe(
-                normed, Routing(router_logits, experts.chosen, experts.renormalised), layer.gate_up, layer.down
-            )
-            self._add_normed(rows, layer.output_norms[1], next_norm)
-
-    def _add_product(self, inputs: Tensor, matrix: Matrix, own_norm: Tensor | None, next_norm: Tensor | None) -> None:
-        """Add to the residual, and leave its norm in `normed`."""
-        kernels, x, normed = self._kernels, self._x[: len(inputs)], self._normed[: len(inputs)]
-        if own_norm is not None or self._shard.parallel_config.tp > 1:
-            kernels.linear(inputs, matrix, normed)
-            self._add_normed(len(inputs), own_norm, next_norm)
-        elif next_norm is None:
-            kernels.linear(inputs, matrix, x, add=True)
-        else:
-            kernels.add_and_norm(inputs, matrix, x, next_norm, self._arch.norm_eps, normed)
-
-    def _add_normed(self, rows: int, own_norm: Tensor | None, next_norm: Tensor | None) -> None:
-        """The same, for what is in `normed`."""
-        kernels, x, normed, eps = self._kernels, self._x[:rows], self._normed[:rows], self._arch.norm_eps
-        self._add_up(self._normed, rows)
-        if own_norm is not None:
-            kernels.rms_norm(normed, own_norm, eps, normed)
-        kernels.add(normed, x)
-        if next_norm is not None:
-            kernels.rms_norm(x, next_norm, eps, normed)
-
-    def _add_up(self, buffer: Tensor, rows: int) -> None:
-        if self._shard.parallel_config.tp > 1:
-            self._kernels.host_callback(lambda rows: self._group.all_reduce(buffer[:rows]), rows)
-
-    def _pass_head(self, rows: int) -> None:
-        """Before the last stage it does nothing, and what is sampled there is dropped."""
-        if self._shard.is_last:
-            normed = self._normed[:rows]
-            self._kernels.rms_norm(self._x, self._norm, self._arch.norm_eps, normed, self._batch.sample_rows[:rows])
-            self._vocabulary.score(normed)
+    def _lm_head(self, samples: int) -> None:
+        """Logits for the batch's sample rows. An earlier stage has none, and what it samples is dropped."""
+        if not self._group.shard.is_last:
+            return
+        hidden = self._buffers.hidden[:samples]
+        sample_rows = self._context.batch.sample_rows[:samples]
+        eps = self._context.config.norm_eps
+        self._kernels.rms_norm(self._buffers.residual, self._final_norm, eps, hidden, sample_rows)
+        self._embedding.compute_logits(hidden)

@@ -1,4 +1,4 @@
-"""The embedding and the output layer, each rank of a stage with a run of the tokens."""
+"""The token embedding and the LM head. Under tensor parallelism, each rank has a run of the vocabulary."""
 
 from collections.abc import Callable
 from typing import Generic
@@ -8,101 +8,110 @@ from torch import Tensor
 
 from model_engine.distributed import Group
 from model_engine.kernels.interface import Kernels, Matrix
-from model_engine.loading.weight_reader import Part, WeightReader
+from model_engine.loading.weight_reader import TensorSlice, WeightReader
 from model_engine.models.config import NativeConfig
 from model_engine.runners.batch import Batch
 
-_ALIGN = 64  # rows, as a GPU's products like
+_ALIGN_ROWS = 64  # a GPU's matrix products are fastest on multiples of this
 
 
-class Vocabulary(Generic[Matrix]):
+class VocabParallelEmbedding(Generic[Matrix]):
+    """Turns token ids into hidden states, and hidden states into logits."""
+
     def __init__(
-        self, arch: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], batch: Batch, group: Group
+        self, config: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], batch: Batch, group: Group
     ) -> None:
-        shard, tp, samples = group.shard, group.shard.parallel_config.tp, len(batch.sample_rows)
-        self._kernels, self._batch, self._group, self._size = kernels, batch, group, arch.vocab_size
-        self._each = -(-arch.vocab_size // tp)
-        self._first = shard.tp_rank * self._each
-        # A divided table has the same height on every rank, and ends in zeros, for the tokens that others have.
-        self._height = self._each if tp == 1 else (self._each // _ALIGN + 1) * _ALIGN
-        self._load_tables(arch, reader)
-        self.logits = (torch.empty if shard.is_last else torch.zeros)(
-            samples, arch.vocab_size, dtype=kernels.dtype, device=kernels.device
-        )
-        if tp > 1:
-            self._ids = torch.zeros_like(batch.token_ids)
-            self._own, self._all = (
-                self.logits.new_empty(samples, self._height),
-                self.logits.new_empty(tp * samples * self._height),
-            )
+        self._kernels = kernels
+        self._batch = batch
+        self._group = group
+        self._tp = group.shard.parallel_config.tp
+        self._tokens_per_rank = -(-config.vocab_size // self._tp)
+        self._first_token = group.shard.tp_rank * self._tokens_per_rank
+        self._table_rows = self._tokens_per_rank
+        if self._tp > 1:
+            # A sharded table has the same height on every rank. It ends in at least one row of
+            # zeros, which stands for the tokens that other ranks have.
+            self._table_rows = (self._tokens_per_rank // _ALIGN_ROWS + 1) * _ALIGN_ROWS
+        self._load_tables(config, reader)
 
-    def _load_tables(self, arch: NativeConfig, reader: WeightReader) -> None:
+        max_samples = len(batch.sample_rows)
+        allocate = torch.empty if group.shard.is_last else torch.zeros  # an earlier stage never fills them
+        self.logits = allocate(max_samples, config.vocab_size, dtype=kernels.dtype, device=kernels.device)
+        if self._tp > 1:
+            self._local_ids = torch.zeros_like(batch.token_ids)
+            self._local_logits = self.logits.new_empty(max_samples, self._table_rows)
+            self._gathered_logits = self.logits.new_empty(self._tp * max_samples * self._table_rows)
+
+    def embed(self, out: Tensor, scale: float) -> None:
+        """Embed the batch's tokens. Under tensor parallelism, the caller must all-reduce the result."""
+        ids = self._batch.token_ids
+        if self._tp > 1:
+            self._kernels.host_callback(self._find_local_ids, len(out))
+            ids = self._local_ids
+        self._kernels.embed(ids[: len(out)], self._embedding, out, scale)
+
+    def compute_logits(self, hidden: Tensor) -> None:
+        """Fill the leading rows of `logits`, over the whole vocabulary."""
+        rows = len(hidden)
+        if self._tp == 1:
+            self._kernels.linear(hidden, self._lm_head, self.logits[:rows])
+        else:
+            self._kernels.linear(hidden, self._lm_head, self._local_logits[:rows])
+            self._kernels.host_callback(self._gather_logits, rows)
+
+    def _find_local_ids(self, rows: int) -> None:
+        local_ids = self._batch.token_ids[:rows] - self._first_token
+        is_elsewhere = (local_ids < 0) | (local_ids >= self._tokens_per_rank)
+        self._local_ids[:rows] = local_ids.masked_fill(is_elsewhere, self._table_rows - 1)
+
+    def _gather_logits(self, rows: int) -> None:
+        by_rank = self._gathered_logits[: self._tp * rows * self._table_rows].view(-1, rows, self._table_rows)
+        self._group.all_gather(self._local_logits[:rows], by_rank)
+        targets = self.logits[:rows].split(self._tokens_per_rank, dim=1)
+        for padded, target in zip(by_rank, targets, strict=False):
+            target[:] = padded[:, : target.shape[1]]
+
+    def _load_tables(self, config: NativeConfig, reader: WeightReader) -> None:
         shard = self._group.shard
-        own_rows = range(arch.vocab_size)[self._first : self._first + self._each]
+        own_rows = range(config.vocab_size)[self._first_token : self._first_token + self._tokens_per_rank]
 
         def request(name: str) -> Callable[[], Tensor]:
-            return reader.request(Part(name, (arch.vocab_size, arch.hidden), rows=own_rows))
+            return reader.request(TensorSlice(name, (config.vocab_size, config.hidden), rows=own_rows))
 
-        inputs, outputs = _names(arch, reader)
+        embedding_name, head_name = _tensor_names(config, reader)
         if shard.parallel_config.pp > 1:
             if shard.stage == 0:
-                self._embedding = self._pack(request(inputs)())
+                self._embedding = self._pack(request(embedding_name)())
             if shard.is_last:
-                self._head = self._pack(request(outputs)())
-        elif inputs == outputs:
-            self._embedding = self._head = self._pack(request(inputs)())
+                self._lm_head = self._pack(request(head_name)())
+        elif embedding_name == head_name:
+            self._embedding = self._lm_head = self._pack(request(embedding_name)())
         else:
-            take_embedding = request(inputs)
-            take_head = request(outputs)
-            if arch.tied_embeddings:
+            take_embedding = request(embedding_name)
+            take_head = request(head_name)
+            if config.tied_embeddings:
                 self._pack_tied(take_embedding(), take_head())
             else:
                 self._embedding = self._pack(take_embedding())
-                self._head = self._pack(take_head())
+                self._lm_head = self._pack(take_head())
 
     def _pack_tied(self, embedding: Tensor, head: Tensor) -> None:
-        """As in transformers, two tables that differ stay apart whatever the config says. Some merges have such."""
+        """As in transformers, tables that differ stay apart whatever the config says. Some merges have such."""
         self._embedding = self._pack(embedding)
-        self._head = self._embedding if torch.equal(embedding, head) else self._pack(head)
+        self._lm_head = self._embedding if torch.equal(embedding, head) else self._pack(head)
 
-    def _pack(self, own: Tensor) -> Matrix:
-        if len(own) < self._height:
-            own = torch.nn.functional.pad(own, (0, 0, 0, self._height - len(own)))
-        return self._kernels.pack(own)
-
-    def embed(self, out: Tensor, scale: float) -> None:
-        """Under tensor parallelism, the ranks' results are still to be added up."""
-        ids = self._batch.token_ids
-        if self._group.shard.parallel_config.tp > 1:
-            self._kernels.host_callback(self._find_own, len(out))
-            ids = self._ids
-        self._kernels.embed(ids[: len(out)], self._embedding, out, scale)
-
-    def score(self, normed: Tensor) -> None:
-        """Fill `logits`."""
-        if self._group.shard.parallel_config.tp == 1:
-            self._kernels.linear(normed, self._head, self.logits[: len(normed)])
-        else:
-            self._kernels.linear(normed, self._head, self._own[: len(normed)])
-            self._kernels.host_callback(self._join, len(normed))
-
-    def _find_own(self, rows: int) -> None:
-        places = self._batch.token_ids[:rows] - self._first
-        self._ids[:rows] = places.masked_fill((places < 0) | (places >= self._each), self._height - 1)
-
-    def _join(self, rows: int) -> None:
-        parts = self._all[: self._group.shard.parallel_config.tp * rows * self._height].view(-1, rows, self._height)
-        self._group.gather(self._own[:rows], parts)
-        for part, out in zip(parts, self.logits[:rows].split(self._each, dim=1), strict=False):
-            out[:] = part[:, : out.shape[1]]
+    def _pack(self, table: Tensor) -> Matrix:
+        if len(table) < self._table_rows:
+            table = torch.nn.functional.pad(table, (0, 0, 0, self._table_rows - len(table)))
+        return self._kernels.pack(table)
 
 
-def _names(arch: NativeConfig, reader: WeightReader) -> tuple[str, str]:
-    """Of the embedding and the output layer. A checkpoint with tied tables may store either, or both."""
-    inputs = "model.embed_tokens.weight"
-    outputs = "lm_head.weight"
-    if arch.tied_embeddings and not reader.has(outputs):
-        return inputs, inputs
-    if arch.tied_embeddings and not reader.has(inputs):
-        return outputs, outputs
-    return inputs, outputs
+def _tensor_names(config: NativeConfig, reader: WeightReader) -> tuple[str, str]:
+    """The embedding's and the LM head's. A checkpoint with tied tables may store either, or both."""
+    embedding = "model.embed_tokens.weight"
+    head = "lm_head.weight"
+    if config.tied_embeddings and not reader.has(head):
+        return embedding, embedding
+    if config.tied_embeddings and not reader.has(embedding):
+        return head, head
+    return embedding, head

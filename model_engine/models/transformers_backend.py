@@ -1,7 +1,8 @@
-"""Any other decoder, through transformers' own code with Baton's paged attention in place of its own.
+"""Runs any other decoder through transformers' own code, with Baton's paged attention in place of its own.
 
-To transformers a step is one sequence, with no cache and no mask. That is right only if tokens meet nowhere but in
-attention, and attention does nothing that its arguments do not tell. So a trial at start-up checks both.
+To transformers a step is one sequence, with no cache and no mask. That is right only if tokens meet
+nowhere but in attention, and if attention does nothing that its arguments do not tell. So a self-test
+at start-up checks both.
 """
 
 import contextlib
@@ -23,58 +24,75 @@ from model_engine.models.config import ModelShape
 from model_engine.runners.batch import Batch
 from serving_core.errors import SetupError
 
+# Arguments that a model may pass to attention, and that do not change its result.
 _HARMLESS = ("position_ids", "cache_position", "use_cache", "is_causal", "output_router_logits", "return_dict")
-_TRIAL = [7, 3, 9, 4, 1, 8, 2, 6, 5, 0, 3, 7]
-_TRIAL_WINDOW = 4
-_TOLERANCE = {torch.float32: 1e-3}  # of the logits' size; in 16 bits, a tenth
+_TEST_PROMPT = [7, 3, 9, 4, 1, 8, 2, 6, 5, 0, 3, 7]
+_TEST_WINDOW = 4
+# The self-test's tolerances, relative to the norm of the logits.
+_FLOAT32_TOLERANCE = 1e-3
+_HALF_TOLERANCE = 0.1
 
-Attend = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]  # on [rows, heads, head_dim]; the last is the window
+# Takes queries, keys and values, each [rows, heads, head_dim], and the sliding window.
+Attend = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 
 
 class TransformersModel:
+    """A model of transformers, behind the `Model` interface."""
+
     def __init__(
         self,
-        config: Any,
-        outline: ModelShape,
+        hf_config: Any,
+        shape: ModelShape,
         weights: WeightSource,
         kernels: Kernels[Any],
         batch: Batch,
         cache: PagedKV,
-        positions: int,
+        max_model_len: int,
     ) -> None:
-        self._outline, self._kernels, self._batch, self._cache = outline, kernels, batch, cache
-        unturned = torch.tensor([1.0, 0.0], device=kernels.device).repeat_interleave(outline.head_dim // 2)
-        self._no_rope = unturned.repeat(positions, 1)
-        self._layer = 0  # that attends next
-        self._has_windows = False  # a config may name one that the code ignores
-        self._attend: Attend = self._paged
-        self._output: Any = None  # the decoder's
+        self._shape = shape
+        self._kernels = kernels
+        self._batch = batch
+        self._cache = cache
+        # The model applies its own RoPE, so Baton's kernel gets cosines of 1 and sines of 0.
+        no_rotation = torch.tensor([1.0, 0.0], device=kernels.device).repeat_interleave(shape.head_dim // 2)
+        self._identity_rope = no_rotation.repeat(max_model_len, 1)
+        self._next_layer = 0  # whose attention is called next
+        self._has_windows = False  # a config may name a sliding window that the code ignores
+        self._attend: Attend = self._paged_attention
+        self._decoder_output: Any = None
         self._logits = torch.empty(0)
-        with _refusing(outline):
-            self._model = _load(config, weights, kernels)
-            self._try_out()
+        with _as_setup_error(shape):
+            self._model = _load(hf_config, weights, kernels)
+            expected = self._own_logits_for_test()
+            self._replace_attention()
+            self._check_against(expected)
 
-    def forward(self, rows: int, wanted: int | None = None) -> None:
-        self._run(self._batch.token_ids[:rows], self._batch.positions[:rows], self._paged)
+    def forward(self, rows: int, output_rows: int | None = None) -> None:
+        self._run_decoder(self._batch.token_ids[:rows], self._batch.positions[:rows], self._paged_attention)
 
     def logits(self, samples: int) -> Tensor:
-        self._logits = self._head(self._batch.sample_rows[:samples])
+        self._logits = self._run_head(self._batch.sample_rows[:samples])
         return self._logits
 
     def last_logits(self, samples: int) -> Tensor:
         return self._logits[:samples]
 
     @torch.no_grad()
-    def _run(self, ids: Tensor, positions: Tensor, attend: Attend) -> None:
-        self._layer, self._attend = 0, attend
-        inputs = {"input_ids": ids[None].long(), "position_ids": positions[None].long(), "use_cache": False}
-        self._output = self._model.get_decoder()(**inputs)
+    def _run_decoder(self, ids: Tensor, positions: Tensor, attend: Attend) -> None:
+        self._next_layer = 0
+        self._attend = attend
+        decoder = self._model.get_decoder()
+        self._decoder_output = decoder(input_ids=ids[None].long(), position_ids=positions[None].long(), use_cache=False)
 
     @torch.no_grad()
-    def _head(self, rows: Tensor) -> Tensor:
-        """The whole model is run on the decoder's last output, as some scale or cap their logits."""
-        decoder, hidden = self._model.get_decoder(), self._output.last_hidden_state[:, rows.long()]
-        decoder.forward = lambda *arguments, **options: dataclasses.replace(self._output, last_hidden_state=hidden)
+    def _run_head(self, rows: Tensor) -> Tensor:
+        """Logits for these rows of the decoder's last output.
+
+        Some models scale or cap their logits. So the whole model is run, with a stand-in for its decoder.
+        """
+        hidden = self._decoder_output.last_hidden_state[:, rows.long()]
+        decoder = self._model.get_decoder()
+        decoder.forward = lambda *_, **__: dataclasses.replace(self._decoder_output, last_hidden_state=hidden)
         try:
             logits: Tensor = self._model(input_ids=torch.zeros_like(rows[None]).long(), use_cache=False).logits
         finally:
@@ -92,87 +110,113 @@ class TransformersModel:
         sliding_window: int | None = None,
         **others: Any,
     ) -> tuple[Tensor, None]:
-        outline, others = self._outline, others | {"attention_mask": attention_mask}
-        for name, given in others.items():
-            if name not in _HARMLESS and (isinstance(given, Tensor) or given):
-                raise SetupError(f"its attention takes {name!r}, which Baton does not implement")
-        if not getattr(module, "is_causal", True):
-            raise SetupError("its attention is not causal")
-        q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
-        shapes = [(outline.heads, outline.head_dim), *[(outline.kv_heads, outline.head_dim)] * 2]
-        if [part.shape[1:] for part in (q, k, v)] != shapes or outline.head_dim % 2 or self._layer >= outline.layers:
-            raise SetupError(f"its heads are {[list(part.shape[1:]) for part in (q, k, v)]}, as in latent attention")
+        """What transformers calls in each layer, with tensors of [1, heads, rows, head_dim]."""
+        _check_is_plain_attention(module, others | {"attention_mask": attention_mask})
+        q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        self._check_heads(q, k, v)
         if scaling is not None:
-            q = q * (scaling * outline.head_dim**0.5)
-        attended = self._attend(
-            q, k, v, (sliding_window or outline.windows[self._layer]) if self._has_windows else None
-        )
-        self._layer += 1
+            q = q * (scaling * self._shape.head_dim**0.5)  # the kernel divides by the square root
+        window = None
+        if self._has_windows:
+            window = sliding_window or self._shape.windows[self._next_layer]
+        attended = self._attend(q, k, v, window)
+        self._next_layer += 1
         return attended.view(1, *q.shape), None
 
-    def _paged(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+    def _check_heads(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        shape = self._shape
+        found = [list(tensor.shape[1:]) for tensor in (q, k, v)]
+        expected = [[heads, shape.head_dim] for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        if found != expected or shape.head_dim % 2 or self._next_layer >= shape.layers:
+            raise SetupError(f"its heads are {found}, as in latent attention")
+
+    def _paged_attention(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
         qkv = torch.cat([q, k, v], dim=1).flatten(1).to(self._kernels.dtype)
         out = qkv.new_zeros(len(q), q.shape[1] * q.shape[2])
-        self._kernels.rope_and_store(qkv, self._no_rope, self._batch, self._cache, self._layer)
-        self._kernels.attend(qkv, self._batch, self._cache, self._layer, out, window)
+        self._kernels.rope_and_store(qkv, self._identity_rope, self._batch, self._cache, self._next_layer)
+        self._kernels.attend(qkv, self._batch, self._cache, self._next_layer, out, window)
         return out
 
-    def _try_out(self) -> None:
-        """Its own logits for a short prompt, against ours for that prompt shuffled into another."""
-        model, device, count = self._model, self._kernels.device, len(_TRIAL)
-        prompt = torch.tensor(_TRIAL, device=device)
-        with torch.no_grad():
-            expected = whole = model(input_ids=prompt[None], use_cache=False).logits[0].float()
-            if window := getattr(model.config, "sliding_window", None):  # its masks go by the config, at each call
-                model.config.sliding_window = _TRIAL_WINDOW
-                expected = model(input_ids=prompt[None], use_cache=False).logits[0].float()
-                model.config.sliding_window = window
-        self._has_windows = window == _TRIAL_WINDOW or not torch.equal(expected, whole)
-        if not model._supports_attention_backend:
+    @torch.no_grad()
+    def _own_logits_for_test(self) -> Tensor:
+        """The unchanged model's logits for the test prompt, under a short window if it has one.
+
+        This also finds out whether the model's code honours the window in its config.
+        """
+        model = self._model
+        prompt = torch.tensor([_TEST_PROMPT], device=self._kernels.device)
+        logits: Tensor = model(input_ids=prompt, use_cache=False).logits[0].float()
+        window = getattr(model.config, "sliding_window", None)
+        windowed_logits = logits
+        if window:
+            model.config.sliding_window = _TEST_WINDOW  # its masks follow the config at each call
+            windowed_logits = model(input_ids=prompt, use_cache=False).logits[0].float()
+            model.config.sliding_window = window
+        self._has_windows = window == _TEST_WINDOW or not torch.equal(windowed_logits, logits)
+        return windowed_logits
+
+    def _replace_attention(self) -> None:
+        if not self._model._supports_attention_backend:
             raise SetupError("its code has an attention of its own, which cannot be replaced")
-        AttentionInterface.register(name := f"baton_{id(self)}", self._attention)
-        model.set_attn_implementation(name)
-        rows = torch.arange(2 * count, device=device)
-        positions, seq_index = rows // 2, rows % 2
+        name = f"baton_{id(self)}"
+        AttentionInterface.register(name, self._attention)
+        self._model.set_attn_implementation(name)
 
-        def dense(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-            behind = positions[:, None] - positions
-            visible = (
-                (seq_index[:, None] == seq_index) & (behind >= 0) & (behind < (_TRIAL_WINDOW if window else count))
-            )
-            q, k, v = (part.transpose(0, 1) for part in (q, k.to(q.dtype), v))
-            return (
-                functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1).contiguous()
-            )
+    def _check_against(self, expected: Tensor) -> None:
+        """Run the test prompt interleaved with another, token by token. Its logits must not change."""
+        device = self._kernels.device
+        length = len(_TEST_PROMPT)
+        prompt = torch.tensor(_TEST_PROMPT, device=device)
+        interleaved = torch.stack([prompt.flip(0), prompt], dim=1).flatten()
+        rows = torch.arange(2 * length, device=device)
+        positions = rows // 2
+        seq_index = rows % 2
 
-        self._run(torch.stack([prompt.flip(0), prompt], dim=1).flatten(), positions, dense)
-        if self._layer != self._outline.layers:
-            raise SetupError(f"only {self._layer} of its {self._outline.layers} layers have attention")
-        error = (self._head(rows[1::2]).float() - expected).norm() / expected.norm()
-        if not error <= _TOLERANCE.get(self._kernels.dtype, 0.1):
+        def masked_attention(q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+            distance = positions[:, None] - positions
+            reach = _TEST_WINDOW if window else length
+            visible = (seq_index[:, None] == seq_index) & (distance >= 0) & (distance < reach)
+            q, k, v = (tensor.transpose(0, 1) for tensor in (q, k.to(q.dtype), v))
+            attended = functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+            return attended.transpose(0, 1).contiguous()
+
+        self._run_decoder(interleaved, positions, masked_attention)
+        if self._next_layer != self._shape.layers:
+            raise SetupError(f"only {self._next_layer} of its {self._shape.layers} layers have attention")
+        error = (self._run_head(rows[1::2]).float() - expected).norm() / expected.norm()
+        tolerance = _FLOAT32_TOLERANCE if self._kernels.dtype == torch.float32 else _HALF_TOLERANCE
+        if not error <= tolerance:  # also true of NaN
             raise SetupError("its tokens also meet outside attention, as in a recurrent layer or by a special mask")
 
 
-def _load(config: Any, weights: WeightSource, kernels: Kernels[Any]) -> Any:
+def _check_is_plain_attention(module: Any, arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name not in _HARMLESS and (isinstance(value, Tensor) or value):
+            raise SetupError(f"its attention takes {name!r}, which Baton does not implement")
+    if not getattr(module, "is_causal", True):
+        raise SetupError("its attention is not causal")
+
+
+def _load(hf_config: Any, weights: WeightSource, kernels: Kernels[Any]) -> Any:
     logging.disable_progress_bar()
     options = {"dtype": kernels.dtype, "attn_implementation": "eager", "trust_remote_code": False}
-    if not isinstance(weights, Weights):
-        torch.manual_seed(0)  # the same in every worker
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), **options).to(kernels.device).eval()
-    model, loading = AutoModelForCausalLM.from_pretrained(
+    if not isinstance(weights, Weights):  # --load-format dummy
+        torch.manual_seed(0)  # so that every worker makes up the same weights
+        return AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), **options).to(kernels.device).eval()
+    model, loading_info = AutoModelForCausalLM.from_pretrained(
         weights.folder, use_safetensors=True, output_loading_info=True, **options
     )
-    if missing := sorted(loading["missing_keys"]):
+    if missing := sorted(loading_info["missing_keys"]):
         raise SetupError(f"its checkpoint has no tensor {missing[0]}")
     return model.to(kernels.device).eval()
 
 
 @contextlib.contextmanager
-def _refusing(outline: ModelShape) -> Iterator[None]:
+def _as_setup_error(shape: ModelShape) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # another's code can raise anything
+    except Exception as error:  # a model's code can raise anything
         reason = " ".join(str(error).split())[:300].rstrip(".")
-        raise SetupError(f"Cannot run this {outline.model_type!r} model: {reason}.") from error
+        raise SetupError(f"Cannot run this {shape.model_type!r} model: {reason}.") from error

@@ -1,4 +1,8 @@
-"""Rank 0 plans each step, and tells the others. All then run it, but only rank 0's tokens count."""
+"""Steps across a worker's ranks.
+
+Rank 0 schedules each step and sends the plan to the others. All of them then run it, but only the
+tokens that rank 0 samples count.
+"""
 
 import contextlib
 import socket
@@ -14,46 +18,64 @@ from serving_core.rpc.framing import framed
 from serving_core.sampling import SamplingParams, Token
 from serving_core.scheduling.outputs import Chunk
 
-_NOBODY = Request("", [], SamplingParams(1, prompt_logprobs=0), BlockHasher(b"", "", 1))
-_NOTICE_S = 2.0
+# Stands for every request on the other ranks, which know only chunks.
+_PLACEHOLDER = Request("", [], SamplingParams(1, prompt_logprobs=0), BlockHasher(b"", "", 1))
+_FAILURE_DELAY_S = 2.0
 
 
 class LeaderRunner:
-    """Earlier stages start on a step at once, while this one may still have others to finish."""
+    """Rank 0's `Runner`. It sends a step to the other ranks at launch, and runs its own part when collected.
 
-    runs_ahead = False  # the other ranks learn a token only by way of the next plan
+    So earlier pipeline stages start on a step at once, while this one may still have others to finish.
+    """
+
+    runs_ahead = False  # the other ranks learn a sampled token only from the next plan
 
     def __init__(self, own: Runner, followers: Sequence[socket.socket]) -> None:
-        self._own, self._followers, self.kv_buffers = own, followers, own.kv_buffers
+        self.kv_buffers = own.kv_buffers
+        self._own = own
+        self._followers = followers
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
-        plan = pb.StepPlan()
-        for chunk in chunks:
-            choices = chunk.sampling.choices if chunk.sampling else 0
-            plan.chunks.add(
-                start=chunk.start,
-                tokens=chunk.tokens,
-                blocks=chunk.blocks,
-                choices=choices,
-                prompt_logprob_ids=chunk.prompt_logprob_ids,
-                block_copy=chunk.block_copy,
-                num_draft_tokens=chunk.num_draft_tokens,
-            )
-        with in_company():
+        plan = _encode(chunks)
+        with _delaying_failure():
             for follower in self._followers:
                 follower.sendall(framed(plan))
 
         def collect() -> list[Token | None]:
-            with in_company():
+            with _delaying_failure():
                 return self._own.launch(chunks)()
 
         return collect
 
 
 def follow(runner: Runner, plan: pb.StepPlan, device_lock: DeviceLock) -> None:
-    chunks = [
+    """Run one step on a rank other than 0."""
+    chunks = _decode(plan)
+    with _delaying_failure(), device_lock.step():
+        runner.launch(chunks)()
+
+
+def _encode(chunks: Sequence[Chunk]) -> pb.StepPlan:
+    plan = pb.StepPlan()
+    for chunk in chunks:
+        plan.chunks.add(
+            start=chunk.start,
+            tokens=chunk.tokens,
+            blocks=chunk.blocks,
+            choices=chunk.sampling.choices if chunk.sampling else 0,
+            prompt_logprob_ids=chunk.prompt_logprob_ids,
+            block_copy=chunk.block_copy,
+            num_draft_tokens=chunk.num_draft_tokens,
+        )
+    return plan
+
+
+def _decode(plan: pb.StepPlan) -> list[Chunk]:
+    """Chunks with the same sample rows as rank 0's, so that all ranks make the same collective calls."""
+    return [
         Chunk(
-            _NOBODY,
+            _PLACEHOLDER,
             each.start,
             list(each.tokens),
             list(each.blocks),
@@ -64,15 +86,13 @@ def follow(runner: Runner, plan: pb.StepPlan, device_lock: DeviceLock) -> None:
         )
         for each in plan.chunks
     ]
-    with in_company(), device_lock.step():
-        runner.launch(chunks)()
 
 
 @contextlib.contextmanager
-def in_company() -> Iterator[None]:
-    """If a failure comes of another rank's death, whoever watches that rank ends the process first, and says why."""
+def _delaying_failure() -> Iterator[None]:
+    """A failure may come from another rank's death. The delay lets that rank's watcher exit first, and say why."""
     try:
         yield
     except (RuntimeError, OSError):
-        time.sleep(_NOTICE_S)
+        time.sleep(_FAILURE_DELAY_S)
         raise

@@ -1,1 +1,1 @@
-"""Picks tokens from logits."""
+"""Samples tokens from logits."""

@@ -1,6 +1,7 @@
-"""What the host tells the device about each sample, and what it gets back. Both are rows of float32.
+"""What the host tells the GPU about each sample, and the result that it gets back.
 
-float32 holds every id below 2**24 exactly, and one type means one copy each way.
+Both are rows of float32. That type holds every id below 2**24 exactly, and one type means one copy
+each way.
 """
 
 import math
@@ -15,72 +16,94 @@ from model_engine.sampling.sampler import GREEDY_BELOW
 from serving_core.request import Request
 from serving_core.sampling import MAX_LOGPROBS, SamplingParams, Token
 
+_LARGEST_EXACT = 1 << 24  # in float32
+
 
 class SampleRecord(NamedTuple):
-    """How the device is to make one draw."""
+    """The settings of one sample, as the sampling kernel reads them."""
 
     temperature: float  # 0: greedy
     top_k: float
     top_p: float
     min_p: float
     uniform: float
-    given: float  # the token to score, or -1 where one is to be sampled
-    alternatives: float
-    state_row: float = -1  # the request's row of the `LogitsState`. -1: its logits are not adjusted.
+    prompt_token: float  # the token whose logprob is wanted, or -1 where one is to be sampled
+    top_logprobs: float  # how many of the likeliest tokens to return
+    state_row: float = -1  # the request's row of the `LogitsState`, or -1 if it has no logits processor
     repetition_penalty: float = 1
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    uncounted: float = 0  # the step's input tokens, up to the draw's own row, that the state does not have yet
-    bars_stops: float = 0  # 1 while the answer is short of `min_tokens`
-    masked: float = 0  # 1: it waits for a grammar's mask, which also sees to `min_tokens`
+    uncounted: float = 0  # how many of the step's input tokens, up to this row, the state lacks so far
+    bans_stop_tokens: float = 0  # 1 while the output is shorter than `min_tokens`
+    masked: float = 0  # 1: it waits for a grammar's mask, which also enforces `min_tokens`
 
 
 SAMPLE_WIDTH = len(SampleRecord._fields)
 
-TOKEN, LOGPROB, TOP_IDS = range(3)  # the logprob is NaN where the logits are not numbers; the token is always an id
+# The columns of a result. The token is always a valid id. The logprob is NaN where the logits are
+# not numbers.
+TOKEN = 0
+LOGPROB = 1
+TOP_IDS = 2
 TOP_LOGPROBS = TOP_IDS + MAX_LOGPROBS
 RESULT_WIDTH = TOP_LOGPROBS + MAX_LOGPROBS
 
 
-def sample_record(draw: SampleRow, state_rows: Mapping[Request, int]) -> SampleRecord:
-    how, request = draw.sampling, draw.steered
-    temperature = how.temperature if how.temperature >= GREEDY_BELOW else 0
-    given = -1 if draw.given is None else draw.given
-    plain = temperature, min(how.top_k, 1 << 24), how.top_p, how.min_p, draw.uniform, given, how.logprobs or 0
+def sample_record(sample: SampleRow, state_rows: Mapping[Request, int]) -> SampleRecord:
+    sampling = sample.sampling
+    basics = (
+        sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
+        min(sampling.top_k, _LARGEST_EXACT),
+        sampling.top_p,
+        sampling.min_p,
+        sample.uniform,
+        -1 if sample.prompt_token is None else sample.prompt_token,
+        sampling.logprobs or 0,
+    )
+    request = sample.request
     if request is None:
-        return SampleRecord(*plain)
-    uncounted = len(draw.drafts) + draw.follows
-    answer_length = how.num_resumed_tokens + request.num_output_tokens + uncounted
+        return SampleRecord(*basics)
+    uncounted = len(sample.drafts) + sample.uses_in_flight_token
+    output_length = sampling.num_resumed_tokens + request.num_output_tokens + uncounted
     return SampleRecord(
-        *plain,
+        *basics,
         state_row=state_rows[request],
-        repetition_penalty=how.repetition_penalty,
-        presence_penalty=how.presence_penalty,
-        frequency_penalty=how.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
         uncounted=uncounted,
-        bars_stops=answer_length < how.min_tokens and not draw.masked,
-        masked=draw.masked,
+        bans_stop_tokens=output_length < sampling.min_tokens and not sample.has_grammar,
+        masked=sample.has_grammar,
     )
 
 
 def result_record(token: Token | None) -> Sequence[float]:
-    row = [0.0] + [math.nan] * (RESULT_WIDTH - 1)
+    """The row that a sampling kernel would write for this token."""
+    row = [math.nan] * RESULT_WIDTH
+    row[TOKEN] = 0.0
     if token and token.logprob is not None:
-        row[TOKEN], row[LOGPROB] = token.id, token.logprob
-        for rank, (alternative, logprob) in enumerate(token.top):
-            row[TOP_IDS + rank], row[TOP_LOGPROBS + rank] = alternative, logprob
+        row[TOKEN] = token.id
+        row[LOGPROB] = token.logprob
+        for rank, (top_id, logprob) in enumerate(token.top):
+            row[TOP_IDS + rank] = top_id
+            row[TOP_LOGPROBS + rank] = logprob
     return row
 
 
-def read_results(picks: NDArray[np.float32], samplings: Sequence[SamplingParams]) -> list[Token | None]:
+def read_results(results: NDArray[np.float32], samplings: Sequence[SamplingParams]) -> list[Token | None]:
+    """The token of each row, or None where the logits were not numbers."""
     tokens: list[Token | None] = []
-    for index, ((token, logprob), sampling) in enumerate(zip(picks[:, :TOP_IDS].tolist(), samplings, strict=True)):
+    ids_and_logprobs = results[:, :TOP_IDS].tolist()
+    for index, ((token, logprob), sampling) in enumerate(zip(ids_and_logprobs, samplings, strict=True)):
         if math.isnan(logprob):
             tokens.append(None)
         elif sampling.logprobs is None:
             tokens.append(Token(int(token)))
         else:
-            ids, logprobs = picks[index, TOP_IDS:].reshape(2, -1)[:, : sampling.logprobs].tolist()
-            top = tuple((int(i), value) for i, value in zip(ids, logprobs, strict=True) if not math.isnan(value))
-            tokens.append(Token(int(token), logprob, top))
+            tokens.append(Token(int(token), logprob, _read_top(results[index], sampling.logprobs)))
     return tokens
+
+
+def _read_top(result: NDArray[np.float32], count: int) -> tuple[tuple[int, float], ...]:
+    ids, logprobs = result[TOP_IDS:].reshape(2, -1)[:, :count].tolist()
+    return tuple((int(i), logprob) for i, logprob in zip(ids, logprobs, strict=True) if not math.isnan(logprob))

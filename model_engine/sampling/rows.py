@@ -1,9 +1,9 @@
-"""The rows of a step that give a token, and how each does."""
+"""Lists the rows of a step that yield a token or a prompt logprob."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from model_engine.sampling.sampler import GREEDY_BELOW, uniform
+from model_engine.sampling.sampler import GREEDY_BELOW, seeded_uniform
 from serving_core.logits.processors import LogitsUpdate, Mask
 from serving_core.request import Request
 from serving_core.sampling import SamplingParams
@@ -12,57 +12,80 @@ from serving_core.scheduling.outputs import Chunk
 
 @dataclass(frozen=True)
 class SampleRow:
-    row: int
+    """One token to sample, or one prompt token whose logprob is wanted."""
+
+    row: int  # in the batch
     sampling: SamplingParams
-    uniform: float = 0.0
-    given: int | None = None  # a prompt's own next token: it is scored, not sampled
-    steered: Request | None = None
-    ordinary: bool = False  # a chunk's one sample, or a draft's. A step has no more of these than it has seats.
-    drafts: Sequence[int] = ()  # that it supposes
-    follows: bool = False  # its row's token is that which the step before samples
+    uniform: float = 0.0  # the random number in [0, 1) that selects the token
+    prompt_token: int | None = None  # the prompt's own next token, which is not sampled but looked up
+    request: Request | None = None  # set only if the request has a logits processor
+    # False for prompt logprobs, and for the first tokens of a request with n > 1. A step has at
+    # most `max_num_seqs` regular rows, and any number of the others.
+    is_regular: bool = False
+    drafts: Sequence[int] = ()  # the draft tokens that this row takes to be accepted
+    uses_in_flight_token: bool = False  # its input is the token that the previous step samples
 
     @property
-    def masked(self) -> bool:
-        """Whether a grammar limits it."""
-        return bool(self.steered and self.steered.logits_processor and self.steered.logits_processor.has_grammar)
+    def has_grammar(self) -> bool:
+        processor = self.request and self.request.logits_processor
+        return bool(processor and processor.has_grammar)
 
-    def adjustment(self) -> LogitsUpdate | None:
-        if (request := self.steered) is None or request.logits_processor is None:
+    def logits_update(self) -> LogitsUpdate | None:
+        """The penalties, biases and mask to apply to this row's logits, if there are any."""
+        request = self.request
+        if request is None or request.logits_processor is None:
             return None
-        answer = request.tokens[request.prompt_len :]
-        return (
-            request.logits_processor.update_after_drafts(answer, self.drafts)
-            if self.drafts
-            else request.logits_processor.update_after(answer)
-        )
+        output = request.tokens[request.prompt_len :]
+        if self.drafts:
+            return request.logits_processor.update_after_drafts(output, self.drafts)
+        return request.logits_processor.update_after(output)
 
-    def mask(self, last_tokens: Sequence[int]) -> Mask:
-        """For a masked draw. If it follows, `last_tokens` is the one that the request does not have yet."""
-        request = self.steered
+    def grammar_mask(self, in_flight_tokens: Sequence[int]) -> Mask:
+        """`in_flight_tokens` has the token that the request does not have yet, if the row uses one."""
+        request = self.request
         assert request and request.logits_processor
-        return request.logits_processor.mask_after([*request.tokens[request.prompt_len :], *last_tokens], self.drafts)
+        output = [*request.tokens[request.prompt_len :], *in_flight_tokens]
+        return request.logits_processor.mask_after(output, self.drafts)
 
 
 def sample_rows_of(chunks: Sequence[Chunk]) -> list[SampleRow]:
-    """In the order in which `Scheduler.commit` takes their tokens."""
-    draws, row = [], 0
+    """The step's sample rows, in the order in which `Scheduler.commit` takes their tokens."""
+    samples: list[SampleRow] = []
+    first_row = 0
     for chunk in chunks:
         if chunk.prompt_logprob_ids:
-            scoring = SamplingParams(1, logprobs=chunk.request.sampling.prompt_logprobs)
-            draws += [
-                SampleRow(row + offset, scoring, given=token) for offset, token in enumerate(chunk.prompt_logprob_ids)
-            ]
-        row += len(chunk.tokens)
-        if how := chunk.sampling:
-            steered = chunk.request if chunk.request.logits_processor else None
-            for supposed in range(chunk.num_draft_tokens + 1):
-                behind, drafts = chunk.num_draft_tokens - supposed, chunk.tokens[1 : 1 + supposed]
-                for choice in range(how.choice, how.choice + how.choices):
-                    point = uniform(how.seed, chunk.end - behind, choice) if how.temperature >= GREEDY_BELOW else 0.0
-                    ordinary = how.choices == 1
-                    draws.append(
-                        SampleRow(
-                            row - 1 - behind, how, point, None, steered, ordinary, drafts, chunk.uses_in_flight_token
-                        )
-                    )
-    return draws
+            samples += _prompt_logprob_rows(chunk, first_row)
+        if chunk.sampling:
+            samples += _next_token_rows(chunk, chunk.sampling, first_row)
+        first_row += len(chunk.tokens)
+    return samples
+
+
+def _prompt_logprob_rows(chunk: Chunk, first_row: int) -> list[SampleRow]:
+    sampling = SamplingParams(1, logprobs=chunk.request.sampling.prompt_logprobs)
+    return [
+        SampleRow(first_row + offset, sampling, prompt_token=token)
+        for offset, token in enumerate(chunk.prompt_logprob_ids)
+    ]
+
+
+def _next_token_rows(chunk: Chunk, sampling: SamplingParams, first_row: int) -> list[SampleRow]:
+    """A sample for each choice after the last real token, and then after each draft token."""
+    request = chunk.request if chunk.request.logits_processor else None
+    is_random = sampling.temperature >= GREEDY_BELOW
+    real_tokens = len(chunk.tokens) - chunk.num_draft_tokens
+    samples = []
+    for accepted in range(chunk.num_draft_tokens + 1):
+        length = real_tokens + accepted  # of the part of the chunk that the sample follows
+        for choice in range(sampling.choice, sampling.choice + sampling.choices):
+            sample = SampleRow(
+                first_row + length - 1,
+                sampling,
+                seeded_uniform(sampling.seed, chunk.start + length, choice) if is_random else 0.0,
+                request=request,
+                is_regular=sampling.choices == 1,
+                drafts=chunk.tokens[1 : 1 + accepted],
+                uses_in_flight_token=chunk.uses_in_flight_token,
+            )
+            samples.append(sample)
+    return samples

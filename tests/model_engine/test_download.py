@@ -1,4 +1,4 @@
-"""Downloads from a mirror that serves a model's files but cannot list them."""
+"""Downloads from a mirror that serves a model's files but has no tree listing of them."""
 
 import hashlib
 import json
@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+
+pytestmark = pytest.mark.slow
 
 COMMIT = "a" * 40
 NEEDED = ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
@@ -28,7 +30,7 @@ class Mirror(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commits.get(name, COMMIT))
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
@@ -40,7 +42,8 @@ class Mirror(BaseHTTPRequestHandler):
 def mirror():
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.files = set(NEEDED)
-        threading.Thread(target=server.serve_forever).start()
+        server.commits = {}  # of the files that are not of COMMIT
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
 
@@ -49,8 +52,12 @@ def mirror():
 def locate(mirror, tmp_path):
     env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     env |= {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HOME": str(tmp_path)}
-    code = "import sys; from model_engine.loading.download import locate; print(locate(sys.argv[1]))"
-    return lambda name: subprocess.run([sys.executable, "-c", code, name], env=env, capture_output=True, text=True)
+
+    def run(name, with_code=False, **variables):
+        code = f"from model_engine.loading.download import locate; print(locate({name!r}, with_code={with_code}))"
+        return subprocess.run([sys.executable, "-c", code], env=env | variables, capture_output=True, text=True)
+
+    return run
 
 
 def contents(result):
@@ -74,3 +81,14 @@ def test_a_file_that_does_not_come_is_named_and_the_next_start_fetches_it(mirror
 
 def test_a_wrong_name_is_still_told_as_one(locate):
     assert "There is no folder or Hugging Face model 'org/other'" in locate("org/other").stderr
+
+
+def test_a_cached_model_serves_offline_also_where_the_hub_would_be_asked(locate):
+    assert "not a folder or in the cache, and its download failed" in locate("org/model", HF_HUB_OFFLINE="1").stderr
+    assert contents(locate("org/model")) == NEEDED
+    assert contents(locate("org/model", with_code=True, HF_HUB_OFFLINE="1")) == NEEDED
+
+
+def test_files_of_two_commits_are_not_mixed(mirror, locate):
+    mirror.commits["model.safetensors"] = "b" * 40
+    assert "was updated on the hub during its download" in locate("org/model").stderr

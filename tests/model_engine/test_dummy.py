@@ -9,17 +9,17 @@ from baton.worker.build_engine import build_engine
 from model_engine.loading.checkpoint import read_config, read_text_model
 from model_engine.loading.download import locate
 from model_engine.loading.dummy import DummyWeights, dummy_text_model
-from model_engine.loading.weight_reader import Part
+from model_engine.loading.weight_reader import TensorSlice
 from serving_core.errors import SetupError
 
 
 def test_weights_are_the_same_every_time_and_differ_by_name_and_row():
     first, second = (DummyWeights(torch.bfloat16, torch.device("cpu")) for _ in range(2))
-    weight = first.whole(Part("a.weight", (3000, 500)))
-    assert torch.equal(weight, second.whole(Part("a.weight", (3000, 500))))
-    assert not torch.equal(weight, first.whole(Part("b.weight", (3000, 500))))
+    weight = first.whole(TensorSlice("a.weight", (3000, 500)))
+    assert torch.equal(weight, second.whole(TensorSlice("a.weight", (3000, 500))))
+    assert not torch.equal(weight, first.whole(TensorSlice("b.weight", (3000, 500))))
     assert len(weight.float().unique(dim=0)) == 3000 and weight.float().std() == pytest.approx(0.02, rel=0.05)
-    assert first.whole(Part("model.norm.weight", (500,))).float().mean() == pytest.approx(1, rel=0.01)
+    assert first.whole(TensorSlice("model.norm.weight", (500,))).float().mean() == pytest.approx(1, rel=0.01)
 
 
 def test_a_config_alone_is_enough(tiny_model, tmp_path):

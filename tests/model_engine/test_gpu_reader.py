@@ -18,8 +18,8 @@ from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading import gpu_reader
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.loading.gpu_reader import GpuWeights, ReadLimits
-from model_engine.loading.layer_loader import Loader
-from model_engine.loading.weight_reader import Part
+from model_engine.loading.layer_loader import LayerLoader
+from model_engine.loading.weight_reader import TensorSlice
 from model_engine.models.config import NativeConfig
 from model_engine.models.decoder import Decoder
 from model_engine.runners.batch import Batch
@@ -46,7 +46,7 @@ def tensors_in(value):
 
 def load_layers(weights, arch, shard, device):
     with weights.reader() as reader:
-        loader = Loader(arch, reader, ReferenceKernels(device), shard)
+        loader = LayerLoader(arch, reader, ReferenceKernels(device), shard)
         requested = [loader.layer(index) for index in range(arch.layers)]
         return tensors_in([take() for take in requested])
 
@@ -97,20 +97,20 @@ def test_parts_of_different_types_are_joined_in_the_wider(tmp_path):
     tensors = {"a": torch.randn(SHAPE).bfloat16(), "b": torch.randn(SHAPE)}
     save_file(tensors, tmp_path / "model.safetensors")
     with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
-        joined = reader.request(Part("a", SHAPE), Part("b", SHAPE))()
+        joined = reader.request(TensorSlice("a", SHAPE), TensorSlice("b", SHAPE))()
     torch.testing.assert_close(joined.cpu(), torch.cat([tensors["a"], tensors["b"]]), rtol=0, atol=0)
 
 
 def test_only_a_rank_s_own_rows_are_read_and_in_bounded_chunks(tmp_path, matrices, reads):
     with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
-        own = reader.request(Part("3", SHAPE, rows=range(16, 32)))()
+        own = reader.request(TensorSlice("3", SHAPE, rows=range(16, 32)))()
     assert torch.equal(own.cpu(), matrices["3"][16:32])
     assert sum(reads) == MATRIX_BYTES // 4 and max(reads) <= TIGHT.chunk_bytes
 
 
 def test_reading_goes_ahead_as_far_as_its_limit_and_keeps_nothing_that_was_taken(tmp_path, matrices, reads):
     with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
-        requested = {name: reader.request(Part(name, SHAPE)) for name in matrices}
+        requested = {name: reader.request(TensorSlice(name, SHAPE)) for name in matrices}
         taken = weakref.ref(requested["11"]())  # out of turn
         reader._threads.shutdown()  # which waits for all that has been started
         assert taken() is None
@@ -127,7 +127,7 @@ def test_the_threads_read_at_the_same_time(tmp_path, matrices, monkeypatch):
 
     monkeypatch.setattr(gpu_reader, "_read_exactly", meet_and_read)
     with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
-        own = reader.request(Part("0", SHAPE, rows=range(21)))()  # three chunks
+        own = reader.request(TensorSlice("0", SHAPE, rows=range(21)))()  # three chunks
     assert torch.equal(own.cpu(), matrices["0"][:21])
 
 
@@ -145,13 +145,13 @@ def test_a_file_that_is_cut_short_before_or_during_the_load_is_named(tiny_model,
 def test_a_type_that_cannot_be_computed_with_is_refused_at_the_request(tmp_path):
     save_file({"a": torch.zeros(SHAPE, dtype=torch.int8)}, tmp_path / "model.safetensors")
     with GpuWeights(tmp_path, DEVICE).reader() as reader, pytest.raises(SetupError, match="The tensor a is I8"):
-        reader.request(Part("a", SHAPE))
+        reader.request(TensorSlice("a", SHAPE))
 
 
 @pytest.mark.gpu
 def test_a_tensor_is_not_read_into_again_while_a_busy_stream_has_yet_to_copy_it(tmp_path, matrices):
     with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader, torch.cuda.stream(torch.cuda.Stream()):
-        requested = [reader.request(Part(name, SHAPE)) for name in matrices]
+        requested = [reader.request(TensorSlice(name, SHAPE)) for name in matrices]
         copies = torch.empty(len(matrices), *SHAPE, device=DEVICE)
         torch.cuda._sleep(2 * 10**9)  # clock cycles
         for copy, take in zip(copies, requested, strict=True):

@@ -87,7 +87,7 @@ def serve(kernels, driver):
     warm = len(driver.compiled)
     runner.resize_pool(256)
     generate_with(runner, Scheduler(BlockPool(256), limits), [[n] * n for n in range(1, 36)], 9, min_tokens=2)
-    runner.kv_buffers.prepare()
+    runner.kv_buffers.warm_up()
     return len(driver.compiled) - warm
 
 

@@ -39,7 +39,7 @@ async def open_on_device(name):
 
 async def main():
     pool = make_pool(filled=True)
-    pool.prepare()
+    pool.warm_up()
 
     async def send(move, verb, transfer_id, batch, blocks):
         await move(pool.of(blocks))

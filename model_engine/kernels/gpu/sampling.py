@@ -20,18 +20,18 @@ _TILE = 8192
 _SAMPLES, _SAMPLE_WIDTH = tl.constexpr(SAMPLES), tl.constexpr(gpu_records.SAMPLE_WIDTH)
 _TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _POINT, _GIVEN, _ALTERNATIVES = (
     tl.constexpr(gpu_records.SampleRecord._fields.index(name))
-    for name in ("temperature", "top_k", "top_p", "min_p", "uniform", "given", "alternatives")
+    for name in ("temperature", "top_k", "top_p", "min_p", "uniform", "prompt_token", "top_logprobs")
 )
-_STATE_ROW, _UNCOUNTED, _BARS_STOPS, _MASKED = (
+_STATE_ROW, _UNCOUNTED, _BANS_STOP_TOKENS, _MASKED = (
     tl.constexpr(gpu_records.SampleRecord._fields.index(name))
-    for name in ("state_row", "uncounted", "bars_stops", "masked")
+    for name in ("state_row", "uncounted", "bans_stop_tokens", "masked")
 )
 _REPETITION, _PRESENCE, _FREQUENCY = (
     tl.constexpr(gpu_records.SampleRecord._fields.index(f"{name}_penalty"))
     for name in ("repetition", "presence", "frequency")
 )
 _IS_STOP, _IN_PROMPT = tl.constexpr(gpu_logits.IS_STOP), tl.constexpr(gpu_logits.IN_PROMPT)
-_IN_ANSWER = tl.constexpr(gpu_logits.IN_ANSWER)
+_IN_OUTPUT = tl.constexpr(gpu_logits.IN_OUTPUT)
 _TOKEN, _LOGPROB, _TOP_IDS = map(tl.constexpr, (gpu_records.TOKEN, gpu_records.LOGPROB, gpu_records.TOP_IDS))
 _TOP_LOGPROBS, _RESULT_WIDTH = map(tl.constexpr, (gpu_records.TOP_LOGPROBS, gpu_records.RESULT_WIDTH))
 
@@ -43,7 +43,7 @@ def sample(logits: Tensor, batch: GpuBatch, state: LogitsState, picks: Tensor, *
         _sample,
         (len(logits),),
         *(logits, batch.sample_records, batch.counts, batch.sample_rows, batch.token_ids),
-        *(state.token_counts, state.biases, state.masks, state.adjusted, picks, int(masked)),
+        *(state.token_counts, state.biases, state.masks, state.processed, picks, int(masked)),
         VOCAB=logits.shape[1],
         TILE=tile,
         num_warps=max(1, tile // 512),
@@ -114,14 +114,14 @@ def _adjust(
 ) -> None:
     repetition, presence = tl.load(draws + _REPETITION), tl.load(draws + _PRESENCE)
     frequency, uncounted = tl.load(draws + _FREQUENCY), tl.load(draws + _UNCOUNTED).to(tl.int32)
-    barred_tally = tl.load(draws + _BARS_STOPS).to(tl.int32) * _IS_STOP
+    barred_tally = tl.load(draws + _BANS_STOP_TOKENS).to(tl.int32) * _IS_STOP
     is_masked = tl.load(draws + _MASKED).to(tl.int32) != 0
     for start in range(0, VOCAB, TILE):
         ids, values = _tile(logits, start, VOCAB, TILE)
         tally = tl.load(token_counts + ids, ids < VOCAB, 0)
         for back in range(uncounted):
-            tally += tl.where(ids == tl.load(last_input - back), _IN_ANSWER, 0)
-        count = (tally // _IN_ANSWER).to(tl.float32)
+            tally += tl.where(ids == tl.load(last_input - back), _IN_OUTPUT, 0)
+        count = (tally // _IN_OUTPUT).to(tl.float32)
         values = tl.where(tally >= _IN_PROMPT, tl.where(values > 0, values / repetition, values * repetition), values)
         values += tl.load(biases + ids, ids < VOCAB, 0.0) - tl.where(count > 0, presence, 0.0) - count * frequency
         allowed = (tl.load(mask + ids // 8, is_masked & (ids < VOCAB), 0xFF).to(tl.int32) >> (ids % 8)) & 1

@@ -20,7 +20,7 @@ from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu import decode_splits
 
 _LOG2_E = 1.4426950408889634
-_SHORTEST, _A_DOUBLING = tl.constexpr(decode_splits.SHORTEST_SEGMENT), tl.constexpr(decode_splits.SEGMENTS_A_DOUBLING)
+_SHORTEST, _A_DOUBLING = tl.constexpr(decode_splits.SHORTEST_SEGMENT), tl.constexpr(decode_splits.SEGMENTS_PER_DOUBLING)
 LEAST_PEAK = tl.constexpr(-1e30)  # finite, as a row may see none of a tile's keys
 _NARROWEST_DOT = tl.constexpr(16)
 

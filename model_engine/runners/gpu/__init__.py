@@ -1,1 +1,1 @@
-"""Runs steps on a device that works behind the host: a GPU, or a CPU that stands in for one."""
+"""Runs steps on a GPU, asynchronously from the host. In tests, the CPU can stand in for the GPU."""

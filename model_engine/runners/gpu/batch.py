@@ -1,4 +1,4 @@
-"""A batch with all else that a device needs for a step, in one buffer, of which only the parts in use are uploaded."""
+"""A step's whole input for a GPU, in one buffer, of which only the parts in use are uploaded."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,15 +18,16 @@ from model_engine.sampling.rows import SampleRow
 from serving_core.request import Request
 from serving_core.scheduling.outputs import Chunk
 
-TOKENS, SAMPLES, DECODES, PROMPTS, ITEMS, _COUNTS = range(6)  # the places in `GpuBatch.counts`
+TOKENS, SAMPLES, DECODES, PROMPTS, ITEMS = range(5)  # the entries of `GpuBatch.counts`
+_NUM_COUNTS = 5
 
-_ALIGN = 4  # words. Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes.
-_FIELDS = 14
+_ALIGN_WORDS = 4  # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
+_NUM_FIELDS = 14  # the tensors that are cut from the buffer, each of which may need aligning
 
 
 @dataclass(frozen=True)
 class LaunchShape:
-    """What attention is launched for: just the batch, or for a graph the most that any batch of its bucket has."""
+    """The sizes that attention is launched for: the batch's own, or for a CUDA graph its bucket's largest."""
 
     decodes: int
     prompts: int
@@ -38,9 +39,9 @@ class LaunchShape:
 class BatchSummary:
     """What the host still needs to know of a batch that is on the device."""
 
-    streams: int = 0  # the chunks that the decodes are of
-    decodes: int = 0
-    items: int = 0  # of the decodes' attention
+    decode_chunks: int = 0
+    decodes: int = 0  # the rows of those chunks: one each, and one more for each draft token
+    items: int = 0  # the work items of the decodes' attention
     prompt_lengths: Sequence[int] = ()  # each prompt's tokens in this step
     key_counts: Sequence[int] = ()  # the positions that each prompt's last token sees
     decode_blocks: int = 0  # the entries of `block_tables` before the first prompt's
@@ -56,9 +57,11 @@ class BatchSummary:
 
 
 class GpuBatch(Batch):
-    """The rows of the leading chunks of one token, or of one and its drafts, are the *decodes*. The rest are *prompts*.
+    """A `Batch` with all else that the GPU kernels need. One on the host is filled, then uploaded to one on the GPU.
 
-    The block tables lie end to end, so their size follows the requests' contexts, and not the model's longest.
+    The *decodes* are the rows of the leading chunks that have one token, or one and its drafts. All
+    later chunks are *prompts*. The block tables lie end to end, so their size follows the requests'
+    contexts and not the longest that the model allows.
     """
 
     def __init__(
@@ -73,70 +76,79 @@ class GpuBatch(Batch):
     ) -> None:
         self.splitter = splitter
         most_items = splitter.most_items(max_requests)
-        words = 4 * max_tokens + (max_requests + 1) * (max_blocks + gpu_records.SAMPLE_WIDTH + 6)
-        words += most_items * decode_splits.ITEM_WIDTH + _COUNTS + _FIELDS * _ALIGN
+        words = 4 * max_tokens  # four fields have an entry for each token, and six for each request
+        words += (max_requests + 1) * (6 + max_blocks + gpu_records.SAMPLE_WIDTH)
+        words += most_items * decode_splits.ITEM_WIDTH + _NUM_COUNTS + _NUM_FIELDS * _ALIGN_WORDS
         self._words = torch.zeros(words, dtype=torch.int32, device=device, pin_memory=pinned)
-        self._used = 0
+        self._words_used = 0
+
+        # `upload` relies on the order: `items` is first, `counts` second and `block_tables` last.
         self.items = self._buffer(most_items, decode_splits.ITEM_WIDTH)
-        self.counts = self._buffer(_COUNTS)  # a graph's rows beyond them are padding
-        self.follows = self._buffer(max_requests)  # 1 for a decode whose token the step before sampled...
-        self.sources = self._buffer(max_requests)  # ...as this one of its samples
+        self.counts = self._buffer(_NUM_COUNTS)  # a graph's rows beyond these counts are padding
+        self.uses_in_flight_token = self._buffer(max_requests)  # 1 for a decode of the last step's token
+        self.in_flight_sample = self._buffer(max_requests)  # and which of that step's samples it is
         self.sample_records = self._buffer(max_requests, gpu_records.SAMPLE_WIDTH).view(torch.float32)
-        self.query_starts = self._buffer(max_requests + 1)  # where each prompt starts, from the first one's row
+        self.query_starts = self._buffer(max_requests + 1)  # each prompt's first row, from the first prompt's
         self.key_counts = self._buffer(max_requests)  # as in the summary
         self.key_starts = self._buffer(max_requests + 1)  # their running sum
         self.table_starts = self._buffer(max_tokens)  # for each token, where its request's blocks start
         super().__init__(max_tokens, max_requests, max_blocks)
-        self.block_tables = self.block_tables.view(-1)  # last in the buffer
+        self.block_tables = self.block_tables.view(-1)
+
         self.summary = BatchSummary()
         self.launch_shape = LaunchShape(0, 0, 0, padded=False)
 
     def _buffer(self, *shape: int) -> Tensor:
-        start = self._used + -self._used % _ALIGN
-        self._used = start + math.prod(shape)
-        return self._words[start : self._used].view(shape)
+        start = self._words_used + -self._words_used % _ALIGN_WORDS
+        self._words_used = start + math.prod(shape)
+        return self._words[start : self._words_used].view(shape)
 
-    def fill(self, chunks: Sequence[Chunk], sampled_before: Mapping[Request, int] | None = None) -> None:
-        """For a batch in host memory. `sampled_before` gives each request's place in the samples of the step before."""
-        streams = list(takewhile(lambda chunk: len(chunk.tokens) == 1 + chunk.num_draft_tokens, chunks))
-        lengths = [position + 1 for chunk in streams for position in range(chunk.start, chunk.end)]
-        items = self.splitter.plan(np.array(lengths, np.int32))
+    def fill(self, chunks: Sequence[Chunk], in_flight_samples: Mapping[Request, int] | None = None) -> None:
+        """For a batch on the host. `in_flight_samples` has each request's index in the last step's samples."""
+        decode_chunks = list(takewhile(_is_decode, chunks))
+        prompts = chunks[len(decode_chunks) :]
+        decode_key_counts = [position + 1 for chunk in decode_chunks for position in range(chunk.start, chunk.end)]
+        items = self.splitter.plan(np.array(decode_key_counts, np.int32))
         self.items.numpy()[: len(items)] = items
-        decodes, prompts = len(lengths), chunks[len(streams) :]
-        summary = self.summary = BatchSummary(
-            streams=len(streams),
-            decodes=decodes,
+        summary = BatchSummary(
+            decode_chunks=len(decode_chunks),
+            decodes=len(decode_key_counts),
             items=len(items),
             prompt_lengths=[len(chunk.tokens) for chunk in prompts],
             key_counts=[chunk.end for chunk in prompts],
-            decode_blocks=sum(len(chunk.blocks) for chunk in streams),
+            decode_blocks=sum(len(chunk.blocks) for chunk in decode_chunks),
             prompt_width=max((len(chunk.blocks) for chunk in prompts), default=0),
         )
+        self.summary = summary
         super().fill(chunks)
-        self._fill_follows(chunks, sampled_before or {})
-        self.counts.numpy()[:] = self.tokens, self.samples, decodes, summary.prompts, summary.items
-        self.launch_shape = LaunchShape(decodes, summary.prompts, self.tokens - decodes, padded=False)
+        self._fill_in_flight(chunks, in_flight_samples or {})
+        self.counts.numpy()[:] = self.tokens, self.samples, summary.decodes, summary.prompts, summary.items
+        self.launch_shape = LaunchShape(summary.decodes, summary.prompts, self.tokens - summary.decodes, padded=False)
         if prompts:
             self.query_starts.numpy()[1 : len(prompts) + 1] = list(accumulate(summary.prompt_lengths))
             self.key_starts.numpy()[1 : len(prompts) + 1] = list(accumulate(summary.key_counts))
             self.key_counts.numpy()[: len(prompts)] = summary.key_counts
 
-    def _fill_tables(self, chunks: Sequence[Chunk]) -> None:
-        tables, starts, start = self.block_tables.numpy(), [], 0
+    def _fill_block_tables(self, chunks: Sequence[Chunk]) -> None:
+        tables = self.block_tables.numpy()
+        starts = []
+        start = 0
         for index, chunk in enumerate(chunks):
             tables[start : start + len(chunk.blocks)] = chunk.blocks
             starts.append(start)
-            start += len(chunk.blocks) if index < self.summary.streams else self.summary.prompt_width
-        self.table_starts.numpy()[: self.tokens] = np.array(starts, np.int32)[self.seq_index.numpy()[: self.tokens]]
+            start += len(chunk.blocks) if index < self.summary.decode_chunks else self.summary.prompt_width
+        seq_index = self.seq_index.numpy()[: self.tokens]
+        self.table_starts.numpy()[: self.tokens] = np.array(starts, np.int32)[seq_index]
 
-    def _fill_follows(self, chunks: Sequence[Chunk], sampled_before: Mapping[Request, int]) -> None:
-        follows, sources = self.follows.numpy(), self.sources.numpy()
-        follows[:] = 0
+    def _fill_in_flight(self, chunks: Sequence[Chunk], in_flight_samples: Mapping[Request, int]) -> None:
+        flags = self.uses_in_flight_token.numpy()
+        sources = self.in_flight_sample.numpy()
+        flags[:] = 0
         for row, chunk in enumerate(chunks):
             if chunk.uses_in_flight_token:
-                assert row < self.summary.streams == self.summary.decodes
-                follows[row] = 1
-                sources[row] = sampled_before[chunk.request]
+                assert row < self.summary.decode_chunks == self.summary.decodes  # so there are no drafts
+                flags[row] = 1
+                sources[row] = in_flight_samples[chunk.request]
 
     def blocks_at(self, rows: Tensor | slice, indices: Tensor) -> Tensor:
         return self.block_tables[self.table_starts[rows] + indices]
@@ -146,30 +158,38 @@ class GpuBatch(Batch):
         summary = self.summary
         return self.block_tables[summary.decode_blocks : summary.table_entries].view(summary.prompts, -1)
 
-    def set_samples(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int] | None = None) -> None:
-        """`state_rows` has the row in the `LogitsState` of each request whose logits are adjusted."""
-        super().set_samples(draws)
-        self.sample_rows.numpy()[self.samples :] = 0  # a padded step reads them, and an earlier step's may not exist
+    def set_samples(self, samples: Sequence[SampleRow], state_rows: Mapping[Request, int] | None = None) -> None:
+        """For a batch on the host. `state_rows` has each request's row in the `LogitsState`, if it has one."""
+        super().set_samples(samples)
+        # A padded step reads the entries beyond, and the rows that an earlier step left may not exist.
+        self.sample_rows.numpy()[self.samples :] = 0
         self.counts.numpy()[SAMPLES] = self.samples
-        self.sample_records.numpy()[: self.samples] = _draw_rows(draws, state_rows or {})
+        self.sample_records.numpy()[: self.samples] = _sample_records(samples, state_rows or {})
 
-    def replace_samples(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int], stream: Stream) -> None:
-        """As `want`, for the batch on the device, behind the work already queued."""
-        self.samples = len(draws)
+    def replace_samples(self, samples: Sequence[SampleRow], state_rows: Mapping[Request, int], stream: Stream) -> None:
+        """As `set_samples`, but for the batch on the device. It takes effect behind the work already queued."""
+        self.samples = len(samples)
         self.counts[SAMPLES : SAMPLES + 1].fill_(self.samples)
-        self.sample_rows[: self.samples] = stream.upload(np.array([draw.row for draw in draws], np.int32))
-        self.sample_records[: self.samples] = stream.upload(_draw_rows(draws, state_rows))
+        self.sample_rows[: self.samples] = stream.upload(np.array([sample.row for sample in samples], np.int32))
+        self.sample_records[: self.samples] = stream.upload(_sample_records(samples, state_rows))
 
-    def upload(self, filled: "GpuBatch") -> None:
-        """Queue a copy of a batch of the same sizes, which must then stay as it is until the copy has run."""
-        summary = self.summary = filled.summary
-        self.tokens, self.samples, self.launch_shape = filled.tokens, filled.samples, filled.launch_shape
-        items = slice(summary.items * decode_splits.ITEM_WIDTH)
-        rest = slice(self.counts.storage_offset(), self.block_tables.storage_offset() + summary.table_entries)
-        for words in (items, rest):
-            self._words[words].copy_(filled._words[words], non_blocking=True)
+    def upload(self, source: "GpuBatch") -> None:
+        """Queue a copy from a batch of the same sizes, which must not change until the copy has run."""
+        self.summary = source.summary
+        self.tokens = source.tokens
+        self.samples = source.samples
+        self.launch_shape = source.launch_shape
+        items = slice(self.summary.items * decode_splits.ITEM_WIDTH)
+        tables_end = self.block_tables.storage_offset() + self.summary.table_entries
+        other_fields = slice(self.counts.storage_offset(), tables_end)
+        for words in (items, other_fields):
+            self._words[words].copy_(source._words[words], non_blocking=True)
 
 
-def _draw_rows(draws: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> np.ndarray:
-    rows = [gpu_records.sample_record(draw, state_rows) for draw in draws]
-    return np.array(rows, np.float32).reshape(len(draws), gpu_records.SAMPLE_WIDTH)
+def _is_decode(chunk: Chunk) -> bool:
+    return len(chunk.tokens) == 1 + chunk.num_draft_tokens
+
+
+def _sample_records(samples: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> np.ndarray:
+    records = [gpu_records.sample_record(sample, state_rows) for sample in samples]
+    return np.array(records, np.float32).reshape(len(samples), gpu_records.SAMPLE_WIDTH)

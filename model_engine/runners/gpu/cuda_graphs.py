@@ -10,64 +10,76 @@ from model_engine.runners.gpu.batch import GpuBatch, LaunchShape
 from model_engine.runners.gpu.stream import Stream
 from serving_core.scheduling.config import SchedulerConfig
 
-Step = Callable[[], None]
-RecordGraph = Callable[[Step], Step]  # gives a step that repeats the same device work, at the same addresses
+QueueWork = Callable[[], None]  # queues a step's kernels on the current stream
+# Returns a function that repeats the given one's device work, at the same addresses.
+RecordGraph = Callable[[QueueWork], QueueWork]
 
-
-# A step with more takes the device longer than the host takes to launch it kernel by kernel.
-_MOST_TOKENS, _MOST_PROMPTS = 512, 8
+# A larger step takes the device longer than the host takes to launch it kernel by kernel.
+_MAX_GRAPH_TOKENS = 512
+_MAX_GRAPH_PROMPTS = 8
+_MIN_MIXED_ROWS = 16
 
 
 @dataclass(frozen=True)
 class Bucket:
+    """The padded sizes of a step, which one graph is recorded for."""
+
     rows: int
     samples: int
     launch_shape: LaunchShape
 
 
 class Buckets:
-    def __init__(self, scheduler_config: SchedulerConfig) -> None:
-        max_num_seqs, most = scheduler_config.max_num_seqs, min(_MOST_TOKENS, scheduler_config.batch_tokens)
-        self._decoding = [
-            Bucket(rows, rows, LaunchShape(rows, 0, 0, padded=True)) for rows in sizes_up_to(max_num_seqs)
+    """The buckets for steps that only decode, and for mixed steps, which also have prompts."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._decode = [
+            Bucket(rows, rows, LaunchShape(rows, 0, 0, padded=True)) for rows in sizes_up_to(config.max_num_seqs)
         ]
-        self._mixed = [
-            Bucket(
-                rows, min(rows, max_num_seqs), LaunchShape(min(rows, max_num_seqs), _MOST_PROMPTS, rows, padded=True)
-            )
-            for rows in sizes_up_to(most)
-            if rows >= min(16, most)
-        ]
+        self._mixed = []
+        max_rows = min(_MAX_GRAPH_TOKENS, config.batch_tokens)
+        for rows in sizes_up_to(max_rows):
+            if rows >= min(_MIN_MIXED_ROWS, max_rows):
+                requests = min(rows, config.max_num_seqs)
+                launch_shape = LaunchShape(requests, _MAX_GRAPH_PROMPTS, rows, padded=True)
+                self._mixed.append(Bucket(rows, requests, launch_shape))
 
     def largest_first(self) -> list[Bucket]:
-        return sorted(self._decoding + self._mixed, key=lambda bucket: -bucket.rows)
+        return sorted(self._decode + self._mixed, key=lambda bucket: -bucket.rows)
 
     def largest_of_each_kind(self) -> list[Bucket]:
-        return [self._mixed[-1], self._decoding[-1]]
+        return [self._mixed[-1], self._decode[-1]]
 
-    def of(self, batch: GpuBatch) -> Bucket | None:
+    def smallest_for(self, batch: GpuBatch) -> Bucket | None:
+        """None if the batch is too large for any."""
         prompts = batch.summary.prompts
-        fitting = self._mixed if prompts else self._decoding
-        index = bisect.bisect_left(fitting, batch.tokens, key=lambda bucket: bucket.rows)
-        return fitting[index] if index < len(fitting) and prompts <= _MOST_PROMPTS else None
+        if prompts > _MAX_GRAPH_PROMPTS:
+            return None
+        buckets = self._mixed if prompts else self._decode
+        index = bisect.bisect_left(buckets, batch.tokens, key=lambda bucket: bucket.rows)
+        return buckets[index] if index < len(buckets) else None
 
 
-def sizes_up_to(most: int) -> list[int]:
-    """1, 2, 4, 8, 16, 24 ... 64, 80 ... 128, 160 ... up to `most`."""
+def sizes_up_to(largest: int) -> list[int]:
+    """1, 2, 4, 8, 16, 24 ... 64, 80 ... 128, 160 ... up to `largest`."""
     sizes = [1]
-    while (size := sizes[-1]) < most:
-        sizes.append(min(most, 2 * size if size < 8 else size + max(8, 1 << size.bit_length() - 3)))
+    while sizes[-1] < largest:
+        size = sizes[-1]
+        power_of_two = 1 << (size.bit_length() - 1)
+        increment = size if size < 8 else max(8, power_of_two // 4)
+        sizes.append(min(largest, size + increment))
     return sizes
 
 
 def cuda_recorder(stream: Stream) -> RecordGraph:
     pool = torch.cuda.graph_pool_handle()  # the graphs never run at once, so they share their scratch memory
 
-    def record(step: Step) -> Step:
-        step()  # what compiles or allocates on first use cannot be captured
+    def record(queue_work: QueueWork) -> QueueWork:
+        queue_work()  # whatever compiles or allocates on first use cannot be captured
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool, stream.cuda, capture_error_mode="thread_local"):  # UCX has threads too
-            step()
+        # "thread_local", because UCX's threads may call CUDA during the capture.
+        with torch.cuda.graph(graph, pool, stream.cuda, capture_error_mode="thread_local"):
+            queue_work()
         return graph.replay
 
     return record

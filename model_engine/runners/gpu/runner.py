@@ -1,14 +1,15 @@
-"""A runner that only queues work: an upload, the step or its graph, and one copy back.
+"""A runner that only queues work on the GPU: an upload, the step or its CUDA graph, and one copy back.
 
-Tokens are sampled on the device and stay there for the next step, so that step can be queued before this one has run.
-Penalties, biases and `min_tokens` are applied there too. Only a grammar needs the last token on the host. The mask is
-made while the step's layers run, and such draws are made after the others.
+Tokens are sampled on the device and stay there for the next step, so that step can be queued before
+this one has run. Penalties, biases and `min_tokens` are applied there too. Only a grammar needs the
+last token on the host: its mask is made while the step's layers run, and its row is sampled after
+the others.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,11 +24,11 @@ from model_engine.loading.checkpoint import WeightSource
 from model_engine.models.base import build_model
 from model_engine.runners.base import Collect
 from model_engine.runners.gpu.batch import GpuBatch
-from model_engine.runners.gpu.cuda_graphs import Bucket, Buckets, RecordGraph, Step
+from model_engine.runners.gpu.cuda_graphs import Bucket, Buckets, QueueWork, RecordGraph
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
-from model_engine.runners.gpu.stream import Stream
-from model_engine.sampling import gpu_records
+from model_engine.runners.gpu.stream import Event, Stream
 from model_engine.sampling.gpu_logits import LogitsState
+from model_engine.sampling.gpu_records import RESULT_WIDTH, TOKEN, read_results
 from model_engine.sampling.rows import SampleRow, sample_rows_of
 from serving_core.kv.block_hash import BlockHasher, blocks_for
 from serving_core.logits.processors import LogitsProcessor, Mask
@@ -37,12 +38,29 @@ from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
 
 
+class _HostBuffers(NamedTuple):
+    """One step's pinned memory."""
+
+    batch: GpuBatch
+    results: Tensor
+
+
+class _LaunchedStep(NamedTuple):
+    """What a step leaves for the next one, which may use its tokens."""
+
+    done: Event
+    results: Tensor  # of its regular samples, on the host; valid once it is done
+    sample_index: dict[Request, int]  # each request's row of the results
+
+
 class GpuRunner:
+    """A `Runner` whose `launch` returns while the GPU is still working."""
+
     runs_ahead = True
 
     def __init__(
         self,
-        config: Any,
+        hf_config: Any,
         weights: WeightSource,
         kernels: GpuRunnerKernels[Any],
         cache: GpuKVCache,
@@ -53,168 +71,202 @@ class GpuRunner:
     ) -> None:
         """Without a `recorder`, steps are padded just the same, and run eagerly."""
         self.stream = Stream(kernels.device)
-        self._kernels, self._cache, self._recorder = kernels, cache, recorder
-        self._limits, self._max_model_len = scheduler_config, max_model_len
-        self._pieces = GpuBuffers(cache, kernels)
-        self.kv_buffers: KVBuffers = self._pieces
+        self._kernels = kernels
+        self._cache = cache
+        self._recorder = recorder
+        self._scheduler_config = scheduler_config
+        self._max_model_len = max_model_len
+        self._gpu_buffers = GpuBuffers(cache, kernels)
+        self.kv_buffers: KVBuffers = self._gpu_buffers
+        self._buckets = Buckets(scheduler_config)
+        self.graphs: dict[Bucket, QueueWork] = {}
+
+        max_num_seqs = scheduler_config.max_num_seqs
+        max_blocks = blocks_for(max_model_len, scheduler_config.block_size)
         splitter = DecodeSplitter(max(1, kernels.parallel_programs // cache.shape.kv_heads), max_model_len)
-        sizes = (
-            scheduler_config.batch_tokens,
-            scheduler_config.max_num_seqs,
-            blocks_for(max_model_len, scheduler_config.block_size),
-            splitter,
-        )
+        new_batch = functools.partial(GpuBatch, scheduler_config.batch_tokens, max_num_seqs, max_blocks, splitter)
         with self.stream.current():
-            self._batch = GpuBatch(*sizes, kernels.device)
-            self._picks = torch.zeros(scheduler_config.max_num_seqs, gpu_records.RESULT_WIDTH, device=kernels.device)
-            self._state = LogitsState(scheduler_config.max_num_seqs, config.vocab_size, self.stream)
-            self._model = build_model(config, weights, kernels, self._batch, cache, max_model_len, group)
-        # Two steps can be under way, and each has its own host buffers.
+            self._batch = new_batch(kernels.device)
+            self._results = torch.zeros(max_num_seqs, RESULT_WIDTH, device=kernels.device)
+            self._logits_state = LogitsState(max_num_seqs, hf_config.vocab_size, self.stream)
+            self._model = build_model(hf_config, weights, kernels, self._batch, cache, max_model_len, group)
+        # Two steps can be in flight, and each has its own host buffers.
         self._host_buffers = itertools.cycle(
-            (
-                GpuBatch(*sizes, torch.device("cpu"), pinned=self.stream.cuda is not None),
-                self.stream.host_buffer(*self._picks.shape, dtype=torch.float32),
+            _HostBuffers(
+                new_batch(torch.device("cpu"), pinned=self.stream.cuda is not None),
+                self.stream.host_buffer(max_num_seqs, RESULT_WIDTH, dtype=torch.float32),
             )
             for _ in range(2)
         )
-        self._sampled_before: dict[Request, int] = {}
-        self._before = self.stream.record_event(), torch.empty(0)  # the last step's end and results
-        self._buckets = Buckets(scheduler_config)
-        self.graphs: dict[Bucket, Step] = {}
-        self.stream.record_event().wait()
+        self._previous = _LaunchedStep(self.stream.record_event(), torch.empty(0), {})
+        self.stream.synchronize()
 
     def launch(self, chunks: Sequence[Chunk]) -> Collect:
-        (filled, landed), draws = next(self._host_buffers), sample_rows_of(chunks)
-        ordinary, others = [draw for draw in draws if draw.ordinary], [draw for draw in draws if not draw.ordinary]
-        filled.fill(chunks, self._sampled_before)
+        host = next(self._host_buffers)
+        samples = sample_rows_of(chunks)
+        regular = [sample for sample in samples if sample.is_regular]
+        extra = [sample for sample in samples if not sample.is_regular]
+        with_processors = [chunk.request for chunk in chunks if chunk.sampling and chunk.request.logits_processor]
+        host.batch.fill(chunks, self._previous.sample_index)
+
         with self.stream.current():
-            steered = [chunk.request for chunk in chunks if chunk.sampling and chunk.request.logits_processor]
-            state_rows = self._state.update(steered)
-            filled.set_samples(ordinary, state_rows)
-            for source, target in (chunk.block_copy for chunk in chunks if chunk.block_copy):
-                self._cache.data[:, :, target] = self._cache.data[:, :, source]
-            self._batch.upload(filled)
-            bucket = self._buckets.of(filled) or Bucket(filled.tokens, filled.samples, filled.launch_shape)
-            if graph := self.graphs.get(bucket):
-                graph()
-            else:
-                self._step(bucket)
-            if steered:
-                self._sample_masked(ordinary, self._picks)
-            landed = landed[: len(ordinary)].copy_(self._picks[: len(ordinary)], non_blocking=True)
-            landed_others = self._draw_others(others, state_rows) if others else landed[:0]
-        end = self.stream.record_event()
-        sampling = (chunk for chunk in chunks if chunk.sampling and chunk.sampling.choices == 1)
-        self._sampled_before = {chunk.request: index for index, chunk in enumerate(sampling)}
-        self._before = end, landed
+            state_rows = self._logits_state.update(with_processors)
+            host.batch.set_samples(regular, state_rows)
+            self._copy_blocks(chunks)
+            self._batch.upload(host.batch)
+            self._queue_step()
+            if with_processors:
+                self._sample_with_grammars(regular, self._results)
+            regular_results = host.results[: len(regular)].copy_(self._results[: len(regular)], non_blocking=True)
+            extra_results = self._sample_extra(extra, state_rows) if extra else regular_results[:0]
+        done = self.stream.record_event()
+        self._previous = _LaunchedStep(done, regular_results, _sample_index(chunks))
 
         def collect() -> list[Token | None]:
-            end.wait()
-            usual = iter(gpu_records.read_results(landed.numpy(), [draw.sampling for draw in ordinary]))
-            rest = iter(gpu_records.read_results(landed_others.numpy(), [draw.sampling for draw in others]))
-            return [next(usual if draw.ordinary else rest) for draw in draws]
+            done.wait()
+            regular_tokens = iter(read_results(regular_results.numpy(), [sample.sampling for sample in regular]))
+            extra_tokens = iter(read_results(extra_results.numpy(), [sample.sampling for sample in extra]))
+            return [next(regular_tokens if sample.is_regular else extra_tokens) for sample in samples]
 
         return collect
 
     def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
         return self.launch(chunks)()
 
+    def _copy_blocks(self, chunks: Sequence[Chunk]) -> None:
+        """Queue the step's copies on write."""
+        for chunk in chunks:
+            if chunk.block_copy:
+                source, target = chunk.block_copy
+                self._cache.data[:, :, target] = self._cache.data[:, :, source]
+
+    def _queue_step(self) -> None:
+        """Replay the graph for the uploaded batch if there is one, or else launch its kernels."""
+        batch = self._batch
+        bucket = self._buckets.smallest_for(batch) or Bucket(batch.tokens, batch.samples, batch.launch_shape)
+        if replay := self.graphs.get(bucket):
+            replay()
+        else:
+            self._forward_and_sample(bucket)
+
+    def _forward_and_sample(self, bucket: Bucket) -> None:
+        """All that a graph records. It may depend on nothing but the bucket and the device's buffers."""
+        batch = self._batch
+        batch.launch_shape = bucket.launch_shape
+        self._insert_in_flight_tokens(bucket.launch_shape.decodes)
+        self._model.forward(bucket.rows)
+        if bucket.samples:
+            logits = self._model.logits(bucket.samples)
+            self._kernels.sample(logits, batch, self._logits_state, self._results[: bucket.samples], masked=False)
+
+    def _insert_in_flight_tokens(self, decodes: int) -> None:
+        """Copy the tokens that the previous step sampled to the rows that are waiting for them."""
+        batch = self._batch
+        token_ids = batch.token_ids[:decodes]
+        sampled = self._results[:, TOKEN].index_select(0, batch.in_flight_sample[:decodes])
+        token_ids.copy_(torch.where(batch.uses_in_flight_token[:decodes] != 0, sampled, token_ids))
+
+    def _sample_with_grammars(self, samples: Sequence[SampleRow], results: Tensor) -> None:
+        """Sample those of the batch's current `samples` that have a grammar."""
+        masks = {index: self._grammar_mask(sample) for index, sample in enumerate(samples) if sample.has_grammar}
+        if masks:
+            self._logits_state.set_masks(masks)
+            logits = self._model.last_logits(len(samples))
+            self._kernels.sample(logits, self._batch, self._logits_state, results[: len(samples)], masked=True)
+
+    def _grammar_mask(self, sample: SampleRow) -> Mask:
+        if not sample.uses_in_flight_token:
+            return sample.grammar_mask([])
+        assert sample.request
+        previous = self._previous
+        previous.done.wait()
+        token = previous.results.numpy()[previous.sample_index[sample.request], TOKEN]
+        return sample.grammar_mask([int(token)])
+
+    def _sample_extra(self, samples: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> Tensor:
+        """Sample the rows that are not regular, a batch's worth at a time. Returns results on the host."""
+        results = self._results.new_empty(len(samples), RESULT_WIDTH)
+        group_size = self._scheduler_config.max_num_seqs
+        for start in range(0, len(samples), group_size):
+            group = samples[start : start + group_size]
+            self._batch.replace_samples(group, state_rows, self.stream)
+            # Not a slice of `results`, which might not be aligned as the kernel was compiled for.
+            group_results = self._results.new_empty(len(group), RESULT_WIDTH)
+            logits = self._model.logits(len(group))
+            self._kernels.sample(logits, self._batch, self._logits_state, group_results, masked=False)
+            self._sample_with_grammars(group, group_results)
+            results[start : start + group_size] = group_results
+        return self.stream.host_buffer(*results.shape, dtype=results.dtype).copy_(results, non_blocking=True)
+
+    # Start-up
+
     def resize_pool(self, blocks: int) -> None:
-        """For start-up. The graphs hold the old pool's address, so they go too."""
+        """Replace the KV pool. The graphs hold the old pool's address, so they go too."""
         self.graphs = {}
         with self.stream.current():
             self._cache.resize(blocks)
-        self.stream.record_event().wait()
+        self.stream.synchronize()
 
     def warm_up(self, *, all_graphs: bool = True) -> None:
         """Record the graphs, and run a step of each size and a transfer's copies. Block 0 is overwritten.
 
-        Afterwards every kernel is chosen and compiled, and torch holds all the memory that serving will ask of it.
-        The largest graphs alone are enough to show how much that is.
+        Afterwards every kernel is chosen and compiled, and torch holds all the memory that serving
+        will ask of it. The largest graphs alone are enough to show how much that is.
         """
+        max_tokens = self._scheduler_config.batch_tokens
+        max_num_seqs = self._scheduler_config.max_num_seqs
         self.record_graphs(all_graphs=all_graphs)  # first, as each capture empties the allocator's cache
-        for tokens in _halvings(self._limits.batch_tokens):
-            self._run_trial(tokens, requests=-(-tokens // self._max_model_len))
-        for requests in _halvings(self._limits.max_num_seqs):
-            self._run_trial(requests, requests)
-        self._run_trial(self._limits.batch_tokens, self._limits.max_num_seqs)
-        self._run_trial(self._limits.batch_tokens, requests=1)
+        for tokens in _warm_up_sizes(max_tokens):
+            self._run_dummy_step(tokens, requests=-(-tokens // self._max_model_len))
+        for requests in _warm_up_sizes(max_num_seqs):
+            self._run_dummy_step(requests, requests)
+        self._run_dummy_step(max_tokens, max_num_seqs)
+        self._run_dummy_step(max_tokens, requests=1)
         with self.stream.current():
-            self._state.set_masks({0: np.zeros(self._state.masks.shape[1], np.uint8)})
-        self.stream.record_event().wait()
-        self._pieces.prepare()
+            self._logits_state.set_masks({0: np.zeros(self._logits_state.masks.shape[1], np.uint8)})
+        self.stream.synchronize()
+        self._gpu_buffers.warm_up()
 
     def record_graphs(self, *, all_graphs: bool = True) -> None:
         if self._recorder is None:
             return
         self.graphs = {}
-        filled, _ = next(self._host_buffers)
-        filled.fill([])  # every row is padding, so the cache stays as it is
-        filled.set_samples([])
+        empty = next(self._host_buffers).batch
+        empty.fill([])  # every row is padding, so the cache stays as it is
+        empty.set_samples([])
+        # The largest come first, so that the smaller fit in their scratch memory.
+        buckets = self._buckets.largest_first() if all_graphs else self._buckets.largest_of_each_kind()
         with self.stream.current():
-            self._batch.upload(filled)
+            self._batch.upload(empty)
             record = self._recorder(self.stream)
-            # The smaller then fit in the scratch memory of the largest.
-            for bucket in self._buckets.largest_first() if all_graphs else self._buckets.largest_of_each_kind():
-                self.graphs[bucket] = record(functools.partial(self._step, bucket))
-        self.stream.record_event().wait()
+            for bucket in buckets:
+                self.graphs[bucket] = record(functools.partial(self._forward_and_sample, bucket))
+        self.stream.synchronize()
 
-    def _step(self, bucket: Bucket) -> None:
-        batch, rows, samples, decodes = self._batch, bucket.rows, bucket.samples, bucket.launch_shape.decodes
-        batch.launch_shape = bucket.launch_shape
-        ids, before = (
-            batch.token_ids[:decodes],
-            self._picks[:, gpu_records.TOKEN].index_select(0, batch.sources[:decodes]),
-        )
-        ids.copy_(torch.where(batch.follows[:decodes] != 0, before, ids))
-        self._model.forward(rows)
-        if samples:
-            self._kernels.sample(self._model.logits(samples), batch, self._state, self._picks[:samples], masked=False)
-
-    def _sample_masked(self, draws: Sequence[SampleRow], picks: Tensor) -> None:
-        """Make those of the batch's draws that have a grammar."""
-        if masks := {index: self._mask_of(draw) for index, draw in enumerate(draws) if draw.masked}:
-            self._state.set_masks(masks)
-            logits = self._model.last_logits(len(draws))
-            self._kernels.sample(logits, self._batch, self._state, picks[: len(draws)], masked=True)
-
-    def _mask_of(self, draw: SampleRow) -> Mask:
-        if not draw.follows:
-            return draw.mask([])
-        assert draw.steered
-        end, picks = self._before
-        end.wait()
-        return draw.mask([int(picks.numpy()[self._sampled_before[draw.steered], gpu_records.TOKEN])])
-
-    def _draw_others(self, draws: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> Tensor:
-        """Prompt tokens' scores and stems' first tokens, a batch's worth at a time. Returns their picks on the host."""
-        picks, most = self._picks.new_empty(len(draws), gpu_records.RESULT_WIDTH), self._limits.max_num_seqs
-        for start in range(0, len(draws), most):
-            self._batch.replace_samples(group := draws[start : start + most], state_rows, self.stream)
-            # A copy, as a slice of `picks` might not be aligned as the kernel was compiled for.
-            part = self._picks.new_empty(len(group), gpu_records.RESULT_WIDTH)
-            self._kernels.sample(self._model.logits(len(group)), self._batch, self._state, part, masked=False)
-            self._sample_masked(group, part)
-            picks[start : start + most] = part
-        return self.stream.host_buffer(*picks.shape, dtype=picks.dtype).copy_(picks, non_blocking=True)
-
-    def _run_trial(self, tokens: int, requests: int) -> None:
+    def _run_dummy_step(self, tokens: int, requests: int) -> None:
         """A step of that many tokens, as far as the context allows, shared among that many requests."""
-        requests = min(requests, self._limits.max_num_seqs)
+        requests = min(requests, self._scheduler_config.max_num_seqs)
         lengths = [min(self._max_model_len, (tokens + index) // requests) for index in range(requests)]
-        plain = [self._trial_chunk(length, SamplingParams(1)) for length in lengths[:-1]]
-        self.run(
-            [*plain, self._trial_chunk(lengths[-1], SamplingParams(1, logit_bias=((0, 1.0),), num_resumed_tokens=1))]
-        )
+        chunks = [self._dummy_chunk(length, SamplingParams(1)) for length in lengths[:-1]]
+        with_processor = SamplingParams(1, logit_bias=((0, 1.0),), num_resumed_tokens=1)
+        chunks.append(self._dummy_chunk(lengths[-1], with_processor))
+        self.run(chunks)
 
-    def _trial_chunk(self, length: int, how: SamplingParams) -> Chunk:
-        tokens, block_size = [0] * length, self._limits.block_size
-        request = Request(
-            "", tokens, how, BlockHasher(b"", "", block_size), logits_processor=LogitsProcessor.of(how, tokens)
-        )
-        return Chunk(request, 0, tokens, [0] * blocks_for(length, block_size), how)
+    def _dummy_chunk(self, length: int, sampling: SamplingParams) -> Chunk:
+        tokens = [0] * length
+        block_size = self._scheduler_config.block_size
+        processor = LogitsProcessor.of(sampling, tokens)
+        request = Request("", tokens, sampling, BlockHasher(b"", "", block_size), logits_processor=processor)
+        return Chunk(request, 0, tokens, [0] * blocks_for(length, block_size), sampling)
 
 
-def _halvings(most: int) -> list[int]:
-    """`most`, and each power of two below it. Kernels are chosen for sizes rounded up to a power of two."""
-    return [most, *(1 << bits for bits in reversed(range((most - 1).bit_length())))]
+def _sample_index(chunks: Sequence[Chunk]) -> dict[Request, int]:
+    """Each request's index among the regular samples of a step that has no drafts."""
+    requests = [chunk.request for chunk in chunks if chunk.sampling and chunk.sampling.choices == 1]
+    return {request: index for index, request in enumerate(requests)}
+
+
+def _warm_up_sizes(largest: int) -> list[int]:
+    """`largest`, and each power of two below it. Kernels are chosen for sizes rounded up to a power of two."""
+    powers_of_two = [1 << bits for bits in range((largest - 1).bit_length())]
+    return [largest, *reversed(powers_of_two)]

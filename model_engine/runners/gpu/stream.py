@@ -1,4 +1,4 @@
-"""A queue of device work. On a CPU, work is done as it is issued, so every wait is over at once."""
+"""CUDA streams and events. On a CPU, work is done as it is issued, so every wait is over at once."""
 
 import asyncio
 import contextlib
@@ -10,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_POLL_S = 0.0005  # a copy ends about this soon, and two hops between threads would take as long again
+# An event is polled for this long before a thread waits for it. A copy ends about this soon, and
+# the two hops between threads would take as long again.
+_POLL_S = 0.0005
 
 
 class Event:
-    """A point in a stream."""
+    """A point in a stream, which the host can wait for."""
 
     def __init__(self, event: torch.cuda.Event | None) -> None:
         self._event = event
@@ -24,7 +26,7 @@ class Event:
             self._event.synchronize()
 
     async def reached(self) -> None:
-        """Even when cancelled, it returns only once the device has got this far."""
+        """Wait without blocking the event loop. Even if cancelled, it ends only once the device is here."""
         if self._event is None:
             return
         end_s = time.monotonic() + _POLL_S
@@ -40,9 +42,12 @@ class Event:
 
 
 class Stream:
+    """An ordered queue of work for a device. An `urgent` one's kernels go ahead of those of other streams."""
+
     def __init__(self, device: torch.device, *, urgent: bool = False) -> None:
         self.device = device
-        self.cuda = torch.cuda.Stream(device, priority=-1 if urgent else 0) if device.type == "cuda" else None
+        priority = -1 if urgent else 0
+        self.cuda = torch.cuda.Stream(device, priority=priority) if device.type == "cuda" else None
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -57,12 +62,19 @@ class Stream:
         event.record(self.cuda)
         return Event(event)
 
+    def synchronize(self) -> None:
+        """Wait for all the work queued so far."""
+        self.record_event().wait()
+
     def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Pinned memory, which the device can copy to and from while the host goes on."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.cuda is not None)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
-        """Call it while this stream is current. torch keeps the pinned copy until the device has read it."""
+        """Queue a copy to the device. This stream must be current.
+
+        torch keeps the pinned copy alive until the device has read it.
+        """
         source = torch.from_numpy(values)
         host = self.host_buffer(*source.shape, dtype=source.dtype)
         host.numpy()[...] = values

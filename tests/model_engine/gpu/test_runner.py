@@ -27,7 +27,7 @@ from model_engine.runners.cpu import CpuRunner
 from model_engine.runners.gpu.cuda_graphs import cuda_recorder, sizes_up_to
 from model_engine.runners.gpu.runner import GpuRunner
 from model_engine.runners.gpu.stream import Event, Stream
-from model_engine.sampling.gpu_logits import IN_ANSWER, IN_PROMPT, IS_STOP, LogitsState
+from model_engine.sampling.gpu_logits import IN_OUTPUT, IN_PROMPT, IS_STOP, LogitsState
 from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
@@ -211,7 +211,7 @@ def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
     first.tokens += [6, 6]
     assert state.update([third, first]) == {third: 1, first: 0}
     before = state.token_counts[0].tolist()
-    assert before == [IN_PROMPT, 0, 0, IS_STOP, IN_PROMPT, IN_ANSWER, 2 * IN_ANSWER, 0]
+    assert before == [IN_PROMPT, 0, 0, IS_STOP, IN_PROMPT, IN_OUTPUT, 2 * IN_OUTPUT, 0]
     state.update([second, third])
     assert state.token_counts[state.update([first])[first]].tolist() == before
 

@@ -14,7 +14,7 @@ from model_engine.runners.gpu.stream import Stream
 from model_engine.sampling import gpu_records
 from model_engine.sampling.gpu_logits import LogitsState
 from model_engine.sampling.rows import SampleRow
-from model_engine.sampling.sampler import uniform
+from model_engine.sampling.sampler import seeded_uniform
 from serving_core.logits.processors import LogitsProcessor
 from serving_core.request import Request
 from serving_core.sampling import SamplingParams
@@ -264,7 +264,7 @@ def sampled(kernels, logits, samplings, given):
         SampleRow(
             row,
             request.sampling,
-            uniform(request.sampling.seed, 1),
+            seeded_uniform(request.sampling.seed, 1),
             given,
             request if request.logits_processor else None,
         )
