@@ -14,7 +14,7 @@ import typer
 
 from model_engine.kernels.cpu import emit
 from model_engine.kernels.cpu.emit import F32, I32, Builder, Value, primitive
-from model_engine.kernels.cpu.host import QUICK_PAIRS, SHAPE
+from model_engine.kernels.cpu.host import FAST_BF16_DOT, SHAPE
 from model_engine.kernels.cpu.vectors import WIDTH, Float, Int, lane_sum, load, prefetch, splat
 from model_engine.kv_cache.host_memory import allocate_bytes
 
@@ -105,7 +105,7 @@ def main(threads: int = 1) -> None:
     read_gb_s = read_bytes_per_s(threads) / 1e9
     float32_gflops = flops_per_s(threads, bfloat16=False) / 1e9
     print(f"{SHAPE.name}, {threads=}: {read_gb_s:.1f} GB/s, {float32_gflops:.0f} GFLOP/s in float32")
-    if QUICK_PAIRS:
+    if FAST_BF16_DOT:
         print(f"{flops_per_s(threads, bfloat16=True) / 1e9:.0f} GFLOP/s in bfloat16")
 
 

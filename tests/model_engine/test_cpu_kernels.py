@@ -1,4 +1,4 @@
-"""Each CPU kernel against its oracle, on shapes that are ragged in every direction."""
+"""Each CPU kernel against the reference, on shapes that are ragged in every direction."""
 
 import math
 
@@ -95,12 +95,12 @@ def test_embed(dtype, width):
 
 
 @pytest.mark.parametrize("width", [5, 16, 100])
-@pytest.mark.parametrize("picks", [None, torch.tensor([18, 0, 7], dtype=torch.int32)])
-def test_rms_norm(cpu, width, picks):
+@pytest.mark.parametrize("indices", [None, torch.tensor([18, 0, 7], dtype=torch.int32)])
+def test_rms_norm(cpu, width, indices):
     x, weight = torch.randn(19, width) * torch.logspace(-4, 3, 19)[:, None], torch.randn(width)
-    ours, theirs = torch.empty(2, 19 if picks is None else 3, width)
-    cpu.rms_norm(x, weight, 1e-5, ours, picks)
-    REFERENCE.rms_norm(x, weight, 1e-5, theirs, picks)
+    ours, theirs = torch.empty(2, 19 if indices is None else 3, width)
+    cpu.rms_norm(x, weight, 1e-5, ours, indices)
+    REFERENCE.rms_norm(x, weight, 1e-5, theirs, indices)
     torch.testing.assert_close(ours, theirs)
 
 
@@ -204,37 +204,33 @@ RULES = [
 
 @pytest.mark.parametrize("vocab", [1, 7, 700, 4096])
 @pytest.mark.parametrize("kind", ["plain", "tied", "masked", "far apart"])
-def test_drawing_picks_the_token_that_the_oracle_does(cpu, vocab, kind):
-    points = [0.0, *torch.rand(12).tolist()]
-    draws = [SampleRow(0, SamplingParams(1, **rule), point) for rule in RULES for point in points]
-    logits = torch.randn(len(draws), vocab) * (1e4 if kind == "far apart" else 3) - 20
+def test_sampling_gives_the_token_that_the_reference_does(cpu, vocab, kind):
+    uniforms = [0.0, *torch.rand(12).tolist()]
+    samples = [SampleRow(0, SamplingParams(1, **rule), uniform) for rule in RULES for uniform in uniforms]
+    logits = torch.randn(len(samples), vocab) * (1e4 if kind == "far apart" else 3) - 20
     if kind == "tied":
         logits = logits.round()
     if kind == "masked":
-        logits[:, 1:][torch.rand(len(draws), vocab - 1) < 0.98] = -math.inf
-    ours, theirs = cpu.sample_tokens(logits, draws), REFERENCE.sample_tokens(logits, draws)
-    for draw, row, mine, other in zip(draws, logits, ours, theirs, strict=True):
-        has_no_weight = (row.max() - row[other]) > 64 * draw.sampling.temperature  # the kernel's exp is then 0
-        assert mine == other or (has_no_weight and draw.uniform == 0 and mine > other), draw
+        logits[:, 1:][torch.rand(len(samples), vocab - 1) < 0.98] = -math.inf
+    ours, theirs = cpu.sample_tokens(logits, samples), REFERENCE.sample_tokens(logits, samples)
+    for sample, row, mine, other in zip(samples, logits, ours, theirs, strict=True):
+        has_no_weight = (row.max() - row[other]) > 64 * sample.sampling.temperature  # the kernel's exp is then 0
+        assert mine == other or (has_no_weight and sample.uniform == 0 and mine > other), sample
 
 
-def test_the_last_point_draws_a_token_that_has_weight(cpu):
+def test_the_largest_uniform_gives_a_token_that_has_weight(cpu):
     logits = torch.randn(50, 1000)
     logits[:, 300:] = -math.inf
     assert cpu.sample_tokens(logits, [SampleRow(0, SamplingParams(1, 1.0), 1 - 2**-53)] * 50) == [299] * 50
 
 
-def test_logits_that_are_not_numbers_draw_no_token(cpu):
+def test_logits_that_are_not_numbers_give_no_token(cpu):
     logits = torch.randn(6, 40)
-    logits[0, 2], logits[1, 39], logits[2, 3], logits[3, 38], logits[4] = (
-        math.nan,
-        math.nan,
-        math.inf,
-        math.inf,
-        -math.inf,
-    )
-    for how in (SamplingParams(1), SamplingParams(1, 1.0, top_p=0.5)):
-        *flawed, sound = cpu.sample_tokens(logits, [SampleRow(0, how)] * 6)
+    logits[0, 2] = logits[1, 39] = math.nan
+    logits[2, 3] = logits[3, 38] = math.inf
+    logits[4] = -math.inf
+    for sampling in (SamplingParams(1), SamplingParams(1, 1.0, top_p=0.5)):
+        *flawed, sound = cpu.sample_tokens(logits, [SampleRow(0, sampling)] * 6)
         assert flawed == [-1] * 5 and sound >= 0
 
 

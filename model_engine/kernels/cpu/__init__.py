@@ -1,5 +1,16 @@
 """Numba kernels with explicit vectors, compiled for the host CPU.
 
-Every output is summed in one fixed order that depends on nothing but its own inputs: not on the other rows, the tile,
-the thread count or the vector width. That is what makes a request's logprobs the same bits on every route.
+Every output is summed in one fixed order that depends on nothing but its own inputs: not on the other
+rows, the tile, the thread count or the vector width. That is what gives a request the same logprobs,
+bit for bit, on every route.
+
+From the top down:
+
+- backend.py turns each call of the kernel interface into one or more ops (op.py).
+- op_graph.py records a pass's ops, and thread_pool.py runs them, in one compiled function.
+- dense.py, attention.py, experts.py and sampling.py each compute one work item of an op.
+- tiles.py has their inner loops, and vectors.py their vector type. Both emit LLVM IR through emit.py.
+
+Compiled code handles memory by address. An address is an int64 in bytes, so `4 * i` steps over `i`
+float32s.
 """

@@ -1,4 +1,4 @@
-"""The `cpu` back end: packs weights, and turns kernel calls into ops for the team."""
+"""The `cpu` back end: packs weights, and turns kernel calls into ops for the thread pool."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.cpu import attention, dense, emit, op, sampling
-from model_engine.kernels.cpu.host import QUICK_PAIRS, SHAPE
+from model_engine.kernels.cpu.host import FAST_BF16_DOT, SHAPE
 from model_engine.kernels.cpu.op_graph import OpGraph
 from model_engine.kernels.cpu.thread_pool import ThreadPool
 from model_engine.kernels.cpu.vectors import WIDTH
@@ -30,30 +30,45 @@ _STORED_AS = {
     torch.int8: emit.INT8,
 }
 
+Fields = dict[str, Any]  # some fields of an op
+
 
 @dataclass(frozen=True)
-class Packed:
-    panels: Tensor  # [panel, depth, column], in the checkpoint's dtype or int8, in whole strips; expert by expert
+class PackedMatrix:
+    """A linear layer in the order that the tiles read it. A stack of experts has one after another.
+
+    The output columns are padded to whole *strips*, each one work item's share. A strip is stored as
+    a few *panels*, each of them one register wide. See host.py.
+    """
+
+    panels: Tensor  # [panel, depth, column], in the checkpoint's dtype or int8
     bias: Tensor | None  # float32, in the strips' order of columns
-    width: int
+    width: int  # of the output
     gated: bool
     gelu: bool = False
-    scales: Tensor | None = None  # of int8 panels, ordered as `bias`; expert by expert
-    rounds: bool = False  # its input, to bfloat16
-    in_pairs: bool = False
+    scales: Tensor | None = None  # of int8 panels, ordered as `bias`
+    rounds_input: bool = False  # to bfloat16
+    in_pairs: bool = False  # stored for the bfloat16 dot product instruction
 
 
 class CpuKernels:
+    """Implements `CpuRunnerKernels`, whose docstrings say what each method does."""
+
     name = f"cpu ({SHAPE.name})"
-    device, dtype = torch.device("cpu"), torch.float32
+    device = torch.device("cpu")
+    dtype = torch.float32
 
     def __init__(self, threads: int, *, int8: bool = False, rounds: bool = False) -> None:
         """With `rounds`, a bfloat16 matrix takes its input in bfloat16 too. The sums are float32 either way."""
-        self._rounds, self._rounded = rounds, torch.empty(0)
-        self._programs, self._arena, self._int8 = OpGraph(ThreadPool(threads)), Arena(), int8
-        self._issue = self._programs.issue
-        self._drawing: _Drawing | None = None
-        self._expert_scratch: tuple[object, list[Tensor]] = None, []
+        self._int8 = int8
+        self._rounds = rounds
+        self._graph = OpGraph(ThreadPool(threads))
+        self._issue = self._graph.issue
+        self._arena = Arena()
+        # Scratch that all layers share.
+        self._rounded_input = torch.empty(0)
+        self._moe_scratch: _MoeScratch | None = None
+        self._sampler: _CapturedSampler | None = None
 
     def pack(
         self,
@@ -63,83 +78,100 @@ class CpuKernels:
         gated: bool = False,
         gelu: bool = False,
         exact: bool = False,
-    ) -> Packed:
+    ) -> PackedMatrix:
         if bias is not None:
             bias = _in_strips(bias[:, None], gated).to(torch.float32, copy=True)
-        return replace(self._pack([weight], 1, gated, exact), bias=bias, gelu=gelu)
+        return replace(self._pack([weight], 1, gated=gated, exact=exact), bias=bias, gelu=gelu)
 
-    def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Packed:
-        return replace(self._pack(weights, count, gated, False), gelu=gelu)
+    def pack_stack(
+        self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False
+    ) -> PackedMatrix:
+        return replace(self._pack(weights, count, gated=gated, exact=False), gelu=gelu)
 
-    def _pack(self, weights: Iterable[Tensor], count: int, gated: bool, exact: bool) -> Packed:
-        scales, int8 = [], self._int8 and not exact
+    def _pack(self, weights: Iterable[Tensor], count: int, *, gated: bool, exact: bool) -> PackedMatrix:
+        int8 = self._int8 and not exact
+        all_scales = []
         for index, weight in enumerate(weights):
             if int8:
-                weight, own = quantised(weight)
-                scales.append(_in_strips(own[:, None], gated))
-            rounds = self._rounds and not exact and weight.dtype == torch.bfloat16
-            in_pairs = rounds and QUICK_PAIRS and weight.shape[1] % 2 == 0
-            source = _in_panels(_in_strips(weight, gated), in_pairs)
-            if not index:
-                panels = self._arena.take(count * source.numel(), weight.dtype).view(count, *source.shape)
-            panels[index] = source
-        joined = torch.cat(scales) if int8 else None
-        panels = panels.view(-1, weight.shape[1], SHAPE.panel)
-        return Packed(panels, None, len(weight) >> gated, gated, scales=joined, rounds=rounds, in_pairs=in_pairs)
+                weight, scales = quantised(weight)
+                all_scales.append(_in_strips(scales[:, None], gated))
+            outputs, depth = weight.shape
+            rounds_input = self._rounds and not exact and weight.dtype == torch.bfloat16
+            in_pairs = rounds_input and FAST_BF16_DOT and depth % 2 == 0
+            reordered = _in_panels(_in_strips(weight, gated), in_pairs)
+            if index == 0:
+                panels = self._arena.take(count * reordered.numel(), weight.dtype).view(count, *reordered.shape)
+            panels[index] = reordered
+        return PackedMatrix(
+            panels=panels.view(-1, depth, SHAPE.panel),
+            bias=None,
+            width=outputs // 2 if gated else outputs,
+            gated=gated,
+            scales=torch.cat(all_scales) if int8 else None,
+            rounds_input=rounds_input,
+            in_pairs=in_pairs,
+        )
 
-    def embed(self, ids: Tensor, table: Packed, out: Tensor, scale: float = 1.0) -> None:
+    def embed(self, ids: Tensor, table: PackedMatrix, out: Tensor, scale: float = 1.0) -> None:
         assert ids.dtype == torch.int32 and out.shape == (len(ids), table.panels.shape[1])
-        fields = _matrix(table) | {"x": ids, "scale": scale}
-        self._issue(op.EMBED, len(out), dense.scratch_bytes(out.shape[1]), fields | _output(out))
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
-        assert weight.dtype == torch.float32 and x.shape[1] == out.shape[1] == len(weight)
-        self._issue(op.RMS_NORM, len(out), 0, _input(x) | _output(out) | {"weight": weight, "picks": picks, "eps": eps})
-
-    def linear(self, x: Tensor, matrix: Packed, out: Tensor, *, add: bool = False) -> None:
-        assert x.shape[1] == matrix.panels.shape[1] and out.shape == (len(x), matrix.width)
-        self._multiply(len(x), x, matrix, out, {"add": add})
-
-    def _multiply(self, rows: int, x: Tensor, matrix: Packed, out: Tensor, fields: dict[str, Any]) -> None:
-        fields = fields | _matrix(matrix) | _input(x)
-        if matrix.rounds:
-            if len(self._rounded) < x.numel() + WIDTH:
-                self._rounded = torch.empty(x.numel() + WIDTH)
-            self._issue(op.ROUND, rows, 0, fields | {"out": self._rounded})
-            fields["x"] = self._rounded
-        if matrix.in_pairs:  # each of which counts as one number
-            fields |= {"depth": x.shape[1] // 2, "item_bytes": 4}
-        self._issue(op.LINEAR, rows, dense.scratch_bytes(0), fields | _output(out))
+        fields = _matrix(table) | _output(out) | {"x": ids, "scale": scale}
+        self._issue(op.EMBED, len(out), dense.scratch_bytes(out.shape[1]), fields)
 
     def add(self, x: Tensor, out: Tensor) -> None:
         assert x.shape == out.shape
         self._issue(op.ADD, len(x), 0, _input(x) | _output(out))
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, indices: Tensor | None = None) -> None:
+        assert weight.dtype == torch.float32 and x.shape[1] == out.shape[1] == len(weight)
+        fields = _input(x) | _output(out) | {"weight": weight, "indices": indices, "eps": eps}
+        self._issue(op.RMS_NORM, len(out), 0, fields)
 
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         assert weights.dtype == torch.float32 and weights.is_contiguous()
         fields = {"weight": weights, "width": weights.numel(), "head_dim": weights.shape[1], "eps": eps}
         self._issue(op.NORM_HEADS, len(qkv), 0, _input(qkv) | fields)
 
-    def fused_moe(self, x: Tensor, routing: Routing, gate_up: Packed, down: Packed) -> None:
-        (rows, count), picked = routing.router_logits.shape, len(x) * routing.top_k
-        sizes = picked, count, x.shape[1], gate_up.width
-        if self._expert_scratch[0] != sizes:  # all layers share it
-            floats = [torch.empty(picked, width) for width in (1, x.shape[1], gate_up.width)]
-            self._expert_scratch = sizes, [*floats, *(torch.empty(size, dtype=torch.int32) for size in (picked, count))]
-        shares, by_expert, gated, picks, ends = self._expert_scratch[1]
-        common = {"experts": count, "chosen": routing.top_k, "picks": picks, "ends": ends, "weight": shares}
-        self._issue(op.CHOOSE, rows, 0, common | _input(routing.router_logits) | {"renormalised": routing.renormalised})
-        self._issue(op.SORT, rows, 0, common)
-        self._issue(op.SPREAD, rows, 0, common | _input(x) | _output(by_expert))
-        self._multiply(rows, by_expert, gate_up, gated, common)
-        self._multiply(rows, gated, down, by_expert, common)
-        self._issue(op.COMBINE, rows, 0, common | _input(by_expert) | _output(x))
+    def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor, *, add: bool = False) -> None:
+        assert x.shape[1] == matrix.panels.shape[1] and out.shape == (len(x), matrix.width)
+        self._matmul(len(x), x, matrix, out, {"add": add})
+
+    def _matmul(self, rows: int, x: Tensor, matrix: PackedMatrix, out: Tensor, fields: Fields) -> None:
+        fields = fields | _matrix(matrix) | _input(x)
+        if matrix.rounds_input:
+            if len(self._rounded_input) < x.numel() + WIDTH:
+                self._rounded_input = torch.empty(x.numel() + WIDTH)
+            self._issue(op.ROUND, rows, 0, fields | {"out": self._rounded_input})
+            fields["x"] = self._rounded_input
+        if matrix.in_pairs:  # a pair counts as one number of 4 bytes
+            fields |= {"depth": x.shape[1] // 2, "item_bytes": 4}
+        self._issue(op.LINEAR, rows, dense.scratch_bytes(0), fields | _output(out))
 
     def add_and_norm(
-        self, x: Tensor, matrix: Packed, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+        self, x: Tensor, matrix: PackedMatrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
     ) -> None:
         self.linear(x, matrix, residual, add=True)
         self.rms_norm(residual, weight, eps, out)
+
+    def fused_moe(self, x: Tensor, routing: Routing, gate_up: PackedMatrix, down: PackedMatrix) -> None:
+        rows, experts = routing.router_logits.shape
+        sizes = (rows * routing.top_k, experts, x.shape[1], gate_up.width)
+        if self._moe_scratch is None or self._moe_scratch.sizes != sizes:
+            self._moe_scratch = _MoeScratch(*sizes)
+        scratch = self._moe_scratch
+        common = {
+            "experts": experts,
+            "top_k": routing.top_k,
+            "renormalised": routing.renormalised,
+            "indices": scratch.topk_ids,
+            "weight": scratch.topk_weights,
+            "expert_ends": scratch.expert_ends,
+        }
+        self._issue(op.SELECT_EXPERTS, rows, 0, common | _input(routing.router_logits))
+        self._issue(op.SORT_BY_EXPERT, rows, 0, common)
+        self._issue(op.PERMUTE, rows, 0, common | _input(x) | _output(scratch.sorted_rows))
+        self._matmul(rows, scratch.sorted_rows, gate_up, scratch.gated, common)
+        self._matmul(rows, scratch.gated, down, scratch.sorted_rows, common)
+        self._issue(op.COMBINE, rows, 0, common | _input(scratch.sorted_rows) | _output(x))
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
         fields = _paged(qkv, batch, cache, layer) | {"weight": rope}
@@ -149,98 +181,119 @@ class CpuKernels:
         self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
     ) -> None:
         fields = _paged(qkv, batch, cache, layer) | _output(out) | {"window": window or 0}
-        positions = fields["table_width"] * fields["block_size"]
-        self._issue(
-            op.ATTEND, len(qkv), attention.scratch_bytes(fields["group"], fields["head_dim"], positions), fields
-        )
+        max_positions = fields["table_width"] * fields["block_size"]
+        scratch_bytes = attention.scratch_bytes(fields["group"], fields["head_dim"], max_positions)
+        self._issue(op.ATTEND, len(qkv), scratch_bytes, fields)
 
-    def sample_tokens(self, logits: Tensor, draws: Sequence[SampleRow]) -> list[int]:
-        if self._drawing is None or not self._drawing.fits(logits):
-            self._drawing = _Drawing(self._programs, logits)
-        return self._drawing.draw(draws)
+    def sample_tokens(self, logits: Tensor, samples: Sequence[SampleRow]) -> list[int]:
+        if self._sampler is None or not self._sampler.reads(logits):
+            self._sampler = _CapturedSampler(self._graph, logits)
+        return self._sampler.sample(samples)
 
     def host_callback(self, run: Pass, rows: int) -> None:
-        self._programs.host_callback(run, rows)
+        self._graph.host_callback(run, rows)
 
     def capture(self, run: Pass, max_rows: int) -> Pass:
-        return self._programs.capture(run, max_rows)
+        return self._graph.capture(run, max_rows)
 
     def deferred(self) -> AbstractContextManager[None]:
-        return self._programs.deferred()
+        return self._graph.deferred()
 
     def flush(self) -> None:
-        self._programs.flush()
+        self._graph.flush()
 
 
-class _Drawing:
-    """A captured draw from one buffer of logits."""
+class _MoeScratch:
+    """The buffers of `fused_moe`. An *assignment* is one row with one of its top k experts."""
 
-    def __init__(self, programs: OpGraph, logits: Tensor) -> None:
-        settings = torch.empty(len(logits) * sampling.SETTINGS, dtype=torch.float64)
-        picks = torch.empty(len(logits), dtype=torch.int32)
-        fields, scratch_bytes = (
-            _input(logits) | {"weight": settings, "picks": picks},
-            sampling.scratch_bytes(logits.shape[1]),
-        )
-        self._run = programs.capture(lambda rows: programs.issue(op.DRAW, rows, scratch_bytes, fields), len(logits))
-        self._programs, self._settings, self._picks = programs, settings.numpy().data, picks.numpy().data
-        self._source = logits.data_ptr(), logits.shape[1]
+    def __init__(self, assignments: int, experts: int, hidden: int, intermediate: int) -> None:
+        self.sizes = (assignments, experts, hidden, intermediate)
+        self.topk_weights = torch.empty(assignments)
+        self.topk_ids = torch.empty(assignments, dtype=torch.int32)
+        self.expert_ends = torch.empty(experts, dtype=torch.int32)
+        self.sorted_rows = torch.empty(assignments, hidden)
+        self.gated = torch.empty(assignments, intermediate)
 
-    def fits(self, logits: Tensor) -> bool:
-        return (logits.data_ptr(), logits.shape[1]) == self._source and len(logits) <= len(self._picks)
 
-    def draw(self, draws: Sequence[SampleRow]) -> list[int]:
+class _CapturedSampler:
+    """The sampling op for one buffer of logits, captured so that it can join the step's other passes."""
+
+    def __init__(self, graph: OpGraph, logits: Tensor) -> None:
+        max_rows, vocab_size = logits.shape
+        settings = torch.empty(max_rows * sampling.NUM_SETTINGS, dtype=torch.float64)
+        tokens = torch.empty(max_rows, dtype=torch.int32)
+        fields = _input(logits) | {"weight": settings, "indices": tokens}
+        scratch_bytes = sampling.scratch_bytes(vocab_size)
+        self._graph = graph
+        self._run = graph.capture(lambda rows: graph.issue(op.SAMPLE, rows, scratch_bytes, fields), max_rows)
+        self._source = (logits.data_ptr(), vocab_size)
+        self._settings = settings.numpy().data
+        self._tokens = tokens.numpy().data
+
+    def reads(self, logits: Tensor) -> bool:
+        return (logits.data_ptr(), logits.shape[1]) == self._source and len(logits) <= len(self._tokens)
+
+    def sample(self, samples: Sequence[SampleRow]) -> list[int]:
         settings: list[float] = []
-        for draw in draws:
-            how = draw.sampling
-            temperature = how.temperature if how.temperature >= GREEDY_BELOW else 0
-            settings += temperature, how.top_k, how.top_p, how.min_p, draw.uniform
+        for sample in samples:
+            params = sample.sampling
+            temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0
+            settings += (temperature, params.top_k, params.top_p, params.min_p, sample.uniform)
         self._settings[: len(settings)] = array("d", settings)
-        self._run(len(draws))
-        self._programs.flush()
-        picks: list[int] = self._picks[: len(draws)].tolist()
-        return picks
+        self._run(len(samples))
+        self._graph.flush()
+        tokens: list[int] = self._tokens[: len(samples)].tolist()
+        return tokens
 
 
 def _in_strips(weight: Tensor, gated: bool) -> Tensor:
-    """Pad the output columns to whole strips. In a gated matrix, put each gate column in its partner's strip."""
-    parts = weight.reshape(1 + gated, -1, weight.shape[1])
-    columns = SHAPE.strip // len(parts)
-    if missing := -parts.shape[1] % columns:
-        parts = torch.nn.functional.pad(parts, (0, 0, 0, missing))
-    return parts.unflatten(1, (-1, columns)).transpose(0, 1).flatten(0, 2).contiguous()
+    """Pad the output columns to whole strips. A gated matrix gets each gate column in its up column's strip."""
+    projections = weight.reshape(2 if gated else 1, -1, weight.shape[1])
+    columns = SHAPE.strip // len(projections)  # of each projection in one strip
+    if padding := -projections.shape[1] % columns:
+        projections = torch.nn.functional.pad(projections, (0, 0, 0, padding))
+    return projections.unflatten(1, (-1, columns)).transpose(0, 1).flatten(0, 2).contiguous()
 
 
 def _in_panels(weight: Tensor, in_pairs: bool) -> Tensor:
-    """In the order that the tile reads: panel by panel, and in each along the depth."""
+    """A view in the order that the tile reads: panel by panel, and in each along the depth."""
     depth = weight.shape[1]
     if in_pairs:
         return weight.view(-1, SHAPE.panel, depth // 2, 2).transpose(1, 2).flip(3)
     halves = weight.view(-1, 2, SHAPE.lanes, depth)
-    return halves.permute(0, 3, 2, 1) if weight.dtype == torch.bfloat16 else halves.permute(0, 3, 1, 2)
+    if weight.dtype == torch.bfloat16:  # the two halves of a panel are interleaved; see tiles.py
+        return halves.permute(0, 3, 2, 1)
+    return halves.permute(0, 3, 1, 2)
 
 
-def _matrix(matrix: Packed) -> dict[str, Any]:
-    fields = {"weight": matrix.panels, "bias": matrix.bias, "gated": matrix.gated, "gelu": matrix.gelu}
-    stored = _storage(matrix.panels.dtype) | ({"stored_as": emit.PAIRS} if matrix.in_pairs else {})
-    return fields | stored | {"scales": matrix.scales}
+def _matrix(matrix: PackedMatrix) -> Fields:
+    fields = _storage(matrix.panels.dtype)
+    if matrix.in_pairs:
+        fields["stored_as"] = emit.PAIRS
+    return fields | {
+        "weight": matrix.panels,
+        "bias": matrix.bias,
+        "scales": matrix.scales,
+        "gated": matrix.gated,
+        "gelu": matrix.gelu,
+    }
 
 
-def _input(x: Tensor) -> dict[str, Any]:
+def _input(x: Tensor) -> Fields:
     assert x.dtype == torch.float32 and x.is_contiguous()
     return {"x": x, "depth": x.shape[1]}
 
 
-def _output(out: Tensor) -> dict[str, Any]:
+def _output(out: Tensor) -> Fields:
     assert out.dtype == torch.float32 and out.is_contiguous()
     return {"out": out, "width": out.shape[1]}
 
 
-def _storage(dtype: torch.dtype) -> dict[str, Any]:
+def _storage(dtype: torch.dtype) -> Fields:
     return {"stored_as": _STORED_AS[dtype], "item_bytes": dtype.itemsize}
 
 
-def _paged(qkv: Tensor, batch: Batch, cache: PagedKV, layer: int) -> dict[str, Any]:
+def _paged(qkv: Tensor, batch: Batch, cache: PagedKV, layer: int) -> Fields:
     assert isinstance(cache, CpuKVCache)
     shape = cache.shape
     return {

@@ -20,22 +20,26 @@ import numba
 from numba.core import caching
 
 from model_engine.kernels.cpu.host import SHAPE
+from model_engine.quantization import int8
 
 
 def cache_folder() -> Path:
-    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (Path raises with no home)
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or Path(user_cache, "baton"), "cpu-kernels")
+    """Raises `RuntimeError` for a user who has no home."""
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return Path(chosen, "cpu-kernels")
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(user_cache, "baton", "cpu-kernels")
 
 
 def build_name() -> str:
     """Names all that the compiled code depends on, but for the CPU's model, which Numba checks."""
     digest = hashlib.sha256(f"{numba.__version__} {int(numba.config.OPT)}".encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in [*sorted(Path(__file__).parent.glob("*.py")), Path(int8.__file__)]:
         digest.update(path.read_bytes())
     return f"work_{SHAPE.name}_{digest.hexdigest()[:12]}"
 
 
-class _Locator(caching._CacheLocator):  # type: ignore[misc]
+class _Locator(caching._CacheLocator):
     """Points Numba at `cache_folder`. The function's name, from `build_name`, tells builds apart."""
 
     def get_cache_path(self) -> str:
@@ -52,17 +56,17 @@ class _Locator(caching._CacheLocator):  # type: ignore[misc]
         locator = cls()
         try:
             locator.ensure_cache_path()
-        except OSError:
+        except (OSError, RuntimeError):
             return None
         return locator
 
 
-class _CacheImpl(caching.CompileResultCacheImpl):  # type: ignore[misc]
+class _CacheImpl(caching.CompileResultCacheImpl):
     # Where the user's folder is read-only, Numba's usual places follow: first, beside the package.
     _locator_classes: ClassVar = [_Locator, *caching.CompileResultCacheImpl._locator_classes]
 
 
-class _Cache(caching.FunctionCache):  # type: ignore[misc]
+class _Cache(caching.FunctionCache):
     _impl_class = _CacheImpl
 
 

@@ -30,11 +30,17 @@ from model_engine.kernels.cpu.vectors import (
 )
 
 NORM_ROWS = 8  # in one work item
-ROUND_NUMBERS = 4096  # likewise
-_BAND_ROWS = 8 * LINEAR_ROWS  # a band of x stays in the second-level cache while the strips pass over it
+ROUND_NUMBERS = 4096  # in one work item
+# A band of this many rows of x stays in the second-level cache while the strips pass over it.
+_BAND_ROWS = 8 * LINEAR_ROWS
+
+# tanh GELU is y * sigmoid(y * (A + B * y * y)), as SiLU is y * sigmoid(y).
+_GELU_A = 1.5957691216
+_GELU_B = 0.0713548163
 
 
 def scratch_bytes(depth: int) -> int:
+    """Room for one tile's sums, or for a row of `depth` numbers."""
     return 4 * max(LINEAR_ROWS * STRIP, depth + WIDTH)
 
 
@@ -45,16 +51,18 @@ def ceil_div(a: int, b: int) -> int:
 
 @kernel
 def embed(op: Op, row: int, scratch: int) -> None:
-    """A token's embedding is one column of a packed matrix, so a tied output layer needs no second copy."""
+    """A token's embedding is one column of a packed matrix, so a tied LM head needs no second copy."""
     token = ints_at(op.x)[row]
-    column, size = token % PANEL, op.item_bytes
-    if op.stored_as == BFLOAT16:
+    size = op.item_bytes
+    column = token % PANEL
+    if op.stored_as == BFLOAT16:  # the two halves of a panel are interleaved
         column = column % LANES * 2 + column // LANES
     source = bytes_at(op.weight + (token // PANEL * op.width * PANEL + column) * size)
     for k in range(op.width):
-        place = (k // 2 * 2 * PANEL + column + 1 - k % 2 if op.stored_as == PAIRS else k * PANEL) * size
-        for part in range(size):
-            bytes_at(scratch)[k * size + part] = source[place + part]
+        index = k // 2 * 2 * PANEL + column + 1 - k % 2 if op.stored_as == PAIRS else k * PANEL
+        for byte in range(size):
+            bytes_at(scratch)[k * size + byte] = source[index * size + byte]
+
     stored_as = BFLOAT16 if op.stored_as == PAIRS else op.stored_as
     scale = splat(op.scale * floats_at(op.scales)[token] if op.scales else op.scale)
     for k in range(0, op.width, WIDTH):
@@ -65,8 +73,8 @@ def embed(op: Op, row: int, scratch: int) -> None:
 def _normalise(x: int, weight: int, width: int, eps: float, out: int) -> None:
     squares = splat(0)
     for k in range(0, width, WIDTH):
-        part = load_below(x, k, width)
-        squares = fma(part, part, squares)
+        values = load_below(x, k, width)
+        squares = fma(values, values, squares)
     scale = splat(1 / np.sqrt(np.float64(lane_sum(squares)) / width + eps))
     for k in range(0, width, WIDTH):
         store_below(out, k, width, load_below(x, k, width) * scale * load_below(weight, k, width))
@@ -75,8 +83,8 @@ def _normalise(x: int, weight: int, width: int, eps: float, out: int) -> None:
 @kernel
 def rms_norm(op: Op, rows: int, item: int) -> None:
     for row in range(item * NORM_ROWS, min(rows, (item + 1) * NORM_ROWS)):
-        x = op.x + 4 * op.width * (ints_at(op.picks)[row] if op.picks else row)
-        _normalise(x, op.weight, op.width, op.eps, op.out + 4 * op.width * row)
+        source_row = ints_at(op.indices)[row] if op.indices else row
+        _normalise(op.x + 4 * op.width * source_row, op.weight, op.width, op.eps, op.out + 4 * op.width * row)
 
 
 @kernel
@@ -88,20 +96,24 @@ def norm_heads(op: Op, row: int) -> None:
 
 @kernel
 def add(op: Op, row: int) -> None:
-    x, out = op.x + 4 * row * op.width, op.out + 4 * row * op.width
+    x = op.x + 4 * row * op.width
+    out = op.out + 4 * row * op.width
     for k in range(0, op.width, WIDTH):
         store_below(out, k, op.width, load_below(out, k, op.width) + load_below(x, k, op.width))
 
 
 @kernel
-def round_count(op: Op, rows: int) -> int:
-    return rows * max(1, op.chosen) * op.depth
+def numbers_to_round(op: Op, rows: int) -> int:
+    return rows * max(1, op.top_k) * op.depth
 
 
 @kernel
 def round_input(op: Op, rows: int, item: int) -> None:
-    """To bfloat16, kept in pairs for a matrix of pairs and else as float32. `out` has room for whole vectors."""
-    end = min(round_count(op, rows), (item + 1) * ROUND_NUMBERS)
+    """Round to bfloat16: stored in pairs for a matrix of pairs, and otherwise as float32.
+
+    `out` has room for whole vectors.
+    """
+    end = min(numbers_to_round(op, rows), (item + 1) * ROUND_NUMBERS)
     for i in range(item * ROUND_NUMBERS, end, WIDTH):
         if op.stored_as == PAIRS:
             store_pairs(op.out, i, load_below(op.x, i, end))
@@ -111,54 +123,69 @@ def round_input(op: Op, rows: int, item: int) -> None:
 
 @kernel
 def linear_items(op: Op, rows: int) -> int:
-    return (op.experts or ceil_div(rows, _BAND_ROWS)) * ceil_div(op.width, STRIP >> op.gated)
+    bands = op.experts or ceil_div(rows, _BAND_ROWS)
+    strips = ceil_div(op.width, STRIP >> op.gated)
+    return bands * strips
 
 
 @kernel
-def _band(op: Op, rows: int, band: int) -> tuple[int, int]:
-    """Its first row and its end. In a stack of experts, a band is one expert's rows."""
+def _band_rows(op: Op, rows: int, band: int) -> tuple[int, int]:
+    """A band's first row and its end. In a stack of experts, a band is one expert's rows."""
     if op.experts:
-        ends = ints_at(op.ends)
-        return (np.int64(ends[band - 1]) if band else 0), np.int64(ends[band])  # type: ignore[return-value]
-    tiles, bands = ceil_div(rows, LINEAR_ROWS), ceil_div(rows, _BAND_ROWS)
-    return band * tiles // bands * LINEAR_ROWS, min(rows, (band + 1) * tiles // bands * LINEAR_ROWS)
+        ends = ints_at(op.expert_ends)
+        start = np.int64(ends[band - 1]) if band else 0
+        return start, np.int64(ends[band])  # type: ignore[return-value]
+    tiles = ceil_div(rows, LINEAR_ROWS)
+    bands = ceil_div(rows, _BAND_ROWS)
+    first_tile = band * tiles // bands
+    end_tile = (band + 1) * tiles // bands
+    return first_tile * LINEAR_ROWS, min(rows, end_tile * LINEAR_ROWS)
 
 
 @inlined_kernel
 def linear(op: Op, rows: int, item: int, scratch: int) -> None:
     """One band of rows times one strip of columns. A gated strip is half gate and half up projection."""
-    columns, strip_bytes = STRIP >> op.gated, STRIP * op.depth * op.item_bytes
+    columns = STRIP >> op.gated  # of the output
     band, strip = divmod(item, ceil_div(op.width, columns))
-    top, end = _band(op, rows, band)
-    if top == end:
+    first_row, end_row = _band_rows(op, rows, band)
+    if first_row == end_row:
         return
-    matrix_strip = item if op.experts else strip
-    tiles, weights = ceil_div(end - top, LINEAR_ROWS), op.weight + matrix_strip * strip_bytes
-    ahead_step = ceil_div(PANEL * op.item_bytes, tiles)
+    stored_strip = item if op.experts else strip  # counted through the whole stack
+    strip_bytes = STRIP * op.depth * op.item_bytes
+    weights = op.weight + stored_strip * strip_bytes
+    tiles = ceil_div(end_row - first_row, LINEAR_ROWS)
+    prefetch_step = ceil_div(PANEL * op.item_bytes, tiles)
     for tile in range(tiles):
-        row = top + tile * LINEAR_ROWS
-        height = min(LINEAR_ROWS, end - row)
+        row = first_row + tile * LINEAR_ROWS
+        height = min(LINEAR_ROWS, end_row - row)
         for i in range(height):
             for j in range(0, columns, WIDTH):
                 prefetch(op.out + 4 * ((row + i) * op.width + strip * columns + j))
         # Each tile prefetches its share of the next strip, so memory and arithmetic stay busy together.
-        ahead = weights + strip_bytes + tile * strip_bytes // tiles
-        linear_tile(height, op.x + 4 * row * op.depth, op.depth, weights, op.stored_as, scratch, ahead, ahead_step)
+        next_weights = weights + strip_bytes + tile * strip_bytes // tiles
+        x = op.x + 4 * row * op.depth
+        linear_tile(height, x, op.depth, weights, op.stored_as, scratch, next_weights, prefetch_step)
         for i in range(height):
-            sums, out = scratch + 4 * i * STRIP, op.out + 4 * (row + i) * op.width
-            if op.scales:
-                for j in range(0, STRIP, WIDTH):
-                    store(sums, j, load(sums, j) * load(op.scales, matrix_strip * STRIP + j))
-            for j in range(0, min(columns, op.width - strip * columns), WIDTH):
-                y = load(sums, j)
-                if op.bias:
-                    y = y + load(op.bias, strip * STRIP + j)
-                if op.gated:
-                    up = load(sums, columns + j)
-                    if op.bias:
-                        up = up + load(op.bias, strip * STRIP + columns + j)
-                    steepened = y * (splat(1.5957691216) + splat(0.0713548163) * y * y) if op.gelu else y  # tanh GELU
-                    y = y / (splat(1) + exp(splat(0) - steepened)) * up
-                if op.add:
-                    y = y + load_below(out, strip * columns + j, op.width)
-                store_below(out, strip * columns + j, op.width, y)
+            _epilogue(op, scratch + 4 * i * STRIP, op.out + 4 * (row + i) * op.width, strip, stored_strip)
+
+
+@inlined_kernel
+def _epilogue(op: Op, sums: int, out: int, strip: int, stored_strip: int) -> None:
+    """Apply the int8 scales, the bias, the gate and the residual add to one row's sums, and store them."""
+    columns = STRIP >> op.gated
+    if op.scales:
+        for j in range(0, STRIP, WIDTH):
+            store(sums, j, load(sums, j) * load(op.scales, stored_strip * STRIP + j))
+    for j in range(0, min(columns, op.width - strip * columns), WIDTH):
+        y = load(sums, j)
+        if op.bias:
+            y = y + load(op.bias, strip * STRIP + j)
+        if op.gated:
+            up = load(sums, columns + j)
+            if op.bias:
+                up = up + load(op.bias, strip * STRIP + columns + j)
+            sigmoid_input = y * (splat(_GELU_A) + splat(_GELU_B) * y * y) if op.gelu else y
+            y = y / (splat(1) + exp(splat(0) - sigmoid_input)) * up
+        if op.add:
+            y = y + load_below(out, strip * columns + j, op.width)
+        store_below(out, strip * columns + j, op.width, y)

@@ -1,4 +1,4 @@
-"""Small pieces of LLVM IR that the intrinsics share. An address is an int64 throughout."""
+"""Helpers for emitting LLVM IR. An address is an int64 throughout."""
 
 import contextlib
 import functools
@@ -14,11 +14,16 @@ Builder = Any
 Value = Any
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)  # how weights or KV are stored
-PAIRS = 4  # bfloat16, two steps of depth in a word with the earlier on top, as `dot_pairs` takes them
+PAIRS = 4  # bfloat16 for `dot_pairs`: a word holds two steps of depth, the earlier in its upper half
 ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2, INT8: 1}
 
-F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F16 = ir.HalfType()
+F32 = ir.FloatType()
+F64 = ir.DoubleType()
+I8 = ir.IntType(8)
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 
 
 def primitive(result: Any, *parameters: Any) -> Callable[[Callable[..., Value]], Any]:
@@ -74,6 +79,7 @@ def splat(builder: Builder, scalar: Value, lanes: int) -> Value:
 
 
 def offset(builder: Builder, address: Value, index: Value | int, stride: Value | int = 1) -> Value:
+    """address + index * stride"""
     index, stride = (I64(value) if isinstance(value, int) else value for value in (index, stride))
     return builder.add(address, builder.mul(index, stride))
 
@@ -145,5 +151,6 @@ def cases(builder: Builder, value: Value, options: Iterable[int]) -> Iterator[in
 
 @contextlib.contextmanager
 def repeat(builder: Builder, count: Value) -> Iterator[Value]:
+    """A loop at run time. The block emits its body, and gets its index."""
     with cgutils.for_range(builder, count) as loop:
         yield loop.index

@@ -1,6 +1,7 @@
-"""A mixture of experts: sort the rows by expert, let the linear kernel give each its own matrix, and add them up.
+"""A mixture of experts: sort the rows by expert, let the linear kernel give each its own matrix, and sum.
 
-A row's choices are added in the order of their router_logits, so its bits do not depend on the batch.
+An *assignment* is one row with one of its top k experts. `op.indices` and `op.weight` have an entry
+for each. A row's results are summed from its best expert down, so its bits do not depend on the batch.
 """
 
 import numpy as np
@@ -10,56 +11,69 @@ from model_engine.kernels.cpu.vectors import WIDTH, floats_at, fma, ints_at, ker
 
 
 @kernel
-def choose(op: Op, row: int) -> None:
-    """From a row's router_logits, which it overwrites: its experts into `picks`, and their shares into `weight`."""
-    router_logits, peak, total = floats_at(op.x + 4 * row * op.experts), -np.inf, 0.0
-    picks, shares = ints_at(op.picks + 4 * row * op.chosen), floats_at(op.weight + 4 * row * op.chosen)
+def select(op: Op, row: int) -> None:
+    """Find a row's top k experts and their weights. Its router logits are overwritten."""
+    scores = floats_at(op.x + 4 * row * op.experts)
+    topk_ids = ints_at(op.indices + 4 * row * op.top_k)
+    topk_weights = floats_at(op.weight + 4 * row * op.top_k)
+
+    peak = -np.inf
     for expert in range(op.experts):
-        peak = max(peak, router_logits[expert])
+        peak = max(peak, scores[expert])
+    total = 0.0
     for expert in range(op.experts):
-        router_logits[expert] = np.exp(router_logits[expert] - peak)
-        total += router_logits[expert]
-    kept = 0.0
-    for rank in range(op.chosen):
+        scores[expert] = np.exp(scores[expert] - peak)
+        total += scores[expert]
+
+    topk_total = 0.0
+    for rank in range(op.top_k):
         best = 0
         for expert in range(op.experts):
-            if router_logits[expert] > router_logits[best]:
+            if scores[expert] > scores[best]:
                 best = expert
-        picks[rank], shares[rank], router_logits[best] = best, router_logits[best], -1
-        kept += shares[rank]
-    for rank in range(op.chosen):
-        shares[rank] /= kept if op.renormalised else total
+        topk_ids[rank] = best
+        topk_weights[rank] = scores[best]
+        scores[best] = -1  # so that it is not chosen again
+        topk_total += topk_weights[rank]
+    for rank in range(op.top_k):
+        topk_weights[rank] /= topk_total if op.renormalised else total
 
 
 @kernel
 def sort(op: Op, rows: int) -> None:
-    """Each pick becomes its row in the sorted order, and `ends` gets the end of each expert's rows."""
-    picks, ends, start = ints_at(op.picks), ints_at(op.ends), 0
+    """A counting sort by expert. Each assignment's expert id is replaced by its row in the sorted order."""
+    indices = ints_at(op.indices)
+    ends = ints_at(op.expert_ends)  # each expert's count, then its start, and at last its end
     for expert in range(op.experts):
         ends[expert] = 0
-    for pick in range(rows * op.chosen):
-        ends[picks[pick]] += 1
+    for assignment in range(rows * op.top_k):
+        ends[indices[assignment]] += 1
+    start = 0
     for expert in range(op.experts):
-        ends[expert], start = start, start + ends[expert]
-    for pick in range(rows * op.chosen):
-        expert = picks[pick]
-        picks[pick] = ends[expert]
+        count = ends[expert]
+        ends[expert] = start
+        start += count
+    for assignment in range(rows * op.top_k):
+        expert = indices[assignment]
+        indices[assignment] = ends[expert]
         ends[expert] += 1
 
 
 @kernel
-def spread(op: Op, row: int) -> None:
-    for rank in range(op.chosen):
-        out = op.out + 4 * op.width * ints_at(op.picks)[row * op.chosen + rank]
+def permute(op: Op, row: int) -> None:
+    """Copy a row to the sorted row of each of its assignments."""
+    for rank in range(op.top_k):
+        out = op.out + 4 * op.width * ints_at(op.indices)[row * op.top_k + rank]
         for k in range(0, op.width, WIDTH):
             store_below(out, k, op.width, load_below(op.x + 4 * op.width * row, k, op.width))
 
 
 @kernel
 def combine(op: Op, row: int) -> None:
+    """The weighted sum of a row's results, which lie in sorted order."""
     for k in range(0, op.width, WIDTH):
         total = splat(0)
-        for pick in range(row * op.chosen, (row + 1) * op.chosen):
-            result = load_below(op.x + 4 * op.width * ints_at(op.picks)[pick], k, op.width)
-            total = fma(splat(floats_at(op.weight)[pick]), result, total)
+        for assignment in range(row * op.top_k, (row + 1) * op.top_k):
+            result = load_below(op.x + 4 * op.width * ints_at(op.indices)[assignment], k, op.width)
+            total = fma(splat(floats_at(op.weight)[assignment]), result, total)
         store_below(op.out + 4 * op.width * row, k, op.width, total)

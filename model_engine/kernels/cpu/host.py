@@ -11,6 +11,8 @@ from serving_core.errors import SetupError
 
 @dataclass(frozen=True)
 class VectorShape:
+    """An instruction set's vector registers, and the sizes that follow from them."""
+
     name: str
     lanes: int  # float32s in a register
     registers: int
@@ -38,8 +40,11 @@ def _is_arm() -> bool:
 
 
 def missing_features() -> list[str]:
-    features = {} if _is_arm() else binding.get_host_cpu_features()
-    return [] if _is_arm() else [name for name in ("avx2", "fma", "f16c") if not features.get(name)]
+    """What the kernels need and this CPU lacks."""
+    if _is_arm():
+        return []
+    features = binding.get_host_cpu_features()
+    return [name for name in ("avx2", "fma", "f16c") if not features.get(name)]
 
 
 def _host_shape() -> VectorShape:
@@ -53,10 +58,13 @@ def _host_shape() -> VectorShape:
     return SHAPES["avx512" if binding.get_host_cpu_features().get("avx512f") else "avx2"]
 
 
-def _has_quick_pairs() -> bool:
+def _has_fast_bf16_dot() -> bool:
     """On AMD, the only maker with SSE4a, the bfloat16 dot product does twice an FMA's work in the same time."""
-    return SHAPE.name == "avx512" and all(map(binding.get_host_cpu_features().get, ("avx512bf16", "sse4a")))
+    if _is_arm() or SHAPE.name != "avx512":
+        return False
+    features = binding.get_host_cpu_features()
+    return bool(features.get("avx512bf16") and features.get("sse4a"))
 
 
 SHAPE = _host_shape()
-QUICK_PAIRS = not _is_arm() and _has_quick_pairs()
+FAST_BF16_DOT = _has_fast_bf16_dot()

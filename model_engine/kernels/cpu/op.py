@@ -4,49 +4,47 @@ from typing import Any
 
 import numpy as np
 
-EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS, DRAW, ROUND = range(9)
-CHOOSE, SORT, SPREAD, COMBINE = range(9, 13)  # in a mixture of experts
+EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS, SAMPLE, ROUND = range(9)
+SELECT_EXPERTS, SORT_BY_EXPERT, PERMUTE, COMBINE = range(9, 13)  # the steps of a mixture of experts
 
 Op = Any  # one record of OP; a field that its kind does not use is 0
 
-OP = np.dtype(
-    [
-        (name, np.int64)
-        for name in (
-            "kind",
-            "part",  # which of the passes that run together it is from. Each has its own number of rows.
-            "x",  # address of the input, [rows, depth]
-            "depth",
-            "out",  # address of the output, [rows, width]
-            "width",
-            "weight",  # address of a packed matrix, a norm's weights or the RoPE table
-            "bias",
-            "scales",  # address of an int8 matrix's, one for each output
-            "picks",  # address of the rows of x to read
-            "stored_as",  # of the matrix, or of the cache
-            "item_bytes",
-            "gated",
-            "gelu",
-            "add",
-            "experts",
-            "chosen",  # experts for each row
-            "renormalised",
-            "ends",  # address of the end of each expert's rows
-            "window",  # 0: none
-            "keys",  # addresses of this layer's keys and values in block 0
-            "values",
-            "block_bytes",
-            "head_bytes",  # of one head's keys or values in a block, with their scales
-            "block_size",
-            "kv_heads",
-            "group",  # query heads for each KV head
-            "head_dim",
-            "positions",  # addresses of the batch's buffers
-            "seq_index",
-            "block_tables",
-            "table_width",
-        )
-    ]
-    + [("eps", np.float32), ("scale", np.float32)],
-    align=True,
+_INT_FIELDS = (
+    "kind",
+    "pass_index",  # among the passes that run together, each of which has its own number of rows
+    "x",  # address of the input, [rows, depth]
+    "depth",
+    "out",  # address of the output, [rows, width]
+    "width",
+    # Address of a packed matrix, a norm's weights, the RoPE table, the top-k weights or the sampling settings.
+    "weight",
+    "bias",
+    "scales",  # address of an int8 matrix's scales, one for each output
+    "indices",  # address of int32s: the rows of x to read, the top-k ids, or the sampled tokens
+    "stored_as",  # the type of the matrix, or of the cache; see emit.py
+    "item_bytes",  # of one number of that type
+    "gated",
+    "gelu",
+    "add",
+    # For a mixture of experts.
+    "experts",
+    "top_k",
+    "renormalised",
+    "expert_ends",  # address of the end of each expert's rows, once they are sorted
+    # For attention.
+    "window",  # 0: none
+    "keys",  # address of this layer's keys in block 0
+    "values",
+    "block_bytes",
+    "head_bytes",  # of one head's keys or values in a block, with their scales
+    "block_size",
+    "kv_heads",
+    "group",  # query heads for each KV head
+    "head_dim",
+    "positions",  # this and the next two are addresses of the batch's buffers
+    "seq_index",
+    "block_tables",
+    "table_width",
 )
+
+OP = np.dtype([*((name, np.int64) for name in _INT_FIELDS), ("eps", np.float32), ("scale", np.float32)], align=True)

@@ -1,7 +1,7 @@
-"""Records ops into programs, and gives those to the team.
+"""Records passes as arrays of ops and replays them on the thread pool, much as a CUDA graph does.
 
-After a pass, the weights have pushed Python out of every cache, and the helpers have gone to sleep. So the passes of
-one step run as one program where they can.
+After a pass, the weights have pushed Python out of every cache, and the pool's threads have gone to
+sleep. So the passes of one step are joined into one array where they can be.
 """
 
 import contextlib
@@ -19,85 +19,95 @@ from model_engine.kernels.interface import Pass
 
 
 @dataclass(eq=False)
-class _Run:
-    """Ops with no Python between them."""
+class _Segment:
+    """Consecutive ops with no Python between them."""
 
     ops: list[Any] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)  # the ops hold only addresses; this keeps them valid
     scratch_bytes: int = 0
-    then: Pass | None = None
-    joined: dict[tuple["_Run", ...], NDArray[Any]] = field(default_factory=dict)  # its ops, after those of other runs
+    callback: Pass | None = None  # called after the ops
+    # For each sequence of segments that has been queued before this one, all of their ops as one array.
+    joined: dict[tuple["_Segment", ...], NDArray[Any]] = field(default_factory=dict)
 
 
 class OpGraph:
-    def __init__(self, team: ThreadPool) -> None:
-        self._team = team
-        self._recording: list[_Run] | None = None
-        self._due: list[tuple[_Run, int]] = []  # each with its rows
-        self._puts_off = False
+    """Runs ops at once, or records them while a pass is captured."""
+
+    def __init__(self, pool: ThreadPool) -> None:
+        self._pool = pool
+        self._recording: list[_Segment] | None = None
+        self._queued: list[tuple[_Segment, int]] = []  # each with its number of rows
+        self._deferring = False
 
     def issue(self, kind: int, rows: int, scratch_bytes: int, fields: dict[str, Any]) -> None:
-        """Record an op, or outside `capture` run it now."""
-        run, record = self._recording[-1] if self._recording else _Run(), np.zeros(1, OP)
+        """Record an op, or outside `capture` run it now. A tensor among the `fields` gives its address."""
+        segment = self._recording[-1] if self._recording else _Segment()
+        record = np.zeros(1, OP)
         record["kind"] = kind
         for name, value in fields.items():
             if isinstance(value, Tensor):
-                run.tensors.append(value)
+                segment.tensors.append(value)
                 record[name] = value.data_ptr()
             elif value is not None:
                 record[name] = value
-        run.ops.append(record[0])
-        run.scratch_bytes = max(run.scratch_bytes, scratch_bytes)
+        segment.ops.append(record[0])
+        segment.scratch_bytes = max(segment.scratch_bytes, scratch_bytes)
         if not self._recording:
             self.flush()
-            self._team.run(record, rows, scratch_bytes)
+            self._pool.run(record, [rows], scratch_bytes)
 
-    def host_callback(self, call: Pass, rows: int) -> None:
+    def host_callback(self, callback: Pass, rows: int) -> None:
         if self._recording:
-            self._recording[-1].then = call
-            self._recording.append(_Run())
+            self._recording[-1].callback = callback
+            self._recording.append(_Segment())
         else:
             self.flush()
-            call(rows)
+            callback(rows)
 
-    def capture(self, issue_all: Pass, max_rows: int) -> Pass:
-        runs = self._recording = [_Run()]
+    def capture(self, issue_ops: Pass, max_rows: int) -> Pass:
+        segments = [_Segment()]
+        self._recording = segments
         try:
-            issue_all(max_rows)
+            issue_ops(max_rows)
         finally:
             self._recording = None
 
         def replay(rows: int) -> None:
             assert rows <= max_rows
-            for run in runs:
-                self._due.append((run, rows))
-                if run.then or not self._puts_off:
+            for segment in segments:
+                self._queued.append((segment, rows))
+                if segment.callback:
                     self.flush()
-                if run.then:
-                    run.then(rows)
+                    segment.callback(rows)
+                elif not self._deferring:
+                    self.flush()
 
         return replay
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
-        self._puts_off = True
+        self._deferring = True
         try:
             yield
             self.flush()
         finally:
-            self._puts_off, self._due = False, []
+            self._deferring = False
+            self._queued = []
 
     def flush(self) -> None:
-        """Run what has been put off."""
-        if not self._due:
+        """Run the queued segments."""
+        if not self._queued:
             return
-        (runs, rows), self._due = zip(*self._due, strict=True), []
-        if (ops := runs[-1].joined.get(runs[:-1])) is None:
-            ops = runs[-1].joined[runs[:-1]] = _joined(runs)
-        self._team.run(ops, rows, max(run.scratch_bytes for run in runs))
+        segments, row_counts = zip(*self._queued, strict=True)
+        self._queued = []
+        earlier = segments[:-1]
+        joined = segments[-1].joined
+        if earlier not in joined:
+            joined[earlier] = _join(segments)
+        self._pool.run(joined[earlier], row_counts, max(segment.scratch_bytes for segment in segments))
 
 
-def _joined(runs: tuple[_Run, ...]) -> NDArray[Any]:
-    ops = np.array([op for run in runs for op in run.ops], OP)
-    ops["part"] = [part for part, run in enumerate(runs) for _ in run.ops]
+def _join(segments: tuple[_Segment, ...]) -> NDArray[Any]:
+    ops = np.array([op for segment in segments for op in segment.ops], OP)
+    ops["pass_index"] = [index for index, segment in enumerate(segments) for _ in segment.ops]
     return ops

@@ -1,8 +1,8 @@
-"""Runs a recorded pass on several threads, without the GIL and with no Python between its kernels.
+"""Runs an array of ops on several threads, without the GIL and with no Python between the kernels.
 
-Each op is cut into work items, and each thread starts on its own share and then takes from the others'. An op is done
-when its items are, not when every thread has arrived. So a thread that the system has set aside delays the others
-only by the one item it is in.
+Each op is cut into work items. A thread starts on its own share of them, and then steals from the
+others'. An op is done when its items are, not when every thread has arrived. So a thread that the
+system has descheduled delays the others only by the one item that it is in.
 """
 
 import functools
@@ -16,26 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_engine.kernels.cpu import attention, dense, emit, experts, sampling
+from model_engine.kernels.cpu import op as kinds
 from model_engine.kernels.cpu.compile_cache import load_or_compile
 from model_engine.kernels.cpu.dense import ceil_div
 from model_engine.kernels.cpu.emit import I32, I64, Builder, Value, primitive
-from model_engine.kernels.cpu.op import (
-    ADD,
-    ATTEND,
-    CHOOSE,
-    COMBINE,
-    DRAW,
-    EMBED,
-    LINEAR,
-    NORM_HEADS,
-    OP,
-    RMS_NORM,
-    ROPE_AND_STORE,
-    ROUND,
-    SORT,
-    SPREAD,
-    Op,
-)
+from model_engine.kernels.cpu.op import OP, Op
 from model_engine.kernels.cpu.vectors import Int, inlined_kernel, kernel, longs_at
 
 _LINE_BYTES = 64  # each counter has a cache line to itself
@@ -43,12 +28,12 @@ _SPINS = 4000  # a few microseconds; after that a waiting thread offers its core
 
 
 @primitive(Int, Int, Int)
-def _fetch_add(builder: Builder, address: Value, amount: Value) -> Value:
+def _atomic_fetch_add(builder: Builder, address: Value, amount: Value) -> Value:
     return builder.atomic_rmw("add", builder.inttoptr(address, I64.as_pointer()), amount, "acq_rel")
 
 
 @primitive(Int, Int)
-def _peek(builder: Builder, address: Value) -> Value:
+def _atomic_load(builder: Builder, address: Value) -> Value:
     return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
 
 
@@ -59,67 +44,78 @@ def _yield_core(builder: Builder) -> None:
 
 @kernel
 def _count_items(op: Op, rows: int) -> int:
-    if op.kind == LINEAR:
+    if op.kind == kinds.LINEAR:
         return dense.linear_items(op, rows)
-    if op.kind == ROUND:
-        return ceil_div(dense.round_count(op, rows), dense.ROUND_NUMBERS)
-    if op.kind == RMS_NORM:
+    if op.kind == kinds.ROUND:
+        return ceil_div(dense.numbers_to_round(op, rows), dense.ROUND_NUMBERS)
+    if op.kind == kinds.RMS_NORM:
         return ceil_div(rows, dense.NORM_ROWS)
-    if op.kind == ROPE_AND_STORE:
+    if op.kind == kinds.ROPE_AND_STORE:
         return op.kv_heads * ceil_div(rows, attention.ROPE_ROWS)
-    if op.kind == SORT:
+    if op.kind == kinds.SORT_BY_EXPERT:
         return 1
-    return op.kv_heads * rows if op.kind == ATTEND else rows
+    if op.kind == kinds.ATTEND:
+        return op.kv_heads * rows
+    return rows
 
 
 @inlined_kernel
 def _do_item(op: Op, rows: int, item: int, scratch: int) -> None:
-    if op.kind == LINEAR:
+    if op.kind == kinds.LINEAR:
         dense.linear(op, rows, item, scratch)
-    elif op.kind == ROUND:
+    elif op.kind == kinds.ROUND:
         dense.round_input(op, rows, item)
-    elif op.kind == ATTEND:
+    elif op.kind == kinds.ATTEND:
         attention.attend(op, rows, item, scratch)
-    elif op.kind == RMS_NORM:
+    elif op.kind == kinds.RMS_NORM:
         dense.rms_norm(op, rows, item)
-    elif op.kind == ROPE_AND_STORE:
+    elif op.kind == kinds.ROPE_AND_STORE:
         attention.rope_and_store(op, rows, item, scratch)
-    elif op.kind == EMBED:
+    elif op.kind == kinds.EMBED:
         dense.embed(op, item, scratch)
-    elif op.kind == DRAW:
-        sampling.draw(op, item, scratch)
-    elif op.kind == ADD:
+    elif op.kind == kinds.SAMPLE:
+        sampling.sample(op, item, scratch)
+    elif op.kind == kinds.ADD:
         dense.add(op, item)
-    elif op.kind == NORM_HEADS:
+    elif op.kind == kinds.NORM_HEADS:
         dense.norm_heads(op, item)
-    elif op.kind == CHOOSE:
-        experts.choose(op, item)
-    elif op.kind == SORT:
+    elif op.kind == kinds.SELECT_EXPERTS:
+        experts.select(op, item)
+    elif op.kind == kinds.SORT_BY_EXPERT:
         experts.sort(op, rows)
-    elif op.kind == SPREAD:
-        experts.spread(op, item)
-    elif op.kind == COMBINE:
+    elif op.kind == kinds.PERMUTE:
+        experts.permute(op, item)
+    elif op.kind == kinds.COMBINE:
         experts.combine(op, item)
 
 
 def _work(ops: NDArray[Any], row_counts: int, thread: int, threads: int, counters: int, scratch: int) -> None:
-    """`counters` is [op, threads + 1]: the items claimed from each thread's share, then the items finished."""
+    """What each thread runs.
+
+    `counters` is [op, threads + 1]: the items claimed from each thread's share, then the items finished.
+    """
     for index in range(len(ops)):
-        op, claimed = ops[index], counters + index * (threads + 1) * _LINE_BYTES
-        rows = longs_at(row_counts)[op.part]
-        items, mine = _count_items(op, rows), 0
-        for turn in range(threads):
-            share = (thread + turn) % threads
-            first, end = share * items // threads, (share + 1) * items // threads
-            counter = claimed + share * _LINE_BYTES
-            while first + _peek(counter) < end:
-                item = first + _fetch_add(counter, 1)
+        op = ops[index]
+        op_counters = counters + index * (threads + 1) * _LINE_BYTES
+        rows = longs_at(row_counts)[op.pass_index]
+        items = _count_items(op, rows)
+
+        done_here = 0
+        for step in range(threads):
+            share = (thread + step) % threads  # its own first
+            first = share * items // threads
+            end = (share + 1) * items // threads
+            claimed = op_counters + share * _LINE_BYTES
+            while first + _atomic_load(claimed) < end:
+                item = first + _atomic_fetch_add(claimed, 1)
                 if item < end:
                     _do_item(op, rows, item, scratch)
-                    mine += 1
-        finished, spins = claimed + threads * _LINE_BYTES, 0
-        _fetch_add(finished, mine)
-        while _peek(finished) < items:
+                    done_here += 1
+
+        finished = op_counters + threads * _LINE_BYTES
+        _atomic_fetch_add(finished, done_here)
+        spins = 0
+        while _atomic_load(finished) < items:
             spins += 1
             if spins > _SPINS:
                 _yield_core()
@@ -136,40 +132,48 @@ class ThreadPool:
     """The calling thread and `threads - 1` helpers, which sleep between passes. One pass runs at a time."""
 
     def __init__(self, threads: int) -> None:
-        self._threads, self._work = threads, compiled_work()
+        self._threads = threads
+        self._work = compiled_work()
         self._helpers = ThreadPoolExecutor(max(1, threads - 1), "baton-kernels")
-        self._scratch, self._counters, self._rows = _Buffer(), _Buffer(), _Buffer()
+        self._scratch = _AlignedBuffer()
+        self._counters = _AlignedBuffer()
+        self._row_counts = _AlignedBuffer()
 
-    def run(self, ops: NDArray[Any], rows: int | Sequence[int], scratch_bytes: int) -> None:
-        """`rows` is for all the ops, or for each part."""
-        threads, each = self._threads, scratch_bytes + -scratch_bytes % _LINE_BYTES
-        self._scratch.take(threads * each)
-        # NumPy would let go of the GIL, and the step would then wait while the event loop passed the last tokens on.
-        self._counters.put(bytes(len(ops) * (threads + 1) * _LINE_BYTES))
-        self._rows.put(array("q", [rows] if isinstance(rows, int) else rows).tobytes())
-        calls = [
-            (ops, self._rows.address, thread, threads, self._counters.address, self._scratch.address + thread * each)
-            for thread in range(threads)
-        ]
-        helpers = [self._helpers.submit(self._work, *call) for call in calls[1:]]
-        self._work(*calls[0])
+    def run(self, ops: NDArray[Any], row_counts: Sequence[int], scratch_bytes: int) -> None:
+        """`row_counts` is indexed by an op's `pass_index`. Each thread gets `scratch_bytes` of its own."""
+        threads = self._threads
+        scratch_bytes += -scratch_bytes % _LINE_BYTES
+        self._scratch.reserve(threads * scratch_bytes)
+        # These are not written through NumPy. It would let go of the GIL, and the step would then
+        # wait while the event loop passed the last tokens on.
+        self._counters.write(bytes(len(ops) * (threads + 1) * _LINE_BYTES))
+        self._row_counts.write(array("q", row_counts).tobytes())
+
+        def arguments(thread: int) -> tuple[Any, ...]:
+            scratch = self._scratch.address + thread * scratch_bytes
+            return ops, self._row_counts.address, thread, threads, self._counters.address, scratch
+
+        helpers = [self._helpers.submit(self._work, *arguments(thread)) for thread in range(1, threads)]
+        self._work(*arguments(0))
         for helper in helpers:
             if not helper.cancel():  # one that never got a core has missed the whole pass
                 helper.result()
 
 
-class _Buffer:
-    """It starts on a cache line, and moves only to grow."""
+class _AlignedBuffer:
+    """Bytes that start on a cache line, and move only to grow."""
 
     def __init__(self) -> None:
-        self._bytes, self.address = memoryview(bytearray()), 0
+        self._bytes = memoryview(bytearray())
+        self.address = 0
 
-    def take(self, size_bytes: int) -> memoryview:
+    def reserve(self, size_bytes: int) -> None:
         if size_bytes > len(self._bytes):
             memory = np.empty(size_bytes + _LINE_BYTES, np.uint8)
             skipped = -memory.ctypes.data % _LINE_BYTES
-            self._bytes, self.address = memory.data[skipped:], memory.ctypes.data + skipped
-        return self._bytes[:size_bytes]
+            self._bytes = memory.data[skipped:]
+            self.address = memory.ctypes.data + skipped
 
-    def put(self, contents: bytes) -> None:
-        self.take(len(contents))[:] = contents
+    def write(self, contents: bytes) -> None:
+        self.reserve(len(contents))
+        self._bytes[: len(contents)] = contents

@@ -11,36 +11,40 @@ from numba.core import cgutils
 
 from model_engine.kernels.cpu import emit
 from model_engine.kernels.cpu.emit import F32, I32, I64, ITEM_BYTES, PAIRS, Builder, Value, offset, primitive
-from model_engine.kernels.cpu.host import QUICK_PAIRS, SHAPE
+from model_engine.kernels.cpu.host import FAST_BF16_DOT, SHAPE
 from model_engine.kernels.cpu.vectors import WIDTH, Int
 
-LANES, PANEL, STRIP = SHAPE.lanes, SHAPE.panel, SHAPE.strip
+LANES = SHAPE.lanes
+PANEL = SHAPE.panel
+STRIP = SHAPE.strip
+# The most rows in one tile.
 LINEAR_ROWS = 6
 ATTENTION_ROWS = min(12, SHAPE.accumulators * LANES // WIDTH)
 
 _REGISTER = emit.vector(F32, LANES)
-_STEP_BYTES = ITEM_BYTES | ({PAIRS: 4} if QUICK_PAIRS else {})  # of a matrix, for one column and one k
+_STEP_BYTES = ITEM_BYTES | ({PAIRS: 4} if FAST_BF16_DOT else {})  # of a matrix, for one column and one k
 
 
-class _Sums:
-    """rows by vectors of sums, bound for `out`. They start at zero, or with `resume` at what `out` holds."""
+class _Accumulators:
+    """A tile's sums, [rows, vectors], in registers. They start at zero, or with `resume` at what `out` holds."""
 
     def __init__(
         self, builder: Builder, rows: int, vectors: int, out: Value, out_stride: Value | int, *, resume: bool = False
     ) -> None:
         self._builder = builder
         self._slots = [[cgutils.alloca_once(builder, _REGISTER) for _ in range(vectors)] for _ in range(rows)]
-        self._homes = [
+        self._addresses = [
             (slot, offset(builder, offset(builder, out, row, out_stride), 4 * LANES * column))
             for row, slots in enumerate(self._slots)
             for column, slot in enumerate(slots)
         ]
-        for slot, home in self._homes:
-            builder.store(emit.load(builder, home, _REGISTER) if resume else emit.constant(F32, LANES, 0), slot)
+        for slot, address in self._addresses:
+            builder.store(emit.load(builder, address, _REGISTER) if resume else emit.constant(F32, LANES, 0), slot)
 
     def add(self, x: Value, x_stride: Value, k: Value, vectors: Sequence[Value]) -> None:
-        """`x` holds what the vectors do: float32s, or words of pairs."""
-        builder, element = self._builder, vectors[0].type.element
+        """sums[row] += x[row, k] * vectors. Both hold float32s, or both hold words of bfloat16 pairs."""
+        builder = self._builder
+        element = vectors[0].type.element
         multiply_add = emit.fma if element == F32 else emit.dot_pairs
         for row, slots in enumerate(self._slots):
             scalar = emit.load(builder, offset(builder, offset(builder, x, row, x_stride), k, 4), element)
@@ -49,20 +53,21 @@ class _Sums:
                 builder.store(multiply_add(builder, factor, vector, builder.load(slot)), slot)
 
     def write(self) -> None:
-        for slot, home in self._homes:
-            emit.store(self._builder, home, self._builder.load(slot))
+        for slot, address in self._addresses:
+            emit.store(self._builder, address, self._builder.load(slot))
 
 
-def _run(builder: Builder, address: Value, stored_as: int, width: int) -> list[Value]:
+def _load_row(builder: Builder, address: Value, stored_as: int, width: int) -> list[Value]:
+    """Load `width` stored numbers into float32 registers."""
     size = ITEM_BYTES[stored_as]
     return [emit.widen(builder, offset(builder, address, i, size), stored_as, LANES) for i in range(0, width, LANES)]
 
 
-def _panel_row(builder: Builder, address: Value, stored_as: int) -> list[Value]:
+def _load_panel_row(builder: Builder, address: Value, stored_as: int) -> list[Value]:
     if stored_as == PAIRS:
         return [emit.load(builder, offset(builder, address, i, 4), emit.vector(I32, LANES)) for i in (0, LANES)]
     if stored_as != emit.BFLOAT16:
-        return _run(builder, address, stored_as, PANEL)
+        return _load_row(builder, address, stored_as, PANEL)
     # Word i holds columns i and i + LANES, so one load gives two vectors, by a shift and by a mask.
     words = emit.load(builder, address, emit.vector(I32, LANES))
     low = builder.shl(words, emit.constant(I32, LANES, 16))
@@ -80,14 +85,15 @@ def linear_tile(
     strip: Value,
     stored_as: Value,
     out: Value,
-    ahead: Value,
-    ahead_step: Value,
+    prefetch_from: Value,
+    prefetch_step: Value,
 ) -> None:
     """out[rows, STRIP] = x[rows, depth] @ strip, which is [panel, depth, PANEL]. A pair counts once in `depth`.
 
-    It prefetches from `ahead`, moving on by `ahead_step` bytes for each panel and k.
+    It prefetches from `prefetch_from`, moving on by `prefetch_step` bytes for each panel and k.
     """
     x_stride = builder.mul(depth, I64(4))
+    # Each pair of `cases` emits a specialised loop for every stored type and every number of rows.
     for kind in emit.cases(builder, stored_as, _STEP_BYTES):
         row_bytes = PANEL * _STEP_BYTES[kind]
         for height in emit.cases(builder, rows, range(1, LINEAR_ROWS + 1)):
@@ -96,16 +102,18 @@ def linear_tile(
             panels = STRIP // PANEL
             while 2 * panels * (height + 1) + 2 > SHAPE.registers:
                 panels //= 2
-            with emit.repeat(builder, I64(STRIP // PANEL // panels)) as turn:
-                sums = _Sums(builder, height, 2 * panels, offset(builder, out, turn, 4 * PANEL * panels), 4 * STRIP)
+            with emit.repeat(builder, I64(STRIP // PANEL // panels)) as group:
+                group_out = offset(builder, out, group, 4 * PANEL * panels)
+                sums = _Accumulators(builder, height, 2 * panels, group_out, 4 * STRIP)
                 with emit.repeat(builder, depth) as k:
                     vectors = []
                     for panel in range(panels):
-                        index = offset(builder, k, offset(builder, I64(panel), turn, panels), depth)
-                        vectors += _panel_row(builder, offset(builder, strip, index, row_bytes), kind)
-                    progress = builder.mul(offset(builder, k, turn, depth), I64(panels))
+                        index = offset(builder, k, offset(builder, I64(panel), group, panels), depth)
+                        vectors += _load_panel_row(builder, offset(builder, strip, index, row_bytes), kind)
+                    progress = builder.mul(offset(builder, k, group, depth), I64(panels))
                     for line in range(0, panels * row_bytes, 64):
-                        emit.prefetch(builder, offset(builder, offset(builder, ahead, line), progress, ahead_step))
+                        line_start = offset(builder, prefetch_from, line)
+                        emit.prefetch(builder, offset(builder, line_start, progress, prefetch_step))
                     sums.add(x, x_stride, k, vectors)
                 sums.write()
 
@@ -122,20 +130,20 @@ def score_tile(
     stored_as: Value,
     out: Value,
     out_stride: Value,
-    ahead: Value,
+    prefetch_from: Value,
 ) -> None:
     """out[rows, WIDTH] = queries[rows, head_dim] @ keys[head_dim, :WIDTH], whose rows are `block_size` long.
 
-    It prefetches as many bytes as it reads, from `ahead`.
+    It prefetches as many bytes as it reads, from `prefetch_from`.
     """
     query_stride = builder.mul(head_dim, I64(4))
     for kind in emit.cases(builder, stored_as, ITEM_BYTES):
         for height in emit.cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
-            sums = _Sums(builder, height, WIDTH // LANES, out, out_stride)
+            sums = _Accumulators(builder, height, WIDTH // LANES, out, out_stride)
             with emit.repeat(builder, head_dim) as k:
                 row = offset(builder, keys, builder.mul(k, block_size), ITEM_BYTES[kind])
-                emit.prefetch(builder, offset(builder, ahead, k, WIDTH * ITEM_BYTES[kind]))
-                sums.add(queries, query_stride, k, _run(builder, row, kind, WIDTH))
+                emit.prefetch(builder, offset(builder, prefetch_from, k, WIDTH * ITEM_BYTES[kind]))
+                sums.add(queries, query_stride, k, _load_row(builder, row, kind, WIDTH))
             sums.write()
 
 
@@ -154,24 +162,26 @@ def value_tile(
     stored_as: Value,
     out: Value,
     out_stride: Value,
-    ahead: Value,
+    prefetch_from: Value,
 ) -> None:
     """out[rows, WIDTH] += weights[rows, count] @ V[count, column:][:, :WIDTH]
 
-    `blocks` lists the addresses of V's blocks. It prefetches this column's share of those that `ahead` lists.
+    `blocks` lists the addresses of V's blocks. It prefetches this column's share of those that `prefetch_from` lists.
     """
     block_count = builder.udiv(builder.add(count, builder.sub(block_size, I64(1))), block_size)
     for kind in emit.cases(builder, stored_as, ITEM_BYTES):
         size = ITEM_BYTES[kind]
         for height in emit.cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
-            sums = _Sums(builder, height, WIDTH // LANES, out, out_stride, resume=True)
+            sums = _Accumulators(builder, height, WIDTH // LANES, out, out_stride, resume=True)
             with emit.repeat(builder, block_count) as index:
-                block, later = (emit.load(builder, offset(builder, own, index, 8), I64) for own in (blocks, ahead))
-                start, first = offset(builder, block, column, size), builder.mul(index, block_size)
+                block = emit.load(builder, offset(builder, blocks, index, 8), I64)
+                later = emit.load(builder, offset(builder, prefetch_from, index, 8), I64)
+                start = offset(builder, block, column, size)
+                first = builder.mul(index, block_size)
                 later = offset(builder, later, builder.mul(column, block_size), size)
                 slots = emit.call(builder, "llvm.smin.i64", I64, block_size, builder.sub(count, first))
                 with emit.repeat(builder, slots) as slot:
                     row = offset(builder, start, builder.mul(slot, head_dim), size)
                     emit.prefetch(builder, offset(builder, later, slot, WIDTH * size))
-                    sums.add(weights, weight_stride, builder.add(first, slot), _run(builder, row, kind, WIDTH))
+                    sums.add(weights, weight_stride, builder.add(first, slot), _load_row(builder, row, kind, WIDTH))
             sums.write()

@@ -19,13 +19,16 @@ from model_engine.quantization import int8
 WIDTH = 16
 
 kernel: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
-# For the way down to a tile. Numba would otherwise compile every tile again for each function on that way.
+# For a function that calls a tile, directly or not. Numba would otherwise compile every tile again
+# for each of its callers.
 inlined_kernel: Any = njit(inline="always")
 
 _FLOATS = emit.vector(F32, WIDTH)
 
 
 class VectorType(types.Type):
+    """Numba's type for the vector."""
+
     def __init__(self) -> None:
         super().__init__("float32x16")
 
@@ -36,7 +39,9 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, _FLOATS)
 
 
-Vector, Int, Float = VectorType(), types.int64, types.float32
+Vector = VectorType()
+Int = types.int64
+Float = types.float32
 
 
 def _pointer_to(element: Any, llvm_element: Any) -> Any:
@@ -46,8 +51,12 @@ def _pointer_to(element: Any, llvm_element: Any) -> Any:
     return primitive(types.CPointer(element), Int)(cast)
 
 
-floats_at, ints_at, halves_at = _pointer_to(Float, F32), _pointer_to(types.int32, I32), _pointer_to(types.uint16, I16)
-bytes_at, longs_at = _pointer_to(types.uint8, I8), _pointer_to(Int, I64)
+# Each of these makes an address into a pointer that can be indexed.
+bytes_at = _pointer_to(types.uint8, I8)
+halves_at = _pointer_to(types.uint16, I16)
+ints_at = _pointer_to(types.int32, I32)
+longs_at = _pointer_to(Int, I64)
+floats_at = _pointer_to(Float, F32)
 doubles_at = _pointer_to(types.float64, F64)
 
 
@@ -66,10 +75,13 @@ def _clamp(builder: Builder, x: Value, limit: float) -> Value:
 
 
 def _bfloat16s(builder: Builder, x: Value) -> Value:
+    """The bits of x in bfloat16, rounded to nearest even."""
     bits = builder.bitcast(x, emit.vector(I32, WIDTH))
     odd = builder.and_(builder.lshr(bits, _ints(16)), _ints(1))
     rounded = builder.add(bits, builder.add(odd, _ints(0x7FFF)))
-    kept = builder.select(builder.fcmp_unordered("uno", x, x), _ints(0x7FC00000), rounded)  # a NaN might carry over
+    kept = builder.select(
+        builder.fcmp_unordered("uno", x, x), _ints(0x7FC00000), rounded
+    )  # rounding could make a NaN a number
     return builder.trunc(builder.lshr(kept, _ints(16)), emit.vector(I16, WIDTH))
 
 
@@ -91,12 +103,13 @@ def store(builder: Builder, address: Value, index: Value, x: Value) -> None:
 @primitive(Vector, Int, Int, Int)
 def load_below(builder: Builder, address: Value, index: Value, end: Value) -> Value:
     """As `load`, but elements from `end` on are not read, and come as zeros."""
-    start, count = emit.offset(builder, address, index, 4), builder.sub(end, index)
+    start = emit.offset(builder, address, index, 4)
+    count = builder.sub(end, index)
     result = cgutils.alloca_once(builder, _FLOATS)
-    with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, ragged):
+    with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, partial):
         with whole:
             builder.store(emit.load(builder, start, _FLOATS), result)
-        with ragged:
+        with partial:
             builder.store(_floats(0), result)
             with emit.repeat(builder, count) as lane:
                 element = emit.load(builder, emit.offset(builder, start, lane, 4), F32)
@@ -107,16 +120,18 @@ def load_below(builder: Builder, address: Value, index: Value, end: Value) -> Va
 @primitive(types.void, Int, Int, Int, Vector)
 def store_below(builder: Builder, address: Value, index: Value, end: Value, x: Value) -> None:
     """As `store`, but elements from `end` on are left alone."""
-    start, count = emit.offset(builder, address, index, 4), builder.sub(end, index)
-    with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, ragged):
+    start = emit.offset(builder, address, index, 4)
+    count = builder.sub(end, index)
+    with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, partial):
         with whole:
             emit.store(builder, start, x)
-        with ragged, emit.repeat(builder, count) as lane:
+        with partial, emit.repeat(builder, count) as lane:
             emit.store(builder, emit.offset(builder, start, lane, 4), builder.extract_element(x, lane))
 
 
 @primitive(Vector, Int, Int, Int)
 def load_as(builder: Builder, address: Value, index: Value, stored_as: Value) -> Value:
+    """Load numbers of any stored type as float32."""
     result = cgutils.alloca_once(builder, _FLOATS)
     for kind in emit.cases(builder, stored_as, emit.ITEM_BYTES):
         start = emit.offset(builder, address, index, emit.ITEM_BYTES[kind])
@@ -141,15 +156,16 @@ def store_as(builder: Builder, address: Value, index: Value, stored_as: Value, x
 
 @primitive(types.void, Int, Int, Vector)
 def store_pairs(builder: Builder, address: Value, index: Value, x: Value) -> None:
-    halves, swapped = _bfloat16s(builder, x), ir.Constant(emit.vector(I32, WIDTH), [i ^ 1 for i in range(WIDTH)])
+    """Store as bfloat16, in the order of `emit.PAIRS`."""
+    halves = _bfloat16s(builder, x)
+    swapped = ir.Constant(emit.vector(I32, WIDTH), [i ^ 1 for i in range(WIDTH)])
     emit.store(builder, emit.offset(builder, address, index, 2), builder.shuffle_vector(halves, halves, swapped))
 
 
 @primitive(Vector, Vector)
 def rounded_to_bfloat16(builder: Builder, x: Value) -> Value:
-    return builder.bitcast(
-        builder.shl(builder.zext(_bfloat16s(builder, x), emit.vector(I32, WIDTH)), _ints(16)), _FLOATS
-    )
+    bits = builder.zext(_bfloat16s(builder, x), emit.vector(I32, WIDTH))
+    return builder.bitcast(builder.shl(bits, _ints(16)), _FLOATS)
 
 
 @primitive(types.void, Int)
@@ -191,7 +207,7 @@ def lane_max(builder: Builder, x: Value) -> Value:
 
 @primitive(Float, Vector)
 def lane_sum(builder: Builder, x: Value) -> Value:
-    """From the first lane to the last."""
+    """Summed from the first lane to the last."""
     return emit.call(builder, f"llvm.vector.reduce.fadd.v{WIDTH}f32", F32, F32(0), x)
 
 
