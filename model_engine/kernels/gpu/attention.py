@@ -1,4 +1,4 @@
-"""A model's attention: which kernel takes which rows of a step, as timed on the card."""
+"""Chooses, by timing on the GPU, which attention kernel takes which rows of a step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,24 +6,24 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from model_engine.kernels.gpu.attention_trials import Trials
+from model_engine.kernels.gpu.attention_trials import AttentionTrials
 from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.cudnn import CudnnAttention
-from model_engine.kernels.gpu.decode_attention import TritonDecodes
+from model_engine.kernels.gpu.decode_attention import TritonDecodeAttention
 from model_engine.kernels.gpu.flash import FlashAttention
-from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPrompts
+from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPromptAttention
 from model_engine.kernels.gpu.softmax import AttentionTile
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kv_cache.spec import BlockShape, PagedKV
 from model_engine.runners.gpu.batch import GpuBatch
 
-_FEW_DECODES = 8  # up to which a step waits for attention's latency, and not for its bytes
+_FEW_DECODES = 8  # up to here, attention is bound by latency and not by bandwidth
 _LARGE_SHARED_BYTES = 150_000
 
 
 @dataclass(frozen=True)
 class Libraries:
-    """Those that could take prompts, if they prove quicker than Triton."""
+    """The libraries that could take prompts, if they prove quicker than Triton."""
 
     flash: FlashAttention | None = None
     cudnn: CudnnAttention | None = None
@@ -37,17 +37,18 @@ NO_LIBRARIES = Libraries()
 class Attention:
     """The kernels that were chosen for one shape of heads."""
 
-    few_decodes: TritonDecodes
-    many_decodes: TritonDecodes
-    padded_prompts: TritonPrompts  # a library's launch depends on each prompt's length, so it cannot be in a graph
+    few_decodes: TritonDecodeAttention
+    many_decodes: TritonDecodeAttention
+    # For CUDA graphs. A library's launch depends on each prompt's length, so it cannot be in one.
+    padded_prompts: TritonPromptAttention
     prompts: PromptAttention
     long_prompts: CudnnAttention | None
-    arrivals: Tensor
+    finished_segments: Tensor  # the counters of `TritonDecodeAttention.decodes`
 
     def attend(self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None) -> None:
         if batch.launch_shape.decodes:
             kernel = self.few_decodes if batch.launch_shape.decodes <= _FEW_DECODES else self.many_decodes
-            kernel.decodes(qkv, batch, cache, layer, out, window, self.arrivals)
+            kernel.decodes(qkv, batch, cache, layer, out, window, self.finished_segments)
         if batch.launch_shape.prompts:
             self._for_prompts(batch, window).prompts(qkv, batch, cache, layer, out, window)
 
@@ -66,40 +67,49 @@ class Attention:
 
 
 def choose_attention(
-    trials: Trials, max_num_seqs: int, gpu: Gpu, tuner: Tuner, libraries: Libraries, *, deterministic: bool
+    trials: AttentionTrials, max_num_seqs: int, gpu: Gpu, tuner: Tuner, libraries: Libraries, *, deterministic: bool
 ) -> Attention:
     prompt_tiles, decode_tiles = tiles_for(trials.shape, trials.dtype, gpu, deterministic=deterministic)
-    prompt_kernels = [TritonPrompts(tile, deterministic) for tile in prompt_tiles]
-    decode_kernels = [TritonDecodes(tile, deterministic) for tile in decode_tiles]
-    baseline, heads = prompt_kernels[0], f"{trials.name}{', deterministic' * deterministic}"
+    prompt_kernels = [TritonPromptAttention(tile, deterministic) for tile in prompt_tiles]
+    decode_kernels = [TritonDecodeAttention(tile, deterministic) for tile in decode_tiles]
+    baseline = prompt_kernels[0]
+    heads = f"{trials.name}, deterministic" if deterministic else trials.name
 
-    few = tuner.choose(f"few decodes of {heads}", decode_kernels, lambda: trials.of_decodes(baseline, many=False))
-    many = tuner.choose(f"many decodes of {heads}", decode_kernels, lambda: trials.of_decodes(baseline, many=True))
-    task = f"{trials.budget} prompt tokens of {heads}"
+    def quickest_for_decodes(*, many: bool) -> TritonDecodeAttention:
+        task = f"{'many' if many else 'few'} decodes of {heads}"
+        return tuner.choose(task, decode_kernels, lambda: trials.for_decodes(baseline, many=many))
 
-    def quickest(candidates: Sequence[PromptAttention]) -> PromptAttention:
-        return tuner.choose(task, candidates, lambda: trials.of_prompts(baseline))
+    def quickest_for_prompts(candidates: Sequence[PromptAttention]) -> PromptAttention:
+        task = f"{trials.max_tokens} prompt tokens of {heads}"
+        return tuner.choose(task, candidates, lambda: trials.for_prompts(baseline))
 
-    own = quickest(prompt_kernels)
-    assert isinstance(own, TritonPrompts)
-    prompts = quickest([libraries.flash, own]) if libraries.flash else own
-    cudnn = libraries.cudnn
-    cudnn_wins = cudnn is not None and quickest([cudnn, prompts]) is cudnn
-    arrivals = torch.zeros(max_num_seqs, trials.shape.kv_heads, dtype=torch.int32, device=trials.device)
-    return Attention(few, many, own, prompts, cudnn if cudnn_wins else None, arrivals)
+    few_decodes = quickest_for_decodes(many=False)
+    many_decodes = quickest_for_decodes(many=True)
+    triton_prompts = quickest_for_prompts(prompt_kernels)
+    assert isinstance(triton_prompts, TritonPromptAttention)
+    prompts: PromptAttention = triton_prompts
+    if libraries.flash:
+        prompts = quickest_for_prompts([libraries.flash, triton_prompts])
+    long_prompts = None
+    if libraries.cudnn and quickest_for_prompts([libraries.cudnn, prompts]) is libraries.cudnn:
+        long_prompts = libraries.cudnn
+    finished_segments = torch.zeros(max_num_seqs, trials.shape.kv_heads, dtype=torch.int32, device=trials.device)
+    return Attention(few_decodes, many_decodes, triton_prompts, prompts, long_prompts, finished_segments)
 
 
 def tiles_for(
     shape: BlockShape, dtype: torch.dtype, gpu: Gpu, *, deterministic: bool
 ) -> tuple[list[AttentionTile], list[AttentionTile]]:
-    """The candidates for prompts, and for decodes. The tests compile them, and check that they fit the card.
+    """The candidates for prompts, and for decodes. The tests compile them, and check that they fit the GPU.
 
-    The softmax rescales at each tile of keys, so in deterministic mode all have as many keys as the first for prompts.
-    The last for decodes is that very tile, in case a narrower one's tensor core instructions round differently.
+    The softmax rescales at each tile of keys, so in deterministic mode every tile has as many keys
+    as the first prompt tile. The last decode tile is then that very tile, in case the tensor core
+    instructions of a shorter one round differently.
     """
     prompts = _prompt_tiles(shape, dtype, gpu, deterministic)
     first = prompts[0]
-    if dtype == torch.float32 or (deterministic and shape.dtype == torch.int8 and gpu.fewest_rows_for_int8 > 16):
+    needs_tall_tiles = deterministic and shape.dtype == torch.int8 and gpu.fewest_rows_for_int8 > 16
+    if dtype == torch.float32 or needs_tall_tiles:
         return prompts, prompts
     keys = first.keys if deterministic or shape.head_dim > 128 else 64
     decodes = [AttentionTile(16, keys, 4, 3), AttentionTile(16, keys, 4, 5)]

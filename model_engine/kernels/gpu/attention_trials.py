@@ -1,4 +1,4 @@
-"""Made-up steps on which attention's candidates are checked and timed."""
+"""Synthetic steps on which attention's candidates are checked and timed."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.gpu.cudnn import CudnnAttention
-from model_engine.kernels.gpu.decode_attention import TritonDecodes
-from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPrompts
+from model_engine.kernels.gpu.decode_attention import TritonDecodeAttention
+from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPromptAttention
 from model_engine.kernels.gpu.tuner import Trial
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import BlockShape
@@ -19,52 +19,55 @@ from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 
-_CONTEXT = 4 * SHORTEST_SEGMENT + 77  # of a decode
+_CONTEXT = 4 * SHORTEST_SEGMENT + 77  # the keys of a decode
 _MOST_CHECKED_ROWS = 512
 _UNEVEN = 37  # keys, so that a chunk starts in the middle of a block and of a tile
 _INT8_SCALE = 0.02
 
 
 @dataclass(frozen=True)
-class _Step:
+class _TrialStep:
+    """The input and the output of one attention call."""
+
     qkv: Tensor
     batch: GpuBatch
     cache: GpuKVCache
     out: Tensor
-    arrivals: Tensor
+    finished_segments: Tensor
 
     def prompts(self, kernel: PromptAttention) -> Tensor:
         kernel.prompts(self.qkv, self.batch, self.cache, 0, self.out, None)
         return self.out
 
-    def decodes(self, kernel: TritonDecodes) -> Tensor:
-        kernel.decodes(self.qkv, self.batch, self.cache, 0, self.out, None, self.arrivals)
+    def decodes(self, kernel: TritonDecodeAttention) -> Tensor:
+        kernel.decodes(self.qkv, self.batch, self.cache, 0, self.out, None, self.finished_segments)
         return self.out
 
-    def afresh(self) -> "_Step":
-        return replace(self, out=torch.zeros_like(self.out), arrivals=torch.zeros_like(self.arrivals))
+    def with_fresh_outputs(self) -> "_TrialStep":
+        return replace(self, out=torch.zeros_like(self.out), finished_segments=torch.zeros_like(self.finished_segments))
 
 
 @dataclass(frozen=True)
-class Trials:
-    """Each is for one layer, with random keys and values in shuffled blocks."""
+class AttentionTrials:
+    """Makes the trials for one shape of heads. Each has one layer, with random KV in shuffled blocks."""
 
     shape: BlockShape
     heads: int
     dtype: torch.dtype  # of the queries
     device: torch.device
-    budget: int  # a step's most tokens
+    max_tokens: int  # in a step
     parallel_items: int
 
     @property
     def name(self) -> str:
-        shape, kind = self.shape, str(self.shape.dtype).removeprefix("torch.")
+        shape = self.shape
+        kind = str(shape.dtype).removeprefix("torch.")
         return f"{self.heads} heads, {shape.kv_heads}x{shape.head_dim} {kind} KV in blocks of {shape.block_size}"
 
-    def of_decodes(self, baseline: TritonPrompts, *, many: bool) -> Trial[TritonDecodes]:
+    def for_decodes(self, baseline: TritonPromptAttention, *, many: bool) -> Trial[TritonDecodeAttention]:
         """A prompt's last rows must come out the same as decodes, both whole and split."""
-        count, width = 2 * self.parallel_items if many else 1, blocks_for(_CONTEXT, self.shape.block_size)
-        cache, tables = self._cache(count, width)
+        requests = 2 * self.parallel_items if many else 1
+        cache, tables = self._cache(requests, blocks_for(_CONTEXT, self.shape.block_size))
         timed = self._step(cache, [(_CONTEXT - 1, 1, table) for table in tables], self.parallel_items)
 
         # Rounding to 16 bits hides most small differences, so it takes some 100,000 numbers to show one.
@@ -72,24 +75,25 @@ class Trials:
         first = _CONTEXT - checked_rows
         prompt = self._step(cache, [(first, checked_rows, tables[0])])
         rows = [(position, 1, tables[0]) for position in range(first, _CONTEXT)]
+        # With one parallel item no decode is split, and with very many all are.
         checked = [replace(self._step(cache, rows, items), qkv=prompt.qkv) for items in (1, 4 * checked_rows)]
         return Trial(
-            result=lambda kernel: torch.cat([step.afresh().decodes(kernel) for step in checked]),
+            result=lambda kernel: torch.cat([step.with_fresh_outputs().decodes(kernel) for step in checked]),
             expected=prompt.prompts(baseline).repeat(len(checked), 1),
             exact=baseline.deterministic,
             work=timed.decodes,
         )
 
-    def of_prompts(self, baseline: TritonPrompts) -> Trial[PromptAttention]:
+    def for_prompts(self, baseline: TritonPromptAttention) -> Trial[PromptAttention]:
         """A long prompt's first chunk, and its second. The check also has cuDNN plan each shape that it will meet."""
-        budget = self.budget
-        cache, (table,) = self._cache(1, blocks_for(2 * budget + _UNEVEN + 1, self.shape.block_size))
-        timed = [self._step(cache, [(cached, max(2, budget), table)]) for cached in (0, budget)]
-        lengths = [max(2, size - 1) for size in CudnnAttention.sizes_for(budget)]
-        checked = [self._step(cache, [(budget + _UNEVEN - 1, length, table)]) for length in lengths]
+        max_tokens = self.max_tokens
+        cache, (table,) = self._cache(1, blocks_for(2 * max_tokens + _UNEVEN + 1, self.shape.block_size))
+        timed = [self._step(cache, [(cached, max(2, max_tokens), table)]) for cached in (0, max_tokens)]
+        lengths = [max(2, size - 1) for size in CudnnAttention.sizes_for(max_tokens)]
+        checked = [self._step(cache, [(max_tokens + _UNEVEN - 1, length, table)]) for length in lengths]
 
         def result(kernel: PromptAttention) -> Tensor:
-            return torch.cat([step.afresh().prompts(kernel) for step in checked])
+            return torch.cat([step.with_fresh_outputs().prompts(kernel) for step in checked])
 
         return Trial(
             result=result,
@@ -107,16 +111,21 @@ class Trials:
             cache.data.normal_()
         return cache, torch.randperm(requests * width).view(requests, width).tolist()
 
-    def _step(self, cache: GpuKVCache, spans: Sequence[tuple[int, int, list[int]]], parallel_items: int = 1) -> _Step:
+    def _step(
+        self, cache: GpuKVCache, spans: Sequence[tuple[int, int, list[int]]], parallel_items: int = 1
+    ) -> _TrialStep:
         """A span is a chunk's first position, its tokens and its blocks."""
-        shape, device = self.shape, self.device
+        shape = self.shape
+        device = self.device
         request = Request("", [], SamplingParams(1), BlockHasher(b"", "", shape.block_size))
         chunks = [Chunk(request, start, [0] * tokens, table, None) for start, tokens, table in spans]
-        tokens, width = sum(len(chunk.tokens) for chunk in chunks), len(chunks[0].blocks)
-        sizes = tokens, len(chunks), width, DecodeSplitter(parallel_items, width * shape.block_size)
-        filled, batch = GpuBatch(*sizes, torch.device("cpu")), GpuBatch(*sizes, device)
-        filled.fill(chunks)
-        batch.upload(filled)
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        width = len(chunks[0].blocks)
+        splitter = DecodeSplitter(parallel_items, width * shape.block_size)
+        host_batch = GpuBatch(tokens, len(chunks), width, splitter, torch.device("cpu"))
+        host_batch.fill(chunks)
+        batch = GpuBatch(tokens, len(chunks), width, splitter, device)
+        batch.upload(host_batch)
         qkv = torch.randn(tokens, (self.heads + 2 * shape.kv_heads) * shape.head_dim, dtype=self.dtype, device=device)
-        arrivals = torch.zeros(len(chunks), shape.kv_heads, dtype=torch.int32, device=device)
-        return _Step(qkv, batch, cache, qkv.new_zeros(tokens, self.heads * shape.head_dim), arrivals)
+        finished_segments = torch.zeros(len(chunks), shape.kv_heads, dtype=torch.int32, device=device)
+        return _TrialStep(qkv, batch, cache, qkv.new_zeros(tokens, self.heads * shape.head_dim), finished_segments)

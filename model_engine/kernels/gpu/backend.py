@@ -1,7 +1,7 @@
 """The `triton` back end. Weights, activations and KV have one type, but for those that are int8.
 
-Each product and each kind of attention has several candidates. The tuner picks one when that work first comes, which is
-in the runner's warm-up.
+Each matrix product and each kind of attention has several candidate kernels. The tuner chooses one when
+that work first comes, which is during the runner's warm-up.
 """
 
 from collections.abc import Iterable
@@ -12,10 +12,10 @@ from torch import Tensor
 
 from model_engine.kernels.gpu import blocks, rows, sampling
 from model_engine.kernels.gpu.attention import NO_LIBRARIES, Attention, Libraries, choose_attention
-from model_engine.kernels.gpu.attention_trials import Trials
+from model_engine.kernels.gpu.attention_trials import AttentionTrials
 from model_engine.kernels.gpu.card import Gpu
-from model_engine.kernels.gpu.experts import Experts
-from model_engine.kernels.gpu.products import Dense, Products
+from model_engine.kernels.gpu.experts import FusedMoe
+from model_engine.kernels.gpu.matmul import GpuMatrix, Matmuls
 from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS, Tuner
 from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
 from model_engine.kv_cache.gpu import GpuKVCache
@@ -26,11 +26,14 @@ from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.sampling.gpu_logits import LogitsState
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 
-_PROGRAMS_A_PROCESSOR = 4
+_PROGRAMS_PER_PROCESSOR = 4
 
 
 class TritonKernels:
-    """The kernels for one model on one GPU. If `deterministic`, a row's bits depend on nothing else in its step."""
+    """Implements `GpuRunnerKernels` for one model on one GPU.
+
+    If it is `deterministic`, a row's bits depend on nothing else in its step.
+    """
 
     def __init__(
         self,
@@ -44,25 +47,32 @@ class TritonKernels:
         deterministic: bool = False,
     ) -> None:
         assert not (deterministic and (libraries.flash or libraries.cudnn))
-        self.device, self.dtype = device, dtype
-        self.parallel_programs = _PROGRAMS_A_PROCESSOR * gpu.processors
-        self.name = "deterministic triton" if deterministic else "triton"
-        # Another kind of tensor core rounds differently, and another compiler may sum a row in another order.
-        fixed_order = f"deterministic on sm_{gpu.capability} with Triton {triton.__version__}"
-        self.arithmetic = fixed_order if deterministic else DEFAULT_ARITHMETIC
-        self._gpu, self._tuner, self._libraries = gpu, tuner, libraries
-        self._int8, self._deterministic = int8, deterministic
-        self._products = Products(gpu, tuner, deterministic=deterministic)
-        self._experts = Experts(gpu, tuner, deterministic=deterministic)
+        self.device = device
+        self.dtype = dtype
+        self.parallel_programs = _PROGRAMS_PER_PROCESSOR * gpu.processors
+        self.name = "triton"
+        self.arithmetic = DEFAULT_ARITHMETIC
+        if deterministic:
+            self.name = "deterministic triton"
+            # Another kind of tensor core rounds differently, and another compiler may sum in another order.
+            self.arithmetic = f"deterministic on sm_{gpu.capability} with Triton {triton.__version__}"
+        self._gpu = gpu
+        self._tuner = tuner
+        self._libraries = libraries
+        self._int8 = int8
+        self._deterministic = deterministic
+        self._matmuls = Matmuls(gpu, tuner, deterministic=deterministic)
+        self._moe = FusedMoe(gpu, tuner, deterministic=deterministic)
         self._attention: Attention | None = None
 
     def reason(self) -> str:
-        chosen, libraries = self._attention, self._libraries
-        notes = [libraries.note]
-        if chosen and (libraries.flash or libraries.cudnn):
-            notes.insert(0, f"by timing, {chosen.describe_prompts()}")
-        notes += [f"{candidate} {fault}" for candidate, fault in self._tuner.faults.items()]
-        return "; ".join(filter(None, notes))
+        notes = []
+        if self._attention and (self._libraries.flash or self._libraries.cudnn):
+            notes.append(f"by timing, {self._attention.describe_prompts()}")
+        if self._libraries.note:
+            notes.append(self._libraries.note)
+        notes += [f"{candidate} {reason}" for candidate, reason in self._tuner.rejections.items()]
+        return "; ".join(notes)
 
     def pack(
         self,
@@ -72,20 +82,23 @@ class TritonKernels:
         gated: bool = False,
         gelu: bool = False,
         exact: bool = False,
-    ) -> Dense:
-        placed = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+    ) -> GpuMatrix:
+        if bias is not None:
+            bias = bias.to(self.device, self.dtype, copy=True)
         if exact or not self._int8:
-            return Dense(weight.to(self.device, self.dtype, copy=True), placed, gated, gelu, fixed_order=exact)
+            return GpuMatrix(weight.to(self.device, self.dtype, copy=True), bias, gated, gelu, fixed_order=exact)
         integers, scales = quantised(weight.to(self.device))
-        return Dense(integers, placed, gated, gelu, scales)
+        return GpuMatrix(integers, bias, gated, gelu, scales)
 
-    def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Dense:
+    def pack_stack(
+        self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False
+    ) -> GpuMatrix:
         if not self._int8:
-            return Dense(stacked(weights, count, self.device, self.dtype), None, gated, gelu)
+            return GpuMatrix(stacked(weights, count, self.device, self.dtype), None, gated, gelu)
         stack, scales = stacked_as_int8(weights, count, self.device)
-        return Dense(stack, None, gated, gelu, scales)
+        return GpuMatrix(stack, None, gated, gelu, scales)
 
-    def embed(self, ids: Tensor, table: Dense, out: Tensor, scale: float = 1.0) -> None:
+    def embed(self, ids: Tensor, table: GpuMatrix, out: Tensor, scale: float = 1.0) -> None:
         if table.scales is None:
             torch.index_select(table.weight, 0, ids, out=out)
         else:
@@ -99,20 +112,22 @@ class TritonKernels:
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         rows.norm_heads(qkv, weights, eps)
 
-    def fused_moe(self, x: Tensor, routing: Routing, gate_up: Dense, down: Dense) -> None:
-        self._experts.mix(x, routing, gate_up, down)
+    def fused_moe(self, x: Tensor, routing: Routing, gate_up: GpuMatrix, down: GpuMatrix) -> None:
+        self._moe.forward(x, routing, gate_up, down)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None) -> None:
-        rows.add_rms_norm(x, None, weight, eps, out, picks)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, indices: Tensor | None = None) -> None:
+        rows.add_rms_norm(x, None, weight, eps, out, indices)
 
-    def linear(self, x: Tensor, matrix: Dense, out: Tensor, *, add: bool = False) -> None:
+    def linear(self, x: Tensor, matrix: GpuMatrix, out: Tensor, *, add: bool = False) -> None:
         if add:
-            out += self._products.product(x, matrix)
+            out += self._matmuls.matmul(x, matrix)
         else:
-            self._products.product(x, matrix, out)
+            self._matmuls.matmul(x, matrix, out)
 
-    def add_and_norm(self, x: Tensor, matrix: Dense, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        rows.add_rms_norm(residual, self._products.product(x, matrix), weight, eps, out)
+    def add_and_norm(
+        self, x: Tensor, matrix: GpuMatrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        rows.add_rms_norm(residual, self._matmuls.matmul(x, matrix), weight, eps, out)
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
         assert isinstance(batch, GpuBatch) and isinstance(cache, GpuKVCache)
@@ -127,14 +142,15 @@ class TritonKernels:
         self._attention.attend(qkv, batch, cache, layer, out, window)
 
     def _choose_attention(self, batch: GpuBatch, cache: PagedKV, heads: int) -> Attention:
-        budget, max_num_seqs = min(len(batch.token_ids), MOST_TUNED_TOKENS), len(batch.sample_rows)
-        trials = Trials(cache.shape, heads, self.dtype, self.device, budget, batch.splitter.parallel_items)
+        max_tokens = min(len(batch.token_ids), MOST_TUNED_TOKENS)
+        max_num_seqs = len(batch.sample_rows)
+        trials = AttentionTrials(cache.shape, heads, self.dtype, self.device, max_tokens, batch.splitter.parallel_items)
         return choose_attention(
             trials, max_num_seqs, self._gpu, self._tuner, self._libraries, deterministic=self._deterministic
         )
 
-    def sample(self, logits: Tensor, batch: GpuBatch, state: LogitsState, picks: Tensor, *, masked: bool) -> None:
-        sampling.sample(logits, batch, state, picks, masked=masked)
+    def sample(self, logits: Tensor, batch: GpuBatch, state: LogitsState, results: Tensor, *, masked: bool) -> None:
+        sampling.sample(logits, batch, state, results, masked=masked)
 
     def gather(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
         blocks.copy_blocks(cache, block_ids, staging, to_pool=False)

@@ -12,7 +12,8 @@ _TILE = 4096
 
 def copy_blocks(cache: GpuKVCache, blocks: Tensor, staging: Tensor, *, to_pool: bool) -> None:
     shape = cache.shape
-    planes, run = 2 * shape.layers, shape.kv_heads * shape.head_bytes // shape.dtype.itemsize
+    planes = 2 * shape.layers
+    run = shape.kv_heads * shape.head_bytes // shape.dtype.itemsize  # a block's elements in one plane
     assert len(staging) == len(blocks) * shape.size_bytes
     launch(
         _copy_blocks,
@@ -36,7 +37,8 @@ def _copy_blocks(
     TILE: tl.constexpr,
     TO_POOL: tl.constexpr,
 ) -> None:
-    index, plane = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    index = tl.program_id(0).to(tl.int64)
+    plane = tl.program_id(1).to(tl.int64)
     offsets = tl.program_id(2) * TILE + tl.arange(0, TILE)
     inside = offsets < RUN
     pooled = pool + (plane * pool_blocks + tl.load(blocks + index)) * RUN + offsets

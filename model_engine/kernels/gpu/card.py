@@ -10,16 +10,16 @@ from serving_core.errors import SetupError
 
 @dataclass(frozen=True)
 class Gpu:
-    """A kind of card."""
+    """A model of GPU, as far as the choice of kernels depends on it."""
 
     name: str
     capability: int  # 90 for sm_90
-    processors: int
+    processors: int  # streaming multiprocessors
     shared_bytes: int  # the most that one program may use
 
     @property
     def fewest_rows_for_int8(self) -> int:
-        """Of a deterministic tile that widens int8.
+        """The least height of a deterministic tile that loads int8.
 
         From Hopper on, a tile of 64 rows has instructions that sum 16 terms in a row. A shorter one has the older
         instructions, for which Triton interleaves the terms of an operand that was loaded as int8.
@@ -37,8 +37,8 @@ def describe(device: torch.device) -> Gpu:
     if major < 8:
         raise SetupError(f"Baton's Triton kernels need sm_80 or later, not sm_{major}{minor}. Use --kernels reference.")
     try:
-        found = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
+        properties = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
     except Exception as error:  # its first use builds Triton's bridge to the driver
         raise SetupError(f"Triton did not start: {error}. It needs a C compiler and Python's headers.") from None
     name = torch.cuda.get_device_name(device)
-    return Gpu(name, 10 * major + minor, found["multiprocessor_count"], found["max_shared_mem"])
+    return Gpu(name, 10 * major + minor, properties["multiprocessor_count"], properties["max_shared_mem"])

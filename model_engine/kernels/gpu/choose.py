@@ -14,15 +14,16 @@ from serving_core.errors import SetupError
 
 
 def triton_kernels(
-    device: torch.device, shape: BlockShape, dtype: torch.dtype, budget: int, *, int8: bool, deterministic: bool
+    device: torch.device, shape: BlockShape, dtype: torch.dtype, max_tokens: int, *, int8: bool, deterministic: bool
 ) -> TritonKernels:
     _check(device, shape)
     gpu = describe(device)
     if INTERPRETED:
-        tuner, libraries = Tuner(), Libraries(note="in Triton's interpreter, as TRITON_INTERPRET is set")
+        tuner = Tuner()
+        libraries = Libraries(note="in Triton's interpreter, as TRITON_INTERPRET is set")
     else:
         tuner = TimingTuner(*timing_files(gpu), time_on_gpu)
-        libraries = Libraries(note="as asked") if deterministic else _find_libraries(shape, budget, gpu)
+        libraries = Libraries(note="as asked") if deterministic else _find_libraries(shape, max_tokens, gpu)
     return TritonKernels(device, dtype, gpu, tuner, libraries, int8=int8, deterministic=deterministic)
 
 
@@ -37,6 +38,7 @@ def _check(device: torch.device, shape: BlockShape) -> None:
         raise SetupError("Triton's interpreter cannot multiply bfloat16. Use --kv-dtype float16 or float32.")
 
 
-def _find_libraries(shape: BlockShape, budget: int, gpu: Gpu) -> Libraries:
+def _find_libraries(shape: BlockShape, max_tokens: int, gpu: Gpu) -> Libraries:
     flash, note = find_flash(shape, gpu.capability)
-    return Libraries(flash, CudnnAttention(budget) if CudnnAttention.suits(shape, budget) else None, note)
+    cudnn = CudnnAttention(max_tokens) if CudnnAttention.suits(shape, max_tokens) else None
+    return Libraries(flash, cudnn, note)

@@ -3,7 +3,7 @@
 cuDNN takes no block table here, and builds a plan for each shape, which is too slow to do while serving. So the keys
 are copied out of the cache, and the chunk is padded to one of a few sizes. It then attends to itself, and to each whole
 *slab* of the keys before it. What is left of those goes through torch's flash attention, which takes any shape. The
-parts are merged by the logs of their softmax totals.
+parts are merged by the log-sum-exp (lse) of their scores.
 """
 
 from collections.abc import Callable
@@ -19,31 +19,34 @@ from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS
 from model_engine.kv_cache.spec import BlockShape, PagedKV
 from model_engine.runners.gpu.batch import GpuBatch
 
-# Queries, keys and values as [1, head, token, dim], and whether it is causal. Gives the result and the totals' logs.
+# Queries, keys and values as [1, head, token, dim], and whether it is causal. Returns the result and the lse.
 Attend = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor]]
 
 _MOST_PADDING = 1.25
 _MOST_HEAD_DIM = 128
-_LEAST_BUDGET = 1024  # smaller steps are mostly replayed as graphs
+_LEAST_MAX_TOKENS = 1024  # smaller steps are mostly replayed as graphs
 
 
-def by_cudnn(queries: Tensor, keys: Tensor, values: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    found = torch.ops.aten._scaled_dot_product_cudnn_attention(queries, keys, values, None, True, is_causal=causal)
-    return found[0], found[1]
+def cudnn_attention(queries: Tensor, keys: Tensor, values: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    outputs = torch.ops.aten._scaled_dot_product_cudnn_attention(queries, keys, values, None, True, is_causal=causal)
+    return outputs[0], outputs[1]
 
 
-def by_torch_flash(queries: Tensor, keys: Tensor, values: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
-    found = torch.ops.aten._scaled_dot_product_flash_attention(queries, keys, values, is_causal=causal)
-    return found[0], found[1]
+def torch_flash_attention(queries: Tensor, keys: Tensor, values: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    outputs = torch.ops.aten._scaled_dot_product_flash_attention(queries, keys, values, is_causal=causal)
+    return outputs[0], outputs[1]
 
 
 class CudnnAttention:
-    """It takes a step with one prompt and no window, if padding adds at most a quarter to the chunk."""
+    """Prompt attention for a step with one prompt and no window, if padding adds at most a quarter to it."""
 
-    def __init__(self, budget: int, fixed_shapes: Attend = by_cudnn, any_shape: Attend = by_torch_flash) -> None:
-        self._sizes = self.sizes_for(budget)
+    def __init__(
+        self, max_tokens: int, fixed_shapes: Attend = cudnn_attention, any_shape: Attend = torch_flash_attention
+    ) -> None:
+        self._sizes = self.sizes_for(max_tokens)
         self._slab = self._sizes[-1]
-        self._fixed_shapes, self._any_shape = fixed_shapes, any_shape
+        self._fixed_shapes = fixed_shapes
+        self._any_shape = any_shape
         # torch keeps cuDNN's plans by thread, and a worker warms up on another thread than it steps on.
         self._thread = ThreadPoolExecutor(1, "cudnn")
 
@@ -51,15 +54,20 @@ class CudnnAttention:
         return "cuDNN"
 
     @staticmethod
-    def sizes_for(budget: int) -> list[int]:
-        """What a chunk is padded to."""
-        most = min(budget, MOST_TUNED_TOKENS)
+    def sizes_for(max_tokens: int) -> list[int]:
+        """The sizes that a chunk is padded to."""
+        most = min(max_tokens, MOST_TUNED_TOKENS)
         return [most // 2, 3 * most // 4, most]
 
     @staticmethod
-    def suits(shape: BlockShape, budget: int) -> bool:
-        sixteen_bits = shape.dtype in (torch.float16, torch.bfloat16)
-        return budget >= _LEAST_BUDGET and sixteen_bits and shape.head_dim % 8 == 0 and shape.head_dim <= _MOST_HEAD_DIM
+    def suits(shape: BlockShape, max_tokens: int) -> bool:
+        is_16_bit = shape.dtype in (torch.float16, torch.bfloat16)
+        return (
+            max_tokens >= _LEAST_MAX_TOKENS
+            and is_16_bit
+            and shape.head_dim % 8 == 0
+            and shape.head_dim <= _MOST_HEAD_DIM
+        )
 
     def takes(self, batch: GpuBatch, window: int | None) -> bool:
         lengths = batch.summary.prompt_lengths
@@ -82,24 +90,29 @@ class CudnnAttention:
         return next(size for size in self._sizes if size >= tokens)
 
     def _attend(self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor) -> None:
-        (tokens,), (end,) = batch.summary.prompt_lengths, batch.summary.key_counts
-        rows, size, cached = slice(batch.summary.decodes, batch.tokens), self._padded(tokens), end - tokens
-        table, head_dim = batch.prompt_tables()[0], cache.shape.head_dim
+        (tokens,) = batch.summary.prompt_lengths
+        (end,) = batch.summary.key_counts
+        cached = end - tokens
+        size = self._padded(tokens)
+        rows = slice(batch.summary.decodes, batch.tokens)
+        table = batch.prompt_tables()[0]
+        head_dim = cache.shape.head_dim
         queries = qkv.new_empty(size, out.shape[1])
         queries[:tokens] = qkv[rows, : out.shape[1]]
         queries[tokens:] = 0
         queries = queries.view(1, size, -1, head_dim).transpose(1, 2)
 
-        # The padding follows every real key, so the causal mask hides it.
-        attended, logs = self._fixed_shapes(queries, *_copy_out(cache, layer, table, cached, end, size), True)
+        # The chunk attends to itself. The padding follows every real key, so the causal mask hides it.
+        attended, lse = self._fixed_shapes(queries, *_copy_out(cache, layer, table, cached, end, size), True)
         result = out[rows].unflatten(1, (-1, head_dim))
         result.copy_(attended[0, :, :tokens].transpose(0, 1))
-        logs = logs.reshape(-1, size)
+        lse = lse.reshape(-1, size)
+
         for start in range(0, cached, self._slab):
             stop = min(start + self._slab, cached)
             attend = self._fixed_shapes if stop - start == self._slab else self._any_shape
-            more, more_logs = attend(queries, *_copy_out(cache, layer, table, start, stop, stop - start), False)
-            logs = _merge_into(result, logs, more[0].transpose(0, 1), more_logs.reshape(-1, size))
+            other, other_lse = attend(queries, *_copy_out(cache, layer, table, start, stop, stop - start), False)
+            lse = _merge_into(result, lse, other[0].transpose(0, 1), other_lse.reshape(-1, size))
 
 
 def _copy_out(cache: PagedKV, layer: int, table: Tensor, start: int, stop: int, size: int) -> tuple[Tensor, Tensor]:
@@ -118,21 +131,21 @@ def _copy_out(cache: PagedKV, layer: int, table: Tensor, start: int, stop: int, 
     return copied[0].transpose(1, 2), copied[1].transpose(1, 2)
 
 
-def _merge_into(result: Tensor, logs: Tensor, more: Tensor, more_logs: Tensor) -> Tensor:
-    """`result` and `more` are [token, head, dim], and the logs [head, padded token]. Returns the merged logs."""
+def _merge_into(result: Tensor, lse: Tensor, other: Tensor, other_lse: Tensor) -> Tensor:
+    """`result` and `other` are [token, head, dim], and each lse is [head, padded token]. Returns the merged lse."""
     tokens, heads, head_dim = result.shape
-    merged_logs = torch.logaddexp(logs, more_logs)
-    shares = torch.exp(more_logs - merged_logs).contiguous()
+    merged_lse = torch.logaddexp(lse, other_lse)
+    other_weights = torch.exp(other_lse - merged_lse).contiguous()
     launch(
-        _blend,
+        _merge_results,
         (tokens,),
-        *(result, more.contiguous(), shares, shares.shape[1]),
+        *(result, other.contiguous(), other_weights, other_weights.shape[1]),
         WIDTH=heads * head_dim,
         HEAD_DIM=head_dim,
         TILE=triton.next_power_of_2(heads * head_dim),
         num_warps=8,
     )
-    return merged_logs
+    return merged_lse
 
 
 @triton.jit(do_not_specialize=["start", "stop"], do_not_specialize_on_alignment=["table"])
@@ -152,28 +165,29 @@ def _copy_positions(
     position = start + tl.program_id(0)
     block = tl.load(table + position // BLOCK_SIZE, position < stop, 0).to(tl.int64)
     columns = tl.arange(0, TILE)
-    places = ((block * KV_HEADS + columns // HEAD_DIM) * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM
-    places += columns % HEAD_DIM
-    known = (columns < WIDTH) & (position < stop)
+    offsets = ((block * KV_HEADS + columns // HEAD_DIM) * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM
+    offsets += columns % HEAD_DIM
+    mask = (columns < WIDTH) & (position < stop)
     copied += tl.program_id(0).to(tl.int64) * WIDTH + columns
-    tl.store(copied, tl.load(keys + places, known, 0.0), columns < WIDTH)
-    tl.store(copied + tl.num_programs(0).to(tl.int64) * WIDTH, tl.load(values + places, known, 0.0), columns < WIDTH)
+    tl.store(copied, tl.load(keys + offsets, mask, 0.0), columns < WIDTH)
+    tl.store(copied + tl.num_programs(0).to(tl.int64) * WIDTH, tl.load(values + offsets, mask, 0.0), columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["size"])
-def _blend(
+def _merge_results(
     result: tl.tensor,
-    more: tl.tensor,
-    shares: tl.tensor,  # of `more`, as [head, padded token]
+    other: tl.tensor,
+    other_weights: tl.tensor,  # of `other`, as [head, padded token]
     size: tl.tensor,
     WIDTH: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, TILE)
-    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    share = tl.load(shares + columns // HEAD_DIM * size + tl.program_id(0), inside, 0.0)
-    before = tl.load(result + places, inside, 0.0).to(tl.float32)
-    after = before + share * (tl.load(more + places, inside, 0.0).to(tl.float32) - before)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    inside = columns < WIDTH
+    other_weight = tl.load(other_weights + columns // HEAD_DIM * size + tl.program_id(0), inside, 0.0)
+    before = tl.load(result + offsets, inside, 0.0).to(tl.float32)
+    after = before + other_weight * (tl.load(other + offsets, inside, 0.0).to(tl.float32) - before)
     tl.debug_barrier()  # a small tile is loaded by several warps, and only one of them stores it in place
-    tl.store(result + places, after, inside)
+    tl.store(result + offsets, after, inside)

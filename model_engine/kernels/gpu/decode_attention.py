@@ -2,7 +2,7 @@
 
 The programs share out the step's work items (runners/gpu/decode_splits.py), so one launch suits any mix of short
 and long contexts, and a graph can replay it. A split decode's items each store a partial result, and the last of
-them to end folds all of them, in the order of their segments.
+them to end merges all of them, in the order of their segments.
 """
 
 from dataclasses import dataclass
@@ -14,32 +14,34 @@ from torch import Tensor
 
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.softmax import (
-    LEAST_PEAK,
+    LOWEST_PEAK,
     AttentionTile,
     attend_range,
+    empty_state,
     first_key,
-    fold,
-    no_keys,
+    merge_states,
     segment_of,
     segment_start,
 )
 from model_engine.kv_cache.spec import PagedKV
-from model_engine.runners.gpu import batch as layout
+from model_engine.runners.gpu import batch as gpu_batch
 from model_engine.runners.gpu import decode_splits
 from model_engine.runners.gpu.batch import GpuBatch
 
-_SPARE_WAVES = 3  # of programs that a graph launches for split decodes. With more items, a program takes several.
-_FOLDS_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
-_ITEMS = tl.constexpr(layout.ITEMS)
-_ROW, _SEGMENT, _FIRST_PARTIAL = map(
-    tl.constexpr, (decode_splits.ROW, decode_splits.SEGMENT, decode_splits.FIRST_PARTIAL)
-)
-_ITEM_WIDTH, _WHOLE = map(tl.constexpr, (decode_splits.ITEM_WIDTH, decode_splits.WHOLE))
+# A graph launches this many waves of programs for split decodes. With more items, a program takes several.
+_SPARE_WAVES = 3
+_MERGES_AT_ONCE = tl.constexpr(4)  # so that their loads overlap
+_ITEMS = tl.constexpr(gpu_batch.ITEMS)
+_ROW = tl.constexpr(decode_splits.ROW)
+_SEGMENT = tl.constexpr(decode_splits.SEGMENT)
+_FIRST_PARTIAL = tl.constexpr(decode_splits.FIRST_PARTIAL)
+_ITEM_WIDTH = tl.constexpr(decode_splits.ITEM_WIDTH)
+_WHOLE = tl.constexpr(decode_splits.WHOLE)
 
 
 @dataclass(frozen=True)
-class TritonDecodes:
-    """A program takes one token's query heads for one KV head."""
+class TritonDecodeAttention:
+    """The decode kernel with one choice of tile. A program takes one token's query heads for one KV head."""
 
     tile: AttentionTile
     deterministic: bool
@@ -55,10 +57,12 @@ class TritonDecodes:
         layer: int,
         out: Tensor,
         window: int | None,
-        arrivals: Tensor,
+        finished_segments: Tensor,
     ) -> None:
-        """`arrivals` is [decode, KV head]: zeros, which the kernel counts in and leaves as zeros."""
-        shape, splitter, rows = cache.shape, batch.splitter, batch.launch_shape.decodes
+        """`finished_segments` is [decode, KV head]. The kernel counts in it from zero, and resets it."""
+        shape = cache.shape
+        splitter = batch.splitter
+        rows = batch.launch_shape.decodes
         items = batch.summary.items
         if batch.launch_shape.padded:
             items = min(splitter.most_items(rows), rows + _SPARE_WAVES * splitter.parallel_items)
@@ -69,7 +73,7 @@ class TritonDecodes:
         launch(
             _attend_decodes,
             (items * shape.kv_heads,),
-            *(qkv, cache.keys(layer), cache.values(layer), out, partial_sums, partial_stats, arrivals),
+            *(qkv, cache.keys(layer), cache.values(layer), out, partial_sums, partial_stats, finished_segments),
             *(batch.counts, batch.items, batch.positions, batch.table_starts, batch.block_tables),
             TILE_GROUP=triton.next_power_of_2(constants["GROUP"]),
             **constants,
@@ -84,7 +88,7 @@ def _attend_decodes(
     out: tl.tensor,
     partial_sums: tl.tensor,  # [partial, head, dim]
     partial_stats: tl.tensor,  # [partial, head, peak or total]
-    arrivals: tl.tensor,
+    finished_segments: tl.tensor,
     counts: tl.tensor,
     items: tl.tensor,
     positions: tl.tensor,
@@ -95,7 +99,7 @@ def _attend_decodes(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    HEAD_RUN: tl.constexpr,  # elements from one head of the cache to the next
+    HEAD_STRIDE: tl.constexpr,  # elements from one head of the cache to the next
     WINDOW: tl.constexpr,
     DETERMINISTIC: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -105,41 +109,48 @@ def _attend_decodes(
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
     kv_head = tl.program_id(0) % KV_HEADS
-    index, item_count = tl.program_id(0) // KV_HEADS, tl.load(counts + _ITEMS)
+    index = tl.program_id(0) // KV_HEADS
+    item_count = tl.load(counts + _ITEMS)
     while index < item_count:
         item = items + index * _ITEM_WIDTH
-        row, segment, first_partial = tl.load(item + _ROW), tl.load(item + _SEGMENT), tl.load(item + _FIRST_PARTIAL)
+        row = tl.load(item + _ROW)
+        segment = tl.load(item + _SEGMENT)
+        first_partial = tl.load(item + _FIRST_PARTIAL)
         position = tl.load(positions + row)
         table = block_tables + tl.load(table_starts + row)
         window_start = first_key(position, WINDOW, TILE_KEYS)
-        begin, end = window_start, position + 1
+        begin = window_start
+        end = position + 1
         if segment != _WHOLE:
             begin = tl.maximum(begin, segment_start(segment))
             end = tl.minimum(end, segment_start(segment + 1))
         if begin < end:  # else the segment lies before the window
-            lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIMS)[None, :]
+            lanes = tl.arange(0, TILE_ROWS)
+            dims = tl.arange(0, TILE_DIMS)[None, :]
             heads = kv_head * GROUP + lanes
             inside = (lanes < GROUP)[:, None] & (dims < HEAD_DIM)
             queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
             peak, total, sums = attend_range(
-                queries, keys + kv_head * HEAD_RUN, values + kv_head * HEAD_RUN, table,
+                queries, keys + kv_head * HEAD_STRIDE, values + kv_head * HEAD_STRIDE, table,
                 position + lanes * 0, begin, None, end,
-                SCALE, KV_HEADS * HEAD_RUN, HEAD_DIM, BLOCK_SIZE, WINDOW, DETERMINISTIC, TILE_KEYS,
+                SCALE, KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_SIZE, WINDOW, DETERMINISTIC, TILE_KEYS,
             )  # fmt: skip
             if segment == _WHOLE:
                 tl.store(out + (row * HEADS + heads)[:, None] * HEAD_DIM + dims, sums / total[:, None], inside)
             else:
-                places = (first_partial + segment) * HEADS + heads
-                tl.store(partial_sums + places[:, None] * HEAD_DIM + dims, sums, inside)
-                tl.store(partial_stats + 2 * places, peak, lanes < GROUP)
-                tl.store(partial_stats + 2 * places + 1, total, lanes < GROUP)
-                low, high = first_partial + segment_of(window_start), first_partial + segment_of(position) + 1
-                counter = arrivals + row * KV_HEADS + kv_head
+                partials = (first_partial + segment) * HEADS + heads
+                tl.store(partial_sums + partials[:, None] * HEAD_DIM + dims, sums, inside)
+                tl.store(partial_stats + 2 * partials, peak, lanes < GROUP)
+                tl.store(partial_stats + 2 * partials + 1, total, lanes < GROUP)
+                low = first_partial + segment_of(window_start)
+                high = first_partial + segment_of(position) + 1
+                # The last of the decode's programs to get here merges the partial results.
+                counter = finished_segments + row * KV_HEADS + kv_head
                 tl.debug_barrier()  # one thread counts, and its release must cover the stores of all
                 if tl.atomic_add(counter, 1, sem="acq_rel") == high - low - 1:
                     tl.debug_barrier()
                     tl.store(counter, 0)
-                    _fold_partials(
+                    _merge_partials(
                         partial_sums, partial_stats, low, high, out + row * HEADS * HEAD_DIM, kv_head * GROUP,
                         HEADS, GROUP, HEAD_DIM, TILE_GROUP, TILE_DIMS,
                     )  # fmt: skip
@@ -147,7 +158,7 @@ def _attend_decodes(
 
 
 @triton.jit
-def _fold_partials(
+def _merge_partials(
     partial_sums: tl.tensor,
     partial_stats: tl.tensor,
     low: tl.tensor,
@@ -160,18 +171,19 @@ def _fold_partials(
     TILE_GROUP: tl.constexpr,
     TILE_DIMS: tl.constexpr,
 ) -> None:
-    """The loads pass this processor's L1 cache by, as other processors stored the partials."""
-    lanes, dims = tl.arange(0, TILE_GROUP), tl.arange(0, TILE_DIMS)[None, :]
+    """The loads bypass this processor's L1 cache, as other processors stored the partial results."""
+    lanes = tl.arange(0, TILE_GROUP)
+    dims = tl.arange(0, TILE_DIMS)[None, :]
     heads = first_head + lanes
-    state = no_keys(TILE_GROUP, TILE_DIMS)
-    for first in tl.range(low, high, _FOLDS_AT_ONCE, num_stages=1):
-        for offset in tl.static_range(_FOLDS_AT_ONCE):
-            places = (first + offset) * HEADS + heads
-            used = (lanes < GROUP) & (first + offset < high)
-            peak = tl.load(partial_stats + 2 * places, used, LEAST_PEAK, cache_modifier=".cg")
-            total = tl.load(partial_stats + 2 * places + 1, used, 0.0, cache_modifier=".cg")
-            inside = used[:, None] & (dims < HEAD_DIM)
-            sums = tl.load(partial_sums + places[:, None] * HEAD_DIM + dims, inside, 0.0, cache_modifier=".cg")
-            state = fold(state, (peak, total, sums))
+    state = empty_state(TILE_GROUP, TILE_DIMS)
+    for first in tl.range(low, high, _MERGES_AT_ONCE, num_stages=1):
+        for offset in tl.static_range(_MERGES_AT_ONCE):
+            partials = (first + offset) * HEADS + heads
+            present = (lanes < GROUP) & (first + offset < high)
+            peak = tl.load(partial_stats + 2 * partials, present, LOWEST_PEAK, cache_modifier=".cg")
+            total = tl.load(partial_stats + 2 * partials + 1, present, 0.0, cache_modifier=".cg")
+            inside = present[:, None] & (dims < HEAD_DIM)
+            sums = tl.load(partial_sums + partials[:, None] * HEAD_DIM + dims, inside, 0.0, cache_modifier=".cg")
+            state = merge_states(state, (peak, total, sums))
     attended = state[2] / state[1][:, None]
     tl.store(out + heads[:, None] * HEAD_DIM + dims, attended, (lanes < GROUP)[:, None] & (dims < HEAD_DIM))

@@ -15,11 +15,13 @@ from torch import Tensor
 from model_engine.kv_cache.spec import BlockShape, PagedKV
 from model_engine.runners.gpu.batch import GpuBatch
 
-_VERSION_2_PAGE = 256
+_VERSION_2_PAGE = 256  # its blocks must be multiples of this many tokens
 
 
 @dataclass(frozen=True)
 class FlashAttention:
+    """Prompt attention through the paged entry point of flash-attn 2 or 3."""
+
     version: int
     call: Callable[..., Any]
 
@@ -31,9 +33,11 @@ class FlashAttention:
     ) -> None:
         # Only the last axis must be contiguous. The causal mask is aligned to the last key, as a chunk needs.
         summary = batch.summary
-        rows, count = slice(summary.decodes, batch.tokens), summary.prompts
+        rows = slice(summary.decodes, batch.tokens)
+        count = summary.prompts
         queries = qkv[rows, : out.shape[1]].unflatten(1, (-1, cache.shape.head_dim))
-        keys, values = cache.keys(layer).permute(0, 3, 1, 2), cache.values(layer).transpose(1, 2)  # [block, slot, head]
+        keys = cache.keys(layer).permute(0, 3, 1, 2)  # [block, slot, head, head_dim]
+        values = cache.values(layer).transpose(1, 2)
         tables = batch.prompt_tables()
         if self.version == 2:
             paging = {

@@ -1,24 +1,45 @@
-"""Makes Triton's interpreter sum a product in a GPU's order.
+"""Patches Triton's interpreter, so that it sums as a GPU does and wastes less time."""
 
-Tensor cores add 16 terms at a time to the accumulator, so a sum does not depend on the tile. The interpreter hands a
-whole tile to BLAS, whose order does, and a deterministic kernel would not be deterministic there.
-"""
-
+import dataclasses
 from typing import Any
 
 import numpy as np
-from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+from triton.runtime import interpreter
 
-_TERMS = 16
+_TERMS = 16  # that a tensor core adds to the accumulator at a time
 
 
-def sum_as_tensor_cores() -> None:
-    InterpreterBuilder.create_dot = _dot
+def patch_interpreter() -> None:
+    interpreter.InterpreterBuilder.create_dot = _dot
+
+    # It would repeat each integer operation in 64 bits, for an overflow check that is only made in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # It would patch all of `triton.language` again at each call of one jitted function from another.
+    # A launch patches what Baton's modules use, and the patches for Triton's own modules stay.
+    patched_modules = set()
+    call_with_patching = interpreter.InterpretedFunction.__call__
+
+    def call(function: Any, *arguments: Any, **options: Any) -> Any:
+        if function.fn.__module__ in patched_modules:
+            return function.rewrite()(*arguments, **options)
+        patched_modules.add(function.fn.__module__)
+        return call_with_patching(function, *arguments, **options)
+
+    interpreter.InterpretedFunction.__call__ = call
 
 
 def _dot(builder: Any, left: Any, right: Any, accumulator: Any, *precision: Any) -> Any:
-    rows, columns, sums = left.data.astype(np.float64), right.data.astype(np.float64), accumulator.data
+    """A product in the order of tensor cores, in which a sum does not depend on the tile.
+
+    The interpreter would hand a whole tile to BLAS, whose order does. A deterministic kernel would
+    then not be deterministic there.
+    """
+    rows = left.data.astype(np.float64)
+    columns = right.data.astype(np.float64)
+    sums = accumulator.data
     for start in range(0, len(columns), _TERMS):
         terms = slice(start, start + _TERMS)
         sums = (sums + rows[:, terms] @ columns[terms]).astype(sums.dtype)
-    return TensorHandle(sums, accumulator.dtype.scalar)
+    return interpreter.TensorHandle(sums, accumulator.dtype.scalar)

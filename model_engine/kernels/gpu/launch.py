@@ -8,9 +8,9 @@ import triton
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 if INTERPRETED:
-    from model_engine.kernels.gpu.interpreter import sum_as_tensor_cores
+    from model_engine.kernels.gpu.interpreter import patch_interpreter
 
-    sum_as_tensor_cores()
+    patch_interpreter()
 
 # The interpreter keeps the current program's id in a global, and a worker launches from two threads.
 _ONE_AT_A_TIME = threading.Lock() if INTERPRETED else contextlib.nullcontext()

@@ -1,4 +1,7 @@
-"""Paged attention for prompts, in Triton. A launch depends on the batch's extent alone, so a graph can replay it."""
+"""Paged attention for prompts, in Triton.
+
+A launch depends only on the batch's launch shape, so a graph can replay it.
+"""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,14 +13,15 @@ from torch import Tensor
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.softmax import AttentionTile, attend_range, first_key
 from model_engine.kv_cache.spec import PagedKV
-from model_engine.runners.gpu import batch as layout
+from model_engine.runners.gpu import batch as gpu_batch
 from model_engine.runners.gpu.batch import GpuBatch
 
-_DECODES, _PROMPTS = tl.constexpr(layout.DECODES), tl.constexpr(layout.PROMPTS)
+_DECODES = tl.constexpr(gpu_batch.DECODES)
+_PROMPTS = tl.constexpr(gpu_batch.PROMPTS)
 
 
 class PromptAttention(Protocol):
-    """Triton's kernel, or a library."""
+    """Attention for a step's prompts: Triton's kernel, or a library."""
 
     def prompts(
         self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
@@ -26,8 +30,8 @@ class PromptAttention(Protocol):
 
 
 @dataclass(frozen=True)
-class TritonPrompts:
-    """It takes any step, block size and window."""
+class TritonPromptAttention:
+    """The prompt kernel with one choice of tile. It takes any step, block size and window."""
 
     tile: AttentionTile
     deterministic: bool
@@ -39,8 +43,8 @@ class TritonPrompts:
         self, qkv: Tensor, batch: GpuBatch, cache: PagedKV, layer: int, out: Tensor, window: int | None
     ) -> None:
         constants = self.tile.constants(cache.shape, qkv, window, self.deterministic)
-        tokens_a_tile = constants["TILE_ROWS"] // constants["GROUP"]
-        tiles = batch.launch_shape.prompt_tokens // tokens_a_tile + batch.launch_shape.prompts
+        tokens_per_tile = constants["TILE_ROWS"] // constants["GROUP"]
+        tiles = batch.launch_shape.prompt_tokens // tokens_per_tile + batch.launch_shape.prompts
         launch(
             _attend_prompts,
             (tiles * cache.shape.kv_heads,),
@@ -66,7 +70,7 @@ def _attend_prompts(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    HEAD_RUN: tl.constexpr,  # elements from one head of the cache to the next
+    HEAD_STRIDE: tl.constexpr,  # elements from one head of the cache to the next
     WINDOW: tl.constexpr,
     DETERMINISTIC: tl.constexpr,
     TILE_ROWS: tl.constexpr,
@@ -74,32 +78,40 @@ def _attend_prompts(
     TILE_DIMS: tl.constexpr,
 ) -> None:
     kv_head = tl.program_id(0) % KV_HEADS
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # a prompt's last has the most keys, so it is first
+    # Tiles run in reverse, since a prompt's last tile has the most keys.
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
     prompts = tl.load(counts + _PROMPTS)
     row, tokens = _find_tile(query_starts, prompts, tile, TILE_ROWS // GROUP)
     if (prompts == 0) | (tokens <= 0):
         return
     row += tl.load(counts + _DECODES)
 
-    lanes, dims = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_DIMS)[None, :]
+    lanes = tl.arange(0, TILE_ROWS)
+    dims = tl.arange(0, TILE_DIMS)[None, :]
     inside = (lanes // GROUP < tokens)[:, None] & (dims < HEAD_DIM)
-    rows, heads = (row + lanes // GROUP).to(tl.int64), kv_head * GROUP + lanes % GROUP
+    rows = (row + lanes // GROUP).to(tl.int64)
+    heads = kv_head * GROUP + lanes % GROUP
     queries = tl.load(qkv + (rows * (KV_HEADS * (GROUP + 2)) + heads)[:, None] * HEAD_DIM + dims, inside, 0.0)
-    first = tl.load(positions + row)
-    at = first + tl.minimum(lanes // GROUP, tokens - 1)
-    plain_end = (first + 1) // TILE_KEYS * TILE_KEYS
+    first_position = tl.load(positions + row)
+    row_positions = first_position + tl.minimum(lanes // GROUP, tokens - 1)
+    unmasked_end = (first_position + 1) // TILE_KEYS * TILE_KEYS
     _, total, sums = attend_range(
-        queries, keys + kv_head * HEAD_RUN, values + kv_head * HEAD_RUN, block_tables + tl.load(table_starts + row),
-        at, first_key(first, WINDOW, TILE_KEYS), plain_end if WINDOW is None else None, first + tokens,
-        SCALE, KV_HEADS * HEAD_RUN, HEAD_DIM, BLOCK_SIZE, WINDOW, DETERMINISTIC, TILE_KEYS,
+        queries, keys + kv_head * HEAD_STRIDE, values + kv_head * HEAD_STRIDE,
+        block_tables + tl.load(table_starts + row), row_positions,
+        first_key(first_position, WINDOW, TILE_KEYS), unmasked_end if WINDOW is None else None, first_position + tokens,
+        SCALE, KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_SIZE, WINDOW, DETERMINISTIC, TILE_KEYS,
     )  # fmt: skip
     tl.store(out + (rows * (KV_HEADS * GROUP) + heads)[:, None] * HEAD_DIM + dims, sums / total[:, None], inside)
 
 
 @triton.jit
 def _find_tile(query_starts: tl.tensor, prompts: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
-    """A tile's first row and its tokens. Prompt p's tiles start at query_starts[p] // TOKENS + p; some are empty."""
-    low, high = tile * 0, prompts
+    """A tile's first row and its number of tokens, by a binary search over the prompts.
+
+    Prompt p's tiles start at query_starts[p] // TOKENS + p, so some tiles are empty.
+    """
+    low = tile * 0
+    high = prompts
     while high - low > 1:
         middle = (low + high) // 2
         reached = tl.load(query_starts + middle) // TOKENS + middle <= tile

@@ -14,19 +14,23 @@ from model_engine.runners.gpu.batch import TOKENS, GpuBatch
 
 _ACTIVATION_TILE = 2048
 _TOKENS = tl.constexpr(TOKENS)
-_LARGEST, _LEAST_SCALE = tl.constexpr(float(int8.LARGEST)), tl.constexpr(int8.LEAST_SCALE)
+_LARGEST = tl.constexpr(float(int8.LARGEST))
+_LEAST_SCALE = tl.constexpr(int8.LEAST_SCALE)
 
 
 def add_rms_norm(
-    x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor, picks: Tensor | None = None
+    x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor, indices: Tensor | None = None
 ) -> None:
-    """x += delta, if there is one; then out = the norm of each row of `x`, or of `x[picks]`."""
+    """x += delta, if there is one; then out = the norm of each row of `x`, or of `x[indices]`."""
     tile = triton.next_power_of_2(x.shape[1])
     warps = min(16, max(1, tile // 512))
-    launch(_add_rms_norm, (len(out),), x, delta, weight, picks, out, eps, WIDTH=x.shape[1], TILE=tile, num_warps=warps)
+    launch(
+        _add_rms_norm, (len(out),), x, delta, weight, indices, out, eps, WIDTH=x.shape[1], TILE=tile, num_warps=warps
+    )
 
 
 def gate_and_multiply(gate_up: Tensor, out: Tensor, gelu: bool = False) -> None:
+    """out = activation(gate) * up, where a row of `gate_up` is the gate and then the up projection."""
     grid = len(out), triton.cdiv(out.shape[1], _ACTIVATION_TILE)
     launch(_gate_and_multiply, grid, gate_up, out, WIDTH=out.shape[1], TILE=_ACTIVATION_TILE, GELU=gelu, num_warps=8)
 
@@ -49,7 +53,7 @@ def rope_and_store(qkv: Tensor, rope: Tensor, batch: GpuBatch, cache: PagedKV, l
         KV_HEADS=shape.kv_heads,
         HALF=shape.head_dim // 2,
         BLOCK_SIZE=shape.block_size,
-        HEAD_RUN=shape.head_bytes // shape.dtype.itemsize,
+        HEAD_STRIDE=shape.head_bytes // shape.dtype.itemsize,
         TILE_HEADS=triton.next_power_of_2(heads),
         TILE_KV_HEADS=triton.next_power_of_2(shape.kv_heads),
         TILE_HALF=triton.next_power_of_2(shape.head_dim // 2),
@@ -62,14 +66,14 @@ def _add_rms_norm(
     x: tl.tensor,
     delta: tl.tensor,
     weight: tl.tensor,
-    picks: tl.tensor,
+    indices: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    source = row if picks is None else tl.load(picks + row).to(tl.int64)
+    source = row if indices is None else tl.load(indices + row).to(tl.int64)
     columns = tl.arange(0, TILE)
     inside = columns < WIDTH
     scale = tl.load(weight + columns, inside, 0.0)
@@ -91,13 +95,13 @@ def _gate_and_multiply(
     inside = columns < WIDTH
     gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gated_by(gate, up, GELU), inside)
+    tl.store(out + row * WIDTH + columns, gated_activation(gate, up, GELU), inside)
 
 
 @triton.jit
-def gated_by(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    steepened = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate  # tanh GELU, as a sigmoid
-    return gate * tl.sigmoid(steepened) * up
+def gated_activation(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    sigmoid_input = gate * (1.5957691216 + 0.0713548163 * gate * gate) if GELU else gate  # tanh GELU, as a sigmoid
+    return gate * tl.sigmoid(sigmoid_input) * up
 
 
 @triton.jit
@@ -105,10 +109,11 @@ def _norm_heads(
     qkv: tl.tensor, weights: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     dims = tl.arange(0, TILE)
-    places, row = tl.program_id(1) * HEAD_DIM + dims, qkv + tl.program_id(0).to(tl.int64) * WIDTH
-    values = tl.load(row + places, dims < HEAD_DIM, 0.0).to(tl.float32)
+    offsets = tl.program_id(1) * HEAD_DIM + dims
+    row = qkv + tl.program_id(0).to(tl.int64) * WIDTH
+    values = tl.load(row + offsets, dims < HEAD_DIM, 0.0).to(tl.float32)
     normed = values * tl.rsqrt(tl.sum(values * values) / HEAD_DIM + eps)
-    tl.store(row + places, normed * tl.load(weights + places, dims < HEAD_DIM, 0.0), dims < HEAD_DIM)
+    tl.store(row + offsets, normed * tl.load(weights + offsets, dims < HEAD_DIM, 0.0), dims < HEAD_DIM)
 
 
 @triton.jit
@@ -125,7 +130,7 @@ def _rope_and_store(
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    HEAD_RUN: tl.constexpr,  # elements from one head of the cache to the next
+    HEAD_STRIDE: tl.constexpr,  # elements from one head of the cache to the next
     TILE_HEADS: tl.constexpr,
     TILE_KV_HEADS: tl.constexpr,
     TILE_HALF: tl.constexpr,
@@ -143,32 +148,34 @@ def _rope_and_store(
     heads = tl.arange(0, TILE_HEADS)[:, None]
     queries = start + heads * 2 * HALF + dims
     inside = (heads < HEADS) & (dims < HALF)
-    low, high = _halves(queries, inside, HALF)
+    low, high = _load_halves(queries, inside, HALF)
     tl.debug_barrier()  # a small tile is loaded by several warps, and only one of them stores it in place
     tl.store(queries, low * cos - high * sin, inside)
     tl.store(queries + HALF, high * cos + low * sin, inside)
 
     kv_heads = tl.arange(0, TILE_KV_HEADS)[:, None]
-    used, places, slot = kv_heads < KV_HEADS, (block * KV_HEADS + kv_heads) * HEAD_RUN, position % BLOCK_SIZE
+    head_mask = kv_heads < KV_HEADS
+    offsets = (block * KV_HEADS + kv_heads) * HEAD_STRIDE
+    slot = position % BLOCK_SIZE
     new_keys = start + (HEADS + kv_heads) * 2 * HALF + dims
-    low, high = _halves(new_keys, used & (dims < HALF), HALF)
-    _write(keys + places, slot, low * cos - high * sin, high * cos + low * sin, used, HALF, BLOCK_SIZE)
-    low, high = _halves(new_keys + KV_HEADS * 2 * HALF, used & (dims < HALF), HALF)
-    _write(values + places, slot, low, high, used, HALF, BLOCK_SIZE)
+    low, high = _load_halves(new_keys, head_mask & (dims < HALF), HALF)
+    _store_heads(keys + offsets, slot, low * cos - high * sin, high * cos + low * sin, head_mask, HALF, BLOCK_SIZE)
+    low, high = _load_halves(new_keys + KV_HEADS * 2 * HALF, head_mask & (dims < HALF), HALF)
+    _store_heads(values + offsets, slot, low, high, head_mask, HALF, BLOCK_SIZE)
 
 
 @triton.jit
-def _halves(heads: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+def _load_halves(heads: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     return tl.load(heads, inside, 0.0).to(tl.float32), tl.load(heads + HALF, inside, 0.0).to(tl.float32)
 
 
 @triton.jit
-def _write(
+def _store_heads(
     heads: tl.tensor,
     slot: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    used: tl.tensor,
+    head_mask: tl.tensor,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -177,11 +184,12 @@ def _write(
     if heads.dtype.element_ty == tl.int8:
         peak = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]
         bits = tl.maximum(peak / _LARGEST, _LEAST_SCALE).to(tl.int32, bitcast=True)
-        bits = tl.where(tl.sum(low * 0 + high * 0, 1)[:, None] == 0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        is_finite = tl.sum(low * 0 + high * 0, 1)[:, None] == 0
+        bits = tl.where(is_finite, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)  # to bfloat16, or NaN
         scales = (heads + BLOCK_SIZE * 2 * HALF).to(tl.pointer_type(tl.int16))
-        tl.store(scales + slot, bits.to(tl.int16), used)
+        tl.store(scales + slot, bits.to(tl.int16), head_mask)
         scale = (bits << 16).to(tl.float32, bitcast=True)
         low = tl.clamp(tl.floor(low / scale + 0.5), -_LARGEST, _LARGEST)
         high = tl.clamp(tl.floor(high / scale + 0.5), -_LARGEST, _LARGEST)
-    tl.store(heads + slot * 2 * HALF + dims, low, used & (dims < HALF))
-    tl.store(heads + slot * 2 * HALF + HALF + dims, high, used & (dims < HALF))
+    tl.store(heads + slot * 2 * HALF + dims, low, head_mask & (dims < HALF))
+    tl.store(heads + slot * 2 * HALF + HALF + dims, high, head_mask & (dims < HALF))

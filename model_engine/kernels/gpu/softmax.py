@@ -1,11 +1,11 @@
-"""The running softmax over paged keys, which attention for prompts and for decodes share.
+"""The online softmax over paged keys, which attention for prompts and for decodes share.
 
 A program takes one KV head and a tile of query rows. A row is a (token, query head) pair, so all the heads that share
 the KV head read its keys once: with 4 such heads, a tile of 128 rows is 32 tokens.
 
 A softmax's state is each row's `peak` score, the `total` of its weights, and its weighted `sums` of values. In
 deterministic mode each segment of keys (runners/gpu/decode_splits.py) has a softmax of its own, and the segments are
-*folded* together in order. So it does not matter whether one program or many took them. Key tiles start at multiples
+merged in order. So it does not matter whether one program or many took them. Key tiles start at multiples
 of their size, and every sum is a tensor core's, so neither does the tile's height or its number of warps.
 """
 
@@ -20,8 +20,9 @@ from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu import decode_splits
 
 _LOG2_E = 1.4426950408889634
-_SHORTEST, _A_DOUBLING = tl.constexpr(decode_splits.SHORTEST_SEGMENT), tl.constexpr(decode_splits.SEGMENTS_PER_DOUBLING)
-LEAST_PEAK = tl.constexpr(-1e30)  # finite, as a row may see none of a tile's keys
+_SHORTEST_SEGMENT = tl.constexpr(decode_splits.SHORTEST_SEGMENT)
+_SEGMENTS_PER_DOUBLING = tl.constexpr(decode_splits.SEGMENTS_PER_DOUBLING)
+LOWEST_PEAK = tl.constexpr(-1e30)  # finite, as a row may see none of a tile's keys
 _NARROWEST_DOT = tl.constexpr(16)
 
 
@@ -48,7 +49,7 @@ class AttentionTile:
             "GROUP": group,
             "HEAD_DIM": shape.head_dim,
             "BLOCK_SIZE": shape.block_size,
-            "HEAD_RUN": shape.head_bytes // shape.dtype.itemsize,
+            "HEAD_STRIDE": shape.head_bytes // shape.dtype.itemsize,
             "WINDOW": window,
             "DETERMINISTIC": deterministic,
             "TILE_ROWS": max(self.rows, 1 << (group - 1).bit_length()),
@@ -62,16 +63,18 @@ class AttentionTile:
 
 @triton.jit
 def segment_start(index: tl.tensor) -> tl.tensor:
-    doublings = tl.maximum(index // _A_DOUBLING - 1, 0)
-    return ((index - doublings * _A_DOUBLING) * _SHORTEST) << doublings
+    """As in runners/gpu/decode_splits.py."""
+    doublings = tl.maximum(index // _SEGMENTS_PER_DOUBLING - 1, 0)
+    return ((index - doublings * _SEGMENTS_PER_DOUBLING) * _SHORTEST_SEGMENT) << doublings
 
 
 @triton.jit
 def segment_of(position: tl.tensor) -> tl.tensor:
-    index, skipped = position // _SHORTEST, position * 0
-    while index >= 2 * _A_DOUBLING:
+    index = position // _SHORTEST_SEGMENT
+    skipped = position * 0
+    while index >= 2 * _SEGMENTS_PER_DOUBLING:
         index //= 2
-        skipped += _A_DOUBLING
+        skipped += _SEGMENTS_PER_DOUBLING
     return index + skipped
 
 
@@ -82,18 +85,19 @@ def first_key(position: tl.tensor, WINDOW: tl.constexpr, TILE_KEYS: tl.constexpr
 
 
 @triton.jit
-def no_keys(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
+def empty_state(ROWS: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
     """The state before any key."""
-    return tl.full([ROWS], LEAST_PEAK, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIMS], tl.float32)
+    return tl.full([ROWS], LOWEST_PEAK, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DIMS], tl.float32)
 
 
 @triton.jit
-def fold(state: tl.tensor, later: tl.tensor) -> tl.tensor:
-    """Folding with a state of no keys changes no bit."""
+def merge_states(state: tl.tensor, later: tl.tensor) -> tl.tensor:
+    """The state for the keys of both. Merging with an empty state changes no bit."""
     peak, total, sums = state
     later_peak, later_total, later_sums = later
     new_peak = tl.maximum(peak, later_peak)
-    decay, later_decay = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
+    decay = tl.exp2(peak - new_peak)
+    later_decay = tl.exp2(later_peak - new_peak)
     total = tl.fma(total, decay, later_total * later_decay)
     return new_peak, total, tl.fma(sums, decay[:, None], later_sums * later_decay[:, None])
 
@@ -104,12 +108,12 @@ def attend_range(
     keys: tl.tensor,
     values: tl.tensor,
     table: tl.tensor,
-    at: tl.tensor,  # each row's position
+    row_positions: tl.tensor,
     begin: tl.tensor,
-    plain_end: tl.tensor,  # every row sees all the keys before it, so they need no mask. None: mask them all.
+    unmasked_end: tl.tensor,  # every row sees all the keys before it. None: mask every key.
     end: tl.tensor,
     SCALE: tl.constexpr,
-    BLOCK_RUN: tl.constexpr,  # elements from one block of the cache to the next
+    BLOCK_STRIDE: tl.constexpr,  # elements from one block of the cache to the next
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -118,25 +122,26 @@ def attend_range(
 ) -> tl.tensor:
     """The state for the positions [begin, end). Slots past `end` may hold NaN, and are not read."""
     ROWS: tl.constexpr = queries.shape[0]
-    folded = no_keys(ROWS, queries.shape[1])
-    peak, _, sums = no_keys(ROWS, queries.shape[1])
+    merged = empty_state(ROWS, queries.shape[1])
+    peak, _, sums = empty_state(ROWS, queries.shape[1])
     totals = tl.zeros([ROWS, _NARROWEST_DOT if DETERMINISTIC else 1], tl.float32)  # the same in each column
     segment = segment_of(begin)
-    for MASKED in tl.static_range(1 if plain_end is None else 0, 2):
-        stop = end if MASKED else plain_end
+    # Two loops are compiled: one over the keys that need no mask, and one over the rest.
+    for MASKED in tl.static_range(1 if unmasked_end is None else 0, 2):
+        stop = end if MASKED else unmasked_end
         for start in range(begin, stop, TILE_KEYS):
-            seen = start + tl.arange(0, TILE_KEYS)
-            known = seen < end if MASKED else tl.full([TILE_KEYS], True, tl.int1)
-            heads = tl.load(table + seen // BLOCK_SIZE, known, 0).to(tl.int64) * BLOCK_RUN
-            tile_keys = _read(keys, heads, seen % BLOCK_SIZE, known, queries, HEAD_DIM, BLOCK_SIZE)
+            key_positions = start + tl.arange(0, TILE_KEYS)
+            in_range = key_positions < end if MASKED else tl.full([TILE_KEYS], True, tl.int1)
+            blocks = tl.load(table + key_positions // BLOCK_SIZE, in_range, 0).to(tl.int64) * BLOCK_STRIDE
+            tile_keys = _load_kv_tile(keys, blocks, key_positions % BLOCK_SIZE, in_range, queries, HEAD_DIM, BLOCK_SIZE)
             scores = tl.dot(queries, tl.trans(tile_keys), input_precision="ieee")
             if MASKED:
-                scores = _masked(scores, at[:, None] - seen[None, :], WINDOW)
+                scores = _causal_mask(scores, row_positions[:, None] - key_positions[None, :], WINDOW)
             # In the loop and after the product, so that neither the prefetches nor the tensor cores are held up.
             if DETERMINISTIC:  # noqa: SIM102
                 if start == segment_start(segment + 1):
-                    folded = fold(folded, (peak, tl.max(totals, 1), sums))
-                    peak, _, sums = no_keys(ROWS, queries.shape[1])
+                    merged = merge_states(merged, (peak, tl.max(totals, 1), sums))
+                    peak, _, sums = empty_state(ROWS, queries.shape[1])
                     totals = tl.zeros_like(totals)
                     segment += 1
             new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
@@ -148,38 +153,40 @@ def attend_range(
                 totals = tl.dot(rounded, ones, totals * decay, input_precision="ieee")
             else:
                 totals = tl.fma(totals, decay, tl.sum(weights, 1)[:, None])
-            tile_values = _read(values, heads, seen % BLOCK_SIZE, known, queries, HEAD_DIM, BLOCK_SIZE)
+            tile_values = _load_kv_tile(
+                values, blocks, key_positions % BLOCK_SIZE, in_range, queries, HEAD_DIM, BLOCK_SIZE
+            )
             sums = tl.dot(rounded, tile_values, sums * decay, input_precision="ieee")
             peak = new_peak
         begin = stop
     last = peak, tl.max(totals, 1), sums
-    return fold(folded, last) if DETERMINISTIC else last
+    return merge_states(merged, last) if DETERMINISTIC else last
 
 
 @triton.jit
-def _masked(scores: tl.tensor, behind: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    visible = behind >= 0
+def _causal_mask(scores: tl.tensor, distance: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    visible = distance >= 0
     if WINDOW is not None:
-        visible = visible & (behind < WINDOW)
+        visible = visible & (distance < WINDOW)
     return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit
-def _read(
+def _load_kv_tile(
     plane: tl.tensor,
-    heads: tl.tensor,
+    blocks: tl.tensor,  # the offset of each key's block in the plane
     slots: tl.tensor,
-    known: tl.tensor,
+    in_range: tl.tensor,
     like: tl.tensor,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
     """A tile of keys or values, with the width and the type of `like`."""
     dims = tl.arange(0, like.shape[1])[None, :]
-    tile = tl.load(plane + (heads + slots * HEAD_DIM)[:, None] + dims, known[:, None] & (dims < HEAD_DIM), 0.0)
+    tile = tl.load(plane + (blocks + slots * HEAD_DIM)[:, None] + dims, in_range[:, None] & (dims < HEAD_DIM), 0.0)
     if plane.dtype.element_ty == tl.int8:
-        scales = (plane + BLOCK_SIZE * HEAD_DIM).to(tl.pointer_type(tl.int16)) + heads // 2 + slots
-        tile = (
-            tile.to(tl.float32) * (tl.load(scales, known, 0).to(tl.int32) << 16).to(tl.float32, bitcast=True)[:, None]
-        )
+        scales = (plane + BLOCK_SIZE * HEAD_DIM).to(tl.pointer_type(tl.int16)) + blocks // 2 + slots
+        floats = tile.to(tl.float32)
+        scale_bits = tl.load(scales, in_range, 0).to(tl.int32) << 16  # from bfloat16 to float32
+        tile = floats * scale_bits.to(tl.float32, bitcast=True)[:, None]
     return tile.to(like.dtype)

@@ -31,36 +31,38 @@ MOST_TUNED_TOKENS = 16384  # of a prompt's chunk. A longer one would take second
 
 _TIMES = pydantic.TypeAdapter(Times)
 _TOLERANCE = 0.03  # of the result's norm. Rounding to bfloat16 gives a tenth of that, and a wrong kernel about 1.
-_TURN_S = 120.0  # the longest wait for another worker to time a task
+_LOCK_TIMEOUT_S = 120.0  # the longest wait for another worker to time a task
 
 
 @dataclass(frozen=True)
 class Trial(Generic[Candidate]):
-    """Made-up input for one task."""
+    """Synthetic input for one task, on which each candidate is checked and timed."""
 
     result: Callable[[Candidate], Tensor]
     expected: Tensor
-    exact: bool
+    exact: bool  # the result must have the very same bits
     work: Callable[[Candidate], object]  # what is timed
 
-    def fault(self, candidate: Candidate) -> str | None:
+    def rejection(self, candidate: Candidate) -> str | None:
+        """Why the candidate cannot be used, or None if it passes."""
         try:
             result = self.result(candidate)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a library may lack this card or shape, and a tile may not fit in shared memory
-            return f"failed when tried ({str(error).partition(chr(10))[0]})"
+            first_line = str(error).partition("\n")[0]
+            return f"failed when tried ({first_line})"
         if self.exact:
             return None if torch.equal(result, self.expected) else "gave other bits when tried"
-        error_size = (result.float() - self.expected.float()).norm() / self.expected.float().norm()
-        return None if error_size <= _TOLERANCE else "gave a wrong result when tried"
+        relative_error = (result.float() - self.expected.float()).norm() / self.expected.float().norm()
+        return None if relative_error <= _TOLERANCE else "gave a wrong result when tried"
 
 
 class Tuner:
     """Takes each task's first candidate, untried. It is for Triton's interpreter, where times mean nothing."""
 
     def __init__(self) -> None:
-        self.faults: dict[str, str] = {}  # by candidate, why it was passed over
+        self.rejections: dict[str, str] = {}  # by candidate, why it was passed over
 
     def choose(self, task: str, candidates: Sequence[Candidate], prepare: Callable[[], Trial[Candidate]]) -> Candidate:
         return candidates[0]
@@ -71,7 +73,9 @@ class TimingTuner(Tuner):
 
     def __init__(self, shipped: Path, cached: Path, time_us: Callable[[Callable[[], object]], float]) -> None:
         super().__init__()
-        self._shipped, self._cached, self._time_us = _read(shipped), cached, time_us
+        self._shipped = _read_times(shipped)
+        self._cached = cached
+        self._time_us = time_us
 
     def choose(self, task: str, candidates: Sequence[Candidate], prepare: Callable[[], Trial[Candidate]]) -> Candidate:
         try:
@@ -82,9 +86,10 @@ class TimingTuner(Tuner):
     def _quickest(self, task: str, candidates: Sequence[Candidate], trial: Trial[Candidate]) -> Candidate:
         @functools.cache
         def passes(candidate: Candidate) -> bool:
-            if fault := trial.fault(candidate):
-                self.faults[str(candidate)] = fault
-            return fault is None
+            rejection = trial.rejection(candidate)
+            if rejection:
+                self.rejections[str(candidate)] = rejection
+            return rejection is None
 
         times = self._times_of(task)
         untimed = [candidate for candidate in candidates if str(candidate) not in times and passes(candidate)]
@@ -96,15 +101,18 @@ class TimingTuner(Tuner):
                 return candidate
         advice = "Leave --deterministic out" if trial.exact else "Use --kernels reference"
         last = str(candidates[-1])
-        raise SetupError(f"No kernel for {task} works on this GPU: {last} {self.faults[last]}. {advice}.")
+        raise SetupError(f"No kernel for {task} works on this GPU: {last} {self.rejections[last]}. {advice}.")
 
     def _times_of(self, task: str) -> dict[str, float]:
-        return self._shipped.get(task, {}) | _read(self._cached).get(task, {})
+        return self._shipped.get(task, {}) | _read_times(self._cached).get(task, {})
 
     def _time(self, task: str, candidates: Sequence[Candidate], trial: Trial[Candidate]) -> dict[str, float]:
-        """The trials have waited for the device. So no all-reduce is pending on a rank that waits for its turn."""
-        with self._turn():
-            stored = _read(self._cached)
+        """Time the candidates, and store their times.
+
+        Their checks have waited for the device, so no all-reduce is pending while a rank waits for the lock.
+        """
+        with self._timing_lock():
+            stored = _read_times(self._cached)
             times = stored.setdefault(task, {})
             for candidate in candidates:
                 if str(candidate) not in times:
@@ -113,12 +121,12 @@ class TimingTuner(Tuner):
         return self._shipped.get(task, {}) | times
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _timing_lock(self) -> Iterator[None]:
         """Workers that start together time a task once, and do not time against each other."""
         self._cached.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(filelock.Timeout):  # its holder is frozen
-                stack.enter_context(filelock.FileLock(self._cached.with_suffix(".lock"), _TURN_S))
+                stack.enter_context(filelock.FileLock(self._cached.with_suffix(".lock"), _LOCK_TIMEOUT_S))
             yield
 
 
@@ -134,12 +142,12 @@ def time_on_gpu(work: Callable[[], object]) -> float:
 
 
 def write_times(path: Path, times: Times) -> None:
-    draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-    draft.write_text(json.dumps(times, indent=1, sort_keys=True) + "\n")
-    draft.replace(path)
+    temporary = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    temporary.write_text(json.dumps(times, indent=1, sort_keys=True) + "\n")
+    temporary.replace(path)
 
 
-def _read(path: Path) -> Times:
+def _read_times(path: Path) -> Times:
     try:
         return _TIMES.validate_json(path.read_bytes())
     except (FileNotFoundError, pydantic.ValidationError):  # a damaged file costs only a new timing

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 SHARED_KB = {80: 163, 90: 227, 86: 99}  # the most that one program may use
-ON_TENSOR_CORES = {"_attend_prompts", "_attend_decodes", "_product", "_expert_product"}
+ON_TENSOR_CORES = {"_attend_prompts", "_attend_decodes", "_matmul", "_expert_matmul"}
 KERNELS = {"_add_rms_norm", "_rope_and_store", "_gate_and_multiply", "_norm_heads", "_sample", "_copy_blocks"}
-KERNELS |= {"_route", "_add_up_picks", "_copy_positions", "_blend", *ON_TENSOR_CORES}
+KERNELS |= {"_select_experts", "_combine_experts", "_copy_positions", "_merge_results", *ON_TENSOR_CORES}
 
 
 def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu(tmp_path):

@@ -60,6 +60,8 @@ def test_an_upload_has_only_the_blocks_in_use():
 
 def test_drafts_over_a_long_context_are_split_as_decodes():
     batch = GpuBatch(64, 8, CONTEXT // 16, H100, torch.device("cpu"))
-    batch.fill([Chunk(None, 9, [0], [5], None), Chunk(None, 32000, [0] * 3, list(range(2001)), None, drafts=2)])
+    batch.fill(
+        [Chunk(None, 9, [0], [5], None), Chunk(None, 32000, [0] * 3, list(range(2001)), None, num_draft_tokens=2)]
+    )
     assert (batch.summary.decodes, batch.summary.prompts, batch.summary.items) == (4, 0, 1 + 3 * 40)
     assert batch.blocks_at(slice(4), torch.tensor([0, 7, 8, 9])).tolist() == [5, 7, 8, 9]

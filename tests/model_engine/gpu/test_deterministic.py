@@ -6,9 +6,9 @@ import json
 import pytest
 import torch
 
-from model_engine.kernels.gpu import products
+from model_engine.kernels.gpu import matmul
 from model_engine.kernels.gpu.card import describe
-from model_engine.kernels.gpu.products import tiles_for
+from model_engine.kernels.gpu.matmul import tiles_for
 from model_engine.kernels.gpu.tuner import TimingTuner, time_on_gpu
 from model_engine.kernels.interface import Routing
 from model_engine.kv_cache.spec import BlockShape
@@ -54,7 +54,7 @@ def test_every_tile_of_a_product_sums_in_one_order():
     matrix = triton(BFLOAT16).pack(noise(BFLOAT16, 40, 700))
 
     def product(tile, x=x, matrix=matrix):
-        tile.product(x, matrix, out := torch.empty(20, 40))
+        tile.matmul(x, matrix, out := torch.empty(20, 40))
         return out
 
     tiles = [
@@ -141,13 +141,13 @@ def test_the_trials_at_start_up_pass_and_would_notice_another_order(tmp_path):
 
     tuner.choose = choose
     assert_near(step.attend(kernels), step.expected(), torch.float32)
-    assert not tuner.faults
+    assert not tuner.rejections
     of_decodes, kernel = trials[0]
-    assert of_decodes.fault(dataclasses.replace(kernel, deterministic=False)) == "gave other bits when tried"
+    assert of_decodes.rejection(dataclasses.replace(kernel, deterministic=False)) == "gave other bits when tried"
 
 
 def test_a_matrix_of_zeros_is_tuned_and_a_router_never_goes_to_cublas(tmp_path, monkeypatch):
-    monkeypatch.setattr(products, "_CHECKED_NUMBERS", 1)
+    monkeypatch.setattr(matmul, "_CHECKED_NUMBERS", 1)
     tuner = TimingTuner(tmp_path / "none", tmp_path / "cached", lambda work: 1.0 - (str(work.args[0]) == "cuBLAS"))
     kernels, x = triton(torch.float32, tuner=tuner), noise(torch.float32, 2, 16)
     for exact in (False, True):

@@ -102,7 +102,7 @@ class StandIn:
         return attended.to(queries), logs.to(queries.device)
 
 
-@pytest.mark.parametrize("attend", [cudnn.by_cudnn, cudnn.by_torch_flash])
+@pytest.mark.parametrize("attend", [cudnn.cudnn_attention, cudnn.torch_flash_attention])
 def test_torch_takes_our_calls_and_gives_the_shapes_that_we_expect(attend):
     queries = torch.empty(1, 48, 8, 64, dtype=torch.bfloat16, device="meta").transpose(1, 2)
     keys = queries[:, :2]

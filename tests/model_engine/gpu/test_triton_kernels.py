@@ -336,9 +336,9 @@ def test_each_penalty_moves_the_likeliest_token():
         {},
         {"repetition_penalty": 2.0},
         {"presence_penalty": 2.0},  # the prompt does not count
-        {"presence_penalty": 2.0, "answered": 2},
-        {"presence_penalty": 0.7, "answered": 2},
-        {"frequency_penalty": 0.7, "answered": 2},
+        {"presence_penalty": 2.0, "num_resumed_tokens": 2},
+        {"presence_penalty": 0.7, "num_resumed_tokens": 2},
+        {"frequency_penalty": 0.7, "num_resumed_tokens": 2},
         {"logit_bias": ((0, 3.5),)},
     ]
     tokens = assert_same_samples(logits, [SamplingParams(1, logprobs=0, **rule) for rule in rules])

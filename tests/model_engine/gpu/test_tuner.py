@@ -38,7 +38,7 @@ def card(tmp_path):
 @pytest.mark.parametrize(("exact", "chosen"), [(False, "rounded"), (True, "quick")])
 def test_the_quickest_that_is_right_is_chosen(card, exact, chosen):
     assert card.start(*TIMES, exact=exact) == chosen
-    assert set(card.tuner.faults) == {"wrong", "broken", *["rounded"] * exact}
+    assert set(card.tuner.rejections) == {"wrong", "broken", *["rounded"] * exact}
 
 
 def test_a_later_start_times_only_what_is_new(card):
