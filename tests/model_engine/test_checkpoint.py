@@ -65,10 +65,10 @@ def test_end_tokens_come_from_every_source(folder):
 
 
 def test_the_fingerprint_follows_contents_not_place_or_tuning(tiny_model, folder):
-    original = load(tiny_model).info.fingerprint
+    original = load(tiny_model).fingerprint
 
     def difference(**settings):
-        return mismatch(original, load(folder, **settings).info.fingerprint)
+        return mismatch(original, load(folder, **settings).fingerprint)
 
     assert difference(max_batch_tokens=7, kv_blocks=5, max_model_len=99) is None
     assert difference(kv_dtype="float32") == "kv_dtype is 'float32', expected 'float16'"

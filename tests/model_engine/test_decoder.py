@@ -33,8 +33,8 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_both_back_ends_equal_transformers(tmp_path, variant):
     folder = make_tiny_model(tmp_path, **VARIANTS[variant])
-    judge = Judge(folder)
-    expected = [judge.greedy(prompt, 6) for prompt in PROMPTS]
+    reference = Judge(folder)
+    expected = [reference.greedy(prompt, 6) for prompt in PROMPTS]
     for name in ("reference", "cpu"):
         answers, _ = generate(folder, choose_cpu_kernels(name, 2))
         for (tokens, logprobs), (their_tokens, their_logprobs) in zip(answers, expected, strict=True):
@@ -44,9 +44,9 @@ def test_both_back_ends_equal_transformers(tmp_path, variant):
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}])
 def test_the_bits_do_not_depend_on_batch_chunk_threads_or_preemption(tiny_model, sampling):
-    def run(prompts, threads, **limits):
+    def run(prompts, threads, **options):
         kernels = choose_cpu_kernels("cpu", threads, kv_dtype=torch.float16)
-        return generate(tiny_model, kernels, prompts, 40, torch.float16, **limits, **sampling)
+        return generate(tiny_model, kernels, prompts, 40, torch.float16, **options, **sampling)
 
     alone = [run([prompt], 1, budget=256)[0][0] for prompt in PROMPTS]
     for threads, budget in [(1, 1), (2, 3), (3, 17), (5, 256)]:
@@ -64,7 +64,7 @@ def test_nor_do_they_with_windows_or_experts(tmp_path, family):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
-def test_int8_weights_and_kv_keep_the_bits_and_equal_the_oracle(tmp_path, family):
+def test_int8_weights_and_kv_keep_the_bits_and_equal_the_reference(tmp_path, family):
     folder = make_tiny_model(tmp_path, model_type=family, **FAMILIES[family])
 
     def run(name, threads, int8=True, **options):
@@ -88,10 +88,13 @@ def test_a_stored_output_layer_counts_though_the_config_says_tied(tmp_path, drop
 
 def test_ranks_meet_after_the_last_layers_kv_even_in_a_step_that_samples_nothing(tiny_model):
     """Rank 0 publishes the blocks as its step ends, and a peer may then read any rank's part."""
-    arch, group, stored = NativeConfig.of(config := read_config(tiny_model)), Group(Shard(ParallelConfig(tp=2))), []
-    cache = CpuKVCache(BlockShape(arch.layers, arch.kv_heads // 2, arch.head_dim, 16, torch.float32), 1)
-    group.all_reduce = lambda x: stored.append(bool(cache.values(arch.layers - 1).any()))
-    limits = SchedulerConfig(16, 16, 1, 16, 1, 1)
-    runner = CpuRunner(config, Weights(tiny_model), choose_cpu_kernels("cpu", 1), cache, limits, 16, group)
+    config = read_config(tiny_model)
+    shape = NativeConfig.of(config)
+    group = Group(Shard(ParallelConfig(tp=2)))
+    stored = []
+    cache = CpuKVCache(BlockShape(shape.layers, shape.kv_heads // 2, shape.head_dim, 16, torch.float32), 1)
+    group.all_reduce = lambda x: stored.append(bool(cache.values(shape.layers - 1).any()))
+    scheduler_config = SchedulerConfig(16, 16, 1, 16, 1, 1)
+    runner = CpuRunner(config, Weights(tiny_model), choose_cpu_kernels("cpu", 1), cache, scheduler_config, 16, group)
     assert runner.run([Chunk(None, 0, range(16), [0], None)]) == []
     assert stored[-1] and not stored[0]

@@ -91,6 +91,7 @@ def test_only_what_is_new_is_hashed(tmp_path, hashed, layout):
     assert hashed[3:] == [NAMES[1]]
 
 
+@pytest.mark.slow
 def test_a_hub_model_and_its_copy_have_the_digest_that_earlier_versions_gave(real_model, tmp_path):
     shutil.copy(real_model / "model.safetensors", tmp_path)
     assert (

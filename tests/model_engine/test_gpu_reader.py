@@ -44,10 +44,10 @@ def tensors_in(value):
     return [tensor for each in value for tensor in tensors_in(each)] if isinstance(value, list | tuple) else []
 
 
-def load_layers(weights, arch, shard, device):
+def load_layers(weights, config, shard, device):
     with weights.reader() as reader:
-        loader = LayerLoader(arch, reader, ReferenceKernels(device), shard)
-        requested = [loader.layer(index) for index in range(arch.layers)]
+        loader = LayerLoader(config, reader, ReferenceKernels(device), shard)
+        requested = [loader.layer(index) for index in range(config.layers)]
         return tensors_in([take() for take in requested])
 
 
@@ -83,17 +83,17 @@ def reads(monkeypatch):
 )
 def test_each_rank_gets_the_layers_that_it_would_cut_from_the_files(tmp_path, changes):
     folder = make_tiny_model(tmp_path, max_shard_size="40KB", **changes)
-    arch = NativeConfig.of(read_config(folder))
+    config = NativeConfig.of(read_config(folder))
     for shard in (Shard(), Shard(ParallelConfig(tp=2), 0), Shard(ParallelConfig(tp=4), 3)):
         reports = []
-        ours = load_layers(GpuWeights(folder, DEVICE, reports.append, TIGHT), arch, shard, DEVICE)
-        expected = load_layers(Weights(folder), arch, shard, torch.device("cpu"))
-        assert len(ours) >= 6 * arch.layers
+        ours = load_layers(GpuWeights(folder, DEVICE, reports.append, TIGHT), config, shard, DEVICE)
+        expected = load_layers(Weights(folder), config, shard, torch.device("cpu"))
+        assert len(ours) >= 6 * config.layers
         torch.testing.assert_close(ours, expected, rtol=0, atol=0)
         assert {report.total_bytes for report in reports} == {reports[-1].done_bytes}
 
 
-def test_parts_of_different_types_are_joined_in_the_wider(tmp_path):
+def test_slices_of_different_types_are_joined_in_the_wider(tmp_path):
     tensors = {"a": torch.randn(SHAPE).bfloat16(), "b": torch.randn(SHAPE)}
     save_file(tensors, tmp_path / "model.safetensors")
     with GpuWeights(tmp_path, DEVICE, limits=TIGHT).reader() as reader:
@@ -163,13 +163,14 @@ def test_a_tensor_is_not_read_into_again_while_a_busy_stream_has_yet_to_copy_it(
 @pytest.mark.gpu
 def test_the_memory_that_reading_took_is_given_back(tmp_path):
     folder = make_tiny_model(tmp_path, hidden_size=2048, intermediate_size=8192, num_attention_heads=16)
-    arch = NativeConfig.of(read_config(folder))
-    cache = CpuKVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, torch.float32), 1)
+    config = NativeConfig.of(read_config(folder))
+    cache = CpuKVCache(BlockShape(config.layers, config.kv_heads, config.head_dim, 16, torch.float32), 1)
     gc.collect()
     torch.cuda.empty_cache()
     before, used_before = torch.cuda.memory_reserved(), torch.cuda.memory_allocated()
-    decoder = Decoder(arch, GpuWeights(folder, DEVICE), [], ReferenceKernels(DEVICE), Batch(4, 1, 1), cache, ALONE)
+    ropes = [torch.empty(0)] * config.layers
+    decoder = Decoder(config, GpuWeights(folder, DEVICE), ropes, ReferenceKernels(DEVICE), Batch(4, 1, 1), cache, ALONE)
     held = torch.cuda.memory_reserved() - before
     used = torch.cuda.memory_allocated() - used_before
     del decoder
-    assert used >= 2 * arch.weights and held < 1.25 * 2 * arch.weights
+    assert used >= 2 * config.weights and held < 1.25 * 2 * config.weights

@@ -16,7 +16,7 @@ LOGITS = np.random.default_rng(0).normal(0, 1.5, 30).astype(np.float32)
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.5, 4, 1.0), (2.0, 0, 0.6), (1.3, 9, 0.8)]
 )
-def test_draws_follow_the_distribution_that_transformers_defines(temperature, top_k, top_p):
+def test_samples_follow_the_distribution_that_transformers_defines(temperature, top_k, top_p):
     scores = torch.tensor(LOGITS)[None]
     for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 30), TopPLogitsWarper(top_p)):
         scores = warper(None, scores)
@@ -33,11 +33,11 @@ def test_min_p_keeps_what_transformers_keeps():
 
 
 def test_randomness_is_a_function_of_seed_and_position():
-    def draws(seed):
+    def samples(seed):
         return [sample(LOGITS, SamplingParams(1, 1.0, seed=seed), position).id for position in range(30)]
 
-    assert draws(1) == draws(1) != draws(2)
-    assert len(set(draws(1))) > 3
+    assert samples(1) == samples(1) != samples(2)
+    assert len(set(samples(1))) > 3
 
 
 @pytest.mark.parametrize("fields", [{"temperature": 0}, {"temperature": 1e-40}, {"top_k": 1}, {"top_p": 1e-30}])

@@ -37,9 +37,9 @@ REFUSED = {
 def test_tokens_are_transformers_own(tmp_path, model_type):
     folder = make_tiny_model(tmp_path, model_type=model_type, **RUN[model_type])
     assert isinstance(model_shape_of(read_config(folder)), TransformersConfig)
-    judge = Judge(folder)
+    reference = Judge(folder)
     for prompt, (tokens, logprobs) in zip(PROMPTS, generate(folder, choose_cpu_kernels("cpu", 1))[0], strict=True):
-        their_tokens, their_logprobs = judge.greedy(prompt, 6)
+        their_tokens, their_logprobs = reference.greedy(prompt, 6)
         assert tokens == their_tokens and logprobs == pytest.approx(their_logprobs, abs=2e-4)
 
 
@@ -50,7 +50,7 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, model_type):
         generate(make_tiny_model(tmp_path, model_type=model_type, **changes), choose_cpu_kernels("cpu", 1))
 
 
-def test_the_trial_catches_tokens_that_meet_outside_attention(tmp_path, monkeypatch):
+def test_the_self_test_catches_tokens_that_meet_outside_attention(tmp_path, monkeypatch):
     from transformers.models.granite.modeling_granite import GraniteMLP
 
     forward = GraniteMLP.forward

@@ -27,21 +27,32 @@ from serving_core.scheduling.scheduler import Scheduler
 PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 15, 33, 70, 150)]
 
 
+_BLOCK_SIZE = 16
+
+
+def block_shape(hf_config, kv_dtype):
+    shape = model_shape_of(hf_config)
+    return BlockShape(shape.layers, shape.kv_heads, shape.head_dim, _BLOCK_SIZE, kv_dtype)
+
+
 def generate(folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, budget=32, blocks=64, **sampling):
-    """[(tokens, logprobs)], and the scheduler that gave them."""
-    config = read_config(folder)
-    arch, limits = model_shape_of(config), SchedulerConfig(16, budget, 8, budget, 99, 1)
-    cache = CpuKVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, kv_dtype), blocks)
-    runner = CpuRunner(config, Weights(folder), kernels, cache, limits, 512)
-    return generate_with(runner, Scheduler(BlockPool(blocks), limits), prompts, count, **sampling)
+    """Each prompt's (tokens, logprobs) from the CPU runner, and the scheduler that gave them."""
+    hf_config = read_config(folder)
+    scheduler_config = SchedulerConfig(_BLOCK_SIZE, budget, 8, budget, 99, 1)
+    cache = CpuKVCache(block_shape(hf_config, kv_dtype), blocks)
+    runner = CpuRunner(hf_config, Weights(folder), kernels, cache, scheduler_config, 512)
+    return generate_with(runner, Scheduler(BlockPool(blocks), scheduler_config), prompts, count, **sampling)
 
 
 def generate_with(runner, scheduler, prompts, count, **sampling):
-    answers = [([], []) for _ in prompts]
     for index, prompt in enumerate(prompts):
-        how, keys = SamplingParams(count, logprobs=0, **sampling), BlockHasher(b"", "", scheduler.config.block_size)
-        scheduler.add(Request(str(index), list(prompt), how, keys, logits_processor=LogitsProcessor.of(how, prompt)))
+        params = SamplingParams(count, logprobs=0, **sampling)
+        hasher = BlockHasher(b"", "", scheduler.config.block_size)
+        processor = LogitsProcessor.of(params, prompt)
+        scheduler.add(Request(str(index), list(prompt), params, hasher, logits_processor=processor))
     finish(runner, scheduler)
+
+    answers = [([], []) for _ in prompts]
     for event in scheduler.take_events():
         if isinstance(event, Sampled):
             tokens, logprobs = answers[int(event.request.id)]
@@ -53,27 +64,28 @@ def generate_with(runner, scheduler, prompts, count, **sampling):
 
 def finish(runner, scheduler):
     """Steps as the engine does, until nothing is left."""
-    under_way = []
-    while (chunks := scheduler.schedule(0)) or under_way:
+    in_flight = []
+    while (chunks := scheduler.schedule(0)) or in_flight:
         if chunks:
-            under_way.append((chunks, runner.launch(chunks)))
-        if not chunks or len(under_way) > runner.runs_ahead:
-            chunks, collect = under_way.pop(0)
+            in_flight.append((chunks, runner.launch(chunks)))
+        if not chunks or len(in_flight) > runner.runs_ahead:
+            chunks, collect = in_flight.pop(0)
             scheduler.commit(chunks, collect(), 0)
 
 
 def answers_in_every_type(folders):
-    kernels, dtypes = (
-        choose_cpu_kernels("cpu", 2, kv_dtype=torch.float16),
-        (torch.float16, torch.bfloat16, torch.float32),
-    )
-    answers = [
-        generate(Path(folder), kernels, kv_dtype=dtype)[0] for folder, dtype in zip(folders, dtypes, strict=True)
-    ]
-    quantised = choose_cpu_kernels("cpu", 2, int8=True)
-    answers.append(generate(Path(folders[0]), quantised, kv_dtype=torch.int8, temperature=1.0, top_p=0.9)[0])
+    """As JSON. Each of three models gets another type of KV cache, and the first is also run in int8."""
+    kernels = choose_cpu_kernels("cpu", 2, kv_dtype=torch.float16)
+    answers = []
+    for folder, kv_dtype in zip(folders, (torch.float16, torch.bfloat16, torch.float32), strict=True):
+        answers.append(generate(Path(folder), kernels, kv_dtype=kv_dtype)[0])
+    int8_kernels = choose_cpu_kernels("cpu", 2, int8=True)
+    answers.append(generate(Path(folders[0]), int8_kernels, kv_dtype=torch.int8, temperature=1.0, top_p=0.9)[0])
     return json.dumps({"kernels": kernels.name, "answers": answers})
 
 
 if __name__ == "__main__":
+    from model_engine.kernels.cpu.thread_pool import compiled_work
+
+    compiled_work(compile_here=True)  # a compiling child would import torch again
     print(answers_in_every_type(sys.argv[1:]))

@@ -20,18 +20,21 @@ from tests.support.devices import DEVICE
 MIXED = [(0, 1), (330, 1), (17, 1), (0, 70), (135, 45), (5, 1), (62, 2)]  # (cached, new) for each request
 
 
-def uploaded(chunks, table_width=1, draws=(), state_rows=None, parallel_items=8):
+def uploaded(chunks, table_width=1, samples=(), state_rows=None, parallel_items=8):
+    """A batch on the device, with room for some rows of padding."""
     splitter = DecodeSplitter(parallel_items, max(chunk.end for chunk in chunks))
-    sizes = sum(len(chunk.tokens) for chunk in chunks) + 8, len(chunks) + 8, table_width, splitter
-    filled, batch = GpuBatch(*sizes, torch.device("cpu")), GpuBatch(*sizes, DEVICE)
-    filled.fill(chunks)
-    filled.set_samples(draws, state_rows)
-    batch.upload(filled)
+    max_tokens = sum(len(chunk.tokens) for chunk in chunks) + 8
+    sizes = (max_tokens, len(chunks) + 8, table_width, splitter)
+    host_batch = GpuBatch(*sizes, torch.device("cpu"))
+    host_batch.fill(chunks)
+    host_batch.set_samples(samples, state_rows)
+    batch = GpuBatch(*sizes, DEVICE)
+    batch.upload(host_batch)
     return batch
 
 
 def triton(dtype, libraries=NO_LIBRARIES, *, int8=False, deterministic=False, tuner=None, **gpu):
-    """The back end with each task's first candidate, or with those that `tuner` picks."""
+    """The back end with each task's first candidate, or with those that `tuner` chooses."""
     card = dataclasses.replace(describe(DEVICE), **gpu)
     return TritonKernels(DEVICE, dtype, card, tuner or Tuner(), libraries, int8=int8, deterministic=deterministic)
 
@@ -55,24 +58,32 @@ class Ragged:
         tables = torch.randperm(len(spans) * width).view(-1, width)
         self.cache = GpuKVCache(shape, tables.numel(), DEVICE)
         self.cache.data.fill_(-1 if shape.dtype == torch.int8 else elsewhere)  # two bytes of that are a NaN scale
+        self.chunks = []
         for table, (cached, new) in zip(tables, spans, strict=True):
-            at = torch.arange(cached + new)
-            blocks, slots = table[at // shape.block_size], at % shape.block_size
-            fresh = torch.randn(len(at), 2, shape.kv_heads, shape.head_dim).to(DEVICE)
-            if shape.dtype == torch.int8:
-                fresh, self.cache.scales(1)[:, blocks, :, slots] = quantised(fresh, KV_SCALE)
-            keys, values = fresh.to(shape.dtype).unbind(1)
-            self.cache.keys(1)[blocks, :, :, slots], self.cache.values(1)[blocks, :, slots] = keys, values
-        chunks = [Chunk(None, c, [0] * n, table, None) for (c, n), table in zip(spans, tables.tolist(), strict=True)]
-        self.chunks, self.batch = chunks, uploaded(chunks, width, parallel_items=parallel_items)
+            self._fill_with_noise(table, cached + new)
+            self.chunks.append(Chunk(None, cached, [0] * new, table.tolist(), None))
+        self.batch = uploaded(self.chunks, width, parallel_items=parallel_items)
         if padding:
-            rows, prompts = self.batch.tokens + padding, self.batch.summary.prompts
-            self.batch.launch_shape = LaunchShape(
-                min(rows, len(spans) + padding), prompts and prompts + 2, rows, padded=True
-            )
+            rows = self.batch.tokens + padding
+            decodes = min(rows, len(spans) + padding)
+            prompts = self.batch.summary.prompts
+            self.batch.launch_shape = LaunchShape(decodes, prompts + 2 if prompts else 0, rows, padded=True)
         self.query_width = group * shape.kv_heads * shape.head_dim
         qkv_width = self.query_width + 2 * shape.kv_heads * shape.head_dim
         self.qkv = torch.randn(self.batch.tokens + padding, qkv_width).to(DEVICE, dtype or shape.dtype)
+
+    def _fill_with_noise(self, table, length):
+        shape = self.cache.shape
+        positions = torch.arange(length)
+        blocks = table[positions // shape.block_size]
+        slots = positions % shape.block_size
+        noise = torch.randn(length, 2, shape.kv_heads, shape.head_dim).to(DEVICE)
+        if shape.dtype == torch.int8:
+            noise, scales = quantised(noise, KV_SCALE)
+            self.cache.scales(1)[:, blocks, :, slots] = scales
+        keys, values = noise.to(shape.dtype).unbind(1)
+        self.cache.keys(1)[blocks, :, :, slots] = keys
+        self.cache.values(1)[blocks, :, slots] = values
 
     def attend(self, kernels, window=None):
         """With a row on either side, to show a write out of bounds."""

@@ -1,4 +1,4 @@
-"""A random model that is small enough to be instant, and transformers as the judge of any model."""
+"""A random model that is small enough to be instant, and transformers as the reference for any model."""
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -41,6 +41,8 @@ def make_tiny_model(folder, dtype=torch.bfloat16, max_shard_size="1GB", model_ty
 
 
 class Judge:
+    """What transformers computes for a model, in float32."""
+
     def __init__(self, folder):
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 

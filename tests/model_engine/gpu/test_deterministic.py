@@ -15,7 +15,7 @@ from model_engine.kv_cache.spec import BlockShape
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, assert_near
 from tests.support.ragged import Ragged, triton, uploaded
 
-pytestmark = [pytest.mark.on_any_device, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [pytest.mark.on_any_device, pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 @pytest.fixture(autouse=True)
@@ -82,12 +82,9 @@ def test_experts_have_the_same_bits_in_any_batch_and_ties_go_to_the_lowest(tuner
     whole = mixed(slice(40))
     assert all(torch.equal(mixed(rows), whole[rows]) for rows in (slice(1), slice(33, 36)))
     for left_out, is_same in ((3, True), (0, False)):
-        assert (
-            torch.equal(
-                mixed(slice(1), router_logits.index_fill(1, router_logits.new_tensor(left_out).long(), -1)), whole[:1]
-            )
-            == is_same
-        )
+        lowered = router_logits.clone()
+        lowered[:, left_out] = -1
+        assert torch.equal(mixed(slice(1), lowered), whole[:1]) == is_same
 
 
 def attention_on_every_route(kernels, shape, context, window=None):

@@ -14,6 +14,7 @@ from tests.support.transport_driver import started_peer
 from tests.support.transport_pool_peer import BLOCKS, make_pool, open_on_device
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.slow
 gpu = pytest.mark.gpu
 
 
@@ -66,8 +67,8 @@ async def test_a_peer_killed_in_mid_transfer_fails_it_and_its_gpu_memory_is_let_
     async with pair("ipc") as (transport, peer):
         mappings = transport.transports["ipc"].mappings
         sender = pb.IpcAddress.FromString(pb.RankAddress.FromString(peer.address).transports["ipc"])
-        piece = target.of(range(BLOCKS))
-        scatter = type(piece).scatter
+        batch = target.of(range(BLOCKS))
+        scatter = type(batch).scatter
 
         async def scatter_from_the_dead(part, staging):
             with contextlib.suppress(ProcessLookupError):
@@ -75,12 +76,12 @@ async def test_a_peer_killed_in_mid_transfer_fails_it_and_its_gpu_memory_is_let_
             await asyncio.shield(peer.process.wait())
             await scatter(part, staging)
 
-        monkeypatch.setattr(type(piece), "scatter", scatter_from_the_dead)
+        monkeypatch.setattr(type(batch), "scatter", scatter_from_the_dead)
         async with transport.receiving(await peer.open("sending", [list(range(BLOCKS))]), peer.address) as receive:
             async with mappings.of(sender) as staging:
                 address = staging.data.data_ptr()
             with pytest.raises(TransferError):
-                await receive(piece)
+                await receive(batch)
             assert is_mapped(address)
         await until(lambda: not mappings.keepers)
         assert not is_mapped(address)

@@ -50,6 +50,7 @@ def shape_of(block_size, dtype=torch.float16, head_dim=64):
     return BlockShape(2, 2, head_dim, block_size, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 50])
 @pytest.mark.parametrize(("flash", "size"), [(FlashAttention(2, version_2), 256), (FlashAttention(3, version_3), 16)])
 def test_the_calls_give_the_right_attention(flash, size, window):
@@ -110,6 +111,7 @@ def test_torch_takes_our_calls_and_gives_the_shapes_that_we_expect(attend):
     assert attended.shape == queries.shape and logs.reshape(-1, 48).shape == (8, 48) and logs.dtype == torch.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spans", "window", "calls"),
     [
@@ -147,6 +149,7 @@ def timed(tmp_path, libraries, times):
     return kernels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("times", "reason"),
     [
@@ -159,6 +162,7 @@ def test_prompts_go_through_the_quickest(tmp_path, times, reason):
     assert timed(tmp_path, libraries, times).reason() == reason
 
 
+@pytest.mark.slow
 def test_a_library_is_tried_before_it_is_trusted(tmp_path):
     def unbuilt(*arguments, **options):
         raise RuntimeError("no kernel image is available\nfor this device")
@@ -171,6 +175,7 @@ def test_a_library_is_tried_before_it_is_trusted(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_cudnn_plans_every_shape_before_it_serves(tmp_path):
     fixed = StandIn()
     kernels = timed(tmp_path, Libraries(cudnn=CudnnAttention(32, fixed, StandIn())), {"cuDNN": 1})

@@ -1,4 +1,4 @@
-"""The device's runner: padded, a step ahead, and sampling on the device. On a CPU, nothing is captured by CUDA."""
+"""The GPU runner: padded, a step ahead, and sampling on the device. On a CPU, nothing is captured by CUDA."""
 
 import itertools
 import sys
@@ -22,7 +22,6 @@ from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.gpu_buffers import GpuBuffers
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config, read_text_model
-from model_engine.models.config import model_shape_of
 from model_engine.runners.cpu import CpuRunner
 from model_engine.runners.gpu.cuda_graphs import cuda_recorder, sizes_up_to
 from model_engine.runners.gpu.runner import GpuRunner
@@ -40,25 +39,26 @@ from serving_core.scheduling.ngram_proposer import NgramProposer
 from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
-from tests.support.offline import PROMPTS, finish, generate, generate_with
+from tests.support.offline import PROMPTS, block_shape, finish, generate, generate_with
 from tests.support.ragged import triton
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 
 pytestmark = pytest.mark.on_any_device
 
 SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
+BOTH_KERNELS = ["reference", pytest.param("triton", marks=pytest.mark.slow)]
 
 
 def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, max_num_seqs=8, budget=32, **options):
-    config = read_config(folder)
-    arch, limits = model_shape_of(config), SchedulerConfig(16, budget, max_num_seqs, budget, 99, 1)
-    cache = GpuKVCache(BlockShape(arch.layers, arch.kv_heads, arch.head_dim, 16, dtype), blocks, DEVICE)
+    """A runner with the kernels of this name, and a scheduler for it."""
+    hf_config = read_config(folder)
+    scheduler_config = SchedulerConfig(16, budget, max_num_seqs, budget, 99, 1)
+    cache = GpuKVCache(block_shape(hf_config, dtype), blocks, DEVICE)
     kernels = choose_gpu_kernels(name, DEVICE, cache.shape, dtype, budget, **options)
     if GPUS:
         torch.cuda.synchronize()
-    return GpuRunner(config, Weights(folder), kernels, cache, limits, 512, recorder), Scheduler(
-        BlockPool(blocks), limits
-    )
+    runner = GpuRunner(hf_config, Weights(folder), kernels, cache, scheduler_config, 512, recorder)
+    return runner, Scheduler(BlockPool(blocks), scheduler_config)
 
 
 def assert_same_answers(answers, expected, tolerance=2e-4):
@@ -72,9 +72,10 @@ def test_buckets_waste_at_most_a_quarter_or_seven_rows():
     assert all(after - size <= max(8, size / 4) for size, after in itertools.pairwise(sizes_up_to(4096)))
 
 
-@pytest.mark.parametrize("how", [{}, SEEDED], ids=["greedy", "seeded"])
+@pytest.mark.slow
+@pytest.mark.parametrize("sampling", [{}, SEEDED], ids=["greedy", "seeded"])
 @pytest.mark.parametrize("blocks", [64, 13])
-def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, how, blocks):
+def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, sampling, blocks):
     runner, scheduler = start(tiny_model, "reference", blocks=blocks)
     runner.warm_up()
     forward, padding = runner._model.forward, set()
@@ -84,11 +85,12 @@ def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, how, blocks)
         forward(rows)
 
     runner._model.forward = watched
-    answers, _ = generate_with(runner, scheduler, PROMPTS, 40, **how)
-    assert_same_answers(answers, generate(tiny_model, choose_cpu_kernels("reference", 1), count=40, **how)[0])
+    answers, _ = generate_with(runner, scheduler, PROMPTS, 40, **sampling)
+    assert_same_answers(answers, generate(tiny_model, choose_cpu_kernels("reference", 1), count=40, **sampling)[0])
     assert scheduler.preemptions > 0 if blocks == 13 else max(padding) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -101,26 +103,27 @@ def test_padded_steps_a_step_ahead_answer_as_plain_ones(tiny_model, how, blocks)
 )
 def test_the_triton_kernels_give_transformers_tokens(tmp_path, changes):
     folder = make_tiny_model(tmp_path, **changes)
-    prompts, judge = [PROMPTS[0], PROMPTS[3]], Judge(folder)
+    prompts, reference = [PROMPTS[0], PROMPTS[3]], Judge(folder)
     answers, _ = generate_with(*start(folder, "triton"), prompts, 4)
-    assert_same_answers(answers, [judge.greedy(prompt, 4) for prompt in prompts])
+    assert_same_answers(answers, [reference.greedy(prompt, 4) for prompt in prompts])
 
 
+@pytest.mark.slow
 def test_int8_experts_answer_as_on_the_host(tmp_path):
     folder = make_tiny_model(tmp_path, model_type="mixtral", **FAMILIES["mixtral"] | {"num_hidden_layers": 1})
     answers, _ = generate_with(*start(folder, "triton", int8=True), PROMPTS[2:3], 2)
     assert_same_answers(answers, generate(folder, ReferenceKernels(int8=True), PROMPTS[2:3], 2)[0])
 
 
-@pytest.mark.parametrize("name", ["reference", "triton"])
+@pytest.mark.parametrize("name", BOTH_KERNELS)
 def test_drafts_change_no_token(tiny_model, name):
-    how = {"temperature": 1.0, "seed": 3, "logit_bias": ((7, 60), (8, 60)), "frequency_penalty": 0.01}
+    sampling = {"temperature": 1.0, "seed": 3, "logit_bias": ((7, 60), (8, 60)), "frequency_penalty": 0.01}
     prompts, count = [[7, 8, 8, 7, 7] * 3, PROMPTS[1]], 40 if name == "reference" else 8
     runner, scheduler = start(tiny_model, name)
     proposer = NgramProposer(lambda: StepTime(1, 0.001), least_gain=0.05)
     scheduler = Scheduler(scheduler.pool, scheduler.config, proposer=proposer)
-    answers, _ = generate_with(runner, scheduler, prompts, count, **how)
-    assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), prompts, count, **how)[0])
+    answers, _ = generate_with(runner, scheduler, prompts, count, **sampling)
+    assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), prompts, count, **sampling)[0])
     assert 0 < scheduler.num_accepted_tokens < scheduler.num_draft_tokens
 
 
@@ -130,25 +133,27 @@ def test_a_model_through_transformers_survives_padding_after_larger_steps(tmp_pa
     runner.warm_up()
     runner.warm_up()
     answers, _ = generate_with(runner, scheduler, PROMPTS[:3], 3)
-    assert_same_answers(answers, [Judge(folder).greedy(prompt, 3) for prompt in PROMPTS[:3]])
+    reference = Judge(folder)
+    assert_same_answers(answers, [reference.greedy(prompt, 3) for prompt in PROMPTS[:3]])
 
 
-@pytest.mark.parametrize("medium", [MemoryStorage, lambda size: FileStorage(size, None)], ids=["memory", "file"])
-async def test_int8_blocks_come_back_from_the_second_tier_with_their_scales(medium):
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", [MemoryStorage, lambda size: FileStorage(size, None)], ids=["memory", "file"])
+async def test_int8_blocks_come_back_from_the_offload_store_with_their_scales(storage):
     cache = GpuKVCache(BlockShape(2, 2, 16, 4, torch.int8), 8, DEVICE)
     before = cache.data.random_(100).clone()
     if GPUS:
         torch.cuda.synchronize()
-    pieces = GpuBuffers(cache, triton(torch.float16))
-    pieces.max_batch_blocks = 2
-    tier = OffloadStore(medium(5 * cache.shape.size_bytes), pieces, cache.shape.size_bytes)
-    await tier.copy([6, 0, 3], [4, 0, 1], is_save=True)
-    await tier.copy([1, 2, 7], [0, 1, 4], is_save=False)
+    buffers = GpuBuffers(cache, triton(torch.float16))
+    buffers.max_batch_blocks = 2
+    store = OffloadStore(storage(5 * cache.shape.size_bytes), buffers, cache.shape.size_bytes)
+    await store.copy([6, 0, 3], [4, 0, 1], is_save=True)
+    await store.copy([1, 2, 7], [0, 1, 4], is_save=False)
     assert torch.equal(cache.data, before[:, :, [0, 0, 3, 3, 4, 5, 6, 6]])
 
 
-@pytest.mark.parametrize("name", ["reference", "triton"])
-def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
+@pytest.mark.parametrize("name", BOTH_KERNELS)
+def test_logits_processors_choices_and_prompt_logprobs_are_as_on_the_host(tiny_model, name):
     config = read_config(tiny_model)
     digits = GrammarCompiler(read_text_model(tiny_model, config), config.vocab_size).compile("start: /[0-9]{9}/")
     jobs = [
@@ -164,13 +169,13 @@ def test_steering_choices_and_scores_are_as_on_the_host(tiny_model, name):
 
     def tokens(runner, scheduler):
         requests = [Request(str(n), list(job[0]), job[1], BlockHasher(b"", "", 16)) for n, job in enumerate(jobs)]
-        for request, (prompt, how, grammar) in zip(requests, jobs, strict=True):
-            request.logits_processor = LogitsProcessor.of(how, prompt, grammar)
+        for request, (prompt, sampling, grammar) in zip(requests, jobs, strict=True):
+            request.logits_processor = LogitsProcessor.of(sampling, prompt, grammar)
             scheduler.add(request)
         finish(runner, scheduler)
         events = [event for event in scheduler.take_events() if isinstance(event, Sampled)]
-        drawn = [event.token for event in sorted(events, key=lambda event: (event.request.id, event.choice))]
-        return [([token.id, *dict(token.top)], [token.logprob]) for token in drawn + requests[-1].prompt_logprobs]
+        sampled = [event.token for event in sorted(events, key=lambda event: (event.request.id, event.choice))]
+        return [([token.id, *dict(token.top)], [token.logprob]) for token in sampled + requests[-1].prompt_logprobs]
 
     runner, scheduler = start(tiny_model, name, max_num_seqs=4)
     cache = CpuKVCache(BlockShape(2, 2, 16, 16, torch.float32), 64)
@@ -185,27 +190,27 @@ PENALISED = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_pena
 
 def test_penalties_neither_wait_for_the_host_nor_sample_twice(tiny_model, monkeypatch):
     """More requests come and go than the device has rows of state."""
-    how = PENALISED | SEEDED | {"min_tokens": 9, "stop_token_ids": frozenset([7])}
+    sampling = PENALISED | SEEDED | {"min_tokens": 9, "stop_token_ids": frozenset([7])}
     runner, scheduler = start(tiny_model, "reference", max_num_seqs=3)
     launch, sample, calls = runner.launch, runner._kernels.sample, []
 
     def watched_launch(chunks):
         with monkeypatch.context() as patch:
-            patch.setattr(Event, "wait", lambda mark: pytest.fail("a launch waited for the device"))
+            patch.setattr(Event, "wait", lambda event: pytest.fail("a launch waited for the device"))
             calls.append([])
             return launch(chunks)
 
     runner.launch = watched_launch
     runner._kernels.sample = lambda *args, **options: calls[-1].append(sample(*args, **options))
-    answers, _ = generate_with(runner, scheduler, PROMPTS, 9, **how)
+    answers, _ = generate_with(runner, scheduler, PROMPTS, 9, **sampling)
     assert max(map(len, calls)) == 1
-    assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), count=9, **how)[0])
+    assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), count=9, **sampling)[0])
     assert answers != generate(tiny_model, ReferenceKernels(), count=9, **SEEDED)[0]
 
 
 def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
-    how = SamplingParams(9, num_resumed_tokens=1, stop_token_ids=frozenset([3]), **PENALISED)
-    first, second, third = (Request("", [n, 4, 5], how, None) for n in range(3))
+    sampling = SamplingParams(9, num_resumed_tokens=1, stop_token_ids=frozenset([3]), **PENALISED)
+    first, second, third = (Request("", [n, 4, 5], sampling, None) for n in range(3))
     state = LogitsState(2, 8, Stream(DEVICE))
     assert state.update([first, second]) == {first: 0, second: 1}
     first.tokens += [6, 6]
@@ -216,11 +221,12 @@ def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
     assert state.token_counts[state.update([first])[first]].tolist() == before
 
 
+@pytest.mark.slow
 def test_sixteen_bits_stay_near_transformers(tiny_model):
-    prompts, judge = [PROMPTS[2], PROMPTS[4]], Judge(tiny_model)
+    prompts, reference = [PROMPTS[2], PROMPTS[4]], Judge(tiny_model)
     answers, _ = generate_with(*start(tiny_model, "triton", BFLOAT16, max_num_seqs=2), prompts, 3)
     for prompt, (tokens, logprobs) in zip(prompts, answers, strict=True):
-        assert logprobs == pytest.approx(judge.logprobs(prompt + tokens)[-3:], abs=10 * TOLERANCE[BFLOAT16])
+        assert logprobs == pytest.approx(reference.logprobs(prompt + tokens)[-3:], abs=10 * TOLERANCE[BFLOAT16])
 
 
 def replace_launch(patch, instead):
@@ -249,6 +255,7 @@ class Tape(TorchDispatchMode):
         self.entries.append(lambda: launch(*arguments, **constants))
 
 
+@pytest.mark.slow
 def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
     replays = []
 
@@ -290,16 +297,14 @@ class NoHostTensors(TorchDispatchMode):
 def test_a_step_leaves_nothing_on_the_host_and_copies_back_once(tmp_path, monkeypatch):
     folder, meta, rules = make_tiny_model(tmp_path, mlp_bias=True), torch.device("meta"), NoHostTensors()
     replace_launch(monkeypatch, rules.launch)
-    cache, limits = (
-        GpuKVCache(BlockShape(2, 2, 16, 16, torch.bfloat16), 64, meta),
-        SchedulerConfig(16, 32, 8, 32, 99, 1),
-    )
+    cache = GpuKVCache(BlockShape(2, 2, 16, 16, torch.bfloat16), 64, meta)
+    scheduler_config = SchedulerConfig(16, 32, 8, 32, 99, 1)
     with rules:
         kernels = TritonKernels(meta, torch.bfloat16, describe(meta), Tuner())
-        runner = GpuRunner(read_config(folder), Weights(folder), kernels, cache, limits, 512)
+        runner = GpuRunner(read_config(folder), Weights(folder), kernels, cache, scheduler_config, 512)
         runner.warm_up()
         rules.downloads = 0
-        generate_with(runner, Scheduler(BlockPool(64), limits), PROMPTS[:3], 5, **SEEDED)
+        generate_with(runner, Scheduler(BlockPool(64), scheduler_config), PROMPTS[:3], 5, **SEEDED)
     assert rules.downloads == 5
 
 
@@ -327,15 +332,15 @@ def pools():
     return source, target
 
 
-async def test_blocks_cross_through_the_host_or_in_sealed_staging(pools):
+async def test_blocks_cross_through_the_host_or_in_staging_with_a_trailer(pools):
     source, target = pools
     async with target.of([0, 5]).writing() as (buffer,):
         buffer[:] = (await source.of([3, 1]).read())[0]
-    staging, packed = target.of([2]).empty_staging(), await source.of([4]).pack(b"the seal")
+    staging, packed = target.of([2]).empty_staging(), await source.of([4]).pack(b"trailer!")
     staging[:] = packed
     if GPUS:
         torch.cuda.synchronize()
-    await target.of([2]).unpack(staging, b"the seal")
+    await target.of([2]).unpack(staging, b"trailer!")
     assert torch.equal(target.cache.data[:, :, [0, 5, 2]], source.cache.data[:, :, [3, 1, 4]])
     assert not target.cache.data[:, :, [1, 3, 4]].any()
     with pytest.raises(TransferError, match="came short"):

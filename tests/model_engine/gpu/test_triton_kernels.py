@@ -1,4 +1,4 @@
-"""Each Triton kernel against its oracle: on a GPU if there is one, else in the interpreter."""
+"""Each Triton kernel against the reference: on a GPU if there is one, else in the interpreter."""
 
 import math
 
@@ -27,6 +27,7 @@ REFERENCE = ReferenceKernels(DEVICE)
 
 pytestmark = [
     pytest.mark.on_any_device,
+    pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter's NumPy, on NaN and infinity
 ]
 
@@ -47,20 +48,20 @@ def noise(dtype, *shape, scale=1.0):
 def test_the_layers_around_the_matrix_products(dtype, width, int8, deterministic):
     x, residual, norm = noise(dtype, 5, 24), noise(dtype, 5, width), noise(torch.float32, width)
     weight, bias = noise(dtype, 2 * width, 24, scale=0.2), noise(dtype, 2 * width)
-    picks = torch.tensor([4, 0, 2], dtype=torch.int32, device=DEVICE)
+    indices = torch.tensor([4, 0, 2], dtype=torch.int32, device=DEVICE)
 
     def results(kernels):
         rows, summed, added = (tensor.to(kernels.dtype, copy=True) for tensor in (x, residual, residual))
-        plain, biased, gated, normed, picked = (torch.empty_like(summed) for _ in range(5))
+        plain, biased, gated, normed, selected = (torch.empty_like(summed) for _ in range(5))
         embedded, matrix = torch.empty_like(rows[:3]), kernels.pack(weight[:width], bias[:width])
-        kernels.embed(picks, matrix, embedded)
+        kernels.embed(indices, matrix, embedded)
         kernels.linear(rows, kernels.pack(weight[:width]), plain)
         kernels.linear(rows, matrix, biased)
         kernels.linear(rows, matrix, added, add=True)
         kernels.linear(rows, kernels.pack(weight, bias, gated=True), gated)
         kernels.add_and_norm(rows, matrix, summed, norm, 1e-5, normed)
-        kernels.rms_norm(summed, norm, 0.5, picked[:3], picks)
-        return embedded, plain, biased, added, gated, summed, normed, picked[:3]
+        kernels.rms_norm(summed, norm, 0.5, selected[:3], indices)
+        return embedded, plain, biased, added, gated, summed, normed, selected[:3]
 
     for ours, theirs in zip(
         results(triton(dtype, int8=int8, deterministic=deterministic)),
@@ -134,15 +135,13 @@ def test_attention_over_prompts_and_decodes(shape, group):
 
 
 @pytest.mark.parametrize(("head_dim", "block_size"), [(64, 16), (10, 7)])
-def test_an_int8_cache_is_written_and_read_as_the_oracle_does(head_dim, block_size):
+def test_an_int8_cache_is_written_and_read_as_the_reference_does(head_dim, block_size):
     shape, kernels = BlockShape(2, 2, head_dim, block_size, torch.int8), triton(BFLOAT16)
     step = Ragged(shape, 2, [(0, 1), (150, 1), (70, 40)], padding=3, dtype=BFLOAT16)
     angles = torch.rand(151, head_dim // 2, device=DEVICE) * 7
-    rope, before, step.qkv[2, step.query_width :] = (
-        torch.cat([angles.cos(), angles.sin()], 1),
-        step.cache.data.clone(),
-        0,
-    )
+    rope = torch.cat([angles.cos(), angles.sin()], 1)
+    before = step.cache.data.clone()
+    step.qkv[2, step.query_width :] = 0
 
     def written(kernels):
         step.cache.data[:] = before
@@ -242,10 +241,8 @@ def test_gather_and_scatter(shape):
     source.data.random_(100)
 
     def results(kernels):
-        staging, target = (
-            torch.zeros(3 * shape.size_bytes, dtype=torch.uint8, device=DEVICE),
-            GpuKVCache(shape, 8, DEVICE),
-        )
+        staging = torch.zeros(3 * shape.size_bytes, dtype=torch.uint8, device=DEVICE)
+        target = GpuKVCache(shape, 8, DEVICE)
         kernels.gather(source, blocks, staging)
         kernels.scatter(target, blocks.flip(0), staging)
         return staging, target.data
@@ -255,32 +252,33 @@ def test_gather_and_scatter(shape):
     assert torch.equal(data[:, :, 4], source.data[:, :, 7]) and not data[:, :, 1].any()
 
 
-def sampled(kernels, logits, samplings, given):
+def sampled(kernels, logits, samplings, prompt_token):
     """One row of padding follows the batch's own. Each request's tokens are 1, 2, 2."""
     requests = [
-        Request("", [1, 2, 2], how, None, logits_processor=LogitsProcessor.of(how, [1, 2, 2])) for how in samplings
+        Request("", [1, 2, 2], params, None, logits_processor=LogitsProcessor.of(params, [1, 2, 2]))
+        for params in samplings
     ]
-    draws = [
+    samples = [
         SampleRow(
             row,
             request.sampling,
             seeded_uniform(request.sampling.seed, 1),
-            given,
+            prompt_token,
             request if request.logits_processor else None,
         )
         for row, request in enumerate(requests)
     ]
     state = LogitsState(len(logits) + 1, logits.shape[1], Stream(DEVICE))
     state_rows = state.update([request for request in requests if request.logits_processor])
-    batch = uploaded([Chunk(None, 0, [0], [0], how) for how in samplings], draws=draws, state_rows=state_rows)
-    picks = torch.full((len(logits) + 1, gpu_records.RESULT_WIDTH), 7.0, device=DEVICE)
-    kernels.sample(torch.cat([logits, logits[:1]]), batch, state, picks, masked=False)
-    assert (picks[-1] == 7).all() and all(0 <= token < logits.shape[1] for token in picks[:-1, gpu_records.TOKEN])
-    return gpu_records.read_results(picks[:-1].cpu().numpy(), samplings)
+    batch = uploaded([Chunk(None, 0, [0], [0], params) for params in samplings], samples=samples, state_rows=state_rows)
+    results = torch.full((len(logits) + 1, gpu_records.RESULT_WIDTH), 7.0, device=DEVICE)
+    kernels.sample(torch.cat([logits, logits[:1]]), batch, state, results, masked=False)
+    assert (results[-1] == 7).all() and all(0 <= token < logits.shape[1] for token in results[:-1, gpu_records.TOKEN])
+    return gpu_records.read_results(results[:-1].cpu().numpy(), samplings)
 
 
-def assert_same_samples(logits, samplings, given=None):
-    ours, theirs = (sampled(kernels, logits, samplings, given) for kernels in (triton(logits.dtype), REFERENCE))
+def assert_same_samples(logits, samplings, prompt_token=None):
+    ours, theirs = (sampled(kernels, logits, samplings, prompt_token) for kernels in (triton(logits.dtype), REFERENCE))
     assert [token and (token.id, [i for i, _ in token.top]) for token in ours] == [
         token and (token.id, [i for i, _ in token.top]) for token in theirs
     ]
@@ -308,7 +306,7 @@ RULES = [
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_sampling_picks_the_token_that_the_host_would(dtype, monkeypatch):
+def test_sampling_gives_the_token_that_the_host_would(dtype, monkeypatch):
     monkeypatch.setattr(sampling, "_TILE", 512)
     samplings = [SamplingParams(1, seed=seed, **rule) for seed, rule in enumerate(RULES)]
     assert_same_samples(noise(dtype, len(samplings), 700, scale=3.0) - 4, samplings)
@@ -320,14 +318,14 @@ def test_sampling_over_a_real_vocabulary():
     assert_same_samples(noise(torch.bfloat16, 2, 128256, scale=5.0), samplings)
 
 
-def test_sampling_from_adjusted_logits_and_scoring_a_given_token():
+def test_sampling_from_processed_logits_and_looking_up_a_prompt_token():
     logits, evens = noise(torch.float16, 4, 50), frozenset(range(0, 50, 2))
     logits[3, 1::2] = -math.inf
-    how = {"top_p": 0.9, "logprobs": 2, "min_tokens": 1, "stop_token_ids": evens, "repetition_penalty": 1.3}
-    samplings = [SamplingParams(1, temperature, **how) for temperature in (0, 1, 9, 1)]
+    params = {"top_p": 0.9, "logprobs": 2, "min_tokens": 1, "stop_token_ids": evens, "repetition_penalty": 1.3}
+    samplings = [SamplingParams(1, temperature, **params) for temperature in (0, 1, 9, 1)]
     *tokens, impossible = assert_same_samples(logits, samplings)
     assert all(token.id % 2 for token in tokens) and impossible is None
-    assert {token.id for token in assert_same_samples(logits[:3], samplings[:3], given=0)} == {0}
+    assert {token.id for token in assert_same_samples(logits[:3], samplings[:3], prompt_token=0)} == {0}
 
 
 def test_each_penalty_moves_the_likeliest_token():
