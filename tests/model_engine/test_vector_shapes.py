@@ -64,8 +64,9 @@ def test_an_edit_to_any_kernel_makes_another_build(tmp_path, monkeypatch):
 
 
 def test_the_compiler_holds_the_caches_folder_while_it_works(tmp_path):
-    code = "import sys, time; from model_engine.kernels.cpu.compile_cache import fill_cache\n"
-    code += "fill_cache(sys.argv[1], lambda: print(flush=True) or time.sleep(600))"
+    code = "import sys, time; from model_engine.kernels.cpu import precompile\n"
+    code += "precompile.compiled_work = lambda **_: print(flush=True) or time.sleep(600)\n"
+    code += "precompile.fill_cache(sys.argv[1])"
     folder = os.open(tmp_path, os.O_RDONLY)
     with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as one:
         assert one.stdout.readline()

@@ -5,13 +5,10 @@ package, so an edit to any kernel is noticed, and two installs of one version sh
 """
 
 import contextlib
-import fcntl
-import gc
 import hashlib
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -81,32 +78,9 @@ def load_or_compile(function: Callable[..., None], signature: tuple[Any, ...], *
         compiled._cache = _Cache(function)
         folder = Path(compiled.stats.cache_path)
         if not compile_here and not any(folder.glob(f"*{name}*.nbc")):
-            command = [sys.executable, "-P", "-m", __name__, str(folder)]
+            command = [sys.executable, "-P", "-m", f"{__package__}.precompile", str(folder)]
             with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as compiler:
                 compiler.wait()
     compiled.compile(signature)
     compiled.disable_compile()
     return compiled
-
-
-def fill_cache(folder: str, compile_kernels: Callable[[], object]) -> None:
-    """The body of the compiling process. It exits with its parent, whose death closes its stdin.
-
-    Processes that start together take turns by a lock on the folder, so only the first compiles.
-    """
-
-    def follow_parent() -> None:
-        os.read(0, 1)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-    with contextlib.suppress(OSError):  # some file systems have no locks
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
-    gc.disable()  # collecting would be a fifth of the time
-    compile_kernels()
-
-
-if __name__ == "__main__":
-    from model_engine.kernels.cpu.thread_pool import compiled_work
-
-    fill_cache(sys.argv[1], lambda: compiled_work(compile_here=True))
