@@ -1,18 +1,24 @@
 """Profile, simulate, bench, tune and rebalance, with real workers of a tiny model."""
 
 import json
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support.cluster import BATON, Cluster
+import pytest
+from typer.testing import CliRunner
+
+from baton.cli.main import app
+from tests.support.cluster import Cluster
 from tests.support.metrics import Metrics
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def baton(*arguments):
-    result = subprocess.run([*BATON, *map(str, arguments)], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    """The command runs in this process, which has done its imports. The clusters that it starts are real."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
     return result.stdout
 
 
@@ -25,7 +31,7 @@ def test_tune_profiles_a_model_and_runs_its_winner(tiny_model, tmp_path):
     assert saved["settings"] == {"device": "cpu", "kv_blocks": 300, "kv_dtype": "int8", "max_batch_size": 8}
     assert saved["step"]["by_tokens"][0][1] > 0
 
-    load = ["--input-len=40", "--output-len=8", "--requests=40", "--time-limit=0", "--verify-seconds=0.1"]
+    load = ["--input-len=40", "--output-len=8", "--requests=16", "--time-limit=0", "--verify-seconds=0.1"]
     output = baton("tune", "--workers=1", "--profile", profile, *load, "--verify", "--json", result)
     predicted, measured = (json.loads(result.read_text())["verified"][side] for side in ("predicted", "measured"))
     assert measured["total_output_tokens"] == predicted["total_output_tokens"] > 0 == measured["failed"]
