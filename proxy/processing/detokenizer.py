@@ -18,7 +18,9 @@ class IncrementalDetokenizer:
     """One choice's text, up to its first stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], options: OutputOptions) -> None:
-        decode = functools.partial(tokenizer.decode, skip_special=options.skip_special_tokens)
+        decode: Decode = tokenizer.decode
+        if not options.skip_special_tokens:
+            decode = functools.partial(tokenizer.decode, skip_special=False)
         context_ids = _context_ids(tokenizer, prompt_ids) if options.continues_prompt else ()
         self._decoder = WindowDecoder(decode, context_ids)
         self._stop_checker = StopChecker(options.stop, include_stop_str=options.include_stop_str)
