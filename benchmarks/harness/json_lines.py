@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any, TypeVar
 
+import webencodings
+
 R = TypeVar("R")
 
 
@@ -16,7 +18,8 @@ def append(file: Path, record: Any) -> None:
 def read(file: Path, record_type: type[R]) -> list[R]:
     """Raises `ValueError` for a line that is no such record."""
     records = []
-    for number, line in enumerate(file.read_text("utf-8-sig").splitlines(), 1):
+    text, _ = webencodings.decode(file.read_bytes(), "utf-8", errors="strict")
+    for number, line in enumerate(text.splitlines(), 1):
         if not line.strip():
             continue
         try:

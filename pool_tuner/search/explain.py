@@ -110,7 +110,7 @@ def _why_tpot_is_missed(missed: Sequence[Stages], overloaded: Simulated, decode_
     if handoff_s > decode_s / 4:
         total_wait_for_admission_s = overloaded.full_s * num_requests
         if total_wait_for_admission_s > handoff_s * len(missed) / 2:
-            return decode_cause, f"they wait {handoff_s:.2g} s for a place in the batch or for KV memory"
+            return decode_cause, f"they wait {handoff_s:.2g} s for a batch slot or for KV memory"
         return "The KV link", f"their hand-off takes {handoff_s:.2g} s"
 
     if all(outcome.split for outcome in overloaded.run.completed):
