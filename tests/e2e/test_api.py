@@ -194,21 +194,22 @@ def test_bad_requests_get_a_400_before_any_stream_and_others_go_on(cluster):
 
 
 @pytest.mark.parametrize(
-    ("raw", "param"),
+    ("raw", "words"),
     [
-        *[(raw, None) for raw in (b"", b"{", b"[]", b"[" * 100_000, b'{"seed": ' + b"9" * 5000 + b"}")],
-        (b'{"prompt": "\xff"}', "prompt"),
-        (b'{"stop": ["a", "\\ud800"]}', "stop.1"),
-        (b'{"\\udc00": 1}', "\ufffd"),
-        (b'{"top_p": NaN}', "top_p"),
-        (b'{"logit_bias": {"1": -1e999}}', "logit_bias.1"),
+        *[(raw, "JSON") for raw in (b"", b"{", b"[]", b"[" * 100_000, b'{"seed": ' + b"9" * 5000 + b"}")],
+        (b'{"prompt": "\xff"}', "byte 12 is 0xff"),
+        (b'{"stop": ["a", "\\ud800"]}', "surrogate"),
+        (b'{"\\udc00": 1}', "surrogate"),
+        (b'{"top_p": NaN}', '"top_p": NaN'),
+        (b'{"logit_bias": {"1": -1e999}}', '"1": -1e999'),
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_body_that_is_not_a_json_object(cluster, raw, param):
+def test_a_body_that_is_not_a_json_object(cluster, raw, words):
     response = cluster.http.post("/v1/completions", content=raw)
     error = response.json()["error"]
-    assert (response.status_code, error["param"]) == (400, param) and "JSON" in error["message"]
+    assert (response.status_code, error["param"]) == (400, None)
+    assert "JSON" in error["message"] and words in error["message"]
 
 
 def test_a_body_over_the_limit(cluster):
