@@ -79,7 +79,9 @@ async def test_a_prompts_logprobs_do_not_count_as_falling_behind(proxy, start_wo
     await proxy.add(worker := await start_worker("unified", blocks=64))
     worker.runner.pause()
     await anext(events := proxy.generate(3, [7] * 200, echo=True, logprobs=0))
-    worker.runner.resume()
-    await until(lambda: worker.engine.step_stats.steps and not worker.engine.open_requests)
-    assert len((await anext(events)).prompt_logprobs) == 199 and not proxy.router.idle
+    (attempt,) = proxy.attempts
+    worker.runner.steps_allowed.release(200 // 8)  # the prompt's steps and no more, so that the request stays open
+    await until(lambda: attempt._queue._outputs)
+    assert len((await anext(events)).prompt_logprobs) == 199
+    assert not attempt.paused and not proxy.router.idle
     await events.aclose()
