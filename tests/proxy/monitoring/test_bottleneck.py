@@ -6,45 +6,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.monitoring.bottleneck import diagnose
-from proxy.monitoring.observations import Pool, RecentRequests
+from proxy.monitoring.observations import RecentRequests
 from proxy.monitoring.request_stats import RequestRecord
 from serving_core.cost_model.step_time import StepTime
 from serving_core.slo import SLO
+from tests.support.observations import CALM, requests
 
 TARGETS = SLO(1, 0.1)
-CALM = Pool(
-    workers=2,
-    fewest_workers=2,
-    running=1,
-    waiting=0,
-    kv_usage=0.1,
-    backlog_s=0,
-    preemptions=0,
-    busy=1,
-    load=0.3,
-    step=StepTime(0.01, 0.001),
-    batch_tokens=256,
-)
 SLOW = StepTime(0.15, 0.001)
 GIVEN_UP = RequestRecord("", 0, "cancelled", 9, 0, 0, None, 0, {}, None, None, 0, total_ms=5000)
-
-
-def requests(count, tpot_ms=50, room_ms=0, length=9, **stages):
-    """All at the same time."""
-    stages = {"proxy": 1, "queue": 1, "prefill": 100, "handoff": 5, "decode": 1000} | stages
-    ttft_ms = stages["proxy"] + stages["queue"] + stages["prefill"]
-    outcome = "met" if ttft_ms <= 1000 and tpot_ms <= 100 else "missed"
-    record = RequestRecord("", 0, outcome, length, 0, 9, ttft_ms, tpot_ms, stages, None, None, 0, room_ms)
-    return [replace(record, total_ms=sum(stages.values()))] * count
 
 
 def one_by_one(records):
     return [replace(record, ended_at=10 * index) for index, record in enumerate(records)]
 
 
-def verdict_of(recent, prefill=(), decode=(), sizes=(1, 1), **lately):
+def verdict_of(recent, prefill=(), decode=(), sizes=(1, 1), **events):
     pools = {"prefill": replace(CALM, **dict(prefill)), "decode": replace(CALM, **dict(decode))}
-    return diagnose(pools, RecentRequests(recent, **lately), TARGETS, {"prefill": sizes[0], "decode": sizes[1]})
+    return diagnose(pools, RecentRequests(recent, **events), TARGETS, {"prefill": sizes[0], "decode": sizes[1]})
 
 
 @pytest.mark.parametrize(
@@ -143,8 +122,8 @@ def test_the_words_never_contradict_the_recommendation(prefill, decode, kinds, s
 
 
 def test_with_one_pool_or_none():
-    def of(pools, recent=(), **lately):
-        return diagnose(pools, RecentRequests(recent, **lately), TARGETS, {"prefill": 1, "decode": 1})
+    def of(pools, recent=(), **events):
+        return diagnose(pools, RecentRequests(recent, **events), TARGETS, {"prefill": 1, "decode": 1})
 
     unified = {"unified": replace(CALM, load=None)}
     assert (of(unified, requests(5)).cause, of(unified, requests(5)).add) == ("none", [])

@@ -20,8 +20,8 @@ from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.slo import SLO
 from serving_core.telemetry.tracing import Span
-from tests.proxy.monitoring.test_bottleneck import CALM, requests
 from tests.support.metrics import Metrics
+from tests.support.observations import CALM, requests
 from tests.support.waiting import until
 
 
