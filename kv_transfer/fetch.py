@@ -25,7 +25,8 @@ from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels, Context, paired_call, pairing_with
 from serving_core.rpc.convert import transport_family
 
-# In flight at once. That bounds the staging at both ends, and a stalled peer holds up no other.
+# This many batches may be in flight to one peer. That bounds the staging at both ends, and as the
+# limit is for each peer, a stalled one holds up no other.
 MAX_BATCHES_PER_PEER = 4
 # Batches over ipc are this much larger, as they cross in milliseconds and each round trip counts.
 _IPC_BATCH_FACTOR = 8

@@ -23,8 +23,8 @@ from serving_core.kv.block_pool import OffloadOp
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.sharding import KVSlice, ParallelConfig, Shard
 
-# A batch costs a gRPC message, a command to each rank and a pause in the pipeline. But a short
-# transfer may have to wait for a whole batch of a long one.
+# Larger batches are cheaper, as each costs a gRPC message, a command to each rank and a pause in the
+# pipeline. But a short transfer may have to wait for a whole batch of a long one.
 MAX_PARTS_PER_BATCH = 4
 
 

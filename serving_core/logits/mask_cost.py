@@ -7,7 +7,7 @@ _LEARNING_RATE = 0.25  # the weight of the latest mask in the mean
 
 
 class MaskCost:
-    """`next_s` is the prediction, usually a recent mean.
+    """Predicts the time of one answer's next mask, in `next_s`. That is usually a recent mean.
 
     For a heavy grammar it is the worst so far, as a wide schema is costly again at each property.
     """

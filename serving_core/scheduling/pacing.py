@@ -20,23 +20,23 @@ _PROMPT_SHARE_PAST_TARGET = 1.0
 
 def paced_budget(
     step_time: StepTime,
-    streams: Sequence[Request],
+    decoding: Sequence[Request],
     running: Sequence[Request],
     stages: int,
     budget: int,
     later_steps: int,
-    chunk: int,
+    chunk_tokens: int,
 ) -> int:
-    """The paced part of `Scheduler.prompt_budget`. The strictest target of `streams` counts."""
-    kv_tokens = sum(request.num_computed_tokens for request in streams)
-    kv_tokens += later_steps * len(streams)
-    decodes = StepWork(tokens=len(streams), decode_kv_tokens=kv_tokens)
+    """The paced part of `Scheduler.prompt_budget`. The strictest target of `decoding` counts."""
+    kv_tokens = sum(request.num_computed_tokens for request in decoding)
+    kv_tokens += later_steps * len(decoding)
+    decodes = StepWork(tokens=len(decoding), decode_kv_tokens=kv_tokens)
 
     prompts = [request for request in running if request.num_schedulable_tokens > 1]
     starts = [request.num_computed_tokens + request.num_in_flight_tokens for request in prompts] or [0]
-    starts[0] += later_steps * chunk
+    starts[0] += later_steps * chunk_tokens
 
-    tpot_s = min(request.tpot_s for request in streams)
+    tpot_s = min(request.tpot_s for request in decoding)
     stage_target_s = tpot_s / stages  # a token passes through every stage
     return paced_tokens(step_time, decodes, max(starts), stage_target_s, budget)
 

@@ -207,21 +207,26 @@ class Scheduler:
         return [next_chunk(request, 1, self.config.block_size) for request in decoding]
 
     def _budget_after(self, decodes: Sequence[Chunk]) -> int:
-        streams = [chunk.request for chunk in decodes if chunk.request.phase is not Phase.PREFILL]
-        return self.prompt_budget(streams, self.config.batch_tokens - len(decodes))
+        # A prefill worker's one-token chunk ends a prompt, so it has no TPOT target to protect.
+        decoding = [chunk.request for chunk in decodes if chunk.request.phase is not Phase.PREFILL]
+        return self.prompt_budget(decoding, self.config.batch_tokens - len(decodes))
 
-    def prompt_budget(self, streams: Sequence[Request], budget: int, later_steps: int = 0, chunk: int = 0) -> int:
-        """How much of `budget` a step may spend on prompts, while it decodes for `streams`.
+    def prompt_budget(
+        self, decoding: Sequence[Request], budget: int, later_steps: int = 0, chunk_tokens: int = 0
+    ) -> int:
+        """How much of `budget` a step may spend on prompts, beside the `decoding` requests.
 
         The simulator asks ahead: with `later_steps`, the answer is for the step that follows that
-        many steps, each with `chunk` tokens of the oldest prompt.
+        many steps, each with `chunk_tokens` of the oldest prompt.
         """
-        if not streams:
+        if not decoding:
             return budget
         budget = min(budget, self.config.mixed_tokens)
         if not self.config.paced:
             return budget
-        return paced_budget(self.step_time(), streams, self.running, self.config.stages, budget, later_steps, chunk)
+        return paced_budget(
+            self.step_time(), decoding, self.running, self.config.stages, budget, later_steps, chunk_tokens
+        )
 
     def _admit_waiting(self, prompts: Sequence[Request], budget: int) -> list[Request]:
         """Admit requests in order of arrival, with the budget that the running `prompts` leave.
@@ -304,8 +309,9 @@ class Scheduler:
         end = chunk.end - chunk.num_draft_tokens
         self._drafts_in_flight -= chunk.num_draft_tokens
         request.num_in_flight_tokens -= end - chunk.start
+        # In a pipeline, a later step that is still in flight may read the pinned blocks.
         if self.config.stages == 1 or not request.num_in_flight_tokens:
-            self.pool.release(request.pinned_blocks)  # in a pipeline, a later step may read them
+            self.pool.release(request.pinned_blocks)
         if request.state is State.DONE:
             self.remove(request)  # it ended during the step, and still has its blocks
             return

@@ -18,7 +18,7 @@ def test_a_hash_stands_for_the_whole_prefix():
 
 def test_models_tenants_and_partial_blocks_have_their_own_hashes():
     variants = [hashes([1, 0]), hashes([1]), hashes([1, 0], model=b"n"), hashes([1, 0], tenant="t")]
-    assert len({hasher[0] for hasher in variants}) == 4
+    assert len({variant[0] for variant in variants}) == 4
 
 
 def test_fields_cannot_run_into_each_other():

@@ -107,9 +107,8 @@ class PoolMachine(RuleBasedStateMachine):
     @rule(block_hashes=st.lists(HASHES, min_size=1, max_size=3, unique=True))
     def leave_in_the_cache(self, block_hashes):
         block_table = self.acquire(block_hashes, 0)
-        for block_hash in block_hashes[
-            sum(isinstance(content, bytes) for content in self.expected.get(block_table, [])) :
-        ]:
+        num_hits = sum(isinstance(content, bytes) for content in self.expected.get(block_table, []))
+        for block_hash in block_hashes[num_hits:]:
             self.fill_and_publish(block_table, block_hash)
         self.release(block_table)
 

@@ -46,9 +46,9 @@ def test_a_fixed_limit_does_not_follow_it():
 
 
 def test_with_no_stream_or_an_easy_target_a_prompt_has_the_whole_budget():
-    assert {work.tokens for targets_s in ([], [9.0]) for work in steps_of_a_long_prompt(PACED, *targets_s)[:-1]} == {
-        256
-    }
+    for targets_s in ([], [9.0]):
+        *steps, _ = steps_of_a_long_prompt(PACED, *targets_s)
+        assert {work.tokens for work in steps} == {256}
 
 
 def test_prompts_advance_where_the_target_cannot_be_met():

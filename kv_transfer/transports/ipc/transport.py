@@ -40,6 +40,8 @@ _WIRE = struct.Struct("<BIQQ")
 
 
 class MessageType(IntEnum):
+    """The control messages, in the order that the top of this file describes."""
+
     MAPPED = 1
     NOT_MAPPED = 2
     READY = 3
@@ -48,6 +50,8 @@ class MessageType(IntEnum):
 
 
 class Message(NamedTuple):
+    """One control message. `start` and `size_bytes` locate a part in the sender's staging."""
+
     kind: int
     part: int = 0
     start: int = 0
@@ -206,7 +210,7 @@ class _Sender:
 
     def _finish_or_resend(self, index: int) -> None:
         if index not in self._timers:
-            raise TransferError("ipc: the receiver took a part that was not ready")
+            raise TransferError("ipc: the receiver copied a part that was not ready")
         self._timers.pop(index).cancel()
         slot = self._staged.pop(index)
         self._slots.forget(slot)

@@ -30,6 +30,8 @@ _HEARTBEATS_PER_DEADLINE = 20
 
 
 class MessageType(IntEnum):
+    """The messages on a control socket, each with who sends it and what it carries."""
+
     HELLO = 1  # receiver: the token from the sender's address
     STORE = 2  # sender: the port at which the group is formed
     READY = 3  # receiver: a transfer's id

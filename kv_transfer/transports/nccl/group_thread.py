@@ -43,7 +43,10 @@ class Peer(Protocol):
 
 
 class GroupThread:
-    """Each operation's `done` is called on the event loop. After a failure nothing more is run."""
+    """Forms a process group, and runs its sends or receives strictly in the order of `enqueue`.
+
+    Each operation's `done` is called on the event loop. After a failure nothing more is run.
+    """
 
     def __init__(
         self,
