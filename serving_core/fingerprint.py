@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from serving_core.kv.block_hash import hash_fields
 
 # Raise it when a message's meaning, the layout of a block's bytes or the arithmetic changes.
-PROTOCOL = "5"
+PROTOCOL = "6"
 # The arithmetic of all kernels, except those that --deterministic selects on a GPU.
 DEFAULT_ARITHMETIC = "default"
 
