@@ -97,3 +97,14 @@ def test_what_is_missing_is_found(tmp_path):
     assert pages(tmp_path) == [page, tmp_path / "docs/other.md"]
     expected = ["docs/other.md#no-heading", "gone.png", "docs/gone.py", "docs/absent.py", "make walk"]
     assert missing_things(page, tmp_path) == expected
+
+
+def test_the_names_in_the_tour_s_table_are_in_their_files():
+    """A row gives them as `file.py`: `Class.method`, `other`."""
+    tour = (ROOT / "docs/tour.md").read_text()
+    entries = re.findall(r"`([\w/]+\.py)`: ((?:`[\w.]+`(?:, )?)+)", tour)
+    assert len(entries) > 20
+    for path, names in entries:
+        source = (ROOT / path).read_text()
+        for name in re.findall(r"\w+", names):
+            assert re.search(rf"(class|def) {name}\b|\b{name} = ", source), f"{path} does not define {name}"
