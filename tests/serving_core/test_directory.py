@@ -12,7 +12,7 @@ from serving_core.directory.in_redis import RedisDirectory
 from serving_core.directory.mirror import Mirror
 from serving_core.directory.reporter import Reporter
 from serving_core.rpc import baton_pb2 as pb
-from tests.support.waiting import until
+from tests.support.waiting import running, until
 
 
 class Cache:
@@ -26,17 +26,6 @@ class Cache:
     def report(self, *, snapshot):
         old, self._reported = set() if snapshot else self._reported, self.block_hashes
         return pb.Report(snapshot=snapshot, stored=self.block_hashes - old, evicted=old - self.block_hashes)
-
-
-@contextlib.asynccontextmanager
-async def running(coroutine):
-    task = asyncio.create_task(coroutine)
-    try:
-        yield
-    finally:
-        task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await task
 
 
 @contextlib.asynccontextmanager

@@ -14,8 +14,8 @@ from serving_core.directory.mirror import Mirror
 from serving_core.directory.redis_follower import Follower
 from serving_core.directory.redis_link import RedisLink
 from serving_core.rpc import baton_pb2 as pb
-from tests.serving_core.test_directory import Cache, following, reporting, running, shows
-from tests.support.waiting import free_port, until, wait_for
+from tests.serving_core.test_directory import Cache, following, reporting, shows
+from tests.support.waiting import free_port, running, until, wait_for
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Tests wait for a condition. The deadline only turns a hang into a failure."""
 
 import asyncio
+import contextlib
 import socket
 import time
 
@@ -21,6 +22,18 @@ async def until(condition):
     async with asyncio.timeout(DEADLINE_S):
         while not condition():
             await asyncio.sleep(0.005)
+
+
+@contextlib.asynccontextmanager
+async def running(coroutine):
+    """Runs it in a task for the length of the block."""
+    task = asyncio.create_task(coroutine)
+    try:
+        yield
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
 
 
 def free_port():

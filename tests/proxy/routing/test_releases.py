@@ -17,9 +17,8 @@ from serving_core.directory.reporter import Reporter
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import OPEN, ClusterAuth
-from tests.serving_core.test_directory import running
 from tests.support.proxy import InProcessProxy, route_of
-from tests.support.waiting import until
+from tests.support.waiting import running, until
 
 
 @pytest.fixture
