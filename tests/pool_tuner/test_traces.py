@@ -189,6 +189,7 @@ SAVED = {
     .replace(" 00:", " 12:")
     .replace("0000,", " PM,", 2)
     .replace("0000,", " AM,"),
+    "a colon after the date": re.sub(r"(-\d\d) ", r"\1:", AZURE),
     "week dates": AZURE.replace("2023-11-16", "2023-W46-4").replace("2023-11-17", "2023-W46-5"),
     "go": AZURE.replace("0000,", " +0100 CET,"),
     "javascript": re.sub(r"2023-11-(\d\d)", r"Nov \1 2023", AZURE).replace("0000,", " GMT+0100 (CET),"),
@@ -235,6 +236,11 @@ def test_a_date_order_that_matters_is_asked_about(read):
     assert offsets(read(text, date_order="mdy")) == [0, 31 * 86400]
 
 
+@pytest.mark.parametrize("day", ["2021-01-01", "2001-01-01", "20210101", "1 Jan 2021", "01-JAN-21", "January 1st 2021"])
+def test_the_first_of_a_month_is_a_full_date(read, day):
+    assert offsets(read(with_times([f"{day} 10:00:00", f"{day} 10:00:01"]))) == [0, 1]
+
+
 def test_one_row_settles_the_date_order_of_all(read):
     assert offsets(read(with_times(["12/02/2024 10:00:00", "13/02/2024 10:00:00"]))) == [0, 86400]
 
@@ -277,6 +283,10 @@ REFUSED = [
     (MOONCAKE.replace("1500", "1.5"), "line 2: '1.5' .*--time-unit s or ms"),
     (with_times(["15:46.7", "15:51.0"]), "line 2: '15:46.7' .* not a full date"),
     (with_times(["Nov 16 18:15:46"]), "line 2: 'Nov 16 18:15:46' .* not a full date"),
+    *[
+        (with_times(["2021-11-16 10:00:00", no_day]), f"line 3: '{no_day}' .* not a full date")
+        for no_day in ["2021", "2021-01", "2021-11", "Dec 2021", "Nov 2021 10:00:01"]
+    ],
     (with_times(["2024-01-01 10:00:00", "now"]), "line 3: 'now' .* not a full date"),
     (with_times(["2024-01-01 10:00:00", ""]), "line 3: '' .* not a full date"),
     (with_times([0, "1e-99999999999999999999"]), "line 3: .* is not a time"),

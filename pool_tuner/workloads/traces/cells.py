@@ -5,6 +5,7 @@ pandas and `json` do the parsing. The code here respells what they would refuse 
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import date
 from decimal import Decimal
@@ -34,6 +35,7 @@ _TIME_OF_DAY = re.compile(r"\d\d?:[\d:.]+")
 _ISO_WEEK_DATE = re.compile(r"^\d{4}-W\d\d-\d")  # 2023-W46-4
 _RESPELLINGS = [
     (re.compile(r"^(\d\d)/([A-Za-z]{3})/(\d{4}):"), r"\1 \2 \3 "),  # an access log's 02/Mar/2026:09:00:00
+    (re.compile(r"^(\d{4}-\d\d-\d\d):"), r"\1 "),  # 2026-03-02:09:00:00
     (re.compile(r"(?<=\d)_(?=\d)"), " "),
     (re.compile(r"(?:UTC|GMT)(?=[+-])"), ""),  # pandas reads GMT+1 as POSIX does, an hour behind
     (re.compile(r"(?<=[+-]\d{4}) [A-Z]{3,5}$"), ""),  # Go's +0100 CET
@@ -207,14 +209,24 @@ def _to_timestamp(text: str, order: str) -> pd.Timestamp:
     # pandas takes `dayfirst` as a hint that any one row may overrule, so the order is applied here.
     text = NUMERIC_DATE.sub(lambda match: _as_iso_date(match, order), text)
     timestamp = pd.Timestamp(text)  # raises for a zone such as CST, which stands for several
-    if pd.isna(timestamp):
-        raise ValueError(text)
-    # pandas fills in a missing year or day, so both must be written in the text.
-    date_text = _TIME_OF_DAY.sub(" ", text)
-    year = f"{timestamp.year % 100:02}"
-    if timestamp.year == 1 or year not in date_text or str(timestamp.day) not in date_text:
+    if pd.isna(timestamp) or not _is_full_date(text, timestamp):
         raise ValueError(text)
     return timestamp
+
+
+def _is_full_date(text: str, timestamp: pd.Timestamp) -> bool:
+    """Whether the text itself has the year, the month and the day. pandas puts 1 for any that is missing."""
+    if timestamp.year == 1:
+        return False
+    date_text = _TIME_OF_DAY.sub(" ", text).lower()
+    if f"{timestamp.year}{timestamp.month:02}{timestamp.day:02}" in date_text:
+        return True
+    written = Counter(map(int, re.findall(r"\d+", date_text)))
+    year = timestamp.year if timestamp.year in written else timestamp.year % 100
+    needed = [year, timestamp.day]
+    if timestamp.month_name()[:3].lower() not in date_text:
+        needed.append(timestamp.month)
+    return Counter(needed) <= written
 
 
 def _as_iso_date(match: re.Match[str], order: str) -> str:
