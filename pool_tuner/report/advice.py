@@ -68,7 +68,9 @@ class Advice:
             flags["threads"] = self.profile.threads
         if layout.prefill:
             flags["split"] = layout.split
-        flags |= _limit_flags(layout)
+        if layout.unified:  # such a worker is simulated with no fixed limit here, unless the layout gives one
+            flags.pop("max_mixed_tokens", None)
+        flags |= {name: limit for name, limit in _limit_flags(layout).items() if limit}
         flags |= {name: degree for name, degree in self._degree_flags(layout).items() if degree > 1}
         flags["slo_ttft"] = f"{1e3 * self.targets.ttft_s:g}"
         flags["slo_tpot"] = f"{1e3 * self.targets.tpot_s:g}"
