@@ -168,5 +168,5 @@ def _any_of(texts: Iterable[str]) -> str:
 
 
 def _random_digits() -> str:
-    """Eighteen of them."""
+    """Eighteen digits that no client can guess."""
     return str(10**17 + secrets.randbelow(9 * 10**17))
