@@ -1,16 +1,21 @@
-"""Compiles, without a GPU, every kernel that Baton's own calls would launch on one. Prints what each needs, as JSON.
+"""Compiles, without a GPU, every kernel that Baton's own calls would launch on one.
 
-python -m tests.support.cross_compile CAPABILITY SHARED_KB [--every-candidate]
+It prints what each kernel needs, as JSON by capability. With --every-candidate, the kernels that the
+tuner would only try are compiled too.
+
+python -m tests.support.cross_compile [--every-candidate] CAPABILITY...
 """
 
+import argparse
+import gc
 import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 
 os.environ["TRITON_INTERPRET"] = "0"
+os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # it changes no instruction, and takes time
 
 import torch
 import triton
@@ -35,14 +40,17 @@ from serving_core.scheduling.scheduler import Scheduler
 from tests.support.offline import generate_with
 
 CPU = torch.device("cpu")
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}  # the most that one program may use
 _VARIANT = ("HEAD_DIM", "WINDOW", "DETERMINISTIC", "GATED", "ROWS", "COLUMNS", "STEP", "TILE_ROWS", "TILE_KEYS")
 
 
 class AbsentGpu:
-    """Triton's driver, as far as compiling goes. Launches only compile."""
+    """Triton's driver, as far as compiling goes. A launch only compiles its kernel."""
 
-    def __init__(self, capability):
-        self._capability, self.compiled, run = capability, {}, triton.JITFunction.run
+    def __init__(self):
+        self.capability = None
+        self.compiled = {}  # each kernel and its options, by hash
+        run = triton.JITFunction.run
 
         def compile_only(function, *arguments, grid, warmup, **options):
             assert all(grid) and grid[0] < 2**31 and all(size < 2**16 for size in grid[1:]), grid
@@ -52,11 +60,15 @@ class AbsentGpu:
         triton.JITFunction.run = compile_only
         triton.runtime.driver.set_active(self)
 
+    def switch_to(self, capability):
+        self.capability = capability
+        self.compiled = {}
+
     def get_current_target(self):
-        return GPUTarget("cuda", self._capability, 32)
+        return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return 0
+        return self.capability  # Triton keeps the target and the kernels of each device apart
 
     def get_current_stream(self, device):
         return 0
@@ -78,15 +90,13 @@ def serve(kernels, driver):
     """Llama-3-8B's heads and vocabulary. Returns how many kernels were compiled only after the warm-up."""
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 128256}
     config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, head_dim=128)
-    limits, cache = (
-        SchedulerConfig(16, 300, 40, 300, 99, 1),
-        GpuKVCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU),
-    )
-    runner = GpuRunner(config, DummyWeights(kernels.dtype, CPU), kernels, cache, limits, 512)
+    scheduler_config = SchedulerConfig(16, 300, 40, 300, 99, 1)
+    cache = GpuKVCache(BlockShape(2, 8, 128, 16, kernels.dtype), 1, CPU)
+    runner = GpuRunner(config, DummyWeights(kernels.dtype, CPU), kernels, cache, scheduler_config, 512)
     runner.warm_up()
     warm = len(driver.compiled)
     runner.resize_pool(256)
-    generate_with(runner, Scheduler(BlockPool(256), limits), [[n] * n for n in range(1, 36)], 9, min_tokens=2)
+    generate_with(runner, Scheduler(BlockPool(256), scheduler_config), [[n] * n for n in range(1, 36)], 9, min_tokens=2)
     runner.kv_buffers.warm_up()
     return len(driver.compiled) - warm
 
@@ -130,10 +140,10 @@ def spills_in_main_loop(cubin):
         [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin], capture_output=True, text=True, check=True
     ).stdout
     loops = []
-    for child in re.finditer(r"BRA.*`\((\S+)\)", listing):
-        start = listing.find(f"{child[1]}:", 0, child.start())
-        if start >= 0 and "MMA" in listing[start : child.start()]:
-            loops.append(listing[start : child.start()])
+    for branch in re.finditer(r"BRA.*`\((\S+)\)", listing):
+        start = listing.find(f"{branch[1]}:", 0, branch.start())
+        if start >= 0 and "MMA" in listing[start : branch.start()]:
+            loops.append(listing[start : branch.start()])
     assert loops, "a kernel with no such loop should not spill at all"
     innermost = [loop for loop in loops if not any(other in loop and other != loop for other in loops)]
     return any(re.search(r"\b(LDL|STL)\b", loop) for loop in innermost)
@@ -148,6 +158,7 @@ def needs(kernel, options, deterministic):
         spills_in_loop = bool(stack_bytes) and spills_in_main_loop(cubin.name)
     return {
         "name": kernel.name,
+        "capability": kernel.metadata.target.arch,
         "variant": {name: options[name] for name in _VARIANT if name in options},
         "shared_bytes": kernel.metadata.shared,
         "warps": kernel.metadata.num_warps,
@@ -164,8 +175,9 @@ def needs(kernel, options, deterministic):
     }
 
 
-def main(capability, shared_kb, every_candidate=False):
-    driver, gpu = AbsentGpu(int(capability)), Gpu("absent", int(capability), 132, int(shared_kb) << 10)
+def report_for(capability, driver, every_candidate):
+    driver.switch_to(capability)
+    gpu = Gpu("absent", capability, 132, SHARED_BYTES[capability])
 
     def kernels(**options):
         return TritonKernels(CPU, torch.bfloat16, gpu, TryingEach() if every_candidate else Tuner(), **options)
@@ -186,8 +198,22 @@ def main(capability, shared_kb, every_candidate=False):
     around_cudnn()
     if every_candidate:
         attend_to_others()
-    print(json.dumps({"late": late, "kernels": [needs(*entry, deterministic) for entry in driver.compiled.values()]}))
+    return {
+        "late": late,
+        "shared_bytes": gpu.shared_bytes,
+        "kernels": [needs(kernel, options, deterministic) for kernel, options in driver.compiled.values()],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capabilities", nargs="+", type=int, choices=SHARED_BYTES)
+    parser.add_argument("--every-candidate", action="store_true")
+    arguments = parser.parse_args()
+    gc.freeze()  # the imports, which every full collection would walk
+    driver = AbsentGpu()
+    print(json.dumps({each: report_for(each, driver, arguments.every_candidate) for each in arguments.capabilities}))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,40 +1,46 @@
+"""The Triton kernels compile for real GPUs and fit them, which needs no GPU to check."""
+
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-SHARED_KB = {80: 163, 90: 227, 86: 99}  # the most that one program may use
+import pytest
+
+CAPABILITIES = ["80", "86", "90"]
 ON_TENSOR_CORES = {"_attend_prompts", "_attend_decodes", "_matmul", "_expert_matmul"}
 KERNELS = {"_add_rms_norm", "_rope_and_store", "_gate_and_multiply", "_norm_heads", "_sample", "_copy_blocks"}
 KERNELS |= {"_select_experts", "_combine_experts", "_copy_positions", "_merge_results", *ON_TENSOR_CORES}
 
 
-def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu(tmp_path):
-    compilers = {
-        capability: subprocess.Popen(
-            [sys.executable, "-m", "tests.support.cross_compile", str(capability), str(kb)],
-            cwd=Path(__file__).parents[3],
-            env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path / str(capability)), "OMP_NUM_THREADS": "1"},
-            stdout=subprocess.PIPE,
-        )
-        for capability, kb in SHARED_KB.items()
-    }
-    reports = {capability: compiler.communicate()[0] for capability, compiler in compilers.items()}
-    for capability, report in reports.items():
-        report = json.loads(report)
+def kernel_cache():
+    """It lasts between runs. Triton keys it by a kernel's source, options and target, and by its own version."""
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(user_cache, "baton", "cross-compiled-kernels")
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu():
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.support.cross_compile", *CAPABILITIES],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"TRITON_CACHE_DIR": str(kernel_cache())},
+    )
+    reports = json.loads(output)
+    for capability in CAPABILITIES:
+        report = reports[capability]
+        kernels = report["kernels"]
         assert report["late"] == 0, "a kernel would be compiled while serving, not at start-up"
-        assert {kernel["name"] for kernel in report["kernels"]} == KERNELS
-        for kernel in report["kernels"]:
-            assert kernel["shared_bytes"] <= SHARED_KB[capability] << 10, kernel
+        assert {kernel["name"] for kernel in kernels} == KERNELS
+        for kernel in kernels:
+            assert kernel["capability"] == int(capability), kernel
+            assert kernel["shared_bytes"] <= report["shared_bytes"], kernel
             assert not kernel["spills_in_loop"], kernel
             assert kernel["name"] not in ON_TENSOR_CORES or (kernel["tensor_cores"] and kernel["prefetches"]), kernel
+        deterministic = [kernel for kernel in kernels if kernel["deterministic"] and kernel["name"] in ON_TENSOR_CORES]
         for int8 in (False, True):
-            orders = {
-                order_of_summing(kernel)
-                for kernel in report["kernels"]
-                if kernel["deterministic"] and kernel["name"] in ON_TENSOR_CORES and kernel["int8"] == int8
-            }
+            orders = {order_of_summing(kernel) for kernel in deterministic if kernel["int8"] == int8}
             assert len(orders) == 1, "deterministic tiles would not agree, and all but the slowest would be passed over"
 
 
