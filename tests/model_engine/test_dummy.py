@@ -34,4 +34,4 @@ def test_a_config_alone_is_enough(tiny_model, tmp_path):
 
 def test_dummy_weights_must_fit_too(tiny_model):
     with pytest.raises(SetupError, match="Too little memory: the weights need"):
-        build_engine(tiny_model, "decode", EngineSettings(device="cpu", load_format="dummy"), 2, spare_bytes=100_000)
+        build_engine(tiny_model, "decode", EngineSettings(device="cpu", load_format="dummy"), 1, spare_bytes=100_000)
