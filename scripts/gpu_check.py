@@ -19,9 +19,9 @@ def marked_files() -> list[Path]:
 
 
 def main(arguments: list[str]) -> None:
-    count, lack = count_gpus_by_driver()
+    count, why_none = count_gpus_by_driver()
     if not count and "--collect-only" not in arguments:
-        sys.exit(f"error: make gpu-check needs a GPU, but {lack}.")
+        sys.exit(f"error: make gpu-check needs a GPU, but {why_none}.")
     options = ["--numprocesses=4", "--dist=load", "-m", "gpu or on_any_device"]
     os.execv(sys.executable, [sys.executable, "-m", "pytest", *options, *arguments, *marked_files()])
 

@@ -14,7 +14,7 @@ from baton.settings import ClusterSettings, EngineSettings, Role, WorkerSettings
 from baton.worker.endpoints import Endpoints, open_endpoints
 from baton.worker.ranks.rank_info import RankInfo, bind_devices, init_rank
 from kv_transfer.transports.factory import open_transport
-from kv_transfer.transports.nccl.device_lock import DeviceLock
+from kv_transfer.transports.nccl.device_lock import DeviceLock, random_lock_order
 from model_engine.loading.download import locate
 from serving_core.logits.grammar import WORKER_STACK_BYTES
 from serving_core.rpc.sockets import dialled_host
@@ -60,7 +60,7 @@ async def _serve_as_leader(
     folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
     spare_bytes = rank_info.spare_bytes(folder, settings, worker.workers_on_host)
 
-    device_lock = DeviceLock(with_steps=settings.transport == "nccl" and rank_info.num_ranks > 1)
+    device_lock = _make_device_lock(role, settings, rank_info)
     transport = await open_transport(
         settings.transport, worker.host, endpoints.advertised_host, on_gpu=on_gpu, device_lock=device_lock
     )
@@ -69,16 +69,17 @@ async def _serve_as_leader(
         with _importing_without_gc():
             from baton.worker.build_engine import build_engine
             from baton.worker.ranks.rendezvous import rendezvous
-            from baton.worker.ranks.transfers import join_transports, share_addresses
+            from baton.worker.ranks.transfers import join_transports, send_lock_order, share_addresses
             from baton.worker.serving import serve_until_drained
             from baton.worker.worker_info import make_worker_info
 
         own_host = dialled_host(worker.host, endpoints.advertised_host)
         ranks = rendezvous(rank_info, worker.host, own_host, endpoints.auth, on_gpu=on_gpu)
+        send_lock_order(ranks.group, device_lock.order)
         parts = build_engine(
             folder, role, settings, threads, spare_bytes, ranks, device_lock.step, staging_bytes=transport.gpu_bytes
         )
-        addresses = share_addresses(ranks.group, transport.address, device_lock, role)
+        addresses = share_addresses(ranks.group, transport.address)
         worker_transport = await join_transports(ranks, parts, transport, addresses)
         _prepare_to_serve(parts, ranks)
 
@@ -86,6 +87,12 @@ async def _serve_as_leader(
         await serve_until_drained(info, parts, ranks, worker_transport, endpoints, tracer)
     finally:
         await transport.close()
+
+
+def _make_device_lock(role: Role, settings: EngineSettings, rank_info: RankInfo) -> DeviceLock:
+    """Prefill workers come early in the lock order, so that a decode worker's steps do not wait for their prompts."""
+    order = random_lock_order(early=role == "prefill")
+    return DeviceLock(order, with_steps=settings.transport == "nccl" and rank_info.num_ranks > 1)
 
 
 @contextlib.contextmanager

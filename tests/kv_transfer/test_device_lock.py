@@ -64,10 +64,9 @@ class Worker:
 
     def __init__(self, order, ranks, deadline_s):
         self.devices = [Device() for _ in range(ranks)]
-        self.locks = [DeviceLock(with_steps=ranks > 1) for _ in range(ranks)]
+        self.locks = [DeviceLock(order, with_steps=ranks > 1) for _ in range(ranks)]
         self.ranks = []
         for device, lock in zip(self.devices, self.locks, strict=True):
-            lock.order = order
             self.ranks.append(ProcessGroupTransport(HOST, HOST, device, lock, deadline_s=deadline_s))
         self.steps = 0
         self._collective = threading.Barrier(ranks, action=self._count_step)

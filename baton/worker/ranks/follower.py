@@ -36,21 +36,21 @@ async def serve_as_follower(
     from baton.worker.build_engine import load_shard
     from baton.worker.engine_config import resolve_config
     from baton.worker.ranks.rendezvous import ask_to_drain, rendezvous, report_failure
-    from baton.worker.ranks.transfers import share_addresses
+    from baton.worker.ranks.transfers import receive_lock_order, share_addresses
 
     on_gpu = settings.device == "cuda"
     ranks = rendezvous(rank_info, worker.host, dialled_host(worker.host, advertised_host), auth, on_gpu=on_gpu)
     call_on_stop_signals(lambda: ask_to_drain(ranks))
+    device_lock = DeviceLock(receive_lock_order(ranks.group), with_steps=settings.transport == "nccl")
     try:
         folder = locate(model, config_alone=settings.load_format == "dummy", with_code=settings.trust_remote_code)
         spare_bytes = rank_info.spare_bytes(folder, settings, worker.workers_on_host)
-        device_lock = DeviceLock(with_steps=settings.transport == "nccl")
         transport = await open_transport(
             settings.transport, worker.host, advertised_host, on_gpu=on_gpu, device_lock=device_lock
         )
         config = resolve_config(folder, role, settings, threads, ranks.group)
         loaded = load_shard(config, threads, spare_bytes, transport.gpu_bytes)
-        share_addresses(ranks.group, transport.address, device_lock, role)
+        share_addresses(ranks.group, transport.address)
     except SetupError as error:
         report_failure(ranks, str(error))
         if rank_info.spawned:

@@ -7,19 +7,22 @@ from baton.worker.ranks.rendezvous import RankGroup
 from kv_transfer.remote_rank import RemoteRank
 from kv_transfer.resharding import LocalRank, RankTransfers, ReshardingTransport
 from kv_transfer.transports.base import Transport
-from kv_transfer.transports.nccl.device_lock import DeviceLock, random_lock_order
 from model_engine.distributed import Group
 from serving_core.rpc import baton_pb2 as pb
 
 
-def share_addresses(group: Group, address: bytes, device_lock: DeviceLock, role: str) -> list[bytes]:
-    """Every rank calls this, and gets every rank's transport address. All also adopt rank 0's lock order.
+def send_lock_order(group: Group, order: int) -> None:
+    """Rank 0 gives the order of its device lock to the other ranks, which call `receive_lock_order`."""
+    group.exchange(b"%d" % order)
 
-    Prefill workers come early in the order, so that a decode worker's steps do not wait while a prompt is computed
-    elsewhere.
-    """
-    lock_orders = group.exchange(b"%d" % random_lock_order(early=role == "prefill"))
-    device_lock.order = int(lock_orders[0])
+
+def receive_lock_order(group: Group) -> int:
+    from_rank_0, *_ = group.exchange(b"")
+    return int(from_rank_0)
+
+
+def share_addresses(group: Group, address: bytes) -> list[bytes]:
+    """Every rank calls this, and gets every rank's transport address."""
     return group.exchange(address)
 
 

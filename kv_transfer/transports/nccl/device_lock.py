@@ -35,11 +35,11 @@ class DeviceLock:
     operations go first, for at most as long as the last step took.
     """
 
-    def __init__(self, *, with_steps: bool = False) -> None:
+    def __init__(self, order: int | None = None, *, with_steps: bool = False) -> None:
+        """All the ranks of a worker must be given the same `order`. The default is a random one."""
+        self.order = random_lock_order() if order is None else order
         # The steps of a worker with one rank have no collectives, and do not take the lock.
         self.with_steps = with_steps
-        # All the ranks of a worker must be given the same order, before their first transfer.
-        self.order = random_lock_order()
         self._changed = threading.Condition()
         self._held = False
         self._operations: deque[object] = deque()  # that wait, oldest first
