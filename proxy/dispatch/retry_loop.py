@@ -2,6 +2,8 @@
 
 When an attempt ends early, each open choice goes on as a longer prompt, which ends with the tokens that were read so
 far. Its seed, penalties and grammar follow from those, so the answer is the one that it would have been.
+
+A failed hand-off does not end an attempt. The decode worker retries that itself: see decode_service/hand_off.py.
 """
 
 import asyncio

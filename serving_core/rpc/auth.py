@@ -25,11 +25,11 @@ class ClusterAuth:
 
         The secret itself is never sent, so an impostor at another address learns nothing of use.
         """
-        return self._sign(b"ticket", worker_id, address)
+        return self._sign(b"token", worker_id, address)
 
     def signature(self, worker_id: str, address: str) -> bytes:
         """What a worker puts in the directory, to show that it has the cluster secret."""
-        return self._sign(b"proof", worker_id, address)
+        return self._sign(b"signature", worker_id, address)
 
     def check_exposure(self, host: str) -> None:
         """Refuse to listen beyond loopback without a secret."""

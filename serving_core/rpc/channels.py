@@ -51,7 +51,7 @@ UNREACHABLE_FIX = (
     "has --cluster-cert."
 )
 
-_TOKEN_HEADER = "baton-ticket-bin"
+_TOKEN_HEADER = "baton-token-bin"
 
 
 class Channel:

@@ -33,10 +33,10 @@ def start(zygote, redis_server):
         place = {"WORLD_SIZE": tp * pp, "LOCAL_WORLD_SIZE": tp * pp, "MASTER_PORT": free_port()}
         flags, ranks = [f"--redis={redis_server.url}", f"--tp={tp}", f"--pp={pp}", *EXACT, *flags], []
         for rank in range(tp * pp):
-            seat = {name: str(value) for name, value in (place | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            rank_env = {name: str(value) for name, value in (place | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             own = model[rank] if isinstance(model, list) else model
-            seat |= {"MASTER_ADDR": "127.0.0.1"} | (env or {}) | (env_by_rank[rank] if env_by_rank else {})
-            ranks.append(zygote.start("decode", own, *flags, env=seat))
+            rank_env |= {"MASTER_ADDR": "127.0.0.1"} | (env or {}) | (env_by_rank[rank] if env_by_rank else {})
+            ranks.append(zygote.start("decode", own, *flags, env=rank_env))
         if wait:
             key = redis_keys.worker(ranks[0].wait_for_output(r"(\S+) is ready at")[1])
             ranks[0].info = pb.Report.FromString(wait_for(lambda: redis_server.client.get(key))).worker
