@@ -93,9 +93,10 @@ def _from_hub(name: str, config_alone: bool, with_code: bool) -> Path:
 
 def _cached_copy(name: str, patterns: list[str], config_alone: bool) -> Path | None:
     try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        found = snapshot_download(name, allow_patterns=patterns, ignore_patterns=_TRAINING_LOGS, local_files_only=True)
     except (OSError, ValueError):
         return None
+    folder = Path(found)
     return None if _missing_file(folder, config_alone) else folder
 
 
@@ -118,9 +119,9 @@ def _download_file(name: str, file: str) -> Path:
     """Returns the folder of the snapshot that the file went into."""
     try:
         path = Path(hf_hub_download(name, file))
-    except errors.EntryNotFoundError:
-        raise SetupError(f"The hub lists {file} for the model {name!r}, but did not send it. Try again.") from None
     except Exception as error:  # the client's errors, its HTTP library's and the file system's
+        if _http_status(error) == 404:
+            raise SetupError(f"The hub lists {file} for the model {name!r}, but did not send it. Try again.") from None
         raise _explain(name, error) from None
     return path.parents[file.count("/")]
 
@@ -129,11 +130,15 @@ def _lacks(model: str, file: str) -> SetupError:
     return SetupError(f"The model {model!r} has no {file}. Baton needs a config, a tokenizer and safetensors.")
 
 
+def _http_status(error: Exception) -> int | None:
+    response = getattr(error.__cause__ or error, "response", None)
+    return getattr(response, "status_code", None)
+
+
 def _explain(name: str, error: Exception) -> SetupError:
     if isinstance(error, errors.GatedRepoError):
         return SetupError(f"The model {name!r} is gated. Accept its terms on Hugging Face and set HF_TOKEN.")
-    response = getattr(error.__cause__ or error, "response", None)
-    if isinstance(error, errors.RepositoryNotFoundError) or getattr(response, "status_code", None) in (401, 403, 404):
+    if isinstance(error, errors.RepositoryNotFoundError) or _http_status(error) in (401, 403, 404):
         return SetupError(
             f"There is no folder or Hugging Face model {name!r}. Check the name, or set HF_TOKEN if it is private."
         )

@@ -1,4 +1,4 @@
-"""Downloads from a mirror that serves a model's files but has no tree listing of them."""
+"""Downloads from a mirror that serves a model's files but, as a rule, has no tree listing of them."""
 
 import hashlib
 import json
@@ -27,6 +27,11 @@ class Mirror(BaseHTTPRequestHandler):
         if self.path.partition("?")[0] in ("/api/models/org/model", "/api/models/org/model/revision/main"):
             info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": file} for file in LISTED]}
             status, body = 200, json.dumps(info).encode()
+        if self.path.startswith("/api/models/org/model/tree/") and self.server.has_tree:
+            tree = [{"type": "file", "path": file, "size": len(file), "oid": "c" * 40} for file in LISTED]
+            status, body = 200, json.dumps(tree).encode()
+        if name in self.server.forbidden:
+            status, body = 403, b""
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -42,6 +47,8 @@ class Mirror(BaseHTTPRequestHandler):
 def mirror():
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.files = set(NEEDED)
+        server.forbidden = set()
+        server.has_tree = False
         server.commits = {}  # of the files that are not of COMMIT
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
@@ -49,13 +56,22 @@ def mirror():
 
 
 @pytest.fixture
-def locate(mirror, tmp_path):
+def python(mirror, tmp_path):
+    """Runs code in a process of its own, as the hub's client reads its environment on import."""
     env = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
     env |= {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HOME": str(tmp_path)}
 
+    def run(code, **variables):
+        return subprocess.run([sys.executable, "-c", code], env=env | variables, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.fixture
+def locate(python):
     def run(name, with_code=False, **variables):
         code = f"from model_engine.loading.download import locate; print(locate({name!r}, with_code={with_code}))"
-        return subprocess.run([sys.executable, "-c", code], env=env | variables, capture_output=True, text=True)
+        return python(code, **variables)
 
     return run
 
@@ -87,6 +103,19 @@ def test_a_cached_model_serves_offline_also_where_the_hub_would_be_asked(locate)
     assert "not a folder or in the cache, and its download failed" in locate("org/model", HF_HUB_OFFLINE="1").stderr
     assert contents(locate("org/model")) == NEEDED
     assert contents(locate("org/model", with_code=True, HF_HUB_OFFLINE="1")) == NEEDED
+
+
+def test_a_token_that_may_not_read_the_files_is_told_as_one(mirror, locate):
+    mirror.forbidden = set(NEEDED)
+    assert "set HF_TOKEN" in locate("org/model").stderr
+
+
+def test_a_cached_model_is_complete_without_the_training_logs_that_a_cached_tree_lists(mirror, python, locate):
+    mirror.has_tree = True
+    other_tool = python("import huggingface_hub as hub; hub.snapshot_download('org/model', allow_patterns='config.*')")
+    assert other_tool.returncode == 0, other_tool.stderr
+    assert contents(locate("org/model")) == NEEDED
+    assert contents(locate("org/model", HF_HUB_OFFLINE="1")) == NEEDED
 
 
 def test_files_of_two_commits_are_not_mixed(mirror, locate):
