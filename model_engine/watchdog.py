@@ -40,8 +40,10 @@ class StepWatchdog:
     def tick(self) -> None:
         """Call this every `TICK_S`."""
         self._ticks += 1
+        # The step thread writes the ticks and then the work. They are read in the other order, so
+        # that a step that begins just now is not charged for the idle time before it.
+        work = self._work
         elapsed_s = self._ticks * TICK_S
-        work = self._work  # read once, as the step thread may clear it
         if work is None or elapsed_s <= _STALL_S or not self._enabled:
             self.stalled_s = 0.0
             return

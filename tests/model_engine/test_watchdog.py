@@ -1,3 +1,6 @@
+import itertools
+import sys
+
 import pytest
 
 from model_engine.watchdog import TICK_S, StepWatchdog
@@ -24,6 +27,28 @@ def test_a_step_that_is_not_watched_never_counts_as_hung():
     watchdog = StepWatchdog(StepFit().model, enabled=False)
     watchdog.step_began(WORK)
     assert not any(watchdog.tick() or watchdog.stalled_s for _ in range(999))
+
+
+@pytest.mark.parametrize("line", range(4))
+def test_a_step_that_begins_during_a_tick_is_not_charged_for_the_idle_time(line):
+    watchdog = StepWatchdog(StepFit().model)
+    for _ in range(999):
+        watchdog.tick()
+    lines = itertools.count()
+
+    def switch_to_the_step_thread(frame, event, argument):
+        if event == "line" and next(lines) == line:
+            watchdog.step_began(WORK)
+        return switch_to_the_step_thread
+
+    tracer = sys.gettrace()
+    sys.settrace(switch_to_the_step_thread)
+    try:
+        watchdog.tick()
+    finally:
+        sys.settrace(tracer)
+    assert next(lines) > line
+    assert not watchdog.stalled_s
 
 
 def test_a_step_that_missed_its_ticks_was_frozen():
