@@ -61,7 +61,7 @@ class ActiveAttempts:
             decodes_there = attempt.decision.decode == worker_id
             prefills_there = attempt.decision.prefill == worker_id and not attempt.state.num_tokens
             if (decodes_there or prefills_there) and not attempt.paused:
-                attempt.interrupt(WorkerLost("silence"))
+                attempt.interrupt(WorkerLost(worker_id, "silence"))
 
     def on_workers_migrating(self, worker_ids: Collection[str]) -> None:
         """Take off these draining workers each attempt that another could go on with. The rest finish there."""

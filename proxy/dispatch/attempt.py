@@ -145,7 +145,7 @@ class Attempt:
 
     def _ending_for(self, error: grpc.aio.AioRpcError) -> AttemptEnded:
         if error.code() in _LOST_CODES:
-            return WorkerLost(error.details())
+            return WorkerLost(self.decision.decode, error.details())
         return self._worker_error(_HTTP_STATUS.get(error.code(), 500), error.details())
 
     def _worker_error(self, status: int, details: str | None) -> WorkerError:

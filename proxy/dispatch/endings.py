@@ -8,10 +8,11 @@ class AttemptEnded(Exception):
 
 
 class WorkerLost(AttemptEnded):
-    """The worker has died, hung or fallen silent, or its output stream has broken."""
+    """One of the attempt's workers has died, hung or fallen silent, or its output stream has broken."""
 
-    def __init__(self, reason: str | None) -> None:
-        super().__init__(reason)
+    def __init__(self, worker_id: str, reason: str | None) -> None:
+        super().__init__(worker_id, reason)
+        self.worker_id = worker_id
         self.reason = reason
 
 

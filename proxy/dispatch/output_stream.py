@@ -23,6 +23,7 @@ class _OutputStream:
     def __init__(self, stub: stubs.DecodeStub, worker_id: str) -> None:
         self.id = secrets.token_hex(16)
         self.queues: dict[int, OutputQueue] = {}  # by tag
+        self._worker_id = worker_id
         self._call = stub.StreamOutputs(pb.StreamOutputsRequest(worker_id=worker_id, output_stream=self.id))
         self._reader = asyncio.create_task(self._read())
 
@@ -46,7 +47,7 @@ class _OutputStream:
             reason = error.details() or ""
         finally:
             for queue in self.queues.values():
-                queue.close(WorkerLost(reason))
+                queue.close(WorkerLost(self._worker_id, reason))
 
 
 class OutputStreams:

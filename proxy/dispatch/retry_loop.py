@@ -180,15 +180,14 @@ class RetryLoop:
         """Tell the policy why the attempt has ended early."""
         self.close()
         state = attempt.state
-        worker = attempt.decision.decode
         now = time.monotonic()
         match ending:
             case WorkerError(error=error):
                 self._policy.on_error(state, error, now)
-            case WorkerLost(reason=reason):
-                self._cluster.report_failure(worker, reason)
-                if self._policy.on_lost(state, reason, now):
-                    log.warning("Worker %s was lost in mid-request (%s).", worker, reason)
+            case WorkerLost(worker_id=worker_id, reason=reason):
+                self._cluster.report_failure(worker_id, reason)
+                if self._policy.on_lost(state, worker_id, reason, now):
+                    log.warning("Worker %s was lost in mid-request (%s).", worker_id, reason)
             case Migrated():
                 self._policy.on_migrated(state, now)
             case Recalled():

@@ -118,31 +118,31 @@ class RetryPolicy:
             self._final_error = error
             return
         self._refusals += 1
-        self._leave_and_avoid(attempt, now)
+        self._leave_and_avoid(attempt, attempt.decision.decode, now)
 
-    def on_lost(self, attempt: AttemptState, reason: str | None, now: float) -> bool:
-        """The worker has died, hung or fallen silent. Returns whether the loss counts against the prompt.
+    def on_lost(self, attempt: AttemptState, worker_id: str, reason: str | None, now: float) -> bool:
+        """The attempt's decode or prefill worker is lost. Returns whether that counts against the prompt.
 
-        It does not if the worker had not accepted the attempt, or if another choice has counted a loss meanwhile.
+        It does not if the attempt had not been accepted, or if another choice has counted a loss meanwhile.
         """
-        self._last_error = ApiError(503, f"Worker {attempt.decision.decode} was lost ({reason}). Try again.")
-        self._leave_and_avoid(attempt, now)
+        self._last_error = ApiError(503, f"Worker {worker_id} was lost ({reason}). Try again.")
+        self._leave_and_avoid(attempt, worker_id, now)
         if not attempt.accepted or attempt.losses_before != self._all_losses:
             return False
         if attempt.queued:
             self._count_loss_while_queued()
         else:
-            self._count_loss_while_running(attempt)
+            self._count_loss_while_running(attempt, worker_id)
         return True
 
     def on_migrated(self, attempt: AttemptState, now: float) -> None:
         """A draining worker has handed the request back, and takes no more."""
-        self._leave_and_avoid(attempt, now)
+        self._leave_and_avoid(attempt, attempt.decision.decode, now)
         self._losses_in_a_row = 0
 
     def on_recalled(self, attempt: AttemptState, now: float) -> None:
         """The proxy has taken the request off a draining worker, which is still its last resort."""
-        self._leave(attempt, now)
+        self._leave(attempt, attempt.decision.decode, now)
 
     def on_paused(self, now: float) -> None:
         """The attempt was ended for a slow client, who has now caught up. The same worker may go on."""
@@ -183,7 +183,7 @@ class RetryPolicy:
         if self._losses_while_queued >= MAX_LOSSES_WHILE_QUEUED:
             self._final_error = self._last_error
 
-    def _count_loss_while_running(self, attempt: AttemptState) -> None:
+    def _count_loss_while_running(self, attempt: AttemptState, worker_id: str) -> None:
         self._losses += 1
         if attempt.num_tokens >= PROGRESS_TOKENS * attempt.decision.request.streams:
             self._losses_in_a_row = 0
@@ -191,15 +191,15 @@ class RetryPolicy:
         if self._losses_in_a_row >= MAX_LOSSES_IN_A_ROW or self._losses >= MAX_LOSSES:
             message = (
                 f"{self._losses} workers were lost while they had this request, the last being "
-                f"{attempt.decision.decode}. It is not tried again, as it may be the cause."
+                f"{worker_id}. It is not tried again, as it may be the cause."
             )
             self._final_error = ApiError(500, message, code="workers_lost")
 
-    def _leave_and_avoid(self, attempt: AttemptState, now: float) -> None:
-        self._avoided.add(attempt.decision.decode)
-        self._leave(attempt, now)
+    def _leave_and_avoid(self, attempt: AttemptState, worker_id: str, now: float) -> None:
+        self._avoided.add(worker_id)
+        self._leave(attempt, worker_id, now)
 
-    def _leave(self, attempt: AttemptState, now: float) -> None:
+    def _leave(self, attempt: AttemptState, worker_id: str, now: float) -> None:
         if attempt.accepted:
-            self._moving_from = attempt.decision.decode
+            self._moving_from = worker_id
             self._give_up_at = now + WORKER_TIMEOUT_S

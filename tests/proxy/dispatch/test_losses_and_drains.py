@@ -12,6 +12,7 @@ from proxy.dispatch import retry_policy
 from proxy.errors import ApiError
 from proxy.monitoring.cluster_status import describe_workers
 from proxy.monitoring.worker_events import WorkerEvents
+from serving_core.directory.mirror import LIFETIME_S
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from tests.support.generate_call import GenerateCall
@@ -81,6 +82,34 @@ async def test_a_split_request_is_not_blamed_for_decode_workers_that_died_while_
     proxy.cluster.mirror.remove("prefill")
     proxy.dispatcher.attempts.on_worker_lost("prefill")
     assert (await answer).decode_worker == "decode-3"
+
+
+@pytest.mark.parametrize("stage", ["queued", "prefilling"])
+async def test_a_silent_prefill_worker_does_not_put_the_decode_worker_out_of_rotation(
+    proxy, start_worker, monkeypatch, caplog, stage
+):
+    if stage == "queued":
+        await busy_worker(proxy, start_worker, "prefill")
+    else:
+        await proxy.add(prefill := await start_worker("prefill"))
+        prefill.runner.pause()
+    await proxy.add(await start_worker("decode"))
+    await anext(events := proxy.generate())
+    answer = asyncio.create_task(route_of(events))
+    await until(lambda: bool(queued_on(proxy)) == (stage == "queued"))
+
+    monkeypatch.setattr(retry_policy, "RETRY_INTERVAL_S", 10**6)  # the decode worker must take it back with no wait
+    monkeypatch.setattr(
+        proxy.cluster._health, "ask_load", lambda entry, _: asyncio.sleep(0, entry.info.id != "prefill")
+    )
+    proxy.cluster.mirror.workers["prefill"].heard_at -= LIFETIME_S
+    await until(lambda: answer.done() or proxy.states()["decode"] != "ready")
+    assert proxy.states() == {"decode": "ready"}
+    route = await answer
+    assert (route.prefill_worker, route.decode_worker) == (None, "decode")
+    assert "Worker prefill was lost in mid-request" in caplog.text
+    noted = [(event.kind, event.worker) for event in proxy.cluster.events.recent()]
+    assert noted[-2:] == [("lost", "prefill"), ("moved", "prefill")]
 
 
 def drain(proxy, worker, finish_s=60):

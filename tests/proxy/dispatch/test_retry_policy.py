@@ -39,7 +39,7 @@ class Bench:
 
     def lose(self, attempt):
         self.router.finished(attempt.decision, self.now)
-        return self.policy.on_lost(attempt, "killed", self.now)
+        return self.policy.on_lost(attempt, attempt.decision.decode, "killed", self.now)
 
 
 def decoders(count):
@@ -77,6 +77,15 @@ def test_after_a_loss_all_choices_go_to_one_worker_unsplit_and_its_loss_counts_o
     assert len({attempt.decision.decode for attempt in choices}) == 1
     assert not any(attempt.decision.prefill for attempt in choices)
     assert [bench.lose(attempt) for attempt in choices] == [True, False, False]
+
+
+def test_the_loss_of_its_prefill_worker_counts_against_a_request_and_not_against_its_decode_worker():
+    bench = Bench("prefill", "decode")
+    assert bench.policy.on_lost(bench.accepted(), "prefill", "silence", 0)
+    retry = bench.accepted()
+    assert (retry.decision.prefill, retry.decision.decode) == (None, "decode")
+    bench.lose(retry)
+    assert bench.step().error.code == "workers_lost"
 
 
 def test_only_an_accepted_request_waits_for_a_worker_and_not_for_ever():
