@@ -114,7 +114,7 @@ class Attempt:
 
     async def _send_aborts(self) -> None:
         assert self._accepted is not None
-        while self._choices_to_abort and not self.paused:
+        while self._choices_to_abort and not (self.paused or self._interruption):
             message = pb.AbortChoiceRequest(
                 pairing=self._message.pairing, request_id=self._accepted.request_id, choice=self._choices_to_abort.pop()
             )

@@ -188,6 +188,30 @@ async def test_a_silent_worker_loses_its_streams_though_its_connection_lives(pro
     assert (route.decode_worker, route.migrations, silent.engine.load().stalled) == ("decode-2", 1, False)
 
 
+async def test_a_lost_worker_is_not_asked_to_abort_choices(proxy, start_worker, monkeypatch):
+    """Each such call would hold the other choices up until it timed out."""
+    asked = []
+
+    async def noted(self, message, context):
+        asked.append(message.choice)
+        return pb.Nothing()
+
+    monkeypatch.setattr(DecodeService, "AbortChoice", noted)
+    await proxy.add(silent := await start_worker("decode-1"))
+    silent.runner.pause()
+    request = to_request(Completion(prompt=PROMPT, max_tokens=4, n=3), *proxy.cluster.serving())
+    async with proxy.dispatcher.submit(request) as stream:
+        await stream.wait_until_accepted()
+        silent.runner.steps_allowed.release(2)
+        await stream.read()
+        await proxy.add(await start_worker("decode-2"))
+        stream.abort_choice(0, 0)
+        stream.abort_choice(0, 1)
+        proxy.dispatcher.attempts.on_worker_lost("decode-1")
+        output = await stream.read()
+    assert (output.decode_worker, output.tokens[0].choice, asked) == ("decode-2", 2, [])
+
+
 async def test_a_steps_tokens_share_one_message_and_the_stream_closes_after_the_last(proxy, start_worker, monkeypatch):
     sizes, run = [], OutputStream.run
 
