@@ -52,6 +52,7 @@ async def test_a_client_that_does_not_read_holds_up_no_other(proxy, start_worker
     await anext(unread := proxy.generate(COUNT))
     (unread_attempt,) = proxy.attempts
     await anext(read := proxy.generate(COUNT))
+    await until(lambda: len(worker.scheduler.requests) == 2)  # a request is accepted before it is scheduled
     tokens = []
     while len(tokens) < COUNT - 2:  # each in a step of its own, so that this client is never behind
         worker.runner.steps_allowed.release(1 if tokens else 3)  # the two prompts take three steps
