@@ -136,11 +136,6 @@ class Channels:
             await channel.close()
 
 
-def unavailable_error(details: str) -> grpc.aio.AioRpcError:
-    """The error that gRPC raises for a lost peer, for a loss that was noticed in another way."""
-    return grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata(), details)
-
-
 def pairing_with(worker_id: str, ours: pb.WorkerInfo) -> pb.Pairing:
     return pb.Pairing(worker_id=worker_id, fingerprint=ours.fingerprint)
 
