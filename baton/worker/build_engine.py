@@ -145,15 +145,18 @@ def _make_fingerprint(config: EngineConfig, loaded: LoadedModel, text_model: pb.
 
 
 def _make_scheduler(config: EngineConfig, loaded: LoadedModel, step_stats: StepStats, *, runs_ahead: bool) -> Scheduler:
-    pool = BlockPool(loaded.num_blocks)
-    if loaded.offload_store:
-        step_blocks = blocks_for(config.scheduler_config.batch_tokens, config.settings.block_size)
-        pool = OffloadPool(loaded.num_blocks, num_offload_slots(config), step_blocks)
     step_time = step_stats.fit.last_model
     proposer = None
     if config.settings.speculate == "ngram":
         proposer = NgramProposer(step_time, _GAIN_OF_RUNNING_AHEAD if runs_ahead else 0.0)
-    return Scheduler(pool, config.scheduler_config, step_time, proposer)
+    return Scheduler(_make_pool(config, loaded), config.scheduler_config, step_time, proposer)
+
+
+def _make_pool(config: EngineConfig, loaded: LoadedModel) -> BlockPool:
+    if loaded.offload_store is None:
+        return BlockPool(loaded.num_blocks)
+    step_blocks = blocks_for(config.scheduler_config.batch_tokens, config.settings.block_size)
+    return OffloadPool(loaded.num_blocks, num_offload_slots(config), step_blocks)
 
 
 def _facts_that_ranks_share(config: EngineConfig) -> dict[str, object]:
