@@ -90,7 +90,7 @@ def run_timed_worker() -> None:
     sys.argv.append(f"--threads={threads}")  # Baton needs this one too
     timer = StepTimer(threads)
     real_work = thread_pool.compiled_work()
-    real_draw = CpuKernels.sample_tokens
+    real_sample = CpuKernels.sample_tokens
     real_run = CpuRunner.run
 
     def timed_work(ops: Any, row_counts: int, thread: int, *rest: int) -> None:
@@ -100,10 +100,10 @@ def run_timed_worker() -> None:
         cpu_s = time.thread_time() - start_cpu_s
         timer.add_kernel_time(thread, time.monotonic() - start_s, cpu_s)
 
-    def draw_outside_the_model(kernels: CpuKernels, *arguments: Any) -> list[int]:
+    def sample_outside_the_model(kernels: CpuKernels, *arguments: Any) -> list[int]:
         kernels.flush()  # what is still queued belongs to the model
         timer.is_sampling = True
-        tokens = real_draw(kernels, *arguments)
+        tokens = real_sample(kernels, *arguments)
         timer.is_sampling = False
         return tokens
 
@@ -114,7 +114,7 @@ def run_timed_worker() -> None:
         return real_run(runner, chunks)
 
     thread_pool.compiled_work = lambda: timed_work
-    CpuKernels.sample_tokens = draw_outside_the_model
+    CpuKernels.sample_tokens = sample_outside_the_model
     CpuRunner.run = timed_run
     baton_main()
 
