@@ -38,6 +38,10 @@ class _OutputStream:
         reason = "its stream of tokens has ended"
         try:
             while (message := await self._call.read()) is not grpc.aio.EOF:
+                for tag, token_id in zip(message.token_tags, message.token_ids, strict=True):
+                    queue = self.queues.get(tag)
+                    if queue is not None:
+                        queue.put(pb.Output(tokens=[pb.Token(id=token_id)]).SerializeToString())
                 for tag, output in zip(message.tags, message.outputs, strict=True):
                     queue = self.queues.get(tag)
                     if queue is not None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
+from serving_core.telemetry.histogram import BatchHistogram
+
 SECONDS = [round(step * 10**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2, 3, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
@@ -24,7 +26,10 @@ class RequestMetrics:
         ended = Counter("vllm:request_success", "Answers that came to their end.", names, registry=self.registry)
         self.endings = {reason: ended.labels(model, engine, reason) for reason in ("stop", "length")}
         self.ttft = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.itl = self._histogram("inter_token_latency_seconds", "Between an answer's tokens.")
+        self.itl = BatchHistogram(
+            "vllm:inter_token_latency_seconds", "Between an answer's tokens.", self.labels, SECONDS
+        )
+        self.registry.register(self.itl)
         self.tpot = self._histogram("request_time_per_output_token_seconds", "An answer's mean gap between tokens.")
         self.e2e = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self.queue = self._histogram("request_queue_time_seconds", "Waiting for the prefill to start.")
@@ -39,6 +44,17 @@ class RequestMetrics:
         self._queries.inc(tokens)
         self._hits.inc(cached)
 
+    def step(self, choices: Sequence["ChoiceTimes"], now: float) -> list[float]:
+        """Record one more token for each of these choices, which have all begun. Returns the gaps before them."""
+        gaps_s = []
+        for times in choices:
+            gaps_s.append(now - times.last_at)
+            times.last_at = now
+            times.tokens += 1
+        self.generated.inc(len(gaps_s))
+        self.itl.observe_all(gaps_s)
+        return gaps_s
+
     def _counter(self, name: str, description: str) -> Counter:
         return Counter(f"vllm:{name}", description, self.labels, registry=self.registry).labels(**self.labels)
 
@@ -47,8 +63,10 @@ class RequestMetrics:
         return family.labels(**self.labels)
 
 
-@dataclass
-class _ChoiceTimes:
+@dataclass(slots=True)
+class ChoiceTimes:
+    """When one choice's first and latest tokens came, and how many it has."""
+
     first_at: float
     last_at: float
     tokens: int = 1
@@ -59,18 +77,25 @@ class RequestTimer:
 
     def __init__(self, metrics: RequestMetrics, arrived_at: float) -> None:
         self.arrived_at = arrived_at
-        self.tokens = 0
         self.worst_tpot_s = 0.0  # of the choices that have ended
         self._metrics = metrics
-        self._unfinished: dict[int, _ChoiceTimes] = {}
+        self._unfinished: dict[int, ChoiceTimes] = {}
+        self._finished_tokens = 0
+
+    @property
+    def tokens(self) -> int:
+        return self._finished_tokens + sum(times.tokens for times in self._unfinished.values())
+
+    def times_of(self, choice: int) -> ChoiceTimes:
+        """For `RequestMetrics.step`, once the choice has its first token."""
+        return self._unfinished[choice]
 
     def token(self, choice: int, now: float) -> float | None:
         """Record a token. Returns its inter-token latency, or None for a choice's first token."""
         self._metrics.generated.inc()
-        self.tokens += 1
         times = self._unfinished.get(choice)
         if times is None:
-            self._unfinished[choice] = _ChoiceTimes(now, now)
+            self._unfinished[choice] = ChoiceTimes(now, now)
             self._metrics.ttft.observe(now - self.arrived_at)
             return None
         itl_s = now - times.last_at
@@ -83,6 +108,7 @@ class RequestTimer:
         """Record the end of a choice, after its last token."""
         metrics = self._metrics
         times = self._unfinished.pop(choice)
+        self._finished_tokens += times.tokens
         decode_s = times.last_at - times.first_at
         metrics.endings[reason].inc()
         metrics.e2e.observe(times.last_at - self.arrived_at)
