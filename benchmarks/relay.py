@@ -8,7 +8,6 @@ The rate and the proxy's CPU time are taken over an early and a late fifth of al
 
 import asyncio
 import json
-import random
 import sys
 import time
 from collections.abc import Sequence
@@ -18,29 +17,12 @@ import psutil
 import typer
 import uvloop
 
-from harness.cluster import is_worker_process, pop_flag, serving_with_worker
+from harness.cluster import is_worker_process, serving_with_worker
+from harness.idle_worker import run_idle_worker
 from harness.models import real_tokenizer_model
 from serving_core.rpc.sockets import allow_many_sockets
 
 MEASURED_SHARES = [(0.1, 0.3), (0.7, 0.9)]
-
-
-def run_idle_worker() -> None:
-    # These import torch, which only the worker's process needs.
-    from baton.cli.main import main as baton_main
-    from model_engine.runners.cpu import CpuRunner
-    from serving_core.sampling import Token
-    from serving_core.scheduling.outputs import Chunk
-
-    step_s = float(pop_flag("--step-ms")) / 1e3
-
-    def run_nothing(runner: CpuRunner, chunks: Sequence[Chunk]) -> list[Token]:
-        time.sleep(step_s - time.monotonic() % step_s)  # until the next period starts
-        count = sum(chunk.num_samples for chunk in chunks)
-        return [Token(random.randrange(1000, 30000)) for _ in range(count)]
-
-    CpuRunner.run = run_nothing
-    baton_main()
 
 
 class EventCounter(asyncio.Protocol):
