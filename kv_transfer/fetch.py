@@ -92,21 +92,22 @@ class FetchService:
         if send.transport == "ipc":
             max_blocks *= _IPC_BATCH_FACTOR
 
-        remaining = list(request.block_hashes)
-        while remaining:
+        sent = 0
+        while sent < len(request.block_hashes):
+            wanted = request.block_hashes[sent : sent + max_blocks]
             # The pin keeps the bytes in place while they are read, even if the hold ends meanwhile.
-            count = await self._store.pin(pinned, remaining[:max_blocks], request.hold_id)
+            count = await self._store.pin(pinned, wanted, request.hold_id)
             if not count:
                 if request.partial:
                     return False
                 raise TransferError("the hold has ended" if request.hold_id else "a block is not stored here")
-            batch = pb.FetchEvent.BlockBatch(block_hashes=remaining[:count])
+            batch = pb.FetchEvent.BlockBatch(block_hashes=wanted[:count])
             async with limit:
                 async with asyncio.timeout(STALL_S):
                     await context.write(pb.FetchEvent(batch=batch))
                 await send(self._kv_buffers.of(pinned.blocks))
             self._store.unpin(pinned)
-            del remaining[:count]
+            sent += count
         return True
 
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 from serving_core.kv.block_hash import BlockHash
@@ -10,12 +11,40 @@ from serving_core.kv.block_pool import BlockTable, OffloadOp
 from serving_core.kv.offload_pool import OffloadPool
 from serving_core.scheduling.scheduler import Scheduler
 
+_BLOCKS_PER_CHECK = 64  # so that checking a waiter costs the same for a prompt of any length
+
+
+class _Waiters:
+    """Coroutines that each sleep until a condition of their own holds."""
+
+    def __init__(self) -> None:
+        self._conditions: dict[asyncio.Event, Callable[[], bool]] = {}
+
+    async def wait_for(self, condition: Callable[[], bool]) -> None:
+        if condition():
+            return
+        woken = asyncio.Event()
+        self._conditions[woken] = condition
+        try:
+            await woken.wait()
+        finally:
+            del self._conditions[woken]
+
+    def wake_satisfied(self) -> None:
+        for woken, condition in self._conditions.items():
+            if condition():
+                woken.set()
+
 
 class BlockStore:
     """Pins, reserves and publishes blocks for kv_transfer, whose protocols it implements.
 
     The pool belongs to the scheduler, which the engine's step thread is using too. So every method
     takes the engine's lock, and those that free blocks wake that thread.
+
+    A transfer that must wait leaves a condition, and sleeps until that holds. A step checks only the
+    conditions of holds, which need no lock: each looks up two keys, and a change that it misses is
+    followed by another `wake_waiters`.
     """
 
     def __init__(self, scheduler: Scheduler, lock: threading.Condition, cache_changed: asyncio.Event) -> None:
@@ -23,7 +52,8 @@ class BlockStore:
         self._pool = scheduler.pool
         self._lock = lock
         self._cache_changed = cache_changed
-        self._progress = asyncio.Event()  # pulsed when a block may have been filled or a hold ended
+        self._hold_waiters = _Waiters()  # checked after each step
+        self._offload_waiters = _Waiters()  # checked after each offload op
         self._offload_queued = asyncio.Event()
 
     async def pin(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], hold_id: str) -> int:
@@ -32,23 +62,34 @@ class BlockStore:
         With a `hold_id`, wait for the first block to be computed, and return 0 if the hold ends.
         Without one, wait only for blocks that are being read back from the offload store.
         """
+        if hold_id:
+            return await self._pin_when_computed(block_table, block_hashes, hold_id)
+        return await self._pin_when_loaded(block_table, block_hashes)
+
+    async def _pin_when_computed(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], hold_id: str) -> int:
+        def is_computed_or_ended() -> bool:
+            return self._pool.has_block(block_hashes[0]) or hold_id not in self._scheduler.requests
+
+        while True:
+            await self._hold_waiters.wait_for(is_computed_or_ended)
+            with self._lock:
+                if not self.holds(hold_id):
+                    return 0
+                count = self._pool.acquire(block_table, block_hashes)
+            if count:  # else a preemption has taken the block meanwhile
+                return count
+
+    async def _pin_when_loaded(self, block_table: BlockTable, block_hashes: Sequence[BlockHash]) -> int:
+        def is_loaded() -> bool:
+            with self._lock:  # `prefetch` marks blocks as loading before it knows that they fit
+                return not self._pool.is_loading(block_hashes)
+
         while True:
             with self._lock:
-                count = self._try_pin(block_table, block_hashes, hold_id)
-            if count is not None:
-                return count
+                if not self._pool.prefetch(block_hashes):
+                    return self._pool.acquire(block_table, block_hashes) or 0
             self._wake_offloading()
-            await self._progress.wait()
-
-    def _try_pin(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], hold_id: str) -> int | None:
-        """The number of blocks pinned, or None if the caller should wait."""
-        if hold_id:
-            if not self.holds(hold_id):
-                return 0
-            return self._pool.acquire(block_table, block_hashes) or None
-        if self._pool.prefetch(block_hashes):
-            return None
-        return self._pool.acquire(block_table, block_hashes) or 0
+            await self._offload_waiters.wait_for(is_loaded)
 
     def unpin(self, block_table: BlockTable) -> None:
         with self._lock:
@@ -72,11 +113,10 @@ class BlockStore:
 
     async def until_writable(self, blocks: Sequence[int]) -> None:
         """Wait until the old contents of these blocks have been offloaded."""
-        while True:
-            with self._lock:
-                if self._pool.is_writable(blocks):
-                    return
-            await self._progress.wait()
+        # Blocks are saved in order, so from the end there is usually only one wait.
+        for start in reversed(range(0, len(blocks), _BLOCKS_PER_CHECK)):
+            some_blocks = blocks[start : start + _BLOCKS_PER_CHECK]
+            await self._offload_waiters.wait_for(partial(self._pool.is_writable, some_blocks))
 
     def publish(
         self, block_table: BlockTable, block_hashes: Sequence[BlockHash], start: int, *, evict_first: bool
@@ -115,12 +155,12 @@ class BlockStore:
             else:
                 pool.finish_offload_op(op)
             self._lock.notify()
+        self._offload_waiters.wake_satisfied()
         self.wake_waiters()
 
     def wake_waiters(self, *, report_soon: bool = True) -> None:
         """Call this on the event loop after anything that may have changed the pool."""
-        self._progress.set()
-        self._progress.clear()
+        self._hold_waiters.wake_satisfied()
         self._wake_offloading()
         if report_soon and self._pool.has_changes:
             self._cache_changed.set()

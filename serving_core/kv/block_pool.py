@@ -63,6 +63,9 @@ class BlockPool:
     def held(self) -> int:
         return self.size - self.free
 
+    def has_block(self, block_hash: BlockHash) -> bool:
+        return block_hash in self._block_of
+
     def acquire(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], total: int = 0) -> int | None:
         """Fill an empty table with the longest stored prefix, then with new blocks up to `total`.
 
@@ -174,6 +177,10 @@ class BlockPool:
     def is_writable(self, blocks: Iterable[int]) -> bool:
         """False while the old contents of any of these blocks are still to be saved."""
         return True
+
+    def is_loading(self, block_hashes: Iterable[BlockHash]) -> bool:
+        """Whether any of these blocks is on its way back from the offload store."""
+        return False
 
     def prefetch(self, block_hashes: Sequence[BlockHash], total: int = 0) -> bool:
         """Start loading more of this prefix from the offload store, if `total` blocks fit.

@@ -40,6 +40,9 @@ class OffloadPool(BlockPool):
     def is_writable(self, blocks: Iterable[int]) -> bool:
         return not self._being_saved or self._being_saved.keys().isdisjoint(blocks)
 
+    def is_loading(self, block_hashes: Iterable[BlockHash]) -> bool:
+        return not self._being_loaded.isdisjoint(block_hashes)
+
     def grow(self, block_table: BlockTable, total: int) -> bool:
         needs_blocks = total > len(block_table.blocks)
         if not super().grow(block_table, total):
@@ -54,7 +57,7 @@ class OffloadPool(BlockPool):
         to_load = list(takewhile(self._is_only_offloaded, block_hashes[hits:]))
         if not to_load:
             return False
-        if not self._being_loaded.isdisjoint(to_load):
+        if self.is_loading(to_load):
             return True
 
         self._being_loaded.update(to_load)
