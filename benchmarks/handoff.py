@@ -1,4 +1,6 @@
-"""`handoff_ms` between one prefill and one decode worker on this host.
+"""`handoff_ms` between one prefill and one decode worker on this host, and what it costs their event loops.
+
+An event loop's CPU time is all that it does for a request, of which the transfer is a part. It needs Linux.
 
 python benchmarks/handoff.py [MODEL] [--length N]... [--requests N] [-- FLAGS FOR `baton up`]
 """
@@ -6,13 +8,14 @@ python benchmarks/handoff.py [MODEL] [--length N]... [--requests N] [-- FLAGS FO
 import random
 import statistics
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
 import typer
 
 from baton.settings import DEFAULT_MODEL
-from harness.cluster import serving
+from harness.cluster import list_workers, serving
 
 
 def hand_off(client: httpx.Client, prompt: list[int]) -> dict[str, Any]:
@@ -24,6 +27,20 @@ def hand_off(client: httpx.Client, prompt: list[int]) -> dict[str, Any]:
     return route
 
 
+def loop_cpu_ms(pid: int) -> float:
+    """The CPU time so far of a worker's main thread, which runs its event loop."""
+    running_ns = Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]
+    return int(running_ns) / 1e6
+
+
+def measure(client: httpx.Client, pids: dict[str, int], prompt: list[int]) -> dict[str, float]:
+    """The times of one request: Baton's own, and under each role its event loop's CPU time."""
+    before_ms = {role: loop_cpu_ms(pid) for role, pid in pids.items()}
+    route = hand_off(client, prompt)
+    loops_ms = {role: loop_cpu_ms(pid) - before_ms[role] for role, pid in pids.items()}
+    return {"handoff_ms": route["handoff_ms"], "prefill_ms": route["prefill_ms"], **loops_ms}
+
+
 def main(
     model: str = typer.Argument(DEFAULT_MODEL),
     flags: Annotated[list[str] | None, typer.Argument()] = None,
@@ -32,15 +49,17 @@ def main(
 ) -> None:
     rng = random.Random(0)
     with serving(model, "--split=always", "--transport=tcp", *(flags or [])) as (client, _):
+        pids = {worker["role"]: worker["pid"] for worker in list_workers(client)}
         for tokens in length or [2000]:
             prompts = [rng.choices(range(1000, 30000), k=tokens) for _ in range(requests)]
-            routes = [hand_off(client, prompt) for prompt in prompts]
-            times_ms = [route["handoff_ms"] for route in routes]
-            prefill_ms = statistics.median(route["prefill_ms"] for route in routes)
+            samples = [measure(client, pids, prompt) for prompt in prompts]
+            medians = {name: statistics.median(sample[name] for sample in samples) for name in samples[0]}
+            times_ms = [sample["handoff_ms"] for sample in samples]
             print(
-                f"{tokens} tokens: a median of {statistics.median(times_ms):.1f} ms, "
+                f"{tokens} tokens: a median of {medians['handoff_ms']:.1f} ms, "
                 f"from {min(times_ms):.1f} to {max(times_ms):.1f}, "
-                f"after a prefill of {prefill_ms:.0f} ms"
+                f"after a prefill of {medians['prefill_ms']:.0f} ms. "
+                f"Event loops' CPU time: {medians['prefill']:.1f} ms to send, {medians['decode']:.1f} ms to receive"
             )
 
 
