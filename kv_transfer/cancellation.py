@@ -5,8 +5,11 @@ task, a thread or another rank can still touch them.
 """
 
 import asyncio
-from collections.abc import Awaitable, Collection, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
 
 
 async def wait_until_done(futures: Collection[asyncio.Future[Any]]) -> None:
@@ -19,6 +22,17 @@ async def wait_until_done(futures: Collection[asyncio.Future[Any]]) -> None:
             cancelled = True
     if cancelled:
         raise asyncio.CancelledError
+
+
+async def run_on_thread(call: Callable[[], _Result], executor: Executor | None = None) -> _Result:
+    """Like `asyncio.to_thread`, but a cancellation is put off until the call has returned."""
+    running = asyncio.get_running_loop().run_in_executor(executor, call)
+    try:
+        await wait_until_done([running])
+    except asyncio.CancelledError:
+        running.exception()  # or asyncio would log it as never retrieved
+        raise
+    return running.result()
 
 
 async def run_together(calls: Sequence[Awaitable[None]]) -> None:

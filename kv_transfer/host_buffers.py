@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kv_transfer.cancellation import run_on_thread
 from kv_transfer.transports.base import HOST_PART_BYTES, TRAILER_BYTES, Staging, split_blocks
 from kv_transfer.transports.trailer import check_trailer
 from serving_core.sharding import KVSlice
@@ -80,7 +81,7 @@ class HostBatch(_HostStagedBatch):
 
 @dataclass(frozen=True)
 class SlicedHostBatch(_HostStagedBatch):
-    """Some layers and heads of each block. They lie in many short runs, so they are staged."""
+    """Some layers and heads of each block. They lie in many short runs, so a thread stages them."""
 
     pool: NDArray[np.uint8]  # a view of those layers and heads in every block
     blocks: Sequence[int]
@@ -105,10 +106,16 @@ class SlicedHostBatch(_HostStagedBatch):
         await self.scatter(staging)
 
     async def gather(self, staging: Staging) -> None:
+        await run_on_thread(lambda: self._gather(staging))
+
+    async def scatter(self, staging: Staging) -> None:
+        await run_on_thread(lambda: self._scatter(staging))
+
+    def _gather(self, staging: Staging) -> None:
         for block, staged in zip(self.blocks, staging.reshape(-1, *self.pool.shape[1:]), strict=True):
             staged[...] = self.pool[block]
 
-    async def scatter(self, staging: Staging) -> None:
+    def _scatter(self, staging: Staging) -> None:
         self.pool[list(self.blocks)] = staging.reshape(-1, *self.pool.shape[1:])
 
 

@@ -14,7 +14,7 @@ from typing import Protocol
 
 import numpy as np
 
-from kv_transfer.cancellation import wait_until_done
+from kv_transfer.cancellation import run_on_thread
 from kv_transfer.transports.base import KVBuffers, TransferError
 from serving_core.kv.block_pool import OffloadOp
 
@@ -98,13 +98,10 @@ class OffloadStore:
             for slot, block in zip(slots, blocks, strict=True):
                 copy(slot * size, block)
 
-        copying = asyncio.get_running_loop().run_in_executor(None, copy_all)
         try:
-            await asyncio.shield(copying)
+            await run_on_thread(copy_all)
         except OSError as error:
             raise TransferError(error.strerror or str(error)) from error
-        finally:
-            await wait_until_done([copying])
 
 
 class OffloadQueue(Protocol):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import socket
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 
 from kv_transfer.transports.base import STALL_S, TRANSFER_ID_BYTES, TransferError
 from serving_core.rpc.sockets import address_family, listen
@@ -58,7 +58,7 @@ class Listener:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             opening_id = bytearray(TRANSFER_ID_BYTES)
             async with asyncio.timeout(STALL_S):
-                await receive_into(connection, [memoryview(opening_id)])
+                await receive_into(connection, memoryview(opening_id))
             arrival = self.expected.get(bytes(opening_id))
             if arrival and not arrival.done():
                 arrival.set_result(connection)
@@ -82,15 +82,15 @@ async def dial(address: bytes, opening_id: bytes) -> AsyncIterator[socket.socket
         yield connection
 
 
-async def receive_into(connection: socket.socket, buffers: Sequence[memoryview]) -> None:
+async def receive_into(connection: socket.socket, unfilled: memoryview) -> None:
+    """Receive a short control message, on the event loop."""
     loop = asyncio.get_running_loop()
     with socket_errors():
-        for unfilled in buffers:
-            while len(unfilled):
-                count = await loop.sock_recv_into(connection, unfilled)
-                if not count:
-                    raise TransferError("the peer closed the connection early")
-                unfilled = unfilled[count:]
+        while len(unfilled):
+            count = await loop.sock_recv_into(connection, unfilled)
+            if not count:
+                raise TransferError("the peer closed the connection early")
+            unfilled = unfilled[count:]
 
 
 async def until_closed(connection: socket.socket) -> None:

@@ -3,13 +3,13 @@
 Each transfer has its own connection. After the transfer's id, it carries only the blocks' bytes.
 """
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
 from kv_transfer.transports.base import HOST_PART_BYTES, BlockBatch, OpenTransfer
-from kv_transfer.transports.connections import Listener, dial, receive_into, socket_errors
+from kv_transfer.transports.connections import Listener, dial
 from kv_transfer.transports.overlap import Crossing, overlap
+from kv_transfer.transports.socket_threads import SocketThreads
 
 
 class TcpTransport:
@@ -21,18 +21,15 @@ class TcpTransport:
         self.listener = Listener(host, advertised_host)
         self.address = self.listener.address
         self._part_bytes = part_bytes
+        self._threads = SocketThreads()
 
     @contextlib.asynccontextmanager
     async def sending(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
-        loop = asyncio.get_running_loop()
-
         async def send(part: BlockBatch, crossing: Crossing) -> None:
             buffers = await part.read()
             async with crossing:
                 connection = await arrival
-                with socket_errors():
-                    for buffer in buffers:
-                        await loop.sock_sendall(connection, buffer)
+                await self._threads.send(connection, buffers)
 
         with self.listener.expecting(transfer_id) as arrival:
             yield OpenTransfer(lambda batch: overlap(batch.split(self._part_bytes), send), self.name)
@@ -41,10 +38,11 @@ class TcpTransport:
     async def receiving(self, transfer_id: bytes, peer: bytes) -> AsyncIterator[OpenTransfer]:
         async def receive(part: BlockBatch, crossing: Crossing) -> None:
             async with part.writing() as buffers, crossing:
-                await receive_into(connection, buffers)
+                await self._threads.receive(connection, buffers)
 
         async with dial(peer, transfer_id) as connection:
             yield OpenTransfer(lambda batch: overlap(batch.split(self._part_bytes), receive), self.name)
 
     async def close(self) -> None:
+        self._threads.close()
         await self.listener.close()

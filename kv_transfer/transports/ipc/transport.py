@@ -142,7 +142,7 @@ class _Channel:
             count = self._connection.recv_into(buffer)
         if count < len(buffer):
             async with stall_deadline():
-                await receive_into(self._connection, [buffer[count:]])
+                await receive_into(self._connection, buffer[count:])
         message = Message(*_WIRE.unpack(buffer))
         if message.kind not in kinds:
             raise TransferError("ipc: the peer does not follow the protocol")
