@@ -114,7 +114,7 @@ class Attempt:
 
     async def _send_aborts(self) -> None:
         assert self._accepted is not None
-        while self._choices_to_abort and not self.paused:
+        while self._choices_to_abort and not (self.paused or self._interruption):
             message = pb.AbortChoiceRequest(
                 pairing=self._message.pairing, request_id=self._accepted.request_id, choice=self._choices_to_abort.pop()
             )
@@ -145,7 +145,7 @@ class Attempt:
 
     def _ending_for(self, error: grpc.aio.AioRpcError) -> AttemptEnded:
         if error.code() in _LOST_CODES:
-            return WorkerLost(error.details())
+            return WorkerLost(self.decision.decode, error.details())
         return self._worker_error(_HTTP_STATUS.get(error.code(), 500), error.details())
 
     def _worker_error(self, status: int, details: str | None) -> WorkerError:
