@@ -33,7 +33,7 @@ from serving_core.logits.grammar import GrammarCache, GrammarCompiler
 from serving_core.logits.processors import LogitsProcessor
 from serving_core.request import Phase, Request
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.convert import sampling_from
+from serving_core.rpc.convert import prompt_view, sampling_from
 from serving_core.scheduling.admission import check_queue
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk, Event
@@ -160,12 +160,14 @@ class Engine:
     def _checked_request(self, message: pb.EngineRequest, phase: Phase) -> Request:
         if self.draining or self.stalled:
             raise self._unavailable()
-        tokens = list(message.prompt)
+        prompt = prompt_view(message)
         sampling = sampling_from(message.sampling)
-        self.capacity.check(tokens, 1 if phase is Phase.PREFILL else sampling.max_tokens)
+        self.capacity.check(prompt, 1 if phase is Phase.PREFILL else sampling.max_tokens)
         self.capacity.check_sampling(sampling)
         check_queue(self._listeners, self.scheduler_config)
         hasher = BlockHasher(self._model_key, message.tenant, self.scheduler_config.block_size)
+        hasher.adopt(message.block_hashes, prompt)
+        tokens = prompt.tolist()
         tpot_s = message.tpot_s or math.inf
         return Request(uuid.uuid4().hex, tokens, sampling, hasher, phase, origin=message.origin, tpot_s=tpot_s)
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from serving_core.errors import ContextOverflow, InvalidRequest
 from serving_core.sampling import SamplingParams
 
@@ -39,10 +41,13 @@ class Capacity:
             raise InvalidRequest("min_tokens cannot be reached: every token is a stop token.", "min_tokens")
 
     def check(self, prompt: Sequence[int], max_tokens: int) -> None:
-        """Raise `InvalidRequest` unless the prompt is valid, and fits together with its answer."""
+        """Raise `InvalidRequest` unless the prompt is valid, and fits together with its answer.
+
+        Its ids are unsigned, as a message has them. A `prompt_view` is checked in microseconds.
+        """
         if not prompt:
             raise InvalidRequest("The prompt is empty. Send at least one token.", "prompt")
-        self.check_ids(prompt, "prompt")
+        self.check_ids([int(np.max(prompt))], "prompt")
         if max_tokens < 1:
             raise InvalidRequest(f"max_tokens is {max_tokens}; it must be at least 1.", "max_tokens")
         room = self.room(len(prompt))

@@ -42,7 +42,7 @@ class PromptProgress:
         return any(self.answers)
 
     def resumed_prompt(self, choice: int) -> TokenizedPrompt:
-        """The prompt from which one choice goes on. It hashes every block, so call it off the event loop."""
+        """The prompt from which one choice goes on. It hashes the answer, so call it off the event loop."""
         answer = self.answers[choice]
         resumed = pb.EngineRequest()
         resumed.CopyFrom(self.request.prompts[self.index].engine_request)
@@ -52,7 +52,7 @@ class PromptProgress:
         resumed.sampling.choice = choice
         resumed.sampling.choices = 1
         resumed.sampling.num_resumed_tokens = len(answer)
-        return TokenizedPrompt(resumed, self.request.model.block_hashes(resumed.prompt, resumed.tenant))
+        return TokenizedPrompt(resumed, self.request.model.hash_prompt(resumed))
 
 
 class RetryLoop:

@@ -18,7 +18,13 @@ class ChatPrompt:
 
 
 def encode_chat(
-    model: ServedModel, chat: ChatInput, max_tokens: int, *, add_special_tokens: bool, allow_overflow: bool
+    model: ServedModel,
+    chat: ChatInput,
+    max_tokens: int,
+    *,
+    add_special_tokens: bool,
+    allow_overflow: bool,
+    cache_scope: str | None = None,
 ) -> ChatPrompt:
     """Render and tokenize a chat. The ids are exactly transformers', unless the client's text makes a control token.
 
@@ -35,7 +41,9 @@ def encode_chat(
         plain = None
     ids = None
     if plain is not None:
-        ids = tokenizer.encode(plain, max_tokens, add_special_tokens=False, allow_overflow=allow_overflow)
+        ids = tokenizer.encode(
+            plain, max_tokens, add_special_tokens=False, allow_overflow=allow_overflow, cache_scope=cache_scope
+        )
 
     quoted_input = _quote(plain_input, Quoter(control_tokens))
     quoted = plain
@@ -43,7 +51,7 @@ def encode_chat(
         quoted = _render_quoted(model, quoted_input)
     if ids is None or not control_tokens.all_from_template(ids, quoted):
         with tokenizer.limit_cost(control_tokens.unquote(quoted), max_tokens, allow_overflow=allow_overflow):
-            ids = control_tokens.encode(quoted)
+            ids = control_tokens.encode(quoted, cache_scope)
 
     if add_special_tokens:
         ids = tokenizer.with_special_tokens(ids)

@@ -14,13 +14,14 @@ tokenized as if there were no control tokens. As every `<` is marked, two texts 
 import re
 import secrets
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+import tokenizers
+from tokenizers import AddedToken
 
 from proxy import limits
-from proxy.processing.tokenizer import PARSED_TAGS, encode_plain
+from proxy.processing.segment_cache import SegmentCache, any_of
+from proxy.processing.tokenizer import PARSED_TAGS, Tokenizer
 from serving_core.errors import InvalidRequest
 
 _OPENING_BRACKETS = "<["
@@ -32,7 +33,8 @@ _WRITTEN_BY_MODELS = re.compile(r"think|tool.?(call|sep)|arg_(key|value)|python_
 class ControlTokens:
     """A model's control tokens: its special tokens, and the other added tokens that are tags of its chat format."""
 
-    def __init__(self, backend: Tokenizer, template_source: str, unknown_token: str | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer, template_source: str, unknown_token: str | None = None) -> None:
+        backend = tokenizer.backend
         self._spelling_by_id = {
             token_id: token.content
             for token_id, token in backend.get_added_tokens_decoder().items()
@@ -47,24 +49,28 @@ class ControlTokens:
         self.starts = frozenset(
             spelling[0] if spelling[0] in _OPENING_BRACKETS else spelling for spelling in self.spellings
         )
-        at_a_start = f"(?={_any_of(self.starts)})"
+        at_a_start = f"(?={any_of(self.starts)})"
         model_tags = {*PARSED_TAGS, *filter(_WRITTEN_BY_MODELS.search, self.spellings)}
         # These match the character to mark. The second leaves out those that begin a tag which a model writes.
-        self.start_pattern = re.compile(f"{at_a_start}.", re.S)
-        self.answer_start_pattern = re.compile(f"{at_a_start}.(?<=(?!{_any_of(model_tags)}).)", re.S)
-        self._unmarked_token = re.compile(f"{at_a_start}(?!.{self.mark})(?:{_any_of(self.spellings)})", re.S)
+        # They take it first and then look back, because `re` finds a character many times sooner than a lookahead.
+        start = f"(?:{any_of({text[0] for text in self.starts})})(?<={at_a_start}.)"
+        self.start_pattern = re.compile(start, re.S)
+        self.answer_start_pattern = re.compile(f"{start}(?<=(?!{any_of(model_tags)}).)", re.S)
+        self._unmarked_token = re.compile(f"{at_a_start}(?!.{self.mark})(?:{any_of(self.spellings)})", re.S)
 
         # A second tokenizer knows each control token only by an alias that no client can guess.
         secret = _random_digits()
         self._aliases = {spelling: f"<{secret}:{token_id}>" for token_id, spelling in self._spelling_by_id.items()}
         self._alias_tokenizer, self._real_ids = _with_aliases(backend, self._aliases)
+        aliased_tags = {self._aliases.get(tag, tag) for tag in tokenizer.template_tags}
+        self._segments = SegmentCache(self._alias_tokenizer, aliased_tags)
 
     def unquote(self, quoted: str) -> str:
         return quoted.replace(self.mark, "")
 
     def all_from_template(self, ids: list[int], quoted: str) -> bool:
         """Whether the template wrote every control token in `ids`, which are of the chat rendered without quoting."""
-        counts = Counter(token_id for token_id in ids if token_id in self._spelling_by_id)
+        counts = Counter(filter(self._spelling_by_id.__contains__, ids))
         for token_id, count in counts.items():
             spelling = self._spelling_by_id[token_id]
             marked_spelling = self.start_pattern.sub(rf"\g<0>{self.mark}", spelling)
@@ -72,11 +78,11 @@ class ControlTokens:
                 return False
         return True
 
-    def encode(self, quoted: str) -> list[int]:
+    def encode(self, quoted: str, cache_scope: str | None) -> list[int]:
         """The ids of a chat that was rendered from quoted text."""
         aliased = self._unmarked_token.sub(lambda match: self._aliases[match[0]], quoted)
         ids: list[int] = []
-        for token_id in encode_plain(self._alias_tokenizer, self.unquote(aliased)):
+        for token_id in self._segments.encode(self.unquote(aliased), cache_scope):
             spelling = self._spelling_by_id.get(token_id)
             if token_id in self._real_ids:
                 ids.append(self._real_ids[token_id])
@@ -140,9 +146,11 @@ def _is_control_token(token: AddedToken, template_source: str) -> bool:
     return bool(_TAG.fullmatch(spelling)) and spelling in template_source
 
 
-def _with_aliases(backend: Tokenizer, aliases: dict[str, str]) -> tuple[Tokenizer, dict[int, int]]:
+def _with_aliases(
+    backend: tokenizers.Tokenizer, aliases: dict[str, str]
+) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
     """A tokenizer that knows some added tokens only by an alias, and the real id for each added token's id in it."""
-    aliased = Tokenizer(backend.model)  # the model is shared, not copied
+    aliased = tokenizers.Tokenizer(backend.model)  # the model is shared, not copied
     aliased.normalizer = backend.normalizer
     aliased.pre_tokenizer = backend.pre_tokenizer
     tokens_by_real_id = {
@@ -159,12 +167,6 @@ def _with_aliases(backend: Tokenizer, aliases: dict[str, str]) -> tuple[Tokenize
     new_ids = {token.content: token_id for token_id, token in aliased.get_added_tokens_decoder().items()}
     real_ids = {new_ids[token.content]: real_id for real_id, token in tokens_by_real_id.items()}
     return aliased, real_ids
-
-
-def _any_of(texts: Iterable[str]) -> str:
-    """A regex that prefers the longest text, as the tokenizer does. With no texts, it matches nothing."""
-    longest_first = sorted(texts, key=len, reverse=True)
-    return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
 def _random_digits() -> str:

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 
 from proxy.processing.request import OutputOptions
+from proxy.processing.segment_cache import encode_plain
 from proxy.processing.stop_checker import StopChecker
-from proxy.processing.tokenizer import Tokenizer, encode_plain
+from proxy.processing.tokenizer import Tokenizer
 
 Decode = Callable[[list[int]], str]
 

@@ -29,7 +29,7 @@ from proxy.processing.structured_output import build_constraint
 from serving_core.errors import InvalidRequest
 from serving_core.kv.block_hash import hash_fields
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.convert import sampling_message
+from serving_core.rpc.convert import prompt_view, sampling_message
 from serving_core.sampling import SamplingParams
 from serving_core.validation import Capacity, check_min_tokens
 
@@ -48,6 +48,7 @@ class InputProcessor:
         raw_prompts: Sequence[RawPrompt]
         tool_config = None
         reasoning_config = None
+        cache_scope = hash_fields(tenant=tenant.encode(), salt=inputs.cache_salt.encode()).hex()
         if isinstance(inputs.prompt, ChatInput):
             chat = inputs.prompt
             tool_config = self._tool_config(chat.tools, inputs.tool_choice)
@@ -57,6 +58,7 @@ class InputProcessor:
                 self._context_tokens,
                 add_special_tokens=inputs.add_special_tokens,
                 allow_overflow=inputs.truncate_prompt_tokens is not None,
+                cache_scope=cache_scope,
             )
             reasoning_config = self._reasoning_config(chat, chat_prompt, inputs.separate_reasoning)
             raw_prompts = [chat_prompt.ids]
@@ -65,7 +67,7 @@ class InputProcessor:
 
         constraint = build_constraint(self._model.tokenizer, inputs.structured_output, tool_config, reasoning_config)
         _check_options(inputs, len(raw_prompts), constraint)
-        shared = self._shared_engine_request(inputs, constraint, tenant)
+        shared = self._shared_engine_request(inputs, constraint, cache_scope)
         prompts = [self._tokenized_prompt(raw_prompt, inputs, shared) for raw_prompt in raw_prompts]
         if inputs.echo:
             _check_echo_size(inputs, prompts)
@@ -127,12 +129,11 @@ class InputProcessor:
         return ReasoningConfig(opened=in_mid_reasoning or opened_by_template, format=tags)
 
     def _shared_engine_request(
-        self, inputs: GenerationInput, constraint: Constraint | None, tenant: str
+        self, inputs: GenerationInput, constraint: Constraint | None, cache_scope: str
     ) -> pb.EngineRequest:
         """What the prompts have in common, such as a long logit_bias, is checked and converted once."""
         sampling = self._sampling_params(inputs)
         self._largest.check_sampling(sampling)
-        cache_scope = hash_fields(tenant=tenant.encode(), salt=inputs.cache_salt.encode()).hex()
         grammar = constraint.grammar if constraint else ""
         return pb.EngineRequest(sampling=sampling_message(sampling), tenant=cache_scope, grammar=grammar)
 
@@ -172,19 +173,20 @@ class InputProcessor:
         )
 
     def _tokenized_prompt(self, raw: RawPrompt, inputs: GenerationInput, shared: pb.EngineRequest) -> TokenizedPrompt:
-        all_ids = self._token_ids(raw, inputs)
+        all_ids = self._token_ids(raw, inputs, shared.tenant)
         ids = all_ids[-inputs.truncate_prompt_tokens :] if inputs.truncate_prompt_tokens else all_ids
         seed = inputs.sampling.seed
 
         engine_request = pb.EngineRequest()
         engine_request.CopyFrom(shared)
-        engine_request.sampling.max_tokens = self._max_tokens(ids, inputs.sampling)
-        engine_request.sampling.seed = secrets.randbits(64) if seed is None else seed % 2**64
         engine_request.prompt.extend(ids)
+        engine_request.sampling.max_tokens = self._max_tokens(prompt_view(engine_request), inputs.sampling)
+        engine_request.sampling.seed = secrets.randbits(64) if seed is None else seed % 2**64
+        block_hashes = self._model.hash_prompt(engine_request)
 
         # A prompt's logprobs come from computing it, so a prefix cache is of no use to a request for them.
-        wants_prompt_logprobs = shared.sampling.HasField("prompt_logprobs")
-        block_hashes = [] if wants_prompt_logprobs else self._model.block_hashes(ids, shared.tenant)
+        if shared.sampling.HasField("prompt_logprobs"):
+            block_hashes = []
 
         if not inputs.echo:
             echo_text = ""
@@ -194,15 +196,17 @@ class InputProcessor:
             echo_text = self._model.tokenizer.decode(ids, skip_special=False)
         return TokenizedPrompt(engine_request, block_hashes, echo_text)
 
-    def _token_ids(self, raw: RawPrompt, inputs: GenerationInput) -> list[int]:
+    def _token_ids(self, raw: RawPrompt, inputs: GenerationInput, cache_scope: str) -> list[int]:
         if not isinstance(raw, str):
-            self._largest.check_ids(raw, "prompt")
+            if not isinstance(inputs.prompt, ChatInput):  # a client's ids may not even fit in a message
+                self._largest.check_ids(raw, "prompt")
             return raw
         return self._model.tokenizer.encode(
             raw,
             self._context_tokens,
             add_special_tokens=inputs.add_special_tokens,
             allow_overflow=inputs.truncate_prompt_tokens is not None,
+            cache_scope=cache_scope,
         )
 
     def _max_tokens(self, prompt_ids: Sequence[int], options: SamplingOptions) -> int:

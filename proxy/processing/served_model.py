@@ -11,8 +11,9 @@ from proxy.processing.grammar_check import GrammarChecker
 from proxy.processing.tokenizer import Tokenizer
 from proxy.processing.tool_parser import ToolFormat
 from serving_core import fingerprint
-from serving_core.kv.block_hash import BlockHasher
+from serving_core.kv.block_hash import BlockHash, BlockHasher
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.convert import prompt_view
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,12 @@ class ServedModel:
         self.names = list(overrides.names) or [info.model]
         self.defaults = dict(text.generation_defaults)
         self.separate_reasoning = overrides.separate_reasoning
-        self.tokenizer = Tokenizer(text)
         self.template = ChatTemplate(text, overrides.chat_template, overrides.tool_format)
+        self.tokenizer = Tokenizer(text, self.template.source)
         unknown_token = text.special_tokens.get("unk_token")
-        self.control_tokens = ControlTokens(self.tokenizer.backend, self.template.source, unknown_token)
+        self.control_tokens = ControlTokens(self.tokenizer, self.template.source, unknown_token)
         self.grammar_checker = GrammarChecker(text, info.vocab_size)
+        self._model_key = fingerprint.digest(info.fingerprint)
 
     def check_name(self, name: str | None) -> None:
         """Raise a 404 if a request names another model."""
@@ -50,7 +52,11 @@ class ServedModel:
             message = f"The model {name[:200]!r} is not served here. This server has {served_names}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    def block_hashes(self, prompt: Sequence[int], tenant: str) -> list[bytes]:
-        """The hashes of the prompt's full blocks, as the workers compute them."""
-        hasher = BlockHasher(fingerprint.digest(self.info.fingerprint), tenant, self.info.block_size)
-        return hasher.full_block_hashes(prompt, len(prompt))
+    def hash_prompt(self, request: pb.EngineRequest) -> list[BlockHash]:
+        """Add the hashes that the request lacks for its prompt's full blocks, and return them all."""
+        prompt = prompt_view(request)
+        hasher = BlockHasher(self._model_key, request.tenant, self.info.block_size)
+        hasher.adopt(request.block_hashes, prompt)
+        block_hashes = hasher.full_block_hashes(prompt, len(prompt))
+        request.block_hashes = b"".join(block_hashes)
+        return block_hashes

@@ -11,6 +11,7 @@ from tokenizers import decoders
 
 from proxy import limits
 from proxy.processing import reasoning_parser
+from proxy.processing.segment_cache import SegmentCache, encode_plain
 from proxy.processing.tool_parser import HERMES, MISTRAL
 from serving_core.errors import ContextOverflow, InvalidRequest
 from serving_core.rpc import baton_pb2 as pb
@@ -32,7 +33,7 @@ class Tokenizer:
     Making one and encoding are slow enough to belong off the event loop.
     """
 
-    def __init__(self, model: pb.TextModel) -> None:
+    def __init__(self, model: pb.TextModel, template_source: str = "") -> None:
         self.backend = tokenizers.Tokenizer.from_str(model.tokenizer_json)
         self.end_token_ids = list(model.end_token_ids)
         self._added_tokens = self.backend.get_added_tokens_decoder()
@@ -47,16 +48,28 @@ class Tokenizer:
         self._is_byte_level = isinstance(self.backend.decoder, decoders.ByteLevel)
         self._prefix_ids, self._suffix_ids = _special_ids_around_text(self.backend)
         self._huge_text_lock = threading.Lock()
+        # The added tokens that a chat template writes: by their spelling, or as variables such as `eos_token`.
+        self.template_tags = frozenset(
+            tag for tag in self._added_token_ids if tag in template_source or tag in model.special_tokens.values()
+        )
+        self._segments = SegmentCache(self.backend, self.template_tags)
 
     def encode(
-        self, text: str, max_tokens: int, *, add_special_tokens: bool = True, allow_overflow: bool = False
+        self,
+        text: str,
+        max_tokens: int,
+        *,
+        add_special_tokens: bool = True,
+        allow_overflow: bool = False,
+        cache_scope: str | None = None,
     ) -> list[int]:
         """Tokenize a text, unless it surely has more than `max_tokens`.
 
-        `allow_overflow` is for a caller that only counts or truncates the tokens.
+        `allow_overflow` is for a caller that only counts or truncates the tokens. Turns that earlier texts of the
+        same `cache_scope` had are not tokenized again.
         """
         with self.limit_cost(text, max_tokens, allow_overflow=allow_overflow):
-            ids = encode_plain(self.backend, text)
+            ids = self._segments.encode(text, cache_scope)
         return self.with_special_tokens(ids) if add_special_tokens else ids
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
@@ -126,11 +139,6 @@ class Tokenizer:
         if raw_byte:
             return bytes.fromhex(raw_byte[1])
         return name.replace(_SENTENCEPIECE_SPACE, " ").encode()
-
-
-def encode_plain(backend: tokenizers.Tokenizer, text: str) -> list[int]:
-    """Tokenize with no BOS added. This is a batch of one because only the batch call releases the GIL."""
-    return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
 
 def _special_ids_around_text(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:

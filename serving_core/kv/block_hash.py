@@ -6,10 +6,14 @@ the whole prefix. The chain starts from a hash of the model and the tenant.
 
 import copy
 import hashlib
-import struct
+from array import array
 from collections.abc import Sequence
 
+from serving_core.errors import InvalidRequest
+
 BlockHash = bytes
+
+_HASH_BYTES = 32
 
 
 def hash_fields(**fields: bytes) -> bytes:
@@ -39,13 +43,35 @@ class BlockHasher:
         clone._chain = list(self._chain)
         return clone
 
+    def adopt(self, joined_hashes: bytes, tokens: Sequence[int]) -> None:
+        """Take the hashes of the leading full blocks, end to end, from a process that has computed them.
+
+        The first and the last are checked, which refuses those of another model, tenant or block size.
+        """
+        size = self._block_size
+        count, extra_bytes = divmod(len(joined_hashes), _HASH_BYTES)
+        if extra_bytes or count > len(tokens) // size:
+            raise InvalidRequest(
+                f"block_hashes has {len(joined_hashes)} bytes. It must have {_HASH_BYTES} for each of up to "
+                f"{len(tokens) // size} full blocks."
+            )
+        if not count:
+            return
+        starts = range(0, len(joined_hashes), _HASH_BYTES)
+        chain = [self._chain[0]] + [joined_hashes[start : start + _HASH_BYTES] for start in starts]
+        for index in (0, count - 1):
+            block_tokens = tokens[index * size : (index + 1) * size]
+            if _hash_blocks(chain[index], block_tokens, size) != [chain[index + 1]]:
+                raise InvalidRequest(f"block_hashes is not of this prompt, model and tenant: block {index} differs.")
+        self._chain = chain
+
     def full_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
         """The hashes of the full blocks in `tokens[:length]`."""
         size = self._block_size
         count = length // size
-        for index in range(len(self._chain) - 1, count):
-            block_tokens = tokens[index * size : (index + 1) * size]
-            self._chain.append(_hash_block(self._chain[-1], block_tokens))
+        num_known = len(self._chain) - 1
+        if count > num_known:
+            self._chain += _hash_blocks(self._chain[-1], tokens[num_known * size : count * size], size)
         return self._chain[1 : count + 1]
 
     def all_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
@@ -53,9 +79,18 @@ class BlockHasher:
         block_hashes = self.full_block_hashes(tokens, length)
         tail = tokens[len(block_hashes) * self._block_size : length]
         if tail:
-            block_hashes.append(_hash_block(self._chain[len(block_hashes)], tail))
+            block_hashes += _hash_blocks(self._chain[len(block_hashes)], tail, len(tail))
         return block_hashes
 
 
-def _hash_block(parent: BlockHash, tokens: Sequence[int]) -> BlockHash:
-    return hash_fields(parent=parent, tokens=struct.pack(f"<{len(tokens)}I", *tokens))
+def _hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
+    """Each block's `hash_fields(parent=..., tokens=...)`, with all that the blocks have in common done once."""
+    ids = tokens if isinstance(tokens, memoryview) else array("I", tokens)  # 32 bits each, little-endian as the CPU is
+    packed = ids.tobytes()
+    block_bytes = block_size * ids.itemsize
+    fields = b"parent:%d:%%btokens:%d:%%b" % (_HASH_BYTES, block_bytes)
+    hashes = []
+    for start in range(0, len(packed), block_bytes):
+        parent = hashlib.sha256(fields % (parent, packed[start : start + block_bytes])).digest()
+        hashes.append(parent)
+    return hashes

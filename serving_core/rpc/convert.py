@@ -5,12 +5,19 @@ import functools
 import struct
 from collections.abc import Sequence
 
+import numpy as np
+
 from serving_core.cost_model.capacity import StepWork
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, Token
 from serving_core.validation import Capacity
 
 _BIAS = struct.Struct("<If")
+
+
+def prompt_view(message: pb.EngineRequest) -> memoryview:
+    """The prompt's ids in one buffer. Unlike a list, it costs no Python object for each token."""
+    return np.asarray(message.prompt, np.uint32).data
 
 
 def sampling_from(message: pb.SamplingParams) -> SamplingParams:

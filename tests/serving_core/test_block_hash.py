@@ -1,8 +1,13 @@
+import struct
 import subprocess
 import sys
+from array import array
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
+from serving_core.errors import InvalidRequest
 from serving_core.fingerprint import digest, make_fingerprint, mismatch
 from serving_core.kv.block_hash import BlockHasher, hash_fields
 
@@ -28,6 +33,37 @@ def test_fields_cannot_run_into_each_other():
 def test_a_hasher_that_grew_equals_one_made_at_once():
     hasher, tokens = BlockHasher(b"m", "", 2), list(range(9))
     assert [hasher.all_block_hashes(tokens, n) for n in (3, 9, 4)] == [hashes(tokens[:n]) for n in (3, 9, 4)]
+
+
+@given(st.lists(st.integers(0, 2**32 - 1), max_size=70), st.integers(1, 33), st.integers(0, 9), st.booleans())
+def test_hashes_are_those_of_each_blocks_fields(tokens, block_size, num_adopted, as_view):
+    chain = [hash_fields(model=b"m", tenant=b"t")]
+    for start in range(0, len(tokens), block_size):
+        block = tokens[start : start + block_size]
+        chain.append(hash_fields(parent=chain[-1], tokens=struct.pack(f"<{len(block)}I", *block)))
+    full_blocks = chain[1 : 1 + len(tokens) // block_size]
+
+    hasher = BlockHasher(b"m", "t", block_size)
+    if as_view:
+        tokens = memoryview(array("I", tokens))
+    hasher.adopt(b"".join(full_blocks[:num_adopted]), tokens)
+    assert hasher.all_block_hashes(tokens, len(tokens)) == chain[1:]
+
+
+@pytest.mark.parametrize(
+    "joined",
+    [
+        b"".join(hashes([1, 2, 3, 4]))[:-1],
+        b"".join(hashes([1, 2, 3, 4, 5])),
+        b"".join(hashes([1, 2, 3, 4], tenant="t")),
+        b"".join(hashes([1, 2, 3, 4], model=b"n")),
+        b"".join(hashes([1, 2, 3, 9])),
+    ],
+    ids=["cut short", "a partial block", "tenant", "model", "last block"],
+)
+def test_hashes_that_are_not_the_prompts_are_refused(joined):
+    with pytest.raises(InvalidRequest, match="block_hashes"):
+        BlockHasher(b"m", "", 2).adopt(joined, [1, 2, 3, 4, 5])
 
 
 @pytest.mark.slow

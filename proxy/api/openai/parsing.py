@@ -38,11 +38,16 @@ def read_json_object(raw: bytes) -> Json:
         raise ApiError(400, f"The body is not valid JSON: {error}, near {excerpt!r}.") from None
     if not isinstance(data, dict):
         raise ApiError(400, "The body must be a JSON object.")
+    if raw.count(b"[") + raw.count(b"{") > limits.NESTING:  # much quicker than a walk through a long list of ids
+        _check_nesting(data)
+    return data
+
+
+def _check_nesting(data: Json) -> None:
     for name, value in data.items():
         if is_nested_too_deep(value):
             param = name[:_SHOWN_NAME_CHARS]
             raise ApiError(400, f"{param}: nested more than {limits.NESTING} deep, which is the limit.", param)
-    return data
 
 
 def validate(body_type: type[Body], data: Json) -> Body:

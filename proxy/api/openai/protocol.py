@@ -143,5 +143,5 @@ class Detokenize(ForModel):
 
 def _is_text_or_token_ids(prompt: Any) -> bool:
     if isinstance(prompt, list):
-        return all(type(token_id) is int for token_id in prompt)  # `isinstance` would let a bool through
+        return set(map(type, prompt)) <= {int}  # `isinstance` would let a bool through
     return isinstance(prompt, str)
