@@ -1,28 +1,37 @@
-"""What one proxy process relays, from a worker that computes nothing.
+"""The proxy's CPU time for one token, beside that of a bare asyncio server that only writes the token's event.
 
 python benchmarks/relay.py [--streams N] [--step-ms MS] [--tokens N]
 
 The worker is the real one, but for its model: each step sleeps out its period and gives every stream a random token.
-The rate and the proxy's CPU time are taken over an early and a late fifth of all the tokens.
+The bare server writes one fixed event of the same size to every stream in each period, on the same event loop as the
+proxy's. The rate and the CPU time are taken over the middle part of all the tokens.
 """
 
 import asyncio
+import contextlib
 import json
+import multiprocessing
+import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import psutil
 import typer
 import uvloop
 
-from harness.cluster import is_worker_process, serving_with_worker
+from harness.cluster import cpu_s, is_worker_process, serving_with_worker
 from harness.idle_worker import run_idle_worker
 from harness.models import real_tokenizer_model
-from serving_core.rpc.sockets import allow_many_sockets
+from serving_core.rpc.sockets import allow_many_sockets, listen
 
-MEASURED_SHARES = [(0.1, 0.3), (0.7, 0.9)]
+MEASURED_SHARES = (0.3, 0.7)  # all streams have begun by the first, and none has ended by the second
+PROMPTS = {
+    "/v1/completions": {"prompt": "Hello"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+}
+MOST_PROMPT_TOKENS = 64
 
 
 class EventCounter(asyncio.Protocol):
@@ -33,12 +42,16 @@ class EventCounter(asyncio.Protocol):
         self.events = 0
         self.finished = False
         self.closed = False
+        self.sample = b""  # one token's bytes, as they came
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         transport.write(self._request)
 
     def data_received(self, data: bytes) -> None:
-        self.events += data.count(b'"choices"')
+        events = data.count(b'"choices"')
+        self.events += events
+        if events == 1 and b'"finish_reason":null' in data:
+            self.sample = data
         if b'"finish_reason":"length"' in data:
             self.finished = True
 
@@ -46,72 +59,125 @@ class EventCounter(asyncio.Protocol):
         self.closed = True
 
 
+class BareStream(asyncio.Protocol):
+    """A connection of the bare server, which reads nothing."""
+
+    def __init__(self, transports: set[asyncio.Transport]) -> None:
+        self._transports = transports
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._transports.add(transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._transports.remove(self._transport)
+
+
 @dataclass(frozen=True)
 class Reading:
     """The running totals at one moment."""
 
     at_s: float
-    proxy_cpu_s: float
+    cpu_s: float
     events: int
 
 
-def http_request(tokens: int) -> bytes:
+@dataclass(frozen=True)
+class Result:
+    """One server's figures."""
+
+    tokens_a_second: float
+    cpu_us: float  # for one token
+    counters: Sequence[EventCounter]
+
+
+async def write_events(listening: socket.socket, event: bytes, step_s: float) -> None:
+    transports: set[asyncio.Transport] = set()
+    await asyncio.get_running_loop().create_server(lambda: BareStream(transports), sock=listening, backlog=4096)
+    while True:
+        await asyncio.sleep(step_s - time.monotonic() % step_s)
+        for transport in transports:
+            transport.write(event)
+
+
+def run_bare_server(listening: socket.socket, event: bytes, step_s: float) -> None:
+    uvloop.run(write_events(listening, event, step_s))
+
+
+@contextlib.contextmanager
+def bare_server(event: bytes, step_s: float) -> Iterator[tuple[int, psutil.Process]]:
+    """Yields its port and its process."""
+    with listen("127.0.0.1", 0) as listening:
+        process = multiprocessing.get_context("fork").Process(target=run_bare_server, args=(listening, event, step_s))
+        process.start()
+        try:
+            yield listening.getsockname()[1], psutil.Process(process.pid)
+        finally:
+            process.kill()
+            process.join()
+
+
+def http_request(path: str, tokens: int) -> bytes:
     # The stop string never matches. It is there so that the proxy has to look for one.
-    fields = {"prompt": "Hello", "max_tokens": tokens, "ignore_eos": True, "stream": True, "stop": "@@@@"}
-    body = json.dumps(fields)
+    body = json.dumps(PROMPTS[path] | {"max_tokens": tokens, "ignore_eos": True, "stream": True, "stop": "@@@@"})
     headers = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
-    return f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
+    return f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
 
 
-async def wait_for_events(counters: Sequence[EventCounter], wanted: float, proxy: psutil.Process) -> Reading:
+async def wait_for_events(counters: Sequence[EventCounter], wanted: float, server: psutil.Process) -> Reading:
     while True:
         events = sum(counter.events for counter in counters)
         if events >= wanted:
-            cpu = proxy.cpu_times()
-            return Reading(time.monotonic(), cpu.user + cpu.system, events)
+            return Reading(time.monotonic(), cpu_s(server), events)
         if all(counter.closed for counter in counters):
             sys.exit(f"The streams ended after only {events} events.")
         await asyncio.sleep(0.02)
 
 
-async def measure(port: int, proxy: psutil.Process, streams: int, tokens: int) -> None:
+async def measure(port: int, server: psutil.Process, request: bytes, streams: int, tokens: int) -> Result:
     loop = asyncio.get_running_loop()
-    request = http_request(tokens)
-    counters = []
-    for _ in range(streams):
-        _, counter = await loop.create_connection(lambda: EventCounter(request), "127.0.0.1", port)
-        counters.append(counter)
-
+    connections = [
+        await loop.create_connection(lambda: EventCounter(request), "127.0.0.1", port) for _ in range(streams)
+    ]
+    counters = [counter for _, counter in connections]
     all_events = streams * tokens
-    for first_share, last_share in MEASURED_SHARES:
-        start = await wait_for_events(counters, first_share * all_events, proxy)
-        end = await wait_for_events(counters, last_share * all_events, proxy)
-        elapsed_s = end.at_s - start.at_s
-        cpu_s = end.proxy_cpu_s - start.proxy_cpu_s
-        events = end.events - start.events
-        print(
-            f"From {first_share:.0%} to {last_share:.0%}: {events / elapsed_s:,.0f} a second. "
-            f"The proxy takes {1e6 * cpu_s / events:.0f} µs each, "
-            f"{cpu_s / elapsed_s:.0%} of a core and {proxy.memory_info().rss / 1e6:.0f} MB"
-        )
-
-    await wait_for_events(counters, all_events, proxy)
-    whole = [counter for counter in counters if counter.finished and counter.events == tokens]
-    print(f"{len(whole)} of {streams} streams came whole")
+    start, end = [await wait_for_events(counters, share * all_events, server) for share in MEASURED_SHARES]
+    await wait_for_events(counters, all_events, server)
+    for transport, _ in connections:
+        transport.close()
+    events = end.events - start.events
+    return Result(events / (end.at_s - start.at_s), 1e6 * (end.cpu_s - start.cpu_s) / events, counters)
 
 
-def main(streams: int = 1000, step_ms: float = 80, tokens: int = 500) -> None:
+def compare(path: str, port: int, proxy: psutil.Process, streams: int, step_ms: float, tokens: int) -> None:
+    request = http_request(path, tokens)
+    relayed = uvloop.run(measure(port, proxy, request, streams, tokens))
+    whole = [counter for counter in relayed.counters if counter.finished and counter.events == tokens]
+    event = next(counter.sample for counter in reversed(relayed.counters) if counter.sample)
+    with bare_server(event, step_ms / 1e3) as (bare_port, bare_process):
+        bare = uvloop.run(measure(bare_port, bare_process, request, streams, tokens))
+    print(
+        f"{path}: {relayed.cpu_us:.1f} µs a token at {relayed.tokens_a_second:,.0f} a second, "
+        f"{relayed.cpu_us / bare.cpu_us:.2f} times the bare server's {bare.cpu_us:.1f} µs. "
+        f"{len(whole)} of {streams} streams came whole, and the proxy has {proxy.memory_info().rss / 1e6:.0f} MB",
+        flush=True,
+    )
+
+
+def main(streams: int = 1000, step_ms: float = 40, tokens: int = 250) -> None:
     flags = [
         f"--step-ms={step_ms}",
         "--load-format=dummy",
         "--threads=1",
         f"--max-batch-size={streams}",
-        f"--max-batch-tokens={4 * streams}",
-        f"--max-model-len={tokens + 16}",
+        f"--max-batch-tokens={MOST_PROMPT_TOKENS * streams}",
+        f"--max-mixed-tokens={MOST_PROMPT_TOKENS * streams}",
+        f"--max-model-len={tokens + MOST_PROMPT_TOKENS}",
     ]
     with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, proxy):
         allow_many_sockets()
-        uvloop.run(measure(client.base_url.port, proxy, streams, tokens))
+        for path in PROMPTS:
+            compare(path, client.base_url.port, proxy, streams, step_ms, tokens)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ import typer
 import uvloop
 from tokenizers import Tokenizer
 
-from harness.cluster import is_worker_process, serving_with_worker
+from harness.cluster import cpu_s, is_worker_process, serving_with_worker
 from harness.idle_worker import run_idle_worker
 from harness.models import real_tokenizer_model
 
@@ -81,11 +81,6 @@ def _is_word(text: str) -> bool:
 
 def _body(**fields: Any) -> bytes:
     return orjson.dumps(fields | _FIELDS)
-
-
-def cpu_s(proxy: psutil.Process) -> float:
-    times = [process.cpu_times() for process in (proxy, *proxy.children(recursive=True))]
-    return sum(each.user + each.system for each in times)
 
 
 async def post(client: aiohttp.ClientSession, path: str, body: bytes) -> int:

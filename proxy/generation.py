@@ -1,31 +1,24 @@
 """A request's way through the proxy, between an API's two adapters. Start reading here.
 
-One adapter has made the `GenerationRequest` (api/openai/to_request.py), and the other turns the events into bytes
-(api/openai/responses.py).
+One adapter has made the `GenerationRequest` (api/openai/to_request.py), and the other turns deltas into bytes
+(api/openai/responses.py). The request's task only starts it, and restarts it when a worker fails. Its tokens pass from
+the worker's message to the client's socket in one synchronous chain of calls:
+
+    dispatch/output_stream -> dispatch/retry_loop -> processing/output_processor -> the `DeltaSink` (http/sse.py)
 """
 
-from collections.abc import AsyncGenerator
-
 from proxy.dispatch.dispatcher import Dispatcher
-from proxy.monitoring.request_stats import RequestObserver
-from proxy.processing.events import Accepted, Event, Finished
+from proxy.monitoring.request_observer import RequestObserver
+from proxy.processing.events import DeltaSink, RouteInfo
 from proxy.processing.output_processor import OutputProcessor
 from proxy.processing.request import GenerationRequest
 
 
 async def generate(
-    request: GenerationRequest, dispatcher: Dispatcher, observer: RequestObserver
-) -> AsyncGenerator[Event, None]:
-    """Run the request, and give its events. Closing the generator cancels the request."""
+    request: GenerationRequest, dispatcher: Dispatcher, observer: RequestObserver, sink: DeltaSink
+) -> RouteInfo:
+    """Run the request into `sink`, and return its first prompt's route. Cancelling this cancels the request."""
+    processors = [OutputProcessor(request, index, observer.observe, sink) for index in range(len(request.prompts))]
     with observer:
-        async with dispatcher.submit(request) as stream:
-            await stream.wait_until_accepted()
-            yield Accepted()
-
-            processor = OutputProcessor(request, stream.abort_choice)
-            while not processor.finished:
-                output = await stream.read()
-                for delta in processor.process(output):
-                    observer.observe(delta)
-                    yield delta
-    yield Finished(processor.route)
+        await dispatcher.run(request, processors, sink)
+    return processors[0].route

@@ -17,7 +17,9 @@ from proxy.http.cors import CorsMiddleware
 from proxy.http.listener import Listener, max_connections
 from proxy.http.request_id import RequestIdMiddleware
 from proxy.monitoring.history import MetricsHistory
+from proxy.monitoring.request_observer import Reporter
 from proxy.monitoring.request_stats import RequestStats
+from proxy.periodic import repeat
 from proxy.processing.served_model import ModelOverrides
 from proxy.routing.rebalance_loop import RebalanceLoop
 from proxy.routing.rebalancer import RebalancePolicy, Rebalancer
@@ -33,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _POLL_S = 0.05
 _RESTART_S = 1.0
+_REPORT_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,15 @@ class Proxy:
         request_stats = RequestStats(options.targets)
         self._history = MetricsHistory(self.cluster, request_stats, rebalancer)
 
-        app = make_app(self.cluster, self._dispatcher, request_stats)
+        self._reporter = Reporter(options.targets, lambda report: request_stats.add(report, self.cluster.model_name))
+
+        app = make_app(self.cluster, self._dispatcher, self._reporter)
         add_admin_routes(app, self.cluster, self._dispatcher, self._rebalance_loop, request_stats, self._history)
         # A request passes the middleware from the last to the first: its id, then CORS, then its key.
         self._auth_middleware = AuthMiddleware(app, options.keys, options.max_in_flight)
         cors = CorsMiddleware(self._auth_middleware, options.web_pages, has_keys=bool(options.keys))
         self._listener = Listener(
-            RequestIdMiddleware(cors, tracer, request_stats.answered),
+            RequestIdMiddleware(cors, tracer, self._reporter.answered),
             listener,
             max_connections(options.max_in_flight),
             options.connections,
@@ -89,6 +94,7 @@ class Proxy:
             "Watching the workers": lambda: self.cluster.watch(self._dispatcher.attempts),
             "Sizing the pools": self._rebalance_loop.run,
             "Sampling for the status page": self._history.run,
+            "Reporting": lambda: repeat("Reporting", self._report, _REPORT_S),
         }
         # These go on to the very end, so that the last answers can still move to other workers.
         background = [asyncio.create_task(_keep_running(name, job)) for name, job in jobs.items()]
@@ -103,6 +109,9 @@ class Proxy:
             await _cancel([http])
             await _cancel(background)
             await self.cluster.close()
+
+    async def _report(self) -> None:
+        self._reporter.flush()
 
     async def _finish_answers(self, hurry: asyncio.Event) -> None:
         self._auth_middleware.close()

@@ -89,6 +89,12 @@ def stream_events(client: httpx.Client, path: str, body: dict[str, Any]) -> Iter
         yield from json_events(response.raise_for_status().iter_bytes())
 
 
+def cpu_s(process: psutil.Process) -> float:
+    """The CPU time so far of all its threads, and of its children's."""
+    times = [each.cpu_times() for each in (process, *process.children(recursive=True))]
+    return sum(each.user + each.system for each in times)
+
+
 def memory_bytes(pid: int, field: str) -> int:
     """A field of /proc/PID/status: VmRSS is what is resident now, and VmHWM its peak."""
     words = Path(f"/proc/{pid}/status").read_text().split()

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Collection
 
-from proxy.dispatch.attempt import Attempt
+from proxy.dispatch.attempt import Attempt, AttemptListener
 from proxy.dispatch.endings import Recalled, WorkerLost
 from proxy.dispatch.output_stream import OutputStreams
 from proxy.dispatch.retry_policy import AttemptState
@@ -30,19 +30,27 @@ class ActiveAttempts:
         self._prefill_ends: dict[RouteDecision, asyncio.Event] = {}  # of the prefills that another request waits for
         self._is_shutting_down = False
 
-    def open(self, request: GenerationRequest, engine_request: pb.EngineRequest, state: AttemptState) -> Attempt:
+    def open(
+        self,
+        request: GenerationRequest,
+        engine_request: pb.EngineRequest,
+        state: AttemptState,
+        listener: AttemptListener,
+    ) -> Attempt:
         """An attempt that has not yet started. Give it to `close` however it ends."""
         decode = self._cluster.peer(state.decision.decode)
         stub = stubs.DecodeStub(self._cluster.channels.to(decode.id, decode.address))
         message = self._message(request, engine_request, state.decision)
-        attempt = Attempt(request, state, message, stub, self._output_streams, on_paused=self._unload)
+        attempt = Attempt(request, state, message, stub, self._output_streams, listener)
         self._attempts.add(attempt)
         return attempt
 
-    def close(self, attempt: Attempt) -> None:
-        attempt.close()
+    def close(self, attempt: Attempt, ending: Exception) -> None:
+        """Free its worker, and take its load off the router. It is safe to call twice."""
+        attempt.interrupt(ending)
         self._attempts.discard(attempt)
-        self._unload(attempt.decision)
+        self._cluster.router.finished(attempt.decision, time.monotonic())
+        self._wake_waiters(attempt.decision)
 
     async def wait_for_prefill(self, decision: RouteDecision, timeout_s: float) -> None:
         """Until that other request has its first token or has ended, or the time is up."""
@@ -60,7 +68,7 @@ class ActiveAttempts:
         for attempt in self._attempts:
             decodes_there = attempt.decision.decode == worker_id
             prefills_there = attempt.decision.prefill == worker_id and not attempt.state.num_tokens
-            if (decodes_there or prefills_there) and not attempt.paused:
+            if decodes_there or prefills_there:
                 attempt.interrupt(WorkerLost(worker_id, "silence"))
 
     def on_workers_migrating(self, worker_ids: Collection[str]) -> None:
@@ -81,7 +89,7 @@ class ActiveAttempts:
     def _can_move(self, attempt: Attempt) -> bool:
         route_request = attempt.decision.request
         is_last_resort = route_request.may_use_draining
-        if not attempt.state.accepted or attempt.paused or is_last_resort:
+        if not attempt.state.accepted or is_last_resort:
             return False
         return self._cluster.can_route(attempt.request.model, route_request)
 
@@ -98,10 +106,6 @@ class ActiveAttempts:
         message.engine_request.origin = cluster.origin
         message.engine_request.tpot_s = cluster.router.targets.tpot_s
         return message
-
-    def _unload(self, decision: RouteDecision) -> None:
-        self._cluster.router.finished(decision, time.monotonic())
-        self._wake_waiters(decision)
 
     def _wake_waiters(self, decision: RouteDecision) -> None:
         ended = self._prefill_ends.pop(decision, None)

@@ -1,24 +1,21 @@
 """One worker's part of an answer: a single `Generate` call.
 
 The call itself tells only that the worker has accepted the request, and at last its status. Everything between comes on
-the worker's output stream, into this attempt's queue, however slow the client is. If too much waits there, the attempt
-is *paused*: its call is cancelled, which frees the worker. The client gets what had come, and a new attempt goes on.
+the worker's output stream, and goes to the attempt's listener at once.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn, Protocol
 
 import grpc
 
-from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, Paused, WorkerError, WorkerLost
-from proxy.dispatch.output_queue import OutputQueue, queue_limit_bytes
+from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, WorkerError, WorkerLost
 from proxy.dispatch.output_stream import OutputStreams
 from proxy.dispatch.retry_policy import AttemptState
 from proxy.errors import ApiError
 from proxy.processing.request import GenerationRequest
-from proxy.routing.decision import RouteDecision
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 
@@ -32,8 +29,16 @@ _LOST_CODES = (
 _HTTP_STATUS = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAUSTED: 429}
 
 
+class AttemptListener(Protocol):
+    """Is given an attempt's tokens as they arrive, until it has ended."""
+
+    def on_plain_tokens(self, attempt: "Attempt", token_ids: Sequence[int], now: float) -> None: ...
+
+    def on_tokens(self, attempt: "Attempt", output: pb.Output, now: float) -> None: ...
+
+
 class Attempt:
-    """Call `start`, then `read` until the choices have ended, then `close`. The first two raise `AttemptEnded`."""
+    """Call `start`, and then `wait`. `interrupt` frees the worker."""
 
     def __init__(
         self,
@@ -42,79 +47,105 @@ class Attempt:
         message: pb.GenerateRequest,
         stub: stubs.DecodeStub,
         output_streams: OutputStreams,
-        on_paused: Callable[[RouteDecision], None],
+        listener: AttemptListener,
     ) -> None:
         self.request = request
         self.state = state
         self.decision = state.decision
-        self.paused = False
         self._message = message
         self._stub = stub
         self._output_streams = output_streams
-        self._on_paused = on_paused
-        limit_bytes = queue_limit_bytes(message.engine_request, len(request.prompts) * request.n)
-        self._queue = OutputQueue(limit_bytes, self._pause)
+        self._listener = listener
         self._subscription = contextlib.ExitStack()
         self._call: Any = None
         self._accepted: pb.Accepted | None = None
-        self._interruption: Exception | None = None
+        self._is_admitted = False
+        self._ending: Exception | None = None
+        self._has_all_outputs = False
         self._choices_to_abort: list[int] = []
+        self._has_news = asyncio.Event()  # of any of the last three
 
     async def start(self) -> None:
-        """Send the request, and return once the worker has accepted it."""
-        if self._interruption:
-            raise self._interruption
-        subscription = self._output_streams.subscribe(self._stub, self.decision.decode, self._queue)
+        """Send the request, and return once the worker has accepted it. Raises `AttemptEnded` if it does not."""
+        if self._ending:
+            raise self._ending
+        subscription = self._output_streams.subscribe(self._stub, self.decision.decode, self)
         self._message.output_stream, self._message.tag = self._subscription.enter_context(subscription)
         self._call = self._stub.Generate(self._message)
-        self._accepted = await self._read_call()
-        self.state.queued = self._accepted.queued
-        if self.paused:
-            self._call.cancel()
+        try:
+            self._accepted = await self._read_call()
+        except AttemptEnded as ending:
+            self.interrupt(ending)
+            if not self.state.num_tokens:  # tokens can overtake the reply, and prove as much
+                raise
+        else:
+            self.state.queued = self._accepted.queued and not self._is_admitted
 
-    async def read(self) -> pb.Output:
-        """The next output that has tokens."""
-        if self._choices_to_abort:
-            await self._send_aborts()
+    async def wait(self) -> None:
+        """Return once it is `Closed`. Any other ending is raised."""
         while True:
-            output = await self._queue.get()
-            kind = output.kind
-            if kind == pb.Output.TOKENS:
-                return output
-            if kind == pb.Output.ADMITTED:
-                self.state.queued = False
-            elif kind == pb.Output.MIGRATE:
-                raise Migrated
-            else:
+            await self._has_news.wait()
+            self._has_news.clear()
+            await self._send_aborts()
+            if isinstance(self._ending, Closed):  # a traceback would keep the request until the next full collection
+                return
+            if self._ending:
+                raise self._ending
+            if self._has_all_outputs:
                 await self._raise_status()
 
     def abort_choice(self, choice: int) -> None:
-        """Have the worker stop that choice, and go on with the others. It is told at the next `read`."""
+        """Have the worker stop that choice, and go on with the others."""
         self._choices_to_abort.append(choice)
+        self._has_news.set()
 
     def interrupt(self, ending: Exception) -> None:
-        """End the attempt from outside. Its reader gets `ending`, in place of any tokens that it has not read."""
-        if self._interruption:
-            return
-        self._interruption = ending
-        self._queue.abort(ending)
+        """End the attempt from outside, and take no more of its tokens. Only the first ending counts."""
+        self._end(ending)
         if self._call:
             self._call.cancel()
 
-    def close(self) -> None:
-        """Free the worker. It is safe to call twice."""
-        self.interrupt(Closed())
-        self._subscription.close()
+    # What the output stream calls. A failure here is this request's alone, so its own task raises it.
 
-    def _pause(self) -> None:
-        self.paused = True
-        self._on_paused(self.decision)
-        if self._accepted is not None:  # else `start` is about to read that, which a cancelled call would not tell
-            self._call.cancel()
+    def on_plain_tokens(self, token_ids: Sequence[int], now: float) -> None:
+        try:
+            self._listener.on_plain_tokens(self, token_ids, now)
+        except Exception as error:
+            self.interrupt(error)
+
+    def on_output(self, serialized: bytes, now: float) -> None:
+        try:
+            self._take_output(pb.Output.FromString(serialized), now)
+        except Exception as error:
+            self.interrupt(error)
+
+    def on_stream_lost(self, ending: WorkerLost) -> None:
+        """The call is left open, as a worker that has not yet accepted the request will say why it cannot."""
+        if not self._has_all_outputs:
+            self._end(ending)
+
+    def _take_output(self, output: pb.Output, now: float) -> None:
+        kind = output.kind
+        if kind == pb.Output.TOKENS:
+            self._listener.on_tokens(self, output, now)
+        elif kind == pb.Output.ADMITTED:
+            self._is_admitted = True
+            self.state.queued = False
+        elif kind == pb.Output.MIGRATE:
+            self._end(Migrated())
+        else:
+            self._has_all_outputs = True
+            self._has_news.set()
+
+    def _end(self, ending: Exception) -> None:
+        if not self._ending:
+            self._ending = ending
+            self._subscription.close()
+            self._has_news.set()
 
     async def _send_aborts(self) -> None:
-        assert self._accepted is not None
-        while self._choices_to_abort and not (self.paused or self._interruption):
+        while self._choices_to_abort and not self._ending:
+            assert self._accepted is not None
             message = pb.AbortChoiceRequest(
                 pairing=self._message.pairing, request_id=self._accepted.request_id, choice=self._choices_to_abort.pop()
             )
@@ -130,14 +161,14 @@ class Attempt:
         try:
             message = await self._call.read()
         except grpc.aio.AioRpcError as error:
-            raise self._interruption or self._ending_for(error) from None
+            raise self._ending_for(error) from None
         except asyncio.CancelledError:
             # gRPC also raises this from a call that was cancelled here, although the reading task was not.
             task = asyncio.current_task()
             assert task
-            if task.cancelling() or not (self._interruption or self.paused):
+            if task.cancelling() or not self._ending:
                 raise
-            raise self._interruption or Paused() from None
+            raise self._ending from None
         if message is grpc.aio.EOF:
             raise WorkerError(ApiError(500, f"Worker {self.decision.decode} ended the answer without a reason."))
         accepted: pb.Accepted = message

@@ -1,11 +1,10 @@
-"""The way in to dispatch: give it a request, and read the workers' tokens."""
+"""The way in to dispatch: give it a request, and where its tokens should go."""
 
-import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import Sequence
 
 from proxy.dispatch.active_attempts import ActiveAttempts
-from proxy.dispatch.retry_loop import PromptProgress, RetryLoop
-from proxy.dispatch.token_stream import TokenStream
+from proxy.dispatch.retry_loop import PromptProgress, RetryLoop, run_together
+from proxy.processing.events import DeltaSink, TokenReceiver
 from proxy.processing.request import GenerationRequest
 from proxy.routing.workers import Cluster
 
@@ -18,21 +17,29 @@ class Dispatcher:
         self.attempts = ActiveAttempts(cluster)
         self._cluster = cluster
 
-    @contextlib.asynccontextmanager
-    async def submit(self, request: GenerationRequest) -> AsyncIterator[TokenStream]:
-        """The request's tokens. Leaving the block cancels whatever the workers are still doing for it."""
-        stream = TokenStream([self._retry_loop(request, index) for index in range(len(request.prompts))])
+    async def run(self, request: GenerationRequest, receivers: Sequence[TokenReceiver], sink: DeltaSink) -> None:
+        """Give each prompt's tokens to its receiver, until all choices have ended. It may raise `ApiError`.
+
+        The receivers fill `sink`, which is started once workers have accepted every prompt.
+        """
+        num_unaccepted = len(receivers)
+
+        async def run_prompt(index: int) -> None:
+            nonlocal num_unaccepted
+            progress = PromptProgress(request, index, receivers[index], sink)
+            with RetryLoop(self._cluster, self.attempts, progress, set(range(request.n))) as loop:
+                await loop.start()
+                num_unaccepted -= 1
+                if not num_unaccepted:
+                    await sink.start()
+                await loop.run()
+
         self.in_flight += 1
         try:
-            yield stream
+            await run_together(run_prompt, range(len(receivers)))
         finally:
             self.in_flight -= 1
-            await stream.close()
 
     def shut_down(self) -> None:
         """End every request under way with an error, which its client is told."""
         self.attempts.shut_down()
-
-    def _retry_loop(self, request: GenerationRequest, prompt_index: int) -> RetryLoop:
-        progress = PromptProgress(request, prompt_index)
-        return RetryLoop(self._cluster, self.attempts, progress, set(range(request.n)))

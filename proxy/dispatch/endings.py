@@ -4,7 +4,7 @@ from proxy.errors import ApiError
 
 
 class AttemptEnded(Exception):
-    """Raised to whoever reads the attempt."""
+    """Raised to whoever waits for the attempt."""
 
 
 class WorkerLost(AttemptEnded):
@@ -33,7 +33,7 @@ class Recalled(AttemptEnded):
 
 
 class Paused(AttemptEnded):
-    """The client had fallen too far behind. It has now read all that had come."""
+    """The client has fallen too far behind. A new attempt goes on once it has caught up."""
 
 
 class Closed(AttemptEnded):

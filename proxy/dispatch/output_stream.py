@@ -7,14 +7,26 @@ import asyncio
 import contextlib
 import itertools
 import secrets
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import grpc
 
 from proxy.dispatch.endings import WorkerLost
-from proxy.dispatch.output_queue import OutputQueue
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
+
+
+class Subscriber(Protocol):
+    """Takes one `Generate` call's part of each message. It must not wait or raise, as the others' parts come next."""
+
+    def on_plain_tokens(self, token_ids: Sequence[int], now: float) -> None: ...
+
+    def on_output(self, serialized: bytes, now: float) -> None: ...
+
+    def on_stream_lost(self, ending: WorkerLost) -> None: ...
 
 
 class _OutputStream:
@@ -22,7 +34,7 @@ class _OutputStream:
 
     def __init__(self, stub: stubs.DecodeStub, worker_id: str) -> None:
         self.id = secrets.token_hex(16)
-        self.queues: dict[int, OutputQueue] = {}  # by tag
+        self.subscribers: dict[int, Subscriber] = {}  # by tag
         self._worker_id = worker_id
         self._call = stub.StreamOutputs(pb.StreamOutputsRequest(worker_id=worker_id, output_stream=self.id))
         self._reader = asyncio.create_task(self._read())
@@ -39,19 +51,26 @@ class _OutputStream:
         reason = "its stream of tokens has ended"
         try:
             while (message := await self._call.read()) is not grpc.aio.EOF:
-                for tag, token_id in zip(message.token_tags, message.token_ids, strict=True):
-                    queue = self.queues.get(tag)
-                    if queue is not None:
-                        queue.put(pb.Output(tokens=[pb.Token(id=token_id)]).SerializeToString())
-                for tag, output in zip(message.tags, message.outputs, strict=True):
-                    queue = self.queues.get(tag)
-                    if queue is not None:
-                        queue.put(output)
+                self._deliver(message, time.monotonic())
         except grpc.aio.AioRpcError as error:
             reason = error.details() or ""
         finally:
-            for queue in self.queues.values():
-                queue.close(WorkerLost(self._worker_id, reason))
+            for subscriber in list(self.subscribers.values()):
+                subscriber.on_stream_lost(WorkerLost(self._worker_id, reason))
+
+    def _deliver(self, message: pb.Outputs, now: float) -> None:
+        """A request's plain tokens are given to it together, so that its client gets them in one write."""
+        plain_tokens = defaultdict[int, list[int]](list)
+        for tag, token_id in zip(message.token_tags[:], message.token_ids[:], strict=True):
+            plain_tokens[tag].append(token_id)
+        for tag, token_ids in plain_tokens.items():
+            subscriber = self.subscribers.get(tag)
+            if subscriber is not None:
+                subscriber.on_plain_tokens(token_ids, now)
+        for tag, output in zip(message.tags[:], message.outputs[:], strict=True):
+            subscriber = self.subscribers.get(tag)
+            if subscriber is not None:
+                subscriber.on_output(output, now)
 
 
 class OutputStreams:
@@ -62,19 +81,19 @@ class OutputStreams:
         self._tags = itertools.count()
 
     @contextlib.contextmanager
-    def subscribe(self, stub: stubs.DecodeStub, worker_id: str, queue: OutputQueue) -> Iterator[tuple[str, int]]:
-        """Gives a stream's id and a tag, for a `GenerateRequest`. That call's outputs then arrive in `queue`."""
+    def subscribe(self, stub: stubs.DecodeStub, worker_id: str, subscriber: Subscriber) -> Iterator[tuple[str, int]]:
+        """Gives a stream's id and a tag, for a `GenerateRequest`. That call's outputs then go to `subscriber`."""
         stream = self._streams.get(worker_id)
         if stream is None or stream.has_ended:
             stream = _OutputStream(stub, worker_id)
             self._streams[worker_id] = stream
         tag = next(self._tags)
-        stream.queues[tag] = queue
+        stream.subscribers[tag] = subscriber
         try:
             yield stream.id, tag
         finally:
-            del stream.queues[tag]
-            if not stream.queues:
+            del stream.subscribers[tag]
+            if not stream.subscribers:
                 stream.close()
                 if self._streams.get(worker_id) is stream:
                     del self._streams[worker_id]

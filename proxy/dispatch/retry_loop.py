@@ -1,6 +1,6 @@
 """Carries out the retry policy for one prompt: it makes attempts, one after another, until the choices have ended.
 
-When an attempt ends early, each open choice goes on as a longer prompt, which ends with the tokens that were read so
+When an attempt ends early, each open choice goes on as a longer prompt, which ends with the tokens that have come so
 far. Its seed, penalties and grammar follow from those, so the answer is the one that it would have been.
 
 A failed hand-off does not end an attempt. The decode worker retries that itself: see decode_service/hand_off.py.
@@ -11,12 +11,14 @@ import functools
 import logging
 import time
 from array import array
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Self
 
 from proxy.dispatch.active_attempts import ActiveAttempts
 from proxy.dispatch.attempt import Attempt
-from proxy.dispatch.endings import AttemptEnded, Migrated, Paused, Recalled, WorkerError, WorkerLost
+from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, Paused, Recalled, WorkerError, WorkerLost
 from proxy.dispatch.retry_policy import GiveUp, RetryPolicy, Send, Wait
-from proxy.processing.events import WorkerOutput
+from proxy.processing.events import DeltaSink, TokenReceiver, WorkerOutput
 from proxy.processing.request import GenerationRequest, TokenizedPrompt
 from proxy.routing.decision import RouteRequest
 from proxy.routing.workers import Cluster
@@ -28,9 +30,11 @@ log = logging.getLogger(__name__)
 class PromptProgress:
     """How far one prompt has come. The retry loops of its choices share it."""
 
-    def __init__(self, request: GenerationRequest, index: int) -> None:
+    def __init__(self, request: GenerationRequest, index: int, receiver: TokenReceiver, sink: DeltaSink) -> None:
         self.request = request
         self.index = index
+        self.receiver = receiver
+        self.sink = sink
         self.policy = RetryPolicy()
         self.answers = [array("I") for _ in range(request.n)]  # each choice's tokens so far
         self.moves = [0] * request.n  # each choice's, from one worker to another
@@ -56,24 +60,32 @@ class PromptProgress:
 
 
 class RetryLoop:
-    """The attempts for all of a prompt's choices, or for one of them once they have had to part."""
+    """The attempts for all of a prompt's choices, or for one of them once they have had to part.
+
+    Call `start`, and then `run`. It is a context manager, which ends the attempt under way.
+    """
 
     def __init__(self, cluster: Cluster, attempts: ActiveAttempts, progress: PromptProgress, choices: set[int]) -> None:
-        self.prompt_index = progress.index
-        self.open_choices = choices
         self._cluster = cluster
         self._attempts = attempts
         self._progress = progress
         self._policy = progress.policy
+        self._open_choices = choices
         self._attempt: Attempt | None = None
         self._attempt_number = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._close_attempt()
 
     async def start(self) -> None:
         """Make attempts until a worker has accepted one. Raises `ApiError` when the policy gives up."""
         prompt = await self._next_prompt()
         route_request = self._route_request(prompt)
         route = functools.partial(self._cluster.route, self._progress.request.model)
-        while self.open_choices and self._attempt is None:
+        while self._attempt is None:
             self._attempts.refuse_if_shutting_down()
             match self._policy.next_step(route_request, route, time.monotonic()):
                 case Send() as step:
@@ -84,46 +96,83 @@ class RetryLoop:
                 case GiveUp(error):
                     raise error
 
-    async def read(self) -> WorkerOutput | None:
-        """The next tokens, or None once this loop is over. Choices that are still open then go on in its `fork`."""
-        while self.open_choices:
-            attempt = self._attempt
-            if attempt is None:
-                if len(self.open_choices) > 1 and self._progress.has_tokens:
-                    return None
-                await self.start()
-                continue
-            try:
-                return self._record(attempt, await attempt.read())
-            except AttemptEnded as ending:
-                self._on_ended(attempt, ending)
-        return None
+    async def run(self) -> None:
+        """Return once the choices have ended. Their tokens go to the receiver meanwhile, without waking this task."""
+        while True:
+            await self._wait_for_attempt()
+            if not self._open_choices:
+                return
+            if len(self._open_choices) > 1 and self._progress.has_tokens:
+                await run_together(self._run_alone, sorted(self._open_choices))
+                return
+            await self.start()
 
-    def fork(self) -> list["RetryLoop"]:
-        """A loop for each open choice. Their answers differ, so they no longer have one prompt."""
-        choices = sorted(self.open_choices)
-        return [RetryLoop(self._cluster, self._attempts, self._progress, {choice}) for choice in choices]
+    def on_plain_tokens(self, attempt: Attempt, token_ids: Sequence[int], now: float) -> None:
+        """More tokens of choice 0. They are kept, as a later attempt would go on from them."""
+        progress = self._progress
+        attempt.state.num_tokens += len(token_ids)
+        progress.answers[0].extend(token_ids)
+        if progress.receiver.process_plain(token_ids, now):
+            self._stop_choice(attempt, 0)
+        self._flush(attempt)
 
-    def abort_choice(self, choice: int) -> None:
-        if choice not in self.open_choices:  # the worker has ended it meanwhile
-            return
-        self.open_choices.remove(choice)
-        if not self.open_choices:
-            self.close()
-        elif self._attempt:
-            self._attempt.abort_choice(choice)
+    def on_tokens(self, attempt: Attempt, output: pb.Output, now: float) -> None:
+        """Tokens of any choices, with all that may come beside them."""
+        progress = self._progress
+        if not attempt.state.num_tokens:
+            self._on_first_tokens(attempt, output)
+        tokens = output.tokens[:]
+        attempt.state.num_tokens += len(tokens)
+        for token in tokens:
+            progress.answers[token.choice].append(token.id)
+            if token.finish_reason:
+                self._open_choices.discard(token.choice)
+        received = WorkerOutput(tokens, output, attempt.decision.decode, self._attempt_number, progress.migrations)
+        for choice in progress.receiver.process(received, now):
+            self._stop_choice(attempt, choice)
+        self._flush(attempt)
 
-    def close(self) -> None:
-        """End the attempt under way, if there is one."""
+    def _stop_choice(self, attempt: Attempt, choice: int) -> None:
+        if choice in self._open_choices:  # else the worker has ended it too
+            self._open_choices.remove(choice)
+            attempt.abort_choice(choice)
+
+    def _flush(self, attempt: Attempt) -> None:
+        """Send the client its deltas. The worker is freed if it is done, or if the client is too far behind."""
+        keeps_up = self._progress.sink.flush()
+        if not self._open_choices:
+            self._attempts.close(attempt, Closed())
+        elif not keeps_up:
+            self._attempts.close(attempt, Paused())
+
+    async def _wait_for_attempt(self) -> None:
+        attempt = self._attempt
+        assert attempt
+        try:
+            await attempt.wait()
+        except Paused:
+            self._close_attempt()
+            await self._progress.sink.wait_until_caught_up()
+            self._policy.on_paused(time.monotonic())
+        except AttemptEnded as ending:
+            self._on_ended(attempt, ending)
+
+    async def _run_alone(self, choice: int) -> None:
+        """Give a choice a loop of its own. The answers differ, so the choices no longer have one prompt."""
+        with RetryLoop(self._cluster, self._attempts, self._progress, {choice}) as loop:
+            await loop.start()
+            await loop.run()
+
+    def _close_attempt(self) -> None:
         if self._attempt:
-            self._attempts.close(self._attempt)
+            self._attempts.close(self._attempt, Closed())
             self._attempt = None
 
     async def _next_prompt(self) -> TokenizedPrompt:
         progress = self._progress
         if not progress.has_tokens:
             return progress.request.prompts[progress.index]
-        (choice,) = self.open_choices
+        (choice,) = self._open_choices
         return await asyncio.to_thread(progress.resumed_prompt, choice)
 
     def _route_request(self, prompt: TokenizedPrompt) -> RouteRequest:
@@ -137,7 +186,7 @@ class RetryLoop:
         )
 
     async def _send(self, step: Send, prompt: TokenizedPrompt) -> None:
-        attempt = self._attempts.open(self._progress.request, prompt.engine_request, step.attempt)
+        attempt = self._attempts.open(self._progress.request, prompt.engine_request, step.attempt, self)
         self._attempt = attempt
         self._progress.num_attempts += 1
         self._attempt_number = self._progress.num_attempts
@@ -152,24 +201,6 @@ class RetryLoop:
         if moved_from:
             self._cluster.events.note_move(moved_from, attempt.decision.decode)
 
-    def _record(self, attempt: Attempt, output: pb.Output) -> WorkerOutput:
-        """Keep the tokens, as a later attempt would go on from them."""
-        progress = self._progress
-        if not attempt.state.num_tokens:
-            self._on_first_tokens(attempt, output)
-        tokens = output.tokens[:]
-        attempt.state.num_tokens += len(tokens)
-        for token in tokens:
-            progress.answers[token.choice].append(token.id)
-            if token.finish_reason:
-                self.open_choices.discard(token.choice)
-        if not self.open_choices:
-            self.close()
-        worker = attempt.decision.decode
-        return WorkerOutput(
-            progress.index, tokens, output, worker, self._attempt_number, progress.migrations, time.monotonic()
-        )
-
     def _on_first_tokens(self, attempt: Attempt, output: pb.Output) -> None:
         decision = attempt.decision
         self._attempts.prefilled(decision)
@@ -178,7 +209,7 @@ class RetryLoop:
 
     def _on_ended(self, attempt: Attempt, ending: AttemptEnded) -> None:
         """Tell the policy why the attempt has ended early."""
-        self.close()
+        self._close_attempt()
         state = attempt.state
         now = time.monotonic()
         match ending:
@@ -192,13 +223,24 @@ class RetryLoop:
                 self._policy.on_migrated(state, now)
             case Recalled():
                 self._policy.on_recalled(state, now)
-            case Paused():
-                self._policy.on_paused(now)
-        if state.accepted and not isinstance(ending, Paused):
+        if state.accepted:
             self._count_move()
 
     def _count_move(self) -> None:
         progress = self._progress
-        for choice in self.open_choices:
+        for choice in self._open_choices:
             progress.moves[choice] += 1
         progress.migrations = max(progress.moves)
+
+
+async def run_together(run: Callable[[int], Coroutine[Any, Any, None]], numbers: Sequence[int]) -> None:
+    """Run it for each number at once. The first failure cancels the others, and is raised as it is."""
+    if len(numbers) == 1:
+        await run(numbers[0])
+        return
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for number in numbers:
+                tasks.create_task(run(number))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,6 +1,7 @@
 """The routes for clients and for probes."""
 
 import asyncio
+import functools
 import time
 
 from fastapi import FastAPI, Request, Response
@@ -17,18 +18,18 @@ from proxy.generation import generate
 from proxy.http.body import BodyReader
 from proxy.http.openapi import describe_api
 from proxy.http.sse import GenerationResponse, error_response, json_response, unless_hung_up
-from proxy.monitoring.request_stats import RequestObserver, RequestStats
+from proxy.monitoring.request_observer import Reporter, RequestObserver
 from proxy.processing.grammar_fallback import with_checked_grammar
 from proxy.processing.request import GenerationRequest
 from proxy.routing.workers import Cluster
 from serving_core.telemetry.tracing import Span
 
 
-def make_app(cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestStats) -> FastAPI:
+def make_app(cluster: Cluster, dispatcher: Dispatcher, reporter: Reporter) -> FastAPI:
     app = FastAPI(title="Baton", openapi_url=None)
     body_reader = BodyReader()
     _add_error_handlers(app)
-    _add_generation_routes(app, cluster, dispatcher, request_stats, body_reader)
+    _add_generation_routes(app, cluster, dispatcher, reporter, body_reader)
     _add_model_routes(app, cluster, body_reader)
     _add_service_routes(app, cluster)
     return app
@@ -47,7 +48,7 @@ def _add_error_handlers(app: FastAPI) -> None:
 
 
 def _add_generation_routes(
-    app: FastAPI, cluster: Cluster, dispatcher: Dispatcher, request_stats: RequestStats, body_reader: BodyReader
+    app: FastAPI, cluster: Cluster, dispatcher: Dispatcher, reporter: Reporter, body_reader: BodyReader
 ) -> None:
     async def respond(http: Request, kind: type[Completion] | type[Chat]) -> Response:
         model, capacities = cluster.serving()
@@ -65,10 +66,10 @@ def _add_generation_routes(
             prompt.engine_request.request_id = span.request_id
             prompt.engine_request.traceparent = span.traceparent
 
-        observer = RequestObserver(request_stats, request, span, arrived_at)
-        events = generate(request, dispatcher, observer)
+        observer = RequestObserver(reporter, request, span, arrived_at)
+        run = functools.partial(generate, request, dispatcher, observer)
         encoder = ResponseBuilder(body, request, span.request_id)
-        return GenerationResponse(events, encoder, stream=body.stream)
+        return GenerationResponse(run, encoder, len(request.prompts) * request.n, stream=body.stream)
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:

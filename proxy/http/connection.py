@@ -4,12 +4,14 @@ import asyncio
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import orjson
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from proxy.errors import ApiError
+from proxy.http.stream_writer import WRITE_CHUNK
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,13 @@ class Connection(HttpToolsProtocol):
         """When it became idle. This is infinite while closing it would lose a response."""
         return math.inf if self._open_requests or self.is_sending else self._waiting_since
 
+    def write_chunk(self, data: bytes) -> bool:
+        """Write a part of a chunked response at once. Returns False if it has to wait for ASGI's `send`."""
+        if self.flow.write_paused or self.transport.is_closing():
+            return False
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
     def check_deadlines(self, now: float) -> None:
         """Close it if a deadline has passed."""
         unsent_bytes = self.transport.get_write_buffer_size() if self.is_sending else 0
@@ -81,6 +90,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        cast(Scope, self.scope)[WRITE_CHUNK] = self.write_chunk
         self._in_headers = True
         self._deadline = time.monotonic() + self._limits.header_s
 

@@ -1,8 +1,8 @@
-"""Writes a request's events to the HTTP client, streamed or whole, and cancels it the moment the client hangs up."""
+"""Writes a request's deltas to the HTTP client, streamed or whole, and cancels it the moment the client hangs up."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
 import orjson
@@ -10,16 +10,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from proxy.errors import ApiError
-from proxy.processing.events import Delta, Event, Finished
+from proxy.http.stream_writer import Deferred, StreamWriter
+from proxy.processing.events import Delta, DeltaSink, RouteInfo
 
 Result = TypeVar("Result")
 
 _CHUNK_BYTES = 1 << 20  # a whole reply that is longer goes in chunks
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -31,75 +27,93 @@ def error_response(error: ApiError) -> Response:
 
 
 class ResponseEncoder(Protocol):
-    """Turns one request's events into the bytes of its API. A stream uses the first two methods, a body the others."""
+    """Turns one request's deltas into the bytes of its API. A stream uses three methods, and a body the last two."""
 
-    async def encode_event(self, event: Event) -> bytes: ...
+    def encode_delta(self, delta: Delta) -> bytes | Deferred: ...
+
+    async def encode_end(self, route: RouteInfo) -> bytes: ...
 
     def encode_error(self, error: ApiError) -> bytes: ...
 
-    def collect(self, event: Event) -> None: ...
+    def collect(self, delta: Delta) -> None: ...
 
-    def encode_whole(self) -> AsyncIterator[bytes]: ...
+    def encode_whole(self, route: RouteInfo) -> AsyncIterator[bytes]: ...
+
+
+class _Collector:
+    """The `DeltaSink` of a whole reply. Nothing is sent before the end, so its client is never behind."""
+
+    def __init__(self, encoder: ResponseEncoder) -> None:
+        self._encoder = encoder
+
+    async def start(self) -> None:
+        pass
+
+    def add(self, delta: Delta) -> None:
+        self._encoder.collect(delta)
+
+    def flush(self) -> bool:
+        return True
+
+    async def wait_until_caught_up(self) -> None:
+        pass
 
 
 class GenerationResponse(Response):
     """A response whose status is not known when it is made: the 200 waits until workers have accepted the request."""
 
-    def __init__(self, events: AsyncGenerator[Event, None], encoder: ResponseEncoder, *, stream: bool) -> None:
+    def __init__(
+        self,
+        generate: Callable[[DeltaSink], Awaitable[RouteInfo]],
+        encoder: ResponseEncoder,
+        num_choices: int,
+        *,
+        stream: bool,
+    ) -> None:
         super().__init__()
-        self._events = events
+        self._generate = generate
         self._encoder = encoder
+        self._num_choices = num_choices
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        own_task = asyncio.current_task()
+        assert own_task
+
         async def watch_client() -> None:
             await _hang_up(receive)
-            writer.cancel()
+            own_task.cancel()
 
-        with contextlib.suppress(asyncio.CancelledError):  # at shutdown, where uvicorn would log it as a crash
+        with contextlib.suppress(asyncio.CancelledError):  # also at shutdown, where uvicorn would log it as a crash
             async with asyncio.TaskGroup() as tasks:
-                writer = tasks.create_task(self._write(scope, receive, send))
                 watcher = tasks.create_task(watch_client())
-                writer.add_done_callback(lambda _: watcher.cancel())
+                try:
+                    await (self._write_stream(scope, send, tasks) if self._stream else self._write_whole(send))
+                except ApiError as error:  # nothing has been sent yet
+                    await error_response(error)(scope, receive, send)
+                watcher.cancel()
 
-    async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _write_stream(self, scope: Scope, send: Send, tasks: asyncio.TaskGroup) -> None:
+        writer = StreamWriter(self._encoder.encode_delta, self._num_choices, scope, send, tasks)
         try:
-            async with contextlib.aclosing(self._events):
-                if self._stream:
-                    await self._write_stream(send)
-                else:
-                    await self._write_whole(send)
-        except ApiError as error:  # nothing has been sent yet
-            await error_response(error)(scope, receive, send)
-
-    async def _write_stream(self, send: Send) -> None:
-        accepted = await anext(self._events)
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        opening = await self._encoder.encode_event(accepted)
-        if opening:
-            await send({"type": "http.response.body", "body": opening, "more_body": True})
-        try:
-            async for event in self._events:
-                data = await self._encoder.encode_event(event)
-                if isinstance(event, Delta):
-                    if data:
-                        await send({"type": "http.response.body", "body": data, "more_body": True})
-                    if event.prompt_logprobs:
-                        await asyncio.sleep(0)  # the other choices' first deltas are as long, and follow at once
-                elif isinstance(event, Finished):
-                    await send({"type": "http.response.body", "body": data})
+            route = await self._generate(writer)
         except ApiError as error:
-            await send({"type": "http.response.body", "body": self._encoder.encode_error(error)})
+            if not writer.has_started:
+                raise
+            await writer.wait_until_caught_up()
+            await writer.finish(self._encoder.encode_error(error))
+        else:
+            await writer.wait_until_caught_up()
+            await writer.finish(await self._encoder.encode_end(route))
 
     async def _write_whole(self, send: Send) -> None:
         """A long body is written only as fast as the client takes it, so its length is not known beforehand."""
-        async for event in self._events:
-            self._encoder.collect(event)
+        route = await self._generate(_Collector(self._encoder))
 
         headers = [(b"content-type", b"application/json")]
         started = False
         body = bytearray()
-        async for part in self._encoder.encode_whole():
+        async for part in self._encoder.encode_whole(route):
             body += part
             if len(body) > _CHUNK_BYTES:
                 if not started:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from proxy.monitoring.observations import Pool, RecentRequests
-from proxy.monitoring.request_stats import RequestRecord
+from proxy.monitoring.reports import RequestRecord
 from serving_core.cost_model.capacity import StepWork
 from serving_core.slo import SLO
 

@@ -125,7 +125,7 @@ class MetricsHistory:
 
     def _sample_requests(self) -> None:
         interval = self._request_stats.take_interval()
-        ttft_p50_ms, ttft_p95_ms = _p50_and_p95_ms(interval.ttfts_s)
+        ttft_p50_ms, ttft_p95_ms = _p50_and_p95_ms([(ttft_s, 1) for ttft_s in interval.ttfts_s])
         itl_p50_ms, itl_p95_ms = _p50_and_p95_ms(interval.itls_s)
         point = Point(
             at=time.time(),
@@ -200,8 +200,10 @@ def _mean_step_time(step_times: Sequence[StepTime]) -> StepTime:
     return StepTime(*map(fmean, values_by_field))
 
 
-def _p50_and_p95_ms(seconds: Sequence[float]) -> tuple[float | None, float | None]:
-    if not seconds:
+def _p50_and_p95_ms(counted: Sequence[tuple[float, int]]) -> tuple[float | None, float | None]:
+    """`counted` has each time in seconds, and how often it came."""
+    if not counted:
         return None, None
-    median, tail = np.percentile(seconds, (50, 95))
+    seconds, counts = zip(*counted, strict=True)
+    median, tail = np.percentile(np.repeat(seconds, counts), (50, 95))
     return round(1e3 * float(median), 2), round(1e3 * float(tail), 2)

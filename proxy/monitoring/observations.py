@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from proxy.monitoring.request_stats import RequestRecord
+from proxy.monitoring.reports import RequestRecord
 from serving_core.cost_model.step_time import StepTime
 
 

@@ -1,7 +1,7 @@
 """Turns an answer's tokens into text as they come: whole characters only, and no part of a stop string."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from proxy.processing.request import OutputOptions
 from proxy.processing.segment_cache import encode_plain
@@ -23,43 +23,47 @@ class IncrementalDetokenizer:
         if not options.skip_special_tokens:
             decode = functools.partial(tokenizer.decode, skip_special=False)
         context_ids = _context_ids(tokenizer, prompt_ids) if options.continues_prompt else ()
-        self._decoder = WindowDecoder(decode, context_ids)
-        self._stop_checker = StopChecker(options.stop, include_stop_str=options.include_stop_str)
-        self._options = options
+        self.stopped = False  # a stop string has ended the text
+        self._decoder = WindowDecoder(decode, context_ids, tokenizer.token_texts)
+        self._stop_checker = None
+        if options.stop:
+            self._stop_checker = StopChecker(options.stop, include_stop_str=options.include_stop_str)
+        self._min_tokens = options.min_tokens
         self._num_tokens = 0
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop string has ended the text."""
-        return self._stop_checker.stopped
 
     def push(self, token_id: int) -> str:
         """Take the next token, and return the text that is now safe to show."""
         self._num_tokens += 1
-        text = self._decoder.push(token_id)
-        return self._check_stop(text) if text and self._options.stop else text
+        return self._check_stop(self._decoder.push(token_id))
 
     def finish(self) -> str:
         """Return the text that was held back: a broken character, or the start of a stop string."""
         if self.stopped:
             return ""
-        return self._check_stop(self._decoder.finish()) + self._stop_checker.finish()
+        text = self._check_stop(self._decoder.finish())
+        return text + self._stop_checker.finish() if self._stop_checker else text
 
     def _check_stop(self, text: str) -> str:
-        return self._stop_checker.push(text, may_stop=self._num_tokens > self._options.min_tokens)
+        stop_checker = self._stop_checker
+        if stop_checker is None:
+            return text
+        text = stop_checker.push(text, may_stop=self._num_tokens > self._min_tokens)
+        self.stopped = stop_checker.stopped
+        return text
 
 
 class WindowDecoder:
     """Decodes a short window of tokens again for each new one, as a token's text depends on its neighbours.
 
     The window has a few tokens whose text is already shown, and then the pending ones. It is bounded, so a token costs
-    the same however long the answer is, and whatever came before it.
+    the same however long the answer is, and whatever came before it. A token that has a text of its own (see
+    token_texts.py) needs no window, as long as the text before it has ended in a whole character.
 
     tokenizers' `DecodeStream` (0.23) cannot take its place. A run of broken bytes or skipped tokens costs it quadratic
     time, it raises when a bad byte follows a good one under byte fallback, and it cannot flush the text that it holds.
     """
 
-    def __init__(self, decode: Decode, context_ids: Sequence[int]) -> None:
+    def __init__(self, decode: Decode, context_ids: Sequence[int], token_texts: Mapping[int, str | None]) -> None:
         """The text goes on from that of `context_ids`. With none, SentencePiece drops the first word's space."""
         self._decode = decode
         self._window = _last_whole_characters(decode, context_ids)
@@ -67,9 +71,28 @@ class WindowDecoder:
         self._shown_text = decode(self._window)
         self._pending_text = ""
         self._withheld = ""  # an unfinished character that starts among the shown tokens
+        self._token_texts = token_texts
+        self._is_settled = False  # there has been text, and it ends in a whole character
+        self._looked_up_id: int | None = None  # the latest token, if it has bypassed the window
 
     def push(self, token_id: int) -> str:
         """Take the next token, and return the text that no later token can change."""
+        if self._is_settled:
+            text = self._token_texts[token_id]
+            if text is not None:
+                self._looked_up_id = token_id
+                return text
+        if self._looked_up_id is not None:
+            self._window = [self._looked_up_id]
+            self._looked_up_id = None
+            self._start_window_at(0)
+        return self._push_to_window(token_id)
+
+    def finish(self) -> str:
+        """Return the pending text, which no token will now complete."""
+        return self._pending_text
+
+    def _push_to_window(self, token_id: int) -> str:
         self._window.append(token_id)
         text = self._decode_pending()
         if text == self._pending_text and self._has_no_text(token_id):
@@ -80,15 +103,13 @@ class WindowDecoder:
         is_whole = not text.endswith(_REPLACEMENT_CHAR) or len(text) < len(self._pending_text)
         if text and is_whole:
             self._start_window_at(self._num_shown)
+            self._is_settled = not text.endswith(_REPLACEMENT_CHAR)
             return text
+        self._is_settled = False
         self._pending_text = text
         if len(self._window) - self._num_shown < _MAX_PENDING_TOKENS:
             return ""
         return self._release_broken_run()
-
-    def finish(self) -> str:
-        """Return the pending text, which no token will now complete."""
-        return self._pending_text
 
     def _decode_pending(self) -> str:
         text = self._decode(self._window)

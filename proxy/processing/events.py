@@ -1,12 +1,11 @@
 """What comes back for a request. None of it knows a wire format.
 
-The dispatcher gives `WorkerOutput`s, which are tokens. An API's adapter gets `Event`s: one `Accepted`, a `Delta` for
-each token, and one `Finished`. A request that fails raises `ApiError` in place of the rest.
+The dispatcher gives tokens to a `TokenReceiver`, which gives a `Delta` for each to the API's `DeltaSink`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from serving_core.rpc import baton_pb2 as pb
 
@@ -14,13 +13,11 @@ from serving_core.rpc import baton_pb2 as pb
 class WorkerOutput(NamedTuple):
     """Some tokens of one prompt's choices, and where they came from."""
 
-    prompt_index: int
     tokens: Sequence[pb.Token]
     message: pb.Output  # that brought them. It may also have a route, and the prompt's logprobs.
     decode_worker: str
     attempt: int  # which of the prompt's attempts
     migrations: int  # the prompt's, so far
-    read_at: float
 
 
 @dataclass(frozen=True)
@@ -50,27 +47,39 @@ class FinishInfo:
     route: RouteInfo
 
 
-@dataclass(frozen=True)
-class Accepted:
-    """Workers have accepted every prompt, so the request can no longer be refused."""
-
-
-class Delta(NamedTuple):
-    """One more token of one choice. It is a tuple because that is the quickest record to make."""
+@dataclass(slots=True)
+class Delta:
+    """One more token of one choice. It is not frozen, as that would make it several times slower to create."""
 
     choice: int  # its index in the whole request, where a prompt's choices are neighbours
     text: str  # that is now safe to show
-    tokens: Sequence[pb.Token]  # one, or none if only the prompt is wanted
-    finish: FinishInfo | None  # on a choice's last delta
-    prompt_logprobs: Sequence[pb.Token]  # on a choice's first delta, where they were asked for
-    first_route: pb.Route | None  # on the first delta of a prompt: its queue, its prefill and its cache hit
+    token_id: int | None  # None if only the prompt is wanted
+    logprobs: Sequence[pb.Token] = ()  # the token with its logprobs, where they were asked for
+    finish: FinishInfo | None = None  # on a choice's last delta
+    prompt_logprobs: Sequence[pb.Token] = ()  # on a choice's first delta, where they were asked for
+    first_route: pb.Route | None = None  # on the first delta of a prompt: its queue, its prefill and its cache hit
 
 
-@dataclass(frozen=True)
-class Finished:
-    """Every choice has ended, and the request no longer counts as in flight."""
+class TokenReceiver(Protocol):
+    """Takes one prompt's tokens. It never sees a retry: each choice's tokens simply come in order."""
 
-    route: RouteInfo  # of its first prompt
+    def process(self, output: WorkerOutput, now: float) -> list[int]:
+        """Returns the choices that have just ended."""
+
+    def process_plain(self, token_ids: Sequence[int], now: float) -> bool:
+        """Take tokens of choice 0 that came with nothing else. Returns whether the choice has just ended."""
 
 
-Event = Accepted | Delta | Finished
+class DeltaSink(Protocol):
+    """Where one request's deltas go. `add` and `flush` run while other requests' tokens wait, so they are quick."""
+
+    async def start(self) -> None:
+        """Workers have accepted every prompt, so the request can no longer be refused. Deltas may come before this."""
+
+    def add(self, delta: Delta) -> None: ...
+
+    def flush(self) -> bool:
+        """Pass on what was added. Returns False if the client is so far behind that the answer should pause."""
+
+    async def wait_until_caught_up(self) -> None:
+        """Return once a paused answer may go on."""

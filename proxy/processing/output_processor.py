@@ -3,117 +3,115 @@
 from collections.abc import Callable, Sequence
 
 from proxy.processing.detokenizer import IncrementalDetokenizer
-from proxy.processing.events import Delta, FinishInfo, RouteInfo, WorkerOutput
-from proxy.processing.request import GenerationRequest, TokenizedPrompt
+from proxy.processing.events import Delta, DeltaSink, FinishInfo, RouteInfo, WorkerOutput
+from proxy.processing.request import GenerationRequest
 from serving_core.rpc import baton_pb2 as pb
 
 
-class _PromptState:
-    """What has come for one prompt."""
+class OutputProcessor:
+    """The `TokenReceiver` of one prompt. It gives `observe` and the sink a delta for each token of an open choice."""
 
-    def __init__(self, request: GenerationRequest, prompt: TokenizedPrompt) -> None:
-        prompt_ids = prompt.engine_request.prompt
-        self.detokenizers = {  # of the open choices
-            choice: IncrementalDetokenizer(request.model.tokenizer, prompt_ids, request.output)
+    def __init__(
+        self, request: GenerationRequest, prompt_index: int, observe: Callable[[Delta, float], None], sink: DeltaSink
+    ) -> None:
+        engine_request = request.prompts[prompt_index].engine_request
+        self._observe = observe
+        self._sink = sink
+        self._first_index = prompt_index * request.n  # of its choices, among the whole request's
+        self._echo_only = request.output.echo_only
+        self._with_logprobs = engine_request.sampling.HasField("logprobs")
+        self._detokenizers = {  # of the open choices
+            choice: IncrementalDetokenizer(request.model.tokenizer, engine_request.prompt, request.output)
             for choice in range(request.n)
         }
-        self.routes: dict[int, pb.Route] = {}  # the latest of each attempt that has given tokens, the earliest first
-        self.first_token_at = 0.0
-        self.unsent_prompt_logprobs: dict[int, Sequence[pb.Token]] = {}  # by choice
+        self._unsent_prompt_logprobs: dict[int, Sequence[pb.Token]] = {}  # by choice
+        self._routes: dict[int, pb.Route] = {}  # the latest of each attempt that has given tokens, the earliest first
+        self._decode_workers: dict[int, str] = {}  # by choice
+        self._migrations = 0
+        self._first_token_at = 0.0
+        self._last_finish: FinishInfo | None = None
 
-    def begin(self, output: WorkerOutput) -> None:
-        self.first_token_at = output.read_at
-        prompt_logprobs = list(output.message.prompt_logprobs)
-        if prompt_logprobs:
-            self.unsent_prompt_logprobs = dict.fromkeys(self.detokenizers, prompt_logprobs)
+    @property
+    def route(self) -> RouteInfo:
+        """As of the latest choice to end."""
+        assert self._last_finish
+        return self._last_finish.route
 
-    def finish_info(self, finish_reason: str, last_output: WorkerOutput) -> FinishInfo:
-        routes = list(self.routes.values())
+    def process_plain(self, token_ids: Sequence[int], now: float) -> bool:
+        detokenizer = self._detokenizers.get(0)
+        if detokenizer is None:
+            return False
+        for token_id in token_ids:
+            delta = Delta(self._first_index, detokenizer.push(token_id), token_id)
+            if detokenizer.stopped:
+                delta.finish = self._finish(0, "stop", now)
+            self._observe(delta, now)
+            self._sink.add(delta)
+            if delta.finish:
+                return True
+        return False
+
+    def process(self, output: WorkerOutput, now: float) -> list[int]:
+        first_route = None if self._routes else output.message.route
+        self._note_origin(output, now)
+        ended = []
+        for token in output.tokens:
+            choice = token.choice
+            if choice not in self._detokenizers:
+                continue
+            self._decode_workers[choice] = output.decode_worker
+            delta = self._delta(choice, token, now)
+            delta.prompt_logprobs = self._unsent_prompt_logprobs.pop(choice, ())
+            delta.first_route = first_route
+            first_route = None
+            self._observe(delta, now)
+            self._sink.add(delta)
+            if delta.finish:
+                ended.append(choice)
+        return ended
+
+    def _note_origin(self, output: WorkerOutput, now: float) -> None:
+        message = output.message
+        if not self._routes:
+            self._first_token_at = now
+            if message.prompt_logprobs:
+                self._unsent_prompt_logprobs = dict.fromkeys(self._detokenizers, message.prompt_logprobs[:])
+        if message.HasField("route") or output.attempt not in self._routes:
+            self._routes[output.attempt] = message.route
+        self._migrations = output.migrations
+
+    def _delta(self, choice: int, token: pb.Token, now: float) -> Delta:
+        index = self._first_index + choice
+        if self._echo_only:
+            return Delta(index, "", None, finish=self._finish(choice, "length", now))
+        detokenizer = self._detokenizers[choice]
+        finish_reason = token.finish_reason
+        is_end_token = finish_reason == "stop"
+        text = "" if is_end_token else detokenizer.push(token.id)
+        finish = None
+        if finish_reason or detokenizer.stopped:
+            text += detokenizer.finish()  # which may yet complete a stop string
+            finish = self._finish(choice, "stop" if detokenizer.stopped else finish_reason, now)
+        return Delta(index, text, token.id, (token,) if self._with_logprobs else (), finish)
+
+    def _finish(self, choice: int, finish_reason: str, now: float) -> FinishInfo:
+        del self._detokenizers[choice]
+        routes = list(self._routes.values())
         first = routes[0]
-        since_first_token_ms = 1e3 * (last_output.read_at - self.first_token_at)
+        since_first_token_ms = 1e3 * (now - self._first_token_at)
         route = RouteInfo(
             prefill_worker=first.prefill_worker or None,
-            decode_worker=last_output.decode_worker,
+            decode_worker=self._decode_workers[choice],
             transport=first.transport or None,
             transferred_tokens=sum(route.transferred_tokens for route in routes),
             fetched_tokens=sum(route.fetched_tokens for route in routes),
             recomputed_tokens=sum(route.recomputed_tokens for route in routes),
-            migrations=last_output.migrations,
+            migrations=self._migrations,
             queue_ms=round(first.queue_ms, 2),
             prefill_ms=round(first.prefill_ms, 2),
             handoff_ms=round(first.handoff_ms, 2),
             room_ms=round(first.room_ms, 2),
             decode_ms=round(max(0.0, since_first_token_ms - first.handoff_ms), 2),
         )
-        return FinishInfo(finish_reason, first.cached_tokens, route)
-
-
-class OutputProcessor:
-    """Makes one request's deltas. It never sees a retry: each choice's tokens simply come in order."""
-
-    def __init__(self, request: GenerationRequest, abort_choice: Callable[[int, int], None]) -> None:
-        """`abort_choice(prompt_index, choice)` is called for a choice that a stop string ends before its worker has."""
-        self._n = request.n
-        self._echo_only = request.output.echo_only
-        self._abort_choice = abort_choice
-        self._prompts = [_PromptState(request, prompt) for prompt in request.prompts]
-        self._num_open = len(request.prompts) * request.n
-        self._routes: dict[int, RouteInfo] = {}  # by prompt, as of its latest choice to end
-
-    @property
-    def finished(self) -> bool:
-        return not self._num_open
-
-    @property
-    def route(self) -> RouteInfo:
-        """The first prompt's, once the request has finished."""
-        return self._routes[0]
-
-    def process(self, output: WorkerOutput) -> list[Delta]:
-        """A delta for each token of a choice that is still open."""
-        prompt = self._prompts[output.prompt_index]
-        message = output.message
-        first_route = None
-        if not prompt.routes:
-            prompt.begin(output)
-            first_route = message.route
-        if message.HasField("route") or output.attempt not in prompt.routes:
-            prompt.routes[output.attempt] = message.route
-
-        deltas = []
-        for token in output.tokens:
-            choice = token.choice
-            detokenizer = prompt.detokenizers.get(choice)
-            if detokenizer is None:
-                continue
-            text, finish_reason = self._detokenize(detokenizer, token)
-            finish = self._finish(output, token, finish_reason) if finish_reason else None
-            tokens = () if self._echo_only else (token,)
-            prompt_logprobs = prompt.unsent_prompt_logprobs.pop(choice, ())
-            index = output.prompt_index * self._n + choice
-            deltas.append(Delta(index, text, tokens, finish, prompt_logprobs, first_route))
-            first_route = None
-        return deltas
-
-    def _detokenize(self, detokenizer: IncrementalDetokenizer, token: pb.Token) -> tuple[str, str]:
-        """The text that is now safe to show, and the finish reason, which is empty while the choice goes on."""
-        if self._echo_only:
-            return "", "length"
-        finish_reason = token.finish_reason
-        is_end_token = finish_reason == "stop"
-        text = "" if is_end_token else detokenizer.push(token.id)
-        if finish_reason or detokenizer.stopped:
-            text += detokenizer.finish()  # which may yet complete a stop string
-            if detokenizer.stopped:
-                finish_reason = "stop"
-        return text, finish_reason
-
-    def _finish(self, output: WorkerOutput, token: pb.Token, finish_reason: str) -> FinishInfo:
-        prompt = self._prompts[output.prompt_index]
-        del prompt.detokenizers[token.choice]
-        self._num_open -= 1
-        if not token.finish_reason:
-            self._abort_choice(output.prompt_index, token.choice)
-        finish = prompt.finish_info(finish_reason, output)
-        self._routes[output.prompt_index] = finish.route
-        return finish
+        self._last_finish = FinishInfo(finish_reason, first.cached_tokens, route)
+        return self._last_finish

@@ -10,12 +10,14 @@ class StopChecker:
     def __init__(self, stop_strings: Sequence[str], *, include_stop_str: bool = False) -> None:
         self.stopped = False
         self._stop_strings = sorted(stop_strings)
-        self._first_characters = "".join({stop[0] for stop in stop_strings})
+        self._first_characters = {stop[0] for stop in stop_strings}
         self._include_stop_str = include_stop_str
         self._held = ""
 
     def push(self, new_text: str, *, may_stop: bool = True) -> str:
         """Return the text that is now safe to show. Unless `may_stop`, a stop string that ends here is plain text."""
+        if not self._held and self._first_characters.isdisjoint(new_text):
+            return new_text
         text = self._held + new_text
         matches = self._find_matches(text) if may_stop else []
         if matches:

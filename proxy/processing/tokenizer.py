@@ -12,6 +12,7 @@ from tokenizers import decoders
 from proxy import limits
 from proxy.processing import reasoning_parser
 from proxy.processing.segment_cache import SegmentCache, encode_plain
+from proxy.processing.token_texts import TokenTexts
 from proxy.processing.tool_parser import HERMES, MISTRAL
 from serving_core.errors import ContextOverflow, InvalidRequest
 from serving_core.rpc import baton_pb2 as pb
@@ -53,6 +54,7 @@ class Tokenizer:
             tag for tag in self._added_token_ids if tag in template_source or tag in model.special_tokens.values()
         )
         self._segments = SegmentCache(self.backend, self.template_tags)
+        self.token_texts = TokenTexts(self.backend)
 
     def encode(
         self,

@@ -55,6 +55,18 @@ class RequestMetrics:
         self.itl.observe_all(gaps_s)
         return gaps_s
 
+    def answer(self, answer: "Answer") -> None:
+        """Record a choice that has come to its end."""
+        self.endings[answer.finish_reason].inc()
+        self.e2e.observe(answer.e2e_s)
+        self.queue.observe(answer.queue_ms / 1e3)
+        self.prefill.observe(answer.prefill_ms / 1e3)
+        self.decode.observe(answer.decode_s)
+        self.prompt_len.observe(answer.prompt_len)
+        self.answer_len.observe(answer.tokens)
+        if answer.tokens > 1:
+            self.tpot.observe(answer.tpot_s)
+
     def _counter(self, name: str, description: str) -> Counter:
         return Counter(f"vllm:{name}", description, self.labels, registry=self.registry).labels(**self.labels)
 
@@ -72,12 +84,28 @@ class ChoiceTimes:
     tokens: int = 1
 
 
+@dataclass(frozen=True)
+class Answer:
+    """The lengths and times of one choice that has come to its end."""
+
+    finish_reason: str
+    prompt_len: int
+    tokens: int
+    queue_ms: float
+    prefill_ms: float
+    decode_s: float
+    e2e_s: float
+
+    @property
+    def tpot_s(self) -> float:
+        return self.decode_s / max(1, self.tokens - 1)
+
+
 class RequestTimer:
     """Records one request's latencies. As in vLLM, each choice counts as a request."""
 
     def __init__(self, metrics: RequestMetrics, arrived_at: float) -> None:
         self.arrived_at = arrived_at
-        self.worst_tpot_s = 0.0  # of the choices that have ended
         self._metrics = metrics
         self._unfinished: dict[int, ChoiceTimes] = {}
         self._finished_tokens = 0
@@ -90,34 +118,21 @@ class RequestTimer:
         """For `RequestMetrics.step`, once the choice has its first token."""
         return self._unfinished[choice]
 
-    def token(self, choice: int, now: float) -> float | None:
-        """Record a token. Returns its inter-token latency, or None for a choice's first token."""
+    def token(self, choice: int, now: float) -> None:
         self._metrics.generated.inc()
         times = self._unfinished.get(choice)
         if times is None:
             self._unfinished[choice] = ChoiceTimes(now, now)
             self._metrics.ttft.observe(now - self.arrived_at)
-            return None
-        itl_s = now - times.last_at
+            return
+        self._metrics.itl.observe(now - times.last_at)
         times.last_at = now
         times.tokens += 1
-        self._metrics.itl.observe(itl_s)
-        return itl_s
 
     def ended(self, choice: int, reason: str, prompt_len: int, queue_ms: float, prefill_ms: float) -> None:
         """Record the end of a choice, after its last token."""
-        metrics = self._metrics
         times = self._unfinished.pop(choice)
         self._finished_tokens += times.tokens
         decode_s = times.last_at - times.first_at
-        metrics.endings[reason].inc()
-        metrics.e2e.observe(times.last_at - self.arrived_at)
-        metrics.queue.observe(queue_ms / 1e3)
-        metrics.prefill.observe(prefill_ms / 1e3)
-        metrics.decode.observe(decode_s)
-        metrics.prompt_len.observe(prompt_len)
-        metrics.answer_len.observe(times.tokens)
-        if times.tokens > 1:
-            tpot_s = decode_s / (times.tokens - 1)
-            metrics.tpot.observe(tpot_s)
-            self.worst_tpot_s = max(self.worst_tpot_s, tpot_s)
+        e2e_s = times.last_at - self.arrived_at
+        self._metrics.answer(Answer(reason, prompt_len, times.tokens, queue_ms, prefill_ms, decode_s, e2e_s))

@@ -14,14 +14,16 @@ import pytest
 from baton.launch.proxy import proxy_options
 from baton.settings import ProxySettings
 from proxy import limits, server
-from proxy.http import app
+from proxy.http import app, stream_writer
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import OPEN
 from serving_core.rpc.sockets import listen
 from serving_core.telemetry.tracing import Tracer
 from serving_core.web_pages import WebPageRules
+from tests.support.fake_runner import expected_answer
 from tests.support.waiting import until
+from tests.support.workers import VOCAB
 
 BODY = {"prompt": "x", "max_tokens": 3, "ignore_eos": True}
 APP = "http://localhost:5173"
@@ -238,3 +240,21 @@ async def test_a_background_task_that_fails_is_logged_and_started_again(
     await until(lambda: "unified-2" in site.proxy.cluster.mirror.workers)
     assert (await complete(site)).status_code == 200
     assert f"Following the directory failed, and is started again: {error!r}" in caplog.text
+
+
+async def test_a_client_that_stops_reading_frees_the_worker_and_later_gets_every_token(start, monkeypatch):
+    monkeypatch.setattr(stream_writer, "_REQUEST_BYTES", 0)
+    monkeypatch.setattr(stream_writer, "_CHOICE_BYTES", 0)
+    site = await start()
+    site.worker.runner.pause()
+    body = {"prompt": [5], "max_tokens": 40, "ignore_eos": True, "stream": True, "return_token_ids": True}
+    async with site.http.stream("POST", "/v1/completions", json=body) as response:
+        (connection,) = site.proxy._listener._connections
+        connection.pause_writing()  # as its transport does once the socket is full
+        await until(lambda: site.worker.runner.steps_allowed.release() or site.proxy.cluster.router.idle)
+        await until(lambda: not site.worker.scheduler.requests)
+        assert site.worker.engine.step_stats.steps < 40
+        site.worker.runner.resume()
+        connection.resume_writing()
+        await response.aread()
+    assert [event["choices"][0]["token_ids"][0] for event in events(response)] == expected_answer([5], 40, VOCAB)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from proxy.monitoring.observations import Pool
-from proxy.monitoring.request_stats import RequestRecord
+from proxy.monitoring.reports import RequestRecord
 from serving_core.cost_model.step_time import StepTime
 
 CALM = Pool(

@@ -1,28 +1,37 @@
 """What a client gets for some tokens."""
 
+import asyncio
+
+import httpx
 import orjson
 
-from proxy.processing.events import Accepted, Finished, WorkerOutput
+from proxy.api.openai.responses import ResponseBuilder
+from proxy.http.sse import GenerationResponse
+from proxy.processing.events import WorkerOutput
 from proxy.processing.output_processor import OutputProcessor
 
 
-def events_for(request, outputs):
-    """The events of a request whose one worker sends these `pb.Output`s."""
-    processor = OutputProcessor(request, abort_choice=lambda prompt_index, choice: None)
-    yield Accepted()
-    for output in outputs:
-        yield from processor.process(WorkerOutput(0, output.tokens, output, "worker", 1, 0, 0.0))
-    yield Finished(processor.route)
+async def reply_to(body, request, outputs, at_the_end=lambda: None):
+    """The HTTP response to a request whose one worker sends these. Each is a `pb.Output`, or a list of plain tokens."""
+
+    async def generate(sink):
+        processor = OutputProcessor(request, 0, lambda delta, now: None, sink)
+        await sink.start()
+        for output in outputs:
+            if isinstance(output, list):
+                processor.process_plain(output, 0.0)
+            else:
+                processor.process(WorkerOutput(output.tokens, output, "worker", 1, 0), 0.0)
+            sink.flush()
+            await asyncio.sleep(0)
+        at_the_end()
+        return processor.route
+
+    app = GenerationResponse(generate, ResponseBuilder(body, request, "id"), request.n, stream=body.stream)
+    return await httpx.AsyncClient(transport=httpx.ASGITransport(app), verify=False).post("http://baton/")
 
 
-async def chunks_of(encoder, events):
-    stream = b"".join([await encoder.encode_event(event) for event in events])
-    *chunks, done = [part.removeprefix(b"data: ") for part in stream.split(b"\n\n") if part]
+def chunks_of(response):
+    *chunks, done = [part.removeprefix(b"data: ") for part in response.content.split(b"\n\n") if part]
     assert done == b"[DONE]"
     return [orjson.loads(chunk) for chunk in chunks]
-
-
-async def body_of(encoder, events):
-    for event in events:
-        encoder.collect(event)
-    return orjson.loads(b"".join([part async for part in encoder.encode_whole()]))

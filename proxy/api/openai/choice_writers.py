@@ -19,20 +19,19 @@ _SLICE_CHARS = 1024  # read for reasoning and tool calls between two turns of th
 class CollectedChoice:
     """A choice's deltas so far, packed: a whole reply may have millions of tokens."""
 
-    def __init__(self, *, with_logprobs: bool) -> None:
+    def __init__(self) -> None:
         self.token_ids = array("I")
         self.finish: FinishInfo | None = None
-        self._with_logprobs = with_logprobs
         self._text = bytearray()
         self._tokens_with_logprobs = bytearray()  # serialised outputs, which parse as one when laid end to end
 
     def add(self, delta: Delta) -> None:
         self._text += delta.text.encode()
         self.finish = delta.finish
-        for token in delta.tokens:
-            self.token_ids.append(token.id)
-        if self._with_logprobs:
-            self._tokens_with_logprobs += pb.Output(tokens=delta.tokens).SerializeToString()
+        if delta.token_id is not None:
+            self.token_ids.append(delta.token_id)
+        if delta.logprobs:
+            self._tokens_with_logprobs += pb.Output(tokens=delta.logprobs).SerializeToString()
 
     def text(self) -> str:
         return self._text.decode()
@@ -52,6 +51,13 @@ class Echo:
         self._choices_to_come = choices
         self._logprobs: logprobs.Columns = {}
 
+    async def prepend_to(self, choice: Json) -> Json:
+        """A choice's first delta, with the prompt before it."""
+        echoed = choice | {"text": self.text + choice["text"]}
+        if choice["logprobs"]:
+            echoed["logprobs"] = logprobs.as_json([await self.take_logprobs(), logprobs.to_columns(choice["logprobs"])])
+        return echoed
+
     async def take_logprobs(self) -> logprobs.Columns:
         columns = self._logprobs
         if not columns:
@@ -65,36 +71,32 @@ class CompletionWriter:
     """Writes one choice of a completion."""
 
     def __init__(self, request: GenerationRequest, body: Completion, echo: Echo | None) -> None:
-        self._echo = echo  # until it has been written
+        self._echo = echo
         self._logprobs = None
         if body.logprobs is not None:
             offset = len(echo.text) if echo else 0
             self._logprobs = logprobs.CompletionLogprobs(request.model.tokenizer, body.skip_special_tokens, offset)
 
-    async def delta(self, delta: Delta) -> Json:
-        if self._echo:
-            return await self._write(delta.text, delta.tokens, delta.finish)
+    def delta(self, delta: Delta) -> Json:
+        """Without the echo, which `Echo.prepend_to` adds to the first."""
         return {
+            "index": delta.choice,
             "text": delta.text,
-            "logprobs": self._logprobs and self._logprobs.of(delta.tokens),
+            "logprobs": self._logprobs and self._logprobs.of(delta.logprobs),
             "finish_reason": delta.finish and delta.finish.finish_reason,
         }
 
     async def whole(self, choice: CollectedChoice) -> Json:
-        return await self._write(choice.text(), choice.tokens_with_logprobs(), choice.finish)
-
-    async def _write(self, text: str, tokens: Sequence[pb.Token], finish: FinishInfo | None) -> Json:
         echo = self._echo
-        self._echo = None
         choice_logprobs = None
         if self._logprobs:
             of_prompt = await echo.take_logprobs() if echo else {}
-            of_answer = await logprobs.in_slices(self._logprobs.of, tokens)
+            of_answer = await logprobs.in_slices(self._logprobs.of, choice.tokens_with_logprobs())
             choice_logprobs = logprobs.as_json([of_prompt, of_answer])
         return {
-            "text": echo.text + text if echo else text,
+            "text": echo.text + choice.text() if echo else choice.text(),
             "logprobs": choice_logprobs,
-            "finish_reason": finish and finish.finish_reason,
+            "finish_reason": choice.finish and choice.finish.finish_reason,
         }
 
 
@@ -109,12 +111,16 @@ class ChatWriter:
         self._tool_config = request.tool_config
         self._tool_parser = request.tool_config and request.tool_config.new_parser()
 
-    async def delta(self, delta: Delta) -> Json:
-        reasoning, parsed = self._parse(delta.text, last=delta.finish is not None)
+    def delta(self, delta: Delta) -> Json:
+        if self._started and not (self._reasoning_parser or self._tool_parser):
+            message = {"content": delta.text}
+        else:
+            message = self._message(*self._parse(delta.text, last=delta.finish is not None))
         return {
-            "delta": self._message(reasoning, parsed),
-            "logprobs": self._logprobs(delta.tokens) | {"refusal": None} if self._body.logprobs else None,
-            "finish_reason": self._finish_reason(delta.finish),
+            "index": delta.choice,
+            "delta": message,
+            "logprobs": self._logprobs(delta.logprobs) | {"refusal": None} if delta.logprobs else None,
+            "finish_reason": delta.finish and self._finish_reason(delta.finish),
         }
 
     async def whole(self, choice: CollectedChoice) -> Json:

@@ -63,17 +63,17 @@ async def prompt_logprobs(
         return _completion_logprobs(tokenizer, some_tokens, [offsets.next() for _ in some_tokens])
 
     others = await in_slices(write, tokens)
-    return _concatenate([_to_columns(first), others])
+    return _concatenate([to_columns(first), others])
 
 
 async def in_slices(write: Callable[[Sequence[pb.Token]], Json], tokens: Sequence[pb.Token]) -> Columns:
     """What `write` gives for all the tokens. The event loop serves other requests between the slices."""
     logprobs_per_token = 1 + len(tokens[0].top_ids) if tokens else 1
     slice_len = _LOGPROBS_PER_SLICE // logprobs_per_token
-    slices = [_to_columns(write(tokens[:slice_len]))]
+    slices = [to_columns(write(tokens[:slice_len]))]
     for start in range(slice_len, len(tokens), slice_len):
         await asyncio.sleep(0)
-        slices.append(_to_columns(write(tokens[start : start + slice_len])))
+        slices.append(to_columns(write(tokens[start : start + slice_len])))
     return _concatenate(slices)
 
 
@@ -82,7 +82,7 @@ def as_json(parts: Sequence[Columns]) -> Json:
     return {name: orjson.Fragment(b"[%b]" % items) for name, items in _concatenate(parts).items()}
 
 
-def _to_columns(logprobs: Json) -> Columns:
+def to_columns(logprobs: Json) -> Columns:
     return {name: orjson.dumps(items)[1:-1] for name, items in logprobs.items()}
 
 

@@ -1,19 +1,20 @@
-"""Turns a request's events into a reply in OpenAI's shapes: the bytes of a stream, or of one body.
+"""Turns a request's deltas into a reply in OpenAI's shapes: the bytes of a stream, or of one body.
 
 All of it is written on the event loop. What is long is written in slices, between which other requests are served.
 """
 
 import asyncio
+import functools
 import time
 import uuid
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 import orjson
 
 from proxy.api.openai.choice_writers import ChatWriter, CollectedChoice, CompletionWriter, Echo
 from proxy.api.openai.protocol import Chat, Completion
 from proxy.errors import ApiError
-from proxy.processing.events import Delta, Event, Finished, RouteInfo
+from proxy.processing.events import Delta, RouteInfo
 from proxy.processing.inputs import Json
 from proxy.processing.request import GenerationRequest
 
@@ -30,44 +31,64 @@ class ResponseBuilder:
         self._echoes: list[Echo | None] = []  # by prompt
         self._writers: Sequence[ChatWriter | CompletionWriter]  # by choice
         if isinstance(body, Chat):
-            with_logprobs = bool(body.logprobs)
             self._writers = [ChatWriter(request, body) for _ in range(self._num_open)]
         else:
-            with_logprobs = body.logprobs is not None
             tokenizer = request.model.tokenizer
             self._echoes = [Echo(tokenizer, prompt, body.n) if body.echo else None for prompt in request.prompts]
             self._writers = [CompletionWriter(request, body, echo) for echo in self._echoes for _ in range(body.n)]
-        self._collected = [] if body.stream else [CollectedChoice(with_logprobs=with_logprobs) for _ in self._writers]
+        self._collected = [] if body.stream else [CollectedChoice() for _ in self._writers]
         self._prompt_tokens = sum(len(prompt.engine_request.prompt) for prompt in request.prompts)
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}  # by prompt
-        self._last_chunk: Json = {}
-        self._route: RouteInfo | None = None
+        self._unwritten_echoes = {  # by choice
+            choice: echo
+            for prompt_index, echo in enumerate(self._echoes)
+            for choice in range(prompt_index * body.n, (prompt_index + 1) * body.n)
+            if echo
+        }
+        self._with_token_ids = body.return_token_ids
+        self._with_usage = body.stream_options.include_usage
+        self._with_running_usage = self._with_usage and body.stream_options.continuous_usage_stats
+        # A chunk is the same but for its choice, and any running usage.
+        self._chunk_start = b"data: " + orjson.dumps(self._head).removesuffix(b"}") + b',"choices":['
+        self._chunk_end = _chunk_end({"usage": None} if self._with_usage else {})
+        self._last_choice: Json = {}
 
-    async def encode_event(self, event: Event) -> bytes:
-        """The stream's bytes for one event. The last token's chunk waits for `Finished`, as it may tell the route."""
-        if isinstance(event, Delta):
-            chunk = await self._chunk(event)
-            if self._num_open:
-                return _server_sent(chunk)
-            self._last_chunk = chunk
-        elif isinstance(event, Finished):
-            return self._end_of_stream(event.route)
-        return b""
+    def encode_delta(self, delta: Delta) -> bytes | Callable[[], Awaitable[bytes]]:
+        """A delta's chunk. The last one waits for `encode_end`, as it may tell the route."""
+        self._count(delta)
+        choice = self._writers[delta.choice].delta(delta)
+        if self._with_token_ids:
+            choice["token_ids"] = [] if delta.token_id is None else [delta.token_id]
+        if not self._num_open:
+            self._last_choice = choice
+            return b""
+        end = _chunk_end({"usage": self._usage()}) if self._with_running_usage else self._chunk_end
+        if delta.choice in self._unwritten_echoes:
+            return functools.partial(self._chunk_with_echo, self._unwritten_echoes.pop(delta.choice), choice, end)
+        return self._chunk_start + orjson.dumps(choice) + end
+
+    async def encode_end(self, route: RouteInfo) -> bytes:
+        """The end of a stream whose choices have all ended."""
+        choice = self._last_choice
+        echo = self._unwritten_echoes.get(choice["index"])
+        chunks: list[Json] = [{**self._head, "choices": [await echo.prepend_to(choice) if echo else choice]}]
+        if self._with_usage:
+            chunks[0]["usage"] = self._usage() if self._with_running_usage else None
+            chunks.append({**self._head, "choices": [], "usage": self._usage()})
+        chunks[-1]["baton"] = route
+        return b"".join(map(_server_sent, chunks)) + _DONE
 
     def encode_error(self, error: ApiError) -> bytes:
         """The end of a stream that has failed after its 200."""
         return _server_sent(error.body()) + _DONE
 
-    def collect(self, event: Event) -> None:
-        """Keep an event for `encode_whole`."""
-        if isinstance(event, Delta):
-            self._count(event)
-            self._collected[event.choice].add(event)
-        elif isinstance(event, Finished):
-            self._route = event.route
+    def collect(self, delta: Delta) -> None:
+        """Keep a delta for `encode_whole`."""
+        self._count(delta)
+        self._collected[delta.choice].add(delta)
 
-    async def encode_whole(self) -> AsyncIterator[bytes]:
+    async def encode_whole(self, route: RouteInfo) -> AsyncIterator[bytes]:
         """The body in parts. A choice is written only when its part is asked for."""
         yield orjson.dumps(self._head).removesuffix(b"}") + b',"choices":['
         for index, collected in enumerate(self._collected):
@@ -75,31 +96,17 @@ class ResponseBuilder:
                 yield b","
                 await asyncio.sleep(0)
             choice = {"index": index, **await self._writers[index].whole(collected)}
-            if self._body.return_token_ids:
+            if self._with_token_ids:
                 choice["token_ids"] = collected.token_ids.tolist()
             yield orjson.dumps(choice)
-        yield b"]," + orjson.dumps({"usage": self._usage(), "baton": self._route}).removeprefix(b"{")
+        yield b"]," + orjson.dumps({"usage": self._usage(), "baton": route}).removeprefix(b"{")
 
-    async def _chunk(self, delta: Delta) -> Json:
-        self._count(delta)
-        choice = {"index": delta.choice, **await self._writers[delta.choice].delta(delta)}
-        if self._body.return_token_ids:
-            choice["token_ids"] = [token.id for token in delta.tokens]
-        chunk: Json = {**self._head, "choices": [choice]}
-        options = self._body.stream_options
-        if options.include_usage:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-        return chunk
-
-    def _end_of_stream(self, route: RouteInfo) -> bytes:
-        chunks = [self._last_chunk]
-        if self._body.stream_options.include_usage:
-            chunks.append({**self._head, "choices": [], "usage": self._usage()})
-        chunks[-1]["baton"] = route
-        return b"".join(map(_server_sent, chunks)) + _DONE
+    async def _chunk_with_echo(self, echo: Echo, choice: Json, end: bytes) -> bytes:
+        return self._chunk_start + orjson.dumps(await echo.prepend_to(choice)) + end
 
     def _count(self, delta: Delta) -> None:
-        self._completion_tokens += len(delta.tokens)
+        if delta.token_id is not None:
+            self._completion_tokens += 1
         if delta.prompt_logprobs:
             echo = self._echoes[delta.choice // self._body.n]
             assert echo
@@ -131,6 +138,11 @@ def _head(body: Completion | Chat, request: GenerationRequest, request_id: str) 
         "created": int(time.time()),
         "model": body.model or request.model.names[0],
     }
+
+
+def _chunk_end(fields: Json) -> bytes:
+    """What follows a chunk's choice."""
+    return b"]," + orjson.dumps(fields).removeprefix(b"{") + b"\n\n" if fields else b"]}\n\n"
 
 
 def _server_sent(data: Json) -> bytes:

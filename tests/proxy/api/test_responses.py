@@ -4,18 +4,15 @@ import asyncio
 import itertools
 import tracemalloc
 
-import httpx
 import pytest
 
 from proxy.api.openai.protocol import Chat, Completion
-from proxy.api.openai.responses import ResponseBuilder
 from proxy.api.openai.to_request import to_request
 from proxy.http import sse
-from proxy.http.sse import GenerationResponse
 from proxy.processing.served_model import ModelOverrides, ServedModel
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.validation import Capacity
-from tests.support.replies import events_for
+from tests.support.replies import chunks_of, reply_to
 from tests.support.sentencepiece import sentencepiece_tokenizer
 from tests.support.tiny import TEMPLATE, byte_tokenizer
 
@@ -33,8 +30,8 @@ BY_WORD, BY_BYTE = served(PIECES), served(byte_tokenizer())
 HELLO, FISH = PIECES.token_to_id("▁Hello"), PIECES.token_to_id("▁fish")
 
 
-async def answering(request, answer, at_the_end=lambda: None):
-    """The events from a worker that gives every choice this answer."""
+def answering(request, answer):
+    """The outputs of a worker that gives every choice this answer."""
     prompt = request.prompts[0].engine_request
     others = range(prompt.sampling.logprobs)
 
@@ -48,15 +45,12 @@ async def answering(request, answer, at_the_end=lambda: None):
             return pb.Output(tokens=tokens, prompt_logprobs=map(with_logprobs, prompt.prompt[1:]))
         return pb.Output(tokens=tokens)
 
-    for event in events_for(request, itertools.starmap(output, enumerate(answer, 1))):
-        yield event
-    at_the_end()
+    return itertools.starmap(output, enumerate(answer, 1))
 
 
 async def respond(body, model, answer, **options):
     request = to_request(body, *model)
-    app = GenerationResponse(answering(request, answer, **options), ResponseBuilder(body, request), stream=body.stream)
-    return await httpx.AsyncClient(transport=httpx.ASGITransport(app)).post("http://baton/")
+    return await reply_to(body, request, answering(request, answer), **options)
 
 
 async def first_choice(body, model, answer):
@@ -143,3 +137,32 @@ async def test_a_long_whole_reply_comes_in_chunks_and_is_the_same(monkeypatch):
         assert choice["token_ids"] == answer
         spelt = [bytes(entry["bytes"]) for entry in choice["logprobs"]["content"]]
         assert spelt == [BY_BYTE[0].tokenizer.token_bytes(token) for token in answer]
+
+
+@pytest.mark.parametrize(
+    "usage", [{}, {"include_usage": True}, {"include_usage": True, "continuous_usage_stats": True}]
+)
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (Completion, {"prompt": "x", "echo": True, "return_token_ids": True}),
+        (Completion, {"prompt": "x", "stop": "!?"}),
+        (Chat, {"messages": GREETING, "stop": "never"}),
+        (Chat, {"messages": GREETING, "separate_reasoning": True}),
+    ],
+)
+async def test_plain_tokens_give_the_same_stream_as_tokens_in_outputs(kind, fields, usage):
+    body = kind(stream=True, stream_options=usage, **fields)
+    request = to_request(body, *BY_BYTE)
+    first, *middle, last = BY_BYTE[0].tokenizer.encode('<think>é "語"</think>Yes!? No.', 9999)
+
+    async def chunks(between):
+        ending = pb.Output(tokens=[pb.Token(id=last, finish_reason="length")])
+        response = await reply_to(body, request, [pb.Output(tokens=[pb.Token(id=first)]), *between, ending])
+        return [chunk | {"created": 0} for chunk in chunks_of(response)]
+
+    expected = await chunks([pb.Output(tokens=[pb.Token(id=token)]) for token in middle])
+    assert await chunks([middle[:1], middle[1:9], middle[9:]]) == expected
+    assert all(("usage" in chunk) == bool(usage) for chunk in expected)
+    if "continuous_usage_stats" in usage:
+        assert [chunk["usage"]["completion_tokens"] for chunk in expected[:-1]] == list(range(1, len(expected)))

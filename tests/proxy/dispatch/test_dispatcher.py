@@ -13,8 +13,9 @@ from decode_service.service import DecodeService
 from proxy.api.openai.protocol import Completion
 from proxy.api.openai.to_request import to_request
 from proxy.dispatch import retry_policy
+from proxy.dispatch.attempt import Attempt
 from proxy.errors import ApiError
-from proxy.processing.events import Accepted, Delta, Finished
+from proxy.processing.events import Delta, RouteInfo
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import LIFETIME_S
@@ -22,7 +23,7 @@ from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import ClusterAuth
 from serving_core.slo import SLO
 from tests.support.fake_runner import expected_answer
-from tests.support.proxy import PROMPT, deltas_of, route_of
+from tests.support.proxy import ACCEPTED, PROMPT, Client, deltas_of, route_of
 from tests.support.waiting import until
 from tests.support.workers import VOCAB
 
@@ -63,7 +64,7 @@ async def test_an_unseeded_answer_waits_for_a_worker_and_goes_on_with_its_own_se
     assert other.scheduler.running[0].sampling.seed == seed
     other.runner.resume()
     rest = [first, await second, *await deltas_of(events)]
-    assert [delta.tokens[0].id for delta in rest] == expected_answer(PROMPT, 4, VOCAB)
+    assert [delta.token_id for delta in rest] == expected_answer(PROMPT, 4, VOCAB)
     assert (rest[-1].finish.route.migrations, rest[-1].finish.route.recomputed_tokens) == (1, len(PROMPT))
 
 
@@ -73,8 +74,8 @@ async def test_an_answer_that_finds_no_worker_ends_in_an_error_and_never_a_stop(
     lost.runner.pause()
     events = proxy.generate()
     lost.runner.steps_allowed.release(2)
-    assert await anext(events) == Accepted()
-    assert len((await anext(events)).tokens) == 1
+    assert await anext(events) == ACCEPTED
+    assert (await anext(events)).token_id == expected_answer(PROMPT, 1, VOCAB)[0]
     await lost.server.stop(None)
     with pytest.raises(ApiError, match="decode-1 was lost"):
         await anext(events)
@@ -199,17 +200,16 @@ async def test_a_lost_worker_is_not_asked_to_abort_choices(proxy, start_worker, 
     monkeypatch.setattr(DecodeService, "AbortChoice", noted)
     await proxy.add(silent := await start_worker("decode-1"))
     silent.runner.pause()
-    request = to_request(Completion(prompt=PROMPT, max_tokens=4, n=3), *proxy.cluster.serving())
-    async with proxy.dispatcher.submit(request) as stream:
-        await stream.wait_until_accepted()
-        silent.runner.steps_allowed.release(2)
-        await stream.read()
-        await proxy.add(await start_worker("decode-2"))
-        stream.abort_choice(0, 0)
-        stream.abort_choice(0, 1)
-        proxy.dispatcher.attempts.on_worker_lost("decode-1")
-        output = await stream.read()
-    assert (output.decode_worker, output.tokens[0].choice, asked) == ("decode-2", 2, [])
+    await anext(events := proxy.generate(n=3))
+    silent.runner.steps_allowed.release(2)
+    await anext(events)
+    await proxy.add(await start_worker("decode-2"))
+    (attempt,) = proxy.attempts
+    attempt.abort_choice(0)
+    attempt.abort_choice(1)
+    proxy.dispatcher.attempts.on_worker_lost("decode-1")
+    workers = {delta.finish.route.decode_worker for delta in await deltas_of(events) if delta.finish}
+    assert (workers, asked) == ({"decode-2"}, [])
 
 
 async def test_a_steps_tokens_share_one_message_and_the_stream_closes_after_the_last(proxy, start_worker, monkeypatch):
@@ -217,7 +217,10 @@ async def test_a_steps_tokens_share_one_message_and_the_stream_closes_after_the_
 
     def counting(self, context):
         return run(
-            self, SimpleNamespace(write=lambda message: sizes.append(len(message.tags)) or context.write(message))
+            self,
+            SimpleNamespace(
+                write=lambda message: sizes.append(len({*message.tags, *message.token_tags})) or context.write(message)
+            ),
         )
 
     monkeypatch.setattr(OutputStream, "run", counting)
@@ -297,17 +300,53 @@ async def test_a_calls_failure_does_not_overtake_its_tokens(proxy, start_worker,
     reading = asyncio.ensure_future(anext(events))
     await until(lambda: all(attempt._call.done() for attempt in proxy.attempts))
     released.set()
-    assert [token.id for token in (await reading).tokens] == [65]
+    assert (await reading).token_id == 65
     with pytest.raises(ApiError, match="it broke"):
         await anext(events)
 
 
 async def test_the_events_of_a_request_and_when_it_is_off_the_books(proxy, start_worker):
+    await proxy.add(worker := await start_worker("unified"))
+    worker.runner.pause()
+    worker.runner.steps_allowed.release(2)
+    events = proxy.generate(2)
+    assert await anext(events) == ACCEPTED and isinstance(await anext(events), Delta)
+    assert (proxy.dispatcher.in_flight, len(proxy.request_stats.recent)) == (1, 0)
+    worker.runner.resume()
+    assert [type(event) async for event in events] == [Delta, RouteInfo]
+    assert (proxy.dispatcher.in_flight, len(proxy.request_stats.recent)) == (0, 1)
+
+
+async def test_a_whole_answer_may_overtake_the_reply_that_accepts_it(proxy, start_worker, monkeypatch):
+    read_call = Attempt._read_call
+
+    async def late(self):
+        await until(lambda: self.state.num_tokens == 4)
+        return await read_call(self)
+
+    monkeypatch.setattr(Attempt, "_read_call", late)
     await proxy.add(await start_worker("unified"))
-    seen = [
-        (type(event), proxy.dispatcher.in_flight, len(proxy.request_stats.recent)) async for event in proxy.generate(2)
-    ]
-    assert seen == [(Accepted, 1, 0), (Delta, 1, 0), (Delta, 1, 0), (Finished, 0, 1)]
+    assert await anext(events := proxy.generate()) == ACCEPTED
+    assert (await route_of(events)).migrations == 0
+
+
+async def test_a_failure_in_writing_one_answer_harms_no_other_on_its_output_stream(proxy, start_worker, monkeypatch):
+    add = Client.add
+
+    def fail_for_one(self, delta):
+        if self._most_unread == 99 and self.unread:
+            raise ValueError("a bug")
+        add(self, delta)
+
+    monkeypatch.setattr(Client, "add", fail_for_one)
+    await proxy.add(worker := await start_worker("unified", blocks=64))
+    worker.runner.pause()
+    await anext(broken := proxy.generate(20, most_unread=99))
+    await anext(sound := proxy.generate(20))
+    worker.runner.resume()
+    assert (await route_of(sound, 20)).migrations == 0
+    with pytest.raises(ValueError, match="a bug"):
+        await deltas_of(broken)
 
 
 async def test_the_choices_of_several_prompts_move_apart_and_each_ends_at_its_own_stop_string(proxy, start_worker):

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from proxy import limits
 from proxy.api.openai import unsupported
 from proxy.api.openai.protocol import Chat, Completion
-from proxy.api.openai.responses import ResponseBuilder
 from proxy.api.openai.to_request import to_request
 from proxy.http.app import make_app
 from proxy.http.auth import AuthMiddleware, Keys
@@ -22,7 +21,7 @@ from serving_core.rpc import baton_pb2 as pb
 from serving_core.validation import Capacity
 from tests.support.fake_runner import expected_answer
 from tests.support.proxy import InProcessProxy
-from tests.support.replies import body_of, chunks_of, events_for
+from tests.support.replies import chunks_of, reply_to
 from tests.support.tiny import END, TEMPLATE, byte_tokenizer
 from tests.support.waiting import until
 from tests.support.workers import VOCAB
@@ -37,7 +36,7 @@ async def serve(start_worker):
     async def serve(max_in_flight=99, **options):
         worker = await start_worker("unified", **options)
         await proxy.add(worker)
-        app = AuthMiddleware(make_app(cluster, proxy.dispatcher, proxy.request_stats), Keys(), max_in_flight)
+        app = AuthMiddleware(make_app(cluster, proxy.dispatcher, proxy.reporter), Keys(), max_in_flight)
         return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton"), worker, cluster
 
     yield serve
@@ -169,16 +168,15 @@ def test_a_streamed_reply_equals_a_whole_one(texts, stops, cut_bytes, rng):
     def reply(stream):
         body = Chat(messages=[{"role": "user", "content": "x"}], stream=stream, **fields)
         request = to_request(body, *MODEL)
-        return ResponseBuilder(body, request), list(events_for(request, [pb.Output(tokens=tokens)]))
+        return asyncio.run(reply_to(body, request, [pb.Output(tokens=tokens)]))
 
     def gist(messages):
         texts = ["".join(message.get(name) or "" for message in messages) for name in ("content", "reasoning_content")]
         functions = [call["function"] for message in messages for call in message.get("tool_calls", [])]
         return texts, "".join(function.get("name", "") + function["arguments"] for function in functions)
 
-    (streamer, events), (writer, same) = reply(True), reply(False)
-    chunks = [chunk["choices"][0] for chunk in asyncio.run(chunks_of(streamer, events))]
-    for whole in asyncio.run(body_of(writer, same))["choices"]:
+    chunks = [chunk["choices"][0] for chunk in chunks_of(reply(True))]
+    for whole in reply(False).json()["choices"]:
         own = [chunk for chunk in chunks if chunk["index"] == whole["index"]]
         assert gist([chunk["delta"] for chunk in own]) == gist([whole["message"]])
         assert [chunk["finish_reason"] for chunk in own] == [None] * (len(own) - 1) + [whole["finish_reason"]]

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from proxy.monitoring.bottleneck import diagnose
 from proxy.monitoring.observations import RecentRequests
-from proxy.monitoring.request_stats import RequestRecord
+from proxy.monitoring.reports import RequestRecord
 from serving_core.cost_model.step_time import StepTime
 from serving_core.slo import SLO
 from tests.support.observations import CALM, requests

@@ -13,6 +13,7 @@ from fastapi import FastAPI
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.admin_routes import add_admin_routes
 from proxy.monitoring import history
+from proxy.monitoring.request_observer import Reporter
 from proxy.monitoring.request_stats import RequestStats
 from proxy.routing.rebalance_loop import RebalanceLoop
 from proxy.routing.rebalancer import RebalancePolicy, Rebalancer
@@ -29,6 +30,7 @@ class Parts:
     def __init__(self):
         self.cluster = Cluster(Router(always_split=False))
         self.request_stats = RequestStats(SLO())
+        self.reporter = Reporter(SLO(), lambda report: self.request_stats.add(report, None))
         self.rebalancer = Rebalancer(RebalancePolicy(window_s=0.01), 0.1)
         self.metrics_history = history.MetricsHistory(self.cluster, self.request_stats, self.rebalancer)
         self.balancing = RebalanceLoop(self.cluster, None, self.rebalancer)
@@ -81,11 +83,11 @@ async def test_a_start_is_no_fault_until_it_takes_too_long(monkeypatch):
 
 async def test_refusals_are_listed_once_and_strangers_push_no_request_out_of_the_verdict():
     parts = Parts()
-    parts.request_stats.answered(Span("full"), 429)
-    parts.request_stats.answered(Span("served"), 200)
-    parts.request_stats.answered(Span("recorded", fields={"outcome": "refused"}), 429)
+    parts.reporter.answered(Span("full"), 429)
+    parts.reporter.answered(Span("served"), 200)
+    parts.reporter.answered(Span("recorded", fields={"outcome": "refused"}), 429)
     assert [(each.id, each.status) for each in parts.metrics_history.describe()["requests"]] == [("full", 429)]
     for _ in range(1000):
-        parts.request_stats.answered(Span("no key"), 401)
+        parts.reporter.answered(Span("no key"), 401)
     assert parts.metrics_history.describe()["requests"][0].status == 401
     assert [each.id for each in parts.request_stats.recent] == ["full"]

@@ -1,3 +1,4 @@
+from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from tokenizers import decoders, models
 
 from proxy.processing.detokenizer import IncrementalDetokenizer
 from proxy.processing.request import OutputOptions
+from proxy.processing.token_texts import TokenTexts
 from proxy.processing.tokenizer import Tokenizer
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.sentencepiece import sentencepiece_tokenizer
@@ -18,9 +20,10 @@ TOKENIZER = byte_tokenizer()
 ALPHABET = "abé語🙂"
 
 
-def stream(tokens, stops=(), prompt=(), decode=TOKENIZER.decode):
-    """The text for each token up to a stop string, and then what was held back."""
-    tokenizer = SimpleNamespace(decode=lambda ids, skip_special=True: decode(ids))
+def stream(tokens, stops=(), prompt=(), decode=TOKENIZER.decode, token_texts=None):
+    """The text for each token up to a stop string, and then what was held back. With no table, all use the window."""
+    token_texts = defaultdict(lambda: None) if token_texts is None else token_texts
+    tokenizer = SimpleNamespace(decode=lambda ids, skip_special=True: decode(ids), token_texts=token_texts)
     options = OutputOptions(stop=stops, continues_prompt=bool(prompt))
     detokenizer = IncrementalDetokenizer(tokenizer, prompt, options)
     texts = []
@@ -132,3 +135,48 @@ def test_long_stop_strings_that_overlap_cost_no_more_than_others():
     overlapping = [f"{'a' * 300}{n}{'a' * 700}" for n in range(63)] + [text + "c"]
     assert work(overlapping) < work(never_begun) + 2 * 64 * len(text) ** 2
     assert "".join(stream(ids(text), overlapping)) == text
+
+
+SPACES = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+PIECES = ["▁", "▁▁", "▁a", "a▁b", "é", "\ufffd", "<0x20>", "<0xC3>", "<0xA9>", "<0xE8>", "<0xEF>", "<0xBF>", "<0xBD>"]
+BYTE_PIECES = ["Ġ", "Ġa", "Ã", "©", "Ã©", "©a", "aÃ", "è", "ï¿½", "語"]
+DECODERS = {
+    "byte-level": (decoders.ByteLevel(), BYTE_PIECES),
+    "metaspace": (decoders.Metaspace(), PIECES),
+    "fused": (decoders.Sequence(SPACES), PIECES),
+    "stripped": (decoders.Sequence([*SPACES, decoders.Strip(" ", 1, 0)]), PIECES),
+}
+
+
+def tokenizer_with(decoder, pieces):
+    tokenizer = tokenizers.Tokenizer(models.WordLevel({piece: n for n, piece in enumerate(pieces)}, pieces[0]))
+    tokenizer.add_special_tokens(["<s>"])
+    tokenizer.add_tokens(["<tag>"])
+    tokenizer.decoder = decoder
+    return tokenizer
+
+
+@pytest.mark.parametrize("name", DECODERS)
+@settings(max_examples=150)
+@given(st.lists(st.integers(0, len(PIECES) + 2), max_size=3), st.lists(st.integers(0, len(PIECES) + 2), min_size=6))
+def test_the_table_gives_each_token_the_text_that_the_window_does(name, prompt, tokens):
+    tokenizer = tokenizer_with(*DECODERS[name])
+    options = {"prompt": [*prompt, 2] if prompt else (), "decode": tokenizer.decode}
+    assert stream(tokens, token_texts=TokenTexts(tokenizer), **options) == stream(tokens, **options)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_ordinary_tokens_need_no_window(name):
+    tokenizer, calls = tokenizer_with(*DECODERS[name]), []
+    stream(
+        [1, 0] * 50, token_texts=TokenTexts(tokenizer), decode=lambda ids: calls.append(ids) or tokenizer.decode(ids)
+    )
+    assert len(calls) < 10
+
+
+@pytest.mark.parametrize(
+    "decoder",
+    [None, decoders.WordPiece(), decoders.BPEDecoder(), decoders.Sequence([*SPACES, decoders.Strip(" ", 0, 1)])],
+)
+def test_a_decoder_that_looks_at_a_tokens_neighbours_gets_no_table(decoder):
+    assert TokenTexts(tokenizer_with(decoder, PIECES))[2] is None

@@ -1,0 +1,187 @@
+"""Times the requests of one HTTP server, for its reports, its logs and its traces."""
+
+import collections
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from proxy.errors import ApiError
+from proxy.monitoring.reports import Prefill, Report, RequestOutcome, RequestRecord, RouteTotals
+from proxy.processing.events import Delta, FinishInfo, RouteInfo
+from proxy.processing.request import GenerationRequest
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.slo import SLO
+from serving_core.telemetry.request_metrics import Answer, ChoiceTimes
+from serving_core.telemetry.tracing import Span
+
+_NOT_IN_SPANS = ("id", "ended_at", "stages_ms", "status")
+
+
+class Reporter:
+    """Gathers a `Report`, and sends it whenever a request ends. Call `flush` now and then for those under way."""
+
+    def __init__(self, targets: SLO, send: Callable[[Report], None]) -> None:
+        self.targets = targets
+        self.report = Report()
+        self.itls_s: list[float] = []  # one for each token. Those of one step are mostly equal, so they pack well.
+        self._send = send
+
+    def answered(self, span: Span, status: int) -> None:
+        """Count a reply's status. A request that was refused before it had an observer gets its record here."""
+        self.report.statuses.append(status)
+        if status >= 400 and "outcome" not in span.fields:
+            outcome: RequestOutcome = "failed" if status == 500 else "refused"
+            self.report.refusals.append(RequestRecord(span.request_id, time.time(), outcome, status=status))
+        if status >= 400 or "outcome" in span.fields:  # its end has been reported, or will not be
+            self.flush()
+
+    def flush(self) -> None:
+        report = self.report
+        self.report = Report()
+        if self.itls_s:
+            report.itls_s = list(collections.Counter(self.itls_s).items())
+            self.itls_s.clear()
+        self._send(report)
+
+
+class _FirstToken(NamedTuple):
+    prompt_index: int
+    route: pb.Route
+    at: float
+
+
+class RequestObserver:
+    """Observes one request's deltas. It is a context manager, which reports how the request has ended.
+
+    As in vLLM, each choice counts as a request in the latencies.
+    """
+
+    def __init__(self, reporter: Reporter, request: GenerationRequest, span: Span, arrived_at: float) -> None:
+        self._reporter = reporter
+        self._itls_s = reporter.itls_s
+        self._span = span
+        self._arrived_at = arrived_at
+        self._n = request.n
+        self._prompt_lens = [len(prompt.engine_request.prompt) for prompt in request.prompts]
+        self._times: dict[int, ChoiceTimes] = {}  # by choice
+        self._worst_tpot_s = 0.0  # of the choices that have ended
+        self._cached_tokens = 0
+        self._slowest: _FirstToken | None = None  # of the prompt whose first token came last
+        self._routes: dict[int, RouteInfo] = {}  # by prompt, as of its latest choice to end
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self._publish(self._record("met" if self._met_targets() else "missed"))
+        elif isinstance(error, ApiError):
+            self._span.failure = error.code or str(error.status)
+            self._publish(self._record("refused" if error.status == 429 else "failed", error.status))
+        else:
+            self._publish(self._record("cancelled"))
+
+    def observe(self, delta: Delta, now: float) -> None:
+        times = self._times.get(delta.choice)
+        if times is None:
+            self._observe_first_token(delta, now)
+        else:
+            self._itls_s.append(now - times.last_at)
+            times.last_at = now
+            times.tokens += 1
+        if delta.finish:
+            self._observe_end(delta.choice, delta.finish, now)
+
+    def _observe_first_token(self, delta: Delta, now: float) -> None:
+        report = self._reporter.report
+        ttft_s = now - self._arrived_at
+        self._times[delta.choice] = ChoiceTimes(now, now)
+        report.ttfts_s.append(ttft_s)
+        route = delta.first_route
+        if route is None:  # another choice was its prompt's first
+            return
+        prompt_index = delta.choice // self._n
+        self._slowest = _FirstToken(prompt_index, route, now)
+        self._cached_tokens += route.cached_tokens
+        fetched_tokens = min(route.fetched_tokens, route.cached_tokens)
+        report.prefills.append(Prefill(ttft_s, self._prompt_lens[prompt_index], route.cached_tokens, fetched_tokens))
+
+    def _observe_end(self, choice: int, finish: FinishInfo, now: float) -> None:
+        prompt_index = choice // self._n
+        times = self._times[choice]
+        answer = Answer(
+            finish_reason=finish.finish_reason,
+            prompt_len=self._prompt_lens[prompt_index],
+            tokens=times.tokens,
+            queue_ms=finish.route.queue_ms,
+            prefill_ms=finish.route.prefill_ms,
+            decode_s=now - times.first_at,
+            e2e_s=now - self._arrived_at,
+        )
+        self._routes[prompt_index] = finish.route
+        self._worst_tpot_s = max(self._worst_tpot_s, answer.tpot_s)
+        self._reporter.report.answers.append(answer)
+
+    def _met_targets(self) -> bool:
+        assert self._slowest
+        targets = self._reporter.targets
+        ttft_s = self._slowest.at - self._arrived_at
+        return ttft_s <= targets.ttft_s and self._worst_tpot_s <= targets.tpot_s
+
+    def _record(self, outcome: RequestOutcome, status: int | None = None) -> RequestRecord:
+        now = time.monotonic()
+        record = RequestRecord(
+            id=self._span.request_id,
+            ended_at=time.time(),
+            outcome=outcome,
+            prompt_tokens=sum(self._prompt_lens),
+            cached_tokens=self._cached_tokens,
+            output_tokens=sum(times.tokens for times in self._times.values()),
+            tpot_ms=round(1e3 * self._worst_tpot_s, 2),
+            total_ms=round(1e3 * (now - self._arrived_at), 2),
+            status=status,
+        )
+        first = self._slowest
+        if first is None:
+            return record
+        route = self._routes.get(first.prompt_index)
+        ttft_ms = 1e3 * (first.at - self._arrived_at)
+        record = replace(
+            record,
+            ttft_ms=round(ttft_ms, 2),
+            stages_ms=_stages_ms(ttft_ms, first, route, now),
+            prefill_worker=first.route.prefill_worker or None,
+        )
+        if route is None:  # none of that prompt's choices has come to its end
+            return record
+        return replace(record, decode_worker=route.decode_worker, migrations=route.migrations, room_ms=route.room_ms)
+
+    def _publish(self, record: RequestRecord) -> None:
+        routes = self._routes.values()
+        totals = RouteTotals(
+            transferred_tokens=sum(route.transferred_tokens for route in routes),
+            recomputed_tokens=sum(route.recomputed_tokens for route in routes),
+            migrations=sum(route.migrations for route in routes),
+        )
+        self._reporter.report.requests.append((record, totals))
+        self._reporter.flush()
+
+        for name, value in vars(record).items():
+            if name not in _NOT_IN_SPANS and value is not None:
+                self._span.fields[name] = value
+        for stage, ms in record.stages_ms.items():
+            self._span.fields[f"{stage}_ms"] = ms
+
+
+def _stages_ms(ttft_ms: float, first: _FirstToken, route: RouteInfo | None, now: float) -> dict[str, float]:
+    queue_ms = first.route.queue_ms
+    prefill_ms = first.route.prefill_ms
+    stages_ms = {
+        "proxy": max(0.0, ttft_ms - queue_ms - prefill_ms),
+        "queue": queue_ms,
+        "prefill": prefill_ms,
+        "handoff": route.handoff_ms if route else 0.0,
+        "decode": route.decode_ms if route else 1e3 * (now - first.at),
+    }
+    return {stage: round(ms, 2) for stage, ms in stages_ms.items()}
