@@ -39,6 +39,8 @@ def build_name() -> str:
 class _Locator(caching._CacheLocator):
     """Points Numba at `cache_folder`. The function's name, from `build_name`, tells builds apart."""
 
+    _py_file = __file__  # Numba names it when it warns that it cannot cache, as under NUMBA_OPT=0
+
     def get_cache_path(self) -> str:
         return str(cache_folder())
 
