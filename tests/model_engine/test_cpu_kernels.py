@@ -79,9 +79,9 @@ def test_the_activation_holds_over_the_whole_range(cpu):
 
 
 def test_a_row_has_the_same_bits_alone_and_in_any_batch(cpu):
-    x, weight = torch.randn(60, 200), torch.randn(96, 200).bfloat16()
+    x, weight = torch.randn(80, 201), torch.randn(96, 201).bfloat16()
     alone = torch.cat([linear(CpuKernels(threads=1), row[None], weight, gated=True) for row in x])
-    for rows in (2, 3, 5, 13, 60):
+    for rows in (2, 3, 5, 6, 13, 80):
         assert torch.equal(linear(cpu, x[:rows], weight, gated=True), alone[:rows])
 
 
@@ -134,7 +134,9 @@ class Paged:
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.int8])
-@pytest.mark.parametrize(("block_size", "head_dim", "group"), [(16, 64, 3), (1, 8, 1), (7, 40, 2), (200, 128, 5)])
+@pytest.mark.parametrize(
+    ("block_size", "head_dim", "group"), [(16, 64, 3), (1, 8, 1), (7, 40, 2), (20, 88, 7), (200, 128, 5)]
+)
 def test_rope_cache_write_and_attention(cpu, dtype, block_size, head_dim, group):
     paged = Paged(dtype, block_size, head_dim, group)
     (ours, our_cache), (theirs, their_cache) = paged.run(cpu, 110), paged.run(REFERENCE, 110)

@@ -11,8 +11,9 @@ import numpy as np
 
 from model_engine.kernels.cpu.dense import ceil_div
 from model_engine.kernels.cpu.emit import BFLOAT16, INT8
+from model_engine.kernels.cpu.host import WIDENS_ONCE
 from model_engine.kernels.cpu.op import Op
-from model_engine.kernels.cpu.tiles import ATTENTION_ROWS, score_tile, value_tile
+from model_engine.kernels.cpu.tiles import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, score_tile, value_tile, widened_tile
 from model_engine.kernels.cpu.vectors import (
     WIDTH,
     bytes_at,
@@ -44,10 +45,11 @@ _VALUE_SPAN = 128  # positions whose values stay in the first-level cache while 
 _PREFETCH_BLOCKS = 8
 
 
-def scratch_bytes(group: int, head_dim: int, positions: int) -> int:
+def scratch_bytes(group: int, head_dim: int, block_size: int, positions: int) -> int:
     """Enough for the buffers that `attend` lays out."""
     score_row = positions + 4 * WIDTH
     floats = _RUN_TOKENS * group * (2 * (head_dim + WIDTH) + score_row) + 2 * score_row
+    floats += TILE_COLUMNS * max(head_dim, _VALUE_SPAN + block_size)
     addresses = 2 * positions + _PREFETCH_BLOCKS
     return 4 * floats + 8 * addresses
 
@@ -144,6 +146,18 @@ def _starts_run(op: Op, row: int) -> bool:
 
 
 @kernel
+def _peak(scores: int, start: int, end: int) -> float:
+    """The highest score. Two vectors are taken at a time, so that one comparison need not wait for the last."""
+    first = splat(-np.inf)
+    second = splat(-np.inf)
+    last = (end - 1) // WIDTH * WIDTH
+    for i in range(start, end, 2 * WIDTH):
+        first = maximum(load(scores, i), first)
+        second = maximum(load(scores, min(i + WIDTH, last)), second)
+    return lane_max(maximum(first, second))
+
+
+@kernel
 def _softmax(scores: int, start: int, visible_start: int, visible_end: int, length: int) -> float:
     """Turn the visible scores into unnormalised weights, and return their sum.
 
@@ -154,10 +168,7 @@ def _softmax(scores: int, start: int, visible_start: int, visible_end: int, leng
         floats_at(scores)[i] = -np.inf
     for i in range(visible_end, ceil_div(length, WIDTH) * WIDTH):
         floats_at(scores)[i] = -np.inf
-    peaks = splat(-np.inf)
-    for i in range(start, length, WIDTH):
-        peaks = maximum(load(scores, i), peaks)
-    peak = splat(lane_max(peaks))
+    peak = splat(_peak(scores, start, length))
     totals = splat(0)
     for i in range(start, length, WIDTH):
         weights = exp(load(scores, i) - peak)
@@ -206,56 +217,87 @@ def _apply_int8_scales(
             store_below(row_scores, i, length - start, load(row_scores, i) * load(scales, i))
 
 
+@kernel
+def _tile_vectors(left: int) -> int:
+    return TILE_VECTORS if left >= TILE_VECTORS else 1
+
+
+@kernel
+def _is_widened(top: int, vectors: int) -> bool:
+    """Whether the tile from row `top` finds its keys or values as the first tile left them."""
+    return WIDENS_ONCE and top > 0 and vectors == TILE_VECTORS
+
+
 @inlined_kernel
 def _queries_times_keys(
-    op: Op, blocks: int, start: int, length: int, height: int, queries: int, scores: int, stride: int
+    op: Op, blocks: int, start: int, length: int, height: int, queries: int, scores: int, stride: int, widened: int
 ) -> None:
-    for index in range(ceil_div(length - start, op.block_size)):
-        first = start + index * op.block_size
-        later_block = longs_at(blocks)[index + _PREFETCH_BLOCKS]
-        prefetch(later_block + op.head_bytes - 1)  # its int8 scales
-        # A tile may run past the end of a block. The next block's scores, or the softmax, overwrite that part.
-        for slot in range(0, min(op.block_size, length - first), WIDTH):
-            for top in range(0, height, ATTENTION_ROWS):
-                score_tile(
-                    min(ATTENTION_ROWS, height - top),
-                    queries + 4 * top * op.head_dim,
-                    op.head_dim,
-                    longs_at(blocks)[index] + slot * op.item_bytes,
-                    op.block_size,
-                    op.stored_as,
-                    scores + top * stride + 4 * (first + slot),
-                    stride,
-                    later_block + slot * op.head_dim * op.item_bytes,
-                )
+    """A tile takes one vector of slots from each of a few blocks."""
+    head_dim = op.head_dim
+    block_size = op.block_size
+    block_count = ceil_div(length - start, block_size)
+    index = 0
+    while index < block_count:
+        vectors = _tile_vectors(block_count - index)
+        first = start + index * block_size
+        keys = blocks + 8 * index
+        later = keys + 8 * _PREFETCH_BLOCKS
+        for i in range(vectors):
+            prefetch(longs_at(later)[i] + op.head_bytes - 1)  # its int8 scales
+        # A block's last vector may run past its end. So it goes first, and the next block's scores
+        # overwrite that part. After the last block, the softmax does.
+        last_slot = (min(block_size, length - first) - 1) // WIDTH * WIDTH
+        for slot in range(last_slot, -1, -WIDTH):
+            for top in range(0, height, TILE_ROWS):
+                rows = min(TILE_ROWS, height - top)
+                x = queries + 4 * top * head_dim
+                out = scores + top * stride + 4 * (first + slot)
+                if _is_widened(top, vectors):
+                    widened_tile(rows, x, 4 * head_dim, head_dim, widened, out, stride, block_size, False, x, 0)
+                else:
+                    score_tile(
+                        rows, vectors, x, head_dim, keys, slot, block_size, op.stored_as, widened, out, stride, later
+                    )
+        index += vectors
 
 
 @inlined_kernel
 def _weights_times_values(
-    op: Op, blocks: int, start: int, length: int, height: int, weights: int, stride: int, sums: int
+    op: Op, blocks: int, start: int, length: int, height: int, weights: int, stride: int, sums: int, widened: int
 ) -> None:
     padded_dim = ceil_div(op.head_dim, WIDTH) * WIDTH
-    for i in range(0, height * padded_dim, WIDTH):
-        store(sums, i, splat(0))
     span_blocks = ceil_div(_VALUE_SPAN, op.block_size)
     for index in range(0, ceil_div(length - start, op.block_size), span_blocks):
         first = start + index * op.block_size
-        for top in range(0, height, ATTENTION_ROWS):
-            for column in range(0, op.head_dim, WIDTH):
-                value_tile(
-                    min(ATTENTION_ROWS, height - top),
-                    weights + top * stride + 4 * first,
-                    stride,
-                    min(span_blocks * op.block_size, length - first),
-                    blocks + 8 * index,
-                    column,
-                    op.block_size,
-                    op.head_dim,
-                    op.stored_as,
-                    sums + 4 * (top * padded_dim + column),
-                    4 * padded_dim,
-                    blocks + 8 * (index + _PREFETCH_BLOCKS),
-                )
+        count = min(span_blocks * op.block_size, length - first)
+        column = 0
+        while column < padded_dim:
+            vectors = _tile_vectors((padded_dim - column) // WIDTH)
+            for top in range(0, height, TILE_ROWS):
+                rows = min(TILE_ROWS, height - top)
+                x = weights + top * stride + 4 * first
+                out = sums + 4 * (top * padded_dim + column)
+                if _is_widened(top, vectors):
+                    widened_tile(rows, x, stride, count, widened, out, 4 * padded_dim, WIDTH, index > 0, x, 0)
+                else:
+                    value_tile(
+                        rows,
+                        vectors,
+                        x,
+                        stride,
+                        count,
+                        blocks + 8 * index,
+                        column,
+                        op.block_size,
+                        op.head_dim,
+                        op.stored_as,
+                        widened,
+                        out,
+                        4 * padded_dim,
+                        index > 0,
+                        blocks + 8 * (index + _PREFETCH_BLOCKS),
+                    )
+            column += vectors * WIDTH
 
 
 @inlined_kernel
@@ -277,8 +319,9 @@ def attend(op: Op, rows: int, item: int, scratch: int) -> None:
 
     # Lay the scratch out. A row of scores is an odd number of cache lines, so that rows do not collide.
     padded_dim = ceil_div(head_dim, WIDTH) * WIDTH
-    stride = 4 * WIDTH * ((ceil_div(length, WIDTH) + 1) | 1)
-    queries = scratch
+    stride = 4 * WIDTH * ((ceil_div(start + block_count * op.block_size, WIDTH) + 1) | 1)
+    widened = scratch
+    queries = widened + 4 * TILE_COLUMNS * max(head_dim, _VALUE_SPAN + op.block_size)
     sums = queries + 4 * height * padded_dim
     scores = sums + 4 * height * padded_dim
     scales = scores + height * stride
@@ -291,7 +334,7 @@ def attend(op: Op, rows: int, item: int, scratch: int) -> None:
         query = op.x + 4 * ((row + i // op.group) * op.depth + (kv_head * op.group + i % op.group) * head_dim)
         for k in range(0, head_dim, WIDTH):
             store_below(queries + 4 * i * head_dim, k, head_dim, load_below(query, k, head_dim) * scale)
-    _queries_times_keys(op, key_blocks, start, length, height, queries, scores, stride)
+    _queries_times_keys(op, key_blocks, start, length, height, queries, scores, stride, widened)
     if op.stored_as == INT8:
         _apply_int8_scales(op, key_blocks, start, length, height, scores, stride, scales)
 
@@ -302,7 +345,7 @@ def attend(op: Op, rows: int, item: int, scratch: int) -> None:
 
     if op.stored_as == INT8:
         _apply_int8_scales(op, value_blocks, start, length, height, scores, stride, scales)
-    _weights_times_values(op, value_blocks, start, length, height, scores, stride, sums)
+    _weights_times_values(op, value_blocks, start, length, height, scores, stride, sums, widened)
     for i in range(height):
         out = op.out + 4 * ((row + i // op.group) * op.width + (kv_head * op.group + i % op.group) * head_dim)
         for k in range(0, head_dim, WIDTH):

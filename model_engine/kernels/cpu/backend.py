@@ -115,7 +115,7 @@ class CpuKernels:
     def embed(self, ids: Tensor, table: PackedMatrix, out: Tensor, scale: float = 1.0) -> None:
         assert ids.dtype == torch.int32 and out.shape == (len(ids), table.panels.shape[1])
         fields = _matrix(table) | _output(out) | {"x": ids, "scale": scale}
-        self._issue(op.EMBED, len(out), dense.scratch_bytes(out.shape[1]), fields)
+        self._issue(op.EMBED, len(out), dense.row_scratch_bytes(out.shape[1]), fields)
 
     def add(self, x: Tensor, out: Tensor) -> None:
         assert x.shape == out.shape
@@ -144,7 +144,7 @@ class CpuKernels:
             fields["x"] = self._rounded_input
         if matrix.in_pairs:  # a pair counts as one number of 4 bytes
             fields |= {"depth": x.shape[1] // 2, "item_bytes": 4}
-        self._issue(op.LINEAR, rows, dense.scratch_bytes(0), fields | _output(out))
+        self._issue(op.LINEAR, rows, dense.linear_scratch_bytes(len(x)), fields | _output(out))
 
     def add_and_norm(
         self, x: Tensor, matrix: PackedMatrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
@@ -175,14 +175,16 @@ class CpuKernels:
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
         fields = _paged(qkv, batch, cache, layer) | {"weight": rope}
-        self._issue(op.ROPE_AND_STORE, len(qkv), dense.scratch_bytes(cache.shape.head_dim), fields)
+        self._issue(op.ROPE_AND_STORE, len(qkv), dense.row_scratch_bytes(cache.shape.head_dim), fields)
 
     def attend(
         self, qkv: Tensor, batch: Batch, cache: PagedKV, layer: int, out: Tensor, window: int | None = None
     ) -> None:
         fields = _paged(qkv, batch, cache, layer) | _output(out) | {"window": window or 0}
         max_positions = fields["table_width"] * fields["block_size"]
-        scratch_bytes = attention.scratch_bytes(fields["group"], fields["head_dim"], max_positions)
+        scratch_bytes = attention.scratch_bytes(
+            fields["group"], fields["head_dim"], fields["block_size"], max_positions
+        )
         self._issue(op.ATTEND, len(qkv), scratch_bytes, fields)
 
     def sample_tokens(self, logits: Tensor, samples: Sequence[SampleRow]) -> list[int]:

@@ -6,8 +6,9 @@ Each does one work item of an op. `scratch` is the address of memory that belong
 import numpy as np
 
 from model_engine.kernels.cpu.emit import BFLOAT16, PAIRS
+from model_engine.kernels.cpu.host import WIDENS_ONCE
 from model_engine.kernels.cpu.op import Op
-from model_engine.kernels.cpu.tiles import LANES, LINEAR_ROWS, PANEL, STRIP, linear_tile
+from model_engine.kernels.cpu.tiles import LANES, PANEL, STRIP, TILE_COLUMNS, TILE_ROWS, linear_tile, widened_tile
 from model_engine.kernels.cpu.vectors import (
     WIDTH,
     bytes_at,
@@ -32,16 +33,24 @@ from model_engine.kernels.cpu.vectors import (
 NORM_ROWS = 8  # in one work item
 ROUND_NUMBERS = 4096  # in one work item
 # A band of this many rows of x stays in the second-level cache while the strips pass over it.
-_BAND_ROWS = 8 * LINEAR_ROWS
+# A taller one spreads the cost of widening a strip over more rows.
+_BAND_ROWS = (12 if WIDENS_ONCE else 8) * TILE_ROWS
+# A slice of a strip, this deep and widened to float32, stays in the first-level cache while a band's tiles use it.
+_SLICE_DEPTH = (24 << 10) // (4 * STRIP)
 
 # tanh GELU is y * sigmoid(y * (A + B * y * y)), as SiLU is y * sigmoid(y).
 _GELU_A = 1.5957691216
 _GELU_B = 0.0713548163
 
 
-def scratch_bytes(depth: int) -> int:
-    """Room for one tile's sums, or for a row of `depth` numbers."""
-    return 4 * max(LINEAR_ROWS * STRIP, depth + WIDTH)
+def row_scratch_bytes(width: int) -> int:
+    """Room for a row of `width` numbers."""
+    return 4 * (width + WIDTH)
+
+
+def linear_scratch_bytes(rows: int) -> int:
+    """Room for a widened slice and a band's sums. An expert's band may have every row of the input."""
+    return 4 * STRIP * (_SLICE_DEPTH + rows)
 
 
 @kernel
@@ -135,38 +144,88 @@ def _band_rows(op: Op, rows: int, band: int) -> tuple[int, int]:
         ends = ints_at(op.expert_ends)
         start = np.int64(ends[band - 1]) if band else 0
         return start, np.int64(ends[band])  # type: ignore[return-value]
-    tiles = ceil_div(rows, LINEAR_ROWS)
+    tiles = ceil_div(rows, TILE_ROWS)
     bands = ceil_div(rows, _BAND_ROWS)
     first_tile = band * tiles // bands
     end_tile = (band + 1) * tiles // bands
-    return first_tile * LINEAR_ROWS, min(rows, end_tile * LINEAR_ROWS)
+    return first_tile * TILE_ROWS, min(rows, end_tile * TILE_ROWS)
+
+
+@kernel
+def strip_bytes(op: Op) -> int:
+    return STRIP * op.depth * op.item_bytes
+
+
+@kernel
+def _stored_strip(op: Op, item: int) -> int:
+    """An item's strip, counted through the whole stack if there are experts."""
+    return item if op.experts else item % ceil_div(op.width, STRIP >> op.gated)
+
+
+@kernel
+def weights_of(op: Op, item: int) -> int:
+    """The address of an item's strip."""
+    return op.weight + _stored_strip(op, item) * strip_bytes(op)
 
 
 @inlined_kernel
-def linear(op: Op, rows: int, item: int, scratch: int) -> None:
-    """One band of rows times one strip of columns. A gated strip is half gate and half up projection."""
-    columns = STRIP >> op.gated  # of the output
-    band, strip = divmod(item, ceil_div(op.width, columns))
+def linear(op: Op, rows: int, item: int, next_weights: int, scratch: int) -> None:
+    """One band of rows times one strip of columns. A gated strip is half gate and half up projection.
+
+    Each tile prefetches its share of a strip from `next_weights`, so memory and arithmetic stay busy together.
+    """
+    band, strip = divmod(item, ceil_div(op.width, STRIP >> op.gated))
     first_row, end_row = _band_rows(op, rows, band)
     if first_row == end_row:
         return
-    stored_strip = item if op.experts else strip  # counted through the whole stack
-    strip_bytes = STRIP * op.depth * op.item_bytes
-    weights = op.weight + stored_strip * strip_bytes
-    tiles = ceil_div(end_row - first_row, LINEAR_ROWS)
-    prefetch_step = ceil_div(PANEL * op.item_bytes, tiles)
-    for tile in range(tiles):
-        row = first_row + tile * LINEAR_ROWS
-        height = min(LINEAR_ROWS, end_row - row)
-        for i in range(height):
-            for j in range(0, columns, WIDTH):
-                prefetch(op.out + 4 * ((row + i) * op.width + strip * columns + j))
-        # Each tile prefetches its share of the next strip, so memory and arithmetic stay busy together.
-        next_weights = weights + strip_bytes + tile * strip_bytes // tiles
-        x = op.x + 4 * row * op.depth
-        linear_tile(height, x, op.depth, weights, op.stored_as, scratch, next_weights, prefetch_step)
-        for i in range(height):
-            _epilogue(op, scratch + 4 * i * STRIP, op.out + 4 * (row + i) * op.width, strip, stored_strip)
+    stored_strip = _stored_strip(op, item)
+    prefetch_step = ceil_div(PANEL * op.item_bytes, ceil_div(end_row - first_row, TILE_ROWS))
+    widens_once = WIDENS_ONCE and end_row - first_row >= TILE_ROWS
+    slice_depth = _SLICE_DEPTH if widens_once else op.depth
+    widened = scratch
+    band_sums = widened + 4 * STRIP * _SLICE_DEPTH
+
+    for k in range(0, op.depth, slice_depth):
+        count = min(slice_depth, op.depth - k)
+        is_last_slice = k + count == op.depth
+        weights = op.weight + stored_strip * strip_bytes(op) + k * PANEL * op.item_bytes
+        for row in range(first_row, end_row, TILE_ROWS):
+            height = min(TILE_ROWS, end_row - row)
+            x = op.x + 4 * (row * op.depth + k)
+            sums = band_sums + 4 * STRIP * (row - first_row)
+            if is_last_slice:
+                _prefetch_output(op, row, height, strip)
+            if widens_once and row > first_row:
+                _widened_tiles(op, height, x, count, widened, sums, k > 0, next_weights, prefetch_step)
+            else:
+                linear_tile(
+                    height, x, op.depth, count, weights, op.stored_as, widened, sums, k > 0, next_weights, prefetch_step
+                )
+            next_weights += count * (STRIP // PANEL) * prefetch_step
+            if is_last_slice:
+                for i in range(height):
+                    _epilogue(op, sums + 4 * i * STRIP, op.out + 4 * (row + i) * op.width, strip, stored_strip)
+
+
+@inlined_kernel
+def _widened_tiles(
+    op: Op, height: int, x: int, count: int, widened: int, sums: int, resume: bool, ahead: int, prefetch_step: int
+) -> None:
+    """As `linear_tile`, with the weights that it left in `widened`."""
+    step = prefetch_step * (TILE_COLUMNS // PANEL)
+    for group in range(STRIP // TILE_COLUMNS):
+        weights = widened + 4 * group * count * TILE_COLUMNS
+        out = sums + 4 * group * TILE_COLUMNS
+        prefetch_from = ahead + group * count * step
+        widened_tile(height, x, 4 * op.depth, count, weights, out, 4 * STRIP, WIDTH, resume, prefetch_from, step)
+
+
+@kernel
+def _prefetch_output(op: Op, first_row: int, height: int, strip: int) -> None:
+    columns = STRIP >> op.gated
+    for row in range(first_row, first_row + height):
+        for j in range(0, columns, WIDTH):
+            prefetch(op.out + 4 * (row * op.width + strip * columns + j))
 
 
 @inlined_kernel

@@ -16,6 +16,7 @@ Value = Any
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)  # how weights or KV are stored
 PAIRS = 4  # bfloat16 for `dot_pairs`: a word holds two steps of depth, the earlier in its upper half
 ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2, INT8: 1}
+LINE_BYTES = 64  # of the CPU's caches
 
 F16 = ir.HalfType()
 F32 = ir.FloatType()
@@ -154,3 +155,14 @@ def repeat(builder: Builder, count: Value) -> Iterator[Value]:
     """A loop at run time. The block emits its body, and gets its index."""
     with cgutils.for_range(builder, count) as loop:
         yield loop.index
+
+
+def unrolled(builder: Builder, count: Value, times: int) -> Iterator[Value]:
+    """A loop at run time that takes `times` turns at once, and then the rest. The body of the `for` emits one turn."""
+    whole = builder.udiv(count, I64(times))
+    with repeat(builder, whole) as index:
+        for turn in range(times):
+            yield offset(builder, I64(turn), index, times)
+    if times > 1:
+        with repeat(builder, builder.urem(count, I64(times))) as turn:
+            yield offset(builder, turn, whole, times)

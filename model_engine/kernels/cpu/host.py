@@ -58,13 +58,18 @@ def _host_shape() -> VectorShape:
     return SHAPES["avx512" if binding.get_host_cpu_features().get("avx512f") else "avx2"]
 
 
+def _is_amd() -> bool:
+    """No other maker has SSE4a."""
+    return not _is_arm() and bool(binding.get_host_cpu_features().get("sse4a"))
+
+
 def _has_fast_bf16_dot() -> bool:
-    """On AMD, the only maker with SSE4a, the bfloat16 dot product does twice an FMA's work in the same time."""
-    if _is_arm() or SHAPE.name != "avx512":
-        return False
-    features = binding.get_host_cpu_features()
-    return bool(features.get("avx512bf16") and features.get("sse4a"))
+    """On AMD, the bfloat16 dot product does twice an FMA's work in the same time."""
+    return _is_amd() and SHAPE.name == "avx512" and bool(binding.get_host_cpu_features().get("avx512bf16"))
 
 
 SHAPE = _host_shape()
 FAST_BF16_DOT = _has_fast_bf16_dot()
+# Whether several tiles share one widening of their weights, keys or values to float32. That pays where widening
+# takes turns from the multiply-adds. AMD has other units for it, and so in part has Intel for AVX2.
+WIDENS_ONCE = SHAPE.name == "neon" or (SHAPE.name == "avx512" and not _is_amd())

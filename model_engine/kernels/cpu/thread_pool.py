@@ -3,6 +3,9 @@
 Each op is cut into work items. A thread starts on its own share of them, and then steals from the
 others'. An op is done when its items are, not when every thread has arrived. So a thread that the
 system has descheduled delays the others only by the one item that it is in.
+
+A step of few rows waits mostly for memory. So a thread prefetches the weights of its next item as it
+computes, even across ops, and prefetches further while it waits for the others.
 """
 
 import functools
@@ -19,12 +22,12 @@ from model_engine.kernels.cpu import attention, dense, emit, experts, sampling
 from model_engine.kernels.cpu import op as kinds
 from model_engine.kernels.cpu.compile_cache import load_or_compile
 from model_engine.kernels.cpu.dense import ceil_div
-from model_engine.kernels.cpu.emit import I32, I64, Builder, Value, primitive
+from model_engine.kernels.cpu.emit import I32, I64, LINE_BYTES, Builder, Value, primitive
 from model_engine.kernels.cpu.op import OP, Op
-from model_engine.kernels.cpu.vectors import Int, inlined_kernel, kernel, longs_at
+from model_engine.kernels.cpu.vectors import Int, inlined_kernel, kernel, longs_at, prefetch
 
-_LINE_BYTES = 64  # each counter has a cache line to itself
 _SPINS = 4000  # a few microseconds; after that a waiting thread offers its core to whoever else wants it
+_PREFETCH_BYTES = 256 << 10  # of weights, while a thread waits; well within the second-level cache
 
 
 @primitive(Int, Int, Int)
@@ -60,9 +63,10 @@ def _count_items(op: Op, rows: int) -> int:
 
 
 @inlined_kernel
-def _do_item(op: Op, rows: int, item: int, scratch: int) -> None:
+def _do_item(op: Op, rows: int, item: int, share_end: int, upcoming: int, scratch: int) -> None:
     if op.kind == kinds.LINEAR:
-        dense.linear(op, rows, item, scratch)
+        next_weights = dense.weights_of(op, item + 1) if item + 1 < share_end else upcoming
+        dense.linear(op, rows, item, next_weights, scratch)
     elif op.kind == kinds.ROUND:
         dense.round_input(op, rows, item)
     elif op.kind == kinds.ATTEND:
@@ -89,36 +93,66 @@ def _do_item(op: Op, rows: int, item: int, scratch: int) -> None:
         experts.combine(op, item)
 
 
+@kernel
+def _upcoming_weights(ops: NDArray[Any], index: int, row_counts: int, thread: int, threads: int) -> int:
+    """Where a thread's share of the next linear op begins. The op at `index` is one, and the first follows the last."""
+    index = (index + 1) % len(ops)
+    while ops[index].kind != kinds.LINEAR:
+        index = (index + 1) % len(ops)
+    op = ops[index]
+    items = dense.linear_items(op, longs_at(row_counts)[op.pass_index])
+    return dense.weights_of(op, thread * items // threads)
+
+
+@kernel
+def _wait(finished: int, items: int, prefetch_from: int, prefetch_end: int) -> int:
+    """Wait for an op's last item, and prefetch meanwhile. Returns how far that got."""
+    spins = 0
+    while _atomic_load(finished) < items:
+        if prefetch_from < prefetch_end:
+            prefetch(prefetch_from)
+            prefetch_from += LINE_BYTES
+        elif spins < _SPINS:
+            spins += 1
+        else:
+            _yield_core()
+    return prefetch_from
+
+
 def _work(ops: NDArray[Any], row_counts: int, thread: int, threads: int, counters: int, scratch: int) -> None:
     """What each thread runs.
 
     `counters` is [op, threads + 1]: the items claimed from each thread's share, then the items finished.
+    Each has a cache line to itself.
     """
+    upcoming = 0  # the weights with which this thread starts its next linear op
+    prefetched = 0  # how far into those it has prefetched
+    prefetch_end = 0
     for index in range(len(ops)):
         op = ops[index]
-        op_counters = counters + index * (threads + 1) * _LINE_BYTES
+        op_counters = counters + index * (threads + 1) * LINE_BYTES
         rows = longs_at(row_counts)[op.pass_index]
         items = _count_items(op, rows)
+        if op.kind == kinds.LINEAR:
+            upcoming = _upcoming_weights(ops, index, row_counts, thread, threads)
+            prefetched = upcoming + dense.strip_bytes(op)  # by the last item of its share
+            prefetch_end = upcoming + _PREFETCH_BYTES
 
         done_here = 0
         for step in range(threads):
             share = (thread + step) % threads  # its own first
             first = share * items // threads
             end = (share + 1) * items // threads
-            claimed = op_counters + share * _LINE_BYTES
+            claimed = op_counters + share * LINE_BYTES
             while first + _atomic_load(claimed) < end:
                 item = first + _atomic_fetch_add(claimed, 1)
                 if item < end:
-                    _do_item(op, rows, item, scratch)
+                    _do_item(op, rows, item, end, upcoming, scratch)
                     done_here += 1
 
-        finished = op_counters + threads * _LINE_BYTES
+        finished = op_counters + threads * LINE_BYTES
         _atomic_fetch_add(finished, done_here)
-        spins = 0
-        while _atomic_load(finished) < items:
-            spins += 1
-            if spins > _SPINS:
-                _yield_core()
+        prefetched = _wait(finished, items, prefetched, prefetch_end)
 
 
 @functools.cache
@@ -142,11 +176,11 @@ class ThreadPool:
     def run(self, ops: NDArray[Any], row_counts: Sequence[int], scratch_bytes: int) -> None:
         """`row_counts` is indexed by an op's `pass_index`. Each thread gets `scratch_bytes` of its own."""
         threads = self._threads
-        scratch_bytes += -scratch_bytes % _LINE_BYTES
+        scratch_bytes += -scratch_bytes % LINE_BYTES
         self._scratch.reserve(threads * scratch_bytes)
         # These are not written through NumPy. It would let go of the GIL, and the step would then
         # wait while the event loop passed the last tokens on.
-        self._counters.write(bytes(len(ops) * (threads + 1) * _LINE_BYTES))
+        self._counters.write(bytes(len(ops) * (threads + 1) * LINE_BYTES))
         self._row_counts.write(array("q", row_counts).tobytes())
 
         def arguments(thread: int) -> tuple[Any, ...]:
@@ -169,8 +203,8 @@ class _AlignedBuffer:
 
     def reserve(self, size_bytes: int) -> None:
         if size_bytes > len(self._bytes):
-            memory = np.empty(size_bytes + _LINE_BYTES, np.uint8)
-            skipped = -memory.ctypes.data % _LINE_BYTES
+            memory = np.empty(size_bytes + LINE_BYTES, np.uint8)
+            skipped = -memory.ctypes.data % LINE_BYTES
             self._bytes = memory.data[skipped:]
             self.address = memory.ctypes.data + skipped
 

@@ -1,7 +1,10 @@
 """The inner loops: a few rows times a few vectors of sums, held in registers.
 
-All three have one form. For k = 0, 1, 2, ... each row's k-th number is broadcast, and multiplied into the k-th vectors
+All have one form. For k = 0, 1, 2, ... each row's k-th number is broadcast, and multiplied into the k-th vectors
 of the other operand. A sum thus runs along k in its own lane, whatever the tile's size.
+
+Where several tiles in a row share that operand, it may be widened to float32 only once (see host.py). The first tile
+then leaves it in a buffer, as [k, TILE_COLUMNS], and the others are `widened_tile`s.
 """
 
 from collections.abc import Sequence
@@ -11,35 +14,43 @@ from numba.core import cgutils
 
 from model_engine.kernels.cpu import emit
 from model_engine.kernels.cpu.emit import F32, I32, I64, ITEM_BYTES, PAIRS, Builder, Value, offset, primitive
-from model_engine.kernels.cpu.host import FAST_BF16_DOT, SHAPE
+from model_engine.kernels.cpu.host import FAST_BF16_DOT, SHAPE, WIDENS_ONCE
 from model_engine.kernels.cpu.vectors import WIDTH, Int
 
 LANES = SHAPE.lanes
 PANEL = SHAPE.panel
 STRIP = SHAPE.strip
-# The most rows in one tile.
-LINEAR_ROWS = 6
-ATTENTION_ROWS = min(12, SHAPE.accumulators * LANES // WIDTH)
+TILE_ROWS = 6  # the most rows in one tile
+TILE_COLUMNS = SHAPE.accumulators * LANES // TILE_ROWS  # as many as the registers have room for, at that height
+# A tile of attention is this many vectors of WIDTH wide, or one where fewer are left.
+TILE_VECTORS = TILE_COLUMNS // WIDTH
 
 _REGISTER = emit.vector(F32, LANES)
 _STEP_BYTES = ITEM_BYTES | ({PAIRS: 4} if FAST_BF16_DOT else {})  # of a matrix, for one column and one k
+_HEIGHTS = range(1, TILE_ROWS + 1)
+_ATTENTION_WIDTHS = sorted({1, TILE_VECTORS})
 
 
 class _Accumulators:
-    """A tile's sums, [rows, vectors], in registers. They start at zero, or with `resume` at what `out` holds."""
+    """A tile's sums, in registers. `columns` has the address in the first row of each register's results."""
 
-    def __init__(
-        self, builder: Builder, rows: int, vectors: int, out: Value, out_stride: Value | int, *, resume: bool = False
-    ) -> None:
+    def __init__(self, builder: Builder, rows: int, columns: Sequence[Value], out_stride: Value | int) -> None:
         self._builder = builder
-        self._slots = [[cgutils.alloca_once(builder, _REGISTER) for _ in range(vectors)] for _ in range(rows)]
+        self._slots = [[cgutils.alloca_once(builder, _REGISTER) for _ in columns] for _ in range(rows)]
         self._addresses = [
-            (slot, offset(builder, offset(builder, out, row, out_stride), 4 * LANES * column))
+            (slot, offset(builder, column, row, out_stride))
             for row, slots in enumerate(self._slots)
-            for column, slot in enumerate(slots)
+            for column, slot in zip(columns, slots, strict=True)
         ]
-        for slot, address in self._addresses:
-            builder.store(emit.load(builder, address, _REGISTER) if resume else emit.constant(F32, LANES, 0), slot)
+        for slot, _ in self._addresses:
+            builder.store(emit.constant(F32, LANES, 0), slot)
+
+    def resume_if(self, resume: Value) -> None:
+        """Unless `resume` is 0, start from the sums that an earlier tile wrote."""
+        builder = self._builder
+        with builder.if_then(builder.icmp_signed("!=", resume, I64(0))):
+            for slot, address in self._addresses:
+                builder.store(emit.load(builder, address, _REGISTER), slot)
 
     def add(self, x: Value, x_stride: Value, k: Value, vectors: Sequence[Value]) -> None:
         """sums[row] += x[row, k] * vectors. Both hold float32s, or both hold words of bfloat16 pairs."""
@@ -47,7 +58,9 @@ class _Accumulators:
         element = vectors[0].type.element
         multiply_add = emit.fma if element == F32 else emit.dot_pairs
         for row, slots in enumerate(self._slots):
-            scalar = emit.load(builder, offset(builder, offset(builder, x, row, x_stride), k, 4), element)
+            # With a pointer for each row, LLVM does not work the rows' addresses out again for each k.
+            numbers = builder.inttoptr(offset(builder, x, row, x_stride), element.as_pointer())
+            scalar = builder.load(builder.gep(numbers, [k]), align=1)
             factor = emit.splat(builder, scalar, LANES)
             for slot, vector in zip(slots, vectors, strict=True):
                 builder.store(multiply_add(builder, factor, vector, builder.load(slot)), slot)
@@ -55,6 +68,34 @@ class _Accumulators:
     def write(self) -> None:
         for slot, address in self._addresses:
             emit.store(self._builder, address, self._builder.load(slot))
+
+
+def _registers_at(builder: Builder, address: Value, width: int) -> list[Value]:
+    """The address of each register's share of `width` float32s."""
+    return [offset(builder, address, 4 * i) for i in range(0, width, LANES)]
+
+
+def _spaced_registers_at(builder: Builder, address: Value, vectors: int, stride: Value) -> list[Value]:
+    """As `_registers_at`, for vectors of WIDTH that start `stride` float32s apart."""
+    starts = [offset(builder, address, stride, 4 * i) for i in range(vectors)]
+    return [register for start in starts for register in _registers_at(builder, start, WIDTH)]
+
+
+def _keep_widened(builder: Builder, widened: Value, k: Value, height: int, vectors: Sequence[Value]) -> None:
+    """A tile of the full size leaves the k-th vectors of its operand in `widened`."""
+    if WIDENS_ONCE and height == TILE_ROWS and len(vectors) * LANES == TILE_COLUMNS:
+        addresses = _registers_at(builder, offset(builder, widened, k, 4 * TILE_COLUMNS), TILE_COLUMNS)
+        for address, vector in zip(addresses, vectors, strict=True):
+            emit.store(builder, address, vector)
+
+
+def _address_in(builder: Builder, addresses: Value, index: Value | int) -> Value:
+    return emit.load(builder, offset(builder, addresses, index, 8), I64)
+
+
+def _prefetch_lines(builder: Builder, address: Value, size_bytes: int) -> None:
+    for line in range(0, size_bytes, emit.LINE_BYTES):
+        emit.prefetch(builder, offset(builder, address, line))
 
 
 def _load_row(builder: Builder, address: Value, stored_as: int, width: int) -> list[Value]:
@@ -75,83 +116,144 @@ def _load_panel_row(builder: Builder, address: Value, stored_as: int) -> list[Va
     return [builder.bitcast(half, _REGISTER) for half in (low, high)]
 
 
-@primitive(types.void, *[Int] * 8)
+def _panels_at_once(height: int) -> int:
+    """Few rows leave registers for several panels at once, and need them to hide the FMA's latency."""
+    panels = STRIP // PANEL
+    # The weights' vectors, a row's factor and the widening mask must fit too, or the sums spill.
+    while 2 * panels * (height + 1) + 2 > SHAPE.registers:
+        panels //= 2
+    return panels
+
+
+@primitive(types.void, *[Int] * 11)
 @emit.never_inlined
 def linear_tile(
     builder: Builder,
     rows: Value,
     x: Value,
     depth: Value,
+    count: Value,
     strip: Value,
     stored_as: Value,
+    widened: Value,
     out: Value,
+    resume: Value,
     prefetch_from: Value,
     prefetch_step: Value,
 ) -> None:
-    """out[rows, STRIP] = x[rows, depth] @ strip, which is [panel, depth, PANEL]. A pair counts once in `depth`.
+    """out[rows, STRIP] = x[rows, :count] @ strip[:count], or += with `resume`.
 
+    x is [rows, depth] and the strip is [panel, depth, PANEL]. A pair counts once in `depth` and `count`.
+    `widened` is [STRIP / TILE_COLUMNS, count, TILE_COLUMNS].
     It prefetches from `prefetch_from`, moving on by `prefetch_step` bytes for each panel and k.
     """
     x_stride = builder.mul(depth, I64(4))
     # Each pair of `cases` emits a specialised loop for every stored type and every number of rows.
     for kind in emit.cases(builder, stored_as, _STEP_BYTES):
         row_bytes = PANEL * _STEP_BYTES[kind]
-        for height in emit.cases(builder, rows, range(1, LINEAR_ROWS + 1)):
-            # Few rows leave registers for several panels at once, and need them to hide the FMA's latency.
-            # The weights' vectors, a row's factor and the widening mask must fit too, or the sums spill.
-            panels = STRIP // PANEL
-            while 2 * panels * (height + 1) + 2 > SHAPE.registers:
-                panels //= 2
-            with emit.repeat(builder, I64(STRIP // PANEL // panels)) as group:
-                group_out = offset(builder, out, group, 4 * PANEL * panels)
-                sums = _Accumulators(builder, height, 2 * panels, group_out, 4 * STRIP)
-                with emit.repeat(builder, depth) as k:
+        for height in emit.cases(builder, rows, _HEIGHTS):
+            panels = _panels_at_once(height)
+            width = panels * PANEL
+            with emit.repeat(builder, I64(STRIP // width)) as group:
+                columns = _registers_at(builder, offset(builder, out, group, 4 * width), width)
+                sums = _Accumulators(builder, height, columns, 4 * STRIP)
+                sums.resume_if(resume)
+                with emit.repeat(builder, count) as k:
                     vectors = []
                     for panel in range(panels):
                         index = offset(builder, k, offset(builder, I64(panel), group, panels), depth)
                         vectors += _load_panel_row(builder, offset(builder, strip, index, row_bytes), kind)
-                    progress = builder.mul(offset(builder, k, group, depth), I64(panels))
-                    for line in range(0, panels * row_bytes, 64):
-                        line_start = offset(builder, prefetch_from, line)
-                        emit.prefetch(builder, offset(builder, line_start, progress, prefetch_step))
+                    step = offset(builder, k, group, count)
+                    _keep_widened(builder, widened, step, height, vectors)
+                    ahead = offset(builder, prefetch_from, builder.mul(step, I64(panels)), prefetch_step)
+                    _prefetch_lines(builder, ahead, panels * row_bytes)
                     sums.add(x, x_stride, k, vectors)
                 sums.write()
 
 
-@primitive(types.void, *[Int] * 9)
+@primitive(types.void, *[Int] * 11)
 @emit.never_inlined
-def score_tile(
+def widened_tile(
     builder: Builder,
     rows: Value,
-    queries: Value,
-    head_dim: Value,
-    keys: Value,
-    block_size: Value,
-    stored_as: Value,
+    x: Value,
+    x_stride: Value,
+    count: Value,
+    widened: Value,
     out: Value,
     out_stride: Value,
+    vector_stride: Value,
+    resume: Value,
     prefetch_from: Value,
+    prefetch_step: Value,
 ) -> None:
-    """out[rows, WIDTH] = queries[rows, head_dim] @ keys[head_dim, :WIDTH], whose rows are `block_size` long.
+    """out[rows, TILE_COLUMNS] = x[rows, :count] @ widened[count, TILE_COLUMNS], or += with `resume`.
 
-    It prefetches as many bytes as it reads, from `prefetch_from`.
+    In a row of `out`, the vectors of WIDTH start `vector_stride` float32s apart.
+    It prefetches from `prefetch_from`, moving on by `prefetch_step` bytes for each k.
     """
-    query_stride = builder.mul(head_dim, I64(4))
-    for kind in emit.cases(builder, stored_as, ITEM_BYTES):
-        for height in emit.cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
-            sums = _Accumulators(builder, height, WIDTH // LANES, out, out_stride)
-            with emit.repeat(builder, head_dim) as k:
-                row = offset(builder, keys, builder.mul(k, block_size), ITEM_BYTES[kind])
-                emit.prefetch(builder, offset(builder, prefetch_from, k, WIDTH * ITEM_BYTES[kind]))
-                sums.add(queries, query_stride, k, _load_row(builder, row, kind, WIDTH))
-            sums.write()
+    columns = _spaced_registers_at(builder, out, TILE_VECTORS, vector_stride)
+    for height in emit.cases(builder, rows, _HEIGHTS):
+        sums = _Accumulators(builder, height, columns, out_stride)
+        sums.resume_if(resume)
+        for k in emit.unrolled(builder, count, 2 if height == TILE_ROWS else 1):
+            emit.prefetch(builder, offset(builder, prefetch_from, k, prefetch_step))
+            row = _load_row(builder, offset(builder, widened, k, 4 * TILE_COLUMNS), emit.FLOAT32, TILE_COLUMNS)
+            sums.add(x, x_stride, k, row)
+        sums.write()
 
 
 @primitive(types.void, *[Int] * 12)
 @emit.never_inlined
+def score_tile(
+    builder: Builder,
+    rows: Value,
+    vectors: Value,
+    queries: Value,
+    head_dim: Value,
+    blocks: Value,
+    slot: Value,
+    block_size: Value,
+    stored_as: Value,
+    widened: Value,
+    out: Value,
+    out_stride: Value,
+    prefetch_from: Value,
+) -> None:
+    """out[rows, i * block_size :][:, :WIDTH] = queries[rows, head_dim] @ K_i[head_dim, slot:][:, :WIDTH]
+
+    `blocks` lists the addresses of the K_i, for i up to `vectors`. Where results overlap, the later block's stay.
+    It prefetches this slot's share of as many blocks, which `prefetch_from` lists.
+    """
+    query_stride = builder.mul(head_dim, I64(4))
+    for kind in emit.cases(builder, stored_as, ITEM_BYTES):
+        size = ITEM_BYTES[kind]
+        for width in emit.cases(builder, vectors, _ATTENTION_WIDTHS):
+            keys = [offset(builder, _address_in(builder, blocks, i), slot, size) for i in range(width)]
+            columns = _spaced_registers_at(builder, out, width, block_size)
+            for height in emit.cases(builder, rows, _HEIGHTS):
+                sums = _Accumulators(builder, height, columns, out_stride)
+                with emit.repeat(builder, head_dim) as k:
+                    # The later blocks take turns, which needs fewer registers than a pointer into each.
+                    turn = builder.urem(k, I64(width))
+                    later = _address_in(builder, prefetch_from, turn)
+                    later = offset(builder, later, builder.mul(slot, head_dim), size)
+                    later = offset(builder, later, builder.sub(k, turn), WIDTH * size)
+                    _prefetch_lines(builder, later, width * WIDTH * size)
+                    row = []
+                    for key in keys:
+                        row += _load_row(builder, offset(builder, key, builder.mul(k, block_size), size), kind, WIDTH)
+                    _keep_widened(builder, widened, k, height, row)
+                    sums.add(queries, query_stride, k, row)
+                sums.write()
+
+
+@primitive(types.void, *[Int] * 15)
+@emit.never_inlined
 def value_tile(
     builder: Builder,
     rows: Value,
+    vectors: Value,
     weights: Value,
     weight_stride: Value,
     count: Value,
@@ -160,28 +262,35 @@ def value_tile(
     block_size: Value,
     head_dim: Value,
     stored_as: Value,
+    widened: Value,
     out: Value,
     out_stride: Value,
+    resume: Value,
     prefetch_from: Value,
 ) -> None:
-    """out[rows, WIDTH] += weights[rows, count] @ V[count, column:][:, :WIDTH]
+    """out[rows, vectors * WIDTH] = weights[rows, count] @ V[count, column:][:, : vectors * WIDTH], or += with `resume`.
 
-    `blocks` lists the addresses of V's blocks. It prefetches this column's share of those that `prefetch_from` lists.
+    `blocks` lists the addresses of V's blocks. It prefetches these columns' share of those that `prefetch_from` lists.
     """
     block_count = builder.udiv(builder.add(count, builder.sub(block_size, I64(1))), block_size)
     for kind in emit.cases(builder, stored_as, ITEM_BYTES):
         size = ITEM_BYTES[kind]
-        for height in emit.cases(builder, rows, range(1, ATTENTION_ROWS + 1)):
-            sums = _Accumulators(builder, height, WIDTH // LANES, out, out_stride, resume=True)
-            with emit.repeat(builder, block_count) as index:
-                block = emit.load(builder, offset(builder, blocks, index, 8), I64)
-                later = emit.load(builder, offset(builder, prefetch_from, index, 8), I64)
-                start = offset(builder, block, column, size)
-                first = builder.mul(index, block_size)
-                later = offset(builder, later, builder.mul(column, block_size), size)
-                slots = emit.call(builder, "llvm.smin.i64", I64, block_size, builder.sub(count, first))
-                with emit.repeat(builder, slots) as slot:
-                    row = offset(builder, start, builder.mul(slot, head_dim), size)
-                    emit.prefetch(builder, offset(builder, later, slot, WIDTH * size))
-                    sums.add(weights, weight_stride, builder.add(first, slot), _load_row(builder, row, kind, WIDTH))
-            sums.write()
+        for width in emit.cases(builder, vectors, _ATTENTION_WIDTHS):
+            row_bytes = width * WIDTH * size
+            for height in emit.cases(builder, rows, _HEIGHTS):
+                sums = _Accumulators(builder, height, _registers_at(builder, out, width * WIDTH), out_stride)
+                sums.resume_if(resume)
+                with emit.repeat(builder, block_count) as index:
+                    start = offset(builder, _address_in(builder, blocks, index), column, size)
+                    later = _address_in(builder, prefetch_from, index)
+                    later = offset(builder, later, builder.mul(column, block_size), size)
+                    first = builder.mul(index, block_size)
+                    slots = emit.call(builder, "llvm.smin.i64", I64, block_size, builder.sub(count, first))
+                    with emit.repeat(builder, slots) as slot:
+                        _prefetch_lines(builder, offset(builder, later, slot, row_bytes), row_bytes)
+                        address = offset(builder, start, builder.mul(slot, head_dim), size)
+                        row = _load_row(builder, address, kind, width * WIDTH)
+                        position = builder.add(first, slot)
+                        _keep_widened(builder, widened, position, height, row)
+                        sums.add(weights, weight_stride, position, row)
+                sums.write()

@@ -68,6 +68,12 @@ def _ints(value: int) -> Value:
     return emit.constant(I32, WIDTH, value)
 
 
+def _first_lanes(builder: Builder, count: Value) -> Value:
+    """A mask of the lanes below `count`."""
+    lanes = ir.Constant(emit.vector(I32, WIDTH), list(range(WIDTH)))
+    return builder.icmp_signed("<", lanes, emit.splat(builder, builder.trunc(count, I32), WIDTH))
+
+
 def _clamp(builder: Builder, x: Value, limit: float) -> Value:
     """NaN passes through."""
     x = builder.select(builder.fcmp_ordered(">", x, _floats(limit)), _floats(limit), x)
@@ -110,10 +116,9 @@ def load_below(builder: Builder, address: Value, index: Value, end: Value) -> Va
         with whole:
             builder.store(emit.load(builder, start, _FLOATS), result)
         with partial:
-            builder.store(_floats(0), result)
-            with emit.repeat(builder, count) as lane:
-                element = emit.load(builder, emit.offset(builder, start, lane, 4), F32)
-                builder.store(builder.insert_element(builder.load(result), element, lane), result)
+            pointer = builder.inttoptr(start, _FLOATS.as_pointer())
+            arguments = (pointer, I32(1), _first_lanes(builder, count), _floats(0))
+            builder.store(emit.call(builder, f"llvm.masked.load.v{WIDTH}f32.p0", _FLOATS, *arguments), result)
     return builder.load(result)
 
 
@@ -125,8 +130,10 @@ def store_below(builder: Builder, address: Value, index: Value, end: Value, x: V
     with builder.if_else(builder.icmp_signed(">=", count, I64(WIDTH)), likely=True) as (whole, partial):
         with whole:
             emit.store(builder, start, x)
-        with partial, emit.repeat(builder, count) as lane:
-            emit.store(builder, emit.offset(builder, start, lane, 4), builder.extract_element(x, lane))
+        with partial:
+            pointer = builder.inttoptr(start, _FLOATS.as_pointer())
+            arguments = (x, pointer, I32(1), _first_lanes(builder, count))
+            emit.call(builder, f"llvm.masked.store.v{WIDTH}f32.p0", ir.VoidType(), *arguments)
 
 
 @primitive(Vector, Int, Int, Int)
@@ -202,7 +209,13 @@ def lowest_bit(builder: Builder, bits: Value) -> Value:
 
 @primitive(Float, Vector)
 def lane_max(builder: Builder, x: Value) -> Value:
-    return emit.call(builder, f"llvm.vector.reduce.fmax.v{WIDTH}f32", F32, x)
+    """NaN counts only if every lane has it. Halving takes four steps, where LLVM's own reduction takes fifteen."""
+    half = WIDTH // 2
+    while half:
+        swapped = builder.shuffle_vector(x, x, ir.Constant(emit.vector(I32, WIDTH), [i ^ half for i in range(WIDTH)]))
+        x = emit.call(builder, f"llvm.maxnum.v{WIDTH}f32", _FLOATS, x, swapped)
+        half //= 2
+    return builder.extract_element(x, I32(0))
 
 
 @primitive(Float, Vector)
