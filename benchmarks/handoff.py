@@ -2,9 +2,10 @@
 
 An event loop's CPU time is all that it does for a request, of which the transfer is a part. It needs Linux.
 
-python benchmarks/handoff.py [MODEL] [--length N]... [--requests N] [-- FLAGS FOR `baton up`]
+python benchmarks/handoff.py [MODEL | --wide-kv] [--length N]... [--requests N] [-- FLAGS FOR `baton up`]
 """
 
+import contextlib
 import random
 import statistics
 import sys
@@ -16,6 +17,7 @@ import typer
 
 from baton.settings import DEFAULT_MODEL
 from harness.cluster import list_workers, serving
+from harness.models import wide_kv_model
 
 
 def hand_off(client: httpx.Client, prompt: list[int]) -> dict[str, Any]:
@@ -46,9 +48,15 @@ def main(
     flags: Annotated[list[str] | None, typer.Argument()] = None,
     length: list[int] | None = None,
     requests: int = 7,
+    wide_kv: Annotated[bool, typer.Option(help="Serve a model of next to no weights, with an 8B model's KV.")] = False,
 ) -> None:
     rng = random.Random(0)
-    with serving(model, "--split=always", "--transport=tcp", *(flags or [])) as (client, _):
+    flags = ["--split=always", "--transport=tcp", *(flags or [])]
+    with contextlib.ExitStack() as stack:
+        if wide_kv:
+            model = str(stack.enter_context(wide_kv_model()))
+            flags.append("--load-format=dummy")
+        client, _ = stack.enter_context(serving(model, *flags))
         pids = {worker["role"]: worker["pid"] for worker in list_workers(client)}
         for tokens in length or [2000]:
             prompts = [rng.choices(range(1000, 30000), k=tokens) for _ in range(requests)]

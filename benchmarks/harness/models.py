@@ -51,6 +51,23 @@ def real_tokenizer_model() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
+def wide_kv_model() -> Iterator[Path]:
+    """The KV of an 8B model, 128 KiB a token, around tiny matrices. For --load-format dummy."""
+    config = {
+        "model_type": "llama",
+        "vocab_size": 32000,
+        "max_position_embeddings": 4096,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 8,
+        "head_dim": 128,
+    }
+    with _folder_with(config) as folder:
+        yield folder
+
+
+@contextlib.contextmanager
 def _folder_with(config: dict[str, Any]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
