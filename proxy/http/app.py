@@ -71,13 +71,15 @@ def _add_generation_routes(
         encoder = ResponseBuilder(body, request, span.request_id)
         return GenerationResponse(run, encoder, len(request.prompts) * request.n, stream=body.stream)
 
-    @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return await respond(request, Completion)
 
-    @app.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         return await respond(request, Chat)
+
+    # Plain routes: for one of its own, FastAPI parses the query and the cookies and solves dependencies each time.
+    app.add_route("/v1/completions", completions, ["POST"])
+    app.add_route("/v1/chat/completions", chat_completions, ["POST"])
 
 
 def _add_model_routes(app: FastAPI, cluster: Cluster, body_reader: BodyReader) -> None:

@@ -22,8 +22,8 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 
 from serving_core.kv.block_hash import hash_fields
 
-_MAX_BYTES = 32 << 20  # some six million tokens, more than the KV caches of eight GPUs hold
-_ENTRY_BYTES = 256  # what an entry takes beside its ids
+_MAX_BYTES = 32 << 20  # some six million tokens, more than eight H100s keep of an 8B model's KV
+_ENTRY_BYTES = 320  # what an entry takes beside its ids
 _MIN_SEGMENT_CHARS = 64  # a shorter one is not worth an entry, and goes on to the next separator
 
 

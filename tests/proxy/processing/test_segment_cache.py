@@ -155,7 +155,7 @@ def test_only_one_tenant_and_salt_share_turns(tenant, salt, is_shared, hostile, 
 
 
 def test_the_least_recently_used_segment_goes_first(tokenized):
-    cache = SegmentCache(byte_tokenizer(), {"<end>"}, max_bytes=3000)  # for two of these
+    cache = SegmentCache(byte_tokenizer(), {"<end>"}, max_bytes=3500)  # for two of these
     for letter in "abacab":
         cache.encode(letter * 300 + "<end>", "")
     assert [text[0] for text in tokenized if text != "<end>"] == list("abcb")
