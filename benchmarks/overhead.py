@@ -12,7 +12,6 @@ There are two figures, both against the time from step to step:
 
 import sys
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -83,7 +82,7 @@ def run_timed_worker() -> None:
     from model_engine.kernels.cpu import thread_pool
     from model_engine.kernels.cpu.backend import CpuKernels
     from model_engine.runners.cpu import CpuRunner
-    from serving_core.scheduling.outputs import Chunk
+    from serving_core.scheduling.step import Step
 
     batch = int(pop_flag("--batch"))
     threads = int(pop_flag("--threads"))
@@ -107,11 +106,10 @@ def run_timed_worker() -> None:
         timer.is_sampling = False
         return tokens
 
-    def timed_run(runner: CpuRunner, chunks: Sequence[Chunk]) -> Any:
-        all_decode = len(chunks) == batch and all(chunk.request.num_output_tokens for chunk in chunks)
-        if all_decode:
+    def timed_run(runner: CpuRunner, step: Step) -> Any:
+        if len(step.decodes) == batch:
             timer.start_step()
-        return real_run(runner, chunks)
+        return real_run(runner, step)
 
     thread_pool.compiled_work = lambda: timed_work
     CpuKernels.sample_tokens = sample_outside_the_model

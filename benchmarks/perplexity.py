@@ -22,6 +22,7 @@ from harness.local_runner import BLOCK_SIZE, LocalRunner, blank_request
 from model_engine.loading.download import locate
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 
 WINDOW_TOKENS = 1024
 
@@ -71,7 +72,7 @@ def window_losses(folder: Path, windows: list[list[int]], precision: Precision) 
     losses = []
     for ids in windows:
         chunk = Chunk(request, 0, ids[:-1], range(blocks), sampling=None, prompt_logprob_ids=ids[1:])
-        tokens = local.runner.run([chunk])
+        tokens = local.runner.run(Step([chunk])).tokens()
         losses.append(-statistics.mean(token.logprob for token in tokens))
     return losses
 

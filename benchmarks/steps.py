@@ -19,6 +19,7 @@ from model_engine.models.config import NativeConfig
 from serving_core.kv.block_hash import blocks_for
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def median_step_s(local: LocalRunner, shape: StepShape) -> float:
     times_s = []
     for _ in range(trials):
         start_s = time.perf_counter()
-        local.runner.run(chunks)
+        local.runner.run(Step(chunks))
         times_s.append(time.perf_counter() - start_s)
     return statistics.median(times_s)
 

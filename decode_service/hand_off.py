@@ -14,11 +14,12 @@ from decode_service.response_writer import ResponseWriter
 from kv_transfer.fetch import Fetcher
 from kv_transfer.transports.base import TransferError
 from model_engine.engine import Engine
+from model_engine.event_queues import EventQueue
 from serving_core.request import Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels, pairing_with
-from serving_core.scheduling.outputs import Admitted, Event
+from serving_core.scheduling.outputs import Admitted
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class HandOff:
     channels: Channels
 
     async def run(
-        self, message: pb.GenerateRequest, request: Request, events: asyncio.Queue[Event], writer: ResponseWriter
+        self, message: pb.GenerateRequest, request: Request, events: EventQueue, writer: ResponseWriter
     ) -> None:
         """Unless the first tokens end the answer, the engine then has the request: to decode, or to recompute."""
         peer = message.prefill
@@ -92,7 +93,7 @@ class HandOff:
         call: Any,
         hold_id: str,
         request: Request,
-        events: asyncio.Queue[Event],
+        events: EventQueue,
         writer: ResponseWriter,
     ) -> range:
         """Wait for the reservation, and fetch what the cache lacks. Returns the positions that were fetched."""

@@ -5,57 +5,95 @@ A gRPC message costs more than all else that is done for a token, so a step's to
 
 import asyncio
 import contextlib
+import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
+from model_engine.event_queues import Subscription
 from serving_core.errors import Unavailable
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Context
+from serving_core.telemetry.request_metrics import RequestMetrics
 
 _MESSAGE_BYTES = 1 << 20  # past this, what has piled up waits for the next message
+_PLAIN_TOKEN_BYTES = 8  # about, with its tag
 _OPEN_TIMEOUT_S = 10.0
 
 
-class OutputStream:
-    """Takes outputs without ever waiting, and writes all that have piled up as one message."""
+@dataclass
+class _Message:
+    """An `Outputs` message that is being filled."""
 
-    def __init__(self) -> None:
-        self._waiting = deque[tuple[int, bytes]]()  # with their tags. It is bounded by its requests' tokens.
-        self._has_outputs = asyncio.Event()
+    token_tags: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    tags: list[int] = field(default_factory=list)
+    outputs: list[bytes] = field(default_factory=list)
+    size_bytes: int = 0
+
+
+class OutputStream:
+    """Takes tokens and outputs without ever waiting, and writes all that have piled up as one message."""
+
+    def __init__(self, metrics: RequestMetrics) -> None:
+        self._metrics = metrics
+        self._waiting = deque[_Message]()  # bounded by its requests' tokens
+        self._has_messages = asyncio.Event()
         self._has_ended = False
 
     def put(self, tag: int, output: pb.Output) -> None:
-        if not self._has_ended:
-            self._waiting.append((tag, output.SerializeToString()))
-            self._has_outputs.set()
+        if self._has_ended:
+            return
+        serialised = output.SerializeToString()
+        message = self._open_message()
+        message.tags.append(tag)
+        message.outputs.append(serialised)
+        message.size_bytes += len(serialised)
+
+    def put_tokens(self, subscriptions: Sequence[Subscription], token_ids: Sequence[int]) -> None:
+        """One step's plain tokens."""
+        self._metrics.step([subscription.times for subscription in subscriptions], time.monotonic())
+        if self._has_ended:
+            return
+        tags = [subscription.tag for subscription in subscriptions]
+        message = self._open_message()
+        # A message's plain tokens count as earlier than its outputs.
+        if message.tags and not set(message.tags).isdisjoint(tags):
+            message = _Message()
+            self._waiting.append(message)
+        message.token_tags += tags
+        message.token_ids += token_ids
+        message.size_bytes += _PLAIN_TOKEN_BYTES * len(tags)
 
     async def run(self, context: Context) -> None:
         """Until the proxy closes the stream."""
         try:
             while True:
-                await self._has_outputs.wait()
+                await self._has_messages.wait()
                 await context.write(self._take_message())
         finally:
             self._has_ended = True
 
+    def _open_message(self) -> _Message:
+        if not self._waiting or self._waiting[-1].size_bytes >= _MESSAGE_BYTES:
+            self._waiting.append(_Message())
+            self._has_messages.set()
+        return self._waiting[-1]
+
     def _take_message(self) -> pb.Outputs:
-        tags = []
-        outputs = []
-        size_bytes = 0
-        while self._waiting and size_bytes < _MESSAGE_BYTES:
-            tag, output = self._waiting.popleft()
-            tags.append(tag)
-            outputs.append(output)
-            size_bytes += len(output)
+        message = self._waiting.popleft()
         if not self._waiting:
-            self._has_outputs.clear()
-        return pb.Outputs(tags=tags, outputs=outputs)
+            self._has_messages.clear()
+        return pb.Outputs(
+            token_tags=message.token_tags, token_ids=message.token_ids, tags=message.tags, outputs=message.outputs
+        )
 
 
 class OutputStreams:
     """The output streams that proxies have open on this worker, by id."""
 
-    def __init__(self) -> None:
+    def __init__(self, metrics: RequestMetrics) -> None:
+        self._metrics = metrics
         self._streams: dict[str, OutputStream] = {}
         self._one_has_opened = asyncio.Event()
 
@@ -64,7 +102,7 @@ class OutputStreams:
 
     @contextlib.contextmanager
     def open(self, stream_id: str) -> Iterator[OutputStream]:
-        stream = OutputStream()
+        stream = OutputStream(self._metrics)
         self._streams[stream_id] = stream
         self._one_has_opened.set()
         try:

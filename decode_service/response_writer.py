@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 
 from decode_service.output_stream import OutputStream
+from model_engine.event_queues import Subscription
 from serving_core.request import Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.telemetry.request_metrics import RequestMetrics, RequestTimer
@@ -35,6 +36,13 @@ class ResponseWriter:
     @property
     def has_sent_tokens(self) -> bool:
         return bool(self._first_token_at)
+
+    def subscription(self) -> Subscription | None:
+        """For the plain tokens after those sent so far. The stream takes such tokens only for a lone first choice."""
+        request = self._request
+        if not self.has_sent_tokens or not self.num_unfinished or request.is_parent or request.sampling.choice:
+            return None
+        return Subscription(self._stream, self._tag, self._timer.times_of(0))
 
     def on_prefill_started(self) -> None:
         if not self._prefill_started_at:

@@ -1,7 +1,5 @@
 """Answers a request for the proxy, with the prompt computed here or on the prefill worker that the proxy names."""
 
-import asyncio
-
 import grpc
 
 from decode_service.hand_off import HandOff
@@ -10,12 +8,13 @@ from decode_service.response_writer import ResponseWriter
 from kv_transfer.fetch import Fetcher
 from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
+from model_engine.event_queues import EventQueue
 from serving_core.errors import InvalidRequest, Unavailable
 from serving_core.request import Phase, Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Channels, Context, check_identity, paired_call
 from serving_core.rpc.convert import prompt_logprob_messages, token_message
-from serving_core.scheduling.outputs import Admitted, Dropped, Event, Sampled
+from serving_core.scheduling.outputs import Admitted, Dropped, Sampled
 from serving_core.telemetry.request_metrics import RequestMetrics
 from serving_core.telemetry.tracing import Span, Tracer
 
@@ -39,7 +38,7 @@ class DecodeService:
         self._metrics = metrics
         self._tracer = tracer
         self._hand_off = HandOff(me, engine, fetcher, channels)
-        self._output_streams = OutputStreams()
+        self._output_streams = OutputStreams(metrics)
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
         engine_request = message.engine_request
@@ -91,13 +90,16 @@ class DecodeService:
         self._engine.add(request)
 
 
-async def _relay_tokens(
-    request: Request, events: asyncio.Queue[Event], writer: ResponseWriter, context: Context
-) -> None:
-    """Send tokens as they come. Those that have piled up go in one output."""
+async def _relay_tokens(request: Request, events: EventQueue, writer: ResponseWriter, context: Context) -> None:
+    """Send tokens as they come. Those that have piled up go in one output.
+
+    Once the answer is under way, its plain tokens go from the engine to the output stream without waking this task.
+    """
     tokens = []
+    subscription = None
     while writer.num_unfinished:
-        match await events.get():
+        event = await events.get(subscription)
+        match event:
             case Admitted():
                 writer.on_prefill_started()
                 writer.send_admitted()
@@ -114,3 +116,5 @@ async def _relay_tokens(
             else:
                 writer.send_tokens(tokens, await prompt_logprob_messages(request.prompt_logprobs))
             tokens = []
+        # After an admission, the next token must carry the new route.
+        subscription = writer.subscription() if isinstance(event, Sampled) else None

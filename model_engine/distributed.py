@@ -66,6 +66,10 @@ class Group:
         """Put each tensor-parallel rank's `x` in `out[rank]`."""
         self._tp_group.allgather([list(out)], [x]).wait()
 
+    def broadcast(self, x: Tensor) -> None:
+        """Replace `x` with that of the first tensor-parallel rank."""
+        self._tp_group.broadcast(x, 0).wait()
+
     def send_next(self, x: Tensor) -> None:
         """Send to the next pipeline stage."""
         self._pp_group.send([x], self.shard.stage + 1, 0).wait()

@@ -22,6 +22,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from model_engine.block_store import BlockStore
+from model_engine.event_queues import EventQueue, deliver
 from model_engine.runners.base import Collect, Runner
 from model_engine.step_stats import FinishedStep, StepStats
 from model_engine.watchdog import TICK_S, StepWatchdog
@@ -36,8 +37,9 @@ from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.convert import prompt_view, sampling_from
 from serving_core.scheduling.admission import check_queue
 from serving_core.scheduling.config import SchedulerConfig
-from serving_core.scheduling.outputs import Chunk, Event
+from serving_core.scheduling.outputs import Event, PlainTokens, Sampled
 from serving_core.scheduling.scheduler import Scheduler
+from serving_core.scheduling.step import Step
 from serving_core.scheduling.work import backlog_s, step_work_of
 from serving_core.validation import Capacity
 
@@ -49,7 +51,7 @@ class StepHung(Exception):
 
 
 class _LaunchedStep(NamedTuple):
-    chunks: list[Chunk]
+    step: Step
     collect: Collect
 
 
@@ -81,7 +83,7 @@ class Engine:
         self._lock = threading.Condition()  # notified when the step thread may have new work
         self._stopping = False
         self._refusing = False
-        self._listeners: dict[Request, asyncio.Queue[Event]] = {}  # each is bounded by max_tokens
+        self._listeners: dict[Request, EventQueue] = {}
         self._migrations: dict[Request, asyncio.Timeout] = {}  # expiring one interrupts its request
         self._step_start_s = 0.0
         self._step_work = StepWork()
@@ -138,15 +140,13 @@ class Engine:
     # Requests
 
     @contextlib.asynccontextmanager
-    async def open(
-        self, message: pb.EngineRequest, phase: Phase
-    ) -> AsyncIterator[tuple[Request, asyncio.Queue[Event]]]:
+    async def open(self, message: pb.EngineRequest, phase: Phase) -> AsyncIterator[tuple[Request, EventQueue]]:
         """Check a request, and yield it with the queue of its events. It is not yet added.
 
         Leaving the block frees all that the request holds.
         """
         request = self._checked_request(message, phase)
-        self._listeners[request] = asyncio.Queue()
+        self._listeners[request] = EventQueue()
         self.cache_changed.set()  # other proxies route by this load too
         try:
             matcher = None
@@ -188,6 +188,7 @@ class Engine:
         """The KV of the prompt's first `length` tokens has arrived from a prefill worker."""
         with self._changing():
             self._scheduler.received(request, first_tokens, length)
+        self.block_store.wake_waiters()
 
     def recompute(self, request: Request, first_tokens: Sequence[int]) -> None:
         """The prompt's KV will not arrive, so compute it here."""
@@ -286,60 +287,56 @@ class Engine:
         in_flight: deque[_LaunchedStep] = deque()
         most_in_flight = max(self.scheduler_config.stages, 2 if self._runner.runs_ahead else 1)
         while True:
-            chunks = self._schedule(loop, wait_for_work=not in_flight)
-            if chunks is None:
+            step = self._schedule(loop, wait_for_work=not in_flight)
+            if step is None:
                 return
-            if chunks:
+            if step:
                 if not in_flight:
-                    self._start_timing(chunks)
-                in_flight.append(_LaunchedStep(chunks, self._runner.launch(chunks)))
+                    self._start_timing(step)
+                in_flight.append(_LaunchedStep(step, self._runner.launch(step)))
                 if len(in_flight) < most_in_flight:
                     continue
             self._finish_oldest(in_flight, loop)
 
-    def _schedule(self, loop: asyncio.AbstractEventLoop, *, wait_for_work: bool) -> list[Chunk] | None:
+    def _schedule(self, loop: asyncio.AbstractEventLoop, *, wait_for_work: bool) -> Step | None:
         """Plan the next step. Returns None once the engine is stopping."""
         scheduler = self._scheduler
         with self._lock:
             while not self._stopping:
-                chunks = scheduler.schedule(time.monotonic())
+                step = scheduler.schedule(time.monotonic())
                 events = scheduler.take_events()
                 if events or scheduler.pool.has_offload_ops:
                     loop.call_soon_threadsafe(self._deliver, events)
-                while not self._is_writable(chunks):
+                while not self._is_writable(step):
                     if self._stopping:
                         return None
                     self._lock.wait()
-                if chunks or not wait_for_work:
-                    return chunks
+                if step or not wait_for_work:
+                    return step
                 deadline = scheduler.next_deadline
                 self._lock.wait(None if deadline is None else deadline - time.monotonic())
         return None
 
-    def _is_writable(self, chunks: list[Chunk]) -> bool:
+    def _is_writable(self, step: Step) -> bool:
         """False while a block that the step would overwrite is still being offloaded."""
-        block_size = self.scheduler_config.block_size
-        written = (block for chunk in chunks for block in chunk.written_blocks(block_size))
-        return self._scheduler.pool.is_writable(written)
+        return self._scheduler.pool.is_writable(step.written_blocks(self.scheduler_config.block_size))
 
     def _finish_oldest(self, in_flight: deque[_LaunchedStep], loop: asyncio.AbstractEventLoop) -> None:
         """Wait for the oldest step's tokens, commit them, and send the events to the event loop."""
-        chunks, collect = in_flight.popleft()
+        step, collect = in_flight.popleft()
         with self._device_lock():
-            tokens = collect()
+            output = collect()
         with self._lock:
-            self._scheduler.commit(chunks, tokens, time.monotonic())
-            self._stop_timing(len(chunks))
+            self._scheduler.commit(step, output, time.monotonic())
+            self._stop_timing(len(step))
             if in_flight:
-                self._start_timing(in_flight[0].chunks)
-            # The blocks of a prompt, computed here or just handed off, are reported at once. Those
-            # of an unfinished answer wait for the heartbeat: no other prompt can have its text yet.
-            report_soon = any(chunk.start <= chunk.request.prompt_len for chunk in chunks)
-            loop.call_soon_threadsafe(self._deliver, self._scheduler.take_events(), report_soon)
+                self._start_timing(in_flight[0].step)
+            events = self._scheduler.take_events()
+            loop.call_soon_threadsafe(self._deliver, events, _computes_a_prompt(step, events))
 
-    def _start_timing(self, chunks: list[Chunk]) -> None:
+    def _start_timing(self, step: Step) -> None:
         """The device turns to this step: it is being launched, or the one before it has ended."""
-        self._step_work = step_work_of(chunks)
+        self._step_work = step_work_of(step)
         self._step_start_s = time.monotonic()
         self.watchdog.step_began(self._step_work)
 
@@ -349,12 +346,9 @@ class Engine:
         step = FinishedStep(self._step_start_s, seconds, self._step_work)
         self.step_stats.record(step, batch_size, was_frozen=self.watchdog.was_frozen(seconds))
 
-    def _deliver(self, events: Sequence[Event], report_soon: bool = True) -> None:
-        """On the event loop: pass each event to its request's queue."""
-        for event in events:
-            queue = self._listeners.get(event.request.parent or event.request)
-            if queue is not None:
-                queue.put_nowait(event)
+    def _deliver(self, events: Sequence[Event | PlainTokens], report_soon: bool = True) -> None:
+        """On the event loop. A prompt's blocks are reported soon, and an unfinished answer's with the heartbeat."""
+        deliver(events, self._listeners)
         self.block_store.wake_waiters(report_soon=report_soon)
 
     @contextlib.contextmanager
@@ -363,3 +357,10 @@ class Engine:
         with self._lock:
             yield
             self._lock.notify()
+
+
+def _computes_a_prompt(step: Step, events: Sequence[Event | PlainTokens]) -> bool:
+    """A prompt's last token can be among the decodes, where the first sampled token gives it away."""
+    if any(chunk.start < chunk.request.prompt_len for chunk in step.chunks):
+        return True
+    return any(isinstance(event, Sampled) and event.request.num_output_tokens == 1 for event in events)

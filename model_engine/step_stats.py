@@ -12,6 +12,7 @@ from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 from serving_core.scheduling.work import step_work_of
 
 _CALIBRATION_CONTEXT = 1024  # tokens
@@ -44,15 +45,15 @@ class StepStats:
         request = Request("", [], SamplingParams(1), BlockHasher(b"", "", scheduler_config.block_size))
         blocks = [0] * blocks_for(context + tokens, scheduler_config.block_size)
 
-        def step_of(start: int, count: int) -> list[Chunk]:
-            return [Chunk(request, start, [0] * count, blocks, request.sampling)]
+        def step_of(start: int, count: int) -> Step:
+            return Step([Chunk(request, start, [0] * count, blocks, request.sampling)])
 
         runner.launch(step_of(0, 1))()  # not timed: it pays for whatever loads on first use
         for start, count in [(0, 1), (context, 1), (0, tokens), (context, tokens)]:
-            chunks = step_of(start, count)
+            step = step_of(start, count)
             start_s = time.monotonic()
-            runner.launch(chunks)()
-            self.fit.observe(step_work_of(chunks), time.monotonic() - start_s)
+            runner.launch(step)()
+            self.fit.observe(step_work_of(step), time.monotonic() - start_s)
 
     def record(self, step: FinishedStep, batch_size: int, *, was_frozen: bool) -> None:
         """Count a step. If the process was frozen during it, its time says nothing of other steps."""

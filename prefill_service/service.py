@@ -1,17 +1,17 @@
 """Computes a prompt for a decode worker, and holds its blocks while that worker fetches them."""
 
-import asyncio
 import time
 
 import grpc
 
 from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
+from model_engine.event_queues import EventQueue
 from serving_core.request import Phase, Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Context, paired_call
 from serving_core.rpc.convert import prompt_logprob_messages, token_message
-from serving_core.scheduling.outputs import Admitted, Dropped, Event, Sampled
+from serving_core.scheduling.outputs import Admitted, Dropped, Sampled
 from serving_core.telemetry.request_metrics import RequestMetrics
 from serving_core.telemetry.tracing import Span, Tracer
 
@@ -48,7 +48,7 @@ class PrefillService:
         return num_blocks * self._engine.scheduler_config.block_size
 
     async def _report_progress(
-        self, request: Request, events: asyncio.Queue[Event], fetched_tokens: int, context: Context, span: Span
+        self, request: Request, events: EventQueue, fetched_tokens: int, context: Context, span: Span
     ) -> None:
         """Send `started` and the first tokens, and then keep the request open.
 

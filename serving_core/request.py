@@ -65,15 +65,22 @@ class Request:
     needs_copy_on_write: bool = False  # its next step starts from a copy of the pinned block
 
     prompt_len: int = field(init=False)
+    max_len: int = field(init=False)  # of `tokens`
     cached_tokens: int = field(init=False)  # prompt tokens that this worker has not had to compute
 
     def __post_init__(self) -> None:
         self.prompt_len = len(self.tokens)
+        self.max_len = self.prompt_len + self.sampling.max_tokens
         self.cached_tokens = self.prompt_len  # lowered at each admission
 
     @property
     def num_output_tokens(self) -> int:
         return len(self.tokens) - self.prompt_len
+
+    @property
+    def answer_start(self) -> int:
+        """Where the whole answer starts, with any part that another worker has generated."""
+        return self.prompt_len - self.sampling.num_resumed_tokens
 
     @property
     def num_uncomputed_tokens(self) -> int:
@@ -87,11 +94,13 @@ class Request:
     @property
     def num_schedulable_tokens(self) -> int:
         """Tokens that the next step could take: the known ones, or else the one being sampled."""
-        known = len(self.tokens) - self.num_computed_tokens - self.num_in_flight_tokens
+        length = len(self.tokens)
+        known = length - self.num_computed_tokens - self.num_in_flight_tokens
         if known > 0:
             return known
-        continues = self.decodes_here and self.num_output_tokens + 1 < self.sampling.max_tokens
-        return 1 if continues else 0
+        if length + 1 >= self.max_len:
+            return 0
+        return 1 if length > self.prompt_len or self.decodes_here else 0
 
     @property
     def is_parent(self) -> bool:
@@ -121,7 +130,7 @@ class Request:
         """The most KV slots that it can need on this worker. The last token gets no KV."""
         if not self.decodes_here:
             return self.prompt_len
-        return self.prompt_len + self.sampling.max_tokens - 1
+        return self.max_len - 1
 
     def extend(self, sampled: Sequence[int]) -> None:
         """Take one sampled token for each choice."""

@@ -100,7 +100,8 @@ def build_engine(
     loaded = load_shard(config, threads, spare_bytes, staging_bytes)
     runner = loaded.runner
     if ranks.peers:
-        runner = LeaderRunner(runner, [sockets.steps for sockets in ranks.peers])
+        may_run_ahead = config.scheduler_config.stages == 1 and settings.transport != "nccl"
+        runner = LeaderRunner(runner, [sockets.steps for sockets in ranks.peers], may_run_ahead=may_run_ahead)
 
     model_fingerprint = _make_fingerprint(config, loaded, text_model)
     step_stats = StepStats()

@@ -63,7 +63,8 @@ def serving_with_worker(script: str, model: Path | str, *flags: str) -> Iterator
             yield client, proxy
     finally:
         for process in (proxy, worker):
-            process.terminate()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.terminate()
             process.wait()
         redis.stop()
 

@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections.abc import Sequence
 
 from harness.cluster import pop_flag
 
@@ -12,15 +11,13 @@ def run_idle_worker() -> None:
     # These import torch, which only the worker's process needs.
     from baton.cli.main import main as baton_main
     from model_engine.runners.cpu import CpuRunner
-    from serving_core.sampling import Token
-    from serving_core.scheduling.outputs import Chunk
+    from serving_core.scheduling.step import Step, StepOutput
 
     step_s = float(pop_flag("--step-ms")) / 1e3
 
-    def run_nothing(runner: CpuRunner, chunks: Sequence[Chunk]) -> list[Token]:
+    def run_nothing(runner: CpuRunner, step: Step) -> StepOutput:
         time.sleep(step_s - time.monotonic() % step_s)  # until the next period starts
-        count = sum(chunk.num_samples for chunk in chunks)
-        return [Token(random.randrange(1000, 30000)) for _ in range(count)]
+        return StepOutput(random.choices(range(1000, 30000), k=step.num_samples))
 
     CpuRunner.run = run_nothing
     baton_main()

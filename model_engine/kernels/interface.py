@@ -4,12 +4,14 @@ Activations are contiguous, with one row for each token. Every kernel writes int
 caller owns, so a whole pass can be recorded once and replayed.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from model_engine.kv_cache.gpu import GpuKVCache
@@ -17,8 +19,7 @@ from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
-from model_engine.sampling.gpu_logits import LogitsState
-from model_engine.sampling.rows import SampleRow
+from model_engine.sampling.logits_state import LogitsState
 
 Matrix = TypeVar("Matrix")  # a linear layer's weights in the back end's own layout
 
@@ -117,8 +118,13 @@ class Kernels(Protocol[Matrix]):
 class CpuRunnerKernels(Kernels[Matrix], Protocol[Matrix]):
     """What the CPU runner needs besides the model's operations."""
 
-    def sample_tokens(self, logits: Tensor, samples: Sequence[SampleRow]) -> list[int]:
-        """A token for each row, by the rules of sampling/sampler.py, or -1 where the logits are not numbers."""
+    def sample_tokens(
+        self, logits: Tensor, records: NDArray[np.float64], batch: Batch, state: LogitsState
+    ) -> list[int]:
+        """A token for each row, by the rules of sampling/sampler.py, or -1 where the logits are not numbers.
+
+        A sample with a row of `state` is taken from processed logits, and `logits` stay as they are.
+        """
 
     def deferred(self) -> AbstractContextManager[None]:
         """Within this block, captured passes may be queued until any other call, or until the block ends."""
@@ -140,7 +146,7 @@ class GpuRunnerKernels(Kernels[Matrix], Protocol[Matrix]):
         """Fill a row of `results` for the samples that have a grammar's mask, or else for those that have none.
 
         A sample with a row of `state` is taken from processed logits, but its logprobs are the model's
-        own. See sampling/gpu_records.py.
+        own. See sampling/records.py.
         """
 
     def gather(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:

@@ -1,11 +1,12 @@
 """The kernels in plain PyTorch. They are slow and obvious, and every other back end is tested against them."""
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,13 +16,12 @@ from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import KV_SCALE, quantised
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
-from model_engine.sampling.gpu_logits import IN_OUTPUT, IN_PROMPT, IS_STOP, LogitsState
-from model_engine.sampling.gpu_records import SampleRecord, result_record
-from model_engine.sampling.rows import SampleRow
-from model_engine.sampling.sampler import apply_logits_update, sample_at, sample_token_id
+from model_engine.sampling.logits_state import HAS_BIAS, IN_OUTPUT, IN_PROMPT, IS_STOP, LogitsState
+from model_engine.sampling.records import SampleRecord, result_record
+from model_engine.sampling.sampler import Floats, LogitsUpdate, apply_logits_update, sample_at
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
-from serving_core.logits.processors import LogitsUpdate
-from serving_core.sampling import SamplingParams
+from serving_core.sampling import SamplingParams, Token
+from serving_core.scheduling.step import NOT_FINITE
 
 # Attention scores in memory at once. A long prompt's would take gigabytes that belong to the KV pool.
 _MAX_SCORES = 1 << 24
@@ -176,9 +176,14 @@ class ReferenceKernels:
 
     # For the CPU runner
 
-    def sample_tokens(self, logits: Tensor, samples: Sequence[SampleRow]) -> list[int]:
-        rows = zip(logits.numpy(), samples, strict=True)
-        return [sample_token_id(row, sample.sampling, sample.uniform) for row, sample in rows]
+    def sample_tokens(
+        self, logits: Tensor, records: NDArray[np.float64], batch: Batch, state: LogitsState
+    ) -> list[int]:
+        token_ids = []
+        for index, fields in enumerate(records.tolist()):
+            token = _sample(logits.numpy()[index], SampleRecord(*fields), index, batch, state)
+            token_ids.append(token.id if token else NOT_FINITE)
+        return token_ids
 
     def deferred(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -193,12 +198,7 @@ class ReferenceKernels:
             record = SampleRecord(*fields)
             if bool(record.masked) != masked:
                 continue
-            raw = logits[index].float().cpu().numpy()
-            processed = None
-            if record.state_row >= 0:
-                processed = apply_logits_update(raw, _logits_update(record, index, batch, state))
-            prompt_token = None if record.prompt_token < 0 else int(record.prompt_token)
-            token = sample_at(raw, _sampling_params(record), record.uniform, processed, prompt_token)
+            token = _sample(logits[index].float().cpu().numpy(), record, index, batch, state)
             results[index] = torch.tensor(result_record(token))
 
     def gather(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
@@ -221,6 +221,14 @@ def _read_cache(batch: Batch, cache: PagedKV, layer: int, row: Tensor, positions
     return keys * key_scales, values * value_scales
 
 
+def _sample(logits: Floats, record: SampleRecord, index: int, batch: Batch, state: LogitsState) -> Token | None:
+    processed = None
+    if record.state_row >= 0:
+        processed = apply_logits_update(logits, _logits_update(record, index, batch, state))
+    prompt_token = None if record.prompt_token < 0 else int(record.prompt_token)
+    return sample_at(logits, _sampling_params(record), record.uniform, processed, prompt_token)
+
+
 def _sampling_params(record: SampleRecord) -> SamplingParams:
     return SamplingParams(
         1,
@@ -232,7 +240,7 @@ def _sampling_params(record: SampleRecord) -> SamplingParams:
     )
 
 
-def _logits_update(record: SampleRecord, index: int, batch: GpuBatch, state: LogitsState) -> LogitsUpdate:
+def _logits_update(record: SampleRecord, index: int, batch: Batch, state: LogitsState) -> LogitsUpdate:
     """What the device's state means for the step's sample `index`, in the form that the host's sampler takes."""
     entries = state.token_counts[int(record.state_row)].cpu().numpy()
     end = int(batch.sample_rows[index]) + 1
@@ -240,7 +248,8 @@ def _logits_update(record: SampleRecord, index: int, batch: GpuBatch, state: Log
     output_counts = entries // IN_OUTPUT + np.bincount(uncounted, minlength=len(entries))
     repeated = np.flatnonzero((output_counts > 0) | (entries & IN_PROMPT > 0))
     penalties = record.presence_penalty * (output_counts > 0) + record.frequency_penalty * output_counts
-    shifts = state.biases[int(record.state_row)].cpu().numpy() - penalties.astype(np.float32)
+    biases = np.where(entries & HAS_BIAS, state.biases[int(record.state_row)].cpu().numpy(), 0)
+    shifts = (biases - penalties).astype(np.float32)
     if record.bans_stop_tokens:
         shifts[entries & IS_STOP > 0] = -np.inf
     allowed = state.masks[index].cpu().numpy() if record.masked else None

@@ -1,11 +1,10 @@
-"""One step's input: the chunks of all its requests, flattened into buffers that never move."""
+"""One step's input: the tokens of all its requests, flattened into buffers that never move."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from model_engine.sampling.rows import SampleRow
-from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 
 
 class Batch:
@@ -23,11 +22,11 @@ class Batch:
     def _buffer(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32)
 
-    def fill(self, chunks: Sequence[Chunk]) -> None:
-        token_ids: list[int] = []
-        positions: list[int] = []
-        seq_index: list[int] = []
-        for index, chunk in enumerate(chunks):
+    def fill(self, step: Step) -> None:
+        token_ids = list(step.decodes.token_ids)
+        positions = list(step.decodes.positions)
+        seq_index = list(range(len(step.decodes)))
+        for index, chunk in enumerate(step.chunks, len(step.decodes)):
             token_ids += chunk.tokens
             positions += range(chunk.start, chunk.end)
             seq_index += [index] * len(chunk.tokens)
@@ -35,18 +34,18 @@ class Batch:
         self.token_ids.numpy()[: self.tokens] = token_ids
         self.positions.numpy()[: self.tokens] = positions
         self.seq_index.numpy()[: self.tokens] = seq_index
-        self._fill_block_tables(chunks)
+        self._fill_block_tables(step)
 
-    def _fill_block_tables(self, chunks: Sequence[Chunk]) -> None:
+    def _fill_block_tables(self, step: Step) -> None:
         tables = self.block_tables.numpy()
-        for index, chunk in enumerate(chunks):
-            tables[index, : len(chunk.blocks)] = chunk.blocks
+        for index, blocks in enumerate([*step.decodes.tables(), *(chunk.blocks for chunk in step.chunks)]):
+            tables[index, : len(blocks)] = blocks
 
     def blocks_at(self, rows: torch.Tensor | slice, indices: torch.Tensor) -> torch.Tensor:
         """The blocks at `indices` in the tables of these rows' requests."""
         return self.block_tables[self.seq_index[rows], indices]
 
-    def set_samples(self, samples: Sequence[SampleRow]) -> None:
+    def set_sample_rows(self, rows: NDArray[np.intp]) -> None:
         """Choose the rows whose logits are computed next: at most `max_requests` of them."""
-        self.samples = len(samples)
-        self.sample_rows.numpy()[: self.samples] = [sample.row for sample in samples]
+        self.samples = len(rows)
+        self.sample_rows.numpy()[: self.samples] = rows

@@ -1,9 +1,7 @@
-"""Runs a step on the CPU: from chunks to sampled tokens."""
+"""Runs a step on the CPU: from a plan to sampled tokens."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from kv_transfer.host_buffers import HostBuffers
@@ -15,12 +13,16 @@ from model_engine.loading.checkpoint import WeightSource
 from model_engine.models.base import build_model
 from model_engine.runners.base import Collect
 from model_engine.runners.batch import Batch
-from model_engine.sampling.rows import SampleRow, sample_rows_of
-from model_engine.sampling.sampler import Floats, apply_logits_update, with_logprobs
+from model_engine.runners.gpu.stream import Stream
+from model_engine.sampling.grammar_masks import MaskThreads
+from model_engine.sampling.logits_state import LogitsState
+from model_engine.sampling.records import SampleRecord
+from model_engine.sampling.sampler import with_logprobs
+from model_engine.sampling.samples import SamplePlanner, Samples
 from serving_core.kv.block_hash import blocks_for
 from serving_core.sampling import Token
 from serving_core.scheduling.config import SchedulerConfig
-from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import NOT_FINITE, Step, StepOutput
 
 
 class CpuRunner:
@@ -45,62 +47,52 @@ class CpuRunner:
         max_blocks = blocks_for(max_model_len, scheduler_config.block_size)
         self._batch = Batch(scheduler_config.batch_tokens, scheduler_config.max_num_seqs, max_blocks)
         self._model = build_model(hf_config, weights, kernels, self._batch, cache, max_model_len, group)
+        self._logits_state = LogitsState(self._max_samples, hf_config.vocab_size, Stream(kernels.device))
+        self._planner = SamplePlanner(self._max_samples, self._logits_state)
+        self._mask_threads = MaskThreads()
 
-    def launch(self, chunks: Sequence[Chunk]) -> Collect:
-        return lambda: self.run(chunks)
+    def launch(self, step: Step) -> Collect:
+        return lambda: self.run(step)
 
-    def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
-        self._copy_blocks(chunks)
-        self._batch.fill(chunks)
-        samples = sample_rows_of(chunks)
-        output_rows = samples[-1].row + 1 if samples else 0
-        tokens = []
+    def run(self, step: Step) -> StepOutput:
+        self._copy_blocks(step)
+        self._batch.fill(step)
+        samples = self._planner.plan(step)
+        output_rows = int(samples.batch_rows[-1]) + 1 if len(samples) else 0
+        token_ids: list[int] = []
+        logprobs: dict[int, Token] = {}
         with self._kernels.deferred():
             self._model.forward(self._batch.tokens, output_rows)
-            for start in range(0, len(samples), self._max_samples):
-                tokens += self._sample(samples[start : start + self._max_samples])
-        return tokens
+            for group in samples.in_groups(self._max_samples):
+                output = self._sample(group)
+                logprobs |= {len(token_ids) + index: token for index, token in output.with_logprobs.items()}
+                token_ids += output.token_ids
+        return StepOutput(token_ids, logprobs)
 
-    def _copy_blocks(self, chunks: Sequence[Chunk]) -> None:
+    def _copy_blocks(self, step: Step) -> None:
         """Carry out the step's copies on write."""
-        for chunk in chunks:
+        for chunk in step.chunks:
             if chunk.block_copy:
                 source, target = chunk.block_copy
                 self._cache.block_bytes(target)[:] = self._cache.block_bytes(source)
 
-    def _sample(self, samples: Sequence[SampleRow]) -> list[Token | None]:
-        self._batch.set_samples(samples)
+    def _sample(self, samples: Samples) -> StepOutput:
+        self._batch.set_sample_rows(samples.batch_rows)
         logits = self._model.logits(len(samples))
-        raw_logits = self._process_logits(logits, samples)
-        token_ids = self._kernels.sample_tokens(logits, samples)
+        if samples.with_grammar:
+            wait_for_masks = self._mask_threads.start(samples.with_grammar)
+            self._kernels.flush()  # so far, the layers may only be queued
+            self._logits_state.set_masks(wait_for_masks())
+        token_ids = self._kernels.sample_tokens(logits, samples.records, self._batch, self._logits_state)
+        return StepOutput(token_ids, _look_up_logprobs(logits, samples, token_ids))
 
-        tokens: list[Token | None] = []
-        for index, (sample, token_id) in enumerate(zip(samples, token_ids, strict=True)):
-            if token_id < 0:  # the logits are not numbers
-                tokens.append(None)
-                continue
-            if sample.prompt_token is not None:
-                token_id = sample.prompt_token
-            if sample.sampling.logprobs is None:
-                tokens.append(Token(token_id))
-            else:
-                row = raw_logits.get(index, logits.numpy()[index])
-                tokens.append(with_logprobs(token_id, row, sample.sampling.logprobs))
-        return tokens
 
-    def _process_logits(self, logits: Tensor, samples: Sequence[SampleRow]) -> dict[int, Floats]:
-        """Apply the logits processors in place.
-
-        Returns the changed rows as they were before, since logprobs are the model's own.
-        """
-        raw_logits = {}
-        for index, sample in enumerate(samples):
-            update = sample.logits_update()
-            if not update:
-                continue
-            self._kernels.flush()  # so far, the passes that give the logits may only be queued
-            row = logits.numpy()[index]
-            if np.isfinite(row.max()):
-                raw_logits[index] = row.copy()
-                row[:] = apply_logits_update(row, update)
-        return raw_logits
+def _look_up_logprobs(logits: Tensor, samples: Samples, token_ids: list[int]) -> dict[int, Token]:
+    tokens = {}
+    for index in samples.with_logprobs:
+        if token_ids[index] == NOT_FINITE:
+            continue
+        record = SampleRecord(*samples.records[index].tolist())
+        token_id = token_ids[index] if record.prompt_token < 0 else int(record.prompt_token)
+        tokens[index] = with_logprobs(token_id, logits.numpy()[index], int(record.top_logprobs))
+    return tokens

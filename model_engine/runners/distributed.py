@@ -15,50 +15,71 @@ from serving_core.kv.block_hash import BlockHasher
 from serving_core.request import Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.framing import framed
-from serving_core.sampling import SamplingParams, Token
+from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Decodes, Step, StepOutput
 
-# Stands for every request on the other ranks, which know only chunks.
+# Stands for every request on the other ranks, which know only tokens and blocks.
 _PLACEHOLDER = Request("", [], SamplingParams(1, prompt_logprobs=0), BlockHasher(b"", "", 1))
 _FAILURE_DELAY_S = 2.0
 
 
 class LeaderRunner:
-    """Rank 0's `Runner`. It sends a step to the other ranks at launch, and runs its own part when collected.
+    """Rank 0's `Runner`. It sends a step to the other ranks at launch.
 
-    So earlier pipeline stages start on a step at once, while this one may still have others to finish.
+    Unless it runs ahead, it runs its own part only when collected. So earlier pipeline stages start on
+    a step at once, while this one may still have others to finish.
     """
 
-    runs_ahead = False  # the other ranks learn a sampled token only from the next plan
-
-    def __init__(self, own: Runner, followers: Sequence[socket.socket]) -> None:
+    def __init__(self, own: Runner, followers: Sequence[socket.socket], *, may_run_ahead: bool) -> None:
+        """A pipeline may not run ahead, and nor may steps that hold a device lock until they end."""
+        self.runs_ahead = own.runs_ahead and may_run_ahead
         self.kv_buffers = own.kv_buffers
         self._own = own
         self._followers = followers
 
-    def launch(self, chunks: Sequence[Chunk]) -> Collect:
-        plan = _encode(chunks)
+    def launch(self, step: Step) -> Collect:
+        message = framed(_encode(step, runs_ahead=self.runs_ahead))
         with _delaying_failure():
             for follower in self._followers:
-                follower.sendall(framed(plan))
+                follower.sendall(message)
+            launched = self._own.launch(step) if self.runs_ahead else None
 
-        def collect() -> list[Token | None]:
+        def collect() -> StepOutput:
             with _delaying_failure():
-                return self._own.launch(chunks)()
+                return launched() if launched else self._own.launch(step)()
 
         return collect
 
 
-def follow(runner: Runner, plan: pb.StepPlan, device_lock: DeviceLock) -> None:
-    """Run one step on a rank other than 0."""
-    chunks = _decode(plan)
-    with _delaying_failure(), device_lock.step():
-        runner.launch(chunks)()
+class Follower:
+    """Runs rank 0's steps on another rank."""
+
+    def __init__(self, runner: Runner, device_lock: DeviceLock) -> None:
+        self._runner = runner
+        self._device_lock = device_lock
+        self._in_flight: Collect | None = None
+
+    def run(self, plan: pb.StepPlan) -> None:
+        """If the plan runs ahead, this waits only for the step before it."""
+        with _delaying_failure(), self._device_lock.step():
+            collect = self._runner.launch(_decode(plan))
+            if self._in_flight:
+                self._in_flight()
+            self._in_flight = collect if plan.runs_ahead else None
+            if not plan.runs_ahead:
+                collect()
 
 
-def _encode(chunks: Sequence[Chunk]) -> pb.StepPlan:
-    plan = pb.StepPlan()
-    for chunk in chunks:
+def _encode(step: Step, *, runs_ahead: bool) -> pb.StepPlan:
+    decodes = step.decodes
+    plan = pb.StepPlan(runs_ahead=runs_ahead)
+    plan.decodes.positions.extend(decodes.positions)
+    plan.decodes.token_ids.extend(decodes.token_ids)
+    plan.decodes.in_flight_samples.extend([-1 if index is None else index for index in decodes.in_flight_samples])
+    plan.decodes.table_lengths.extend(decodes.table_lengths)
+    plan.decodes.blocks = decodes.blocks
+    for chunk in step.chunks:
         plan.chunks.add(
             start=chunk.start,
             tokens=chunk.tokens,
@@ -71,21 +92,31 @@ def _encode(chunks: Sequence[Chunk]) -> pb.StepPlan:
     return plan
 
 
-def _decode(plan: pb.StepPlan) -> list[Chunk]:
-    """Chunks with the same sample rows as rank 0's, so that all ranks make the same collective calls."""
-    return [
-        Chunk(
-            _PLACEHOLDER,
-            each.start,
-            list(each.tokens),
-            list(each.blocks),
-            SamplingParams(1, choices=each.choices) if each.choices else None,
-            prompt_logprob_ids=list(each.prompt_logprob_ids),
-            block_copy=(each.block_copy[0], each.block_copy[1]) if each.block_copy else None,
-            num_draft_tokens=each.num_draft_tokens,
-        )
-        for each in plan.chunks
-    ]
+def _decode(plan: pb.StepPlan) -> Step:
+    """A step with the same sample rows as rank 0's, so that all ranks make the same collective calls."""
+    message = plan.decodes
+    decodes = Decodes(
+        [_PLACEHOLDER] * len(message.positions),
+        list(message.positions),
+        list(message.token_ids),
+        [None if index < 0 else index for index in message.in_flight_samples],
+        list(message.table_lengths),
+        message.blocks,
+    )
+    return Step([_decode_chunk(chunk) for chunk in plan.chunks], decodes)
+
+
+def _decode_chunk(message: pb.StepPlan.Chunk) -> Chunk:
+    return Chunk(
+        _PLACEHOLDER,
+        message.start,
+        list(message.tokens),
+        list(message.blocks),
+        SamplingParams(1, choices=message.choices) if message.choices else None,
+        prompt_logprob_ids=list(message.prompt_logprob_ids),
+        block_copy=(message.block_copy[0], message.block_copy[1]) if message.block_copy else None,
+        num_draft_tokens=message.num_draft_tokens,
+    )
 
 
 @contextlib.contextmanager

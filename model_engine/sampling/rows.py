@@ -1,10 +1,10 @@
-"""Lists the rows of a step that yield a token or a prompt logprob."""
+"""Lists the rows of a step's chunks that yield a token or a prompt logprob."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from model_engine.sampling.sampler import GREEDY_BELOW, seeded_uniform
-from serving_core.logits.processors import LogitsUpdate, Mask
+from serving_core.logits.processors import Mask
 from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
@@ -23,35 +23,24 @@ class SampleRow:
     # most `max_num_seqs` regular rows, and any number of the others.
     is_regular: bool = False
     drafts: Sequence[int] = ()  # the draft tokens that this row takes to be accepted
-    uses_in_flight_token: bool = False  # its input is the token that the previous step samples
+    in_flight_sample: int | None = None  # as in `Decodes`
 
     @property
     def has_grammar(self) -> bool:
         processor = self.request and self.request.logits_processor
-        return bool(processor and processor.has_grammar)
+        return bool(processor and processor.grammar)
 
-    def logits_update(self) -> LogitsUpdate | None:
-        """The penalties, biases and mask to apply to this row's logits, if there are any."""
-        request = self.request
-        if request is None or request.logits_processor is None:
-            return None
-        output = request.tokens[request.prompt_len :]
-        if self.drafts:
-            return request.logits_processor.update_after_drafts(output, self.drafts)
-        return request.logits_processor.update_after(output)
-
-    def grammar_mask(self, in_flight_tokens: Sequence[int]) -> Mask:
-        """`in_flight_tokens` has the token that the request does not have yet, if the row uses one."""
+    def grammar_mask(self, last_tokens: Sequence[int]) -> Mask:
+        """`last_tokens` are those that the step before has sampled, if this row continues from one."""
         request = self.request
         assert request and request.logits_processor
-        output = [*request.tokens[request.prompt_len :], *in_flight_tokens]
-        return request.logits_processor.mask_after(output, self.drafts)
+        in_flight = [] if self.in_flight_sample is None else [last_tokens[self.in_flight_sample]]
+        return request.logits_processor.mask_after(request.tokens, in_flight, self.drafts)
 
 
-def sample_rows_of(chunks: Sequence[Chunk]) -> list[SampleRow]:
-    """The step's sample rows, in the order in which `Scheduler.commit` takes their tokens."""
+def sample_rows_of(chunks: Sequence[Chunk], first_row: int) -> list[SampleRow]:
+    """In the order in which `Scheduler.commit` takes their tokens. The chunks start at `first_row` of the batch."""
     samples: list[SampleRow] = []
-    first_row = 0
     for chunk in chunks:
         if chunk.prompt_logprob_ids:
             samples += _prompt_logprob_rows(chunk, first_row)
@@ -85,7 +74,6 @@ def _next_token_rows(chunk: Chunk, sampling: SamplingParams, first_row: int) -> 
                 request=request,
                 is_regular=sampling.choices == 1,
                 drafts=chunk.tokens[1 : 1 + accepted],
-                uses_in_flight_token=chunk.uses_in_flight_token,
             )
             samples.append(sample)
     return samples

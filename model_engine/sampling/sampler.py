@@ -4,13 +4,15 @@ A row is sampled alone, and its randomness is a function of the seed and the pos
 does not depend on the batch, or on which worker got this far.
 """
 
+import hashlib
 import struct
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from serving_core.kv.block_hash import hash_fields
-from serving_core.logits.processors import LogitsUpdate
+from serving_core.logits.processors import Mask
 from serving_core.sampling import SamplingParams, Token
 
 Floats = NDArray[np.float32]
@@ -18,12 +20,35 @@ Ids = NDArray[np.intp]
 
 GREEDY_BELOW = 1e-5  # a smaller temperature would overflow
 _LARGEST_UNIFORM = 1 - 1e-12  # rounding must not select a token past the last that has any weight
+_UNIFORM_PREFIX = b"sample:24:"  # what `hash_fields` puts before the three numbers
+
+
+@dataclass(frozen=True)
+class LogitsUpdate:
+    """The changes to one row of logits, in the order of the fields. No id is twice in one array."""
+
+    repeated: Ids  # their logits are divided by `repetition_penalty`, or multiplied where negative
+    repetition_penalty: float
+    shifted: Ids  # `shifts` are added to their logits
+    shifts: Floats
+    allowed: Mask | None  # None: every token
 
 
 def seeded_uniform(seed: int, position: int, choice: int = 0) -> float:
     """The random number in [0, 1) for the token at this position."""
     digest = hash_fields(sample=struct.pack("<3Q", seed, choice, position))
     return (int.from_bytes(digest[:8], "little") >> 11) / 2**53
+
+
+def seeded_uniforms(seeds_and_choices: NDArray[np.uint64], positions: Ids) -> NDArray[np.float64]:
+    """`seeded_uniform` for each row of [seed, choice]."""
+    inputs = np.empty(len(positions), [("prefix", "S10"), ("seed_and_choice", "<u8", 2), ("position", "<u8")])
+    inputs["prefix"] = _UNIFORM_PREFIX
+    inputs["seed_and_choice"] = seeds_and_choices
+    inputs["position"] = positions
+    digests = b"".join([hashlib.sha256(each).digest() for each in inputs.view(f"V{inputs.itemsize}").tolist()])
+    first_words = np.frombuffer(digests, "<u8")[::4]
+    return (first_words >> np.uint64(11)) / 2**53
 
 
 def sample(logits: Floats, sampling: SamplingParams, position: int) -> Token | None:

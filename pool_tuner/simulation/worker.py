@@ -16,7 +16,8 @@ from serving_core.cost_model.step_time import StepFit, StepTime
 from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Request
 from serving_core.scheduling.config import SchedulerConfig
-from serving_core.scheduling.outputs import Chunk, Event
+from serving_core.scheduling.outputs import Event, one_by_one
+from serving_core.scheduling.step import Step, StepOutput
 from serving_core.scheduling.work import step_work_of
 
 
@@ -143,19 +144,19 @@ class SimWorker:
         self._epoch += 1
         num_stages = len(self._stage_free_at)
         while self._steps_in_flight < num_stages:
-            chunks = self.scheduler.schedule(start_s)
-            if not chunks:
+            step = self.scheduler.schedule(start_s)
+            if not step:
                 break
-            work = step_work_of(chunks)
+            work = step_work_of(step)
             stage_s = self._step_model.of(work) * self._contend(work) / num_stages
             end_s = start_s
             for stage, free_at in enumerate(self._stage_free_at):
                 end_s = max(end_s, free_at) + stage_s
                 self._stage_free_at[stage] = end_s
-            only_decodes = work.tokens == len(chunks)
-            self._admission_blocked = only_decodes or not chunks[-1].sampling
+            only_decodes = work.tokens == len(step)
+            self._admission_blocked = only_decodes or not step.chunks[-1].sampling
             self._steps_in_flight += 1
-            self._clock.at(end_s, self._end_step, chunks, work, stage_s)
+            self._clock.at(end_s, self._end_step, step, work, stage_s)
         if not self._steps_in_flight:
             self._contention.stepping.discard(self.name)
             deadline = self.scheduler.next_deadline
@@ -163,10 +164,10 @@ class SimWorker:
                 self._wake_at(deadline)
         self._deliver_events(start_s, 0, 0.0)
 
-    def _end_step(self, chunks: list[Chunk], work: StepWork, seconds: float) -> None:
+    def _end_step(self, step: Step, work: StepWork, seconds: float) -> None:
         num_running = len(self.scheduler.running)
         self._steps_in_flight -= 1
-        self.scheduler.commit(chunks, [TOKEN] * int(work.sampled_tokens), self._clock.now)
+        self.scheduler.commit(step, StepOutput([TOKEN.id] * step.num_samples), self._clock.now)
         self._after_commit(work, seconds, num_running)
         self._deliver_events(self._clock.now, 1, seconds)
         self._wake(self._epoch)
@@ -185,7 +186,7 @@ class SimWorker:
         return self.profile.crowding.factor(work, busy_share_of_others)
 
     def _deliver_events(self, at_s: float, steps: int, step_s: float) -> None:
-        for event in self.scheduler.take_events():
+        for event in one_by_one(self.scheduler.take_events()):
             listener = self.listeners.get(event.request)
             if listener:
                 listener(event, at_s, steps, step_s)

@@ -10,6 +10,7 @@ Cached blocks are evicted least recently used first, and only when no empty bloc
 gets its hash only once it is filled, so a block that is merely reserved gives no cache hit.
 """
 
+from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,9 +20,9 @@ from serving_core.kv.block_hash import BlockHash
 
 @dataclass(eq=False)
 class BlockTable:
-    """One holder's blocks, in the order of their positions. Only the pool changes the list."""
+    """One holder's blocks, in the order of their positions. Only the pool changes them."""
 
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))  # as a device takes them
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class BlockPool:
             self._add_ref(block)
             if total and block in self._evict_first:  # with no total, a peer only reads it
                 self._evict_first[block] += 1
-        block_table.blocks += hits
+        block_table.blocks.extend(hits)
         self._tables.add(block_table)
         self.grow(block_table, total)
         return len(hits)

@@ -69,7 +69,7 @@ class OffloadPool(BlockPool):
             self._being_loaded.difference_update(to_load)
             return False
         slots = [self._slot_of[block_hash] for block_hash in to_load]
-        self._queued_ops.append(OffloadOp(block_table.blocks[hits:end], slots, to_load, block_table))
+        self._queued_ops.append(OffloadOp(block_table.blocks[hits:end].tolist(), slots, to_load, block_table))
         return True
 
     def take_offload_op(self) -> OffloadOp:

@@ -1,14 +1,12 @@
-"""Changes a request's logits before sampling: penalties, biases, `min_tokens` and a grammar.
+"""Marks a request whose logits are changed before sampling, and computes its grammar's masks.
 
-All of it follows from the request's parameters and tokens, so any worker can resume an answer at
-any point.
+Penalties, biases and `min_tokens` are applied by the kernels: see model_engine/sampling/logits_state.py.
+All of it follows from the request's parameters and tokens, so any worker can resume an answer at any point.
 """
 
 import copy
 import time
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from llguidance import LLMatcher
@@ -18,38 +16,24 @@ from serving_core.logits.grammar import Grammar, failure_of
 from serving_core.logits.mask_cost import MaskCost
 from serving_core.sampling import SamplingParams
 
-Ids = NDArray[np.int64]
 Mask = NDArray[np.uint8]  # a bit for each token, lowest first; it may run past the vocabulary
 
 
-@dataclass(frozen=True)
-class LogitsUpdate:
-    """The changes to one row of logits, in the order of the fields. No id is twice in one array."""
-
-    repeated: Ids  # their logits are divided by `repetition_penalty`, or multiplied where negative
-    repetition_penalty: float
-    shifted: Ids  # `shifts` are added to their logits
-    shifts: NDArray[np.float32]
-    allowed: Mask | None  # None: every token
-
-
 class LogitsProcessor:
-    """Works out the `LogitsUpdate` for each token of one answer."""
+    """Follows one answer through its grammar, if it has one."""
 
     def __init__(
-        self, sampling: SamplingParams, prompt: Sequence[int], grammar: Grammar | None, *, has_siblings: bool = False
+        self, sampling: SamplingParams, prompt_len: int, grammar: Grammar | None, *, has_siblings: bool = False
     ) -> None:
         self.failure: str | None = None
         self.grammar = grammar
         self.mask_cost = MaskCost(grammar.compile_s if grammar else 0.0, has_siblings=has_siblings)
         self._sampling = sampling
-        self._prompt = prompt
+        self._prompt_len = prompt_len
+        self._answer_start = prompt_len - sampling.num_resumed_tokens
         self._matcher: LLMatcher | None = None
-        self._num_matched = 0  # tokens of the answer that the matcher has consumed
-        self._mask: Mask | None = None  # for the token after those
-        self._counts = Counter[int]()  # of the answer's first `_num_counted` tokens
-        self._num_counted = 0
-        self._repeated: Ids | None = None
+        self._num_matched = self._answer_start  # the matcher has consumed the answer up to this position
+        self._mask: Mask | None = None  # for the token at that position
 
     @classmethod
     def of(
@@ -58,56 +42,27 @@ class LogitsProcessor:
         """A processor for these parameters, or None if they leave the logits as they are."""
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         needed = penalised or sampling.logit_bias or sampling.min_tokens or grammar is not None
-        return cls(sampling, prompt, grammar) if needed else None
-
-    @property
-    def has_grammar(self) -> bool:
-        return self.grammar is not None
+        return cls(sampling, len(prompt), grammar) if needed else None
 
     def for_child(self) -> "LogitsProcessor":
         """A new processor for one of the prompt's choices."""
-        return LogitsProcessor(self._sampling, self._prompt, self.grammar, has_siblings=True)
+        return LogitsProcessor(self._sampling, self._prompt_len, self.grammar, has_siblings=True)
 
-    def update_after(self, answer: Sequence[int]) -> LogitsUpdate:
-        """The update for the token after `answer`, which must extend the last call's answer."""
-        allowed = self.mask_after(answer) if self.has_grammar else None
-        answer = self._whole_answer(answer)
-        new_tokens = list(answer[self._num_counted :])
-        self._num_counted = len(answer)
-        self._counts.update(new_tokens)
+    def mask_after(self, tokens: Sequence[int], in_flight: Sequence[int] = (), drafts: Sequence[int] = ()) -> Mask:
+        """The tokens that the grammar and `min_tokens` allow next.
 
-        shifts = self._biases_and_penalties()
-        if len(answer) < self._sampling.min_tokens and allowed is None:  # else the mask does this
-            shifts |= dict.fromkeys(self._sampling.stop_token_ids, -np.inf)
-        return LogitsUpdate(
-            repeated=self._repeated_ids(new_tokens),
-            repetition_penalty=self._sampling.repetition_penalty,
-            shifted=np.fromiter(shifts, np.int64),
-            shifts=np.fromiter(shifts.values(), np.float32),
-            allowed=allowed,
-        )
-
-    def update_after_drafts(self, answer: Sequence[int], drafts: Sequence[int]) -> LogitsUpdate:
-        """The update for the token that would follow `drafts`. This processor does not change."""
-        clone = self._with_own_matcher()
-        clone._counts = self._counts.copy()
-        return clone.update_after([*answer, *drafts])
-
-    def mask_after(self, answer: Sequence[int], drafts: Sequence[int] = ()) -> Mask:
-        """The tokens that the grammar and `min_tokens` allow after `answer` and then `drafts`.
-
-        The drafts do not change this processor.
+        `tokens` are the request's, the prompt included, and `in_flight` has any that it is about to get.
+        Together they must extend those of the last call. The `drafts` after them do not change this processor.
         """
         if drafts:
-            return self._with_own_matcher().mask_after([*answer, *drafts])
-        if self._mask is None or not self.has_mask_after(len(answer)):
-            self._mask = self._compute_mask(self._whole_answer(answer))
+            return self._with_own_matcher().mask_after(tokens, [*in_flight, *drafts])
+        if self._mask is None or self._num_matched != len(tokens) + len(in_flight):
+            self._mask = self._compute_mask([*tokens[self._num_matched :], *in_flight])
         return self._mask
 
     def has_mask_after(self, num_output_tokens: int) -> bool:
-        """Whether `mask_after` has nothing to compute for an answer of that many tokens."""
-        num_tokens = self._sampling.num_resumed_tokens + num_output_tokens
-        return self._mask is not None and self._num_matched == num_tokens
+        """Whether `mask_after` has nothing to compute, once this worker has generated that many tokens."""
+        return self._mask is not None and self._num_matched == self._prompt_len + num_output_tokens
 
     def _with_own_matcher(self) -> "LogitsProcessor":
         clone = copy.copy(self)
@@ -115,47 +70,22 @@ class LogitsProcessor:
             clone._matcher = self._matcher.deep_copy()
         return clone
 
-    def _biases_and_penalties(self) -> dict[int, float]:
-        sampling = self._sampling
-        shifts = dict(sampling.logit_bias)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            for token, count in self._counts.items():
-                shifts[token] = shifts.get(token, 0) - sampling.presence_penalty - count * sampling.frequency_penalty
-        return shifts
-
-    def _compute_mask(self, answer: Sequence[int]) -> Mask:
+    def _compute_mask(self, new_tokens: list[int]) -> Mask:
         assert self.grammar
         if self._matcher is None:
             self._matcher = self.grammar.start.deep_copy()
         started_s = time.thread_time()
-        self._matcher.consume_tokens(list(answer[self._num_matched :]))
-        self._num_matched = len(answer)
+        self._matcher.consume_tokens(new_tokens)
+        self._num_matched += len(new_tokens)
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self.mask_cost.observe(time.thread_time() - started_s)
         if self._matcher.is_error():
             self.failure = failure_of(self._matcher)
             # llguidance would allow the end token, which would look like a proper ending.
             return np.zeros_like(mask)
-        if len(answer) < self._sampling.min_tokens:
+        if self._num_matched - self._answer_start < self._sampling.min_tokens:
             return _without_stops(mask, self._sampling.stop_token_ids)
         return mask
-
-    def _whole_answer(self, answer: Sequence[int]) -> Sequence[int]:
-        """The answer, with the start that another worker generated."""
-        num_resumed_tokens = self._sampling.num_resumed_tokens
-        return [*self._prompt[-num_resumed_tokens:], *answer] if num_resumed_tokens else answer
-
-    def _repeated_ids(self, new: Sequence[int]) -> Ids:
-        """Every id of the prompt and the answer so far, if the repetition penalty needs them."""
-        if self._sampling.repetition_penalty == 1:
-            return np.empty(0, np.int64)
-        if self._repeated is None:
-            self._repeated = np.unique(np.array([*self._prompt, *new], np.int64))
-            return self._repeated
-        unseen = [token for token in set(new) if token not in self._repeated]
-        if unseen:
-            self._repeated = np.append(self._repeated, unseen)
-        return self._repeated
 
 
 def _without_stops(mask: Mask, stops: frozenset[int]) -> Mask:

@@ -420,7 +420,7 @@ class RankReply(_message.Message):
     def __init__(self, number: _Optional[int] = ..., failure: _Optional[str] = ..., transport: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class StepPlan(_message.Message):
-    __slots__ = ("chunks",)
+    __slots__ = ("chunks", "decodes", "runs_ahead")
     class Chunk(_message.Message):
         __slots__ = ("start", "tokens", "blocks", "choices", "prompt_logprob_ids", "block_copy", "num_draft_tokens")
         START_FIELD_NUMBER: _ClassVar[int]
@@ -438,9 +438,26 @@ class StepPlan(_message.Message):
         block_copy: _containers.RepeatedScalarFieldContainer[int]
         num_draft_tokens: int
         def __init__(self, start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., choices: _Optional[int] = ..., prompt_logprob_ids: _Optional[_Iterable[int]] = ..., block_copy: _Optional[_Iterable[int]] = ..., num_draft_tokens: _Optional[int] = ...) -> None: ...
+    class Decodes(_message.Message):
+        __slots__ = ("positions", "token_ids", "in_flight_samples", "table_lengths", "blocks")
+        POSITIONS_FIELD_NUMBER: _ClassVar[int]
+        TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+        IN_FLIGHT_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+        TABLE_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        positions: _containers.RepeatedScalarFieldContainer[int]
+        token_ids: _containers.RepeatedScalarFieldContainer[int]
+        in_flight_samples: _containers.RepeatedScalarFieldContainer[int]
+        table_lengths: _containers.RepeatedScalarFieldContainer[int]
+        blocks: bytes
+        def __init__(self, positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., in_flight_samples: _Optional[_Iterable[int]] = ..., table_lengths: _Optional[_Iterable[int]] = ..., blocks: _Optional[bytes] = ...) -> None: ...
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    DECODES_FIELD_NUMBER: _ClassVar[int]
+    RUNS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     chunks: _containers.RepeatedCompositeFieldContainer[StepPlan.Chunk]
-    def __init__(self, chunks: _Optional[_Iterable[_Union[StepPlan.Chunk, _Mapping]]] = ...) -> None: ...
+    decodes: StepPlan.Decodes
+    runs_ahead: bool
+    def __init__(self, chunks: _Optional[_Iterable[_Union[StepPlan.Chunk, _Mapping]]] = ..., decodes: _Optional[_Union[StepPlan.Decodes, _Mapping]] = ..., runs_ahead: _Optional[bool] = ...) -> None: ...
 
 class TextModel(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "end_token_ids", "tool_template", "generation_defaults")

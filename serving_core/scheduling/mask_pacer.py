@@ -43,8 +43,10 @@ class MaskPacer:
             self._waiting.remove(self._computations.popleft().result())
         held_back = self._waiting.intersection(requests) if self._waiting else set()
 
-        with_processor = [request for request in requests if request.logits_processor and request not in held_back]
-        costly = [request for request in with_processor if _mask_s(request) > _QUICK_MASK_S]
+        with_grammar = [
+            request for request in requests if request.logits_processor and request.logits_processor.grammar
+        ]
+        costly = [request for request in with_grammar if request not in held_back and _mask_s(request) > _QUICK_MASK_S]
         allowance_s = _STEP_ALLOWANCE_S
         for request in sorted(filter(_needs_a_mask, costly), key=_mask_s):
             allowance_s -= _mask_s(request) - _QUICK_MASK_S
@@ -73,7 +75,7 @@ class MaskPacer:
                 self._queues[grammar] = queue
         assert request.logits_processor
         if request.state is not State.DONE:
-            request.logits_processor.mask_after(request.tokens[request.prompt_len :])
+            request.logits_processor.mask_after(request.tokens)
         return request
 
 

@@ -1,6 +1,6 @@
-"""What the scheduler hands to a runner (chunks), and what it tells a request's owner (events)."""
+"""A request's share of a step (a chunk), and what the scheduler tells a request's owner (events)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from serving_core.request import Request
@@ -9,7 +9,7 @@ from serving_core.sampling import FinishReason, SamplingParams, Token
 
 @dataclass(frozen=True)
 class Chunk:
-    """One request's share of a step."""
+    """One request's share of a step, unless that is a decode. See step.py."""
 
     request: Request
     start: int  # the position of `tokens[0]`
@@ -17,8 +17,6 @@ class Chunk:
     blocks: Sequence[int]
     # Set where the chunk reaches the request's last token, and so samples the next one.
     sampling: SamplingParams | None
-    # Its one token is the one that the step before samples. `tokens` is only a placeholder.
-    uses_in_flight_token: bool = False
     # For each of its leading tokens, the prompt's next token, whose logprob is wanted.
     prompt_logprob_ids: Sequence[int] = ()
     # Before the step, the first of these blocks is copied onto the second.
@@ -44,7 +42,7 @@ class Chunk:
         return replace(
             self,
             tokens=[*self.tokens, *drafts],
-            blocks=tuple(self.request.block_table.blocks),
+            blocks=self.request.block_table.blocks[:],
             num_draft_tokens=len(drafts),
         )
 
@@ -53,7 +51,7 @@ def next_chunk(request: Request, max_tokens: int, block_size: int) -> Chunk:
     """The request's next tokens that are neither computed nor in flight, up to `max_tokens`."""
     start = request.num_computed_tokens + request.num_in_flight_tokens
     tokens = request.tokens[start : start + max_tokens]
-    blocks = tuple(request.block_table.blocks)
+    blocks = request.block_table.blocks[:]
     sampling = request.sampling if request.num_schedulable_tokens <= max_tokens else None
     prompt_logprob_ids: Sequence[int] = ()
     if request.needs_prompt_logprobs:
@@ -61,8 +59,7 @@ def next_chunk(request: Request, max_tokens: int, block_size: int) -> Chunk:
     block_copy = None
     if request.needs_copy_on_write:
         block_copy = request.pinned_blocks.blocks[0], blocks[start // block_size]
-    uses_in_flight_token = not tokens
-    return Chunk(request, start, tokens or [0], blocks, sampling, uses_in_flight_token, prompt_logprob_ids, block_copy)
+    return Chunk(request, start, tokens, blocks, sampling, prompt_logprob_ids, block_copy)
 
 
 @dataclass(frozen=True)
@@ -92,3 +89,24 @@ class Dropped:
 
 
 Event = Admitted | Sampled | Dropped
+
+
+@dataclass(frozen=True)
+class PlainTokens:
+    """One step's plain tokens: those that neither begin nor end an answer, and have no logprobs.
+
+    It stands for a `Sampled` event of each of these requests.
+    """
+
+    requests: Sequence[Request]
+    token_ids: Sequence[int]
+
+
+def one_by_one(events: Iterable[Event | PlainTokens]) -> Iterator[Event]:
+    """The same events, with a `Sampled` for each plain token."""
+    for event in events:
+        if isinstance(event, PlainTokens):
+            for request, token_id in zip(event.requests, event.token_ids, strict=True):
+                yield Sampled(request, Token(token_id), None, request.sampling.choice)
+        else:
+            yield event

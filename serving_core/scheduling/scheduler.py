@@ -20,18 +20,19 @@ full blocks, and copy its last, partial block on write.
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import islice
 
 from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Phase, Request, State
 from serving_core.sampling import Token
 from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.decode_commit import commit_plain_tokens
 from serving_core.scheduling.kv_cache_manager import KVCacheManager
 from serving_core.scheduling.mask_pacer import POLL_S, MaskPacer, affordable_drafts
 from serving_core.scheduling.ngram_proposer import NgramProposer
-from serving_core.scheduling.outputs import Admitted, Chunk, Dropped, Event, Sampled, next_chunk
+from serving_core.scheduling.outputs import Admitted, Chunk, Dropped, Event, PlainTokens, Sampled, next_chunk
 from serving_core.scheduling.pacing import paced_budget
+from serving_core.scheduling.step import Decodes, Step, StepOutput
 
 
 class Scheduler:
@@ -62,47 +63,50 @@ class Scheduler:
 
         self._kv = KVCacheManager(pool, config.block_size)
         self._mask_pacer = MaskPacer()
-        self._events: list[Event] = []
-        self._steps_in_flight = 0
+        self._events: list[Event | PlainTokens] = []
+        self._steps_in_flight: deque[Step] = deque()
         self._drafts_in_flight = 0
         self._scheduled_at = 0.0
 
-    def schedule(self, now: float) -> list[Chunk]:
+    def schedule(self, now: float) -> Step:
         """Choose the next step: a token for each decoding request, then prompts up to the budget.
 
         It is empty if there is nothing to do until something happens, or until the step in flight
         has been committed.
         """
-        assert self._steps_in_flight < max(2, self.config.stages)
+        assert len(self._steps_in_flight) < max(2, self.config.stages)
         self._scheduled_at = now
         self._expire_holds(now)
         if self._awaits_draft_results() or not self._grow_or_preempt():
-            return []
+            return Step()
 
         ready = self._mask_pacer.ready(self.running)
-        decodes = self._schedule_decodes(ready)
-        budget = self.config.batch_tokens - len(decodes)
+        decoding = [request for request in ready if request.num_schedulable_tokens == 1]
+        prompts = []
+        if len(decoding) < len(ready):
+            prompts = [request for request in ready if request.num_schedulable_tokens > 1]
+        decoding = self._share_of_pipeline(decoding)
 
-        prompts = [request for request in ready if request.num_schedulable_tokens > 1]
+        prefills = []
         if prompts or self.waiting:
-            prompts += self._admit_waiting(prompts, self._budget_after(decodes))
-            budget = self._budget_after(decodes)  # a new prompt may start far in, and cost more
-        prefills = self._schedule_prefills(prompts, budget)
+            prompts += self._admit_waiting(prompts, self._budget_after(decoding))
+            # A new prompt may start far in, and cost more.
+            prefills = self._schedule_prefills(prompts, self._budget_after(decoding))
 
-        chunks = decodes + prefills if prefills else self._add_drafts(decodes, budget)
-        self._mark_in_flight(chunks)
-        return chunks
+        step = self._step_of(decoding, prefills) if prefills else self._step_with_drafts(decoding)
+        self._mark_in_flight(step)
+        return step
 
-    def commit(self, chunks: Sequence[Chunk], tokens: Sequence[Token | None], now: float) -> None:
-        """Update the requests from a step's output.
-
-        `tokens` has each chunk's samples in turn, with None where the logits were not finite.
-        """
-        if chunks:
-            self._steps_in_flight -= 1
-        remaining = iter(tokens)
-        for chunk in chunks:
-            self._commit_chunk(chunk, list(islice(remaining, chunk.num_samples)), now)
+    def commit(self, step: Step, output: StepOutput, now: float) -> None:
+        """Update the requests from a step's output."""
+        if not step:
+            return
+        self._steps_in_flight.popleft()
+        self._commit_decodes(step.decodes, output, now)
+        start = len(step.decodes)
+        for chunk in step.chunks:
+            self._commit_chunk(chunk, output.tokens(start, chunk.num_samples), now)
+            start += chunk.num_samples
 
     @property
     def next_deadline(self) -> float | None:
@@ -111,7 +115,7 @@ class Scheduler:
             return self._scheduled_at + POLL_S
         return next(iter(self.held.values()), None)
 
-    def take_events(self) -> list[Event]:
+    def take_events(self) -> list[Event | PlainTokens]:
         """Return what has happened to requests since the last call."""
         events = self._events
         self._events = []
@@ -182,7 +186,9 @@ class Scheduler:
 
         Returns False if a preemption must wait, because its victim may be in the step in flight.
         """
-        for request in list(self.running):
+        block_size = self.config.block_size
+        nearly_full = [each for each in self.running if len(each.tokens) >= len(each.block_table.blocks) * block_size]
+        for request in nearly_full:
             end = request.num_computed_tokens + request.num_in_flight_tokens
             end += request.num_schedulable_tokens
             while request.state is State.RUNNING and not self._kv.grow(request, end):
@@ -196,20 +202,22 @@ class Scheduler:
         self._requeue(request)
         self.preemptions += 1
 
-    def _schedule_decodes(self, ready: Sequence[Request]) -> list[Chunk]:
-        decoding = [request for request in ready if request.num_schedulable_tokens == 1]
-        stages = self.config.stages
-        if stages > 1:
-            # In a pipeline, a step cannot start from a token that is still being sampled. Each step
-            # takes an even share of the requests, so that every stage has work.
-            share = (len(self.running) + stages - 1) // stages
-            decoding = [request for request in decoding if not request.is_being_sampled][:share]
-        return [next_chunk(request, 1, self.config.block_size) for request in decoding]
+    def _share_of_pipeline(self, decoding: list[Request]) -> list[Request]:
+        """In a pipeline, a step cannot start from a token that is still being sampled.
 
-    def _budget_after(self, decodes: Sequence[Chunk]) -> int:
+        Each step takes an even share of the requests, so that every stage has work.
+        """
+        stages = self.config.stages
+        if stages == 1:
+            return decoding
+        share = (len(self.running) + stages - 1) // stages
+        return [request for request in decoding if not request.is_being_sampled][:share]
+
+    def _budget_after(self, decoding: Sequence[Request]) -> int:
         # A prefill worker's one-token chunk ends a prompt, so it has no TPOT target to protect.
-        decoding = [chunk.request for chunk in decodes if chunk.request.phase is not Phase.PREFILL]
-        return self.prompt_budget(decoding, self.config.batch_tokens - len(decodes))
+        prefill = Phase.PREFILL
+        streams = [request for request in decoding if request.phase is not prefill]
+        return self.prompt_budget(streams, self.config.batch_tokens - len(decoding))
 
     def prompt_budget(
         self, decoding: Sequence[Request], budget: int, later_steps: int = 0, chunk_tokens: int = 0
@@ -271,37 +279,56 @@ class Scheduler:
             budget -= len(chunk.tokens)
         return chunks
 
-    def _add_drafts(self, decodes: list[Chunk], budget: int) -> list[Chunk]:
-        """Extend the decodes with draft tokens. No request is preempted to make room for them."""
-        if not self.proposer or not decodes:
-            return decodes
-        max_drafts = min(budget, self.config.mixed_tokens, self.config.max_num_seqs - len(decodes))
-        proposed = self.proposer.propose([chunk.request for chunk in decodes], max_drafts)
-        drafts = affordable_drafts(proposed)
-        if not drafts:
-            return decodes
-        if self._steps_in_flight and self.config.stages == 1:
-            return []  # drafts must follow known tokens, so wait for the step in flight
+    def _step_of(self, decoding: Sequence[Request], chunks: list[Chunk]) -> Step:
+        """A request with several choices, or with a block to copy, needs a chunk even for one token."""
+        special = [each for each in decoding if each.needs_copy_on_write or each.sampling.choices > 1]
+        if special:
+            decoding = [request for request in decoding if request not in special]
+        step_in_flight = self._steps_in_flight[-1] if self._steps_in_flight else None
+        one_token_chunks = [next_chunk(request, 1, self.config.block_size) for request in special]
+        return Step(one_token_chunks + chunks, Decodes.of(decoding, step_in_flight))
 
-        plain = []
-        extended = []
-        for chunk in decodes:
-            draft_tokens = drafts.get(chunk.request)
-            if draft_tokens and self._kv.grow(chunk.request, chunk.end + len(draft_tokens)):
-                extended.append(chunk.with_drafts(draft_tokens))
-            else:
-                plain.append(chunk)
-        return plain + extended  # the GPU runner wants one-token chunks first
+    def _step_with_drafts(self, decoding: Sequence[Request]) -> Step:
+        """No request is preempted to make room for its drafts."""
+        drafts = self._propose(decoding)
+        if drafts and self._steps_in_flight and self.config.stages == 1:
+            return Step()  # drafts must follow known tokens, so wait for the step in flight
+        extended: dict[Request, Chunk] = {}
+        for request, draft_tokens in drafts.items():
+            chunk = next_chunk(request, 1, self.config.block_size)
+            if self._kv.grow(request, chunk.end + len(draft_tokens)):
+                extended[request] = chunk.with_drafts(draft_tokens)
+        if extended:
+            decoding = [request for request in decoding if request not in extended]
+        return self._step_of(decoding, list(extended.values()))
 
-    def _mark_in_flight(self, chunks: Sequence[Chunk]) -> None:
-        if chunks:
-            self._steps_in_flight += 1
-        for chunk in chunks:
+    def _propose(self, decoding: Sequence[Request]) -> dict[Request, list[int]]:
+        if not self.proposer or not decoding:
+            return {}
+        config = self.config
+        max_drafts = min(config.mixed_tokens, min(config.batch_tokens, config.max_num_seqs) - len(decoding))
+        return affordable_drafts(self.proposer.propose(decoding, max_drafts))
+
+    def _mark_in_flight(self, step: Step) -> None:
+        if step:
+            self._steps_in_flight.append(step)
+        for request in step.decodes.requests:
+            request.num_in_flight_tokens += 1
+        for chunk in step.chunks:
             self._drafts_in_flight += chunk.num_draft_tokens
             chunk.request.num_in_flight_tokens += len(chunk.tokens) - chunk.num_draft_tokens
             chunk.request.needs_copy_on_write = False
 
     # The steps of `commit`
+
+    def _commit_decodes(self, decodes: Decodes, output: StepOutput, now: float) -> None:
+        plain, others = commit_plain_tokens(decodes.requests, output.token_ids, self._kv, self.config.block_size)
+        if plain.requests:
+            self._events.append(plain)
+        for index in others:
+            request = decodes.requests[index]
+            chunk = Chunk(request, decodes.positions[index], [decodes.token_ids[index]], (), request.sampling)
+            self._commit_chunk(chunk, output.tokens(index, 1), now)
 
     def _commit_chunk(self, chunk: Chunk, samples: list[Token | None], now: float) -> None:
         """`samples` has the prompt logprobs, then a token for each choice, then one for each draft."""

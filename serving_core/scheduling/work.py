@@ -1,17 +1,17 @@
 """Counts the work of a step or a request, in the terms of the cost model."""
 
-from collections.abc import Sequence
-
 from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 from serving_core.request import Phase, Request
 from serving_core.scheduling.config import SchedulerConfig
-from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 
 
-def step_work_of(chunks: Sequence[Chunk]) -> StepWork:
-    tokens = prefill_qk_pairs = decode_kv_tokens = sampled_tokens = 0.0
-    for chunk in chunks:
+def step_work_of(step: Step) -> StepWork:
+    tokens = sampled_tokens = float(len(step.decodes))
+    decode_kv_tokens = float(sum(step.decodes.positions))
+    prefill_qk_pairs = 0.0
+    for chunk in step.chunks:
         count = len(chunk.tokens)
         tokens += count
         if chunk.sampling is not None:

@@ -232,11 +232,16 @@ async def test_a_prompt_is_reported_early_but_an_answer_only_once_it_ends(prefil
         await until(lambda: engine.load().steps == last)
         await asyncio.sleep(0)  # the last step's delivery is queued by now
 
+    async def clear():
+        engine.cache_changed.clear()
+
     engine, prompt = decode.engine, PROMPT[:BLOCK]
+    prefill.transport.before_send = clear
     decode.runner.pause()
     stream = call(decode, prefill.peer if handed_over else None, prompt, 20)
     await until(lambda: decode.scheduler.running)
-    engine.cache_changed.clear()
+    if not handed_over:
+        await clear()
     await step(2)
     assert engine.cache_changed.is_set() and len(engine.report(snapshot=False).stored) == 1
     engine.cache_changed.clear()

@@ -13,6 +13,8 @@ from model_engine.runners.batch import Batch
 from model_engine.sampling.rows import SampleRow
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
+from tests.support.sampling import sample_plainly
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 REFERENCE = ReferenceKernels()
@@ -123,7 +125,7 @@ class Paged:
         batch, results = Batch(sum(self.LENGTHS), 3, len(self.tables[0])), [[], [], []]
         for start in range(0, 300, chunk_size):
             parts = {i: qkv[start : start + chunk_size] for i, qkv in enumerate(self.qkv) if start < len(qkv)}
-            batch.fill([Chunk(None, start, [0] * len(part), self.tables[i], None) for i, part in parts.items()])
+            batch.fill(Step([Chunk(None, start, [0] * len(part), self.tables[i], None) for i, part in parts.items()]))
             qkv, out = torch.cat(list(parts.values())), torch.empty(batch.tokens, self.width)
             kernels.rope_and_store(qkv, self.rope, batch, cache, 1)
             kernels.attend(qkv, batch, cache, 1, out)
@@ -214,7 +216,7 @@ def test_sampling_gives_the_token_that_the_reference_does(cpu, vocab, kind):
         logits = logits.round()
     if kind == "masked":
         logits[:, 1:][torch.rand(len(samples), vocab - 1) < 0.98] = -math.inf
-    ours, theirs = cpu.sample_tokens(logits, samples), REFERENCE.sample_tokens(logits, samples)
+    ours, theirs = sample_plainly(cpu, logits, samples), sample_plainly(REFERENCE, logits, samples)
     for sample, row, mine, other in zip(samples, logits, ours, theirs, strict=True):
         has_no_weight = (row.max() - row[other]) > 64 * sample.sampling.temperature  # the kernel's exp is then 0
         assert mine == other or (has_no_weight and sample.uniform == 0 and mine > other), sample
@@ -223,7 +225,7 @@ def test_sampling_gives_the_token_that_the_reference_does(cpu, vocab, kind):
 def test_the_largest_uniform_gives_a_token_that_has_weight(cpu):
     logits = torch.randn(50, 1000)
     logits[:, 300:] = -math.inf
-    assert cpu.sample_tokens(logits, [SampleRow(0, SamplingParams(1, 1.0), 1 - 2**-53)] * 50) == [299] * 50
+    assert sample_plainly(cpu, logits, [SampleRow(0, SamplingParams(1, 1.0), 1 - 2**-53)] * 50) == [299] * 50
 
 
 def test_logits_that_are_not_numbers_give_no_token(cpu):
@@ -232,7 +234,7 @@ def test_logits_that_are_not_numbers_give_no_token(cpu):
     logits[2, 3] = logits[3, 38] = math.inf
     logits[4] = -math.inf
     for sampling in (SamplingParams(1), SamplingParams(1, 1.0, top_p=0.5)):
-        *flawed, sound = cpu.sample_tokens(logits, [SampleRow(0, sampling)] * 6)
+        *flawed, sound = sample_plainly(cpu, logits, [SampleRow(0, sampling)] * 6)
         assert flawed == [-1] * 5 and sound >= 0
 
 

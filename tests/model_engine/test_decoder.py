@@ -11,6 +11,7 @@ from model_engine.models.config import NativeConfig
 from model_engine.runners.cpu import CpuRunner
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 from serving_core.sharding import ParallelConfig, Shard
 from tests.support.offline import PROMPTS, generate
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
@@ -96,5 +97,5 @@ def test_ranks_meet_after_the_last_layers_kv_even_in_a_step_that_samples_nothing
     group.all_reduce = lambda x: stored.append(bool(cache.values(shape.layers - 1).any()))
     scheduler_config = SchedulerConfig(16, 16, 1, 16, 1, 1)
     runner = CpuRunner(config, Weights(tiny_model), choose_cpu_kernels("cpu", 1), cache, scheduler_config, 16, group)
-    assert runner.run([Chunk(None, 0, range(16), [0], None)]) == []
+    assert runner.run(Step([Chunk(None, 0, range(16), [0], None)])).token_ids == []
     assert stored[-1] and not stored[0]

@@ -19,10 +19,10 @@ from serving_core.request import Request, State
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.mask_pacer import affordable_drafts
-from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
 from tests.model_engine.gpu.test_runner import start
 from tests.support.offline import finish
+from tests.support.steps import take_sampled
 from tests.support.waiting import wait_for
 
 COSTLY_S, TOKENS, CHOICES = 10.0, 6, 3
@@ -48,12 +48,12 @@ def words(tiny_model):
 
 @pytest.fixture
 def gate(monkeypatch):
-    """Until it is set, masks off the stepping thread wait. Its `order` has their grammars."""
+    """Until it is set, masks on the pacer's thread wait. Its `order` has their grammars."""
     gate, compute = threading.Event(), LogitsProcessor._compute_mask
     gate.order = []
 
     def gated(logits_processor, answer):
-        if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread().name.startswith("mask"):
             gate.wait()
             gate.order.append(logits_processor.grammar)
         return compute(logits_processor, answer)
@@ -81,9 +81,8 @@ def answers(runner, scheduler):
 
     wait_for(all_ended)
     tokens = {}
-    for event in scheduler.take_events():
-        if isinstance(event, Sampled):
-            tokens.setdefault(((event.request.parent or event.request).id, event.choice), []).append(event.token.id)
+    for event in take_sampled(scheduler):
+        tokens.setdefault(((event.request.parent or event.request).id, event.choice), []).append(event.token.id)
     return tokens
 
 
@@ -129,9 +128,9 @@ def test_a_grammar_that_was_quick_to_compile_is_judged_by_its_masks(words, monke
     assert (logits_processor.mask_cost.next_s, logits_processor.for_child().mask_cost.next_s) == (0, 0.001)
     clock = iter([0, 0.004, 1, 1])
     monkeypatch.setattr("time.thread_time", lambda: next(clock))
-    logits_processor.mask_after([])
+    logits_processor.mask_after([1])
     assert logits_processor.mask_cost.next_s == pytest.approx(0.004)
-    logits_processor.mask_after([64])
+    logits_processor.mask_after([1, 64])
     assert logits_processor.mask_cost.next_s == pytest.approx(0.002)
 
 

@@ -11,8 +11,8 @@ from serving_core.request import Phase, Request, State
 from serving_core.sampling import SamplingParams, Token
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.ngram_proposer import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS, NgramIndex, NgramProposer
-from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
+from tests.support.steps import output_of, take_sampled
 
 CPU = NgramProposer(lambda: StepTime(0.008, 0.0012))
 FREE = NgramProposer(lambda: StepTime(0.008, 0))
@@ -97,7 +97,7 @@ def quoting(stop=()):
             "", TEXT + TEXT[:20], SamplingParams(99, stop_token_ids=frozenset(stop)), BlockHasher(b"", "", 4)
         )
     )
-    scheduler.commit(scheduler.schedule(0), [Token(TEXT[20])], 0)
+    scheduler.commit(scheduler.schedule(0), output_of([Token(TEXT[20])]), 0)
     scheduler.take_events()
     return scheduler, request, scheduler.schedule(0)
 
@@ -112,11 +112,11 @@ def quoting(stop=()):
     ids=["a wrong guess", "logits that are not numbers", "a stop token"],
 )
 def test_where_drafts_end(flaw, kept, state):
-    scheduler, request, chunks = quoting(stop=[125])
+    scheduler, request, step = quoting(stop=[125])
     assert not scheduler.schedule(0), "nothing can follow on from a step with drafts"
     tokens = [Token(token) for token in TEXT[21 : 22 + MAX_DRAFT_TOKENS]]
     tokens[3] = flaw
-    scheduler.commit(chunks, tokens, 0)
+    scheduler.commit(step, output_of(tokens), 0)
     scheduler.check_invariants()
-    assert [event.token.id for event in scheduler.take_events() if isinstance(event, Sampled)] == kept
+    assert [event.token.id for event in take_sampled(scheduler)] == kept
     assert (request.state, request.num_uncomputed_tokens, scheduler.num_accepted_tokens) == (state, 1, len(kept) - 1)

@@ -12,10 +12,11 @@ from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Phase, Request
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.sampling import SamplingParams, Token
+from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.pacing import paced_tokens
 from serving_core.scheduling.scheduler import Scheduler
+from serving_core.scheduling.step import StepOutput
 from serving_core.scheduling.work import step_work_of
 
 STEP = StepTime(fixed_s=0.012, token_s=0.0008, pair_s=5e-7, key_s=1e-6)
@@ -27,11 +28,11 @@ def steps_of_a_long_prompt(config, *targets_s):
     scheduler, steps = Scheduler(BlockPool(999), config, lambda: STEP), []
     for index, tpot_s in enumerate(targets_s):
         scheduler.add(Request(str(index), [index] * 8, SamplingParams(500), BlockHasher(b"", "", 16), tpot_s=tpot_s))
-    scheduler.commit(chunks := scheduler.schedule(0), [Token(0)] * len(chunks), 0)
+    scheduler.commit(step := scheduler.schedule(0), StepOutput([0] * len(step)), 0)
     scheduler.add(prompt := Request("prompt", [9] * 1500, SamplingParams(1), BlockHasher(b"", "", 16)))
     while prompt.id in scheduler.requests:
-        steps.append(step_work_of(chunks := scheduler.schedule(0)))
-        scheduler.commit(chunks, [Token(0)] * sum(chunk.num_samples for chunk in chunks), 0)
+        steps.append(step_work_of(step := scheduler.schedule(0)))
+        scheduler.commit(step, StepOutput([0] * step.num_samples), 0)
     return steps
 
 

@@ -2,10 +2,11 @@ import pytest
 
 from serving_core.errors import InvalidRequest
 from serving_core.request import Phase, State
-from serving_core.scheduling.outputs import Dropped
+from serving_core.scheduling.outputs import Dropped, PlainTokens
 from serving_core.validation import Capacity
 from tests.support.fake_runner import expected_scores
 from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, is_right
+from tests.support.steps import chunks_of, output_of
 
 
 def test_streams_go_first_and_a_prompt_takes_the_rest_of_the_budget():
@@ -57,10 +58,10 @@ def test_a_stop_token_ends_the_request():
 def test_blocks_that_a_step_is_writing_stay_held_until_it_ends():
     bench = Bench()
     request = bench.add(range(4), 1)
-    chunks = bench.scheduler.schedule(0)
+    step = bench.scheduler.schedule(0)
     bench.scheduler.remove(request)
     assert bench.scheduler.pool.held == 2
-    bench.scheduler.commit(chunks, bench.runner.run(chunks), 0)
+    bench.scheduler.commit(step, bench.runner.run(step), 0)
     assert bench.scheduler.pool.held == 0
 
 
@@ -68,9 +69,9 @@ def test_a_step_is_scheduled_behind_the_one_that_samples_its_token():
     bench = Bench()
     request, prefill = bench.add([1, 0, 1], 2), bench.add([0, 0], 5, Phase.PREFILL)
     first, second = bench.scheduler.schedule(0), bench.scheduler.schedule(0)
-    assert [(chunk.request, chunk.start, chunk.uses_in_flight_token) for chunk in second] == [(request, 3, True)]
+    assert [(chunk.request, chunk.start, chunk.in_flight_sample) for chunk in chunks_of(second)] == [(request, 3, 0)]
     bench.scheduler.commit(first, bench.runner.run(first), 0)
-    assert bench.scheduler.schedule(0) == [] and prefill.state is State.HELD  # the last token is under way
+    assert not bench.scheduler.schedule(0) and prefill.state is State.HELD  # the last token is under way
     bench.scheduler.commit(second, bench.runner.run(second), 0)
     assert request.num_output_tokens == 2 and is_right(request)
 
@@ -78,9 +79,9 @@ def test_a_step_is_scheduled_behind_the_one_that_samples_its_token():
 def test_the_token_computed_past_a_stop_token_is_dropped():
     bench = Bench()
     request = bench.add([1], 9, stop_token_ids=frozenset(range(VOCAB)))
-    for chunks in [bench.scheduler.schedule(0), bench.scheduler.schedule(0)]:
+    for step in [bench.scheduler.schedule(0), bench.scheduler.schedule(0)]:
         assert bench.scheduler.pool.held > 0
-        bench.scheduler.commit(chunks, bench.runner.run(chunks), 0)
+        bench.scheduler.commit(step, bench.runner.run(step), 0)
     assert (request.num_output_tokens, bench.scheduler.pool.held) == (1, 0)
 
 
@@ -132,8 +133,8 @@ def test_a_reservation_needs_no_budget_and_gives_no_hit():
 def test_output_that_is_not_a_number_ends_only_its_own_request():
     bench = Bench()
     spoilt, sound = bench.add([1], 3), bench.add([2], 3)
-    chunks = bench.scheduler.schedule(0)
-    bench.scheduler.commit(chunks, [None, bench.runner.run(chunks)[1]], 0)
+    step = bench.scheduler.schedule(0)
+    bench.scheduler.commit(step, output_of([None, bench.runner.run(step).tokens()[1]]), 0)
     bench.drain()
     assert [event.request for event in bench.scheduler.take_events() if isinstance(event, Dropped)] == [spoilt]
     assert sound.num_output_tokens == 3
@@ -154,6 +155,16 @@ def test_a_pipelines_steps_share_the_streams_out_and_take_a_prompts_chunks_in_a_
     streams = [bench.add([n], 2) for n in range(6)]
     bench.step()
     steps = [bench.scheduler.schedule(0) for _ in range(3)]
-    assert [[chunk.request for chunk in step] for step in steps] == [streams[:2], streams[2:4], streams[4:]]
+    assert [step.decodes.requests for step in steps] == [streams[:2], streams[2:4], streams[4:]]
     (bench := Bench(blocks=30, stages=3)).add(range(20), 1)
-    assert [bench.scheduler.schedule(0)[0].start for _ in range(3)] == [0, 8, 16]
+    assert [bench.scheduler.schedule(0).chunks[0].start for _ in range(3)] == [0, 8, 16]
+
+
+def test_only_an_answers_first_and_last_tokens_are_events_of_their_own():
+    bench = Bench(blocks=20)
+    requests = [bench.add([n], 5) for n in range(2)]
+    bench.drain()
+    events = bench.scheduler.take_events()
+    plain = [event for event in events if isinstance(event, PlainTokens)]
+    assert [event.requests for event in plain] == [requests] * 3 and len(events) == 2 + 2 + 3 + 2
+    assert [[event.token_ids[n] for event in plain] for n in range(2)] == [request.tokens[2:5] for request in requests]

@@ -15,9 +15,11 @@ from hypothesis.stateful import (
 from serving_core.cost_model.step_time import StepTime
 from serving_core.request import Phase, State
 from serving_core.scheduling.ngram_proposer import NgramProposer
-from serving_core.scheduling.outputs import Admitted, Dropped, Sampled
+from serving_core.scheduling.outputs import Admitted, Dropped, Sampled, one_by_one
+from serving_core.scheduling.step import Step
 from tests.support.fake_runner import expected_scores
 from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, first_tokens, is_right
+from tests.support.steps import chunks_of
 
 pytestmark = pytest.mark.slow
 
@@ -80,19 +82,20 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @property
     def chunks(self):
-        return [chunk for step in self.steps for chunk in step]
+        return [chunk for step in self.steps for chunk in chunks_of(step)]
 
     @rule(times=st.integers(1, 7), depth=st.sampled_from([1, 2]))
     def advance(self, times=1, depth=2):
         for _ in range(times):
             if len(self.steps) >= max(depth, self.stages) or not self.schedule():
-                chunks = self.steps.popleft() if self.steps else []
-                self.scheduler.commit(chunks, self.bench.runner.run(chunks), self.bench.now)
+                step = self.steps.popleft() if self.steps else Step()
+                self.scheduler.commit(step, self.bench.runner.run(step), self.bench.now)
             self.a_step_keeps_its_blocks()
 
     def schedule(self):
         streams = {request for request in self.scheduler.running if request.num_schedulable_tokens == 1}
-        chunks = self.scheduler.schedule(self.bench.now)
+        step = self.scheduler.schedule(self.bench.now)
+        chunks = chunks_of(step)
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.config.batch_tokens
         assert all(chunk.tokens for chunk in chunks)
         if self.stages > 1:
@@ -102,9 +105,9 @@ class SchedulerMachine(RuleBasedStateMachine):
         else:
             self.seen["put off a preemption"] += bool(streams)
         self.seen["copied on write"] += any(chunk.block_copy for chunk in chunks)
-        self.seen["used a token in flight"] += any(chunk.uses_in_flight_token for chunk in chunks)
-        self.bench.make_writable([block for chunk in chunks for block in chunk.written_blocks(BLOCK)])
-        self.steps += [chunks] if chunks else []
+        self.seen["used a token in flight"] += any(chunk.in_flight_sample is not None for chunk in chunks)
+        self.bench.make_writable(list(step.written_blocks(BLOCK)))
+        self.steps += [step] if step else []
         return chunks
 
     @rule(index=st.integers(0, 9))
@@ -155,7 +158,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     @invariant()
     def every_token_is_right(self):
         self.scheduler.check_invariants()
-        for event in self.scheduler.take_events():
+        for event in one_by_one(self.scheduler.take_events()):
             assert not isinstance(event, Sampled) or is_right(event.request)
             if isinstance(event, Sampled) and event.request.prompt_logprobs:
                 assert event.request.prompt_logprobs == expected_scores(

@@ -5,13 +5,14 @@ import pytest
 
 from serving_core.cost_model.step_time import StepFit, StepTime
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 from serving_core.scheduling.work import step_work_of
 
 TRUE = StepTime(0.015, 0.002, 1.5e-6, 3e-6)
 
 
 def step(*spans):
-    return [Chunk(None, start, [0] * count, [], None) for start, count in spans]
+    return Step([Chunk(None, start, [0] * count, [], None) for start, count in spans])
 
 
 def test_noisy_steps_give_the_model_and_many_decodes_do_not_wash_it_out():

@@ -37,6 +37,7 @@ from serving_core.kv.block_pool import BlockPool
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.scheduler import Scheduler
+from serving_core.scheduling.step import Step
 from tests.support.offline import generate_with
 
 CPU = torch.device("cpu")
@@ -104,7 +105,7 @@ def serve(kernels, driver):
 def attend(kernels, head_dim, window=None, kv_dtype=None):
     cache = GpuKVCache(BlockShape(1, 8, head_dim, 16, kv_dtype or kernels.dtype), 1, CPU)
     batch = GpuBatch(8, 2, 32, DecodeSplitter(4, 512), CPU)
-    batch.fill([Chunk(None, 0, [0] * length, [0], None) for length in (1, 7)])
+    batch.fill(Step([Chunk(None, 0, [0] * length, [0], None) for length in (1, 7)]))
     qkv, out = (torch.zeros(8, heads * head_dim, dtype=kernels.dtype) for heads in (48, 32))
     kernels.attend(qkv, batch, cache, 0, out, window)
     if kv_dtype:
@@ -117,7 +118,7 @@ def around_cudnn():
 
     cache = GpuKVCache(BlockShape(1, 8, 128, 16, torch.bfloat16), 1, CPU)
     batch = GpuBatch(8, 1, 1, DecodeSplitter(1, 16), CPU)
-    batch.fill([Chunk(None, 3, [0] * 8, [0], None)])
+    batch.fill(Step([Chunk(None, 3, [0] * 8, [0], None)]))
     qkv, out = (torch.zeros(8, heads * 128, dtype=torch.bfloat16) for heads in (48, 32))
     cudnn.CudnnAttention(8, stand_in, stand_in).prompts(qkv, batch, cache, 0, out, None)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from kv_transfer.host_buffers import HostBuffers
 from serving_core.sampling import Token
+from tests.support.steps import chunks_of, output_of
 
 
 def _chain(tokens):
@@ -38,7 +39,7 @@ class FakeRunner:
         self.vocab_size = vocab_size
         self.steps_allowed = None  # set it to a semaphore to step by hand
         self.runs_ahead, self.kv_buffers = runs_ahead, HostBuffers(self.block_bytes)
-        self.followed, self._sampled = 0, {}
+        self.followed, self._sampled = 0, []
 
     def pause(self):
         self.steps_allowed = threading.Semaphore(0)
@@ -48,23 +49,24 @@ class FakeRunner:
         if gate:
             gate.release()
 
-    def launch(self, chunks):
+    def launch(self, step):
         """As late as a device could be: nothing is read or written before the step is collected."""
-        return lambda: self.run(chunks)
+        return lambda: self.run(step)
 
-    def run(self, chunks):
+    def run(self, step):
         if gate := self.steps_allowed:
             gate.acquire()
-        before, self._sampled = self._sampled, {}
+        before, self._sampled = self._sampled, []
         drawn = []
-        for chunk in chunks:
+        for chunk in chunks_of(step):
             if chunk.block_copy:
                 self.kv[chunk.block_copy[1]] = self.kv[chunk.block_copy[0]]
             places = [(chunk.blocks[i // self.kv.shape[1]], i % self.kv.shape[1]) for i in range(chunk.end)]
-            self.followed += chunk.uses_in_flight_token
-            for position, token in enumerate(
-                [before[chunk.request].id] if chunk.uses_in_flight_token else chunk.tokens, chunk.start
-            ):
+            tokens = chunk.tokens
+            if chunk.in_flight_sample is not None:
+                self.followed += 1
+                tokens = [before[chunk.in_flight_sample].id]
+            for position, token in enumerate(tokens, chunk.start):
                 self.kv[places[position]] = zlib.crc32(b"%d," % token, self.kv[places[position - 1]] if position else 1)
             slots = [self.kv[place] for place in places]
             drawn += [Token(token, -float(slots[at])) for at, token in enumerate(chunk.prompt_logprob_ids, chunk.start)]
@@ -73,8 +75,9 @@ class FakeRunner:
                     drawn += [
                         Token(_next_token(slots[:end], self.vocab_size, how.choice + n)) for n in range(how.choices)
                     ]
-                self._sampled[chunk.request] = drawn[-1]
-        return drawn
+                if how.choices == 1:
+                    self._sampled.append(drawn[-1])
+        return output_of(drawn)
 
     def fill(self, blocks, prompt, start):
         """Write what a peer would have sent for `prompt[start:]`."""

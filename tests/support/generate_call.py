@@ -31,7 +31,9 @@ class GenerateCall:
             await self._call.read()
             outputs = []
             while not outputs or outputs[-1].kind != pb.Output.END:
-                outputs += map(pb.Output.FromString, (await self._stream.read()).outputs)
+                message = await self._stream.read()
+                outputs += [pb.Output(tokens=[pb.Token(id=token_id)]) for token_id in message.token_ids]
+                outputs += map(pb.Output.FromString, message.outputs)
             assert await self._call.read() is grpc.aio.EOF
             return [output for output in outputs if output.kind == pb.Output.TOKENS]
         finally:

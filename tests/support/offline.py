@@ -21,8 +21,8 @@ from serving_core.logits.processors import LogitsProcessor
 from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
-from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
+from tests.support.steps import take_sampled
 
 PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 15, 33, 70, 150)]
 
@@ -53,11 +53,10 @@ def generate_with(runner, scheduler, prompts, count, **sampling):
     finish(runner, scheduler)
 
     answers = [([], []) for _ in prompts]
-    for event in scheduler.take_events():
-        if isinstance(event, Sampled):
-            tokens, logprobs = answers[int(event.request.id)]
-            tokens.append(event.token.id)
-            logprobs.append(event.token.logprob)
+    for event in take_sampled(scheduler):
+        tokens, logprobs = answers[int(event.request.id)]
+        tokens.append(event.token.id)
+        logprobs.append(event.token.logprob)
     assert scheduler.pool.held == 0 and all(len(tokens) == count for tokens, _ in answers)
     return answers, scheduler
 
@@ -65,12 +64,12 @@ def generate_with(runner, scheduler, prompts, count, **sampling):
 def finish(runner, scheduler):
     """Steps as the engine does, until nothing is left."""
     in_flight = []
-    while (chunks := scheduler.schedule(0)) or in_flight:
-        if chunks:
-            in_flight.append((chunks, runner.launch(chunks)))
-        if not chunks or len(in_flight) > runner.runs_ahead:
-            chunks, collect = in_flight.pop(0)
-            scheduler.commit(chunks, collect(), 0)
+    while (step := scheduler.schedule(0)) or in_flight:
+        if step:
+            in_flight.append((step, runner.launch(step)))
+        if not step or len(in_flight) > runner.runs_ahead:
+            step, collect = in_flight.pop(0)
+            scheduler.commit(step, collect(), 0)
 
 
 def answers_in_every_type(folders):

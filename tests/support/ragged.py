@@ -13,21 +13,23 @@ from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.quantization.int8 import KV_SCALE, quantised
 from model_engine.runners.gpu.batch import GpuBatch, LaunchShape
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
+from model_engine.sampling.samples import Samples
 from serving_core.kv.block_hash import blocks_for
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 from tests.support.devices import DEVICE
 
 MIXED = [(0, 1), (330, 1), (17, 1), (0, 70), (135, 45), (5, 1), (62, 2)]  # (cached, new) for each request
 
 
-def uploaded(chunks, table_width=1, samples=(), state_rows=None, parallel_items=8):
+def uploaded(chunks, table_width=1, samples=None, parallel_items=8):
     """A batch on the device, with room for some rows of padding."""
     splitter = DecodeSplitter(parallel_items, max(chunk.end for chunk in chunks))
     max_tokens = sum(len(chunk.tokens) for chunk in chunks) + 8
     sizes = (max_tokens, len(chunks) + 8, table_width, splitter)
     host_batch = GpuBatch(*sizes, torch.device("cpu"))
-    host_batch.fill(chunks)
-    host_batch.set_samples(samples, state_rows)
+    host_batch.fill(Step(chunks))
+    host_batch.set_samples(samples or Samples.of([], {}))
     batch = GpuBatch(*sizes, DEVICE)
     batch.upload(host_batch)
     return batch

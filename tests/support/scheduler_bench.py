@@ -10,6 +10,7 @@ from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.fake_runner import FakeRunner, expected_answer
+from tests.support.steps import chunks_of
 
 BLOCK, HOLD_S, VOCAB = 2, 10, 2
 
@@ -42,10 +43,10 @@ class Bench:
         return request
 
     def step(self):
-        chunks = self.scheduler.schedule(self.now)
-        self.scheduler.commit(chunks, self.runner.run(chunks), self.now)
+        step = self.scheduler.schedule(self.now)
+        self.scheduler.commit(step, self.runner.run(step), self.now)
         self.scheduler.check_invariants()
-        return [len(chunk.tokens) for chunk in chunks]
+        return [len(chunk.tokens) for chunk in chunks_of(step)]
 
     def run_offload_op(self):
         self.ops_until_failure -= 1

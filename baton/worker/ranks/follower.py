@@ -65,7 +65,7 @@ async def _follow_rank_0(
 ) -> None:
     """Run steps on a thread, and transfers on the event loop."""
     from baton.worker.ranks.rendezvous import report_failure
-    from model_engine.runners.distributed import follow
+    from model_engine.runners.distributed import Follower
 
     def exit_if_failed(step: Future[None]) -> None:
         error = step.exception()
@@ -75,6 +75,7 @@ async def _follow_rank_0(
             exit_with_error(cause)
 
     (rank_0,) = ranks.peers
+    follower = Follower(loaded.runner, device_lock)
     step_thread = ThreadPoolExecutor(1, "steps")
     local_rank = LocalRank(transport, loaded.runner.kv_buffers, loaded.offload_store)
     async with asyncio.TaskGroup() as tasks:
@@ -82,6 +83,6 @@ async def _follow_rank_0(
         tasks.create_task(serve_commands(local_rank, commands, replies))
         plans, _writer = await asyncio.open_connection(sock=rank_0.steps)  # dropping the writer would close the socket
         while plan := await read_framed(plans, pb.StepPlan):
-            step = step_thread.submit(follow, loaded.runner, plan, device_lock)
+            step = step_thread.submit(follower.run, plan)
             step.add_done_callback(exit_if_failed)
         await asyncio.Event().wait()  # rank 0 has gone, and the heartbeat's thread ends this process

@@ -1,12 +1,13 @@
 """The `cpu` back end: packs weights, and turns kernel calls into ops for the thread pool."""
 
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from model_engine.kernels.cpu import attention, dense, emit, op, sampling
@@ -20,8 +21,8 @@ from model_engine.kv_cache.host_memory import Arena
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
-from model_engine.sampling.rows import SampleRow
-from model_engine.sampling.sampler import GREEDY_BELOW
+from model_engine.sampling.logits_state import LogitsState
+from model_engine.sampling.records import SAMPLE_WIDTH
 
 _STORED_AS = {
     torch.float32: emit.FLOAT32,
@@ -187,10 +188,12 @@ class CpuKernels:
         )
         self._issue(op.ATTEND, len(qkv), scratch_bytes, fields)
 
-    def sample_tokens(self, logits: Tensor, samples: Sequence[SampleRow]) -> list[int]:
-        if self._sampler is None or not self._sampler.reads(logits):
-            self._sampler = _CapturedSampler(self._graph, logits)
-        return self._sampler.sample(samples)
+    def sample_tokens(
+        self, logits: Tensor, records: NDArray[np.float64], batch: Batch, state: LogitsState
+    ) -> list[int]:
+        if self._sampler is None or not self._sampler.reads(logits, batch, state):
+            self._sampler = _CapturedSampler(self._graph, logits, batch, state)
+        return self._sampler.sample(records)
 
     def host_callback(self, run: Pass, rows: int) -> None:
         self._graph.host_callback(run, rows)
@@ -220,31 +223,34 @@ class _MoeScratch:
 class _CapturedSampler:
     """The sampling op for one buffer of logits, captured so that it can join the step's other passes."""
 
-    def __init__(self, graph: OpGraph, logits: Tensor) -> None:
+    def __init__(self, graph: OpGraph, logits: Tensor, batch: Batch, state: LogitsState) -> None:
         max_rows, vocab_size = logits.shape
-        settings = torch.empty(max_rows * sampling.NUM_SETTINGS, dtype=torch.float64)
+        records = torch.empty(max_rows * SAMPLE_WIDTH, dtype=torch.float64)
         tokens = torch.empty(max_rows, dtype=torch.int32)
-        fields = _input(logits) | {"weight": settings, "indices": tokens}
+        fields = _input(logits) | {
+            "weight": records,
+            "indices": tokens,
+            "token_counts": state.token_counts,
+            "bias": state.biases,
+            "masks": state.masks,
+            "token_ids": batch.token_ids,
+            "sample_rows": batch.sample_rows,
+        }
         scratch_bytes = sampling.scratch_bytes(vocab_size)
         self._graph = graph
         self._run = graph.capture(lambda rows: graph.issue(op.SAMPLE, rows, scratch_bytes, fields), max_rows)
-        self._source = (logits.data_ptr(), vocab_size)
-        self._settings = settings.numpy().data
+        self._source = (logits.data_ptr(), vocab_size, batch, state)
+        self._records = records.numpy().data.cast("B")
         self._tokens = tokens.numpy().data
 
-    def reads(self, logits: Tensor) -> bool:
-        return (logits.data_ptr(), logits.shape[1]) == self._source and len(logits) <= len(self._tokens)
+    def reads(self, logits: Tensor, batch: Batch, state: LogitsState) -> bool:
+        return (logits.data_ptr(), logits.shape[1], batch, state) == self._source and len(logits) <= len(self._tokens)
 
-    def sample(self, samples: Sequence[SampleRow]) -> list[int]:
-        settings: list[float] = []
-        for sample in samples:
-            params = sample.sampling
-            temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0
-            settings += (temperature, params.top_k, params.top_p, params.min_p, sample.uniform)
-        self._settings[: len(settings)] = array("d", settings)
-        self._run(len(samples))
+    def sample(self, records: NDArray[np.float64]) -> list[int]:
+        self._records[: records.nbytes] = records.tobytes()
+        self._run(len(records))
         self._graph.flush()
-        tokens: list[int] = self._tokens[: len(samples)].tolist()
+        tokens: list[int] = self._tokens[: len(records)].tolist()
         return tokens
 
 

@@ -16,7 +16,7 @@ _INT_FIELDS = (
     "depth",
     "out",  # address of the output, [rows, width]
     "width",
-    # Address of a packed matrix, a norm's weights, the RoPE table, the top-k weights or the sampling settings.
+    # Address of a packed matrix, a norm's weights, the RoPE table, the top-k weights or the samples' records.
     "weight",
     "bias",
     "scales",  # address of an int8 matrix's scales, one for each output
@@ -31,6 +31,11 @@ _INT_FIELDS = (
     "top_k",
     "renormalised",
     "expert_ends",  # address of the end of each expert's rows, once they are sorted
+    # For sampling: addresses in the `LogitsState`, whose biases are at `bias`, and in the batch.
+    "token_counts",
+    "masks",
+    "token_ids",
+    "sample_rows",
     # For attention.
     "window",  # 0: none
     "keys",  # address of this layer's keys in block 0

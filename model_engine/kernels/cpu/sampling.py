@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from model_engine.kernels.cpu.dense import ceil_div
+from model_engine.kernels.cpu.logits import MIN_P, SAMPLE_WIDTH, STATE_ROW, TEMPERATURE, TOP_K, TOP_P, UNIFORM, process
 from model_engine.kernels.cpu.op import Op
 from model_engine.kernels.cpu.vectors import (
     WIDTH,
@@ -32,10 +33,6 @@ from model_engine.kernels.cpu.vectors import (
     where_within,
 )
 
-# Each row has these settings, as float64s. A temperature of 0 is greedy.
-_TEMPERATURE, _TOP_K, _TOP_P, _MIN_P, _UNIFORM = range(5)
-NUM_SETTINGS = 5
-
 _SUM_BLOCK = 16 * WIDTH  # so many numbers are summed in float32, before they join a float64 total
 _LARGEST_UNIFORM = 1 - 1e-12
 _USUAL_GAP = 8.0  # in temperatures; as a rule it holds all that top-k or top-p keep
@@ -46,7 +43,8 @@ Candidates = tuple[int, int, int]  # the addresses of the gaps, the weights and 
 
 
 def scratch_bytes(vocab: int) -> int:
-    return 3 * 4 * (vocab + 2 * WIDTH)
+    """For the candidates' three arrays, and the processed logits."""
+    return 4 * 4 * (vocab + 2 * WIDTH)
 
 
 @kernel
@@ -71,8 +69,8 @@ def _list_candidates(
     With a `max_gap` of 0 every token is listed, and no ids are written, as they equal the indices.
     """
     gaps, weights, ids = candidates
-    slope = splat(-1 / settings[_TEMPERATURE])
-    min_p = splat(settings[_MIN_P])
+    slope = splat(-1 / settings[TEMPERATURE])
+    min_p = splat(settings[MIN_P])
     limit = splat(max_gap)
     count = 0
     total = 0.0
@@ -207,9 +205,9 @@ def _max_logit(logits: int, vocab: int) -> np.float32:
 @kernel
 def _sample_token(logits: int, vocab: int, settings_address: int, scratch: int) -> int:
     settings = doubles_at(settings_address)
-    temperature = settings[_TEMPERATURE]
-    top_k = settings[_TOP_K] if settings[_TOP_K] < vocab else 0
-    top_p = settings[_TOP_P]
+    temperature = settings[TEMPERATURE]
+    top_k = settings[TOP_K] if settings[TOP_K] < vocab else 0
+    top_p = settings[TOP_P]
     peak = _max_logit(logits, vocab)
     if not np.isfinite(peak):
         return -1
@@ -241,7 +239,7 @@ def _sample_token(logits: int, vocab: int, settings_address: int, scratch: int) 
         total = _mass(gaps, weights, 0, count, np.inf)
     if top_p < 1:
         count = _keep_likeliest(candidates, count, top_p * total, temperature, weights)
-    index = _inverse_cdf(gaps, weights, count, settings[_UNIFORM])
+    index = _inverse_cdf(gaps, weights, count, settings[UNIFORM])
     return ints_at(ids)[index] if max_gap else index
 
 
@@ -249,5 +247,10 @@ def _sample_token(logits: int, vocab: int, settings_address: int, scratch: int) 
 def sample(op: Op, row: int, scratch: int) -> None:
     """Write one row's token, or -1 if its logits are not numbers."""
     logits = op.x + 4 * row * op.depth
-    settings = op.weight + 8 * NUM_SETTINGS * row
+    settings = op.weight + 8 * SAMPLE_WIDTH * row
+    record = doubles_at(settings)
+    if record[STATE_ROW] >= 0 and np.isfinite(_max_logit(logits, op.depth)):
+        logits = scratch
+        process(op, row, record, logits)
+        scratch += 4 * WIDTH * (ceil_div(op.depth, WIDTH) + 1)
     ints_at(op.indices)[row] = _sample_token(logits, op.depth, settings, scratch)

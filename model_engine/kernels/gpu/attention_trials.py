@@ -18,6 +18,7 @@ from serving_core.kv.block_hash import BlockHasher, blocks_for
 from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 
 _CONTEXT = 4 * SHORTEST_SEGMENT + 77  # the keys of a decode
 _MOST_CHECKED_ROWS = 512
@@ -123,7 +124,7 @@ class AttentionTrials:
         width = len(chunks[0].blocks)
         splitter = DecodeSplitter(parallel_items, width * shape.block_size)
         host_batch = GpuBatch(tokens, len(chunks), width, splitter, torch.device("cpu"))
-        host_batch.fill(chunks)
+        host_batch.fill(Step(chunks))
         batch = GpuBatch(tokens, len(chunks), width, splitter, device)
         batch.upload(host_batch)
         qkv = torch.randn(tokens, (self.heads + 2 * shape.kv_heads) * shape.head_dim, dtype=self.dtype, device=device)

@@ -23,7 +23,7 @@ from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import quantised
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
-from model_engine.sampling.gpu_logits import LogitsState
+from model_engine.sampling.logits_state import LogitsState
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 
 _PROGRAMS_PER_PROCESSOR = 4

@@ -12,20 +12,20 @@ from torch import Tensor
 
 from model_engine.kernels.gpu.launch import launch
 from model_engine.runners.gpu.batch import SAMPLES, GpuBatch
-from model_engine.sampling import gpu_logits, gpu_records
-from model_engine.sampling.gpu_logits import LogitsState
+from model_engine.sampling import logits_state, records
+from model_engine.sampling.logits_state import LogitsState
 
 _TILE = 8192
 
 
 def _field(name: str) -> tl.constexpr:
-    return tl.constexpr(gpu_records.SampleRecord._fields.index(name))
+    return tl.constexpr(records.SampleRecord._fields.index(name))
 
 
 _SAMPLES = tl.constexpr(SAMPLES)
 
 # The columns of a sample's record.
-_SAMPLE_WIDTH = tl.constexpr(gpu_records.SAMPLE_WIDTH)
+_SAMPLE_WIDTH = tl.constexpr(records.SAMPLE_WIDTH)
 _TEMPERATURE = _field("temperature")
 _TOP_K = _field("top_k")
 _TOP_P = _field("top_p")
@@ -42,15 +42,16 @@ _BANS_STOP_TOKENS = _field("bans_stop_tokens")
 _MASKED = _field("masked")
 
 # The columns of a result.
-_RESULT_WIDTH = tl.constexpr(gpu_records.RESULT_WIDTH)
-_TOKEN = tl.constexpr(gpu_records.TOKEN)
-_LOGPROB = tl.constexpr(gpu_records.LOGPROB)
-_TOP_IDS = tl.constexpr(gpu_records.TOP_IDS)
-_TOP_LOGPROBS = tl.constexpr(gpu_records.TOP_LOGPROBS)
+_RESULT_WIDTH = tl.constexpr(records.RESULT_WIDTH)
+_TOKEN = tl.constexpr(records.TOKEN)
+_LOGPROB = tl.constexpr(records.LOGPROB)
+_TOP_IDS = tl.constexpr(records.TOP_IDS)
+_TOP_LOGPROBS = tl.constexpr(records.TOP_LOGPROBS)
 
-_IS_STOP = tl.constexpr(gpu_logits.IS_STOP)
-_IN_PROMPT = tl.constexpr(gpu_logits.IN_PROMPT)
-_IN_OUTPUT = tl.constexpr(gpu_logits.IN_OUTPUT)
+_IS_STOP = tl.constexpr(logits_state.IS_STOP)
+_HAS_BIAS = tl.constexpr(logits_state.HAS_BIAS)
+_IN_PROMPT = tl.constexpr(logits_state.IN_PROMPT)
+_IN_OUTPUT = tl.constexpr(logits_state.IN_OUTPUT)
 
 
 def sample(logits: Tensor, batch: GpuBatch, state: LogitsState, results: Tensor, *, masked: bool) -> None:
@@ -129,7 +130,7 @@ def _process_logits(
     VOCAB: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Apply the penalties, the biases, `min_tokens` and the grammar's mask. See sampling/gpu_logits.py."""
+    """Apply the penalties, the biases, `min_tokens` and the grammar's mask. See sampling/logits_state.py."""
     repetition = tl.load(record + _REPETITION)
     presence = tl.load(record + _PRESENCE)
     frequency = tl.load(record + _FREQUENCY)
@@ -143,7 +144,8 @@ def _process_logits(
             entry += tl.where(ids == tl.load(last_input - distance), _IN_OUTPUT, 0)
         count = (entry // _IN_OUTPUT).to(tl.float32)
         values = tl.where(entry >= _IN_PROMPT, tl.where(values > 0, values / repetition, values * repetition), values)
-        values += tl.load(biases + ids, ids < VOCAB, 0.0) - tl.where(count > 0, presence, 0.0) - count * frequency
+        bias = tl.load(biases + ids, (entry & _HAS_BIAS) != 0, 0.0)
+        values += bias - tl.where(count > 0, presence, 0.0) - count * frequency
         allowed = (tl.load(mask + ids // 8, is_masked & (ids < VOCAB), 0xFF).to(tl.int32) >> (ids % 8)) & 1
         banned = (allowed == 0) | ((entry & banned_flag) != 0)
         tl.store(out + ids, tl.where(banned, float("-inf"), values), ids < VOCAB)

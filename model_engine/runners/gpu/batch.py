@@ -1,7 +1,7 @@
 """A step's whole input for a GPU, in one buffer, of which only the parts in use are uploaded."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
@@ -13,10 +13,10 @@ from model_engine.runners.batch import Batch
 from model_engine.runners.gpu import decode_splits
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.stream import Stream
-from model_engine.sampling import gpu_records
-from model_engine.sampling.rows import SampleRow
-from serving_core.request import Request
+from model_engine.sampling.records import SAMPLE_WIDTH
+from model_engine.sampling.samples import Samples
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Decodes, Step
 
 TOKENS, SAMPLES, DECODES, PROMPTS, ITEMS = range(5)  # the entries of `GpuBatch.counts`
 _NUM_COUNTS = 5
@@ -39,8 +39,8 @@ class LaunchShape:
 class BatchSummary:
     """What the host still needs to know of a batch that is on the device."""
 
-    decode_chunks: int = 0
-    decodes: int = 0  # the rows of those chunks: one each, and one more for each draft token
+    decode_requests: int = 0
+    decodes: int = 0  # the rows of those requests: one each, and one more for each draft token
     items: int = 0  # the work items of the decodes' attention
     prompt_lengths: Sequence[int] = ()  # each prompt's tokens in this step
     key_counts: Sequence[int] = ()  # the positions that each prompt's last token sees
@@ -59,9 +59,9 @@ class BatchSummary:
 class GpuBatch(Batch):
     """A `Batch` with all else that the GPU kernels need. One on the host is filled, then uploaded to one on the GPU.
 
-    The *decodes* are the rows of the leading chunks that have one token, or one and its drafts. All
-    later chunks are *prompts*. The block tables lie end to end, so their size follows the requests'
-    contexts and not the longest that the model allows.
+    Here the *decodes* are the step's own, and the rows of its leading chunks that have one token, or one
+    and its drafts. All later chunks are *prompts*. The block tables lie end to end, so their size follows
+    the requests' contexts and not the longest that the model allows.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class GpuBatch(Batch):
         self.splitter = splitter
         most_items = splitter.most_items(max_requests)
         words = 4 * max_tokens  # four fields have an entry for each token, and six for each request
-        words += (max_requests + 1) * (6 + max_blocks + gpu_records.SAMPLE_WIDTH)
+        words += (max_requests + 1) * (6 + max_blocks + SAMPLE_WIDTH)
         words += most_items * decode_splits.ITEM_WIDTH + _NUM_COUNTS + _NUM_FIELDS * _ALIGN_WORDS
         self._words = torch.zeros(words, dtype=torch.int32, device=device, pin_memory=pinned)
         self._words_used = 0
@@ -87,7 +87,7 @@ class GpuBatch(Batch):
         self.counts = self._buffer(_NUM_COUNTS)  # a graph's rows beyond these counts are padding
         self.uses_in_flight_token = self._buffer(max_requests)  # 1 for a decode of the last step's token
         self.in_flight_sample = self._buffer(max_requests)  # and which of that step's samples it is
-        self.sample_records = self._buffer(max_requests, gpu_records.SAMPLE_WIDTH).view(torch.float32)
+        self.sample_records = self._buffer(max_requests, SAMPLE_WIDTH).view(torch.float32)
         self.query_starts = self._buffer(max_requests + 1)  # each prompt's first row, from the first prompt's
         self.key_counts = self._buffer(max_requests)  # as in the summary
         self.key_starts = self._buffer(max_requests + 1)  # their running sum
@@ -103,25 +103,27 @@ class GpuBatch(Batch):
         self._words_used = start + math.prod(shape)
         return self._words[start : self._words_used].view(shape)
 
-    def fill(self, chunks: Sequence[Chunk], in_flight_samples: Mapping[Request, int] | None = None) -> None:
-        """For a batch on the host. `in_flight_samples` has each request's index in the last step's samples."""
-        decode_chunks = list(takewhile(_is_decode, chunks))
-        prompts = chunks[len(decode_chunks) :]
-        decode_key_counts = [position + 1 for chunk in decode_chunks for position in range(chunk.start, chunk.end)]
-        items = self.splitter.plan(np.array(decode_key_counts, np.int32))
+    def fill(self, step: Step) -> None:
+        """For a batch on the host."""
+        decode_chunks = list(takewhile(_is_decode, step.chunks))
+        prompts = step.chunks[len(decode_chunks) :]
+        positions = list(step.decodes.positions)
+        for chunk in decode_chunks:
+            positions += range(chunk.start, chunk.end)
+        items = self.splitter.plan(np.array(positions, np.int32) + 1)
         self.items.numpy()[: len(items)] = items
         summary = BatchSummary(
-            decode_chunks=len(decode_chunks),
-            decodes=len(decode_key_counts),
+            decode_requests=len(step.decodes) + len(decode_chunks),
+            decodes=len(positions),
             items=len(items),
             prompt_lengths=[len(chunk.tokens) for chunk in prompts],
             key_counts=[chunk.end for chunk in prompts],
-            decode_blocks=sum(len(chunk.blocks) for chunk in decode_chunks),
+            decode_blocks=sum(step.decodes.table_lengths) + sum(len(chunk.blocks) for chunk in decode_chunks),
             prompt_width=max((len(chunk.blocks) for chunk in prompts), default=0),
         )
         self.summary = summary
-        super().fill(chunks)
-        self._fill_in_flight(chunks, in_flight_samples or {})
+        super().fill(step)
+        self._fill_in_flight(step.decodes)
         self.counts.numpy()[:] = self.tokens, self.samples, summary.decodes, summary.prompts, summary.items
         self.launch_shape = LaunchShape(summary.decodes, summary.prompts, self.tokens - summary.decodes, padded=False)
         if prompts:
@@ -129,26 +131,24 @@ class GpuBatch(Batch):
             self.key_starts.numpy()[1 : len(prompts) + 1] = list(accumulate(summary.key_counts))
             self.key_counts.numpy()[: len(prompts)] = summary.key_counts
 
-    def _fill_block_tables(self, chunks: Sequence[Chunk]) -> None:
+    def _fill_block_tables(self, step: Step) -> None:
         tables = self.block_tables.numpy()
-        starts = []
-        start = 0
-        for index, chunk in enumerate(chunks):
+        decode_blocks = np.frombuffer(step.decodes.blocks, np.int32)
+        tables[: len(decode_blocks)] = decode_blocks
+        *starts, start = accumulate(step.decodes.table_lengths, initial=0)
+        for index, chunk in enumerate(step.chunks, len(step.decodes)):
             tables[start : start + len(chunk.blocks)] = chunk.blocks
             starts.append(start)
-            start += len(chunk.blocks) if index < self.summary.decode_chunks else self.summary.prompt_width
+            start += len(chunk.blocks) if index < self.summary.decode_requests else self.summary.prompt_width
         seq_index = self.seq_index.numpy()[: self.tokens]
         self.table_starts.numpy()[: self.tokens] = np.array(starts, np.int32)[seq_index]
 
-    def _fill_in_flight(self, chunks: Sequence[Chunk], in_flight_samples: Mapping[Request, int]) -> None:
+    def _fill_in_flight(self, decodes: Decodes) -> None:
+        sources = decodes.in_flight_samples
         flags = self.uses_in_flight_token.numpy()
-        sources = self.in_flight_sample.numpy()
-        flags[:] = 0
-        for row, chunk in enumerate(chunks):
-            if chunk.uses_in_flight_token:
-                assert row < self.summary.decode_chunks == self.summary.decodes  # so there are no drafts
-                flags[row] = 1
-                sources[row] = in_flight_samples[chunk.request]
+        flags[: len(sources)] = [source is not None for source in sources]
+        flags[len(sources) :] = 0
+        self.in_flight_sample.numpy()[: len(sources)] = [source or 0 for source in sources]
 
     def blocks_at(self, rows: Tensor | slice, indices: Tensor) -> Tensor:
         return self.block_tables[self.table_starts[rows] + indices]
@@ -158,20 +158,20 @@ class GpuBatch(Batch):
         summary = self.summary
         return self.block_tables[summary.decode_blocks : summary.table_entries].view(summary.prompts, -1)
 
-    def set_samples(self, samples: Sequence[SampleRow], state_rows: Mapping[Request, int] | None = None) -> None:
-        """For a batch on the host. `state_rows` has each request's row in the `LogitsState`, if it has one."""
-        super().set_samples(samples)
+    def set_samples(self, samples: Samples) -> None:
+        """For a batch on the host."""
+        self.set_sample_rows(samples.batch_rows)
         # A padded step reads the entries beyond, and the rows that an earlier step left may not exist.
         self.sample_rows.numpy()[self.samples :] = 0
         self.counts.numpy()[SAMPLES] = self.samples
-        self.sample_records.numpy()[: self.samples] = _sample_records(samples, state_rows or {})
+        self.sample_records.numpy()[: self.samples] = samples.records
 
-    def replace_samples(self, samples: Sequence[SampleRow], state_rows: Mapping[Request, int], stream: Stream) -> None:
+    def replace_samples(self, samples: Samples, stream: Stream) -> None:
         """As `set_samples`, but for the batch on the device. It takes effect behind the work already queued."""
         self.samples = len(samples)
         self.counts[SAMPLES : SAMPLES + 1].fill_(self.samples)
-        self.sample_rows[: self.samples] = stream.upload(np.array([sample.row for sample in samples], np.int32))
-        self.sample_records[: self.samples] = stream.upload(_sample_records(samples, state_rows))
+        self.sample_rows[: self.samples] = stream.upload(samples.batch_rows.astype(np.int32))
+        self.sample_records[: self.samples] = stream.upload(samples.records.astype(np.float32))
 
     def upload(self, source: "GpuBatch") -> None:
         """Queue a copy from a batch of the same sizes, which must not change until the copy has run."""
@@ -188,8 +188,3 @@ class GpuBatch(Batch):
 
 def _is_decode(chunk: Chunk) -> bool:
     return len(chunk.tokens) == 1 + chunk.num_draft_tokens
-
-
-def _sample_records(samples: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> np.ndarray:
-    records = [gpu_records.sample_record(sample, state_rows) for sample in samples]
-    return np.array(records, np.float32).reshape(len(samples), gpu_records.SAMPLE_WIDTH)

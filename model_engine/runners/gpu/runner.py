@@ -3,16 +3,17 @@
 Tokens are sampled on the device and stay there for the next step, so that step can be queued before
 this one has run. Penalties, biases and `min_tokens` are applied there too. Only a grammar needs the
 last token on the host: its mask is made while the step's layers run, and its row is sampled after
-the others.
+the others. Under tensor parallelism, rank 0 broadcasts the tokens on the device.
 """
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kv_transfer.transports.base import KVBuffers
@@ -27,15 +28,17 @@ from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.runners.gpu.cuda_graphs import Bucket, Buckets, QueueWork, RecordGraph
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.stream import Event, Stream
-from model_engine.sampling.gpu_logits import LogitsState
-from model_engine.sampling.gpu_records import RESULT_WIDTH, TOKEN, read_results
-from model_engine.sampling.rows import SampleRow, sample_rows_of
+from model_engine.sampling.grammar_masks import MaskThreads
+from model_engine.sampling.logits_state import LogitsState
+from model_engine.sampling.records import RESULT_WIDTH, TOKEN, read_results
+from model_engine.sampling.samples import SamplePlanner, Samples
 from serving_core.kv.block_hash import BlockHasher, blocks_for
-from serving_core.logits.processors import LogitsProcessor, Mask
-from serving_core.request import Request
-from serving_core.sampling import SamplingParams, Token
+from serving_core.logits.processors import LogitsProcessor
+from serving_core.request import Request, State
+from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step, StepOutput
 
 
 class _HostBuffers(NamedTuple):
@@ -50,7 +53,6 @@ class _LaunchedStep(NamedTuple):
 
     done: Event
     results: Tensor  # of its regular samples, on the host; valid once it is done
-    sample_index: dict[Request, int]  # each request's row of the results
 
 
 class GpuRunner:
@@ -73,6 +75,7 @@ class GpuRunner:
         self.stream = Stream(kernels.device)
         self._kernels = kernels
         self._cache = cache
+        self._group = group
         self._recorder = recorder
         self._scheduler_config = scheduler_config
         self._max_model_len = max_model_len
@@ -90,6 +93,8 @@ class GpuRunner:
             self._results = torch.zeros(max_num_seqs, RESULT_WIDTH, device=kernels.device)
             self._logits_state = LogitsState(max_num_seqs, hf_config.vocab_size, self.stream)
             self._model = build_model(hf_config, weights, kernels, self._batch, cache, max_model_len, group)
+        self._planner = SamplePlanner(max_num_seqs, self._logits_state)
+        self._mask_threads = MaskThreads()
         # Two steps can be in flight, and each has its own host buffers.
         self._host_buffers = itertools.cycle(
             _HostBuffers(
@@ -98,47 +103,48 @@ class GpuRunner:
             )
             for _ in range(2)
         )
-        self._previous = _LaunchedStep(self.stream.record_event(), torch.empty(0), {})
+        self._previous = _LaunchedStep(self.stream.record_event(), torch.empty(0))
         self.stream.synchronize()
 
-    def launch(self, chunks: Sequence[Chunk]) -> Collect:
+    def launch(self, step: Step) -> Collect:
         host = next(self._host_buffers)
-        samples = sample_rows_of(chunks)
-        regular = [sample for sample in samples if sample.is_regular]
-        extra = [sample for sample in samples if not sample.is_regular]
-        with_processors = [chunk.request for chunk in chunks if chunk.sampling and chunk.request.logits_processor]
-        host.batch.fill(chunks, self._previous.sample_index)
-
+        host.batch.fill(step)
         with self.stream.current():
-            state_rows = self._logits_state.update(with_processors)
-            host.batch.set_samples(regular, state_rows)
-            self._copy_blocks(chunks)
+            samples = self._planner.plan(step)
+            is_all_regular = samples.is_regular.all()
+            regular = samples if is_all_regular else samples.take(np.flatnonzero(samples.is_regular))
+            host.batch.set_samples(regular)
+            self._copy_blocks(step)
             self._batch.upload(host.batch)
+            if step.decodes.in_flight_samples.count(None) < len(step.decodes):
+                self._share_last_tokens()
             self._queue_step()
-            if with_processors:
-                self._sample_with_grammars(regular, self._results)
-            regular_results = host.results[: len(regular)].copy_(self._results[: len(regular)], non_blocking=True)
-            extra_results = self._sample_extra(extra, state_rows) if extra else regular_results[:0]
+            self._sample_with_grammars(regular, self._results)
+            results = host.results[: len(regular)].copy_(self._results[: len(regular)], non_blocking=True)
+            extra_results = None if is_all_regular else self._sample_extra(samples)
         done = self.stream.record_event()
-        self._previous = _LaunchedStep(done, regular_results, _sample_index(chunks))
+        self._previous = _LaunchedStep(done, results)
 
-        def collect() -> list[Token | None]:
+        def collect() -> StepOutput:
             done.wait()
-            regular_tokens = iter(read_results(regular_results.numpy(), [sample.sampling for sample in regular]))
-            extra_tokens = iter(read_results(extra_results.numpy(), [sample.sampling for sample in extra]))
-            return [next(regular_tokens if sample.is_regular else extra_tokens) for sample in samples]
+            return read_results(_in_order(samples, results, extra_results), samples.records)
 
         return collect
 
-    def run(self, chunks: Sequence[Chunk]) -> list[Token | None]:
-        return self.launch(chunks)()
+    def run(self, step: Step) -> StepOutput:
+        return self.launch(step)()
 
-    def _copy_blocks(self, chunks: Sequence[Chunk]) -> None:
+    def _copy_blocks(self, step: Step) -> None:
         """Queue the step's copies on write."""
-        for chunk in chunks:
+        for chunk in step.chunks:
             if chunk.block_copy:
                 source, target = chunk.block_copy
                 self._cache.data[:, :, target] = self._cache.data[:, :, source]
+
+    def _share_last_tokens(self) -> None:
+        """Only rank 0 samples by the requests' settings, so the other ranks take its results."""
+        if self._group.shard.parallel_config.tp > 1:
+            self._group.broadcast(self._results)
 
     def _queue_step(self) -> None:
         """Replay the graph for the uploaded batch if there is one, or else launch its kernels."""
@@ -166,36 +172,31 @@ class GpuRunner:
         sampled = self._results[:, TOKEN].index_select(0, batch.in_flight_sample[:decodes])
         token_ids.copy_(torch.where(batch.uses_in_flight_token[:decodes] != 0, sampled, token_ids))
 
-    def _sample_with_grammars(self, samples: Sequence[SampleRow], results: Tensor) -> None:
+    def _sample_with_grammars(self, samples: Samples, results: Tensor) -> None:
         """Sample those of the batch's current `samples` that have a grammar."""
-        masks = {index: self._grammar_mask(sample) for index, sample in enumerate(samples) if sample.has_grammar}
-        if masks:
-            self._logits_state.set_masks(masks)
-            logits = self._model.last_logits(len(samples))
-            self._kernels.sample(logits, self._batch, self._logits_state, results[: len(samples)], masked=True)
+        if not samples.with_grammar:
+            return
+        last_tokens = []
+        if any(row.in_flight_sample is not None for row in samples.with_grammar.values()):
+            self._previous.done.wait()
+            last_tokens = self._previous.results.numpy()[:, TOKEN].astype(np.intp).tolist()
+        wait_for_masks = self._mask_threads.start(samples.with_grammar, last_tokens)
+        self._logits_state.set_masks(wait_for_masks())
+        logits = self._model.last_logits(len(samples))
+        self._kernels.sample(logits, self._batch, self._logits_state, results[: len(samples)], masked=True)
 
-    def _grammar_mask(self, sample: SampleRow) -> Mask:
-        if not sample.uses_in_flight_token:
-            return sample.grammar_mask([])
-        assert sample.request
-        previous = self._previous
-        previous.done.wait()
-        token = previous.results.numpy()[previous.sample_index[sample.request], TOKEN]
-        return sample.grammar_mask([int(token)])
-
-    def _sample_extra(self, samples: Sequence[SampleRow], state_rows: Mapping[Request, int]) -> Tensor:
-        """Sample the rows that are not regular, a batch's worth at a time. Returns results on the host."""
-        results = self._results.new_empty(len(samples), RESULT_WIDTH)
-        group_size = self._scheduler_config.max_num_seqs
-        for start in range(0, len(samples), group_size):
-            group = samples[start : start + group_size]
-            self._batch.replace_samples(group, state_rows, self.stream)
-            # Not a slice of `results`, which might not be aligned as the kernel was compiled for.
+    def _sample_extra(self, samples: Samples) -> Tensor:
+        """Take the samples that are not regular, a batch's worth at a time. Returns their results, on the host."""
+        extra = samples.take(np.flatnonzero(~samples.is_regular))
+        all_results = []
+        for group in extra.in_groups(self._scheduler_config.max_num_seqs):
+            self._batch.replace_samples(group, self.stream)
             group_results = self._results.new_empty(len(group), RESULT_WIDTH)
             logits = self._model.logits(len(group))
             self._kernels.sample(logits, self._batch, self._logits_state, group_results, masked=False)
             self._sample_with_grammars(group, group_results)
-            results[start : start + group_size] = group_results
+            all_results.append(group_results)
+        results = torch.cat(all_results)
         return self.stream.host_buffer(*results.shape, dtype=results.dtype).copy_(results, non_blocking=True)
 
     # Start-up
@@ -224,6 +225,7 @@ class GpuRunner:
         self._run_dummy_step(max_tokens, requests=1)
         with self.stream.current():
             self._logits_state.set_masks({0: np.zeros(self._logits_state.masks.shape[1], np.uint8)})
+            self._share_last_tokens()
         self.stream.synchronize()
         self._gpu_buffers.warm_up()
 
@@ -232,8 +234,8 @@ class GpuRunner:
             return
         self.graphs = {}
         empty = next(self._host_buffers).batch
-        empty.fill([])  # every row is padding, so the cache stays as it is
-        empty.set_samples([])
+        empty.fill(Step())  # every row is padding, so the cache stays as it is
+        empty.set_samples(Samples.of([], {}))
         # The largest come first, so that the smaller fit in their scratch memory.
         buckets = self._buckets.largest_first() if all_graphs else self._buckets.largest_of_each_kind()
         with self.stream.current():
@@ -250,20 +252,25 @@ class GpuRunner:
         chunks = [self._dummy_chunk(length, SamplingParams(1)) for length in lengths[:-1]]
         with_processor = SamplingParams(1, logit_bias=((0, 1.0),), num_resumed_tokens=1)
         chunks.append(self._dummy_chunk(lengths[-1], with_processor))
-        self.run(chunks)
+        self.run(Step(chunks))
 
     def _dummy_chunk(self, length: int, sampling: SamplingParams) -> Chunk:
         tokens = [0] * length
         block_size = self._scheduler_config.block_size
         processor = LogitsProcessor.of(sampling, tokens)
-        request = Request("", tokens, sampling, BlockHasher(b"", "", block_size), logits_processor=processor)
+        hasher = BlockHasher(b"", "", block_size)
+        request = Request("", tokens, sampling, hasher, state=State.DONE, logits_processor=processor)
         return Chunk(request, 0, tokens, [0] * blocks_for(length, block_size), sampling)
 
 
-def _sample_index(chunks: Sequence[Chunk]) -> dict[Request, int]:
-    """Each request's index among the regular samples of a step that has no drafts."""
-    requests = [chunk.request for chunk in chunks if chunk.sampling and chunk.sampling.choices == 1]
-    return {request: index for index, request in enumerate(requests)}
+def _in_order(samples: Samples, regular_results: Tensor, extra_results: Tensor | None) -> NDArray[np.float32]:
+    """The results of all the samples."""
+    if extra_results is None:
+        return regular_results.numpy()
+    results = np.empty((len(samples), RESULT_WIDTH), np.float32)
+    results[samples.is_regular] = regular_results.numpy()
+    results[~samples.is_regular] = extra_results.numpy()
+    return results
 
 
 def _warm_up_sizes(largest: int) -> list[int]:

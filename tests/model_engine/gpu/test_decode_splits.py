@@ -10,6 +10,7 @@ from hypothesis import strategies
 from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.runners.gpu.decode_splits import WHOLE, DecodeSplitter, segment_start
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 
 CONTEXT = 131072
 H100 = DecodeSplitter(66, CONTEXT)  # with 8 KV heads
@@ -51,7 +52,7 @@ def test_every_key_is_in_one_item_and_the_buffers_suffice(lengths, parallel_item
 def test_an_upload_has_only_the_blocks_in_use():
     filled, batch = (GpuBatch(4096, 256, CONTEXT // 16, H100, torch.device("cpu")) for _ in range(2))
     tables = [list(range(row, row + 64)) for row in range(255)] + [list(range(CONTEXT // 16))]
-    filled.fill([Chunk(None, 16 * len(table) - 1, [0], table, None) for table in tables])
+    filled.fill(Step([Chunk(None, 16 * len(table) - 1, [0], table, None) for table in tables]))
     batch._words.fill_(-1)
     batch.upload(filled)
     assert 4 * (batch._words != -1).sum() < 200_000  # whole tables would be 8 MB
@@ -61,7 +62,7 @@ def test_an_upload_has_only_the_blocks_in_use():
 def test_drafts_over_a_long_context_are_split_as_decodes():
     batch = GpuBatch(64, 8, CONTEXT // 16, H100, torch.device("cpu"))
     batch.fill(
-        [Chunk(None, 9, [0], [5], None), Chunk(None, 32000, [0] * 3, list(range(2001)), None, num_draft_tokens=2)]
+        Step([Chunk(None, 9, [0], [5], None), Chunk(None, 32000, [0] * 3, list(range(2001)), None, num_draft_tokens=2)])
     )
     assert (batch.summary.decodes, batch.summary.prompts, batch.summary.items) == (4, 0, 1 + 3 * 40)
     assert batch.blocks_at(slice(4), torch.tensor([0, 7, 8, 9])).tolist() == [5, 7, 8, 9]

@@ -25,8 +25,7 @@ from model_engine.loading.checkpoint import Weights, read_config, read_text_mode
 from model_engine.runners.cpu import CpuRunner
 from model_engine.runners.gpu.cuda_graphs import cuda_recorder, sizes_up_to
 from model_engine.runners.gpu.runner import GpuRunner
-from model_engine.runners.gpu.stream import Event, Stream
-from model_engine.sampling.gpu_logits import IN_OUTPUT, IN_PROMPT, IS_STOP, LogitsState
+from model_engine.runners.gpu.stream import Event
 from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockPool
@@ -36,11 +35,11 @@ from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.ngram_proposer import NgramProposer
-from serving_core.scheduling.outputs import Sampled
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
 from tests.support.offline import PROMPTS, block_shape, finish, generate, generate_with
 from tests.support.ragged import triton
+from tests.support.steps import take_sampled
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 
 pytestmark = pytest.mark.on_any_device
@@ -173,7 +172,7 @@ def test_logits_processors_choices_and_prompt_logprobs_are_as_on_the_host(tiny_m
             request.logits_processor = LogitsProcessor.of(sampling, prompt, grammar)
             scheduler.add(request)
         finish(runner, scheduler)
-        events = [event for event in scheduler.take_events() if isinstance(event, Sampled)]
+        events = take_sampled(scheduler)
         sampled = [event.token for event in sorted(events, key=lambda event: (event.request.id, event.choice))]
         return [([token.id, *dict(token.top)], [token.logprob]) for token in sampled + requests[-1].prompt_logprobs]
 
@@ -194,11 +193,11 @@ def test_penalties_neither_wait_for_the_host_nor_sample_twice(tiny_model, monkey
     runner, scheduler = start(tiny_model, "reference", max_num_seqs=3)
     launch, sample, calls = runner.launch, runner._kernels.sample, []
 
-    def watched_launch(chunks):
+    def watched_launch(step):
         with monkeypatch.context() as patch:
             patch.setattr(Event, "wait", lambda event: pytest.fail("a launch waited for the device"))
             calls.append([])
-            return launch(chunks)
+            return launch(step)
 
     runner.launch = watched_launch
     runner._kernels.sample = lambda *args, **options: calls[-1].append(sample(*args, **options))
@@ -206,19 +205,6 @@ def test_penalties_neither_wait_for_the_host_nor_sample_twice(tiny_model, monkey
     assert max(map(len, calls)) == 1
     assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), count=9, **sampling)[0])
     assert answers != generate(tiny_model, ReferenceKernels(), count=9, **SEEDED)[0]
-
-
-def test_a_request_that_lost_its_row_of_state_gets_the_same_again():
-    sampling = SamplingParams(9, num_resumed_tokens=1, stop_token_ids=frozenset([3]), **PENALISED)
-    first, second, third = (Request("", [n, 4, 5], sampling, None) for n in range(3))
-    state = LogitsState(2, 8, Stream(DEVICE))
-    assert state.update([first, second]) == {first: 0, second: 1}
-    first.tokens += [6, 6]
-    assert state.update([third, first]) == {third: 1, first: 0}
-    before = state.token_counts[0].tolist()
-    assert before == [IN_PROMPT, 0, 0, IS_STOP, IN_PROMPT, IN_OUTPUT, 2 * IN_OUTPUT, 0]
-    state.update([second, third])
-    assert state.token_counts[state.update([first])[first]].tolist() == before
 
 
 @pytest.mark.slow

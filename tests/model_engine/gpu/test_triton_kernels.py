@@ -11,14 +11,14 @@ from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu.stream import Stream
-from model_engine.sampling import gpu_records
-from model_engine.sampling.gpu_logits import LogitsState
-from model_engine.sampling.rows import SampleRow
-from model_engine.sampling.sampler import seeded_uniform
+from model_engine.sampling import records
+from model_engine.sampling.logits_state import LogitsState
+from model_engine.sampling.samples import SamplePlanner
 from serving_core.logits.processors import LogitsProcessor
 from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 from tests.support.devices import BFLOAT16, DEVICE, assert_near
 from tests.support.ragged import MIXED, Nth, Ragged, triton, uploaded
 
@@ -258,23 +258,17 @@ def sampled(kernels, logits, samplings, prompt_token):
         Request("", [1, 2, 2], params, None, logits_processor=LogitsProcessor.of(params, [1, 2, 2]))
         for params in samplings
     ]
-    samples = [
-        SampleRow(
-            row,
-            request.sampling,
-            seeded_uniform(request.sampling.seed, 1),
-            prompt_token,
-            request if request.logits_processor else None,
-        )
-        for row, request in enumerate(requests)
-    ]
     state = LogitsState(len(logits) + 1, logits.shape[1], Stream(DEVICE))
-    state_rows = state.update([request for request in requests if request.logits_processor])
-    batch = uploaded([Chunk(None, 0, [0], [0], params) for params in samplings], samples=samples, state_rows=state_rows)
-    results = torch.full((len(logits) + 1, gpu_records.RESULT_WIDTH), 7.0, device=DEVICE)
+    state.biases.fill_(math.nan)  # as memory that was never written may be
+    chunks = [Chunk(request, 0, [0], [0], request.sampling) for request in requests]
+    samples = SamplePlanner(len(logits) + 1, state).plan(Step(chunks))
+    if prompt_token is not None:
+        samples.records[:, records.SampleRecord._fields.index("prompt_token")] = prompt_token
+    batch = uploaded(chunks, samples=samples)
+    results = torch.full((len(logits) + 1, records.RESULT_WIDTH), 7.0, device=DEVICE)
     kernels.sample(torch.cat([logits, logits[:1]]), batch, state, results, masked=False)
-    assert (results[-1] == 7).all() and all(0 <= token < logits.shape[1] for token in results[:-1, gpu_records.TOKEN])
-    return gpu_records.read_results(results[:-1].cpu().numpy(), samplings)
+    assert (results[-1] == 7).all() and all(0 <= token < logits.shape[1] for token in results[:-1, records.TOKEN])
+    return records.read_results(results[:-1].cpu().numpy(), samples.records).tokens()
 
 
 def assert_same_samples(logits, samplings, prompt_token=None):

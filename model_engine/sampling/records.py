@@ -1,7 +1,7 @@
-"""What the host tells the GPU about each sample, and the result that it gets back.
+"""What a sampling kernel is told about each sample, and the result that a GPU's gives back.
 
-Both are rows of float32. That type holds every id below 2**24 exactly, and one type means one copy
-each way.
+On a GPU both are rows of float32. That type holds every id below 2**24 exactly, and one type means one
+copy each way. A CPU's records are float64.
 """
 
 import math
@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from model_engine.sampling.rows import SampleRow
 from model_engine.sampling.sampler import GREEDY_BELOW
 from serving_core.request import Request
-from serving_core.sampling import MAX_LOGPROBS, SamplingParams, Token
+from serving_core.sampling import MAX_LOGPROBS, Token
+from serving_core.scheduling.step import NOT_FINITE, StepOutput
 
 _LARGEST_EXACT = 1 << 24  # in float32
 
@@ -36,9 +37,19 @@ class SampleRecord(NamedTuple):
     uncounted: float = 0  # how many of the step's input tokens, up to this row, the state lacks so far
     bans_stop_tokens: float = 0  # 1 while the output is shorter than `min_tokens`
     masked: float = 0  # 1: it waits for a grammar's mask, which also enforces `min_tokens`
+    wants_logprobs: float = 0
 
 
 SAMPLE_WIDTH = len(SampleRecord._fields)
+
+# The columns of a record that the host reads or changes.
+TEMPERATURE = SampleRecord._fields.index("temperature")
+UNIFORM = SampleRecord._fields.index("uniform")
+STATE_ROW = SampleRecord._fields.index("state_row")
+UNCOUNTED = SampleRecord._fields.index("uncounted")
+BANS_STOP_TOKENS = SampleRecord._fields.index("bans_stop_tokens")
+MASKED = SampleRecord._fields.index("masked")
+WANTS_LOGPROBS = SampleRecord._fields.index("wants_logprobs")
 
 # The columns of a result. The token is always a valid id. The logprob is NaN where the logits are
 # not numbers.
@@ -60,10 +71,11 @@ def sample_record(sample: SampleRow, state_rows: Mapping[Request, int]) -> Sampl
         -1 if sample.prompt_token is None else sample.prompt_token,
         sampling.logprobs or 0,
     )
+    wants_logprobs = sampling.logprobs is not None
     request = sample.request
     if request is None:
-        return SampleRecord(*basics)
-    uncounted = len(sample.drafts) + sample.uses_in_flight_token
+        return SampleRecord(*basics, wants_logprobs=wants_logprobs)
+    uncounted = len(sample.drafts)
     output_length = sampling.num_resumed_tokens + request.num_output_tokens + uncounted
     return SampleRecord(
         *basics,
@@ -74,6 +86,7 @@ def sample_record(sample: SampleRow, state_rows: Mapping[Request, int]) -> Sampl
         uncounted=uncounted,
         bans_stop_tokens=output_length < sampling.min_tokens and not sample.has_grammar,
         masked=sample.has_grammar,
+        wants_logprobs=wants_logprobs,
     )
 
 
@@ -90,18 +103,15 @@ def result_record(token: Token | None) -> Sequence[float]:
     return row
 
 
-def read_results(results: NDArray[np.float32], samplings: Sequence[SamplingParams]) -> list[Token | None]:
-    """The token of each row, or None where the logits were not numbers."""
-    tokens: list[Token | None] = []
-    ids_and_logprobs = results[:, :TOP_IDS].tolist()
-    for index, ((token, logprob), sampling) in enumerate(zip(ids_and_logprobs, samplings, strict=True)):
-        if math.isnan(logprob):
-            tokens.append(None)
-        elif sampling.logprobs is None:
-            tokens.append(Token(int(token)))
-        else:
-            tokens.append(Token(int(token), logprob, _read_top(results[index], sampling.logprobs)))
-    return tokens
+def read_results(results: NDArray[np.float32], records: NDArray[np.float64]) -> StepOutput:
+    """The tokens of the samples that had these records."""
+    is_finite = ~np.isnan(results[:, LOGPROB])
+    token_ids = np.where(is_finite, results[:, TOKEN], NOT_FINITE).astype(np.intp).tolist()
+    with_logprobs = {}
+    for index in np.flatnonzero(records[:, WANTS_LOGPROBS]).tolist():
+        top = _read_top(results[index], int(SampleRecord(*records[index]).top_logprobs)) if is_finite[index] else ()
+        with_logprobs[index] = Token(token_ids[index], float(results[index, LOGPROB]), top)
+    return StepOutput(token_ids, with_logprobs)
 
 
 def _read_top(result: NDArray[np.float32], count: int) -> tuple[tuple[int, float], ...]:

@@ -1,0 +1,94 @@
+"""One step, as the scheduler hands it to a runner, and the tokens that come back.
+
+Most of a busy worker's step is requests that each take one token and sample one. Those are a single
+record of parallel lists, `Decodes`, so that no object is made for each token. All else is `Chunk`s.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from serving_core.request import Request
+from serving_core.sampling import Token
+from serving_core.scheduling.outputs import Chunk
+
+NOT_FINITE = -1  # in place of a token id, where the logits were not numbers
+
+
+@dataclass(frozen=True)
+class Decodes:
+    """Requests that each compute their last token, and sample the next. Each list has an entry for each."""
+
+    requests: Sequence[Request] = ()
+    positions: Sequence[int] = ()
+    # The last token that each request has so far. It is the one to compute, unless that is in flight.
+    token_ids: Sequence[int] = ()
+    # Set where the token to compute is one that the step before samples: its index in that step's `sampled_requests`.
+    in_flight_samples: Sequence[int | None] = ()
+    table_lengths: Sequence[int] = ()
+    blocks: bytes = b""  # the block tables end to end, as int32
+
+    @classmethod
+    def of(cls, requests: Sequence[Request], step_in_flight: "Step | None" = None) -> "Decodes":
+        positions = [request.num_computed_tokens + request.num_in_flight_tokens for request in requests]
+        tables = [request.block_table.blocks for request in requests]
+        in_flight_samples: list[int | None] = [None] * len(requests)
+        if step_in_flight:
+            sample_index = {request: index for index, request in enumerate(step_in_flight.sampled_requests)}
+            in_flight_samples = list(map(sample_index.get, requests))
+        token_ids = [request.tokens[-1] for request in requests]
+        return cls(requests, positions, token_ids, in_flight_samples, list(map(len, tables)), b"".join(tables))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def tables(self) -> Iterator[Sequence[int]]:
+        blocks = memoryview(self.blocks).cast("i")
+        start = 0
+        for length in self.table_lengths:
+            yield blocks[start : start + length]
+            start += length
+
+
+@dataclass(frozen=True)
+class Step:
+    """The work of one forward pass. In its batch, the decodes come first."""
+
+    chunks: Sequence[Chunk] = ()
+    decodes: Decodes = field(default_factory=Decodes)
+
+    def __len__(self) -> int:
+        """The number of requests."""
+        return len(self.decodes) + len(self.chunks)
+
+    @property
+    def num_samples(self) -> int:
+        return len(self.decodes) + sum(chunk.num_samples for chunk in self.chunks)
+
+    @property
+    def sampled_requests(self) -> list[Request]:
+        """The requests of one choice that get a token, in order."""
+        ending_chunks = [chunk for chunk in self.chunks if chunk.sampling and chunk.sampling.choices == 1]
+        return [*self.decodes.requests, *(chunk.request for chunk in ending_chunks)]
+
+    def written_blocks(self, block_size: int) -> Iterator[int]:
+        for table, position in zip(self.decodes.tables(), self.decodes.positions, strict=True):
+            yield table[position // block_size]
+        for chunk in self.chunks:
+            yield from chunk.written_blocks(block_size)
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """A step's samples: one for each decode, and then each chunk's in turn."""
+
+    token_ids: Sequence[int]
+    with_logprobs: Mapping[int, Token] = field(default_factory=dict)  # by index, where they were asked for
+
+    def tokens(self, start: int = 0, count: int | None = None) -> list[Token | None]:
+        """Some of the samples, or all. One is None if its logits were not numbers."""
+        end = len(self.token_ids) if count is None else start + count
+        tokens: list[Token | None] = []
+        for index in range(start, end):
+            token_id = self.token_ids[index]
+            tokens.append(None if token_id == NOT_FINITE else self.with_logprobs.get(index) or Token(token_id))
+        return tokens

@@ -1,0 +1,54 @@
+"""Two tensor-parallel ranks of the GPU runner, as threads on Gloo."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from kv_transfer.transports.nccl.device_lock import DeviceLock
+from model_engine.distributed import Group
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache.gpu import GpuKVCache
+from model_engine.kv_cache.spec import BlockShape
+from model_engine.loading.checkpoint import Weights, read_config
+from model_engine.runners.distributed import Follower, LeaderRunner
+from model_engine.runners.gpu.runner import GpuRunner
+from serving_core.kv.block_pool import BlockPool
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.scheduling.config import SchedulerConfig
+from serving_core.scheduling.scheduler import Scheduler
+from serving_core.sharding import ParallelConfig, Shard
+from tests.model_engine.gpu.test_runner import PENALISED, SEEDED, assert_same_answers
+from tests.support.offline import PROMPTS, generate, generate_with
+
+CONFIG = SchedulerConfig(16, 32, 8, 32, 99, 1)
+
+
+@pytest.mark.parametrize("may_run_ahead", [True, False])
+def test_the_other_rank_continues_from_rank_0s_tokens(tiny_model, may_run_ahead):
+    """Only rank 0 knows the sampling settings, so by itself the other would take the likeliest token."""
+    store, (leaders_end, followers_end) = torch.distributed.HashStore(), socket.socketpair()
+    hf_config = read_config(tiny_model)
+
+    def runner_of(rank):
+        group = Group(Shard(ParallelConfig(2, 1), rank), store, "127.0.0.1")
+        cache = GpuKVCache(BlockShape(2, 1, 16, 16, torch.float32), 64, torch.device("cpu"))
+        return GpuRunner(hf_config, Weights(tiny_model), ReferenceKernels(), cache, CONFIG, 512, group=group)
+
+    def follow():
+        follower, tokens_in_flight = Follower(runner_of(1), DeviceLock()), 0
+        with followers_end, followers_end.makefile("rb") as plans:
+            while length := plans.read(4):
+                plan = pb.StepPlan.FromString(plans.read(int.from_bytes(length)))
+                tokens_in_flight += sum(index >= 0 for index in plan.decodes.in_flight_samples)
+                follower.run(plan)
+        return tokens_in_flight
+
+    sampling = SEEDED | PENALISED
+    with ThreadPoolExecutor(1) as pool, leaders_end:
+        following = pool.submit(follow)
+        leader = LeaderRunner(runner_of(0), [leaders_end], may_run_ahead=may_run_ahead)
+        answers, _ = generate_with(leader, Scheduler(BlockPool(64), CONFIG), PROMPTS[:4], 6, **sampling)
+    assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), PROMPTS[:4], 6, **sampling)[0])
+    assert following.result() == (4 * 5 if may_run_ahead else 0)

@@ -1,0 +1,30 @@
+"""Steps and their outputs in the slow, obvious form: a chunk for each request, and a token for each sample."""
+
+from dataclasses import dataclass
+
+from serving_core.scheduling.outputs import Chunk, Sampled, one_by_one
+from serving_core.scheduling.step import NOT_FINITE, StepOutput
+
+
+@dataclass(frozen=True)
+class AnyChunk(Chunk):
+    in_flight_sample: int | None = None
+
+
+def chunks_of(step):
+    decodes = step.decodes
+    columns = (decodes.requests, decodes.positions, decodes.token_ids, decodes.tables(), decodes.in_flight_samples)
+    chunks = [
+        AnyChunk(request, position, [token], list(table), request.sampling, in_flight_sample=source)
+        for request, position, token, table, source in zip(*columns, strict=True)
+    ]
+    return chunks + [AnyChunk(**vars(chunk)) for chunk in step.chunks]
+
+
+def output_of(tokens):
+    with_logprobs = {index: token for index, token in enumerate(tokens) if token and token.logprob is not None}
+    return StepOutput([token.id if token else NOT_FINITE for token in tokens], with_logprobs)
+
+
+def take_sampled(scheduler):
+    return [event for event in one_by_one(scheduler.take_events()) if isinstance(event, Sampled)]
