@@ -1,6 +1,7 @@
 """Streams from 2 prefill and 2 decode workers while a seeded random fault strikes every few seconds.
 
 python benchmarks/chaos.py [--requests N] [--seed N] [--every SECONDS] [--split always|auto] [--fault NAME]...
+                           [--proxy-processes N]
 
 Every answer's tokens and logprobs must equal those of an undisturbed run. It exits with 1 on a failed request, a wrong
 token, a leaked block or memory that grows. The seed fixes the requests and the faults' order, but not their timing.
@@ -165,6 +166,7 @@ def main(
     seed: int = 0,
     every: float = 3.0,
     split: str = "always",
+    proxy_processes: int = 1,
     fault: Annotated[list[str] | None, typer.Option(help=f"Only these, of {', '.join(FAULTS)}.")] = None,
 ) -> None:
     for name in fault or []:
@@ -177,7 +179,12 @@ def main(
         redis_server = RedisServer()
         stack.callback(redis_server.stop)
         model = stack.enter_context(tiny_model())
-        flags = [*CLUSTER_FLAGS, f"--split={split}", f"--redis={redis_server.url}"]
+        flags = [
+            *CLUSTER_FLAGS,
+            f"--split={split}",
+            f"--proxy-processes={proxy_processes}",
+            f"--redis={redis_server.url}",
+        ]
         client, proxy = stack.enter_context(serving(model, *flags))
         pool = stack.enter_context(ThreadPoolExecutor(USERS + 1))  # and one for the faults
         undisturbed = list(pool.map(lambda body: read_answer(client, body), bodies))

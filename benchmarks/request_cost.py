@@ -1,6 +1,6 @@
 """The proxy's CPU time for one request, in all its processes and threads, with a worker that computes nothing.
 
-python benchmarks/request_cost.py [--tokens N] [--requests N] [--clients N]
+python benchmarks/request_cost.py [--tokens N] [--requests N] [--clients N] [--proxy-processes N]
 
 Each client keeps one connection, and streams one answer of two tokens at a time. No two calls' prompts share a start,
 so the time includes following the worker's cache as it takes their blocks in. The later turn is a chat's fifth: the
@@ -107,10 +107,13 @@ async def measure(clients: Sequence[aiohttp.ClientSession], proxy: psutil.Proces
     await post_all(clients, [(call.path, call.earlier_body) for call in calls if call.earlier_body])
     start_s = time.monotonic()
     start_cpu_s = cpu_s(proxy)
+    start_own_cpu_s = cpu_s(proxy, with_children=False)
     lengths = await post_all(clients, [(call.path, call.body) for call in calls])
     each_ms = 1e3 * (cpu_s(proxy) - start_cpu_s) / len(calls)
     rate = len(calls) / (time.monotonic() - start_s)
-    return f"{each_ms:.2f} ms a request of {sum(lengths) / len(lengths):,.0f} tokens, at {rate:,.0f} a second"
+    own_ms = 1e3 * (cpu_s(proxy, with_children=False) - start_own_cpu_s) / len(calls)
+    shared = f", {own_ms:.2f} ms of it in the coordinator" if proxy.children() else ""
+    return f"{each_ms:.2f} ms a request of {sum(lengths) / len(lengths):,.0f} tokens{shared}, at {rate:,.0f} a second"
 
 
 async def measure_each_kind(url: str, proxy: psutil.Process, calls: Calls, requests: int, num_clients: int) -> None:
@@ -126,7 +129,7 @@ async def measure_each_kind(url: str, proxy: psutil.Process, calls: Calls, reque
             print(f"{name}: {await measure(clients, proxy, [make_call() for _ in range(requests)])}", flush=True)
 
 
-def main(tokens: int = 1000, requests: int = 1000, clients: int = 16) -> None:
+def main(tokens: int = 1000, requests: int = 1000, clients: int = 16, proxy_processes: int = 1) -> None:
     flags = [
         f"--step-ms={STEP_MS}",
         "--load-format=dummy",
@@ -136,7 +139,10 @@ def main(tokens: int = 1000, requests: int = 1000, clients: int = 16) -> None:
         f"--max-model-len={tokens + 100}",
         f"--kv-blocks={max(clients * tokens // 8, 8192)}",
     ]
-    with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, proxy):
+    with (
+        real_tokenizer_model() as model,
+        serving_with_worker(__file__, model, *flags, proxy_processes=proxy_processes) as (client, proxy),
+    ):
         uvloop.run(measure_each_kind(str(client.base_url), proxy, Calls(model, tokens), requests, clients))
 
 

@@ -1,10 +1,12 @@
-"""Runs background work at intervals. The proxy goes on serving while such work fails."""
+"""Runs background work, at intervals or without end. The proxy goes on serving while such work fails."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
 log = logging.getLogger(__name__)
+
+_RESTART_S = 1.0
 
 
 async def repeat(name: str, action: Callable[[], Awaitable[object]], period_s: float) -> None:
@@ -22,3 +24,20 @@ async def repeat(name: str, action: Callable[[], Awaitable[object]], period_s: f
                 log.info("%s works again.", name)
             failing = False
         await asyncio.sleep(period_s)
+
+
+async def keep_running(name: str, job: Callable[[], Awaitable[None]]) -> None:
+    """Run `job` until cancelled. If it fails, the answers under way go on and it is started again."""
+    task = asyncio.current_task()
+    assert task
+    last_failure = None
+    while True:
+        try:
+            await job()
+        except (Exception, asyncio.CancelledError) as error:  # a cancelled gRPC call raises the second
+            if task.cancelling():
+                raise
+            if repr(error) != last_failure:
+                log.error("%s failed, and is started again: %r", name, error)
+            last_failure = repr(error)
+        await asyncio.sleep(_RESTART_S)

@@ -125,7 +125,7 @@ def proxy(
     from baton.launch.proxy import run_proxy
 
     with process.tracing("proxy", telemetry) as tracer:
-        process.run(run_proxy(redis, proxy_settings, cluster, tracer))
+        process.run(run_proxy(redis, proxy_settings, cluster, telemetry, tracer))
 
 
 @app.command()

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -47,6 +48,7 @@ class Child:
         self.name = name
         self.command = command
         self.env = env
+        self.passed_sockets: Sequence[socket.socket] = ()  # for its next run. They are closed here once it has them.
         self.has_been_ready = False
         self.progress: Progress | None = None  # the last that it reported
         self._stdin = stdin
@@ -59,6 +61,11 @@ class Child:
     def mark_ready(self) -> None:
         """From now on its death means a restart, and not a failed start-up."""
         self.has_been_ready = True
+
+    def kill(self) -> None:
+        if self._process and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()
 
     async def supervise(self, stop_now: asyncio.Event, drain_s: float = 0.0) -> None:
         """Keep the child running until cancelled, and then stop it. Raises `SetupError` if it never got ready.
@@ -90,8 +97,11 @@ class Child:
             stderr=subprocess.PIPE,
             start_new_session=True,
             limit=_MAX_LINE_BYTES,
+            pass_fds=[each.fileno() for each in self.passed_sockets],
         )
         self._process = process
+        for each in self.passed_sockets:
+            each.close()
         assert process.stdin and process.stderr
         process.stdin.write(self._stdin)
         process.stdin.close()

@@ -19,7 +19,8 @@ from baton.hardware.host_memory import available_bytes, spare_bytes_per_rank
 from baton.launch.private_redis import private_redis
 from baton.launch.process import cancel_on_stop_signals
 from baton.launch.progress import Display, open_display
-from baton.launch.proxy import proxy_options, url_of
+from baton.launch.proxy import make_front, url_of
+from baton.launch.proxy_options import read_proxy_options
 from baton.launch.supervisor import Child
 from baton.launch.task_stack import TaskStack
 from baton.launch.worker_commands import assign_gpus, make_workers, worker_environment
@@ -76,7 +77,7 @@ async def run_cluster(
         raise SetupError("Nothing here could decode. Add --decode 1 or --unified 1.")
     if cluster.cluster_secret is None:
         cluster = dataclasses.replace(cluster, cluster_secret=secrets.token_hex(32))
-    options = proxy_options(proxy_settings)
+    options = read_proxy_options(proxy_settings)
     auth = read_cluster_auth(cluster, serves=True)
     listener = listen(proxy_settings.host, proxy_settings.port)
     engine, gpus = resolve_device(engine, count_gpus_by_driver)
@@ -89,7 +90,8 @@ async def run_cluster(
         console.print(f"Model      {model}\nDirectory  {directory.description}")
         env = worker_environment(directory.url, cluster, telemetry)
         workers = make_workers(model, roles, parallelism, env, engine, gpu_shares)
-        proxy = Proxy(listener, directory.feed, options, auth, tracer)
+        front = make_front(listener, proxy_settings, options, auth, telemetry, tracer)
+        proxy = Proxy(front, directory.feed, options, auth)
 
         # The proxy stops first. Its workers are then idle, unless they also serve other proxies on the same Redis.
         drain_s = engine.drain_timeout + engine.finish_timeout + _KV_FETCH_S if redis else 0.0

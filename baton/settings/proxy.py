@@ -63,6 +63,10 @@ class ProxySettings(RoutingSettings):
 
     host: Annotated[str, flag("Address to serve HTTP on.", metavar="HOST")] = "127.0.0.1"
     port: Annotated[int, flag("Port to serve HTTP on. 0: any free one.", min=0, max=65535)] = 8000
+    proxy_processes: Annotated[
+        int,
+        flag("Processes that serve HTTP on the port. With more than 1, another coordinates them.", min=1, max=64),
+    ] = 1
     shutdown_timeout: Annotated[
         float,
         flag("Seconds that requests in flight get to finish when the proxy is stopped.", min=0, max=86400),

@@ -44,7 +44,9 @@ def serving(model: Path | str, *flags: str) -> Iterator[tuple[httpx.Client, psut
 
 
 @contextlib.contextmanager
-def serving_with_worker(script: str, model: Path | str, *flags: str) -> Iterator[tuple[httpx.Client, psutil.Process]]:
+def serving_with_worker(
+    script: str, model: Path | str, *flags: str, proxy_processes: int = 1
+) -> Iterator[tuple[httpx.Client, psutil.Process]]:
     """Like `serving`, but the one worker is `python SCRIPT unified ...`.
 
     The script patches what it likes, and then calls Baton's `main`.
@@ -52,7 +54,8 @@ def serving_with_worker(script: str, model: Path | str, *flags: str) -> Iterator
     redis = RedisServer()
     port = free_port()
     redis_flag = f"--redis={redis.url}"
-    proxy = psutil.Popen([sys.executable, "-m", "baton", "proxy", f"--port={port}", redis_flag])
+    proxy_flags = [f"--port={port}", f"--proxy-processes={proxy_processes}", redis_flag]
+    proxy = psutil.Popen([sys.executable, "-m", "baton", "proxy", *proxy_flags])
     worker = psutil.Popen([sys.executable, script, "unified", str(model), "--quiet", *flags, redis_flag])
     try:
         with _client(f"http://127.0.0.1:{port}") as client:
@@ -90,9 +93,10 @@ def stream_events(client: httpx.Client, path: str, body: dict[str, Any]) -> Iter
         yield from json_events(response.raise_for_status().iter_bytes())
 
 
-def cpu_s(process: psutil.Process) -> float:
-    """The CPU time so far of all its threads, and of its children's."""
-    times = [each.cpu_times() for each in (process, *process.children(recursive=True))]
+def cpu_s(process: psutil.Process, *, with_children: bool = True) -> float:
+    """The CPU time so far of all its threads."""
+    children = process.children(recursive=True) if with_children else []
+    times = [each.cpu_times() for each in (process, *children)]
     return sum(each.user + each.system for each in times)
 
 

@@ -26,7 +26,7 @@ class SimRequest:
         self._hasher = hasher
         self._on_end = on_end
         self._policy = RetryPolicy()
-        self._unsent: AttemptState | None = None  # an attempt that waits for another request's prefix
+        self._unsent: AttemptState[RouteDecision] | None = None  # an attempt that waits for another request's prefix
         self._call: SimCall | None = None
         self._sent_at = context.clock.now
         self._last_token_at: float | None = None
@@ -57,7 +57,7 @@ class SimRequest:
         cached_blocks = context.cached_blocks(request.block_hashes) if context.cached_blocks else {}
         return context.router.route(request, cached_blocks, self._clock.now, avoided)
 
-    def _send(self, attempt: AttemptState) -> None:
+    def _send(self, attempt: AttemptState[RouteDecision]) -> None:
         if attempt is not self._unsent:  # the prefix and the time-out both call this
             return
         self._unsent = None

@@ -1,113 +1,105 @@
-"""All the attempts that are under way on one proxy, and what befalls several of them at once."""
+"""All the attempts that are under way on one HTTP server, and what befalls several of them at once."""
 
-import asyncio
-import contextlib
-import time
-from collections.abc import Collection
+import itertools
+from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
+from proxy.coordination.interface import Booking, CoordinatorApi
 from proxy.dispatch.attempt import Attempt, AttemptListener
 from proxy.dispatch.endings import Recalled, WorkerLost
 from proxy.dispatch.output_stream import OutputStreams
 from proxy.dispatch.retry_policy import AttemptState
 from proxy.errors import ApiError
 from proxy.processing.request import GenerationRequest
-from proxy.routing.decision import RouteDecision
-from proxy.routing.workers import Cluster
+from proxy.processing.served_model import ServedModel
+from proxy.routing.decision import RouteSearch
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.channels import pairing_with
+from serving_core.rpc.channels import Channel, Channels
 
 _SHUTTING_DOWN = "The server is shutting down."
 
 
 class ActiveAttempts:
-    """Opens and closes attempts, and ends those whose worker is lost or drains. It is `Cluster.watch`'s listener."""
+    """Books, opens and closes attempts, and ends those whose worker is lost or drains."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, coordinator: CoordinatorApi, channels: Channels) -> None:
+        self._coordinator = coordinator
+        self._channels = channels
+        self._stubs = WeakKeyDictionary[Channel, stubs.DecodeStub]()
         self._output_streams = OutputStreams()
-        self._attempts: set[Attempt] = set()
-        self._prefill_ends: dict[RouteDecision, asyncio.Event] = {}  # of the prefills that another request waits for
+        self._booking_ids = itertools.count()
+        self._attempts: dict[int, Attempt] = {}  # by booking
         self._is_shutting_down = False
+
+    async def book(self, model: ServedModel, searches: list[RouteSearch]) -> tuple[int, Booking | None]:
+        """A booking's id, and the booking if any workers were found. Give it to `open` at once."""
+        booking_id = next(self._booking_ids)
+        try:
+            booking = await self._coordinator.book(booking_id, model.id, searches)
+            if self._is_shutting_down:
+                raise ApiError(503, _SHUTTING_DOWN)
+        except BaseException:
+            self._coordinator.finish(booking_id)
+            raise
+        return booking_id, booking
 
     def open(
         self,
+        booking_id: int,
         request: GenerationRequest,
         engine_request: pb.EngineRequest,
-        state: AttemptState,
+        state: AttemptState[Booking],
         listener: AttemptListener,
     ) -> Attempt:
         """An attempt that has not yet started. Give it to `close` however it ends."""
-        decode = self._cluster.peer(state.decision.decode)
-        stub = stubs.DecodeStub(self._cluster.channels.to(decode.id, decode.address))
-        message = self._message(request, engine_request, state.decision)
-        attempt = Attempt(request, state, message, stub, self._output_streams, listener)
-        self._attempts.add(attempt)
+        message = _message(request.model, engine_request, state.decision)
+        attempt = Attempt(
+            booking_id, request, state, message, self._stub(state.decision), self._output_streams, listener
+        )
+        self._attempts[booking_id] = attempt
         return attempt
 
     def close(self, attempt: Attempt, ending: Exception) -> None:
         """Free its worker, and take its load off the router. It is safe to call twice."""
         attempt.interrupt(ending)
-        self._attempts.discard(attempt)
-        self._cluster.router.finished(attempt.decision, time.monotonic())
-        self._wake_waiters(attempt.decision)
-
-    async def wait_for_prefill(self, decision: RouteDecision, timeout_s: float) -> None:
-        """Until that other request has its first token or has ended, or the time is up."""
-        ended = self._prefill_ends.setdefault(decision, asyncio.Event())
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await ended.wait()
-
-    def prefilled(self, decision: RouteDecision) -> None:
-        self._cluster.router.prefilled(decision, time.monotonic())
-        self._wake_waiters(decision)
+        if self._attempts.pop(attempt.booking_id, None):
+            self._coordinator.finish(attempt.booking_id)
 
     def on_worker_lost(self, worker_id: str) -> None:
-        """The worker has fallen silent, though its connection may still answer pings."""
-        for attempt in self._attempts:
+        for attempt in self._attempts.values():
             decodes_there = attempt.decision.decode == worker_id
             prefills_there = attempt.decision.prefill == worker_id and not attempt.state.num_tokens
             if decodes_there or prefills_there:
                 attempt.interrupt(WorkerLost(worker_id, "silence"))
 
-    def on_workers_migrating(self, worker_ids: Collection[str]) -> None:
-        """Take off these draining workers each attempt that another could go on with. The rest finish there."""
-        for attempt in self._attempts:
-            if attempt.decision.decode in worker_ids and self._can_move(attempt):
+    def recall(self, booking_ids: Iterable[int]) -> None:
+        for booking_id in booking_ids:
+            attempt = self._attempts.get(booking_id)
+            if attempt and attempt.state.accepted:
                 attempt.interrupt(Recalled())
 
     def shut_down(self) -> None:
+        """End every request under way with an error, which its client is told."""
         self._is_shutting_down = True
-        for attempt in self._attempts:
+        for attempt in self._attempts.values():
             attempt.interrupt(ApiError(503, _SHUTTING_DOWN))
 
-    def refuse_if_shutting_down(self) -> None:
-        if self._is_shutting_down:
-            raise ApiError(503, _SHUTTING_DOWN)
+    def _stub(self, booking: Booking) -> stubs.DecodeStub:
+        channel = self._channels.to(booking.decode, booking.addresses[booking.decode])
+        if channel not in self._stubs:
+            self._stubs[channel] = stubs.DecodeStub(channel)
+        return self._stubs[channel]
 
-    def _can_move(self, attempt: Attempt) -> bool:
-        route_request = attempt.decision.request
-        is_last_resort = route_request.may_use_draining
-        if not attempt.state.accepted or is_last_resort:
-            return False
-        return self._cluster.can_route(attempt.request.model, route_request)
 
-    def _message(
-        self, request: GenerationRequest, engine_request: pb.EngineRequest, decision: RouteDecision
-    ) -> pb.GenerateRequest:
-        cluster = self._cluster
-        message = pb.GenerateRequest(
-            pairing=pairing_with(decision.decode, request.model.info),
-            engine_request=engine_request,
-            prefill=cluster.peer(decision.prefill) if decision.prefill else None,
-            source=cluster.peer(decision.source) if decision.source else None,
-        )
-        message.engine_request.origin = cluster.origin
-        message.engine_request.tpot_s = cluster.router.targets.tpot_s
-        return message
+def _message(model: ServedModel, engine_request: pb.EngineRequest, booking: Booking) -> pb.GenerateRequest:
+    def peer(worker_id: str | None) -> pb.Peer | None:
+        return pb.Peer(id=worker_id, address=booking.addresses[worker_id]) if worker_id else None
 
-    def _wake_waiters(self, decision: RouteDecision) -> None:
-        ended = self._prefill_ends.pop(decision, None)
-        if ended:
-            ended.set()
+    message = pb.GenerateRequest(
+        pairing=model.pairing, engine_request=engine_request, prefill=peer(booking.prefill), source=peer(booking.source)
+    )
+    message.pairing.worker_id = booking.decode
+    message.engine_request.origin = booking.origin
+    message.engine_request.tpot_s = booking.tpot_s
+    return message

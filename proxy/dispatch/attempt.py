@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Protocol
 
 import grpc
 
+from proxy.coordination.interface import Booking
 from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, WorkerError, WorkerLost
 from proxy.dispatch.output_stream import OutputStreams
 from proxy.dispatch.retry_policy import AttemptState
@@ -42,13 +43,15 @@ class Attempt:
 
     def __init__(
         self,
+        booking_id: int,
         request: GenerationRequest,
-        state: AttemptState,
+        state: AttemptState[Booking],
         message: pb.GenerateRequest,
         stub: stubs.DecodeStub,
         output_streams: OutputStreams,
         listener: AttemptListener,
     ) -> None:
+        self.booking_id = booking_id
         self.request = request
         self.state = state
         self.decision = state.decision

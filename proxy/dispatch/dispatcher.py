@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 
+from proxy.coordination.interface import CoordinatorApi
 from proxy.dispatch.active_attempts import ActiveAttempts
 from proxy.dispatch.retry_loop import PromptProgress, RetryLoop, run_together
 from proxy.processing.events import DeltaSink, TokenReceiver
 from proxy.processing.request import GenerationRequest
-from proxy.routing.workers import Cluster
+from serving_core.rpc.channels import Channels
 
 
 class Dispatcher:
     """Runs requests on a cluster's workers. No token is lost or repeated when a worker dies or drains."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.in_flight = 0
-        self.attempts = ActiveAttempts(cluster)
-        self._cluster = cluster
+    def __init__(self, coordinator: CoordinatorApi, channels: Channels) -> None:
+        self.attempts = ActiveAttempts(coordinator, channels)
+        self._coordinator = coordinator
 
     async def run(self, request: GenerationRequest, receivers: Sequence[TokenReceiver], sink: DeltaSink) -> None:
         """Give each prompt's tokens to its receiver, until all choices have ended. It may raise `ApiError`.
@@ -27,19 +27,11 @@ class Dispatcher:
         async def run_prompt(index: int) -> None:
             nonlocal num_unaccepted
             progress = PromptProgress(request, index, receivers[index], sink)
-            with RetryLoop(self._cluster, self.attempts, progress, set(range(request.n))) as loop:
+            with RetryLoop(self._coordinator, self.attempts, progress, set(range(request.n))) as loop:
                 await loop.start()
                 num_unaccepted -= 1
                 if not num_unaccepted:
                     await sink.start()
                 await loop.run()
 
-        self.in_flight += 1
-        try:
-            await run_together(run_prompt, range(len(receivers)))
-        finally:
-            self.in_flight -= 1
-
-    def shut_down(self) -> None:
-        """End every request under way with an error, which its client is told."""
-        self.attempts.shut_down()
+        await run_together(run_prompt, range(len(receivers)))

@@ -7,21 +7,21 @@ A failed hand-off does not end an attempt. The decode worker retries that itself
 """
 
 import asyncio
-import functools
 import logging
 import time
 from array import array
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Self
 
+from proxy.coordination.interface import CoordinatorApi
+from proxy.dispatch import retry_policy
 from proxy.dispatch.active_attempts import ActiveAttempts
 from proxy.dispatch.attempt import Attempt
 from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, Paused, Recalled, WorkerError, WorkerLost
-from proxy.dispatch.retry_policy import GiveUp, RetryPolicy, Send, Wait
+from proxy.dispatch.retry_policy import GiveUp, RetryPolicy, Wait
 from proxy.processing.events import DeltaSink, TokenReceiver, WorkerOutput
 from proxy.processing.request import GenerationRequest, TokenizedPrompt
 from proxy.routing.decision import RouteRequest
-from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,7 @@ class PromptProgress:
         self.receiver = receiver
         self.sink = sink
         self.policy = RetryPolicy()
+        self.booking = asyncio.Lock()  # where one choice is placed decides where the policy sends the next
         self.answers = [array("I") for _ in range(request.n)]  # each choice's tokens so far
         self.moves = [0] * request.n  # each choice's, from one worker to another
         self.migrations = 0  # the most moves of any choice
@@ -65,8 +66,10 @@ class RetryLoop:
     Call `start`, and then `run`. It is a context manager, which ends the attempt under way.
     """
 
-    def __init__(self, cluster: Cluster, attempts: ActiveAttempts, progress: PromptProgress, choices: set[int]) -> None:
-        self._cluster = cluster
+    def __init__(
+        self, coordinator: CoordinatorApi, attempts: ActiveAttempts, progress: PromptProgress, choices: set[int]
+    ) -> None:
+        self._coordinator = coordinator
         self._attempts = attempts
         self._progress = progress
         self._policy = progress.policy
@@ -84,12 +87,12 @@ class RetryLoop:
         """Make attempts until a worker has accepted one. Raises `ApiError` when the policy gives up."""
         prompt = await self._next_prompt()
         route_request = self._route_request(prompt)
-        route = functools.partial(self._cluster.route, self._progress.request.model)
         while self._attempt is None:
-            self._attempts.refuse_if_shutting_down()
-            match self._policy.next_step(route_request, route, time.monotonic()):
-                case Send() as step:
-                    await self._send(step, prompt)
+            attempt = await self._open_attempt(prompt, route_request)
+            if attempt:
+                await self._send(attempt)
+                continue
+            match self._policy.on_none_found(time.monotonic()):
                 case Wait(seconds):
                     await asyncio.sleep(seconds)
                     self._policy.on_waited()
@@ -159,7 +162,7 @@ class RetryLoop:
 
     async def _run_alone(self, choice: int) -> None:
         """Give a choice a loop of its own. The answers differ, so the choices no longer have one prompt."""
-        with RetryLoop(self._cluster, self._attempts, self._progress, {choice}) as loop:
+        with RetryLoop(self._coordinator, self._attempts, self._progress, {choice}) as loop:
             await loop.start()
             await loop.run()
 
@@ -185,13 +188,23 @@ class RetryLoop:
             streams=engine_request.sampling.choices,
         )
 
-    async def _send(self, step: Send, prompt: TokenizedPrompt) -> None:
-        attempt = self._attempts.open(self._progress.request, prompt.engine_request, step.attempt, self)
-        self._attempt = attempt
-        self._progress.num_attempts += 1
-        self._attempt_number = self._progress.num_attempts
-        if step.after:
-            await self._attempts.wait_for_prefill(step.after, step.timeout_s)
+    async def _open_attempt(self, prompt: TokenizedPrompt, route_request: RouteRequest) -> Attempt | None:
+        progress = self._progress
+        async with progress.booking:
+            booking_id, booking = await self._attempts.book(
+                progress.request.model, self._policy.searches(route_request)
+            )
+        if booking is None:
+            return None
+        state = self._policy.on_found(booking, route_request)
+        self._attempt = self._attempts.open(booking_id, progress.request, prompt.engine_request, state, self)
+        progress.num_attempts += 1
+        self._attempt_number = progress.num_attempts
+        return self._attempt
+
+    async def _send(self, attempt: Attempt) -> None:
+        if attempt.decision.must_wait:
+            await self._coordinator.wait_for_prefix(attempt.booking_id, retry_policy.PREFIX_TIMEOUT_S)
         try:
             await attempt.start()
         except AttemptEnded as ending:
@@ -199,13 +212,14 @@ class RetryLoop:
             return
         moved_from = self._policy.on_accepted(attempt.state)
         if moved_from:
-            self._cluster.events.note_move(moved_from, attempt.decision.decode)
+            log.info("The stream has moved from %s to %s.", moved_from, attempt.decision.decode)
+            self._coordinator.report_move(moved_from)
 
     def _on_first_tokens(self, attempt: Attempt, output: pb.Output) -> None:
         decision = attempt.decision
-        self._attempts.prefilled(decision)
+        self._coordinator.prefilled(attempt.booking_id)
         if decision.prefill and not output.route.prefill_worker:
-            self._cluster.report_failed_hand_off(decision.prefill)
+            self._coordinator.report_failed_hand_off(decision.prefill)
 
     def _on_ended(self, attempt: Attempt, ending: AttemptEnded) -> None:
         """Tell the policy why the attempt has ended early."""
@@ -216,7 +230,7 @@ class RetryLoop:
             case WorkerError(error=error):
                 self._policy.on_error(state, error, now)
             case WorkerLost(worker_id=worker_id, reason=reason):
-                self._cluster.report_failure(worker_id, reason)
+                self._coordinator.report_failure(worker_id, reason)
                 if self._policy.on_lost(state, worker_id, reason, now):
                     log.warning("Worker %s was lost in mid-request (%s).", worker_id, reason)
             case Migrated():

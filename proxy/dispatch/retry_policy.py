@@ -12,9 +12,10 @@ here: the decode worker computes the prompt itself (decode_service/hand_off.py).
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from proxy.errors import ApiError
-from proxy.routing.decision import RouteDecision, RouteRequest
+from proxy.routing.decision import Placement, RouteDecision, RouteRequest, RouteSearch
 
 MAX_REFUSALS = 3  # by full workers, before any has accepted the prompt
 
@@ -31,13 +32,16 @@ RETRY_INTERVAL_S = 0.1
 PREFIX_TIMEOUT_S = 30.0
 
 Route = Callable[[RouteRequest, Collection[str]], RouteDecision | None]  # its second argument: workers to avoid
+Decision = TypeVar("Decision", bound=Placement, covariant=True)
+Found = TypeVar("Found", bound=Placement)
 
 
 @dataclass(eq=False)
-class AttemptState:
+class AttemptState(Generic[Decision]):
     """How far one attempt has come. Whoever runs the attempt keeps `queued` and `num_tokens` current."""
 
-    decision: RouteDecision
+    decision: Decision
+    streams: int  # its choices
     losses_before: int  # the prompt's, when the attempt began
     accepted: bool = False
     queued: bool = False  # the worker has accepted it, and has not yet started on it
@@ -48,7 +52,7 @@ class AttemptState:
 class Send:
     """Make this attempt. If `after` is set, first wait until that request's prefill ends, or `timeout_s` is up."""
 
-    attempt: AttemptState
+    attempt: AttemptState[RouteDecision]
     after: RouteDecision | None
     timeout_s: float
 
@@ -84,17 +88,42 @@ class RetryPolicy:
         self._give_up_at = 0.0
 
     def next_step(self, request: RouteRequest, route: Route, now: float) -> Send | Wait | GiveUp:
-        """What to do for a prompt, or for one of its choices, that has no attempt under way."""
+        """What to do for a prompt, or for one of its choices, that has no attempt under way.
+
+        A caller that must wait for its router uses the next three methods in the same way.
+        """
+        for search in self.searches(request):
+            decision = route(search.request, search.avoided)
+            if decision:
+                after = decision.after if decision.after and decision.after.prefilling else None
+                return Send(self.on_found(decision, request), after, PREFIX_TIMEOUT_S)
+        return self.on_none_found(now)
+
+    def searches(self, request: RouteRequest) -> list[RouteSearch]:
+        """The ways to look for workers, the best first. There are none once it has given up."""
+        if self._final_error or (not self.accepted and self._refusals >= MAX_REFUSALS):
+            return []
+        if self._last_error.status == 429 and not self.accepted:
+            request = replace(request, decoders_are_full=True)
+        searches = []
+        if self._losses_in_a_row:
+            # It may have killed its worker. So it gets no prefill worker, and all its choices go to one place.
+            request = replace(request, may_split=False)
+            if self._last_worker not in self._avoided:
+                searches.append(RouteSearch(replace(request, only_on=self._last_worker)))
+        avoided = list(self._avoided)
+        searches.append(RouteSearch(request, avoided))
+        if self.accepted:
+            searches.append(RouteSearch(replace(request, may_split=False, may_use_draining=True), avoided))
+        return searches
+
+    def on_found(self, decision: Found, request: RouteRequest) -> AttemptState[Found]:
+        self._last_worker = decision.decode
+        return AttemptState(decision, request.streams, self._all_losses)
+
+    def on_none_found(self, now: float) -> Wait | GiveUp:
         if self._final_error:
             return GiveUp(self._final_error)
-        if not self.accepted and self._refusals >= MAX_REFUSALS:
-            return GiveUp(self._last_error)
-
-        decision = self._find_workers(request, route)
-        if decision:
-            self._last_worker = decision.decode
-            after = decision.after if decision.after and decision.after.prefilling else None
-            return Send(AttemptState(decision, self._all_losses), after, PREFIX_TIMEOUT_S)
         if self.accepted and now <= self._give_up_at:
             return Wait(RETRY_INTERVAL_S)
         return GiveUp(self._last_error)
@@ -103,7 +132,7 @@ class RetryPolicy:
         """A `Wait` is over, so every worker gets another chance."""
         self._avoided.clear()
 
-    def on_accepted(self, attempt: AttemptState) -> str | None:
+    def on_accepted(self, attempt: AttemptState[Placement]) -> str | None:
         """The worker has taken the attempt. Returns the worker that the prompt has moved from, if this ends a move."""
         attempt.accepted = True
         self.accepted = True
@@ -111,7 +140,7 @@ class RetryPolicy:
         self._moving_from = None
         return moved_from
 
-    def on_error(self, attempt: AttemptState, error: ApiError, now: float) -> None:
+    def on_error(self, attempt: AttemptState[Placement], error: ApiError, now: float) -> None:
         """The worker has answered with an error. Only a full worker's refusal, a 429, is worth another try."""
         self._last_error = error
         if error.status != 429:
@@ -120,7 +149,7 @@ class RetryPolicy:
         self._refusals += 1
         self._leave_and_avoid(attempt, attempt.decision.decode, now)
 
-    def on_lost(self, attempt: AttemptState, worker_id: str, reason: str | None, now: float) -> bool:
+    def on_lost(self, attempt: AttemptState[Placement], worker_id: str, reason: str | None, now: float) -> bool:
         """The attempt's decode or prefill worker is lost. Returns whether that counts against the prompt.
 
         It does not if the attempt had not been accepted, or if another choice has counted a loss meanwhile.
@@ -135,12 +164,12 @@ class RetryPolicy:
             self._count_loss_while_running(attempt, worker_id)
         return True
 
-    def on_migrated(self, attempt: AttemptState, now: float) -> None:
+    def on_migrated(self, attempt: AttemptState[Placement], now: float) -> None:
         """A draining worker has handed the request back, and takes no more."""
         self._leave_and_avoid(attempt, attempt.decision.decode, now)
         self._losses_in_a_row = 0
 
-    def on_recalled(self, attempt: AttemptState, now: float) -> None:
+    def on_recalled(self, attempt: AttemptState[Placement], now: float) -> None:
         """The proxy has taken the request off a draining worker, which is still its last resort."""
         self._leave(attempt, attempt.decision.decode, now)
 
@@ -163,29 +192,14 @@ class RetryPolicy:
     def _all_losses(self) -> int:
         return self._losses + self._losses_while_queued
 
-    def _find_workers(self, request: RouteRequest, route: Route) -> RouteDecision | None:
-        if self._last_error.status == 429 and not self.accepted:
-            request = replace(request, decoders_are_full=True)
-        decision = None
-        if self._losses_in_a_row:
-            # It may have killed its worker. So it gets no prefill worker, and all its choices go to one place.
-            request = replace(request, may_split=False)
-            if self._last_worker not in self._avoided:
-                decision = route(replace(request, only_on=self._last_worker), ())
-        if decision is None:
-            decision = route(request, self._avoided)
-        if decision is None and self.accepted:
-            decision = route(replace(request, may_split=False, may_use_draining=True), self._avoided)
-        return decision
-
     def _count_loss_while_queued(self) -> None:
         self._losses_while_queued += 1
         if self._losses_while_queued >= MAX_LOSSES_WHILE_QUEUED:
             self._final_error = self._last_error
 
-    def _count_loss_while_running(self, attempt: AttemptState, worker_id: str) -> None:
+    def _count_loss_while_running(self, attempt: AttemptState[Placement], worker_id: str) -> None:
         self._losses += 1
-        if attempt.num_tokens >= PROGRESS_TOKENS * attempt.decision.request.streams:
+        if attempt.num_tokens >= PROGRESS_TOKENS * attempt.streams:
             self._losses_in_a_row = 0
         self._losses_in_a_row += 1
         if self._losses_in_a_row >= MAX_LOSSES_IN_A_ROW or self._losses >= MAX_LOSSES:
@@ -195,11 +209,11 @@ class RetryPolicy:
             )
             self._final_error = ApiError(500, message, code="workers_lost")
 
-    def _leave_and_avoid(self, attempt: AttemptState, worker_id: str, now: float) -> None:
+    def _leave_and_avoid(self, attempt: AttemptState[Placement], worker_id: str, now: float) -> None:
         self._avoided.add(worker_id)
         self._leave(attempt, worker_id, now)
 
-    def _leave(self, attempt: AttemptState, worker_id: str, now: float) -> None:
+    def _leave(self, attempt: AttemptState[Placement], worker_id: str, now: float) -> None:
         if attempt.accepted:
             self._moving_from = worker_id
             self._give_up_at = now + WORKER_TIMEOUT_S

@@ -5,27 +5,14 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from proxy.api.admin import RoleChange
 from proxy.api.openai.parsing import parse
-from proxy.dispatch.dispatcher import Dispatcher
+from proxy.coordination.interface import CoordinatorApi
 from proxy.http.body import BodyReader
-from proxy.http.sse import json_response
-from proxy.monitoring.cluster_status import describe_worker, describe_workers
-from proxy.monitoring.history import MetricsHistory
-from proxy.monitoring.metrics import collect
 from proxy.monitoring.page import status_page
-from proxy.monitoring.request_stats import RequestStats
-from proxy.routing.rebalance_loop import RebalanceLoop
-from proxy.routing.workers import Cluster
-from serving_core.telemetry.load_metrics import exposition
+
+_JSON = "application/json"
 
 
-def add_admin_routes(
-    app: FastAPI,
-    cluster: Cluster,
-    dispatcher: Dispatcher,
-    rebalance_loop: RebalanceLoop,
-    request_stats: RequestStats,
-    metrics_history: MetricsHistory,
-) -> None:
+def add_admin_routes(app: FastAPI, coordinator: CoordinatorApi) -> None:
     body_reader = BodyReader()
 
     @app.get("/")
@@ -35,36 +22,21 @@ def add_admin_routes(
 
     @app.get("/cluster")
     async def cluster_state() -> Response:
-        workers = await describe_workers(cluster)
-        verdict = metrics_history.verdict()
-        state = {
-            "in_flight": dispatcher.in_flight,
-            "workers": workers,
-            "bottleneck": verdict,
-            "recommended": verdict.recommended,
-            "needed": rebalance_loop.rebalancer.needs,
-            "release": cluster.release_label,
-            "random_weights": cluster.has_random_weights,
-            "events": cluster.events.recent(),
-        }
-        return json_response(state)
+        return Response(await coordinator.cluster_state(), media_type=_JSON)
 
     @app.get("/cluster/activity")
     async def activity() -> Response:
-        return json_response(metrics_history.describe())
+        return Response(await coordinator.activity(), media_type=_JSON)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        page = exposition(collect(cluster, rebalance_loop, request_stats, metrics_history, dispatcher.in_flight))
-        return Response(page, media_type=CONTENT_TYPE_LATEST)
+        return Response(await coordinator.metrics(), media_type=CONTENT_TYPE_LATEST)
 
     @app.post("/cluster/workers/{worker_id}/role")
     async def change_role(worker_id: str, request: Request) -> Response:
         body = await body_reader.process(request, lambda raw: parse(RoleChange, raw))
-        entry = await cluster.change(worker_id, role=body.role)
-        return json_response(describe_worker(cluster, entry))
+        return Response(await coordinator.change_worker(worker_id, body.role, False), media_type=_JSON)
 
     @app.post("/cluster/workers/{worker_id}/drain")
     async def drain(worker_id: str) -> Response:
-        entry = await cluster.change(worker_id, drain=True)
-        return json_response(describe_worker(cluster, entry))
+        return Response(await coordinator.change_worker(worker_id, "", True), media_type=_JSON)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import time
+from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -21,17 +22,21 @@ from proxy.http.sse import GenerationResponse, error_response, json_response, un
 from proxy.monitoring.request_observer import Reporter, RequestObserver
 from proxy.processing.grammar_fallback import with_checked_grammar
 from proxy.processing.request import GenerationRequest
-from proxy.routing.workers import Cluster
+from proxy.processing.served_model import ServedModel
 from serving_core.telemetry.tracing import Span
+from serving_core.validation import Capacity
+
+# Gives the model, and the sizes of the workers that would decode it. A 503 if no request can be served now.
+ModelSource = Callable[[], Awaitable[tuple[ServedModel, set[Capacity]]]]
 
 
-def make_app(cluster: Cluster, dispatcher: Dispatcher, reporter: Reporter) -> FastAPI:
+def make_app(serving: ModelSource, dispatcher: Dispatcher, reporter: Reporter) -> FastAPI:
     app = FastAPI(title="Baton", openapi_url=None)
     body_reader = BodyReader()
     _add_error_handlers(app)
-    _add_generation_routes(app, cluster, dispatcher, reporter, body_reader)
-    _add_model_routes(app, cluster, body_reader)
-    _add_service_routes(app, cluster)
+    _add_generation_routes(app, serving, dispatcher, reporter, body_reader)
+    _add_model_routes(app, serving, body_reader)
+    _add_service_routes(app, serving)
     return app
 
 
@@ -48,10 +53,10 @@ def _add_error_handlers(app: FastAPI) -> None:
 
 
 def _add_generation_routes(
-    app: FastAPI, cluster: Cluster, dispatcher: Dispatcher, reporter: Reporter, body_reader: BodyReader
+    app: FastAPI, serving: ModelSource, dispatcher: Dispatcher, reporter: Reporter, body_reader: BodyReader
 ) -> None:
     async def respond(http: Request, kind: type[Completion] | type[Chat]) -> Response:
-        model, capacities = cluster.serving()
+        model, capacities = await serving()
         arrived_at = time.monotonic()
         span = http.scope.get("span") or Span()
 
@@ -82,53 +87,51 @@ def _add_generation_routes(
     app.add_route("/v1/chat/completions", chat_completions, ["POST"])
 
 
-def _add_model_routes(app: FastAPI, cluster: Cluster, body_reader: BodyReader) -> None:
-    def max_model_len() -> int:
-        _, capacities = cluster.serving()
+def _add_model_routes(app: FastAPI, serving: ModelSource, body_reader: BodyReader) -> None:
+    def max_model_len(capacities: set[Capacity]) -> int:
         return max(capacity.room(0) for capacity in capacities)
 
-    def model_card(name: str) -> dict[str, object]:
-        model, _ = cluster.serving()
+    def model_card(name: str, model: ServedModel, capacities: set[Capacity]) -> dict[str, object]:
         model.check_name(name)
         return {
             "id": name or model.names[0],
             "object": "model",
             "created": model.created,
             "owned_by": "baton",
-            "max_model_len": max_model_len(),
+            "max_model_len": max_model_len(capacities),
         }
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        model, _ = cluster.serving()
-        length = max_model_len()
+        model, capacities = await serving()
+        length = max_model_len(capacities)
         return await body_reader.process(
             request, lambda raw: json_response(tokenize_routes.tokenize(raw, model, length))
         )
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        model, _ = cluster.serving()
+        model, _ = await serving()
         return await body_reader.process(request, lambda raw: json_response(tokenize_routes.detokenize(raw, model)))
 
     @app.get("/v1/models")
     async def models() -> Response:
-        model, _ = cluster.serving()
-        return json_response({"object": "list", "data": [model_card(name) for name in model.names]})
+        model, capacities = await serving()
+        return json_response({"object": "list", "data": [model_card(name, model, capacities) for name in model.names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        return json_response(model_card(name))
+        return json_response(model_card(name, *await serving()))
 
 
-def _add_service_routes(app: FastAPI, cluster: Cluster) -> None:
+def _add_service_routes(app: FastAPI, serving: ModelSource) -> None:
     @app.get("/openapi.json")
     async def openapi() -> Response:
         return json_response(await asyncio.to_thread(describe_api))
 
     @app.get("/health")
     async def health() -> Response:
-        cluster.serving()  # a 503 if no worker is ready
+        await serving()  # a 503 if no worker is ready
         return json_response({"status": "ok"})
 
     @app.get("/live")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from proxy.coordination.interface import CoordinatorApi
 from proxy.errors import ApiError
 from proxy.http.sse import error_response
 
@@ -32,46 +33,36 @@ class Keys:
 class AuthMiddleware:
     """Lets in the requests that have the right key, while there is room and the proxy is not shutting down."""
 
-    def __init__(self, app: ASGIApp, keys: Keys, max_in_flight: int) -> None:
-        self.in_flight = 0
+    def __init__(self, app: ASGIApp, keys: Keys, coordinator: CoordinatorApi) -> None:
         self._app = app
-        self._max_in_flight = max_in_flight
-        self._closed = False
+        self._coordinator = coordinator
         self._admin_digest = _digest(keys.admin) if keys.admin else None
         self._known_digests = [_digest(key) for key in keys.clients]
         if self._admin_digest:
             self._known_digests.append(self._admin_digest)
-
-    def close(self) -> None:
-        """From now on `/health` and new work get a 503. The requests in flight go on."""
-        self._closed = True
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Only clients' work counts against the limit, so that probes and operators can reach a full proxy.
         is_work = scope["method"] == "POST" and not _is_admin_path(scope["path"])
         try:
             scope["tenant"] = self._authenticate(scope)
-            self._check_admission(scope["path"], is_work=is_work)
+            if is_work:
+                await self._coordinator.admit()
+            elif scope["path"] == "/health":
+                await self._coordinator.check_open()
         except ApiError as error:
             response = error_response(error)
-            if self._closed:
+            if error.code == "shutting_down":
                 response.headers["Connection"] = "close"  # so that the retry can reach another proxy
             await response(scope, receive, send)
             return
         if not is_work:
             await self._app(scope, receive, send)
             return
-        self.in_flight += 1
         try:
             await self._app(scope, receive, send)
         finally:
-            self.in_flight -= 1
-
-    def _check_admission(self, path: str, *, is_work: bool) -> None:
-        if self._closed and (is_work or path == "/health"):
-            raise ApiError(503, "The proxy is shutting down, and takes no new requests.", code="shutting_down")
-        if is_work and self.in_flight >= self._max_in_flight:
-            raise ApiError(429, f"{self._max_in_flight} requests are in flight (--max-in-flight). Try again shortly.")
+            self._coordinator.release()
 
     def _authenticate(self, scope: Scope) -> str:
         """Return the request's tenant: its key's digest, or the empty string if it needs no key."""

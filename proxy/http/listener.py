@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import cast
+from typing import Protocol, cast
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -23,6 +23,16 @@ _RETRY_WHEN_FULL_S = 0.02
 _WARNING_PERIOD_S = 60.0
 _SHUTDOWN_FLUSH_S = 2  # at the very end, for clients to take what was sent
 _SPARE_CONNECTIONS = 16384  # beside those of the requests in flight
+
+
+class ConnectionSource(Protocol):
+    """A listening socket that does not block, or something that acts like one."""
+
+    def fileno(self) -> int: ...
+
+    def accept(self) -> tuple[socket.socket, object]: ...
+
+    def close(self) -> None: ...
 
 
 def max_connections(max_in_flight: int) -> int:
@@ -52,7 +62,7 @@ class Listener:
     def __init__(
         self,
         app: ASGIApp,
-        listening: socket.socket,
+        listening: ConnectionSource,
         capacity: int,
         limits: ConnectionLimits,
         certificate: Path | None = None,
@@ -70,6 +80,7 @@ class Listener:
             log_config=None,
             log_level="warning",
             access_log=False,
+            proxy_headers=False,  # nothing reads the client's address
             timeout_keep_alive=int(limits.idle_s) + 1,  # `Connection` has the deadline that counts
             timeout_graceful_shutdown=_SHUTDOWN_FLUSH_S,
         )
@@ -101,7 +112,7 @@ class Listener:
 
     async def _accept(self) -> None:
         while True:
-            await _wait_until_readable(self._socket)
+            await wait_until_readable(self._socket)
             room = self._capacity - len(self._connections) - len(self._handshakes)
             if room <= 0:
                 await self._make_room(f"{self._capacity} connections are open")
@@ -164,7 +175,7 @@ class Listener:
                 connection.check_deadlines(now)
 
 
-async def _wait_until_readable(listening: socket.socket) -> None:
+async def wait_until_readable(listening: ConnectionSource) -> None:
     loop = asyncio.get_running_loop()
     ready = asyncio.Event()
     loop.add_reader(listening.fileno(), ready.set)

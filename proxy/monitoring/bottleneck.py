@@ -54,7 +54,7 @@ def diagnose(
         text=" ".join(sentence for sentence in sentences if sentence),
         recommended=recommended,
         add=pools_to_grow,
-        requests=len(evidence.counted),
+        requests=evidence.num_counted,
         met=evidence.num_met,
     )
 

@@ -28,6 +28,7 @@ Cause = Literal[
 POOL_CAUSES: dict[str, Cause] = {"prefill": "prefill", "decode": "decode", "unified": "unified"}
 
 _FULL = 0.9  # of a pool's capacity, or of its KV blocks
+_BUSY_LOOP = 0.85  # of a core. The threads that it shares the GIL with keep an event loop from using all of one.
 _TOLERATED_SHARE = 0.1  # of the requests, that may miss a target or fail
 _MIN_REQUESTS = 3  # fewer misses than this say something about those requests, and not about the cluster
 
@@ -52,22 +53,26 @@ class Evidence:
     def __init__(self, pools: Mapping[str, Pool], recent: RecentRequests, targets: SLO) -> None:
         self._pools = pools
         self._lost_pool = recent.lost_pool
+        self._proxy = recent.proxy
         self._ttft_ms = 1e3 * targets.ttft_s
         self._tpot_ms = 1e3 * targets.tpot_s
         # The pool that computes prompts, and the pool that decodes.
         self._prompt_pool = next(name for name in ("prefill", "unified", "decode") if name in pools)
         self._stream_pool = next(name for name in ("decode", "unified", "prefill") if name in pools)
-        self._peak_concurrency = _peak_concurrency(recent.requests)
+        self._peak_concurrency = recent.weight * _peak_concurrency(recent.requests)
         # A cancelled request counts only if it had already missed the TTFT target.
-        self.counted = [record for record in recent.requests if record.outcome != "cancelled" or self._is_late(record)]
-        self.num_met = len(self._ended_as("met"))
+        self._counted = [record for record in recent.requests if record.outcome != "cancelled" or self._is_late(record)]
+        self.num_counted = round(recent.weight * len(self._counted))
+        self.num_met = round(recent.weight * len(self._ended_as("met")))
 
     def find(self) -> Finding | None:
         """None if no request has suffered."""
         if self._lost_pool:
             why = "none of its workers is ready, so the others serve whole requests"
             return pool_is_the_limit(self._lost_pool, why)
-        return self._from_kv_memory() or self._from_backlog() or self._from_misses() or self._from_unserved()
+        # A proxy that cannot keep up makes requests miss their targets on any workers, so it comes before those misses.
+        from_loads = self._from_kv_memory() or self._from_backlog() or self._from_proxy_load()
+        return from_loads or self._from_misses() or self._from_unserved()
 
     def from_loads(self, small_pools: Sequence[str]) -> Finding:
         """The finding where no request has suffered yet. `small_pools` are below their recommended sizes."""
@@ -76,12 +81,12 @@ class Evidence:
         if full_pools:
             name = max(full_pools, key=lambda name: loads[name])
             return pool_is_the_limit(name, f"the traffic is {loads[name]:.0%} of what it can take within the targets")
-        if not self.counted and not any(pool.running or pool.waiting for pool in self._pools.values()):
+        if not self._counted and not any(pool.running or pool.waiting for pool in self._pools.values()):
             return Finding("none", "Idle.")
 
         facts = []
-        if self.counted:
-            facts.append(f"{self.num_met} of {len(self.counted)} recent requests met the targets")
+        if self._counted:
+            facts.append(f"{self.num_met} of {self.num_counted} recent requests met the targets")
         facts += [f"{name} is at {load:.0%} of its capacity" for name, load in loads.items()]
         return Finding("none", f"No bottleneck: {', '.join(facts)}." if facts else "No bottleneck.")
 
@@ -102,6 +107,17 @@ class Evidence:
         has_queue = pool.waiting and pool.running + pool.waiting > pool.workers
         if has_queue and 1e3 * pool.backlog_s > self._ttft_ms:
             return pool_is_the_limit(self._prompt_pool, f"each worker has {pool.backlog_s:.1f} s of prompts before it")
+        return None
+
+    def _from_proxy_load(self) -> Finding | None:
+        load = self._proxy
+        if load.http > _BUSY_LOOP:
+            who = "its process uses" if load.processes == 1 else f"each of its {load.processes} processes uses"
+            advice = f"Give it more cores and --proxy-processes {2 * load.processes}."
+            return Finding("proxy", f"The proxy is the limit: {who} {load.http:.0%} of a core. {advice}")
+        if load.coordinator > _BUSY_LOOP:
+            why = f"its coordinator uses {load.coordinator:.0%} of a core"
+            return Finding("proxy", f"The proxy is the limit: {why}. Run another proxy.")
         return None
 
     def _from_misses(self) -> Finding | None:
@@ -142,7 +158,8 @@ class Evidence:
         prefill_ms = _mean_stage_ms(late, "prefill")
         if proxy_ms > queue_ms + prefill_ms:
             why = f"{misses}, after {proxy_ms:,.0f} ms in it"
-            return Finding("proxy", f"The proxy is the limit: {why}. Give it a core of its own, or run more.")
+            advice = "Give each of its processes a core of its own, or raise --proxy-processes."
+            return Finding("proxy", f"The proxy is the limit: {why}. {advice}")
         if not self._is_contended(self._prompt_pool):
             return _prompt_is_too_long(misses, queue_ms + prefill_ms)
         # A prompt that shares its steps with others takes longer than it would alone.
@@ -158,7 +175,7 @@ class Evidence:
             text = f"{self._share(refused)} were refused with a 429, by --max-in-flight or --max-waiting."
             return Finding("errors", text)
         failed = self._ended_as("failed")
-        if len(failed) > _TOLERATED_SHARE * len(self.counted):
+        if len(failed) > _TOLERATED_SHARE * len(self._counted):
             return Finding("errors", f"{self._share(failed)} failed. See the logs.")
         given_up = [record for record in self._ended_as("cancelled") if record.ttft_ms is None]
         if self._are_many(given_up):
@@ -191,13 +208,13 @@ class Evidence:
         return waited_ms > self._ttft_ms
 
     def _ended_as(self, outcome: str) -> list[RequestRecord]:
-        return [record for record in self.counted if record.outcome == outcome]
+        return [record for record in self._counted if record.outcome == outcome]
 
     def _are_many(self, records: Sequence[RequestRecord]) -> bool:
-        return len(records) >= _MIN_REQUESTS and len(records) > _TOLERATED_SHARE * len(self.counted)
+        return len(records) >= _MIN_REQUESTS and len(records) > _TOLERATED_SHARE * len(self._counted)
 
     def _share(self, records: Sequence[RequestRecord]) -> str:
-        return f"{len(records) / len(self.counted):.0%} of requests"
+        return f"{len(records) / len(self._counted):.0%} of requests"
 
 
 def _prompt_is_too_long(misses: str, alone_ms: float) -> Finding:

@@ -1,6 +1,8 @@
 """The cluster's last few minutes, sampled from the request statistics and the workers' reports."""
 
 import heapq
+import itertools
+import random
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Sequence
@@ -11,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from proxy.monitoring.bottleneck import Verdict, diagnose
-from proxy.monitoring.observations import Pool, RecentRequests
-from proxy.monitoring.request_stats import RequestStats
+from proxy.monitoring.cpu_share import CpuShare
+from proxy.monitoring.observations import Pool, ProxyLoad, RecentRequests
+from proxy.monitoring.request_stats import RECENT_S, RequestStats
 from proxy.periodic import repeat
 from proxy.routing.rebalancer import Rebalancer
 from proxy.routing.workers import Cluster
@@ -21,8 +24,9 @@ from serving_core.directory.mirror import Entry
 
 TICK_S = 2.0
 _KEPT_S = 300
-_RECENT_S = 30  # the window that the verdict goes by
-_RECENT_TICKS = round(_RECENT_S / TICK_S)
+_RECENT_TICKS = round(RECENT_S / TICK_S)
+_PROXY_LOAD_TICKS = 5
+_JUDGED_REQUESTS = 2000  # of the window, so that a verdict takes a few milliseconds at any rate
 _SHOWN_REQUESTS = 50
 _START_S = 600  # how long the first workers may take to load before their absence is a fault
 _UNUSABLE_STATES = ("mismatched", "unreachable", "stalled")
@@ -67,6 +71,10 @@ class MetricsHistory:
         self._sizes = deque[Counter[str]](maxlen=_RECENT_TICKS)  # ready workers by role, at each tick
         self._ready_at: dict[str, float] = {}  # when each role last had a worker
         self._started_at = time.monotonic()
+        self._own_cpu = CpuShare()
+        self._http_processes = 1
+        self._http_busy: list[float] = []  # what they have reported in this tick
+        self._proxy_loads = deque([ProxyLoad()] * _PROXY_LOAD_TICKS, maxlen=_PROXY_LOAD_TICKS)
 
     async def run(self) -> None:
         """Take a sample every tick, until cancelled."""
@@ -76,6 +84,18 @@ class MetricsHistory:
         self._sample_pool_sizes()
         self._sample_worker_counters()
         self._sample_requests()
+        self._sample_proxy_load()
+
+    def note_http_load(self, busy: float, processes: int) -> None:
+        """One of so many HTTP servers has used that share of a core."""
+        self._http_busy.append(busy)
+        self._http_processes = processes
+
+    def proxy_load(self) -> ProxyLoad:
+        loads = self._proxy_loads
+        return ProxyLoad(
+            self._http_processes, fmean(load.http for load in loads), fmean(load.coordinator for load in loads)
+        )
 
     def pools(self) -> dict[str, Pool]:
         """By role, the pools that have a ready worker."""
@@ -86,8 +106,12 @@ class MetricsHistory:
     def verdict(self) -> Verdict:
         now = time.time()
         pools = self.pools()
+        records = [record for record in self._request_stats.recent if record.ended_at > now - RECENT_S]
+        judged = random.sample(records, _JUDGED_REQUESTS) if len(records) > _JUDGED_REQUESTS else records
         recent = RecentRequests(
-            requests=[record for record in self._request_stats.recent if record.ended_at > now - _RECENT_S],
+            requests=judged,
+            weight=len(records) / len(judged) if judged else 1.0,
+            proxy=self.proxy_load(),
             lost_pool=self._lost_pool(pools, now),
             lost_workers=self._lost_workers(now),
             unusable_workers=self._unusable_workers(),
@@ -98,7 +122,8 @@ class MetricsHistory:
     def describe(self) -> dict[str, Any]:
         """The body of `/cluster/activity`."""
         targets = self._request_stats.targets
-        records = [*self._request_stats.recent, *self._request_stats.rejected]
+        latest = itertools.islice(reversed(self._request_stats.recent), _SHOWN_REQUESTS)
+        records = [*latest, *self._request_stats.rejected]
         return {
             "model": self._cluster.model_name,
             "now": time.time(),
@@ -123,7 +148,13 @@ class MetricsHistory:
             self.preemptions += max(0, preemptions[name] - before[name])
         self._counters.append(_CounterSample(time.monotonic(), busy_s, preemptions))
 
+    def _sample_proxy_load(self) -> None:
+        http = fmean(self._http_busy or [0.0])
+        self._http_busy.clear()
+        self._proxy_loads.append(ProxyLoad(self._http_processes, http, self._own_cpu.take()))
+
     def _sample_requests(self) -> None:
+        self._request_stats.forget_old_records(time.time())
         interval = self._request_stats.take_interval()
         ttft_p50_ms, ttft_p95_ms = _p50_and_p95_ms([(ttft_s, 1) for ttft_s in interval.ttfts_s])
         itl_p50_ms, itl_p95_ms = _p50_and_p95_ms(interval.itls_s)

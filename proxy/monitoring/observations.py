@@ -25,10 +25,21 @@ class Pool:
 
 
 @dataclass(frozen=True)
+class ProxyLoad:
+    """The share of a core that the proxy's event loops have lately used."""
+
+    processes: int = 1  # that serve HTTP
+    http: float = 0.0  # their mean
+    coordinator: float = 0.0  # with one process, this is the same loop
+
+
+@dataclass(frozen=True)
 class RecentRequests:
     """The requests of the last seconds, and what has happened to the workers meanwhile."""
 
-    requests: Sequence[RequestRecord]
+    requests: Sequence[RequestRecord]  # all of them, or a random sample
+    weight: float = 1.0  # how many each of those stands for
+    proxy: ProxyLoad = ProxyLoad()
     lost_pool: str | None = None  # a pool that has no worker, though the cluster needs one
     lost_workers: Sequence[str] = ()
     unusable_workers: Sequence[str] = ()  # they are registered, and get no requests

@@ -11,7 +11,10 @@ from serving_core.slo import SLO
 from serving_core.telemetry.request_metrics import SECONDS, RequestMetrics
 
 STAGES = ("proxy", "queue", "prefill", "handoff", "decode")
-_KEPT_RECORDS = 500
+RECENT_S = 30  # the window that the verdict goes by
+
+_KEPT_RECORDS = 500  # however old they are
+_MOST_RECORDS = 2000 * RECENT_S  # a coordinator cannot route more
 _ROUTE_COUNTERS = {  # by the field of `RouteTotals` that each sums
     "transferred_tokens": "Prompt tokens whose KV was handed over.",
     "recomputed_tokens": "Tokens that were computed again, after a preemption, a failed hand-off or a move.",
@@ -79,7 +82,7 @@ class RequestStats:
 
     def __init__(self, targets: SLO) -> None:
         self.targets = targets
-        self.recent = collections.deque[RequestRecord](maxlen=_KEPT_RECORDS)
+        self.recent = collections.deque[RequestRecord](maxlen=_MOST_RECORDS)
         # Those refused for any reason but load. They are kept apart, so that they cannot push the others out.
         self.rejected = collections.deque[RequestRecord](maxlen=_KEPT_RECORDS)
         self.statuses = collections.Counter({200: 0})
@@ -112,6 +115,11 @@ class RequestStats:
             interval.ttfts_s.append(prefill.ttft_s)
             interval.prompt_tokens += prefill.prompt_tokens
             interval.cached_tokens += prefill.cached_tokens
+
+    def forget_old_records(self, now: float) -> None:
+        """`now` is Unix time."""
+        while len(self.recent) > _KEPT_RECORDS and self.recent[0].ended_at <= now - RECENT_S:
+            self.recent.popleft()
 
     def take_interval(self) -> IntervalStats:
         interval = self.interval

@@ -40,9 +40,8 @@ class WorkerEvents:
         log.log(logging.WARNING if kind in _FAULTS else logging.INFO, "%s", text)
         self._events.append(WorkerEvent(time.time(), kind, worker, 1, text))
 
-    def note_move(self, source: str, target: str) -> None:
+    def note_move(self, source: str) -> None:
         """The moves off one worker share an event, or a drain's would push all others out."""
-        log.info("The stream has moved from %s to %s.", source, target)
         count = 1
         for earlier in self.recent():
             if (earlier.kind, earlier.worker) == ("moved", source):

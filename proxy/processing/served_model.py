@@ -33,7 +33,10 @@ class ServedModel:
     """
 
     def __init__(self, info: pb.WorkerInfo, text: pb.TextModel, overrides: ModelOverrides) -> None:
+        self.id = info.id  # the same in all of a proxy's processes
         self.info = info
+        self.text = text
+        self.pairing = pb.Pairing(fingerprint=info.fingerprint)  # for any worker, so without its id
         self.created = int(time.time())
         self.names = list(overrides.names) or [info.model]
         self.defaults = dict(text.generation_defaults)

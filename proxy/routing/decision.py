@@ -21,13 +21,27 @@ class RouteRequest:
     only_on: str | None = None  # no other worker will do
 
 
+@dataclass(frozen=True)
+class RouteSearch:
+    """One way to look for a prompt's workers."""
+
+    request: RouteRequest
+    avoided: Sequence[str] = ()  # workers
+
+
 @dataclass(eq=False)
-class RouteDecision:
-    """The workers that were chosen for a request. The router counts its load on them until it has finished."""
+class Placement:
+    """The workers that were chosen for a request."""
 
     decode: str
     prefill: str | None  # None: the decode worker computes the prompt
     source: str | None  # has a longer prefix, which the worker that computes the prompt is to fetch
+
+
+@dataclass(eq=False)
+class RouteDecision(Placement):
+    """A placement as the router keeps it. It counts the request's load on those workers until it has finished."""
+
     after: "RouteDecision | None" = field(repr=False)  # the request that is still computing that prefix
     request: RouteRequest = field(repr=False)
     prefill_s: float  # as predicted

@@ -124,8 +124,10 @@ class Cluster:
         self._catch_up()
         return self.router.can_route(request, self._workers_not_for(model))
 
-    def peer(self, worker_id: str) -> pb.Peer:
-        return pb.Peer(id=worker_id, address=self.mirror.workers[worker_id].info.address)
+    def find_model(self, model_id: str) -> ServedModel | None:
+        """The model that is served, or the one before it."""
+        models = (self._adoption.model, self._adoption.former)
+        return next((model for model in models if model and model.id == model_id), None)
 
     def report_failure(self, worker_id: str, reason: str | None) -> None:
         """A call to the worker has failed, so it gets no requests until it answers one again."""

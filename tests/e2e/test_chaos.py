@@ -11,6 +11,7 @@ def test_a_short_run_of_chaos():
         Path(__file__).parents[2] / "benchmarks/chaos.py",
         "--requests=80",
         "--every=0.5",
+        "--proxy-processes=2",
         *faults,
     ]
     output = subprocess.check_output(command, text=True)

@@ -3,14 +3,21 @@ import asyncio
 import pytest
 
 from tests.support.proxy import InProcessProxy
+from tests.support.waiting import until
 
 
 @pytest.fixture
-async def proxy():
-    """Afterwards it may hold no request, and count no load on any worker."""
+async def proxy(request):
+    """Afterwards it may hold no request, and count no load on any worker. Its parameter may be "linked"."""
     proxy = InProcessProxy()
-    watching = asyncio.create_task(proxy.watch())
+    tasks = [asyncio.create_task(proxy.watch())]
+    if getattr(request, "param", None) == "linked":
+        tasks += await proxy.use_link()
     yield proxy
-    watching.cancel()
-    await proxy.cluster.channels.close()
-    assert proxy.dispatcher.in_flight == 0 and proxy.router.idle and not proxy.attempts
+    try:
+        assert not proxy.attempts
+        await until(lambda: proxy.router.idle and not proxy.session._bookings)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await proxy.cluster.channels.close()

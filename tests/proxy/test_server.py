@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from baton.launch.proxy import proxy_options
+from baton.launch.proxy_options import read_proxy_options
 from baton.settings import ProxySettings
-from proxy import limits, server
+from proxy import limits, periodic, server
 from proxy.http import app, stream_writer
 from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
@@ -55,7 +55,8 @@ async def start(start_worker):
         site = SimpleNamespace(feed=Feed(), hurry=asyncio.Event(), worker=await start_worker("unified-1"))
         listening = listen("127.0.0.1", 0)
         site.url = f"http://127.0.0.1:{listening.getsockname()[1]}"
-        site.proxy = server.Proxy(listening, site.feed, proxy_options(ProxySettings(**settings)), OPEN, Tracer())
+        options = read_proxy_options(ProxySettings(**settings))
+        site.proxy = server.Proxy(server.InProcessFront(listening, options, Tracer()), site.feed, options, OPEN)
         site.running = asyncio.create_task(site.proxy.run(site.hurry))
         site.http = httpx.AsyncClient(base_url=site.url, trust_env=False, timeout=60, verify=False)
         sites.append(site)
@@ -233,7 +234,7 @@ async def test_an_answer_that_is_cut_short_ends_in_an_error(start, cause, caplog
 async def test_a_background_task_that_fails_is_logged_and_started_again(
     start, start_worker, error, monkeypatch, caplog
 ):
-    monkeypatch.setattr(server, "_RESTART_S", 0.01)
+    monkeypatch.setattr(periodic, "_RESTART_S", 0.01)
     site = await start()
     site.feed.news.put_nowait(error)
     site.feed.news.put_nowait(await start_worker("unified-2"))
@@ -249,7 +250,7 @@ async def test_a_client_that_stops_reading_frees_the_worker_and_later_gets_every
     site.worker.runner.pause()
     body = {"prompt": [5], "max_tokens": 40, "ignore_eos": True, "stream": True, "return_token_ids": True}
     async with site.http.stream("POST", "/v1/completions", json=body) as response:
-        (connection,) = site.proxy._listener._connections
+        (connection,) = site.proxy.coordinator.sessions[0].server._listener._connections
         connection.pause_writing()  # as its transport does once the socket is full
         await until(lambda: site.worker.runner.steps_allowed.release() or site.proxy.cluster.router.idle)
         await until(lambda: not site.worker.scheduler.requests)

@@ -2,16 +2,22 @@
 
 import asyncio
 import math
+import socket
 import time
 from collections import deque
 
+import pytest
+
 from proxy.api.openai.protocol import Completion
 from proxy.api.openai.to_request import to_request
+from proxy.coordination.coordinator import Coordinator, Session
+from proxy.coordination.interface import CoordinatorApi, HttpServerApi
+from proxy.coordination.link import Link
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.generation import generate
 from proxy.monitoring.request_observer import Reporter, RequestObserver
-from proxy.monitoring.request_stats import RequestStats
 from proxy.processing.events import Delta
+from proxy.routing.rebalancer import RebalancePolicy
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.rpc import baton_pb2 as pb
@@ -23,6 +29,7 @@ from tests.support.workers import VOCAB
 
 PROMPT = list(range(10))
 ACCEPTED = "accepted"
+in_both_ways = pytest.mark.parametrize("proxy", ["direct", "linked"], indirect=True)
 
 
 class Client:
@@ -67,19 +74,36 @@ class Client:
 
 
 class InProcessProxy:
-    def __init__(self, *, always_split=True):
+    def __init__(self, *, always_split=True, max_in_flight=99):
         self.router = Router(always_split=always_split)
         self.cluster = Cluster(self.router)
-        self.dispatcher = Dispatcher(self.cluster)
-        self.request_stats = RequestStats(SLO())
-        self.reporter = Reporter(SLO(), lambda report: self.request_stats.add(report, self.cluster.model_name))
+        self.coordinator = Coordinator(self.cluster, None, RebalancePolicy(), max_in_flight)
+        self.request_stats = self.coordinator.request_stats
+        self.session = Session(self.coordinator)
+        self._use(self.session)
+        self.session.open(self.dispatcher.attempts)
+
+    def _use(self, coordinator):
+        self.dispatcher = Dispatcher(coordinator, self.cluster.channels)
+        self.reporter = Reporter(SLO(), coordinator.report)
+
+    async def use_link(self):
+        """From now on dispatch reaches the coordinator as another process would. Returns the tasks that serve it."""
+        near, far = [await Link.over(end) for end in socket.socketpair()]
+        self._use(far.remote(CoordinatorApi))
+        self.session.server = near.remote(HttpServerApi)
+        ends = [near.serve(CoordinatorApi, self.session), far.serve(HttpServerApi, self.dispatcher.attempts)]
+        return [asyncio.create_task(end) for end in ends]
 
     @property
     def attempts(self):
-        return self.dispatcher.attempts._attempts
+        return list(self.dispatcher.attempts._attempts.values())
+
+    async def serving(self):
+        return self.cluster.serving()
 
     async def watch(self):
-        await self.cluster.watch(self.dispatcher.attempts)
+        await self.cluster.watch(self.coordinator)
 
     async def add(self, *workers):
         for worker in workers:

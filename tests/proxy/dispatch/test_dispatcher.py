@@ -23,11 +23,12 @@ from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import ClusterAuth
 from serving_core.slo import SLO
 from tests.support.fake_runner import expected_answer
-from tests.support.proxy import ACCEPTED, PROMPT, Client, deltas_of, route_of
+from tests.support.proxy import ACCEPTED, PROMPT, Client, deltas_of, in_both_ways, route_of
 from tests.support.waiting import until
 from tests.support.workers import VOCAB
 
 
+@in_both_ways
 async def test_a_worker_lost_before_its_first_token_is_replaced(proxy, start_worker):
     lost, other = await start_worker("decode-1"), await start_worker("decode-2")
     await proxy.add(lost)
@@ -39,6 +40,7 @@ async def test_a_worker_lost_before_its_first_token_is_replaced(proxy, start_wor
     assert proxy.states() == {"decode-1": "unreachable", "decode-2": "ready"}
 
 
+@in_both_ways
 async def test_one_failed_hand_off_takes_a_dead_prefill_worker_out_of_rotation(proxy, start_worker, monkeypatch):
     monkeypatch.setattr(proxy.cluster.mirror, "silent", lambda now: [])  # its heartbeat never lapses
     await proxy.add(lost := await start_worker("prefill-1"), await start_worker("decode-1"))
@@ -81,6 +83,7 @@ async def test_an_answer_that_finds_no_worker_ends_in_an_error_and_never_a_stop(
         await anext(events)
 
 
+@in_both_ways
 async def test_a_full_worker_gives_a_429_before_anything_is_sent(proxy, start_worker):
     worker = await start_worker("unified", waiting=1)
     await proxy.add(worker)
@@ -116,6 +119,7 @@ async def test_a_request_that_waits_on_its_prefill_counts_against_the_queue(prox
     await route_of(first), await route_of(second)
 
 
+@in_both_ways
 async def test_a_request_brings_the_proxys_tpot_target_to_its_worker(proxy, start_worker):
     proxy.router.targets = SLO(tpot_s=0.037)
     await proxy.add(worker := await start_worker("unified"))
@@ -161,6 +165,7 @@ async def test_a_known_id_at_another_address_is_checked_afresh(start_worker):
     await cluster.close()
 
 
+@in_both_ways
 async def test_prompts_that_wait_for_each_others_prefix_all_finish(proxy, start_worker, monkeypatch):
     monkeypatch.setattr(retry_policy, "PREFIX_TIMEOUT_S", 10**6)
     await proxy.add(*[await start_worker(name, blocks=400) for name in ("prefill-1", "prefill-2", "decode")])
@@ -176,6 +181,7 @@ async def test_workers_that_have_just_died_do_not_use_up_a_requests_tries(proxy,
     assert (await route_of(proxy.generate())).decode_worker == "prefill"
 
 
+@in_both_ways
 async def test_a_silent_worker_loses_its_streams_though_its_connection_lives(proxy, start_worker, monkeypatch):
     await proxy.add(silent := await start_worker("decode-1"))
     silent.runner.pause()
@@ -311,10 +317,10 @@ async def test_the_events_of_a_request_and_when_it_is_off_the_books(proxy, start
     worker.runner.steps_allowed.release(2)
     events = proxy.generate(2)
     assert await anext(events) == ACCEPTED and isinstance(await anext(events), Delta)
-    assert (proxy.dispatcher.in_flight, len(proxy.request_stats.recent)) == (1, 0)
+    assert (len(proxy.attempts), len(proxy.request_stats.recent)) == (1, 0)
     worker.runner.resume()
     assert [type(event) async for event in events] == [Delta, RouteInfo]
-    assert (proxy.dispatcher.in_flight, len(proxy.request_stats.recent)) == (0, 1)
+    assert (len(proxy.attempts), len(proxy.request_stats.recent)) == (0, 1)
 
 
 async def test_a_whole_answer_may_overtake_the_reply_that_accepts_it(proxy, start_worker, monkeypatch):
@@ -349,6 +355,7 @@ async def test_a_failure_in_writing_one_answer_harms_no_other_on_its_output_stre
         await deltas_of(broken)
 
 
+@in_both_ways
 async def test_the_choices_of_several_prompts_move_apart_and_each_ends_at_its_own_stop_string(proxy, start_worker):
     prompts = [PROMPT, [7] * 5]
     await proxy.add(lost := await start_worker("decode-1", blocks=128))

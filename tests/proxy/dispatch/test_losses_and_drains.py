@@ -16,7 +16,7 @@ from serving_core.directory.mirror import LIFETIME_S
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
 from tests.support.generate_call import GenerateCall
-from tests.support.proxy import route_of
+from tests.support.proxy import in_both_ways, route_of
 from tests.support.waiting import free_port, until
 
 
@@ -50,6 +50,7 @@ async def test_a_request_that_only_waited_in_the_queues_of_workers_that_died_is_
     assert (route.decode_worker, route.migrations) == ("unified-4", 3)
 
 
+@in_both_ways
 async def test_a_request_that_left_the_queues_of_two_workers_that_died_is_blamed(proxy, start_worker):
     workers = [await busy_worker(proxy, start_worker, "unified-1")]
     answer = asyncio.create_task(route_of(proxy.generate()))
@@ -134,7 +135,7 @@ async def stream_on(proxy, worker):
 
 async def proxy_has_considered(proxy):
     """Whether to move the streams of the workers that are migrating."""
-    listener, considered = proxy.dispatcher.attempts, asyncio.Event()
+    listener, considered = proxy.coordinator, asyncio.Event()
     consider = listener.on_workers_migrating
     listener.on_workers_migrating = lambda names: (consider(names), considered.set())
     await considered.wait()
@@ -167,6 +168,7 @@ async def test_a_stream_comes_back_if_its_new_worker_had_just_drained_too(proxy,
     await draining
 
 
+@in_both_ways
 async def test_a_worker_that_joins_takes_the_last_ones_streams_and_each_step_is_logged(proxy, start_worker, caplog):
     caplog.set_level(logging.INFO, "proxy")
     answer = await stream_on(proxy, old := await start_worker("unified-old"))
@@ -210,7 +212,7 @@ def test_a_drains_many_moves_are_one_event_among_a_bounded_number():
     for number in range(200):
         events.note("joined", f"w{number}", "")
     for _ in range(2000):
-        events.note_move("w1", "w2")
+        events.note_move("w1")
     assert len(events.recent()) == 50
     assert [(event.count, event.text) for event in events.recent()[-2:]] == [
         (1, ""),

@@ -36,7 +36,8 @@ async def serve(start_worker):
     async def serve(max_in_flight=99, **options):
         worker = await start_worker("unified", **options)
         await proxy.add(worker)
-        app = AuthMiddleware(make_app(cluster, proxy.dispatcher, proxy.reporter), Keys(), max_in_flight)
+        proxy.coordinator.max_in_flight = max_in_flight
+        app = AuthMiddleware(make_app(proxy.serving, proxy.dispatcher, proxy.reporter), Keys(), proxy.session)
         return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton"), worker, cluster
 
     yield serve

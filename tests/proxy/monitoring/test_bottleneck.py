@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from proxy.monitoring.bottleneck import diagnose
-from proxy.monitoring.observations import RecentRequests
+from proxy.monitoring.observations import ProxyLoad, RecentRequests
 from proxy.monitoring.reports import RequestRecord
 from serving_core.cost_model.step_time import StepTime
 from serving_core.slo import SLO
@@ -138,3 +138,8 @@ def test_a_lost_worker_is_said_though_the_rest_cope():
     assert verdict.level == "warning" and verdict.text.startswith("Worker decode-1 was lost. No bottleneck")
     verdict = verdict_of(requests(5), unusable_workers=["decode-1", "decode-2"])
     assert verdict.level == "warning" and verdict.text.startswith("2 workers get no requests.")
+
+
+def test_a_busy_coordinator_calls_for_another_proxy_and_not_for_more_processes():
+    verdict = verdict_of(requests(5), proxy=ProxyLoad(processes=8, http=0.5, coordinator=0.95))
+    assert (verdict.cause, verdict.text.endswith("95% of a core. Run another proxy.")) == ("proxy", True)

@@ -10,13 +10,12 @@ import httpx
 import pytest
 from fastapi import FastAPI
 
-from proxy.dispatch.dispatcher import Dispatcher
+from proxy.coordination.coordinator import Coordinator, Session
 from proxy.http.admin_routes import add_admin_routes
 from proxy.monitoring import history
+from proxy.monitoring.reports import Report, RouteTotals
 from proxy.monitoring.request_observer import Reporter
-from proxy.monitoring.request_stats import RequestStats
-from proxy.routing.rebalance_loop import RebalanceLoop
-from proxy.routing.rebalancer import RebalancePolicy, Rebalancer
+from proxy.routing.rebalancer import RebalancePolicy
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.slo import SLO
@@ -29,11 +28,13 @@ from tests.support.waiting import until
 class Parts:
     def __init__(self):
         self.cluster = Cluster(Router(always_split=False))
-        self.request_stats = RequestStats(SLO())
-        self.reporter = Reporter(SLO(), lambda report: self.request_stats.add(report, None))
-        self.rebalancer = Rebalancer(RebalancePolicy(window_s=0.01), 0.1)
-        self.metrics_history = history.MetricsHistory(self.cluster, self.request_stats, self.rebalancer)
-        self.balancing = RebalanceLoop(self.cluster, None, self.rebalancer)
+        coordinator = Coordinator(self.cluster, None, RebalancePolicy(window_s=0.01), 9)
+        self.session = Session(coordinator)
+        self.request_stats = coordinator.request_stats
+        self.reporter = Reporter(SLO(), self.session.report)
+        self.metrics_history = coordinator.history
+        self.balancing = coordinator.rebalance_loop
+        self.rebalancer = self.balancing.rebalancer
 
 
 @pytest.mark.parametrize(
@@ -64,9 +65,7 @@ async def test_an_autoscaler_reads_the_size_that_the_verdict_names(monkeypatch):
     parts, app = Parts(), FastAPI()
     monkeypatch.setattr(parts.metrics_history, "pools", lambda: {"prefill": CALM, "decode": CALM})
     parts.request_stats.recent.extend(replace(record, ended_at=time.time()) for record in requests(5, tpot_ms=9000))
-    add_admin_routes(
-        app, parts.cluster, Dispatcher(parts.cluster), parts.balancing, parts.request_stats, parts.metrics_history
-    )
+    add_admin_routes(app, parts.session)
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://baton") as client:
         state = (await client.get("/cluster")).json()
         metrics = Metrics(await client.get("/metrics"))
@@ -91,3 +90,31 @@ async def test_refusals_are_listed_once_and_strangers_push_no_request_out_of_the
         parts.reporter.answered(Span("no key"), 401)
     assert parts.metrics_history.describe()["requests"][0].status == 401
     assert [each.id for each in parts.request_stats.recent] == ["full"]
+
+
+async def test_the_verdict_goes_by_its_whole_window_at_500_requests_a_second(monkeypatch):
+    """The last three seconds went well, and the 27 before them did not. Those before the window count for nothing."""
+    parts, now = Parts(), time.time()
+    monkeypatch.setattr(parts.metrics_history, "pools", lambda: {"prefill": CALM, "decode": CALM})
+    monkeypatch.setattr(history.time, "time", lambda: now)
+    for seconds, age_s, tpot_ms in ((5, 40, 50), (27, 15, 9000), (3, 1, 50)):
+        record = replace(requests(1, tpot_ms)[0], ended_at=now - age_s)
+        parts.session.report(Report(requests=[(record, RouteTotals(0, 0, 0))] * 500 * seconds))
+    await parts.metrics_history.sample()
+    verdict = parts.metrics_history.verdict()
+    assert (verdict.cause, verdict.requests, len(parts.request_stats.recent)) == ("decode", 15_000, 15_000)
+    assert 750 < verdict.met < 2250  # 1,500 is expected, and these are 8 standard deviations away
+
+
+async def test_a_proxy_whose_processes_stay_busy_is_named_and_no_worker_is_asked_for(monkeypatch):
+    parts, causes = Parts(), []
+    monkeypatch.setattr(parts.metrics_history, "pools", lambda: {"prefill": CALM, "decode": CALM})
+    monkeypatch.setattr(parts.metrics_history._own_cpu, "take", lambda: 0.1)
+    parts.request_stats.recent.extend(replace(record, ended_at=time.time()) for record in requests(5, tpot_ms=9000))
+    for _ in range(5):
+        parts.metrics_history.note_http_load(0.99, 2)
+        parts.metrics_history.note_http_load(0.95, 2)
+        await parts.metrics_history.sample()
+        causes.append((verdict := parts.metrics_history.verdict()).cause)
+    assert causes == ["decode"] * 4 + ["proxy"] and not verdict.add
+    assert "each of its 2 processes uses 97% of a core" in verdict.text and "--proxy-processes 4" in verdict.text

@@ -1,0 +1,45 @@
+"""The options of a proxy, as its settings give them."""
+
+from baton.credentials import check_proxy_settings
+from baton.launch.chat_template import read_template
+from baton.settings import ProxySettings
+from proxy.http.auth import Keys
+from proxy.http.server import Options
+from proxy.processing.served_model import ModelOverrides
+from proxy.processing.tool_parser import FORMATS
+from serving_core.rpc.auth import is_loopback
+from serving_core.web_pages import ANY, WebPageRules
+
+
+def read_proxy_options(settings: ProxySettings) -> Options:
+    """Check the settings, and read the files that they name."""
+    check_proxy_settings(settings)
+    return proxy_options(settings, None if settings.chat_template is None else read_template(settings.chat_template))
+
+
+def proxy_options(settings: ProxySettings, chat_template: str | None) -> Options:
+    """`chat_template` is the text that --chat-template has given."""
+    overrides = ModelOverrides(
+        names=[name for name in settings.served_model_name or [] if name],
+        chat_template=chat_template,
+        tool_format=FORMATS.get(settings.tool_call_parser),
+        separate_reasoning=None if settings.reasoning_parser == "auto" else settings.reasoning_parser != "none",
+    )
+    return Options(
+        always_split=settings.split == "always",
+        targets=settings.targets(),
+        rebalancing=settings.rebalancing(),
+        overrides=overrides,
+        keys=Keys(settings.api_key or [], settings.admin_key),
+        web_pages=_web_page_rules(settings),
+        max_in_flight=settings.max_in_flight,
+        shutdown_s=settings.shutdown_timeout,
+        certificate=settings.ssl_certfile,
+        key=settings.ssl_keyfile,
+    )
+
+
+def _web_page_rules(settings: ProxySettings) -> WebPageRules:
+    hosts = [ANY] if settings.behind_gateway else settings.allowed_hosts or []  # a gateway may pass on its own name
+    own_hosts = [host for host in (settings.host, settings.published_host) if host and is_loopback(host)]
+    return WebPageRules(settings.allowed_origins or [], [*hosts, *own_hosts])

@@ -1,0 +1,250 @@
+"""The one part of a proxy that knows the workers, and all the requests of all its HTTP servers."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+import orjson
+
+from proxy.coordination.interface import Booking, HttpServerApi, ModelDescription, Serving
+from proxy.errors import ApiError
+from proxy.monitoring.cluster_status import describe_worker, describe_workers
+from proxy.monitoring.history import MetricsHistory
+from proxy.monitoring.metrics import collect
+from proxy.monitoring.reports import Report
+from proxy.monitoring.request_stats import RequestStats
+from proxy.periodic import keep_running
+from proxy.processing.served_model import ServedModel
+from proxy.routing.decision import RouteDecision, RouteSearch
+from proxy.routing.rebalance_loop import RebalanceLoop
+from proxy.routing.rebalancer import RebalancePolicy, Rebalancer
+from proxy.routing.workers import Cluster
+from serving_core.directory.mirror import Feed
+from serving_core.telemetry.load_metrics import exposition
+
+
+class Coordinator:
+    """Holds what the sessions share, and keeps it current. It is `Cluster.watch`'s listener."""
+
+    def __init__(self, cluster: Cluster, feed: Feed, rebalancing: RebalancePolicy, max_in_flight: int) -> None:
+        targets = cluster.router.targets
+        rebalancer = Rebalancer(rebalancing, targets.tpot_s)
+        self.cluster = cluster
+        self.max_in_flight = max_in_flight
+        self.is_closed = False  # to new requests
+        self.sessions: list[Session] = []
+        self.rebalance_loop = RebalanceLoop(cluster, feed, rebalancer)
+        self.request_stats = RequestStats(targets)
+        self.history = MetricsHistory(cluster, self.request_stats, rebalancer)
+        self._feed = feed
+        self._prefill_ends: dict[RouteDecision, asyncio.Event] = {}  # of the prefills that another request waits for
+
+    @property
+    def in_flight(self) -> int:
+        return sum(session.in_flight for session in self.sessions)
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(keep_running("Following the directory", self._follow_directory))
+                tasks.create_task(keep_running("Watching the workers", lambda: self.cluster.watch(self)))
+                tasks.create_task(keep_running("Sizing the pools", self.rebalance_loop.run))
+                tasks.create_task(keep_running("Sampling for the status page", self.history.run))
+        finally:
+            await self.cluster.close()
+
+    async def is_idle(self) -> bool:
+        """Whether no request is in flight, and every client has taken all its bytes."""
+        if self.in_flight:
+            return False
+        for session in list(self.sessions):
+            with contextlib.suppress(ApiError):  # its process has died
+                if await session.server.is_sending():
+                    return False
+        return True
+
+    def on_worker_lost(self, worker_id: str) -> None:
+        for session in self.sessions:
+            session.server.on_worker_lost(worker_id)
+
+    def on_workers_migrating(self, worker_ids: Collection[str]) -> None:
+        for session in self.sessions:
+            session.recall_from(worker_ids)
+
+    async def wait_for_prefill(self, decision: RouteDecision, timeout_s: float) -> None:
+        if not decision.prefilling:
+            return
+        ended = self._prefill_ends.setdefault(decision, asyncio.Event())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await ended.wait()
+
+    def end_prefill(self, decision: RouteDecision) -> None:
+        ended = self._prefill_ends.pop(decision, None)
+        if ended:
+            ended.set()
+
+    async def _follow_directory(self) -> None:
+        await self._feed.follow(self.cluster.mirror)
+
+
+class _Booked(NamedTuple):
+    decision: RouteDecision
+    model: ServedModel
+
+
+class Session:
+    """The `CoordinatorApi` of one HTTP server. It knows what that server holds, so `close` can release it all."""
+
+    server: HttpServerApi  # from `open` on
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.pid: int | None = None
+        self.in_flight = 0
+        self.heartbeats = 0
+        self._coordinator = coordinator
+        self._cluster = coordinator.cluster
+        self._bookings: dict[int, _Booked] = {}
+
+    def open(self, server: HttpServerApi) -> None:
+        self.server = server
+        self._coordinator.sessions.append(self)
+
+    def close(self) -> None:
+        self._coordinator.sessions.remove(self)
+        for booking_id in list(self._bookings):
+            self.finish(booking_id)
+
+    def recall_from(self, worker_ids: Collection[str]) -> None:
+        """Take off these draining workers each attempt that another could go on with. The rest finish there."""
+        movable = [
+            booking_id
+            for booking_id, (decision, model) in self._bookings.items()
+            if decision.decode in worker_ids
+            and not decision.request.may_use_draining
+            and self._cluster.can_route(model, decision.request)
+        ]
+        if movable:
+            self.server.recall(movable)
+
+    # Limits
+
+    async def check_open(self) -> None:
+        if self._coordinator.is_closed:
+            raise ApiError(503, "The proxy is shutting down, and takes no new requests.", code="shutting_down")
+
+    async def admit(self) -> None:
+        await self.check_open()
+        limit = self._coordinator.max_in_flight
+        if self._coordinator.in_flight >= limit:
+            raise ApiError(429, f"{limit} requests are in flight (--max-in-flight). Try again shortly.")
+        self.in_flight += 1
+
+    def release(self) -> None:
+        self.in_flight -= 1
+
+    # The model
+
+    async def serving(self) -> Serving:
+        model, capacities = self._cluster.serving()
+        return Serving(model.id, capacities)
+
+    async def describe_model(self) -> ModelDescription:
+        model, _ = self._cluster.serving()
+        return ModelDescription(model.info.SerializeToString(), model.text.SerializeToString(), model.created)
+
+    # Bookings
+
+    async def book(self, booking_id: int, model_id: str, searches: list[RouteSearch]) -> Booking | None:
+        model = self._cluster.find_model(model_id)
+        if model is None:
+            return None
+        for search in searches:
+            decision = self._cluster.route(model, search.request, search.avoided)
+            if decision:
+                self._bookings[booking_id] = _Booked(decision, model)
+                return self._booking_of(decision)
+        return None
+
+    async def wait_for_prefix(self, booking_id: int, timeout_s: float) -> None:
+        booked = self._bookings.get(booking_id)
+        if booked and booked.decision.after:
+            await self._coordinator.wait_for_prefill(booked.decision.after, timeout_s)
+
+    def prefilled(self, booking_id: int) -> None:
+        decision = self._bookings[booking_id].decision
+        self._cluster.router.prefilled(decision, time.monotonic())
+        self._coordinator.end_prefill(decision)
+
+    def finish(self, booking_id: int) -> None:
+        booked = self._bookings.pop(booking_id, None)
+        if booked:
+            self._cluster.router.finished(booked.decision, time.monotonic())
+            self._coordinator.end_prefill(booked.decision)
+
+    # What requests find out
+
+    def report_failure(self, worker_id: str, reason: str | None) -> None:
+        self._cluster.report_failure(worker_id, reason)
+
+    def report_failed_hand_off(self, prefill_worker_id: str) -> None:
+        self._cluster.report_failed_hand_off(prefill_worker_id)
+
+    def report_move(self, from_worker_id: str) -> None:
+        self._cluster.events.note_move(from_worker_id)
+
+    def report(self, report: Report) -> None:
+        self._coordinator.request_stats.add(report, self._cluster.model_name)
+
+    def heartbeat(self, busy: float) -> None:
+        self.heartbeats += 1
+        self._coordinator.history.note_http_load(busy, len(self._coordinator.sessions))
+
+    # For operators
+
+    async def cluster_state(self) -> bytes:
+        coordinator = self._coordinator
+        workers = await describe_workers(self._cluster)
+        verdict = coordinator.history.verdict()
+        state = {
+            "in_flight": coordinator.in_flight,
+            "http_processes": [{"pid": each.pid, "in_flight": each.in_flight} for each in coordinator.sessions],
+            "workers": workers,
+            "bottleneck": verdict,
+            "recommended": verdict.recommended,
+            "needed": coordinator.rebalance_loop.rebalancer.needs,
+            "release": self._cluster.release_label,
+            "random_weights": self._cluster.has_random_weights,
+            "events": self._cluster.events.recent(),
+        }
+        return orjson.dumps(state)
+
+    async def activity(self) -> bytes:
+        return orjson.dumps(self._coordinator.history.describe())
+
+    async def metrics(self) -> bytes:
+        shared = self._coordinator
+        families = collect(
+            shared.cluster, shared.rebalance_loop, shared.request_stats, shared.history, shared.in_flight
+        )
+        return exposition(families)
+
+    async def change_worker(self, worker_id: str, role: str, drain: bool) -> bytes:
+        entry = await self._cluster.change(worker_id, role=role, drain=drain)
+        return orjson.dumps(describe_worker(self._cluster, entry))
+
+    def _booking_of(self, decision: RouteDecision) -> Booking:
+        workers = self._cluster.mirror.workers
+        worker_ids = filter(None, (decision.decode, decision.prefill, decision.source))
+        return Booking(
+            decode=decision.decode,
+            prefill=decision.prefill,
+            source=decision.source,
+            addresses={worker_id: workers[worker_id].info.address for worker_id in worker_ids},
+            must_wait=decision.after is not None,
+            origin=self._cluster.origin,
+            tpot_s=self._cluster.router.targets.tpot_s,
+        )

@@ -1,0 +1,117 @@
+"""The calls between an HTTP server and the coordinator. There are a few for each request, and none for a token.
+
+Calls take effect in the order in which they are made. Those that are not `async` get no reply.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from proxy.coordination.link import takes_time
+from proxy.monitoring.reports import Report
+from proxy.routing.decision import Placement, RouteSearch
+from serving_core.validation import Capacity
+
+
+@dataclass(frozen=True)
+class Serving:
+    """What the cluster can serve now."""
+
+    model_id: str
+    capacities: set[Capacity]  # of the workers that would decode
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """All that another process needs to build the same `ServedModel`."""
+
+    info: bytes  # a WorkerInfo message
+    text: bytes  # a TextModel message
+    created: int
+
+
+@dataclass(eq=False)
+class Booking(Placement):
+    """The workers for one attempt. The router counts its load on them until `finish`."""
+
+    addresses: dict[str, str]  # by worker
+    must_wait: bool  # for a prefix that another request is computing
+    origin: str  # the proxy, by which workers report their load
+    tpot_s: float  # the proxy's target
+
+
+class CoordinatorApi(Protocol):
+    """The coordinator, as one HTTP server sees it. The `async` calls may raise `ApiError`."""
+
+    # Limits
+
+    async def check_open(self) -> None:
+        """A 503 if the proxy is shutting down."""
+
+    async def admit(self) -> None:
+        """Take a place among the requests in flight, until `release`. A 429 if there is none, or that 503."""
+
+    def release(self) -> None: ...
+
+    # The model
+
+    async def serving(self) -> Serving:
+        """A 503 if no worker is ready."""
+
+    async def describe_model(self) -> ModelDescription: ...
+
+    # Bookings. The caller numbers them, so that it can finish one whose reply it has not waited for.
+
+    async def book(self, booking_id: int, model_id: str, searches: list[RouteSearch]) -> Booking | None:
+        """Route by the first search that finds workers."""
+
+    @takes_time
+    async def wait_for_prefix(self, booking_id: int, timeout_s: float) -> None:
+        """Until the request that computes it has its first token or has ended, or the time is up."""
+
+    def prefilled(self, booking_id: int) -> None:
+        """The first token has come."""
+
+    def finish(self, booking_id: int) -> None:
+        """It is safe to call twice."""
+
+    # What requests find out
+
+    def report_failure(self, worker_id: str, reason: str | None) -> None: ...
+
+    def report_failed_hand_off(self, prefill_worker_id: str) -> None: ...
+
+    def report_move(self, from_worker_id: str) -> None: ...
+
+    def report(self, report: Report) -> None: ...
+
+    def heartbeat(self, busy: float) -> None:
+        """`busy` is the share of a core that the server's event loop has used since the last."""
+
+    # For operators. Each gives the body of a reply.
+
+    @takes_time
+    async def cluster_state(self) -> bytes: ...
+
+    async def activity(self) -> bytes: ...
+
+    async def metrics(self) -> bytes: ...
+
+    @takes_time
+    async def change_worker(self, worker_id: str, role: str, drain: bool) -> bytes:
+        """An empty `role` leaves it as it is."""
+
+
+class HttpServerApi(Protocol):
+    """An HTTP server, as the coordinator sees it."""
+
+    def on_worker_lost(self, worker_id: str) -> None:
+        """The worker has fallen silent, though its connection may still answer pings."""
+
+    def recall(self, booking_ids: list[int]) -> None:
+        """Their worker is draining, and another could go on with them."""
+
+    async def is_sending(self) -> bool:
+        """Whether some client has yet to take bytes that were written."""
+
+    def stop(self) -> None:
+        """End every request under way with an error, and stop serving."""

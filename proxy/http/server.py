@@ -1,0 +1,104 @@
+"""One HTTP server of a proxy. It tokenizes, calls the workers and relays, and asks the coordinator for the rest."""
+
+import asyncio
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from proxy.coordination.interface import CoordinatorApi
+from proxy.dispatch.dispatcher import Dispatcher
+from proxy.http.admin_routes import add_admin_routes
+from proxy.http.app import ModelSource, make_app
+from proxy.http.auth import AuthMiddleware, Keys
+from proxy.http.connection import ConnectionLimits
+from proxy.http.cors import CorsMiddleware
+from proxy.http.listener import ConnectionSource, Listener, max_connections
+from proxy.http.request_id import RequestIdMiddleware
+from proxy.monitoring.cpu_share import CpuShare
+from proxy.monitoring.request_observer import Reporter
+from proxy.processing.served_model import ModelOverrides
+from proxy.routing.rebalancer import RebalancePolicy
+from serving_core.rpc.channels import Channels
+from serving_core.slo import SLO
+from serving_core.telemetry.tracing import Tracer
+from serving_core.web_pages import WebPageRules
+
+HEARTBEAT_S = 0.25
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a proxy routes, and whom it serves."""
+
+    always_split: bool
+    targets: SLO
+    rebalancing: RebalancePolicy
+    overrides: ModelOverrides
+    keys: Keys
+    web_pages: WebPageRules
+    max_in_flight: int
+    shutdown_s: float  # for answers under way
+    certificate: Path | None  # for HTTPS
+    key: Path | None
+    connections: ConnectionLimits = field(default_factory=ConnectionLimits)
+
+
+class HttpServer:
+    """Serves every route on the connections that it is given. It is an `HttpServerApi`."""
+
+    def __init__(
+        self,
+        connections: ConnectionSource,
+        coordinator: CoordinatorApi,
+        serving: ModelSource,
+        channels: Channels,
+        options: Options,
+        tracer: Tracer,
+    ) -> None:
+        self._coordinator = coordinator
+        self._dispatcher = Dispatcher(coordinator, channels)
+        self._reporter = Reporter(options.targets, coordinator.report)
+        self._stopping = asyncio.Event()
+
+        app = make_app(serving, self._dispatcher, self._reporter)
+        add_admin_routes(app, coordinator)
+        # A request passes the middleware from the last to the first: its id, then CORS, then its key.
+        auth = AuthMiddleware(app, options.keys, coordinator)
+        cors = CorsMiddleware(auth, options.web_pages, has_keys=bool(options.keys))
+        self._listener = Listener(
+            RequestIdMiddleware(cors, tracer, self._reporter.answered),
+            connections,
+            max_connections(options.max_in_flight),
+            options.connections,
+            options.certificate,
+            options.key,
+        )
+
+    async def run(self) -> None:
+        """Serve until `stop`, or until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            jobs = [tasks.create_task(self._listener.run()), tasks.create_task(self._send_heartbeats())]
+            try:
+                await self._stopping.wait()
+            finally:
+                self._dispatcher.attempts.shut_down()
+            for job in jobs:
+                job.cancel()
+
+    def on_worker_lost(self, worker_id: str) -> None:
+        self._dispatcher.attempts.on_worker_lost(worker_id)
+
+    def recall(self, booking_ids: list[int]) -> None:
+        self._dispatcher.attempts.recall(booking_ids)
+
+    async def is_sending(self) -> bool:
+        return self._listener.is_sending
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def _send_heartbeats(self) -> None:
+        cpu_share = CpuShare()
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            self._reporter.flush()
+            self._coordinator.heartbeat(cpu_share.take())

@@ -1,0 +1,20 @@
+"""Measures how busy an event loop is."""
+
+import time
+
+
+class CpuShare:
+    """The share of one core that the calling thread uses. An event loop that is near 1 can do no more."""
+
+    def __init__(self) -> None:
+        self._cpu_s = time.thread_time()
+        self._at = time.monotonic()
+
+    def take(self) -> float:
+        """Since the last call."""
+        cpu_s = time.thread_time()
+        now = time.monotonic()
+        share = (cpu_s - self._cpu_s) / max(now - self._at, 1e-9)
+        self._cpu_s = cpu_s
+        self._at = now
+        return min(share, 1.0)
