@@ -1,10 +1,11 @@
 """The proxy's CPU time for one token, beside that of a bare asyncio server that only writes the token's event.
 
-python benchmarks/relay.py [--streams N] [--step-ms MS] [--tokens N]
+python benchmarks/relay.py [--streams N] [--step-ms MS] [--tokens N] [--rounds N]
 
 The worker is the real one, but for its model: each step sleeps out its period and gives every stream a random token.
 The bare server writes one fixed event of the same size to every stream in each period, on the same event loop as the
-proxy's. The rate and the CPU time are taken over the middle part of all the tokens.
+proxy's. The rate and the CPU time are taken while all the streams are under way. The two servers take turns, and
+the figures are the medians of the rounds.
 """
 
 import asyncio
@@ -14,8 +15,9 @@ import multiprocessing
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 import psutil
 import typer
@@ -26,7 +28,8 @@ from harness.idle_worker import run_idle_worker
 from harness.models import real_tokenizer_model
 from serving_core.rpc.sockets import allow_many_sockets, listen
 
-MEASURED_SHARES = (0.3, 0.7)  # all streams have begun by the first, and none has ended by the second
+SETTLING_TOKENS = 40  # of each stream, before the measuring starts
+LAST_TOKENS = 10
 PROMPTS = {
     "/v1/completions": {"prompt": "Hello"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
@@ -124,13 +127,16 @@ def http_request(path: str, tokens: int) -> bytes:
     return f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
 
 
-async def wait_for_events(counters: Sequence[EventCounter], wanted: float, server: psutil.Process) -> Reading:
+async def read_when(
+    condition: Callable[[list[int]], bool], counters: Sequence[EventCounter], server: psutil.Process
+) -> Reading:
+    """`condition` is given each stream's number of events."""
     while True:
-        events = sum(counter.events for counter in counters)
-        if events >= wanted:
-            return Reading(time.monotonic(), cpu_s(server), events)
+        events = [counter.events for counter in counters]
+        if condition(events):
+            return Reading(time.monotonic(), cpu_s(server), sum(events))
         if all(counter.closed for counter in counters):
-            sys.exit(f"The streams ended after only {events} events.")
+            sys.exit(f"The streams ended after only {sum(events)} events.")
         await asyncio.sleep(0.02)
 
 
@@ -140,31 +146,40 @@ async def measure(port: int, server: psutil.Process, request: bytes, streams: in
         await loop.create_connection(lambda: EventCounter(request), "127.0.0.1", port) for _ in range(streams)
     ]
     counters = [counter for _, counter in connections]
-    all_events = streams * tokens
-    start, end = [await wait_for_events(counters, share * all_events, server) for share in MEASURED_SHARES]
-    await wait_for_events(counters, all_events, server)
+    start = await read_when(lambda events: min(events) >= SETTLING_TOKENS, counters, server)
+    end = await read_when(lambda events: max(events) >= tokens - LAST_TOKENS, counters, server)
+    await read_when(lambda events: min(events) >= tokens, counters, server)
     for transport, _ in connections:
         transport.close()
     events = end.events - start.events
+    if events < streams * LAST_TOKENS:
+        sys.exit("The first streams ended as the last began. Give more --tokens.")
     return Result(events / (end.at_s - start.at_s), 1e6 * (end.cpu_s - start.cpu_s) / events, counters)
 
 
-def compare(path: str, port: int, proxy: psutil.Process, streams: int, step_ms: float, tokens: int) -> None:
-    request = http_request(path, tokens)
+def run_round(
+    request: bytes, port: int, proxy: psutil.Process, streams: int, step_ms: float, tokens: int
+) -> tuple[Result, Result]:
+    """The proxy's figures, and the bare server's."""
     relayed = uvloop.run(measure(port, proxy, request, streams, tokens))
-    whole = [counter for counter in relayed.counters if counter.finished and counter.events == tokens]
+    if not all(counter.finished and counter.events == tokens for counter in relayed.counters):
+        sys.exit("Some streams did not come whole.")
     event = next(counter.sample for counter in reversed(relayed.counters) if counter.sample)
     with bare_server(event, step_ms / 1e3) as (bare_port, bare_process):
-        bare = uvloop.run(measure(bare_port, bare_process, request, streams, tokens))
-    print(
-        f"{path}: {relayed.cpu_us:.1f} µs a token at {relayed.tokens_a_second:,.0f} a second, "
-        f"{relayed.cpu_us / bare.cpu_us:.2f} times the bare server's {bare.cpu_us:.1f} µs. "
-        f"{len(whole)} of {streams} streams came whole, and the proxy has {proxy.memory_info().rss / 1e6:.0f} MB",
-        flush=True,
+        return relayed, uvloop.run(measure(bare_port, bare_process, request, streams, tokens // 2))
+
+
+def describe(rounds: Sequence[tuple[Result, Result]]) -> str:
+    ratios = [relayed.cpu_us / bare.cpu_us for relayed, bare in rounds]
+    return (
+        f"{median(relayed.cpu_us for relayed, _ in rounds):.1f} µs a token "
+        f"at {median(relayed.tokens_a_second for relayed, _ in rounds):,.0f} a second. "
+        f"The bare server takes {median(bare.cpu_us for _, bare in rounds):.1f} µs. "
+        f"That is {median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
     )
 
 
-def main(streams: int = 1000, step_ms: float = 40, tokens: int = 250) -> None:
+def main(streams: int = 1000, step_ms: float = 40, tokens: int = 250, rounds: int = 3) -> None:
     flags = [
         f"--step-ms={step_ms}",
         "--load-format=dummy",
@@ -177,7 +192,10 @@ def main(streams: int = 1000, step_ms: float = 40, tokens: int = 250) -> None:
     with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, proxy):
         allow_many_sockets()
         for path in PROMPTS:
-            compare(path, client.base_url.port, proxy, streams, step_ms, tokens)
+            request = http_request(path, tokens)
+            results = [run_round(request, client.base_url.port, proxy, streams, step_ms, tokens) for _ in range(rounds)]
+            print(f"{path}: {describe(results)}", flush=True)
+        print(f"The proxy has {proxy.memory_info().rss / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

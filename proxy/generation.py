@@ -5,6 +5,8 @@ One adapter has made the `GenerationRequest` (api/openai/to_request.py), and the
 the worker's message to the client's socket in one synchronous chain of calls:
 
     dispatch/output_stream -> dispatch/retry_loop -> processing/output_processor -> the `DeltaSink` (http/sse.py)
+
+A step visits a thousand streams' objects, few of them in the CPU's cache, so the classes on that way have `__slots__`.
 """
 
 from proxy.dispatch.dispatcher import Dispatcher

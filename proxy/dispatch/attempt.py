@@ -6,7 +6,6 @@ the worker's output stream, and goes to the attempt's listener at once.
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
 from typing import Any, NoReturn, Protocol
 
 import grpc
@@ -33,13 +32,34 @@ _HTTP_STATUS = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_
 class AttemptListener(Protocol):
     """Is given an attempt's tokens as they arrive, until it has ended."""
 
-    def on_plain_tokens(self, attempt: "Attempt", token_ids: Sequence[int], now: float) -> None: ...
+    def on_plain_tokens(self, attempt: "Attempt", token_ids: list[int], now: float) -> None: ...
 
     def on_tokens(self, attempt: "Attempt", output: pb.Output, now: float) -> None: ...
+
+    def flush(self, attempt: "Attempt") -> None: ...
 
 
 class Attempt:
     """Call `start`, and then `wait`. `interrupt` frees the worker."""
+
+    __slots__ = (
+        "_accepted",
+        "_call",
+        "_choices_to_abort",
+        "_ending",
+        "_has_all_outputs",
+        "_has_news",
+        "_is_admitted",
+        "_listener",
+        "_message",
+        "_output_streams",
+        "_stub",
+        "_subscription",
+        "booking_id",
+        "decision",
+        "request",
+        "state",
+    )
 
     def __init__(
         self,
@@ -110,7 +130,7 @@ class Attempt:
 
     # What the output stream calls. A failure here is this request's alone, so its own task raises it.
 
-    def on_plain_tokens(self, token_ids: Sequence[int], now: float) -> None:
+    def on_plain_tokens(self, token_ids: list[int], now: float) -> None:
         try:
             self._listener.on_plain_tokens(self, token_ids, now)
         except Exception as error:
@@ -119,6 +139,12 @@ class Attempt:
     def on_output(self, serialized: bytes, now: float) -> None:
         try:
             self._take_output(pb.Output.FromString(serialized), now)
+        except Exception as error:
+            self.interrupt(error)
+
+    def flush(self) -> None:
+        try:
+            self._listener.flush(self)
         except Exception as error:
             self.interrupt(error)
 

@@ -9,22 +9,31 @@ import itertools
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 import grpc
 
 from proxy.dispatch.endings import WorkerLost
+from proxy.monitoring.cpu_share import CpuShare
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc import baton_pb2_grpc as stubs
+
+# An event loop that uses this share of a core is falling behind. Writes are half of its work, so it then makes fewer.
+_SATURATED = 0.9
+_SATURATION_CHECK_S = 0.1
+_SATURATED_WRITE_PERIOD_S = 0.05
 
 
 class Subscriber(Protocol):
     """Takes one `Generate` call's part of each message. It must not wait or raise, as the others' parts come next."""
 
-    def on_plain_tokens(self, token_ids: Sequence[int], now: float) -> None: ...
+    def on_plain_tokens(self, token_ids: list[int], now: float) -> None: ...
 
     def on_output(self, serialized: bytes, now: float) -> None: ...
+
+    def flush(self) -> None:
+        """Pass on what has come so far."""
 
     def on_stream_lost(self, ending: WorkerLost) -> None: ...
 
@@ -36,6 +45,10 @@ class _OutputStream:
         self.id = secrets.token_hex(16)
         self.subscribers: dict[int, Subscriber] = {}  # by tag
         self._worker_id = worker_id
+        self._unflushed: set[int] = set()  # tags that wait for `_flush_late`
+        self._loop_cpu = CpuShare()
+        self._loop_checked_at = time.monotonic()
+        self._loop_is_saturated = False
         self._call = stub.StreamOutputs(pb.StreamOutputsRequest(worker_id=worker_id, output_stream=self.id))
         self._reader = asyncio.create_task(self._read())
 
@@ -59,18 +72,54 @@ class _OutputStream:
                 subscriber.on_stream_lost(WorkerLost(self._worker_id, reason))
 
     def _deliver(self, message: pb.Outputs, now: float) -> None:
-        """A request's plain tokens are given to it together, so that its client gets them in one write."""
+        """Each client gets its part in one write. The writes come last, as a system call empties the CPU's caches."""
+        with_tokens = self._deliver_plain_tokens(message, now)
+        with_outputs = self._deliver_outputs(message, now)
+        if self._is_behind(now):
+            self._flush_later(with_tokens)
+            to_flush = with_outputs  # a first or a last token does not wait
+        else:
+            to_flush = with_tokens | with_outputs
+        for subscriber in to_flush.values():
+            subscriber.flush()
+
+    def _deliver_plain_tokens(self, message: pb.Outputs, now: float) -> dict[int, Subscriber]:
         plain_tokens = defaultdict[int, list[int]](list)
         for tag, token_id in zip(message.token_tags[:], message.token_ids[:], strict=True):
             plain_tokens[tag].append(token_id)
+        served = {}
         for tag, token_ids in plain_tokens.items():
             subscriber = self.subscribers.get(tag)
             if subscriber is not None:
+                served[tag] = subscriber
                 subscriber.on_plain_tokens(token_ids, now)
+        return served
+
+    def _deliver_outputs(self, message: pb.Outputs, now: float) -> dict[int, Subscriber]:
+        served = {}
         for tag, output in zip(message.tags[:], message.outputs[:], strict=True):
             subscriber = self.subscribers.get(tag)
             if subscriber is not None:
+                served[tag] = subscriber
                 subscriber.on_output(output, now)
+        return served
+
+    def _is_behind(self, now: float) -> bool:
+        if now - self._loop_checked_at >= _SATURATION_CHECK_S:
+            self._loop_checked_at = now
+            self._loop_is_saturated = self._loop_cpu.take() >= _SATURATED
+        return self._loop_is_saturated
+
+    def _flush_later(self, tags: Collection[int]) -> None:
+        if tags and not self._unflushed:
+            asyncio.get_running_loop().call_later(_SATURATED_WRITE_PERIOD_S, self._flush_late)
+        self._unflushed.update(tags)
+
+    def _flush_late(self) -> None:
+        while self._unflushed:
+            subscriber = self.subscribers.get(self._unflushed.pop())
+            if subscriber is not None:
+                subscriber.flush()
 
 
 class OutputStreams:

@@ -66,6 +66,19 @@ class RetryLoop:
     Call `start`, and then `run`. It is a context manager, which ends the attempt under way.
     """
 
+    __slots__ = (
+        "_attempt",
+        "_attempt_number",
+        "_attempts",
+        "_coordinator",
+        "_first_answer",
+        "_open_choices",
+        "_policy",
+        "_progress",
+        "_receiver",
+        "_sink",
+    )
+
     def __init__(
         self, coordinator: CoordinatorApi, attempts: ActiveAttempts, progress: PromptProgress, choices: set[int]
     ) -> None:
@@ -73,6 +86,9 @@ class RetryLoop:
         self._attempts = attempts
         self._progress = progress
         self._policy = progress.policy
+        self._receiver = progress.receiver
+        self._sink = progress.sink
+        self._first_answer = progress.answers[0]
         self._open_choices = choices
         self._attempt: Attempt | None = None
         self._attempt_number = 0
@@ -110,14 +126,12 @@ class RetryLoop:
                 return
             await self.start()
 
-    def on_plain_tokens(self, attempt: Attempt, token_ids: Sequence[int], now: float) -> None:
+    def on_plain_tokens(self, attempt: Attempt, token_ids: list[int], now: float) -> None:
         """More tokens of choice 0. They are kept, as a later attempt would go on from them."""
-        progress = self._progress
         attempt.state.num_tokens += len(token_ids)
-        progress.answers[0].extend(token_ids)
-        if progress.receiver.process_plain(token_ids, now):
+        self._first_answer.fromlist(token_ids)
+        if self._receiver.process_plain(token_ids, now):
             self._stop_choice(attempt, 0)
-        self._flush(attempt)
 
     def on_tokens(self, attempt: Attempt, output: pb.Output, now: float) -> None:
         """Tokens of any choices, with all that may come beside them."""
@@ -131,22 +145,21 @@ class RetryLoop:
             if token.finish_reason:
                 self._open_choices.discard(token.choice)
         received = WorkerOutput(tokens, output, attempt.decision.decode, self._attempt_number, progress.migrations)
-        for choice in progress.receiver.process(received, now):
+        for choice in self._receiver.process(received, now):
             self._stop_choice(attempt, choice)
-        self._flush(attempt)
+
+    def flush(self, attempt: Attempt) -> None:
+        """Send the client its deltas. The worker is freed if it is done, or if the client is too far behind."""
+        keeps_up = self._sink.flush()
+        if not self._open_choices:
+            self._attempts.close(attempt, Closed())
+        elif not keeps_up and attempt.state.num_tokens:
+            self._attempts.close(attempt, Paused())
 
     def _stop_choice(self, attempt: Attempt, choice: int) -> None:
         if choice in self._open_choices:  # else the worker has ended it too
             self._open_choices.remove(choice)
             attempt.abort_choice(choice)
-
-    def _flush(self, attempt: Attempt) -> None:
-        """Send the client its deltas. The worker is freed if it is done, or if the client is too far behind."""
-        keeps_up = self._progress.sink.flush()
-        if not self._open_choices:
-            self._attempts.close(attempt, Closed())
-        elif not keeps_up:
-            self._attempts.close(attempt, Paused())
 
     async def _wait_for_attempt(self) -> None:
         attempt = self._attempt
@@ -155,7 +168,7 @@ class RetryLoop:
             await attempt.wait()
         except Paused:
             self._close_attempt()
-            await self._progress.sink.wait_until_caught_up()
+            await self._sink.wait_until_caught_up()
             self._policy.on_paused(time.monotonic())
         except AttemptEnded as ending:
             self._on_ended(attempt, ending)

@@ -36,7 +36,7 @@ Decision = TypeVar("Decision", bound=Placement, covariant=True)
 Found = TypeVar("Found", bound=Placement)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class AttemptState(Generic[Decision]):
     """How far one attempt has come. Whoever runs the attempt keeps `queued` and `num_tokens` current."""
 

@@ -1,7 +1,7 @@
 """Gives each generation request an id and a span, and counts its status. Like auth.py, this is plain ASGI."""
 
+import random
 import re
-import uuid
 from collections.abc import Callable
 
 from starlette.datastructures import Headers
@@ -28,7 +28,7 @@ class RequestIdMiddleware:
         headers = Headers(scope=scope)
         request_id = headers.get("x-request-id", "")
         if not _SAFE_ID.fullmatch(request_id):
-            request_id = uuid.uuid4().hex
+            request_id = random.randbytes(16).hex()  # it is no secret, and `uuid4` would give up the GIL
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -28,6 +28,20 @@ class StreamWriter:
     `flush` writes straight to the connection. Where it cannot, a task sends all that is owed by then in one write.
     """
 
+    __slots__ = (
+        "_bytes_before_deferred",
+        "_caught_up",
+        "_deferred",
+        "_encode",
+        "_is_behind",
+        "_limit_bytes",
+        "_owed",
+        "_send",
+        "_tasks",
+        "_write_chunk",
+        "has_started",
+    )
+
     def __init__(
         self,
         encode: Callable[[Delta], bytes | Deferred],
@@ -78,7 +92,7 @@ class StreamWriter:
 
     async def finish(self, last_events: bytes) -> None:
         """End the reply, once the client has caught up."""
-        await self._send({"type": "http.response.body", "body": last_events})
+        await self._send({"type": "http.response.body", "body": self._take_owed() + last_events})
 
     async def _catch_up(self) -> None:
         while self._deferred or self._owed:

@@ -57,6 +57,20 @@ class RequestObserver:
     As in vLLM, each choice counts as a request in the latencies.
     """
 
+    __slots__ = (
+        "_arrived_at",
+        "_cached_tokens",
+        "_itls_s",
+        "_n",
+        "_prompt_lens",
+        "_reporter",
+        "_routes",
+        "_slowest",
+        "_span",
+        "_times",
+        "_worst_tpot_s",
+    )
+
     def __init__(self, reporter: Reporter, request: GenerationRequest, span: Span, arrived_at: float) -> None:
         self._reporter = reporter
         self._itls_s = reporter.itls_s

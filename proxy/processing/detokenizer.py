@@ -18,6 +18,8 @@ _REPLACEMENT_CHAR = "\ufffd"  # what bytes that are no character, or not yet one
 class IncrementalDetokenizer:
     """One choice's text, up to its first stop string."""
 
+    __slots__ = ("_decoder", "_min_tokens", "_num_tokens", "_stop_checker", "stopped")
+
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], options: OutputOptions) -> None:
         decode: Decode = tokenizer.decode
         if not options.skip_special_tokens:
@@ -62,6 +64,18 @@ class WindowDecoder:
     tokenizers' `DecodeStream` (0.23) cannot take its place. A run of broken bytes or skipped tokens costs it quadratic
     time, it raises when a bad byte follows a good one under byte fallback, and it cannot flush the text that it holds.
     """
+
+    __slots__ = (
+        "_decode",
+        "_is_settled",
+        "_looked_up_id",
+        "_num_shown",
+        "_pending_text",
+        "_shown_text",
+        "_token_texts",
+        "_window",
+        "_withheld",
+    )
 
     def __init__(self, decode: Decode, context_ids: Sequence[int], token_texts: Mapping[int, str | None]) -> None:
         """The text goes on from that of `context_ids`. With none, SentencePiece drops the first word's space."""

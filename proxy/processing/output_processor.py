@@ -11,6 +11,21 @@ from serving_core.rpc import baton_pb2 as pb
 class OutputProcessor:
     """The `TokenReceiver` of one prompt. It gives `observe` and the sink a delta for each token of an open choice."""
 
+    __slots__ = (
+        "_decode_workers",
+        "_detokenizers",
+        "_echo_only",
+        "_first_index",
+        "_first_token_at",
+        "_last_finish",
+        "_migrations",
+        "_observe",
+        "_routes",
+        "_sink",
+        "_unsent_prompt_logprobs",
+        "_with_logprobs",
+    )
+
     def __init__(
         self, request: GenerationRequest, prompt_index: int, observe: Callable[[Delta, float], None], sink: DeltaSink
     ) -> None:

@@ -1,16 +1,19 @@
 """Matches stop strings in an answer's text as it streams. Stop tokens are matched by the worker."""
 
 import bisect
+import functools
 from collections.abc import Sequence
 
 
 class StopChecker:
     """Passes text through up to the first stop string, and holds back an ending that may be the start of one."""
 
+    __slots__ = ("_first_characters", "_held", "_include_stop_str", "_stop_strings", "stopped")
+
     def __init__(self, stop_strings: Sequence[str], *, include_stop_str: bool = False) -> None:
         self.stopped = False
         self._stop_strings = sorted(stop_strings)
-        self._first_characters = {stop[0] for stop in stop_strings}
+        self._first_characters = _as_set("".join(stop[0] for stop in stop_strings))
         self._include_stop_str = include_stop_str
         self._held = ""
 
@@ -57,3 +60,9 @@ class StopChecker:
             if index < len(self._stop_strings) and self._stop_strings[index].startswith(ending):
                 return start
         return len(text)
+
+
+@functools.lru_cache(maxsize=256)
+def _as_set(characters: str) -> frozenset[str]:
+    """Streams with the same stop strings share one set, which then stays in the CPU's cache."""
+    return frozenset(characters)

@@ -124,7 +124,8 @@ class Router:
         """The workers that may compute the prompt for another, and those that may decode."""
         table = self._table
         allowed = table.routable | request.may_use_draining
-        allowed[[table.index[worker_id] for worker_id in excluded if worker_id in table.index]] = False
+        for worker_id in table.index.keys() & excluded:
+            allowed[table.index[worker_id]] = False
         if request.only_on is not None:
             allowed &= np.array([worker_id == request.only_on for worker_id in table.ids], bool)
 
@@ -192,9 +193,12 @@ def _plan_prefill(request: RouteRequest, estimate: LatencyEstimate, hits: _Prefi
     cached_tokens = hits.blocks * request.block_size
     longest_tokens = hits.longest * request.block_size
     from_own_s = estimate.prefill_s(cached_tokens)
-    from_longest_s = estimate.prefill_s(longest_tokens)
-
     ttft_without_fetch_s = estimate.backlog_s + from_own_s
+    lacks_prefix = cached_tokens < longest_tokens
+    if not np.count_nonzero(lacks_prefix):
+        return PrefillPlan(cached_tokens, lacks_prefix, cached_tokens, from_own_s, ttft_without_fetch_s)
+
+    from_longest_s = estimate.prefill_s(longest_tokens)
     wait_s = estimate.backlog_s
     limit_s = ttft_without_fetch_s
     if hits.computing:
@@ -203,7 +207,7 @@ def _plan_prefill(request: RouteRequest, estimate: LatencyEstimate, hits: _Prefi
         limit_s = limit_s + 2 * (from_own_s - from_longest_s)
     ttft_with_fetch_s = wait_s + estimate.fetch_s(longest_tokens - cached_tokens) + from_longest_s
 
-    fetches = (cached_tokens < longest_tokens) & (ttft_with_fetch_s < limit_s)
+    fetches = lacks_prefix & (ttft_with_fetch_s < limit_s)
     return PrefillPlan(
         cached_tokens=cached_tokens,
         fetches=fetches,

@@ -71,16 +71,16 @@ class WorkerChoice:
         decoders = can_decode & ~table.is_prefill
 
         # With no other worker left, a prefill worker decodes. So does an idle one, if every other is too slow.
-        spare = can_decode & table.is_prefill & self._decodes_in_time & (self._estimate.backlog_s == 0)
-        needs_spare = not always_split and not (decoders & self._decodes_in_time).any() and spare.any()
-        if needs_spare or not decoders.any():
-            alone = self._best(can_decode & table.is_prefill, ttft_s + self._decode_s, spare)
-            return alone, alone
+        if not _has_any(decoders & self._decodes_in_time):
+            spare = can_decode & table.is_prefill & self._decodes_in_time & (self._estimate.backlog_s == 0)
+            if not _has_any(decoders) or (_has_any(spare) and not always_split):
+                alone = self._best(can_decode & table.is_prefill, ttft_s + self._decode_s, spare)
+                return alone, alone
 
         alone_cost_s = (ttft_s + self._decode_s) * self._miss
         alone = self._best(decoders, alone_cost_s, self._keeps_itl & meets_targets, self._decodes_in_time)
         decode_pool = decoders & table.is_decode
-        if not can_prefill.any() or not (always_split or decode_pool.any()):
+        if not _has_any(can_prefill) or not (always_split or _has_any(decode_pool)):
             return alone, alone
 
         prefill = self._best(can_prefill, ttft_s * self._miss, meets_targets)
@@ -116,13 +116,15 @@ class WorkerChoice:
 
     def _best(self, candidates: Array, cost_s: Array, *preferences: Array) -> int:
         """The cheapest candidate. Each preference in turn narrows the candidates, unless it would leave none."""
+        if np.count_nonzero(candidates) == 1:
+            return int(candidates.argmax())
         for preferred in preferences:
             narrowed = candidates & preferred
-            if narrowed.any():
+            if _has_any(narrowed):
                 candidates = narrowed
         to_probe = candidates & self._needs_probe
-        if to_probe.any():
-            return int(np.argmax(to_probe))
+        if _has_any(to_probe):
+            return int(to_probe.argmax())
         cheapest = candidates & (cost_s <= cost_s[candidates].min() * _CLOSE + _CLOSE_S)
         return self._break_tie(cheapest)
 
@@ -136,4 +138,9 @@ class WorkerChoice:
         tied &= recent <= recent[tied].min() * _CLOSE + self._request.prompt_len
         # This is not random, as another proxy that gets the same new prefix should choose the same worker.
         scores = (self._table.id_hashes ^ (self._seed >> 1)) * 2654435761 % 2**32
-        return int(np.argmax(np.where(tied, scores, -1)))
+        return int(np.where(tied, scores, -1).argmax())
+
+
+def _has_any(workers: Array) -> bool:
+    """On an array this small, this is much quicker than `workers.any()`."""
+    return bool(np.count_nonzero(workers))

@@ -41,4 +41,5 @@ class WorkerTable:
         self.recent_tokens[prefill] += prompt_tokens
         self._recent_at = now
         self.passed_over += 1
-        self.passed_over[[prefill, decode]] = 0
+        self.passed_over[prefill] = 0
+        self.passed_over[decode] = 0

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, disable_created_metrics
 
 from serving_core.telemetry.histogram import BatchHistogram
 
@@ -26,10 +26,7 @@ class RequestMetrics:
         ended = Counter("vllm:request_success", "Answers that came to their end.", names, registry=self.registry)
         self.endings = {reason: ended.labels(model, engine, reason) for reason in ("stop", "length")}
         self.ttft = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
-        self.itl = BatchHistogram(
-            "vllm:inter_token_latency_seconds", "Between an answer's tokens.", self.labels, SECONDS
-        )
-        self.registry.register(self.itl)
+        self.itl = self._histogram("inter_token_latency_seconds", "Between an answer's tokens.")
         self.tpot = self._histogram("request_time_per_output_token_seconds", "An answer's mean gap between tokens.")
         self.e2e = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self.queue = self._histogram("request_queue_time_seconds", "Waiting for the prefill to start.")
@@ -70,9 +67,10 @@ class RequestMetrics:
     def _counter(self, name: str, description: str) -> Counter:
         return Counter(f"vllm:{name}", description, self.labels, registry=self.registry).labels(**self.labels)
 
-    def _histogram(self, name: str, description: str, buckets: Sequence[float] = SECONDS) -> Histogram:
-        family = Histogram(f"vllm:{name}", description, self.labels, registry=self.registry, buckets=buckets)
-        return family.labels(**self.labels)
+    def _histogram(self, name: str, description: str, buckets: Sequence[float] = SECONDS) -> BatchHistogram:
+        histogram = BatchHistogram(f"vllm:{name}", description, self.labels, buckets)
+        self.registry.register(histogram)
+        return histogram
 
 
 @dataclass(slots=True)

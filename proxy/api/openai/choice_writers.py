@@ -112,13 +112,10 @@ class ChatWriter:
         self._tool_parser = request.tool_config and request.tool_config.new_parser()
 
     def delta(self, delta: Delta) -> Json:
-        if self._started and not (self._reasoning_parser or self._tool_parser):
-            message = {"content": delta.text}
-        else:
-            message = self._message(*self._parse(delta.text, last=delta.finish is not None))
+        reasoning, parsed = self._parse(delta.text, last=delta.finish is not None)
         return {
             "index": delta.choice,
-            "delta": message,
+            "delta": self._message(reasoning, parsed),
             "logprobs": self._logprobs(delta.logprobs) | {"refusal": None} if delta.logprobs else None,
             "finish_reason": delta.finish and self._finish_reason(delta.finish),
         }

@@ -24,6 +24,27 @@ _DONE = b"data: [DONE]\n\n"
 class ResponseBuilder:
     """The `ResponseEncoder` (http/sse.py) of completions and chats."""
 
+    __slots__ = (
+        "_body",
+        "_cached_tokens",
+        "_chunk_end",
+        "_chunk_start",
+        "_collected",
+        "_completion_tokens",
+        "_echoes",
+        "_frames",
+        "_has_frames",
+        "_head",
+        "_last_choice",
+        "_num_open",
+        "_prompt_tokens",
+        "_unwritten_echoes",
+        "_with_running_usage",
+        "_with_token_ids",
+        "_with_usage",
+        "_writers",
+    )
+
     def __init__(self, body: Completion | Chat, request: GenerationRequest, request_id: str = "") -> None:
         self._body = body
         self._head = _head(body, request, request_id)
@@ -53,11 +74,21 @@ class ResponseBuilder:
         self._chunk_start = b"data: " + orjson.dumps(self._head).removesuffix(b"}") + b',"choices":['
         self._chunk_end = _chunk_end({"usage": None} if self._with_usage else {})
         self._last_choice: Json = {}
+        # In most streams, a choice's chunks between its first and its last differ only in their text.
+        has_parsers = bool(request.reasoning_config or request.tool_config)
+        self._has_frames = not (has_parsers or self._with_token_ids or self._with_running_usage)
+        self._frames: list[tuple[bytes, bytes] | None] = [None] * self._num_open  # what is around that text, by choice
 
     def encode_delta(self, delta: Delta) -> bytes | Callable[[], Awaitable[bytes]]:
         """A delta's chunk. The last one waits for `encode_end`, as it may tell the route."""
+        frame = self._frames[delta.choice]
+        if frame and not delta.finish:
+            self._completion_tokens += 1
+            return orjson.dumps(delta.text).join(frame)
         self._count(delta)
         choice = self._writers[delta.choice].delta(delta)
+        if self._has_frames and not (delta.finish or delta.logprobs):
+            self._frames[delta.choice] = self._frame(delta.choice)
         if self._with_token_ids:
             choice["token_ids"] = [] if delta.token_id is None else [delta.token_id]
         if not self._num_open:
@@ -100,6 +131,12 @@ class ResponseBuilder:
                 choice["token_ids"] = collected.token_ids.tolist()
             yield orjson.dumps(choice)
         yield b"]," + orjson.dumps({"usage": self._usage(), "baton": route}).removeprefix(b"{")
+
+    def _frame(self, index: int) -> tuple[bytes, bytes]:
+        """The chunk of a token with no text, cut in two at that text."""
+        choice = self._writers[index].delta(Delta(index, "", token_id=0))
+        before, after = orjson.dumps(choice).split(b'""')
+        return self._chunk_start + before, after + self._chunk_end
 
     async def _chunk_with_echo(self, echo: Echo, choice: Json, end: bytes) -> bytes:
         return self._chunk_start + orjson.dumps(await echo.prepend_to(choice)) + end

@@ -166,3 +166,22 @@ async def test_plain_tokens_give_the_same_stream_as_tokens_in_outputs(kind, fiel
     assert all(("usage" in chunk) == bool(usage) for chunk in expected)
     if "continuous_usage_stats" in usage:
         assert [chunk["usage"]["completion_tokens"] for chunk in expected[:-1]] == list(range(1, len(expected)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"), [(Completion, {"prompt": "x", "echo": True}), (Chat, {"messages": GREETING})]
+)
+async def test_a_chunk_from_a_frame_is_the_one_that_its_writer_would_give(kind, fields):
+    """With token ids, every chunk comes from the writer."""
+    answer = BY_BYTE[0].tokenizer.encode('a""%b\\\n語.', 9999)
+
+    async def chunks(**more):
+        body = kind(stream=True, n=2, stream_options={"include_usage": True}, **fields, **more)
+        found = chunks_of(await respond(body, BY_BYTE, answer))
+        for chunk in found:
+            chunk["created"] = 0
+            for choice in chunk["choices"]:
+                choice.pop("token_ids", None)
+        return found
+
+    assert await chunks() == await chunks(return_token_ids=True)

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from proxy.dispatch import output_stream
 from tests.support.fake_runner import expected_answer
-from tests.support.proxy import PROMPT, deltas_of, route_of
+from tests.support.proxy import PROMPT, Client, deltas_of, route_of
 from tests.support.waiting import until
 from tests.support.workers import VOCAB
 
@@ -68,3 +69,25 @@ async def test_a_paused_answer_waits_for_a_worker_and_is_not_blamed_for_a_lost_o
     await proxy.add(await start_worker("decode-2", blocks=64))
     route = await reading
     assert (route.decode_worker, route.migrations) == ("decode-2", 0)
+
+
+async def test_a_saturated_proxy_gathers_steps_into_one_write_but_holds_no_first_or_last_token(
+    proxy, start_worker, monkeypatch
+):
+    for name, value in {"_SATURATED": 0, "_SATURATION_CHECK_S": 0, "_SATURATED_WRITE_PERIOD_S": 10**6}.items():
+        monkeypatch.setattr(output_stream, name, value)
+    flushed_at, flush = [], Client.flush
+    monkeypatch.setattr(Client, "flush", lambda self: flushed_at.append(attempt.state.num_tokens) or flush(self))
+    await proxy.add(worker := await start_worker("unified", blocks=64))
+    worker.runner.pause()
+    await anext(events := proxy.generate(9))
+    (attempt,) = proxy.attempts
+    worker.runner.steps_allowed.release()  # the prompt takes two steps
+    for count in range(1, 9):
+        worker.runner.steps_allowed.release()
+        await until(lambda count=count: attempt.state.num_tokens == count)
+        if count == 5:
+            proxy.dispatcher.attempts._output_streams._streams["unified"]._flush_late()
+    worker.runner.resume()
+    await route_of(events, 9)
+    assert [count for count in flushed_at if count] == [1, 5, 9]

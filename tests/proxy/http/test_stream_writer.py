@@ -50,6 +50,9 @@ async def test_events_wait_for_the_headers_and_are_then_written_with_no_turn_of_
     write(writer, b"b", b"c")
     write(writer, b"")
     assert connection.writes == ["headers", b"a", b"bc"]
+    writer.add(b"d")
+    await writer.finish(b".")
+    assert connection.writes[-1] == b"d."
 
 
 @pytest.mark.parametrize(("choices", "limit"), [(1, 4), (3, 6)])
