@@ -5,6 +5,8 @@ python benchmarks/host_time.py [--streams N] [--context N] [--step-ms MS] [--pen
 The worker is the real one with the GPU runner, on this machine's CPU. But no kernel runs: each step waits out its
 period, and gives every stream a random token. The figure is all of the worker's threads, so it covers planning, filling
 the batch, committing, the messages to the proxy and the reports. It lacks the calls to CUDA.
+
+The worker gets a core to itself, as on a GPU host, so this needs two or more.
 """
 
 import asyncio
@@ -86,6 +88,11 @@ async def cpu_s_per_step(client: Any, worker: psutil.Process, bodies: list[dict[
     return (last_cpu_s - first_cpu_s) / (last_steps - first_steps)
 
 
+def pin(process: psutil.Process, cores: list[int]) -> None:
+    for thread in process.threads():
+        os.sched_setaffinity(thread.id, cores)
+
+
 def main(
     streams: int = 256, context: int = 2000, step_ms: float = 20, penalties: bool = False, greedy: bool = False
 ) -> None:
@@ -103,8 +110,12 @@ def main(
         "--max-mixed-tokens=8192",
         f"--max-model-len={context + max_tokens}",
     ]
-    with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, _):
+    with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, proxy):
         (worker,) = [child for child in psutil.Process().children() if "unified" in child.cmdline()]
+        worker_core, *other_cores = sorted(os.sched_getaffinity(0))
+        pin(worker, [worker_core])
+        pin(proxy, other_cores)
+        pin(psutil.Process(), other_cores)
         allow_many_sockets()
         step_cpu_s = uvloop.run(cpu_s_per_step(client, worker, bodies))
     print(f"{streams} streams from {context:,} tokens on: {1e3 * step_cpu_s:.2f} ms of the worker's CPU time a step")

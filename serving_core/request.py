@@ -30,7 +30,7 @@ class State(Enum):
     DONE = auto()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Request:
     """A prompt and its answer so far.
 

@@ -9,7 +9,7 @@ MAX_CHOICES = 128
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class SamplingParams:
     """How to sample the answers to one prompt, and when to stop."""
 

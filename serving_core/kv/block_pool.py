@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from serving_core.kv.block_hash import BlockHash
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class BlockTable:
     """One holder's blocks, in the order of their positions. Only the pool changes them."""
 
