@@ -10,6 +10,7 @@ The worker gets a core to itself, as on a GPU host, so this needs two or more.
 """
 
 import asyncio
+import itertools
 import json
 import os
 import random
@@ -24,6 +25,7 @@ from harness.cluster import is_worker_process, pop_flag, serving_with_worker
 from harness.models import real_tokenizer_model
 from serving_core.rpc.sockets import allow_many_sockets
 
+MAX_STREAMS = 2048
 WARM_UP_STEPS = 50
 MEASURED_STEPS = 300
 SPARE_STEPS = 1000  # for the first streams to decode while the last are still being sent
@@ -40,11 +42,11 @@ def run_waiting_worker() -> None:
     from model_engine.runners.gpu.stream import Event
 
     step_s = float(pop_flag("--step-ms")) / 1e3
-    generator = np.random.default_rng(0)
+    random_tokens = itertools.cycle(np.random.default_rng(0).integers(1000, 30000, (1000, MAX_STREAMS)))
 
     def sample_randomly(runner: GpuRunner) -> None:
         results = runner._results.numpy()
-        results[:, 0] = generator.integers(1000, 30000, len(results))
+        results[:, 0] = next(random_tokens)[: len(results)]
 
     def wait_for_next_period(event: Event) -> None:
         time.sleep(step_s - time.monotonic() % step_s)

@@ -1,8 +1,9 @@
 """One step's input: the tokens of all its requests, flattened into buffers that never move."""
 
-import numpy as np
+from array import array
+from collections.abc import Iterable, Sequence
+
 import torch
-from numpy.typing import NDArray
 
 from serving_core.scheduling.step import Step
 
@@ -18,9 +19,18 @@ class Batch:
         self.block_tables = self._buffer(max_requests, max_blocks)
         self.tokens = 0
         self.samples = 0  # the entries of `sample_rows` in use
+        self._host_views: dict[int, memoryview] = {}  # by the id of each buffer
 
     def _buffer(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32)
+
+    def _write(self, buffer: torch.Tensor, values: Iterable[int] | bytes, start: int = 0) -> None:
+        """Write int32s into a buffer on the host. NumPy would take several times as long, and let go of the GIL."""
+        view = self._host_views.get(id(buffer))
+        if view is None:
+            view = self._host_views[id(buffer)] = buffer.numpy().reshape(-1).data
+        ints = memoryview(values).cast("i") if isinstance(values, bytes) else memoryview(array("i", values))
+        view[start : start + len(ints)] = ints
 
     def fill(self, step: Step) -> None:
         token_ids = list(step.decodes.token_ids)
@@ -31,21 +41,21 @@ class Batch:
             positions += range(chunk.start, chunk.end)
             seq_index += [index] * len(chunk.tokens)
         self.tokens = len(token_ids)
-        self.token_ids.numpy()[: self.tokens] = token_ids
-        self.positions.numpy()[: self.tokens] = positions
-        self.seq_index.numpy()[: self.tokens] = seq_index
+        self._write(self.token_ids, token_ids)
+        self._write(self.positions, positions)
+        self._write(self.seq_index, seq_index)
         self._fill_block_tables(step)
 
     def _fill_block_tables(self, step: Step) -> None:
-        tables = self.block_tables.numpy()
+        width = self.block_tables.shape[1]
         for index, blocks in enumerate([*step.decodes.tables(), *(chunk.blocks for chunk in step.chunks)]):
-            tables[index, : len(blocks)] = blocks
+            self._write(self.block_tables, blocks, index * width)
 
     def blocks_at(self, rows: torch.Tensor | slice, indices: torch.Tensor) -> torch.Tensor:
         """The blocks at `indices` in the tables of these rows' requests."""
         return self.block_tables[self.seq_index[rows], indices]
 
-    def set_sample_rows(self, rows: NDArray[np.intp]) -> None:
+    def set_sample_rows(self, rows: Sequence[int]) -> None:
         """Choose the rows whose logits are computed next: at most `max_requests` of them."""
         self.samples = len(rows)
-        self.sample_rows.numpy()[: self.samples] = rows
+        self._write(self.sample_rows, rows)

@@ -77,7 +77,7 @@ class CpuRunner:
                 self._cache.block_bytes(target)[:] = self._cache.block_bytes(source)
 
     def _sample(self, samples: Samples) -> StepOutput:
-        self._batch.set_sample_rows(samples.batch_rows)
+        self._batch.set_sample_rows(samples.batch_rows.tolist())
         logits = self._model.logits(len(samples))
         if samples.with_grammar:
             wait_for_masks = self._mask_threads.start(samples.with_grammar)

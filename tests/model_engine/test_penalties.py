@@ -49,7 +49,7 @@ class Sampler:
     def run(self, step, logits=LOGITS, mask=None):
         self.batch.fill(step)
         samples = self.planner.plan(step)
-        self.batch.set_sample_rows(samples.batch_rows)
+        self.batch.set_sample_rows(samples.batch_rows.tolist())
         if mask is not None:
             samples.records[:, MASKED] = 1
             self.state.set_masks({0: np.packbits(mask, bitorder="little")})

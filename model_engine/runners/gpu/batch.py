@@ -81,6 +81,7 @@ class GpuBatch(Batch):
         words += most_items * decode_splits.ITEM_WIDTH + _NUM_COUNTS + _NUM_FIELDS * _ALIGN_WORDS
         self._words = torch.zeros(words, dtype=torch.int32, device=device, pin_memory=pinned)
         self._words_used = 0
+        self._zeros = bytes(4 * max_requests)  # an int32 for each request
 
         # `upload` relies on the order: `items` is first, `counts` second and `block_tables` last.
         self.items = self._buffer(most_items, decode_splits.ITEM_WIDTH)
@@ -111,7 +112,7 @@ class GpuBatch(Batch):
         for chunk in decode_chunks:
             positions += range(chunk.start, chunk.end)
         items = self.splitter.plan(np.array(positions, np.int32) + 1)
-        self.items.numpy()[: len(items)] = items
+        self._write(self.items, items.astype(np.int32).tobytes())
         summary = BatchSummary(
             decode_requests=len(step.decodes) + len(decode_chunks),
             decodes=len(positions),
@@ -124,31 +125,27 @@ class GpuBatch(Batch):
         self.summary = summary
         super().fill(step)
         self._fill_in_flight(step.decodes)
-        self.counts.numpy()[:] = self.tokens, self.samples, summary.decodes, summary.prompts, summary.items
+        self._write(self.counts, (self.tokens, self.samples, summary.decodes, summary.prompts, summary.items))
         self.launch_shape = LaunchShape(summary.decodes, summary.prompts, self.tokens - summary.decodes, padded=False)
         if prompts:
-            self.query_starts.numpy()[1 : len(prompts) + 1] = list(accumulate(summary.prompt_lengths))
-            self.key_starts.numpy()[1 : len(prompts) + 1] = list(accumulate(summary.key_counts))
-            self.key_counts.numpy()[: len(prompts)] = summary.key_counts
+            self._write(self.query_starts, accumulate(summary.prompt_lengths, initial=0))
+            self._write(self.key_starts, accumulate(summary.key_counts, initial=0))
+            self._write(self.key_counts, summary.key_counts)
 
     def _fill_block_tables(self, step: Step) -> None:
-        tables = self.block_tables.numpy()
-        decode_blocks = np.frombuffer(step.decodes.blocks, np.int32)
-        tables[: len(decode_blocks)] = decode_blocks
-        *starts, start = accumulate(step.decodes.table_lengths, initial=0)
+        self._write(self.block_tables, step.decodes.blocks)
+        *table_starts, start = accumulate(step.decodes.table_lengths, initial=0)
         for index, chunk in enumerate(step.chunks, len(step.decodes)):
-            tables[start : start + len(chunk.blocks)] = chunk.blocks
-            starts.append(start)
+            self._write(self.block_tables, chunk.blocks, start)
+            table_starts += [start] * len(chunk.tokens)
             start += len(chunk.blocks) if index < self.summary.decode_requests else self.summary.prompt_width
-        seq_index = self.seq_index.numpy()[: self.tokens]
-        self.table_starts.numpy()[: self.tokens] = np.array(starts, np.int32)[seq_index]
+        self._write(self.table_starts, table_starts)
 
     def _fill_in_flight(self, decodes: Decodes) -> None:
         sources = decodes.in_flight_samples
-        flags = self.uses_in_flight_token.numpy()
-        flags[: len(sources)] = [source is not None for source in sources]
-        flags[len(sources) :] = 0
-        self.in_flight_sample.numpy()[: len(sources)] = [source or 0 for source in sources]
+        self._write(self.uses_in_flight_token, self._zeros)
+        self._write(self.uses_in_flight_token, [source is not None for source in sources])
+        self._write(self.in_flight_sample, [source or 0 for source in sources])
 
     def blocks_at(self, rows: Tensor | slice, indices: Tensor) -> Tensor:
         return self.block_tables[self.table_starts[rows] + indices]
@@ -160,10 +157,10 @@ class GpuBatch(Batch):
 
     def set_samples(self, samples: Samples) -> None:
         """For a batch on the host."""
-        self.set_sample_rows(samples.batch_rows)
         # A padded step reads the entries beyond, and the rows that an earlier step left may not exist.
-        self.sample_rows.numpy()[self.samples :] = 0
-        self.counts.numpy()[SAMPLES] = self.samples
+        self._write(self.sample_rows, self._zeros)
+        self.set_sample_rows(samples.batch_rows.tolist())
+        self._write(self.counts, [self.samples], SAMPLES)
         self.sample_records.numpy()[: self.samples] = samples.records
 
     def replace_samples(self, samples: Samples, stream: Stream) -> None:

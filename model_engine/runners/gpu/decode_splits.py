@@ -43,8 +43,14 @@ class DecodeSplitter:
 
     def plan(self, lengths: NDArray[np.int32]) -> NDArray[np.int64]:
         """[items, ITEM_WIDTH] for decodes with so many keys each. The longest item comes first."""
-        # These have an entry for each decode.
         fair_share = max(lengths.sum() // self.parallel_items, SHORTEST_SEGMENT)
+        if lengths.max(initial=0) <= fair_share:  # as in most large batches
+            items = np.zeros((len(lengths), ITEM_WIDTH), np.int64)
+            items[:, ROW] = np.argsort(-lengths, kind="stable")
+            items[:, SEGMENT] = WHOLE
+            return items
+
+        # These have an entry for each decode.
         is_split = lengths > fair_share
         partials = np.where(is_split, self._starts.searchsorted(lengths), 0)
         first_partials = partials.cumsum() - partials
