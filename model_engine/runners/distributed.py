@@ -7,7 +7,8 @@ tokens that rank 0 samples count.
 import contextlib
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from kv_transfer.transports.nccl.device_lock import DeviceLock
 from model_engine.runners.base import Collect, Runner
@@ -53,22 +54,36 @@ class LeaderRunner:
 
 
 class Follower:
-    """Runs rank 0's steps on another rank."""
+    """Runs rank 0's steps on another rank.
 
-    def __init__(self, runner: Runner, device_lock: DeviceLock) -> None:
+    A step that runs ahead is collected on a thread of its own. A device reports a fault only to a call that waits
+    for it, and the next plan may never come: rank 0 would be stuck in the failed step's collectives.
+    """
+
+    def __init__(self, runner: Runner, device_lock: DeviceLock, on_collected: Callable[[Future[None]], None]) -> None:
+        """`on_collected` gets the outcome of each step that `run` has left in flight."""
         self._runner = runner
         self._device_lock = device_lock
-        self._in_flight: Collect | None = None
+        self._on_collected = on_collected
+        self._collector = ThreadPoolExecutor(1, "collect")
+        self._in_flight: Future[None] | None = None
 
     def run(self, plan: pb.StepPlan) -> None:
         """If the plan runs ahead, this waits only for the step before it."""
         with _delaying_failure(), self._device_lock.step():
             collect = self._runner.launch(_decode(plan))
-            if self._in_flight:
-                self._in_flight()
-            self._in_flight = collect if plan.runs_ahead else None
             if not plan.runs_ahead:
                 collect()
+                return
+        if self._in_flight:
+            self._in_flight.result()  # the next launch reuses its host buffers
+        self._in_flight = self._collector.submit(_wait_for_step, collect)
+        self._in_flight.add_done_callback(self._on_collected)
+
+
+def _wait_for_step(collect: Collect) -> None:
+    with _delaying_failure():
+        collect()
 
 
 def _encode(step: Step, *, runs_ahead: bool) -> pb.StepPlan:

@@ -1,7 +1,10 @@
 """Two tensor-parallel ranks of the GPU runner, as threads on Gloo."""
 
+import queue
 import socket
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +24,7 @@ from serving_core.scheduling.scheduler import Scheduler
 from serving_core.sharding import ParallelConfig, Shard
 from tests.model_engine.gpu.test_runner import PENALISED, SEEDED, assert_same_answers
 from tests.support.offline import PROMPTS, generate, generate_with
+from tests.support.waiting import DEADLINE_S
 
 CONFIG = SchedulerConfig(16, 32, 8, 32, 99, 1)
 
@@ -37,7 +41,7 @@ def test_the_other_rank_continues_from_rank_0s_tokens(tiny_model, may_run_ahead)
         return GpuRunner(hf_config, Weights(tiny_model), ReferenceKernels(), cache, CONFIG, 512, group=group)
 
     def follow():
-        follower, tokens_in_flight = Follower(runner_of(1), DeviceLock()), 0
+        follower, tokens_in_flight = Follower(runner_of(1), DeviceLock(), Future.result), 0
         with followers_end, followers_end.makefile("rb") as plans:
             while length := plans.read(4):
                 plan = pb.StepPlan.FromString(plans.read(int.from_bytes(length)))
@@ -52,3 +56,34 @@ def test_the_other_rank_continues_from_rank_0s_tokens(tiny_model, may_run_ahead)
         answers, _ = generate_with(leader, Scheduler(BlockPool(64), CONFIG), PROMPTS[:4], 6, **sampling)
     assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), PROMPTS[:4], 6, **sampling)[0])
     assert following.result() == (4 * 5 if may_run_ahead else 0)
+
+
+def test_a_fault_in_a_followers_last_step_is_reported_without_another_plan():
+    device_has_failed, outcomes = threading.Event(), queue.SimpleQueue()
+
+    def collect():
+        assert device_has_failed.wait(DEADLINE_S)
+        raise ValueError("an illegal memory access")
+
+    follower = Follower(SimpleNamespace(launch=lambda step: collect), DeviceLock(), outcomes.put)
+    follower.run(pb.StepPlan(runs_ahead=True))
+    device_has_failed.set()
+    with pytest.raises(ValueError, match="illegal memory access"):
+        outcomes.get(timeout=DEADLINE_S).result()
+
+
+def test_a_follower_has_collected_a_step_before_it_launches_the_second_after_it():
+    """The two share their pinned buffers."""
+    launched, collected = [threading.Event() for _ in range(5)], []
+
+    def launch(step):
+        number = sum(event.is_set() for event in launched)
+        assert len(collected) >= number - 1
+        launched[number].set()
+        return lambda: collected.append(launched[number + 1].wait(DEADLINE_S))
+
+    follower = Follower(SimpleNamespace(launch=launch), DeviceLock(), Future.result)
+    for _ in range(4):
+        follower.run(pb.StepPlan(runs_ahead=True))
+    assert collected == [True] * 3, "each step was still in flight when the next was launched"
+    launched[4].set()
