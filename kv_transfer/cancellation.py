@@ -6,8 +6,10 @@ task, a thread or another rank can still touch them.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
+
+from kv_transfer.transports.base import TransferError
 
 _Result = TypeVar("_Result")
 
@@ -26,13 +28,30 @@ async def wait_until_done(futures: Collection[asyncio.Future[Any]]) -> None:
 
 async def run_on_thread(call: Callable[[], _Result], executor: Executor | None = None) -> _Result:
     """Like `asyncio.to_thread`, but a cancellation is put off until the call has returned."""
-    running = asyncio.get_running_loop().run_in_executor(executor, call)
+    running = _submit(call, executor)
     try:
         await wait_until_done([running])
     except asyncio.CancelledError:
         running.exception()  # or asyncio would log it as never retrieved
         raise
     return running.result()
+
+
+def _submit(call: Callable[[], _Result], executor: Executor | None) -> asyncio.Future[_Result]:
+    """An executor that cannot start a thread raises, yet keeps the call queued. That call must never run."""
+    accepted = Future[None]()
+
+    def call_if_accepted() -> _Result:
+        accepted.result()
+        return call()
+
+    try:
+        running = asyncio.get_running_loop().run_in_executor(executor, call_if_accepted)
+    except RuntimeError as error:
+        accepted.cancel()
+        raise TransferError(str(error)) from error
+    accepted.set_result(None)
+    return running
 
 
 async def run_together(calls: Sequence[Awaitable[None]]) -> None:
