@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 
 from baton.settings import EngineSettings
 from baton.worker.build_engine import build_engine
@@ -76,6 +77,16 @@ def test_the_fingerprint_follows_contents_not_place_or_tuning(tiny_model, folder
     assert difference().startswith("config.rope")
     (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1] + b"\x01")
     assert "weights is" in difference()
+
+
+def test_a_tokenizer_files_padding_and_truncation_are_dropped(folder):
+    """They would apply to each segment of a prompt that a proxy tokenizes."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(4)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    sent = Tokenizer.from_str(read_text_model(folder, read_config(folder)).tokenizer_json)
+    assert sent.padding is None and sent.truncation is None
 
 
 def test_generation_defaults_and_end_tokens(tiny_model, tmp_path):
