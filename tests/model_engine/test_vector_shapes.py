@@ -23,7 +23,6 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_all_shapes_give_the_same_bits(tmp_path):
-    """The other shapes are compiled unoptimised, in half the time. So this shows that LLVM's passes change no bit."""
     dtypes = (torch.bfloat16, torch.float16, torch.float32)
     folders = [
         make_tiny_model(tmp_path / str(dtype), dtype, hidden_size=120, num_attention_heads=6) for dtype in dtypes
@@ -31,7 +30,7 @@ def test_all_shapes_give_the_same_bits(tmp_path):
     others = {
         name: subprocess.Popen(
             [sys.executable, "-m", "tests.support.offline", *folders],
-            env=os.environ | {"BATON_VECTOR_SHAPE": name, "NUMBA_OPT": "0"},
+            env=os.environ | {"BATON_VECTOR_SHAPE": name},
             cwd=ROOT,
             stdout=subprocess.PIPE,
         )
