@@ -132,6 +132,7 @@ class RetryLoop:
         self._first_answer.fromlist(token_ids)
         if self._receiver.process_plain(token_ids, now):
             self._stop_choice(attempt, 0)
+            self.flush(attempt)  # a saturated output stream would put it off
 
     def on_tokens(self, attempt: Attempt, output: pb.Output, now: float) -> None:
         """Tokens of any choices, with all that may come beside them."""
@@ -237,6 +238,7 @@ class RetryLoop:
     def _on_ended(self, attempt: Attempt, ending: AttemptEnded) -> None:
         """Tell the policy why the attempt has ended early."""
         self._close_attempt()
+        self._sink.flush()  # what a saturated output stream has put off must not wait for the next worker
         state = attempt.state
         now = time.monotonic()
         match ending:

@@ -71,11 +71,16 @@ async def test_a_paused_answer_waits_for_a_worker_and_is_not_blamed_for_a_lost_o
     assert (route.decode_worker, route.migrations) == ("decode-2", 0)
 
 
-async def test_a_saturated_proxy_gathers_steps_into_one_write_but_holds_no_first_or_last_token(
-    proxy, start_worker, monkeypatch
-):
+@pytest.fixture
+def saturated(monkeypatch):
+    """The proxy is always behind, and the writes that it puts off never fall due."""
     for name, value in {"_SATURATED": 0, "_SATURATION_CHECK_S": 0, "_SATURATED_WRITE_PERIOD_S": 10**6}.items():
         monkeypatch.setattr(output_stream, name, value)
+
+
+async def test_a_saturated_proxy_gathers_steps_into_one_write_but_holds_no_first_or_last_token(
+    proxy, start_worker, monkeypatch, saturated
+):
     flushed_at, flush = [], Client.flush
     monkeypatch.setattr(Client, "flush", lambda self: flushed_at.append(attempt.state.num_tokens) or flush(self))
     await proxy.add(worker := await start_worker("unified", blocks=64))
@@ -91,3 +96,26 @@ async def test_a_saturated_proxy_gathers_steps_into_one_write_but_holds_no_first
     worker.runner.resume()
     await route_of(events, 9)
     assert [count for count in flushed_at if count] == [1, 5, 9]
+
+
+@pytest.mark.parametrize("ending", ["stop string", "lost worker"])
+async def test_a_saturated_proxy_holds_no_token_of_an_attempt_that_has_ended(
+    proxy, start_worker, monkeypatch, saturated, ending
+):
+    await proxy.add(worker := await start_worker("unified", blocks=64))
+    texts = [delta.text for delta in await deltas_of(proxy.generate(COUNT))]
+    count = next(n for n in range(4, COUNT) if texts[n - 1].isascii() and texts[n - 1] not in "".join(texts[: n - 1]))
+    flushed_at, flush = [], Client.flush
+    monkeypatch.setattr(Client, "flush", lambda self: flushed_at.append(attempt.state.num_tokens) or flush(self))
+    worker.runner.pause()
+    await anext(events := proxy.generate(COUNT, stop=texts[count - 1] if ending == "stop string" else None))
+    (attempt,) = proxy.attempts
+    while (num_tokens := attempt.state.num_tokens) < count:  # the cached prompt takes one step
+        worker.runner.steps_allowed.release()
+        await until(lambda num_tokens=num_tokens: attempt.state.num_tokens > num_tokens)
+    if ending == "lost worker":
+        proxy.dispatcher.attempts.on_worker_lost("unified")
+        await until(lambda: attempt not in proxy.attempts)
+    was_closed, flushed_last_at = attempt not in proxy.attempts, flushed_at[-1]
+    await events.aclose()
+    assert was_closed and flushed_last_at == count
