@@ -24,12 +24,16 @@ _POLL_S = 0.05
 class Front(Protocol):
     """A proxy's HTTP servers, wherever they run."""
 
+    is_in_process: bool  # they share the coordinator's process, and its tokenizer
+
     async def run(self, coordinator: Coordinator) -> None:
         """Serve until cancelled. Requests that are still under way then end with an error."""
 
 
 class InProcessFront:
     """One HTTP server, which calls the coordinator directly."""
+
+    is_in_process = True
 
     def __init__(self, listener: socket.socket, options: Options, tracer: Tracer) -> None:
         self._listener = listener
@@ -54,7 +58,7 @@ class Proxy:
 
     def __init__(self, front: Front, feed: Feed, options: Options, auth: ClusterAuth) -> None:
         router = Router(always_split=options.always_split, targets=options.targets)
-        self.cluster = Cluster(router, auth, options.overrides)
+        self.cluster = Cluster(router, auth, options.overrides, loads_tokenizer=front.is_in_process)
         self.coordinator = Coordinator(self.cluster, feed, options.rebalancing, options.max_in_flight)
         self._front = front
         self._shutdown_s = options.shutdown_s

@@ -56,15 +56,21 @@ async def serve(
     model = ModelReplica(coordinator, options.overrides)
     server = HttpServer(PassedConnections(connections), coordinator, model.serving, channels, options, tracer)
 
+    has_tried_loading = asyncio.Event()
+
     async def load_model() -> None:
         """So that no request has to wait for it."""
-        with contextlib.suppress(ApiError):
-            await model.serving()
+        try:
+            with contextlib.suppress(ApiError):
+                await model.serving()
+        finally:
+            has_tried_loading.set()
 
     async with asyncio.TaskGroup() as tasks:
         linked = tasks.create_task(link.serve(HttpServerApi, server))
         linked.add_done_callback(lambda _: server.stop())
         loading = tasks.create_task(repeat("Loading the model", load_model, _MODEL_CHECK_S))
+        await has_tried_loading.wait()  # until its first heartbeat, the connections go to the other processes
         gc.freeze()
         await server.run()
         loading.cancel()

@@ -84,6 +84,8 @@ class _HttpProcess(Child):
 class HttpProcesses:
     """A `Front` of several processes. This one accepts each connection, and passes it to them in turn."""
 
+    is_in_process = False
+
     def __init__(self, listener: socket.socket, settings: HttpProcessSettings) -> None:
         self._listener = listener
         self._settings = settings

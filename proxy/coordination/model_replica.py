@@ -36,7 +36,8 @@ class ModelReplica:
         description = await self._coordinator.describe_model()
         info = pb.WorkerInfo.FromString(description.info)
         text = pb.TextModel.FromString(description.text)
-        model = await asyncio.to_thread(ServedModel, info, text, self._overrides)
+        model = ServedModel(info, text, self._overrides)
+        await asyncio.to_thread(model.load)
         model.created = description.created
         await self.close()
         self._model = model

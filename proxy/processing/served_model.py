@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from proxy.errors import ApiError
 from proxy.processing.chat_template import ChatTemplate
@@ -27,8 +28,9 @@ class ModelOverrides:
 
 
 class ServedModel:
-    """The model that the workers serve, with its tokenizer and its chat template. It is slow to make.
+    """The model that the workers serve, with its tokenizer and its chat template.
 
+    Those are slow to make, so a process that will use them calls `load` first, off the event loop.
     `info` is that of the first worker that could decode. Every routable worker agrees with it on the model.
     """
 
@@ -41,12 +43,24 @@ class ServedModel:
         self.names = list(overrides.names) or [info.model]
         self.defaults = dict(text.generation_defaults)
         self.separate_reasoning = overrides.separate_reasoning
-        self.template = ChatTemplate(text, overrides.chat_template, overrides.tool_format)
-        self.tokenizer = Tokenizer(text, self.template.source)
-        unknown_token = text.special_tokens.get("unk_token")
-        self.control_tokens = ControlTokens(self.tokenizer, self.template.source, unknown_token)
         self.grammar_checker = GrammarChecker(text, info.vocab_size)
+        self._overrides = overrides
         self._model_key = fingerprint.digest(info.fingerprint)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.text, self._overrides.chat_template, self._overrides.tool_format)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.text, self.template.source)
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer, self.template.source, self.text.special_tokens.get("unk_token"))
+
+    def load(self) -> None:
+        _ = self.template, self.tokenizer, self.control_tokens
 
     def check_name(self, name: str | None) -> None:
         """Raise a 404 if a request names another model."""

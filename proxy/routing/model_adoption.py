@@ -1,38 +1,31 @@
 """Which model a proxy serves. It follows the directory's release, and founds or advances that where the rules allow."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from proxy.monitoring.worker_events import WorkerEvents
-from proxy.processing.served_model import ModelOverrides, ServedModel
+from proxy.processing.served_model import ServedModel
 from serving_core.directory.release import Release, ReleaseRecord, founder, successor, terms_of
 from serving_core.rpc import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-Describe = Callable[[pb.WorkerInfo], Awaitable[pb.TextModel | None]]  # None: the worker did not answer
+FetchModel = Callable[[pb.WorkerInfo], Awaitable[ServedModel | None]]  # None: the worker did not answer
 
 
 class ModelAdoption:
     """The release that workers must match, and its tokenizer and template once a worker has sent them."""
 
     def __init__(
-        self,
-        record: ReleaseRecord,
-        overrides: ModelOverrides,
-        describe: Describe,
-        events: WorkerEvents,
-        on_change: Callable[[], None],
+        self, record: ReleaseRecord, fetch_model: FetchModel, events: WorkerEvents, on_change: Callable[[], None]
     ) -> None:
         """`on_change` is called when the release or the model has changed."""
         self.release: Release | None = None
         self.model: ServedModel | None = None
         self.former: ServedModel | None = None  # of the release before. Its streams may still move among its workers.
         self._record = record
-        self._overrides = overrides
-        self._describe = describe
+        self._fetch_model = fetch_model
         self._events = events
         self._on_change = on_change
 
@@ -67,10 +60,7 @@ class ModelAdoption:
     async def _load(self, worker: pb.WorkerInfo) -> ServedModel | None:
         if self.model and terms_of(self.model.info) == terms_of(worker):
             return self.model
-        text_model = await self._describe(worker)
-        if text_model is None:
-            return None
-        return await asyncio.to_thread(ServedModel, worker, text_model, self._overrides)
+        return await self._fetch_model(worker)
 
     async def _serve(self, release: Release, model: ServedModel | None) -> None:
         """With no `model`, the present one stays if it is of that release. Otherwise nothing is served for now."""

@@ -56,7 +56,15 @@ class _ReleaseMatch(NamedTuple):
 class Cluster:
     """Gives each worker in the directory a state, and shows the router only those that may get requests."""
 
-    def __init__(self, router: Router, auth: ClusterAuth = OPEN, overrides: ModelOverrides | None = None) -> None:
+    def __init__(
+        self,
+        router: Router,
+        auth: ClusterAuth = OPEN,
+        overrides: ModelOverrides | None = None,
+        *,
+        loads_tokenizer: bool = True,
+    ) -> None:
+        """`loads_tokenizer`: this process tokenizes, so a model is served only once its tokenizer is ready."""
         self._revised = asyncio.Event()
         self.mirror = Mirror(ReleaseRecord(auth), self._revised.set)
         self.router = router
@@ -68,9 +76,9 @@ class Cluster:
         self._capacities: dict[str, Capacity] = {}  # of the ready workers
         self._former_workers: set[str] = set()  # of the release before, which only its own streams may move to
         self._logged_states: dict[str, str] = {}
-        self._adoption = ModelAdoption(
-            self.mirror.record, overrides or ModelOverrides(), self._text_model, self.events, self._on_release_change
-        )
+        self._overrides = overrides or ModelOverrides()
+        self._loads_tokenizer = loads_tokenizer
+        self._adoption = ModelAdoption(self.mirror.record, self._fetch_model, self.events, self._on_release_change)
 
     @property
     def model_name(self) -> str | None:
@@ -314,14 +322,17 @@ class Cluster:
             return self.mirror.workers.keys() - self._former_workers
         return self.mirror.workers.keys()
 
-    async def _text_model(self, worker: pb.WorkerInfo) -> pb.TextModel | None:
+    async def _fetch_model(self, worker: pb.WorkerInfo) -> ServedModel | None:
         stub = self._stub(worker)
         try:
             text_model: pb.TextModel = await stub.Describe(pb.Peer(id=worker.id), timeout=_DESCRIBE_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
             self.report_failure(worker.id, error.details())
             return None
-        return text_model
+        model = ServedModel(worker, text_model, self._overrides)
+        if self._loads_tokenizer:
+            await asyncio.to_thread(model.load)
+        return model
 
     def _stub(self, worker: pb.WorkerInfo) -> stubs.WorkerStub:
         return stubs.WorkerStub(self.channels.to(worker.id, worker.address))

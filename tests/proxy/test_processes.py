@@ -86,6 +86,7 @@ async def test_processes_share_the_load_and_the_limit_and_one_that_dies_harms_no
     assert [process["in_flight"] for process in processes] == [2, 2]
     assert [(await site.http.post("/v1/completions", json=BODY)).status_code for _ in range(2)] == [429, 429]
     assert (await site.http.get("/v1/models", headers={"Authorization": "Bearer wrong"})).status_code == 401
+    assert "tokenizer" not in vars(site.proxy.cluster.serving()[0])
 
     psutil.Process(processes[0]["pid"]).kill()
     await until(lambda: site.proxy.coordinator.in_flight == len(site.worker.scheduler.requests) == 2)

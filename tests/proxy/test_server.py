@@ -75,6 +75,11 @@ def complete(site, headers=None, **fields):
     return asyncio.ensure_future(site.http.post("/v1/completions", json=BODY | fields, headers=headers))
 
 
+async def test_a_lone_process_has_its_tokenizer_before_it_is_ready(start):
+    site = await start()
+    assert {"template", "tokenizer", "control_tokens"} <= vars(site.proxy.cluster.serving()[0]).keys()
+
+
 async def test_a_web_page_cannot_use_a_server_with_no_key(start):
     site = await start()
     rebound = {"Host": "evil.example:8000", "Origin": "http://evil.example:8000", "Sec-Fetch-Site": "same-origin"}

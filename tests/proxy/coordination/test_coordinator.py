@@ -69,5 +69,6 @@ async def test_a_replica_loads_the_model_once_and_again_when_it_changes(proxy, s
     replica = ModelReplica(proxy.dispatcher._coordinator, ModelOverrides())
     (first, sizes), (second, _) = await asyncio.gather(replica.serving(), replica.serving())
     assert first is second is not original and (first.info, first.created, sizes) == (original.info, 7, capacities)
+    assert "tokenizer" in vars(first)
     original.id = original.info.id = "the next release's"
     assert (await replica.serving())[0].id == original.id
