@@ -85,7 +85,7 @@ class CoordinatorApi(Protocol):
     def report(self, report: Report) -> None: ...
 
     def heartbeat(self, busy: float) -> None:
-        """`busy` is the share of a core that the server's event loop has used since the last."""
+        """`busy` is the share of the time since the last in which the server's event loop has had work."""
 
     # For operators. Each gives the body of a reply.
 

@@ -13,7 +13,7 @@ from proxy.http.connection import ConnectionLimits
 from proxy.http.cors import CorsMiddleware
 from proxy.http.listener import ConnectionSource, Listener, max_connections
 from proxy.http.request_id import RequestIdMiddleware
-from proxy.monitoring.cpu_share import CpuShare
+from proxy.monitoring.loop_load import measure_busy_share
 from proxy.monitoring.request_observer import Reporter
 from proxy.processing.served_model import ModelOverrides
 from proxy.routing.rebalancer import RebalancePolicy
@@ -97,8 +97,7 @@ class HttpServer:
         self._stopping.set()
 
     async def _send_heartbeats(self) -> None:
-        cpu_share = CpuShare()
         while True:
-            await asyncio.sleep(HEARTBEAT_S)
+            busy = await measure_busy_share(HEARTBEAT_S)
             self._reporter.flush()
-            self._coordinator.heartbeat(cpu_share.take())
+            self._coordinator.heartbeat(busy)

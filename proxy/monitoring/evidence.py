@@ -28,7 +28,7 @@ Cause = Literal[
 POOL_CAUSES: dict[str, Cause] = {"prefill": "prefill", "decode": "decode", "unified": "unified"}
 
 _FULL = 0.9  # of a pool's capacity, or of its KV blocks
-_BUSY_LOOP = 0.85  # of a core. The threads that it shares the GIL with keep an event loop from using all of one.
+_BUSY_LOOP = 0.8  # of the time. Even a loop that cannot keep up fires some timers on time.
 _TOLERATED_SHARE = 0.1  # of the requests, that may miss a target or fail
 _MIN_REQUESTS = 3  # fewer misses than this say something about those requests, and not about the cluster
 
@@ -112,11 +112,11 @@ class Evidence:
     def _from_proxy_load(self) -> Finding | None:
         load = self._proxy
         if load.http > _BUSY_LOOP:
-            who = "its process uses" if load.processes == 1 else f"each of its {load.processes} processes uses"
+            who = "its process is" if load.processes == 1 else f"its {load.processes} processes are"
             advice = f"Give it more cores and --proxy-processes {2 * load.processes}."
-            return Finding("proxy", f"The proxy is the limit: {who} {load.http:.0%} of a core. {advice}")
+            return Finding("proxy", f"The proxy is the limit: {who} busy {load.http:.0%} of the time. {advice}")
         if load.coordinator > _BUSY_LOOP:
-            why = f"its coordinator uses {load.coordinator:.0%} of a core"
+            why = f"its coordinator is busy {load.coordinator:.0%} of the time"
             return Finding("proxy", f"The proxy is the limit: {why}. Run another proxy.")
         return None
 

@@ -87,7 +87,7 @@ class MetricsHistory:
         self._sample_proxy_load()
 
     def note_http_load(self, busy: float, processes: int) -> None:
-        """One of so many HTTP servers has used that share of a core."""
+        """One of so many HTTP servers has been busy for that share of the time."""
         self._http_busy.append(busy)
         self._http_processes = processes
 

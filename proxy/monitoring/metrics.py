@@ -34,7 +34,7 @@ def collect(
     yield _single("baton_requests_in_flight", "Requests on this proxy.", in_flight)
     load = history.proxy_load()
     busy = {"http": load.http, "coordinator": load.coordinator}
-    yield _by_label("part", "baton_proxy_busy", "The share of a core that one of its event loops uses.", busy)
+    yield _by_label("part", "baton_proxy_busy", "The share of the time that an event loop is busy.", busy)
     yield _single("baton_rebalance_leader", "1 on the proxy that moves workers.", rebalance_loop.is_leader)
     yield _single("baton_rebalance_moves_total", "Workers that this proxy has moved.", rebalance_loop.moves)
 

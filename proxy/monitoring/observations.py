@@ -26,7 +26,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class ProxyLoad:
-    """The share of a core that the proxy's event loops have lately used."""
+    """The share of the time in which the proxy's event loops have lately been busy."""
 
     processes: int = 1  # that serve HTTP
     http: float = 0.0  # their mean

@@ -142,4 +142,4 @@ def test_a_lost_worker_is_said_though_the_rest_cope():
 
 def test_a_busy_coordinator_calls_for_another_proxy_and_not_for_more_processes():
     verdict = verdict_of(requests(5), proxy=ProxyLoad(processes=8, http=0.5, coordinator=0.95))
-    assert (verdict.cause, verdict.text.endswith("95% of a core. Run another proxy.")) == ("proxy", True)
+    assert (verdict.cause, verdict.text.endswith("95% of the time. Run another proxy.")) == ("proxy", True)

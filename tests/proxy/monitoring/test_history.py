@@ -117,4 +117,4 @@ async def test_a_proxy_whose_processes_stay_busy_is_named_and_no_worker_is_asked
         await parts.metrics_history.sample()
         causes.append((verdict := parts.metrics_history.verdict()).cause)
     assert causes == ["decode"] * 4 + ["proxy"] and not verdict.add
-    assert "each of its 2 processes uses 97% of a core" in verdict.text and "--proxy-processes 4" in verdict.text
+    assert "its 2 processes are busy 97% of the time" in verdict.text and "--proxy-processes 4" in verdict.text
