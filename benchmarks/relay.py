@@ -1,46 +1,40 @@
-"""What one proxy process relays, from a worker that computes nothing.
+"""The proxy's CPU time for one token, beside that of a bare asyncio server that only writes the token's event.
 
-python benchmarks/relay.py [--streams N] [--step-ms MS] [--tokens N]
+python benchmarks/relay.py [--streams N] [--step-ms MS] [--tokens N] [--rounds N]
 
 The worker is the real one, but for its model: each step sleeps out its period and gives every stream a random token.
-The rate and the proxy's CPU time are taken over an early and a late fifth of all the tokens.
+The bare server writes one fixed event of the same size to every stream in each period, on the same event loop as the
+proxy's. The rate and the CPU time are taken while all the streams are under way. The two servers take turns, and
+the figures are the medians of the rounds.
 """
 
 import asyncio
+import contextlib
 import json
-import random
+import multiprocessing
+import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 import psutil
 import typer
 import uvloop
 
-from harness.cluster import is_worker_process, pop_flag, serving_with_worker
+from harness.cluster import cpu_s, is_worker_process, serving_with_worker
+from harness.idle_worker import run_idle_worker
 from harness.models import real_tokenizer_model
-from serving_core.rpc.sockets import allow_many_sockets
+from serving_core.rpc.sockets import allow_many_sockets, listen
 
-MEASURED_SHARES = [(0.1, 0.3), (0.7, 0.9)]
-
-
-def run_idle_worker() -> None:
-    # These import torch, which only the worker's process needs.
-    from baton.cli.main import main as baton_main
-    from model_engine.runners.cpu import CpuRunner
-    from serving_core.sampling import Token
-    from serving_core.scheduling.outputs import Chunk
-
-    step_s = float(pop_flag("--step-ms")) / 1e3
-
-    def run_nothing(runner: CpuRunner, chunks: Sequence[Chunk]) -> list[Token]:
-        time.sleep(step_s - time.monotonic() % step_s)  # until the next period starts
-        count = sum(chunk.num_samples for chunk in chunks)
-        return [Token(random.randrange(1000, 30000)) for _ in range(count)]
-
-    CpuRunner.run = run_nothing
-    baton_main()
+SETTLING_TOKENS = 40  # of each stream, before the measuring starts
+LAST_TOKENS = 10
+PROMPTS = {
+    "/v1/completions": {"prompt": "Hello"},
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hello"}]},
+}
+MOST_PROMPT_TOKENS = 64
 
 
 class EventCounter(asyncio.Protocol):
@@ -51,12 +45,16 @@ class EventCounter(asyncio.Protocol):
         self.events = 0
         self.finished = False
         self.closed = False
+        self.sample = b""  # one token's bytes, as they came
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         transport.write(self._request)
 
     def data_received(self, data: bytes) -> None:
-        self.events += data.count(b'"choices"')
+        events = data.count(b'"choices"')
+        self.events += events
+        if events == 1 and b'"finish_reason":null' in data:
+            self.sample = data
         if b'"finish_reason":"length"' in data:
             self.finished = True
 
@@ -64,72 +62,140 @@ class EventCounter(asyncio.Protocol):
         self.closed = True
 
 
+class BareStream(asyncio.Protocol):
+    """A connection of the bare server, which reads nothing."""
+
+    def __init__(self, transports: set[asyncio.Transport]) -> None:
+        self._transports = transports
+
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._transports.add(transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._transports.remove(self._transport)
+
+
 @dataclass(frozen=True)
 class Reading:
     """The running totals at one moment."""
 
     at_s: float
-    proxy_cpu_s: float
+    cpu_s: float
     events: int
 
 
-def http_request(tokens: int) -> bytes:
-    # The stop string never matches. It is there so that the proxy has to look for one.
-    fields = {"prompt": "Hello", "max_tokens": tokens, "ignore_eos": True, "stream": True, "stop": "@@@@"}
-    body = json.dumps(fields)
-    headers = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
-    return f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
+@dataclass(frozen=True)
+class Result:
+    """One server's figures."""
+
+    tokens_a_second: float
+    cpu_us: float  # for one token
+    counters: Sequence[EventCounter]
 
 
-async def wait_for_events(counters: Sequence[EventCounter], wanted: float, proxy: psutil.Process) -> Reading:
+async def write_events(listening: socket.socket, event: bytes, step_s: float) -> None:
+    transports: set[asyncio.Transport] = set()
+    await asyncio.get_running_loop().create_server(lambda: BareStream(transports), sock=listening, backlog=4096)
     while True:
-        events = sum(counter.events for counter in counters)
-        if events >= wanted:
-            cpu = proxy.cpu_times()
-            return Reading(time.monotonic(), cpu.user + cpu.system, events)
+        await asyncio.sleep(step_s - time.monotonic() % step_s)
+        for transport in transports:
+            transport.write(event)
+
+
+def run_bare_server(listening: socket.socket, event: bytes, step_s: float) -> None:
+    uvloop.run(write_events(listening, event, step_s))
+
+
+@contextlib.contextmanager
+def bare_server(event: bytes, step_s: float) -> Iterator[tuple[int, psutil.Process]]:
+    """Yields its port and its process."""
+    with listen("127.0.0.1", 0) as listening:
+        process = multiprocessing.get_context("fork").Process(target=run_bare_server, args=(listening, event, step_s))
+        process.start()
+        try:
+            yield listening.getsockname()[1], psutil.Process(process.pid)
+        finally:
+            process.kill()
+            process.join()
+
+
+def http_request(path: str, tokens: int) -> bytes:
+    # The stop string never matches. It is there so that the proxy has to look for one.
+    body = json.dumps(PROMPTS[path] | {"max_tokens": tokens, "ignore_eos": True, "stream": True, "stop": "@@@@"})
+    headers = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
+    return f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
+
+
+async def read_when(
+    condition: Callable[[list[int]], bool], counters: Sequence[EventCounter], server: psutil.Process
+) -> Reading:
+    """`condition` is given each stream's number of events."""
+    while True:
+        events = [counter.events for counter in counters]
+        if condition(events):
+            return Reading(time.monotonic(), cpu_s(server), sum(events))
         if all(counter.closed for counter in counters):
-            sys.exit(f"The streams ended after only {events} events.")
+            sys.exit(f"The streams ended after only {sum(events)} events.")
         await asyncio.sleep(0.02)
 
 
-async def measure(port: int, proxy: psutil.Process, streams: int, tokens: int) -> None:
+async def measure(port: int, server: psutil.Process, request: bytes, streams: int, tokens: int) -> Result:
     loop = asyncio.get_running_loop()
-    request = http_request(tokens)
-    counters = []
-    for _ in range(streams):
-        _, counter = await loop.create_connection(lambda: EventCounter(request), "127.0.0.1", port)
-        counters.append(counter)
-
-    all_events = streams * tokens
-    for first_share, last_share in MEASURED_SHARES:
-        start = await wait_for_events(counters, first_share * all_events, proxy)
-        end = await wait_for_events(counters, last_share * all_events, proxy)
-        elapsed_s = end.at_s - start.at_s
-        cpu_s = end.proxy_cpu_s - start.proxy_cpu_s
-        events = end.events - start.events
-        print(
-            f"From {first_share:.0%} to {last_share:.0%}: {events / elapsed_s:,.0f} a second. "
-            f"The proxy takes {1e6 * cpu_s / events:.0f} µs each, "
-            f"{cpu_s / elapsed_s:.0%} of a core and {proxy.memory_info().rss / 1e6:.0f} MB"
-        )
-
-    await wait_for_events(counters, all_events, proxy)
-    whole = [counter for counter in counters if counter.finished and counter.events == tokens]
-    print(f"{len(whole)} of {streams} streams came whole")
+    connections = [
+        await loop.create_connection(lambda: EventCounter(request), "127.0.0.1", port) for _ in range(streams)
+    ]
+    counters = [counter for _, counter in connections]
+    start = await read_when(lambda events: min(events) >= SETTLING_TOKENS, counters, server)
+    end = await read_when(lambda events: max(events) >= tokens - LAST_TOKENS, counters, server)
+    await read_when(lambda events: min(events) >= tokens, counters, server)
+    for transport, _ in connections:
+        transport.close()
+    events = end.events - start.events
+    if events < streams * LAST_TOKENS:
+        sys.exit("The first streams ended as the last began. Give more --tokens.")
+    return Result(events / (end.at_s - start.at_s), 1e6 * (end.cpu_s - start.cpu_s) / events, counters)
 
 
-def main(streams: int = 1000, step_ms: float = 80, tokens: int = 500) -> None:
+def run_round(
+    request: bytes, port: int, proxy: psutil.Process, streams: int, step_ms: float, tokens: int
+) -> tuple[Result, Result]:
+    """The proxy's figures, and the bare server's."""
+    relayed = uvloop.run(measure(port, proxy, request, streams, tokens))
+    if not all(counter.finished and counter.events == tokens for counter in relayed.counters):
+        sys.exit("Some streams did not come whole.")
+    event = next(counter.sample for counter in reversed(relayed.counters) if counter.sample)
+    with bare_server(event, step_ms / 1e3) as (bare_port, bare_process):
+        return relayed, uvloop.run(measure(bare_port, bare_process, request, streams, tokens // 2))
+
+
+def describe(rounds: Sequence[tuple[Result, Result]]) -> str:
+    ratios = [relayed.cpu_us / bare.cpu_us for relayed, bare in rounds]
+    return (
+        f"{median(relayed.cpu_us for relayed, _ in rounds):.1f} µs a token "
+        f"at {median(relayed.tokens_a_second for relayed, _ in rounds):,.0f} a second. "
+        f"The bare server takes {median(bare.cpu_us for _, bare in rounds):.1f} µs. "
+        f"That is {median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f})"
+    )
+
+
+def main(streams: int = 1000, step_ms: float = 40, tokens: int = 250, rounds: int = 3) -> None:
     flags = [
         f"--step-ms={step_ms}",
         "--load-format=dummy",
         "--threads=1",
         f"--max-batch-size={streams}",
-        f"--max-batch-tokens={4 * streams}",
-        f"--max-model-len={tokens + 16}",
+        f"--max-batch-tokens={MOST_PROMPT_TOKENS * streams}",
+        f"--max-mixed-tokens={MOST_PROMPT_TOKENS * streams}",
+        f"--max-model-len={tokens + MOST_PROMPT_TOKENS}",
     ]
     with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, proxy):
         allow_many_sockets()
-        uvloop.run(measure(client.base_url.port, proxy, streams, tokens))
+        for path in PROMPTS:
+            request = http_request(path, tokens)
+            results = [run_round(request, client.base_url.port, proxy, streams, step_ms, tokens) for _ in range(rounds)]
+            print(f"{path}: {describe(results)}", flush=True)
+        print(f"The proxy has {proxy.memory_info().rss / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""One step's input: the chunks of all its requests, flattened into buffers that never move."""
+"""One step's input: the tokens of all its requests, flattened into buffers that never move."""
 
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from model_engine.sampling.rows import SampleRow
-from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import Step
 
 
 class Batch:
@@ -19,34 +19,43 @@ class Batch:
         self.block_tables = self._buffer(max_requests, max_blocks)
         self.tokens = 0
         self.samples = 0  # the entries of `sample_rows` in use
+        self._host_views: dict[int, memoryview] = {}  # by the id of each buffer
 
     def _buffer(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32)
 
-    def fill(self, chunks: Sequence[Chunk]) -> None:
-        token_ids: list[int] = []
-        positions: list[int] = []
-        seq_index: list[int] = []
-        for index, chunk in enumerate(chunks):
+    def _write(self, buffer: torch.Tensor, values: Iterable[int] | bytes, start: int = 0) -> None:
+        """Write int32s into a buffer on the host. NumPy would take several times as long, and let go of the GIL."""
+        view = self._host_views.get(id(buffer))
+        if view is None:
+            view = self._host_views[id(buffer)] = buffer.numpy().reshape(-1).data
+        ints = memoryview(values).cast("i") if isinstance(values, bytes) else memoryview(array("i", values))
+        view[start : start + len(ints)] = ints
+
+    def fill(self, step: Step) -> None:
+        token_ids = list(step.decodes.token_ids)
+        positions = list(step.decodes.positions)
+        seq_index = list(range(len(step.decodes)))
+        for index, chunk in enumerate(step.chunks, len(step.decodes)):
             token_ids += chunk.tokens
             positions += range(chunk.start, chunk.end)
             seq_index += [index] * len(chunk.tokens)
         self.tokens = len(token_ids)
-        self.token_ids.numpy()[: self.tokens] = token_ids
-        self.positions.numpy()[: self.tokens] = positions
-        self.seq_index.numpy()[: self.tokens] = seq_index
-        self._fill_block_tables(chunks)
+        self._write(self.token_ids, token_ids)
+        self._write(self.positions, positions)
+        self._write(self.seq_index, seq_index)
+        self._fill_block_tables(step)
 
-    def _fill_block_tables(self, chunks: Sequence[Chunk]) -> None:
-        tables = self.block_tables.numpy()
-        for index, chunk in enumerate(chunks):
-            tables[index, : len(chunk.blocks)] = chunk.blocks
+    def _fill_block_tables(self, step: Step) -> None:
+        width = self.block_tables.shape[1]
+        for index, blocks in enumerate([*step.decodes.tables(), *(chunk.blocks for chunk in step.chunks)]):
+            self._write(self.block_tables, blocks, index * width)
 
     def blocks_at(self, rows: torch.Tensor | slice, indices: torch.Tensor) -> torch.Tensor:
         """The blocks at `indices` in the tables of these rows' requests."""
         return self.block_tables[self.seq_index[rows], indices]
 
-    def set_samples(self, samples: Sequence[SampleRow]) -> None:
+    def set_sample_rows(self, rows: Sequence[int]) -> None:
         """Choose the rows whose logits are computed next: at most `max_requests` of them."""
-        self.samples = len(samples)
-        self.sample_rows.numpy()[: self.samples] = [sample.row for sample in samples]
+        self.samples = len(rows)
+        self._write(self.sample_rows, rows)

@@ -1,38 +1,37 @@
-"""The way in to dispatch: give it a request, and read the workers' tokens."""
+"""The way in to dispatch: give it a request, and where its tokens should go."""
 
-import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import Sequence
 
+from proxy.coordination.interface import CoordinatorApi
 from proxy.dispatch.active_attempts import ActiveAttempts
-from proxy.dispatch.retry_loop import PromptProgress, RetryLoop
-from proxy.dispatch.token_stream import TokenStream
+from proxy.dispatch.retry_loop import PromptProgress, RetryLoop, run_together
+from proxy.processing.events import DeltaSink, TokenReceiver
 from proxy.processing.request import GenerationRequest
-from proxy.routing.workers import Cluster
+from serving_core.rpc.channels import Channels
 
 
 class Dispatcher:
     """Runs requests on a cluster's workers. No token is lost or repeated when a worker dies or drains."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.in_flight = 0
-        self.attempts = ActiveAttempts(cluster)
-        self._cluster = cluster
+    def __init__(self, coordinator: CoordinatorApi, channels: Channels) -> None:
+        self.attempts = ActiveAttempts(coordinator, channels)
+        self._coordinator = coordinator
 
-    @contextlib.asynccontextmanager
-    async def submit(self, request: GenerationRequest) -> AsyncIterator[TokenStream]:
-        """The request's tokens. Leaving the block cancels whatever the workers are still doing for it."""
-        stream = TokenStream([self._retry_loop(request, index) for index in range(len(request.prompts))])
-        self.in_flight += 1
-        try:
-            yield stream
-        finally:
-            self.in_flight -= 1
-            await stream.close()
+    async def run(self, request: GenerationRequest, receivers: Sequence[TokenReceiver], sink: DeltaSink) -> None:
+        """Give each prompt's tokens to its receiver, until all choices have ended. It may raise `ApiError`.
 
-    def shut_down(self) -> None:
-        """End every request under way with an error, which its client is told."""
-        self.attempts.shut_down()
+        The receivers fill `sink`, which is started once workers have accepted every prompt.
+        """
+        num_unaccepted = len(receivers)
 
-    def _retry_loop(self, request: GenerationRequest, prompt_index: int) -> RetryLoop:
-        progress = PromptProgress(request, prompt_index)
-        return RetryLoop(self._cluster, self.attempts, progress, set(range(request.n)))
+        async def run_prompt(index: int) -> None:
+            nonlocal num_unaccepted
+            progress = PromptProgress(request, index, receivers[index], sink)
+            with RetryLoop(self._coordinator, self.attempts, progress, set(range(request.n))) as loop:
+                await loop.start()
+                num_unaccepted -= 1
+                if not num_unaccepted:
+                    await sink.start()
+                await loop.run()
+
+        await run_together(run_prompt, range(len(receivers)))

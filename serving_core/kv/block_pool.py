@@ -10,6 +10,7 @@ Cached blocks are evicted least recently used first, and only when no empty bloc
 gets its hash only once it is filled, so a block that is merely reserved gives no cache hit.
 """
 
+from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,11 +18,11 @@ from dataclasses import dataclass, field
 from serving_core.kv.block_hash import BlockHash
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class BlockTable:
-    """One holder's blocks, in the order of their positions. Only the pool changes the list."""
+    """One holder's blocks, in the order of their positions. Only the pool changes them."""
 
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))  # as a device takes them
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,9 @@ class BlockPool:
     def held(self) -> int:
         return self.size - self.free
 
+    def has_block(self, block_hash: BlockHash) -> bool:
+        return block_hash in self._block_of
+
     def acquire(self, block_table: BlockTable, block_hashes: Sequence[BlockHash], total: int = 0) -> int | None:
         """Fill an empty table with the longest stored prefix, then with new blocks up to `total`.
 
@@ -77,7 +81,7 @@ class BlockPool:
             self._add_ref(block)
             if total and block in self._evict_first:  # with no total, a peer only reads it
                 self._evict_first[block] += 1
-        block_table.blocks += hits
+        block_table.blocks.extend(hits)
         self._tables.add(block_table)
         self.grow(block_table, total)
         return len(hits)
@@ -174,6 +178,10 @@ class BlockPool:
     def is_writable(self, blocks: Iterable[int]) -> bool:
         """False while the old contents of any of these blocks are still to be saved."""
         return True
+
+    def is_loading(self, block_hashes: Iterable[BlockHash]) -> bool:
+        """Whether any of these blocks is on its way back from the offload store."""
+        return False
 
     def prefetch(self, block_hashes: Sequence[BlockHash], total: int = 0) -> bool:
         """Start loading more of this prefix from the offload store, if `total` blocks fit.

@@ -56,7 +56,7 @@ class SamplingParams(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[bytes] = ..., prompt_logprobs: _Optional[int] = ..., choices: _Optional[int] = ..., choice: _Optional[int] = ..., num_resumed_tokens: _Optional[int] = ...) -> None: ...
 
 class EngineRequest(_message.Message):
-    __slots__ = ("prompt", "sampling", "tenant", "grammar", "origin", "request_id", "traceparent", "tpot_s")
+    __slots__ = ("prompt", "sampling", "tenant", "grammar", "origin", "request_id", "traceparent", "block_hashes", "tpot_s")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +64,7 @@ class EngineRequest(_message.Message):
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_HASHES_FIELD_NUMBER: _ClassVar[int]
     TPOT_S_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: SamplingParams
@@ -72,8 +73,9 @@ class EngineRequest(_message.Message):
     origin: str
     request_id: str
     traceparent: str
+    block_hashes: bytes
     tpot_s: float
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., origin: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., tpot_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., origin: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., block_hashes: _Optional[bytes] = ..., tpot_s: _Optional[float] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("id", "address")
@@ -131,12 +133,16 @@ class StreamOutputsRequest(_message.Message):
     def __init__(self, worker_id: _Optional[str] = ..., output_stream: _Optional[str] = ...) -> None: ...
 
 class Outputs(_message.Message):
-    __slots__ = ("tags", "outputs")
+    __slots__ = ("token_tags", "token_ids", "tags", "outputs")
+    TOKEN_TAGS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TAGS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    token_tags: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
     tags: _containers.RepeatedScalarFieldContainer[int]
     outputs: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, tags: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    def __init__(self, token_tags: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., tags: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "top_ids", "top_logprobs", "choice", "finish_reason")
@@ -414,7 +420,7 @@ class RankReply(_message.Message):
     def __init__(self, number: _Optional[int] = ..., failure: _Optional[str] = ..., transport: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class StepPlan(_message.Message):
-    __slots__ = ("chunks",)
+    __slots__ = ("chunks", "decodes", "runs_ahead")
     class Chunk(_message.Message):
         __slots__ = ("start", "tokens", "blocks", "choices", "prompt_logprob_ids", "block_copy", "num_draft_tokens")
         START_FIELD_NUMBER: _ClassVar[int]
@@ -432,9 +438,26 @@ class StepPlan(_message.Message):
         block_copy: _containers.RepeatedScalarFieldContainer[int]
         num_draft_tokens: int
         def __init__(self, start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., choices: _Optional[int] = ..., prompt_logprob_ids: _Optional[_Iterable[int]] = ..., block_copy: _Optional[_Iterable[int]] = ..., num_draft_tokens: _Optional[int] = ...) -> None: ...
+    class Decodes(_message.Message):
+        __slots__ = ("positions", "token_ids", "in_flight_samples", "table_lengths", "blocks")
+        POSITIONS_FIELD_NUMBER: _ClassVar[int]
+        TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+        IN_FLIGHT_SAMPLES_FIELD_NUMBER: _ClassVar[int]
+        TABLE_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        positions: _containers.RepeatedScalarFieldContainer[int]
+        token_ids: _containers.RepeatedScalarFieldContainer[int]
+        in_flight_samples: _containers.RepeatedScalarFieldContainer[int]
+        table_lengths: _containers.RepeatedScalarFieldContainer[int]
+        blocks: bytes
+        def __init__(self, positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., in_flight_samples: _Optional[_Iterable[int]] = ..., table_lengths: _Optional[_Iterable[int]] = ..., blocks: _Optional[bytes] = ...) -> None: ...
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    DECODES_FIELD_NUMBER: _ClassVar[int]
+    RUNS_AHEAD_FIELD_NUMBER: _ClassVar[int]
     chunks: _containers.RepeatedCompositeFieldContainer[StepPlan.Chunk]
-    def __init__(self, chunks: _Optional[_Iterable[_Union[StepPlan.Chunk, _Mapping]]] = ...) -> None: ...
+    decodes: StepPlan.Decodes
+    runs_ahead: bool
+    def __init__(self, chunks: _Optional[_Iterable[_Union[StepPlan.Chunk, _Mapping]]] = ..., decodes: _Optional[_Union[StepPlan.Decodes, _Mapping]] = ..., runs_ahead: _Optional[bool] = ...) -> None: ...
 
 class TextModel(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "end_token_ids", "tool_template", "generation_defaults")
