@@ -53,6 +53,7 @@ def test_a_taken_port(run, command):
         assert f"127.0.0.1:{port} is already in use" in run(*command, BATON_PORT=str(port))
 
 
+@pytest.mark.slow
 def test_too_little_memory_for_the_workers(tiny_model):
     assert "Too little memory" in error_of("up", tiny_model, "--port=0", "--decode=100000")
 

@@ -137,6 +137,7 @@ def processes_in(folder):
     return [each for each in psutil.process_iter(["cmdline"]) if str(folder) in str(each.info)]
 
 
+@pytest.mark.slow
 def test_a_race_goes_on_after_a_failed_turn_and_resumes_with_what_is_missing(flags, tmp_path, monkeypatch):
     arguments = ["llama:single", "llama-64:batch", "--rounds=2", *flags]
     assert "4 of 4 turns have no figures" in race(*arguments, "--minutes=0").output
@@ -159,6 +160,7 @@ def test_a_race_goes_on_after_a_failed_turn_and_resumes_with_what_is_missing(fla
     assert not processes_in(tmp_path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_turn_ends_the_servers_and_reports_what_there_is(flags, tmp_path):
     command = [sys.executable, "-m", "compare", "run", "llama:single,goodput", *flags]
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(BENCHMARKS), str(BENCHMARKS.parent)])}

@@ -35,6 +35,7 @@ def write_config(compose, folder, ports):
     return file
 
 
+@pytest.mark.slow
 def test_each_query_of_the_dashboard_and_the_autoscaler_finds_data(compose, tiny_model, redis_server, zygote, tmp_path):
     proxy_port, prometheus_port, *worker_ports = (free_port() for _ in range(4))
     config = write_config(compose, tmp_path, {"baton-proxy": [proxy_port], "baton-worker": worker_ports})

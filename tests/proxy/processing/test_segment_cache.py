@@ -68,6 +68,7 @@ def tokenized(monkeypatch):
     return texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_ids_are_those_of_the_whole_text(kind, monkeypatch):
     monkeypatch.setattr(segment_cache, "_MIN_SEGMENT_CHARS", 1)

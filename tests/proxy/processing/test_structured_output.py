@@ -122,6 +122,7 @@ def test_a_thought_may_come_before_the_form(model, opened, start):
     assert not model.accepts(f"{start}a</think>no", **demands) and model.accepts("yes", **demands) != opened
 
 
+@pytest.mark.slow
 async def test_a_hostile_grammar_costs_only_the_helper():
     model = Model([])
     checker = GrammarChecker(model.text, model.vocab, cpu_s=1.5)
