@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# More processes than cores, as the tests of faults mostly wait.
-PARALLEL := --numprocesses=$(shell echo $$(($$(getconf _NPROCESSORS_ONLN) + 2))) --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
+# One more process than cores, as the tests of faults mostly wait.
+PARALLEL := --numprocesses=$(shell echo $$(($$(getconf _NPROCESSORS_ONLN) + 1))) --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 # scripts/ensure-redis may put a conda-forge Redis here.
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.deploy.tools import CHART, Refused, render, run, settings_from, variables_of
 
+pytestmark = pytest.mark.slow
+
 SCALED = {"autoscaling": {"enabled": True, "prometheusUrl": "http://prometheus:9090"}}
 EVERYTHING = SCALED | {
     "pools": {"unified": {"replicas": 2}},

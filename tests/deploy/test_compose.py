@@ -15,6 +15,8 @@ from baton.settings import ProxySettings
 from serving_core.errors import SetupError
 from tests.deploy.tools import DEPLOY, ROOT, WITH_GPUS, Refused, run, services, settings_from, variables_of
 
+pytestmark = pytest.mark.slow
+
 POOLS = ("prefill", "decode", "unified")
 SECRETS = ("REDIS_PASSWORD", "BATON_CLUSTER_SECRET", "GRAFANA_PASSWORD")
 
