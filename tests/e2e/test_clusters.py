@@ -36,6 +36,11 @@ def test_pools_of_two_route_by_the_global_index(forked, tiny_model):
             assert (again.cached, again.route["transferred_tokens"]) == (160, 1)
             assert all(again.route[name] == first[name] for name in ("prefill_worker", "decode_worker"))
         cluster.complete_at_once([{"prompt": [n] * 3000} for n in range(100, 108)])
+        # A worker that timed its trial steps on a busy core looks slow. It is tried after 64 requests have passed it.
+        for n in range(108, 208):
+            if all(worker["computed_tokens"] for worker in cluster.workers()):
+                break
+            cluster.complete([n] * 20, 2)
         assert [worker["computed_tokens"] > 0 for worker in cluster.workers()] == [True] * 4
 
 
