@@ -255,8 +255,8 @@ class Engine:
                 shares=self._load_by_origin(step_time),
                 busy_s=stats.busy_s,
                 receiving=len(scheduler.receiving),
-                drafted_tokens=scheduler.num_draft_tokens,
-                accepted_tokens=scheduler.num_accepted_tokens,
+                drafted_tokens=scheduler.speculation.num_draft_tokens,
+                accepted_tokens=scheduler.speculation.num_accepted_tokens,
                 blocks_offloaded=scheduler.pool.offloaded,
                 restored_blocks=scheduler.pool.restored,
             )

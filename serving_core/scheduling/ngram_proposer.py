@@ -16,9 +16,7 @@ from weakref import WeakKeyDictionary
 from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 from serving_core.request import Request
-
-MAX_DRAFT_TOKENS = 15  # for one request in one step
-MAX_DRAFTING_REQUESTS = 8  # in one step. With more, the step would fit no CUDA graph.
+from serving_core.scheduling.proposer import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS
 
 _MAX_NGRAM = 8  # the longest that is searched for. A match grows past that by staying right.
 _PRIOR_RATES = 0.1, 0.25, 0.5, 0.75, 0.9  # after a match of 1, 2-3, 4-7, 8-15 and more tokens
@@ -92,7 +90,7 @@ def _bucket(match_len: int) -> int:
 
 
 class NgramProposer:
-    """Chooses the draft tokens that are worth their place in a step.
+    """A `Proposer` that chooses the draft tokens that are worth their place in a step.
 
     A draft may speed its own request up, and slows every request a little. It is taken if the
     product of the requests' token rates rises.

@@ -9,9 +9,7 @@ Every method may be called while a step runs. `schedule` then chooses the step a
 assumes that no request meets a stop token. A request that does has one token computed in vain.
 Steps are committed in the order in which they were scheduled.
 
-With a proposer, a step that only decodes may also have draft tokens. The model samples after each
-draft token as if it were known. Drafts are accepted as far as they equal what was sampled before
-them, so the answer is the same as without drafts.
+With a proposer, a step that only decodes may also have draft tokens: see speculation.py.
 
 A request for several choices is a parent: it computes or receives the prompt, and gets each
 choice's first token. It then forks into one child for each choice. The children share the prompt's
@@ -28,10 +26,11 @@ from serving_core.sampling import Token
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.decode_commit import commit_plain_tokens
 from serving_core.scheduling.kv_cache_manager import KVCacheManager
-from serving_core.scheduling.mask_pacer import POLL_S, MaskPacer, affordable_drafts
-from serving_core.scheduling.ngram_proposer import NgramProposer
+from serving_core.scheduling.mask_pacer import POLL_S, MaskPacer
 from serving_core.scheduling.outputs import Admitted, Chunk, Dropped, Event, PlainTokens, Sampled, next_chunk
 from serving_core.scheduling.pacing import paced_budget
+from serving_core.scheduling.proposer import Proposer
+from serving_core.scheduling.speculation import Speculation
 from serving_core.scheduling.step import Decodes, Step, StepOutput
 
 
@@ -43,13 +42,12 @@ class Scheduler:
         pool: BlockPool,
         config: SchedulerConfig,
         step_time: Callable[[], StepTime] = StepTime,
-        proposer: NgramProposer | None = None,
+        proposer: Proposer | None = None,
     ) -> None:
         """`step_time` returns the worker's latest model of its steps, for `config.paced`."""
         self.pool = pool
         self.config = config
         self.step_time = step_time
-        self.proposer = proposer
 
         self.requests: dict[str, Request] = {}  # every request that is not done, by id
         self.waiting: deque[Request] = deque()
@@ -58,14 +56,12 @@ class Scheduler:
         self.held: dict[Request, float] = {}  # each one's deadline, soonest first
 
         self.preemptions = 0
-        self.num_draft_tokens = 0
-        self.num_accepted_tokens = 0
 
         self._kv = KVCacheManager(pool, config.block_size)
+        self.speculation = Speculation(proposer, self._kv, config)
         self._mask_pacer = MaskPacer()
         self._events: list[Event | PlainTokens] = []
         self._steps_in_flight: deque[Step] = deque()
-        self._drafts_in_flight = 0
         self._scheduled_at = 0.0
 
     def schedule(self, now: float) -> Step:
@@ -77,7 +73,7 @@ class Scheduler:
         assert len(self._steps_in_flight) < max(2, self.config.stages)
         self._scheduled_at = now
         self._expire_holds(now)
-        if self._awaits_draft_results() or not self._grow_or_preempt():
+        if self.speculation.awaits_results(self._steps_in_flight) or not self._grow_or_preempt():
             return Step()
 
         ready = self._mask_pacer.ready(self.running)
@@ -173,13 +169,6 @@ class Scheduler:
         expired = [request for request, deadline in self.held.items() if deadline <= now]
         for request in expired:
             self._drop(request, f"its blocks were not fetched within {self.config.hold_s:g} s")
-
-    def _awaits_draft_results(self) -> bool:
-        """A request's next position is unknown until its drafts have been accepted or rejected.
-
-        A pipeline need not wait, as its next step is made of other requests.
-        """
-        return self._drafts_in_flight > 0 and self.config.stages == 1
 
     def _grow_or_preempt(self) -> bool:
         """Give each running request blocks for its next tokens, preempting the youngest if need be.
@@ -289,25 +278,12 @@ class Scheduler:
         return Step(one_token_chunks + chunks, Decodes.of(decoding, step_in_flight))
 
     def _step_with_drafts(self, decoding: Sequence[Request]) -> Step:
-        """No request is preempted to make room for its drafts."""
-        drafts = self._propose(decoding)
-        if drafts and self._steps_in_flight and self.config.stages == 1:
-            return Step()  # drafts must follow known tokens, so wait for the step in flight
-        extended: dict[Request, Chunk] = {}
-        for request, draft_tokens in drafts.items():
-            chunk = next_chunk(request, 1, self.config.block_size)
-            if self._kv.grow(request, chunk.end + len(draft_tokens)):
-                extended[request] = chunk.with_drafts(draft_tokens)
-        if extended:
-            decoding = [request for request in decoding if request not in extended]
-        return self._step_of(decoding, list(extended.values()))
-
-    def _propose(self, decoding: Sequence[Request]) -> dict[Request, list[int]]:
-        if not self.proposer or not decoding:
-            return {}
-        config = self.config
-        max_drafts = min(config.mixed_tokens, min(config.batch_tokens, config.max_num_seqs) - len(decoding))
-        return affordable_drafts(self.proposer.propose(decoding, max_drafts))
+        chunks = self.speculation.plan(decoding, self.config.mixed_tokens, is_ahead=bool(self._steps_in_flight))
+        if chunks is None:
+            return Step()
+        if chunks:
+            decoding = [request for request in decoding if request not in chunks]
+        return self._step_of(decoding, list(chunks.values()))
 
     def _mark_in_flight(self, step: Step) -> None:
         if step:
@@ -315,7 +291,6 @@ class Scheduler:
         for request in step.decodes.requests:
             request.num_in_flight_tokens += 1
         for chunk in step.chunks:
-            self._drafts_in_flight += chunk.num_draft_tokens
             chunk.request.num_in_flight_tokens += len(chunk.tokens) - chunk.num_draft_tokens
             chunk.request.needs_copy_on_write = False
 
@@ -334,7 +309,6 @@ class Scheduler:
         """`samples` has the prompt logprobs, then a token for each choice, then one for each draft."""
         request = chunk.request
         end = chunk.end - chunk.num_draft_tokens
-        self._drafts_in_flight -= chunk.num_draft_tokens
         request.num_in_flight_tokens -= end - chunk.start
         # In a pipeline, a later step that is still in flight may read the pinned blocks.
         if self.config.stages == 1 or not request.num_in_flight_tokens:
@@ -358,19 +332,9 @@ class Scheduler:
         if chunk.sampling:
             self._append_tokens(request, tokens[num_logprobs:], now)
         if chunk.num_draft_tokens:
-            self._accept_drafts(request, chunk.tokens[1:], samples[num_regular:], now)
-
-    def _accept_drafts(
-        self, request: Request, drafts: Sequence[int], samples: Sequence[Token | None], now: float
-    ) -> None:
-        """A rejected draft's KV lies past `num_computed_tokens`, so the next step overwrites it."""
-        self.num_draft_tokens += len(drafts)
-        for draft, token in zip(drafts, samples, strict=True):
-            if request.state is State.DONE or request.tokens[-1] != draft or token is None:
-                return
-            self.num_accepted_tokens += 1
-            self._mark_computed(request, request.num_computed_tokens + 1)
-            self._append_tokens(request, [token], now)
+            for token in self.speculation.accept(chunk, samples[num_regular:]):
+                self._mark_computed(request, request.num_computed_tokens + 1)
+                self._append_tokens(request, [token], now)
 
     def _mark_computed(self, request: Request, num_tokens: int) -> None:
         """Raise the count of computed tokens, and cache the blocks that this fills."""

@@ -10,7 +10,8 @@ from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Phase, Request, State
 from serving_core.sampling import SamplingParams, Token
 from serving_core.scheduling.config import SchedulerConfig
-from serving_core.scheduling.ngram_proposer import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS, NgramIndex, NgramProposer
+from serving_core.scheduling.ngram_proposer import NgramIndex, NgramProposer
+from serving_core.scheduling.proposer import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.steps import output_of, take_sampled
 
@@ -119,4 +120,8 @@ def test_where_drafts_end(flaw, kept, state):
     scheduler.commit(step, output_of(tokens), 0)
     scheduler.check_invariants()
     assert [event.token.id for event in take_sampled(scheduler)] == kept
-    assert (request.state, request.num_uncomputed_tokens, scheduler.num_accepted_tokens) == (state, 1, len(kept) - 1)
+    assert (request.state, request.num_uncomputed_tokens, scheduler.speculation.num_accepted_tokens) == (
+        state,
+        1,
+        len(kept) - 1,
+    )

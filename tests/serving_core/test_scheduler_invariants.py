@@ -195,8 +195,10 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.seen["preempted"] += self.scheduler.preemptions
         self.seen["lost the offload store"] += self.bench.ops_until_failure < 0
         self.seen["restored"] += self.scheduler.pool.restored
-        self.seen["kept a draft"] += self.scheduler.num_accepted_tokens
-        self.seen["refused a draft"] += self.scheduler.num_draft_tokens - self.scheduler.num_accepted_tokens
+        self.seen["kept a draft"] += self.scheduler.speculation.num_accepted_tokens
+        self.seen["refused a draft"] += (
+            self.scheduler.speculation.num_draft_tokens - self.scheduler.speculation.num_accepted_tokens
+        )
 
 
 def explore(paths, examples, stages, options=False):

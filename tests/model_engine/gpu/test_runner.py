@@ -123,7 +123,7 @@ def test_drafts_change_no_token(tiny_model, name):
     scheduler = Scheduler(scheduler.pool, scheduler.config, proposer=proposer)
     answers, _ = generate_with(runner, scheduler, prompts, count, **sampling)
     assert_same_answers(answers, generate(tiny_model, ReferenceKernels(), prompts, count, **sampling)[0])
-    assert 0 < scheduler.num_accepted_tokens < scheduler.num_draft_tokens
+    assert 0 < scheduler.speculation.num_accepted_tokens < scheduler.speculation.num_draft_tokens
 
 
 def test_a_model_through_transformers_survives_padding_after_larger_steps(tmp_path):
