@@ -13,10 +13,11 @@ from numba.extending import intrinsic
 Builder = Any
 Value = Any
 
-FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)  # how weights or KV are stored
-PAIRS = 4  # bfloat16 for `dot_pairs`: a word holds two steps of depth, the earlier in its upper half
+FLOAT32, FLOAT16, BFLOAT16, INT8, FP8 = range(5)  # how weights or KV are stored; FP8 is e4m3fn
+PAIRS = 5  # bfloat16 for `dot_pairs`: a word holds two steps of depth, the earlier in its upper half
 ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2, INT8: 1}
 LINE_BYTES = 64  # of the CPU's caches
+FP8_OVER_HALF = 256.0  # see `fp8_as_halves`
 
 F16 = ir.HalfType()
 F32 = ir.FloatType()
@@ -124,6 +125,16 @@ def prefetch(builder: Builder, address: Value) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.inttoptr(address, I8.as_pointer()), I32(0), I32(2), I32(1))
 
 
+def fp8_as_halves(builder: Builder, codes: Value) -> Value:
+    """A vector of e4m3 bytes as float16s that are `FP8_OVER_HALF` times smaller. Subnormals and NaN are kept."""
+    lanes = codes.type.count
+    # The sign fills bits 15 and 14, and bit 14 must be cleared, except in a NaN.
+    bits = builder.shl(builder.sext(codes, vector(I16, lanes)), constant(I16, lanes, 7))
+    carried = builder.add(bits, constant(I16, lanes, 1 << 7))  # only a NaN, which is all ones, carries into bit 14
+    bits = builder.xor(bits, builder.and_(carried, constant(I16, lanes, 1 << 14)))
+    return builder.bitcast(bits, vector(F16, lanes))
+
+
 def widen(builder: Builder, address: Value, stored_as: int, lanes: int) -> Value:
     """Load `lanes` stored numbers as float32."""
     floats = vector(F32, lanes)
@@ -133,6 +144,9 @@ def widen(builder: Builder, address: Value, stored_as: int, lanes: int) -> Value
         return builder.fpext(load(builder, address, vector(F16, lanes)), floats)
     if stored_as == INT8:
         return builder.sitofp(builder.sext(load(builder, address, vector(I8, lanes)), vector(I32, lanes)), floats)
+    if stored_as == FP8:
+        halves = fp8_as_halves(builder, load(builder, address, vector(I8, lanes)))
+        return builder.fmul(builder.fpext(halves, floats), constant(F32, lanes, FP8_OVER_HALF))
     bits = builder.zext(load(builder, address, vector(I16, lanes)), vector(I32, lanes))
     return builder.bitcast(builder.shl(bits, constant(I32, lanes, 16)), floats)
 
