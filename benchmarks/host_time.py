@@ -11,7 +11,6 @@ The worker gets a core to itself, as on a GPU host, so this needs two or more.
 
 import asyncio
 import itertools
-import json
 import os
 import random
 import time
@@ -22,7 +21,9 @@ import typer
 import uvloop
 
 from harness.cluster import is_worker_process, pop_flag, serving_with_worker
+from harness.idle_worker import idle_worker_flags
 from harness.models import real_tokenizer_model
+from harness.raw_http import raw_post
 from serving_core.rpc.sockets import allow_many_sockets
 
 MAX_STREAMS = 2048
@@ -60,11 +61,10 @@ class Drain(asyncio.Protocol):
     """A client of one stream, which reads and drops it."""
 
     def __init__(self, fields: dict[str, Any]) -> None:
-        self._body = json.dumps(fields)
+        self._request = raw_post("/v1/completions", fields)
 
     def connection_made(self, transport: asyncio.Transport) -> None:
-        headers = f"Host: localhost\r\nContent-Length: {len(self._body)}"
-        transport.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{self._body}".encode())
+        transport.write(self._request)
 
 
 async def cpu_s_per_step(client: Any, worker: psutil.Process, bodies: list[dict[str, Any]]) -> float:
@@ -103,15 +103,8 @@ def main(
     if penalties:
         fields |= PENALTIES
     bodies = [fields | {"prompt": random.choices(range(1000, 30000), k=context)} for _ in range(streams)]
-    flags = [
-        f"--step-ms={step_ms}",
-        "--load-format=dummy",
-        "--kernels=triton",
-        f"--max-batch-size={streams}",
-        "--max-batch-tokens=8192",
-        "--max-mixed-tokens=8192",
-        f"--max-model-len={context + max_tokens}",
-    ]
+    flags = idle_worker_flags(step_ms=step_ms, streams=streams, batch_tokens=8192, max_model_len=context + max_tokens)
+    flags.append("--kernels=triton")
     with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, proxy):
         (worker,) = [child for child in psutil.Process().children() if "unified" in child.cmdline()]
         worker_core, *other_cores = sorted(os.sched_getaffinity(0))

@@ -10,7 +10,6 @@ the figures are the medians of the rounds.
 
 import asyncio
 import contextlib
-import json
 import multiprocessing
 import socket
 import sys
@@ -24,8 +23,9 @@ import typer
 import uvloop
 
 from harness.cluster import cpu_s, is_worker_process, serving_with_worker
-from harness.idle_worker import run_idle_worker
+from harness.idle_worker import idle_worker_flags, run_idle_worker
 from harness.models import real_tokenizer_model
+from harness.raw_http import raw_post
 from serving_core.rpc.sockets import allow_many_sockets, listen
 
 SETTLING_TOKENS = 40  # of each stream, before the measuring starts
@@ -122,9 +122,7 @@ def bare_server(event: bytes, step_s: float) -> Iterator[tuple[int, psutil.Proce
 
 def http_request(path: str, tokens: int) -> bytes:
     # The stop string never matches. It is there so that the proxy has to look for one.
-    body = json.dumps(PROMPTS[path] | {"max_tokens": tokens, "ignore_eos": True, "stream": True, "stop": "@@@@"})
-    headers = f"Host: localhost\r\nConnection: close\r\nContent-Length: {len(body)}"
-    return f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode()
+    return raw_post(path, PROMPTS[path] | {"max_tokens": tokens, "ignore_eos": True, "stream": True, "stop": "@@@@"})
 
 
 async def read_when(
@@ -180,15 +178,13 @@ def describe(rounds: Sequence[tuple[Result, Result]]) -> str:
 
 
 def main(streams: int = 1000, step_ms: float = 40, tokens: int = 250, rounds: int = 3) -> None:
-    flags = [
-        f"--step-ms={step_ms}",
-        "--load-format=dummy",
-        "--threads=1",
-        f"--max-batch-size={streams}",
-        f"--max-batch-tokens={MOST_PROMPT_TOKENS * streams}",
-        f"--max-mixed-tokens={MOST_PROMPT_TOKENS * streams}",
-        f"--max-model-len={tokens + MOST_PROMPT_TOKENS}",
-    ]
+    flags = idle_worker_flags(
+        step_ms=step_ms,
+        streams=streams,
+        batch_tokens=MOST_PROMPT_TOKENS * streams,
+        max_model_len=tokens + MOST_PROMPT_TOKENS,
+    )
+    flags.append("--threads=1")
     with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, proxy):
         allow_many_sockets()
         for path in PROMPTS:

@@ -26,7 +26,7 @@ import uvloop
 from tokenizers import Tokenizer
 
 from harness.cluster import cpu_s, is_worker_process, serving_with_worker
-from harness.idle_worker import run_idle_worker
+from harness.idle_worker import idle_worker_flags, run_idle_worker
 from harness.models import real_tokenizer_model
 
 CHAT_MESSAGES = 10  # a system message, four questions with their answers, and a fifth question
@@ -130,15 +130,10 @@ async def measure_each_kind(url: str, proxy: psutil.Process, calls: Calls, reque
 
 
 def main(tokens: int = 1000, requests: int = 1000, clients: int = 16, proxy_processes: int = 1) -> None:
-    flags = [
-        f"--step-ms={STEP_MS}",
-        "--load-format=dummy",
-        "--threads=1",
-        f"--max-batch-tokens={clients * tokens}",
-        f"--max-mixed-tokens={clients * tokens}",
-        f"--max-model-len={tokens + 100}",
-        f"--kv-blocks={max(clients * tokens // 8, 8192)}",
-    ]
+    flags = idle_worker_flags(
+        step_ms=STEP_MS, streams=clients, batch_tokens=clients * tokens, max_model_len=tokens + 100
+    )
+    flags += ["--threads=1", f"--kv-blocks={max(clients * tokens // 8, 8192)}"]
     with (
         real_tokenizer_model() as model,
         serving_with_worker(__file__, model, *flags, proxy_processes=proxy_processes) as (client, proxy),

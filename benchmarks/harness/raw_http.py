@@ -1,0 +1,11 @@
+"""Requests as bytes, for clients that must cost much less than the server that they measure."""
+
+from typing import Any
+
+import orjson
+
+
+def raw_post(path: str, fields: dict[str, Any]) -> bytes:
+    body = orjson.dumps(fields)
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    return head.encode() + body
