@@ -133,9 +133,11 @@ def load_shard(config: EngineConfig, threads: int, spare_bytes: int, staging_byt
 
 
 def _make_fingerprint(config: EngineConfig, loaded: LoadedModel, text_model: pb.TextModel) -> Mapping[str, str]:
+    model_fields = dataclasses.asdict(config.model_config)
+    model_fields.pop("quantize", None)  # it has a field of its own
     return fingerprint.make_fingerprint(
         weights=loaded.weights_digest,
-        config=dataclasses.asdict(config.model_config),
+        config=model_fields,
         tokenizer=hashlib.sha256(text_model.SerializeToString(deterministic=True)).hexdigest()[:32],
         kv_dtype=str(config.shape.dtype).removeprefix("torch."),
         kv_layout=loaded.kv_layout,

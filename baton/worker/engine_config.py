@@ -48,10 +48,6 @@ class EngineConfig:
         return self.settings.kernels == "triton" and not self.on_gpu
 
     @property
-    def int8(self) -> bool:
-        return self.settings.quantize == "int8"
-
-    @property
     def weights_dtype(self) -> torch.dtype:
         return self.hf_config.dtype if self.hf_config.dtype in (torch.float16, torch.float32) else torch.bfloat16
 
@@ -73,7 +69,7 @@ class EngineConfig:
         if not isinstance(self.model_config, NativeConfig):
             file_bytes = 0 if self.settings.load_format == "dummy" else stored_bytes(self.folder)
             return file_bytes // self.weights_dtype.itemsize * compute_dtype.itemsize
-        if self.int8:
+        if self.settings.quantize != "none":
             dtype = torch.int8
         elif converted:
             dtype = compute_dtype
@@ -86,7 +82,7 @@ def resolve_config(
     folder: Path, role: Role, settings: EngineSettings, threads: int, group: Group = ALONE
 ) -> EngineConfig:
     """Read the model's config, and fill in every default that depends on the model or the device."""
-    hf_config = read_config(folder, trust_remote_code=settings.trust_remote_code)
+    hf_config = read_config(folder, quantize=settings.quantize, trust_remote_code=settings.trust_remote_code)
     model_config = model_shape_of(hf_config)
     parallel_config = group.shard.parallel_config
     if isinstance(model_config, TransformersConfig):

@@ -72,7 +72,7 @@ def _num_host_blocks(config: EngineConfig, spare_bytes: int) -> int:
 
 def _load_cpu_runner(config: EngineConfig, threads: int, num_blocks: int) -> LoadedModel:
     settings = config.settings
-    kernels = choose_cpu_kernels(settings.kernels, threads, int8=config.int8, kv_dtype=config.shape.dtype)
+    kernels = choose_cpu_kernels(settings.kernels, threads, kv_dtype=config.shape.dtype)
     if settings.deterministic and kernels.name == "reference":
         raise SetupError("This CPU lacks AVX2, FMA or F16C, and plain PyTorch cannot be --deterministic. Leave it out.")
     cache = CpuKVCache(config.shape, num_blocks)
@@ -99,7 +99,6 @@ def _load_gpu_runner(
             config.shape,
             compute_dtype,
             config.scheduler_config.batch_tokens,
-            int8=config.int8,
             deterministic=settings.deterministic,
         )
         weights, get_digest = _open_weights(config, device)

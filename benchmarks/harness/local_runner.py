@@ -34,9 +34,9 @@ class LocalRunner:
         step_requests: int,
         max_model_len: int,
     ) -> None:
-        checkpoint_config = read_config(folder)
+        checkpoint_config = read_config(folder, quantize="int8" if int8 else "none")
         self.config = NativeConfig.of(checkpoint_config)
-        self.kernels = choose_cpu_kernels(kernels, threads, int8=int8, kv_dtype=kv_dtype)
+        self.kernels = choose_cpu_kernels(kernels, threads, kv_dtype=kv_dtype)
         shape = BlockShape(self.config.layers, self.config.kv_heads, self.config.head_dim, BLOCK_SIZE, kv_dtype)
         self.cache = CpuKVCache(shape, blocks)
         limits = SchedulerConfig(

@@ -12,9 +12,7 @@ from model_engine.kv_cache.spec import BlockShape
 from serving_core.errors import SetupError
 
 
-def choose_cpu_kernels(
-    name: str, threads: int, *, int8: bool = False, kv_dtype: torch.dtype = torch.float32
-) -> CpuRunnerKernels[Any]:
+def choose_cpu_kernels(name: str, threads: int, *, kv_dtype: torch.dtype = torch.float32) -> CpuRunnerKernels[Any]:
     """`name` is "auto", "cpu" or "reference".
 
     Only with a float32 KV cache are the inputs of every matrix product kept in float32.
@@ -26,8 +24,8 @@ def choose_cpu_kernels(
     if name == "cpu" and missing:
         raise SetupError(f"--kernels cpu needs {', '.join(missing)}, which this CPU lacks. Use --kernels reference.")
     if name == "reference" or missing:
-        return ReferenceKernels(int8=int8)
-    return CpuKernels(threads, int8=int8, rounds=kv_dtype != torch.float32)
+        return ReferenceKernels()
+    return CpuKernels(threads, rounds=kv_dtype != torch.float32)
 
 
 def explain_choice(name: str, chosen: Kernels[Any]) -> str:
@@ -45,7 +43,6 @@ def choose_gpu_kernels(
     dtype: torch.dtype,
     max_batch_tokens: int,
     *,
-    int8: bool = False,
     deterministic: bool = False,
 ) -> GpuRunnerKernels[Any]:
     """For a GPU, or for Triton's interpreter. `name` is "auto", "triton" or "reference".
@@ -53,11 +50,11 @@ def choose_gpu_kernels(
     Triton computes in `dtype`, and its kernels are tuned for steps of up to `max_batch_tokens`.
     """
     if name == "reference":
-        return ReferenceKernels(device, int8=int8)
+        return ReferenceKernels(device)
     if not importlib.util.find_spec("triton"):
         raise SetupError(
             f"Triton is not installed. Run {sys.executable} -m pip install triton, or use --kernels reference."
         )
     from model_engine.kernels.gpu.choose import triton_kernels
 
-    return triton_kernels(device, shape, dtype, max_batch_tokens, int8=int8, deterministic=deterministic)
+    return triton_kernels(device, shape, dtype, max_batch_tokens, deterministic=deterministic)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
-from model_engine.quantization.int8 import quantised
+from model_engine.quantization.weight import Weight
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.sampling.logits_state import LogitsState
@@ -51,7 +51,7 @@ class Kernels(Protocol[Matrix]):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
@@ -60,11 +60,10 @@ class Kernels(Protocol[Matrix]):
     ) -> Matrix:
         """Copy `weight` [out, in]. A `gated` one is the gate's rows, then the up projection's.
 
-        Unless the matrix must be `exact`, a back end that was made for int8 quantises it, and a back
-        end may round its input.
+        A quantised weight stays packed. Unless the matrix must be `exact`, a back end may round its input.
         """
 
-    def pack_stack(self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False) -> Matrix:
+    def pack_stack(self, weights: Iterable[Weight], count: int, *, gated: bool = False, gelu: bool = False) -> Matrix:
         """As `pack`, for one matrix of each of `count` experts."""
 
     def embed(self, ids: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
@@ -163,16 +162,3 @@ def stacked(weights: Iterable[Tensor], count: int, device: torch.device, dtype: 
             stack = torch.empty(count, *weight.shape, device=device, dtype=dtype or weight.dtype)
         stack[index] = weight
     return stack
-
-
-def stacked_as_int8(weights: Iterable[Tensor], count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The quantised stack, and its rows' scales."""
-    all_scales = []
-
-    def quantise(weight: Tensor) -> Tensor:
-        integers, scales = quantised(weight.to(device))
-        all_scales.append(scales)
-        return integers
-
-    stack = stacked(map(quantise, weights), count, device)
-    return stack, torch.stack(all_scales)

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
+from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import KV_SCALE, quantised
+from model_engine.quantization.weight import QuantizedWeight, Weight
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.sampling.logits_state import HAS_BIAS, IN_OUTPUT, IN_PROMPT, IS_STOP, LogitsState
@@ -31,19 +32,17 @@ _MAX_SCORES = 1 << 24
 class PlainMatrix:
     """A linear layer as the checkpoint has it, or a stack of experts."""
 
-    weight: Tensor  # [out, in], or [expert, out, in]
+    weights: tuple[Weight, ...]  # [out, in]: one, or one for each expert
     bias: Tensor | None
     gated: bool
     gelu: bool
-    scales: Tensor | None = None  # of an int8 weight's rows
 
     def floats(self, rows: Tensor | slice = slice(None)) -> Tensor:
-        weight = self.weight[rows].float()
-        return weight if self.scales is None else weight * self.scales[rows, None]
+        (weight,) = self.weights
+        return weight.dequantize(rows) if isinstance(weight, QuantizedWeight) else weight[rows].float()
 
     def expert(self, index: Tensor | int) -> "PlainMatrix":
-        scales = None if self.scales is None else self.scales[index]
-        return replace(self, weight=self.weight[index], scales=scales)
+        return replace(self, weights=(self.weights[index],))
 
 
 class ReferenceKernels:
@@ -54,16 +53,15 @@ class ReferenceKernels:
     arithmetic = DEFAULT_ARITHMETIC
     parallel_programs = 1
 
-    def __init__(self, device: torch.device | None = None, *, int8: bool = False) -> None:
+    def __init__(self, device: torch.device | None = None) -> None:
         self.device = device or torch.device("cpu")
-        self._int8 = int8
 
     def reason(self) -> str:
         return "as asked"
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
@@ -72,18 +70,12 @@ class ReferenceKernels:
     ) -> PlainMatrix:
         if bias is not None:
             bias = bias.to(self.device, torch.float32, copy=True)
-        if exact or not self._int8:
-            return PlainMatrix(weight.to(self.device, copy=True), bias, gated, gelu)
-        integers, scales = quantised(weight.to(self.device))
-        return PlainMatrix(integers, bias, gated, gelu, scales)
+        return PlainMatrix((weight.to(self.device, copy=True),), bias, gated, gelu)
 
     def pack_stack(
-        self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False
+        self, weights: Iterable[Weight], count: int, *, gated: bool = False, gelu: bool = False
     ) -> PlainMatrix:
-        if not self._int8:
-            return PlainMatrix(stacked(weights, count, self.device), None, gated, gelu)
-        stack, scales = stacked_as_int8(weights, count, self.device)
-        return PlainMatrix(stack, None, gated, gelu, scales)
+        return PlainMatrix(tuple(weight.to(self.device, copy=True) for weight in weights), None, gated, gelu)
 
     def embed(self, ids: Tensor, table: PlainMatrix, out: Tensor, scale: float = 1.0) -> None:
         out[:] = scale * table.floats(ids)
@@ -101,11 +93,7 @@ class ReferenceKernels:
         self.rms_norm(heads, weights, eps, heads)
 
     def linear(self, x: Tensor, matrix: PlainMatrix, out: Tensor, *, add: bool = False) -> None:
-        y = functional.linear(x, matrix.floats(), matrix.bias)
-        if matrix.gated:
-            gate, up = y.chunk(2, dim=-1)
-            activated = functional.gelu(gate, approximate="tanh") if matrix.gelu else functional.silu(gate)
-            y = activated * up
+        y = _product(x, matrix)
         out[:] = out + y if add else y
 
     def add_and_norm(
@@ -119,10 +107,8 @@ class ReferenceKernels:
         total = torch.zeros_like(x)
         for expert in topk_ids.unique():
             rows, ranks = (topk_ids == expert).nonzero(as_tuple=True)
-            hidden = x[rows]
-            gated = x.new_empty(len(rows), down.weight.shape[2])
-            self.linear(hidden, gate_up.expert(expert), gated)
-            self.linear(gated, down.expert(expert), hidden)
+            gated = _product(x[rows], gate_up.expert(expert))
+            hidden = _product(gated, down.expert(expert))
             total[rows] += topk_weights[rows, ranks, None] * hidden
         x[:] = total
 
@@ -207,6 +193,15 @@ class ReferenceKernels:
     def scatter(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
         by_block = cache.data.movedim(2, 0)
         by_block[block_ids] = staging.view(cache.shape.dtype).view(-1, *by_block.shape[1:])
+
+
+def _product(x: Tensor, matrix: PlainMatrix) -> Tensor:
+    y = functional.linear(x, matrix.floats(), matrix.bias)
+    if not matrix.gated:
+        return y
+    gate, up = y.chunk(2, dim=-1)
+    activated = functional.gelu(gate, approximate="tanh") if matrix.gelu else functional.silu(gate)
+    return activated * up
 
 
 def _read_cache(batch: Batch, cache: PagedKV, layer: int, row: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:

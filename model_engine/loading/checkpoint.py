@@ -111,10 +111,16 @@ def _stored_tensors(path: Path) -> list[StoredTensor]:
     ]
 
 
-def read_config(folder: Path, *, trust_remote_code: bool = False) -> Any:
-    """The Hugging Face config. For a multimodal Gemma 3, that of its text model."""
+def read_config(folder: Path, *, quantize: str = "none", trust_remote_code: bool = False) -> Any:
+    """The Hugging Face config, with the value of `--quantize` as its attribute `quantize`."""
     with reading(folder / "config.json"):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        config = _text_config(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
+    config.quantize = quantize
+    return config
+
+
+def _text_config(config: Any) -> Any:
+    """For a multimodal Gemma 3, the config of its text model."""
     if config.model_type != "gemma3":
         return config
     for name in ("dtype", "eos_token_id", "quantization_config", "tie_word_embeddings"):

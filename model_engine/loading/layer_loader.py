@@ -11,6 +11,8 @@ from model_engine.kernels.interface import Kernels, Matrix
 from model_engine.loading.weight_reader import TensorSlice, WeightReader
 from model_engine.models.config import NativeConfig
 from model_engine.models.families import FAMILIES
+from model_engine.quantization.rounding import quantize_rows
+from model_engine.quantization.weight import Code, Weight
 from serving_core.sharding import Shard
 
 
@@ -39,6 +41,10 @@ class _ShardedDim:
 
 
 _Fields = dict[str, Callable[[], Any]]  # for some fields of `LayerWeights`, the function that loads each
+
+
+def rounded(weight: Tensor, config: NativeConfig) -> Weight:
+    return weight if config.quantize == "none" else quantize_rows(weight, Code(config.quantize))
 
 
 class LayerLoader(Generic[Matrix]):
@@ -146,11 +152,13 @@ class LayerLoader(Generic[Matrix]):
         bias = self._reader.request(whole_bias) if has_bias else lambda: None
         return lambda: self._kernels.pack(weight(), bias())
 
-    def _own_outputs(self, projections: dict[str, _ShardedDim]) -> Callable[[], Tensor]:
+    def _own_outputs(self, projections: dict[str, _ShardedDim]) -> Callable[[], Weight]:
         hidden = self._config.hidden
         slices = [TensorSlice(f"{name}.weight", (dim.size, hidden), rows=dim.own) for name, dim in projections.items()]
-        return self._reader.request(*slices)
+        take = self._reader.request(*slices)
+        return lambda: rounded(take(), self._config)
 
-    def _own_inputs(self, name: str, inputs: _ShardedDim) -> Callable[[], Tensor]:
+    def _own_inputs(self, name: str, inputs: _ShardedDim) -> Callable[[], Weight]:
         shape = (self._config.hidden, inputs.size)
-        return self._reader.request(TensorSlice(f"{name}.weight", shape, columns=inputs.own))
+        take = self._reader.request(TensorSlice(f"{name}.weight", shape, columns=inputs.own))
+        return lambda: rounded(take(), self._config)

@@ -67,6 +67,7 @@ class NativeConfig(ModelShape):
     query_scale: float  # on top of the usual 1 / sqrt(head_dim)
     experts: MoeConfig | None
     rope: str  # its parameters as JSON
+    quantize: str  # the value of --quantize
 
     @property
     def layer_weights(self) -> int:
@@ -113,6 +114,7 @@ def model_shape_of(hf_config: Any) -> ModelShape:
         query_scale=(shape.head_dim / query_divisor) ** 0.5,
         experts=_read_experts(hf_config),
         rope=json.dumps(hf_config.rope_parameters, sort_keys=True),
+        quantize=getattr(hf_config, "quantize", "none"),
     )
 
 

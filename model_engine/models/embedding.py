@@ -8,6 +8,7 @@ from torch import Tensor
 
 from model_engine.distributed import Group
 from model_engine.kernels.interface import Kernels, Matrix
+from model_engine.loading.layer_loader import rounded
 from model_engine.loading.weight_reader import TensorSlice, WeightReader
 from model_engine.models.config import NativeConfig
 from model_engine.runners.batch import Batch
@@ -21,6 +22,7 @@ class VocabParallelEmbedding(Generic[Matrix]):
     def __init__(
         self, config: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], batch: Batch, group: Group
     ) -> None:
+        self._config = config
         self._kernels = kernels
         self._batch = batch
         self._group = group
@@ -103,7 +105,7 @@ class VocabParallelEmbedding(Generic[Matrix]):
     def _pack(self, table: Tensor) -> Matrix:
         if len(table) < self._table_rows:
             table = torch.nn.functional.pad(table, (0, 0, 0, self._table_rows - len(table)))
-        return self._kernels.pack(table)
+        return self._kernels.pack(rounded(table, self._config))
 
 
 def _tensor_names(config: NativeConfig, reader: WeightReader) -> tuple[str, str]:

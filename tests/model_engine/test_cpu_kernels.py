@@ -14,6 +14,7 @@ from model_engine.sampling.rows import SampleRow
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.step import Step
+from tests.support.quantized import as_int8
 from tests.support.sampling import sample_plainly
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -32,7 +33,8 @@ def seeded():
 
 def linear(kernels, x, weight, bias=None, gated=False, residual=None):
     """The rows on either side of the result show a write out of bounds."""
-    out = torch.full((len(x) + 2, len(weight) >> gated), 7.0)
+    outputs = len(weight) if isinstance(weight, torch.Tensor) else weight.outputs
+    out = torch.full((len(x) + 2, outputs >> gated), 7.0)
     if residual is not None:
         out[1:-1] = residual
     kernels.linear(x, kernels.pack(weight, bias, gated=gated), out[1:-1], add=residual is not None)
@@ -180,12 +182,12 @@ def test_an_int8_cache_is_near_a_float_one_at_any_magnitude_and_hides_no_flaw(cp
 def test_int8_weights(depth, width, gated):
     weight, bias = torch.randn(width, depth) * torch.logspace(-3, 0, width)[:, None] / depth**0.5, torch.randn(width)
     weight[1] = 0
-    cpu, reference = CpuKernels(2, int8=True), ReferenceKernels(int8=True)
+    cpu, reference = CpuKernels(2), ReferenceKernels()
     for rows in (1, 5, 49):
         x = torch.randn(rows, depth)
-        ours, theirs = (linear(kernels, x, weight, bias, gated) for kernels in (cpu, reference))
+        ours, theirs = (linear(kernels, x, as_int8(weight), bias, gated) for kernels in (cpu, reference))
         torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
-    cpu.embed(torch.arange(width).int(), table := cpu.pack(weight), rows := torch.empty(width, depth))
+    cpu.embed(torch.arange(width).int(), table := cpu.pack(as_int8(weight)), rows := torch.empty(width, depth))
     assert table.panels.dtype == torch.int8 and cpu.pack(weight, exact=True).panels.dtype == weight.dtype
     assert ((rows - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
 

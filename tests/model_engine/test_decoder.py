@@ -68,12 +68,12 @@ def test_nor_do_they_with_windows_or_experts(tmp_path, family):
 def test_int8_weights_and_kv_keep_the_bits_and_equal_the_reference(tmp_path, family):
     folder = make_tiny_model(tmp_path, model_type=family, **FAMILIES[family])
 
-    def run(name, threads, int8=True, **options):
-        return generate(folder, choose_cpu_kernels(name, threads, int8=int8), **options)[0]
+    def run(name, threads, quantize="int8", **options):
+        return generate(folder, choose_cpu_kernels(name, threads), quantize=quantize, **options)[0]
 
     assert run("cpu", 1, kv_dtype=torch.int8, budget=1) == run("cpu", 3, kv_dtype=torch.int8, budget=70)
     ours = run("cpu", 2)
-    assert ours != run("cpu", 2, int8=False)
+    assert ours != run("cpu", 2, quantize="none")
     for (tokens, logprobs), (their_tokens, their_logprobs) in zip(ours, run("reference", 1), strict=True):
         assert tokens == their_tokens and logprobs == pytest.approx(their_logprobs, abs=1e-4)
 

@@ -39,6 +39,7 @@ from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.scheduler import Scheduler
 from serving_core.scheduling.step import Step
 from tests.support.offline import generate_with
+from tests.support.quantized import as_int8
 
 CPU = torch.device("cpu")
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}  # the most that one program may use
@@ -123,13 +124,15 @@ def around_cudnn():
     cudnn.CudnnAttention(8, stand_in, stand_in).prompts(qkv, batch, cache, 0, out, None)
 
 
-def other_layers(kernels, row_counts):
+def other_layers(kernels, row_counts, int8=False):
     wide = torch.zeros(1, 8192, dtype=kernels.dtype)
-    kernels.add_and_norm(wide[:, :16], kernels.pack(wide.T.repeat(1, 16)), wide, wide[0].float(), 1e-5, wide)
+    kernels.add_and_norm(
+        wide[:, :16], kernels.pack(as_int8(wide.T.repeat(1, 16), int8)), wide, wide[0].float(), 1e-5, wide
+    )
     kernels.norm_heads(wide, torch.ones(8, 256), 1e-6)
     weight = torch.zeros(512, 256, dtype=kernels.dtype)
-    gate_up = kernels.pack_stack([weight] * 2, 2, gated=True, gelu=True)
-    down = kernels.pack_stack([weight[:256]] * 2, 2)
+    gate_up = kernels.pack_stack([as_int8(weight, int8)] * 2, 2, gated=True, gelu=True)
+    down = kernels.pack_stack([as_int8(weight[:256], int8)] * 2, 2)
     for rows in row_counts:
         x = torch.zeros(rows, 256, dtype=kernels.dtype)
         kernels.fused_moe(x, Routing(x[:, :2].contiguous(), 2, renormalised=True), gate_up, down)
@@ -190,12 +193,12 @@ def report_for(capability, driver, every_candidate):
 
     late = serve(kernels(deterministic=True), driver)
     other_layers(kernels(deterministic=True), row_counts=(1, 99))
-    other_layers(kernels(deterministic=True, int8=True), row_counts=(1, 99))
+    other_layers(kernels(deterministic=True), row_counts=(1, 99), int8=True)
     attend_to_others(deterministic=True)
     deterministic = set(driver.compiled)
 
     late += serve(kernels(), driver)
-    other_layers(kernels(int8=True), row_counts=(1,))
+    other_layers(kernels(), row_counts=(1,), int8=True)
     around_cudnn()
     if every_candidate:
         attend_to_others()

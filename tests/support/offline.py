@@ -35,9 +35,11 @@ def block_shape(hf_config, kv_dtype):
     return BlockShape(shape.layers, shape.kv_heads, shape.head_dim, _BLOCK_SIZE, kv_dtype)
 
 
-def generate(folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, budget=32, blocks=64, **sampling):
+def generate(
+    folder, kernels, prompts=PROMPTS, count=6, kv_dtype=torch.float32, budget=32, blocks=64, quantize="none", **sampling
+):
     """Each prompt's (tokens, logprobs) from the CPU runner, and the scheduler that gave them."""
-    hf_config = read_config(folder)
+    hf_config = read_config(folder, quantize=quantize)
     scheduler_config = SchedulerConfig(_BLOCK_SIZE, budget, 8, budget, 99, 1)
     cache = CpuKVCache(block_shape(hf_config, kv_dtype), blocks)
     runner = CpuRunner(hf_config, Weights(folder), kernels, cache, scheduler_config, 512)
@@ -78,8 +80,8 @@ def answers_in_every_type(folders):
     answers = []
     for folder, kv_dtype in zip(folders, (torch.float16, torch.bfloat16, torch.float32), strict=True):
         answers.append(generate(Path(folder), kernels, kv_dtype=kv_dtype)[0])
-    int8_kernels = choose_cpu_kernels("cpu", 2, int8=True)
-    answers.append(generate(Path(folders[0]), int8_kernels, kv_dtype=torch.int8, temperature=1.0, top_p=0.9)[0])
+    int8 = {"quantize": "int8", "kv_dtype": torch.int8}
+    answers.append(generate(Path(folders[0]), choose_cpu_kernels("cpu", 2), **int8, temperature=1.0, top_p=0.9)[0])
     return json.dumps({"kernels": kernels.name, "answers": answers})
 
 

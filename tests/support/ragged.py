@@ -35,10 +35,10 @@ def uploaded(chunks, table_width=1, samples=None, parallel_items=8):
     return batch
 
 
-def triton(dtype, libraries=NO_LIBRARIES, *, int8=False, deterministic=False, tuner=None, **gpu):
+def triton(dtype, libraries=NO_LIBRARIES, *, deterministic=False, tuner=None, **gpu):
     """The back end with each task's first candidate, or with those that `tuner` chooses."""
     card = dataclasses.replace(describe(DEVICE), **gpu)
-    return TritonKernels(DEVICE, dtype, card, tuner or Tuner(), libraries, int8=int8, deterministic=deterministic)
+    return TritonKernels(DEVICE, dtype, card, tuner or Tuner(), libraries, deterministic=deterministic)
 
 
 class Nth(Tuner):

@@ -19,7 +19,7 @@ from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.host_memory import Arena
 from model_engine.kv_cache.spec import PagedKV
-from model_engine.quantization.int8 import quantised
+from model_engine.quantization.weight import Code, QuantizedWeight, Weight
 from model_engine.runners.batch import Batch
 from model_engine.sampling.logits_state import LogitsState
 from model_engine.sampling.records import SAMPLE_WIDTH
@@ -59,9 +59,8 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, threads: int, *, int8: bool = False, rounds: bool = False) -> None:
+    def __init__(self, threads: int, *, rounds: bool = False) -> None:
         """With `rounds`, a bfloat16 matrix takes its input in bfloat16 too. The sums are float32 either way."""
-        self._int8 = int8
         self._rounds = rounds
         self._graph = OpGraph(ThreadPool(threads))
         self._issue = self._graph.issue
@@ -73,7 +72,7 @@ class CpuKernels:
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
@@ -85,17 +84,17 @@ class CpuKernels:
         return replace(self._pack([weight], 1, gated=gated, exact=exact), bias=bias, gelu=gelu)
 
     def pack_stack(
-        self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False
+        self, weights: Iterable[Weight], count: int, *, gated: bool = False, gelu: bool = False
     ) -> PackedMatrix:
         return replace(self._pack(weights, count, gated=gated, exact=False), gelu=gelu)
 
-    def _pack(self, weights: Iterable[Tensor], count: int, *, gated: bool, exact: bool) -> PackedMatrix:
-        int8 = self._int8 and not exact
+    def _pack(self, weights: Iterable[Weight], count: int, *, gated: bool, exact: bool) -> PackedMatrix:
         all_scales = []
         for index, weight in enumerate(weights):
-            if int8:
-                weight, scales = quantised(weight)
-                all_scales.append(_in_strips(scales[:, None], gated))
+            if isinstance(weight, QuantizedWeight):
+                assert weight.code is Code.INT8
+                all_scales.append(_in_strips(weight.scales.float(), gated))
+                weight = weight.codes
             outputs, depth = weight.shape
             rounds_input = self._rounds and not exact and weight.dtype == torch.bfloat16
             in_pairs = rounds_input and FAST_BF16_DOT and depth % 2 == 0
@@ -108,7 +107,7 @@ class CpuKernels:
             bias=None,
             width=outputs // 2 if gated else outputs,
             gated=gated,
-            scales=torch.cat(all_scales) if int8 else None,
+            scales=torch.cat(all_scales) if all_scales else None,
             rounds_input=rounds_input,
             in_pairs=in_pairs,
         )

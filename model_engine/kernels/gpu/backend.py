@@ -17,10 +17,10 @@ from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.experts import FusedMoe
 from model_engine.kernels.gpu.matmul import GpuMatrix, Matmuls
 from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS, Tuner
-from model_engine.kernels.interface import Pass, Routing, stacked, stacked_as_int8
+from model_engine.kernels.interface import Pass, Routing, stacked
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
-from model_engine.quantization.int8 import quantised
+from model_engine.quantization.weight import Code, QuantizedWeight, Weight
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.sampling.logits_state import LogitsState
@@ -43,7 +43,6 @@ class TritonKernels:
         tuner: Tuner,
         libraries: Libraries = NO_LIBRARIES,
         *,
-        int8: bool = False,
         deterministic: bool = False,
     ) -> None:
         assert not (deterministic and (libraries.flash or libraries.cudnn))
@@ -59,7 +58,6 @@ class TritonKernels:
         self._gpu = gpu
         self._tuner = tuner
         self._libraries = libraries
-        self._int8 = int8
         self._deterministic = deterministic
         self._matmuls = Matmuls(gpu, tuner, deterministic=deterministic)
         self._moe = FusedMoe(gpu, tuner, deterministic=deterministic)
@@ -76,7 +74,7 @@ class TritonKernels:
 
     def pack(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
@@ -85,18 +83,30 @@ class TritonKernels:
     ) -> GpuMatrix:
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
-        if exact or not self._int8:
+        if isinstance(weight, Tensor):
             return GpuMatrix(weight.to(self.device, self.dtype, copy=True), bias, gated, gelu, fixed_order=exact)
-        integers, scales = quantised(weight.to(self.device))
+        integers, scales = self._int8_rows(weight)
         return GpuMatrix(integers, bias, gated, gelu, scales)
 
     def pack_stack(
-        self, weights: Iterable[Tensor], count: int, *, gated: bool = False, gelu: bool = False
+        self, weights: Iterable[Weight], count: int, *, gated: bool = False, gelu: bool = False
     ) -> GpuMatrix:
-        if not self._int8:
-            return GpuMatrix(stacked(weights, count, self.device, self.dtype), None, gated, gelu)
-        stack, scales = stacked_as_int8(weights, count, self.device)
-        return GpuMatrix(stack, None, gated, gelu, scales)
+        all_scales = []
+
+        def stored(weight: Weight) -> Tensor:
+            if isinstance(weight, Tensor):
+                return weight.to(self.device, self.dtype)
+            integers, scales = self._int8_rows(weight)
+            all_scales.append(scales)
+            return integers
+
+        stack = stacked(map(stored, weights), count, self.device)
+        return GpuMatrix(stack, None, gated, gelu, torch.stack(all_scales) if all_scales else None)
+
+    def _int8_rows(self, weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
+        assert weight.code is Code.INT8
+        weight = weight.to(self.device, copy=True)
+        return weight.codes, weight.scales[:, 0].float()
 
     def embed(self, ids: Tensor, table: GpuMatrix, out: Tensor, scale: float = 1.0) -> None:
         if table.scales is None:

@@ -14,7 +14,7 @@ from serving_core.errors import SetupError
 
 
 def triton_kernels(
-    device: torch.device, shape: BlockShape, dtype: torch.dtype, max_tokens: int, *, int8: bool, deterministic: bool
+    device: torch.device, shape: BlockShape, dtype: torch.dtype, max_tokens: int, *, deterministic: bool
 ) -> TritonKernels:
     _check(device, shape)
     gpu = describe(device)
@@ -24,7 +24,7 @@ def triton_kernels(
     else:
         tuner = TimingTuner(*timing_files(gpu), time_on_gpu)
         libraries = Libraries(note="as asked") if deterministic else _find_libraries(shape, max_tokens, gpu)
-    return TritonKernels(device, dtype, gpu, tuner, libraries, int8=int8, deterministic=deterministic)
+    return TritonKernels(device, dtype, gpu, tuner, libraries, deterministic=deterministic)
 
 
 def _check(device: torch.device, shape: BlockShape) -> None:

@@ -13,6 +13,7 @@ from model_engine.kernels.gpu.tuner import TimingTuner, time_on_gpu
 from model_engine.kernels.interface import Routing
 from model_engine.kv_cache.spec import BlockShape
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, assert_near
+from tests.support.quantized import as_int8
 from tests.support.ragged import Ragged, triton, uploaded
 
 pytestmark = [pytest.mark.on_any_device, pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -35,8 +36,8 @@ def noise(dtype, *shape):
 
 @pytest.mark.parametrize(("gated", "int8"), [(False, False), (True, True)])
 def test_a_product_has_the_same_bits_in_any_batch(tuner, gated, int8):
-    kernels, x = triton(BFLOAT16, deterministic=True, int8=int8, tuner=tuner), noise(BFLOAT16, 300, 1040)
-    matrix = kernels.pack(noise(BFLOAT16, 96, 1040) / 8, noise(BFLOAT16, 96), gated=gated)
+    kernels, x = triton(BFLOAT16, deterministic=True, tuner=tuner), noise(BFLOAT16, 300, 1040)
+    matrix = kernels.pack(as_int8(noise(BFLOAT16, 96, 1040) / 8, int8), noise(BFLOAT16, 96), gated=gated)
 
     def product(rows):
         kernels.linear(rows.clone(), matrix, out := x.new_empty(len(rows), matrix.width))

@@ -48,9 +48,11 @@ SEEDED = {"temperature": 0.9, "top_k": 50, "top_p": 0.9, "seed": 5}
 BOTH_KERNELS = ["reference", pytest.param("triton", marks=pytest.mark.slow)]
 
 
-def start(folder, name, dtype=torch.float32, recorder=None, blocks=64, max_num_seqs=8, budget=32, **options):
+def start(
+    folder, name, dtype=torch.float32, recorder=None, blocks=64, max_num_seqs=8, budget=32, quantize="none", **options
+):
     """A runner with the kernels of this name, and a scheduler for it."""
-    hf_config = read_config(folder)
+    hf_config = read_config(folder, quantize=quantize)
     scheduler_config = SchedulerConfig(16, budget, max_num_seqs, budget, 99, 1)
     cache = GpuKVCache(block_shape(hf_config, dtype), blocks, DEVICE)
     kernels = choose_gpu_kernels(name, DEVICE, cache.shape, dtype, budget, **options)
@@ -110,8 +112,8 @@ def test_the_triton_kernels_give_transformers_tokens(tmp_path, changes):
 @pytest.mark.slow
 def test_int8_experts_answer_as_on_the_host(tmp_path):
     folder = make_tiny_model(tmp_path, model_type="mixtral", **FAMILIES["mixtral"] | {"num_hidden_layers": 1})
-    answers, _ = generate_with(*start(folder, "triton", int8=True), PROMPTS[2:3], 2)
-    assert_same_answers(answers, generate(folder, ReferenceKernels(int8=True), PROMPTS[2:3], 2)[0])
+    answers, _ = generate_with(*start(folder, "triton", quantize="int8"), PROMPTS[2:3], 2)
+    assert_same_answers(answers, generate(folder, ReferenceKernels(), PROMPTS[2:3], 2, quantize="int8")[0])
 
 
 @pytest.mark.parametrize("name", BOTH_KERNELS)

@@ -20,6 +20,7 @@ from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.step import Step
 from tests.support.devices import BFLOAT16, DEVICE, assert_near
+from tests.support.quantized import as_int8
 from tests.support.ragged import MIXED, Nth, Ragged, triton, uploaded
 
 DTYPES = list(dict.fromkeys([torch.float32, torch.float16, BFLOAT16]))
@@ -53,19 +54,19 @@ def test_the_layers_around_the_matrix_products(dtype, width, int8, deterministic
     def results(kernels):
         rows, summed, added = (tensor.to(kernels.dtype, copy=True) for tensor in (x, residual, residual))
         plain, biased, gated, normed, selected = (torch.empty_like(summed) for _ in range(5))
-        embedded, matrix = torch.empty_like(rows[:3]), kernels.pack(weight[:width], bias[:width])
+        embedded, matrix = torch.empty_like(rows[:3]), kernels.pack(as_int8(weight[:width], int8), bias[:width])
         kernels.embed(indices, matrix, embedded)
-        kernels.linear(rows, kernels.pack(weight[:width]), plain)
+        kernels.linear(rows, kernels.pack(as_int8(weight[:width], int8)), plain)
         kernels.linear(rows, matrix, biased)
         kernels.linear(rows, matrix, added, add=True)
-        kernels.linear(rows, kernels.pack(weight, bias, gated=True), gated)
+        kernels.linear(rows, kernels.pack(as_int8(weight, int8), bias, gated=True), gated)
         kernels.add_and_norm(rows, matrix, summed, norm, 1e-5, normed)
         kernels.rms_norm(summed, norm, 0.5, selected[:3], indices)
         return embedded, plain, biased, added, gated, summed, normed, selected[:3]
 
     for ours, theirs in zip(
-        results(triton(dtype, int8=int8, deterministic=deterministic)),
-        results(ReferenceKernels(DEVICE, int8=int8)),
+        results(triton(dtype, deterministic=deterministic)),
+        results(REFERENCE),
         strict=True,
     ):
         assert_near(ours, theirs, dtype)
@@ -77,11 +78,11 @@ def test_int8_products(rows):
 
     def result(kernels):
         out = torch.full((rows + 2, 40), 7.0, dtype=kernels.dtype, device=DEVICE)
-        kernels.linear(x.to(kernels.dtype), matrix := kernels.pack(weight), out[1:-1])
-        assert matrix.weight.dtype == torch.int8
+        kernels.linear(x.to(kernels.dtype), matrix := kernels.pack(as_int8(weight)), out[1:-1])
+        assert kernels is REFERENCE or matrix.weight.dtype == torch.int8
         return out
 
-    assert_near(result(triton(BFLOAT16, int8=True)), result(ReferenceKernels(DEVICE, int8=True)), BFLOAT16)
+    assert_near(result(triton(BFLOAT16)), result(REFERENCE), BFLOAT16)
 
 
 @pytest.mark.parametrize("renormalised", [False, True])
