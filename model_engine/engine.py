@@ -26,6 +26,7 @@ from model_engine.event_queues import EventQueue, deliver
 from model_engine.runners.base import Collect, Runner
 from model_engine.step_stats import FinishedStep, StepStats
 from model_engine.watchdog import TICK_S, StepWatchdog
+from serving_core.adapters.slots import AdapterSlots
 from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 from serving_core.errors import Unavailable
@@ -67,6 +68,7 @@ class Engine:
         grammars: GrammarCompiler,
         step_stats: StepStats,
         *,
+        adapter_slots: int = 0,
         detect_hangs: bool = True,
         device_lock: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
     ) -> None:
@@ -89,6 +91,7 @@ class Engine:
         self._step_work = StepWork()
 
         self.capacity = capacity
+        self.adapter_slots = AdapterSlots(adapter_slots)
         self.step_stats = step_stats
         self.watchdog = StepWatchdog(step_stats.fit.model, enabled=detect_hangs)
         # Set when the cache has changed, or anything else that the next report should tell soon.
@@ -146,6 +149,7 @@ class Engine:
         Leaving the block frees all that the request holds.
         """
         request = self._checked_request(message, phase)
+        request.adapter_slot = self.adapter_slots.acquire(message.adapter)
         self._listeners[request] = EventQueue()
         self.cache_changed.set()  # other proxies route by this load too
         try:
@@ -165,7 +169,7 @@ class Engine:
         self.capacity.check(prompt, 1 if phase is Phase.PREFILL else sampling.max_tokens)
         self.capacity.check_sampling(sampling)
         check_queue(self._listeners, self.scheduler_config)
-        hasher = BlockHasher(self._model_key, message.tenant, self.scheduler_config.block_size)
+        hasher = BlockHasher(self._model_key, message.tenant, self.scheduler_config.block_size, message.adapter)
         hasher.adopt(message.block_hashes, prompt)
         tokens = prompt.tolist()
         tpot_s = message.tpot_s or math.inf
@@ -177,6 +181,7 @@ class Engine:
             for each in (request, *request.children.values()):
                 self._scheduler.remove(each)
             request.children.clear()  # they point back at it, so would wait for the garbage collector
+        self.adapter_slots.release(request.adapter_slot)
         self.block_store.wake_waiters()
         self.cache_changed.set()
 

@@ -27,5 +27,9 @@ class QueueFull(Exception):
     """Too many requests are waiting. This one may succeed later."""
 
 
+class AdapterMissing(Exception):
+    """This worker does not hold the request's adapter. Another may."""
+
+
 class Unavailable(Exception):
     """This worker is draining or has hung. Another can serve the request."""

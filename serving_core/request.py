@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from serving_core.adapters.slots import BASE_SLOT
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.kv.block_pool import BlockTable
 from serving_core.logits.processors import LogitsProcessor
@@ -53,6 +54,7 @@ class Request:
     num_computed_before_loss: int = 0  # the most that had been computed when its KV was lost
     recomputed_tokens: int = 0
 
+    adapter_slot: int = BASE_SLOT  # where this worker holds its LoRA adapter
     origin: str = ""  # the proxy that sent it
     tpot_s: float = math.inf  # its TPOT target
     logits_processor: LogitsProcessor | None = None
@@ -155,6 +157,7 @@ class Request:
                 list(self.tokens),
                 replace(self.sampling, choices=1, choice=choice),
                 self.block_hasher.copy(),
+                adapter_slot=self.adapter_slot,
                 parent=self,
             )
             if self.logits_processor:

@@ -5,18 +5,21 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from model_engine.lora.tiles import adapter_tiles_shape, tiles_of
 from serving_core.scheduling.step import Step
 
 
 class Batch:
     """The model's input, with a row for each token. Only the leading `tokens` rows are in use."""
 
-    def __init__(self, max_tokens: int, max_requests: int, max_blocks: int) -> None:
+    def __init__(self, max_tokens: int, max_requests: int, max_blocks: int, adapter_slots: int = 0) -> None:
         self.token_ids = self._buffer(max_tokens)
         self.positions = self._buffer(max_tokens)
         self.seq_index = self._buffer(max_tokens)  # each token's row of `block_tables`
         self.sample_rows = self._buffer(max_requests)  # the rows whose logits are wanted
+        self.adapter_tiles = self._buffer(*adapter_tiles_shape(max_tokens, adapter_slots))
         self.block_tables = self._buffer(max_requests, max_blocks)
+        self.adapter_slots = adapter_slots
         self.tokens = 0
         self.samples = 0  # the entries of `sample_rows` in use
         self._host_views: dict[int, memoryview] = {}  # by the id of each buffer
@@ -45,6 +48,9 @@ class Batch:
         self._write(self.positions, positions)
         self._write(self.seq_index, seq_index)
         self._fill_block_tables(step)
+        if self.adapter_slots:
+            self._write(self.adapter_tiles, bytes(self.adapter_tiles.nbytes))
+            self._write(self.adapter_tiles, tiles_of(step))
 
     def _fill_block_tables(self, step: Step) -> None:
         width = self.block_tables.shape[1]

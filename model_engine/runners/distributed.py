@@ -5,6 +5,7 @@ tokens that rank 0 samples count.
 """
 
 import contextlib
+import functools
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -20,8 +21,6 @@ from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.step import Decodes, Step, StepOutput
 
-# Stands for every request on the other ranks, which know only tokens and blocks.
-_PLACEHOLDER = Request("", [], SamplingParams(1, prompt_logprobs=0), BlockHasher(b"", "", 1))
 _FAILURE_DELAY_S = 2.0
 
 
@@ -94,6 +93,8 @@ def _encode(step: Step, *, runs_ahead: bool) -> pb.StepPlan:
     plan.decodes.in_flight_samples.extend([-1 if index is None else index for index in decodes.in_flight_samples])
     plan.decodes.table_lengths.extend(decodes.table_lengths)
     plan.decodes.blocks = decodes.blocks
+    plan.adapter_slots.extend([request.adapter_slot for request in decodes.requests])
+    plan.adapter_slots.extend([chunk.request.adapter_slot for chunk in step.chunks])
     for chunk in step.chunks:
         plan.chunks.add(
             start=chunk.start,
@@ -110,20 +111,29 @@ def _encode(step: Step, *, runs_ahead: bool) -> pb.StepPlan:
 def _decode(plan: pb.StepPlan) -> Step:
     """A step with the same sample rows as rank 0's, so that all ranks make the same collective calls."""
     message = plan.decodes
+    requests = list(map(_placeholder, plan.adapter_slots))
+    num_decodes = len(message.positions)
     decodes = Decodes(
-        [_PLACEHOLDER] * len(message.positions),
+        requests[:num_decodes],
         list(message.positions),
         list(message.token_ids),
         [None if index < 0 else index for index in message.in_flight_samples],
         list(message.table_lengths),
         message.blocks,
     )
-    return Step([_decode_chunk(chunk) for chunk in plan.chunks], decodes)
+    return Step(list(map(_decode_chunk, plan.chunks, requests[num_decodes:])), decodes)
 
 
-def _decode_chunk(message: pb.StepPlan.Chunk) -> Chunk:
+@functools.cache
+def _placeholder(adapter_slot: int) -> Request:
+    """Stands for requests on the other ranks, which know only tokens, blocks and adapters."""
+    sampling = SamplingParams(1, prompt_logprobs=0)
+    return Request("", [], sampling, BlockHasher(b"", "", 1), adapter_slot=adapter_slot)
+
+
+def _decode_chunk(message: pb.StepPlan.Chunk, request: Request) -> Chunk:
     return Chunk(
-        _PLACEHOLDER,
+        request,
         message.start,
         list(message.tokens),
         list(message.blocks),

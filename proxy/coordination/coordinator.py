@@ -150,7 +150,7 @@ class Session:
 
     async def serving(self) -> Serving:
         model, capacities = self._cluster.serving()
-        return Serving(model.id, capacities)
+        return Serving(model.id, capacities, model.adapters)
 
     async def describe_model(self) -> ModelDescription:
         model, _ = self._cluster.serving()

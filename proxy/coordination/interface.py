@@ -3,11 +3,13 @@
 Calls take effect in the order in which they are made. Those that are not `async` get no reply.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from proxy.coordination.link import takes_time
 from proxy.monitoring.reports import Report
+from proxy.processing.served_model import ServedAdapter
 from proxy.routing.decision import Placement, RouteSearch
 from serving_core.validation import Capacity
 
@@ -18,6 +20,7 @@ class Serving:
 
     model_id: str
     capacities: set[Capacity]  # of the workers that would decode
+    adapters: Mapping[str, ServedAdapter]
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class ModelReplica:
             serving = await self._coordinator.serving()
             stale = self._model
             if stale and stale.id == serving.model_id:
+                stale.adapters = serving.adapters
                 return stale, serving.capacities
             async with self._loading:
                 if self._model is stale:  # else another request has loaded one meanwhile

@@ -206,6 +206,8 @@ class Attempt:
     def _ending_for(self, error: grpc.aio.AioRpcError) -> AttemptEnded:
         if error.code() in _LOST_CODES:
             return WorkerLost(self.decision.decode, error.details())
+        if error.code() == grpc.StatusCode.NOT_FOUND:
+            return Migrated()
         return self._worker_error(_HTTP_STATUS.get(error.code(), 500), error.details())
 
     def _worker_error(self, status: int, details: str | None) -> WorkerError:

@@ -25,7 +25,7 @@ class WorkerError(AttemptEnded):
 
 
 class Migrated(AttemptEnded):
-    """A draining worker has handed the request back."""
+    """The worker has handed the request back: it is draining, or no longer holds the request's adapter."""
 
 
 class Recalled(AttemptEnded):

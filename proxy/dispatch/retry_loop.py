@@ -200,6 +200,7 @@ class RetryLoop:
             block_hashes=prompt.block_hashes,
             block_size=self._progress.request.model.info.block_size,
             streams=engine_request.sampling.choices,
+            adapter=engine_request.adapter,
         )
 
     async def _open_attempt(self, prompt: TokenizedPrompt, route_request: RouteRequest) -> Attempt | None:

@@ -92,14 +92,17 @@ def _add_model_routes(app: FastAPI, serving: ModelSource, body_reader: BodyReade
         return max(capacity.room(0) for capacity in capacities)
 
     def model_card(name: str, model: ServedModel, capacities: set[Capacity]) -> dict[str, object]:
-        model.check_name(name)
-        return {
+        is_adapter = bool(model.resolve_name(name))
+        card: dict[str, object] = {
             "id": name or model.names[0],
             "object": "model",
             "created": model.created,
             "owned_by": "baton",
             "max_model_len": max_model_len(capacities),
         }
+        if is_adapter:
+            card["parent"] = model.names[0]
+        return card
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
@@ -117,7 +120,8 @@ def _add_model_routes(app: FastAPI, serving: ModelSource, body_reader: BodyReade
     @app.get("/v1/models")
     async def models() -> Response:
         model, capacities = await serving()
-        return json_response({"object": "list", "data": [model_card(name, model, capacities) for name in model.names]})
+        cards = [model_card(name, model, capacities) for name in model.listed_names]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:

@@ -43,7 +43,7 @@ class InputProcessor:
         self._largest = max(capacities, key=lambda capacity: capacity.room(0))
         self._context_tokens = self._largest.room(0)
 
-    def process(self, inputs: GenerationInput, tenant: str = "") -> GenerationRequest:
+    def process(self, inputs: GenerationInput, tenant: str = "", adapter: bytes = b"") -> GenerationRequest:
         """Make the request, or raise `InvalidRequest`. This tokenizes and hashes, so call it off the event loop."""
         raw_prompts: Sequence[RawPrompt]
         tool_config = None
@@ -68,6 +68,7 @@ class InputProcessor:
         constraint = build_constraint(self._model.tokenizer, inputs.structured_output, tool_config, reasoning_config)
         _check_options(inputs, len(raw_prompts), constraint)
         shared = self._shared_engine_request(inputs, constraint, cache_scope)
+        shared.adapter = adapter
         prompts = [self._tokenized_prompt(raw_prompt, inputs, shared) for raw_prompt in raw_prompts]
         if inputs.echo:
             _check_echo_size(inputs, prompts)

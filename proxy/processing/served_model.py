@@ -1,7 +1,7 @@
 """The model as clients see it: its names, its tokenizer, its chat template and its defaults."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -27,6 +27,14 @@ class ModelOverrides:
     separate_reasoning: bool | None = None  # None: if the template shows a format for reasoning
 
 
+@dataclass(frozen=True)
+class ServedAdapter:
+    """A LoRA adapter that clients may name as their model."""
+
+    digest: bytes  # of its content
+    is_held: bool  # by some worker that is ready
+
+
 class ServedModel:
     """The model that the workers serve, with its tokenizer and its chat template.
 
@@ -41,6 +49,7 @@ class ServedModel:
         self.pairing = pb.Pairing(fingerprint=info.fingerprint)  # for any worker, so without its id
         self.created = int(time.time())
         self.names = list(overrides.names) or [info.model]
+        self.adapters: Mapping[str, ServedAdapter] = {}  # by name. It is replaced whole, as threads read it.
         self.defaults = dict(text.generation_defaults)
         self.separate_reasoning = overrides.separate_reasoning
         self.grammar_checker = GrammarChecker(text, info.vocab_size)
@@ -62,17 +71,28 @@ class ServedModel:
     def load(self) -> None:
         _ = self.template, self.tokenizer, self.control_tokens
 
-    def check_name(self, name: str | None) -> None:
-        """Raise a 404 if a request names another model."""
-        if name and name not in self.names:
-            served_names = ", ".join(map(repr, self.names))
+    @property
+    def listed_names(self) -> list[str]:
+        """The base model's names, and then those of the adapters that can be served now."""
+        return [*self.names, *(name for name, adapter in self.adapters.items() if adapter.is_held)]
+
+    def resolve_name(self, name: str | None) -> bytes:
+        """The digest of the adapter that a request names, which is empty for the base model. It may raise a 404."""
+        if not name or name in self.names:
+            return b""
+        adapter = self.adapters.get(name)
+        if adapter is None:
+            served_names = ", ".join(map(repr, self.listed_names))
             message = f"The model {name[:200]!r} is not served here. This server has {served_names}."
             raise ApiError(404, message, "model", "model_not_found")
+        if not adapter.is_held:
+            raise ApiError(503, f"No worker that is ready holds the adapter {name!r}. See /cluster.", "model")
+        return adapter.digest
 
     def hash_prompt(self, request: pb.EngineRequest) -> list[BlockHash]:
         """Add the hashes that the request lacks for its prompt's full blocks, and return them all."""
         prompt = prompt_view(request)
-        hasher = BlockHasher(self._model_key, request.tenant, self.info.block_size)
+        hasher = BlockHasher(self._model_key, request.tenant, self.info.block_size, request.adapter)
         hasher.adopt(request.block_hashes, prompt)
         block_hashes = hasher.full_block_hashes(prompt, len(prompt))
         request.block_hashes = b"".join(block_hashes)

@@ -15,6 +15,7 @@ class RouteRequest:
     block_hashes: Sequence[BlockHash] = ()  # of the prompt's whole blocks
     block_size: int = 16
     streams: int = 1  # its choices
+    adapter: bytes = b""  # the digest of its LoRA adapter, which its workers must hold
     may_split: bool = True  # between a prefill and a decode worker
     decoders_are_full: bool = False  # then it is refused, and not left to a prefill worker
     may_use_draining: bool = False  # the last resort of an answer under way

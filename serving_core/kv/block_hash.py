@@ -1,7 +1,7 @@
 """Block hashes, which name the contents of KV blocks and are equal in every process.
 
 A block's hash is SHA-256 over the hash of the block before it and its own tokens, so it stands for
-the whole prefix. The chain starts from a hash of the model and the tenant.
+the whole prefix. The chain starts from a hash of the model, the tenant and any adapter's content.
 """
 
 import copy
@@ -32,7 +32,10 @@ def blocks_for(tokens: int, block_size: int) -> int:
 class BlockHasher:
     """Computes the block hashes of one growing token list, each only once."""
 
-    def __init__(self, model: bytes, tenant: str, block_size: int) -> None:
+    def __init__(self, model: bytes, tenant: str, block_size: int, adapter: bytes = b"") -> None:
+        """`adapter` is the digest of a LoRA adapter."""
+        if adapter:
+            model = hash_fields(model=model, adapter=adapter)
         self._block_size = block_size
         # The root, then the hash of each full block.
         self._chain = [hash_fields(model=model, tenant=tenant.encode())]
@@ -46,7 +49,7 @@ class BlockHasher:
     def adopt(self, joined_hashes: bytes, tokens: Sequence[int]) -> None:
         """Take the hashes of the leading full blocks, end to end, from a process that has computed them.
 
-        The first and the last are checked, which refuses those of another model, tenant or block size.
+        The first and the last are checked, which refuses those of another model, adapter, tenant or block size.
         """
         size = self._block_size
         count, extra_bytes = divmod(len(joined_hashes), _HASH_BYTES)

@@ -56,7 +56,7 @@ class SamplingParams(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., logprobs: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[bytes] = ..., prompt_logprobs: _Optional[int] = ..., choices: _Optional[int] = ..., choice: _Optional[int] = ..., num_resumed_tokens: _Optional[int] = ...) -> None: ...
 
 class EngineRequest(_message.Message):
-    __slots__ = ("prompt", "sampling", "tenant", "grammar", "origin", "request_id", "traceparent", "block_hashes", "tpot_s")
+    __slots__ = ("prompt", "sampling", "tenant", "grammar", "origin", "request_id", "traceparent", "block_hashes", "adapter", "tpot_s")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,7 @@ class EngineRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_HASHES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     TPOT_S_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     sampling: SamplingParams
@@ -74,8 +75,9 @@ class EngineRequest(_message.Message):
     request_id: str
     traceparent: str
     block_hashes: bytes
+    adapter: bytes
     tpot_s: float
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., origin: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., block_hashes: _Optional[bytes] = ..., tpot_s: _Optional[float] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., tenant: _Optional[str] = ..., grammar: _Optional[str] = ..., origin: _Optional[str] = ..., request_id: _Optional[str] = ..., traceparent: _Optional[str] = ..., block_hashes: _Optional[bytes] = ..., adapter: _Optional[bytes] = ..., tpot_s: _Optional[float] = ...) -> None: ...
 
 class Peer(_message.Message):
     __slots__ = ("id", "address")
@@ -303,6 +305,64 @@ class Bandwidth(_message.Message):
     reason: str
     def __init__(self, size_bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., transport: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
+class AdapterEntry(_message.Message):
+    __slots__ = ("name", "digest", "path", "version", "made_at", "release")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MADE_AT_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: bytes
+    path: str
+    version: int
+    made_at: float
+    release: str
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[bytes] = ..., path: _Optional[str] = ..., version: _Optional[int] = ..., made_at: _Optional[float] = ..., release: _Optional[str] = ...) -> None: ...
+
+class AdapterState(_message.Message):
+    __slots__ = ("catalog", "held", "modules", "failures")
+    class ModulesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class FailuresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    CATALOG_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    MODULES_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    catalog: _containers.RepeatedCompositeFieldContainer[AdapterEntry]
+    held: _containers.RepeatedScalarFieldContainer[bytes]
+    modules: _containers.ScalarMap[str, bytes]
+    failures: _containers.ScalarMap[str, str]
+    def __init__(self, catalog: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ..., held: _Optional[_Iterable[bytes]] = ..., modules: _Optional[_Mapping[str, bytes]] = ..., failures: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class MergeRequest(_message.Message):
+    __slots__ = ("worker_id", "catalog")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    CATALOG_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    catalog: _containers.RepeatedCompositeFieldContainer[AdapterEntry]
+    def __init__(self, worker_id: _Optional[str] = ..., catalog: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ...) -> None: ...
+
+class InspectRequest(_message.Message):
+    __slots__ = ("worker_id", "path")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    path: str
+    def __init__(self, worker_id: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+
 class RankLayout(_message.Message):
     __slots__ = ("addresses", "tp", "layers", "kv_heads")
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
@@ -420,7 +480,7 @@ class RankReply(_message.Message):
     def __init__(self, number: _Optional[int] = ..., failure: _Optional[str] = ..., transport: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class StepPlan(_message.Message):
-    __slots__ = ("chunks", "decodes", "runs_ahead")
+    __slots__ = ("chunks", "decodes", "runs_ahead", "adapter_slots", "adapter_layer")
     class Chunk(_message.Message):
         __slots__ = ("start", "tokens", "blocks", "choices", "prompt_logprob_ids", "block_copy", "num_draft_tokens")
         START_FIELD_NUMBER: _ClassVar[int]
@@ -451,13 +511,26 @@ class StepPlan(_message.Message):
         table_lengths: _containers.RepeatedScalarFieldContainer[int]
         blocks: bytes
         def __init__(self, positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., in_flight_samples: _Optional[_Iterable[int]] = ..., table_lengths: _Optional[_Iterable[int]] = ..., blocks: _Optional[bytes] = ...) -> None: ...
+    class AdapterLayer(_message.Message):
+        __slots__ = ("slot", "layer", "tensors")
+        SLOT_FIELD_NUMBER: _ClassVar[int]
+        LAYER_FIELD_NUMBER: _ClassVar[int]
+        TENSORS_FIELD_NUMBER: _ClassVar[int]
+        slot: int
+        layer: int
+        tensors: bytes
+        def __init__(self, slot: _Optional[int] = ..., layer: _Optional[int] = ..., tensors: _Optional[bytes] = ...) -> None: ...
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     DECODES_FIELD_NUMBER: _ClassVar[int]
     RUNS_AHEAD_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_LAYER_FIELD_NUMBER: _ClassVar[int]
     chunks: _containers.RepeatedCompositeFieldContainer[StepPlan.Chunk]
     decodes: StepPlan.Decodes
     runs_ahead: bool
-    def __init__(self, chunks: _Optional[_Iterable[_Union[StepPlan.Chunk, _Mapping]]] = ..., decodes: _Optional[_Union[StepPlan.Decodes, _Mapping]] = ..., runs_ahead: _Optional[bool] = ...) -> None: ...
+    adapter_slots: _containers.RepeatedScalarFieldContainer[int]
+    adapter_layer: StepPlan.AdapterLayer
+    def __init__(self, chunks: _Optional[_Iterable[_Union[StepPlan.Chunk, _Mapping]]] = ..., decodes: _Optional[_Union[StepPlan.Decodes, _Mapping]] = ..., runs_ahead: _Optional[bool] = ..., adapter_slots: _Optional[_Iterable[int]] = ..., adapter_layer: _Optional[_Union[StepPlan.AdapterLayer, _Mapping]] = ...) -> None: ...
 
 class TextModel(_message.Message):
     __slots__ = ("tokenizer_json", "chat_template", "special_tokens", "end_token_ids", "tool_template", "generation_defaults")
@@ -490,7 +563,7 @@ class TextModel(_message.Message):
     def __init__(self, tokenizer_json: _Optional[str] = ..., chat_template: _Optional[str] = ..., special_tokens: _Optional[_Mapping[str, str]] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., tool_template: _Optional[str] = ..., generation_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "signature", "max_num_seqs", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes", "threads", "tp", "pp", "transport_reason", "release", "random_weights", "migrating")
+    __slots__ = ("id", "role", "address", "pid", "model", "fingerprint", "transport", "kernels", "vocab_size", "max_model_len", "block_size", "blocks_total", "device", "kernels_reason", "signature", "max_num_seqs", "batch_tokens", "mixed_tokens", "draining", "revision", "block_bytes", "threads", "tp", "pp", "transport_reason", "release", "random_weights", "migrating", "adapter_slots", "adapter_bytes", "has_lora_dir")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -526,6 +599,9 @@ class WorkerInfo(_message.Message):
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     RANDOM_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     MIGRATING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HAS_LORA_DIR_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     address: str
@@ -554,7 +630,10 @@ class WorkerInfo(_message.Message):
     release: str
     random_weights: bool
     migrating: bool
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., signature: _Optional[bytes] = ..., max_num_seqs: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., transport_reason: _Optional[str] = ..., release: _Optional[str] = ..., random_weights: _Optional[bool] = ..., migrating: _Optional[bool] = ...) -> None: ...
+    adapter_slots: int
+    adapter_bytes: int
+    has_lora_dir: bool
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., model: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., transport: _Optional[str] = ..., kernels: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ..., block_size: _Optional[int] = ..., blocks_total: _Optional[int] = ..., device: _Optional[str] = ..., kernels_reason: _Optional[str] = ..., signature: _Optional[bytes] = ..., max_num_seqs: _Optional[int] = ..., batch_tokens: _Optional[int] = ..., mixed_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., revision: _Optional[int] = ..., block_bytes: _Optional[int] = ..., threads: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., transport_reason: _Optional[str] = ..., release: _Optional[str] = ..., random_weights: _Optional[bool] = ..., migrating: _Optional[bool] = ..., adapter_slots: _Optional[int] = ..., adapter_bytes: _Optional[int] = ..., has_lora_dir: _Optional[bool] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "blocks_held", "preemptions", "steps", "computed_tokens", "largest_batch", "stalled", "step_time", "transfer_s", "shares", "done", "busy_s", "fallbacks", "received_bytes_s", "receiving", "drafted_tokens", "accepted_tokens", "restored_blocks", "blocks_offloaded", "received")

@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class WorkerStub:
     """Every worker offers Worker, Decode, Prefill, Fetch and Probe. Its role only tells the router what to ask of it.
+    One that has slots for adapters also offers Adapters.
 
     A call names the worker that it is meant for, so that a new process at the same address refuses it.
     """
@@ -61,6 +62,7 @@ class WorkerStub:
 
 class WorkerServicer:
     """Every worker offers Worker, Decode, Prefill, Fetch and Probe. Its role only tells the router what to ask of it.
+    One that has slots for adapters also offers Adapters.
 
     A call names the worker that it is meant for, so that a new process at the same address refuses it.
     """
@@ -123,6 +125,7 @@ def add_WorkerServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Worker:
     """Every worker offers Worker, Decode, Prefill, Fetch and Probe. Its role only tells the router what to ask of it.
+    One that has slots for adapters also offers Adapters.
 
     A call names the worker that it is meant for, so that a new process at the same address refuses it.
     """
@@ -650,6 +653,167 @@ class Probe:
             '/baton.Probe/Offer',
             serving__core_dot_rpc_dot_baton__pb2.Peer.SerializeToString,
             serving__core_dot_rpc_dot_baton__pb2.FetchEvent.BlockBatch.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class AdaptersStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Watch = channel.unary_stream(
+                '/baton.Adapters/Watch',
+                request_serializer=serving__core_dot_rpc_dot_baton__pb2.Peer.SerializeToString,
+                response_deserializer=serving__core_dot_rpc_dot_baton__pb2.AdapterState.FromString,
+                _registered_method=True)
+        self.Merge = channel.unary_unary(
+                '/baton.Adapters/Merge',
+                request_serializer=serving__core_dot_rpc_dot_baton__pb2.MergeRequest.SerializeToString,
+                response_deserializer=serving__core_dot_rpc_dot_baton__pb2.Nothing.FromString,
+                _registered_method=True)
+        self.Inspect = channel.unary_unary(
+                '/baton.Adapters/Inspect',
+                request_serializer=serving__core_dot_rpc_dot_baton__pb2.InspectRequest.SerializeToString,
+                response_deserializer=serving__core_dot_rpc_dot_baton__pb2.AdapterEntry.FromString,
+                _registered_method=True)
+
+
+class AdaptersServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def Watch(self, request, context):
+        """The state now, and again after each change.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Merge(self, request, context):
+        """Merges a proxy's catalog into the worker's, which then loads what it lacks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Inspect(self, request, context):
+        """Reads and checks an adapter under the worker's --lora-dir, and tells its digest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdaptersServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.Peer.FromString,
+                    response_serializer=serving__core_dot_rpc_dot_baton__pb2.AdapterState.SerializeToString,
+            ),
+            'Merge': grpc.unary_unary_rpc_method_handler(
+                    servicer.Merge,
+                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.MergeRequest.FromString,
+                    response_serializer=serving__core_dot_rpc_dot_baton__pb2.Nothing.SerializeToString,
+            ),
+            'Inspect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Inspect,
+                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.InspectRequest.FromString,
+                    response_serializer=serving__core_dot_rpc_dot_baton__pb2.AdapterEntry.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baton.Adapters', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('baton.Adapters', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Adapters:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.Adapters/Watch',
+            serving__core_dot_rpc_dot_baton__pb2.Peer.SerializeToString,
+            serving__core_dot_rpc_dot_baton__pb2.AdapterState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Merge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.Adapters/Merge',
+            serving__core_dot_rpc_dot_baton__pb2.MergeRequest.SerializeToString,
+            serving__core_dot_rpc_dot_baton__pb2.Nothing.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Inspect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.Adapters/Inspect',
+            serving__core_dot_rpc_dot_baton__pb2.InspectRequest.SerializeToString,
+            serving__core_dot_rpc_dot_baton__pb2.AdapterEntry.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from serving_core import fingerprint
-from serving_core.errors import InvalidRequest, QueueFull, SetupError, Unavailable
+from serving_core.errors import AdapterMissing, InvalidRequest, QueueFull, SetupError, Unavailable
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import OPEN, TLS_NAME, ClusterAuth
 from serving_core.rpc.sockets import join_address, listen
@@ -157,5 +157,7 @@ async def paired_call(me: pb.WorkerInfo, pairing: pb.Pairing, context: Context) 
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
     except Unavailable as error:
         await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+    except AdapterMissing as error:
+        await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
     except QueueFull as error:
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model_engine.lora.tiles import adapter_tiles_shape
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu import decode_splits
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
@@ -22,7 +23,7 @@ TOKENS, SAMPLES, DECODES, PROMPTS, ITEMS = range(5)  # the entries of `GpuBatch.
 _NUM_COUNTS = 5
 
 _ALIGN_WORDS = 4  # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
-_NUM_FIELDS = 14  # the tensors that are cut from the buffer, each of which may need aligning
+_NUM_FIELDS = 15  # the tensors that are cut from the buffer, each of which may need aligning
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class GpuBatch(Batch):
         splitter: DecodeSplitter,
         device: torch.device,
         *,
+        adapter_slots: int = 0,
         pinned: bool = False,
     ) -> None:
         self.splitter = splitter
@@ -79,6 +81,7 @@ class GpuBatch(Batch):
         words = 4 * max_tokens  # four fields have an entry for each token, and six for each request
         words += (max_requests + 1) * (6 + max_blocks + SAMPLE_WIDTH)
         words += most_items * decode_splits.ITEM_WIDTH + _NUM_COUNTS + _NUM_FIELDS * _ALIGN_WORDS
+        words += math.prod(adapter_tiles_shape(max_tokens, adapter_slots))
         self._words = torch.zeros(words, dtype=torch.int32, device=device, pin_memory=pinned)
         self._words_used = 0
         self._zeros = bytes(4 * max_requests)  # an int32 for each request
@@ -93,7 +96,7 @@ class GpuBatch(Batch):
         self.key_counts = self._buffer(max_requests)  # as in the summary
         self.key_starts = self._buffer(max_requests + 1)  # their running sum
         self.table_starts = self._buffer(max_tokens)  # for each token, where its request's blocks start
-        super().__init__(max_tokens, max_requests, max_blocks)
+        super().__init__(max_tokens, max_requests, max_blocks, adapter_slots)
         self.block_tables = self.block_tables.view(-1)
 
         self.summary = BatchSummary()

@@ -31,14 +31,14 @@ def to_request(
     body: Completion | Chat, model: ServedModel, capacities: Set[Capacity], tenant: str = ""
 ) -> GenerationRequest:
     """Make the request, or raise `ApiError`. This tokenizes and hashes, so call it off the event loop."""
-    model.check_name(body.model)
+    adapter = model.resolve_name(body.model)
     field_names = {
         "prompt": "messages" if isinstance(body, Chat) else "prompt",
         "max_tokens": "max_completion_tokens" if body.max_completion_tokens else "max_tokens",
     }
     with invalid_requests_as_400(field_names):
         inputs = _from_chat(body) if isinstance(body, Chat) else _from_completion(body)
-        return InputProcessor(model, capacities).process(inputs, tenant)
+        return InputProcessor(model, capacities).process(inputs, tenant, adapter)
 
 
 def _from_completion(body: Completion) -> GenerationInput:

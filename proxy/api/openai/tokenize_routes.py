@@ -28,14 +28,14 @@ def tokenize(raw: bytes, model: ServedModel, max_model_len: int) -> Json:
 
 
 def _tokenize_text(body: TokenizeText, model: ServedModel, max_model_len: int) -> list[int]:
-    model.check_name(body.model)
+    model.resolve_name(body.model)
     add_special = body.add_special_tokens is not False
     with invalid_requests_as_400():
         return model.tokenizer.encode(body.prompt, max_model_len, add_special_tokens=add_special, allow_overflow=True)
 
 
 def _tokenize_chat(body: TokenizeChat, model: ServedModel, max_model_len: int) -> list[int]:
-    model.check_name(body.model)
+    model.resolve_name(body.model)
     add_special = bool(body.add_special_tokens)
     with invalid_requests_as_400({"prompt": "messages"}):
         chat = to_chat_input(body, with_tools=body.tool_choice != "none")
@@ -44,7 +44,7 @@ def _tokenize_chat(body: TokenizeChat, model: ServedModel, max_model_len: int) -
 
 def detokenize(raw: bytes, model: ServedModel) -> Json:
     body = parse(Detokenize, raw)
-    model.check_name(body.model)
+    model.resolve_name(body.model)
     with invalid_requests_as_400():
         capacity_of(model.info).check_ids(body.tokens, "tokens")
     return {"prompt": model.tokenizer.decode(body.tokens, skip_special=False)}
