@@ -22,7 +22,7 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from model_engine.block_store import BlockStore
-from model_engine.event_queues import EventQueue, deliver
+from model_engine.event_queues import EventQueue, EventQueues
 from model_engine.runners.base import Collect, Runner
 from model_engine.step_stats import FinishedStep, StepStats
 from model_engine.watchdog import TICK_S, StepWatchdog
@@ -85,7 +85,7 @@ class Engine:
         self._lock = threading.Condition()  # notified when the step thread may have new work
         self._stopping = False
         self._refusing = False
-        self._listeners: dict[Request, EventQueue] = {}
+        self._queues = EventQueues()
         self._migrations: dict[Request, asyncio.Timeout] = {}  # expiring one interrupts its request
         self._step_start_s = 0.0
         self._step_work = StepWork()
@@ -104,7 +104,7 @@ class Engine:
 
     @property
     def open_requests(self) -> int:
-        return len(self._listeners)
+        return len(self._queues.requests)
 
     @property
     def draining(self) -> bool:
@@ -150,14 +150,14 @@ class Engine:
         """
         request = self._checked_request(message, phase)
         request.adapter_slot = self.adapter_slots.acquire(message.adapter)
-        self._listeners[request] = EventQueue()
+        events = self._queues.open(request)
         self.cache_changed.set()  # other proxies route by this load too
         try:
             matcher = None
             if message.grammar:
                 matcher = await self._matchers.get(message.grammar, message.tenant)
             request.logits_processor = LogitsProcessor.of(request.sampling, message.prompt, matcher)
-            yield request, self._listeners[request]
+            yield request, events
         finally:
             self._close(request)
 
@@ -168,7 +168,7 @@ class Engine:
         sampling = sampling_from(message.sampling)
         self.capacity.check(prompt, 1 if phase is Phase.PREFILL else sampling.max_tokens)
         self.capacity.check_sampling(sampling)
-        check_queue(self._listeners, self.scheduler_config)
+        check_queue(self._queues.requests, self.scheduler_config)
         hasher = BlockHasher(self._model_key, message.tenant, self.scheduler_config.block_size, message.adapter)
         hasher.adopt(message.block_hashes, prompt)
         tokens = prompt.tolist()
@@ -176,7 +176,7 @@ class Engine:
         return Request(uuid.uuid4().hex, tokens, sampling, hasher, phase, origin=message.origin, tpot_s=tpot_s)
 
     def _close(self, request: Request) -> None:
-        del self._listeners[request]
+        self._queues.close(request)
         with self._changing():
             for each in (request, *request.children.values()):
                 self._scheduler.remove(each)
@@ -202,7 +202,7 @@ class Engine:
 
     def abort_choice(self, request_id: str, choice: int) -> None:
         with self._changing():
-            for request in self._listeners:
+            for request in self._queues.requests:
                 if request.id == request_id:
                     self._scheduler.abort_choice(request, choice)
 
@@ -278,7 +278,7 @@ class Engine:
     def _load_by_origin(self, step_time: StepTime) -> dict[str, pb.WorkerLoad]:
         """The load that each proxy has put on this worker."""
         loads = defaultdict[str, pb.WorkerLoad](pb.WorkerLoad)
-        for request in self._listeners:
+        for request in self._queues.requests:
             load = loads[request.origin]
             if request.phase is not Phase.PREFILL:
                 load.streams += request.sampling.choices
@@ -353,7 +353,7 @@ class Engine:
 
     def _deliver(self, events: Sequence[Event | PlainTokens], report_soon: bool = True) -> None:
         """On the event loop. A prompt's blocks are reported soon, and an unfinished answer's with the heartbeat."""
-        deliver(events, self._listeners)
+        self._queues.deliver(events)
         self.block_store.wake_waiters(report_soon=report_soon)
 
     @contextlib.contextmanager

@@ -6,14 +6,13 @@ a sink, in one call for each step.
 """
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Protocol
 
 from serving_core.request import Request
-from serving_core.sampling import Token
-from serving_core.scheduling.outputs import Event, PlainTokens, Sampled
+from serving_core.scheduling.outputs import Event, PlainTokens
 from serving_core.telemetry.request_metrics import ChoiceTimes
 
 
@@ -32,54 +31,87 @@ class Subscription:
     times: ChoiceTimes
 
 
+_Subscriptions = dict[TokenSink, dict[Request, Subscription]]
+
+
 class EventQueue:
     """The events of one request and its children. It is bounded by their `max_tokens`."""
 
-    def __init__(self) -> None:
-        self.subscription: Subscription | None = None
+    def __init__(self, request: Request, subscriptions: _Subscriptions) -> None:
+        self._request = request
+        self._subscriptions = subscriptions
+        self._sink: TokenSink | None = None  # of its subscription
         self._events = asyncio.Queue[Event]()
+
+    @property
+    def is_subscribed(self) -> bool:
+        return self._sink is not None
 
     def empty(self) -> bool:
         return self._events.empty()
 
     def put(self, event: Event) -> None:
-        self.subscription = None  # or a later token would overtake this event
+        self._unsubscribe()  # or a later token would overtake this event
         self._events.put_nowait(event)
 
     async def get(self, subscription: Subscription | None = None) -> Event:
         """The next event. With a subscription, plain tokens that come before it go there."""
-        if self._events.empty():
-            self.subscription = subscription
+        if subscription and self._events.empty():
+            self._sink = subscription.sink
+            self._subscriptions.setdefault(self._sink, {})[self._request] = subscription
         try:
             return await self._events.get()
         finally:
-            self.subscription = None
+            self._unsubscribe()
+
+    def _unsubscribe(self) -> None:
+        if self._sink is None:
+            return
+        del self._subscriptions[self._sink][self._request]
+        if not self._subscriptions[self._sink]:
+            del self._subscriptions[self._sink]
+        self._sink = None
 
 
-def deliver(events: Iterable[Event | PlainTokens], queues: Mapping[Request, EventQueue]) -> None:
-    for event in events:
-        if isinstance(event, PlainTokens):
-            _deliver_tokens(event, queues)
-        else:
-            _enqueue(event, queues)
+class EventQueues:
+    """The queues of an engine's open requests."""
 
+    def __init__(self) -> None:
+        self._queues: dict[Request, EventQueue] = {}
+        self._subscriptions: _Subscriptions = {}
 
-def _deliver_tokens(tokens: PlainTokens, queues: Mapping[Request, EventQueue]) -> None:
-    by_sink = defaultdict[TokenSink, tuple[list[Subscription], list[int]]](lambda: ([], []))
-    for request, token_id in zip(tokens.requests, tokens.token_ids, strict=True):
-        queue = queues.get(request)
-        subscription = queue.subscription if queue else None
-        if subscription is None:
-            _enqueue(Sampled(request, Token(token_id), None, request.sampling.choice), queues)
-            continue
-        subscriptions, token_ids = by_sink[subscription.sink]
-        subscriptions.append(subscription)
-        token_ids.append(token_id)
-    for sink, (subscriptions, token_ids) in by_sink.items():
-        sink.put_tokens(subscriptions, token_ids)
+    @property
+    def requests(self) -> Collection[Request]:
+        return self._queues.keys()
 
+    def open(self, request: Request) -> EventQueue:
+        self._queues[request] = EventQueue(request, self._subscriptions)
+        return self._queues[request]
 
-def _enqueue(event: Event, queues: Mapping[Request, EventQueue]) -> None:
-    queue = queues.get(event.request.parent or event.request)
-    if queue:
-        queue.put(event)
+    def close(self, request: Request) -> None:
+        del self._queues[request]
+
+    def deliver(self, events: Iterable[Event | PlainTokens]) -> None:
+        for event in events:
+            if isinstance(event, PlainTokens):
+                self._deliver_tokens(event)
+            else:
+                self._enqueue(event)
+
+    def _deliver_tokens(self, tokens: PlainTokens) -> None:
+        num_left = len(tokens.requests)
+        for sink, by_request in self._subscriptions.items():
+            found = list(map(by_request.get, tokens.requests))
+            subscriptions = list(filter(None, found))
+            if subscriptions:
+                sink.put_tokens(subscriptions, list(compress(tokens.token_ids, found)))
+                num_left -= len(subscriptions)
+        if num_left:
+            subscribed = set[Request]().union(*self._subscriptions.values())
+            for index in [index for index, request in enumerate(tokens.requests) if request not in subscribed]:
+                self._enqueue(tokens.event(index))
+
+    def _enqueue(self, event: Event) -> None:
+        queue = self._queues.get(event.request.parent or event.request)
+        if queue:
+            queue.put(event)

@@ -220,6 +220,8 @@ def _sample(logits: Floats, record: SampleRecord, index: int, batch: Batch, stat
     processed = None
     if record.state_row >= 0:
         processed = apply_logits_update(logits, _logits_update(record, index, batch, state))
+        if record.keeps_input:
+            state.token_counts[int(record.state_row), int(batch.token_ids[batch.sample_rows[index]])] += IN_OUTPUT
     prompt_token = None if record.prompt_token < 0 else int(record.prompt_token)
     return sample_at(logits, _sampling_params(record), record.uniform, processed, prompt_token)
 

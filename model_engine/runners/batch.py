@@ -1,7 +1,8 @@
 """One step's input: the tokens of all its requests, flattened into buffers that never move."""
 
+import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -27,26 +28,27 @@ class Batch:
     def _buffer(self, *shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=torch.int32)
 
-    def _write(self, buffer: torch.Tensor, values: Iterable[int] | bytes, start: int = 0) -> None:
-        """Write int32s into a buffer on the host. NumPy would take several times as long, and let go of the GIL."""
+    def _write(self, buffer: torch.Tensor, values: Sequence[int], start: int = 0) -> None:
+        """Write int32s, or their bytes, into a host buffer. NumPy would take longer, and let go of the GIL."""
         view = self._host_views.get(id(buffer))
         if view is None:
-            view = self._host_views[id(buffer)] = buffer.numpy().reshape(-1).data
-        ints = memoryview(values).cast("i") if isinstance(values, bytes) else memoryview(array("i", values))
-        view[start : start + len(ints)] = ints
+            view = self._host_views[id(buffer)] = buffer.numpy().reshape(-1).data.cast("B")
+        if isinstance(values, bytes | array | memoryview):
+            packed = memoryview(values).cast("B")
+            view[4 * start : 4 * start + len(packed)] = packed
+        else:
+            struct.pack_into(f"{len(values)}i", view, 4 * start, *values)
 
     def fill(self, step: Step) -> None:
-        token_ids = list(step.decodes.token_ids)
-        positions = list(step.decodes.positions)
-        seq_index = list(range(len(step.decodes)))
+        self.tokens = len(step.decodes)
+        self._write(self.token_ids, step.decodes.token_ids)
+        self._write(self.positions, step.decodes.positions)
+        self._write(self.seq_index, range(self.tokens))
         for index, chunk in enumerate(step.chunks, len(step.decodes)):
-            token_ids += chunk.tokens
-            positions += range(chunk.start, chunk.end)
-            seq_index += [index] * len(chunk.tokens)
-        self.tokens = len(token_ids)
-        self._write(self.token_ids, token_ids)
-        self._write(self.positions, positions)
-        self._write(self.seq_index, seq_index)
+            self._write(self.token_ids, chunk.tokens, self.tokens)
+            self._write(self.positions, range(chunk.start, chunk.end), self.tokens)
+            self._write(self.seq_index, [index] * len(chunk.tokens), self.tokens)
+            self.tokens += len(chunk.tokens)
         self._fill_block_tables(step)
         if self.adapter_slots:
             self._write(self.adapter_tiles, bytes(self.adapter_tiles.nbytes))
@@ -54,7 +56,7 @@ class Batch:
 
     def _fill_block_tables(self, step: Step) -> None:
         width = self.block_tables.shape[1]
-        for index, blocks in enumerate([*step.decodes.tables(), *(chunk.blocks for chunk in step.chunks)]):
+        for index, blocks in enumerate([*step.decodes.packed_tables, *(chunk.blocks for chunk in step.chunks)]):
             self._write(self.block_tables, blocks, index * width)
 
     def blocks_at(self, rows: torch.Tensor | slice, indices: torch.Tensor) -> torch.Tensor:

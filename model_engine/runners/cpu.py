@@ -16,7 +16,7 @@ from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.stream import Stream
 from model_engine.sampling.grammar_masks import MaskThreads
 from model_engine.sampling.logits_state import LogitsState
-from model_engine.sampling.records import SampleRecord
+from model_engine.sampling.records import SampleRecord, wanting_logprobs
 from model_engine.sampling.sampler import with_logprobs
 from model_engine.sampling.samples import SamplePlanner, Samples
 from serving_core.kv.block_hash import blocks_for
@@ -89,7 +89,7 @@ class CpuRunner:
 
 def _look_up_logprobs(logits: Tensor, samples: Samples, token_ids: list[int]) -> dict[int, Token]:
     tokens = {}
-    for index in samples.with_logprobs:
+    for index in wanting_logprobs(samples.records):
         if token_ids[index] == NOT_FINITE:
             continue
         record = SampleRecord(*samples.records[index].tolist())

@@ -90,9 +90,8 @@ def _encode(step: Step, *, runs_ahead: bool) -> pb.StepPlan:
     plan = pb.StepPlan(runs_ahead=runs_ahead)
     plan.decodes.positions.extend(decodes.positions)
     plan.decodes.token_ids.extend(decodes.token_ids)
-    plan.decodes.in_flight_samples.extend([-1 if index is None else index for index in decodes.in_flight_samples])
-    plan.decodes.table_lengths.extend(decodes.table_lengths)
-    plan.decodes.blocks = decodes.blocks
+    plan.decodes.in_flight_samples.extend(decodes.in_flight_samples)
+    plan.decodes.packed_tables.extend(decodes.packed_tables)
     plan.adapter_slots.extend([request.adapter_slot for request in decodes.requests])
     plan.adapter_slots.extend([chunk.request.adapter_slot for chunk in step.chunks])
     for chunk in step.chunks:
@@ -117,9 +116,8 @@ def _decode(plan: pb.StepPlan) -> Step:
         requests[:num_decodes],
         list(message.positions),
         list(message.token_ids),
-        [None if index < 0 else index for index in message.in_flight_samples],
-        list(message.table_lengths),
-        message.blocks,
+        list(message.in_flight_samples),
+        list(message.packed_tables),
     )
     return Step(list(map(_decode_chunk, plan.chunks, requests[num_decodes:])), decodes)
 

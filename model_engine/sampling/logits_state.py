@@ -5,11 +5,10 @@ graph. All of it follows from the request's settings and tokens, so a request th
 simply written again.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from model_engine.runners.gpu.stream import Stream
 from serving_core.logits.processors import Mask
@@ -54,11 +53,10 @@ class LogitsState:
             self.biases[row].index_copy_(0, upload(np.array(tokens)), upload(np.array(amounts, np.float32)))
         self.token_counts[row].copy_(upload(flags))
 
-    def count(self, rows: NDArray[np.intp], token_ids: NDArray[np.intp]) -> None:
-        """Queue one more count of each of these tokens, in the row beside it."""
-        indices = self._stream.upload(rows * self._vocab_size + token_ids)
-        increments = torch.full_like(indices, IN_OUTPUT, dtype=torch.int32)
-        self.token_counts.view(-1).index_add_(0, indices, increments)
+    def count(self, row: int, token_ids: Sequence[int]) -> None:
+        """Queue one more count of each of these tokens. A decode's own token is counted by the sampling kernel."""
+        indices = self._stream.upload(np.array(token_ids))
+        self.token_counts[row].index_add_(0, indices, torch.full_like(indices, IN_OUTPUT, dtype=torch.int32))
 
     def set_masks(self, masks: Mapping[int, Mask]) -> None:
         """Queue the upload of a grammar's mask for each of these samples."""

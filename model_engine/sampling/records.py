@@ -35,6 +35,7 @@ class SampleRecord(NamedTuple):
     presence_penalty: float = 0
     frequency_penalty: float = 0
     uncounted: float = 0  # how many of the step's input tokens, up to this row, the state lacks so far
+    keeps_input: float = 0  # 1: the kernel then counts this row's own input token in the state
     bans_stop_tokens: float = 0  # 1 while the output is shorter than `min_tokens`
     masked: float = 0  # 1: it waits for a grammar's mask, which also enforces `min_tokens`
     wants_logprobs: float = 0
@@ -43,10 +44,10 @@ class SampleRecord(NamedTuple):
 SAMPLE_WIDTH = len(SampleRecord._fields)
 
 # The columns of a record that the host reads or changes.
-TEMPERATURE = SampleRecord._fields.index("temperature")
 UNIFORM = SampleRecord._fields.index("uniform")
 STATE_ROW = SampleRecord._fields.index("state_row")
 UNCOUNTED = SampleRecord._fields.index("uncounted")
+KEEPS_INPUT = SampleRecord._fields.index("keeps_input")
 BANS_STOP_TOKENS = SampleRecord._fields.index("bans_stop_tokens")
 MASKED = SampleRecord._fields.index("masked")
 WANTS_LOGPROBS = SampleRecord._fields.index("wants_logprobs")
@@ -103,15 +104,23 @@ def result_record(token: Token | None) -> Sequence[float]:
     return row
 
 
+def wanting_logprobs(records: NDArray[np.float64]) -> list[int]:
+    """The indices of the samples whose logprobs are wanted."""
+    indices: list[int] = records[:, WANTS_LOGPROBS].nonzero()[0].tolist()
+    return indices
+
+
 def read_results(results: NDArray[np.float32], records: NDArray[np.float64]) -> StepOutput:
     """The tokens of the samples that had these records."""
-    is_finite = ~np.isnan(results[:, LOGPROB])
-    token_ids = np.where(is_finite, results[:, TOKEN], NOT_FINITE).astype(np.intp).tolist()
-    with_logprobs = {}
-    for index in np.flatnonzero(records[:, WANTS_LOGPROBS]).tolist():
-        top = _read_top(results[index], int(SampleRecord(*records[index]).top_logprobs)) if is_finite[index] else ()
-        with_logprobs[index] = Token(token_ids[index], float(results[index, LOGPROB]), top)
-    return StepOutput(token_ids, with_logprobs)
+    ids = results[:, TOKEN].astype(np.intp)
+    ids[np.isnan(results[:, LOGPROB])] = NOT_FINITE
+    token_ids = ids.tolist()
+    tokens = {}
+    for index in wanting_logprobs(records):
+        if token_ids[index] != NOT_FINITE:
+            top = _read_top(results[index], int(SampleRecord(*records[index]).top_logprobs))
+            tokens[index] = Token(token_ids[index], float(results[index, LOGPROB]), top)
+    return StepOutput(token_ids, tokens)
 
 
 def _read_top(result: NDArray[np.float32], count: int) -> tuple[tuple[int, float], ...]:

@@ -8,6 +8,7 @@ from serving_core.logits.processors import Mask
 from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.step import KNOWN
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class SampleRow:
     # most `max_num_seqs` regular rows, and any number of the others.
     is_regular: bool = False
     drafts: Sequence[int] = ()  # the draft tokens that this row takes to be accepted
-    in_flight_sample: int | None = None  # as in `Decodes`
+    in_flight_sample: int = KNOWN  # as in `Decodes`
 
     @property
     def has_grammar(self) -> bool:
@@ -34,7 +35,7 @@ class SampleRow:
         """`last_tokens` are those that the step before has sampled, if this row continues from one."""
         request = self.request
         assert request and request.logits_processor
-        in_flight = [] if self.in_flight_sample is None else [last_tokens[self.in_flight_sample]]
+        in_flight = [] if self.in_flight_sample == KNOWN else [last_tokens[self.in_flight_sample]]
         return request.logits_processor.mask_after(request.tokens, in_flight, self.drafts)
 
 

@@ -4,9 +4,9 @@ A row is sampled alone, and its randomness is a function of the seed and the pos
 does not depend on the batch, or on which worker got this far.
 """
 
-import hashlib
 import struct
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,11 @@ from serving_core.sampling import SamplingParams, Token
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
+Words = TypeVar("Words", int, NDArray[np.uint64])
 
 GREEDY_BELOW = 1e-5  # a smaller temperature would overflow
 _LARGEST_UNIFORM = 1 - 1e-12  # rounding must not select a token past the last that has any weight
-_UNIFORM_PREFIX = b"sample:24:"  # what `hash_fields` puts before the three numbers
+_WORD = (1 << 64) - 1
 
 
 @dataclass(frozen=True)
@@ -34,21 +35,22 @@ class LogitsUpdate:
     allowed: Mask | None  # None: every token
 
 
+def random_key(seed: int, choice: int) -> int:
+    """Names one answer's stream of random numbers."""
+    return int.from_bytes(hash_fields(sample=struct.pack("<2Q", seed, choice))[:8], "little")
+
+
+def uniform_at(key: Words, position: Words) -> Any:
+    """The number in [0, 1) at a position of SplitMix64's stream: a float for integers, and an array for arrays."""
+    x = (key + position * 0x9E3779B97F4A7C15) & _WORD
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _WORD
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _WORD
+    return ((x ^ (x >> 31)) >> 11) / 2**53
+
+
 def seeded_uniform(seed: int, position: int, choice: int = 0) -> float:
     """The random number in [0, 1) for the token at this position."""
-    digest = hash_fields(sample=struct.pack("<3Q", seed, choice, position))
-    return (int.from_bytes(digest[:8], "little") >> 11) / 2**53
-
-
-def seeded_uniforms(seeds_and_choices: NDArray[np.uint64], positions: Ids) -> NDArray[np.float64]:
-    """`seeded_uniform` for each row of [seed, choice]."""
-    inputs = np.empty(len(positions), [("prefix", "S10"), ("seed_and_choice", "<u8", 2), ("position", "<u8")])
-    inputs["prefix"] = _UNIFORM_PREFIX
-    inputs["seed_and_choice"] = seeds_and_choices
-    inputs["position"] = positions
-    digests = b"".join([hashlib.sha256(each).digest() for each in inputs.view(f"V{inputs.itemsize}").tolist()])
-    first_words = np.frombuffer(digests, "<u8")[::4]
-    return (first_words >> np.uint64(11)) / 2**53
+    return float(uniform_at(random_key(seed, choice), position))
 
 
 def sample(logits: Floats, sampling: SamplingParams, position: int) -> Token | None:

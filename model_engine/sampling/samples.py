@@ -13,22 +13,22 @@ from numpy.typing import NDArray
 from model_engine.sampling.logits_state import LogitsState
 from model_engine.sampling.records import (
     BANS_STOP_TOKENS,
+    KEEPS_INPUT,
     MASKED,
     SAMPLE_WIDTH,
     STATE_ROW,
-    TEMPERATURE,
     UNCOUNTED,
     UNIFORM,
-    WANTS_LOGPROBS,
     sample_record,
 )
 from model_engine.sampling.request_rows import RequestRows
 from model_engine.sampling.rows import SampleRow, sample_rows_of
-from model_engine.sampling.sampler import seeded_uniforms
+from model_engine.sampling.sampler import random_key, uniform_at
 from serving_core.request import Request
 from serving_core.scheduling.step import Decodes, Step
 
 Rows = NDArray[np.intp]
+Records = NDArray[np.float64]  # rows of `SampleRecord`
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Samples:
     """Some samples of one step. Each array has an entry for each."""
 
     batch_rows: Rows
-    records: NDArray[np.float64]  # rows of `SampleRecord`
+    records: Records
     is_regular: NDArray[np.bool_]  # as in `SampleRow`
     with_grammar: Mapping[int, SampleRow]  # by index
 
@@ -53,12 +53,6 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.batch_rows)
-
-    @property
-    def with_logprobs(self) -> list[int]:
-        """The indices of the samples whose logprobs are wanted."""
-        indices: list[int] = np.flatnonzero(self.records[:, WANTS_LOGPROBS]).tolist()
-        return indices
 
     def followed_by(self, other: "Samples") -> "Samples":
         return Samples(
@@ -88,9 +82,11 @@ class SamplePlanner:
         self._state = state
         self._request_rows = RequestRows(max_num_seqs)
         self._records = np.zeros((max_num_seqs, SAMPLE_WIDTH))
-        self._seeds = np.zeros((max_num_seqs, 2), np.uint64)  # the seed and the choice
+        self._random_keys = np.zeros(max_num_seqs, np.uint64)
         self._min_lens = np.zeros(max_num_seqs, np.intp)  # stop tokens are banned while a request is shorter
         self._num_counted = np.zeros(max_num_seqs, np.intp)  # the leading tokens that the state has taken in
+        self._decode_rows = np.arange(max_num_seqs)
+        self._all_regular = np.ones(max_num_seqs, np.bool_)
 
     def plan(self, step: Step) -> Samples:
         """The step's samples, in the order of `StepOutput`. It queues the writes that they need in the state."""
@@ -105,58 +101,57 @@ class SamplePlanner:
             return samples
         state_rows = dict(zip(with_state, rows[len(decodes) :].tolist(), strict=True))
         for request, row in state_rows.items():
-            self._count_all(request, row)
+            self._count_up_to(len(request.tokens), request, row)
         return samples.followed_by(Samples.of(sample_rows_of(step.chunks, len(decodes)), state_rows))
 
     def _write_row(self, request: Request, row: int) -> None:
         sampling = request.sampling
         sample = SampleRow(0, sampling, request=request if request.logits_processor else None)
         self._records[row] = sample_record(sample, {request: row})
-        self._seeds[row] = (sampling.seed, sampling.choice)
+        self._random_keys[row] = random_key(sampling.seed, sampling.choice)
         # A grammar's mask enforces `min_tokens` itself.
         self._min_lens[row] = 0 if sample.has_grammar else request.answer_start + sampling.min_tokens
         self._num_counted[row] = request.answer_start
         if request.logits_processor:
+            self._records[row, [UNCOUNTED, KEEPS_INPUT]] = 1
             self._state.reset_row(row, request)
 
     def _plan_decodes(self, decodes: Decodes, rows: Rows) -> Samples:
         lengths = np.array(decodes.positions, np.intp) + 1  # each request's, with the token that it computes
-        records = self._records[rows]
-        random = np.flatnonzero(records[:, TEMPERATURE])
-        if len(random):
-            records[random, UNIFORM] = seeded_uniforms(self._seeds[rows[random]], lengths[random])
+        records = self._records.take(rows, axis=0)
+        records[:, UNIFORM] = uniform_at(self._random_keys[rows], lengths.view(np.uint64))
 
         with_grammar = {}
-        has_state = records[:, STATE_ROW] >= 0
-        if has_state.any():
-            is_in_flight = np.array([index is not None for index in decodes.in_flight_samples])
-            records[:, UNCOUNTED] = is_in_flight
+        with_state = (records[:, STATE_ROW] >= 0).nonzero()[0]
+        if len(with_state):
             records[:, BANS_STOP_TOKENS] = lengths < self._min_lens[rows]
-            num_uncounted = has_state * (lengths - is_in_flight - self._num_counted[rows])
-            self._count_new_tokens(decodes, rows, num_uncounted)
-            with_grammar = _grammar_rows(decodes, np.flatnonzero(records[:, MASKED]).tolist())
-        return Samples(np.arange(len(rows)), records, np.ones(len(rows), np.bool_), with_grammar)
+            self._count_inputs(decodes, with_state, rows[with_state], lengths[with_state], records)
+            with_grammar = _grammar_rows(decodes, records[:, MASKED].nonzero()[0].tolist())
+        return Samples(self._decode_rows[: len(rows)], records, self._all_regular[: len(rows)], with_grammar)
 
-    def _count_new_tokens(self, decodes: Decodes, rows: Rows, num_uncounted: Rows) -> None:
-        """As a rule, a request has one new token since its last step."""
-        usual = np.flatnonzero(num_uncounted == 1)
-        if len(usual):
-            self._state.count(rows[usual], np.array(decodes.token_ids, np.intp)[usual])
-            self._num_counted[rows[usual]] += 1
-        for index in np.flatnonzero(num_uncounted > 1).tolist():
-            self._count_all(decodes.requests[index], int(rows[index]))
+    def _count_inputs(self, decodes: Decodes, indices: Rows, rows: Rows, lengths: Rows, records: Records) -> None:
+        """As a rule, the state lacks only the token that a decode computes, and the kernel counts that one."""
+        num_counted = self._num_counted[rows]
+        for unusual in (lengths - num_counted != 1).nonzero()[0].tolist():
+            index = indices[unusual]
+            if lengths[unusual] > num_counted[unusual]:
+                self._count_up_to(decodes.positions[index], decodes.requests[index], rows[unusual])
+            else:  # the token is the prompt's, or is being recomputed
+                records[index, [UNCOUNTED, KEEPS_INPUT]] = 0
+        self._num_counted[rows] = np.maximum(lengths, num_counted)
 
-    def _count_all(self, request: Request, row: int) -> None:
-        new_tokens = request.tokens[self._num_counted[row] :]
+    def _count_up_to(self, length: int, request: Request, row: int) -> None:
+        new_tokens = request.tokens[self._num_counted[row] : length]
         if new_tokens:
-            self._state.count(np.full(len(new_tokens), row), np.array(new_tokens, np.intp))
-            self._num_counted[row] = len(request.tokens)
+            self._state.count(row, new_tokens)
+            self._num_counted[row] = length
 
 
 def _grammar_rows(decodes: Decodes, indices: Sequence[int]) -> dict[int, SampleRow]:
     rows = {}
     for index in indices:
         request = decodes.requests[index]
-        in_flight_sample = decodes.in_flight_samples[index]
-        rows[index] = SampleRow(index, request.sampling, request=request, in_flight_sample=in_flight_sample)
+        rows[index] = SampleRow(
+            index, request.sampling, request=request, in_flight_sample=decodes.in_flight_samples[index]
+        )
     return rows

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from serving_core.cost_model.capacity import StepWork
-from serving_core.cost_model.nnls import Floats, non_negative_fit
+from serving_core.cost_model.nnls import non_negative_fit
 
 _WINDOW_STEPS = 16  # about this many recent steps count in a bucket's mean
 _OUTLIER_FACTOR = 4.0  # a step this much slower than its bucket was held up, as by a freeze
@@ -43,7 +43,7 @@ class _Bucket(NamedTuple):
     """The recent steps whose amounts of work are alike to within a factor of two."""
 
     num_steps: int
-    mean: Floats  # the amount that each of `StepTime`'s rates is paid for, then the seconds
+    mean: list[float]  # the amount that each of `StepTime`'s rates is paid for, then the seconds
 
 
 class StepFit:
@@ -61,12 +61,13 @@ class StepFit:
     def observe(self, work: StepWork, seconds: float) -> None:
         amounts = 1, work.tokens, work.prefill_qk_pairs, work.decode_kv_tokens
         size = tuple(int(amount).bit_length() for amount in amounts)
-        num_steps, mean = self._buckets.get(size) or _Bucket(0, np.zeros(len(amounts) + 1))
+        num_steps, mean = self._buckets.get(size) or _Bucket(0, [0.0] * (len(amounts) + 1))
         if num_steps:
             seconds = min(seconds, _OUTLIER_FACTOR * mean[-1])
         num_steps = min(num_steps + 1, _WINDOW_STEPS)
-        sample = np.array([*amounts, max(seconds, 1e-6)])
-        self._buckets[size] = _Bucket(num_steps, mean + (sample - mean) / num_steps)
+        sample = (*amounts, max(seconds, 1e-6))
+        mean = [old + (new - old) / num_steps for old, new in zip(mean, sample, strict=True)]
+        self._buckets[size] = _Bucket(num_steps, mean)
         self._stale = True
 
     def last_model(self) -> StepTime:

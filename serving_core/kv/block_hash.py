@@ -68,14 +68,14 @@ class BlockHasher:
                 raise InvalidRequest(f"block_hashes is not of this prompt, model and tenant: block {index} differs.")
         self._chain = chain
 
-    def full_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
-        """The hashes of the full blocks in `tokens[:length]`."""
+    def full_block_hashes(self, tokens: Sequence[int], length: int, start: int = 0) -> list[BlockHash]:
+        """The hashes of the full blocks in `tokens[:length]`, from the block at index `start` on."""
         size = self._block_size
         count = length // size
         num_known = len(self._chain) - 1
         if count > num_known:
             self._chain += _hash_blocks(self._chain[-1], tokens[num_known * size : count * size], size)
-        return self._chain[1 : count + 1]
+        return self._chain[start + 1 : count + 1]
 
     def all_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
         """As `full_block_hashes`, plus a hash for the partial last block if there is one."""

@@ -23,6 +23,11 @@ class BlockTable:
     """One holder's blocks, in the order of their positions. Only the pool changes them."""
 
     blocks: "array[int]" = field(default_factory=lambda: array("i"))  # as a device takes them
+    packed: bytes = b""  # a copy of them, which steps share until they change; empty if there is none yet
+
+    def pack(self) -> bytes:
+        self.packed = self.blocks.tobytes()
+        return self.packed
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,7 @@ class BlockPool:
                 self._evict(block)
             self._ref_counts[block] = 1
             block_table.blocks.append(block)
+            block_table.packed = b""
         return True
 
     def publish(
@@ -129,6 +135,7 @@ class BlockPool:
         elif existing != block:
             self._add_ref(existing)
             block_table.blocks[index] = existing
+            block_table.packed = b""
             if keep is None:
                 self._drop_ref(block)
             else:
@@ -146,6 +153,7 @@ class BlockPool:
         """
         while block_table.blocks:
             self._drop_ref(block_table.blocks.pop())
+        block_table.packed = b""
         self._tables.discard(block_table)
 
     # What a worker reports to the directory
@@ -194,6 +202,7 @@ class BlockPool:
         """For tests: assert what must hold between any two calls."""
         holders = Counter(block for block_table in self._tables for block in block_table.blocks)
         assert self._ref_counts == [holders[block] for block in range(self.size)]
+        assert all(table.packed in (b"", table.blocks.tobytes()) for table in self._tables)
         assert sorted([*holders, *self._cached, *self._empty]) == list(range(self.size))
         assert {block: block_hash for block_hash, block in self._block_of.items()} == self._hash_of
         assert self._cached.keys() <= self._hash_of.keys()

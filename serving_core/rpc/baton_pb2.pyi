@@ -499,18 +499,16 @@ class StepPlan(_message.Message):
         num_draft_tokens: int
         def __init__(self, start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., blocks: _Optional[_Iterable[int]] = ..., choices: _Optional[int] = ..., prompt_logprob_ids: _Optional[_Iterable[int]] = ..., block_copy: _Optional[_Iterable[int]] = ..., num_draft_tokens: _Optional[int] = ...) -> None: ...
     class Decodes(_message.Message):
-        __slots__ = ("positions", "token_ids", "in_flight_samples", "table_lengths", "blocks")
+        __slots__ = ("positions", "token_ids", "in_flight_samples", "packed_tables")
         POSITIONS_FIELD_NUMBER: _ClassVar[int]
         TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
         IN_FLIGHT_SAMPLES_FIELD_NUMBER: _ClassVar[int]
-        TABLE_LENGTHS_FIELD_NUMBER: _ClassVar[int]
-        BLOCKS_FIELD_NUMBER: _ClassVar[int]
+        PACKED_TABLES_FIELD_NUMBER: _ClassVar[int]
         positions: _containers.RepeatedScalarFieldContainer[int]
         token_ids: _containers.RepeatedScalarFieldContainer[int]
         in_flight_samples: _containers.RepeatedScalarFieldContainer[int]
-        table_lengths: _containers.RepeatedScalarFieldContainer[int]
-        blocks: bytes
-        def __init__(self, positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., in_flight_samples: _Optional[_Iterable[int]] = ..., table_lengths: _Optional[_Iterable[int]] = ..., blocks: _Optional[bytes] = ...) -> None: ...
+        packed_tables: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., in_flight_samples: _Optional[_Iterable[int]] = ..., packed_tables: _Optional[_Iterable[bytes]] = ...) -> None: ...
     class AdapterLayer(_message.Message):
         __slots__ = ("slot", "layer", "tensors")
         SLOT_FIELD_NUMBER: _ClassVar[int]

@@ -28,7 +28,7 @@ def sampling_from(message: pb.SamplingParams) -> SamplingParams:
         top_p=message.top_p or 1.0,
         seed=message.seed,
         logprobs=min(message.logprobs, MAX_LOGPROBS) if message.HasField("logprobs") else None,
-        stop_token_ids=frozenset(message.stop_token_ids),
+        stop_token_ids=_shared_set(tuple(message.stop_token_ids)),
         min_p=message.min_p,
         min_tokens=message.min_tokens,
         presence_penalty=message.presence_penalty,
@@ -40,6 +40,12 @@ def sampling_from(message: pb.SamplingParams) -> SamplingParams:
         choice=message.choice,
         num_resumed_tokens=message.num_resumed_tokens,
     )
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_set(token_ids: tuple[int, ...]) -> frozenset[int]:
+    """Every token is looked up in its request's set. One that all requests share stays in the CPU's cache."""
+    return frozenset(token_ids)
 
 
 @functools.lru_cache(maxsize=16)

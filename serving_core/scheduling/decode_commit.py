@@ -1,11 +1,16 @@
 """Commits the decodes that simply go on, which are nearly all of a busy worker's tokens.
 
-This loop runs 100,000 times a second on a node, so it calls nothing for a token that it can avoid.
-`Scheduler._commit_chunk` gives the same result for any token, and takes all those that are left here.
+A node has 100,000 of them a second, so the scheduler looks closely at a decoding request only about
+once a block. It then works out for how long the request is *steady*: it has room for its next token,
+fills no block, does not reach its limit, and needs no logprobs or mask. Only a stop token or an abort
+can end that early. `Scheduler._commit_chunk` gives the same result for any token, and takes all those
+that are left here.
 """
 
 from collections.abc import Sequence
+from itertools import count
 
+from serving_core.kv.block_hash import blocks_for
 from serving_core.request import Request, State
 from serving_core.scheduling.kv_cache_manager import KVCacheManager
 from serving_core.scheduling.outputs import PlainTokens
@@ -16,31 +21,44 @@ def commit_plain_tokens(
     requests: Sequence[Request], token_ids: Sequence[int], kv: KVCacheManager, block_size: int
 ) -> tuple[PlainTokens, list[int]]:
     """Append each token that is plain. Returns those, and the indices of the others."""
-    running = State.RUNNING
-    plain_requests = []
-    plain_ids = []
     others = []
-    for index, request in enumerate(requests):
-        token_id = token_ids[index]
-        sampling = request.sampling
+    for index, request, token_id in zip(count(), requests, token_ids):
         length = len(request.tokens)
-        is_plain = (
-            request.state is running
-            and token_id != NOT_FINITE
-            and request.prompt_len < length < request.max_len - 1  # neither the first token nor the last
-            and token_id not in sampling.stop_token_ids
-            and sampling.logprobs is None
-            and request.num_computed_before_loss < length  # it is not being recomputed
-            and not request.pinned_blocks.blocks
-        )
-        if not is_plain:
+        is_steady = length < request.steady_until
+        if token_id == NOT_FINITE or token_id in request.stop_token_ids or not (is_steady or _goes_on(request)):
             others.append(index)
             continue
         request.num_in_flight_tokens -= 1
         request.num_computed_tokens = length
-        if length % block_size == 0:
-            kv.cache_full_blocks(request, start=length // block_size - 1)
         request.tokens.append(token_id)
-        plain_requests.append(request)
-        plain_ids.append(token_id)
-    return PlainTokens(plain_requests, plain_ids), others
+        if not is_steady:
+            if length % block_size == 0:
+                kv.cache_full_blocks(request, start=length // block_size - 1)
+            request.steady_until = _steady_until(request, block_size)
+
+    plain = PlainTokens(list(requests), list(token_ids[: len(requests)]))
+    for index in reversed(others):
+        del plain.requests[index]
+        del plain.token_ids[index]
+    return plain, others
+
+
+def _goes_on(request: Request) -> bool:
+    """Whether the request's next token is plain, unless it is a stop token."""
+    length = len(request.tokens)
+    return (
+        request.state is State.RUNNING
+        and request.prompt_len < length < request.max_len - 1  # neither the first token nor the last
+        and request.sampling.logprobs is None
+        and request.num_computed_before_loss < length  # it is not being recomputed
+        and not request.pinned_blocks.blocks
+    )
+
+
+def _steady_until(request: Request, block_size: int) -> int:
+    """For a request that has just taken a plain token."""
+    processor = request.logits_processor
+    if request.pinned_blocks.blocks or (processor and processor.grammar):
+        return 0
+    num_blocks = min(blocks_for(len(request.tokens), block_size), len(request.block_table.blocks))
+    return min(num_blocks * block_size, request.max_len - 1)

@@ -53,23 +53,22 @@ class KVCacheManager:
         size = self._block_size
         wanted = _matchable_hashes(request)
         for other in running:
-            if other.num_uncomputed_tokens <= 1:
+            if other.steady_until or other.num_uncomputed_tokens <= 1:
                 continue
             index = other.num_computed_tokens // size  # of the block that it fills next
             if index >= min(len(wanted), len(other.tokens) // size):
                 continue
-            other_hashes = other.block_hasher.full_block_hashes(other.tokens, (index + 1) * size)
-            if other_hashes[index] == wanted[index]:
+            if other.block_hasher.full_block_hashes(other.tokens, (index + 1) * size, index) == [wanted[index]]:
                 return True
         return False
 
     def cache_full_blocks(self, request: Request, start: int) -> None:
         """Enter the request's full, computed blocks in the prefix cache, from index `start` on."""
-        block_hashes = request.block_hasher.full_block_hashes(request.tokens, request.num_computed_tokens)
+        block_hashes = request.block_hasher.full_block_hashes(request.tokens, request.num_computed_tokens, start)
         # A block that turns out to be a duplicate must stay alive while a step in flight reads it.
         keep = request.pinned_blocks if request.num_in_flight_tokens else None
-        for index in range(start, len(block_hashes)):
-            self._pool.publish(request.block_table, index, block_hashes[index], keep=keep)
+        for index, block_hash in enumerate(block_hashes, start):
+            self._pool.publish(request.block_table, index, block_hash, keep=keep)
 
     def publish_partial_block(self, request: Request) -> BlockHash | None:
         """Let a peer or a child find the prompt's partial last block. Returns its hash, if any."""

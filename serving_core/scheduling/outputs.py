@@ -98,15 +98,18 @@ class PlainTokens:
     It stands for a `Sampled` event of each of these requests.
     """
 
-    requests: Sequence[Request]
-    token_ids: Sequence[int]
+    requests: list[Request]
+    token_ids: list[int]
+
+    def event(self, index: int) -> Sampled:
+        request = self.requests[index]
+        return Sampled(request, Token(self.token_ids[index]), None, request.sampling.choice)
 
 
 def one_by_one(events: Iterable[Event | PlainTokens]) -> Iterator[Event]:
     """The same events, with a `Sampled` for each plain token."""
     for event in events:
         if isinstance(event, PlainTokens):
-            for request, token_id in zip(event.requests, event.token_ids, strict=True):
-                yield Sampled(request, Token(token_id), None, request.sampling.choice)
+            yield from map(event.event, range(len(event.requests)))
         else:
             yield event

@@ -32,7 +32,7 @@ def paced_budget(
     kv_tokens += later_steps * len(decoding)
     decodes = StepWork(tokens=len(decoding), decode_kv_tokens=kv_tokens)
 
-    prompts = [request for request in running if request.num_schedulable_tokens > 1]
+    prompts = [request for request in running if not request.steady_until and request.num_schedulable_tokens > 1]
     starts = [request.num_computed_tokens + request.num_in_flight_tokens for request in prompts] or [0]
     starts[0] += later_steps * chunk_tokens
 

@@ -18,6 +18,7 @@ full blocks, and copy its last, partial block on write.
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 
 from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_pool import BlockPool
@@ -73,14 +74,11 @@ class Scheduler:
         assert len(self._steps_in_flight) < max(2, self.config.stages)
         self._scheduled_at = now
         self._expire_holds(now)
-        if self.speculation.awaits_results(self._steps_in_flight) or not self._grow_or_preempt():
+        unsteady = [request for request in self.running if len(request.tokens) >= request.steady_until]
+        if self.speculation.awaits_results(self._steps_in_flight) or not self._grow_or_preempt(unsteady):
             return Step()
 
-        ready = self._mask_pacer.ready(self.running)
-        decoding = [request for request in ready if request.num_schedulable_tokens == 1]
-        prompts = []
-        if len(decoding) < len(ready):
-            prompts = [request for request in ready if request.num_schedulable_tokens > 1]
+        decoding, prompts = self._decodes_and_prompts(unsteady)
         decoding = self._share_of_pipeline(decoding)
 
         prefills = []
@@ -170,14 +168,12 @@ class Scheduler:
         for request in expired:
             self._drop(request, f"its blocks were not fetched within {self.config.hold_s:g} s")
 
-    def _grow_or_preempt(self) -> bool:
-        """Give each running request blocks for its next tokens, preempting the youngest if need be.
+    def _grow_or_preempt(self, requests: Sequence[Request]) -> bool:
+        """Give each of these running requests blocks for its next tokens, preempting the youngest if need be.
 
         Returns False if a preemption must wait, because its victim may be in the step in flight.
         """
-        block_size = self.config.block_size
-        nearly_full = [each for each in self.running if len(each.tokens) >= len(each.block_table.blocks) * block_size]
-        for request in nearly_full:
+        for request in requests:
             end = request.num_computed_tokens + request.num_in_flight_tokens
             end += request.num_schedulable_tokens
             while request.state is State.RUNNING and not self._kv.grow(request, end):
@@ -190,6 +186,19 @@ class Scheduler:
         request.num_computed_before_loss = max(request.num_computed_before_loss, request.num_computed_tokens)
         self._requeue(request)
         self.preemptions += 1
+
+    def _decodes_and_prompts(self, unsteady: Sequence[Request]) -> tuple[list[Request], list[Request]]:
+        """The running requests that can take one token now, and those that can take more."""
+        ready = self._mask_pacer.ready([request for request in unsteady if request.state is State.RUNNING])
+        prompts = []
+        not_decoding = set(unsteady)
+        for request in ready:
+            num_tokens = request.num_schedulable_tokens
+            if num_tokens == 1:
+                not_decoding.remove(request)
+            elif num_tokens > 1:
+                prompts.append(request)
+        return list(filterfalse(not_decoding.__contains__, self.running)), prompts
 
     def _share_of_pipeline(self, decoding: list[Request]) -> list[Request]:
         """In a pipeline, a step cannot start from a token that is still being sampled.
@@ -270,7 +279,8 @@ class Scheduler:
 
     def _step_of(self, decoding: Sequence[Request], chunks: list[Chunk]) -> Step:
         """A request with several choices, or with a block to copy, needs a chunk even for one token."""
-        special = [each for each in decoding if each.needs_copy_on_write or each.sampling.choices > 1]
+        starting = [request for request in decoding if not request.steady_until]
+        special = [request for request in starting if request.needs_copy_on_write or request.is_parent]
         if special:
             decoding = [request for request in decoding if request not in special]
         step_in_flight = self._steps_in_flight[-1] if self._steps_in_flight else None
@@ -407,6 +417,7 @@ class Scheduler:
                 self.waiting.remove(request)
             case State.RUNNING:
                 self.running.remove(request)
+                request.steady_until = 0
             case State.RECEIVING:
                 self.receiving.remove(request)
             case State.HELD:

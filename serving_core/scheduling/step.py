@@ -6,12 +6,14 @@ record of parallel lists, `Decodes`, so that no object is made for each token. A
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 from serving_core.request import Request
 from serving_core.sampling import Token
 from serving_core.scheduling.outputs import Chunk
 
 NOT_FINITE = -1  # in place of a token id, where the logits were not numbers
+KNOWN = -1  # in place of an in-flight sample, where a decode's token is known
 
 
 @dataclass(frozen=True)
@@ -22,31 +24,30 @@ class Decodes:
     positions: Sequence[int] = ()
     # The last token that each request has so far. It is the one to compute, unless that is in flight.
     token_ids: Sequence[int] = ()
-    # Set where the token to compute is one that the step before samples: its index in that step's `sampled_requests`.
-    in_flight_samples: Sequence[int | None] = ()
-    table_lengths: Sequence[int] = ()
-    blocks: bytes = b""  # the block tables end to end, as int32
+    # Where the token to compute is one that the step before samples, its index in that step's `sampled_requests`.
+    in_flight_samples: Sequence[int] = ()
+    packed_tables: Sequence[bytes] = ()  # the block tables, as int32
 
     @classmethod
     def of(cls, requests: Sequence[Request], step_in_flight: "Step | None" = None) -> "Decodes":
         positions = [request.num_computed_tokens + request.num_in_flight_tokens for request in requests]
-        tables = [request.block_table.blocks for request in requests]
-        in_flight_samples: list[int | None] = [None] * len(requests)
+        tables = [request.block_table.packed or request.block_table.pack() for request in requests]
+        in_flight_samples = [KNOWN] * len(requests)
         if step_in_flight:
-            sample_index = {request: index for index, request in enumerate(step_in_flight.sampled_requests)}
-            in_flight_samples = list(map(sample_index.get, requests))
+            sample_index = dict(zip(step_in_flight.sampled_requests, count()))
+            in_flight_samples = list(map(sample_index.get, requests, in_flight_samples))
         token_ids = [request.tokens[-1] for request in requests]
-        return cls(requests, positions, token_ids, in_flight_samples, list(map(len, tables)), b"".join(tables))
+        return cls(requests, positions, token_ids, in_flight_samples, tables)
 
     def __len__(self) -> int:
         return len(self.positions)
 
+    @property
+    def uses_tokens_in_flight(self) -> bool:
+        return any(index != KNOWN for index in self.in_flight_samples)
+
     def tables(self) -> Iterator[Sequence[int]]:
-        blocks = memoryview(self.blocks).cast("i")
-        start = 0
-        for length in self.table_lengths:
-            yield blocks[start : start + length]
-            start += length
+        return (memoryview(table).cast("i") for table in self.packed_tables)
 
 
 @dataclass(frozen=True)
@@ -84,9 +85,9 @@ class StepOutput:
     token_ids: Sequence[int]
     with_logprobs: Mapping[int, Token] = field(default_factory=dict)  # by index, where they were asked for
 
-    def tokens(self, start: int = 0, count: int | None = None) -> list[Token | None]:
+    def tokens(self, start: int = 0, limit: int | None = None) -> list[Token | None]:
         """Some of the samples, or all. One is None if its logits were not numbers."""
-        end = len(self.token_ids) if count is None else start + count
+        end = len(self.token_ids) if limit is None else start + limit
         tokens: list[Token | None] = []
         for index in range(start, end):
             token_id = self.token_ids[index]

@@ -168,7 +168,7 @@ async def test_a_decode_worker_that_outwaits_the_hold_takes_the_cached_blocks(st
     ahead = call(decode, None, [7] * 22)
     await until(lambda: decode.scheduler.running)
     stream = call(decode, prefill.peer)
-    await until(lambda: prefill.engine.load().computed_tokens == 22 and not prefill.engine._listeners)
+    await until(lambda: prefill.engine.load().computed_tokens == 22 and not prefill.engine.open_requests)
     await route_of(call(decode, prefill.peer, [1], 1), [1], 1)  # behind the hold's end, on the same connection
     decode.runner.resume()
     route, _ = await asyncio.gather(route_of(stream), route_of(ahead, [7] * 22))

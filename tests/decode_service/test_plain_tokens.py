@@ -3,7 +3,7 @@
 import asyncio
 
 from decode_service.output_stream import OutputStream
-from model_engine.event_queues import EventQueue, Subscription, deliver
+from model_engine.event_queues import EventQueues, Subscription
 from serving_core.request import Request
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.sampling import SamplingParams
@@ -29,15 +29,16 @@ async def test_only_a_request_that_waits_with_a_subscription_is_passed_by():
     metrics = RequestMetrics("model", "0")
     stream = OutputStream(metrics)
     steady, preempted, busy = requests = [Request(str(n), [1], SamplingParams(9), None) for n in range(3)]
-    queues = {request: EventQueue() for request in requests}
+    engine = EventQueues()
+    queues = {request: engine.open(request) for request in requests}
     times = ChoiceTimes(0, 0)
     waits = [
         asyncio.create_task(queues[steady].get(Subscription(stream, 10, times))),
         asyncio.create_task(queues[preempted].get(Subscription(stream, 11, ChoiceTimes(0, 0)))),
     ]
-    await until(lambda: queues[preempted].subscription)
+    await until(lambda: queues[preempted].is_subscribed)
 
-    deliver([PlainTokens(requests, [1, 2, 3]), Admitted(preempted, 0), PlainTokens(requests, [4, 5, 6])], queues)
+    engine.deliver([PlainTokens(requests, [1, 2, 3]), Admitted(preempted, 0), PlainTokens(requests, [4, 5, 6])])
     assert await messages_of(stream) == [([(10, 1), (11, 2), (10, 4)], [])]
     assert isinstance(await waits[1], Admitted) and (await queues[preempted].get()).token.id == 5
     assert [(await queues[busy].get()).token.id for _ in range(2)] == [3, 6]
@@ -45,7 +46,8 @@ async def test_only_a_request_that_waits_with_a_subscription_is_passed_by():
 
     assert not waits[0].done()
     waits[0].cancel()
-    await until(lambda: queues[steady].subscription is None)
+    await until(lambda: not queues[steady].is_subscribed)
+    assert not engine._subscriptions
 
 
 async def test_a_plain_token_never_overtakes_an_output_of_its_request():

@@ -18,7 +18,7 @@ from model_engine.runners.gpu.stream import Stream
 from model_engine.sampling import logits_state
 from model_engine.sampling.logits_state import LogitsState
 from model_engine.sampling.records import MASKED, SAMPLE_WIDTH, SampleRecord
-from model_engine.sampling.sampler import seeded_uniform, seeded_uniforms
+from model_engine.sampling.sampler import random_key, seeded_uniform, uniform_at
 from model_engine.sampling.samples import SamplePlanner
 from serving_core.kv.block_pool import BlockTable
 from serving_core.logits.processors import LogitsProcessor
@@ -142,10 +142,11 @@ def test_an_ended_requests_row_is_the_next_to_be_used():
 
 def test_the_uniforms_of_a_step_are_those_of_each_token():
     inputs = [(0, 0, 1), (2**64 - 1, 127, 2**17), (5, 0, 256)]
-    seeds = np.array([(seed, choice) for seed, choice, _ in inputs], np.uint64)
-    positions = np.array([position for *_, position in inputs])
+    keys = np.array([random_key(seed, choice) for seed, choice, _ in inputs], np.uint64)
+    positions = np.array([position for *_, position in inputs], np.uint64)
     each = [seeded_uniform(seed, position, choice) for seed, choice, position in inputs]
-    assert seeded_uniforms(seeds, positions).tolist() == each
+    assert uniform_at(keys, positions).tolist() == each
+    assert uniform_at(0, 1) == (0xE220A8397B1DCDAF >> 11) / 2**53, "SplitMix64's first output from a state of 0"
 
 
 def test_the_cpu_kernel_has_the_hosts_columns_and_flags():

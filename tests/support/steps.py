@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from serving_core.scheduling.outputs import Chunk, Sampled, one_by_one
-from serving_core.scheduling.step import NOT_FINITE, StepOutput
+from serving_core.scheduling.step import KNOWN, NOT_FINITE, StepOutput
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,14 @@ def chunks_of(step):
     decodes = step.decodes
     columns = (decodes.requests, decodes.positions, decodes.token_ids, decodes.tables(), decodes.in_flight_samples)
     chunks = [
-        AnyChunk(request, position, [token], list(table), request.sampling, in_flight_sample=source)
+        AnyChunk(
+            request,
+            position,
+            [token],
+            list(table),
+            request.sampling,
+            in_flight_sample=None if source == KNOWN else source,
+        )
         for request, position, token, table, source in zip(*columns, strict=True)
     ]
     return chunks + [AnyChunk(**vars(chunk)) for chunk in step.chunks]

@@ -13,8 +13,9 @@ from model_engine.kernels.cpu.vectors import bytes_at, floats_at, ints_at, kerne
 # These repeat `SampleRecord`'s columns and the state's flags, because compiled code is cached by this
 # folder's contents alone. A test compares them.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM = range(5)
-STATE_ROW, REPETITION_PENALTY, PRESENCE_PENALTY, FREQUENCY_PENALTY, UNCOUNTED, BANS_STOP_TOKENS, MASKED = range(7, 14)
-SAMPLE_WIDTH = 15
+STATE_ROW, REPETITION_PENALTY, PRESENCE_PENALTY, FREQUENCY_PENALTY, UNCOUNTED = range(7, 12)
+KEEPS_INPUT, BANS_STOP_TOKENS, MASKED = range(12, 15)
+SAMPLE_WIDTH = 16
 IS_STOP = 1
 HAS_BIAS = 2
 IN_PROMPT = 4
@@ -67,7 +68,7 @@ def process(op: Op, sample: int, record: Any, out: int) -> None:
                 if entries[token]:
                     floats_at(out)[token] = _processed(logits[token], entries[token], biases + 4 * token, record)
 
-    # The last few tokens of the step's input may be drafts, which the state has not counted.
+    # The last few tokens of the step's input, a decode's own or drafts, are not counted in the state.
     end = ints_at(op.sample_rows)[sample] + 1
     start = end - int(record[UNCOUNTED])
     token_ids = ints_at(op.token_ids)
@@ -78,6 +79,8 @@ def process(op: Op, sample: int, record: Any, out: int) -> None:
             if token_ids[other] == token:
                 entry += IN_OUTPUT
         floats_at(out)[token] = _processed(logits[token], entry, biases + 4 * token, record)
+    if record[KEEPS_INPUT]:
+        entries[token_ids[end - 1]] += IN_OUTPUT
 
     if record[MASKED]:
         _apply_mask(op.masks + sample * ((vocab + 7) // 8), vocab, out)

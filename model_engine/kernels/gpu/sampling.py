@@ -38,6 +38,7 @@ _REPETITION = _field("repetition_penalty")
 _PRESENCE = _field("presence_penalty")
 _FREQUENCY = _field("frequency_penalty")
 _UNCOUNTED = _field("uncounted")
+_KEEPS_INPUT = _field("keeps_input")
 _BANS_STOP_TOKENS = _field("bans_stop_tokens")
 _MASKED = _field("masked")
 
@@ -99,11 +100,15 @@ def _sample(
         token = _choose_token(logits, record, peak, best, log_total, VOCAB, TILE)
     else:
         processed_logits = scratch + row * VOCAB
+        last_input = token_ids + tl.load(sample_rows + row)
+        own_counts = token_counts + state_row * VOCAB
         _process_logits(
-            logits, record, token_ids + tl.load(sample_rows + row), token_counts + state_row * VOCAB,
+            logits, record, last_input, own_counts,
             biases + state_row * VOCAB, masks + row * ((VOCAB + 7) // 8), processed_logits, VOCAB, TILE,
         )  # fmt: skip
-        tl.debug_barrier()  # a thread may read what another has stored
+        tl.debug_barrier()  # a thread may read what another has stored, and none reads the counts after this
+        if tl.load(record + _KEEPS_INPUT) != 0:
+            tl.atomic_add(own_counts + tl.load(last_input), _IN_OUTPUT)
         processed_peak, processed_best = _next_best(processed_logits, float("inf"), -1, VOCAB, TILE)
         log_total = tl.where(tl.abs(processed_peak) < float("inf"), log_total, float("nan"))
         token = _choose_token(processed_logits, record, processed_peak, processed_best, log_total, VOCAB, TILE)

@@ -1,6 +1,7 @@
 """A step's whole input for a GPU, in one buffer, of which only the parts in use are uploaded."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
@@ -14,16 +15,17 @@ from model_engine.runners.batch import Batch
 from model_engine.runners.gpu import decode_splits
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.stream import Stream
+from model_engine.runners.gpu.table_log import Placement, TableLog
 from model_engine.sampling.records import SAMPLE_WIDTH
 from model_engine.sampling.samples import Samples
 from serving_core.scheduling.outputs import Chunk
-from serving_core.scheduling.step import Decodes, Step
+from serving_core.scheduling.step import KNOWN, Step
 
 TOKENS, SAMPLES, DECODES, PROMPTS, ITEMS = range(5)  # the entries of `GpuBatch.counts`
 _NUM_COUNTS = 5
 
 _ALIGN_WORDS = 4  # Triton compiles a kernel anew for a pointer that is not a multiple of 16 bytes
-_NUM_FIELDS = 15  # the tensors that are cut from the buffer, each of which may need aligning
+_NUM_FIELDS = 14  # the tensors that are cut from the buffer, each of which may need aligning
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,8 @@ class BatchSummary:
     items: int = 0  # the work items of the decodes' attention
     prompt_lengths: Sequence[int] = ()  # each prompt's tokens in this step
     key_counts: Sequence[int] = ()  # the positions that each prompt's last token sees
-    decode_blocks: int = 0  # the entries of `block_tables` before the first prompt's
+    new_blocks: int = 0  # the entries of `block_tables` before this one are on the device already
+    decode_blocks: int = 0  # the entries before the first prompt's
     prompt_width: int = 0  # the entries for each prompt
 
     @property
@@ -61,8 +64,8 @@ class GpuBatch(Batch):
     """A `Batch` with all else that the GPU kernels need. One on the host is filled, then uploaded to one on the GPU.
 
     Here the *decodes* are the step's own, and the rows of its leading chunks that have one token, or one
-    and its drafts. All later chunks are *prompts*. The block tables lie end to end, so their size follows
-    the requests' contexts and not the longest that the model allows.
+    and its drafts. All later chunks are *prompts*. In `block_tables`, a `TableLog` is followed by the chunks'
+    tables, end to end. So an upload follows the requests' contexts, and not the longest that the model allows.
     """
 
     def __init__(
@@ -78,19 +81,19 @@ class GpuBatch(Batch):
     ) -> None:
         self.splitter = splitter
         most_items = splitter.most_items(max_requests)
-        words = 4 * max_tokens  # four fields have an entry for each token, and six for each request
-        words += (max_requests + 1) * (6 + max_blocks + SAMPLE_WIDTH)
+        words = 4 * max_tokens  # four fields have an entry for each token, and five for each request
+        words += (max_requests + 1) * (5 + max_blocks + SAMPLE_WIDTH)
         words += most_items * decode_splits.ITEM_WIDTH + _NUM_COUNTS + _NUM_FIELDS * _ALIGN_WORDS
         words += math.prod(adapter_tiles_shape(max_tokens, adapter_slots))
         self._words = torch.zeros(words, dtype=torch.int32, device=device, pin_memory=pinned)
         self._words_used = 0
         self._zeros = bytes(4 * max_requests)  # an int32 for each request
+        self._all_known = array("i", [KNOWN] * max_requests)
 
-        # `upload` relies on the order: `items` is first, `counts` second and `block_tables` last.
+        # `upload` relies on `block_tables` being last.
         self.items = self._buffer(most_items, decode_splits.ITEM_WIDTH)
         self.counts = self._buffer(_NUM_COUNTS)  # a graph's rows beyond these counts are padding
-        self.uses_in_flight_token = self._buffer(max_requests)  # 1 for a decode of the last step's token
-        self.in_flight_sample = self._buffer(max_requests)  # and which of that step's samples it is
+        self.in_flight_samples = self._buffer(max_requests)  # as in `Decodes`
         self.sample_records = self._buffer(max_requests, SAMPLE_WIDTH).view(torch.float32)
         self.query_starts = self._buffer(max_requests + 1)  # each prompt's first row, from the first prompt's
         self.key_counts = self._buffer(max_requests)  # as in the summary
@@ -98,6 +101,10 @@ class GpuBatch(Batch):
         self.table_starts = self._buffer(max_tokens)  # for each token, where its request's blocks start
         super().__init__(max_tokens, max_requests, max_blocks, adapter_slots)
         self.block_tables = self.block_tables.view(-1)
+        self._table_capacity = len(self.block_tables)
+        self._placement = Placement([], 0, b"")
+        # Sliced beforehand, as a call of torch costs more than copying what a step does not use.
+        self._all_but_tables = self._words[: self.block_tables.storage_offset()]
 
         self.summary = BatchSummary()
         self.launch_shape = LaunchShape(0, 0, 0, padded=False)
@@ -107,48 +114,49 @@ class GpuBatch(Batch):
         self._words_used = start + math.prod(shape)
         return self._words[start : self._words_used].view(shape)
 
-    def fill(self, step: Step) -> None:
-        """For a batch on the host."""
+    def fill(self, step: Step, table_log: TableLog | None = None) -> None:
+        """For a batch on the host. `table_log` is of the batch that it will be uploaded to, if that is used again."""
         decode_chunks = list(takewhile(_is_decode, step.chunks))
         prompts = step.chunks[len(decode_chunks) :]
         positions = list(step.decodes.positions)
         for chunk in decode_chunks:
             positions += range(chunk.start, chunk.end)
         items = self.splitter.plan(np.array(positions, np.int32) + 1)
-        self._write(self.items, items.astype(np.int32).tobytes())
+        self._write(self.items, items.tobytes())
+        prompt_width = max((len(chunk.blocks) for chunk in prompts), default=0)
+        draft_blocks = sum(len(chunk.blocks) for chunk in decode_chunks)
+        log_capacity = self._table_capacity - draft_blocks - len(prompts) * prompt_width
+        self._placement = (table_log or TableLog()).place(step.decodes.packed_tables, log_capacity)
         summary = BatchSummary(
             decode_requests=len(step.decodes) + len(decode_chunks),
             decodes=len(positions),
             items=len(items),
             prompt_lengths=[len(chunk.tokens) for chunk in prompts],
             key_counts=[chunk.end for chunk in prompts],
-            decode_blocks=sum(step.decodes.table_lengths) + sum(len(chunk.blocks) for chunk in decode_chunks),
-            prompt_width=max((len(chunk.blocks) for chunk in prompts), default=0),
+            new_blocks=self._placement.new_start,
+            decode_blocks=self._placement.end + draft_blocks,
+            prompt_width=prompt_width,
         )
         self.summary = summary
         super().fill(step)
-        self._fill_in_flight(step.decodes)
+        self._write(self.in_flight_samples, self._all_known)  # for the rows beyond, which a padded step reads
+        self._write(self.in_flight_samples, step.decodes.in_flight_samples)
         self._write(self.counts, (self.tokens, self.samples, summary.decodes, summary.prompts, summary.items))
         self.launch_shape = LaunchShape(summary.decodes, summary.prompts, self.tokens - summary.decodes, padded=False)
         if prompts:
-            self._write(self.query_starts, accumulate(summary.prompt_lengths, initial=0))
-            self._write(self.key_starts, accumulate(summary.key_counts, initial=0))
+            self._write(self.query_starts, list(accumulate(summary.prompt_lengths, initial=0)))
+            self._write(self.key_starts, list(accumulate(summary.key_counts, initial=0)))
             self._write(self.key_counts, summary.key_counts)
 
     def _fill_block_tables(self, step: Step) -> None:
-        self._write(self.block_tables, step.decodes.blocks)
-        *table_starts, start = accumulate(step.decodes.table_lengths, initial=0)
+        self._write(self.block_tables, self._placement.new_tables, self._placement.new_start)
+        table_starts = self._placement.starts
+        start = self._placement.end
         for index, chunk in enumerate(step.chunks, len(step.decodes)):
             self._write(self.block_tables, chunk.blocks, start)
             table_starts += [start] * len(chunk.tokens)
             start += len(chunk.blocks) if index < self.summary.decode_requests else self.summary.prompt_width
         self._write(self.table_starts, table_starts)
-
-    def _fill_in_flight(self, decodes: Decodes) -> None:
-        sources = decodes.in_flight_samples
-        self._write(self.uses_in_flight_token, self._zeros)
-        self._write(self.uses_in_flight_token, [source is not None for source in sources])
-        self._write(self.in_flight_sample, [source or 0 for source in sources])
 
     def blocks_at(self, rows: Tensor | slice, indices: Tensor) -> Tensor:
         return self.block_tables[self.table_starts[rows] + indices]
@@ -162,9 +170,10 @@ class GpuBatch(Batch):
         """For a batch on the host."""
         # A padded step reads the entries beyond, and the rows that an earlier step left may not exist.
         self._write(self.sample_rows, self._zeros)
-        self.set_sample_rows(samples.batch_rows.tolist())
+        self.samples = len(samples)
+        self._write(self.sample_rows, samples.batch_rows.astype(np.int32).tobytes())
         self._write(self.counts, [self.samples], SAMPLES)
-        self.sample_records.numpy()[: self.samples] = samples.records
+        self._write(self.sample_records, samples.records.astype(np.float32).tobytes())
 
     def replace_samples(self, samples: Samples, stream: Stream) -> None:
         """As `set_samples`, but for the batch on the device. It takes effect behind the work already queued."""
@@ -179,11 +188,10 @@ class GpuBatch(Batch):
         self.tokens = source.tokens
         self.samples = source.samples
         self.launch_shape = source.launch_shape
-        items = slice(self.summary.items * decode_splits.ITEM_WIDTH)
-        tables_end = self.block_tables.storage_offset() + self.summary.table_entries
-        other_fields = slice(self.counts.storage_offset(), tables_end)
-        for words in (items, other_fields):
-            self._words[words].copy_(source._words[words], non_blocking=True)
+        self._all_but_tables.copy_(source._all_but_tables, non_blocking=True)
+        new_tables = slice(self.summary.new_blocks, self.summary.table_entries)
+        if new_tables.start < new_tables.stop:
+            self.block_tables[new_tables].copy_(source.block_tables[new_tables], non_blocking=True)
 
 
 def _is_decode(chunk: Chunk) -> bool:

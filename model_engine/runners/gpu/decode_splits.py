@@ -41,12 +41,12 @@ class DecodeSplitter:
     def most_items(self, decodes: int) -> int:
         return decodes + self.most_partials(decodes)
 
-    def plan(self, lengths: NDArray[np.int32]) -> NDArray[np.int64]:
+    def plan(self, lengths: NDArray[np.int32]) -> NDArray[np.int32]:
         """[items, ITEM_WIDTH] for decodes with so many keys each. The longest item comes first."""
         fair_share = max(lengths.sum() // self.parallel_items, SHORTEST_SEGMENT)
         if lengths.max(initial=0) <= fair_share:  # as in most large batches
-            items = np.zeros((len(lengths), ITEM_WIDTH), np.int64)
-            items[:, ROW] = np.argsort(-lengths, kind="stable")
+            items = np.zeros((len(lengths), ITEM_WIDTH), np.int32)
+            items[:, ROW] = (-lengths).argsort(kind="stable")
             items[:, SEGMENT] = WHOLE
             return items
 
@@ -63,4 +63,4 @@ class DecodeSplitter:
         ends = np.where(is_split[rows], self._starts[segments + 1], lengths[rows])
         sizes = np.minimum(ends, lengths[rows]) - self._starts[segments]
         items = np.stack([rows, np.where(is_split[rows], segments, WHOLE), first_partials[rows]], axis=1)
-        return items[np.argsort(-sizes, kind="stable")]
+        return items[np.argsort(-sizes, kind="stable")].astype(np.int32)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from kv_transfer.transports.base import KVBuffers
@@ -28,9 +27,11 @@ from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.runners.gpu.cuda_graphs import Bucket, Buckets, QueueWork, RecordGraph
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.stream import Event, Stream
+from model_engine.runners.gpu.table_log import TableLog
 from model_engine.sampling.grammar_masks import MaskThreads
 from model_engine.sampling.logits_state import LogitsState
 from model_engine.sampling.records import RESULT_WIDTH, TOKEN, read_results
+from model_engine.sampling.sampler import Floats
 from model_engine.sampling.samples import SamplePlanner, Samples
 from serving_core.kv.block_hash import BlockHasher, blocks_for
 from serving_core.logits.processors import LogitsProcessor
@@ -38,7 +39,7 @@ from serving_core.request import Request, State
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
-from serving_core.scheduling.step import Step, StepOutput
+from serving_core.scheduling.step import KNOWN, Step, StepOutput
 
 
 class _HostBuffers(NamedTuple):
@@ -52,7 +53,7 @@ class _LaunchedStep(NamedTuple):
     """What a step leaves for the next one, which may use its tokens."""
 
     done: Event
-    results: Tensor  # of its regular samples, on the host; valid once it is done
+    results: Floats  # of its regular samples, on the host; valid once it is done
 
 
 class GpuRunner:
@@ -95,6 +96,7 @@ class GpuRunner:
             self._model = build_model(hf_config, weights, kernels, self._batch, cache, max_model_len, group)
         self._planner = SamplePlanner(max_num_seqs, self._logits_state)
         self._mask_threads = MaskThreads()
+        self._table_log = TableLog()
         # Two steps can be in flight, and each has its own host buffers.
         self._host_buffers = itertools.cycle(
             _HostBuffers(
@@ -103,12 +105,12 @@ class GpuRunner:
             )
             for _ in range(2)
         )
-        self._previous = _LaunchedStep(self.stream.record_event(), torch.empty(0))
+        self._previous = _LaunchedStep(self.stream.record_event(), np.empty(0, np.float32))
         self.stream.synchronize()
 
     def launch(self, step: Step) -> Collect:
         host = next(self._host_buffers)
-        host.batch.fill(step)
+        host.batch.fill(step, self._table_log)
         with self.stream.current():
             samples = self._planner.plan(step)
             is_all_regular = samples.is_regular.all()
@@ -116,11 +118,12 @@ class GpuRunner:
             host.batch.set_samples(regular)
             self._copy_blocks(step)
             self._batch.upload(host.batch)
-            if step.decodes.in_flight_samples.count(None) < len(step.decodes):
+            if step.decodes.uses_tokens_in_flight:
                 self._share_last_tokens()
             self._queue_step()
             self._sample_with_grammars(regular, self._results)
-            results = host.results[: len(regular)].copy_(self._results[: len(regular)], non_blocking=True)
+            host.results.copy_(self._results, non_blocking=True)  # slicing would cost more than the unused rows
+            results = host.results.numpy()[: len(regular)]
             extra_results = None if is_all_regular else self._sample_extra(samples)
         done = self.stream.record_event()
         self._previous = _LaunchedStep(done, results)
@@ -169,17 +172,18 @@ class GpuRunner:
         """Copy the tokens that the previous step sampled to the rows that are waiting for them."""
         batch = self._batch
         token_ids = batch.token_ids[:decodes]
-        sampled = self._results[:, TOKEN].index_select(0, batch.in_flight_sample[:decodes])
-        token_ids.copy_(torch.where(batch.uses_in_flight_token[:decodes] != 0, sampled, token_ids))
+        sources = batch.in_flight_samples[:decodes]
+        sampled = self._results[:, TOKEN].index_select(0, sources.clamp(min=0))
+        token_ids.copy_(torch.where(sources == KNOWN, token_ids, sampled))
 
     def _sample_with_grammars(self, samples: Samples, results: Tensor) -> None:
         """Sample those of the batch's current `samples` that have a grammar."""
         if not samples.with_grammar:
             return
         last_tokens = []
-        if any(row.in_flight_sample is not None for row in samples.with_grammar.values()):
+        if any(row.in_flight_sample != KNOWN for row in samples.with_grammar.values()):
             self._previous.done.wait()
-            last_tokens = self._previous.results.numpy()[:, TOKEN].astype(np.intp).tolist()
+            last_tokens = self._previous.results[:, TOKEN].astype(np.intp).tolist()
         wait_for_masks = self._mask_threads.start(samples.with_grammar, last_tokens)
         self._logits_state.set_masks(wait_for_masks())
         logits = self._model.last_logits(len(samples))
@@ -263,12 +267,12 @@ class GpuRunner:
         return Chunk(request, 0, tokens, [0] * blocks_for(length, block_size), sampling)
 
 
-def _in_order(samples: Samples, regular_results: Tensor, extra_results: Tensor | None) -> NDArray[np.float32]:
+def _in_order(samples: Samples, regular_results: Floats, extra_results: Tensor | None) -> Floats:
     """The results of all the samples."""
     if extra_results is None:
-        return regular_results.numpy()
+        return regular_results
     results = np.empty((len(samples), RESULT_WIDTH), np.float32)
-    results[samples.is_regular] = regular_results.numpy()
+    results[samples.is_regular] = regular_results
     results[~samples.is_regular] = extra_results.numpy()
     return results
 

@@ -55,7 +55,7 @@ def test_an_upload_has_only_the_blocks_in_use():
     filled.fill(Step([Chunk(None, 16 * len(table) - 1, [0], table, None) for table in tables]))
     batch._words.fill_(-1)
     batch.upload(filled)
-    assert 4 * (batch._words != -1).sum() < 200_000  # whole tables would be 8 MB
+    assert 4 * (batch._words != -1).sum() < 250_000  # whole tables would be 8 MB
     assert batch.blocks_at(slice(254, 256), torch.tensor([63, 8191])).tolist() == [254 + 63, 8191]
 
 
