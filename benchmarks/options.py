@@ -165,13 +165,14 @@ def quantize(setup: Setup) -> None:
         compare_rates("int8 weights, one stream", pair, rounds, same_tokens=False)
 
 
-def int8_kv(setup: Setup) -> None:
+def eight_bit_kv(setup: Setup) -> None:
     rounds = story_rounds(setup.rounds, temperature=0)
-    with setup.start_pair("--kv-dtype=int8") as pair:
-        compare_rates("int8 KV, one stream", pair, rounds, same_tokens=False)
-        plain_bytes = list_workers(pair.plain)[0]["block_bytes"]
-        int8_bytes = list_workers(pair.with_option)[0]["block_bytes"]
-        print(f"A block: {plain_bytes:,} to {int8_bytes:,} bytes, {int8_bytes / plain_bytes:.1%}")
+    for kv_dtype in ("fp8", "int8"):
+        with setup.start_pair(f"--kv-dtype={kv_dtype}") as pair:
+            compare_rates(f"{kv_dtype} KV, one stream", pair, rounds, same_tokens=False)
+            plain_bytes = list_workers(pair.plain)[0]["block_bytes"]
+            small_bytes = list_workers(pair.with_option)[0]["block_bytes"]
+            print(f"A block: {plain_bytes:,} to {small_bytes:,} bytes, {small_bytes / plain_bytes:.1%}")
 
 
 def offload(setup: Setup) -> None:
@@ -198,7 +199,7 @@ def time_evicted_prompts(name: str, client: httpx.Client, rounds: int) -> None:
     print(f"{name}: {median_ms:.0f} ms for 1,000 tokens, {min(cached_tokens)} of them cached")
 
 
-COMPARISONS = {"speculate": speculate, "quantize": quantize, "kv": int8_kv, "offload": offload}
+COMPARISONS = {"speculate": speculate, "quantize": quantize, "kv": eight_bit_kv, "offload": offload}
 
 
 def main(

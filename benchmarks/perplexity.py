@@ -1,4 +1,4 @@
-"""What int8 weights and int8 KV cost in perplexity.
+"""What int8 weights and 8-bit KV cost in perplexity.
 
 python benchmarks/perplexity.py [MODEL] [--text FILE] [--windows N]
 
@@ -40,6 +40,7 @@ PRECISIONS = {
     "16 bits": Precision(),
     "--kv-dtype float32": Precision(kv_dtype=torch.float32),
     "--quantize int8": Precision(int8_weights=True),
+    "--kv-dtype fp8": Precision(kv_dtype=torch.float8_e4m3fn),
     "--kv-dtype int8": Precision(kv_dtype=torch.int8),
     "both": Precision(int8_weights=True, kv_dtype=torch.int8),
 }

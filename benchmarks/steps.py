@@ -14,6 +14,7 @@ from rich.table import Table
 
 from baton.settings import DEFAULT_MODEL
 from harness.local_runner import BLOCK_SIZE, LocalRunner, blank_request
+from model_engine.kv_cache.spec import KV_DTYPES
 from model_engine.loading.download import locate, weight_files
 from model_engine.models.config import NativeConfig
 from serving_core.kv.block_hash import blocks_for
@@ -88,7 +89,7 @@ def main(
         kernels=kernels,
         threads=threads,
         int8=int8,
-        kv_dtype=getattr(torch, kv_dtype),
+        kv_dtype=KV_DTYPES[kv_dtype],
         blocks=512,
         step_tokens=256,
         step_requests=32,

@@ -35,8 +35,8 @@ class EngineSettings:
         flag("auto: safetensors. dummy: random weights, from the config alone."),
     ] = "auto"
     kv_dtype: Annotated[
-        Literal["auto", "float32", "float16", "bfloat16", "int8"],
-        flag("The KV cache's type. On a GPU it is also the compute type, except for int8. auto: 16 bits."),
+        Literal["auto", "float32", "float16", "bfloat16", "fp8", "int8"],
+        flag("The KV cache's type. On a GPU it is also the compute type, except for fp8 and int8. auto: 16 bits."),
     ] = "auto"
     block_size: Annotated[
         int,

@@ -139,7 +139,7 @@ def _make_fingerprint(config: EngineConfig, loaded: LoadedModel, text_model: pb.
         weights=loaded.weights_digest,
         config=model_fields,
         tokenizer=hashlib.sha256(text_model.SerializeToString(deterministic=True)).hexdigest()[:32],
-        kv_dtype=str(config.shape.dtype).removeprefix("torch."),
+        kv_dtype=config.shape.dtype_name,
         kv_layout=loaded.kv_layout,
         block_size=config.settings.block_size,
         arithmetic=loaded.arithmetic,

@@ -1,5 +1,6 @@
 """A worker's settings, checked against the model, with every default filled in."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,16 @@ import torch
 
 from baton.settings import EngineSettings, Role
 from model_engine.distributed import ALONE, Group
-from model_engine.kv_cache.spec import BlockShape
+from model_engine.kv_cache.spec import KV_DTYPES, BlockShape
 from model_engine.loading.checkpoint import read_config
 from model_engine.loading.download import stored_bytes
+from model_engine.loading.kv_scales import declares_fp8_kv
 from model_engine.models.config import ModelShape, NativeConfig, TransformersConfig, model_shape_of
 from serving_core.errors import SetupError
 from serving_core.kv.block_hash import blocks_for
 from serving_core.scheduling.config import SchedulerConfig
+
+log = logging.getLogger(__name__)
 
 _CPU_BATCH_TOKENS = 256
 _CPU_BATCH_SIZE = 128
@@ -88,6 +92,7 @@ def resolve_config(
     if isinstance(model_config, TransformersConfig):
         _check_transformers_backend(model_config, settings, parallel_config.ranks)
     parallel_config.check(model_config.layers, model_config.heads, model_config.kv_heads)
+    _check_kv_scheme(hf_config, settings, group)
     if settings.deterministic or settings.device != "cuda":
         group = group.in_rank_order()
 
@@ -127,6 +132,15 @@ def _check_transformers_backend(model_config: TransformersConfig, settings: Engi
         raise SetupError(f"{backend}, whose sums change with the batch. Leave --deterministic out.")
 
 
+def _check_kv_scheme(hf_config: Any, settings: EngineSettings, group: Group) -> None:
+    """Naming any type but fp8 sets the checkpoint's scheme aside, whatever it is."""
+    if settings.kv_dtype not in ("auto", "fp8"):
+        return
+    is_for_fp8 = declares_fp8_kv(hf_config)
+    if is_for_fp8 and settings.kv_dtype == "auto" and group.shard.rank == 0:
+        log.warning("This checkpoint is made for fp8 KV, but --kv-dtype auto is 16 bits. --kv-dtype fp8 halves that.")
+
+
 def _max_model_len(settings: EngineSettings, model_config: ModelShape) -> int:
     limit = model_config.max_positions
     max_model_len = settings.max_model_len or limit
@@ -139,7 +153,7 @@ def _block_shape(settings: EngineSettings, hf_config: Any, model_config: ModelSh
     if settings.kv_dtype == "auto":
         dtype = half_precision_dtype(hf_config, settings.device)
     else:
-        dtype = getattr(torch, settings.kv_dtype)
+        dtype = KV_DTYPES[settings.kv_dtype]
     kv_slice = group.shard.kv_slice(model_config.layers, model_config.kv_heads)
     return BlockShape(len(kv_slice.layers), len(kv_slice.heads), model_config.head_dim, settings.block_size, dtype)
 

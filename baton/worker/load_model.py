@@ -1,5 +1,6 @@
 """Puts one rank's part of a model on its device, with its kernels and a KV pool that fits."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,11 +14,13 @@ from baton.worker.engine_config import EngineConfig, half_precision_dtype
 from kv_transfer.offload import OffloadStore
 from model_engine.kernels.choose import choose_cpu_kernels, choose_gpu_kernels, explain_choice
 from model_engine.kv_cache.cpu import CpuKVCache
+from model_engine.kv_cache.fp8 import FP8
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.loading.checkpoint import Weights, WeightSource
 from model_engine.loading.digest import WeightsDigest
 from model_engine.loading.dummy import DummyWeights
 from model_engine.loading.gpu_reader import GpuWeights
+from model_engine.loading.kv_scales import read_kv_scales
 from model_engine.loading.progress import no_report
 from model_engine.models.config import NativeConfig
 from model_engine.runners.base import Runner
@@ -26,6 +29,8 @@ from model_engine.runners.gpu.cuda_graphs import cuda_recorder
 from model_engine.runners.gpu.runner import GpuRunner
 from serving_core.errors import SetupError
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -75,8 +80,8 @@ def _load_cpu_runner(config: EngineConfig, threads: int, num_blocks: int) -> Loa
     kernels = choose_cpu_kernels(settings.kernels, threads, kv_dtype=config.shape.dtype)
     if settings.deterministic and kernels.name == "reference":
         raise SetupError("This CPU lacks AVX2, FMA or F16C, and plain PyTorch cannot be --deterministic. Leave it out.")
-    cache = CpuKVCache(config.shape, num_blocks)
     weights, get_digest = _open_weights(config, kernels.device)
+    cache = CpuKVCache(config.shape, num_blocks, _fp8_kv_scales(config, weights))
     runner = CpuRunner(
         config.hf_config, weights, kernels, cache, config.scheduler_config, config.max_model_len, config.group
     )
@@ -90,7 +95,7 @@ def _load_gpu_runner(
     """Without `num_blocks`, the pool is sized by measuring the GPU. For Triton's interpreter, `device` is the CPU."""
     settings = config.settings
     compute_dtype = config.shape.dtype
-    if compute_dtype == torch.int8:
+    if config.shape.is_8_bit:
         compute_dtype = half_precision_dtype(config.hf_config, device.type)
     with explain_out_of_memory("for this process to start", "End another program on it"):
         kernels = choose_gpu_kernels(
@@ -102,7 +107,7 @@ def _load_gpu_runner(
             deterministic=settings.deterministic,
         )
         weights, get_digest = _open_weights(config, device)
-        cache = GpuKVCache(config.shape, num_blocks or 1, device)
+        cache = GpuKVCache(config.shape, num_blocks or 1, device, _fp8_kv_scales(config, weights))
         if config.on_gpu:
             torch.cuda.synchronize()  # the runner's streams do not wait for the default one
     recorder = cuda_recorder if _uses_cuda_graphs(config) else None
@@ -139,6 +144,16 @@ def _uses_cuda_graphs(config: EngineConfig) -> bool:
     # The reference kernels read results on the host in mid-step, which a graph cannot do. So may transformers.
     can_capture = config.settings.kernels != "reference" and isinstance(config.model_config, NativeConfig)
     return config.on_gpu and can_capture and config.settings.cuda_graphs == "on"
+
+
+def _fp8_kv_scales(config: EngineConfig, weights: WeightSource) -> torch.Tensor | None:
+    """The checkpoint's own, if the cache is fp8. The weights' digest covers them."""
+    if config.shape.dtype != FP8 or not isinstance(weights, Weights):
+        return None
+    scales = read_kv_scales(weights, config.model_config, config.group.shard)
+    if config.group.shard.rank == 0:
+        log.info("The fp8 KV cache has %s.", "scales of 1" if scales is None else "the checkpoint's scales")
+    return scales
 
 
 def _open_weights(config: EngineConfig, device: torch.device) -> tuple[WeightSource, Callable[[], str]]:

@@ -6,14 +6,17 @@ import torch
 
 from model_engine.kernels.choose import choose_cpu_kernels
 from model_engine.kv_cache.cpu import CpuKVCache
+from model_engine.kv_cache.fp8 import FP8
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config
+from model_engine.loading.kv_scales import read_kv_scales
 from model_engine.models.config import NativeConfig
 from model_engine.runners.cpu import CpuRunner
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
+from serving_core.sharding import Shard
 
 BLOCK_SIZE = 16
 
@@ -38,7 +41,9 @@ class LocalRunner:
         self.config = NativeConfig.of(checkpoint_config)
         self.kernels = choose_cpu_kernels(kernels, threads, kv_dtype=kv_dtype)
         shape = BlockShape(self.config.layers, self.config.kv_heads, self.config.head_dim, BLOCK_SIZE, kv_dtype)
-        self.cache = CpuKVCache(shape, blocks)
+        weights = Weights(folder)
+        fp8_scales = read_kv_scales(weights, self.config, Shard()) if kv_dtype == FP8 else None
+        self.cache = CpuKVCache(shape, blocks, fp8_scales)
         limits = SchedulerConfig(
             block_size=BLOCK_SIZE,
             batch_tokens=step_tokens,
@@ -47,7 +52,7 @@ class LocalRunner:
             max_waiting=1,
             hold_s=1,
         )
-        self.runner = CpuRunner(checkpoint_config, Weights(folder), self.kernels, self.cache, limits, max_model_len)
+        self.runner = CpuRunner(checkpoint_config, weights, self.kernels, self.cache, limits, max_model_len)
 
 
 def blank_request(sampling: SamplingParams) -> Request:

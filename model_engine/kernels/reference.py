@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_engine.kernels.interface import Pass, Routing
+from model_engine.kv_cache import fp8
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization.int8 import KV_SCALE, quantised
@@ -124,7 +125,10 @@ class ReferenceKernels:
         keys_and_values = heads[:, -2 * shape.kv_heads :]
         blocks = batch.blocks_at(slice(batch.tokens), positions // shape.block_size)
         slots = positions % shape.block_size
-        if shape.dtype == torch.int8:
+        fp8_scales = cache.fp8_scales(layer)
+        if fp8_scales is not None:
+            keys_and_values = fp8.encode(keys_and_values, fp8_scales.view(-1, 1))
+        elif shape.dtype == torch.int8:
             keys_and_values, scales = quantised(keys_and_values, KV_SCALE)
             for cached_scales, new_scales in zip(cache.scales(layer), scales.chunk(2, dim=1), strict=True):
                 cached_scales[blocks, :, slots] = new_scales
@@ -188,11 +192,11 @@ class ReferenceKernels:
             results[index] = torch.tensor(result_record(token))
 
     def gather(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
-        staging.view(cache.shape.dtype)[:] = cache.data[:, :, block_ids].movedim(2, 0).flatten()
+        staging.view(cache.data.dtype)[:] = cache.data[:, :, block_ids].movedim(2, 0).flatten()
 
     def scatter(self, cache: GpuKVCache, block_ids: Tensor, staging: Tensor) -> None:
         by_block = cache.data.movedim(2, 0)
-        by_block[block_ids] = staging.view(cache.shape.dtype).view(-1, *by_block.shape[1:])
+        by_block[block_ids] = staging.view(cache.data.dtype).view(-1, *by_block.shape[1:])
 
 
 def _product(x: Tensor, matrix: PlainMatrix) -> Tensor:
@@ -210,6 +214,9 @@ def _read_cache(batch: Batch, cache: PagedKV, layer: int, row: Tensor, positions
     slots = positions % cache.shape.block_size
     keys = cache.keys(layer)[blocks, :, :, slots]
     values = cache.values(layer)[blocks, :, slots]
+    fp8_scales = cache.fp8_scales(layer)
+    if fp8_scales is not None:
+        return fp8.decode(keys, fp8_scales[0, :, None]), fp8.decode(values, fp8_scales[1, :, None])
     if cache.shape.dtype != torch.int8:
         return keys, values
     key_scales, value_scales = (scales[blocks, :, slots, None].float() for scales in cache.scales(layer))

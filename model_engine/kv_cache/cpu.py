@@ -18,7 +18,7 @@ class CpuKVCache:
 
     layout = "keys by dimension"
 
-    def __init__(self, shape: BlockShape, blocks: int) -> None:
+    def __init__(self, shape: BlockShape, blocks: int, fp8_scales: Tensor | None = None) -> None:
         self.shape = shape
         self.blocks = blocks
         raw = allocate_bytes(blocks * shape.size_bytes + _SLACK_BYTES)[:-_SLACK_BYTES]
@@ -26,6 +26,7 @@ class CpuKVCache:
         # The same bytes as [block, layer, keys or values, head, head_bytes].
         self.by_head = raw.numpy().reshape(blocks, shape.layers, 2, shape.kv_heads, -1)
         self._data, self._scales = shape.split(raw.view(self.by_head.shape))
+        self._fp8_scales = shape.fp8_scales_by_layer(fp8_scales, raw.device)
 
     def keys(self, layer: int) -> Tensor:
         return self._data[:, layer, 0].unflatten(-1, (self.shape.head_dim, self.shape.block_size))
@@ -35,6 +36,9 @@ class CpuKVCache:
 
     def scales(self, layer: int) -> Tensor:
         return self._scales[:, layer].transpose(0, 1)
+
+    def fp8_scales(self, layer: int) -> Tensor | None:
+        return self._fp8_scales[layer]
 
     def block_bytes(self, block: int) -> memoryview:
         size_bytes = self.shape.size_bytes

@@ -17,9 +17,10 @@ class GpuKVCache:
 
     layout = "keys by slot"
 
-    def __init__(self, shape: BlockShape, blocks: int, device: torch.device) -> None:
+    def __init__(self, shape: BlockShape, blocks: int, device: torch.device, fp8_scales: Tensor | None = None) -> None:
         self.shape = shape
         self._device = device
+        self._fp8_scales = shape.fp8_scales_by_layer(fp8_scales, device)
         self.resize(blocks)
 
     def resize(self, blocks: int) -> None:
@@ -32,7 +33,7 @@ class GpuKVCache:
             raw = torch.zeros(size_bytes, dtype=torch.uint8, device=self._device)
         self.blocks = blocks
         # In int8, a head's numbers are followed by their scales, and `data` is only a way to copy both.
-        self.data = raw.view(shape.dtype).view(shape.layers, 2, blocks, shape.kv_heads, shape.block_size, -1)
+        self.data = raw.view(shape.storage_dtype).view(shape.layers, 2, blocks, shape.kv_heads, shape.block_size, -1)
         numbers, self._scales = shape.split(raw.view(shape.layers, 2, blocks, shape.kv_heads, -1))
         numbers = numbers.unflatten(-1, (shape.block_size, shape.head_dim))
         self._layers = [(keys.transpose(-1, -2), values) for keys, values in numbers]
@@ -45,3 +46,6 @@ class GpuKVCache:
 
     def scales(self, layer: int) -> Tensor:
         return self._scales[layer]
+
+    def fp8_scales(self, layer: int) -> Tensor | None:
+        return self._fp8_scales[layer]

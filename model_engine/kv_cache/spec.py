@@ -6,7 +6,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from model_engine.kv_cache.fp8 import FP8
 from model_engine.quantization.int8 import KV_SCALE
+
+# By the names that `--kv-dtype` takes.
+KV_DTYPES = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "fp8": FP8,
+    "int8": torch.int8,
+}
 
 
 @dataclass(frozen=True)
@@ -14,7 +24,7 @@ class BlockShape:
     """The size and type of one block: the keys and values of `block_size` tokens, in every layer.
 
     In int8, a head's keys (or values) are followed by one scale for each slot, so the scales go
-    wherever the block does.
+    wherever the block does. In fp8, a block has no scales: see fp8.py.
     """
 
     layers: int
@@ -22,6 +32,19 @@ class BlockShape:
     head_dim: int
     block_size: int
     dtype: torch.dtype
+
+    @property
+    def dtype_name(self) -> str:
+        return next(name for name, dtype in KV_DTYPES.items() if dtype == self.dtype)
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.dtype.itemsize == 1
+
+    @property
+    def storage_dtype(self) -> torch.dtype:
+        """The type of a cache's tensors. fp8 is kept as its bits, because Triton has no such type before sm_89."""
+        return torch.uint8 if self.dtype == FP8 else self.dtype
 
     @property
     def head_bytes(self) -> int:
@@ -37,7 +60,17 @@ class BlockShape:
         """View bytes of shape [..., head_bytes] as each head's numbers and its scales."""
         count = self.block_size * self.head_dim
         scales_start = count * self.dtype.itemsize // KV_SCALE.itemsize
-        return heads.view(self.dtype)[..., :count], heads.view(KV_SCALE)[..., scales_start:]
+        return heads.view(self.storage_dtype)[..., :count], heads.view(KV_SCALE)[..., scales_start:]
+
+    def fp8_scales_by_layer(self, scales: Tensor | None, device: torch.device) -> list[Tensor | None]:
+        """What `PagedKV.fp8_scales` returns for each layer. `scales` is [layer, keys or values, head], by default 1."""
+        if self.dtype != FP8:
+            return [None] * self.layers
+        if scales is None:
+            scales = torch.ones(self.layers, 2, self.kv_heads)
+        assert scales.shape == (self.layers, 2, self.kv_heads) and scales.dtype == torch.float32
+        # Each is a copy, and so aligned. Triton compiles a kernel again for a pointer that is not.
+        return [layer.to(device, copy=True) for layer in scales]
 
 
 class PagedKV(Protocol):
@@ -54,3 +87,6 @@ class PagedKV(Protocol):
 
     def scales(self, layer: int) -> Tensor:
         """[keys or values, block, head, slot], with any strides. Only an int8 cache has any."""
+
+    def fp8_scales(self, layer: int) -> Tensor | None:
+        """float32 [keys or values, head], contiguous. None unless the cache is fp8."""

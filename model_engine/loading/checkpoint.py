@@ -68,6 +68,12 @@ class Weights:
     def has(self, name: str) -> bool:
         return name in self._tensors
 
+    def names(self) -> list[str]:
+        return list(self._tensors)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._tensors[name].shape
+
     def find(self, wanted: TensorSlice) -> StoredTensor:
         if wanted.name not in self._tensors:
             raise SetupError(f"The checkpoint has no tensor {wanted.name}, which its config.json calls for.")

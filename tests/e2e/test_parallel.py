@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import pytest
+import torch
 
 from baton.cli.doctor.links import check_link
 from serving_core.directory import redis_keys
@@ -16,6 +17,7 @@ from serving_core.rpc.channels import Channels
 from serving_core.rpc.convert import sampling_message
 from serving_core.sampling import SamplingParams
 from tests.support.cluster import Cluster, Process, serving
+from tests.support.fp8_kv import add_kv_scales, telling_scales
 from tests.support.generate_call import GenerateCall
 from tests.support.metrics import Metrics
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
@@ -110,12 +112,14 @@ async def test_each_family_across_a_hand_off_from_two_ranks_with_one_kv_head(tmp
     await assert_hand_off(start(model, tp=2), target, Judge(model).greedy(PROMPT, 6))
 
 
-async def test_int8_kv_is_recut_with_its_scales_and_ranks_draft_and_offload(tiny_model, start):
-    flags = ["--kv-dtype=int8", "--speculate=ngram", "--kv-blocks=10", "--kv-offload-gb=0.01"]
+@pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])
+async def test_8_bit_kv_is_recut_with_its_scales_and_ranks_draft_and_offload(tmp_path, start, kv_dtype):
+    model = add_kv_scales(make_tiny_model(tmp_path, torch.float32), telling_scales(2, 2))  # which only fp8 reads
+    flags = [f"--kv-dtype={kv_dtype}", "--speculate=ngram", "--kv-blocks=10", "--kv-offload-gb=0.01"]
     source, target, alone = (
-        start(tiny_model, *flags, pp=2),
-        start(tiny_model, *flags, tp=2),
-        start(tiny_model, flags[0]),
+        start(model, *flags, pp=2),
+        start(model, *flags, tp=2),
+        start(model, flags[0]),
     )
     channels = Channels()
 

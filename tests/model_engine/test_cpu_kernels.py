@@ -8,12 +8,14 @@ import torch
 from model_engine.kernels.cpu.backend import CpuKernels
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache.cpu import CpuKVCache
+from model_engine.kv_cache.fp8 import FP8
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.batch import Batch
 from model_engine.sampling.rows import SampleRow
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.step import Step
+from tests.support.fp8_kv import rounding_cases, telling_scales
 from tests.support.quantized import as_int8
 from tests.support.sampling import sample_plainly
 
@@ -115,6 +117,7 @@ class Paged:
 
     def __init__(self, dtype, block_size, head_dim, group, kv_heads=2):
         self.shape = BlockShape(2, kv_heads, head_dim, block_size, dtype)
+        self.fp8_scales = telling_scales(2, kv_heads)
         per_request = 300 // block_size + 1
         self.tables = torch.randperm(3 * per_request).view(3, -1).tolist()
         self.qkv = [torch.randn(length, (group + 2) * kv_heads * head_dim) for length in self.LENGTHS]
@@ -122,7 +125,7 @@ class Paged:
         self.rope, self.width = torch.cat([angles.cos(), angles.sin()], dim=1), group * kv_heads * head_dim
 
     def run(self, kernels, chunk_size):
-        cache = CpuKVCache(self.shape, 3 * len(self.tables[0]))
+        cache = CpuKVCache(self.shape, 3 * len(self.tables[0]), self.fp8_scales)
         cache.by_head[:, 1] = 0xFF
         batch, results = Batch(sum(self.LENGTHS), 3, len(self.tables[0])), [[], [], []]
         for start in range(0, 300, chunk_size):
@@ -137,7 +140,7 @@ class Paged:
         return torch.cat([rows for result in results for rows in result]), cache
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8])
+@pytest.mark.parametrize("dtype", [*DTYPES, torch.int8, FP8])
 @pytest.mark.parametrize(
     ("block_size", "head_dim", "group"), [(16, 64, 3), (1, 8, 1), (7, 40, 2), (20, 88, 7), (200, 128, 5)]
 )
@@ -149,7 +152,7 @@ def test_rope_cache_write_and_attention(cpu, dtype, block_size, head_dim, group)
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.int8])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8, FP8])
 def test_attention_has_the_same_bits_at_any_chunk_size_and_thread_count(cpu, dtype):
     paged = Paged(dtype, 16, 64, 3)
     decoded, _ = paged.run(CpuKernels(threads=1), 1)
@@ -157,10 +160,27 @@ def test_attention_has_the_same_bits_at_any_chunk_size_and_thread_count(cpu, dty
         assert torch.equal(paged.run(cpu, chunk_size)[0], decoded)
 
 
-def test_a_float16_cache_saturates(cpu):
-    paged = Paged(torch.float16, 16, 16, 1)
+@pytest.mark.parametrize("dtype", [torch.float16, FP8])
+def test_a_narrow_cache_saturates(cpu, dtype):
+    paged = Paged(dtype, 16, 16, 1)
     paged.qkv = [qkv * 1e5 for qkv in paged.qkv]
     assert paged.run(cpu, 300)[0].isfinite().all()
+
+
+def test_every_e4m3_is_rounded_to_and_read_as_torch_does(cpu):
+    """A request's first token attends only to itself, so its result is its value."""
+    paged = Paged(FP8, 16, 512, 1)
+    paged.fp8_scales.fill_(1)
+    paged.qkv[0][0, -1024:] = numbers = rounding_cases()
+    expected = numbers.clamp(-448, 448).to(FP8).float().where(numbers.isfinite(), torch.nan)
+    for kernels in (cpu, REFERENCE):
+        torch.testing.assert_close(paged.run(kernels, 300)[0][0], expected, atol=0, rtol=0, equal_nan=True)
+
+
+def test_an_fp8_cache_hides_no_flaw(cpu):
+    paged = Paged(FP8, 16, 64, 1)
+    paged.qkv[1][0, 130], paged.qkv[2][0, -1] = torch.nan, -torch.inf
+    assert paged.run(cpu, 7)[0].isfinite().all(1).tolist() == [True] + [False] * 337
 
 
 def test_an_int8_cache_is_near_a_float_one_at_any_magnitude_and_hides_no_flaw(cpu):

@@ -188,6 +188,7 @@ def report_for(capability, driver, every_candidate):
 
     def attend_to_others(**options):
         attend(kernels(**options), 128, kv_dtype=torch.int8)
+        attend(kernels(**options), 128, kv_dtype=torch.float8_e4m3fn)
         attend(kernels(**options), 256, window=4096)
         attend(kernels(**options), 64)
 

@@ -75,13 +75,14 @@ def finish(runner, scheduler):
 
 
 def answers_in_every_type(folders):
-    """As JSON. Each of three models gets another type of KV cache, and the first is also run in int8."""
+    """As JSON. Each of three models gets another type of KV cache, and the first is also run in 8 bits."""
     kernels = choose_cpu_kernels("cpu", 2, kv_dtype=torch.float16)
     answers = []
     for folder, kv_dtype in zip(folders, (torch.float16, torch.bfloat16, torch.float32), strict=True):
         answers.append(generate(Path(folder), kernels, kv_dtype=kv_dtype)[0])
     int8 = {"quantize": "int8", "kv_dtype": torch.int8}
     answers.append(generate(Path(folders[0]), choose_cpu_kernels("cpu", 2), **int8, temperature=1.0, top_p=0.9)[0])
+    answers.append(generate(Path(folders[0]), kernels, kv_dtype=torch.float8_e4m3fn)[0])
     return json.dumps({"kernels": kernels.name, "answers": answers})
 
 

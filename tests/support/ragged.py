@@ -9,6 +9,7 @@ from model_engine.kernels.gpu.backend import TritonKernels
 from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache import fp8
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.quantization.int8 import KV_SCALE, quantised
 from model_engine.runners.gpu.batch import GpuBatch, LaunchShape
@@ -18,6 +19,7 @@ from serving_core.kv.block_hash import blocks_for
 from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.step import Step
 from tests.support.devices import DEVICE
+from tests.support.fp8_kv import telling_scales
 
 MIXED = [(0, 1), (330, 1), (17, 1), (0, 70), (135, 45), (5, 1), (62, 2)]  # (cached, new) for each request
 
@@ -58,8 +60,11 @@ class Ragged:
     def __init__(self, shape, group, spans=MIXED, padding=0, elsewhere=torch.nan, dtype=None, parallel_items=8):
         width = max(blocks_for(cached + new, shape.block_size) for cached, new in spans)
         tables = torch.randperm(len(spans) * width).view(-1, width)
-        self.cache = GpuKVCache(shape, tables.numel(), DEVICE)
-        self.cache.data.fill_(-1 if shape.dtype == torch.int8 else elsewhere)  # two bytes of that are a NaN scale
+        self.cache = GpuKVCache(shape, tables.numel(), DEVICE, telling_scales(shape.layers, shape.kv_heads))
+        if shape.is_8_bit:
+            self.cache.data.view(torch.uint8).fill_(0xFF)  # NaN, in fp8 and as an int8 cache's scale
+        else:
+            self.cache.data.fill_(elsewhere)
         self.chunks = []
         for table, (cached, new) in zip(tables, spans, strict=True):
             self._fill_with_noise(table, cached + new)
@@ -83,7 +88,9 @@ class Ragged:
         if shape.dtype == torch.int8:
             noise, scales = quantised(noise, KV_SCALE)
             self.cache.scales(1)[:, blocks, :, slots] = scales
-        keys, values = noise.to(shape.dtype).unbind(1)
+        elif shape.dtype == fp8.FP8:
+            noise = fp8.encode(noise, self.cache.fp8_scales(1)[..., None])
+        keys, values = noise.to(shape.storage_dtype).unbind(1)
         self.cache.keys(1)[blocks, :, :, slots] = keys
         self.cache.values(1)[blocks, :, slots] = values
 

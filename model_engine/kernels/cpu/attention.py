@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from model_engine.kernels.cpu.dense import ceil_div
-from model_engine.kernels.cpu.emit import BFLOAT16, INT8
+from model_engine.kernels.cpu.emit import BFLOAT16, FP8, INT8
 from model_engine.kernels.cpu.host import WIDENS_ONCE
 from model_engine.kernels.cpu.op import Op
 from model_engine.kernels.cpu.tiles import TILE_COLUMNS, TILE_ROWS, TILE_VECTORS, score_tile, value_tile, widened_tile
@@ -87,28 +87,36 @@ def _store_int8_scale(op: Op, head: int, target: int, scratch: int) -> float:
 
 
 @kernel
+def _fp8_scale(op: Op, index: int) -> float:
+    """Of a head's keys, or from `kv_heads` on, of its values. It is 1 for any other cache. See kv_cache/fp8.py."""
+    return floats_at(op.scales)[index] if op.stored_as == FP8 else np.float32(1)
+
+
+@kernel
 def _copy_strided(source: Any, target: Any, start: int, end: int, stride: int) -> None:
     for i in range(start, end):
         target[i * stride] = source[i]
 
 
 @kernel
-def _store_head(op: Op, head: int, block: int, slot: int, slot_stride: int, stride: int, scratch: int) -> None:
+def _store_head(
+    op: Op, head: int, fp8_scale: float, block: int, slot: int, slot_stride: int, stride: int, scratch: int
+) -> None:
     """Convert a token's key or value to the cache's type, and store it in the head's part of a `block`.
 
     `slot_stride` is from one token to the next, and `stride` from one of its numbers to the next.
     Both are in elements.
     """
     target = block + slot * slot_stride * op.item_bytes
-    scale = splat(1)
+    scale = splat(fp8_scale)
     if op.stored_as == INT8:
         scale = splat(_store_int8_scale(op, head, block + op.head_dim * op.block_size + 2 * slot, scratch))
     # Whole contiguous vectors are stored in place. The rest goes through the scratch.
     in_place = op.head_dim - op.head_dim % WIDTH if stride == 1 else 0
     for i in range(0, op.head_dim, WIDTH):
         x = load_below(head, i, op.head_dim)
-        if op.stored_as == INT8:
-            x = x / scale
+        if op.item_bytes == 1:
+            x = (x + x * splat(0)) / scale  # the sum makes infinity NaN, and changes no other number
         store_as(target if i < in_place else scratch, i, op.stored_as, x)
     if op.item_bytes == 1:
         _copy_strided(bytes_at(scratch), bytes_at(target), in_place, op.head_dim, stride)
@@ -135,8 +143,8 @@ def rope_and_store(op: Op, rows: int, item: int, scratch: int) -> None:
 
         index, slot = divmod(position, op.block_size)
         offset = ints_at(_block_table(op, row))[index] * op.block_bytes + kv_head * op.head_bytes
-        _store_head(op, key, op.keys + offset, slot, 1, op.block_size, scratch)
-        _store_head(op, value, op.values + offset, slot, op.head_dim, 1, scratch)
+        _store_head(op, key, _fp8_scale(op, kv_head), op.keys + offset, slot, 1, op.block_size, scratch)
+        _store_head(op, value, _fp8_scale(op, op.kv_heads + kv_head), op.values + offset, slot, op.head_dim, 1, scratch)
 
 
 @kernel
@@ -329,7 +337,7 @@ def attend(op: Op, rows: int, item: int, scratch: int) -> None:
     value_blocks = key_blocks + 8 * block_count
     _list_blocks(op, kv_head, row, block_count, min(row + tokens, rows - 1), key_blocks)
 
-    scale = splat(1 / np.sqrt(head_dim))
+    scale = splat(_fp8_scale(op, kv_head) / np.sqrt(head_dim))
     for i in range(height):
         query = op.x + 4 * ((row + i // op.group) * op.depth + (kv_head * op.group + i % op.group) * head_dim)
         for k in range(0, head_dim, WIDTH):
@@ -346,7 +354,8 @@ def attend(op: Op, rows: int, item: int, scratch: int) -> None:
     if op.stored_as == INT8:
         _apply_int8_scales(op, value_blocks, start, length, height, scores, stride, scales)
     _weights_times_values(op, value_blocks, start, length, height, scores, stride, sums, widened)
+    value_scale = splat(_fp8_scale(op, op.kv_heads + kv_head))
     for i in range(height):
         out = op.out + 4 * ((row + i // op.group) * op.width + (kv_head * op.group + i % op.group) * head_dim)
         for k in range(0, head_dim, WIDTH):
-            store_below(out, k, head_dim, load(sums, i * padded_dim + k) / splat(totals[i]))
+            store_below(out, k, head_dim, load(sums, i * padded_dim + k) / splat(totals[i]) * value_scale)

@@ -29,6 +29,7 @@ _STORED_AS = {
     torch.float16: emit.FLOAT16,
     torch.bfloat16: emit.BFLOAT16,
     torch.int8: emit.INT8,
+    torch.float8_e4m3fn: emit.FP8,
 }
 
 Fields = dict[str, Any]  # some fields of an op
@@ -308,6 +309,7 @@ def _paged(qkv: Tensor, batch: Batch, cache: PagedKV, layer: int) -> Fields:
         **_storage(shape.dtype),
         "keys": cache.keys(layer),
         "values": cache.values(layer),
+        "scales": cache.fp8_scales(layer),
         "block_bytes": shape.size_bytes,
         "head_bytes": shape.head_bytes,
         "block_size": shape.block_size,

@@ -15,7 +15,7 @@ Value = Any
 
 FLOAT32, FLOAT16, BFLOAT16, INT8, FP8 = range(5)  # how weights or KV are stored; FP8 is e4m3fn
 PAIRS = 5  # bfloat16 for `dot_pairs`: a word holds two steps of depth, the earlier in its upper half
-ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2, INT8: 1}
+ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2, INT8: 1, FP8: 1}
 LINE_BYTES = 64  # of the CPU's caches
 FP8_OVER_HALF = 256.0  # see `fp8_as_halves`
 

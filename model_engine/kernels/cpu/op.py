@@ -19,7 +19,7 @@ _INT_FIELDS = (
     # Address of a packed matrix, a norm's weights, the RoPE table, the top-k weights or the samples' records.
     "weight",
     "bias",
-    "scales",  # address of an int8 matrix's scales, one for each output
+    "scales",  # address of an int8 matrix's scales, one for each output, or of an fp8 cache's
     "indices",  # address of int32s: the rows of x to read, the top-k ids, or the sampled tokens
     "stored_as",  # the type of the matrix, or of the cache; see emit.py
     "item_bytes",  # of one number of that type

@@ -24,6 +24,8 @@ kernel: Any = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrappe
 inlined_kernel: Any = njit(inline="always")
 
 _FLOATS = emit.vector(F32, WIDTH)
+_LARGEST_FP8 = 448.0
+_LEAST_NORMAL_FP8 = 2.0**-6
 
 
 class VectorType(types.Type):
@@ -89,6 +91,23 @@ def _bfloat16s(builder: Builder, x: Value) -> Value:
         builder.fcmp_unordered("uno", x, x), _ints(0x7FC00000), rounded
     )  # rounding could make a NaN a number
     return builder.trunc(builder.lshr(kept, _ints(16)), emit.vector(I16, WIDTH))
+
+
+def _fp8s(builder: Builder, x: Value) -> Value:
+    """The bits of x in e4m3, rounded to nearest even. It saturates."""
+    ints = emit.vector(I32, WIDTH)
+    bits = builder.bitcast(_clamp(builder, x, _LARGEST_FP8), ints)
+    magnitude = builder.bitcast(builder.and_(bits, _ints(0x7FFFFFFF)), _FLOATS)
+    # A float32 has 20 more bits of mantissa. So beside a number 2^20 times as large, just those of e4m3 are left.
+    power = builder.bitcast(builder.and_(bits, _ints(0x7F800000)), _FLOATS)
+    power = emit.call(builder, f"llvm.maxnum.v{WIDTH}f32", _FLOATS, power, _floats(_LEAST_NORMAL_FP8))
+    rounder = builder.fmul(power, _floats(2.0**20))
+    rounded = builder.fsub(builder.fadd(magnitude, rounder), rounder)
+    halves = builder.fptrunc(builder.fmul(rounded, _floats(1 / emit.FP8_OVER_HALF)), emit.vector(F16, WIDTH))
+    codes = builder.lshr(builder.zext(builder.bitcast(halves, emit.vector(I16, WIDTH)), ints), _ints(7))
+    codes = builder.or_(codes, builder.and_(builder.lshr(bits, _ints(24)), _ints(0x80)))
+    codes = builder.select(builder.fcmp_unordered("uno", x, x), _ints(0x7F), codes)
+    return builder.trunc(codes, emit.vector(I8, WIDTH))
 
 
 @primitive(Vector, Float)
@@ -158,6 +177,8 @@ def store_as(builder: Builder, address: Value, index: Value, stored_as: Value, x
             narrow = builder.trunc(builder.fptosi(whole, emit.vector(I32, WIDTH)), emit.vector(I8, WIDTH))
         elif kind == emit.BFLOAT16:
             narrow = _bfloat16s(builder, x)
+        elif kind == emit.FP8:
+            narrow = _fp8s(builder, x)
         emit.store(builder, emit.offset(builder, address, index, emit.ITEM_BYTES[kind]), narrow)
 
 

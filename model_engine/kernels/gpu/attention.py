@@ -108,7 +108,7 @@ def tiles_for(
     """
     prompts = _prompt_tiles(shape, dtype, gpu, deterministic)
     first = prompts[0]
-    needs_tall_tiles = deterministic and shape.dtype == torch.int8 and gpu.fewest_rows_for_int8 > 16
+    needs_tall_tiles = deterministic and shape.is_8_bit and gpu.fewest_rows_for_int8 > 16
     if dtype == torch.float32 or needs_tall_tiles:
         return prompts, prompts
     keys = first.keys if deterministic or shape.head_dim > 128 else 64
@@ -122,7 +122,7 @@ def _prompt_tiles(shape: BlockShape, dtype: torch.dtype, gpu: Gpu, deterministic
     is_wide = shape.head_dim > 128
     if dtype == torch.float32:  # no tensor cores
         return [AttentionTile(16, 16 if is_wide else 32, 4, 1)]
-    if shape.dtype == torch.int8:  # its keys and values pass through registers
+    if shape.is_8_bit:  # its keys and values pass through registers
         return [AttentionTile(64, 32, 8, 3)]
     if gpu.shared_bytes < _LARGE_SHARED_BYTES:
         return [AttentionTile(64, 32, 8 if is_wide else 4, 3)]

@@ -10,6 +10,7 @@ from model_engine.kernels.gpu.cudnn import CudnnAttention
 from model_engine.kernels.gpu.decode_attention import TritonDecodeAttention
 from model_engine.kernels.gpu.prompt_attention import PromptAttention, TritonPromptAttention
 from model_engine.kernels.gpu.tuner import Trial
+from model_engine.kv_cache.fp8 import FP8
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu.batch import GpuBatch
@@ -62,7 +63,7 @@ class AttentionTrials:
     @property
     def name(self) -> str:
         shape = self.shape
-        kind = str(shape.dtype).removeprefix("torch.")
+        kind = shape.dtype_name
         return f"{self.heads} heads, {shape.kv_heads}x{shape.head_dim} {kind} KV in blocks of {shape.block_size}"
 
     def for_decodes(self, baseline: TritonPromptAttention, *, many: bool) -> Trial[TritonDecodeAttention]:
@@ -108,6 +109,8 @@ class AttentionTrials:
         if self.shape.dtype == torch.int8:
             cache.data.random_(-127, 128)
             cache.scales(0).fill_(_INT8_SCALE)
+        elif self.shape.dtype == FP8:
+            cache.data.view(FP8).copy_(torch.randn_like(cache.data, dtype=torch.float16))
         else:
             cache.data.normal_()
         return cache, torch.randperm(requests * width).view(requests, width).tolist()

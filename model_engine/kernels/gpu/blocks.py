@@ -18,7 +18,7 @@ def copy_blocks(cache: GpuKVCache, blocks: Tensor, staging: Tensor, *, to_pool: 
     launch(
         _copy_blocks,
         (len(blocks), planes, triton.cdiv(run, _TILE)),
-        *(cache.data, staging.view(shape.dtype), blocks, cache.blocks),
+        *(cache.data, staging.view(cache.data.dtype), blocks, cache.blocks),
         PLANES=planes,
         RUN=run,
         TILE=min(_TILE, triton.next_power_of_2(run)),

@@ -19,6 +19,7 @@ from model_engine.kernels.gpu.softmax import (
     attend_range,
     empty_state,
     first_key,
+    head_scales,
     merge_states,
     segment_of,
     segment_start,
@@ -73,7 +74,8 @@ class TritonDecodeAttention:
         launch(
             _attend_decodes,
             (items * shape.kv_heads,),
-            *(qkv, cache.keys(layer), cache.values(layer), out, partial_sums, partial_stats, finished_segments),
+            *(qkv, cache.keys(layer), cache.values(layer), cache.fp8_scales(layer)),
+            *(out, partial_sums, partial_stats, finished_segments),
             *(batch.counts, batch.items, batch.positions, batch.table_starts, batch.block_tables),
             TILE_GROUP=triton.next_power_of_2(constants["GROUP"]),
             **constants,
@@ -85,6 +87,7 @@ def _attend_decodes(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    fp8_scales: tl.tensor,
     out: tl.tensor,
     partial_sums: tl.tensor,  # [partial, head, dim]
     partial_stats: tl.tensor,  # [partial, head, peak or total]
@@ -111,6 +114,7 @@ def _attend_decodes(
     kv_head = tl.program_id(0) % KV_HEADS
     index = tl.program_id(0) // KV_HEADS
     item_count = tl.load(counts + _ITEMS)
+    key_scale, value_scale = head_scales(fp8_scales, kv_head, KV_HEADS)
     while index < item_count:
         item = items + index * _ITEM_WIDTH
         row = tl.load(item + _ROW)
@@ -133,10 +137,11 @@ def _attend_decodes(
             peak, total, sums = attend_range(
                 queries, keys + kv_head * HEAD_STRIDE, values + kv_head * HEAD_STRIDE, table,
                 position + lanes * 0, begin, None, end,
-                SCALE, KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_SIZE, WINDOW, DETERMINISTIC, TILE_KEYS,
+                SCALE * key_scale, KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_SIZE, WINDOW, DETERMINISTIC, TILE_KEYS,
             )  # fmt: skip
             if segment == _WHOLE:
-                tl.store(out + (row * HEADS + heads)[:, None] * HEAD_DIM + dims, sums / total[:, None], inside)
+                attended = sums / total[:, None] * value_scale
+                tl.store(out + (row * HEADS + heads)[:, None] * HEAD_DIM + dims, attended, inside)
             else:
                 partials = (first_partial + segment) * HEADS + heads
                 tl.store(partial_sums + partials[:, None] * HEAD_DIM + dims, sums, inside)
@@ -152,7 +157,7 @@ def _attend_decodes(
                     tl.store(counter, 0)
                     _merge_partials(
                         partial_sums, partial_stats, low, high, out + row * HEADS * HEAD_DIM, kv_head * GROUP,
-                        HEADS, GROUP, HEAD_DIM, TILE_GROUP, TILE_DIMS,
+                        value_scale, HEADS, GROUP, HEAD_DIM, TILE_GROUP, TILE_DIMS,
                     )  # fmt: skip
         index += tl.num_programs(0) // KV_HEADS
 
@@ -165,6 +170,7 @@ def _merge_partials(
     high: tl.tensor,
     out: tl.tensor,  # the decode's row
     first_head: tl.tensor,
+    value_scale: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -185,5 +191,5 @@ def _merge_partials(
             inside = present[:, None] & (dims < HEAD_DIM)
             sums = tl.load(partial_sums + partials[:, None] * HEAD_DIM + dims, inside, 0.0, cache_modifier=".cg")
             state = merge_states(state, (peak, total, sums))
-    attended = state[2] / state[1][:, None]
+    attended = state[2] / state[1][:, None] * value_scale
     tl.store(out + heads[:, None] * HEAD_DIM + dims, attended, (lanes < GROUP)[:, None] & (dims < HEAD_DIM))

@@ -63,7 +63,7 @@ class FlashAttention:
 def find_flash(shape: BlockShape, capability: int) -> tuple[FlashAttention | None, str]:
     """The newest version that can serve, or else why none can."""
     if shape.dtype not in (torch.float16, torch.bfloat16):
-        return None, f"flash-attn has no {str(shape.dtype).removeprefix('torch.')}"
+        return None, f"flash-attn has no {shape.dtype_name}"
     if shape.head_dim % 8 or shape.head_dim > 256:
         return None, f"flash-attn has no heads of size {shape.head_dim}"
     reason = "flash-attn is not installed"

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.gpu.launch import launch
-from model_engine.kernels.gpu.softmax import AttentionTile, attend_range, first_key
+from model_engine.kernels.gpu.softmax import AttentionTile, attend_range, first_key, head_scales
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.runners.gpu import batch as gpu_batch
 from model_engine.runners.gpu.batch import GpuBatch
@@ -48,7 +48,7 @@ class TritonPromptAttention:
         launch(
             _attend_prompts,
             (tiles * cache.shape.kv_heads,),
-            *(qkv, cache.keys(layer), cache.values(layer), out),
+            *(qkv, cache.keys(layer), cache.values(layer), cache.fp8_scales(layer), out),
             *(batch.counts, batch.positions, batch.query_starts, batch.table_starts, batch.block_tables),
             **constants,
         )
@@ -59,6 +59,7 @@ def _attend_prompts(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    fp8_scales: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
     positions: tl.tensor,
@@ -95,13 +96,15 @@ def _attend_prompts(
     first_position = tl.load(positions + row)
     row_positions = first_position + tl.minimum(lanes // GROUP, tokens - 1)
     unmasked_end = (first_position + 1) // TILE_KEYS * TILE_KEYS
+    key_scale, value_scale = head_scales(fp8_scales, kv_head, KV_HEADS)
     _, total, sums = attend_range(
         queries, keys + kv_head * HEAD_STRIDE, values + kv_head * HEAD_STRIDE,
         block_tables + tl.load(table_starts + row), row_positions,
         first_key(first_position, WINDOW, TILE_KEYS), unmasked_end if WINDOW is None else None, first_position + tokens,
-        SCALE, KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_SIZE, WINDOW, DETERMINISTIC, TILE_KEYS,
+        SCALE * key_scale, KV_HEADS * HEAD_STRIDE, HEAD_DIM, BLOCK_SIZE, WINDOW, DETERMINISTIC, TILE_KEYS,
     )  # fmt: skip
-    tl.store(out + (rows * (KV_HEADS * GROUP) + heads)[:, None] * HEAD_DIM + dims, sums / total[:, None], inside)
+    attended = sums / total[:, None] * value_scale
+    tl.store(out + (rows * (KV_HEADS * GROUP) + heads)[:, None] * HEAD_DIM + dims, attended, inside)
 
 
 @triton.jit

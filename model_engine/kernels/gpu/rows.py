@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.gpu.e4m3 import narrow_to_e4m3
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.quantization import int8
@@ -47,7 +48,7 @@ def rope_and_store(qkv: Tensor, rope: Tensor, batch: GpuBatch, cache: PagedKV, l
     launch(
         _rope_and_store,
         (len(qkv),),
-        *(qkv, rope, cache.keys(layer), cache.values(layer)),
+        *(qkv, rope, cache.keys(layer), cache.values(layer), cache.fp8_scales(layer)),
         *(batch.counts, batch.positions, batch.table_starts, batch.block_tables),
         HEADS=heads,
         KV_HEADS=shape.kv_heads,
@@ -122,6 +123,7 @@ def _rope_and_store(
     rope: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    fp8_scales: tl.tensor,
     counts: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
@@ -159,14 +161,28 @@ def _rope_and_store(
     slot = position % BLOCK_SIZE
     new_keys = start + (HEADS + kv_heads) * 2 * HALF + dims
     low, high = _load_halves(new_keys, head_mask & (dims < HALF), HALF)
-    _store_heads(keys + offsets, slot, low * cos - high * sin, high * cos + low * sin, head_mask, HALF, BLOCK_SIZE)
+    low, high = _encode_if_fp8(low * cos - high * sin, high * cos + low * sin, fp8_scales, kv_heads, head_mask)
+    _store_heads(keys + offsets, slot, low, high, head_mask, HALF, BLOCK_SIZE)
     low, high = _load_halves(new_keys + KV_HEADS * 2 * HALF, head_mask & (dims < HALF), HALF)
+    low, high = _encode_if_fp8(low, high, fp8_scales, KV_HEADS + kv_heads, head_mask)
     _store_heads(values + offsets, slot, low, high, head_mask, HALF, BLOCK_SIZE)
 
 
 @triton.jit
 def _load_halves(heads: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     return tl.load(heads, inside, 0.0).to(tl.float32), tl.load(heads + HALF, inside, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _encode_if_fp8(
+    low: tl.tensor, high: tl.tensor, fp8_scales: tl.tensor, heads: tl.tensor, head_mask: tl.tensor
+) -> tl.tensor:
+    """As in kv_cache/fp8.py. Adding x * 0 makes infinity NaN, and changes no other number."""
+    if fp8_scales is not None:
+        scales = tl.load(fp8_scales + heads, head_mask, 1.0)
+        low = narrow_to_e4m3(tl.div_rn(low + low * 0, scales))
+        high = narrow_to_e4m3(tl.div_rn(high + high * 0, scales))
+    return low, high
 
 
 @triton.jit

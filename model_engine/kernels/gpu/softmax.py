@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.gpu.e4m3 import widen_e4m3
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu import decode_splits
 
@@ -103,6 +104,17 @@ def merge_states(state: tl.tensor, later: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def head_scales(fp8_scales: tl.tensor, kv_head: tl.tensor, KV_HEADS: tl.constexpr) -> tl.tensor:
+    """What a head's keys and values are worth, for each 1 that `attend_range` reads.
+
+    Both are applied outside its loop: the first as part of the scores' scale, and the second to the final result.
+    """
+    key_scale = 1.0 if fp8_scales is None else tl.load(fp8_scales + kv_head)
+    value_scale = 1.0 if fp8_scales is None else tl.load(fp8_scales + KV_HEADS + kv_head)
+    return key_scale, value_scale
+
+
+@triton.jit
 def attend_range(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -112,7 +124,7 @@ def attend_range(
     begin: tl.tensor,
     unmasked_end: tl.tensor,  # every row sees all the keys before it. None: mask every key.
     end: tl.tensor,
-    SCALE: tl.constexpr,
+    scale: tl.tensor,  # of the scores, for powers of 2
     BLOCK_STRIDE: tl.constexpr,  # elements from one block of the cache to the next
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -144,8 +156,8 @@ def attend_range(
                     peak, _, sums = empty_state(ROWS, queries.shape[1])
                     totals = tl.zeros_like(totals)
                     segment += 1
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            weights = tl.exp2(tl.fma(scores, SCALE, -new_peak[:, None]))
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+            weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
             decay = tl.exp2(peak - new_peak)[:, None]
             rounded = weights.to(queries.dtype)
             if DETERMINISTIC:  # the order of `tl.sum` depends on how the tile lies across the warps
@@ -189,4 +201,6 @@ def _load_kv_tile(
         floats = tile.to(tl.float32)
         scale_bits = tl.load(scales, in_range, 0).to(tl.int32) << 16  # from bfloat16 to float32
         tile = floats * scale_bits.to(tl.float32, bitcast=True)[:, None]
+    elif plane.dtype.element_ty == tl.uint8:
+        tile = widen_e4m3(tile)
     return tile.to(like.dtype)

@@ -113,6 +113,7 @@ def attention_on_every_route(kernels, shape, context, window=None):
         (torch.float32, torch.float32, 790, 300),
         (BFLOAT16, BFLOAT16, 4700, None),  # segments have begun to grow
         (BFLOAT16, torch.int8, 530, None),
+        (BFLOAT16, torch.float8_e4m3fn, 270, None),
     ],
 )
 def test_a_position_has_the_same_bits_in_a_prompt_and_as_a_decode(tuner, dtype, kv_dtype, context, window):

@@ -69,6 +69,7 @@ def test_the_calls_give_the_right_attention(flash, size, window):
         ([2, 3], shape_of(256), 80, 2, ""),
         ([3], shape_of(16), 80, None, "Hopper"),
         ([2, 3], shape_of(256, torch.float32), 90, None, "no float32"),
+        ([2, 3], shape_of(256, torch.float8_e4m3fn), 90, None, "no fp8"),
         ([2, 3], shape_of(256, head_dim=10), 90, None, "size 10"),
     ],
 )

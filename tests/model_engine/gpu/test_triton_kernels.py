@@ -8,6 +8,7 @@ import torch
 from model_engine.kernels.gpu import sampling
 from model_engine.kernels.interface import Routing
 from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache.fp8 import FP8
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.runners.gpu.stream import Stream
@@ -20,6 +21,7 @@ from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.step import Step
 from tests.support.devices import BFLOAT16, DEVICE, assert_near
+from tests.support.fp8_kv import rounding_cases
 from tests.support.quantized import as_int8
 from tests.support.ragged import MIXED, Nth, Ragged, triton, uploaded
 
@@ -160,6 +162,40 @@ def test_an_int8_cache_is_written_and_read_as_the_reference_does(head_dim, block
     assert step.attend(kernels)[1:4].isnan().any(1).tolist() == [False, True, False]
 
 
+@pytest.mark.parametrize(("kv_heads", "head_dim", "block_size"), [(2, 64, 16), (3, 10, 7)])
+def test_an_fp8_cache_is_written_and_read_as_the_reference_does(kv_heads, head_dim, block_size):
+    shape, kernels = BlockShape(2, kv_heads, head_dim, block_size, FP8), triton(BFLOAT16)
+    step = Ragged(shape, 2, [(0, 1), (260, 1), (30, 9)], padding=1, dtype=BFLOAT16)
+    assert step.batch.summary.items == 3  # one decode is split
+    angles = torch.rand(261, head_dim // 2, device=DEVICE) * 7
+    rope = torch.cat([angles.cos(), angles.sin()], 1)
+    before = step.cache.data.clone()
+
+    def written(kernels):
+        step.cache.data[:] = before
+        kernels.rope_and_store(step.qkv.to(kernels.dtype, copy=True), rope, step.batch, step.cache, 1)
+        return step.cache.data.int()
+
+    differences = written(REFERENCE) - written(kernels)
+    assert differences.abs().max() <= 1 and differences.count_nonzero() < 5  # RoPE's last bit may cross a tie
+    assert_near(step.attend(kernels), step.expected(), BFLOAT16)
+
+    step.qkv[1, step.query_width] = torch.inf
+    written(kernels)
+    assert step.attend(kernels)[1:4].isnan().any(1).tolist() == [False, True, False]
+
+
+def test_every_e4m3_is_rounded_to_and_read_as_torch_does():
+    """A request's first token attends only to itself, so its result is its value."""
+    kernels, numbers = triton(torch.float32), rounding_cases().to(DEVICE)
+    step = Ragged(BlockShape(2, 4, 256, 16, FP8), 1, [(0, 1)], dtype=torch.float32)
+    step.cache.fp8_scales(1).fill_(1)
+    step.qkv[0, -1024:] = numbers
+    kernels.rope_and_store(step.qkv, torch.ones(1, 256, device=DEVICE), step.batch, step.cache, 1)
+    expected = numbers.clamp(-448, 448).to(FP8).float().where(numbers.isfinite(), torch.nan)
+    torch.testing.assert_close(step.attend(kernels)[1], expected, atol=0, rtol=1e-5, equal_nan=True)
+
+
 @pytest.mark.parametrize("candidate", [1, 2])
 def test_attention_with_the_tiles_that_timing_may_choose(candidate):
     step = Ragged(*SHAPES[0])
@@ -235,6 +271,7 @@ def test_a_key_that_is_not_a_number_spoils_only_its_own_request():
         BlockShape(3, 2, 10, 7, torch.float32),
         BlockShape(2, 3, 128, 16, torch.bfloat16),
         BlockShape(2, 2, 10, 7, torch.int8),
+        BlockShape(2, 2, 10, 7, FP8),
     ],
 )
 def test_gather_and_scatter(shape):
