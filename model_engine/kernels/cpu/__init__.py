@@ -6,10 +6,11 @@ bit for bit, on every route.
 
 From the top down:
 
-- backend.py turns each call of the kernel interface into one or more ops (op.py).
+- backend.py turns each call of the kernel interface into one or more ops (op.py). packing.py lays the weights out.
 - op_graph.py records a pass's ops, and thread_pool.py runs them, in one compiled function.
-- dense.py, attention.py, experts.py and sampling.py each compute one work item of an op.
-- tiles.py has their inner loops, and vectors.py their vector type. Both emit LLVM IR through emit.py.
+- matmul.py, inputs.py, dense.py, attention.py, experts.py and sampling.py each compute one work item of an op.
+- tiles.py and nibble_tiles.py have their inner loops, and vectors.py their vector type. These emit LLVM IR through
+  emit.py.
 
 Compiled code handles memory by address. An address is an int64 in bytes, so `4 * i` steps over `i`
 float32s.

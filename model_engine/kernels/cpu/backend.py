@@ -2,55 +2,26 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model_engine.kernels.cpu import attention, dense, emit, op, sampling
-from model_engine.kernels.cpu.host import FAST_BF16_DOT, SHAPE
+from model_engine.kernels.cpu import attention, dense, inputs, matmul, op, packing, sampling
+from model_engine.kernels.cpu.host import SHAPE
 from model_engine.kernels.cpu.op_graph import OpGraph
+from model_engine.kernels.cpu.packing import STORED_AS, Fields, PackedMatrix
 from model_engine.kernels.cpu.thread_pool import ThreadPool
-from model_engine.kernels.cpu.vectors import WIDTH
 from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.host_memory import Arena
 from model_engine.kv_cache.spec import PagedKV
-from model_engine.quantization.weight import Code, QuantizedWeight, Weight
+from model_engine.quantization.weight import Weight
 from model_engine.runners.batch import Batch
 from model_engine.sampling.logits_state import LogitsState
 from model_engine.sampling.records import SAMPLE_WIDTH
-
-_STORED_AS = {
-    torch.float32: emit.FLOAT32,
-    torch.float16: emit.FLOAT16,
-    torch.bfloat16: emit.BFLOAT16,
-    torch.int8: emit.INT8,
-    torch.float8_e4m3fn: emit.FP8,
-}
-
-Fields = dict[str, Any]  # some fields of an op
-
-
-@dataclass(frozen=True)
-class PackedMatrix:
-    """A linear layer in the order that the tiles read it. A stack of experts has one after another.
-
-    The output columns are padded to whole *strips*, each one work item's share. A strip is stored as
-    a few *panels*, each of them one register wide. See host.py.
-    """
-
-    panels: Tensor  # [panel, depth, column], in the checkpoint's dtype or int8
-    bias: Tensor | None  # float32, in the strips' order of columns
-    width: int  # of the output
-    gated: bool
-    gelu: bool = False
-    scales: Tensor | None = None  # of int8 panels, ordered as `bias`
-    rounds_input: bool = False  # to bfloat16
-    in_pairs: bool = False  # stored for the bfloat16 dot product instruction
 
 
 class CpuKernels:
@@ -61,13 +32,14 @@ class CpuKernels:
     dtype = torch.float32
 
     def __init__(self, threads: int, *, rounds: bool = False) -> None:
-        """With `rounds`, a bfloat16 matrix takes its input in bfloat16 too. The sums are float32 either way."""
+        """With `rounds`, a bfloat16 or four-bit matrix takes its input in 16 bits. The sums are float32 either way."""
+        self._threads = threads
         self._rounds = rounds
         self._graph = OpGraph(ThreadPool(threads))
         self._issue = self._graph.issue
         self._arena = Arena()
         # Scratch that all layers share.
-        self._rounded_input = torch.empty(0)
+        self._converted_input = torch.empty(0, dtype=torch.uint8)
         self._moe_scratch: _MoeScratch | None = None
         self._sampler: _CapturedSampler | None = None
 
@@ -80,42 +52,17 @@ class CpuKernels:
         gelu: bool = False,
         exact: bool = False,
     ) -> PackedMatrix:
-        if bias is not None:
-            bias = _in_strips(bias[:, None], gated).to(torch.float32, copy=True)
-        return replace(self._pack([weight], 1, gated=gated, exact=exact), bias=bias, gelu=gelu)
+        matrix = packing.pack_stack([weight], 1, self._arena, gated=gated, rounds=self._rounds and not exact)
+        return replace(matrix, bias=None if bias is None else packing.pack_bias(bias, gated), gelu=gelu)
 
     def pack_stack(
         self, weights: Iterable[Weight], count: int, *, gated: bool = False, gelu: bool = False
     ) -> PackedMatrix:
-        return replace(self._pack(weights, count, gated=gated, exact=False), gelu=gelu)
-
-    def _pack(self, weights: Iterable[Weight], count: int, *, gated: bool, exact: bool) -> PackedMatrix:
-        all_scales = []
-        for index, weight in enumerate(weights):
-            if isinstance(weight, QuantizedWeight):
-                assert weight.code is Code.INT8
-                all_scales.append(_in_strips(weight.scales.float(), gated))
-                weight = weight.codes
-            outputs, depth = weight.shape
-            rounds_input = self._rounds and not exact and weight.dtype == torch.bfloat16
-            in_pairs = rounds_input and FAST_BF16_DOT and depth % 2 == 0
-            reordered = _in_panels(_in_strips(weight, gated), in_pairs)
-            if index == 0:
-                panels = self._arena.take(count * reordered.numel(), weight.dtype).view(count, *reordered.shape)
-            panels[index] = reordered
-        return PackedMatrix(
-            panels=panels.view(-1, depth, SHAPE.panel),
-            bias=None,
-            width=outputs // 2 if gated else outputs,
-            gated=gated,
-            scales=torch.cat(all_scales) if all_scales else None,
-            rounds_input=rounds_input,
-            in_pairs=in_pairs,
-        )
+        return replace(packing.pack_stack(weights, count, self._arena, gated=gated, rounds=self._rounds), gelu=gelu)
 
     def embed(self, ids: Tensor, table: PackedMatrix, out: Tensor, scale: float = 1.0) -> None:
-        assert ids.dtype == torch.int32 and out.shape == (len(ids), table.panels.shape[1])
-        fields = _matrix(table) | _output(out) | {"x": ids, "scale": scale}
+        assert ids.dtype == torch.int32 and out.shape == (len(ids), table.inputs) and not table.is_four_bit
+        fields = table.fields | _output(out) | {"x": ids, "scale": scale}
         self._issue(op.EMBED, len(out), dense.row_scratch_bytes(out.shape[1]), fields)
 
     def add(self, x: Tensor, out: Tensor) -> None:
@@ -133,19 +80,20 @@ class CpuKernels:
         self._issue(op.NORM_HEADS, len(qkv), 0, _input(qkv) | fields)
 
     def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor, *, add: bool = False) -> None:
-        assert x.shape[1] == matrix.panels.shape[1] and out.shape == (len(x), matrix.width)
+        assert x.shape[1] == matrix.inputs and out.shape == (len(x), matrix.width)
         self._matmul(len(x), x, matrix, out, {"add": add})
 
     def _matmul(self, rows: int, x: Tensor, matrix: PackedMatrix, out: Tensor, fields: Fields) -> None:
-        fields = fields | _matrix(matrix) | _input(x)
-        if matrix.rounds_input:
-            if len(self._rounded_input) < x.numel() + WIDTH:
-                self._rounded_input = torch.empty(x.numel() + WIDTH)
-            self._issue(op.ROUND, rows, 0, fields | {"out": self._rounded_input})
-            fields["x"] = self._rounded_input
-        if matrix.in_pairs:  # a pair counts as one number of 4 bytes
-            fields |= {"depth": x.shape[1] // 2, "item_bytes": 4}
-        self._issue(op.LINEAR, rows, dense.linear_scratch_bytes(len(x)), fields | _output(out))
+        fields = fields | _input(x) | matrix.fields | {"threads": self._threads}
+        if matrix.rounds_input or matrix.is_four_bit:
+            depth = max(matrix.inputs, fields["depth"])
+            size_bytes = inputs.converted_bytes(len(x), depth)
+            if len(self._converted_input) < size_bytes:
+                self._converted_input = torch.empty(size_bytes, dtype=torch.uint8)
+            conversion = {"out": self._converted_input, "width": matrix.inputs, "input_order": matrix.input_order}
+            self._issue(op.CONVERT_INPUT, rows, dense.row_scratch_bytes(depth), fields | conversion)
+            fields["x"] = self._converted_input
+        self._issue(op.LINEAR, rows, matmul.scratch_bytes(len(x)), fields | _output(out))
 
     def add_and_norm(
         self, x: Tensor, matrix: PackedMatrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
@@ -254,39 +202,6 @@ class _CapturedSampler:
         return tokens
 
 
-def _in_strips(weight: Tensor, gated: bool) -> Tensor:
-    """Pad the output columns to whole strips. A gated matrix gets each gate column in its up column's strip."""
-    projections = weight.reshape(2 if gated else 1, -1, weight.shape[1])
-    columns = SHAPE.strip // len(projections)  # of each projection in one strip
-    if padding := -projections.shape[1] % columns:
-        projections = torch.nn.functional.pad(projections, (0, 0, 0, padding))
-    return projections.unflatten(1, (-1, columns)).transpose(0, 1).flatten(0, 2).contiguous()
-
-
-def _in_panels(weight: Tensor, in_pairs: bool) -> Tensor:
-    """A view in the order that the tile reads: panel by panel, and in each along the depth."""
-    depth = weight.shape[1]
-    if in_pairs:
-        return weight.view(-1, SHAPE.panel, depth // 2, 2).transpose(1, 2).flip(3)
-    halves = weight.view(-1, 2, SHAPE.lanes, depth)
-    if weight.dtype == torch.bfloat16:  # the two halves of a panel are interleaved; see tiles.py
-        return halves.permute(0, 3, 2, 1)
-    return halves.permute(0, 3, 1, 2)
-
-
-def _matrix(matrix: PackedMatrix) -> Fields:
-    fields = _storage(matrix.panels.dtype)
-    if matrix.in_pairs:
-        fields["stored_as"] = emit.PAIRS
-    return fields | {
-        "weight": matrix.panels,
-        "bias": matrix.bias,
-        "scales": matrix.scales,
-        "gated": matrix.gated,
-        "gelu": matrix.gelu,
-    }
-
-
 def _input(x: Tensor) -> Fields:
     assert x.dtype == torch.float32 and x.is_contiguous()
     return {"x": x, "depth": x.shape[1]}
@@ -298,7 +213,7 @@ def _output(out: Tensor) -> Fields:
 
 
 def _storage(dtype: torch.dtype) -> Fields:
-    return {"stored_as": _STORED_AS[dtype], "item_bytes": dtype.itemsize}
+    return {"stored_as": STORED_AS[dtype], "item_bytes": dtype.itemsize}
 
 
 def _paged(qkv: Tensor, batch: Batch, cache: PagedKV, layer: int) -> Fields:

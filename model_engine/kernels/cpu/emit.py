@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -15,6 +15,8 @@ Value = Any
 
 FLOAT32, FLOAT16, BFLOAT16, INT8, FP8 = range(5)  # how weights or KV are stored; FP8 is e4m3fn
 PAIRS = 5  # bfloat16 for `dot_pairs`: a word holds two steps of depth, the earlier in its upper half
+INT4, FP4 = 6, 7  # weights only; see nibble_tiles.py
+EXPONENT = 8  # a scale that is a float32's exponent alone
 ITEM_BYTES = {FLOAT32: 4, FLOAT16: 2, BFLOAT16: 2, INT8: 1, FP8: 1}
 LINE_BYTES = 64  # of the CPU's caches
 FP8_OVER_HALF = 256.0  # see `fp8_as_halves`
@@ -135,6 +137,10 @@ def fp8_as_halves(builder: Builder, codes: Value) -> Value:
     return builder.bitcast(bits, vector(F16, lanes))
 
 
+def lanes_of(builder: Builder, values: Value, indices: Sequence[int]) -> Value:
+    return builder.shuffle_vector(values, values, ir.Constant(vector(I32, len(indices)), list(indices)))
+
+
 def widen(builder: Builder, address: Value, stored_as: int, lanes: int) -> Value:
     """Load `lanes` stored numbers as float32."""
     floats = vector(F32, lanes)
@@ -147,6 +153,9 @@ def widen(builder: Builder, address: Value, stored_as: int, lanes: int) -> Value
     if stored_as == FP8:
         halves = fp8_as_halves(builder, load(builder, address, vector(I8, lanes)))
         return builder.fmul(builder.fpext(halves, floats), constant(F32, lanes, FP8_OVER_HALF))
+    if stored_as == EXPONENT:
+        exponents = builder.zext(load(builder, address, vector(I8, lanes)), vector(I32, lanes))
+        return builder.bitcast(builder.shl(exponents, constant(I32, lanes, 23)), floats)
     bits = builder.zext(load(builder, address, vector(I16, lanes)), vector(I32, lanes))
     return builder.bitcast(builder.shl(bits, constant(I32, lanes, 16)), floats)
 

@@ -33,15 +33,12 @@ SHAPES = {
     shape.name: shape
     for shape in (VectorShape("avx512", 16, 32, 64), VectorShape("avx2", 8, 16, 32), VectorShape("neon", 4, 32, 32))
 }
-
-
-def _is_arm() -> bool:
-    return platform.machine().lower() in ("aarch64", "arm64")
+IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 
 
 def missing_features() -> list[str]:
     """What the kernels need and this CPU lacks."""
-    if _is_arm():
+    if IS_ARM:
         return []
     features = binding.get_host_cpu_features()
     return [name for name in ("avx2", "fma", "f16c") if not features.get(name)]
@@ -53,14 +50,14 @@ def _host_shape() -> VectorShape:
         if forced not in SHAPES:
             raise SetupError(f"BATON_VECTOR_SHAPE is {forced!r}. Use one of {', '.join(SHAPES)}, or unset it.")
         return SHAPES[forced]
-    if _is_arm():
+    if IS_ARM:
         return SHAPES["neon"]
     return SHAPES["avx512" if binding.get_host_cpu_features().get("avx512f") else "avx2"]
 
 
 def _is_amd() -> bool:
     """No other maker has SSE4a."""
-    return not _is_arm() and bool(binding.get_host_cpu_features().get("sse4a"))
+    return not IS_ARM and bool(binding.get_host_cpu_features().get("sse4a"))
 
 
 def _has_fast_bf16_dot() -> bool:
@@ -68,7 +65,15 @@ def _has_fast_bf16_dot() -> bool:
     return _is_amd() and SHAPE.name == "avx512" and bool(binding.get_host_cpu_features().get("avx512bf16"))
 
 
+def _integer_bytes() -> int:
+    """The widest register, up to the shape's own, in which the host can multiply int16s and shuffle bytes."""
+    if IS_ARM:
+        return 16
+    return min(4 * SHAPE.lanes, 64 if binding.get_host_cpu_features().get("avx512bw") else 32)
+
+
 SHAPE = _host_shape()
+INTEGER_BYTES = _integer_bytes()
 FAST_BF16_DOT = _has_fast_bf16_dot()
 # Whether several tiles share one widening of their weights, keys or values to float32. That pays where widening
 # takes turns from the multiply-adds. AMD has other units for it, and so in part has Intel for AVX2.

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import numba
 import numpy as np
 
-EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS, SAMPLE, ROUND = range(9)
+from model_engine.kernels.cpu import emit
+
+EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS, SAMPLE, CONVERT_INPUT = range(9)
 SELECT_EXPERTS, SORT_BY_EXPERT, PERMUTE, COMBINE = range(9, 13)  # the steps of a mixture of experts
 
 Op = Any  # one record of OP; a field that its kind does not use is 0
@@ -26,6 +29,19 @@ _INT_FIELDS = (
     "gated",
     "gelu",
     "add",
+    # For a packed matrix; see packing.py.
+    "threads",  # that share its work
+    "strip_bytes",
+    "group_size",  # steps of depth that have one scale
+    "scale_columns",  # columns that have one stored scale
+    # For one of four bits.
+    "columns",  # its depth without the padding
+    "span",  # see nibble_tiles.py
+    "terms",  # see inputs.py
+    "input_order",
+    "scales_as",
+    "scale_offset",  # in a panel, in bytes
+    "zero_offset",  # 0: none
     # For a mixture of experts.
     "experts",
     "top_k",
@@ -53,3 +69,9 @@ _INT_FIELDS = (
 )
 
 OP = np.dtype([*((name, np.int64) for name in _INT_FIELDS), ("eps", np.float32), ("scale", np.float32)], align=True)
+OpType = numba.from_dtype(OP)
+
+
+def read_field(builder: emit.Builder, op: emit.Value, name: str) -> emit.Value:
+    """An integer field, for a primitive that is given an op."""
+    return emit.load(builder, emit.offset(builder, builder.ptrtoint(op, emit.I64), OpType.offset(name)), emit.I64)

@@ -18,12 +18,12 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.kernels.cpu import attention, dense, emit, experts, sampling
+from model_engine.kernels.cpu import attention, dense, emit, experts, inputs, matmul, sampling
 from model_engine.kernels.cpu import op as kinds
 from model_engine.kernels.cpu.compile_cache import load_or_compile
 from model_engine.kernels.cpu.dense import ceil_div
 from model_engine.kernels.cpu.emit import I32, I64, LINE_BYTES, Builder, Value, primitive
-from model_engine.kernels.cpu.op import OP, Op
+from model_engine.kernels.cpu.op import Op, OpType
 from model_engine.kernels.cpu.vectors import Int, inlined_kernel, kernel, longs_at, prefetch
 
 _SPINS = 4000  # a few microseconds; after that a waiting thread offers its core to whoever else wants it
@@ -48,9 +48,9 @@ def _yield_core(builder: Builder) -> None:
 @kernel
 def _count_items(op: Op, rows: int) -> int:
     if op.kind == kinds.LINEAR:
-        return dense.linear_items(op, rows)
-    if op.kind == kinds.ROUND:
-        return ceil_div(dense.numbers_to_round(op, rows), dense.ROUND_NUMBERS)
+        return matmul.count_items(op, rows)
+    if op.kind == kinds.CONVERT_INPUT:
+        return inputs.count_items(op, rows)
     if op.kind == kinds.RMS_NORM:
         return ceil_div(rows, dense.NORM_ROWS)
     if op.kind == kinds.ROPE_AND_STORE:
@@ -65,10 +65,10 @@ def _count_items(op: Op, rows: int) -> int:
 @inlined_kernel
 def _do_item(op: Op, rows: int, item: int, share_end: int, upcoming: int, scratch: int) -> None:
     if op.kind == kinds.LINEAR:
-        next_weights = dense.weights_of(op, item + 1) if item + 1 < share_end else upcoming
-        dense.linear(op, rows, item, next_weights, scratch)
-    elif op.kind == kinds.ROUND:
-        dense.round_input(op, rows, item)
+        next_weights = matmul.weights_of(op, rows, item + 1) if item + 1 < share_end else 0
+        matmul.linear(op, rows, item, next_weights or upcoming, scratch)
+    elif op.kind == kinds.CONVERT_INPUT:
+        inputs.convert(op, rows, item, scratch)
     elif op.kind == kinds.ATTEND:
         attention.attend(op, rows, item, scratch)
     elif op.kind == kinds.RMS_NORM:
@@ -94,14 +94,13 @@ def _do_item(op: Op, rows: int, item: int, share_end: int, upcoming: int, scratc
 
 
 @kernel
-def _upcoming_weights(ops: NDArray[Any], index: int, row_counts: int, thread: int, threads: int) -> int:
+def _upcoming_weights(ops: NDArray[Any], index: int, row_counts: int, thread: int) -> int:
     """Where a thread's share of the next linear op begins. The op at `index` is one, and the first follows the last."""
     index = (index + 1) % len(ops)
     while ops[index].kind != kinds.LINEAR:
         index = (index + 1) % len(ops)
     op = ops[index]
-    items = dense.linear_items(op, longs_at(row_counts)[op.pass_index])
-    return dense.weights_of(op, thread * items // threads)
+    return matmul.first_weights(op, longs_at(row_counts)[op.pass_index], thread)
 
 
 @kernel
@@ -134,8 +133,8 @@ def _work(ops: NDArray[Any], row_counts: int, thread: int, threads: int, counter
         rows = longs_at(row_counts)[op.pass_index]
         items = _count_items(op, rows)
         if op.kind == kinds.LINEAR:
-            upcoming = _upcoming_weights(ops, index, row_counts, thread, threads)
-            prefetched = upcoming + dense.strip_bytes(op)  # by the last item of its share
+            upcoming = _upcoming_weights(ops, index, row_counts, thread)
+            prefetched = upcoming + op.strip_bytes  # by the last item of its share
             prefetch_end = upcoming + _PREFETCH_BYTES
 
         done_here = 0
@@ -158,7 +157,7 @@ def _work(ops: NDArray[Any], row_counts: int, thread: int, threads: int, counter
 @functools.cache
 def compiled_work(*, compile_here: bool = False) -> Any:
     """`_work` as machine code, from the cache on disk if it is there."""
-    signature = (numba.from_dtype(OP)[::1], *[Int] * 5)
+    signature = (OpType[::1], *[Int] * 5)
     return load_or_compile(_work, signature, compile_here=compile_here)
 
 

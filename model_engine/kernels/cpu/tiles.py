@@ -25,6 +25,10 @@ TILE_COLUMNS = SHAPE.accumulators * LANES // TILE_ROWS  # as many as the registe
 # A tile of attention is this many vectors of WIDTH wide, or one where fewer are left.
 TILE_VECTORS = TILE_COLUMNS // WIDTH
 
+# What a tile prefetches: an address, a step, a stream's size and a mask. Turn i goes to stream `i & mask`, which
+# starts so many sizes after the address, and in it to byte `i * step`.
+Prefetch = types.UniTuple(Int, 4)
+
 _REGISTER = emit.vector(F32, LANES)
 _STEP_BYTES = ITEM_BYTES | ({PAIRS: 4} if FAST_BF16_DOT else {})  # of a matrix, for one column and one k
 _HEIGHTS = range(1, TILE_ROWS + 1)
@@ -98,6 +102,12 @@ def _prefetch_lines(builder: Builder, address: Value, size_bytes: int) -> None:
         emit.prefetch(builder, offset(builder, address, line))
 
 
+def prefetch_turn(builder: Builder, prefetch: Value, turn: Value, size_bytes: int) -> None:
+    address, step, stream_bytes, mask = cgutils.unpack_tuple(builder, prefetch)
+    stream = offset(builder, address, builder.and_(turn, mask), stream_bytes)
+    _prefetch_lines(builder, offset(builder, stream, turn, step), size_bytes)
+
+
 def _load_row(builder: Builder, address: Value, stored_as: int, width: int) -> list[Value]:
     """Load `width` stored numbers into float32 registers."""
     size = ITEM_BYTES[stored_as]
@@ -107,6 +117,9 @@ def _load_row(builder: Builder, address: Value, stored_as: int, width: int) -> l
 def _load_panel_row(builder: Builder, address: Value, stored_as: int) -> list[Value]:
     if stored_as == PAIRS:
         return [emit.load(builder, offset(builder, address, i, 4), emit.vector(I32, LANES)) for i in (0, LANES)]
+    if stored_as == emit.FP8:  # the scales make up for `FP8_OVER_HALF`
+        halves = emit.fp8_as_halves(builder, emit.load(builder, address, emit.vector(emit.I8, PANEL)))
+        return [builder.fpext(emit.lanes_of(builder, halves, range(i, i + LANES)), _REGISTER) for i in (0, LANES)]
     if stored_as != emit.BFLOAT16:
         return _load_row(builder, address, stored_as, PANEL)
     # Word i holds columns i and i + LANES, so one load gives two vectors, by a shift and by a mask.
@@ -125,7 +138,7 @@ def _panels_at_once(height: int) -> int:
     return panels
 
 
-@primitive(types.void, *[Int] * 11)
+@primitive(types.void, *[Int] * 9, Prefetch)
 @emit.never_inlined
 def linear_tile(
     builder: Builder,
@@ -138,14 +151,13 @@ def linear_tile(
     widened: Value,
     out: Value,
     resume: Value,
-    prefetch_from: Value,
-    prefetch_step: Value,
+    prefetch: Value,
 ) -> None:
     """out[rows, STRIP] = x[rows, :count] @ strip[:count], or += with `resume`.
 
     x is [rows, depth] and the strip is [panel, depth, PANEL]. A pair counts once in `depth` and `count`.
     `widened` is [STRIP / TILE_COLUMNS, count, TILE_COLUMNS].
-    It prefetches from `prefetch_from`, moving on by `prefetch_step` bytes for each panel and k.
+    The step of `prefetch` is for each panel and k.
     """
     x_stride = builder.mul(depth, I64(4))
     # Each pair of `cases` emits a specialised loop for every stored type and every number of rows.
@@ -154,6 +166,7 @@ def linear_tile(
         for height in emit.cases(builder, rows, _HEIGHTS):
             panels = _panels_at_once(height)
             width = panels * PANEL
+            plan = builder.insert_value(prefetch, builder.mul(builder.extract_value(prefetch, 1), I64(panels)), 1)
             with emit.repeat(builder, I64(STRIP // width)) as group:
                 columns = _registers_at(builder, offset(builder, out, group, 4 * width), width)
                 sums = _Accumulators(builder, height, columns, 4 * STRIP)
@@ -165,8 +178,7 @@ def linear_tile(
                         vectors += _load_panel_row(builder, offset(builder, strip, index, row_bytes), kind)
                     step = offset(builder, k, group, count)
                     _keep_widened(builder, widened, step, height, vectors)
-                    ahead = offset(builder, prefetch_from, builder.mul(step, I64(panels)), prefetch_step)
-                    _prefetch_lines(builder, ahead, panels * row_bytes)
+                    prefetch_turn(builder, plan, step, panels * row_bytes)
                     sums.add(x, x_stride, k, vectors)
                 sums.write()
 

@@ -1,0 +1,258 @@
+"""One work item of a linear layer: a band of rows times a strip of columns, with the bias, the gate and the residual.
+
+Each tile prefetches its share of the next item's strip, so memory and arithmetic stay busy together.
+`scratch` is the address of memory that belongs to the calling thread.
+"""
+
+import numpy as np
+
+from model_engine.kernels.cpu.dense import ceil_div, group_scales, scales_at
+from model_engine.kernels.cpu.emit import FP8, FP8_OVER_HALF
+from model_engine.kernels.cpu.host import WIDENS_ONCE
+from model_engine.kernels.cpu.inputs import is_four_bit, term_bytes
+from model_engine.kernels.cpu.nibble_tiles import FUSED_ROWS, UNPACKED, WORD_CODES, nibble_tile, unpack
+from model_engine.kernels.cpu.op import Op
+from model_engine.kernels.cpu.tiles import PANEL, STRIP, TILE_COLUMNS, TILE_ROWS, linear_tile, widened_tile
+from model_engine.kernels.cpu.vectors import (
+    WIDTH,
+    exp,
+    fma,
+    inlined_kernel,
+    ints_at,
+    kernel,
+    load,
+    load_below,
+    prefetch,
+    splat,
+    store,
+    store_below,
+)
+
+# A band of this many rows of x stays in the second-level cache while the strips pass over it.
+# A taller one spreads the cost of widening a strip over more rows.
+_BAND_ROWS = (12 if WIDENS_ONCE else 8) * TILE_ROWS
+# A slice of a strip, widened to float32 or int16, stays in the first-level cache while a band's tiles use it.
+_SLICE_BYTES = 24 << 10
+_SLICE_DEPTH = _SLICE_BYTES // (4 * STRIP)
+_UNPACKED_DEPTH = _SLICE_BYTES // (2 * STRIP)
+
+# The CPU's own prefetcher follows one stream in each page, and a core reads memory faster from several at once.
+_PAGE_BYTES = 4096
+_MAX_STREAMS = 8
+
+# tanh GELU is y * sigmoid(y * (A + B * y * y)), as SiLU is y * sigmoid(y).
+_GELU_A = 1.5957691216
+_GELU_B = 0.0713548163
+
+
+def scratch_bytes(rows: int) -> int:
+    """Room for a widened slice, a band's sums and those of one group. An expert's band may have every row."""
+    return _SLICE_BYTES + 2 * 4 * STRIP * rows
+
+
+@kernel
+def _count_strips(op: Op) -> int:
+    return ceil_div(op.width, STRIP >> op.gated)
+
+
+@kernel
+def _division(op: Op, rows: int) -> tuple[int, int, int]:
+    """The number of *blocks*, which are bands times strips, of equal shares of them, and of items in a share.
+
+    A block that lies across two threads' shares is cut between its tiles, and is an item in each.
+    """
+    blocks = (op.experts or ceil_div(rows, _BAND_ROWS)) * _count_strips(op)
+    if op.experts or rows <= TILE_ROWS or blocks % op.threads == 0:
+        return blocks, 1, blocks
+    return blocks, op.threads, blocks // op.threads + 2
+
+
+@kernel
+def count_items(op: Op, rows: int) -> int:
+    _, shares, share_items = _division(op, rows)
+    return shares * share_items
+
+
+@kernel
+def _locate(op: Op, rows: int, item: int) -> tuple[int, int, int]:
+    """An item's strip, counted through the whole stack, and its first row and end. It may have no rows."""
+    blocks, shares, share_items = _division(op, rows)
+    share, index = divmod(item, share_items)
+    block = share * blocks // shares + index
+    band, strip = divmod(block, _count_strips(op))
+    if op.experts:  # a band is one expert's rows
+        ends = ints_at(op.expert_ends)
+        return block, np.int64(ends[band - 1]) if band else 0, np.int64(ends[band])  # type: ignore[return-value]
+
+    tiles = ceil_div(rows, TILE_ROWS)
+    bands = ceil_div(rows, _BAND_ROWS)
+    band_start = band * tiles // bands
+    band_tiles = (band + 1) * tiles // bands - band_start
+    # The share's start and end, where the block goes from 0 to `shares`.
+    start = min(shares, max(0, share * blocks - block * shares))
+    end = min(shares, max(0, (share + 1) * blocks - block * shares))
+    first_row = (band_start + start * band_tiles // shares) * TILE_ROWS
+    end_row = (band_start + end * band_tiles // shares) * TILE_ROWS
+    return strip, min(rows, first_row), min(rows, end_row)
+
+
+@kernel
+def first_weights(op: Op, rows: int, thread: int) -> int:
+    """Where the weights of a thread's share begin."""
+    block = thread * _division(op, rows)[0] // op.threads
+    return op.weight + (block if op.experts else block % _count_strips(op)) * op.strip_bytes
+
+
+@kernel
+def weights_of(op: Op, rows: int, item: int) -> int:
+    """The address of an item's strip, or 0 if it has no rows."""
+    strip, first_row, end_row = _locate(op, rows, item)
+    return op.weight + strip * op.strip_bytes if first_row < end_row else 0
+
+
+@kernel
+def _plan_prefetch(op: Op, turns: int, tiles: int) -> tuple[int, int, int]:
+    """The step, the stream's size and the mask of a `Prefetch` that covers a strip in so many turns of each tile."""
+    streams = 1
+    while tiles == 1 and streams < _MAX_STREAMS and 2 * streams * _PAGE_BYTES <= op.strip_bytes:
+        streams *= 2
+    stream_bytes = op.strip_bytes // streams
+    return ceil_div(stream_bytes, turns * tiles), stream_bytes, streams - 1
+
+
+@inlined_kernel
+def linear(op: Op, rows: int, item: int, next_weights: int, scratch: int) -> None:
+    """A gated strip is half gate and half up projection."""
+    stored_strip, first_row, end_row = _locate(op, rows, item)
+    if first_row == end_row:
+        return
+    strip = stored_strip % _count_strips(op)
+    sums = scratch + _SLICE_BYTES
+    if op.scales or is_four_bit(op):
+        for i in range(0, (end_row - first_row) * STRIP, WIDTH):
+            store(sums, i, splat(0))
+    if is_four_bit(op):
+        _multiply_integers(op, stored_strip, first_row, end_row, next_weights, scratch, sums)
+    else:
+        _multiply_floats(op, stored_strip, first_row, end_row, next_weights, scratch, sums)
+    _write_output(op, sums, strip, first_row, end_row)
+
+
+@inlined_kernel
+def _multiply_floats(op: Op, strip: int, first_row: int, end_row: int, ahead: int, widened: int, sums: int) -> None:
+    """Where there are scales, each group of the depth is summed apart, and then scaled and added to `sums`."""
+    rows = end_row - first_row
+    step, stream_bytes, mask = _plan_prefetch(op, op.depth * (STRIP // PANEL), ceil_div(rows, TILE_ROWS))
+    widens_once = WIDENS_ONCE and rows >= TILE_ROWS
+    slice_depth = ceil_div(op.group_size, ceil_div(op.group_size, _SLICE_DEPTH)) if widens_once else op.depth
+    group_sums = sums + 4 * STRIP * rows if op.scales else sums
+
+    k = 0
+    while k < op.depth:
+        group, within_group = divmod(k, op.group_size)
+        group_end = min(op.depth, (group + 1) * op.group_size)
+        count = min(slice_depth, group_end - k)
+        resume = within_group > 0
+        weights = op.weight + strip * op.strip_bytes + k * PANEL * op.item_bytes
+        scales = group_scales(op, strip, group) if op.scales else 0
+        if scales:
+            for j in range(0, STRIP // op.scale_columns, WIDTH):
+                prefetch(scales + 4 * j)
+        for row in range(first_row, end_row, TILE_ROWS):
+            height = min(TILE_ROWS, end_row - row)
+            x = op.x + 4 * (row * op.depth + k)
+            tile_offset = 4 * STRIP * (row - first_row)
+            out = group_sums + tile_offset
+            if k + count == op.depth:
+                _prefetch_output(op, row, height, strip)
+            if widens_once and row > first_row:
+                _widened_tiles(op, height, x, count, widened, out, resume, ahead, step)
+            else:
+                later = (ahead, step, stream_bytes, mask)
+                linear_tile(height, x, op.depth, count, weights, op.stored_as, widened, out, resume, later)
+            ahead += count * (STRIP // PANEL) * step
+            if scales and k + count == group_end:
+                _add_scaled(op, out, scales, height, sums + tile_offset)
+        k += count
+
+
+@inlined_kernel
+def _widened_tiles(
+    op: Op, height: int, x: int, count: int, widened: int, sums: int, resume: bool, ahead: int, prefetch_step: int
+) -> None:
+    """As `linear_tile`, with the weights that it left in `widened`."""
+    step = prefetch_step * (TILE_COLUMNS // PANEL)
+    for group in range(STRIP // TILE_COLUMNS):
+        weights = widened + 4 * group * count * TILE_COLUMNS
+        out = sums + 4 * group * TILE_COLUMNS
+        prefetch_from = ahead + group * count * step
+        widened_tile(height, x, 4 * op.depth, count, weights, out, 4 * STRIP, WIDTH, resume, prefetch_from, step)
+
+
+@kernel
+def _add_scaled(op: Op, group_sums: int, scales: int, height: int, sums: int) -> None:
+    unit = splat(FP8_OVER_HALF if op.stored_as == FP8 else 1.0)  # the tile has left this out
+    for j in range(0, STRIP, WIDTH):
+        scale = scales_at(op, scales, j) * unit
+        for i in range(j, height * STRIP, STRIP):
+            store(sums, i, fma(load(group_sums, i), scale, load(sums, i)))
+
+
+@inlined_kernel
+def _multiply_integers(op: Op, strip: int, first_row: int, end_row: int, ahead: int, unpacked: int, sums: int) -> None:
+    """Few rows unpack the codes as they use them. More share a slice that is unpacked once."""
+    rows = end_row - first_row
+    panels = STRIP // TILE_COLUMNS
+    step, stream_bytes, mask = _plan_prefetch(op, panels * op.depth // WORD_CODES, ceil_div(rows, TILE_ROWS))
+    read_as = UNPACKED if rows > FUSED_ROWS else op.stored_as
+    slice_depth = _UNPACKED_DEPTH // op.span * op.span if read_as == UNPACKED else op.depth
+    x_stride = op.terms * term_bytes(op)
+
+    for term in range(op.terms):
+        later = ahead
+        for panel in range(panels):
+            weights = op.weight + strip * op.strip_bytes + panel * op.strip_bytes // panels
+            for start in range(0, op.depth, slice_depth):
+                end = min(op.depth, start + slice_depth)
+                if read_as == UNPACKED:
+                    unpack(op, weights, start, end, unpacked)
+                for row in range(first_row, end_row, TILE_ROWS):
+                    height = min(TILE_ROWS, end_row - row)
+                    x = op.x + row * x_stride + term * x_stride // op.terms
+                    out = sums + 4 * (STRIP * (row - first_row) + panel * TILE_COLUMNS)
+                    if end == op.depth:
+                        _prefetch_output(op, row, height, strip)
+                    plan = (later, step, stream_bytes, mask)
+                    nibble_tile(op, height, x, x_stride, weights, start, end, read_as, unpacked, out, plan)
+                    later += (end - start) // WORD_CODES * step
+
+
+@kernel
+def _prefetch_output(op: Op, first_row: int, height: int, stored_strip: int) -> None:
+    columns = STRIP >> op.gated
+    first_column = stored_strip % _count_strips(op) * columns
+    for row in range(first_row, first_row + height):
+        for j in range(0, columns, WIDTH):
+            prefetch(op.out + 4 * (row * op.width + first_column + j))
+
+
+@kernel
+def _write_output(op: Op, band_sums: int, strip: int, first_row: int, end_row: int) -> None:
+    """Apply the bias, the gate and the residual add to a band's sums, and store them."""
+    columns = STRIP >> op.gated
+    for row in range(first_row, end_row):
+        sums = band_sums + 4 * STRIP * (row - first_row)
+        out = op.out + 4 * row * op.width
+        for j in range(0, min(columns, op.width - strip * columns), WIDTH):
+            y = load(sums, j)
+            if op.bias:
+                y = y + load(op.bias, strip * STRIP + j)
+            if op.gated:
+                up = load(sums, columns + j)
+                if op.bias:
+                    up = up + load(op.bias, strip * STRIP + columns + j)
+                sigmoid_input = y * (splat(_GELU_A) + splat(_GELU_B) * y * y) if op.gelu else y
+                y = y / (splat(1) + exp(splat(0) - sigmoid_input)) * up
+            if op.add:
+                y = y + load_below(out, strip * columns + j, op.width)
+            store_below(out, strip * columns + j, op.width, y)
