@@ -1,24 +1,21 @@
-"""The sending end of an output stream: one call from a proxy, which carries the tokens of all its requests here.
+"""The outputs of all of one proxy's requests here, on their way into its `Generate` call.
 
 A gRPC message costs more than all else that is done for a token, so a step's tokens share one.
 """
 
 import asyncio
-import contextlib
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from model_engine.event_queues import Subscription
-from serving_core.errors import Unavailable
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.channels import Context
 from serving_core.telemetry.request_metrics import RequestMetrics
 
 _MESSAGE_BYTES = 1 << 20  # past this, what has piled up waits for the next message
 _PLAIN_TOKEN_BYTES = 8  # about, with its tag
-_OPEN_TIMEOUT_S = 10.0
 
 
 @dataclass
@@ -87,36 +84,3 @@ class OutputStream:
         return pb.Outputs(
             token_tags=message.token_tags, token_ids=message.token_ids, tags=message.tags, outputs=message.outputs
         )
-
-
-class OutputStreams:
-    """The output streams that proxies have open on this worker, by id."""
-
-    def __init__(self, metrics: RequestMetrics) -> None:
-        self._metrics = metrics
-        self._streams: dict[str, OutputStream] = {}
-        self._one_has_opened = asyncio.Event()
-
-    def __contains__(self, stream_id: str) -> bool:
-        return stream_id in self._streams
-
-    @contextlib.contextmanager
-    def open(self, stream_id: str) -> Iterator[OutputStream]:
-        stream = OutputStream(self._metrics)
-        self._streams[stream_id] = stream
-        self._one_has_opened.set()
-        try:
-            yield stream
-        finally:
-            del self._streams[stream_id]
-
-    async def get(self, stream_id: str) -> OutputStream:
-        """A proxy sends its first request right behind the call that opens the stream, and it may arrive first."""
-        try:
-            async with asyncio.timeout(_OPEN_TIMEOUT_S):
-                while stream_id not in self._streams:
-                    self._one_has_opened.clear()
-                    await self._one_has_opened.wait()
-        except TimeoutError:
-            raise Unavailable("the request's output stream is not open") from None
-        return self._streams[stream_id]

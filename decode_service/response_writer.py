@@ -59,6 +59,9 @@ class ResponseWriter:
         self.route.handoff_ms = 1e3 * (time.monotonic() - self._first_token_at)
         self._sent_counts = None
 
+    def send_accepted(self) -> None:
+        self._stream.put(self._tag, pb.Output(kind=pb.Output.ACCEPTED, queued=self._queued))
+
     def send_admitted(self) -> None:
         """From here on, the proxy may blame this request if the worker is lost."""
         if self._queued and self.num_unfinished:  # the first token can end it before its blocks are reserved
@@ -93,8 +96,7 @@ class ResponseWriter:
         self._stream.put(self._tag, pb.Output(kind=pb.Output.MIGRATE))
 
     def close(self) -> None:
-        """Send the last output, and fill the span in, however far the answer came."""
-        self._stream.put(self._tag, pb.Output(kind=pb.Output.END))
+        """Fill the span in, however far the answer came."""
         self.span.stages += self._stages()
         self.span.fields |= {"prompt_tokens": self._request.prompt_len, "output_tokens": self._timer.tokens}
         if self.has_sent_tokens:

@@ -1,18 +1,21 @@
 """Answers a request for the proxy, with the prompt computed here or on the prefill worker that the proxy names."""
 
+import functools
+
 import grpc
 
 from decode_service.hand_off import HandOff
-from decode_service.output_stream import OutputStreams
+from decode_service.output_stream import OutputStream
+from decode_service.proxy_stream import OpenRequest, ProxyStream
 from decode_service.response_writer import ResponseWriter
 from kv_transfer.fetch import Fetcher
 from kv_transfer.prefix import PrefixFetcher
 from model_engine.engine import Engine
 from model_engine.event_queues import EventQueue
-from serving_core.errors import InvalidRequest, Unavailable
+from serving_core.errors import InvalidRequest, RequestFailed, Unavailable
 from serving_core.request import Phase, Request
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.channels import Channels, Context, check_identity, paired_call
+from serving_core.rpc.channels import Channels, Context, check_pairing
 from serving_core.rpc.convert import prompt_logprob_messages, token_message
 from serving_core.scheduling.outputs import Admitted, Dropped, Sampled
 from serving_core.telemetry.request_metrics import RequestMetrics
@@ -38,43 +41,36 @@ class DecodeService:
         self._metrics = metrics
         self._tracer = tracer
         self._hand_off = HandOff(me, engine, fetcher, channels)
-        self._output_streams = OutputStreams(metrics)
 
-    async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
-        engine_request = message.engine_request
+    async def Generate(self, unused_iterator: object, context: Context) -> None:
+        commands = await context.read()
+        if commands is grpc.aio.EOF:
+            return
+        await check_pairing(self._me, commands.pairing, context)
+        await ProxyStream(context, OutputStream(self._metrics), self._answer).run(commands)
+
+    async def _answer(self, opened: OpenRequest) -> None:
+        engine_request = opened.message.engine_request
         with self._tracer.serving("Generate", engine_request.request_id, engine_request.traceparent) as span:
             span.fields["worker"] = self._me.id
-            async with paired_call(self._me, message.pairing, context):
-                await self._generate(message, context, span)
+            await self._generate(opened, span)
 
-    async def StreamOutputs(self, message: pb.StreamOutputsRequest, context: Context) -> None:
-        await check_identity(self._me, message.worker_id, context)
-        if not message.output_stream or message.output_stream in self._output_streams:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "an output stream needs an id of its own")
-        with self._output_streams.open(message.output_stream) as stream:
-            await stream.run(context)
-
-    async def AbortChoice(self, message: pb.AbortChoiceRequest, context: Context) -> pb.Nothing:
-        """That choice then never finishes, so the caller cancels `Generate` once it has all that it wants."""
-        async with paired_call(self._me, message.pairing, context):
-            self._engine.abort_choice(message.request_id, message.choice)
-        return pb.Nothing()
-
-    async def _generate(self, message: pb.GenerateRequest, context: Context, span: Span) -> None:
-        stream = await self._output_streams.get(message.output_stream)
+    async def _generate(self, opened: OpenRequest, span: Span) -> None:
+        message = opened.message
         is_split = message.HasField("prefill")
         phase = Phase.DECODE if is_split else Phase.WHOLE
         async with self._engine.open(message.engine_request, phase) as (request, events):
             queued = is_split or self._engine.open_requests > 1
-            writer = ResponseWriter(request, stream, message.tag, self._metrics, span, queued=queued)
+            writer = ResponseWriter(request, opened.outputs, message.tag, self._metrics, span, queued=queued)
+            opened.abort_choice = functools.partial(self._engine.abort_choice, request.id)
             try:
-                await context.write(pb.Accepted(request_id=request.id, queued=queued))
+                writer.send_accepted()
                 async with self._engine.until_migrated(request):
                     if is_split:
                         await self._hand_off.run(message, request, events, writer)
                     else:
                         await self._prefill_here(message.source, request, writer)
-                    await _relay_tokens(request, events, writer, context)
+                    await _relay_tokens(request, events, writer)
             except Unavailable:
                 if not self._engine.draining:
                     raise
@@ -90,7 +86,7 @@ class DecodeService:
         self._engine.add(request)
 
 
-async def _relay_tokens(request: Request, events: EventQueue, writer: ResponseWriter, context: Context) -> None:
+async def _relay_tokens(request: Request, events: EventQueue, writer: ResponseWriter) -> None:
     """Send tokens as they come. Those that have piled up go in one output.
 
     Once the answer is under way, its plain tokens go from the engine to the output stream without waking this task.
@@ -109,7 +105,7 @@ async def _relay_tokens(request: Request, events: EventQueue, writer: ResponseWr
                 processor = dropped.logits_processor
                 if processor and processor.failure:
                     raise InvalidRequest(f"The answer cannot be held to its format: {processor.failure}.")
-                await context.abort(grpc.StatusCode.INTERNAL, reason)
+                raise RequestFailed(reason)
         if tokens and events.empty():
             if writer.has_sent_tokens:
                 writer.send_tokens(tokens)

@@ -4,7 +4,7 @@ One adapter has made the `GenerationRequest` (api/openai/to_request.py), and the
 (api/openai/responses.py). The request's task only starts it, and restarts it when a worker fails. Its tokens pass from
 the worker's message to the client's socket in one synchronous chain of calls:
 
-    dispatch/output_stream -> dispatch/retry_loop -> processing/output_processor -> the `DeltaSink` (http/sse.py)
+    dispatch/worker_stream -> dispatch/retry_loop -> processing/output_processor -> the `DeltaSink` (http/sse.py)
 
 A step visits a thousand streams' objects, few of them in the CPU's cache, so the classes on that way have `__slots__`.
 """

@@ -33,3 +33,7 @@ class AdapterMissing(Exception):
 
 class Unavailable(Exception):
     """This worker is draining or has hung. Another can serve the request."""
+
+
+class RequestFailed(Exception):
+    """A worker has given up a request that it had accepted, through no fault of the request's."""

@@ -1,21 +1,21 @@
 """All the attempts that are under way on one HTTP server, and what befalls several of them at once."""
 
+import functools
 import itertools
 from collections.abc import Iterable
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 from proxy.coordination.interface import Booking, CoordinatorApi
 from proxy.dispatch.attempt import Attempt, AttemptListener
 from proxy.dispatch.endings import Recalled, WorkerLost
-from proxy.dispatch.output_stream import OutputStreams
 from proxy.dispatch.retry_policy import AttemptState
+from proxy.dispatch.worker_stream import WorkerStream
 from proxy.errors import ApiError
 from proxy.processing.request import GenerationRequest
 from proxy.processing.served_model import ServedModel
 from proxy.routing.decision import RouteSearch
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc import baton_pb2_grpc as stubs
-from serving_core.rpc.channels import Channel, Channels
+from serving_core.rpc.channels import Channels, pairing_with
 
 _SHUTTING_DOWN = "The server is shutting down."
 
@@ -26,8 +26,7 @@ class ActiveAttempts:
     def __init__(self, coordinator: CoordinatorApi, channels: Channels) -> None:
         self._coordinator = coordinator
         self._channels = channels
-        self._stubs = WeakKeyDictionary[Channel, stubs.DecodeStub]()
-        self._output_streams = OutputStreams()
+        self._streams = WeakValueDictionary[tuple[str, str], WorkerStream]()  # by worker and model
         self._booking_ids = itertools.count()
         self._attempts: dict[int, Attempt] = {}  # by booking
         self._is_shutting_down = False
@@ -53,10 +52,9 @@ class ActiveAttempts:
         listener: AttemptListener,
     ) -> Attempt:
         """An attempt that has not yet started. Give it to `close` however it ends."""
-        message = _message(request.model, engine_request, state.decision)
-        attempt = Attempt(
-            booking_id, request, state, message, self._stub(state.decision), self._output_streams, listener
-        )
+        message = _message(engine_request, state.decision)
+        find_stream = functools.partial(self._stream_to, state.decision, request.model)
+        attempt = Attempt(booking_id, request, state, message, find_stream, listener)
         self._attempts[booking_id] = attempt
         return attempt
 
@@ -85,21 +83,22 @@ class ActiveAttempts:
         for attempt in self._attempts.values():
             attempt.interrupt(ApiError(503, _SHUTTING_DOWN))
 
-    def _stub(self, booking: Booking) -> stubs.DecodeStub:
-        channel = self._channels.to(booking.decode, booking.addresses[booking.decode])
-        if channel not in self._stubs:
-            self._stubs[channel] = stubs.DecodeStub(channel)
-        return self._stubs[channel]
+    def _stream_to(self, booking: Booking, model: ServedModel) -> WorkerStream:
+        worker_id = booking.decode
+        stream = self._streams.get((worker_id, model.id))
+        if stream is None or not stream.is_open:
+            channel = self._channels.to(worker_id, booking.addresses[worker_id])
+            stream = WorkerStream(channel, pairing_with(worker_id, model.info))
+            self._streams[worker_id, model.id] = stream
+        return stream
 
 
-def _message(model: ServedModel, engine_request: pb.EngineRequest, booking: Booking) -> pb.GenerateRequest:
+def _message(engine_request: pb.EngineRequest, booking: Booking) -> pb.GenerateRequest:
     def peer(worker_id: str | None) -> pb.Peer | None:
         return pb.Peer(id=worker_id, address=booking.addresses[worker_id]) if worker_id else None
 
-    message = pb.GenerateRequest(
-        pairing=model.pairing, engine_request=engine_request, prefill=peer(booking.prefill), source=peer(booking.source)
-    )
-    message.pairing.worker_id = booking.decode
+    message = pb.GenerateRequest(prefill=peer(booking.prefill), source=peer(booking.source))
+    message.engine_request.CopyFrom(engine_request)
     message.engine_request.origin = booking.origin
     message.engine_request.tpot_s = booking.tpot_s
     return message

@@ -1,32 +1,21 @@
-"""One worker's part of an answer: a single `Generate` call.
+"""One worker's part of an answer: a single request on that worker's stream.
 
-The call itself tells only that the worker has accepted the request, and at last its status. Everything between comes on
-the worker's output stream, and goes to the attempt's listener at once.
+Its tokens go to the attempt's listener as they are read, and wake no task.
 """
 
 import asyncio
-import contextlib
-from typing import Any, NoReturn, Protocol
-
-import grpc
+from collections.abc import Callable
+from typing import Protocol
 
 from proxy.coordination.interface import Booking
 from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, WorkerError, WorkerLost
-from proxy.dispatch.output_stream import OutputStreams
 from proxy.dispatch.retry_policy import AttemptState
+from proxy.dispatch.worker_stream import WorkerStream
 from proxy.errors import ApiError
 from proxy.processing.request import GenerationRequest
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc import baton_pb2_grpc as stubs
 
-_ABORT_TIMEOUT_S = 5.0
-_LOST_CODES = (
-    grpc.StatusCode.UNAVAILABLE,
-    grpc.StatusCode.FAILED_PRECONDITION,
-    grpc.StatusCode.CANCELLED,
-    grpc.StatusCode.UNAUTHENTICATED,
-)
-_HTTP_STATUS = {grpc.StatusCode.INVALID_ARGUMENT: 400, grpc.StatusCode.RESOURCE_EXHAUSTED: 429}
+_HTTP_STATUS = {pb.Output.INVALID: 400, pb.Output.FULL: 429}
 
 
 class AttemptListener(Protocol):
@@ -44,17 +33,14 @@ class Attempt:
 
     __slots__ = (
         "_accepted",
-        "_call",
-        "_choices_to_abort",
+        "_ended",
         "_ending",
-        "_has_all_outputs",
-        "_has_news",
-        "_is_admitted",
+        "_find_stream",
         "_listener",
         "_message",
-        "_output_streams",
-        "_stub",
-        "_subscription",
+        "_stream",
+        "_tag",
+        "_worker_has_ended",
         "booking_id",
         "decision",
         "request",
@@ -67,151 +53,110 @@ class Attempt:
         request: GenerationRequest,
         state: AttemptState[Booking],
         message: pb.GenerateRequest,
-        stub: stubs.DecodeStub,
-        output_streams: OutputStreams,
+        find_stream: Callable[[], WorkerStream],
         listener: AttemptListener,
     ) -> None:
+        loop = asyncio.get_running_loop()
         self.booking_id = booking_id
         self.request = request
         self.state = state
         self.decision = state.decision
         self._message = message
-        self._stub = stub
-        self._output_streams = output_streams
+        self._find_stream = find_stream
         self._listener = listener
-        self._subscription = contextlib.ExitStack()
-        self._call: Any = None
-        self._accepted: pb.Accepted | None = None
-        self._is_admitted = False
-        self._ending: Exception | None = None
-        self._has_all_outputs = False
-        self._choices_to_abort: list[int] = []
-        self._has_news = asyncio.Event()  # of any of the last three
+        self._stream: WorkerStream | None = None  # while it is subscribed there
+        self._tag = 0
+        self._worker_has_ended = False
+        self._accepted: asyncio.Future[bool] = loop.create_future()  # False if it has ended first
+        self._ended: asyncio.Future[bool] = loop.create_future()
+        self._ending: BaseException | None = None
 
     async def start(self) -> None:
         """Send the request, and return once the worker has accepted it. Raises `AttemptEnded` if it does not."""
-        if self._ending:
+        if not self._ending:
+            self._stream = self._find_stream()
+            self._tag = self._stream.send(self._message, self)
+        if not await self._accepted:
+            assert self._ending
             raise self._ending
-        subscription = self._output_streams.subscribe(self._stub, self.decision.decode, self)
-        self._message.output_stream, self._message.tag = self._subscription.enter_context(subscription)
-        self._call = self._stub.Generate(self._message)
-        try:
-            self._accepted = await self._read_call()
-        except AttemptEnded as ending:
-            self.interrupt(ending)
-            if not self.state.num_tokens:  # tokens can overtake the reply, and prove as much
-                raise
-        else:
-            self.state.queued = self._accepted.queued and not self._is_admitted
 
     async def wait(self) -> None:
         """Return once it is `Closed`. Any other ending is raised."""
-        while True:
-            await self._has_news.wait()
-            self._has_news.clear()
-            await self._send_aborts()
-            if isinstance(self._ending, Closed):  # a traceback would keep the request until the next full collection
-                return
-            if self._ending:
-                raise self._ending
-            if self._has_all_outputs:
-                await self._raise_status()
+        await self._ended
+        assert self._ending
+        if not isinstance(self._ending, Closed):  # a traceback would keep the request until the next full collection
+            raise self._ending
 
     def abort_choice(self, choice: int) -> None:
         """Have the worker stop that choice, and go on with the others."""
-        self._choices_to_abort.append(choice)
-        self._has_news.set()
+        if self._stream:
+            self._stream.abort_choice(self._tag, choice)
 
-    def interrupt(self, ending: Exception) -> None:
-        """End the attempt from outside, and take no more of its tokens. Only the first ending counts."""
-        self._end(ending)
-        if self._call:
-            self._call.cancel()
+    def interrupt(self, ending: BaseException) -> None:
+        """End the attempt, and take no more of its tokens. Only the first ending counts."""
+        if self._ending:
+            return
+        self._ending = ending
+        if self._stream:
+            self._stream.unsubscribe(self._tag, cancel=not self._worker_has_ended)
+            self._stream = None
+        _settle(self._accepted, False)
+        _settle(self._ended, True)
 
-    # What the output stream calls. A failure here is this request's alone, so its own task raises it.
+    # What the stream calls. A failure here is this request's alone, so its own task raises it. That includes a panic
+    # in tokenizers, which is no `Exception`.
 
     def on_plain_tokens(self, token_ids: list[int], now: float) -> None:
         try:
             self._listener.on_plain_tokens(self, token_ids, now)
-        except Exception as error:
+        except BaseException as error:
             self.interrupt(error)
 
     def on_output(self, serialized: bytes, now: float) -> None:
         try:
             self._take_output(pb.Output.FromString(serialized), now)
-        except Exception as error:
+        except BaseException as error:
             self.interrupt(error)
 
     def flush(self) -> None:
         try:
-            self._listener.flush(self)
-        except Exception as error:
+            if not self._ending:
+                self._listener.flush(self)
+        except BaseException as error:
             self.interrupt(error)
-
-    def on_stream_lost(self, ending: WorkerLost) -> None:
-        """The call is left open, as a worker that has not yet accepted the request will say why it cannot."""
-        if not self._has_all_outputs:
-            self._end(ending)
 
     def _take_output(self, output: pb.Output, now: float) -> None:
         kind = output.kind
         if kind == pb.Output.TOKENS:
             self._listener.on_tokens(self, output, now)
+        elif kind == pb.Output.ACCEPTED:
+            self.state.queued = output.queued
+            _settle(self._accepted, True)
         elif kind == pb.Output.ADMITTED:
-            self._is_admitted = True
             self.state.queued = False
         elif kind == pb.Output.MIGRATE:
-            self._end(Migrated())
+            self.interrupt(Migrated())
         else:
-            self._has_all_outputs = True
-            self._has_news.set()
+            self._worker_has_ended = True
+            self._listener.flush(self)  # which closes the attempt if its choices have all ended
+            if not self._ending:
+                self.interrupt(self._ending_for(output))
 
-    def _end(self, ending: Exception) -> None:
-        if not self._ending:
-            self._ending = ending
-            self._subscription.close()
-            self._has_news.set()
-
-    async def _send_aborts(self) -> None:
-        while self._choices_to_abort and not self._ending:
-            assert self._accepted is not None
-            message = pb.AbortChoiceRequest(
-                pairing=self._message.pairing, request_id=self._accepted.request_id, choice=self._choices_to_abort.pop()
-            )
-            with contextlib.suppress(grpc.aio.AioRpcError):  # it only saves work, and the stream shows a lost worker
-                await self._stub.AbortChoice(message, timeout=_ABORT_TIMEOUT_S)
-
-    async def _raise_status(self) -> NoReturn:
-        """After the END output. The call's status is read only now, so that it cannot overtake any token."""
-        await self._read_call()
-        raise self._worker_error(500, "accepted the request twice")
-
-    async def _read_call(self) -> pb.Accepted:
-        try:
-            message = await self._call.read()
-        except grpc.aio.AioRpcError as error:
-            raise self._ending_for(error) from None
-        except asyncio.CancelledError:
-            # gRPC also raises this from a call that was cancelled here, although the reading task was not.
-            task = asyncio.current_task()
-            assert task
-            if task.cancelling() or not self._ending:
-                raise
-            raise self._ending from None
-        if message is grpc.aio.EOF:
-            raise WorkerError(ApiError(500, f"Worker {self.decision.decode} ended the answer without a reason."))
-        accepted: pb.Accepted = message
-        return accepted
-
-    def _ending_for(self, error: grpc.aio.AioRpcError) -> AttemptEnded:
-        if error.code() in _LOST_CODES:
-            return WorkerLost(self.decision.decode, error.details())
-        if error.code() == grpc.StatusCode.NOT_FOUND:
+    def _ending_for(self, end: pb.Output) -> AttemptEnded:
+        worker_id = self.decision.decode
+        if end.failure == pb.Output.NONE:
+            return WorkerError(ApiError(500, f"Worker {worker_id} ended the answer without a reason."))
+        if end.failure == pb.Output.UNAVAILABLE:
+            return WorkerLost(worker_id, end.reason)
+        if end.failure == pb.Output.ADAPTER_MISSING:
             return Migrated()
-        return self._worker_error(_HTTP_STATUS.get(error.code(), 500), error.details())
-
-    def _worker_error(self, status: int, details: str | None) -> WorkerError:
+        status = _HTTP_STATUS.get(end.failure, 500)
         # A 400 can only be the grammar's fault, as the proxy has checked all else.
         constraint = self.request.constraint
         param = constraint.param if constraint and status == 400 else None
-        return WorkerError(ApiError(status, f"Worker {self.decision.decode}: {details}", param))
+        return WorkerError(ApiError(status, f"Worker {worker_id}: {end.reason}", param))
+
+
+def _settle(future: asyncio.Future[bool], result: bool) -> None:
+    if not future.done():  # it is cancelled with the task that waits for it
+        future.set_result(result)

@@ -8,7 +8,7 @@ class AttemptEnded(Exception):
 
 
 class WorkerLost(AttemptEnded):
-    """One of the attempt's workers has died, hung or fallen silent, or its output stream has broken."""
+    """One of the attempt's workers has died, hung or fallen silent, or its stream has broken."""
 
     def __init__(self, worker_id: str, reason: str | None) -> None:
         super().__init__(worker_id, reason)

@@ -2,9 +2,13 @@
 
 import time
 
+# An event loop that is busy for this share of the time is falling behind. It is well short of 1, as even a loop that
+# cannot keep up waits for the GIL, and fires some timers on time.
+SATURATED_SHARE = 0.8
+
 
 class CpuShare:
-    """The share of one core that the calling thread uses. An event loop that is near 1 can do no more."""
+    """The share of one core that the calling thread uses."""
 
     def __init__(self) -> None:
         self._cpu_s = time.thread_time()

@@ -6,6 +6,7 @@ from itertools import accumulate
 from statistics import fmean
 from typing import Literal
 
+from proxy.monitoring.cpu_share import SATURATED_SHARE
 from proxy.monitoring.observations import Pool, RecentRequests
 from proxy.monitoring.reports import RequestRecord
 from serving_core.cost_model.capacity import StepWork
@@ -28,7 +29,6 @@ Cause = Literal[
 POOL_CAUSES: dict[str, Cause] = {"prefill": "prefill", "decode": "decode", "unified": "unified"}
 
 _FULL = 0.9  # of a pool's capacity, or of its KV blocks
-_BUSY_LOOP = 0.8  # of the time. Even a loop that cannot keep up fires some timers on time.
 _TOLERATED_SHARE = 0.1  # of the requests, that may miss a target or fail
 _MIN_REQUESTS = 3  # fewer misses than this say something about those requests, and not about the cluster
 
@@ -111,11 +111,11 @@ class Evidence:
 
     def _from_proxy_load(self) -> Finding | None:
         load = self._proxy
-        if load.http > _BUSY_LOOP:
+        if load.http > SATURATED_SHARE:
             who = "its process is" if load.processes == 1 else f"its {load.processes} processes are"
             advice = f"Give it more cores and --proxy-processes {2 * load.processes}."
             return Finding("proxy", f"The proxy is the limit: {who} busy {load.http:.0%} of the time. {advice}")
-        if load.coordinator > _BUSY_LOOP:
+        if load.coordinator > SATURATED_SHARE:
             why = f"its coordinator is busy {load.coordinator:.0%} of the time"
             return Finding("proxy", f"The proxy is the limit: {why}. Run another proxy.")
         return None

@@ -46,7 +46,6 @@ class ServedModel:
         self.id = info.id  # the same in all of a proxy's processes
         self.info = info
         self.text = text
-        self.pairing = pb.Pairing(fingerprint=info.fingerprint)  # for any worker, so without its id
         self.created = int(time.time())
         self.names = list(overrides.names) or [info.model]
         self.adapters: Mapping[str, ServedAdapter] = {}  # by name. It is replaced whole, as threads read it.

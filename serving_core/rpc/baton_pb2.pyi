@@ -102,37 +102,36 @@ class Pairing(_message.Message):
     fingerprint: _containers.ScalarMap[str, str]
     def __init__(self, worker_id: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
-class GenerateRequest(_message.Message):
-    __slots__ = ("pairing", "engine_request", "prefill", "source", "output_stream", "tag")
+class Commands(_message.Message):
+    __slots__ = ("pairing", "aborted_choices", "cancelled_tags", "requests")
+    class AbortedChoice(_message.Message):
+        __slots__ = ("tag", "choice")
+        TAG_FIELD_NUMBER: _ClassVar[int]
+        CHOICE_FIELD_NUMBER: _ClassVar[int]
+        tag: int
+        choice: int
+        def __init__(self, tag: _Optional[int] = ..., choice: _Optional[int] = ...) -> None: ...
     PAIRING_FIELD_NUMBER: _ClassVar[int]
+    ABORTED_CHOICES_FIELD_NUMBER: _ClassVar[int]
+    CANCELLED_TAGS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    pairing: Pairing
+    aborted_choices: _containers.RepeatedCompositeFieldContainer[Commands.AbortedChoice]
+    cancelled_tags: _containers.RepeatedScalarFieldContainer[int]
+    requests: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., aborted_choices: _Optional[_Iterable[_Union[Commands.AbortedChoice, _Mapping]]] = ..., cancelled_tags: _Optional[_Iterable[int]] = ..., requests: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class GenerateRequest(_message.Message):
+    __slots__ = ("engine_request", "prefill", "source", "tag")
     ENGINE_REQUEST_FIELD_NUMBER: _ClassVar[int]
     PREFILL_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
-    OUTPUT_STREAM_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
-    pairing: Pairing
     engine_request: EngineRequest
     prefill: Peer
     source: Peer
-    output_stream: str
     tag: int
-    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., engine_request: _Optional[_Union[EngineRequest, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ..., output_stream: _Optional[str] = ..., tag: _Optional[int] = ...) -> None: ...
-
-class Accepted(_message.Message):
-    __slots__ = ("request_id", "queued")
-    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
-    QUEUED_FIELD_NUMBER: _ClassVar[int]
-    request_id: str
-    queued: bool
-    def __init__(self, request_id: _Optional[str] = ..., queued: _Optional[bool] = ...) -> None: ...
-
-class StreamOutputsRequest(_message.Message):
-    __slots__ = ("worker_id", "output_stream")
-    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
-    OUTPUT_STREAM_FIELD_NUMBER: _ClassVar[int]
-    worker_id: str
-    output_stream: str
-    def __init__(self, worker_id: _Optional[str] = ..., output_stream: _Optional[str] = ...) -> None: ...
+    def __init__(self, engine_request: _Optional[_Union[EngineRequest, _Mapping]] = ..., prefill: _Optional[_Union[Peer, _Mapping]] = ..., source: _Optional[_Union[Peer, _Mapping]] = ..., tag: _Optional[int] = ...) -> None: ...
 
 class Outputs(_message.Message):
     __slots__ = ("token_tags", "token_ids", "tags", "outputs")
@@ -187,36 +186,48 @@ class Route(_message.Message):
     def __init__(self, prefill_worker: _Optional[str] = ..., transport: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., recomputed_tokens: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., handoff_ms: _Optional[float] = ..., fetched_tokens: _Optional[int] = ..., room_ms: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("kind", "tokens", "route", "prompt_logprobs")
+    __slots__ = ("kind", "tokens", "route", "prompt_logprobs", "queued", "failure", "reason")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TOKENS: _ClassVar[Output.Kind]
         ADMITTED: _ClassVar[Output.Kind]
         MIGRATE: _ClassVar[Output.Kind]
         END: _ClassVar[Output.Kind]
+        ACCEPTED: _ClassVar[Output.Kind]
     TOKENS: Output.Kind
     ADMITTED: Output.Kind
     MIGRATE: Output.Kind
     END: Output.Kind
+    ACCEPTED: Output.Kind
+    class Failure(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Output.Failure]
+        INVALID: _ClassVar[Output.Failure]
+        FULL: _ClassVar[Output.Failure]
+        UNAVAILABLE: _ClassVar[Output.Failure]
+        INTERNAL: _ClassVar[Output.Failure]
+        ADAPTER_MISSING: _ClassVar[Output.Failure]
+    NONE: Output.Failure
+    INVALID: Output.Failure
+    FULL: Output.Failure
+    UNAVAILABLE: Output.Failure
+    INTERNAL: Output.Failure
+    ADAPTER_MISSING: Output.Failure
     KIND_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     kind: Output.Kind
     tokens: _containers.RepeatedCompositeFieldContainer[Token]
     route: Route
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Token]
-    def __init__(self, kind: _Optional[_Union[Output.Kind, str]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
-
-class AbortChoiceRequest(_message.Message):
-    __slots__ = ("pairing", "request_id", "choice")
-    PAIRING_FIELD_NUMBER: _ClassVar[int]
-    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
-    CHOICE_FIELD_NUMBER: _ClassVar[int]
-    pairing: Pairing
-    request_id: str
-    choice: int
-    def __init__(self, pairing: _Optional[_Union[Pairing, _Mapping]] = ..., request_id: _Optional[str] = ..., choice: _Optional[int] = ...) -> None: ...
+    queued: bool
+    failure: Output.Failure
+    reason: str
+    def __init__(self, kind: _Optional[_Union[Output.Kind, str]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., queued: _Optional[bool] = ..., failure: _Optional[_Union[Output.Failure, str]] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Nothing(_message.Message):
     __slots__ = ()

@@ -248,43 +248,19 @@ class DecodeStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Generate = channel.unary_stream(
+        self.Generate = channel.stream_stream(
                 '/baton.Decode/Generate',
-                request_serializer=serving__core_dot_rpc_dot_baton__pb2.GenerateRequest.SerializeToString,
-                response_deserializer=serving__core_dot_rpc_dot_baton__pb2.Accepted.FromString,
-                _registered_method=True)
-        self.StreamOutputs = channel.unary_stream(
-                '/baton.Decode/StreamOutputs',
-                request_serializer=serving__core_dot_rpc_dot_baton__pb2.StreamOutputsRequest.SerializeToString,
+                request_serializer=serving__core_dot_rpc_dot_baton__pb2.Commands.SerializeToString,
                 response_deserializer=serving__core_dot_rpc_dot_baton__pb2.Outputs.FromString,
-                _registered_method=True)
-        self.AbortChoice = channel.unary_unary(
-                '/baton.Decode/AbortChoice',
-                request_serializer=serving__core_dot_rpc_dot_baton__pb2.AbortChoiceRequest.SerializeToString,
-                response_deserializer=serving__core_dot_rpc_dot_baton__pb2.Nothing.FromString,
                 _registered_method=True)
 
 
 class DecodeServicer:
     """Missing associated documentation comment in .proto file."""
 
-    def Generate(self, request, context):
-        """Sends one Accepted, and then only its status. The request's outputs go to the output stream that it names.
+    def Generate(self, request_iterator, context):
+        """One call carries all of a proxy's requests, and brings back their outputs, with a step's tokens in one message.
         Cancelling the call cancels everything behind it.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def StreamOutputs(self, request, context):
-        """An output stream: the outputs of all the Generate calls that name it, with a step's tokens in one message.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def AbortChoice(self, request, context):
-        """Ends one choice, and lets the others go on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -293,20 +269,10 @@ class DecodeServicer:
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Generate': grpc.unary_stream_rpc_method_handler(
+            'Generate': grpc.stream_stream_rpc_method_handler(
                     servicer.Generate,
-                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.GenerateRequest.FromString,
-                    response_serializer=serving__core_dot_rpc_dot_baton__pb2.Accepted.SerializeToString,
-            ),
-            'StreamOutputs': grpc.unary_stream_rpc_method_handler(
-                    servicer.StreamOutputs,
-                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.StreamOutputsRequest.FromString,
+                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.Commands.FromString,
                     response_serializer=serving__core_dot_rpc_dot_baton__pb2.Outputs.SerializeToString,
-            ),
-            'AbortChoice': grpc.unary_unary_rpc_method_handler(
-                    servicer.AbortChoice,
-                    request_deserializer=serving__core_dot_rpc_dot_baton__pb2.AbortChoiceRequest.FromString,
-                    response_serializer=serving__core_dot_rpc_dot_baton__pb2.Nothing.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -320,7 +286,7 @@ class Decode:
     """Missing associated documentation comment in .proto file."""
 
     @staticmethod
-    def Generate(request,
+    def Generate(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -330,66 +296,12 @@ class Decode:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/baton.Decode/Generate',
-            serving__core_dot_rpc_dot_baton__pb2.GenerateRequest.SerializeToString,
-            serving__core_dot_rpc_dot_baton__pb2.Accepted.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def StreamOutputs(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
-            target,
-            '/baton.Decode/StreamOutputs',
-            serving__core_dot_rpc_dot_baton__pb2.StreamOutputsRequest.SerializeToString,
+            serving__core_dot_rpc_dot_baton__pb2.Commands.SerializeToString,
             serving__core_dot_rpc_dot_baton__pb2.Outputs.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def AbortChoice(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/baton.Decode/AbortChoice',
-            serving__core_dot_rpc_dot_baton__pb2.AbortChoiceRequest.SerializeToString,
-            serving__core_dot_rpc_dot_baton__pb2.Nothing.FromString,
             options,
             channel_credentials,
             insecure,

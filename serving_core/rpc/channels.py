@@ -71,6 +71,9 @@ class Channel:
     def unary_stream(self, *method: Any, **codecs: Any) -> Callable[..., Any]:
         return functools.partial(self._channel.unary_stream(*method, **codecs), metadata=self._metadata)
 
+    def stream_stream(self, *method: Any, **codecs: Any) -> Callable[..., Any]:
+        return functools.partial(self._channel.stream_stream(*method, **codecs), metadata=self._metadata)
+
     async def close(self) -> None:
         await self._channel.close()
 
@@ -145,12 +148,17 @@ async def check_identity(me: pb.WorkerInfo, worker_id: str, context: Context) ->
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"this is {me.id}, not {worker_id}")
 
 
-@contextlib.asynccontextmanager
-async def paired_call(me: pb.WorkerInfo, pairing: pb.Pairing, context: Context) -> AsyncIterator[None]:
-    """Refuse a call meant for another process or model, and map our errors to status codes."""
+async def check_pairing(me: pb.WorkerInfo, pairing: pb.Pairing, context: Context) -> None:
+    """Refuse a call meant for another process or model."""
     await check_identity(me, pairing.worker_id, context)
     if difference := fingerprint.mismatch(me.fingerprint, pairing.fingerprint):
         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"{me.id} refuses the fingerprint: {difference}")
+
+
+@contextlib.asynccontextmanager
+async def paired_call(me: pb.WorkerInfo, pairing: pb.Pairing, context: Context) -> AsyncIterator[None]:
+    """Check the pairing, and map our errors to status codes."""
+    await check_pairing(me, pairing, context)
     try:
         yield
     except InvalidRequest as error:

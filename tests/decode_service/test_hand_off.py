@@ -1,13 +1,12 @@
 import asyncio
 import contextlib
 
-import grpc
 import pytest
 
 from kv_transfer.transports.base import TransferError
 from serving_core.rpc import baton_pb2 as pb
 from tests.support.fake_runner import expected_answer, expected_scores
-from tests.support.generate_call import GenerateCall
+from tests.support.generate_call import GenerateCall, GenerateFailed
 from tests.support.waiting import until
 from tests.support.workers import BLOCK, VOCAB
 
@@ -219,9 +218,9 @@ async def test_closing_the_stream_cancels_everything_behind_it(prefill, decode, 
 
 @pytest.mark.parametrize(("prompt", "count"), [([], 1), ([VOCAB], 1), ([1], 0), ([1], 32 * BLOCK + 1)])
 async def test_a_worker_checks_a_request_for_itself(decode, prompt, count):
-    with pytest.raises(grpc.aio.AioRpcError) as refusal:
+    with pytest.raises(GenerateFailed) as refusal:
         await call(decode, None, prompt, count).outputs()
-    assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert refusal.value.failure == pb.Output.INVALID
 
 
 @pytest.mark.parametrize("handed_over", [False, True])

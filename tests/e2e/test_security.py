@@ -110,8 +110,10 @@ async def test_a_worker_wants_tls_and_its_own_ticket(cluster, files):
     async def status(auth, ticket_for=decode):
         channel = Channel(ticket_for["id"], decode["address"], auth)
         call = stubs.WorkerStub(channel).GetLoad(pb.Peer(id=decode["id"]))
-        streaming = stubs.DecodeStub(channel).Generate(pb.GenerateRequest())
-        codes = await call.code(), await streaming.code()
+        streaming = stubs.DecodeStub(channel).Generate()
+        codes = [await call.code()]
+        if codes != [grpc.StatusCode.OK]:  # else it waits for its first message
+            codes.append(await streaming.code())
         await channel.close()
         return set(codes)
 

@@ -4,21 +4,20 @@ import asyncio
 import time
 from types import SimpleNamespace
 
-import grpc
 import pytest
 
-from decode_service import output_stream, service
+from decode_service import service
 from decode_service.output_stream import OutputStream
-from decode_service.service import DecodeService
+from decode_service.proxy_stream import ProxyStream
 from proxy.api.openai.protocol import Completion
 from proxy.api.openai.to_request import to_request
-from proxy.dispatch import retry_policy
-from proxy.dispatch.attempt import Attempt
+from proxy.dispatch import retry_policy, worker_stream
 from proxy.errors import ApiError
 from proxy.processing.events import Delta, RouteInfo
 from proxy.routing.router import Router
 from proxy.routing.workers import Cluster
 from serving_core.directory.mirror import LIFETIME_S
+from serving_core.errors import RequestFailed
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.rpc.auth import ClusterAuth
 from serving_core.slo import SLO
@@ -195,15 +194,7 @@ async def test_a_silent_worker_loses_its_streams_though_its_connection_lives(pro
     assert (route.decode_worker, route.migrations, silent.engine.load().stalled) == ("decode-2", 1, False)
 
 
-async def test_a_lost_worker_is_not_asked_to_abort_choices(proxy, start_worker, monkeypatch):
-    """Each such call would hold the other choices up until it timed out."""
-    asked = []
-
-    async def noted(self, message, context):
-        asked.append(message.choice)
-        return pb.Nothing()
-
-    monkeypatch.setattr(DecodeService, "AbortChoice", noted)
+async def test_choices_that_were_being_aborted_on_a_lost_worker_hold_up_no_other(proxy, start_worker):
     await proxy.add(silent := await start_worker("decode-1"))
     silent.runner.pause()
     await anext(events := proxy.generate(n=3))
@@ -214,8 +205,43 @@ async def test_a_lost_worker_is_not_asked_to_abort_choices(proxy, start_worker, 
     attempt.abort_choice(0)
     attempt.abort_choice(1)
     proxy.dispatcher.attempts.on_worker_lost("decode-1")
-    workers = {delta.finish.route.decode_worker for delta in await deltas_of(events) if delta.finish}
-    assert (workers, asked) == ({"decode-2"}, [])
+    workers = [delta.finish.route.decode_worker for delta in await deltas_of(events) if delta.finish]
+    assert workers == ["decode-2"] * 3
+
+
+async def test_commands_reach_only_their_own_request_on_a_shared_stream(proxy, start_worker):
+    await proxy.add(worker := await start_worker("unified", blocks=64))
+    worker.runner.pause()
+    await anext(kept := proxy.generate(20))
+    await anext(dropped := proxy.generate(20))
+    await dropped.aclose()
+    await until(lambda: worker.engine.open_requests == 1)
+
+    aborted = []
+    worker.engine.abort_choice = lambda request_id, choice: aborted.append(choice)
+    await anext(pair := proxy.generate(20, n=2))
+    proxy.attempts[-1].abort_choice(1)
+    await until(lambda: aborted == [1])
+    await pair.aclose()
+    worker.runner.resume()
+    assert (await route_of(kept, 20)).migrations == 0
+
+
+async def test_requests_that_pile_up_go_in_bounded_messages_and_one_that_is_given_up_never_goes(
+    proxy, start_worker, monkeypatch
+):
+    batches, obey = [], ProxyStream._obey
+    monkeypatch.setattr(ProxyStream, "_obey", lambda self, commands: batches.append(commands) or obey(self, commands))
+    monkeypatch.setattr(worker_stream, "_MESSAGE_BYTES", 1)
+    await proxy.add(worker := await start_worker("unified", blocks=64))
+    worker.runner.pause()
+    await anext(first := proxy.generate())
+    stream = proxy.attempts[0]._stream
+    stream.unsubscribe(stream.send(pb.GenerateRequest(), None), cancel=True)
+    await anext(three := proxy.generate(2, [PROMPT] * 3))
+    assert [(len(batch.requests), len(batch.cancelled_tags)) for batch in batches if batch.ByteSize()] == [(1, 0)] * 4
+    worker.runner.resume()
+    await route_of(first), await deltas_of(three)
 
 
 async def test_a_steps_tokens_share_one_message_and_the_stream_closes_after_the_last(proxy, start_worker, monkeypatch):
@@ -236,35 +262,15 @@ async def test_a_steps_tokens_share_one_message_and_the_stream_closes_after_the_
     for events in requests:
         await anext(events)
     worker.runner.resume()
+    (stream,) = proxy.dispatcher.attempts._streams.values()
     await asyncio.gather(*(route_of(events, 20) for events in requests))
-    assert max(sizes) >= 4 and not proxy.dispatcher.attempts._output_streams._streams
+    assert max(sizes) >= 4 and stream._call.cancelled()
 
 
-async def test_a_request_may_reach_its_worker_before_the_output_stream_does(proxy, start_worker, monkeypatch):
-    generate, stream_outputs, arrived = DecodeService.Generate, DecodeService.StreamOutputs, asyncio.Event()
-
-    async def noted(self, message, context):
-        arrived.set()
-        await generate(self, message, context)
-
-    async def late(self, message, context):
-        await arrived.wait()
-        await stream_outputs(self, message, context)
-
-    monkeypatch.setattr(DecodeService, "Generate", noted)
-    monkeypatch.setattr(DecodeService, "StreamOutputs", late)
-    await proxy.add(await start_worker("unified"))
-    assert (await route_of(proxy.generate())).migrations == 0
-
-
-async def test_a_worker_whose_output_stream_cannot_be_opened_accepts_nothing(proxy, start_worker, monkeypatch):
-    async def refuse(self, message, context):
-        await context.abort(grpc.StatusCode.INTERNAL, "no")
-
-    monkeypatch.setattr(DecodeService, "StreamOutputs", refuse)
-    monkeypatch.setattr(output_stream, "_OPEN_TIMEOUT_S", 0)
+async def test_a_worker_whose_stream_cannot_be_opened_accepts_nothing(proxy, start_worker):
     await proxy.add(worker := await start_worker("unified"))
-    with pytest.raises(ApiError, match="output stream is not open") as failure:
+    worker.info.fingerprint["weights"] = "other"
+    with pytest.raises(ApiError, match="refuses the fingerprint") as failure:
         await anext(proxy.generate())
     assert (failure.value.status, worker.engine.load().steps) == (503, 0)
 
@@ -287,28 +293,29 @@ async def test_a_broken_output_stream_moves_its_requests(proxy, start_worker, mo
     assert (await route_of(events)).decode_worker == "decode-2"
 
 
-async def test_a_calls_failure_does_not_overtake_its_tokens(proxy, start_worker, monkeypatch):
-    """The output stream is held up until the proxy has the status of the call."""
-    run, released = OutputStream.run, asyncio.Event()
+class Panic(BaseException):
+    """As a Rust library raises."""
 
-    async def held_up(self, context):
-        await released.wait()
-        await run(self, context)
 
-    async def fail_after_one_token(request, events, writer, context):
+@pytest.mark.parametrize("error", [RequestFailed, ValueError, Panic])
+async def test_a_failure_on_the_worker_does_not_overtake_its_tokens_and_harms_no_other_request(
+    proxy, start_worker, monkeypatch, error
+):
+    async def fail_after_one_token(request, events, writer):
         writer.send_tokens([pb.Token(id=65)])
-        await context.abort(grpc.StatusCode.INTERNAL, "it broke")
+        raise error("it broke")
 
-    monkeypatch.setattr(OutputStream, "run", held_up)
+    await proxy.add(worker := await start_worker("unified"))
+    worker.runner.pause()
+    await anext(sound := proxy.generate())
+    await until(lambda: worker.scheduler.running)
     monkeypatch.setattr(service, "_relay_tokens", fail_after_one_token)
-    await proxy.add(await start_worker("unified"))
     await anext(events := proxy.generate())
-    reading = asyncio.ensure_future(anext(events))
-    await until(lambda: all(attempt._call.done() for attempt in proxy.attempts))
-    released.set()
-    assert (await reading).token_id == 65
-    with pytest.raises(ApiError, match="it broke"):
+    assert (await anext(events)).token_id == 65
+    with pytest.raises(ApiError, match="it broke") as failure:
         await anext(events)
+    worker.runner.resume()
+    assert (failure.value.status, (await route_of(sound)).migrations) == (500, 0)
 
 
 async def test_the_events_of_a_request_and_when_it_is_off_the_books(proxy, start_worker):
@@ -323,25 +330,26 @@ async def test_the_events_of_a_request_and_when_it_is_off_the_books(proxy, start
     assert (len(proxy.attempts), len(proxy.request_stats.recent)) == (0, 1)
 
 
-async def test_a_whole_answer_may_overtake_the_reply_that_accepts_it(proxy, start_worker, monkeypatch):
-    read_call = Attempt._read_call
+async def test_a_whole_answer_may_come_in_the_message_that_accepts_it(proxy, start_worker, monkeypatch):
+    run = OutputStream.run
 
-    async def late(self):
-        await until(lambda: self.state.num_tokens == 4)
-        return await read_call(self)
+    async def late(self, context):
+        await until(lambda: worker.engine.load().steps and not worker.engine.open_requests)
+        await run(self, context)
 
-    monkeypatch.setattr(Attempt, "_read_call", late)
-    await proxy.add(await start_worker("unified"))
+    monkeypatch.setattr(OutputStream, "run", late)
+    await proxy.add(worker := await start_worker("unified"))
     assert await anext(events := proxy.generate()) == ACCEPTED
     assert (await route_of(events)).migrations == 0
 
 
-async def test_a_failure_in_writing_one_answer_harms_no_other_on_its_output_stream(proxy, start_worker, monkeypatch):
+@pytest.mark.parametrize("error", [ValueError, Panic])
+async def test_a_failure_in_writing_one_answer_harms_no_other_on_its_stream(proxy, start_worker, monkeypatch, error):
     add = Client.add
 
     def fail_for_one(self, delta):
         if self._most_unread == 99 and self.unread:
-            raise ValueError("a bug")
+            raise error("a bug")
         add(self, delta)
 
     monkeypatch.setattr(Client, "add", fail_for_one)
@@ -351,7 +359,7 @@ async def test_a_failure_in_writing_one_answer_harms_no_other_on_its_output_stre
     await anext(sound := proxy.generate(20))
     worker.runner.resume()
     assert (await route_of(sound, 20)).migrations == 0
-    with pytest.raises(ValueError, match="a bug"):
+    with pytest.raises(error, match="a bug"):
         await deltas_of(broken)
 
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from proxy.dispatch import output_stream
+from proxy.dispatch import worker_stream
 from tests.support.fake_runner import expected_answer
 from tests.support.proxy import PROMPT, Client, deltas_of, route_of
 from tests.support.waiting import until
@@ -74,25 +74,25 @@ async def test_a_paused_answer_waits_for_a_worker_and_is_not_blamed_for_a_lost_o
 @pytest.fixture
 def saturated(monkeypatch):
     """The proxy is always behind, and the writes that it puts off never fall due."""
-    for name, value in {"_SATURATED": 0, "_SATURATION_CHECK_S": 0, "_SATURATED_WRITE_PERIOD_S": 10**6}.items():
-        monkeypatch.setattr(output_stream, name, value)
+    for name, value in {"SATURATED_SHARE": 0, "_SATURATION_CHECK_S": 0, "_SATURATED_WRITE_PERIOD_S": 10**6}.items():
+        monkeypatch.setattr(worker_stream, name, value)
 
 
 async def test_a_saturated_proxy_gathers_steps_into_one_write_but_holds_no_first_or_last_token(
     proxy, start_worker, monkeypatch, saturated
 ):
     flushed_at, flush = [], Client.flush
-    monkeypatch.setattr(Client, "flush", lambda self: flushed_at.append(attempt.state.num_tokens) or flush(self))
     await proxy.add(worker := await start_worker("unified", blocks=64))
     worker.runner.pause()
     await anext(events := proxy.generate(9))
     (attempt,) = proxy.attempts
+    monkeypatch.setattr(Client, "flush", lambda self: flushed_at.append(attempt.state.num_tokens) or flush(self))
     worker.runner.steps_allowed.release()  # the prompt takes two steps
     for count in range(1, 9):
         worker.runner.steps_allowed.release()
         await until(lambda count=count: attempt.state.num_tokens == count)
         if count == 5:
-            proxy.dispatcher.attempts._output_streams._streams["unified"]._flush_late()
+            attempt._stream._flush_late()
     worker.runner.resume()
     await route_of(events, 9)
     assert [count for count in flushed_at if count] == [1, 5, 9]
@@ -106,10 +106,10 @@ async def test_a_saturated_proxy_holds_no_token_of_an_attempt_that_has_ended(
     texts = [delta.text for delta in await deltas_of(proxy.generate(COUNT))]
     count = next(n for n in range(4, COUNT) if texts[n - 1].isascii() and texts[n - 1] not in "".join(texts[: n - 1]))
     flushed_at, flush = [], Client.flush
-    monkeypatch.setattr(Client, "flush", lambda self: flushed_at.append(attempt.state.num_tokens) or flush(self))
     worker.runner.pause()
     await anext(events := proxy.generate(COUNT, stop=texts[count - 1] if ending == "stop string" else None))
     (attempt,) = proxy.attempts
+    monkeypatch.setattr(Client, "flush", lambda self: flushed_at.append(attempt.state.num_tokens) or flush(self))
     while (num_tokens := attempt.state.num_tokens) < count:  # the cached prompt takes one step
         worker.runner.steps_allowed.release()
         await until(lambda num_tokens=num_tokens: attempt.state.num_tokens > num_tokens)
