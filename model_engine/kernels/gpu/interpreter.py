@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 from triton.runtime import interpreter
 
+from model_engine.kernels.gpu.interpreter_types import remember_types
+
 _TERMS = 16  # that a tensor core adds to the accumulator at a time
 
 
 def patch_interpreter() -> None:
     interpreter.InterpreterBuilder.create_dot = _dot
+    remember_types()
 
     # It would repeat each integer operation in 64 bits, for an overflow check that is only made in debug mode.
     builder = interpreter.interpreter_builder
