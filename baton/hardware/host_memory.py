@@ -60,7 +60,7 @@ def _host_weight_bytes(folder: Path, settings: EngineSettings) -> int:
     """As far as the sizes of the files tell. Dummy weights have no files, and are counted once the config is read."""
     if settings.device == "cuda" or settings.load_format == "dummy":
         return 0
-    if settings.quantize == "int8":
+    if settings.quantize != "none":
         return stored_bytes(folder) // 2
     return stored_bytes(folder)
 

@@ -136,8 +136,8 @@ class EngineSettings:
         flag("Compute threads for each worker, or for each of its ranks.", min=1, show_default="one a physical core"),
     ] = None
     quantize: Annotated[
-        Literal["none", "int8"],
-        flag("int8: quantize the weights to 8 bits as they are loaded."),
+        Literal["none", "int8", "fp8"],
+        flag("Round the weights of an unquantized checkpoint to 8 bits as they are loaded."),
     ] = "none"
     speculate: Annotated[
         Literal["none", "ngram"],

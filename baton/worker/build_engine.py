@@ -134,7 +134,7 @@ def load_shard(config: EngineConfig, threads: int, spare_bytes: int, staging_byt
 
 def _make_fingerprint(config: EngineConfig, loaded: LoadedModel, text_model: pb.TextModel) -> Mapping[str, str]:
     model_fields = dataclasses.asdict(config.model_config)
-    model_fields.pop("quantize", None)  # it has a field of its own
+    quantization = model_fields.pop("quantization", "none")
     return fingerprint.make_fingerprint(
         weights=loaded.weights_digest,
         config=model_fields,
@@ -143,7 +143,7 @@ def _make_fingerprint(config: EngineConfig, loaded: LoadedModel, text_model: pb.
         kv_layout=loaded.kv_layout,
         block_size=config.settings.block_size,
         arithmetic=loaded.arithmetic,
-        quantisation=config.settings.quantize,
+        quantisation=str(quantization),
     )
 
 

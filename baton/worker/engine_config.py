@@ -73,13 +73,8 @@ class EngineConfig:
         if not isinstance(self.model_config, NativeConfig):
             file_bytes = 0 if self.settings.load_format == "dummy" else stored_bytes(self.folder)
             return file_bytes // self.weights_dtype.itemsize * compute_dtype.itemsize
-        if self.settings.quantize != "none":
-            dtype = torch.int8
-        elif converted:
-            dtype = compute_dtype
-        else:
-            dtype = self.weights_dtype
-        return self.model_config.weights * dtype.itemsize // self.group.shard.parallel_config.ranks
+        float_dtype = compute_dtype if converted else self.weights_dtype
+        return self.model_config.weight_bytes(float_dtype) // self.group.shard.parallel_config.ranks
 
 
 def resolve_config(

@@ -1,14 +1,16 @@
-"""Reads a model's folder: weights through safetensors; config, tokenizer and chat template through transformers."""
+"""Reads a model's folder: weights from safetensors files; config, tokenizer and chat template through transformers."""
 
 import contextlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -21,8 +23,19 @@ from serving_core.errors import SetupError
 from serving_core.rpc import baton_pb2 as pb
 
 _TEXT_MODEL_PREFIX = re.compile(r"^(model\.)?language_model\.")  # in a checkpoint that also has a vision tower
-_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 _LENGTH_BYTES = 8  # a file starts with the length of its header
+_SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+_LAYOUT_FIELDS = ("bits", "group_size", "checkpoint_format", "format")
 _DEFAULT_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -83,21 +96,26 @@ class Weights:
                 f"The tensor {wanted.name} has shape {list(stored.shape)}, "
                 f"but config.json implies {list(wanted.whole_shape)}."
             )
-        if stored.dtype_name not in _DTYPES:
-            raise SetupError(
-                f"The tensor {wanted.name} is {stored.dtype_name}. Baton reads float32, float16 and bfloat16."
-            )
-        return stored
+        if _DTYPES.get(stored.dtype_name) not in wanted.content.dtypes:
+            expected = " or ".join(name for name, dtype in _DTYPES.items() if dtype in wanted.content.dtypes)
+            raise SetupError(f"The tensor {wanted.name} is {stored.dtype_name}, but config.json implies {expected}.")
+        return replace(stored, shape=wanted.viewed_shape)
 
     def dtype_of(self, wanted: TensorSlice) -> torch.dtype:
         return self.find(wanted).dtype
 
     def whole(self, wanted: TensorSlice) -> Tensor:
-        """A view of the file. Once it is let go, the file's pages leave this process's memory."""
+        """A view of the file. Once it is let go, the file's pages leave this process's memory.
+
+        safetensors would parse the header for each tensor, and a quantized mixture of experts has 70,000 in one file.
+        """
         stored = self.find(wanted)
-        with reading(stored.path), safe_open(stored.path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored.name)
-        return tensor
+        size_bytes = math.prod(stored.shape) * stored.dtype.itemsize
+        with reading(stored.path):
+            data = torch.from_numpy(np.memmap(stored.path, np.uint8, "c", stored.offset, size_bytes))
+        if stored.offset % stored.dtype.itemsize:  # early writers did not align their tensors
+            data = data.clone()
+        return data.view(stored.dtype).view(stored.shape)
 
     @contextlib.contextmanager
     def reader(self) -> Iterator[WeightReader]:
@@ -118,11 +136,41 @@ def _stored_tensors(path: Path) -> list[StoredTensor]:
 
 
 def read_config(folder: Path, *, quantize: str = "none", trust_remote_code: bool = False) -> Any:
-    """The Hugging Face config, with the value of `--quantize` as its attribute `quantize`."""
+    """The Hugging Face config, with the value of `--quantize` as its attribute `quantize`.
+
+    Its `quantization_config` includes what the checkpoint keeps in other places.
+    """
     with reading(folder / "config.json"):
-        config = _text_config(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code))
+        whole_config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    config = _text_config(whole_config)
     config.quantize = quantize
+    # Early releases of compressed-tensors used the second name.
+    in_config = getattr(config, "quantization_config", None) or getattr(whole_config, "compression_config", None)
+    quantization = _with_side_files(in_config, folder)
+    if quantization:
+        config.quantization_config = quantization
     return config
+
+
+def _with_side_files(in_config: Any, folder: Path) -> Any:
+    """AutoGPTQ and AutoAWQ kept their settings in a file of their own, and config.json may have some or none."""
+    for name, quant_method in _SIDE_FILES.items():
+        path = folder / name
+        if not path.is_file():
+            continue
+        with reading(path):
+            in_file = {"quant_method": quant_method} | json.loads(path.read_bytes())
+        if not in_config:
+            return in_file
+        if not isinstance(in_config, dict) or in_config.get("quant_method") != in_file["quant_method"]:
+            continue
+        for field in _LAYOUT_FIELDS:
+            if field in in_file and in_config.get(field, in_file[field]) != in_file[field]:
+                raise SetupError(
+                    f"config.json has {field} {in_config[field]!r}, but {name} has {in_file[field]!r}. Correct one."
+                )
+        return in_file | in_config
+    return in_config
 
 
 def _text_config(config: Any) -> Any:

@@ -14,6 +14,7 @@ from serving_core.errors import SetupError
 _CONFIG = "config.json"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 _SINGLE_WEIGHTS_FILE = "model.safetensors"
+_AUTO_GPTQ_WEIGHTS = "gptq_model*.safetensors"  # its default name has the bits and the group size
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
@@ -40,12 +41,18 @@ def locate(model: str, *, config_alone: bool = False, with_code: bool = False) -
 def weight_files(folder: Path) -> list[Path]:
     index = folder / _WEIGHTS_INDEX
     if not index.is_file():
-        return [folder / _SINGLE_WEIGHTS_FILE]
+        return [_single_weights_file(folder)]
     try:
         names = set(json.loads(index.read_bytes())["weight_map"].values())
         return [folder / name for name in sorted(names)]
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"{index} is not a safetensors index ({error!r}). Download the model again.") from None
+
+
+def _single_weights_file(folder: Path) -> Path:
+    usual = folder / _SINGLE_WEIGHTS_FILE
+    others = list(folder.glob(_AUTO_GPTQ_WEIGHTS))
+    return others[0] if len(others) == 1 and not usual.is_file() else usual
 
 
 def stored_bytes(folder: Path) -> int:
@@ -73,7 +80,7 @@ def _from_hub(name: str, config_alone: bool, with_code: bool) -> Path:
     """A cached copy is used without asking the hub if it is surely complete, or if the hub does not answer."""
     patterns = list(_SMALL_FILES)
     if not config_alone:
-        patterns.append("model*.safetensors")
+        patterns += ["model*.safetensors", _AUTO_GPTQ_WEIGHTS]
     if with_code:
         patterns.append("*.py")
 

@@ -1,6 +1,7 @@
 """`--load-format dummy`: a model from its config alone, for measuring speed without a download. It talks nonsense."""
 
 import contextlib
+import math
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,10 +15,12 @@ from torch import Tensor
 from model_engine.loading.checkpoint import read_text_model
 from model_engine.loading.download import has_tokenizer
 from model_engine.loading.progress import Report, no_report
-from model_engine.loading.weight_reader import OnDemandReader, TensorSlice, WeightReader
+from model_engine.loading.weight_reader import Content, OnDemandReader, TensorSlice, WeightReader
+from model_engine.quantization.weight import EXPONENT_BIAS
 from serving_core.rpc import baton_pb2 as pb
 
 _POOL_SIZE = 1_000_003  # a prime, so that no two rows of a matrix start at the same place in it
+_SCALE_EXPONENT = -8  # with it, quantized weights are about as large as the others
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
@@ -32,24 +35,49 @@ class DummyWeights:
         self.digest = f"dummy {str(dtype).removeprefix('torch.')}"
         # Their standard deviation is 0.02, as at the start of training.
         numbers = np.random.default_rng(0).uniform(-0.035, 0.035, _POOL_SIZE)
-        self._numbers = torch.from_numpy(numbers).to(dtype).to(device)
+        self._pools = {content: pool.to(device) for content, pool in _pools(torch.from_numpy(numbers), dtype).items()}
 
     def has(self, name: str) -> bool:
         """It can make up any tensor, but stores none."""
         return False
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        raise KeyError(name)
+
     def dtype_of(self, wanted: TensorSlice) -> torch.dtype:
-        return self._numbers.dtype
+        return self._pools[wanted.content].dtype
 
     def whole(self, wanted: TensorSlice) -> Tensor:
-        count = torch.Size(wanted.whole_shape).numel()
-        numbers = self._numbers.roll(zlib.crc32(wanted.name.encode()) % _POOL_SIZE)
-        values = numbers.repeat(count // _POOL_SIZE + 1)[:count].view(wanted.whole_shape)
+        pool = self._pools[wanted.content]
+        shape = wanted.viewed_shape
+        start = zlib.crc32(wanted.name.encode()) % len(pool)
+        if wanted.viewed_as:  # it may hold all of a layer's experts, so its rows overlap and take no memory
+            return _repeated(pool, start, sum(shape)).as_strided(shape, (1, 1))
+        values = _repeated(pool, start, math.prod(shape)).view(shape)
         return values + 1 if wanted.name.endswith("norm.weight") else values
 
     @contextlib.contextmanager
     def reader(self) -> Iterator[WeightReader]:
         yield OnDemandReader(self, self._report)
+
+
+def _pools(numbers: Tensor, dtype: torch.dtype) -> dict[Content, Tensor]:
+    words = torch.from_numpy(np.random.default_rng(0).integers(-(2**31), 2**31, _POOL_SIZE, np.int32))
+    scales = ((1 + numbers) * 2**_SCALE_EXPONENT).to(dtype)
+    return {
+        Content.FLOATS: numbers.to(dtype),
+        Content.SCALES: scales,
+        Content.BLOCK_SCALES: scales.float(),
+        Content.EXPONENTS: torch.tensor([EXPONENT_BIAS + _SCALE_EXPONENT], dtype=torch.uint8),
+        Content.FP8: (numbers / 2**_SCALE_EXPONENT).to(torch.float8_e4m3fn),
+        Content.BYTES: words.to(torch.uint8),
+        Content.WORDS: words,
+        Content.GROUP_INDICES: torch.tensor([-1], dtype=torch.int32),  # the groups are in order
+    }
+
+
+def _repeated(pool: Tensor, start: int, count: int) -> Tensor:
+    return pool.repeat((start + count) // len(pool) + 1)[start : start + count]
 
 
 def dummy_text_model(folder: Path, hf_config: Any, *, trust_remote_code: bool = False) -> pb.TextModel:

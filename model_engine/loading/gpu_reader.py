@@ -97,6 +97,9 @@ class _ReadAhead:
     def has(self, name: str) -> bool:
         return self._weights.has(name)
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._weights.shape_of(name)
+
     def request(self, *slices: TensorSlice) -> Callable[[], Tensor]:
         dtype = functools.reduce(torch.promote_types, map(self._weights.dtype_of, slices))
         rows = sum(each.shape[0] for each in slices)

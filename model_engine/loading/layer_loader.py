@@ -1,6 +1,6 @@
 """Loads a layer's tensors: cuts them down to one rank's shard, fuses them, and packs them for a back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -11,8 +11,9 @@ from model_engine.kernels.interface import Kernels, Matrix
 from model_engine.loading.weight_reader import TensorSlice, WeightReader
 from model_engine.models.config import NativeConfig
 from model_engine.models.families import FAMILIES
-from model_engine.quantization.rounding import quantize_rows
-from model_engine.quantization.weight import Code, Weight
+from model_engine.quantization.methods.base import LinearMethod, MatrixSlice, Unquantized
+from model_engine.quantization.weight import QuantizedWeight, Weight
+from serving_core.errors import SetupError
 from serving_core.sharding import Shard
 
 
@@ -41,10 +42,6 @@ class _ShardedDim:
 
 
 _Fields = dict[str, Callable[[], Any]]  # for some fields of `LayerWeights`, the function that loads each
-
-
-def rounded(weight: Tensor, config: NativeConfig) -> Weight:
-    return weight if config.quantize == "none" else quantize_rows(weight, Code(config.quantize))
 
 
 class LayerLoader(Generic[Matrix]):
@@ -125,40 +122,66 @@ class LayerLoader(Generic[Matrix]):
         gate, up, down = self._family.expert_projections
         inner = _ShardedDim(experts.width, self._shard.range_of(experts.width))
         names = [f"{prefix}.experts.{expert}" for expert in range(experts.count)]
-        router = self._reader.request(TensorSlice(f"{prefix}.gate.weight", (experts.count, config.hidden)))
-        gate_ups = [self._own_outputs({f"{name}.{gate}": inner, f"{name}.{up}": inner}) for name in names]
-        downs = [self._own_inputs(f"{name}.{down}", inner) for name in names]
+        router = self._router(MatrixSlice.whole(f"{prefix}.gate", experts.count, config.hidden))
+        gate_ups = self._request(
+            [self._own_outputs({f"{name}.{gate}": inner, f"{name}.{up}": inner}) for name in names]
+        )
+        downs = self._request([[self._own_inputs(f"{name}.{down}", inner)] for name in names])
         pack_stack = self._kernels.pack_stack
         return {
-            "router": lambda: self._kernels.pack(router(), exact=True),
+            "router": router,
             "gate_up": lambda: pack_stack((take() for take in gate_ups), experts.count, gated=True, gelu=config.gelu),
             "down": lambda: pack_stack((take() for take in downs), experts.count),
         }
+
+    def _router(self, wanted: MatrixSlice) -> Callable[[], Matrix]:
+        """A router is small and its choices are sensitive, so it is never held quantized."""
+        method = self._config.quantization.stored_method(wanted.module, self._reader) or Unquantized()
+        request = method.request(self._reader, wanted)
+
+        def take() -> Matrix:
+            weight = request()
+            floats = weight.dequantize() if isinstance(weight, QuantizedWeight) else weight
+            return self._kernels.pack(floats, exact=True)
+
+        return take
 
     def _column_parallel(
         self, projections: dict[str, _ShardedDim], *, biased: bool, gated: bool = False
     ) -> Callable[[], Matrix]:
         """This rank's outputs of some projections of the hidden state, fused into one matrix."""
-        weight = self._own_outputs(projections)
+        (weight,) = self._request([self._own_outputs(projections)])
         biases = [TensorSlice(f"{name}.bias", (dim.size,), rows=dim.own) for name, dim in projections.items()]
         bias = self._reader.request(*biases) if biased else lambda: None
         return lambda: self._kernels.pack(weight(), bias(), gated=gated, gelu=gated and self._config.gelu)
 
     def _row_parallel(self, name: str, inputs: _ShardedDim, *, biased: bool) -> Callable[[], Matrix]:
         """A projection onto the residual. The ranks' results are summed, so only one rank has the bias."""
-        weight = self._own_inputs(name, inputs)
+        (weight,) = self._request([[self._own_inputs(name, inputs)]])
         has_bias = biased and self._shard.tp_rank == 0
         whole_bias = TensorSlice(f"{name}.bias", (self._config.hidden,))
         bias = self._reader.request(whole_bias) if has_bias else lambda: None
         return lambda: self._kernels.pack(weight(), bias())
 
-    def _own_outputs(self, projections: dict[str, _ShardedDim]) -> Callable[[], Weight]:
+    def _own_outputs(self, projections: dict[str, _ShardedDim]) -> list[MatrixSlice]:
         hidden = self._config.hidden
-        slices = [TensorSlice(f"{name}.weight", (dim.size, hidden), rows=dim.own) for name, dim in projections.items()]
-        take = self._reader.request(*slices)
-        return lambda: rounded(take(), self._config)
+        return [MatrixSlice(name, dim.size, hidden, dim.own, range(hidden)) for name, dim in projections.items()]
 
-    def _own_inputs(self, name: str, inputs: _ShardedDim) -> Callable[[], Weight]:
-        shape = (self._config.hidden, inputs.size)
-        take = self._reader.request(TensorSlice(f"{name}.weight", shape, columns=inputs.own))
-        return lambda: rounded(take(), self._config)
+    def _own_inputs(self, name: str, inputs: _ShardedDim) -> MatrixSlice:
+        hidden = self._config.hidden
+        return MatrixSlice(name, hidden, inputs.size, range(hidden), inputs.own)
+
+    def _request(self, stack: Sequence[Sequence[MatrixSlice]]) -> list[Callable[[], Weight]]:
+        """One matrix, or one for each expert. Each is given as the slices that are fused into it."""
+        method = self._common_method([wanted.module for slices in stack for wanted in slices])
+        return [method.request(self._reader, *slices) for slices in stack]
+
+    def _common_method(self, modules: Sequence[str]) -> LinearMethod:
+        first, *others = (self._config.quantization.method_for(module, self._reader) for module in modules)
+        for module, method in zip(modules[1:], others, strict=True):
+            if method != first:
+                raise SetupError(
+                    f"{modules[0]} is {first}, but {module} is {method}. "
+                    "Baton runs them in one product, so they must be stored alike."
+                )
+        return first

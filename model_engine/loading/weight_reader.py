@@ -3,6 +3,7 @@
 So a wrong shape is found before any weight is read, the total is known, and a reader can work ahead.
 """
 
+import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -14,6 +15,37 @@ from torch import Tensor
 
 from model_engine.loading.progress import READING, Counter, Report
 
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Content(enum.Enum):
+    """What a tensor holds. That decides which types it may be stored in, and what `--load-format dummy` makes up."""
+
+    FLOATS = enum.auto()
+    SCALES = enum.auto()
+    BLOCK_SCALES = enum.auto()  # floats, or the exponents of powers of two
+    EXPONENTS = enum.auto()
+    FP8 = enum.auto()
+    BYTES = enum.auto()  # of two nibbles
+    WORDS = enum.auto()  # of eight nibbles
+    GROUP_INDICES = enum.auto()
+
+    @property
+    def dtypes(self) -> tuple[torch.dtype, ...]:
+        return _DTYPES[self]
+
+
+_DTYPES = {
+    Content.FLOATS: _FLOATS,
+    Content.SCALES: _FLOATS,
+    Content.BLOCK_SCALES: (*_FLOATS, torch.float8_e8m0fnu, torch.uint8),
+    Content.EXPONENTS: (torch.uint8,),
+    Content.FP8: (torch.float8_e4m3fn,),
+    Content.BYTES: (torch.uint8,),
+    Content.WORDS: (torch.int32,),
+    Content.GROUP_INDICES: (torch.int32, torch.int64),
+}
+
 
 @dataclass(frozen=True)
 class TensorSlice:
@@ -23,10 +55,16 @@ class TensorSlice:
     whole_shape: tuple[int, ...]
     rows: range | None = None
     columns: range | None = None
+    content: Content = Content.FLOATS
+    viewed_as: tuple[int, ...] | None = None  # the matrix that `rows` and `columns` index, if it is not stored as one
+
+    @property
+    def viewed_shape(self) -> tuple[int, ...]:
+        return self.viewed_as or self.whole_shape
 
     @property
     def shape(self) -> tuple[int, ...]:
-        axes = zip(self.whole_shape, (self.rows, self.columns), strict=False)
+        axes = zip(self.viewed_shape, (self.rows, self.columns), strict=False)
         return tuple(size if own is None else len(own) for size, own in axes)
 
     def cut_from(self, whole: Tensor) -> Tensor:
@@ -42,6 +80,9 @@ class WeightReader(Protocol):
 
     def has(self, name: str) -> bool: ...
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that it has."""
+
     def request(self, *slices: TensorSlice) -> Callable[[], Tensor]:
         """Returns a function that gives the slices' rows as one contiguous tensor.
 
@@ -53,6 +94,9 @@ class WholeTensors(Protocol):
     """What an `OnDemandReader` reads from."""
 
     def has(self, name: str) -> bool: ...
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """Of a tensor that it has."""
 
     def dtype_of(self, wanted: TensorSlice) -> torch.dtype: ...
 
@@ -68,6 +112,9 @@ class OnDemandReader:
 
     def has(self, name: str) -> bool:
         return self._source.has(name)
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._source.shape_of(name)
 
     def request(self, *slices: TensorSlice) -> Callable[[], Tensor]:
         size_bytes = sum(math.prod(each.shape) * self._source.dtype_of(each).itemsize for each in slices)

@@ -5,10 +5,14 @@ field names included.
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from model_engine.models.families import FAMILIES
+from model_engine.quantization.config import Quantization, quant_method_of, read_quantization
 from serving_core.errors import SetupError
 
 _FULL = "full_attention"
@@ -67,7 +71,7 @@ class NativeConfig(ModelShape):
     query_scale: float  # on top of the usual 1 / sqrt(head_dim)
     experts: MoeConfig | None
     rope: str  # its parameters as JSON
-    quantize: str  # the value of --quantize
+    quantization: Quantization
 
     @property
     def layer_weights(self) -> int:
@@ -85,6 +89,32 @@ class NativeConfig(ModelShape):
         tables = 1 if self.tied_embeddings else 2
         return self.layers * self.layer_weights + tables * self.vocab_size * self.hidden
 
+    def weight_bytes(self, float_dtype: torch.dtype) -> int:
+        """The memory of all of the model's matrices, where those that are not quantized are held as `float_dtype`."""
+        quantization = self.quantization
+        size_bytes = self.vocab_size * self.hidden * quantization.unquantized.bytes_per_weight(float_dtype)
+        for module, weights in self._linear_layers():
+            size_bytes += weights * quantization.declared_method(module).bytes_per_weight(float_dtype)
+        return int(size_bytes)
+
+    def _linear_layers(self) -> Iterator[tuple[str, int]]:
+        """Each one's module and number of parameters. The first expert stands for all of its layer's."""
+        family = FAMILIES[self.model_type]
+        if not self.tied_embeddings:
+            yield "lm_head", self.vocab_size * self.hidden
+        for layer in range(self.layers):
+            prefix = f"model.layers.{layer}"
+            for name, heads in {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads, "o": self.heads}.items():
+                yield f"{prefix}.self_attn.{name}_proj", heads * self.head_dim * self.hidden
+            if self.experts and layer in self.experts.layers:
+                width = self.experts.count * self.experts.width
+                modules = [f"{family.moe_module}.experts.0.{name}" for name in family.expert_projections]
+            else:
+                width = self.intermediate
+                modules = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+            for module in modules:
+                yield f"{prefix}.{module}", width * self.hidden
+
     @classmethod
     def of(cls, hf_config: Any) -> "NativeConfig":
         """For a model that is known to be native."""
@@ -99,9 +129,15 @@ def model_shape_of(hf_config: Any) -> ModelShape:
     _check_layers(hf_config)
     shape = _read_shape(hf_config)
     if not _is_native(hf_config):
+        if quant_method := quant_method_of(hf_config):
+            raise SetupError(
+                f"This {shape.model_type!r} model runs through transformers' code, where Baton reads no quantized "
+                f"weights ({quant_method}). Use its float32, float16 or bfloat16 checkpoint."
+            )
         fields = {name: value for name, value in hf_config.to_dict().items() if name not in _NOT_ARITHMETIC}
         return TransformersConfig(**vars(shape), config=json.dumps(fields, sort_keys=True, default=str))
     model_type = hf_config.model_type
+    experts = _read_experts(hf_config)
     query_divisor = getattr(hf_config, "query_pre_attn_scalar", shape.head_dim)
     return NativeConfig(
         **vars(shape),
@@ -112,9 +148,9 @@ def model_shape_of(hf_config: Any) -> ModelShape:
         tied_embeddings=hf_config.tie_word_embeddings,
         gelu=_activation(hf_config) == _GELU,
         query_scale=(shape.head_dim / query_divisor) ** 0.5,
-        experts=_read_experts(hf_config),
+        experts=experts,
         rope=json.dumps(hf_config.rope_parameters, sort_keys=True),
-        quantize=getattr(hf_config, "quantize", "none"),
+        quantization=read_quantization(hf_config, experts.count if experts else 0),
     )
 
 
@@ -140,12 +176,6 @@ def _activation(hf_config: Any) -> str | None:
 
 
 def _check_is_plain_decoder(hf_config: Any) -> None:
-    if quantization := getattr(hf_config, "quantization_config", None):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise SetupError(
-            f"This model is quantised ({method or 'by an unnamed method'}), which Baton does not read. "
-            "Use its float32, float16 or bfloat16 checkpoint."
-        )
     if not hf_config.is_encoder_decoder and hasattr(hf_config, "text_config"):
         raise SetupError(
             f"A {hf_config.model_type!r} model is multimodal. Baton runs only Gemma 3's text part, and text models."

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from model_engine.distributed import Group
 from model_engine.kernels.interface import Kernels, Matrix
-from model_engine.loading.layer_loader import rounded
 from model_engine.loading.weight_reader import TensorSlice, WeightReader
 from model_engine.models.config import NativeConfig
+from model_engine.quantization.methods.base import MatrixSlice
+from model_engine.quantization.reshaping import pad_rows
+from model_engine.quantization.weight import QuantizedWeight, Weight
 from model_engine.runners.batch import Batch
 
 _ALIGN_ROWS = 64  # a GPU's matrix products are fastest on multiples of this
@@ -22,7 +24,7 @@ class VocabParallelEmbedding(Generic[Matrix]):
     def __init__(
         self, config: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], batch: Batch, group: Group
     ) -> None:
-        self._config = config
+        self._unquantized = config.quantization.unquantized
         self._kernels = kernels
         self._batch = batch
         self._group = group
@@ -76,44 +78,56 @@ class VocabParallelEmbedding(Generic[Matrix]):
     def _load_tables(self, config: NativeConfig, reader: WeightReader) -> None:
         shard = self._group.shard
         own_rows = range(config.vocab_size)[self._first_token : self._first_token + self._tokens_per_rank]
+        embedding, head = _modules(config, reader)
+        head_method = config.quantization.method_for(head, reader) if head != embedding else self._unquantized
 
-        def request(name: str) -> Callable[[], Tensor]:
-            return reader.request(TensorSlice(name, (config.vocab_size, config.hidden), rows=own_rows))
+        def request(module: str) -> Callable[[], Tensor]:
+            return reader.request(TensorSlice(f"{module}.weight", (config.vocab_size, config.hidden), rows=own_rows))
 
-        embedding_name, head_name = _tensor_names(config, reader)
+        def request_head() -> Callable[[], Weight]:
+            if head_method == self._unquantized:
+                return request(head)
+            wanted = MatrixSlice(head, config.vocab_size, config.hidden, own_rows, range(config.hidden))
+            return head_method.request(reader, wanted)
+
         if shard.parallel_config.pp > 1:
             if shard.stage == 0:
-                self._embedding = self._pack(request(embedding_name)())
+                self._embedding = self._pack(request(embedding)())
             if shard.is_last:
-                self._lm_head = self._pack(request(head_name)())
-        elif embedding_name == head_name:
-            self._embedding = self._lm_head = self._pack(request(embedding_name)())
+                self._lm_head = self._pack(request_head()())
+        elif embedding == head:
+            self._embedding = self._lm_head = self._pack(request(embedding)())
         else:
-            take_embedding = request(embedding_name)
-            take_head = request(head_name)
+            take_embedding = request(embedding)
+            take_head = request_head()
             if config.tied_embeddings:
                 self._pack_tied(take_embedding(), take_head())
             else:
                 self._embedding = self._pack(take_embedding())
                 self._lm_head = self._pack(take_head())
 
-    def _pack_tied(self, embedding: Tensor, head: Tensor) -> None:
+    def _pack_tied(self, embedding: Tensor, head: Weight) -> None:
         """As in transformers, tables that differ stay apart whatever the config says. Some merges have such."""
         self._embedding = self._pack(embedding)
-        self._lm_head = self._embedding if torch.equal(embedding, head) else self._pack(head)
+        is_same = isinstance(head, Tensor) and torch.equal(embedding, head)
+        self._lm_head = self._embedding if is_same else self._pack(head)
 
-    def _pack(self, table: Tensor) -> Matrix:
+    def _pack(self, table: Weight) -> Matrix:
+        if isinstance(table, QuantizedWeight):  # an LM head, whose padding's logits are dropped
+            return self._kernels.pack(pad_rows(table, self._table_rows))
         if len(table) < self._table_rows:
             table = torch.nn.functional.pad(table, (0, 0, 0, self._table_rows - len(table)))
-        return self._kernels.pack(rounded(table, self._config))
+        return self._kernels.pack(self._unquantized.rounded(table))
 
 
-def _tensor_names(config: NativeConfig, reader: WeightReader) -> tuple[str, str]:
+def _modules(config: NativeConfig, reader: WeightReader) -> tuple[str, str]:
     """The embedding's and the LM head's. A checkpoint with tied tables may store either, or both."""
-    embedding = "model.embed_tokens.weight"
-    head = "lm_head.weight"
-    if config.tied_embeddings and not reader.has(head):
+    embedding = "model.embed_tokens"
+    head = "lm_head"
+    if not config.tied_embeddings or config.quantization.stored_method(head, reader):
+        return embedding, head
+    if not reader.has(f"{head}.weight"):
         return embedding, embedding
-    if config.tied_embeddings and not reader.has(embedding):
+    if not reader.has(f"{embedding}.weight"):
         return head, head
     return embedding, head

@@ -87,7 +87,7 @@ class QuantizedWeight:
     def float_scales(self) -> Tensor:
         """`scales` as float32."""
         if self.scales.dtype == torch.uint8:
-            return torch.exp2(self.scales.float() - EXPONENT_BIAS)
+            return powers_of_two(self.scales)
         return self.scales.float()
 
     def dequantize(self, rows: Tensor | slice = slice(None)) -> Tensor:
@@ -112,6 +112,11 @@ class QuantizedWeight:
 
 
 Weight = Tensor | QuantizedWeight
+
+
+def powers_of_two(exponents: Tensor) -> Tensor:
+    """uint8 scales as float32."""
+    return torch.exp2(exponents.float() - EXPONENT_BIAS)
 
 
 def unpack_nibbles(packed: Tensor) -> Tensor:

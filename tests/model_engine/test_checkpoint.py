@@ -41,7 +41,7 @@ def test_a_missing_or_cut_file(folder, name):
     ("changes", "message"),
     [
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rope_type is 'dynamic'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, r"quantised \(gptq\)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized with bitsandbytes"),
         ({"intermediate_size": 8}, r"gate_proj.weight has shape \[112, 64\]"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
     ],
