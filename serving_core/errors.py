@@ -27,6 +27,10 @@ class QueueFull(Exception):
     """Too many requests are waiting. This one may succeed later."""
 
 
+class InvalidAdapter(Exception):
+    """A LoRA adapter that cannot be served, or that may not be read."""
+
+
 class AdapterMissing(Exception):
     """This worker does not hold the request's adapter. Another may."""
 

@@ -242,10 +242,11 @@ def tune(
 def _refuse_second_values(arguments: Sequence[str]) -> None:
     """vLLM takes several values after one flag. Here the second would be sent to the hub as MODEL, even a key."""
     for flag_name, second_value in zip(arguments, arguments[2:], strict=False):
-        if flag_name not in ("--api-key", "--served-model-name"):
+        if flag_name not in ("--api-key", "--served-model-name", "--lora-modules"):
             continue
         is_flag = second_value.startswith("-")
-        if is_flag or "/" in second_value or Path(second_value).is_dir():
+        is_hub_name = "=" not in second_value if flag_name == "--lora-modules" else "/" in second_value
+        if is_flag or is_hub_name or Path(second_value).is_dir():
             continue
         raise SetupError(f"{flag_name} takes one value. Repeat the flag for another, and put MODEL before it.")
 

@@ -38,6 +38,7 @@ def _worker_table(workers: list[dict[str, Any]]) -> Table:
 
 def _summary_lines(cluster: dict[str, Any]) -> list[str]:
     lines = [_why_unused(worker) for worker in cluster["workers"]]
+    lines += _adapter_lines(cluster)
     for event in cluster["events"][-_EVENTS_SHOWN:]:
         when = time.strftime("%b %d %H:%M:%S", time.localtime(event["time"]))
         lines.append(f"{when}  {event['text']}")
@@ -56,6 +57,18 @@ def _why_unused(worker: dict[str, Any]) -> str:
     if not reasons:
         return ""
     return f"{worker['id']} gets no requests: {' '.join(reasons)}"
+
+
+def _adapter_lines(cluster: dict[str, Any]) -> list[str]:
+    workers = cluster["workers"]
+    lines = [
+        f"Adapter {adapter['name']} ({adapter['digest'][:12]}): on {len(adapter['workers'])} of {len(workers)} workers"
+        for adapter in cluster["adapters"]
+    ]
+    for worker in workers:
+        for name, problem in worker["adapter_problems"].items():
+            lines.append(f"{worker['id']} does not serve the adapter {name}. {problem}")
+    return lines
 
 
 def _recommendation(cluster: dict[str, Any]) -> str:

@@ -1,5 +1,7 @@
 """The settings of a worker's engine: its device, KV cache, batching and draining."""
 
+import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -7,7 +9,8 @@ from typing import Annotated, Literal
 import typer
 
 from baton.settings.flags import flag, with_flags
-from serving_core.errors import SetupError
+from serving_core.adapters.names import check_adapter_name
+from serving_core.errors import InvalidAdapter, SetupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -155,8 +158,53 @@ class EngineSettings:
             show_default="the temporary folder",
         ),
     ] = None
+    lora_modules: Annotated[
+        list[str] | None,
+        flag("A folder with a PEFT adapter, which clients ask for as the model NAME. Repeatable.", metavar="NAME=PATH"),
+    ] = None
+    lora_dir: Annotated[
+        Path | None,
+        flag("The only folder from which operators may load adapters while the cluster runs.", metavar="DIR"),
+    ] = None
+    max_loras: Annotated[
+        int | None,
+        flag(
+            "Adapters that a worker can hold. Their memory is set aside at start.",
+            min=1,
+            max=1024,
+            show_default="those of --lora-modules, and 8 more with --lora-dir",
+        ),
+    ] = None
+    max_lora_rank: Annotated[
+        int | None,
+        flag("The largest rank of an adapter.", min=1, max=1024, show_default="16, or the largest of --lora-modules"),
+    ] = None
+
+    def adapter_paths(self) -> dict[str, Path]:
+        """The folders of --lora-modules, by name."""
+        paths = {}
+        for module in filter(None, self.lora_modules or []):
+            name, _, path = module.partition("=")
+            if not path:
+                raise SetupError(f"--lora-modules is {module[:200]!r}. Give NAME=PATH, such as sql=./sql-adapter.")
+            try:
+                check_adapter_name(name)
+            except InvalidAdapter as error:
+                raise SetupError(f"--lora-modules {module[:200]} cannot be used. {error}") from None
+            if name in paths:
+                raise SetupError(f"--lora-modules has the name {name!r} twice.")
+            paths[name] = Path(os.path.expanduser(path))  # noqa: PTH111  # it leaves an unknown user as it is
+        return paths
+
+    def check_adapter_names(self, base_names: Collection[str]) -> None:
+        for name in self.adapter_paths():
+            if name in base_names:
+                raise SetupError(f"--lora-modules has the name {name!r}, which is the base model's. Choose another.")
 
     def __post_init__(self) -> None:
+        num_modules = len(self.adapter_paths())
+        if self.max_loras and self.max_loras < num_modules:
+            raise SetupError(f"--max-loras is {self.max_loras}, but --lora-modules has {num_modules}. Raise it.")
         if self.device == "cuda" and self.kernels == "cpu":
             raise SetupError("--kernels cpu cannot run on --device cuda. Leave one of the two out.")
         if self.deterministic and self.kernels == "reference":

@@ -26,6 +26,8 @@ def as_flags(settings: Mapping[str, Any]) -> list[str]:
     for name, value in settings.items():
         if value is True:
             arguments.append(_flag_name(name))
+        elif isinstance(value, list):
+            arguments += [f"{_flag_name(name)}={each}" for each in value]
         elif value is not None and value is not False:
             arguments.append(f"{_flag_name(name)}={value}")
     return arguments

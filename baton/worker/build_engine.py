@@ -12,8 +12,10 @@ from typing import get_args
 import torch
 
 from baton.settings import EngineSettings, Role
+from baton.worker.adapter_service import AdapterLoader
 from baton.worker.engine_config import CPU_MIXED_TOKENS_PER_THREAD, EngineConfig, mixed_tokens_for, resolve_config
 from baton.worker.load_model import LoadedModel, load_model
+from baton.worker.lora import check_modules, make_loader
 from baton.worker.offloading import num_offload_slots, offload_memory_bytes, open_offload_storage
 from baton.worker.ranks.rendezvous import RankGroup
 from kv_transfer.offload import OffloadStore
@@ -62,6 +64,7 @@ class WorkerParts:
     text_model: pb.TextModel
     fingerprint: Mapping[str, str]
     mixed_tokens: Mapping[str, int | None]  # by role
+    adapter_loader: AdapterLoader | None
 
     @property
     def blocks_per_batch(self) -> int:
@@ -97,6 +100,7 @@ def build_engine(
     config = resolve_config(folder, role, settings, threads, ranks.group)
     read_text = dummy_text_model if settings.load_format == "dummy" else read_text_model
     text_model = read_text(folder, config.hf_config, trust_remote_code=settings.trust_remote_code)
+    modules = check_modules(settings, config.lora)
     loaded = load_shard(config, threads, spare_bytes, staging_bytes)
     runner = loaded.runner
     if ranks.peers:
@@ -112,11 +116,13 @@ def build_engine(
         fingerprint.digest(model_fingerprint),
         GrammarCompiler(text_model, config.model_config.vocab_size),
         step_stats,
+        adapter_slots=config.lora.num_slots if config.lora else 0,
         detect_hangs=not config.is_interpreted,
         device_lock=device_lock,
     )
     mixed_tokens = {each: mixed_tokens_for(each, settings, threads) for each in get_args(Role)}
-    return WorkerParts(config, loaded, runner, engine, text_model, model_fingerprint, mixed_tokens)
+    loader = make_loader(settings, modules, loaded.adapters, runner) if loaded.adapters else None
+    return WorkerParts(config, loaded, runner, engine, text_model, model_fingerprint, mixed_tokens, loader)
 
 
 def load_shard(config: EngineConfig, threads: int, spare_bytes: int, staging_bytes: int = 0) -> LoadedModel:
@@ -168,6 +174,8 @@ def _facts_that_ranks_share(config: EngineConfig) -> dict[str, object]:
         **settings,
         **dataclasses.asdict(config.model_config),
         "tp": config.group.shard.parallel_config.tp,
+        "max_loras": config.lora.num_slots if config.lora else 0,
+        "max_lora_rank": config.lora.max_rank if config.lora else 0,
         "max_model_len": config.max_model_len,
         "max_num_seqs": config.scheduler_config.max_num_seqs,
         "max_batch_tokens": config.scheduler_config.batch_tokens,

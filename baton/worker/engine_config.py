@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 from baton.settings import EngineSettings, Role
+from baton.worker.lora import lora_config_of
 from model_engine.distributed import ALONE, Group
 from model_engine.kv_cache.spec import KV_DTYPES, BlockShape
 from model_engine.loading.checkpoint import read_config
 from model_engine.loading.download import stored_bytes
 from model_engine.loading.kv_scales import declares_fp8_kv
+from model_engine.lora.weights import LoraConfig
 from model_engine.models.config import ModelShape, NativeConfig, TransformersConfig, model_shape_of
 from serving_core.errors import SetupError
 from serving_core.kv.block_hash import blocks_for
@@ -41,6 +43,7 @@ class EngineConfig:
     scheduler_config: SchedulerConfig
     max_model_len: int
     group: Group = ALONE
+    lora: LoraConfig | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -54,6 +57,11 @@ class EngineConfig:
     @property
     def weights_dtype(self) -> torch.dtype:
         return self.hf_config.dtype if self.hf_config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+
+    @property
+    def adapter_bytes(self) -> int:
+        """What this rank's slots for adapters take."""
+        return self.lora.size_bytes(self.group.shard) if self.lora else 0
 
     @property
     def whole_shape(self) -> BlockShape:
@@ -91,15 +99,17 @@ def resolve_config(
     if settings.deterministic or settings.device != "cuda":
         group = group.in_rank_order()
 
+    shape = _block_shape(settings, hf_config, model_config, group)
     return EngineConfig(
         folder=folder,
         settings=settings,
         hf_config=hf_config,
         model_config=model_config,
         max_model_len=_max_model_len(settings, model_config),
-        shape=_block_shape(settings, hf_config, model_config, group),
+        shape=shape,
         scheduler_config=_scheduler_config(role, settings, threads, parallel_config.pp),
         group=group,
+        lora=lora_config_of(settings, model_config, _adapter_dtype(settings, shape, hf_config)),
     )
 
 
@@ -115,6 +125,17 @@ def mixed_tokens_for(role: Role, settings: EngineSettings, threads: int) -> int 
 def half_precision_dtype(hf_config: Any, device: str) -> torch.dtype:
     """A GPU computes in this type too, and a model trained in bfloat16 can overflow float16."""
     return torch.bfloat16 if device == "cuda" and hf_config.dtype != torch.float16 else torch.float16
+
+
+def gpu_compute_dtype(shape: BlockShape, hf_config: Any, device: str) -> torch.dtype:
+    """The type that Triton's kernels compute in."""
+    return half_precision_dtype(hf_config, device) if shape.is_8_bit else shape.dtype
+
+
+def _adapter_dtype(settings: EngineSettings, shape: BlockShape, hf_config: Any) -> torch.dtype:
+    if settings.device == "cuda" or settings.kernels == "triton":
+        return gpu_compute_dtype(shape, hf_config, settings.device)
+    return torch.float32 if shape.dtype == torch.float32 else torch.float16
 
 
 def _check_transformers_backend(model_config: TransformersConfig, settings: EngineSettings, num_ranks: int) -> None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from baton.hardware.gpu_memory import explain_out_of_memory, fit_on_gpu
-from baton.hardware.host_memory import num_pool_blocks, spare_after_weights
+from baton.hardware.host_memory import gigabytes, num_pool_blocks, spare_after_weights
 from baton.launch import progress
 from baton.worker import kernel_cache
-from baton.worker.engine_config import EngineConfig, half_precision_dtype
+from baton.worker.engine_config import EngineConfig, gpu_compute_dtype
 from kv_transfer.offload import OffloadStore
 from model_engine.kernels.choose import choose_cpu_kernels, choose_gpu_kernels, explain_choice
 from model_engine.kv_cache.cpu import CpuKVCache
@@ -22,6 +22,7 @@ from model_engine.loading.dummy import DummyWeights
 from model_engine.loading.gpu_reader import GpuWeights
 from model_engine.loading.kv_scales import read_kv_scales
 from model_engine.loading.progress import no_report
+from model_engine.lora.weights import AdapterWeights
 from model_engine.models.config import NativeConfig
 from model_engine.runners.base import Runner
 from model_engine.runners.cpu import CpuRunner
@@ -45,6 +46,7 @@ class LoadedModel:
     weights_digest: str
     arithmetic: str = DEFAULT_ARITHMETIC
     offload_store: OffloadStore | None = None
+    adapters: AdapterWeights | None = None
 
 
 def load_model(config: EngineConfig, threads: int, spare_bytes: int, staging_bytes: int = 0) -> LoadedModel:
@@ -71,8 +73,26 @@ def _num_host_blocks(config: EngineConfig, spare_bytes: int) -> int:
     elif not isinstance(config.model_config, NativeConfig):
         growth_bytes = config.weight_bytes(torch.float32) - config.weight_bytes(config.weights_dtype)
         spare_bytes = spare_after_weights(spare_bytes, growth_bytes)
+    spare_bytes = _spare_after_adapters(config, spare_bytes)
     num_blocks = num_pool_blocks(config.settings, config.shape.size_bytes, config.max_blocks, spare_bytes)
     return config.group.all_reduce_min(num_blocks)
+
+
+def _spare_after_adapters(config: EngineConfig, spare_bytes: int) -> int:
+    adapter_bytes = config.adapter_bytes
+    if adapter_bytes and adapter_bytes >= spare_bytes:
+        raise SetupError(
+            f"Too little memory: the slots for adapters need {gigabytes(adapter_bytes)}, and the model leaves "
+            f"{gigabytes(spare_bytes)}. Lower --max-loras or --max-lora-rank."
+        )
+    return spare_bytes - adapter_bytes
+
+
+def _allocate_adapters(config: EngineConfig, device: torch.device) -> AdapterWeights | None:
+    if config.lora is None:
+        return None
+    with explain_out_of_memory("for the slots for adapters", "Lower --max-loras or --max-lora-rank"):
+        return AdapterWeights(config.lora, config.group.shard, device)
 
 
 def _load_cpu_runner(config: EngineConfig, threads: int, num_blocks: int) -> LoadedModel:
@@ -82,11 +102,12 @@ def _load_cpu_runner(config: EngineConfig, threads: int, num_blocks: int) -> Loa
         raise SetupError("This CPU lacks AVX2, FMA or F16C, and plain PyTorch cannot be --deterministic. Leave it out.")
     weights, get_digest = _open_weights(config, kernels.device)
     cache = CpuKVCache(config.shape, num_blocks, _fp8_kv_scales(config, weights))
+    adapters = _allocate_adapters(config, kernels.device)
     runner = CpuRunner(
-        config.hf_config, weights, kernels, cache, config.scheduler_config, config.max_model_len, config.group
+        config.hf_config, weights, kernels, cache, config.scheduler_config, config.max_model_len, config.group, adapters
     )
     reason = explain_choice(settings.kernels, kernels)
-    return LoadedModel(runner, num_blocks, kernels.name, reason, cache.layout, get_digest())
+    return LoadedModel(runner, num_blocks, kernels.name, reason, cache.layout, get_digest(), adapters=adapters)
 
 
 def _load_gpu_runner(
@@ -94,9 +115,7 @@ def _load_gpu_runner(
 ) -> LoadedModel:
     """Without `num_blocks`, the pool is sized by measuring the GPU. For Triton's interpreter, `device` is the CPU."""
     settings = config.settings
-    compute_dtype = config.shape.dtype
-    if config.shape.is_8_bit:
-        compute_dtype = half_precision_dtype(config.hf_config, device.type)
+    compute_dtype = gpu_compute_dtype(config.shape, config.hf_config, device.type)
     with explain_out_of_memory("for this process to start", "End another program on it"):
         kernels = choose_gpu_kernels(
             settings.kernels,
@@ -108,6 +127,7 @@ def _load_gpu_runner(
         )
         weights, get_digest = _open_weights(config, device)
         cache = GpuKVCache(config.shape, num_blocks or 1, device, _fp8_kv_scales(config, weights))
+        adapters = _allocate_adapters(config, device)
         if config.on_gpu:
             torch.cuda.synchronize()  # the runner's streams do not wait for the default one
     recorder = cuda_recorder if _uses_cuda_graphs(config) else None
@@ -122,6 +142,7 @@ def _load_gpu_runner(
             config.max_model_len,
             recorder,
             config.group,
+            adapters,
         )
 
     if num_blocks:
@@ -137,7 +158,12 @@ def _load_gpu_runner(
             min_over_ranks=config.group.all_reduce_min,
         )
     name = f"{kernels.name} with CUDA graphs" if recorder else kernels.name
-    return LoadedModel(runner, num_blocks, name, kernels.reason(), cache.layout, get_digest(), kernels.arithmetic)
+    arithmetic = kernels.arithmetic
+    if adapters and settings.deterministic:
+        arithmetic += ", with slots for adapters"  # the gate and the up projection are rounded before the activation
+    return LoadedModel(
+        runner, num_blocks, name, kernels.reason(), cache.layout, get_digest(), arithmetic, adapters=adapters
+    )
 
 
 def _uses_cuda_graphs(config: EngineConfig) -> bool:

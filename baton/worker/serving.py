@@ -10,6 +10,7 @@ from typing import Any
 
 from baton.launch.process import call_on_stop_signals
 from baton.settings import EngineSettings
+from baton.worker.adapter_service import AdapterService
 from baton.worker.build_engine import WorkerParts
 from baton.worker.endpoints import Endpoints
 from baton.worker.grpc_services import WorkerService, add_services
@@ -21,6 +22,7 @@ from model_engine.engine import Engine, StepHung
 from serving_core.directory.release_check import ReleaseCheck
 from serving_core.directory.reporter import Reporter
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels
 from serving_core.telemetry.tracing import Tracer
 
@@ -55,6 +57,12 @@ async def serve_until_drained(
             mixed_tokens=parts.mixed_tokens,
             tracer=tracer,
         )
+        jobs: list[_Job] = []
+        if parts.adapter_loader:
+            adapters = AdapterService(info, parts.engine.adapter_slots, parts.adapter_loader)
+            await adapters.load_missing()
+            stubs.add_AdaptersServicer_to_server(adapters, server)
+            jobs.append(adapters.run)
         stop_now = call_on_stop_signals(service.drain_asked.set)
         await server.start()
         step_loop = asyncio.create_task(parts.engine.run())
@@ -63,7 +71,7 @@ async def serve_until_drained(
         stack.push_async_callback(server.stop, _GRACE_S)
 
         reporter = Reporter(info, service, endpoints.publisher)
-        jobs: list[_Job] = [reporter.run]
+        jobs.append(reporter.run)
         release_check = None
         if endpoints.redis_url is not None:
             release_check = ReleaseCheck(info, endpoints.redis_url, endpoints.auth)

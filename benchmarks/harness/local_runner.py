@@ -10,6 +10,7 @@ from model_engine.kv_cache.fp8 import FP8
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.checkpoint import Weights, read_config
 from model_engine.loading.kv_scales import read_kv_scales
+from model_engine.lora.weights import AdapterWeights
 from model_engine.models.config import NativeConfig
 from model_engine.runners.cpu import CpuRunner
 from serving_core.kv.block_hash import BlockHasher
@@ -36,6 +37,7 @@ class LocalRunner:
         step_tokens: int,
         step_requests: int,
         max_model_len: int,
+        adapters: AdapterWeights | None = None,
     ) -> None:
         checkpoint_config = read_config(folder, quantize="int8" if int8 else "none")
         self.config = NativeConfig.of(checkpoint_config)
@@ -52,7 +54,9 @@ class LocalRunner:
             max_waiting=1,
             hold_s=1,
         )
-        self.runner = CpuRunner(checkpoint_config, weights, self.kernels, self.cache, limits, max_model_len)
+        self.runner = CpuRunner(
+            checkpoint_config, weights, self.kernels, self.cache, limits, max_model_len, adapters=adapters
+        )
 
 
 def blank_request(sampling: SamplingParams) -> Request:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
+from model_engine.lora.matrix import LoraMatrix
 from model_engine.quantization.weight import Weight
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
@@ -88,6 +89,12 @@ class Kernels(Protocol[Matrix]):
         self, x: Tensor, matrix: Matrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
     ) -> None:
         """residual += x Wᵀ + b, and then out = rms_norm(residual)."""
+
+    def add_lora(self, x: Tensor, matrix: LoraMatrix, batch: Batch, out: Tensor) -> None:
+        """out += scale * x Aᵀ Bᵀ, with each row's own adapter. A row of the base model is not touched."""
+
+    def gate_and_multiply(self, gate_up: Tensor, out: Tensor, *, gelu: bool) -> None:
+        """out = silu(gate) * up, as `linear` does for a gated matrix. A row of `gate_up` is the gate, then up."""
 
     def fused_moe(self, x: Tensor, routing: Routing, gate_up: Matrix, down: Matrix) -> None:
         """Replace each row with the weighted sum of its experts' results."""

@@ -14,6 +14,8 @@ from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache import fp8
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
+from model_engine.lora.matrix import LoraMatrix
+from model_engine.lora.tiles import NO_ROW
 from model_engine.quantization.int8 import KV_SCALE, quantised
 from model_engine.quantization.weight import QuantizedWeight, Weight
 from model_engine.runners.batch import Batch
@@ -21,6 +23,7 @@ from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.sampling.logits_state import HAS_BIAS, IN_OUTPUT, IN_PROMPT, IS_STOP, LogitsState
 from model_engine.sampling.records import SampleRecord, result_record
 from model_engine.sampling.sampler import Floats, LogitsUpdate, apply_logits_update, sample_at
+from serving_core.adapters.slots import BASE_SLOT
 from serving_core.fingerprint import DEFAULT_ARITHMETIC
 from serving_core.sampling import SamplingParams, Token
 from serving_core.scheduling.step import NOT_FINITE
@@ -102,6 +105,18 @@ class ReferenceKernels:
     ) -> None:
         self.linear(x, matrix, residual, add=True)
         self.rms_norm(residual, weight, eps, out)
+
+    def add_lora(self, x: Tensor, matrix: LoraMatrix, batch: Batch, out: Tensor) -> None:
+        for slot, *tile_rows in batch.adapter_tiles.tolist():
+            if slot == BASE_SLOT:
+                return
+            rows = [row for row in tile_rows if NO_ROW < row < len(x)]
+            for index, part in enumerate(matrix.parts):
+                a, b = matrix.read(slot, index)
+                out[rows, part.first_column : part.first_column + part.width] += x[rows] @ a.T @ b.T
+
+    def gate_and_multiply(self, gate_up: Tensor, out: Tensor, *, gelu: bool) -> None:
+        out[:] = _gated(gate_up, gelu)
 
     def fused_moe(self, x: Tensor, routing: Routing, gate_up: PlainMatrix, down: PlainMatrix) -> None:
         topk_weights, topk_ids = routing.select_experts()
@@ -201,10 +216,12 @@ class ReferenceKernels:
 
 def _product(x: Tensor, matrix: PlainMatrix) -> Tensor:
     y = functional.linear(x, matrix.floats(), matrix.bias)
-    if not matrix.gated:
-        return y
-    gate, up = y.chunk(2, dim=-1)
-    activated = functional.gelu(gate, approximate="tanh") if matrix.gelu else functional.silu(gate)
+    return _gated(y, matrix.gelu) if matrix.gated else y
+
+
+def _gated(gate_up: Tensor, gelu: bool) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    activated = functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)
     return activated * up
 
 

@@ -47,12 +47,22 @@ _Fields = dict[str, Callable[[], Any]]  # for some fields of `LayerWeights`, the
 class LayerLoader(Generic[Matrix]):
     """Each method requests tensors from the reader, and returns a function that takes and packs them."""
 
-    def __init__(self, config: NativeConfig, reader: WeightReader, kernels: Kernels[Matrix], shard: Shard) -> None:
+    def __init__(
+        self,
+        config: NativeConfig,
+        reader: WeightReader,
+        kernels: Kernels[Matrix],
+        shard: Shard,
+        *,
+        fuses_gate: bool = True,
+    ) -> None:
+        """Unless it `fuses_gate`, a dense MLP's `gate_up` gives the gate and the up projection side by side."""
         self._config = config
         self._family = FAMILIES[config.model_type]
         self._reader = reader
         self._kernels = kernels
         self._shard = shard
+        self._fuses_gate = fuses_gate
 
     def norm(self, name: str, width: int | None = None) -> Callable[[], Tensor]:
         weight = self._reader.request(TensorSlice(f"{name}.weight", (width or self._config.hidden,)))
@@ -110,7 +120,7 @@ class LayerLoader(Generic[Matrix]):
         inner = _ShardedDim(config.intermediate, self._shard.range_of(config.intermediate))
         projections = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
         return {
-            "gate_up": self._column_parallel(projections, biased=config.mlp_bias, gated=True),
+            "gate_up": self._column_parallel(projections, biased=config.mlp_bias, gated=self._fuses_gate),
             "down": self._row_parallel(f"{prefix}.down_proj", inner, biased=config.mlp_bias),
         }
 

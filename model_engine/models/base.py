@@ -8,6 +8,7 @@ from model_engine.distributed import Group
 from model_engine.kernels.interface import Kernels
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.loading.checkpoint import WeightSource
+from model_engine.lora.weights import AdapterWeights
 from model_engine.models.config import NativeConfig, model_shape_of
 from model_engine.models.decoder import Decoder
 from model_engine.models.rope import rope_tables
@@ -38,12 +39,13 @@ def build_model(
     cache: PagedKV,
     max_model_len: int,
     group: Group,
+    adapters: AdapterWeights | None = None,
 ) -> Model:
     """Baton's own decoder for a native family, and transformers' code for any other."""
     config = model_shape_of(hf_config)
     if isinstance(config, NativeConfig):
         ropes = rope_tables(hf_config, config.head_dim, max_model_len, kernels.device)
-        return Decoder(config, weights, ropes, kernels, batch, cache, group)
+        return Decoder(config, weights, ropes, kernels, batch, cache, group, adapters)
 
     # Imported only now, as transformers' modelling code takes seconds to import.
     from model_engine.models.transformers_backend import TransformersModel

@@ -14,6 +14,7 @@ from model_engine.kernels.interface import Kernels, Matrix
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.loading.checkpoint import WeightSource
 from model_engine.loading.layer_loader import LayerLoader, LayerWeights
+from model_engine.lora.weights import AdapterWeights
 from model_engine.models.config import NativeConfig
 from model_engine.models.embedding import VocabParallelEmbedding
 from model_engine.models.families import FAMILIES
@@ -21,6 +22,7 @@ from model_engine.models.layers import (
     MLP,
     Activations,
     Attention,
+    LayerAdapters,
     MixtureOfExperts,
     ModelContext,
     Residual,
@@ -33,14 +35,18 @@ class DecoderLayer(Generic[Matrix]):
     """One transformer layer."""
 
     def __init__(
-        self, context: ModelContext[Matrix], weights: LayerWeights[Matrix], attention: Attention[Matrix]
+        self,
+        context: ModelContext[Matrix],
+        weights: LayerWeights[Matrix],
+        adapters: LayerAdapters,
+        attention: Attention[Matrix],
     ) -> None:
         self._buffers = context.buffers
         self._residual = Residual(context)
         self._attention_norm = weights.attention_norm
         self._attention = attention
         self._mlp_norm = weights.mlp_norm
-        self._mlp = MLP(context, weights) if weights.router is None else MixtureOfExperts(context, weights)
+        self._mlp = MLP(context, weights, adapters) if weights.router is None else MixtureOfExperts(context, weights)
 
     def forward(self, output: SublayerOutput[Matrix] | None, rows: int) -> SublayerOutput[Matrix]:
         """`output` is the previous layer's. Each output joins the residual as part of the next norm."""
@@ -76,10 +82,11 @@ class Decoder(Generic[Matrix]):
         batch: Batch,
         cache: PagedKV,
         group: Group,
+        adapters: AdapterWeights | None = None,
     ) -> None:
         own_layers = group.shard.kv_slice(config.layers, 1).layers
         with weights.reader() as reader:
-            loader = LayerLoader(config, reader, kernels, group.shard)
+            loader = LayerLoader(config, reader, kernels, group.shard, fuses_gate=adapters is None)
             requested_layers = [loader.layer(index) for index in own_layers]
             requested_norm = loader.norm("model.norm")
             # The largest is taken first: a tensor is in memory twice while it is packed.
@@ -92,14 +99,15 @@ class Decoder(Generic[Matrix]):
         max_samples = len(batch.sample_rows)
         self._kernels = kernels
         self._group = group
-        self._buffers = Activations(config, kernels, group, cache.shape.kv_heads, max_tokens)
+        self._buffers = Activations(config, kernels, group, cache.shape.kv_heads, batch)
         self._context = ModelContext(config, kernels, group, batch, cache, self._buffers)
         self._residual = Residual(self._context)
         self._embedding_scale = config.hidden**0.5 if FAMILIES[config.model_type].scaled_embeddings else 1.0
         self._layers: list[DecoderLayer[Matrix]] = []
         for cache_layer, (index, own) in enumerate(zip(own_layers, layer_weights, strict=True)):
-            attention = Attention(self._context, own, cache_layer, ropes[index], config.windows[index])
-            self._layers.append(DecoderLayer(self._context, own, attention))
+            own_adapters = adapters.layers[index] if adapters else {}
+            attention = Attention(self._context, own, own_adapters, cache_layer, ropes[index], config.windows[index])
+            self._layers.append(DecoderLayer(self._context, own, own_adapters, attention))
         # Sliced beforehand, because slicing a tensor lets go of the GIL.
         self._logits = [self._embedding.logits[:rows] for rows in range(max_samples + 1)]
 

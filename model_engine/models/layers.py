@@ -5,6 +5,7 @@ tensor parallelism a rank has some of the heads and some of the MLP's width, so 
 their results twice a layer.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
@@ -15,18 +16,21 @@ from model_engine.distributed import Group
 from model_engine.kernels.interface import Kernels, Matrix, Routing
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.loading.layer_loader import LayerWeights
+from model_engine.lora.matrix import LoraMatrix
 from model_engine.models.config import NativeConfig
 from model_engine.runners.batch import Batch
+
+LayerAdapters = Mapping[str, LoraMatrix]  # by the names in `LayerWeights`. It is empty on a worker with no slots.
 
 
 class Activations:
     """The buffers that all layers share, each with a row for every token that a step can have."""
 
     def __init__(
-        self, config: NativeConfig, kernels: Kernels[Matrix], group: Group, kv_heads: int, max_tokens: int
+        self, config: NativeConfig, kernels: Kernels[Matrix], group: Group, kv_heads: int, batch: Batch
     ) -> None:
         def buffer(width: int) -> Tensor:
-            return torch.empty(max_tokens, width, dtype=kernels.dtype, device=kernels.device)
+            return torch.empty(len(batch.token_ids), width, dtype=kernels.dtype, device=kernels.device)
 
         heads = len(group.shard.range_of(config.heads))
         self.residual = buffer(config.hidden)
@@ -34,6 +38,7 @@ class Activations:
         self.qkv = buffer((heads + 2 * kv_heads) * config.head_dim)
         self.attended = buffer(heads * config.head_dim)
         self.gated = buffer(len(group.shard.range_of(config.intermediate)))
+        self.gate_up = buffer(2 * self.gated.shape[1] if batch.adapter_slots else 0)
         self.router_logits = buffer(config.experts.count if config.experts else 0)
 
 
@@ -47,6 +52,12 @@ class ModelContext(Generic[Matrix]):
     batch: Batch
     cache: PagedKV
     buffers: Activations
+
+    def project(self, x: Tensor, matrix: Matrix, lora: LoraMatrix | None, out: Tensor) -> None:
+        """The base model's product for every row, and on top of it each row's own adapter's."""
+        self.kernels.linear(x, matrix, out)
+        if lora is not None:
+            self.kernels.add_lora(x, lora, self.batch, out)
 
     def all_reduce(self, buffer: Tensor, rows: int) -> None:
         """Sum the leading rows of a whole buffer over the tensor-parallel ranks."""
@@ -63,6 +74,7 @@ class SublayerOutput(NamedTuple, Generic[Matrix]):
     x: Tensor
     projection: Matrix | None  # None: `x` is already the product, and lies in `Activations.hidden`
     norm: Tensor | None  # only Gemma has one
+    lora: LoraMatrix | None = None  # the adapters of `projection`
 
 
 class Residual(Generic[Matrix]):
@@ -97,11 +109,11 @@ class Residual(Generic[Matrix]):
 
     def _can_fuse(self, output: SublayerOutput[Matrix]) -> bool:
         """Whether nothing comes between the projection and the add."""
-        return output.norm is None and not self._is_sharded
+        return output.norm is None and output.lora is None and not self._is_sharded
 
     def _add_unfused(self, output: SublayerOutput[Matrix], residual: Tensor, hidden: Tensor) -> None:
         if output.projection is not None:
-            self._kernels.linear(output.x, output.projection, hidden)
+            self._context.project(output.x, output.projection, output.lora, hidden)
         self._context.all_reduce(self._buffers.hidden, len(hidden))
         if output.norm is not None:
             self._kernels.rms_norm(hidden, output.norm, self._eps, hidden)
@@ -115,6 +127,7 @@ class Attention(Generic[Matrix]):
         self,
         context: ModelContext[Matrix],
         weights: LayerWeights[Matrix],
+        adapters: LayerAdapters,
         cache_layer: int,
         rope: Tensor,
         window: int | None,
@@ -122,6 +135,7 @@ class Attention(Generic[Matrix]):
         """`cache_layer` counts from this pipeline stage's first layer."""
         self._context = context
         self._weights = weights
+        self._adapters = adapters
         self._cache_layer = cache_layer
         self._rope = rope
         self._window = window
@@ -134,7 +148,7 @@ class Attention(Generic[Matrix]):
         """Project to queries, keys and values, apply RoPE, and write the keys and values to the cache."""
         context = self._context
         qkv = context.buffers.qkv[: len(hidden)]  # [rows, (heads + 2 * kv_heads) * head_dim]
-        context.kernels.linear(hidden, self._weights.qkv, qkv)
+        context.project(hidden, self._weights.qkv, self._adapters.get("qkv"), qkv)
         if self._weights.head_norms is not None:
             context.kernels.norm_heads(qkv, self._weights.head_norms, context.config.norm_eps)
         context.kernels.rope_and_store(qkv, self._rope, context.batch, context.cache, self._cache_layer)
@@ -144,20 +158,28 @@ class Attention(Generic[Matrix]):
         context = self._context
         attended = context.buffers.attended[: len(qkv)]  # [rows, heads * head_dim]
         context.kernels.attend(qkv, context.batch, context.cache, self._cache_layer, attended, self._window)
-        return SublayerOutput(attended, self._weights.output, self._weights.attention_output_norm)
+        weights = self._weights
+        return SublayerOutput(attended, weights.output, weights.attention_output_norm, self._adapters.get("output"))
 
 
 class MLP(Generic[Matrix]):
     """A gated feed-forward network: down(activation(gate(x)) * up(x))."""
 
-    def __init__(self, context: ModelContext[Matrix], weights: LayerWeights[Matrix]) -> None:
+    def __init__(self, context: ModelContext[Matrix], weights: LayerWeights[Matrix], adapters: LayerAdapters) -> None:
         self._context = context
         self._weights = weights
+        self._adapters = adapters
 
     def forward(self, hidden: Tensor) -> SublayerOutput[Matrix]:
-        gated = self._context.buffers.gated[: len(hidden)]  # [rows, intermediate]
-        self._context.kernels.linear(hidden, self._weights.gate_up, gated)
-        return SublayerOutput(gated, self._weights.down, self._weights.mlp_output_norm)
+        context = self._context
+        gated = context.buffers.gated[: len(hidden)]  # [rows, intermediate]
+        if self._adapters:  # they come before the activation, so the matrix was packed without it
+            gate_up = context.buffers.gate_up[: len(hidden)]  # [rows, 2 * intermediate]
+            context.project(hidden, self._weights.gate_up, self._adapters["gate_up"], gate_up)
+            context.kernels.gate_and_multiply(gate_up, gated, gelu=context.config.gelu)
+        else:
+            context.kernels.linear(hidden, self._weights.gate_up, gated)
+        return SublayerOutput(gated, self._weights.down, self._weights.mlp_output_norm, self._adapters.get("down"))
 
 
 class MixtureOfExperts(Generic[Matrix]):

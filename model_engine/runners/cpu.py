@@ -10,6 +10,7 @@ from model_engine.distributed import ALONE, Group
 from model_engine.kernels.interface import CpuRunnerKernels
 from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.loading.checkpoint import WeightSource
+from model_engine.lora.weights import AdapterWeights
 from model_engine.models.base import build_model
 from model_engine.runners.base import Collect
 from model_engine.runners.batch import Batch
@@ -39,14 +40,16 @@ class CpuRunner:
         scheduler_config: SchedulerConfig,
         max_model_len: int,
         group: Group = ALONE,
+        adapters: AdapterWeights | None = None,
     ) -> None:
         self.kv_buffers: KVBuffers = HostBuffers(cache.block_bytes, cache.by_head)
         self._cache = cache
         self._kernels = kernels
         self._max_samples = scheduler_config.max_num_seqs
         max_blocks = blocks_for(max_model_len, scheduler_config.block_size)
-        self._batch = Batch(scheduler_config.batch_tokens, scheduler_config.max_num_seqs, max_blocks)
-        self._model = build_model(hf_config, weights, kernels, self._batch, cache, max_model_len, group)
+        num_slots = adapters.config.num_slots if adapters else 0
+        self._batch = Batch(scheduler_config.batch_tokens, scheduler_config.max_num_seqs, max_blocks, num_slots)
+        self._model = build_model(hf_config, weights, kernels, self._batch, cache, max_model_len, group, adapters)
         self._logits_state = LogitsState(self._max_samples, hf_config.vocab_size, Stream(kernels.device))
         self._planner = SamplePlanner(self._max_samples, self._logits_state)
         self._mask_threads = MaskThreads()

@@ -7,11 +7,16 @@ tokens that rank 0 samples count.
 import contextlib
 import functools
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import safetensors.torch
+
 from kv_transfer.transports.nccl.device_lock import DeviceLock
+from model_engine.lora.adapter import Adapter
+from model_engine.lora.weights import AdapterWeights, pack_layer
 from model_engine.runners.base import Collect, Runner
 from serving_core.kv.block_hash import BlockHasher
 from serving_core.request import Request
@@ -20,6 +25,7 @@ from serving_core.rpc.framing import framed
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.step import Decodes, Step, StepOutput
+from serving_core.sharding import Shard
 
 _FAILURE_DELAY_S = 2.0
 
@@ -36,13 +42,15 @@ class LeaderRunner:
         self.runs_ahead = own.runs_ahead and may_run_ahead
         self.kv_buffers = own.kv_buffers
         self._own = own
-        self._followers = followers
+        self._followers = followers  # by rank, from 1
+        self._sending = threading.Lock()
 
     def launch(self, step: Step) -> Collect:
         message = framed(_encode(step, runs_ahead=self.runs_ahead))
         with _delaying_failure():
-            for follower in self._followers:
-                follower.sendall(message)
+            with self._sending:
+                for follower in self._followers:
+                    follower.sendall(message)
             launched = self._own.launch(step) if self.runs_ahead else None
 
         def collect() -> StepOutput:
@@ -50,6 +58,23 @@ class LeaderRunner:
                 return launched() if launched else self._own.launch(step)()
 
         return collect
+
+    def write_adapter(self, own_weights: AdapterWeights, slot: int, adapter: Adapter) -> None:
+        """As `AdapterWeights.write`, on every rank.
+
+        The others get their parts among the steps, a layer at a time. So they have them before any step that is
+        launched after this has returned.
+        """
+        config = own_weights.config
+        own_weights.write(slot, adapter)
+        for rank, follower in enumerate(self._followers, 1):
+            shard = Shard(own_weights.shard.parallel_config, rank)
+            for layer in config.own_layers(shard):
+                tensors = safetensors.torch.save(pack_layer(adapter, layer, config, shard))
+                part = pb.StepPlan.AdapterLayer(slot=slot, layer=layer, tensors=tensors)
+                message = framed(pb.StepPlan(adapter_layer=part))
+                with _delaying_failure(), self._sending:
+                    follower.sendall(message)
 
 
 class Follower:
@@ -59,16 +84,28 @@ class Follower:
     for it, and the next plan may never come: rank 0 would be stuck in the failed step's collectives.
     """
 
-    def __init__(self, runner: Runner, device_lock: DeviceLock, on_collected: Callable[[Future[None]], None]) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        device_lock: DeviceLock,
+        on_collected: Callable[[Future[None]], None],
+        adapters: AdapterWeights | None = None,
+    ) -> None:
         """`on_collected` gets the outcome of each step that `run` has left in flight."""
         self._runner = runner
         self._device_lock = device_lock
         self._on_collected = on_collected
+        self._adapters = adapters
         self._collector = ThreadPoolExecutor(1, "collect")
         self._in_flight: Future[None] | None = None
 
     def run(self, plan: pb.StepPlan) -> None:
         """If the plan runs ahead, this waits only for the step before it."""
+        if plan.HasField("adapter_layer"):
+            assert self._adapters
+            part = plan.adapter_layer
+            self._adapters.write_layer(part.slot, part.layer, safetensors.torch.load(part.tensors))
+            return
         with _delaying_failure(), self._device_lock.step():
             collect = self._runner.launch(_decode(plan))
             if not plan.runs_ahead:

@@ -10,13 +10,14 @@ import orjson
 
 from proxy.coordination.interface import Booking, HttpServerApi, ModelDescription, Serving
 from proxy.errors import ApiError
-from proxy.monitoring.cluster_status import describe_worker, describe_workers
+from proxy.monitoring.cluster_status import describe_adapter, describe_worker, describe_workers
 from proxy.monitoring.history import MetricsHistory
 from proxy.monitoring.metrics import collect
 from proxy.monitoring.reports import Report
 from proxy.monitoring.request_stats import RequestStats
 from proxy.periodic import keep_running
 from proxy.processing.served_model import ServedModel
+from proxy.routing.adapter_changes import load_adapter, unload_adapter
 from proxy.routing.decision import RouteDecision, RouteSearch
 from proxy.routing.rebalance_loop import RebalanceLoop
 from proxy.routing.rebalancer import RebalancePolicy, Rebalancer
@@ -213,6 +214,7 @@ class Session:
             "in_flight": coordinator.in_flight,
             "http_processes": [{"pid": each.pid, "in_flight": each.in_flight} for each in coordinator.sessions],
             "workers": workers,
+            "adapters": [describe_adapter(self._cluster, each) for each in self._cluster.adapters.catalog.loaded()],
             "bottleneck": verdict,
             "recommended": verdict.recommended,
             "needed": coordinator.rebalance_loop.rebalancer.needs,
@@ -235,6 +237,14 @@ class Session:
     async def change_worker(self, worker_id: str, role: str, drain: bool) -> bytes:
         entry = await self._cluster.change(worker_id, role=role, drain=drain)
         return orjson.dumps(describe_worker(self._cluster, entry))
+
+    async def load_adapter(self, name: str, path: str) -> bytes:
+        entry = await load_adapter(self._cluster, name, path)
+        return orjson.dumps(describe_adapter(self._cluster, entry))
+
+    async def unload_adapter(self, name: str) -> bytes:
+        await unload_adapter(self._cluster, name)
+        return orjson.dumps({"name": name, "deleted": True})
 
     def _booking_of(self, decision: RouteDecision) -> Booking:
         workers = self._cluster.mirror.workers

@@ -103,6 +103,13 @@ class CoordinatorApi(Protocol):
     async def change_worker(self, worker_id: str, role: str, drain: bool) -> bytes:
         """An empty `role` leaves it as it is."""
 
+    @takes_time
+    async def load_adapter(self, name: str, path: str) -> bytes:
+        """`path` is under the workers' --lora-dir."""
+
+    @takes_time
+    async def unload_adapter(self, name: str) -> bytes: ...
+
 
 class HttpServerApi(Protocol):
     """An HTTP server, as the coordinator sees it."""

@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from proxy.api.admin import RoleChange
+from proxy.api.admin import AdapterLoad, RoleChange
 from proxy.api.openai.parsing import parse
 from proxy.coordination.interface import CoordinatorApi
 from proxy.http.body import BodyReader
@@ -40,3 +40,12 @@ def add_admin_routes(app: FastAPI, coordinator: CoordinatorApi) -> None:
     @app.post("/cluster/workers/{worker_id}/drain")
     async def drain(worker_id: str) -> Response:
         return Response(await coordinator.change_worker(worker_id, "", True), media_type=_JSON)
+
+    @app.post("/cluster/adapters")
+    async def load_adapter(request: Request) -> Response:
+        body = await body_reader.process(request, lambda raw: parse(AdapterLoad, raw))
+        return Response(await coordinator.load_adapter(body.name, body.path), media_type=_JSON)
+
+    @app.delete("/cluster/adapters/{name:path}")
+    async def unload_adapter(name: str) -> Response:
+        return Response(await coordinator.unload_adapter(name), media_type=_JSON)

@@ -23,7 +23,7 @@ class CorsMiddleware:
             self._app = CORSMiddleware(
                 app,
                 allow_origins=rules.origins,
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
                 allow_private_network=True,
                 expose_headers=["X-Request-Id", "Retry-After"],

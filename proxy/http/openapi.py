@@ -6,7 +6,7 @@ from importlib import metadata
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from proxy.api.admin import RoleChange
+from proxy.api.admin import AdapterLoad, RoleChange
 from proxy.api.openai.protocol import Chat, Completion, Detokenize, TokenizeChat, TokenizeText
 from proxy.processing.inputs import Json
 
@@ -18,7 +18,9 @@ _POST_BODIES: dict[str, list[type[BaseModel]]] = {
     "/tokenize": [TokenizeText, TokenizeChat],
     "/detokenize": [Detokenize],
     "/cluster/workers/{id}/role": [RoleChange],
+    "/cluster/adapters": [AdapterLoad],
 }
+_ADAPTER_PATH = "/cluster/adapters/{name}"
 _RESPONSES = {"200": {"description": "See docs/api.md"}, "default": {"description": "An error, in OpenAI's shape"}}
 
 
@@ -30,6 +32,7 @@ def describe_api() -> Json:
     paths = {path: {"get": _operation(path, [])} for path in _GET_PATHS}
     for path, bodies in _POST_BODIES.items():
         paths[path] = {"post": _operation(path, [refs[body, "validation"] for body in bodies])}
+    paths[_ADAPTER_PATH] = {"delete": _operation(_ADAPTER_PATH, [])}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Baton", "version": _version()},

@@ -1,4 +1,4 @@
-"""What `/cluster` tells of each worker."""
+"""What `/cluster` tells of each worker and each adapter."""
 
 import asyncio
 from typing import Any
@@ -42,7 +42,26 @@ def describe_worker(cluster: Cluster, entry: Entry) -> dict[str, Any]:
         "mismatch": cluster.mismatch(entry),
         "unreachable": cluster.failure(entry) if state == "unreachable" else None,
         "fix": cluster.fix(entry),
+        "adapter_problems": _adapter_problems(cluster, entry.info.id),
     }
+
+
+def describe_adapter(cluster: Cluster, adapter: pb.AdapterEntry) -> dict[str, Any]:
+    """What the name means, and the workers that hold that."""
+    return {
+        "name": adapter.name,
+        "digest": adapter.digest.hex(),
+        "path": adapter.path or None,
+        "workers": sorted(cluster.adapters.holders(adapter.digest)),
+    }
+
+
+def _adapter_problems(cluster: Cluster, worker_id: str) -> dict[str, str]:
+    state = cluster.adapters.state_of(worker_id)
+    if state is None:
+        return {}
+    taken = [name for name in state.modules if name in cluster.base_names]
+    return dict(state.problems) | dict.fromkeys(taken, "That is a name of the base model. Choose another.")
 
 
 def _reported_facts(entry: Entry) -> dict[str, Any]:
@@ -55,6 +74,8 @@ def _reported_facts(entry: Entry) -> dict[str, Any]:
         **{name: getattr(load, name) for name in _COUNTERS},
         "step_time": {field.name: getattr(load.step_time, field.name) for field in pb.StepTime.DESCRIPTOR.fields},
         **{name: getattr(worker, name) for name in _SIZES},
+        "adapter_slots": worker.adapter_slots,
+        "adapter_bytes": worker.adapter_bytes,
         "seats": worker.max_num_seqs,
         "blocks_indexed": len(entry.block_hashes),
     }

@@ -9,7 +9,17 @@ from typing import Literal
 log = logging.getLogger(__name__)
 
 Kind = Literal[
-    "joined", "draining", "left", "reachable", "moved", "release", "lost", "unreachable", "stalled", "mismatched"
+    "joined",
+    "draining",
+    "left",
+    "reachable",
+    "moved",
+    "release",
+    "adapter",
+    "lost",
+    "unreachable",
+    "stalled",
+    "mismatched",
 ]
 
 _KEPT_EVENTS = 50

@@ -14,6 +14,7 @@ import grpc
 from proxy.errors import ApiError
 from proxy.monitoring.worker_events import WorkerEvents
 from proxy.processing.served_model import ModelOverrides, ServedModel
+from proxy.routing.adapters import AdapterDirectory
 from proxy.routing.cost_model import WorkerCosts, WorkerLoad
 from proxy.routing.decision import RouteDecision, RouteRequest
 from proxy.routing.health import HealthChecker
@@ -69,6 +70,7 @@ class Cluster:
         self.mirror = Mirror(ReleaseRecord(auth), self._revised.set)
         self.router = router
         self.channels = Channels(auth)
+        self.adapters = AdapterDirectory(self.channels, self._on_adapter_news)
         self.events = WorkerEvents()
         self.origin = secrets.token_hex(8)  # workers report their load by proxy, so that each can count the others'
         self._health = HealthChecker(self.mirror, self.channels, auth)
@@ -83,6 +85,10 @@ class Cluster:
     @property
     def model_name(self) -> str | None:
         return self._adoption.model.names[0] if self._adoption.model else None
+
+    @property
+    def base_names(self) -> list[str]:
+        return self._adoption.model.names if self._adoption.model else []
 
     @property
     def release_label(self) -> str | None:
@@ -100,6 +106,8 @@ class Cluster:
                 self._revised.clear()
                 self._health.start_checks(tasks, functools.partial(self._remove_lost, listener))
                 self._catch_up()
+                members = [each.info for each in self.mirror.workers.values() if not self._health.of(each).is_stranger]
+                self.adapters.follow(members, tasks)
                 migrating = {name for name, entry in self.mirror.workers.items() if entry.info.migrating}
                 if migrating:
                     listener.on_workers_migrating(migrating)
@@ -125,12 +133,13 @@ class Cluster:
     def route(self, model: ServedModel, request: RouteRequest, excluded: Collection[str]) -> RouteDecision | None:
         self._catch_up()
         cached_blocks = self.mirror.prefix_lengths(request.block_hashes)
-        excluded = {*excluded, *self._workers_not_for(model)}
+        excluded = {*excluded, *self._workers_not_for(model), *self._workers_without(request.adapter)}
         return self.router.route(request, cached_blocks, time.monotonic(), excluded)
 
     def can_route(self, model: ServedModel, request: RouteRequest) -> bool:
         self._catch_up()
-        return self.router.can_route(request, self._workers_not_for(model))
+        excluded = {*self._workers_not_for(model), *self._workers_without(request.adapter)}
+        return self.router.can_route(request, excluded)
 
     def find_model(self, model_id: str) -> ServedModel | None:
         """The model that is served, or the one before it."""
@@ -156,7 +165,7 @@ class Cluster:
             return "stalled"
         if entry.info.draining:
             return "draining"
-        if self._adoption.model is None:
+        if self._adoption.model is None or self.adapters.awaits(entry.info):
             return "starting"
         return "standby" if self._release_match(entry).on_standby else "ready"
 
@@ -224,6 +233,14 @@ class Cluster:
         self.mirror.revise(changed)
         return entry
 
+    def put_adapter(self, name: str, digest: bytes, path: str) -> pb.AdapterEntry:
+        """Change what an adapter's name means: here at once, and soon on every worker and proxy."""
+        release = self._adoption.release
+        entry = self.adapters.catalog.put(name, digest, path, release.generation if release else 0, time.time())
+        self.mirror.changed.update(self.mirror.workers)
+        self._revised.set()
+        return entry
+
     def _why_none_is_ready(self) -> str:
         """Anyone may read this at /health, so what differs is left to /cluster."""
         entries = list(self.mirror.workers.values())
@@ -235,6 +252,8 @@ class Cluster:
 
     def _catch_up(self) -> None:
         """Tell the router and the log of the workers that have news."""
+        if not self.mirror.changed:
+            return
         while self.mirror.changed:
             worker_id = self.mirror.changed.pop()
             self._capacities.pop(worker_id, None)
@@ -247,10 +266,11 @@ class Cluster:
             self.router.forget(worker_id)
             if self._logged_states.pop(worker_id, None):
                 self.events.note("left", worker_id, f"{worker_id} has left.")
+        self._update_adapters()
 
     def _update_router(self, entry: Entry) -> None:
         worker = entry.info
-        is_sound = self._health.is_sound(entry)
+        is_sound = self._health.is_sound(entry) and not self.adapters.awaits(worker)
         former = self._adoption.former
         if is_sound and self._adoption.model and not self._release_match(entry).difference:
             if not worker.draining:
@@ -290,6 +310,24 @@ class Cluster:
         self.events.note("lost", worker_id, f"{worker_id} was lost: it neither reports nor answers.")
         self.mirror.remove(worker_id)
         listener.on_worker_lost(worker_id)
+
+    # Adapters
+
+    def _on_adapter_news(self, worker_id: str) -> None:
+        self.mirror.changed.add(worker_id)
+        self._revised.set()
+
+    def _update_adapters(self) -> None:
+        model = self._adoption.model
+        release = self._adoption.release
+        if model and release:
+            self.adapters.claim_modules(
+                [self.mirror.workers[name].info for name in self._capacities], release, model.names
+            )
+            model.adapters = self.adapters.served(self._capacities)
+
+    def _workers_without(self, adapter: bytes) -> Collection[str]:
+        return self.mirror.workers.keys() - self.adapters.holders(adapter) if adapter else ()
 
     # Releases
 

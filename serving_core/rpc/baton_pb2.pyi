@@ -317,23 +317,23 @@ class Bandwidth(_message.Message):
     def __init__(self, size_bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., transport: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class AdapterEntry(_message.Message):
-    __slots__ = ("name", "digest", "path", "version", "made_at", "release")
+    __slots__ = ("name", "digest", "path", "version", "made_at", "generation")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MADE_AT_FIELD_NUMBER: _ClassVar[int]
-    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     name: str
     digest: bytes
     path: str
     version: int
     made_at: float
-    release: str
-    def __init__(self, name: _Optional[str] = ..., digest: _Optional[bytes] = ..., path: _Optional[str] = ..., version: _Optional[int] = ..., made_at: _Optional[float] = ..., release: _Optional[str] = ...) -> None: ...
+    generation: int
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[bytes] = ..., path: _Optional[str] = ..., version: _Optional[int] = ..., made_at: _Optional[float] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class AdapterState(_message.Message):
-    __slots__ = ("catalog", "held", "modules", "failures")
+    __slots__ = ("catalog", "held", "modules", "problems")
     class ModulesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -341,7 +341,7 @@ class AdapterState(_message.Message):
         key: str
         value: bytes
         def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
-    class FailuresEntry(_message.Message):
+    class ProblemsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -351,12 +351,12 @@ class AdapterState(_message.Message):
     CATALOG_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     MODULES_FIELD_NUMBER: _ClassVar[int]
-    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     catalog: _containers.RepeatedCompositeFieldContainer[AdapterEntry]
     held: _containers.RepeatedScalarFieldContainer[bytes]
     modules: _containers.ScalarMap[str, bytes]
-    failures: _containers.ScalarMap[str, str]
-    def __init__(self, catalog: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ..., held: _Optional[_Iterable[bytes]] = ..., modules: _Optional[_Mapping[str, bytes]] = ..., failures: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    problems: _containers.ScalarMap[str, str]
+    def __init__(self, catalog: _Optional[_Iterable[_Union[AdapterEntry, _Mapping]]] = ..., held: _Optional[_Iterable[bytes]] = ..., modules: _Optional[_Mapping[str, bytes]] = ..., problems: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class MergeRequest(_message.Message):
     __slots__ = ("worker_id", "catalog")

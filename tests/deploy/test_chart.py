@@ -107,6 +107,11 @@ def test_baton_takes_what_the_pods_are_given(monkeypatch):
         )
 
 
+def test_the_workers_take_a_list_of_adapters(monkeypatch):
+    objects = render({"workers": {"flags": {"lora-modules": ["a=/x", "b=/y"]}}})
+    assert list(settings(objects, "decode", monkeypatch)["lora_modules"]) == ["a=/x", "b=/y"]
+
+
 def test_kubernetes_waits_longer_than_baton_does_by_default(monkeypatch):
     objects = render()
     for name in ("proxy", "decode"):

@@ -30,6 +30,7 @@ from model_engine.kernels.interface import Routing
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import BlockShape
 from model_engine.loading.dummy import DummyWeights
+from model_engine.lora.matrix import LoraMatrix
 from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.runners.gpu.runner import GpuRunner
@@ -138,6 +139,14 @@ def other_layers(kernels, row_counts, int8=False):
         kernels.fused_moe(x, Routing(x[:, :2].contiguous(), 2, renormalised=True), gate_up, down)
 
 
+def with_adapters(kernels):
+    """Llama-3-8B's queries, keys and values, with ranks of up to 64."""
+    batch = GpuBatch(8, 1, 1, DecodeSplitter(1, 16), CPU, adapter_slots=1)
+    matrix = LoraMatrix(4096, [4096, 1024, 1024], 1, 64, kernels.dtype, CPU)
+    x, out = (torch.zeros(8, width, dtype=kernels.dtype) for width in (4096, 6144))
+    kernels.add_lora(x, matrix, batch, out)
+
+
 def spills_in_main_loop(cubin):
     """Whether an innermost loop with tensor core instructions also touches local memory."""
     listing = subprocess.run(
@@ -200,6 +209,7 @@ def report_for(capability, driver, every_candidate):
 
     late += serve(kernels(), driver)
     other_layers(kernels(), row_counts=(1,), int8=True)
+    with_adapters(kernels())
     around_cudnn()
     if every_candidate:
         attend_to_others()

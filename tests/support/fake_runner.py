@@ -10,11 +10,11 @@ from serving_core.sampling import Token
 from tests.support.steps import chunks_of, output_of
 
 
-def _chain(tokens):
+def _chain(tokens, adapter=b""):
     """What each position's slot must hold: a checksum of the whole prefix."""
     sums = [1]
     for token in tokens:
-        sums.append(zlib.crc32(b"%d," % token, sums[-1]))
+        sums.append(zlib.crc32(b"%d,%b" % (token, adapter), sums[-1]))
     return sums[1:]
 
 
@@ -22,10 +22,10 @@ def _next_token(slots, vocab_size, choice=0):
     return (zlib.crc32(np.array(slots, np.uint32).tobytes(), choice) >> 8) % vocab_size
 
 
-def expected_answer(prompt, count, vocab_size, choice=0):
+def expected_answer(prompt, count, vocab_size, choice=0, adapter=b""):
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(_next_token(_chain(tokens), vocab_size, choice))
+        tokens.append(_next_token(_chain(tokens, adapter), vocab_size, choice))
     return tokens[len(prompt) :]
 
 
@@ -37,6 +37,7 @@ class FakeRunner:
     def __init__(self, blocks, block_size, vocab_size, runs_ahead=False):
         self.kv = np.zeros((blocks, block_size), np.uint32)
         self.vocab_size = vocab_size
+        self.adapters = {0: b""}  # the content of each slot
         self.steps_allowed = None  # set it to a semaphore to step by hand
         self.runs_ahead, self.kv_buffers = runs_ahead, HostBuffers(self.block_bytes)
         self.followed, self._sampled = 0, []
@@ -67,7 +68,8 @@ class FakeRunner:
                 self.followed += 1
                 tokens = [before[chunk.in_flight_sample].id]
             for position, token in enumerate(tokens, chunk.start):
-                self.kv[places[position]] = zlib.crc32(b"%d," % token, self.kv[places[position - 1]] if position else 1)
+                content = b"%d,%b" % (token, self.adapters[chunk.request.adapter_slot])
+                self.kv[places[position]] = zlib.crc32(content, self.kv[places[position - 1]] if position else 1)
             slots = [self.kv[place] for place in places]
             drawn += [Token(token, -float(slots[at])) for at, token in enumerate(chunk.prompt_logprob_ids, chunk.start)]
             if how := chunk.sampling:

@@ -46,12 +46,13 @@ def generate(
     return generate_with(runner, Scheduler(BlockPool(blocks), scheduler_config), prompts, count, **sampling)
 
 
-def generate_with(runner, scheduler, prompts, count, **sampling):
+def generate_with(runner, scheduler, prompts, count, adapter_slots=None, **sampling):
     for index, prompt in enumerate(prompts):
+        slot = adapter_slots[index] if adapter_slots else 0
         params = SamplingParams(count, logprobs=0, **sampling)
-        hasher = BlockHasher(b"", "", scheduler.config.block_size)
+        hasher = BlockHasher(b"", "", scheduler.config.block_size, bytes(slot))
         processor = LogitsProcessor.of(params, prompt)
-        scheduler.add(Request(str(index), list(prompt), params, hasher, logits_processor=processor))
+        scheduler.add(Request(str(index), list(prompt), params, hasher, adapter_slot=slot, logits_processor=processor))
     finish(runner, scheduler)
 
     answers = [([], []) for _ in prompts]

@@ -2,18 +2,25 @@
 
 import asyncio
 import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
 
+from baton.worker.adapter_service import AdapterLoader, AdapterService, Source
 from baton.worker.grpc_services import add_services
 from kv_transfer.offload import FileStorage, OffloadStore, run_offload_ops
 from kv_transfer.transports.base import OpenTransfer
 from kv_transfer.transports.tcp import TcpTransport
 from model_engine.engine import Engine
+from model_engine.lora.adapter import Adapter
+from model_engine.lora.files import AdapterFolder
 from model_engine.step_stats import StepStats
 from serving_core import fingerprint
+from serving_core.errors import InvalidAdapter
 from serving_core.kv.block_pool import BlockPool
 from serving_core.kv.offload_pool import OffloadPool
 from serving_core.logits.grammar import GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc import baton_pb2_grpc as stubs
 from serving_core.rpc.channels import Channels, bind_server
 from serving_core.rpc.convert import capacity_of
 from serving_core.scheduling.config import SchedulerConfig
@@ -53,8 +60,30 @@ class TappedTransport(TcpTransport):
             yield OpenTransfer(tapped, self.name)
 
 
+@dataclass
+class FakeAdapters:
+    """A worker's LoRA flags and files. An adapter's content is its digest."""
+
+    files: dict  # by path
+    slots: int = 4
+    modules: dict = field(default_factory=dict)  # paths, by name
+
+    def read(self, folder):
+        if str(folder.path) not in self.files:
+            raise InvalidAdapter("There is no such adapter.")
+        return Adapter({}, self.files[str(folder.path)])
+
+    def loader_for(self, runner):
+        modules = {name: Source(AdapterFolder(Path(path)), self.files[path]) for name, path in self.modules.items()}
+        return AdapterLoader(
+            modules, Path("root"), self.read, lambda slot, adapter: runner.adapters.update({slot: adapter.digest})
+        )
+
+
 class Worker:
-    def __init__(self, name, blocks=32, hold_s=60, waiting=64, weights="w", runs_ahead=False, offload_slots=0):
+    def __init__(
+        self, name, blocks=32, hold_s=60, waiting=64, weights="w", runs_ahead=False, offload_slots=0, adapters=None
+    ):
         self.server, port = bind_server("127.0.0.1", 0)
         limits = SchedulerConfig(BLOCK, 8, 8, 8, waiting, hold_s)
         self.info = pb.WorkerInfo(
@@ -72,6 +101,8 @@ class Worker:
             max_num_seqs=limits.max_num_seqs,
             batch_tokens=limits.batch_tokens,
             mixed_tokens=limits.mixed_tokens,
+            adapter_slots=adapters.slots if adapters else 0,
+            has_lora_dir=bool(adapters),
         )
         self.peer = pb.Peer(id=name, address=self.info.address)
         self.runner = FakeRunner(blocks, BLOCK, VOCAB, runs_ahead)
@@ -89,6 +120,10 @@ class Worker:
             model_key,
             GrammarCompiler(pb.TextModel(), VOCAB),
             step_stats,
+            adapter_slots=self.info.adapter_slots,
+        )
+        self._adapters = adapters and AdapterService(
+            self.info, self.engine.adapter_slots, adapters.loader_for(self.runner)
         )
         self.tier = (
             OffloadStore(FileStorage(offload_slots * 4 * BLOCK, None), self.runner.kv_buffers, 4 * BLOCK)
@@ -114,6 +149,10 @@ class Worker:
             self.channels,
             mixed,
         )
+        if self._adapters:
+            await self._adapters.load_missing()
+            stubs.add_AdaptersServicer_to_server(self._adapters, self.server)
+            self._loading = asyncio.create_task(self._adapters.run())
         await self.server.start()
         self._stepping = asyncio.create_task(self.engine.run())
         self._moving = self.tier and asyncio.create_task(
@@ -130,6 +169,8 @@ class Worker:
     async def stop(self):
         if self._moving:
             self._moving.cancel()
+        if self._adapters:
+            self._loading.cancel()
         await self.server.stop(None)
         self._stepping.cancel()
         with contextlib.suppress(asyncio.CancelledError):

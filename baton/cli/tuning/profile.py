@@ -30,7 +30,8 @@ UNFINISHED_NOTE = (
 )
 
 _MIN_REQUEST_TOKENS = 32
-_NOT_SIMULATED = {"speculate", "kv_offload_gb", "kv_offload_dir"}  # and so left off while profiling
+_LORA_SETTINGS = {"lora_modules", "lora_dir", "max_loras", "max_lora_rank"}
+_NOT_SIMULATED = {"speculate", "kv_offload_gb", "kv_offload_dir", *_LORA_SETTINGS}  # and so left off while profiling
 # A profile is data, and may come from anyone, so it cannot ask for a model's code to be run.
 _NOT_SAVED = {"trust_remote_code", "threads", "pipeline_batches", *_NOT_SIMULATED}
 _SAVED_SETTINGS = {field.name for field in dataclasses.fields(EngineSettings)} - _NOT_SAVED
@@ -116,6 +117,8 @@ class Profiler:
             console.print(
                 "The simulator models neither --speculate nor --kv-offload-gb, so the profile is made without."
             )
+        if engine.lora_modules or engine.lora_dir:
+            console.print("The simulator does not model LoRA adapters, so the profile is made without them.")
 
         flags = {name: value for name, value in dataclasses.asdict(settled).items() if name not in _NOT_SIMULATED}
         for role in ("prefill", "decode"):

@@ -75,7 +75,7 @@ async def _follow_rank_0(
             exit_with_error(cause)
 
     (rank_0,) = ranks.peers
-    follower = Follower(loaded.runner, device_lock, exit_if_failed)
+    follower = Follower(loaded.runner, device_lock, exit_if_failed, loaded.adapters)
     step_thread = ThreadPoolExecutor(1, "steps")
     local_rank = LocalRank(transport, loaded.runner.kv_buffers, loaded.offload_store)
     async with asyncio.TaskGroup() as tasks:

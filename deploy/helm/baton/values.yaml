@@ -11,7 +11,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 # Flags for the proxy and the workers alike, such as `log-format: json`. Every `flags` below has this form.
 flags: {}
 
-# Mounted in the proxy and the workers: models, chat templates, certificates.
+# Mounted in the proxy and the workers: models, LoRA adapters, chat templates, certificates.
 volumes: []
 volumeMounts: []
 
@@ -42,6 +42,8 @@ proxy:
 workers:
   flags:
     drain-timeout: 30
+    # lora-modules: [sql=/adapters/sql]
+    # lora-dir: /adapters
   env: []
   # A worker takes its threads and the size of its KV pool from its limits. The requests default to them.
   resources:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model_engine.kernels.cpu import attention, dense, inputs, matmul, op, packing, sampling
+from model_engine.kernels.cpu import attention, dense, inputs, lora, matmul, op, packing, sampling
 from model_engine.kernels.cpu.host import SHAPE
 from model_engine.kernels.cpu.op_graph import OpGraph
 from model_engine.kernels.cpu.packing import STORED_AS, Fields, PackedMatrix
@@ -18,6 +18,7 @@ from model_engine.kernels.interface import Pass, Routing
 from model_engine.kv_cache.cpu import CpuKVCache
 from model_engine.kv_cache.host_memory import Arena
 from model_engine.kv_cache.spec import PagedKV
+from model_engine.lora.matrix import LoraMatrix
 from model_engine.quantization.weight import Weight
 from model_engine.runners.batch import Batch
 from model_engine.sampling.logits_state import LogitsState
@@ -100,6 +101,25 @@ class CpuKernels:
     ) -> None:
         self.linear(x, matrix, residual, add=True)
         self.rms_norm(residual, weight, eps, out)
+
+    def add_lora(self, x: Tensor, matrix: LoraMatrix, batch: Batch, out: Tensor) -> None:
+        lines = matrix.lines
+        assert x.shape[1] == matrix.depth and lines.dtype in (torch.float16, torch.float32)
+        fields = {
+            "indices": batch.adapter_tiles,
+            "weight": lines,
+            "scales": matrix.scales,
+            "part_table": matrix.part_table,
+            "num_parts": len(matrix.parts),
+            "rank_blocks": matrix.rank_blocks,
+            "slot_bytes": lines[0].nbytes,
+            "rank_block_bytes": lines[0, 0].nbytes,
+        }
+        self._issue(op.ADD_LORA, len(x), lora.SCRATCH_BYTES, fields | _storage(lines.dtype) | _input(x) | _output(out))
+
+    def gate_and_multiply(self, gate_up: Tensor, out: Tensor, *, gelu: bool) -> None:
+        assert gate_up.shape == (len(out), 2 * out.shape[1])
+        self._issue(op.GATE, len(out), 0, _input(gate_up) | _output(out) | {"gelu": gelu})
 
     def fused_moe(self, x: Tensor, routing: Routing, gate_up: PackedMatrix, down: PackedMatrix) -> None:
         rows, experts = routing.router_logits.shape

@@ -1,4 +1,4 @@
-"""The small kernels that treat each row alike: embedding, RMSNorm and the residual add.
+"""The small kernels that treat each row alike: embedding, RMSNorm, the residual add and the gate.
 
 Each does one work item of an op. `scratch` is the address of memory that belongs to the calling thread.
 """
@@ -13,8 +13,10 @@ from model_engine.kernels.cpu.tiles import LANES, PANEL, STRIP
 from model_engine.kernels.cpu.vectors import (
     WIDTH,
     bytes_at,
+    exp,
     floats_at,
     fma,
+    inlined_kernel,
     ints_at,
     kernel,
     lane_sum,
@@ -26,6 +28,10 @@ from model_engine.kernels.cpu.vectors import (
 )
 
 NORM_ROWS = 8  # in one work item
+
+# tanh GELU is y * sigmoid(y * (A + B * y * y)), as SiLU is y * sigmoid(y).
+_GELU_A = 1.5957691216
+_GELU_B = 0.0713548163
 
 
 def row_scratch_bytes(width: int) -> int:
@@ -104,3 +110,20 @@ def add(op: Op, row: int) -> None:
     out = op.out + 4 * row * op.width
     for k in range(0, op.width, WIDTH):
         store_below(out, k, op.width, load_below(out, k, op.width) + load_below(x, k, op.width))
+
+
+@inlined_kernel
+def gated_activation(gate: Any, up: Any, gelu: int) -> Any:
+    sigmoid_input = gate * (splat(_GELU_A) + splat(_GELU_B) * gate * gate) if gelu else gate
+    return gate / (splat(1) + exp(splat(0) - sigmoid_input)) * up
+
+
+@kernel
+def gate_and_multiply(op: Op, row: int) -> None:
+    """The bits are those of a gated matrix's product, so workers with and without adapters can share KV."""
+    gates = op.x + 4 * row * op.depth
+    ups = gates + 4 * op.width
+    out = op.out + 4 * row * op.width
+    for k in range(0, op.width, WIDTH):
+        gated = gated_activation(load_below(gates, k, op.width), load_below(ups, k, op.width), op.gelu)
+        store_below(out, k, op.width, gated)

@@ -6,7 +6,7 @@ Each tile prefetches its share of the next item's strip, so memory and arithmeti
 
 import numpy as np
 
-from model_engine.kernels.cpu.dense import ceil_div, group_scales, scales_at
+from model_engine.kernels.cpu.dense import ceil_div, gated_activation, group_scales, scales_at
 from model_engine.kernels.cpu.emit import FP8, FP8_OVER_HALF
 from model_engine.kernels.cpu.host import WIDENS_ONCE
 from model_engine.kernels.cpu.inputs import is_four_bit, term_bytes
@@ -15,7 +15,6 @@ from model_engine.kernels.cpu.op import Op
 from model_engine.kernels.cpu.tiles import PANEL, STRIP, TILE_COLUMNS, TILE_ROWS, linear_tile, widened_tile
 from model_engine.kernels.cpu.vectors import (
     WIDTH,
-    exp,
     fma,
     inlined_kernel,
     ints_at,
@@ -39,10 +38,6 @@ _UNPACKED_DEPTH = _SLICE_BYTES // (2 * STRIP)
 # The CPU's own prefetcher follows one stream in each page, and a core reads memory faster from several at once.
 _PAGE_BYTES = 4096
 _MAX_STREAMS = 8
-
-# tanh GELU is y * sigmoid(y * (A + B * y * y)), as SiLU is y * sigmoid(y).
-_GELU_A = 1.5957691216
-_GELU_B = 0.0713548163
 
 
 def scratch_bytes(rows: int) -> int:
@@ -251,8 +246,7 @@ def _write_output(op: Op, band_sums: int, strip: int, first_row: int, end_row: i
                 up = load(sums, columns + j)
                 if op.bias:
                     up = up + load(op.bias, strip * STRIP + columns + j)
-                sigmoid_input = y * (splat(_GELU_A) + splat(_GELU_B) * y * y) if op.gelu else y
-                y = y / (splat(1) + exp(splat(0) - sigmoid_input)) * up
+                y = gated_activation(y, up, op.gelu)
             if op.add:
                 y = y + load_below(out, strip * columns + j, op.width)
             store_below(out, strip * columns + j, op.width, y)

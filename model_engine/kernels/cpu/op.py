@@ -9,6 +9,7 @@ from model_engine.kernels.cpu import emit
 
 EMBED, RMS_NORM, LINEAR, ROPE_AND_STORE, ATTEND, ADD, NORM_HEADS, SAMPLE, CONVERT_INPUT = range(9)
 SELECT_EXPERTS, SORT_BY_EXPERT, PERMUTE, COMBINE = range(9, 13)  # the steps of a mixture of experts
+ADD_LORA, GATE = range(13, 15)
 
 Op = Any  # one record of OP; a field that its kind does not use is 0
 
@@ -47,6 +48,12 @@ _INT_FIELDS = (
     "top_k",
     "renormalised",
     "expert_ends",  # address of the end of each expert's rows, once they are sorted
+    # For LoRA: the tables and the strides of a `LoraMatrix`. The batch's tiles are at `indices`.
+    "part_table",
+    "num_parts",
+    "rank_blocks",
+    "slot_bytes",
+    "rank_block_bytes",
     # For sampling: addresses in the `LogitsState`, whose biases are at `bias`, and in the batch.
     "token_counts",
     "masks",

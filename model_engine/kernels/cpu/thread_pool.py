@@ -18,7 +18,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from model_engine.kernels.cpu import attention, dense, emit, experts, inputs, matmul, sampling
+from model_engine.kernels.cpu import attention, dense, emit, experts, inputs, lora, matmul, sampling
 from model_engine.kernels.cpu import op as kinds
 from model_engine.kernels.cpu.compile_cache import load_or_compile
 from model_engine.kernels.cpu.dense import ceil_div
@@ -55,6 +55,8 @@ def _count_items(op: Op, rows: int) -> int:
         return ceil_div(rows, dense.NORM_ROWS)
     if op.kind == kinds.ROPE_AND_STORE:
         return op.kv_heads * ceil_div(rows, attention.ROPE_ROWS)
+    if op.kind == kinds.ADD_LORA:
+        return lora.count_items(op)
     if op.kind == kinds.SORT_BY_EXPERT:
         return 1
     if op.kind == kinds.ATTEND:
@@ -81,6 +83,10 @@ def _do_item(op: Op, rows: int, item: int, share_end: int, upcoming: int, scratc
         sampling.sample(op, item, scratch)
     elif op.kind == kinds.ADD:
         dense.add(op, item)
+    elif op.kind == kinds.ADD_LORA:
+        lora.add_products(op, rows, item, scratch)
+    elif op.kind == kinds.GATE:
+        dense.gate_and_multiply(op, item)
     elif op.kind == kinds.NORM_HEADS:
         dense.norm_heads(op, item)
     elif op.kind == kinds.SELECT_EXPERTS:

@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from model_engine.kernels.gpu import blocks, rows, sampling
+from model_engine.kernels.gpu import blocks, lora, rows, sampling
 from model_engine.kernels.gpu.attention import NO_LIBRARIES, Attention, Libraries, choose_attention
 from model_engine.kernels.gpu.attention_trials import AttentionTrials
 from model_engine.kernels.gpu.card import Gpu
@@ -20,6 +20,7 @@ from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS, Tuner
 from model_engine.kernels.interface import Pass, Routing, stacked
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
+from model_engine.lora.matrix import LoraMatrix
 from model_engine.quantization.weight import Code, QuantizedWeight, Weight
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
@@ -138,6 +139,12 @@ class TritonKernels:
         self, x: Tensor, matrix: GpuMatrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
     ) -> None:
         rows.add_rms_norm(residual, self._matmuls.matmul(x, matrix), weight, eps, out)
+
+    def add_lora(self, x: Tensor, matrix: LoraMatrix, batch: Batch, out: Tensor) -> None:
+        lora.add_lora(x, matrix, batch, out)
+
+    def gate_and_multiply(self, gate_up: Tensor, out: Tensor, *, gelu: bool) -> None:
+        rows.gate_and_multiply(gate_up, out, gelu)
 
     def rope_and_store(self, qkv: Tensor, rope: Tensor, batch: Batch, cache: PagedKV, layer: int) -> None:
         assert isinstance(batch, GpuBatch) and isinstance(cache, GpuKVCache)

@@ -21,6 +21,7 @@ from model_engine.kernels.interface import GpuRunnerKernels
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.gpu_buffers import GpuBuffers
 from model_engine.loading.checkpoint import WeightSource
+from model_engine.lora.weights import AdapterWeights
 from model_engine.models.base import build_model
 from model_engine.runners.base import Collect
 from model_engine.runners.gpu.batch import GpuBatch
@@ -71,6 +72,7 @@ class GpuRunner:
         max_model_len: int,
         recorder: Callable[[Stream], RecordGraph] | None = None,
         group: Group = ALONE,
+        adapters: AdapterWeights | None = None,
     ) -> None:
         """Without a `recorder`, steps are padded just the same, and run eagerly."""
         self.stream = Stream(kernels.device)
@@ -88,12 +90,15 @@ class GpuRunner:
         max_num_seqs = scheduler_config.max_num_seqs
         max_blocks = blocks_for(max_model_len, scheduler_config.block_size)
         splitter = DecodeSplitter(max(1, kernels.parallel_programs // cache.shape.kv_heads), max_model_len)
-        new_batch = functools.partial(GpuBatch, scheduler_config.batch_tokens, max_num_seqs, max_blocks, splitter)
+        num_slots = adapters.config.num_slots if adapters else 0
+        new_batch = functools.partial(
+            GpuBatch, scheduler_config.batch_tokens, max_num_seqs, max_blocks, splitter, adapter_slots=num_slots
+        )
         with self.stream.current():
             self._batch = new_batch(kernels.device)
             self._results = torch.zeros(max_num_seqs, RESULT_WIDTH, device=kernels.device)
             self._logits_state = LogitsState(max_num_seqs, hf_config.vocab_size, self.stream)
-            self._model = build_model(hf_config, weights, kernels, self._batch, cache, max_model_len, group)
+            self._model = build_model(hf_config, weights, kernels, self._batch, cache, max_model_len, group, adapters)
         self._planner = SamplePlanner(max_num_seqs, self._logits_state)
         self._mask_threads = MaskThreads()
         self._table_log = TableLog()

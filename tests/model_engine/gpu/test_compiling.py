@@ -12,6 +12,7 @@ CAPABILITIES = ["80", "86", "90"]
 ON_TENSOR_CORES = {"_attend_prompts", "_attend_decodes", "_matmul", "_expert_matmul"}
 KERNELS = {"_add_rms_norm", "_rope_and_store", "_gate_and_multiply", "_norm_heads", "_sample", "_copy_blocks"}
 KERNELS |= {"_select_experts", "_combine_experts", "_copy_positions", "_merge_results", *ON_TENSOR_CORES}
+KERNELS |= {"_lora_shrink", "_lora_expand"}
 
 
 def kernel_cache():

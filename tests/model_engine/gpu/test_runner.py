@@ -36,6 +36,7 @@ from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.ngram_proposer import NgramProposer
 from serving_core.scheduling.scheduler import Scheduler
+from tests.support.adapters import make_adapter, make_uneven_adapter, read, slots_with
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
 from tests.support.offline import PROMPTS, block_shape, finish, generate, generate_with
 from tests.support.ragged import triton
@@ -49,7 +50,16 @@ BOTH_KERNELS = ["reference", pytest.param("triton", marks=pytest.mark.slow)]
 
 
 def start(
-    folder, name, dtype=torch.float32, recorder=None, blocks=64, max_num_seqs=8, budget=32, quantize="none", **options
+    folder,
+    name,
+    dtype=torch.float32,
+    recorder=None,
+    blocks=64,
+    max_num_seqs=8,
+    budget=32,
+    quantize="none",
+    adapters=None,
+    **options,
 ):
     """A runner with the kernels of this name, and a scheduler for it."""
     hf_config = read_config(folder, quantize=quantize)
@@ -58,7 +68,7 @@ def start(
     kernels = choose_gpu_kernels(name, DEVICE, cache.shape, dtype, budget, **options)
     if GPUS:
         torch.cuda.synchronize()
-    runner = GpuRunner(hf_config, Weights(folder), kernels, cache, scheduler_config, 512, recorder)
+    runner = GpuRunner(hf_config, Weights(folder), kernels, cache, scheduler_config, 512, recorder, adapters=adapters)
     return runner, Scheduler(BlockPool(blocks), scheduler_config)
 
 
@@ -243,10 +253,7 @@ class Tape(TorchDispatchMode):
         self.entries.append(lambda: launch(*arguments, **constants))
 
 
-@pytest.mark.slow
-def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
-    replays = []
-
+def taping_recorder(replays):
     def record(step):
         step()  # on a GPU this chooses the kernels, which no graph may do
         with pytest.MonkeyPatch.context() as patch, Tape() as tape:
@@ -254,11 +261,33 @@ def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
             step()
         return lambda: replays.append([entry() for entry in tape.entries])
 
-    runner, scheduler = start(tiny_model, "triton", recorder=lambda stream: record)
+    return lambda stream: record
+
+
+@pytest.mark.slow
+def test_a_recorded_step_depends_on_nothing_but_its_buffers(tiny_model):
+    replays = []
+    runner, scheduler = start(tiny_model, "triton", recorder=taping_recorder(replays))
     runner.record_graphs()
     answers, _ = generate_with(runner, scheduler, PROMPTS[:3], 4, **SEEDED)
     assert_same_answers(answers, generate(tiny_model, choose_cpu_kernels("reference", 1), PROMPTS[:3], 4, **SEEDED)[0])
     assert len(replays) == 4  # the prompts' step too
+
+
+@pytest.mark.slow
+def test_a_recorded_step_serves_adapters_that_are_loaded_later(tiny_model, tmp_path):
+    plain = make_adapter(tmp_path / "plain", tiny_model)
+    uneven = make_uneven_adapter(tmp_path / "uneven", tiny_model)
+    slots = slots_with([plain], device=DEVICE)
+    replays = []
+    sizes = {"max_num_seqs": 2, "budget": 4}
+    runner, scheduler = start(tiny_model, "triton", recorder=taping_recorder(replays), adapters=slots, **sizes)
+    runner.record_graphs(all_graphs=False)
+    slots.write(1, read(uneven.folder, tiny_model))
+    answers, _ = generate_with(runner, scheduler, PROMPTS[:2], 2, adapter_slots=[0, 1])
+    expected = [Judge(tiny_model).greedy(PROMPTS[0], 2), Judge(uneven.merged()).greedy(PROMPTS[1], 2)]
+    assert_same_answers(answers, expected)
+    assert len(replays) == 2
 
 
 class NoHostTensors(TorchDispatchMode):

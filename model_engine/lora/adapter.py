@@ -1,0 +1,138 @@
+"""Reads an adapter that PEFT has saved, and checks it against the model. No tensor of it may go unused."""
+
+import hashlib
+import re
+import struct
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from model_engine.lora.files import AdapterFolder
+from model_engine.lora.peft_config import CONFIG_FILE, PeftConfig, read_peft_config
+from model_engine.lora.projections import module_shapes
+from model_engine.models.config import NativeConfig
+from serving_core.errors import InvalidAdapter
+from serving_core.kv.block_hash import hash_fields
+
+WEIGHTS_FILE = "adapter_model.safetensors"
+
+_PICKLE_FILE = "adapter_model.bin"
+_HEADER_BYTES = 4 << 20
+_LARGEST_CHANGE = 65504.0  # of a weight: float16's limit
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
+# A model that also has a vision tower keeps its layers under `language_model`.
+_MODULE_NAME = re.compile(r"(model|model\.language_model|language_model\.model)\.layers\.(?P<layer>\d+)\.(?P<rest>.+)")
+
+
+@dataclass(frozen=True)
+class LoraModule:
+    """What an adapter adds to one projection's weight: `scale * b @ a`."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A whole adapter in host memory."""
+
+    modules: Mapping[str, LoraModule]  # by their names in the model
+    digest: bytes  # of all that its results depend on, and so not of its name, its path or its files' layout
+
+
+def read_adapter(folder: AdapterFolder, model: NativeConfig, max_rank: int) -> Adapter:
+    """Raises `InvalidAdapter`. The files are read once, so the digest is that of the very weights returned."""
+    config = read_peft_config(folder)
+    if config.max_rank > max_rank:
+        raise InvalidAdapter(f"Its rank is {config.max_rank}, but --max-lora-rank is {max_rank}. Raise that.")
+    shapes = module_shapes(model)
+    factors = defaultdict[str, dict[str, Tensor]](dict)  # by the module's name in the file, then "A" and "B"
+    for name, tensor in sorted(_read_tensors(folder, shapes, max_rank).items()):
+        match = _TENSOR_NAME.fullmatch(name)
+        if match is None:
+            raise _no_place_for(name)
+        factors[match["module"]][match["factor"]] = tensor
+    if not factors:
+        raise InvalidAdapter(f"{WEIGHTS_FILE} has no tensors.")
+
+    modules = {}
+    for stored_name, pair in factors.items():
+        name = _name_in_model(stored_name, config, shapes)
+        if name in modules:
+            raise InvalidAdapter(f"{WEIGHTS_FILE} has {name} twice, under two names.")
+        modules[name] = _checked_module(stored_name, pair, config, shapes[name])
+    return Adapter(modules, _digest(modules))
+
+
+def _read_tensors(folder: AdapterFolder, shapes: Mapping[str, tuple[int, int]], max_rank: int) -> dict[str, Tensor]:
+    if not folder.has(WEIGHTS_FILE) and folder.has(_PICKLE_FILE):
+        raise InvalidAdapter(f"{_PICKLE_FILE} is a pickle, which Baton does not read. Save it as {WEIGHTS_FILE}.")
+    max_bytes = _HEADER_BYTES + torch.float32.itemsize * max_rank * sum(map(sum, shapes.values()))
+    advice = (
+        f"No adapter of this model's projections with a rank of {max_rank} is larger. "
+        "It may be for another model, or have embed_tokens or lm_head, which Baton does not adapt."
+    )
+    contents = folder.read(WEIGHTS_FILE, max_bytes, advice)
+    try:
+        return safetensors.torch.load(contents)
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise InvalidAdapter(f"{WEIGHTS_FILE} is damaged, or is not safetensors: {error}.") from None
+
+
+def _name_in_model(stored_name: str, config: PeftConfig, shapes: Mapping[str, tuple[int, int]]) -> str:
+    match = _MODULE_NAME.fullmatch(stored_name)
+    name = f"model.layers.{match['layer']}.{match['rest']}" if match else ""
+    if match is None or name not in shapes:
+        raise _no_place_for(stored_name)
+    if not config.targets(stored_name, int(match["layer"])):
+        raise InvalidAdapter(f"It has weights for {stored_name}, which {CONFIG_FILE} does not target.")
+    return name
+
+
+def _no_place_for(name: str) -> InvalidAdapter:
+    return InvalidAdapter(
+        f"It has weights for {name[:200]}, which would go unused. Baton applies lora_A and lora_B to this model's "
+        "q_proj, k_proj, v_proj and o_proj, and to gate_proj, up_proj and down_proj outside experts."
+    )
+
+
+def _checked_module(name: str, pair: Mapping[str, Tensor], config: PeftConfig, shape: tuple[int, int]) -> LoraModule:
+    outputs, inputs = shape
+    rank = config.rank_of(name)
+    for factor, expected in (("A", [rank, inputs]), ("B", [outputs, rank])):
+        tensor = pair.get(factor)
+        subject = f"{name}.lora_{factor}"
+        if tensor is None:
+            raise InvalidAdapter(f"{subject} is missing.")
+        if list(tensor.shape) != expected:
+            raise InvalidAdapter(
+                f"{subject} has shape {list(tensor.shape)}, but the model and {CONFIG_FILE} imply {expected}. "
+                "It may be for another model."
+            )
+        if tensor.dtype not in _DTYPES:
+            raise InvalidAdapter(f"{subject} is {tensor.dtype}. Baton reads float32, float16 and bfloat16.")
+        if not tensor.isfinite().all():
+            raise InvalidAdapter(f"{subject} has numbers that are not finite.")
+    module = LoraModule(pair["A"], pair["B"], config.scale_of(name))
+    if abs(module.scale) * float(module.a.abs().max()) * float(module.b.abs().max()) > _LARGEST_CHANGE:
+        raise InvalidAdapter(
+            f"{name} has weights that, with a scale of {module.scale:g}, are too large to compute with."
+        )
+    return module
+
+
+def _digest(modules: Mapping[str, LoraModule]) -> bytes:
+    fields = {}
+    for name, module in sorted(modules.items()):
+        digest = hashlib.sha256(struct.pack("<d", module.scale))
+        digest.update(module.a.float().numpy().data)
+        digest.update(module.b.float().numpy().data)
+        fields[name] = digest.digest()
+    return hash_fields(**fields)
