@@ -6,7 +6,7 @@ event loop.
 
 Where the runner can queue a step behind the one that is running, the thread stays one step ahead:
 it plans and launches step n + 1, and only then waits for step n. For a pipeline, it keeps one step
-in flight for each stage.
+in flight for each stage. A draft model runs on the same thread, between steps, and also without the lock.
 """
 
 import asyncio
@@ -39,6 +39,7 @@ from serving_core.rpc.convert import prompt_view, sampling_from
 from serving_core.scheduling.admission import check_queue
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Event, PlainTokens, Sampled
+from serving_core.scheduling.proposer import Work
 from serving_core.scheduling.scheduler import Scheduler
 from serving_core.scheduling.step import Step
 from serving_core.scheduling.work import backlog_s, step_work_of
@@ -295,6 +296,9 @@ class Engine:
             step = self._schedule(loop, wait_for_work=not in_flight)
             if step is None:
                 return
+            if work := self._scheduler.speculation.take_work():
+                self._run_proposer(work, is_watched=bool(in_flight))
+                continue
             if step:
                 if not in_flight:
                     self._start_timing(step)
@@ -316,7 +320,7 @@ class Engine:
                     if self._stopping:
                         return None
                     self._lock.wait()
-                if step or not wait_for_work:
+                if step or scheduler.speculation.has_work or not wait_for_work:
                     return step
                 deadline = scheduler.next_deadline
                 self._lock.wait(None if deadline is None else deadline - time.monotonic())
@@ -338,6 +342,19 @@ class Engine:
                 self._start_timing(in_flight[0].step)
             events = self._scheduler.take_events()
             loop.call_soon_threadsafe(self._deliver, events, _computes_a_prompt(step, events))
+
+    def _run_proposer(self, work: Work, *, is_watched: bool) -> None:
+        """In a pipeline, the watchdog may be watching a step already. The time is no part of that step's."""
+        start_s = time.monotonic()
+        if not is_watched:
+            self.watchdog.step_began(StepWork(tokens=self.scheduler_config.batch_tokens))
+        with self._device_lock():
+            work()
+        if not is_watched:
+            self.watchdog.step_ended()
+        seconds = time.monotonic() - start_s
+        self._step_start_s += seconds
+        self.step_stats.busy_s += seconds
 
     def _start_timing(self, step: Step) -> None:
         """The device turns to this step: it is being launched, or the one before it has ended."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import gc
 import json
 import secrets
@@ -110,7 +111,10 @@ async def run_cluster(
 
 def _fetch_model_and_check_memory(model: str, engine: EngineSettings, num_workers: int) -> None:
     """Done once here, so that the workers do not each download the model, or each fail."""
-    folder = locate(model, config_alone=engine.load_format == "dummy", with_code=engine.trust_remote_code)
+    fetch = functools.partial(locate, config_alone=engine.load_format == "dummy", with_code=engine.trust_remote_code)
+    folder = fetch(model)
+    if engine.draft_model:
+        fetch(engine.draft_model)
     spare_bytes_per_rank(folder, engine, available_bytes(), ranks_on_host=num_workers)
 
 

@@ -15,6 +15,7 @@ from serving_core.errors import InvalidAdapter, SetupError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 TransportName = Literal["auto", "tcp", "ipc", "ucx", "nccl"]
+Quantize = Literal["none", "int8", "fp8"]
 
 
 @dataclass(frozen=True)
@@ -139,12 +140,25 @@ class EngineSettings:
         flag("Compute threads for each worker, or for each of its ranks.", min=1, show_default="one a physical core"),
     ] = None
     quantize: Annotated[
-        Literal["none", "int8", "fp8"],
+        Quantize,
         flag("Round the weights of an unquantized checkpoint to 8 bits as they are loaded."),
     ] = "none"
     speculate: Annotated[
-        Literal["none", "ngram"],
-        flag("ngram: speculative decoding, with drafts looked up in the prompt and the answer."),
+        Literal["none", "ngram", "draft"],
+        flag(
+            "Speculative decoding. ngram: drafts are looked up in the prompt and the answer. draft: see --draft-model."
+        ),
+    ] = "none"
+    draft_model: Annotated[
+        str | None,
+        flag(
+            "For --speculate draft: a smaller model with the same tokenizer, by folder or Hugging Face name.",
+            metavar="MODEL",
+        ),
+    ] = None
+    draft_quantize: Annotated[
+        Quantize,
+        flag("As --quantize, for the draft model. Answers do not change."),
     ] = "none"
     kv_offload_gb: Annotated[
         float,
@@ -209,6 +223,12 @@ class EngineSettings:
             raise SetupError("--kernels cpu cannot run on --device cuda. Leave one of the two out.")
         if self.deterministic and self.kernels == "reference":
             raise SetupError("--kernels reference cannot be --deterministic. Leave one of the two out.")
+        if self.speculate == "draft" and not self.draft_model:
+            raise SetupError("--speculate draft needs --draft-model: a smaller model with the same tokenizer.")
+        if self.speculate != "draft" and (self.draft_model or self.draft_quantize != "none"):
+            raise SetupError(
+                "--draft-model and --draft-quantize are for --speculate draft. Add that, or leave them out."
+            )
 
 
 def engine_from_environment() -> EngineSettings:

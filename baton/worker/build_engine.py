@@ -11,8 +11,10 @@ from typing import get_args
 
 import torch
 
+from baton.hardware.host_memory import spare_after_weights
 from baton.settings import EngineSettings, Role
 from baton.worker.adapter_service import AdapterLoader
+from baton.worker.draft_model import DraftModel, load_draft_model
 from baton.worker.engine_config import CPU_MIXED_TOKENS_PER_THREAD, EngineConfig, mixed_tokens_for, resolve_config
 from baton.worker.load_model import LoadedModel, load_model
 from baton.worker.lora import check_modules, make_loader
@@ -27,18 +29,22 @@ from model_engine.runners.base import Runner
 from model_engine.runners.distributed import LeaderRunner
 from model_engine.step_stats import StepStats
 from serving_core import fingerprint
+from serving_core.cost_model.step_time import StepTime
 from serving_core.errors import SetupError
 from serving_core.kv.block_hash import blocks_for
 from serving_core.kv.block_pool import BlockPool
 from serving_core.kv.offload_pool import OffloadPool
 from serving_core.logits.grammar import GrammarCompiler
 from serving_core.rpc import baton_pb2 as pb
+from serving_core.scheduling.draft_model.proposer import DraftModelProposer
 from serving_core.scheduling.ngram_proposer import NgramProposer
+from serving_core.scheduling.proposer import Proposer
 from serving_core.scheduling.scheduler import Scheduler
 from serving_core.validation import Capacity
 
 _GPU_CALIBRATION_TOKENS = 1024
 _GAIN_OF_RUNNING_AHEAD = 0.2  # a guess at the host's share of a step
+_LEAST_GAIN_OF_DRAFT_MODEL = 0.05  # the two step-time models may be this far off
 _SETTINGS_THAT_RANKS_SHARE = (
     "device",
     "kernels",
@@ -65,6 +71,7 @@ class WorkerParts:
     fingerprint: Mapping[str, str]
     mixed_tokens: Mapping[str, int | None]  # by role
     adapter_loader: AdapterLoader | None
+    draft_model: DraftModel | None
 
     @property
     def blocks_per_batch(self) -> int:
@@ -79,6 +86,8 @@ class WorkerParts:
             return  # it would take minutes
         tokens = _GPU_CALIBRATION_TOKENS if config.on_gpu else CPU_MIXED_TOKENS_PER_THREAD
         self.engine.step_stats.calibrate(self.runner, config.scheduler_config, config.max_model_len, tokens)
+        if self.draft_model:
+            self.draft_model.runner.calibrate(tokens)
 
 
 def build_engine(
@@ -101,6 +110,10 @@ def build_engine(
     read_text = dummy_text_model if settings.load_format == "dummy" else read_text_model
     text_model = read_text(folder, config.hf_config, trust_remote_code=settings.trust_remote_code)
     modules = check_modules(settings, config.lora)
+    draft_model = None
+    if settings.draft_model:
+        draft_model = load_draft_model(config, text_model, threads, spare_bytes, staging_bytes)
+        spare_bytes = spare_after_weights(spare_bytes, draft_model.host_bytes)
     loaded = load_shard(config, threads, spare_bytes, staging_bytes)
     runner = loaded.runner
     if ranks.peers:
@@ -109,8 +122,10 @@ def build_engine(
 
     model_fingerprint = _make_fingerprint(config, loaded, text_model)
     step_stats = StepStats()
+    step_time = step_stats.fit.last_model
+    proposer = _make_proposer(settings, draft_model, step_time, runs_ahead=runner.runs_ahead)
     engine = Engine(
-        _make_scheduler(config, loaded, step_stats, runs_ahead=runner.runs_ahead),
+        Scheduler(_make_pool(config, loaded), config.scheduler_config, step_time, proposer),
         runner,
         Capacity(config.model_config.vocab_size, config.max_model_len, loaded.num_blocks * settings.block_size),
         fingerprint.digest(model_fingerprint),
@@ -122,7 +137,7 @@ def build_engine(
     )
     mixed_tokens = {each: mixed_tokens_for(each, settings, threads) for each in get_args(Role)}
     loader = make_loader(settings, modules, loaded.adapters, runner) if loaded.adapters else None
-    return WorkerParts(config, loaded, runner, engine, text_model, model_fingerprint, mixed_tokens, loader)
+    return WorkerParts(config, loaded, runner, engine, text_model, model_fingerprint, mixed_tokens, loader, draft_model)
 
 
 def load_shard(config: EngineConfig, threads: int, spare_bytes: int, staging_bytes: int = 0) -> LoadedModel:
@@ -153,12 +168,15 @@ def _make_fingerprint(config: EngineConfig, loaded: LoadedModel, text_model: pb.
     )
 
 
-def _make_scheduler(config: EngineConfig, loaded: LoadedModel, step_stats: StepStats, *, runs_ahead: bool) -> Scheduler:
-    step_time = step_stats.fit.last_model
-    proposer = None
-    if config.settings.speculate == "ngram":
-        proposer = NgramProposer(step_time, _GAIN_OF_RUNNING_AHEAD if runs_ahead else 0.0)
-    return Scheduler(_make_pool(config, loaded), config.scheduler_config, step_time, proposer)
+def _make_proposer(
+    settings: EngineSettings, draft_model: DraftModel | None, step_time: Callable[[], StepTime], *, runs_ahead: bool
+) -> Proposer | None:
+    least_gain = _GAIN_OF_RUNNING_AHEAD if runs_ahead else 0.0
+    if draft_model:
+        pool = BlockPool(draft_model.num_blocks)
+        least_gain = max(least_gain, _LEAST_GAIN_OF_DRAFT_MODEL)
+        return DraftModelProposer(draft_model.runner, pool, draft_model.limits, step_time, least_gain)
+    return NgramProposer(step_time, least_gain) if settings.speculate == "ngram" else None
 
 
 def _make_pool(config: EngineConfig, loaded: LoadedModel) -> BlockPool:

@@ -62,6 +62,12 @@ def load_model(config: EngineConfig, threads: int, spare_bytes: int, staging_byt
     return _load_cpu_runner(config, threads, num_blocks)
 
 
+def host_weight_bytes(config: EngineConfig) -> int:
+    """This rank's weights in host memory. Dummy weights and those of transformers count as float32."""
+    is_native = isinstance(config.model_config, NativeConfig) and config.settings.load_format != "dummy"
+    return config.weight_bytes(config.weights_dtype if is_native else torch.float32)
+
+
 def _num_host_blocks(config: EngineConfig, spare_bytes: int) -> int:
     """The size of a pool in host memory, which is the same on every rank.
 

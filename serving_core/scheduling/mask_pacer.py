@@ -79,11 +79,10 @@ class MaskPacer:
         return request
 
 
-def affordable_drafts(drafts: dict[Request, list[int]]) -> dict[Request, list[int]]:
-    """Leave out drafts whose masks cost too much: each draft token needs one within the step."""
-    return {
-        request: tokens for request, tokens in drafts.items() if len(tokens) * _mask_s(request) <= _STEP_ALLOWANCE_S
-    }
+def num_affordable_drafts(request: Request, wanted: int) -> int:
+    """How many of the `wanted` drafts have masks that cost little enough: each needs one within the step."""
+    mask_s = _mask_s(request)
+    return wanted if wanted * mask_s <= _STEP_ALLOWANCE_S else int(_STEP_ALLOWANCE_S / mask_s)
 
 
 def _mask_s(request: Request) -> float:

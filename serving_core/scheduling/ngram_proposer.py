@@ -10,13 +10,15 @@ import heapq
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
 from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 from serving_core.request import Request
-from serving_core.scheduling.proposer import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS
+
+MAX_DRAFT_TOKENS = 15  # for one request in one step
+MAX_DRAFTING_REQUESTS = 8  # in one step. With more, the step would fit no CUDA graph.
 
 _MAX_NGRAM = 8  # the longest that is searched for. A match grows past that by staying right.
 _PRIOR_RATES = 0.1, 0.25, 0.5, 0.75, 0.9  # after a match of 1, 2-3, 4-7, 8-15 and more tokens
@@ -104,6 +106,9 @@ class NgramProposer:
         self.step_time = step_time
         self._least_gain = least_gain
         self._indexes = WeakKeyDictionary[Request, NgramIndex]()
+
+    def prepare(self, decoding: Sequence[Request], receiving: Collection[Request], max_drafts: int) -> None:
+        """Looking drafts up is quick enough to do in `propose`."""
 
     def propose(self, requests: Sequence[Request], max_drafts: int) -> dict[Request, list[int]]:
         """Up to `max_drafts` tokens in all, for a step that has only these requests' decodes."""

@@ -1,16 +1,22 @@
 """What the scheduler asks of anything that drafts tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from serving_core.request import Request
 
-MAX_DRAFT_TOKENS = 15  # for one request in one step
-MAX_DRAFTING_REQUESTS = 8  # in one step. With more, the step would fit no CUDA graph.
+Work = Callable[[], None]
 
 
 class Proposer(Protocol):
     """Guesses requests' next tokens. A wrong guess costs time, and never changes an answer."""
+
+    def prepare(self, decoding: Sequence[Request], receiving: Collection[Request], max_drafts: int) -> Work | None:
+        """What it must compute before `propose`, such as steps of a model of its own. It only plans that here.
+
+        The engine runs the work on its step thread, without its lock. Meanwhile requests may end, but those that
+        are `decoding` get no tokens. Those `receiving` their KV will decode soon. The plan may also be dropped.
+        """
 
     def propose(self, requests: Sequence[Request], max_drafts: int) -> dict[Request, list[int]]:
         """Up to `max_drafts` tokens in all, for a step that has only these requests' decodes."""

@@ -68,8 +68,8 @@ class Scheduler:
     def schedule(self, now: float) -> Step:
         """Choose the next step: a token for each decoding request, then prompts up to the budget.
 
-        It is empty if there is nothing to do until something happens, or until the step in flight
-        has been committed.
+        It is empty if there is nothing to do until something happens, until the step in flight
+        has been committed, or until `speculation.take_work` has been run.
         """
         assert len(self._steps_in_flight) < max(2, self.config.stages)
         self._scheduled_at = now
@@ -288,7 +288,8 @@ class Scheduler:
         return Step(one_token_chunks + chunks, Decodes.of(decoding, step_in_flight))
 
     def _step_with_drafts(self, decoding: Sequence[Request]) -> Step:
-        chunks = self.speculation.plan(decoding, self.config.mixed_tokens, is_ahead=bool(self._steps_in_flight))
+        is_ahead = bool(self._steps_in_flight)
+        chunks = self.speculation.plan(decoding, self.receiving, self.config.mixed_tokens, is_ahead=is_ahead)
         if chunks is None:
             return Step()
         if chunks:

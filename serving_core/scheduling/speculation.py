@@ -5,15 +5,15 @@ were known. Drafts are accepted as far as they equal what was sampled before the
 the same as without drafts.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from serving_core.request import Request, State
 from serving_core.sampling import Token
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.kv_cache_manager import KVCacheManager
-from serving_core.scheduling.mask_pacer import affordable_drafts
+from serving_core.scheduling.mask_pacer import num_affordable_drafts
 from serving_core.scheduling.outputs import Chunk, next_chunk
-from serving_core.scheduling.proposer import Proposer
+from serving_core.scheduling.proposer import Proposer, Work
 from serving_core.scheduling.step import Step
 
 
@@ -24,6 +24,8 @@ class Speculation:
         self.proposer = proposer
         self.num_draft_tokens = 0
         self.num_accepted_tokens = 0
+        self._work: Work | None = None
+        self._is_prepared = False  # the proposer has had its turn since the last step
         self._kv = kv
         self._config = config
 
@@ -36,23 +38,47 @@ class Speculation:
             return False
         return any(chunk.num_draft_tokens for step in steps_in_flight for chunk in step.chunks)
 
-    def plan(self, decoding: Sequence[Request], mixed_tokens: int, *, is_ahead: bool) -> dict[Request, Chunk] | None:
+    @property
+    def has_work(self) -> bool:
+        return self._work is not None
+
+    def take_work(self) -> Work | None:
+        """What the proposer must compute before the next step can be planned. Run it without the engine's lock."""
+        work = self._work
+        self._work = None
+        return work
+
+    def plan(
+        self, decoding: Sequence[Request], receiving: Collection[Request], mixed_tokens: int, *, is_ahead: bool
+    ) -> dict[Request, Chunk] | None:
         """A chunk for each of the `decoding` requests that gets drafts. None is preempted to make room for them.
 
-        `is_ahead` says that a step is in flight. Returns None if the next must wait for it: drafts follow known tokens.
+        Returns None if the step must wait: for the proposer's work, or, if it `is_ahead` of a step in flight, for
+        that step, as drafts follow known tokens.
         """
-        if not self.proposer or not decoding:
+        if not self.proposer or (is_ahead and not decoding):
             return {}
-        config = self._config
-        max_drafts = min(mixed_tokens, config.max_num_seqs - len(decoding))
-        drafts = affordable_drafts(self.proposer.propose(decoding, max_drafts))
-        if drafts and is_ahead and config.stages == 1:
+        must_wait = is_ahead and self._config.stages == 1
+        max_drafts = min(mixed_tokens, self._config.max_num_seqs - len(decoding))
+        if not self._is_prepared or not decoding:
+            work = self.proposer.prepare(decoding, receiving, max_drafts)
+            if work:
+                self._work = None if must_wait else work
+                self._is_prepared = self.has_work and bool(decoding)
+                return None
+        self._is_prepared = False
+        drafts = self.proposer.propose(decoding, max_drafts) if decoding else {}
+        drafts = {request: tokens[: num_affordable_drafts(request, len(tokens))] for request, tokens in drafts.items()}
+        if must_wait and any(drafts.values()):
             return None
+        return self._chunks_of(drafts)
+
+    def _chunks_of(self, drafts: dict[Request, list[int]]) -> dict[Request, Chunk]:
         chunks = {}
-        for request, draft_tokens in drafts.items():
-            chunk = next_chunk(request, 1, config.block_size)
-            if self._kv.grow(request, chunk.end + len(draft_tokens)):
-                chunks[request] = chunk.with_drafts(draft_tokens)
+        for request, tokens in drafts.items():
+            chunk = next_chunk(request, 1, self._config.block_size)
+            if tokens and self._kv.grow(request, chunk.end + len(tokens)):
+                chunks[request] = chunk.with_drafts(tokens)
         return chunks
 
     def accept(self, chunk: Chunk, samples: Sequence[Token | None]) -> Iterator[Token]:

@@ -146,6 +146,33 @@ async def test_8_bit_kv_is_recut_with_its_scales_and_ranks_draft_and_offload(tmp
     await channels.close()
 
 
+async def test_a_draft_model_whose_heads_the_ranks_could_not_share_drafts_after_a_hand_off(tmp_path, tiny_model, start):
+    draft = make_tiny_model(tmp_path, hidden_size=48, num_attention_heads=3, num_key_value_heads=3, num_hidden_layers=1)
+    (leader, *_) = start(tiny_model, "--speculate=draft", f"--draft-model={draft}", tp=2, pp=2)
+    (source,) = start(tiny_model)
+    peer = pb.Peer(id=source.info.id, address=source.info.address)
+    channels = Channels()
+    worker = stubs.WorkerStub(channels.to(leader.info.id, leader.info.address))
+
+    async def ask(max_tokens, seed):
+        """The bias leaves two tokens, and the logprobs are the model's own."""
+        how = SamplingParams(max_tokens, 1.0, seed=seed, logprobs=0, logit_bias=((7, 50), (8, 46)))
+        job = pb.EngineRequest(prompt=PROMPT, sampling=sampling_message(how))
+        outputs = await GenerateCall(channels, leader.info, job, prefill=peer).outputs()
+        return [token for output in outputs for token in output.tokens]
+
+    judge = Judge(tiny_model)
+    for turn in range(100):  # a worker drafts once its own timing of steps says that it pays
+        for tokens in await asyncio.gather(*(ask(30, 3 * turn + index) for index in range(3))):
+            expected = judge.logprobs(PROMPT + [token.id for token in tokens])[-30:]
+            assert [token.logprob for token in tokens] == pytest.approx(expected, abs=3e-4)
+        load = await worker.GetLoad(pb.Peer(id=leader.info.id))
+        if load.accepted_tokens:
+            break
+    await channels.close()
+    assert load.accepted_tokens and not load.fallbacks
+
+
 async def test_the_gpus_runner_too_in_the_interpreter(tiny_model, start):
     flags, env = ["--kernels=triton", "--transport=nccl"], {"TRITON_INTERPRET": "1"}
     source, target = start(tiny_model, *flags, pp=2, env=env), start(tiny_model, *flags, tp=2, env=env)

@@ -18,7 +18,7 @@ from serving_core.logits.processors import LogitsProcessor
 from serving_core.request import Request, State
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
-from serving_core.scheduling.mask_pacer import affordable_drafts
+from serving_core.scheduling.mask_pacer import num_affordable_drafts
 from serving_core.scheduling.scheduler import Scheduler
 from tests.model_engine.gpu.test_runner import start
 from tests.support.offline import finish
@@ -120,7 +120,7 @@ def test_drafts_are_not_tried_under_a_costly_grammar(words):
     grammars = [None, Grammar(words), Grammar(words, COSTLY_S)]
     scheduler = Scheduler(BlockPool(8), SchedulerConfig(16, 8, 8, 8, 8, 1))
     requests = [add(scheduler, str(n), grammar) for n, grammar in enumerate(grammars)]
-    assert list(affordable_drafts({request: [1, 2] for request in requests})) == requests[:2]
+    assert [num_affordable_drafts(request, 2) for request in requests] == [2, 2, 0]
 
 
 def test_a_grammar_that_was_quick_to_compile_is_judged_by_its_masks(words, monkeypatch):

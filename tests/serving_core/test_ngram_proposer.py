@@ -10,8 +10,7 @@ from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Phase, Request, State
 from serving_core.sampling import SamplingParams, Token
 from serving_core.scheduling.config import SchedulerConfig
-from serving_core.scheduling.ngram_proposer import NgramIndex, NgramProposer
-from serving_core.scheduling.proposer import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS
+from serving_core.scheduling.ngram_proposer import MAX_DRAFT_TOKENS, MAX_DRAFTING_REQUESTS, NgramIndex, NgramProposer
 from serving_core.scheduling.scheduler import Scheduler
 from tests.support.steps import output_of, take_sampled
 

@@ -17,6 +17,7 @@ from serving_core.request import Phase, State
 from serving_core.scheduling.ngram_proposer import NgramProposer
 from serving_core.scheduling.outputs import Admitted, Dropped, Sampled, one_by_one
 from serving_core.scheduling.step import Step
+from tests.support.fake_draft_model import nearly_free
 from tests.support.fake_runner import expected_scores
 from tests.support.scheduler_bench import BLOCK, HOLD_S, VOCAB, Bench, first_tokens, is_right
 from tests.support.steps import chunks_of
@@ -27,7 +28,8 @@ pytestmark = pytest.mark.slow
 class SchedulerMachine(RuleBasedStateMachine):
     """Any call may fall between `schedule` and `commit`, as it does in a worker."""
 
-    def __init__(self, seen, stages, options=False):
+    def __init__(self, seen, stages, options=None):
+        """`options` names a proposer, and also turns offloading on."""
         super().__init__()
         self.stages, self.options = stages, options
         self.seen, self.requests, self.steps, self.removed = seen, [], deque(), set()
@@ -40,6 +42,12 @@ class SchedulerMachine(RuleBasedStateMachine):
     )
     def start(self, budget, max_num_seqs, mixed, offload):
         proposer = NgramProposer(lambda: StepTime(1, 0.01)) if self.options else None
+        self.draft_pool = None
+        if self.options == "draft":
+            draft_model = nearly_free(10, BLOCK, VOCAB)
+            draft_model.misses = lambda position: position % 4 == 0
+            proposer = draft_model.proposer
+            self.draft_pool = proposer.pool
         self.bench = Bench(
             8, budget, max_num_seqs, mixed, self.stages, *offload if self.options else (), proposer=proposer
         )
@@ -95,6 +103,9 @@ class SchedulerMachine(RuleBasedStateMachine):
     def schedule(self):
         streams = {request for request in self.scheduler.running if request.num_schedulable_tokens == 1}
         step = self.scheduler.schedule(self.bench.now)
+        while work := self.scheduler.speculation.take_work():
+            work()
+            step = self.scheduler.schedule(self.bench.now)
         chunks = chunks_of(step)
         assert sum(len(chunk.tokens) for chunk in chunks) <= self.scheduler.config.batch_tokens
         assert all(chunk.tokens for chunk in chunks)
@@ -181,6 +192,10 @@ class SchedulerMachine(RuleBasedStateMachine):
             if self.scheduler.pool.has_offload_ops:
                 self.bench.run_offload_op()
         assert not self.scheduler.requests and self.scheduler.pool.held == 0
+        if self.draft_pool:
+            self.advance()
+            self.draft_pool.check_invariants()
+            assert self.draft_pool.held == 0
         for request in set(self.requests) - self.removed:
             answers = [request]
             if request.is_parent:
@@ -201,7 +216,7 @@ class SchedulerMachine(RuleBasedStateMachine):
         )
 
 
-def explore(paths, examples, stages, options=False):
+def explore(paths, examples, stages, options=None):
     """What was seen, on looking for `paths`.
 
     Hypothesis mixes in constants from the source, so an edit anywhere changes its examples, and a seed can come to miss
@@ -240,6 +255,7 @@ def test_so_it_does_with_a_pipeline():
 
 
 @pytest.mark.parametrize("stages", [1, 3])
-def test_so_it_does_with_drafts_and_offloading(stages):
+@pytest.mark.parametrize(("proposer", "examples"), [("ngram", 80), ("draft", 40)])
+def test_so_it_does_with_drafts_and_offloading(stages, proposer, examples):
     paths = {"restored", "lost the offload store", "kept a draft", "refused a draft", "preempted"}
-    assert paths <= explore(paths, 80, stages, options=True)
+    assert paths <= explore(paths, examples, stages, options=proposer)

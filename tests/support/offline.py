@@ -67,7 +67,10 @@ def generate_with(runner, scheduler, prompts, count, adapter_slots=None, **sampl
 def finish(runner, scheduler):
     """Steps as the engine does, until nothing is left."""
     in_flight = []
-    while (step := scheduler.schedule(0)) or in_flight:
+    while (step := scheduler.schedule(0)) or in_flight or scheduler.speculation.has_work:
+        if work := scheduler.speculation.take_work():
+            work()
+            continue
         if step:
             in_flight.append((step, runner.launch(step)))
         if not step or len(in_flight) > runner.runs_ahead:

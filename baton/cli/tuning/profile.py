@@ -31,7 +31,9 @@ UNFINISHED_NOTE = (
 
 _MIN_REQUEST_TOKENS = 32
 _LORA_SETTINGS = {"lora_modules", "lora_dir", "max_loras", "max_lora_rank"}
-_NOT_SIMULATED = {"speculate", "kv_offload_gb", "kv_offload_dir", *_LORA_SETTINGS}  # and so left off while profiling
+_SPECULATION_SETTINGS = {"speculate", "draft_model", "draft_quantize"}
+# These are left off while profiling.
+_NOT_SIMULATED = {"kv_offload_gb", "kv_offload_dir", *_SPECULATION_SETTINGS, *_LORA_SETTINGS}
 # A profile is data, and may come from anyone, so it cannot ask for a model's code to be run.
 _NOT_SAVED = {"trust_remote_code", "threads", "pipeline_batches", *_NOT_SIMULATED}
 _SAVED_SETTINGS = {field.name for field in dataclasses.fields(EngineSettings)} - _NOT_SAVED

@@ -1,0 +1,243 @@
+"""Drafts from a smaller model, which runs between the target model's steps.
+
+The draft model has a block pool and a prefix cache of its own. It computes a request's KV only once drafts look worth
+that, and so sees nothing of a request that gets none. On a decode worker it starts while the prefill worker is still
+on the prompt. Being the smaller model, it is done first, so its KV need not be handed off.
+
+While drafts do not pay, it still tries a round now and then, a *probe*, to learn whether that has changed.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
+
+from serving_core.cost_model.capacity import StepWork
+from serving_core.cost_model.step_time import StepTime
+from serving_core.kv.block_pool import BlockPool
+from serving_core.request import Request, State
+from serving_core.scheduling.draft_model.lengths import HitRate, RoundCosts
+from serving_core.scheduling.draft_model.sequence import SCORED_TOKENS, DraftLimits, DraftSequence
+from serving_core.scheduling.outputs import Chunk
+from serving_core.scheduling.proposer import Work
+from serving_core.scheduling.step import Step
+
+MAX_REQUESTS = 32  # a worker that decodes more than this drafts for none
+MAX_ROWS = 128  # that a step of the draft model samples
+
+_PROBE_SHARE = 0.01  # of the time of the steps without drafts
+_PROBE_LENGTH = 2  # so that a probe times both kinds of the draft model's steps
+_LEAST_ANSWER_TOKENS = 128  # that a request is expected to have left, if its `max_tokens` allows
+_MAX_TEMPERATURE_STEP = 4
+
+
+class DraftRunner(Protocol):
+    """Runs the draft model."""
+
+    max_tokens: int  # in a step; at least `MAX_ROWS`
+
+    def run(self, step: Step) -> Sequence[int]:
+        """Returns the step's samples."""
+
+    def step_time(self) -> StepTime: ...
+
+
+class DraftModelProposer:
+    """A `Proposer` that owns a model and its KV. It is used only by the engine's step thread."""
+
+    def __init__(
+        self,
+        runner: DraftRunner,
+        pool: BlockPool,
+        limits: DraftLimits,
+        step_time: Callable[[], StepTime],
+        least_gain: float,
+    ) -> None:
+        """`step_time` is the target model's. Drafts must raise the mean token rate by the share `least_gain`."""
+        self.pool = pool
+        self._runner = runner
+        self._limits = limits
+        self._step_time = step_time
+        self._least_speedup = 1 + least_gain
+        self._sequences: dict[Request, DraftSequence] = {}
+        self._priors = defaultdict[int, HitRate](HitRate)  # by temperature, in steps of 0.5
+        self._probe_budget_s = 0.0
+        self._probed: DraftSequence | None = None  # until it has caught up and had its round
+
+    def prepare(self, decoding: Sequence[Request], receiving: Collection[Request], max_drafts: int) -> Work | None:
+        is_too_busy = len(decoding) + len(receiving) > MAX_REQUESTS
+        self._release_sequences(keep_running=not is_too_busy)
+        if is_too_busy:
+            return None
+        answering = [self._sequence_of(each) for each in decoding if each.decodes_here and each.num_output_tokens]
+        arriving = [self._sequence_of(request) for request in receiving]
+        if not answering and not arriving:
+            return None
+
+        max_drafts = min(max_drafts, MAX_ROWS)
+        costs_with_arrivals = self._costs([*decoding, *receiving])
+        behind = self._worth_catching_up(answering + arriving, costs_with_arrivals, len(decoding), max_drafts)
+        lengths = {}
+        if answering:
+            costs = self._costs(decoding) if receiving else costs_with_arrivals
+            lengths = self._choose_lengths(answering, costs, max_drafts)
+            probed = self._choose_probe([each for each in answering if each not in lengths], costs, max_drafts)
+            if probed and probed.num_missing:
+                behind = [probed, *(each for each in behind if each is not probed)]
+            elif probed and sum(lengths.values()) + _PROBE_LENGTH <= max_drafts and probed.reserve(_PROBE_LENGTH):
+                lengths[probed] = _PROBE_LENGTH
+
+        behind = [sequence for sequence in behind if sequence.reserve(0)]
+        if not behind and not lengths:
+            return None
+        return functools.partial(self._run, behind, self._catch_up_tokens(costs_with_arrivals), lengths)
+
+    def propose(self, requests: Sequence[Request], max_drafts: int) -> dict[Request, list[int]]:
+        if not self._sequences:
+            return {}
+        proposed = {}
+        for request in requests:
+            sequence = self._sequences.get(request)
+            drafts = sequence.drafts()[: max(0, max_drafts)] if sequence else []
+            if drafts:
+                proposed[request] = drafts
+                max_drafts -= len(drafts)
+        if len(proposed) < len(requests):
+            self._probe_budget_s += _PROBE_SHARE * self._costs(requests).plain_step_s
+        return proposed
+
+    # The steps of `prepare`
+
+    def _release_sequences(self, *, keep_running: bool) -> None:
+        """Their full blocks stay cached, for a request that comes back."""
+        kept_states = (State.RUNNING, State.RECEIVING) if keep_running else ()
+        for request in [request for request in self._sequences if request.state not in kept_states]:
+            sequence = self._sequences.pop(request)
+            sequence.release()
+            if sequence is self._probed:
+                self._probed = None
+
+    def _sequence_of(self, request: Request) -> DraftSequence:
+        sequence = self._sequences.get(request)
+        if sequence is None:
+            prior = self._priors[math.ceil(min(2 * request.sampling.temperature, _MAX_TEMPERATURE_STEP))]
+            sequence = self._sequences[request] = DraftSequence(request, self.pool, self._limits, HitRate(prior))
+        sequence.check_guesses()
+        sequence.take_cache_hits()
+        return sequence
+
+    def _costs(self, requests: Sequence[Request]) -> RoundCosts:
+        target = self._step_time()
+        kv_tokens = sum(len(request.tokens) for request in requests)
+        plain_step_s = target.of(StepWork(tokens=len(requests), decode_kv_tokens=kv_tokens))
+        return RoundCosts(target, self._runner.step_time(), len(requests), plain_step_s)
+
+    def _worth_catching_up(
+        self, sequences: Sequence[DraftSequence], costs: RoundCosts, num_delayed: int, max_drafts: int
+    ) -> list[DraftSequence]:
+        """Those whose drafts would save more time than their missing KV takes from `num_delayed` streams."""
+        if not any(sequence.num_missing for sequence in sequences):
+            return []
+        lengths, speedup = costs.choose([sequence.candidate() for sequence in sequences], max_drafts)
+        if speedup < self._least_speedup:
+            return []
+        saved_per_token_s = costs.plain_step_s * (1 - 1 / speedup)
+        worth_it = []
+        for sequence, length in zip(sequences, lengths, strict=True):
+            if length and sequence.num_missing:
+                expected_tokens = max(_LEAST_ANSWER_TOKENS, sequence.request.num_output_tokens)
+                saved_s = saved_per_token_s * min(expected_tokens, sequence.tokens_left)
+                if saved_s > num_delayed * self._catch_up_s(sequence, costs):
+                    worth_it.append(sequence)
+        return worth_it
+
+    def _choose_lengths(
+        self, sequences: Sequence[DraftSequence], costs: RoundCosts, max_drafts: int
+    ) -> dict[DraftSequence, int]:
+        ready = [sequence for sequence in sequences if not sequence.num_missing]
+        lengths, speedup = costs.choose([sequence.candidate() for sequence in ready], max_drafts)
+        if speedup < self._least_speedup:
+            return {}
+        return {each: length for each, length in zip(ready, lengths, strict=True) if length and each.reserve(length)}
+
+    def _choose_probe(self, idle: Sequence[DraftSequence], costs: RoundCosts, max_drafts: int) -> DraftSequence | None:
+        """The cheapest of the sequences without drafts that has enough tokens to score, once the budget allows."""
+        if self._probed and self._probed.tokens_left > _PROBE_LENGTH:
+            return self._probed if self._probed in idle else None
+        if max_drafts < _PROBE_LENGTH or not self._could_pay(costs):
+            return None
+        idle = [each for each in idle if min(each.num_unseen, each.request.num_output_tokens) >= SCORED_TOKENS]
+        idle = [each for each in idle if each.candidate().max_length >= _PROBE_LENGTH]
+        if not idle:
+            return None
+        sequence = min(idle, key=lambda each: each.num_missing)
+        context = len(sequence.request.tokens)
+        round_s = _PROBE_LENGTH * (costs.draft.fixed_s + costs.token_s(context))
+        round_s += costs.draft.of_prompt(context - SCORED_TOKENS, context, SCORED_TOKENS)
+        if self._catch_up_s(sequence, costs) + round_s > self._probe_budget_s or not sequence.reserve(_PROBE_LENGTH):
+            return None
+        self._probe_budget_s = 0.0
+        self._probed = sequence
+        return sequence
+
+    def _could_pay(self, costs: RoundCosts) -> bool:
+        """Whether drafts would pay if all were right, and the draft model were twice as quick as last measured."""
+        draft_step_s = costs.draft.of(StepWork(tokens=costs.num_requests))
+        one_draft_each_s = draft_step_s / 2 + costs.num_requests * costs.target.token_s
+        return one_draft_each_s * self._least_speedup < costs.plain_step_s
+
+    def _catch_up_tokens(self, costs: RoundCosts) -> int:
+        """As many at once as take about a step's time, so that a stream's gap is at most doubled."""
+        num_tokens = costs.plain_step_s / max(costs.draft.token_s, 1e-9)
+        return min(max(int(num_tokens), 2 * SCORED_TOKENS), self._runner.max_tokens)
+
+    def _catch_up_s(self, sequence: DraftSequence, costs: RoundCosts) -> float:
+        start = sequence.num_computed
+        return costs.draft.of_prompt(start, start + sequence.num_missing, self._catch_up_tokens(costs))
+
+    # The work, which runs without the engine's lock
+
+    def _run(self, behind: Sequence[DraftSequence], max_tokens: int, lengths: Mapping[DraftSequence, int]) -> None:
+        self._catch_up(behind, max_tokens)
+        drafting = _fitting_one_step(list(lengths))
+        if self._probed in drafting:
+            self._probed = None
+
+        for sequence, samples in zip(drafting, self._sample([each.first_chunk() for each in drafting]), strict=True):
+            sequence.take_first_samples(samples)
+        for num_drafted in range(1, max(lengths.values(), default=0)):
+            drafting = [each for each in drafting if len(each.drafts()) == num_drafted < lengths[each]]
+            for sequence, samples in zip(drafting, self._sample([each.next_chunk() for each in drafting]), strict=True):
+                sequence.take_next_samples(samples)
+
+    def _catch_up(self, behind: Sequence[DraftSequence], max_tokens: int) -> None:
+        """One at a time, so that each finds in the cache what it shares with those before it."""
+        for sequence in behind:
+            sequence.take_cache_hits()
+            if max_tokens >= SCORED_TOKENS and sequence.num_missing and sequence.reserve(0):
+                chunk = sequence.missing_chunk(max_tokens)
+                self._runner.run(Step([chunk]))
+                sequence.mark_computed(chunk.end)
+                max_tokens -= max(len(chunk.tokens), SCORED_TOKENS)
+
+    def _sample(self, chunks: Sequence[Chunk]) -> list[Sequence[int]]:
+        """Run a step, and return each chunk's samples."""
+        token_ids = self._runner.run(Step(chunks)) if chunks else []
+        samples = []
+        start = 0
+        for chunk in chunks:
+            samples.append(token_ids[start : start + chunk.num_samples])
+            start += chunk.num_samples
+        return samples
+
+
+def _fitting_one_step(sequences: list[DraftSequence]) -> list[DraftSequence]:
+    """Those furthest behind go first, and any that do not fit wait for the next round."""
+    fitting = []
+    rows = 0
+    for sequence in sorted(sequences, key=lambda each: -each.num_unseen):
+        if rows + sequence.num_unseen <= MAX_ROWS:
+            fitting.append(sequence)
+            rows += sequence.num_unseen
+    return fitting
