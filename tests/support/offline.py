@@ -3,6 +3,7 @@
 As a program, it prints what this process's CPU kernels answer for each model folder given.
 """
 
+import hashlib
 import json
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from serving_core.request import Request
 from serving_core.sampling import SamplingParams
 from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.scheduler import Scheduler
+from tests.support.quantized import KINDS, random_weight
 from tests.support.steps import take_sampled
 
 PROMPTS = [[(7 * i + length) % 256 for i in range(length)] for length in (1, 2, 15, 33, 70, 150)]
@@ -87,7 +89,25 @@ def answers_in_every_type(folders):
     int8 = {"quantize": "int8", "kv_dtype": torch.int8}
     answers.append(generate(Path(folders[0]), choose_cpu_kernels("cpu", 2), **int8, temperature=1.0, top_p=0.9)[0])
     answers.append(generate(Path(folders[0]), kernels, kv_dtype=torch.float8_e4m3fn)[0])
+    answers.append(_products_of_every_kind(kernels))
     return json.dumps({"kernels": kernels.name, "answers": answers})
+
+
+def _products_of_every_kind(kernels):
+    """A digest for each kind of quantised weight, from tiles of every height."""
+    torch.manual_seed(0)
+    digests = {}
+    for kind, arguments in KINDS.items():
+        weight = random_weight(288, 298, **arguments)
+        digest = hashlib.sha256()
+        for exact in (False, True):
+            matrix = kernels.pack(weight, gated=True, exact=exact)
+            for rows in (1, 2, 3, 4, 5, 7, 8, 9, 10, 80):
+                out = torch.empty(rows, 144)
+                kernels.linear(torch.randn(rows, 298), matrix, out)
+                digest.update(out.numpy())
+        digests[kind] = digest.hexdigest()
+    return digests
 
 
 if __name__ == "__main__":

@@ -85,16 +85,15 @@ class CpuKernels:
         self._matmul(len(x), x, matrix, out, {"add": add})
 
     def _matmul(self, rows: int, x: Tensor, matrix: PackedMatrix, out: Tensor, fields: Fields) -> None:
-        fields = fields | _input(x) | matrix.fields | {"threads": self._threads}
+        fields = fields | _input(x) | matrix.fields | _output(out) | {"threads": self._threads}
+        depth = max(matrix.inputs, fields["depth"])
         if matrix.rounds_input or matrix.is_four_bit:
-            depth = max(matrix.inputs, fields["depth"])
             size_bytes = inputs.converted_bytes(len(x), depth)
             if len(self._converted_input) < size_bytes:
                 self._converted_input = torch.empty(size_bytes, dtype=torch.uint8)
-            conversion = {"out": self._converted_input, "width": matrix.inputs, "input_order": matrix.input_order}
-            self._issue(op.CONVERT_INPUT, rows, dense.row_scratch_bytes(depth), fields | conversion)
-            fields["x"] = self._converted_input
-        self._issue(op.LINEAR, rows, matmul.scratch_bytes(len(x)), fields | _output(out))
+            fields["converted"] = self._converted_input
+            self._issue(op.CONVERT_INPUT, rows, dense.row_scratch_bytes(depth), fields)
+        self._issue(op.LINEAR, rows, matmul.scratch_bytes(len(x), depth), fields)
 
     def add_and_norm(
         self, x: Tensor, matrix: PackedMatrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor

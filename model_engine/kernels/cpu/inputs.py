@@ -3,6 +3,8 @@
 A row of int16s is followed by a float32 scale for each span (see nibble_tiles.py). The scale is a power of two that
 gives the span's largest number 15 bits. Where the input may not be rounded, a second such row, or *term*, holds what
 the first has left over, which makes 29 bits.
+
+Many rows are converted by an op of their own. Few are converted by each thread for itself, which saves a barrier.
 """
 
 import numpy as np
@@ -27,6 +29,8 @@ from model_engine.kernels.cpu.vectors import (
 )
 
 _ITEM_NUMBERS = 4096  # about so many are one work item
+
+OWN_COPY_ROWS = 8  # up to so many are few
 
 _TERM_BITS = 14  # the largest number's leading bit is worth 2 ** this
 _LEAST_EXPONENT = 40  # of a float32, with its bias. It keeps the scales of both terms normal.
@@ -80,7 +84,12 @@ def term_bytes(op: Op) -> int:
 
 @kernel
 def _rows_per_item(op: Op) -> int:
-    return ceil_div(_ITEM_NUMBERS, op.width)
+    return ceil_div(_ITEM_NUMBERS, op.inputs)
+
+
+@kernel
+def has_own_copies(op: Op, rows: int) -> bool:
+    return rows * max(1, op.top_k) <= OWN_COPY_ROWS
 
 
 @kernel
@@ -88,34 +97,34 @@ def count_items(op: Op, rows: int) -> int:
     rows *= max(1, op.top_k)
     if is_four_bit(op):
         return ceil_div(rows, _rows_per_item(op))
-    return ceil_div(rows * op.width, _ITEM_NUMBERS)
+    return ceil_div(rows * op.inputs, _ITEM_NUMBERS)
 
 
 @kernel
-def convert(op: Op, rows: int, item: int, scratch: int) -> None:
-    """One work item. Here `op.width` is that of x, and `op.depth` that of the matrix."""
+def convert(op: Op, rows: int, item: int, out: int, scratch: int) -> None:
+    """One work item. `scratch` has room for `op.columns` numbers."""
     rows *= max(1, op.top_k)
     if is_four_bit(op):
         for row in range(item * _rows_per_item(op), min(rows, (item + 1) * _rows_per_item(op))):
-            _row_to_int16s(op, _in_matrix_order(op, row, scratch), op.out + row * op.terms * term_bytes(op))
+            _row_to_int16s(op, _in_matrix_order(op, row, scratch), out + row * op.terms * term_bytes(op))
     else:
-        _round_to_bfloat16(op, item * _ITEM_NUMBERS, min(rows * op.width, (item + 1) * _ITEM_NUMBERS))
+        _round_to_bfloat16(op, item * _ITEM_NUMBERS, min(rows * op.inputs, (item + 1) * _ITEM_NUMBERS), out)
 
 
 @kernel
-def _round_to_bfloat16(op: Op, start: int, end: int) -> None:
+def _round_to_bfloat16(op: Op, start: int, end: int, out: int) -> None:
     """Stored in pairs for a matrix of pairs, and otherwise as float32. `out` has room for whole vectors."""
     for i in range(start, end, WIDTH):
         if op.stored_as == PAIRS:
-            store_pairs(op.out, i, load_below(op.x, i, end))
+            store_pairs(out, i, load_below(op.x, i, end))
         else:
-            store(op.out, i, rounded_to_bfloat16(load_below(op.x, i, end)))
+            store(out, i, rounded_to_bfloat16(load_below(op.x, i, end)))
 
 
 @kernel
 def _in_matrix_order(op: Op, row: int, scratch: int) -> int:
     """The address of a row of x, or of a copy in the order of its matrix's columns."""
-    x = op.x + 4 * row * op.width
+    x = op.x + 4 * row * op.inputs
     if not op.input_order:
         return x
     expert = 0

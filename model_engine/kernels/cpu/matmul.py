@@ -6,8 +6,9 @@ Each tile prefetches its share of the next item's strip, so memory and arithmeti
 
 import numpy as np
 
+from model_engine.kernels.cpu import inputs
 from model_engine.kernels.cpu.dense import ceil_div, gated_activation, group_scales, scales_at
-from model_engine.kernels.cpu.emit import FP8, FP8_OVER_HALF
+from model_engine.kernels.cpu.emit import FP8, FP8_OVER_HALF, LINE_BYTES
 from model_engine.kernels.cpu.host import WIDENS_ONCE
 from model_engine.kernels.cpu.inputs import is_four_bit, term_bytes
 from model_engine.kernels.cpu.nibble_tiles import FUSED_ROWS, UNPACKED, WORD_CODES, nibble_tile, unpack
@@ -34,15 +35,20 @@ _BAND_ROWS = (12 if WIDENS_ONCE else 8) * TILE_ROWS
 _SLICE_BYTES = 24 << 10
 _SLICE_DEPTH = _SLICE_BYTES // (4 * STRIP)
 _UNPACKED_DEPTH = _SLICE_BYTES // (2 * STRIP)
+_FEW_ROWS_BYTES = _SLICE_BYTES + 2 * 4 * STRIP * inputs.OWN_COPY_ROWS
 
 # The CPU's own prefetcher follows one stream in each page, and a core reads memory faster from several at once.
 _PAGE_BYTES = 4096
 _MAX_STREAMS = 8
 
 
-def scratch_bytes(rows: int) -> int:
-    """Room for a widened slice, a band's sums and those of one group. An expert's band may have every row."""
-    return _SLICE_BYTES + 2 * 4 * STRIP * rows
+def scratch_bytes(rows: int, depth: int) -> int:
+    """Room for a widened slice, a band's sums and those of one group. An expert's band may have every row.
+
+    With few rows, a row of x and the thread's converted copy follow.
+    """
+    own_copy_bytes = 4 * depth + LINE_BYTES + inputs.converted_bytes(inputs.OWN_COPY_ROWS, depth)
+    return max(_SLICE_BYTES + 2 * 4 * STRIP * rows, _FEW_ROWS_BYTES + own_copy_bytes)
 
 
 @kernel
@@ -115,9 +121,25 @@ def _plan_prefetch(op: Op, turns: int, tiles: int) -> tuple[int, int, int]:
     return ceil_div(stream_bytes, turns * tiles), stream_bytes, streams - 1
 
 
+@kernel
+def _input(op: Op, rows: int, is_first: bool, scratch: int) -> int:
+    """The address of x in the type that the matrix multiplies."""
+    if not op.converted:
+        return op.x
+    if not inputs.has_own_copies(op, rows):
+        return op.converted
+    spare_row = scratch + _FEW_ROWS_BYTES
+    own_copy = spare_row + ceil_div(4 * op.columns, LINE_BYTES) * LINE_BYTES
+    if is_first:
+        for item in range(inputs.count_items(op, rows)):
+            inputs.convert(op, rows, item, own_copy, spare_row)
+    return own_copy
+
+
 @inlined_kernel
-def linear(op: Op, rows: int, item: int, next_weights: int, scratch: int) -> None:
-    """A gated strip is half gate and half up projection."""
+def linear(op: Op, rows: int, item: int, is_first: bool, next_weights: int, scratch: int) -> None:
+    """`is_first` among the op's items that this thread does. A gated strip is half gate and half up projection."""
+    x = _input(op, rows, is_first, scratch)
     stored_strip, first_row, end_row = _locate(op, rows, item)
     if first_row == end_row:
         return
@@ -127,14 +149,16 @@ def linear(op: Op, rows: int, item: int, next_weights: int, scratch: int) -> Non
         for i in range(0, (end_row - first_row) * STRIP, WIDTH):
             store(sums, i, splat(0))
     if is_four_bit(op):
-        _multiply_integers(op, stored_strip, first_row, end_row, next_weights, scratch, sums)
+        _multiply_integers(op, x, stored_strip, first_row, end_row, next_weights, scratch, sums)
     else:
-        _multiply_floats(op, stored_strip, first_row, end_row, next_weights, scratch, sums)
+        _multiply_floats(op, x, stored_strip, first_row, end_row, next_weights, scratch, sums)
     _write_output(op, sums, strip, first_row, end_row)
 
 
 @inlined_kernel
-def _multiply_floats(op: Op, strip: int, first_row: int, end_row: int, ahead: int, widened: int, sums: int) -> None:
+def _multiply_floats(
+    op: Op, x: int, strip: int, first_row: int, end_row: int, ahead: int, widened: int, sums: int
+) -> None:
     """Where there are scales, each group of the depth is summed apart, and then scaled and added to `sums`."""
     rows = end_row - first_row
     step, stream_bytes, mask = _plan_prefetch(op, op.depth * (STRIP // PANEL), ceil_div(rows, TILE_ROWS))
@@ -155,16 +179,16 @@ def _multiply_floats(op: Op, strip: int, first_row: int, end_row: int, ahead: in
                 prefetch(scales + 4 * j)
         for row in range(first_row, end_row, TILE_ROWS):
             height = min(TILE_ROWS, end_row - row)
-            x = op.x + 4 * (row * op.depth + k)
+            tile_x = x + 4 * (row * op.depth + k)
             tile_offset = 4 * STRIP * (row - first_row)
             out = group_sums + tile_offset
             if k + count == op.depth:
                 _prefetch_output(op, row, height, strip)
             if widens_once and row > first_row:
-                _widened_tiles(op, height, x, count, widened, out, resume, ahead, step)
+                _widened_tiles(op, height, tile_x, count, widened, out, resume, ahead, step)
             else:
                 later = (ahead, step, stream_bytes, mask)
-                linear_tile(height, x, op.depth, count, weights, op.stored_as, widened, out, resume, later)
+                linear_tile(height, tile_x, op.depth, count, weights, op.stored_as, widened, out, resume, later)
             ahead += count * (STRIP // PANEL) * step
             if scales and k + count == group_end:
                 _add_scaled(op, out, scales, height, sums + tile_offset)
@@ -194,7 +218,9 @@ def _add_scaled(op: Op, group_sums: int, scales: int, height: int, sums: int) ->
 
 
 @inlined_kernel
-def _multiply_integers(op: Op, strip: int, first_row: int, end_row: int, ahead: int, unpacked: int, sums: int) -> None:
+def _multiply_integers(
+    op: Op, x: int, strip: int, first_row: int, end_row: int, ahead: int, unpacked: int, sums: int
+) -> None:
     """Few rows unpack the codes as they use them. More share a slice that is unpacked once."""
     rows = end_row - first_row
     panels = STRIP // TILE_COLUMNS
@@ -213,12 +239,12 @@ def _multiply_integers(op: Op, strip: int, first_row: int, end_row: int, ahead: 
                     unpack(op, weights, start, end, unpacked)
                 for row in range(first_row, end_row, TILE_ROWS):
                     height = min(TILE_ROWS, end_row - row)
-                    x = op.x + row * x_stride + term * x_stride // op.terms
+                    tile_x = x + row * x_stride + term * x_stride // op.terms
                     out = sums + 4 * (STRIP * (row - first_row) + panel * TILE_COLUMNS)
                     if end == op.depth:
                         _prefetch_output(op, row, height, strip)
                     plan = (later, step, stream_bytes, mask)
-                    nibble_tile(op, height, x, x_stride, weights, start, end, read_as, unpacked, out, plan)
+                    nibble_tile(op, height, tile_x, x_stride, weights, start, end, read_as, unpacked, out, plan)
                     later += (end - start) // WORD_CODES * step
 
 

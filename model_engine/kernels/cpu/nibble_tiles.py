@@ -10,13 +10,13 @@ A word holds a column's codes 0 to 3 in its lower half and 4 to 7 in its upper, 
 
 from collections.abc import Callable, Iterator, Sequence
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
 from model_engine.kernels.cpu import emit
 from model_engine.kernels.cpu.emit import F32, FP4, I8, I16, I32, I64, INT4, Builder, Value, offset, primitive
-from model_engine.kernels.cpu.host import INTEGER_BYTES, IS_ARM, SHAPE
+from model_engine.kernels.cpu.host import HAS_VNNI, INTEGER_BYTES, IS_ARM, SHAPE
 from model_engine.kernels.cpu.op import OpType, read_field
 from model_engine.kernels.cpu.tiles import LANES, STRIP, TILE_COLUMNS, TILE_ROWS, Prefetch, prefetch_turn
 from model_engine.kernels.cpu.vectors import Int
@@ -69,10 +69,15 @@ def _add_products(builder: Builder, sums: Value, pair: Value, weights: Value) ->
             sums = builder.add(sums, builder.mul(builder.sext(factor, _WORDS), builder.sext(half, _WORDS)))
         return sums
 
+    factors = builder.bitcast(emit.splat(builder, pair, LANES), _SHORTS)
+    if HAS_VNNI:  # as assembly, because LLVM would cut most of them in two for the sake of latency
+        binding.initialize_native_asmparser()
+        kind = ir.FunctionType(_WORDS, [_WORDS, _SHORTS, _SHORTS])
+        return builder.asm(kind, "vpdpwssd $3, $2, $0", "=v,0,v,v", [sums, factors, weights], side_effect=False)
+
     def multiply(a: Value, b: Value) -> Value:
         return emit.call(builder, _MULTIPLY_PAIRS[INTEGER_BYTES], emit.vector(I32, INTEGER_BYTES // 4), a, b)
 
-    factors = builder.bitcast(emit.splat(builder, pair, LANES), _SHORTS)
     return builder.add(sums, _by_register(builder, multiply, factors, weights))
 
 

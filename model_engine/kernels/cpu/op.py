@@ -33,6 +33,8 @@ _INT_FIELDS = (
     # For a packed matrix; see packing.py.
     "threads",  # that share its work
     "strip_bytes",
+    "inputs",  # the width of x, where `depth` is the matrix's
+    "converted",  # address of room for x in the type that the matrix multiplies; 0: float32
     "group_size",  # steps of depth that have one scale
     "scale_columns",  # columns that have one stored scale
     # For one of four bits.

@@ -56,8 +56,8 @@ class PackedMatrix:
 
     @property
     def fields(self) -> Fields:
-        tensors = {"weight": self.panels, "bias": self.bias, "scales": self.scales}
-        return self.layout | tensors | {"gated": self.gated, "gelu": self.gelu}
+        tensors = {"weight": self.panels, "bias": self.bias, "scales": self.scales, "input_order": self.input_order}
+        return self.layout | tensors | {"inputs": self.inputs, "gated": self.gated, "gelu": self.gelu}
 
 
 def pack_stack(weights: Iterable[Weight], count: int, arena: Arena, *, gated: bool, rounds: bool) -> PackedMatrix:

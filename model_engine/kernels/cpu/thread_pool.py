@@ -27,7 +27,12 @@ from model_engine.kernels.cpu.op import Op, OpType
 from model_engine.kernels.cpu.vectors import Int, inlined_kernel, kernel, longs_at, prefetch
 
 _SPINS = 4000  # a few microseconds; after that a waiting thread offers its core to whoever else wants it
+_SEAT_SPINS = 100  # about as long, since each is an atomic operation
 _PREFETCH_BYTES = 256 << 10  # of weights, while a thread waits; well within the second-level cache
+
+# A helper's *seat* is an int64. It holds the number of the pass that the helper may join, or one of these.
+_CLOSED = 0
+_TAKEN = -1
 
 
 @primitive(Int, Int, Int)
@@ -40,6 +45,13 @@ def _atomic_load(builder: Builder, address: Value) -> Value:
     return builder.load_atomic(builder.inttoptr(address, I64.as_pointer()), "acquire", 8)
 
 
+@primitive(Int, Int, Int, Int)
+def _compare_and_swap(builder: Builder, address: Value, expected: Value, new: Value) -> Value:
+    """Returns what was there."""
+    result = builder.cmpxchg(builder.inttoptr(address, I64.as_pointer()), expected, new, "acq_rel", "acquire")
+    return builder.extract_value(result, 0)
+
+
 @primitive(numba.types.void)
 def _yield_core(builder: Builder) -> None:
     emit.call(builder, "sched_yield", I32)
@@ -50,7 +62,7 @@ def _count_items(op: Op, rows: int) -> int:
     if op.kind == kinds.LINEAR:
         return matmul.count_items(op, rows)
     if op.kind == kinds.CONVERT_INPUT:
-        return inputs.count_items(op, rows)
+        return 0 if inputs.has_own_copies(op, rows) else inputs.count_items(op, rows)
     if op.kind == kinds.RMS_NORM:
         return ceil_div(rows, dense.NORM_ROWS)
     if op.kind == kinds.ROPE_AND_STORE:
@@ -65,12 +77,12 @@ def _count_items(op: Op, rows: int) -> int:
 
 
 @inlined_kernel
-def _do_item(op: Op, rows: int, item: int, share_end: int, upcoming: int, scratch: int) -> None:
+def _do_item(op: Op, rows: int, item: int, is_first: bool, share_end: int, upcoming: int, scratch: int) -> None:
     if op.kind == kinds.LINEAR:
         next_weights = matmul.weights_of(op, rows, item + 1) if item + 1 < share_end else 0
-        matmul.linear(op, rows, item, next_weights or upcoming, scratch)
+        matmul.linear(op, rows, item, is_first, next_weights or upcoming, scratch)
     elif op.kind == kinds.CONVERT_INPUT:
-        inputs.convert(op, rows, item, scratch)
+        inputs.convert(op, rows, item, op.converted, scratch)
     elif op.kind == kinds.ATTEND:
         attention.attend(op, rows, item, scratch)
     elif op.kind == kinds.RMS_NORM:
@@ -124,12 +136,34 @@ def _wait(finished: int, items: int, prefetch_from: int, prefetch_end: int) -> i
     return prefetch_from
 
 
-def _work(ops: NDArray[Any], row_counts: int, thread: int, threads: int, counters: int, scratch: int) -> None:
-    """What each thread runs.
+@kernel
+def _close_seats(seats: int, threads: int, pass_number: int) -> None:
+    """Wait for the helpers that are still in the pass. One that has not had a core yet misses it."""
+    for helper in range(1, threads):
+        spins = 0
+        while _compare_and_swap(seats + 8 * helper, pass_number, _CLOSED) == _TAKEN:
+            spins += 1
+            if spins > _SEAT_SPINS:
+                _yield_core()
+
+
+def _work(
+    ops: NDArray[Any],
+    row_counts: int,
+    thread: int,
+    threads: int,
+    counters: int,
+    scratch: int,
+    seats: int,
+    pass_number: int,
+) -> None:
+    """What each thread runs. Once thread 0 returns, no other reads or writes anything of this pass.
 
     `counters` is [op, threads + 1]: the items claimed from each thread's share, then the items finished.
     Each has a cache line to itself.
     """
+    if thread and _compare_and_swap(seats + 8 * thread, pass_number, _TAKEN) != pass_number:
+        return
     upcoming = 0  # the weights with which this thread starts its next linear op
     prefetched = 0  # how far into those it has prefetched
     prefetch_end = 0
@@ -138,6 +172,8 @@ def _work(ops: NDArray[Any], row_counts: int, thread: int, threads: int, counter
         op_counters = counters + index * (threads + 1) * LINE_BYTES
         rows = longs_at(row_counts)[op.pass_index]
         items = _count_items(op, rows)
+        if not items:
+            continue
         if op.kind == kinds.LINEAR:
             upcoming = _upcoming_weights(ops, index, row_counts, thread)
             prefetched = upcoming + op.strip_bytes  # by the last item of its share
@@ -152,18 +188,23 @@ def _work(ops: NDArray[Any], row_counts: int, thread: int, threads: int, counter
             while first + _atomic_load(claimed) < end:
                 item = first + _atomic_fetch_add(claimed, 1)
                 if item < end:
-                    _do_item(op, rows, item, end, upcoming, scratch)
+                    _do_item(op, rows, item, done_here == 0, end, upcoming, scratch)
                     done_here += 1
 
         finished = op_counters + threads * LINE_BYTES
         _atomic_fetch_add(finished, done_here)
         prefetched = _wait(finished, items, prefetched, prefetch_end)
 
+    if thread:
+        _compare_and_swap(seats + 8 * thread, _TAKEN, _CLOSED)
+    else:
+        _close_seats(seats, threads, pass_number)
+
 
 @functools.cache
 def compiled_work(*, compile_here: bool = False) -> Any:
     """`_work` as machine code, from the cache on disk if it is there."""
-    signature = (OpType[::1], *[Int] * 5)
+    signature = (OpType[::1], *[Int] * 7)
     return load_or_compile(_work, signature, compile_here=compile_here)
 
 
@@ -177,6 +218,8 @@ class ThreadPool:
         self._scratch = _AlignedBuffer()
         self._counters = _AlignedBuffer()
         self._row_counts = _AlignedBuffer()
+        self._seats = array("q", [_CLOSED] * threads)
+        self._passes = 0
 
     def run(self, ops: NDArray[Any], row_counts: Sequence[int], scratch_bytes: int) -> None:
         """`row_counts` is indexed by an op's `pass_index`. Each thread gets `scratch_bytes` of its own."""
@@ -188,15 +231,22 @@ class ThreadPool:
         self._counters.write(bytes(len(ops) * (threads + 1) * LINE_BYTES))
         self._row_counts.write(array("q", row_counts).tobytes())
 
+        self._passes += 1
+        seats, _ = self._seats.buffer_info()
+
         def arguments(thread: int) -> tuple[Any, ...]:
             scratch = self._scratch.address + thread * scratch_bytes
-            return ops, self._row_counts.address, thread, threads, self._counters.address, scratch
+            return ops, self._row_counts.address, thread, threads, self._counters.address, scratch, seats, self._passes
 
-        helpers = [self._helpers.submit(self._work, *arguments(thread)) for thread in range(1, threads)]
+        # The futures are not awaited: each needs the GIL to end, and this thread would have to be woken again.
+        for thread in range(1, threads):
+            self._seats[thread] = self._passes
+            self._helpers.submit(self._help, arguments(thread))
         self._work(*arguments(0))
-        for helper in helpers:
-            if not helper.cancel():  # one that never got a core has missed the whole pass
-                helper.result()
+
+    def _help(self, arguments: tuple[Any, ...]) -> None:
+        """As a method, it keeps the seats alive for a helper that comes late."""
+        self._work(*arguments)
 
 
 class _AlignedBuffer:
