@@ -22,7 +22,7 @@ READ_BYTES = 1 << 29
 ITERATIONS = 10_000_000
 TRIALS = 15
 # How many streams a thread reads side by side. Which is quickest depends on the CPU's prefetchers.
-STREAM_COUNTS = (1, 2, 4)
+STREAM_COUNTS = (1, 2, 4, 8)
 
 
 @numba.njit(nogil=True)

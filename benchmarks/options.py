@@ -1,6 +1,6 @@
 """Each opt-in flag against a server without it.
 
-python benchmarks/options.py [MODEL] [--only speculate|quantize|kv|offload]... [--split] [--rounds N]
+python benchmarks/options.py [MODEL] [--only speculate|quantize|four-bit|kv|offload]... [--split] [--rounds N]
 
 The two servers run side by side and take turns, so that the machine's changing pace reaches both alike.
 """
@@ -22,6 +22,7 @@ import typer
 
 from baton.settings import DEFAULT_MODEL
 from harness.cluster import list_workers, serving, stream_events
+from model_engine.loading.download import locate
 
 Body = dict[str, Any]
 
@@ -45,12 +46,16 @@ class Setup:
     flags: Sequence[str]
     rounds: int
 
+    def start_pair(self, option: str, *shared_flags: str) -> contextlib.AbstractContextManager[Pair]:
+        return self.start_beside(self.model, [option], shared_flags)
+
     @contextlib.contextmanager
-    def start_pair(self, option: str, *shared_flags: str) -> Iterator[Pair]:
+    def start_beside(self, model: str, options: Sequence[str] = (), shared_flags: Sequence[str] = ()) -> Iterator[Pair]:
+        """The plain server, and one of this model with these options."""
         flags = [*self.flags, *shared_flags]
         with (
             serving(self.model, *flags) as (plain, _),
-            serving(self.model, *flags, option) as (with_option, _),
+            serving(model, *flags, *options) as (with_option, _),
         ):
             yield Pair(plain, with_option)
 
@@ -161,8 +166,16 @@ def speculate(setup: Setup) -> None:
 
 def quantize(setup: Setup) -> None:
     rounds = story_rounds(setup.rounds, temperature=0)
-    with setup.start_pair("--quantize=int8") as pair:
-        compare_rates("int8 weights, one stream", pair, rounds, same_tokens=False)
+    for code in ("fp8", "int8"):
+        with setup.start_pair(f"--quantize={code}") as pair:
+            compare_rates(f"{code} weights, one stream", pair, rounds, same_tokens=False)
+
+
+def four_bit(setup: Setup) -> None:
+    from harness.four_bit import four_bit_copy  # it imports torch, which no other comparison needs
+
+    with four_bit_copy(locate(setup.model)) as folder, setup.start_beside(str(folder)) as pair:
+        compare_rates("4-bit weights, one stream", pair, story_rounds(setup.rounds, temperature=0), same_tokens=False)
 
 
 def eight_bit_kv(setup: Setup) -> None:
@@ -199,7 +212,13 @@ def time_evicted_prompts(name: str, client: httpx.Client, rounds: int) -> None:
     print(f"{name}: {median_ms:.0f} ms for 1,000 tokens, {min(cached_tokens)} of them cached")
 
 
-COMPARISONS = {"speculate": speculate, "quantize": quantize, "kv": eight_bit_kv, "offload": offload}
+COMPARISONS = {
+    "speculate": speculate,
+    "quantize": quantize,
+    "four-bit": four_bit,
+    "kv": eight_bit_kv,
+    "offload": offload,
+}
 
 
 def main(

@@ -1,4 +1,4 @@
-"""Installs vLLM, llama.cpp and the model's GGUF file into a folder outside the repository."""
+"""Installs vLLM, llama.cpp and the model's GGUF and four-bit files into a folder outside the repository."""
 
 import functools
 import os
@@ -57,6 +57,15 @@ class Peers:
         return self.llama_source / "model-f16.gguf"
 
     @property
+    def q4_gguf(self) -> Path:
+        return self.llama_source / "model-q4_0.gguf"
+
+    @property
+    def four_bit_model(self) -> Path:
+        """For Baton."""
+        return self.folder / "model-w4a16"
+
+    @property
     def log(self) -> Path:
         return self.folder / "install.log"
 
@@ -98,6 +107,7 @@ def _steps(peers: Peers) -> list[_Step]:
         _Step("Building llama.cpp", _build_llama, peers.llama_source / "built"),
         _Step("Installing vLLM", _install_vllm, peers.vllm_env / "installed"),
         _Step("Converting the model to GGUF", _convert_model, peers.llama_source / "converted"),
+        _Step("Quantizing the model to four bits", _quantize_model, peers.llama_source / "quantized"),
     ]
 
 
@@ -133,6 +143,14 @@ def _convert_model(peers: Peers) -> None:
     python = peers.vllm_env / "bin" / "python"
     converter = peers.llama_source / "convert_hf_to_gguf.py"
     _run(peers, python, converter, model_folder(), "--outtype=f16", f"--outfile={peers.gguf}")
+
+
+def _quantize_model(peers: Peers) -> None:
+    from harness.four_bit import write_four_bit  # it imports torch, which a race's client does not need
+
+    _run(peers, "cmake", "--build", peers.llama_source / "build", "--target=llama-quantize")
+    _run(peers, peers.llama_server.with_name("llama-quantize"), peers.gguf, peers.q4_gguf, "Q4_0")
+    write_four_bit(model_folder(), peers.four_bit_model)
 
 
 def _run(peers: Peers, *command: str | Path) -> None:

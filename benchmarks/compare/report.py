@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from compare.servers import is_baton
+from compare.servers import is_baton, is_four_bit
 from compare.turns import Record
 from compare.workloads import LOWEST_RATE_TRIED
 
@@ -51,9 +51,15 @@ def print_report(records: Sequence[Record]) -> None:
     machines = sorted({record.machine for record in records})
     console.print(f"\nOn {' and '.join(machines)}. Each figure is the median of its rounds.")
     console.print(_figures_table(records))
-    console.print("Baton's lead over each round's best peer: the median, and the range of the rounds.")
+    console.print(
+        "Baton's lead over each round's best peer with weights as wide: the median, and the range of the rounds."
+    )
     console.print("Above 1, Baton is better, whether the figure is a rate or a time.")
-    console.print(_leads_table(records))
+    sixteen_bit = [record for record in records if not is_four_bit(record.server)]
+    four_bit = [record for record in records if is_four_bit(record.server)]
+    for alike in (sixteen_bit, four_bit):
+        if alike:
+            console.print(_leads_table(alike))
     for server, setting in dict.fromkeys((record.server, record.setting) for record in records):
         console.print(f"{server}: {setting}")
     for record in records:

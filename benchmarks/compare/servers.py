@@ -13,6 +13,7 @@ from harness.server_process import BATON_READY_TEXT, VLLM_ON_LOOPBACK, Server, c
 LLAMA_FLAGS = {
     "llama": [],
     "llama-64": ["--batch-size", "64", "--ubatch-size", "64"],
+    "llama-q4": [],
 }
 VLLM_FLAGS = {
     "vllm": [],
@@ -24,6 +25,7 @@ BATON_FLAGS = {
     "baton-split-always": ["--prefill=1", "--decode=1", "--split=always"],
     "baton-unified": ["--unified=1"],
     "baton-unified-256": ["--unified=1", "--max-mixed-tokens=256"],
+    "baton-unified-q4": ["--unified=1"],
 }
 SERVER_NAMES = [*LLAMA_FLAGS, *VLLM_FLAGS, *BATON_FLAGS]
 
@@ -32,14 +34,20 @@ def is_baton(name: str) -> bool:
     return name in BATON_FLAGS
 
 
+def is_four_bit(name: str) -> bool:
+    return name.endswith("-q4")
+
+
 def server_named(name: str, peers: Peers, vllm_kv_gib: int) -> Server:
-    """Raises `InstallError` for a peer that is not installed."""
-    if is_baton(name):
-        return _baton(BATON_FLAGS[name])
+    """Raises `InstallError` for a peer or a four-bit model that is not installed."""
+    if is_baton(name) and not is_four_bit(name):
+        return _baton(BATON_FLAGS[name], MODEL)
     peers.check_installed()
+    if is_baton(name):
+        return _baton([*BATON_FLAGS[name], f"--served-model-name={MODEL}"], str(peers.four_bit_model))
     if name in VLLM_FLAGS:
         return _vllm(VLLM_FLAGS[name], peers, vllm_kv_gib)
-    return _llama(LLAMA_FLAGS[name], peers)
+    return _llama(LLAMA_FLAGS[name], peers, peers.q4_gguf if is_four_bit(name) else peers.gguf)
 
 
 def memory_needed_gib(name: str, vllm_kv_gib: int) -> float:
@@ -55,20 +63,20 @@ def describe_machine() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {_cpu_info('model name')}"
 
 
-def _baton(layout_flags: list[str]) -> Server:
+def _baton(layout_flags: list[str], model: str) -> Server:
     # By default a pool takes a share of the free memory, which the other servers have changed.
     flags = [*layout_flags, "--kv-blocks=4096"]
-    command = [sys.executable, "-m", "baton", "up", MODEL, "--device=cpu", *flags]
-    setting = shlex.join(["baton", "up", *flags])
+    command = [sys.executable, "-m", "baton", "up", model, "--device=cpu", *flags]
+    setting = shlex.join(["baton", "up", Path(model).name, *flags])
     return Server(command, clean_environment(), setting, BATON_READY_TEXT)
 
 
-def _llama(budget_flags: list[str], peers: Peers) -> Server:
+def _llama(budget_flags: list[str], peers: Peers, gguf: Path) -> Server:
     threads = len(os.sched_getaffinity(0))
     flags = ["--threads", str(threads), "--parallel", "32", "--ctx-size", "65536", *budget_flags]
-    command = [str(peers.llama_server), "--model", str(peers.gguf), "--host", "127.0.0.1", *flags]
+    command = [str(peers.llama_server), "--model", str(gguf), "--host", "127.0.0.1", *flags]
     version = f"from llama-cpp-python {LLAMA_CPP_PYTHON_VERSION}"
-    return Server(command, clean_environment(), f"llama-server {shlex.join(flags)} ({version})")
+    return Server(command, clean_environment(), f"llama-server --model {gguf.name} {shlex.join(flags)} ({version})")
 
 
 def _vllm(budget_flags: list[str], peers: Peers, kv_gib: int) -> Server:
