@@ -12,6 +12,7 @@ from tests.support.cluster import Cluster
 from tests.support.devices import GPUS
 from tests.support.redis_server import RedisServer
 from tests.support.tiny import make_tiny_model
+from tests.support.up_workers import forked_up_workers
 from tests.support.waiting import until, wait_for
 from tests.support.workers import Worker
 from tests.support.zygote import Zygote
@@ -26,10 +27,20 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred proce
 os.environ["BATON_DEVICE"] = "cpu"  # a test that wants a GPU says so
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Garbage collection would walk the imports again and again, and find nothing."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     """The files that take minutes go first, so that no core waits for one at the end."""
     items.sort(key=lambda item: item.path.parent.name not in ("e2e", "gpu") and "shapes" not in item.path.name)
-    gc.freeze()  # the imports, which every full collection would walk
 
 
 def pytest_runtest_setup(item):
@@ -66,6 +77,13 @@ def shared_zygote():
 def zygote(shared_zygote):
     with shared_zygote.scope():
         yield shared_zygote
+
+
+@pytest.fixture
+def quick_up(shared_zygote):
+    """Any `baton up` of this test gets its workers from the zygote."""
+    with forked_up_workers(shared_zygote):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -59,7 +59,7 @@ def test_too_little_memory_for_the_workers(tiny_model):
 
 
 @pytest.mark.slow
-def test_too_little_memory_for_the_pool_is_one_line_from_two_workers(tiny_model):
+def test_too_little_memory_for_the_pool_is_one_line_from_two_workers(quick_up, tiny_model):
     error = error_of_process("up", tiny_model, "--port=0", f"--kv-blocks={10**12}")
     assert "--kv-blocks 1000000000000 needs" in error
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 
-def test_a_short_run_of_chaos():
+def test_a_short_run_of_chaos(quick_up):
     faults = [f"--fault={name}" for name in ("kill", "drain", "role")]
     command = [
         sys.executable,

@@ -34,7 +34,7 @@ def race(*arguments):
     return subprocess.run([sys.executable, BENCHMARKS / "gpu_race.py", *arguments], capture_output=True, text=True)
 
 
-def test_a_rehearsal_gives_every_kind_of_figure_and_outlives_a_crash(tmp_path):
+def test_a_rehearsal_gives_every_kind_of_figure_and_outlives_a_crash(quick_up, tmp_path):
     python = tmp_path / "python"
     python.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{STAND_IN}" "$@"\n')
     python.chmod(0o755)

@@ -20,7 +20,7 @@ def test_real_weights(forked, name, is_foreign):
     with forked(name, "--kv-dtype=float32", "--max-batch-tokens=16") as cluster:
         answer = cluster.complete(TEXT, 5)
         assert ("transformers" in cluster.workers()[0]["kernels"]) is is_foreign
-    tokens, logprobs = Judge(folder).greedy(prompt, 5)
+    tokens, logprobs = Judge(folder).greedy(prompt, 5, use_cache=True)
     assert (answer.tokens, answer.route["transferred_tokens"]) == (tokens, len(prompt))
     assert answer.logprobs == pytest.approx(logprobs, abs=1e-3)
 

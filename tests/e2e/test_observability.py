@@ -16,10 +16,10 @@ from tests.support.cluster import BATON, Cluster
 from tests.support.metrics import Metrics
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import free_port, wait_for
-from tests.support.zygote import Zygote
 
 NAME = '<img src=x onerror="document.title=1">'
 ADMIN = {"Authorization": "Bearer root-key"}
+SPANS_SOON = {"OTEL_BSP_SCHEDULE_DELAY": "50"}
 
 
 class Collector(ThreadingHTTPServer):
@@ -40,18 +40,19 @@ class Collector(ThreadingHTTPServer):
 
 
 class Site:
-    def __init__(self, model, redis, collector):
-        self.zygote, self.redis, self.collector, self._model = Zygote(), redis, collector, model
+    def __init__(self, zygote, model, redis, collector):
+        self.zygote, self.redis, self.collector, self._model = zygote, redis, collector, model
         self._shared = [f"--redis={redis.url}", "--cluster-secret=s3", "--admin-key=root-key", "--log-requests"]
         self._shared += [f"--otlp-traces-endpoint=http://127.0.0.1:{collector.server_port}"]
         flags = ["--port=0", "--split=always", "--api-key=user-key", f"--served-model-name={NAME}", "--slo-ttft=1e6"]
-        self.proxy = self.zygote.start("proxy", *self._shared, *flags, "--slo-tpot=1e6", "--log-format=json")
+        flags += ["--slo-tpot=1e6", "--log-format=json"]
+        self.proxy = self.zygote.start("proxy", *self._shared, *flags, env=SPANS_SOON)
         self.cluster = Cluster.of_proxy(self.proxy, key="root-key")
         self.prefill, self.decode = self.worker("prefill"), self.worker("decode", "--log-format=json")
 
     def worker(self, role, *flags, trap=None, wait=True):
         flags = ["--threads=1", "--kv-blocks=2000", "--metrics-port=0", *flags]
-        process = self.zygote.start(role, self._model, *self._shared, *flags, trap=trap)
+        process = self.zygote.start(role, self._model, *self._shared, *flags, trap=trap, env=SPANS_SOON)
         process.url = process.wait_for_output(r"Metrics are at (http://[\d.:]+)")[1]
         process.get = lambda path, **options: httpx.get(process.url + path, trust_env=False, **options)
         process.id = process.wait_for_output(r"([\w-]+) is ready at")[1]
@@ -69,14 +70,12 @@ class Site:
 
 
 @pytest.fixture(scope="module")
-def site(tiny_model, tmp_path_factory):
+def site(shared_zygote, tiny_model, tmp_path_factory):
     (redis := RedisServer(tmp_path_factory.mktemp("redis"))).start()
-    with Collector() as collector, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OTEL_BSP_SCHEDULE_DELAY", "50")
-        site = Site(tiny_model, redis, collector)
-        yield site
-        redis.stop()
-        site.zygote.close()
+    with Collector() as collector:
+        with shared_zygote.scope():
+            yield Site(shared_zygote, tiny_model, redis, collector)
+            redis.stop()
         collector.shutdown()
 
 
@@ -270,7 +269,7 @@ def test_a_failed_hand_off_and_a_move_are_counted_and_logged(site):
     site.proxy.wait_for_output(r'"moved-1", "message": "Worker \S+ was lost')
 
 
-def test_the_doctor_tries_this_machines_kernels_and_a_transport():
+def test_the_doctor_tries_this_machines_kernels_and_a_transport(quick_up):
     result = subprocess.run([*BATON, "doctor", "--transport=tcp"], capture_output=True, text=True)
     assert result.returncode == 0, result
     assert "ok    Kernels: cpu" in result.stdout and "ok    Transport tcp: " in result.stdout

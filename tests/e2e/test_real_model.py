@@ -30,7 +30,7 @@ def story(real_model):
 @pytest.fixture(scope="module")
 def transformers_answers(real_model, story):
     judge = Judge(real_model)
-    return {length: judge.greedy(story[:length], 8) for length in LENGTHS}
+    return {length: judge.greedy(story[:length], 8, use_cache=True) for length in LENGTHS}
 
 
 @pytest.mark.parametrize("transport", ["tcp", "ucx"])

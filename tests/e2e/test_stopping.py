@@ -55,7 +55,7 @@ def test_vllms_variable_sets_a_key(zygote):
     assert (status(f"{url}/cluster"), status(f"{url}/cluster", headers={"Authorization": "Bearer k"})) == (401, 200)
 
 
-def test_a_trial_cluster_does_not_take_vllms_key(tiny_model, monkeypatch):
+def test_a_trial_cluster_does_not_take_vllms_key(quick_up, tiny_model, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "k")
     with trial_cluster(str(tiny_model), ["--unified=1", "--threads=1", "--kernels=reference"]) as cluster:
         assert status(f"{cluster.url}/cluster") == 200

@@ -22,7 +22,7 @@ def baton(*arguments):
     return result.stdout
 
 
-def test_tune_profiles_a_model_and_runs_its_winner(tiny_model, tmp_path):
+def test_tune_profiles_a_model_and_runs_its_winner(quick_up, tiny_model, tmp_path):
     profile, result = tmp_path / "p.json", tmp_path / "tune.json"
     flags = ["--seconds=1", "--kv-blocks=300", "--max-batch-size=8", "--threads=1", "--kv-dtype=int8"]
     unused = ["--speculate=ngram", "--kv-offload-gb=1", "--kv-offload-dir", tmp_path / "missing"]

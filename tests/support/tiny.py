@@ -2,7 +2,7 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
 
 END = 256  # ids below it are bytes
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}assistant:"
@@ -47,11 +47,13 @@ class Judge:
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     @torch.no_grad()
-    def greedy(self, prompt, count):
-        """Tokens and their logprobs, in float32."""
+    def greedy(self, prompt, count, *, use_cache=False):
+        """Tokens and their logprobs, in float32. For a real model, transformers' KV cache saves most of the time."""
         tokens, logprobs = [], []
+        options = {"cache": DynamicCache()} if use_cache else {}
         for _ in range(count):
-            output = self._model(torch.tensor([prompt + tokens]), logits_to_keep=1)
+            ids = tokens[-1:] if use_cache and tokens else prompt + tokens
+            output = self._model(torch.tensor([ids]), logits_to_keep=1, **options)
             logprob, token = output.logits[0, -1].log_softmax(-1).max(-1)
             tokens.append(int(token))
             logprobs.append(float(logprob))

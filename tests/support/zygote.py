@@ -18,6 +18,7 @@ import threading
 import time
 from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -26,11 +27,11 @@ from tests.support.waiting import wait_for
 
 class Forked:
     def __init__(self, pid, log):
-        self.process, self._log = psutil.Process(pid), log
+        self.process, self.log = psutil.Process(pid), log
 
     @property
     def output(self):
-        return self._log.read_text()
+        return self.log.read_text()
 
     @property
     def gone(self):
@@ -45,6 +46,10 @@ class Forked:
 
         return wait_for(found, 240)
 
+    def terminate(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.process.terminate()
+
     def kill(self):
         with contextlib.suppress(psutil.NoSuchProcess):
             self.process.kill()
@@ -54,18 +59,17 @@ class Forked:
 class Zygote:
     def __init__(self):
         self._logs, self.children = tempfile.TemporaryDirectory(), []
+        self._one_at_a_time = threading.Lock()
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self._process = subprocess.Popen([sys.executable, "-m", __name__], cwd=Path(__file__).parents[2], **pipes)
 
     def start(self, *arguments, trap=None, namespace=None, env=None):
-        (log := Path(self._logs.name) / str(len(self.children))).touch()
-        print(
-            json.dumps([list(map(str, arguments)), str(log), trap, namespace, env]),
-            file=self._process.stdin,
-            flush=True,
-        )
-        self.children.append(Forked(int(self._process.stdout.readline()), log))
-        return self.children[-1]
+        with self._one_at_a_time:
+            (log := Path(self._logs.name) / str(len(self.children))).touch()
+            request = [list(map(str, arguments)), str(log), trap, namespace, env]
+            print(json.dumps(request), file=self._process.stdin, flush=True)
+            self.children.append(Forked(int(self._process.stdout.readline()), log))
+            return self.children[-1]
 
     @contextlib.contextmanager
     def scope(self):
@@ -130,7 +134,15 @@ def choose_as_on_a_gpu(how):
         HostMemory.open = refuse
 
 
+def report_pid(pid):
+    """In the worker's entry in the directory, by which `up` knows its child. See up_workers.py."""
+    from baton.worker import worker_info
+
+    worker_info.os = mock.Mock(wraps=os, getpid=lambda: pid)
+
+
 def serve():
+    gc.disable()
     from baton.launch import process
 
     process.set_library_defaults()
@@ -148,6 +160,7 @@ def serve():
     import_module("transformers.models.llama.configuration_llama")
     thread_pool.compiled_work()
     gc.freeze()
+    gc.enable()
     gc.unfreeze = lambda: None  # collecting the imports, which copies their pages, would be most of a worker's start
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -164,6 +177,8 @@ def serve():
         os.environ.update(env or {})
         if "TEST_AUTO" in os.environ:
             choose_as_on_a_gpu(os.environ["TEST_AUTO"])
+        if "TEST_HANDLE_PID" in os.environ:
+            report_pid(int(os.environ["TEST_HANDLE_PID"]))
         if trap:
             set_trap(*trap)
         sys.argv = ["baton", *arguments]
