@@ -16,8 +16,8 @@ class SimHasher(BlockHasher):
         self._partial_block = partial_block  # the prompt's last, if it is not full
         self._block_size = block_size
 
-    def full_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
-        return self._full_blocks[: length // self._block_size]
+    def full_block_hashes(self, tokens: Sequence[int], length: int, start: int = 0) -> list[BlockHash]:
+        return self._full_blocks[start : length // self._block_size]
 
     def all_block_hashes(self, tokens: Sequence[int], length: int) -> list[BlockHash]:
         hashes = self.full_block_hashes(tokens, length)
