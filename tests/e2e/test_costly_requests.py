@@ -6,6 +6,7 @@ import socket
 import httpx
 import pytest
 
+from tests.support.tiny import byte_tokenizer
 from tests.support.waiting import wait_for
 
 
@@ -46,6 +47,7 @@ def test_an_object_with_many_optional_properties_is_answered_to_its_end(cluster)
     names = [f"p{n}" for n in range(900)]
     schema = {"type": "object", "properties": {name: {"type": "boolean"} for name in names}}
     body = {"prompt": "x", "max_tokens": 400, "seed": 1, "structured_outputs": {"json": schema}}
+    body["logit_bias"] = {byte_tokenizer().token_to_id('"'): 100}  # or every object might be empty
 
     def texts(n):
         response = cluster.http.post("/v1/completions", json=body | {"n": n})
