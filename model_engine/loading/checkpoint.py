@@ -160,6 +160,8 @@ def _with_side_files(in_config: Any, folder: Path) -> Any:
             continue
         with reading(path):
             in_file = {"quant_method": quant_method} | json.loads(path.read_bytes())
+            if quant_method == "modelopt":  # its settings lie one level down
+                in_file |= in_file.pop("quantization", {})
         if not in_config:
             return in_file
         if not isinstance(in_config, dict) or in_config.get("quant_method") != in_file["quant_method"]:

@@ -200,11 +200,13 @@ def _check_is_plain_attention(module: Any, arguments: dict[str, Any]) -> None:
 def _load(hf_config: Any, weights: WeightSource, kernels: Kernels[Any]) -> Any:
     logging.disable_progress_bar()
     options = {"dtype": kernels.dtype, "attn_implementation": "eager", "trust_remote_code": False}
+    config = copy.deepcopy(hf_config)
+    vars(config).pop("quantization_config", None)  # it is only about KV, and transformers would want its library
     if not isinstance(weights, Weights):  # --load-format dummy
         torch.manual_seed(0)  # so that every worker makes up the same weights
-        return AutoModelForCausalLM.from_config(copy.deepcopy(hf_config), **options).to(kernels.device).eval()
+        return AutoModelForCausalLM.from_config(config, **options).to(kernels.device).eval()
     model, loading_info = AutoModelForCausalLM.from_pretrained(
-        weights.folder, use_safetensors=True, output_loading_info=True, **options
+        weights.folder, config=config, use_safetensors=True, output_loading_info=True, **options
     )
     if missing := sorted(loading_info["missing_keys"]):
         raise SetupError(f"its checkpoint has no tensor {missing[0]}")

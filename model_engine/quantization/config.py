@@ -11,6 +11,7 @@ from model_engine.quantization.configs.base import LibraryConfig
 from model_engine.quantization.configs.compressed_tensors import CompressedTensorsConfig
 from model_engine.quantization.configs.fp8 import Fp8Config, Mxfp4Config
 from model_engine.quantization.configs.gptq import AwqConfig, GptqConfig
+from model_engine.quantization.configs.modelopt import ModelOptConfig
 from model_engine.quantization.methods.base import LinearMethod, QuantizedMethod, Unquantized
 from model_engine.quantization.weight import Code
 from serving_core.errors import SetupError
@@ -20,8 +21,10 @@ _LIBRARIES: dict[str, type[LibraryConfig]] = {
     "compressed-tensors": CompressedTensorsConfig,
     "fp8": Fp8Config,
     "gptq": GptqConfig,
+    "modelopt": ModelOptConfig,
     "mxfp4": Mxfp4Config,
 }
+_FIELDS_FOR_WEIGHTS = ("config_groups", "sparsity_config", "transform_config", "quant_algo")
 
 
 class Quantization:
@@ -67,12 +70,19 @@ class Quantization:
 
 
 def quant_method_of(hf_config: Any) -> str | None:
-    """None for a checkpoint that is not quantized."""
+    """None for a checkpoint whose weights are not quantized."""
     fields = getattr(hf_config, "quantization_config", None)
-    if not fields:
+    if not fields or (isinstance(fields, dict) and _is_only_for_kv(fields)):
         return None
     method = fields.get("quant_method") if isinstance(fields, dict) else None
     return str(method or "an unnamed method").lower()
+
+
+def _is_only_for_kv(fields: dict[str, Any]) -> bool:
+    """Whether plain weights come with scales for the KV cache, which loading/kv_scales.py reads."""
+    has_kv_scheme = bool(fields.get("kv_cache_scheme") or fields.get("kv_cache_quant_algo"))
+    is_known = fields.get("quant_method") in ("compressed-tensors", "modelopt")
+    return has_kv_scheme and is_known and not any(map(fields.get, _FIELDS_FOR_WEIGHTS))
 
 
 def read_quantization(hf_config: Any, experts: int) -> Quantization:

@@ -1,10 +1,11 @@
 """`--kv-dtype fp8`: a checkpoint's scales and its scheme, and a worker's answers with them."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from baton.settings import EngineSettings
 from baton.worker.build_engine import build_engine
@@ -19,12 +20,14 @@ from serving_core.scheduling.scheduler import Scheduler
 from serving_core.sharding import ParallelConfig, Shard
 from tests.support.fp8_kv import Fp8KvJudge, add_kv_scales, telling_scales
 from tests.support.offline import PROMPTS, generate_with
+from tests.support.quantized_checkpoints import edit_config
 from tests.support.tiny import make_tiny_model
 
 MODEL = SimpleNamespace(layers=2, kv_heads=4)
 WHOLE = Shard()
 SCALES = telling_scales(2, 4)
 STATIC_FP8 = {"type": "float", "num_bits": 8, "dynamic": False}
+ONLY_KV = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": {}, "kv_cache_scheme": STATIC_FP8}
 
 
 def scales_of(folder, tensors, shard=WHOLE):
@@ -145,10 +148,50 @@ def test_the_answers_are_transformers_with_kv_rounded_by_the_checkpoints_scales(
         if scales is SCALES:
             add_kv_scales(folder, scales, module)
         judge = Fp8KvJudge(folder, scales)
+        if scales is SCALES:  # transformers could not load it now, without the library
+            edit_config(folder, quantization_config=ONLY_KV)
         for kernels in ("cpu", "reference"):
             for prompt, (tokens, logprobs) in zip(PROMPTS[1:5], answers(folder, kernels=kernels), strict=True):
                 # A number that lies near a tie may be rounded the other way.
                 assert (tokens, pytest.approx(logprobs, abs=0.01)) == judge.greedy(prompt, 4)
+
+
+@pytest.mark.parametrize("in_config", [True, False], ids=["config.json", "hf_quant_config.json"])
+def test_a_modelopt_checkpoint_answers_as_the_same_tensors_do_in_autofp8s_format(tmp_path, in_config):
+    folder = make_tiny_model(tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[f"{name}_scale"] = torch.tensor(0.004)
+        tensors[name] = (tensors[name] / 0.004).to(torch.float8_e4m3fn)
+
+    def write(quantization, *names):
+        scales = {name: scale.clone() for name, scale in named(SCALES[..., 0], *names).items()}
+        save_file(tensors | scales, folder / "model.safetensors")
+        edit_config(folder, quantization_config=quantization)
+
+    write({"quant_method": "fp8", "kv_cache_scheme": "static"})
+    expected = answers(folder)
+    modelopt = {"quant_method": "modelopt", "quant_algo": "FP8", "ignore": ["lm_head"], "kv_cache_scheme": STATIC_FP8}
+    names = [f"model.layers.{{}}.self_attn.{kind}_proj.{kind}_scale" for kind in "kv"]
+    write(modelopt if in_config else None, *names)
+    side_file = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": side_file}))
+    assert answers(folder) == expected
+
+
+def test_auto_is_16_bits_and_only_another_type_sets_an_unknown_scheme_aside(tmp_path, caplog):
+    def kv_dtype_for(flag):
+        return resolve_config(folder, "unified", EngineSettings(device="cpu", kv_dtype=flag), 1).shape.dtype_name
+
+    folder = make_tiny_model(tmp_path)
+    edit_config(folder, quantization_config=ONLY_KV)
+    assert kv_dtype_for("fp8") == "fp8" and not caplog.messages
+    assert kv_dtype_for("auto") == "float16" and "made for fp8 KV" in caplog.text
+    edit_config(folder, quantization_config=ONLY_KV | {"kv_cache_scheme": STATIC_FP8 | {"num_bits": 4}})
+    assert kv_dtype_for("int8") == "int8"
+    for flag in ("auto", "fp8"):
+        with pytest.raises(SetupError, match="kv_cache_scheme has type 'float' and num_bits 4"):
+            kv_dtype_for(flag)
 
 
 def test_the_bits_do_not_depend_on_chunks_or_threads(tmp_path):

@@ -55,7 +55,8 @@ def base(tmp_path_factory):
     ("fields", "message"),
     [
         ({"load_in_4bit": True}, "quantized with an unnamed method"),
-        ({"quant_method": "modelopt"}, "quantized with modelopt. Baton reads awq, compressed-tensors"),
+        ({"quant_method": "quark"}, "quantized with quark. Baton reads awq, compressed-tensors"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4'. Baton reads 'FP8'"),
         ({"quant_method": "gptq"}, "it has no bits"),
         (GPTQ | {"bits": 8}, "bits is 8. Baton reads 4"),
         (GPTQ | {"group_size": 24}, "group_size is 24. Baton reads groups of a multiple of 16"),
