@@ -1,6 +1,8 @@
-"""What int8 weights and 8-bit KV cost in perplexity.
+"""What quantized weights and 8-bit KV cost in perplexity.
 
-python benchmarks/perplexity.py [MODEL] [--text FILE] [--windows N]
+python benchmarks/perplexity.py [MODEL] [--text FILE] [--windows N] [--quantized CHECKPOINT]...
+
+With --quantized, those checkpoints of the same model are set against it, in place of the flags.
 
 The default text is the language reference that comes with Python. Its windows are spread evenly over it.
 """
@@ -31,7 +33,7 @@ WINDOW_TOKENS = 1024
 class Precision:
     """How the weights and the KV are stored."""
 
-    int8_weights: bool = False
+    quantize: str = "none"
     kv_dtype: torch.dtype = torch.float16
 
 
@@ -39,10 +41,11 @@ class Precision:
 PRECISIONS = {
     "16 bits": Precision(),
     "--kv-dtype float32": Precision(kv_dtype=torch.float32),
-    "--quantize int8": Precision(int8_weights=True),
+    "--quantize int8": Precision(quantize="int8"),
+    "--quantize fp8": Precision(quantize="fp8"),
     "--kv-dtype fp8": Precision(kv_dtype=torch.float8_e4m3fn),
     "--kv-dtype int8": Precision(kv_dtype=torch.int8),
-    "both": Precision(int8_weights=True, kv_dtype=torch.int8),
+    "both int8": Precision(quantize="int8", kv_dtype=torch.int8),
 }
 
 
@@ -62,7 +65,7 @@ def window_losses(folder: Path, windows: list[list[int]], precision: Precision) 
         folder,
         kernels="cpu",
         threads=len(usable_cores()),
-        int8=precision.int8_weights,
+        quantize=precision.quantize,
         kv_dtype=precision.kv_dtype,
         blocks=blocks,
         step_tokens=WINDOW_TOKENS,
@@ -78,7 +81,12 @@ def window_losses(folder: Path, windows: list[list[int]], precision: Precision) 
     return losses
 
 
-def main(model: str = typer.Argument(DEFAULT_MODEL), text: Path | None = None, windows: int = 8) -> None:
+def main(
+    model: str = typer.Argument(DEFAULT_MODEL),
+    text: Path | None = None,
+    windows: int = 8,
+    quantized: list[str] | None = None,
+) -> None:
     folder = locate(model)
     words = "\n".join(topics.values())
     if text:
@@ -87,9 +95,12 @@ def main(model: str = typer.Argument(DEFAULT_MODEL), text: Path | None = None, w
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     scored_windows = spread_windows(tokenizer.encode(words).ids, windows)
 
+    runs = {name: (folder, precision) for name, precision in PRECISIONS.items()}
+    if quantized:
+        runs = {"16 bits": runs["16 bits"]} | {name: (locate(name), Precision()) for name in quantized}
     baseline = None
-    for name, precision in PRECISIONS.items():
-        losses = window_losses(folder, scored_windows, precision)
+    for name, (checkpoint, precision) in runs.items():
+        losses = window_losses(checkpoint, scored_windows, precision)
         baseline = baseline or losses
         differences = [loss - plain for loss, plain in zip(losses, baseline, strict=True)]
         perplexity = math.exp(statistics.mean(losses))

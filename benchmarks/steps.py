@@ -88,7 +88,7 @@ def main(
         folder,
         kernels=kernels,
         threads=threads,
-        int8=int8,
+        quantize="int8" if int8 else "none",
         kv_dtype=KV_DTYPES[kv_dtype],
         blocks=512,
         step_tokens=256,

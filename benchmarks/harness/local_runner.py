@@ -31,7 +31,7 @@ class LocalRunner:
         *,
         kernels: str,
         threads: int,
-        int8: bool,
+        quantize: str,
         kv_dtype: torch.dtype,
         blocks: int,
         step_tokens: int,
@@ -39,7 +39,7 @@ class LocalRunner:
         max_model_len: int,
         adapters: AdapterWeights | None = None,
     ) -> None:
-        checkpoint_config = read_config(folder, quantize="int8" if int8 else "none")
+        checkpoint_config = read_config(folder, quantize=quantize)
         self.config = NativeConfig.of(checkpoint_config)
         self.kernels = choose_cpu_kernels(kernels, threads, kv_dtype=kv_dtype)
         shape = BlockShape(self.config.layers, self.config.kv_heads, self.config.head_dim, BLOCK_SIZE, kv_dtype)

@@ -20,6 +20,7 @@ from tests.support.cluster import Cluster, Process, serving
 from tests.support.fp8_kv import add_kv_scales, telling_scales
 from tests.support.generate_call import GenerateCall
 from tests.support.metrics import Metrics
+from tests.support.quantized_checkpoints import FORMATS, make_base_model, write_quantized
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 from tests.support.waiting import free_port, wait_for
 
@@ -110,6 +111,12 @@ async def test_each_family_across_a_hand_off_from_two_ranks_with_one_kv_head(tmp
     model = make_tiny_model(tmp_path, model_type=family, **FAMILIES[family] | {"num_key_value_heads": 1})
     target = start(model, tp=2, pp=2) if family == "gemma3_text" else start(model)
     await assert_hand_off(start(model, tp=2), target, Judge(model).greedy(PROMPT, 6))
+
+
+@pytest.mark.parametrize("kind", ["fp8 blocks", "several groups", "awq", "gptq act-order", "mxfp4 stacks"])
+async def test_each_quant_method_across_a_hand_off_from_two_ranks_to_two_stages(tmp_path, start, kind):
+    model, twin = write_quantized(make_base_model(tmp_path / "base"), tmp_path, *FORMATS[kind])
+    await assert_hand_off(start(model, tp=2), start(model, pp=2), Judge(twin).greedy(PROMPT, 6))
 
 
 @pytest.mark.parametrize("kv_dtype", ["int8", "fp8"])

@@ -64,11 +64,11 @@ def test_nor_do_they_with_windows_or_experts(tmp_path, family):
         assert generate(folder, choose_cpu_kernels("cpu", threads), PROMPTS, 20, budget=budget)[0] == alone
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_moe"])
-def test_int8_weights_and_kv_keep_the_bits_and_equal_the_reference(tmp_path, family):
+@pytest.mark.parametrize(("family", "code"), [("gemma3_text", "int8"), ("qwen3_moe", "int8"), ("qwen3_moe", "fp8")])
+def test_8_bit_weights_and_kv_keep_the_bits_and_equal_the_reference(tmp_path, family, code):
     folder = make_tiny_model(tmp_path, model_type=family, **FAMILIES[family])
 
-    def run(name, threads, quantize="int8", **options):
+    def run(name, threads, quantize=code, **options):
         return generate(folder, choose_cpu_kernels(name, threads), quantize=quantize, **options)[0]
 
     assert run("cpu", 1, kv_dtype=torch.int8, budget=1) == run("cpu", 3, kv_dtype=torch.int8, budget=70)
