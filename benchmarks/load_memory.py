@@ -94,6 +94,7 @@ def load(folder: Path) -> LocalRunner:
 
 def measure(large: Path, small: Path) -> tuple[int, int, float]:
     """What the large model holds once loaded, its peak while loading, and the seconds that loading takes."""
+    torch.set_num_threads(1)
     models = [load(small)]  # so that the libraries' code is already in memory
     trim_and_freeze_heap()
     before_bytes = memory_bytes(os.getpid(), "VmRSS")

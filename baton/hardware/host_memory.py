@@ -1,7 +1,5 @@
 """Fits workers and their KV pools into host memory. A pool is resident only once used, so it is checked up front."""
 
-import contextlib
-import ctypes
 import gc
 from pathlib import Path
 
@@ -9,6 +7,7 @@ import psutil
 
 from baton.settings import EngineSettings
 from model_engine.loading.download import stored_bytes
+from model_engine.loading.heap import trim_heap
 from serving_core.errors import SetupError
 
 RUNTIME_BYTES = 600_000_000  # what a worker needs beside its weights and its pool
@@ -98,6 +97,5 @@ def trim_and_freeze_heap() -> None:
     """Once the model is loaded: give back what loading freed, and keep the garbage collector off all that is left."""
     gc.unfreeze()
     gc.collect()
-    with contextlib.suppress(AttributeError):  # glibc keeps what was freed between live allocations, up to 100 MB
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     gc.freeze()  # a full collection over torch's and transformers' objects would be a gap in every stream

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from model_engine.kernels.interface import Kernels, Matrix
+from model_engine.loading.heap import trim_heap
 from model_engine.loading.weight_reader import TensorSlice, WeightReader
 from model_engine.models.config import NativeConfig
 from model_engine.models.families import FAMILIES
@@ -42,6 +43,14 @@ class _ShardedDim:
 
 
 _Fields = dict[str, Callable[[], Any]]  # for some fields of `LayerWeights`, the function that loads each
+
+
+def _take_alone(take: Callable[[], Weight]) -> Weight:
+    """The matrix, with nothing resident of the copies that were made of it or of the one before."""
+    trim_heap()
+    weight = take()
+    trim_heap()
+    return weight
 
 
 class LayerLoader(Generic[Matrix]):
@@ -163,7 +172,7 @@ class LayerLoader(Generic[Matrix]):
         (weight,) = self._request([self._own_outputs(projections)])
         biases = [TensorSlice(f"{name}.bias", (dim.size,), rows=dim.own) for name, dim in projections.items()]
         bias = self._reader.request(*biases) if biased else lambda: None
-        return lambda: self._kernels.pack(weight(), bias(), gated=gated, gelu=gated and self._config.gelu)
+        return lambda: self._kernels.pack(_take_alone(weight), bias(), gated=gated, gelu=gated and self._config.gelu)
 
     def _row_parallel(self, name: str, inputs: _ShardedDim, *, biased: bool) -> Callable[[], Matrix]:
         """A projection onto the residual. The ranks' results are summed, so only one rank has the bias."""
@@ -171,7 +180,7 @@ class LayerLoader(Generic[Matrix]):
         has_bias = biased and self._shard.tp_rank == 0
         whole_bias = TensorSlice(f"{name}.bias", (self._config.hidden,))
         bias = self._reader.request(whole_bias) if has_bias else lambda: None
-        return lambda: self._kernels.pack(weight(), bias())
+        return lambda: self._kernels.pack(_take_alone(weight), bias())
 
     def _own_outputs(self, projections: dict[str, _ShardedDim]) -> list[MatrixSlice]:
         hidden = self._config.hidden

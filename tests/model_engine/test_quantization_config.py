@@ -29,6 +29,7 @@ from tests.support.quantized_checkpoints import (
     fp8,
     gptq,
     make_base_model,
+    packed_int4,
     write_quantized,
 )
 
@@ -138,6 +139,7 @@ def test_a_quantized_head_counts_though_the_config_says_tied(base, tmp_path):
             {"_proj": gptq},
             r"scales has shape \[2, 192\], but config.json implies \[3, 192\]",
         ),
+        (W4A16, {"_proj": functools.partial(packed_int4, symmetric=False)}, "symmetric, but its zero points"),
         (GPTQ, {"_proj": awq}, "qweight has shape"),
         (GPTQ, {"_proj": fp8}, "weight is F8_E4M3, but config.json implies F32 or F16 or BF16"),
         (FP8, {"_proj": functools.partial(fp8, block=(64, 64))}, "weight_scale has shape"),

@@ -26,13 +26,13 @@ _EXPERT = re.compile(r"\.experts\.\d+\.\w+$")
 _Patterns = Annotated[tuple[Annotated[str, AfterValidator(check_pattern)], ...], NULL_IS_EMPTY]
 
 
-def _is_listed(names: Names, patterns: Sequence[str]) -> bool:
+def _is_listed(names: Names, patterns: tuple[str, ...]) -> bool:
     """A pattern matches a module, one of its parents, or the end of its name."""
-    return any(
-        name.endswith(pattern) or re.match(rf"(?:{pattern})(?:(?<=\.)|\.|$)", name)
-        for name in names
-        for pattern in patterns
-    )
+    if not patterns:
+        return False
+    alternatives = "|".join(f"(?:{pattern})" for pattern in patterns)
+    module_or_parent = rf"(?:{alternatives})(?:(?<=\.)|\.|$)"
+    return any(name.endswith(patterns) or re.match(module_or_parent, name) for name in names)
 
 
 class Fp8Config(LibraryConfig):

@@ -14,7 +14,7 @@ from torch import Tensor
 from model_engine.loading.weight_reader import Content, TensorSlice, WeightReader
 from model_engine.quantization.methods.base import MatrixSlice, QuantizedMethod, count_units, cut_to, units, within
 from model_engine.quantization.reshaping import CODES_AT_ONCE, cut_rows, sort_by_group
-from model_engine.quantization.weight import SYMMETRIC_ZERO, Code, QuantizedWeight, pack_nibbles, unpack_nibbles
+from model_engine.quantization.weight import SYMMETRIC_ZERO, Code, QuantizedWeight, unpack_nibbles
 from serving_core.errors import SetupError
 
 _PER_WORD = 8
@@ -158,7 +158,10 @@ class PackedInt4(_Int4):
         return tensors.request("weight_scale", tensors.outputs, tensors.groups, Content.SCALES)
 
     def _zeros(self, tensors: _Tensors) -> _Take | None:
-        if self.symmetric:
+        # Early releases stored a symmetric model's zero points too, unpacked.
+        name = f"{tensors.module}.weight_zero_point"
+        packed_shape = (tensors.outputs.words.size, tensors.groups.size)
+        if self.symmetric and not (tensors.reader.has(name) and tensors.reader.shape_of(name) == packed_shape):
             return None
         take = tensors.request("weight_zero_point", tensors.outputs.words, tensors.groups)
         return lambda: unpack_nibbles(_as_bytes(take().T)).T
@@ -221,9 +224,12 @@ def _awq_nibbles(words: Tensor) -> Tensor:
 
 def _awq_codes(words: Tensor) -> Tensor:
     """[K, N/8] to [N, K/2]"""
-    outputs = _PER_WORD * words.shape[1]
-    codes = words.new_empty(outputs, len(words) // 2, dtype=torch.uint8)
-    bytes_at_once = max(1, CODES_AT_ONCE // (2 * outputs))
-    for target, inputs in zip(codes.split(bytes_at_once, dim=1), words.split(2 * bytes_at_once), strict=True):
-        target[:] = pack_nibbles(_awq_nibbles(inputs).T)
-    return codes
+    codes = words.new_empty(words.shape[1], _PER_WORD, len(words) // 2, dtype=torch.uint8)
+    bytes_at_once = max(1, CODES_AT_ONCE // (2 * _PER_WORD * words.shape[1]))
+    for target, inputs in zip(codes.split(bytes_at_once, dim=2), words.split(2 * bytes_at_once), strict=True):
+        by_word = _as_bytes(inputs).unflatten(1, (-1, 4))
+        first, second = by_word[0::2], by_word[1::2]  # of each pair of inputs
+        pairs = (first & 0xF | second << 4, first >> 4 | second & 0xF0)  # of a byte's low nibble, and of its high one
+        for output, nibble in enumerate(_AWQ_NIBBLE_OF_OUTPUT):
+            target[:, output] = pairs[nibble % 2][:, :, nibble // 2].T
+    return codes.flatten(0, 1)
