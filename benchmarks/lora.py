@@ -51,7 +51,7 @@ WINDOW_TOKENS = 256
 def runner_for(folder: Path, threads: int, adapters: AdapterWeights | None, kv_dtype: torch.dtype) -> LocalRunner:
     sizes = {"blocks": 512, "step_tokens": 256, "step_requests": 32, "max_model_len": 2048}
     return LocalRunner(
-        folder, kernels="cpu", threads=threads, int8=False, kv_dtype=kv_dtype, adapters=adapters, **sizes
+        folder, kernels="cpu", threads=threads, quantize="none", kv_dtype=kv_dtype, adapters=adapters, **sizes
     )
 
 
