@@ -1,6 +1,7 @@
 """A worker's CPU time for each step of a large batch, where the device does all of the model's work.
 
 python benchmarks/host_time.py [--streams N] [--context N] [--step-ms MS] [--penalties] [--greedy]
+                               [--proxy-processes N]
 
 The worker is the real one with the GPU runner, on this machine's CPU. But no kernel runs: each step waits out its
 period, and gives every stream a random token. The figure is all of the worker's threads, so it covers planning, filling
@@ -96,7 +97,12 @@ def pin(process: psutil.Process, cores: list[int]) -> None:
 
 
 def main(
-    streams: int = 256, context: int = 2000, step_ms: float = 20, penalties: bool = False, greedy: bool = False
+    streams: int = 256,
+    context: int = 2000,
+    step_ms: float = 20,
+    penalties: bool = False,
+    greedy: bool = False,
+    proxy_processes: int = 1,
 ) -> None:
     max_tokens = WARM_UP_STEPS + MEASURED_STEPS + SPARE_STEPS
     fields = {"max_tokens": max_tokens, "ignore_eos": True, "stream": True, "temperature": 0 if greedy else 1}
@@ -105,12 +111,15 @@ def main(
     bodies = [fields | {"prompt": random.choices(range(1000, 30000), k=context)} for _ in range(streams)]
     flags = idle_worker_flags(step_ms=step_ms, streams=streams, batch_tokens=8192, max_model_len=context + max_tokens)
     flags.append("--kernels=triton")
-    with real_tokenizer_model() as model, serving_with_worker(__file__, model, *flags) as (client, proxy):
+    with (
+        real_tokenizer_model() as model,
+        serving_with_worker(__file__, model, *flags, proxy_processes=proxy_processes) as (client, proxy),
+    ):
         (worker,) = [child for child in psutil.Process().children() if "unified" in child.cmdline()]
         worker_core, *other_cores = sorted(os.sched_getaffinity(0))
         pin(worker, [worker_core])
-        pin(proxy, other_cores)
-        pin(psutil.Process(), other_cores)
+        for process in (proxy, *proxy.children(), psutil.Process()):
+            pin(process, other_cores)
         allow_many_sockets()
         step_cpu_s = uvloop.run(cpu_s_per_step(client, worker, bodies))
     print(f"{streams} streams from {context:,} tokens on: {1e3 * step_cpu_s:.2f} ms of the worker's CPU time a step")
