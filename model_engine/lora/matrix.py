@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from model_engine.kv_cache.host_memory import Arena
+
 RANK_BLOCK = 16
 
 # A and B are scaled to peak just under 2 ** this. float16 then keeps their small entries, and A x does not overflow it.
@@ -35,9 +37,16 @@ class LoraMatrix:
     """The tensors never move, so a recorded pass stays valid as adapters come and go. Slot `s` has index `s - 1`."""
 
     def __init__(
-        self, depth: int, widths: Sequence[int], num_slots: int, max_rank: int, dtype: torch.dtype, device: torch.device
+        self,
+        depth: int,
+        widths: Sequence[int],
+        num_slots: int,
+        max_rank: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        arena: Arena | None = None,
     ) -> None:
-        """`widths` has the outputs of each projection. They share an input of `depth` numbers."""
+        """`widths` has the outputs of each projection. They share an input of `depth` numbers. `arena` is for the host."""
         self.depth = depth
         self.parts: list[Part] = []
         lines = 0
@@ -46,7 +55,11 @@ class LoraMatrix:
             lines += depth + _padded(width)
         max_blocks = _padded(max_rank) // RANK_BLOCK
         self.part_table = torch.tensor(self.parts, dtype=torch.int32, device=device)
-        self.lines = torch.empty(num_slots, max_blocks, lines, RANK_BLOCK, dtype=dtype, device=device)
+        shape = (num_slots, max_blocks, lines, RANK_BLOCK)
+        if arena:
+            self.lines = arena.take(math.prod(shape), dtype).view(shape)
+        else:
+            self.lines = torch.empty(shape, dtype=dtype, device=device)
         # For each slot and part. With no rank blocks, the adapter leaves that projection as it is.
         self.rank_blocks = torch.zeros(num_slots, len(widths), dtype=torch.int32, device=device)
         self.scales = torch.zeros(num_slots, len(widths), dtype=torch.float32, device=device)

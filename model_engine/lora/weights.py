@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from model_engine.kv_cache.host_memory import Arena
 from model_engine.lora.adapter import Adapter
 from model_engine.lora.matrix import LoraMatrix, in_lines, normalised
 from model_engine.lora.projections import fused_projections, module_name
@@ -43,12 +44,13 @@ class AdapterWeights:
         self.config = config
         self.shard = shard
         self.layers: dict[int, dict[str, LoraMatrix]] = {}  # by the names in `LayerWeights`
+        arena = Arena() if device.type == "cpu" else None  # for its huge pages
         for layer in config.own_layers(shard):
             self.layers[layer] = {}
             for name, projections in fused_projections(config.model, layer, shard).items():
                 depth = len(projections[0].own_inputs)
                 widths = [len(projection.own_outputs) for projection in projections]
-                matrix = LoraMatrix(depth, widths, config.num_slots, config.max_rank, config.dtype, device)
+                matrix = LoraMatrix(depth, widths, config.num_slots, config.max_rank, config.dtype, device, arena)
                 self.layers[layer][name] = matrix
 
     def matrices(self) -> Iterator[LoraMatrix]:

@@ -1,5 +1,7 @@
 """Adapters in the CPU runner, against transformers on the merged model."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -13,6 +15,7 @@ from serving_core.scheduling.scheduler import Scheduler
 from serving_core.sharding import Shard
 from tests.support.adapters import make_adapter, make_uneven_adapter, read, slots_with
 from tests.support.offline import PROMPTS, block_shape, generate, generate_with
+from tests.support.quantized_checkpoints import FORMATS, make_base_model, write_quantized
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
 
 SLOTS = [1, 2, 0, 1, 2, 1]  # for each of PROMPTS
@@ -75,8 +78,12 @@ def test_the_base_model_has_the_bits_of_a_worker_without_slots(tiny_model, adapt
     assert [ours == theirs for ours, theirs in zip(answers, plain, strict=True)] == [0, 1, 1, 0, 1, 1]
 
 
-def test_adapters_go_on_top_of_a_quantised_base(adapters):
-    assert_near(Served(adapters, quantize="int8").generate(), Served(adapters, "reference", quantize="int8").generate())
+@pytest.mark.parametrize("kind", ["fp8 blocks", "awq", "gptq act-order"])
+def test_an_adapter_goes_on_top_of_a_quantised_checkpoint(tmp_path, kind):
+    quantized, twin = write_quantized(make_base_model(tmp_path / "base"), tmp_path, *FORMATS[kind])
+    adapter = make_adapter(tmp_path / "adapter", twin)
+    answers = Served([replace(adapter, model=quantized)]).generate(PROMPTS[3:4], [1], 3)
+    assert_near(answers, [Judge(adapter.merged()).greedy(PROMPTS[3], 3)])
 
 
 def test_captured_passes_use_the_adapter_that_has_replaced_another(tiny_model, adapters):

@@ -4,7 +4,7 @@ A work item is one tile of rows and one projection. Each sum runs along its own 
 not depend on the rows beside it. With few rows for each adapter, the time goes to reading the weights.
 """
 
-from model_engine.kernels.cpu.emit import FLOAT16, FLOAT32
+from model_engine.kernels.cpu.emit import FLOAT16, FLOAT32, LINE_BYTES
 from model_engine.kernels.cpu.op import Op
 from model_engine.kernels.cpu.vectors import (
     WIDTH,
@@ -29,7 +29,7 @@ assert RANK_BLOCK == WIDTH, "a line of weights is one vector"
 assert (BASE_SLOT, NO_ROW, TILE_ROWS, TILE_WIDTH) == (0, -1, 16, 17)
 
 _ROWS_AT_ONCE = 4
-_PREFETCH_BYTES = 4096  # ahead of the line that is being read
+_PAGE_BYTES = 4096
 SCRATCH_BYTES = 4 * _ROWS_AT_ONCE * RANK_BLOCK
 
 Rows = tuple[int, int, int, int]
@@ -75,6 +75,14 @@ def add_products(op: Op, rows: int, item: int, scratch: int) -> None:
 
 
 @inlined_kernel
+def _prefetch_ahead(address: int) -> None:
+    """Prefetch a cache line of the next two pages, in turns. A core reads two pages at once faster than one."""
+    turn = (address & (2 * _PAGE_BYTES - 1)) // LINE_BYTES
+    next_pages = (address & -2 * _PAGE_BYTES) + 2 * _PAGE_BYTES
+    prefetch(next_pages + (turn & 1) * _PAGE_BYTES + (turn >> 1) * LINE_BYTES)
+
+
+@inlined_kernel
 def _add_rank_block(
     op: Op, group: Rows, lines: int, stored_as: int, scale: float, out: int, width: int, scratch: int
 ) -> None:
@@ -86,7 +94,7 @@ def _add_rank_block(
     x3 = floats_at(op.x + 4 * op.depth * group[3])
     sum0 = sum1 = sum2 = sum3 = splat(0)
     for k in range(op.depth):
-        prefetch(lines + k * line_bytes + _PREFETCH_BYTES)
+        _prefetch_ahead(lines + k * line_bytes)
         line = load_as(lines, k * RANK_BLOCK, stored_as)
         sum0 = fma(splat(x0[k]), line, sum0)
         sum1 = fma(splat(x1[k]), line, sum1)
@@ -106,7 +114,7 @@ def _add_rank_block(
         b_lines = lines + (op.depth + j) * line_bytes
         sum0 = sum1 = sum2 = sum3 = splat(0)
         for r in range(RANK_BLOCK):
-            prefetch(b_lines + r * line_bytes + _PREFETCH_BYTES)
+            _prefetch_ahead(b_lines + r * line_bytes)
             line = load_as(b_lines, r * RANK_BLOCK, stored_as)
             sum0 = fma(splat(shrunk[r]), line, sum0)
             sum1 = fma(splat(shrunk[RANK_BLOCK + r]), line, sum1)
