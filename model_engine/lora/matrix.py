@@ -46,7 +46,7 @@ class LoraMatrix:
         device: torch.device,
         arena: Arena | None = None,
     ) -> None:
-        """`widths` has the outputs of each projection. They share an input of `depth` numbers. `arena` is for the host."""
+        """`widths` has the outputs of each projection, which share `depth` inputs. `arena` is for the host."""
         self.depth = depth
         self.parts: list[Part] = []
         lines = 0
