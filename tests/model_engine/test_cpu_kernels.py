@@ -49,7 +49,7 @@ def linear(kernels, x, weight, bias=None, gated=False, residual=None):
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear(cpu, dtype, depth, width, gated):
     weight, bias = (torch.randn(width, depth) / depth**0.5).to(dtype), torch.randn(width).to(dtype)
-    for rows in (1, 2, 3, 4, 5, 6, 7, 49, 101):
+    for rows in (1, 2, 3, 4, 5, 6, 7, 9, 49, 101, 161):
         x = torch.randn(rows, depth)
         for extra in ({}, {"bias": bias, "residual": torch.randn(rows, width >> gated)}):
             ours, theirs = (linear(kernels, x, weight, gated=gated, **extra) for kernels in (cpu, REFERENCE))
@@ -267,3 +267,21 @@ def test_a_captured_pass_replays_on_fresh_input_and_fewer_rows(cpu):
     x.normal_()
     replay(4)
     assert torch.equal(out[:4], linear(cpu, x[:4], weight)) and not out[4:].any()
+
+
+def test_a_helper_that_comes_late_touches_nothing_of_a_later_pass(monkeypatch):
+    cpu = CpuKernels(threads=2)
+    pool = cpu._graph._pool
+    late = []
+    monkeypatch.setattr(pool._helpers, "submit", lambda *call: late.append(call))
+    x, out = torch.ones(4, 20), torch.zeros(4, 20)
+    cpu.add(x, out)
+
+    def start_the_late_one(*_):
+        run, arguments = late.pop()
+        run(arguments)
+
+    # By then the counters have been cleared for this pass, so the earlier one would seem undone.
+    monkeypatch.setattr(pool._helpers, "submit", start_the_late_one)
+    cpu.add(2 * x, out)
+    assert not late and (out == 3).all()

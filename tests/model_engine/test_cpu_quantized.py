@@ -1,4 +1,4 @@
-"""The CPU kernels on each kind of quantised weight, against a float64 product with the dequantised values."""
+"""The CPU kernels on each kind of quantised weight, against the reference on the dequantised values."""
 
 from dataclasses import replace
 

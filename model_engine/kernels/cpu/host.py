@@ -74,7 +74,7 @@ def _integer_bytes() -> int:
 
 SHAPE = _host_shape()
 INTEGER_BYTES = _integer_bytes()
-HAS_VNNI = not IS_ARM and bool(binding.get_host_cpu_features().get("avx512vnni"))
+HAS_VNNI = INTEGER_BYTES == 64 and bool(binding.get_host_cpu_features().get("avx512vnni"))
 FAST_BF16_DOT = _has_fast_bf16_dot()
 # Whether several tiles share one widening of their weights, keys or values to float32. That pays where widening
 # takes turns from the multiply-adds. AMD has other units for it, and so in part has Intel for AVX2.

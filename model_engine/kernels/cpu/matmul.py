@@ -32,9 +32,10 @@ from model_engine.kernels.cpu.vectors import (
 # A taller one spreads the cost of widening a strip over more rows.
 _BAND_ROWS = (12 if WIDENS_ONCE else 8) * TILE_ROWS
 # A slice of a strip, widened to float32 or int16, stays in the first-level cache while a band's tiles use it.
-_SLICE_BYTES = 24 << 10
-_SLICE_DEPTH = _SLICE_BYTES // (4 * STRIP)
-_UNPACKED_DEPTH = _SLICE_BYTES // (2 * STRIP)
+_SLICE_DEPTH = (24 << 10) // (4 * STRIP)
+_UNPACKED_DEPTH = 2 * _SLICE_DEPTH
+_WHOLE_GROUP_DEPTH = max(128, _SLICE_DEPTH)  # a group of up to this depth is not cut into slices
+_SLICE_BYTES = 4 * STRIP * _WHOLE_GROUP_DEPTH
 _FEW_ROWS_BYTES = _SLICE_BYTES + 2 * 4 * STRIP * inputs.OWN_COPY_ROWS
 
 # The CPU's own prefetcher follows one stream in each page, and a core reads memory faster from several at once.
@@ -77,14 +78,16 @@ def count_items(op: Op, rows: int) -> int:
 @kernel
 def _locate(op: Op, rows: int, item: int) -> tuple[int, int, int]:
     """An item's strip, counted through the whole stack, and its first row and end. It may have no rows."""
+    if op.experts:  # a band is one expert's rows
+        expert = item // _count_strips(op)
+        ends = ints_at(op.expert_ends)
+        expert_start = np.int64(ends[expert - 1]) if expert else 0
+        return item, expert_start, np.int64(ends[expert])  # type: ignore[return-value]
+
     blocks, shares, share_items = _division(op, rows)
     share, index = divmod(item, share_items)
     block = share * blocks // shares + index
     band, strip = divmod(block, _count_strips(op))
-    if op.experts:  # a band is one expert's rows
-        ends = ints_at(op.expert_ends)
-        return block, np.int64(ends[band - 1]) if band else 0, np.int64(ends[band])  # type: ignore[return-value]
-
     tiles = ceil_div(rows, TILE_ROWS)
     bands = ceil_div(rows, _BAND_ROWS)
     band_start = band * tiles // bands
@@ -112,13 +115,13 @@ def weights_of(op: Op, rows: int, item: int) -> int:
 
 
 @kernel
-def _plan_prefetch(op: Op, turns: int, tiles: int) -> tuple[int, int, int]:
+def _plan_prefetch(op: Op, turns: int, rows: int) -> tuple[int, int, int]:
     """The step, the stream's size and the mask of a `Prefetch` that covers a strip in so many turns of each tile."""
     streams = 1
-    while tiles == 1 and streams < _MAX_STREAMS and 2 * streams * _PAGE_BYTES <= op.strip_bytes:
+    while rows <= TILE_ROWS and streams < _MAX_STREAMS and 2 * streams * _PAGE_BYTES <= op.strip_bytes:
         streams *= 2
     stream_bytes = op.strip_bytes // streams
-    return ceil_div(stream_bytes, turns * tiles), stream_bytes, streams - 1
+    return ceil_div(stream_bytes, turns * ceil_div(rows, TILE_ROWS)), stream_bytes, streams - 1
 
 
 @kernel
@@ -161,10 +164,12 @@ def _multiply_floats(
 ) -> None:
     """Where there are scales, each group of the depth is summed apart, and then scaled and added to `sums`."""
     rows = end_row - first_row
-    step, stream_bytes, mask = _plan_prefetch(op, op.depth * (STRIP // PANEL), ceil_div(rows, TILE_ROWS))
-    widens_once = WIDENS_ONCE and rows >= TILE_ROWS
-    slice_depth = ceil_div(op.group_size, ceil_div(op.group_size, _SLICE_DEPTH)) if widens_once else op.depth
+    step, stream_bytes, mask = _plan_prefetch(op, op.depth * (STRIP // PANEL), rows)
+    slice_depth = op.group_size
+    if WIDENS_ONCE and rows >= TILE_ROWS and op.group_size > _WHOLE_GROUP_DEPTH:
+        slice_depth = ceil_div(op.group_size, ceil_div(op.group_size, _SLICE_DEPTH))
     group_sums = sums + 4 * STRIP * rows if op.scales else sums
+    tiles_share_sums = op.scales != 0 and slice_depth == op.group_size  # each is done with them at once
 
     k = 0
     while k < op.depth:
@@ -181,10 +186,10 @@ def _multiply_floats(
             height = min(TILE_ROWS, end_row - row)
             tile_x = x + 4 * (row * op.depth + k)
             tile_offset = 4 * STRIP * (row - first_row)
-            out = group_sums + tile_offset
+            out = group_sums if tiles_share_sums else group_sums + tile_offset
             if k + count == op.depth:
                 _prefetch_output(op, row, height, strip)
-            if widens_once and row > first_row:
+            if WIDENS_ONCE and row > first_row:
                 _widened_tiles(op, height, tile_x, count, widened, out, resume, ahead, step)
             else:
                 later = (ahead, step, stream_bytes, mask)
@@ -224,7 +229,7 @@ def _multiply_integers(
     """Few rows unpack the codes as they use them. More share a slice that is unpacked once."""
     rows = end_row - first_row
     panels = STRIP // TILE_COLUMNS
-    step, stream_bytes, mask = _plan_prefetch(op, panels * op.depth // WORD_CODES, ceil_div(rows, TILE_ROWS))
+    step, stream_bytes, mask = _plan_prefetch(op, panels * op.depth // WORD_CODES, rows)
     read_as = UNPACKED if rows > FUSED_ROWS else op.stored_as
     slice_depth = _UNPACKED_DEPTH // op.span * op.span if read_as == UNPACKED else op.depth
     x_stride = op.terms * term_bytes(op)

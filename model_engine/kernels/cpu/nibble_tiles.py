@@ -35,6 +35,11 @@ _SHORTS = emit.vector(I16, 2 * LANES)
 _FLOATS = emit.vector(F32, LANES)
 _SCALE_BYTES = {emit.FLOAT32: 4, emit.FLOAT16: 2, emit.BFLOAT16: 2, emit.EXPONENT: 1}
 
+# On x86 a column's two weights lie side by side. NEON multiplies half a register at a time, so there the first weights
+# of all columns come before the second.
+_IN_HALVES = IS_ARM or SHAPE.name == "neon"
+_HALVES_ORDER = [*range(0, 2 * LANES, 2), *range(1, 2 * LANES, 2)]
+
 _SYMMETRIC_ZERO = 8
 _FP4_INTEGERS = [0, 1, 2, 3, 4, 6, 8, 12]
 _FP4_BIAS = 12
@@ -59,13 +64,17 @@ def _by_register(builder: Builder, instruction: Callable[..., Value], *vectors: 
     return builder.shuffle_vector(low, high, ir.Constant(emit.vector(I32, joined), list(range(joined))))
 
 
+def _in_product_order(builder: Builder, shorts: Value) -> Value:
+    return emit.lanes_of(builder, shorts, _HALVES_ORDER) if _IN_HALVES else shorts
+
+
 def _add_products(builder: Builder, sums: Value, pair: Value, weights: Value) -> Value:
-    """sums + pair[0] * weights[0::2] + pair[1] * weights[1::2], where `pair` is two int16s in a word."""
-    if IS_ARM or SHAPE.name == "neon":  # it has a widening multiply-add
+    """Add to each column's sum its two weights times `pair`, which is two int16s in a word."""
+    if _IN_HALVES:
         factors = builder.bitcast(pair, emit.vector(I16, 2))
         for i in range(2):
             factor = emit.splat(builder, builder.extract_element(factors, I32(i)), LANES)
-            half = emit.lanes_of(builder, weights, range(i, 2 * LANES, 2))
+            half = emit.lanes_of(builder, weights, range(i * LANES, (i + 1) * LANES))
             sums = builder.add(sums, builder.mul(builder.sext(factor, _WORDS), builder.sext(half, _WORDS)))
         return sums
 
@@ -129,7 +138,7 @@ class _Panel:
                 builder.store(builder.zext(stored, _WORDS), slot)
         lows = [builder.load(slot) for slot in slots]
         both = [builder.or_(low, builder.shl(low, emit.constant(I32, LANES, 16))) for low in lows]
-        return [builder.bitcast(words, _SHORTS) for words in both]
+        return [_in_product_order(builder, builder.bitcast(words, _SHORTS)) for words in both]
 
     def scales(self, group: Value) -> list[Value]:
         builder = self._builder
@@ -146,6 +155,7 @@ class _Panel:
         builder = self._builder
         row = offset(builder, self._address, word, _ROW_BYTES)
         stored = [emit.load(builder, offset(builder, row, column, 4), _SHORTS) for column in _FIRST_COLUMNS]
+        stored = [_in_product_order(builder, shorts) for shorts in stored]
         for pair in range(_PAIRS):
             weights = []
             for shorts, zero in zip(stored, zeros, strict=True):
@@ -230,9 +240,9 @@ def nibble_tile(
     x_scales = builder.mul(read_field(builder, op, "depth"), I64(2))
     for kind in emit.cases(builder, read_as, (INT4, FP4, UNPACKED)):
         most_rows = TILE_ROWS if kind == UNPACKED else FUSED_ROWS
-        # Beside its words a panel has scales. Where several tiles share it, each prefetches at most half.
-        prefetch_bytes = (_ROW_BYTES // 2 if kind == UNPACKED else _ROW_BYTES) + emit.LINE_BYTES
         for height in emit.cases(builder, rows, range(1, most_rows + 1)):
+            # One line more is for the scales. A tile of the full height is mostly one of several, which share the rest.
+            prefetch_bytes = (_ROW_BYTES // 2 if height == TILE_ROWS else _ROW_BYTES) + emit.LINE_BYTES
             x_rows = [offset(builder, x, row, x_stride) for row in range(height)]
             for span, group, first_word, words in panel.spans(start, end):
                 sums = _SpanSums(builder, x_rows)
