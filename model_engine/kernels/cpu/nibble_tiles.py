@@ -251,6 +251,7 @@ def nibble_tile(
                     word = builder.add(first_word, turn)
                     words_done = builder.sub(word, start_word)
                     prefetch_turn(builder, prefetch, words_done, prefetch_bytes)
+                    pairs: Iterator[list[Value]]
                     if kind == UNPACKED:
                         sources = _unpacked_addresses(builder, unpacked, words_done)
                         pairs = ([emit.load(builder, source, _SHORTS) for source in row] for row in sources)

@@ -8,7 +8,8 @@ each as wide as a tile's inner loop reads at once:
   the checkpoint's type, and then its zeros, if it has any.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,36 +61,48 @@ class PackedMatrix:
         return self.layout | tensors | {"inputs": self.inputs, "gated": self.gated, "gelu": self.gelu}
 
 
+class _Stacks:
+    """The tensors of a packed matrix, each with a slot for every expert. The first expert allocates them."""
+
+    def __init__(self, arena: Arena, count: int) -> None:
+        self._arena = arena
+        self._count = count
+        self._stacks: dict[str, Tensor] = {}
+        self.index = 0  # of the expert that is being packed
+
+    def slot(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if name not in self._stacks:
+            self._stacks[name] = self._arena.take(self._count * math.prod(shape), dtype).view(self._count, *shape)
+        return self._stacks[name][self.index]
+
+    def store(self, name: str, values: Tensor) -> Tensor:
+        """Returns the whole stack."""
+        self.slot(name, values.shape, values.dtype)[:] = values
+        return self.whole(name)
+
+    def whole(self, name: str) -> Tensor:
+        return self._stacks[name].flatten(0, 1)
+
+
 def pack_stack(weights: Iterable[Weight], count: int, arena: Arena, *, gated: bool, rounds: bool) -> PackedMatrix:
     """Pack `count` weights of one shape. Only one of them at a time is in memory beside the result."""
-    stacks: dict[str, Tensor] = {}
-    for index, weight in enumerate(weights):
-        matrix = _reordered(weight, gated, rounds)
-        for name in ("panels", "scales", "input_order"):
-            part = getattr(matrix, name)
-            if part is None:
-                continue
-            if index == 0:
-                stacks[name] = arena.take(count * part.numel(), part.dtype).view(count, *part.shape)
-            stacks[name][index] = part
-    flattened: Fields = {name: stack.flatten(0, 1) for name, stack in stacks.items()}
-    return replace(matrix, **flattened)
+    stacks = _Stacks(arena, count)
+    for weight in weights:
+        if not isinstance(weight, QuantizedWeight):
+            matrix = _pack_numbers(weight, stacks, gated, rounds and weight.dtype == torch.bfloat16)
+        elif weight.code.per_byte == 2:
+            matrix = _pack_nibbles(weight, stacks, gated, rounds)
+        else:
+            matrix = _pack_bytes(weight, stacks, gated)
+        stacks.index += 1
+    return matrix
 
 
 def pack_bias(bias: Tensor, gated: bool) -> Tensor:
     return _in_strips(bias[:, None], gated).to(torch.float32, copy=True)
 
 
-def _reordered(weight: Weight, gated: bool, rounds: bool) -> PackedMatrix:
-    """Its tensors may be views, which are not contiguous."""
-    if not isinstance(weight, QuantizedWeight):
-        return _reordered_numbers(weight, gated, rounds and weight.dtype == torch.bfloat16)
-    if weight.code.per_byte == 2:
-        return _reordered_nibbles(weight, gated, rounds)
-    return _reordered_bytes(weight, gated)
-
-
-def _reordered_numbers(weight: Tensor, gated: bool, rounds_input: bool) -> PackedMatrix:
+def _pack_numbers(weight: Tensor, stacks: _Stacks, gated: bool, rounds_input: bool) -> PackedMatrix:
     outputs, inputs = weight.shape
     layout = {"stored_as": STORED_AS[weight.dtype], "item_bytes": weight.itemsize, "depth": inputs}
     layout["strip_bytes"] = SHAPE.strip * inputs * weight.itemsize
@@ -103,11 +116,12 @@ def _reordered_numbers(weight: Tensor, gated: bool, rounds_input: bool) -> Packe
     else:
         panels = halves.permute(0, 3, 1, 2)
     layout["group_size"] = layout["depth"]
+    panels = stacks.store("panels", panels)
     return PackedMatrix(panels, layout, inputs, outputs >> gated, gated, rounds_input=rounds_input)
 
 
-def _reordered_bytes(weight: QuantizedWeight, gated: bool) -> PackedMatrix:
-    matrix = _reordered_numbers(weight.codes.view(torch.int8), gated, rounds_input=False)
+def _pack_bytes(weight: QuantizedWeight, stacks: _Stacks, gated: bool) -> PackedMatrix:
+    matrix = _pack_numbers(weight.codes.view(torch.int8), stacks, gated, rounds_input=False)
     # A block's scale is stored once for each vector, unless a vector can lie across two blocks.
     vectors_are_aligned = weight.scale_rows % WIDTH == 0 and (not gated or matrix.width % WIDTH == 0)
     scale_columns = WIDTH if vectors_are_aligned else 1
@@ -118,10 +132,10 @@ def _reordered_bytes(weight: QuantizedWeight, gated: bool) -> PackedMatrix:
         "group_size": weight.group_size,
         "scale_columns": scale_columns,
     }
-    return replace(matrix, layout=matrix.layout | layout, scales=scales.transpose(1, 2))
+    return replace(matrix, layout=matrix.layout | layout, scales=stacks.store("scales", scales.transpose(1, 2)))
 
 
-def _reordered_nibbles(weight: QuantizedWeight, gated: bool, rounds_input: bool) -> PackedMatrix:
+def _pack_nibbles(weight: QuantizedWeight, stacks: _Stacks, gated: bool, rounds_input: bool) -> PackedMatrix:
     depth = weight.columns + -weight.columns % WIDTH
     words = _in_strips(_padded(weight.codes, depth // 2), gated).view(torch.int32)
     parts = [words, _in_strips(weight.scales, gated)]
@@ -133,7 +147,7 @@ def _reordered_nibbles(weight: QuantizedWeight, gated: bool, rounds_input: bool)
     for part in parts:
         size_bytes = TILE_COLUMNS * part.shape[1] * part.itemsize
         ends.append(ends[-1] + size_bytes + -size_bytes % emit.LINE_BYTES)
-    panels = torch.zeros(len(words) // TILE_COLUMNS, ends[-1], dtype=torch.uint8)
+    panels = stacks.slot("panels", (len(words) // TILE_COLUMNS, ends[-1]), torch.uint8)
     for part, start in zip(parts, ends, strict=False):
         target = panels[:, start:].view(part.dtype)[:, : TILE_COLUMNS * part.shape[1]]
         target.unflatten(1, (-1, TILE_COLUMNS))[:] = part.unflatten(0, (-1, TILE_COLUMNS)).transpose(1, 2)
@@ -154,9 +168,11 @@ def _reordered_nibbles(weight: QuantizedWeight, gated: bool, rounds_input: bool)
         "zero_offset": 0 if weight.zeros is None else ends[2],
         "terms": 1 if rounds_input else 2,
     }
-    input_order = None if weight.input_order is None else weight.input_order[None]
     width = weight.outputs >> gated
-    return PackedMatrix(panels, layout, weight.inputs, width, gated, input_order=input_order, rounds_input=rounds_input)
+    matrix = PackedMatrix(stacks.whole("panels"), layout, weight.inputs, width, gated, rounds_input=rounds_input)
+    if weight.input_order is None:
+        return matrix
+    return replace(matrix, input_order=stacks.store("input_order", weight.input_order[None]))
 
 
 def _padded(codes: Tensor, row_bytes: int) -> Tensor:
