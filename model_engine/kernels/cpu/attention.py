@@ -87,7 +87,7 @@ def _store_int8_scale(op: Op, head: int, target: int, scratch: int) -> float:
 
 
 @kernel
-def _fp8_scale(op: Op, index: int) -> float:
+def _fp8_scale(op: Op, index: int) -> np.float32:
     """Of a head's keys, or from `kv_heads` on, of its values. It is 1 for any other cache. See kv_cache/fp8.py."""
     return floats_at(op.scales)[index] if op.stored_as == FP8 else np.float32(1)
 
