@@ -105,7 +105,7 @@ def cost(model: str = typer.Argument(DEFAULT_MODEL), threads: int = 2, adapters:
     for name, shape in SHAPES.items():
         plain_times_s = []
         ratios: dict[str, list[float]] = {case: [] for case in cases}
-        for _ in range(5 if shape.new_tokens > 1 else 21):
+        for _ in range(9 if shape.new_tokens > 1 else 21):
             for case, slots in cases.items():
                 plain_times_s.append(step_s(plain, shape, [BASE_SLOT]))
                 ratios[case].append(step_s(with_slots, shape, slots) / plain_times_s[-1])

@@ -54,6 +54,7 @@ def add_products(op: Op, rows: int, item: int, scratch: int) -> None:
     lines = op.weight + slot_index * op.slot_bytes + part_table[0] * RANK_BLOCK * op.item_bytes
     out = op.out + 4 * part_table[1]
     width = part_table[2]
+    starts_adapter = tile_index == 0 or ints_at(op.indices)[(tile_index - 1) * TILE_WIDTH] != tile[0]
 
     # The last layer's pass may end before the batch does.
     height = 0
@@ -67,10 +68,13 @@ def add_products(op: Op, rows: int, item: int, scratch: int) -> None:
             third = min(first + 2, height)
             fourth = min(first + 3, height)
             group = (tile[first], tile[second], tile[third], tile[fourth])
-            if op.stored_as == FLOAT16:  # a constant type takes the choice out of the loops
-                _add_rank_block(op, group, lines, FLOAT16, scale, out, width, scratch)
+            # Constants take these choices out of the loops.
+            if op.stored_as == FLOAT32:
+                _add_rank_block(op, group, lines, FLOAT32, True, scale, out, width, scratch)
+            elif first == 1 and starts_adapter:
+                _add_rank_block(op, group, lines, FLOAT16, True, scale, out, width, scratch)
             else:
-                _add_rank_block(op, group, lines, FLOAT32, scale, out, width, scratch)
+                _add_rank_block(op, group, lines, FLOAT16, False, scale, out, width, scratch)
         lines += op.rank_block_bytes
 
 
@@ -84,9 +88,12 @@ def _prefetch_ahead(address: int) -> None:
 
 @inlined_kernel
 def _add_rank_block(
-    op: Op, group: Rows, lines: int, stored_as: int, scale: float, out: int, width: int, scratch: int
+    op: Op, group: Rows, lines: int, stored_as: int, prefetches: bool, scale: float, out: int, width: int, scratch: int
 ) -> None:
-    """out[group] += scale * (x[group] Aᵀ) Bᵀ. The first product is kept in `scratch`."""
+    """out[group] += scale * (x[group] Aᵀ) Bᵀ. The first product is kept in `scratch`.
+
+    Prefetching slows the rows that find the weights in the cache.
+    """
     line_bytes = RANK_BLOCK * op.item_bytes
     x0 = floats_at(op.x + 4 * op.depth * group[0])
     x1 = floats_at(op.x + 4 * op.depth * group[1])
@@ -94,7 +101,8 @@ def _add_rank_block(
     x3 = floats_at(op.x + 4 * op.depth * group[3])
     sum0 = sum1 = sum2 = sum3 = splat(0)
     for k in range(op.depth):
-        _prefetch_ahead(lines + k * line_bytes)
+        if prefetches:
+            _prefetch_ahead(lines + k * line_bytes)
         line = load_as(lines, k * RANK_BLOCK, stored_as)
         sum0 = fma(splat(x0[k]), line, sum0)
         sum1 = fma(splat(x1[k]), line, sum1)
@@ -114,7 +122,8 @@ def _add_rank_block(
         b_lines = lines + (op.depth + j) * line_bytes
         sum0 = sum1 = sum2 = sum3 = splat(0)
         for r in range(RANK_BLOCK):
-            _prefetch_ahead(b_lines + r * line_bytes)
+            if prefetches:
+                _prefetch_ahead(b_lines + r * line_bytes)
             line = load_as(b_lines, r * RANK_BLOCK, stored_as)
             sum0 = fma(splat(shrunk[r]), line, sum0)
             sum1 = fma(splat(shrunk[RANK_BLOCK + r]), line, sum1)
