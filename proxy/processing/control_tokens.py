@@ -20,8 +20,9 @@ import tokenizers
 from tokenizers import AddedToken
 
 from proxy import limits
-from proxy.processing.segment_cache import SegmentCache, any_of
+from proxy.processing.segment_cache import SegmentCache
 from proxy.processing.tokenizer import PARSED_TAGS, Tokenizer
+from proxy.processing.word_cache import any_of
 from serving_core.errors import InvalidRequest
 
 _OPENING_BRACKETS = "<["
@@ -71,10 +72,10 @@ class ControlTokens:
     def all_from_template(self, ids: list[int], quoted: str) -> bool:
         """Whether the template wrote every control token in `ids`, which are of the chat rendered without quoting."""
         counts = Counter(filter(self._spelling_by_id.__contains__, ids))
+        has_marks = self.mark in quoted
         for token_id, count in counts.items():
             spelling = self._spelling_by_id[token_id]
-            marked_spelling = self.start_pattern.sub(rf"\g<0>{self.mark}", spelling)
-            if quoted.count(spelling) < count or marked_spelling in quoted:
+            if quoted.count(spelling) < count or (has_marks and self._marked(spelling) in quoted):
                 return False
         return True
 
@@ -91,6 +92,9 @@ class ControlTokens:
             else:  # SentencePiece also has control tokens in its ordinary vocabulary, where plain text can reach them
                 ids += self._encode_by_character(spelling)
         return ids
+
+    def _marked(self, text: str) -> str:
+        return self.start_pattern.sub(rf"\g<0>{self.mark}", text)
 
     def _encode_by_character(self, text: str) -> list[int]:
         return [token.id for char in text for token in self._alias_tokenizer.model.tokenize(char)]

@@ -20,6 +20,7 @@ from collections.abc import Iterable, Set
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from proxy.processing.word_cache import WordCache, any_of, encode_batch
 from serving_core.kv.block_hash import hash_fields
 
 _MAX_BYTES = 32 << 20  # some six million tokens, more than eight H100s keep of an 8B model's KV
@@ -34,6 +35,7 @@ class SegmentCache:
         """`tags` are the added tokens that stand between turns. Those that are safe to cut at become separators."""
         self.size_bytes = 0
         self._backend = backend
+        self._words = WordCache(backend)
         self._max_bytes = max_bytes
         self._separator_pattern = re.compile(any_of(_separators_among(tags, backend)))
         self._ids_by_key: OrderedDict[bytes, array[int]] = OrderedDict()  # least recently used first
@@ -42,7 +44,7 @@ class SegmentCache:
     def encode(self, text: str, scope: str | None) -> list[int]:
         """The ids of `encode_plain`.
 
-        Only texts of one `scope` share segments, so that the time taken tells nothing of another tenant's prompts.
+        Only texts of one `scope` share segments, so that the time taken does not tell another tenant's turns.
         With None, nothing is looked up or kept.
         """
         if scope is None:
@@ -53,7 +55,7 @@ class SegmentCache:
         missing = {key: segment for key, segment in zip(keys, segments, strict=True) if key not in ids_by_key}
 
         # The last segment is not kept: the next turn will have made it longer.
-        *missing_ids, last_ids = _encode_batch(self._backend, [*missing.values(), last_segment])
+        *missing_ids, last_ids = self._words.encode_batch([*missing.values(), last_segment])
         for key, segment_ids in zip(missing, missing_ids, strict=True):
             ids_by_key[key] = array("I", segment_ids[:-1])  # the next segment has the separator's id
             self._store(key, ids_by_key[key])
@@ -91,18 +93,7 @@ class SegmentCache:
 
 def encode_plain(backend: Tokenizer, text: str) -> list[int]:
     """Tokenize with no BOS added."""
-    return _encode_batch(backend, [text])[0]
-
-
-def any_of(texts: Iterable[str]) -> str:
-    """A regex that prefers the longest text, as the tokenizer does. With no texts, it matches nothing."""
-    longest_first = sorted(texts, key=len, reverse=True)
-    return "|".join(map(re.escape, longest_first)) or "(?!)"
-
-
-def _encode_batch(backend: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """Only the batch call releases the GIL. The fast one leaves out the offsets."""
-    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    return encode_batch(backend, [text])[0]
 
 
 def _size_bytes(ids: "array[int]") -> int:

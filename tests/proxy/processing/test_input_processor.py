@@ -8,7 +8,7 @@ from proxy import limits
 from proxy.api.openai.protocol import Completion
 from proxy.api.openai.to_request import to_request
 from proxy.errors import ApiError
-from proxy.processing import input_processor, segment_cache
+from proxy.processing import input_processor, segment_cache, word_cache
 from proxy.processing.grammar_fallback import with_checked_grammar
 from proxy.processing.tool_parser import HERMES
 from serving_core.logits.grammar import GrammarCompiler
@@ -49,13 +49,14 @@ def test_an_overflow_has_openais_code_and_words(length, fields, param):
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_a_text_that_cannot_fit_is_refused_after_a_little_of_it(monkeypatch, is_chat):
     model, text, tokenized = chat_model(added=[LONG_TOKEN]), "word " * (limits.BODY_BYTES // 6), []
-    encode_batch = segment_cache._encode_batch
+    encode_batch = word_cache.encode_batch
 
     def counting_encode(backend, parts):
         tokenized.extend(map(len, parts))
         return encode_batch(backend, parts)
 
-    monkeypatch.setattr(segment_cache, "_encode_batch", counting_encode)
+    for module in (segment_cache, word_cache):
+        monkeypatch.setattr(module, "encode_batch", counting_encode)
     with pytest.raises(ApiError, match="maximum context length"):
         if is_chat:
             request_of(model, [said("user", text)])

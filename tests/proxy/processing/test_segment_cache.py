@@ -12,6 +12,7 @@ from proxy.api.openai.to_request import to_request
 from proxy.api.openai.tokenize_routes import tokenize
 from proxy.processing import segment_cache
 from proxy.processing.segment_cache import SegmentCache
+from proxy.processing.word_cache import WordCache
 from serving_core.validation import Capacity
 from tests.support.chat_models import chat_model, prompt_ids, said, served
 from tests.support.sentencepiece import sentencepiece_tokenizer
@@ -58,13 +59,9 @@ def trained(kind):
 def tokenized(monkeypatch):
     """Every text that reaches a tokenizer."""
     texts = []
-    encode_batch = segment_cache._encode_batch
-
-    def recording(backend, batch):
-        texts.extend(batch)
-        return encode_batch(backend, batch)
-
-    monkeypatch.setattr(segment_cache, "_encode_batch", recording)
+    encode_batch, encode_plain = WordCache.encode_batch, segment_cache.encode_plain
+    monkeypatch.setattr(WordCache, "encode_batch", lambda self, batch: texts.extend(batch) or encode_batch(self, batch))
+    monkeypatch.setattr(segment_cache, "encode_plain", lambda *given: texts.append(given[1]) or encode_plain(*given))
     return texts
 
 
