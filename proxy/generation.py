@@ -4,7 +4,7 @@ One adapter has made the `GenerationRequest` (api/openai/to_request.py), and the
 (api/openai/responses.py). The request's task only starts it, and restarts it when a worker fails. Its tokens pass from
 the worker's message to the client's socket in one synchronous chain of calls:
 
-    dispatch/worker_stream -> dispatch/retry_loop -> processing/output_processor -> the `DeltaSink` (http/sse.py)
+    dispatch/worker_stream -> dispatch/attempt -> processing/output_processor -> the `DeltaSink` (http/sse.py)
 
 A step visits a thousand streams' objects, few of them in the CPU's cache, so the classes on that way have `__slots__`.
 """
@@ -20,7 +20,7 @@ async def generate(
     request: GenerationRequest, dispatcher: Dispatcher, observer: RequestObserver, sink: DeltaSink
 ) -> RouteInfo:
     """Run the request into `sink`, and return its first prompt's route. Cancelling this cancels the request."""
-    processors = [OutputProcessor(request, index, observer.observe, sink) for index in range(len(request.prompts))]
+    processors = [OutputProcessor(request, index, observer, sink) for index in range(len(request.prompts))]
     with observer:
         await dispatcher.run(request, processors, sink)
     return processors[0].route

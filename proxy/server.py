@@ -7,6 +7,7 @@ import socket
 from typing import Protocol
 
 from proxy.coordination.coordinator import Coordinator, Session
+from proxy.coordination.interface import Serving
 from proxy.http.server import HttpServer, Options
 from proxy.processing.served_model import ServedModel
 from proxy.routing.router import Router
@@ -43,7 +44,7 @@ class InProcessFront:
     async def run(self, coordinator: Coordinator) -> None:
         cluster = coordinator.cluster
 
-        async def serving() -> tuple[ServedModel, set[Capacity]]:
+        async def serving(known: Serving | None = None) -> tuple[ServedModel, set[Capacity]]:
             return cluster.serving()
 
         session = Session(coordinator)

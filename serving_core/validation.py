@@ -1,5 +1,6 @@
 """Refuses a request that a worker could never serve."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,6 +34,18 @@ class Capacity:
                     f"Token id {token} is out of range: this model has ids 0 to {self.vocab_size - 1}.", param
                 )
 
+    def packed_ids(self, ids: list[int], param: str) -> memoryview:
+        """As `check_ids`, but quicker for many. Returns them as 32 bits each."""
+        try:
+            packed = array("I", ids)
+        except OverflowError:
+            self.check_ids(ids, param)
+            raise
+        if ids:
+            values = np.frombuffer(packed, np.uint32)
+            self.check_ids([packed[values.argmax()]], param)
+        return memoryview(packed)
+
     def check_sampling(self, sampling: SamplingParams) -> None:
         self.check_ids(list(sampling.stop_token_ids), "stop_token_ids")
         self.check_ids([token for token, _ in sampling.logit_bias], "logit_bias")
@@ -45,15 +58,19 @@ class Capacity:
 
         Its ids are unsigned, as a message has them. A `prompt_view` is checked in microseconds.
         """
-        if not prompt:
+        if prompt:
+            self.check_ids([int(np.max(prompt))], "prompt")
+        self.check_length(len(prompt), max_tokens)
+
+    def check_length(self, prompt_len: int, max_tokens: int) -> None:
+        if not prompt_len:
             raise InvalidRequest("The prompt is empty. Send at least one token.", "prompt")
-        self.check_ids([int(np.max(prompt))], "prompt")
         if max_tokens < 1:
             raise InvalidRequest(f"max_tokens is {max_tokens}; it must be at least 1.", "max_tokens")
-        room = self.room(len(prompt))
+        room = self.room(prompt_len)
         if max_tokens <= room:
             return
-        detail = f"A prompt of {len(prompt)} tokens and an answer of up to {max_tokens} exceed it."
+        detail = f"A prompt of {prompt_len} tokens and an answer of up to {max_tokens} exceed it."
         if self.room(0) < self.max_model_len:
             detail += f" It is set by a worker's KV pool of {self.slots} tokens (--kv-blocks)."
         if room > 0:

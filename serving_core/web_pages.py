@@ -4,6 +4,7 @@ A browser lets any page send a POST to 127.0.0.1, and then names that page in `O
 DNS name at 127.0.0.1 and read the answers (DNS rebinding). Then `Host` has that name.
 """
 
+import functools
 import ipaddress
 import re
 import socket
@@ -60,6 +61,7 @@ def _name_in(host: str) -> str | None:
     return found["name"].removesuffix(".") if found else None
 
 
+@functools.lru_cache(maxsize=16)  # most requests have the same Host
 def _is_address(name: str) -> bool:
     try:
         ipaddress.ip_address(name.strip("[]"))

@@ -12,6 +12,11 @@ Item = TypeVar("Item")
 FailFastList = Annotated[list[Item], Field(fail_fast=True)]
 
 
+def empty(kind: type[list[Any]] | type[dict[Any, Any]]) -> Any:
+    """A field's default of `[]` or `{}`. Given one of those, pydantic calls `deepcopy` for each request."""
+    return Field(default_factory=kind, json_schema_extra={"default": kind()})
+
+
 def check_num_keys(data: Any) -> Any:
     if isinstance(data, dict) and len(data) > limits.TOKEN_LIST:
         raise ValueError(f"it has {len(data)} entries, and the limit is {limits.TOKEN_LIST}")

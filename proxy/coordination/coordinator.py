@@ -137,12 +137,16 @@ class Session:
         if self._coordinator.is_closed:
             raise ApiError(503, "The proxy is shutting down, and takes no new requests.", code="shutting_down")
 
-    async def admit(self) -> None:
+    async def admit(self) -> Serving | None:
         await self.check_open()
         limit = self._coordinator.max_in_flight
         if self._coordinator.in_flight >= limit:
             raise ApiError(429, f"{limit} requests are in flight (--max-in-flight). Try again shortly.")
         self.in_flight += 1
+        try:
+            return await self.serving()
+        except ApiError:
+            return None
 
     def release(self) -> None:
         self.in_flight -= 1

@@ -50,8 +50,11 @@ class CoordinatorApi(Protocol):
     async def check_open(self) -> None:
         """A 503 if the proxy is shutting down."""
 
-    async def admit(self) -> None:
-        """Take a place among the requests in flight, until `release`. A 429 if there is none, or that 503."""
+    async def admit(self) -> Serving | None:
+        """Take a place among the requests in flight, until `release`. A 429 if there is none, or that 503.
+
+        To save a call, it returns what `serving` would, unless that would raise.
+        """
 
     def release(self) -> None: ...
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from proxy.coordination.interface import CoordinatorApi
+from proxy.coordination.interface import CoordinatorApi, Serving
 from proxy.processing.served_model import ModelOverrides, ServedModel
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.validation import Capacity
@@ -17,10 +17,11 @@ class ModelReplica:
         self._model: ServedModel | None = None
         self._loading = asyncio.Lock()
 
-    async def serving(self) -> tuple[ServedModel, set[Capacity]]:
-        """As `Cluster.serving`."""
+    async def serving(self, known: Serving | None = None) -> tuple[ServedModel, set[Capacity]]:
+        """It is a `ModelSource`."""
         while True:
-            serving = await self._coordinator.serving()
+            serving = known or await self._coordinator.serving()
+            known = None
             stale = self._model
             if stale and stale.id == serving.model_id:
                 stale.adapters = serving.adapters

@@ -1,17 +1,16 @@
 """All the attempts that are under way on one HTTP server, and what befalls several of them at once."""
 
-import functools
 import itertools
 from collections.abc import Iterable
 from weakref import WeakValueDictionary
 
 from proxy.coordination.interface import Booking, CoordinatorApi
-from proxy.dispatch.attempt import Attempt, AttemptListener
+from proxy.dispatch.attempt import Attempt
 from proxy.dispatch.endings import Recalled, WorkerLost
+from proxy.dispatch.progress import PromptProgress
 from proxy.dispatch.retry_policy import AttemptState
 from proxy.dispatch.worker_stream import WorkerStream
 from proxy.errors import ApiError
-from proxy.processing.request import GenerationRequest
 from proxy.processing.served_model import ServedModel
 from proxy.routing.decision import RouteSearch
 from serving_core.rpc import baton_pb2 as pb
@@ -21,7 +20,7 @@ _SHUTTING_DOWN = "The server is shutting down."
 
 
 class ActiveAttempts:
-    """Books, opens and closes attempts, and ends those whose worker is lost or drains."""
+    """Books, opens and closes attempts, and ends those whose worker is lost or drains. It is their `AttemptOwner`."""
 
     def __init__(self, coordinator: CoordinatorApi, channels: Channels) -> None:
         self._coordinator = coordinator
@@ -44,17 +43,10 @@ class ActiveAttempts:
         return booking_id, booking
 
     def open(
-        self,
-        booking_id: int,
-        request: GenerationRequest,
-        engine_request: pb.EngineRequest,
-        state: AttemptState[Booking],
-        listener: AttemptListener,
+        self, booking_id: int, state: AttemptState[Booking], progress: PromptProgress, open_choices: set[int]
     ) -> Attempt:
         """An attempt that has not yet started. Give it to `close` however it ends."""
-        message = _message(engine_request, state.decision)
-        find_stream = functools.partial(self._stream_to, state.decision, request.model)
-        attempt = Attempt(booking_id, request, state, message, find_stream, listener)
+        attempt = Attempt(booking_id, state, progress, open_choices, self)
         self._attempts[booking_id] = attempt
         return attempt
 
@@ -83,7 +75,12 @@ class ActiveAttempts:
         for attempt in self._attempts.values():
             attempt.interrupt(ApiError(503, _SHUTTING_DOWN))
 
-    def _stream_to(self, booking: Booking, model: ServedModel) -> WorkerStream:
+    def on_first_tokens(self, attempt: Attempt, route: pb.Route) -> None:
+        self._coordinator.prefilled(attempt.booking_id)
+        if attempt.decision.prefill and not route.prefill_worker:
+            self._coordinator.report_failed_hand_off(attempt.decision.prefill)
+
+    def stream_to(self, booking: Booking, model: ServedModel) -> WorkerStream:
         worker_id = booking.decode
         stream = self._streams.get((worker_id, model.id))
         if stream is None or not stream.is_open:
@@ -91,14 +88,3 @@ class ActiveAttempts:
             stream = WorkerStream(channel, pairing_with(worker_id, model.info))
             self._streams[worker_id, model.id] = stream
         return stream
-
-
-def _message(engine_request: pb.EngineRequest, booking: Booking) -> pb.GenerateRequest:
-    def peer(worker_id: str | None) -> pb.Peer | None:
-        return pb.Peer(id=worker_id, address=booking.addresses[worker_id]) if worker_id else None
-
-    message = pb.GenerateRequest(prefill=peer(booking.prefill), source=peer(booking.source))
-    message.engine_request.CopyFrom(engine_request)
-    message.engine_request.origin = booking.origin
-    message.engine_request.tpot_s = booking.tpot_s
-    return message

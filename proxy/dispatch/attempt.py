@@ -1,31 +1,32 @@
 """One worker's part of an answer: a single request on that worker's stream.
 
-Its tokens go to the attempt's listener as they are read, and wake no task.
+Its tokens go to the prompt's receiver as they are read, and wake no task.
 """
 
 import asyncio
-from collections.abc import Callable
 from typing import Protocol
 
 from proxy.coordination.interface import Booking
-from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, WorkerError, WorkerLost
+from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, Paused, WorkerError, WorkerLost
+from proxy.dispatch.progress import PromptProgress
 from proxy.dispatch.retry_policy import AttemptState
 from proxy.dispatch.worker_stream import WorkerStream
 from proxy.errors import ApiError
-from proxy.processing.request import GenerationRequest
+from proxy.processing.events import WorkerOutput
+from proxy.processing.served_model import ServedModel
 from serving_core.rpc import baton_pb2 as pb
 
 _HTTP_STATUS = {pb.Output.INVALID: 400, pb.Output.FULL: 429}
 
 
-class AttemptListener(Protocol):
-    """Is given an attempt's tokens as they arrive, until it has ended."""
+class AttemptOwner(Protocol):
+    """Keeps the attempts' bookings and streams."""
 
-    def on_plain_tokens(self, attempt: "Attempt", token_ids: list[int], now: float) -> None: ...
+    def stream_to(self, booking: Booking, model: ServedModel) -> WorkerStream: ...
 
-    def on_tokens(self, attempt: "Attempt", output: pb.Output, now: float) -> None: ...
+    def on_first_tokens(self, attempt: "Attempt", route: pb.Route) -> None: ...
 
-    def flush(self, attempt: "Attempt") -> None: ...
+    def close(self, attempt: "Attempt", ending: Exception) -> None: ...
 
 
 class Attempt:
@@ -35,47 +36,56 @@ class Attempt:
         "_accepted",
         "_ended",
         "_ending",
-        "_find_stream",
-        "_listener",
-        "_message",
+        "_first_answer",
+        "_number",
+        "_open_choices",
+        "_owner",
+        "_progress",
+        "_receiver",
+        "_sink",
         "_stream",
         "_tag",
-        "_worker_has_ended",
+        "_worker_choices",
         "booking_id",
         "decision",
-        "request",
         "state",
     )
 
     def __init__(
         self,
         booking_id: int,
-        request: GenerationRequest,
         state: AttemptState[Booking],
-        message: pb.GenerateRequest,
-        find_stream: Callable[[], WorkerStream],
-        listener: AttemptListener,
+        progress: PromptProgress,
+        open_choices: set[int],
+        owner: AttemptOwner,
     ) -> None:
-        loop = asyncio.get_running_loop()
+        """It takes each choice that ends out of `open_choices`."""
         self.booking_id = booking_id
-        self.request = request
         self.state = state
         self.decision = state.decision
-        self._message = message
-        self._find_stream = find_stream
-        self._listener = listener
+        self._owner = owner
+        self._open_choices = open_choices
+        self._worker_choices = len(open_choices)  # that the worker has not ended itself
+
+        progress.num_attempts += 1
+        self._number = progress.num_attempts
+        self._progress = progress
+        self._first_answer = progress.answers[0]
+        self._receiver = progress.receiver
+        self._sink = progress.sink
+
+        loop = asyncio.get_running_loop()
         self._stream: WorkerStream | None = None  # while it is subscribed there
         self._tag = 0
-        self._worker_has_ended = False
         self._accepted: asyncio.Future[bool] = loop.create_future()  # False if it has ended first
         self._ended: asyncio.Future[bool] = loop.create_future()
         self._ending: BaseException | None = None
 
-    async def start(self) -> None:
+    async def start(self, engine_request: pb.EngineRequest) -> None:
         """Send the request, and return once the worker has accepted it. Raises `AttemptEnded` if it does not."""
         if not self._ending:
-            self._stream = self._find_stream()
-            self._tag = self._stream.send(self._message, self)
+            self._stream = self._owner.stream_to(self.decision, self._progress.request.model)
+            self._tag = self._stream.send(_message(engine_request, self.decision), self)
         if not await self._accepted:
             assert self._ending
             raise self._ending
@@ -98,7 +108,7 @@ class Attempt:
             return
         self._ending = ending
         if self._stream:
-            self._stream.unsubscribe(self._tag, cancel=not self._worker_has_ended)
+            self._stream.unsubscribe(self._tag, cancel=self._worker_choices > 0)
             self._stream = None
         _settle(self._accepted, False)
         _settle(self._ended, True)
@@ -106,9 +116,13 @@ class Attempt:
     # What the stream calls. A failure here is this request's alone, so its own task raises it. That includes a panic
     # in tokenizers, which is no `Exception`.
 
-    def on_plain_tokens(self, token_ids: list[int], now: float) -> None:
+    def on_plain_token(self, token_id: int, now: float) -> None:
+        """A token of choice 0. It is kept, as a later attempt would go on from it."""
         try:
-            self._listener.on_plain_tokens(self, token_ids, now)
+            self.state.num_tokens += 1
+            self._first_answer.append(token_id)
+            if self._receiver.process_plain(token_id, now):
+                self._on_choices_ended([0])
         except BaseException as error:
             self.interrupt(error)
 
@@ -119,16 +133,17 @@ class Attempt:
             self.interrupt(error)
 
     def flush(self) -> None:
+        """Send the client its deltas. The worker is freed if the client is too far behind."""
         try:
-            if not self._ending:
-                self._listener.flush(self)
+            if self._ending is None and not self._sink.flush() and self.state.num_tokens:
+                self._owner.close(self, Paused())
         except BaseException as error:
             self.interrupt(error)
 
     def _take_output(self, output: pb.Output, now: float) -> None:
         kind = output.kind
         if kind == pb.Output.TOKENS:
-            self._listener.on_tokens(self, output, now)
+            self._take_tokens(output, now)
         elif kind == pb.Output.ACCEPTED:
             self.state.queued = output.queued
             _settle(self._accepted, True)
@@ -137,10 +152,34 @@ class Attempt:
         elif kind == pb.Output.MIGRATE:
             self.interrupt(Migrated())
         else:
-            self._worker_has_ended = True
-            self._listener.flush(self)  # which closes the attempt if its choices have all ended
-            if not self._ending:
-                self.interrupt(self._ending_for(output))
+            self._worker_choices = 0
+            self.interrupt(self._ending_for(output))
+
+    def _take_tokens(self, output: pb.Output, now: float) -> None:
+        """Tokens of any choices, with all that may come beside them."""
+        progress = self._progress
+        if not self.state.num_tokens:
+            self._owner.on_first_tokens(self, output.route)
+        tokens = output.tokens[:]
+        self.state.num_tokens += len(tokens)
+        for token in tokens:
+            progress.answers[token.choice].append(token.id)
+            if token.finish_reason:
+                self._worker_choices -= 1
+                self._open_choices.discard(token.choice)
+        received = WorkerOutput(tokens, output, self.decision.decode, self._number, progress.migrations)
+        self._on_choices_ended(self._receiver.process(received, now))
+
+    def _on_choices_ended(self, choices: list[int]) -> None:
+        for choice in choices:
+            if choice in self._open_choices:  # else the worker has ended it too
+                self._open_choices.remove(choice)
+                self.abort_choice(choice)
+        if not self._open_choices:
+            self._sink.flush()
+            self._owner.close(self, Closed())
+        elif choices:
+            self.flush()  # a saturated stream would put it off
 
     def _ending_for(self, end: pb.Output) -> AttemptEnded:
         worker_id = self.decision.decode
@@ -152,9 +191,23 @@ class Attempt:
             return Migrated()
         status = _HTTP_STATUS.get(end.failure, 500)
         # A 400 can only be the grammar's fault, as the proxy has checked all else.
-        constraint = self.request.constraint
+        constraint = self._progress.request.constraint
         param = constraint.param if constraint and status == 400 else None
         return WorkerError(ApiError(status, f"Worker {worker_id}: {end.reason}", param))
+
+
+def _message(engine_request: pb.EngineRequest, booking: Booking) -> pb.GenerateRequest:
+    message = pb.GenerateRequest()
+    message.engine_request.CopyFrom(engine_request)
+    message.engine_request.origin = booking.origin
+    message.engine_request.tpot_s = booking.tpot_s
+    if booking.prefill:
+        message.prefill.id = booking.prefill
+        message.prefill.address = booking.addresses[booking.prefill]
+    if booking.source:
+        message.source.id = booking.source
+        message.source.address = booking.addresses[booking.source]
+    return message
 
 
 def _settle(future: asyncio.Future[bool], result: bool) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from proxy.coordination.interface import CoordinatorApi
 from proxy.dispatch.active_attempts import ActiveAttempts
-from proxy.dispatch.retry_loop import PromptProgress, RetryLoop, run_together
+from proxy.dispatch.progress import PromptProgress
+from proxy.dispatch.retry_loop import RetryLoop, run_together
 from proxy.processing.events import DeltaSink, TokenReceiver
 from proxy.processing.request import GenerationRequest
 from serving_core.rpc.channels import Channels

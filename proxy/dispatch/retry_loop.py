@@ -9,7 +9,6 @@ A failed hand-off does not end an attempt. The decode worker retries that itself
 import asyncio
 import logging
 import time
-from array import array
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Self
 
@@ -18,46 +17,12 @@ from proxy.dispatch import retry_policy
 from proxy.dispatch.active_attempts import ActiveAttempts
 from proxy.dispatch.attempt import Attempt
 from proxy.dispatch.endings import AttemptEnded, Closed, Migrated, Paused, Recalled, WorkerError, WorkerLost
-from proxy.dispatch.retry_policy import GiveUp, RetryPolicy, Wait
-from proxy.processing.events import DeltaSink, TokenReceiver, WorkerOutput
-from proxy.processing.request import GenerationRequest, TokenizedPrompt
+from proxy.dispatch.progress import PromptProgress
+from proxy.dispatch.retry_policy import GiveUp, Wait
+from proxy.processing.request import TokenizedPrompt
 from proxy.routing.decision import RouteRequest
-from serving_core.rpc import baton_pb2 as pb
 
 log = logging.getLogger(__name__)
-
-
-class PromptProgress:
-    """How far one prompt has come. The retry loops of its choices share it."""
-
-    def __init__(self, request: GenerationRequest, index: int, receiver: TokenReceiver, sink: DeltaSink) -> None:
-        self.request = request
-        self.index = index
-        self.receiver = receiver
-        self.sink = sink
-        self.policy = RetryPolicy()
-        self.booking = asyncio.Lock()  # where one choice is placed decides where the policy sends the next
-        self.answers = [array("I") for _ in range(request.n)]  # each choice's tokens so far
-        self.moves = [0] * request.n  # each choice's, from one worker to another
-        self.migrations = 0  # the most moves of any choice
-        self.num_attempts = 0
-
-    @property
-    def has_tokens(self) -> bool:
-        return any(self.answers)
-
-    def resumed_prompt(self, choice: int) -> TokenizedPrompt:
-        """The prompt from which one choice goes on. It hashes the answer, so call it off the event loop."""
-        answer = self.answers[choice]
-        resumed = pb.EngineRequest()
-        resumed.CopyFrom(self.request.prompts[self.index].engine_request)
-        resumed.prompt.extend(answer)
-        resumed.sampling.ClearField("prompt_logprobs")
-        resumed.sampling.max_tokens -= len(answer)
-        resumed.sampling.choice = choice
-        resumed.sampling.choices = 1
-        resumed.sampling.num_resumed_tokens = len(answer)
-        return TokenizedPrompt(resumed, self.request.model.hash_prompt(resumed))
 
 
 class RetryLoop:
@@ -66,19 +31,6 @@ class RetryLoop:
     Call `start`, and then `run`. It is a context manager, which ends the attempt under way.
     """
 
-    __slots__ = (
-        "_attempt",
-        "_attempt_number",
-        "_attempts",
-        "_coordinator",
-        "_first_answer",
-        "_open_choices",
-        "_policy",
-        "_progress",
-        "_receiver",
-        "_sink",
-    )
-
     def __init__(
         self, coordinator: CoordinatorApi, attempts: ActiveAttempts, progress: PromptProgress, choices: set[int]
     ) -> None:
@@ -86,12 +38,9 @@ class RetryLoop:
         self._attempts = attempts
         self._progress = progress
         self._policy = progress.policy
-        self._receiver = progress.receiver
         self._sink = progress.sink
-        self._first_answer = progress.answers[0]
         self._open_choices = choices
         self._attempt: Attempt | None = None
-        self._attempt_number = 0
 
     def __enter__(self) -> Self:
         return self
@@ -104,9 +53,9 @@ class RetryLoop:
         prompt = await self._next_prompt()
         route_request = self._route_request(prompt)
         while self._attempt is None:
-            attempt = await self._open_attempt(prompt, route_request)
+            attempt = await self._open_attempt(route_request)
             if attempt:
-                await self._send(attempt)
+                await self._send(attempt, prompt)
                 continue
             match self._policy.on_none_found(time.monotonic()):
                 case Wait(seconds):
@@ -125,42 +74,6 @@ class RetryLoop:
                 await run_together(self._run_alone, sorted(self._open_choices))
                 return
             await self.start()
-
-    def on_plain_tokens(self, attempt: Attempt, token_ids: list[int], now: float) -> None:
-        """More tokens of choice 0. They are kept, as a later attempt would go on from them."""
-        attempt.state.num_tokens += len(token_ids)
-        self._first_answer.fromlist(token_ids)
-        if self._receiver.process_plain(token_ids, now):
-            self._stop_choice(attempt, 0)
-            self.flush(attempt)  # a saturated output stream would put it off
-
-    def on_tokens(self, attempt: Attempt, output: pb.Output, now: float) -> None:
-        """Tokens of any choices, with all that may come beside them."""
-        progress = self._progress
-        if not attempt.state.num_tokens:
-            self._on_first_tokens(attempt, output)
-        tokens = output.tokens[:]
-        attempt.state.num_tokens += len(tokens)
-        for token in tokens:
-            progress.answers[token.choice].append(token.id)
-            if token.finish_reason:
-                self._open_choices.discard(token.choice)
-        received = WorkerOutput(tokens, output, attempt.decision.decode, self._attempt_number, progress.migrations)
-        for choice in self._receiver.process(received, now):
-            self._stop_choice(attempt, choice)
-
-    def flush(self, attempt: Attempt) -> None:
-        """Send the client its deltas. The worker is freed if it is done, or if the client is too far behind."""
-        keeps_up = self._sink.flush()
-        if not self._open_choices:
-            self._attempts.close(attempt, Closed())
-        elif not keeps_up and attempt.state.num_tokens:
-            self._attempts.close(attempt, Paused())
-
-    def _stop_choice(self, attempt: Attempt, choice: int) -> None:
-        if choice in self._open_choices:  # else the worker has ended it too
-            self._open_choices.remove(choice)
-            attempt.abort_choice(choice)
 
     async def _wait_for_attempt(self) -> None:
         attempt = self._attempt
@@ -203,7 +116,7 @@ class RetryLoop:
             adapter=engine_request.adapter,
         )
 
-    async def _open_attempt(self, prompt: TokenizedPrompt, route_request: RouteRequest) -> Attempt | None:
+    async def _open_attempt(self, route_request: RouteRequest) -> Attempt | None:
         progress = self._progress
         async with progress.booking:
             booking_id, booking = await self._attempts.book(
@@ -212,16 +125,14 @@ class RetryLoop:
         if booking is None:
             return None
         state = self._policy.on_found(booking, route_request)
-        self._attempt = self._attempts.open(booking_id, progress.request, prompt.engine_request, state, self)
-        progress.num_attempts += 1
-        self._attempt_number = progress.num_attempts
+        self._attempt = self._attempts.open(booking_id, state, progress, self._open_choices)
         return self._attempt
 
-    async def _send(self, attempt: Attempt) -> None:
+    async def _send(self, attempt: Attempt, prompt: TokenizedPrompt) -> None:
         if attempt.decision.must_wait:
             await self._coordinator.wait_for_prefix(attempt.booking_id, retry_policy.PREFIX_TIMEOUT_S)
         try:
-            await attempt.start()
+            await attempt.start(prompt.engine_request)
         except AttemptEnded as ending:
             self._on_ended(attempt, ending)
             return
@@ -230,16 +141,10 @@ class RetryLoop:
             log.info("The stream has moved from %s to %s.", moved_from, attempt.decision.decode)
             self._coordinator.report_move(moved_from)
 
-    def _on_first_tokens(self, attempt: Attempt, output: pb.Output) -> None:
-        decision = attempt.decision
-        self._coordinator.prefilled(attempt.booking_id)
-        if decision.prefill and not output.route.prefill_worker:
-            self._coordinator.report_failed_hand_off(decision.prefill)
-
     def _on_ended(self, attempt: Attempt, ending: AttemptEnded) -> None:
         """Tell the policy why the attempt has ended early."""
         self._close_attempt()
-        self._sink.flush()  # what a saturated output stream has put off must not wait for the next worker
+        self._sink.flush()  # what a saturated stream has put off must not wait for the next worker
         state = attempt.state
         now = time.monotonic()
         match ending:

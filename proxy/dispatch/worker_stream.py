@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Collection
 from typing import Protocol
 
@@ -27,7 +26,7 @@ _SATURATED_WRITE_PERIOD_S = 0.05  # writes are half of an event loop's work, so 
 class Subscriber(Protocol):
     """Takes one request's part of each message. It must not wait or raise, as the others' parts come next."""
 
-    def on_plain_tokens(self, token_ids: list[int], now: float) -> None: ...
+    def on_plain_token(self, token_id: int, now: float) -> None: ...
 
     def on_output(self, serialized: bytes, now: float) -> None: ...
 
@@ -131,15 +130,12 @@ class WorkerStream:
             subscriber.flush()
 
     def _deliver_plain_tokens(self, message: pb.Outputs, now: float) -> dict[int, Subscriber]:
-        plain_tokens = defaultdict[int, list[int]](list)
-        for tag, token_id in zip(message.token_tags[:], message.token_ids[:], strict=True):
-            plain_tokens[tag].append(token_id)
         served = {}
-        for tag, token_ids in plain_tokens.items():
+        for tag, token_id in zip(message.token_tags[:], message.token_ids[:], strict=True):
             subscriber = self._subscribers.get(tag)
             if subscriber is not None:
                 served[tag] = subscriber
-                subscriber.on_plain_tokens(token_ids, now)
+                subscriber.on_plain_token(token_id, now)
         return served
 
     def _deliver_outputs(self, message: pb.Outputs, now: float) -> dict[int, Subscriber]:

@@ -1,40 +1,48 @@
 """The routes for clients and for probes."""
 
 import asyncio
-import functools
-import time
-from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from proxy.api.openai import tokenize_routes
-from proxy.api.openai.parsing import parse
 from proxy.api.openai.protocol import Chat, Completion
-from proxy.api.openai.responses import ResponseBuilder
-from proxy.api.openai.to_request import to_request
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.errors import ApiError
-from proxy.generation import generate
 from proxy.http.body import BodyReader
+from proxy.http.generation_route import GenerationRoute, ModelSource
 from proxy.http.openapi import describe_api
-from proxy.http.sse import GenerationResponse, error_response, json_response, unless_hung_up
-from proxy.monitoring.request_observer import Reporter, RequestObserver
-from proxy.processing.grammar_fallback import with_checked_grammar
-from proxy.processing.request import GenerationRequest
+from proxy.http.sse import error_response, json_response
+from proxy.monitoring.request_observer import Reporter
 from proxy.processing.served_model import ServedModel
-from serving_core.telemetry.tracing import Span
 from serving_core.validation import Capacity
 
-# Gives the model, and the sizes of the workers that would decode it. A 503 if no request can be served now.
-ModelSource = Callable[[], Awaitable[tuple[ServedModel, set[Capacity]]]]
+
+class _App(FastAPI):
+    """Its busy routes skip FastAPI's middleware and router, which a request and each of its writes would pass."""
+
+    def __init__(self) -> None:
+        super().__init__(title="Baton", openapi_url=None)
+        self._busy_routes: dict[str, ASGIApp] = {}  # by path
+
+    def add_busy_post(self, path: str, route: GenerationRoute) -> None:
+        self.router.routes.append(Route(path, route, methods=["POST"]))  # for the 405s and the redirects
+        self._busy_routes[path] = ServerErrorMiddleware(route)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = self._busy_routes.get(scope["path"]) if scope["method"] == "POST" else None
+        await (route or super().__call__)(scope, receive, send)
 
 
 def make_app(serving: ModelSource, dispatcher: Dispatcher, reporter: Reporter) -> FastAPI:
-    app = FastAPI(title="Baton", openapi_url=None)
+    app = _App()
     body_reader = BodyReader()
     _add_error_handlers(app)
-    _add_generation_routes(app, serving, dispatcher, reporter, body_reader)
+    app.add_busy_post("/v1/completions", GenerationRoute(Completion, serving, dispatcher, reporter, body_reader))
+    app.add_busy_post("/v1/chat/completions", GenerationRoute(Chat, serving, dispatcher, reporter, body_reader))
     _add_model_routes(app, serving, body_reader)
     _add_service_routes(app, serving)
     return app
@@ -50,41 +58,6 @@ def _add_error_handlers(app: FastAPI) -> None:
         message = f"{error.detail}: {request.method} {request.url.path}. The OpenAI routes are under /v1."
         body = ApiError(error.status_code, message).body()
         return json_response(body, error.status_code, error.headers)
-
-
-def _add_generation_routes(
-    app: FastAPI, serving: ModelSource, dispatcher: Dispatcher, reporter: Reporter, body_reader: BodyReader
-) -> None:
-    async def respond(http: Request, kind: type[Completion] | type[Chat]) -> Response:
-        model, capacities = await serving()
-        arrived_at = time.monotonic()
-        span = http.scope.get("span") or Span()
-
-        def prepare(raw: bytes) -> tuple[Completion | Chat, GenerationRequest]:
-            body = parse(kind, raw)
-            return body, to_request(body, model, capacities, http.scope["tenant"])
-
-        body, request = await body_reader.process(http, prepare)
-        if request.constraint:
-            request = await unless_hung_up(http.receive, with_checked_grammar(request))
-        for prompt in request.prompts:
-            prompt.engine_request.request_id = span.request_id
-            prompt.engine_request.traceparent = span.traceparent
-
-        observer = RequestObserver(reporter, request, span, arrived_at)
-        run = functools.partial(generate, request, dispatcher, observer)
-        encoder = ResponseBuilder(body, request, span.request_id)
-        return GenerationResponse(run, encoder, len(request.prompts) * request.n, stream=body.stream)
-
-    async def completions(request: Request) -> Response:
-        return await respond(request, Completion)
-
-    async def chat_completions(request: Request) -> Response:
-        return await respond(request, Chat)
-
-    # Plain routes: for one of its own, FastAPI parses the query and the cookies and solves dependencies each time.
-    app.add_route("/v1/completions", completions, ["POST"])
-    app.add_route("/v1/chat/completions", chat_completions, ["POST"])
 
 
 def _add_model_routes(app: FastAPI, serving: ModelSource, body_reader: BodyReader) -> None:

@@ -47,7 +47,7 @@ class AuthMiddleware:
         try:
             scope["tenant"] = self._authenticate(scope)
             if is_work:
-                await self._coordinator.admit()
+                scope["serving"] = await self._coordinator.admit()
             elif scope["path"] == "/health":
                 await self._coordinator.check_open()
         except ApiError as error:

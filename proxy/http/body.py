@@ -3,24 +3,28 @@
 import asyncio
 import zlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
+from starlette.types import Message
 
 from proxy import limits
 from proxy.errors import ApiError
 
 Result = TypeVar("Result")
 
+# Up to these, the hop to a thread and back would add much to the work, most of which holds the GIL in any case.
+_QUICK_BODY_BYTES = 16 << 10
+_QUICK_BODY_OBJECTS = 64
 _LARGE_BODY_BYTES = 64 << 10
 _MAX_LARGE_BODIES = 256  # at one time. This bounds the memory that they hold at 2 GiB.
 _ZLIB_WBITS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 class BodyReader:
-    """Reads a request's body within the limits, and runs a function on it off the event loop.
+    """Reads a request's body within the limits, and runs a function on it: off the event loop, unless it is quick.
 
     Large bodies have a few threads of their own. That bounds tokenizing's memory, and small ones never wait for them.
     """
@@ -31,23 +35,27 @@ class BodyReader:
         self._tenant_threads: dict[str, asyncio.Semaphore] = defaultdict(_threads_for_one_tenant)
 
     async def process(self, request: Request, work: Callable[[bytes], Result]) -> Result:
+        decoder = _Decoder(", ".join(request.headers.getlist("content-encoding")).lower())
         body = bytearray()
         is_large = False
         try:
             async with asyncio.timeout(limits.BODY_DEADLINE_S):
-                async for chunk in _decoded_chunks(request):
-                    body += chunk
-                    _check_size(len(body))
-                    if len(body) > _LARGE_BODY_BYTES and not is_large:
-                        self._admit_large_body()
-                        is_large = True
+                while not decoder.has_ended:
+                    for part in decoder.decode(await request.receive()):
+                        body += part
+                        _check_size(len(body))
+                        if len(body) > _LARGE_BODY_BYTES and not is_large:
+                            self._admit_large_body()
+                            is_large = True
+                        if decoder.decompresses:
+                            await asyncio.sleep(0)  # so that other requests are served meanwhile
+            if _is_quick(body):
+                return work(bytes(body))
             loop = asyncio.get_running_loop()
             if not is_large:
                 return await loop.run_in_executor(None, work, bytes(body))
             async with self._tenant_threads[request.scope["tenant"]]:
                 return await loop.run_in_executor(self._large_body_threads, work, bytes(body))
-        except ClientDisconnect:
-            raise ApiError(400, "The client hung up before its body was complete.") from None
         except TimeoutError:
             raise ApiError(408, f"The body did not arrive within {limits.BODY_DEADLINE_S:g} s.") from None
         finally:
@@ -70,31 +78,45 @@ def _check_size(size_bytes: int) -> None:
         raise ApiError(413, f"The body is over the limit of {limits.BODY_BYTES >> 20} MiB.")
 
 
-def _decoded_chunks(request: Request) -> AsyncIterator[bytes]:
-    encoding = ", ".join(request.headers.getlist("content-encoding")).lower()
-    if encoding in ("", "identity"):
-        return request.stream()
-    if encoding not in _ZLIB_WBITS:
-        raise ApiError(415, f"Content-Encoding {encoding[:80]!r} is not supported. Use gzip, deflate or none.")
-    return _decompressed(request.stream(), encoding)
+def _is_quick(body: bytearray) -> bool:
+    """Whether its work takes a few milliseconds at most. A template may take quadratic time in the messages."""
+    return len(body) <= _QUICK_BODY_BYTES and body.count(b"{") <= _QUICK_BODY_OBJECTS
 
 
-async def _decompressed(chunks: AsyncIterator[bytes], encoding: str) -> AsyncIterator[bytes]:
-    """Decompress a little at a time, so that a small body that would fill the memory is refused before it does."""
-    broken = ApiError(400, f"The body is not one whole {encoding} stream, which its Content-Encoding says that it is.")
-    decompressor = zlib.decompressobj(_ZLIB_WBITS[encoding])
-    received_bytes = 0
-    async for chunk in chunks:
-        received_bytes += len(chunk)
-        _check_size(received_bytes)
+class _Decoder:
+    """Takes a body out of its ASGI messages, and undoes its Content-Encoding."""
+
+    def __init__(self, encoding: str) -> None:
+        self.has_ended = False
+        self.decompresses = encoding not in ("", "identity")
+        self._encoding = encoding
+        self._received_bytes = 0
+        if self.decompresses:
+            if encoding not in _ZLIB_WBITS:
+                raise ApiError(415, f"Content-Encoding {encoding[:80]!r} is not supported. Use gzip, deflate or none.")
+            self._decompressor = zlib.decompressobj(_ZLIB_WBITS[encoding])
+
+    def decode(self, message: Message) -> Iterable[bytes]:
+        if message["type"] == "http.disconnect":
+            raise ApiError(400, "The client hung up before its body was complete.")
+        chunk = message.get("body", b"")
+        self.has_ended = not message.get("more_body")
+        return self._decompress(chunk) if self.decompresses else [chunk]
+
+    def _decompress(self, chunk: bytes) -> Iterator[bytes]:
+        """A little at a time, so that a small body that would fill the memory is refused before it does."""
+        decompressor = self._decompressor
+        self._received_bytes += len(chunk)
+        _check_size(self._received_bytes)
         try:
             while output := decompressor.decompress(chunk, _LARGE_BODY_BYTES):
                 yield output
                 chunk = b"" if decompressor.eof else decompressor.unconsumed_tail
-                await asyncio.sleep(0)  # so that other requests are served meanwhile
         except zlib.error:
-            raise broken from None
-        if decompressor.unused_data:
-            raise broken
-    if not decompressor.eof:
-        raise broken
+            raise self._broken() from None
+        if decompressor.unused_data or (self.has_ended and not decompressor.eof):
+            raise self._broken()
+
+    def _broken(self) -> ApiError:
+        message = f"The body is not one whole {self._encoding} stream, which its Content-Encoding says that it is."
+        return ApiError(400, message)

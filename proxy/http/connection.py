@@ -11,7 +11,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from proxy.errors import ApiError
-from proxy.http.stream_writer import WRITE_CHUNK
+from proxy.http.stream_writer import DIRECT_WRITER, DirectWriter
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,6 @@ class Connection(HttpToolsProtocol):
         """When it became idle. This is infinite while closing it would lose a response."""
         return math.inf if self._open_requests or self.is_sending else self._waiting_since
 
-    def write_chunk(self, data: bytes) -> bool:
-        """Write a part of a chunked response at once. Returns False if it has to wait for ASGI's `send`."""
-        if self.flow.write_paused or self.transport.is_closing():
-            return False
-        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
-        return True
-
     def check_deadlines(self, now: float) -> None:
         """Close it if a deadline has passed."""
         unsent_bytes = self.transport.get_write_buffer_size() if self.is_sending else 0
@@ -75,6 +68,10 @@ class Connection(HttpToolsProtocol):
             if self._in_headers and not self._refused:
                 self._refuse(ApiError(408, f"The headers did not arrive within {self._limits.header_s:g} s."))
             self.transport.close()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._direct_writer = DirectWriter(transport)
 
     def data_received(self, data: bytes) -> None:
         """Give the parser no more at a time than the headers may still grow, as it buffers them without limit."""
@@ -90,7 +87,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        cast(Scope, self.scope)[WRITE_CHUNK] = self.write_chunk
+        cast(Scope, self.scope)[DIRECT_WRITER] = self._direct_writer
         self._in_headers = True
         self._deadline = time.monotonic() + self._limits.header_s
 
@@ -112,8 +109,13 @@ class Connection(HttpToolsProtocol):
         self._deadline = self._waiting_since + self._limits.idle_s
         super().on_response_complete()
 
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._direct_writer.is_paused = True
+
     def resume_writing(self) -> None:
         super().resume_writing()
+        self._direct_writer.is_paused = False
         self._last_read_at = time.monotonic()
 
     def connection_lost(self, exc: Exception | None) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 from proxy.coordination.interface import CoordinatorApi
 from proxy.dispatch.dispatcher import Dispatcher
 from proxy.http.admin_routes import add_admin_routes
-from proxy.http.app import ModelSource, make_app
+from proxy.http.app import make_app
 from proxy.http.auth import AuthMiddleware, Keys
 from proxy.http.connection import ConnectionLimits
 from proxy.http.cors import CorsMiddleware
+from proxy.http.generation_route import ModelSource
 from proxy.http.listener import ConnectionSource, Listener, max_connections
 from proxy.http.request_id import RequestIdMiddleware
 from proxy.monitoring.loop_load import measure_busy_share

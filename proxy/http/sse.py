@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from proxy.errors import ApiError
-from proxy.http.stream_writer import Deferred, StreamWriter
+from proxy.http.stream_writer import DeltaEncoder, StreamWriter
 from proxy.processing.events import Delta, DeltaSink, RouteInfo
 
 Result = TypeVar("Result")
@@ -26,10 +26,8 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, error.headers())
 
 
-class ResponseEncoder(Protocol):
-    """Turns one request's deltas into the bytes of its API. A stream uses three methods, and a body the last two."""
-
-    def encode_delta(self, delta: Delta) -> bytes | Deferred: ...
+class ResponseEncoder(DeltaEncoder, Protocol):
+    """Turns one request's deltas into the bytes of its API. A stream uses four methods, and a body the last two."""
 
     async def encode_end(self, route: RouteInfo) -> bytes: ...
 
@@ -51,6 +49,9 @@ class _Collector:
 
     def add(self, delta: Delta) -> None:
         self._encoder.collect(delta)
+
+    def text_sink(self, choice: int) -> None:
+        return None
 
     def flush(self) -> bool:
         return True
@@ -94,7 +95,7 @@ class GenerationResponse(Response):
                 watcher.cancel()
 
     async def _write_stream(self, scope: Scope, send: Send, tasks: asyncio.TaskGroup) -> None:
-        writer = StreamWriter(self._encoder.encode_delta, self._num_choices, scope, send, tasks)
+        writer = StreamWriter(self._encoder, self._num_choices, scope, send, tasks)
         try:
             route = await self._generate(writer)
         except ApiError as error:

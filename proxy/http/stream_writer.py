@@ -3,6 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from json.encoder import encode_basestring
+from typing import Protocol
 
 from starlette.types import Scope, Send
 
@@ -10,7 +12,7 @@ from proxy.processing.events import Delta
 
 Deferred = Callable[[], Awaitable[bytes]]  # an event that is too long to encode while other requests' tokens wait
 
-WRITE_CHUNK = "baton.write_chunk"  # where a request's scope has `Connection.write_chunk`
+DIRECT_WRITER = "baton.direct_writer"  # where a request's scope has its connection's
 
 # What a client may be owed before its answer pauses, on top of what its socket holds.
 _REQUEST_BYTES = 256 << 10  # some 1,200 tokens
@@ -22,6 +24,49 @@ _HEADERS = [
 ]
 
 
+class DeltaEncoder(Protocol):
+    """Turns a stream's deltas into its events."""
+
+    def encode_delta(self, delta: Delta) -> bytes | Deferred: ...
+
+    def frame(self, choice: int) -> bytes | None:
+        """The event of a token that has only text, with `%b` for that as a JSON string. None if there is no such."""
+
+
+class DirectWriter:
+    """Writes the parts of a chunked response straight to a connection, past ASGI."""
+
+    __slots__ = ("_transport", "is_paused")
+
+    def __init__(self, transport: asyncio.WriteTransport | None) -> None:
+        """With no transport, it writes nothing."""
+        self.is_paused = False  # the connection's buffer is full
+        self._transport = transport
+
+    def write_chunk(self, data: bytearray) -> bool:
+        """Returns False if the data has to wait for ASGI's `send`."""
+        transport = self._transport
+        if transport is None or self.is_paused or transport.is_closing():
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
+
+
+class _FramedText:
+    """The `TextSink` of one choice of a streamed reply."""
+
+    __slots__ = ("_frame", "_owed", "num_tokens")
+
+    def __init__(self, frame: bytes, owed: bytearray) -> None:
+        self.num_tokens = 0
+        self._frame = frame
+        self._owed = owed
+
+    def add(self, text: str) -> None:
+        self.num_tokens += 1
+        self._owed += self._frame % encode_basestring(text).encode()  # as orjson would, which takes a large buffer
+
+
 class StreamWriter:
     """The `DeltaSink` of a streamed reply.
 
@@ -31,34 +76,36 @@ class StreamWriter:
     __slots__ = (
         "_bytes_before_deferred",
         "_caught_up",
+        "_connection",
         "_deferred",
-        "_encode",
+        "_encoder",
+        "_has_deferred",
         "_is_behind",
         "_limit_bytes",
         "_owed",
         "_send",
         "_tasks",
-        "_write_chunk",
         "has_started",
     )
 
     def __init__(
         self,
-        encode: Callable[[Delta], bytes | Deferred],
+        encoder: DeltaEncoder,
         num_choices: int,
         scope: Scope,
         send: Send,
         tasks: asyncio.TaskGroup,
     ) -> None:
         self.has_started = False
-        self._encode = encode
+        self._encoder = encoder
         self._limit_bytes = max(_REQUEST_BYTES, num_choices * _CHOICE_BYTES)
-        self._write_chunk: Callable[[bytes], bool] = scope.get(WRITE_CHUNK, lambda data: False)
+        self._connection: DirectWriter = scope.get(DIRECT_WRITER) or DirectWriter(None)
         self._send = send
         self._tasks = tasks
         self._deferred = deque[tuple[bytes, Deferred]]()  # each with the bytes that come before it
+        self._has_deferred = False  # so that a plain token need not touch the queue
         self._bytes_before_deferred = 0
-        self._owed = bytearray()  # it comes after all those
+        self._owed = bytearray()  # it comes after all those. The text sinks add to it too.
         self._is_behind = True  # the headers are unsent, or a task is sending what is owed
         self._caught_up = asyncio.Event()
 
@@ -69,17 +116,22 @@ class StreamWriter:
         self.flush()
 
     def add(self, delta: Delta) -> None:
-        event = self._encode(delta)
+        event = self._encoder.encode_delta(delta)
         if isinstance(event, bytes):
             self._owed += event
             return
         self._bytes_before_deferred += len(self._owed)
         self._deferred.append((self._take_owed(), event))
+        self._has_deferred = True
+
+    def text_sink(self, choice: int) -> _FramedText | None:
+        frame = self._encoder.frame(choice)
+        return _FramedText(frame, self._owed) if frame else None
 
     def flush(self) -> bool:
         if self._is_behind:
             return self._bytes_before_deferred + len(self._owed) <= self._limit_bytes
-        if not self._deferred and (not self._owed or self._write_chunk(bytes(self._owed))):
+        if not self._has_deferred and (not self._owed or self._connection.write_chunk(self._owed)):
             self._owed.clear()
             return True
         self._is_behind = True
@@ -104,6 +156,7 @@ class StreamWriter:
             self._bytes_before_deferred -= len(before)
             await self._send_part(before + await deferred())
             await asyncio.sleep(0)  # the next may be as long
+        self._has_deferred = False
         self._note_caught_up()
 
     async def _send_part(self, data: bytes) -> None:

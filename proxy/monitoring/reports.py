@@ -8,7 +8,7 @@ from serving_core.telemetry.request_metrics import Answer
 RequestOutcome = Literal["met", "missed", "refused", "failed", "cancelled"]  # the first two are of the latency targets
 
 
-@dataclass(frozen=True)
+@dataclass
 class RequestRecord:
     """One request that has ended. It has none of the request's text, but for the id."""
 

@@ -3,7 +3,6 @@
 import collections
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple, Self
 
 from proxy.errors import ApiError
@@ -12,7 +11,7 @@ from proxy.processing.events import Delta, FinishInfo, RouteInfo
 from proxy.processing.request import GenerationRequest
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.slo import SLO
-from serving_core.telemetry.request_metrics import Answer, ChoiceTimes
+from serving_core.telemetry.request_metrics import Answer
 from serving_core.telemetry.tracing import Span
 
 _NOT_IN_SPANS = ("id", "ended_at", "stages_ms", "status")
@@ -24,7 +23,7 @@ class Reporter:
     def __init__(self, targets: SLO, send: Callable[[Report], None]) -> None:
         self.targets = targets
         self.report = Report()
-        self.itls_s: list[float] = []  # one for each token. Those of one step are mostly equal, so they pack well.
+        self.itls_s = collections.defaultdict[float, int](int)  # the tokens after each gap. A step has few gaps.
         self._send = send
 
     def answered(self, span: Span, status: int) -> None:
@@ -40,7 +39,7 @@ class Reporter:
         report = self.report
         self.report = Report()
         if self.itls_s:
-            report.itls_s = list(collections.Counter(self.itls_s).items())
+            report.itls_s = list(self.itls_s.items())
             self.itls_s.clear()
         self._send(report)
 
@@ -51,8 +50,25 @@ class _FirstToken(NamedTuple):
     at: float
 
 
+class _ChoiceClock:
+    """When one choice's first and latest tokens came, and how many it has. It is a `TokenClock`."""
+
+    __slots__ = ("_itls_s", "first_at", "last_at", "tokens")
+
+    def __init__(self, first_at: float, itls_s: dict[float, int]) -> None:
+        self.first_at = first_at
+        self.last_at = first_at
+        self.tokens = 1
+        self._itls_s = itls_s
+
+    def tick(self, now: float) -> None:
+        self._itls_s[now - self.last_at] += 1
+        self.last_at = now
+        self.tokens += 1
+
+
 class RequestObserver:
-    """Observes one request's deltas. It is a context manager, which reports how the request has ended.
+    """The `DeltaObserver` of one request. It is a context manager, which reports how the request has ended.
 
     As in vLLM, each choice counts as a request in the latencies.
     """
@@ -60,25 +76,23 @@ class RequestObserver:
     __slots__ = (
         "_arrived_at",
         "_cached_tokens",
-        "_itls_s",
+        "_clocks",
         "_n",
         "_prompt_lens",
         "_reporter",
         "_routes",
         "_slowest",
         "_span",
-        "_times",
         "_worst_tpot_s",
     )
 
     def __init__(self, reporter: Reporter, request: GenerationRequest, span: Span, arrived_at: float) -> None:
         self._reporter = reporter
-        self._itls_s = reporter.itls_s
         self._span = span
         self._arrived_at = arrived_at
         self._n = request.n
         self._prompt_lens = [len(prompt.engine_request.prompt) for prompt in request.prompts]
-        self._times: dict[int, ChoiceTimes] = {}  # by choice
+        self._clocks: dict[int, _ChoiceClock] = {}  # by choice
         self._worst_tpot_s = 0.0  # of the choices that have ended
         self._cached_tokens = 0
         self._slowest: _FirstToken | None = None  # of the prompt whose first token came last
@@ -97,20 +111,21 @@ class RequestObserver:
             self._publish(self._record("cancelled"))
 
     def observe(self, delta: Delta, now: float) -> None:
-        times = self._times.get(delta.choice)
-        if times is None:
+        clock = self._clocks.get(delta.choice)
+        if clock is None:
             self._observe_first_token(delta, now)
         else:
-            self._itls_s.append(now - times.last_at)
-            times.last_at = now
-            times.tokens += 1
+            clock.tick(now)
         if delta.finish:
             self._observe_end(delta.choice, delta.finish, now)
+
+    def clock_of(self, choice: int) -> _ChoiceClock:
+        return self._clocks[choice]
 
     def _observe_first_token(self, delta: Delta, now: float) -> None:
         report = self._reporter.report
         ttft_s = now - self._arrived_at
-        self._times[delta.choice] = ChoiceTimes(now, now)
+        self._clocks[delta.choice] = _ChoiceClock(now, self._reporter.itls_s)
         report.ttfts_s.append(ttft_s)
         route = delta.first_route
         if route is None:  # another choice was its prompt's first
@@ -123,14 +138,14 @@ class RequestObserver:
 
     def _observe_end(self, choice: int, finish: FinishInfo, now: float) -> None:
         prompt_index = choice // self._n
-        times = self._times[choice]
+        clock = self._clocks[choice]
         answer = Answer(
             finish_reason=finish.finish_reason,
             prompt_len=self._prompt_lens[prompt_index],
-            tokens=times.tokens,
+            tokens=clock.tokens,
             queue_ms=finish.route.queue_ms,
             prefill_ms=finish.route.prefill_ms,
-            decode_s=now - times.first_at,
+            decode_s=now - clock.first_at,
             e2e_s=now - self._arrived_at,
         )
         self._routes[prompt_index] = finish.route
@@ -151,7 +166,7 @@ class RequestObserver:
             outcome=outcome,
             prompt_tokens=sum(self._prompt_lens),
             cached_tokens=self._cached_tokens,
-            output_tokens=sum(times.tokens for times in self._times.values()),
+            output_tokens=sum(clock.tokens for clock in self._clocks.values()),
             tpot_ms=round(1e3 * self._worst_tpot_s, 2),
             total_ms=round(1e3 * (now - self._arrived_at), 2),
             status=status,
@@ -161,15 +176,14 @@ class RequestObserver:
             return record
         route = self._routes.get(first.prompt_index)
         ttft_ms = 1e3 * (first.at - self._arrived_at)
-        record = replace(
-            record,
-            ttft_ms=round(ttft_ms, 2),
-            stages_ms=_stages_ms(ttft_ms, first, route, now),
-            prefill_worker=first.route.prefill_worker or None,
-        )
-        if route is None:  # none of that prompt's choices has come to its end
-            return record
-        return replace(record, decode_worker=route.decode_worker, migrations=route.migrations, room_ms=route.room_ms)
+        record.ttft_ms = round(ttft_ms, 2)
+        record.stages_ms = _stages_ms(ttft_ms, first, route, now)
+        record.prefill_worker = first.route.prefill_worker or None
+        if route:  # else none of that prompt's choices has come to its end
+            record.decode_worker = route.decode_worker
+            record.migrations = route.migrations
+            record.room_ms = route.room_ms
+        return record
 
     def _publish(self, record: RequestRecord) -> None:
         routes = self._routes.values()

@@ -1,7 +1,7 @@
 """Turns an answer's tokens into text as they come: whole characters only, and no part of a stop string."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from proxy.processing.request import OutputOptions
 from proxy.processing.segment_cache import encode_plain
@@ -16,41 +16,79 @@ _REPLACEMENT_CHAR = "\ufffd"  # what bytes that are no character, or not yet one
 
 
 class IncrementalDetokenizer:
-    """One choice's text, up to its first stop string."""
+    """One choice's text, up to its first stop string.
 
-    __slots__ = ("_decoder", "_min_tokens", "_num_tokens", "_stop_checker", "stopped")
+    A token that has a text of its own (see token_texts.py) needs no window, as long as the text before it has ended in
+    a whole character. If it cannot be a part of a stop string either, it touches no other object of this choice.
+    """
+
+    __slots__ = (
+        "_decode",
+        "_holds_text",
+        "_is_settled",
+        "_last_id",
+        "_min_tokens",
+        "_num_tokens",
+        "_stop_checker",
+        "_stop_starts",
+        "_token_texts",
+        "_window",
+        "stopped",
+    )
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], options: OutputOptions) -> None:
-        decode: Decode = tokenizer.decode
-        if not options.skip_special_tokens:
-            decode = functools.partial(tokenizer.decode, skip_special=False)
-        context_ids = _context_ids(tokenizer, prompt_ids) if options.continues_prompt else ()
         self.stopped = False  # a stop string has ended the text
-        self._decoder = WindowDecoder(decode, context_ids, tokenizer.token_texts)
-        self._stop_checker = None
-        if options.stop:
-            self._stop_checker = StopChecker(options.stop, include_stop_str=options.include_stop_str)
+        self._decode: Decode = tokenizer.decode
+        if not options.skip_special_tokens:
+            self._decode = functools.partial(tokenizer.decode, skip_special=False)
+        self._token_texts = tokenizer.token_texts
         self._min_tokens = options.min_tokens
         self._num_tokens = 0
+
+        self._stop_checker = StopChecker(options.stop, include_stop_str=options.include_stop_str)
+        self._stop_starts = self._stop_checker.first_characters
+        self._holds_text = False  # the checker does, as it may be the start of a stop string
+
+        goes_on = options.continues_prompt
+        self._last_id = prompt_ids[-1] if prompt_ids else 0  # the latest token, while there is no window
+        # There has been text, and it ends in a whole character.
+        self._is_settled = goes_on and bool(prompt_ids) and self._token_texts[self._last_id] is not None
+        self._window: WindowDecoder | None = None
+        if not self._is_settled:
+            self._window = WindowDecoder(self._decode, _context_ids(tokenizer, prompt_ids) if goes_on else ())
 
     def push(self, token_id: int) -> str:
         """Take the next token, and return the text that is now safe to show."""
         self._num_tokens += 1
-        return self._check_stop(self._decoder.push(token_id))
+        text = self._token_texts[token_id] if self._is_settled else None
+        if text is None:
+            text = self._push_to_window(token_id)
+        else:
+            self._last_id = token_id
+            self._window = None
+        if self._holds_text or not self._stop_starts.isdisjoint(text):
+            return self._check_stop(text)
+        return text
 
     def finish(self) -> str:
         """Return the text that was held back: a broken character, or the start of a stop string."""
         if self.stopped:
             return ""
-        text = self._check_stop(self._decoder.finish())
-        return text + self._stop_checker.finish() if self._stop_checker else text
+        text = self._check_stop(self._window.finish()) if self._window else ""
+        return text + self._stop_checker.finish()
+
+    def _push_to_window(self, token_id: int) -> str:
+        if self._window is None:
+            self._window = WindowDecoder(self._decode, [self._last_id])
+        text = self._window.push(token_id)
+        self._is_settled = self._window.is_settled
+        return text
 
     def _check_stop(self, text: str) -> str:
         stop_checker = self._stop_checker
-        if stop_checker is None:
-            return text
         text = stop_checker.push(text, may_stop=self._num_tokens > self._min_tokens)
         self.stopped = stop_checker.stopped
+        self._holds_text = stop_checker.holds_text
         return text
 
 
@@ -58,55 +96,30 @@ class WindowDecoder:
     """Decodes a short window of tokens again for each new one, as a token's text depends on its neighbours.
 
     The window has a few tokens whose text is already shown, and then the pending ones. It is bounded, so a token costs
-    the same however long the answer is, and whatever came before it. A token that has a text of its own (see
-    token_texts.py) needs no window, as long as the text before it has ended in a whole character.
+    the same however long the answer is, and whatever came before it.
 
     tokenizers' `DecodeStream` (0.23) cannot take its place. A run of broken bytes or skipped tokens costs it quadratic
     time, it raises when a bad byte follows a good one under byte fallback, and it cannot flush the text that it holds.
     """
 
-    __slots__ = (
-        "_decode",
-        "_is_settled",
-        "_looked_up_id",
-        "_num_shown",
-        "_pending_text",
-        "_shown_text",
-        "_token_texts",
-        "_window",
-        "_withheld",
-    )
+    __slots__ = ("_decode", "_num_shown", "_pending_text", "_shown_text", "_window", "_withheld", "is_settled")
 
-    def __init__(self, decode: Decode, context_ids: Sequence[int], token_texts: Mapping[int, str | None]) -> None:
+    def __init__(self, decode: Decode, context_ids: Sequence[int]) -> None:
         """The text goes on from that of `context_ids`. With none, SentencePiece drops the first word's space."""
+        self.is_settled = False  # a token has given text, which ends in a whole character
         self._decode = decode
         self._window = _last_whole_characters(decode, context_ids)
         self._num_shown = len(self._window)
         self._shown_text = decode(self._window)
         self._pending_text = ""
         self._withheld = ""  # an unfinished character that starts among the shown tokens
-        self._token_texts = token_texts
-        self._is_settled = False  # there has been text, and it ends in a whole character
-        self._looked_up_id: int | None = None  # the latest token, if it has bypassed the window
-
-    def push(self, token_id: int) -> str:
-        """Take the next token, and return the text that no later token can change."""
-        if self._is_settled:
-            text = self._token_texts[token_id]
-            if text is not None:
-                self._looked_up_id = token_id
-                return text
-        if self._looked_up_id is not None:
-            self._window = [self._looked_up_id]
-            self._looked_up_id = None
-            self._start_window_at(0)
-        return self._push_to_window(token_id)
 
     def finish(self) -> str:
         """Return the pending text, which no token will now complete."""
         return self._pending_text
 
-    def _push_to_window(self, token_id: int) -> str:
+    def push(self, token_id: int) -> str:
+        """Take the next token, and return the text that no later token can change."""
         self._window.append(token_id)
         text = self._decode_pending()
         if text == self._pending_text and self._has_no_text(token_id):
@@ -117,9 +130,9 @@ class WindowDecoder:
         is_whole = not text.endswith(_REPLACEMENT_CHAR) or len(text) < len(self._pending_text)
         if text and is_whole:
             self._start_window_at(self._num_shown)
-            self._is_settled = not text.endswith(_REPLACEMENT_CHAR)
+            self.is_settled = not text.endswith(_REPLACEMENT_CHAR)
             return text
-        self._is_settled = False
+        self.is_settled = False
         self._pending_text = text
         if len(self._window) - self._num_shown < _MAX_PENDING_TOKENS:
             return ""

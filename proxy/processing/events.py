@@ -45,6 +45,7 @@ class FinishInfo:
     finish_reason: str  # "stop" or "length"
     cached_tokens: int  # of its prompt
     route: RouteInfo
+    text_tokens: int = 0  # that went to a `TextSink`, and so had no delta
 
 
 @dataclass(slots=True)
@@ -66,8 +67,24 @@ class TokenReceiver(Protocol):
     def process(self, output: WorkerOutput, now: float) -> list[int]:
         """Returns the choices that have just ended."""
 
-    def process_plain(self, token_ids: Sequence[int], now: float) -> bool:
-        """Take tokens of choice 0 that came with nothing else. Returns whether the choice has just ended."""
+    def process_plain(self, token_id: int, now: float) -> bool:
+        """Take a token of choice 0 that came with nothing else. Returns whether the choice has just ended."""
+
+
+class DeltaObserver(Protocol):
+    """Times one request's deltas."""
+
+    def observe(self, delta: Delta, now: float) -> None: ...
+
+    def clock_of(self, choice: int) -> "TokenClock":
+        """For a choice that has had its first delta."""
+
+
+class TokenClock(Protocol):
+    """Times one choice's tokens."""
+
+    def tick(self, now: float) -> None:
+        """The same as `observe`, for a delta that is neither the first nor the last."""
 
 
 class DeltaSink(Protocol):
@@ -78,8 +95,19 @@ class DeltaSink(Protocol):
 
     def add(self, delta: Delta) -> None: ...
 
+    def text_sink(self, choice: int) -> "TextSink | None":
+        """For a choice that has had its first delta. None if the sink needs more of its tokens than their text."""
+
     def flush(self) -> bool:
         """Pass on what was added. Returns False if the client is so far behind that the answer should pause."""
 
     async def wait_until_caught_up(self) -> None:
         """Return once a paused answer may go on."""
+
+
+class TextSink(Protocol):
+    """Takes those of one choice's tokens that have nothing but text, in place of their deltas."""
+
+    num_tokens: int  # that it has taken
+
+    def add(self, text: str) -> None: ...

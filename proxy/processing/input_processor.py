@@ -29,7 +29,7 @@ from proxy.processing.structured_output import build_constraint
 from serving_core.errors import InvalidRequest
 from serving_core.kv.block_hash import hash_fields
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.convert import prompt_view, sampling_message
+from serving_core.rpc.convert import sampling_message
 from serving_core.sampling import SamplingParams
 from serving_core.validation import Capacity, check_min_tokens
 
@@ -174,16 +174,18 @@ class InputProcessor:
         )
 
     def _tokenized_prompt(self, raw: RawPrompt, inputs: GenerationInput, shared: pb.EngineRequest) -> TokenizedPrompt:
-        all_ids = self._token_ids(raw, inputs, shared.tenant)
-        ids = all_ids[-inputs.truncate_prompt_tokens :] if inputs.truncate_prompt_tokens else all_ids
+        all_ids = raw if isinstance(raw, list) else self._tokenize(raw, inputs, shared.tenant)
+        start = -(inputs.truncate_prompt_tokens or 0)
+        packed = self._largest.packed_ids(all_ids, "prompt")[start:]
+        ids = all_ids[start:] if start else all_ids
         seed = inputs.sampling.seed
 
         engine_request = pb.EngineRequest()
         engine_request.CopyFrom(shared)
         engine_request.prompt.extend(ids)
-        engine_request.sampling.max_tokens = self._max_tokens(prompt_view(engine_request), inputs.sampling)
+        engine_request.sampling.max_tokens = self._max_tokens(len(ids), inputs.sampling)
         engine_request.sampling.seed = secrets.randbits(64) if seed is None else seed % 2**64
-        block_hashes = self._model.hash_prompt(engine_request)
+        block_hashes = self._model.hash_prompt(engine_request, packed)
 
         # A prompt's logprobs come from computing it, so a prefix cache is of no use to a request for them.
         if shared.sampling.HasField("prompt_logprobs"):
@@ -197,27 +199,23 @@ class InputProcessor:
             echo_text = self._model.tokenizer.decode(ids, skip_special=False)
         return TokenizedPrompt(engine_request, block_hashes, echo_text)
 
-    def _token_ids(self, raw: RawPrompt, inputs: GenerationInput, cache_scope: str) -> list[int]:
-        if not isinstance(raw, str):
-            if not isinstance(inputs.prompt, ChatInput):  # a client's ids may not even fit in a message
-                self._largest.check_ids(raw, "prompt")
-            return raw
+    def _tokenize(self, text: str, inputs: GenerationInput, cache_scope: str) -> list[int]:
         return self._model.tokenizer.encode(
-            raw,
+            text,
             self._context_tokens,
             add_special_tokens=inputs.add_special_tokens,
             allow_overflow=inputs.truncate_prompt_tokens is not None,
             cache_scope=cache_scope,
         )
 
-    def _max_tokens(self, prompt_ids: Sequence[int], options: SamplingOptions) -> int:
+    def _max_tokens(self, prompt_len: int, options: SamplingOptions) -> int:
         if options.max_tokens is None:
-            room = self._common_room(len(prompt_ids))
+            room = self._common_room(prompt_len)
             default = options.default_max_tokens or int(self._model.defaults.get("max_new_tokens", room))
             max_tokens = min(max(default, options.min_tokens), room)
         else:
             max_tokens = max(options.max_tokens, 1)  # a worker samples one token even for an echo alone
-        self._largest.check(prompt_ids, max_tokens)
+        self._largest.check_length(prompt_len, max_tokens)
         check_min_tokens(options.min_tokens, max_tokens)
         return max_tokens
 

@@ -1,15 +1,24 @@
 """Turns the workers' tokens into text, and ends a choice at its first stop string (see stop_checker.py)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from proxy.processing.detokenizer import IncrementalDetokenizer
-from proxy.processing.events import Delta, DeltaSink, FinishInfo, RouteInfo, WorkerOutput
+from proxy.processing.events import (
+    Delta,
+    DeltaObserver,
+    DeltaSink,
+    FinishInfo,
+    RouteInfo,
+    TextSink,
+    TokenClock,
+    WorkerOutput,
+)
 from proxy.processing.request import GenerationRequest
 from serving_core.rpc import baton_pb2 as pb
 
 
 class OutputProcessor:
-    """The `TokenReceiver` of one prompt. It gives `observe` and the sink a delta for each token of an open choice."""
+    """The `TokenReceiver` of one prompt. It times each token of an open choice, and gives the sink its delta."""
 
     __slots__ = (
         "_decode_workers",
@@ -19,18 +28,19 @@ class OutputProcessor:
         "_first_token_at",
         "_last_finish",
         "_migrations",
-        "_observe",
+        "_observer",
+        "_plain_clock",
+        "_plain_detokenizer",
+        "_plain_sink",
         "_routes",
         "_sink",
         "_unsent_prompt_logprobs",
         "_with_logprobs",
     )
 
-    def __init__(
-        self, request: GenerationRequest, prompt_index: int, observe: Callable[[Delta, float], None], sink: DeltaSink
-    ) -> None:
+    def __init__(self, request: GenerationRequest, prompt_index: int, observer: DeltaObserver, sink: DeltaSink) -> None:
         engine_request = request.prompts[prompt_index].engine_request
-        self._observe = observe
+        self._observer = observer
         self._sink = sink
         self._first_index = prompt_index * request.n  # of its choices, among the whole request's
         self._echo_only = request.output.echo_only
@@ -39,6 +49,10 @@ class OutputProcessor:
             choice: IncrementalDetokenizer(request.model.tokenizer, engine_request.prompt, request.output)
             for choice in range(request.n)
         }
+        # Plain tokens are choice 0's, and reach its objects with no look-up.
+        self._plain_detokenizer: IncrementalDetokenizer | None = self._detokenizers[0]
+        self._plain_clock: TokenClock | None = None
+        self._plain_sink: TextSink | None = None
         self._unsent_prompt_logprobs: dict[int, Sequence[pb.Token]] = {}  # by choice
         self._routes: dict[int, pb.Route] = {}  # the latest of each attempt that has given tokens, the earliest first
         self._decode_workers: dict[int, str] = {}  # by choice
@@ -52,19 +66,24 @@ class OutputProcessor:
         assert self._last_finish
         return self._last_finish.route
 
-    def process_plain(self, token_ids: Sequence[int], now: float) -> bool:
-        detokenizer = self._detokenizers.get(0)
+    def process_plain(self, token_id: int, now: float) -> bool:
+        detokenizer = self._plain_detokenizer
         if detokenizer is None:
             return False
-        for token_id in token_ids:
-            delta = Delta(self._first_index, detokenizer.push(token_id), token_id)
-            if detokenizer.stopped:
-                delta.finish = self._finish(0, "stop", now)
-            self._observe(delta, now)
-            self._sink.add(delta)
-            if delta.finish:
-                return True
-        return False
+        if self._plain_clock is None:
+            self._plain_clock = self._observer.clock_of(self._first_index)
+            self._plain_sink = self._sink.text_sink(self._first_index)
+        text = detokenizer.push(token_id)
+        if self._plain_sink is not None and not detokenizer.stopped:
+            self._plain_clock.tick(now)
+            self._plain_sink.add(text)
+            return False
+        delta = Delta(self._first_index, text, token_id)
+        if detokenizer.stopped:
+            delta.finish = self._finish(0, "stop", now)
+        self._observer.observe(delta, now)
+        self._sink.add(delta)
+        return detokenizer.stopped
 
     def process(self, output: WorkerOutput, now: float) -> list[int]:
         first_route = None if self._routes else output.message.route
@@ -79,7 +98,7 @@ class OutputProcessor:
             delta.prompt_logprobs = self._unsent_prompt_logprobs.pop(choice, ())
             delta.first_route = first_route
             first_route = None
-            self._observe(delta, now)
+            self._observer.observe(delta, now)
             self._sink.add(delta)
             if delta.finish:
                 ended.append(choice)
@@ -111,6 +130,7 @@ class OutputProcessor:
 
     def _finish(self, choice: int, finish_reason: str, now: float) -> FinishInfo:
         del self._detokenizers[choice]
+        self._plain_detokenizer = self._detokenizers.get(0)
         routes = list(self._routes.values())
         first = routes[0]
         since_first_token_ms = 1e3 * (now - self._first_token_at)
@@ -128,5 +148,6 @@ class OutputProcessor:
             room_ms=round(first.room_ms, 2),
             decode_ms=round(max(0.0, since_first_token_ms - first.handoff_ms), 2),
         )
-        self._last_finish = FinishInfo(finish_reason, first.cached_tokens, route)
+        text_tokens = self._plain_sink.num_tokens if self._plain_sink and choice == 0 else 0
+        self._last_finish = FinishInfo(finish_reason, first.cached_tokens, route, text_tokens)
         return self._last_finish

@@ -14,7 +14,6 @@ from proxy.processing.tool_parser import ToolFormat
 from serving_core import fingerprint
 from serving_core.kv.block_hash import BlockHash, BlockHasher
 from serving_core.rpc import baton_pb2 as pb
-from serving_core.rpc.convert import prompt_view
 
 
 @dataclass(frozen=True)
@@ -88,9 +87,8 @@ class ServedModel:
             raise ApiError(503, f"No worker that is ready holds the adapter {name!r}. See /cluster.", "model")
         return adapter.digest
 
-    def hash_prompt(self, request: pb.EngineRequest) -> list[BlockHash]:
-        """Add the hashes that the request lacks for its prompt's full blocks, and return them all."""
-        prompt = prompt_view(request)
+    def hash_prompt(self, request: pb.EngineRequest, prompt: memoryview) -> list[BlockHash]:
+        """Add the hashes that the request lacks for the full blocks of `prompt`, its ids. Returns them all."""
         hasher = BlockHasher(self._model_key, request.tenant, self.info.block_size, request.adapter)
         hasher.adopt(request.block_hashes, prompt)
         block_hashes = hasher.full_block_hashes(prompt, len(prompt))

@@ -8,19 +8,22 @@ from collections.abc import Sequence
 class StopChecker:
     """Passes text through up to the first stop string, and holds back an ending that may be the start of one."""
 
-    __slots__ = ("_first_characters", "_held", "_include_stop_str", "_stop_strings", "stopped")
+    __slots__ = ("_held", "_include_stop_str", "_stop_strings", "first_characters", "stopped")
 
     def __init__(self, stop_strings: Sequence[str], *, include_stop_str: bool = False) -> None:
         self.stopped = False
         self._stop_strings = sorted(stop_strings)
-        self._first_characters = _as_set("".join(stop[0] for stop in stop_strings))
+        self.first_characters = _as_set("".join(stop[0] for stop in stop_strings))
         self._include_stop_str = include_stop_str
         self._held = ""
 
+    @property
+    def holds_text(self) -> bool:
+        """While it does not, a text with none of `first_characters` need not be pushed."""
+        return bool(self._held)
+
     def push(self, new_text: str, *, may_stop: bool = True) -> str:
         """Return the text that is now safe to show. Unless `may_stop`, a stop string that ends here is plain text."""
-        if not self._held and self._first_characters.isdisjoint(new_text):
-            return new_text
         text = self._held + new_text
         matches = self._find_matches(text) if may_stop else []
         if matches:
@@ -52,7 +55,7 @@ class StopChecker:
         The text before it is released, so no position is ruled out twice.
         """
         for start, character in enumerate(text):
-            if character not in self._first_characters:
+            if character not in self.first_characters:
                 continue
             ending = text[start:]
             # If any stop string extends the ending, the next one in sorted order does.

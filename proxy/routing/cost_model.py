@@ -44,11 +44,14 @@ def row_of(worker: WorkerCosts, own: WorkerLoad) -> list[float]:
     """A worker's row in the table that `LatencyEstimate` reads. `own` is this proxy's load on it."""
     step = worker.step
     others = worker.others
-    sizes = [worker.room, worker.slots, worker.max_num_seqs, worker.batch_tokens, worker.mixed_tokens]
-    times = [worker.transfer_s, step.fixed_s, step.token_s, step.pair_s, step.key_s]
-    streams = [own.streams + others.streams, own.context + others.context]
+    streams = own.streams + others.streams
+    context = own.context + others.context
+    chunk_tokens = min(worker.mixed_tokens, worker.batch_tokens) if streams else worker.batch_tokens
+    step_s = step.fixed_s + step.token_s * streams + step.key_s * context
+    sizes = [worker.room, worker.slots, worker.max_num_seqs, chunk_tokens]
+    times = [worker.transfer_s, step_s, step.token_s, step.pair_s, step.key_s]
     backlogs = [own.backlog_s, own.as_of, others.backlog_s, others.as_of]
-    return [*sizes, *times, *streams, *backlogs]
+    return [*sizes, *times, streams, context, *backlogs]
 
 
 NUM_COLUMNS = len(row_of(WorkerCosts("", ""), WorkerLoad()))
@@ -60,17 +63,15 @@ class LatencyEstimate:
     def __init__(self, table: Array, prompt_len: int, now: float) -> None:
         """`table` has a `row_of` each worker."""
         columns = table.T
-        self.room, self._slots, self._max_num_seqs, batch_tokens, mixed_tokens = columns[:5]
-        self._transfer_s, fixed_s, self._token_s, self._pair_s, self._key_s = columns[5:10]
-        self.streams, self._context = columns[10:12]
-        own_s, own_as_of, others_s, others_as_of = columns[12:]
+        self.room, self._slots, self._max_num_seqs, self._chunk_tokens = columns[:4]
+        self._transfer_s, self._step_s, self._token_s, self._pair_s, self._key_s = columns[4:9]
+        self.streams, self._context = columns[9:11]
+        own_s, own_as_of, others_s, others_as_of = columns[11:]
 
         # Our own prompts have not been answered, so however late they are, some of their time is still to come.
         own_left_s = np.maximum(own_s - (now - own_as_of), own_s / 4)
         others_left_s = np.maximum(others_s - (now - others_as_of), 0)
         self.backlog_s = own_left_s + others_left_s
-        self._step_s = fixed_s + self._token_s * self.streams + self._key_s * self._context
-        self._chunk_tokens = np.where(self.streams > 0, np.minimum(mixed_tokens, batch_tokens), batch_tokens)
         self._prompt_len = prompt_len
 
     def prefill_s(self, start: Array | int) -> Array:

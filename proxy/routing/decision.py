@@ -1,6 +1,5 @@
 """What the router is asked, and what it answers."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from serving_core.kv.block_hash import BlockHash
@@ -12,7 +11,7 @@ class RouteRequest:
 
     prompt_len: int
     max_tokens: int
-    block_hashes: Sequence[BlockHash] = ()  # of the prompt's whole blocks
+    block_hashes: list[BlockHash] = field(default_factory=list)  # of the prompt's whole blocks
     block_size: int = 16
     streams: int = 1  # its choices
     adapter: bytes = b""  # the digest of its LoRA adapter, which its workers must hold
@@ -27,7 +26,7 @@ class RouteSearch:
     """One way to look for a prompt's workers."""
 
     request: RouteRequest
-    avoided: Sequence[str] = ()  # workers
+    avoided: list[str] = field(default_factory=list)  # workers
 
 
 @dataclass(eq=False)

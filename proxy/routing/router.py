@@ -42,6 +42,7 @@ class Router:
         self._pending_prefixes = PendingPrefixes[RouteDecision]()
         self._table = WorkerTable([], {})
         self._table_is_stale = False  # a worker has come, gone or changed its role
+        self._stale_rows: set[str] = set()  # of workers whose load or costs have changed since the last route
 
     @property
     def idle(self) -> bool:
@@ -53,7 +54,7 @@ class Router:
         self._workers[worker.id] = worker
         if before is None or before.role != worker.role or before.routable != worker.routable:
             self._table_is_stale = True
-        self._update_row(worker.id)
+        self._note_change(worker.id)
 
     def forget(self, worker_id: str) -> None:
         if self._workers.pop(worker_id, None):
@@ -70,7 +71,7 @@ class Router:
         table = self._current_table()
         estimate = LatencyEstimate(table.costs, request.prompt_len, now)
         can_prefill, can_decode = self._eligible(request, estimate, excluded)
-        if not can_decode.any():
+        if not np.count_nonzero(can_decode):
             return None
 
         hits = self._find_prefix(request, cached_blocks, now)
@@ -116,7 +117,7 @@ class Router:
         load = self._loads[decision.decode]
         load.streams -= decision.request.streams
         load.context -= _mean_context(decision.request)
-        self._update_row(decision.decode)
+        self._note_change(decision.decode)
 
     def _eligible(
         self, request: RouteRequest, estimate: LatencyEstimate, excluded: Collection[str]
@@ -139,7 +140,7 @@ class Router:
         table = self._table
         block_hashes = request.block_hashes[: _max_hit_blocks(request)]
         blocks = np.minimum([cached_blocks.get(worker_id, 0) for worker_id in table.ids], len(block_hashes))
-        longest_cached = int(blocks.max())
+        longest_cached = int(blocks[blocks.argmax()])
         longest_pending, owner = self._pending_prefixes.longest(block_hashes, longest_cached, now)
         if owner is None or owner.prefill_on not in table.index:
             return _PrefixHits(blocks, longest_cached, None)
@@ -157,7 +158,7 @@ class Router:
         decode_load.streams += decision.request.streams
         decode_load.context += _mean_context(decision.request)
         for worker_id in {decision.prefill_on, decision.decode}:
-            self._update_row(worker_id)
+            self._note_change(worker_id)
 
     def _end_prefill(self, decision: RouteDecision, now: float) -> None:
         decision.prefilling = False
@@ -170,14 +171,14 @@ class Router:
         if not self._num_prefills[worker_id]:
             del self._num_prefills[worker_id]
             load.backlog_s = 0.0
-        self._update_row(worker_id)
+        self._note_change(worker_id)
 
-    def _update_row(self, worker_id: str) -> None:
-        load = self._loads.get(worker_id) or WorkerLoad()
-        if not load.streams and not self._num_prefills[worker_id]:
-            self._loads.pop(worker_id, None)
-        if not self._table_is_stale and worker_id in self._table.index:
-            self._table.update(self._workers[worker_id], load)
+    def _note_change(self, worker_id: str) -> None:
+        load = self._loads.get(worker_id)
+        if load and not load.streams and worker_id not in self._num_prefills:
+            del self._loads[worker_id]
+        if worker_id in self._table.index:
+            self._stale_rows.add(worker_id)
 
     def _current_table(self) -> WorkerTable:
         if self._table_is_stale:
@@ -185,6 +186,10 @@ class Router:
             table.inherit_history(self._table)
             self._table = table
             self._table_is_stale = False
+            self._stale_rows.clear()
+        while self._stale_rows:
+            worker_id = self._stale_rows.pop()
+            self._table.update(self._workers[worker_id], self._loads.get(worker_id) or WorkerLoad())
         return self._table
 
 

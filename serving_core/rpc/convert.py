@@ -13,6 +13,7 @@ from serving_core.sampling import MAX_CHOICES, MAX_LOGPROBS, SamplingParams, Tok
 from serving_core.validation import Capacity
 
 _BIAS = struct.Struct("<If")
+_SAMPLING_FIELDS = [field.name for field in pb.SamplingParams.DESCRIPTOR.fields]
 
 
 def prompt_view(message: pb.EngineRequest) -> memoryview:
@@ -55,7 +56,7 @@ def _bias_from(packed: bytes) -> tuple[tuple[int, float], ...]:
 
 
 def sampling_message(sampling: SamplingParams) -> pb.SamplingParams:
-    fields = {field.name: getattr(sampling, field.name) for field in pb.SamplingParams.DESCRIPTOR.fields}
+    fields = {name: getattr(sampling, name) for name in _SAMPLING_FIELDS}
     fields["logit_bias"] = b"".join(_BIAS.pack(*pair) for pair in sampling.logit_bias)
     return pb.SamplingParams(**fields)
 

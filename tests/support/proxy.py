@@ -46,6 +46,9 @@ class Client:
     def add(self, delta):
         self.unread.append(delta)
 
+    def text_sink(self, choice):
+        return None
+
     def flush(self):
         self.changed.set()
         return len(self.unread) <= self._most_unread
@@ -99,7 +102,7 @@ class InProcessProxy:
     def attempts(self):
         return list(self.dispatcher.attempts._attempts.values())
 
-    async def serving(self):
+    async def serving(self, known=None):
         return self.cluster.serving()
 
     async def watch(self):

@@ -7,19 +7,23 @@ import orjson
 
 from proxy.api.openai.responses import ResponseBuilder
 from proxy.http.sse import GenerationResponse
+from proxy.monitoring.request_observer import Reporter, RequestObserver
 from proxy.processing.events import WorkerOutput
 from proxy.processing.output_processor import OutputProcessor
+from serving_core.slo import SLO
+from serving_core.telemetry.tracing import Span
 
 
 async def reply_to(body, request, outputs, at_the_end=lambda: None):
     """The HTTP response to a request whose one worker sends these. Each is a `pb.Output`, or a list of plain tokens."""
 
     async def generate(sink):
-        processor = OutputProcessor(request, 0, lambda delta, now: None, sink)
+        processor = OutputProcessor(request, 0, RequestObserver(Reporter(SLO(), None), request, Span(), 0.0), sink)
         await sink.start()
         for output in outputs:
             if isinstance(output, list):
-                processor.process_plain(output, 0.0)
+                for token_id in output:
+                    processor.process_plain(token_id, 0.0)
             else:
                 processor.process(WorkerOutput(output.tokens, output, "worker", 1, 0), 0.0)
             sink.flush()

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 from pydantic_core import from_json
 
 from proxy import limits
-from proxy.api.validation import BodyModel, FailFastList, is_nested_too_deep
+from proxy.api.validation import BodyModel, FailFastList, empty, is_nested_too_deep
 from proxy.processing.inputs import Json
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
@@ -101,7 +101,7 @@ class Message(BodyModel):
     content: str | None = None
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    tool_calls: FailFastList[ToolCall] = []
+    tool_calls: FailFastList[ToolCall] = empty(list)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
@@ -135,8 +135,8 @@ class Conversation(BodyModel):
     """The fields that go into the chat template."""
 
     messages: Annotated[FailFastList[Message], Field(min_length=1, max_length=limits.MESSAGES)]
-    tools: Annotated[FailFastList[Tool], Field(max_length=limits.TOOLS)] = []
-    chat_template_kwargs: Json = {}
+    tools: Annotated[FailFastList[Tool], Field(max_length=limits.TOOLS)] = empty(list)
+    chat_template_kwargs: Json = empty(dict)
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None  # by default, unless the final message is continued
     continue_final_message: bool = False

@@ -11,11 +11,12 @@ from pydantic import BeforeValidator, Field, field_validator
 from proxy import limits
 from proxy.api.openai.messages import AllowedTools, Conversation, NamedTool
 from proxy.api.openai.response_format import ResponseFormat, StructuredOutputs
-from proxy.api.validation import BodyModel, FailFastList, check_num_keys
+from proxy.api.validation import BodyModel, FailFastList, check_num_keys, empty
 from proxy.processing.inputs import Json
 from serving_core.sampling import MAX_CHOICES, MAX_LOGPROBS
 
 NumTopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARS)]
 
@@ -47,10 +48,10 @@ class Generation(ForModel):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], BeforeValidator(check_num_keys)] = {}
+    logit_bias: Annotated[dict[int, Bias], BeforeValidator(check_num_keys)] = empty(dict)
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
-    stop: Annotated[FailFastList[Stop], Field(max_length=limits.STOPS)] = []
-    stop_token_ids: Annotated[FailFastList[int], Field(max_length=limits.TOKEN_LIST)] = []
+    stop: Annotated[FailFastList[Stop], Field(max_length=limits.STOPS)] = empty(list)
+    stop_token_ids: Annotated[FailFastList[int], Field(max_length=limits.TOKEN_LIST)] = empty(list)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")

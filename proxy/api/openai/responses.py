@@ -32,7 +32,6 @@ class ResponseBuilder:
         "_collected",
         "_completion_tokens",
         "_echoes",
-        "_frames",
         "_has_frames",
         "_head",
         "_last_choice",
@@ -77,18 +76,11 @@ class ResponseBuilder:
         # In most streams, a choice's chunks between its first and its last differ only in their text.
         has_parsers = bool(request.reasoning_config or request.tool_config)
         self._has_frames = not (has_parsers or self._with_token_ids or self._with_running_usage)
-        self._frames: list[tuple[bytes, bytes] | None] = [None] * self._num_open  # what is around that text, by choice
 
     def encode_delta(self, delta: Delta) -> bytes | Callable[[], Awaitable[bytes]]:
         """A delta's chunk. The last one waits for `encode_end`, as it may tell the route."""
-        frame = self._frames[delta.choice]
-        if frame and not delta.finish:
-            self._completion_tokens += 1
-            return orjson.dumps(delta.text).join(frame)
         self._count(delta)
         choice = self._writers[delta.choice].delta(delta)
-        if self._has_frames and not (delta.finish or delta.logprobs):
-            self._frames[delta.choice] = self._frame(delta.choice)
         if self._with_token_ids:
             choice["token_ids"] = [] if delta.token_id is None else [delta.token_id]
         if not self._num_open:
@@ -98,6 +90,12 @@ class ResponseBuilder:
         if delta.choice in self._unwritten_echoes:
             return functools.partial(self._chunk_with_echo, self._unwritten_echoes.pop(delta.choice), choice, end)
         return self._chunk_start + orjson.dumps(choice) + end
+
+    def frame(self, choice: int) -> bytes | None:
+        if not self._has_frames:
+            return None
+        empty = orjson.dumps(self._writers[choice].delta(Delta(choice, "", token_id=0)))
+        return self._chunk_start.replace(b"%", b"%%") + empty.replace(b'""', b"%b") + self._chunk_end
 
     async def encode_end(self, route: RouteInfo) -> bytes:
         """The end of a stream whose choices have all ended."""
@@ -132,12 +130,6 @@ class ResponseBuilder:
             yield orjson.dumps(choice)
         yield b"]," + orjson.dumps({"usage": self._usage(), "baton": route}).removeprefix(b"{")
 
-    def _frame(self, index: int) -> tuple[bytes, bytes]:
-        """The chunk of a token with no text, cut in two at that text."""
-        choice = self._writers[index].delta(Delta(index, "", token_id=0))
-        before, after = orjson.dumps(choice).split(b'""')
-        return self._chunk_start + before, after + self._chunk_end
-
     async def _chunk_with_echo(self, echo: Echo, choice: Json, end: bytes) -> bytes:
         return self._chunk_start + orjson.dumps(await echo.prepend_to(choice)) + end
 
@@ -150,6 +142,7 @@ class ResponseBuilder:
             echo.prompt_logprobs = delta.prompt_logprobs
         if delta.finish:
             self._cached_tokens[delta.choice // self._body.n] = delta.finish.cached_tokens
+            self._completion_tokens += delta.finish.text_tokens
             self._num_open -= 1
 
     def _usage(self) -> Json:

@@ -4,7 +4,7 @@ import pytest
 
 from proxy.api.openai.protocol import Completion
 from proxy.api.openai.to_request import to_request
-from proxy.dispatch.retry_loop import PromptProgress
+from proxy.dispatch.progress import PromptProgress
 from serving_core.errors import InvalidRequest
 from serving_core.kv import block_hash
 from serving_core.request import Phase

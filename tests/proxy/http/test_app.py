@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from proxy import limits
 from proxy.api.openai import unsupported
 from proxy.api.openai.protocol import Chat, Completion
 from proxy.api.openai.to_request import to_request
+from proxy.http import generation_route
 from proxy.http.app import make_app
 from proxy.http.auth import AuthMiddleware, Keys
 from proxy.processing.served_model import ModelOverrides, ServedModel
@@ -79,6 +81,45 @@ async def test_others_go_on_while_a_large_prompt_is_tokenized_and_a_schema_compi
     finally:
         gate.set()
     assert {response.status_code for response in await asyncio.gather(*large, *schemas)} == {200, 400}
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_on_the_loop"), [({}, True), ({"user": "x" * 17_000}, False), ({"metadata": [{}] * 64}, False)]
+)
+async def test_only_a_small_and_simple_body_is_prepared_on_the_event_loop(serve, monkeypatch, fields, is_on_the_loop):
+    client, *_ = await serve()
+    threads, parse = [], generation_route.parse
+    monkeypatch.setattr(generation_route, "parse", lambda *args: threads.append(threading.get_ident()) or parse(*args))
+    assert (await complete(client, **fields)).status_code == 200
+    assert (threads == [threading.get_ident()]) == is_on_the_loop
+
+
+async def test_a_route_that_skips_the_router_still_has_its_405_its_redirect_and_its_500(serve, monkeypatch):
+    client, *_ = await serve()
+    wrong_method = await client.get("/v1/completions")
+    assert (wrong_method.status_code, wrong_method.headers["Allow"]) == (405, "POST")
+    assert "GET /v1/completions" in wrong_method.json()["error"]["message"]
+    assert (await client.post("/v1/completions/")).status_code == 307
+    monkeypatch.setattr(generation_route, "parse", None)
+    client._transport.raise_app_exceptions = False
+    assert (await complete(client)).text == "Internal Server Error"
+
+
+async def test_a_framed_token_has_the_bytes_and_the_count_of_its_delta():
+    model = ServedModel(
+        pb.WorkerInfo(model="100%b", block_size=4),
+        pb.TextModel(tokenizer_json=byte_tokenizer().to_str()),
+        ModelOverrides(),
+    )
+    body = Completion(prompt="x", stream=True, stream_options={"include_usage": True})
+    request = to_request(body, model, {Capacity(999, 999, 999)})
+    ids = model.tokenizer.encode("".join(map(chr, range(128))) + "é%b", 999, add_special_tokens=False)
+    first, *middle = [pb.Output(tokens=[pb.Token(id=token_id)]) for token_id in ids]
+    last = pb.Output(tokens=[pb.Token(id=ids[0], finish_reason="length")])
+    framed = await reply_to(body, request, [first, ids[1:], last])
+    whole = await reply_to(body, request, [first, *middle, last])
+    assert re.sub(rb'"created":\d+', b"", framed.content) == re.sub(rb'"created":\d+', b"", whole.content)
+    assert chunks_of(framed)[-1]["usage"]["completion_tokens"] == len(ids) + 1
 
 
 async def test_a_full_proxy_says_429_at_once_and_still_answers_probes(serve):

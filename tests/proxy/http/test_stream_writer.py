@@ -1,11 +1,12 @@
 """A stream's bytes on their way to a client that keeps up, or does not."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from proxy.http import stream_writer
-from proxy.http.stream_writer import WRITE_CHUNK, StreamWriter
+from proxy.http.stream_writer import DIRECT_WRITER, StreamWriter
 
 
 class Connection:
@@ -27,7 +28,8 @@ class Connection:
 
     def writer(self, tasks, choices=1):
         """Its deltas are their own events."""
-        return StreamWriter(lambda delta: delta, choices, {WRITE_CHUNK: self.write_chunk}, self.send, tasks)
+        encoder = SimpleNamespace(encode_delta=lambda delta: delta)
+        return StreamWriter(encoder, choices, {DIRECT_WRITER: self}, self.send, tasks)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,43 @@
+"""What one prompt's attempts have in common."""
+
+import asyncio
+from array import array
+
+from proxy.dispatch.retry_policy import RetryPolicy
+from proxy.processing.events import DeltaSink, TokenReceiver
+from proxy.processing.request import GenerationRequest, TokenizedPrompt
+from serving_core.rpc import baton_pb2 as pb
+from serving_core.rpc.convert import prompt_view
+
+
+class PromptProgress:
+    """How far one prompt has come. The retry loops of its choices share it."""
+
+    def __init__(self, request: GenerationRequest, index: int, receiver: TokenReceiver, sink: DeltaSink) -> None:
+        self.request = request
+        self.index = index
+        self.receiver = receiver
+        self.sink = sink
+        self.policy = RetryPolicy()
+        self.booking = asyncio.Lock()  # where one choice is placed decides where the policy sends the next
+        self.answers = [array("I") for _ in range(request.n)]  # each choice's tokens so far
+        self.moves = [0] * request.n  # each choice's, from one worker to another
+        self.migrations = 0  # the most moves of any choice
+        self.num_attempts = 0
+
+    @property
+    def has_tokens(self) -> bool:
+        return any(self.answers)
+
+    def resumed_prompt(self, choice: int) -> TokenizedPrompt:
+        """The prompt from which one choice goes on. It hashes the answer, so call it off the event loop."""
+        answer = self.answers[choice]
+        resumed = pb.EngineRequest()
+        resumed.CopyFrom(self.request.prompts[self.index].engine_request)
+        resumed.prompt.extend(answer)
+        resumed.sampling.ClearField("prompt_logprobs")
+        resumed.sampling.max_tokens -= len(answer)
+        resumed.sampling.choice = choice
+        resumed.sampling.choices = 1
+        resumed.sampling.num_resumed_tokens = len(answer)
+        return TokenizedPrompt(resumed, self.request.model.hash_prompt(resumed, prompt_view(resumed)))
