@@ -1,9 +1,9 @@
 """Compiles, without a GPU, every kernel that Baton's own calls would launch on one.
 
 It prints what each kernel needs, as JSON by capability. With --every-candidate, the kernels that the
-tuner would only try are compiled too.
+tuner would only try are compiled too. With --quantized, only the products of those weights are, at every size.
 
-python -m tests.support.cross_compile [--every-candidate] CAPABILITY...
+python -m tests.support.cross_compile [--every-candidate] [--quantized KIND]... CAPABILITY...
 """
 
 import argparse
@@ -40,11 +40,12 @@ from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.scheduler import Scheduler
 from serving_core.scheduling.step import Step
 from tests.support.offline import generate_with
-from tests.support.quantized import as_int8
+from tests.support.quantized import KINDS, random_weight
 
 CPU = torch.device("cpu")
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}  # the most that one program may use
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one program may use
 _VARIANT = ("HEAD_DIM", "WINDOW", "DETERMINISTIC", "GATED", "ROWS", "COLUMNS", "STEP", "TILE_ROWS", "TILE_KEYS")
+_VARIANT += ("CODE", "GROUP")
 
 
 class AbsentGpu:
@@ -83,7 +84,7 @@ class TryingEach(Tuner):
     def choose(self, task, candidates, prepare):
         trial = prepare()
         for candidate in candidates:
-            if str(candidate) != "cuBLAS":
+            if not str(candidate).startswith(("cuBLAS", "torch")):
                 trial.result(candidate)
                 trial.work(candidate)
         return candidates[0]
@@ -125,15 +126,13 @@ def around_cudnn():
     cudnn.CudnnAttention(8, stand_in, stand_in).prompts(qkv, batch, cache, 0, out, None)
 
 
-def other_layers(kernels, row_counts, int8=False):
+def other_layers(kernels, row_counts):
     wide = torch.zeros(1, 8192, dtype=kernels.dtype)
-    kernels.add_and_norm(
-        wide[:, :16], kernels.pack(as_int8(wide.T.repeat(1, 16), int8)), wide, wide[0].float(), 1e-5, wide
-    )
+    kernels.add_and_norm(wide[:, :16], kernels.pack(wide.T.repeat(1, 16)), wide, wide[0].float(), 1e-5, wide)
     kernels.norm_heads(wide, torch.ones(8, 256), 1e-6)
     weight = torch.zeros(512, 256, dtype=kernels.dtype)
-    gate_up = kernels.pack_stack([as_int8(weight, int8)] * 2, 2, gated=True, gelu=True)
-    down = kernels.pack_stack([as_int8(weight[:256], int8)] * 2, 2)
+    gate_up = kernels.pack_stack([weight] * 2, 2, gated=True, gelu=True)
+    down = kernels.pack_stack([weight[:256]] * 2, 2)
     for rows in row_counts:
         x = torch.zeros(rows, 256, dtype=kernels.dtype)
         kernels.fused_moe(x, Routing(x[:, :2].contiguous(), 2, renormalised=True), gate_up, down)
@@ -145,6 +144,36 @@ def with_adapters(kernels):
     matrix = LoraMatrix(4096, [4096, 1024, 1024], 1, 64, kernels.dtype, CPU)
     x, out = (torch.zeros(8, width, dtype=kernels.dtype) for width in (4096, 6144))
     kernels.add_lora(x, matrix, batch, out)
+
+
+def quantized_product(kernels, kind, rows, gated=False):
+    matrix = kernels.pack(random_weight(128, 1024, **KINDS[kind]), gated=gated)
+    x = torch.zeros(rows, 1024, dtype=kernels.dtype)
+    kernels.linear(x, matrix, x.new_empty(rows, matrix.width))
+    return matrix
+
+
+def quantized_experts(kernels, kind, rows):
+    stack = kernels.pack_stack([random_weight(256, 256, **KINDS[kind])] * 2, 2)
+    x = torch.zeros(rows, 256, dtype=kernels.dtype)
+    kernels.fused_moe(x, Routing(x[:, :2].contiguous(), 1, renormalised=True), stack, stack)
+
+
+def quantized_layers(kernels, driver):
+    """Each code once, and each of the kernels. Returns the hashes of those that were compiled as deterministic."""
+    before = set(driver.compiled)
+    for rows in (1, 99):
+        quantized_product(kernels(deterministic=True), "int8", rows)
+    quantized_experts(kernels(deterministic=True), "int8", 1)
+    deterministic = set(driver.compiled) - before
+
+    table = quantized_product(kernels(), "fp8", 16)
+    kernels().embed(torch.zeros(1, dtype=torch.int32), table, torch.zeros(1, 1024, dtype=table.dtype))
+    quantized_product(kernels(), "int4 act-order", 512)
+    quantized_product(kernels(), "int4 zeros", 1, gated=True)
+    quantized_product(kernels(), "mxfp4", 32)
+    quantized_experts(kernels(), "fp8 blocks", 256)
+    return deterministic
 
 
 def spills_in_main_loop(cubin):
@@ -169,6 +198,7 @@ def needs(kernel, options, deterministic):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
         spills_in_loop = bool(stack_bytes) and spills_in_main_loop(cubin.name)
+    loop = re.search(r"scf\.for.*?scf\.yield", kernel.asm["ttgir"], re.DOTALL)
     return {
         "name": kernel.name,
         "capability": kernel.metadata.target.arch,
@@ -181,14 +211,19 @@ def needs(kernel, options, deterministic):
         # The neighbouring terms that a thread of mma.sync holds. With 2 an instruction sums 16 in a row, as wgmma does.
         "term_widths": sorted(set(map(int, re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])))),
         "wgmma": "wgmma" in kernel.asm["ptx"],
-        "int8": "xi8" in kernel.asm["ttgir"],
+        "int8": options.get("CODE") == "int8" or "xi8" in kernel.asm["ttgir"],
+        "fp8_cores": bool(re.search(r"mma\S*e4m3", kernel.asm["ptx"])),
+        "converts_integers": bool(re.search(r"cvt\S*f(16|32)\.[su]\d", kernel.asm["ptx"])),
+        # A tile that is widened in a layout other than the tensor cores' goes through shared memory again.
+        "moves_tiles": bool(loop and re.search(r"(convert_layout|local_alloc).*x(bf16|f16)", loop[0])),
+        "wgmma_left_running": bool(re.search(r"wgmma.wait_group\S* [1-9]", kernel.asm["ptx"])),
         "deterministic": kernel.hash in deterministic,
         "tensor_cores": "mma" in kernel.asm["ptx"],
         "prefetches": "cp.async" in kernel.asm["ptx"],
     }
 
 
-def report_for(capability, driver, every_candidate):
+def report_for(capability, driver, every_candidate, quantized_kinds):
     driver.switch_to(capability)
     gpu = Gpu("absent", capability, 132, SHARED_BYTES[capability])
 
@@ -201,18 +236,24 @@ def report_for(capability, driver, every_candidate):
         attend(kernels(**options), 256, window=4096)
         attend(kernels(**options), 64)
 
-    late = serve(kernels(deterministic=True), driver)
-    other_layers(kernels(deterministic=True), row_counts=(1, 99))
-    other_layers(kernels(deterministic=True), row_counts=(1, 99), int8=True)
-    attend_to_others(deterministic=True)
-    deterministic = set(driver.compiled)
+    late = 0
+    deterministic = set()
+    for kind in quantized_kinds:
+        for rows in (1, 16, 32, 64, 256, 512):
+            quantized_product(kernels(), kind, rows, gated=True)
+    if not quantized_kinds and capability != 89:  # Ada is sm_86 with fp8 tensor cores
+        late += serve(kernels(deterministic=True), driver)
+        other_layers(kernels(deterministic=True), row_counts=(1, 99))
+        attend_to_others(deterministic=True)
+        deterministic |= set(driver.compiled)
 
-    late += serve(kernels(), driver)
-    other_layers(kernels(), row_counts=(1,), int8=True)
-    with_adapters(kernels())
-    around_cudnn()
-    if every_candidate:
-        attend_to_others()
+        late += serve(kernels(), driver)
+        with_adapters(kernels())
+        around_cudnn()
+        if every_candidate:
+            attend_to_others()
+    if not quantized_kinds:
+        deterministic |= quantized_layers(kernels, driver)
     return {
         "late": late,
         "shared_bytes": gpu.shared_bytes,
@@ -224,10 +265,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("capabilities", nargs="+", type=int, choices=SHARED_BYTES)
     parser.add_argument("--every-candidate", action="store_true")
+    parser.add_argument("--quantized", action="append", default=[], choices=KINDS)
     arguments = parser.parse_args()
     gc.freeze()  # the imports, which every full collection would walk
     driver = AbsentGpu()
-    print(json.dumps({each: report_for(each, driver, arguments.every_candidate) for each in arguments.capabilities}))
+    options = arguments.every_candidate, arguments.quantized
+    print(json.dumps({each: report_for(each, driver, *options) for each in arguments.capabilities}))
 
 
 if __name__ == "__main__":

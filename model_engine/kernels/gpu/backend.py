@@ -1,10 +1,14 @@
-"""The `triton` back end. Weights, activations and KV have one type, but for those that are int8.
+"""The `triton` back end. Weights, activations and KV have one type, but for those that are quantised.
 
 Each matrix product and each kind of attention has several candidate kernels. The tuner chooses one when
 that work first comes, which is during the runner's warm-up.
 """
 
-from collections.abc import Iterable
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -15,13 +19,15 @@ from model_engine.kernels.gpu.attention import NO_LIBRARIES, Attention, Librarie
 from model_engine.kernels.gpu.attention_trials import AttentionTrials
 from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.experts import FusedMoe
-from model_engine.kernels.gpu.matmul import GpuMatrix, Matmuls
+from model_engine.kernels.gpu.linear import Matmuls, PackedMatrix
+from model_engine.kernels.gpu.matmul import GpuMatrix
+from model_engine.kernels.gpu.quantized import dequantize, packing
 from model_engine.kernels.gpu.tuner import MOST_TUNED_TOKENS, Tuner
 from model_engine.kernels.interface import Pass, Routing, stacked
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.lora.matrix import LoraMatrix
-from model_engine.quantization.weight import Code, QuantizedWeight, Weight
+from model_engine.quantization.weight import Weight
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
 from model_engine.sampling.logits_state import LogitsState
@@ -60,7 +66,7 @@ class TritonKernels:
         self._tuner = tuner
         self._libraries = libraries
         self._deterministic = deterministic
-        self._matmuls = Matmuls(gpu, tuner, deterministic=deterministic)
+        self._matmuls = Matmuls(device, gpu, tuner, deterministic=deterministic)
         self._moe = FusedMoe(gpu, tuner, deterministic=deterministic)
         self._attention: Attention | None = None
 
@@ -81,39 +87,31 @@ class TritonKernels:
         gated: bool = False,
         gelu: bool = False,
         exact: bool = False,
-    ) -> GpuMatrix:
+    ) -> PackedMatrix:
         if bias is not None:
             bias = bias.to(self.device, self.dtype, copy=True)
         if isinstance(weight, Tensor):
             return GpuMatrix(weight.to(self.device, self.dtype, copy=True), bias, gated, gelu, fixed_order=exact)
-        integers, scales = self._int8_rows(weight)
-        return GpuMatrix(integers, bias, gated, gelu, scales)
+        weight = weight.to(self.device, copy=True)
+        matrix = packing.pack(weight, self.dtype, self._gpu, gated=gated, gelu=gelu, exact=exact)
+        return replace(matrix, bias=bias)
 
     def pack_stack(
         self, weights: Iterable[Weight], count: int, *, gated: bool = False, gelu: bool = False
-    ) -> GpuMatrix:
-        all_scales = []
+    ) -> PackedMatrix:
+        remaining: Iterator[Any] = iter(weights)  # all of one type
+        first = next(remaining)
+        experts = itertools.chain([first], remaining)
+        if isinstance(first, Tensor):
+            return GpuMatrix(stacked(experts, count, self.device, self.dtype), None, gated, gelu)
+        pack = functools.partial(packing.pack, dtype=self.dtype, gpu=self._gpu, gated=gated, gelu=gelu)
+        return packing.stack((pack(expert.to(self.device)) for expert in experts), count)
 
-        def stored(weight: Weight) -> Tensor:
-            if isinstance(weight, Tensor):
-                return weight.to(self.device, self.dtype)
-            integers, scales = self._int8_rows(weight)
-            all_scales.append(scales)
-            return integers
-
-        stack = stacked(map(stored, weights), count, self.device)
-        return GpuMatrix(stack, None, gated, gelu, torch.stack(all_scales) if all_scales else None)
-
-    def _int8_rows(self, weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
-        assert weight.code is Code.INT8
-        weight = weight.to(self.device, copy=True)
-        return weight.codes, weight.scales[:, 0].float()
-
-    def embed(self, ids: Tensor, table: GpuMatrix, out: Tensor, scale: float = 1.0) -> None:
-        if table.scales is None:
+    def embed(self, ids: Tensor, table: PackedMatrix, out: Tensor, scale: float = 1.0) -> None:
+        if isinstance(table, GpuMatrix):
             torch.index_select(table.weight, 0, ids, out=out)
         else:
-            torch.mul(table.weight.index_select(0, ids), table.scales.index_select(0, ids)[:, None], out=out)
+            dequantize.embed(ids, table, out)
         if scale != 1:
             out *= scale
 
@@ -123,20 +121,20 @@ class TritonKernels:
     def norm_heads(self, qkv: Tensor, weights: Tensor, eps: float) -> None:
         rows.norm_heads(qkv, weights, eps)
 
-    def fused_moe(self, x: Tensor, routing: Routing, gate_up: GpuMatrix, down: GpuMatrix) -> None:
+    def fused_moe(self, x: Tensor, routing: Routing, gate_up: PackedMatrix, down: PackedMatrix) -> None:
         self._moe.forward(x, routing, gate_up, down)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor, indices: Tensor | None = None) -> None:
         rows.add_rms_norm(x, None, weight, eps, out, indices)
 
-    def linear(self, x: Tensor, matrix: GpuMatrix, out: Tensor, *, add: bool = False) -> None:
+    def linear(self, x: Tensor, matrix: PackedMatrix, out: Tensor, *, add: bool = False) -> None:
         if add:
             out += self._matmuls.matmul(x, matrix)
         else:
             self._matmuls.matmul(x, matrix, out)
 
     def add_and_norm(
-        self, x: Tensor, matrix: GpuMatrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+        self, x: Tensor, matrix: PackedMatrix, residual: Tensor, weight: Tensor, eps: float, out: Tensor
     ) -> None:
         rows.add_rms_norm(residual, self._matmuls.matmul(x, matrix), weight, eps, out)
 

@@ -18,6 +18,11 @@ class Gpu:
     shared_bytes: int  # the most that one program may use
 
     @property
+    def has_fp8(self) -> bool:
+        """Whether it has fp8 tensor cores, as Ada and Hopper do. On Ampere, Triton lacks even the type."""
+        return self.capability >= 89
+
+    @property
     def fewest_rows_for_int8(self) -> int:
         """The least height of a deterministic tile that loads int8.
 

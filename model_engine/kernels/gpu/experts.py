@@ -1,21 +1,33 @@
 """A mixture of experts. The rows are sorted by expert on the device, so a step still fits in a CUDA graph.
 
-An *assignment* is one row with one of its top k experts. A row's experts are selected and summed in
-one order, whatever the batch.
+A row's experts are selected and summed in one order, whatever the batch.
 """
+
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_engine.kernels.gpu.assignments import Assignments, sort_by_expert
 from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.launch import launch
-from model_engine.kernels.gpu.matmul import GpuMatrix, MatmulTile, matmul_tile, tiles_for, tuned_size
+from model_engine.kernels.gpu.linear import PackedMatrix, tuned_size
+from model_engine.kernels.gpu.matmul import tiles_for
+from model_engine.kernels.gpu.quantized.matrix import QuantizedMatrix
+from model_engine.kernels.gpu.quantized.tiles import quantized_tiles
 from model_engine.kernels.gpu.tuner import Trial, Tuner
 from model_engine.kernels.interface import Routing
 
 _SUM_TILE = 1024
+
+
+class ExpertTile(Protocol):
+    """One way to run the products of one kind of stack."""
+
+    def grouped_matmul(self, x: Tensor, stack: Any, out: Tensor, assignments: Assignments) -> None: ...
 
 
 class FusedMoe:
@@ -25,36 +37,39 @@ class FusedMoe:
         self._gpu = gpu
         self._tuner = tuner
         self._deterministic = deterministic
-        self._chosen: dict[tuple[str, int], MatmulTile] = {}
+        self._chosen: dict[tuple[str, int], ExpertTile] = {}
 
-    def forward(self, x: Tensor, routing: Routing, gate_up: GpuMatrix, down: GpuMatrix) -> None:
+    def forward(self, x: Tensor, routing: Routing, gate_up: PackedMatrix, down: PackedMatrix) -> None:
         topk_weights, topk_ids = select_experts(routing)
-        order, bounds = _sort_by_expert(topk_ids, len(down.weight))
-        gated = _grouped_matmul(x, gate_up, order, bounds, self._tile(gate_up, topk_ids, x.dtype))
-        results = _grouped_matmul(gated, down, order, bounds, self._tile(down, topk_ids, x.dtype))
+        assignments = sort_by_expert(topk_ids, down.experts)
+        gated = _grouped_matmul(x, gate_up, assignments, self._tile(gate_up, topk_ids, x.dtype))
+        results = _grouped_matmul(gated, down, assignments, self._tile(down, topk_ids, x.dtype))
         grid = len(x), triton.cdiv(x.shape[1], _SUM_TILE)
         launch(_combine_experts, grid, results, topk_weights, x, TOP_K=routing.top_k, WIDTH=x.shape[1], TILE=_SUM_TILE)
 
-    def _tile(self, stack: GpuMatrix, topk_ids: Tensor, dtype: torch.dtype) -> MatmulTile:
+    def _tile(self, stack: PackedMatrix, topk_ids: Tensor, dtype: torch.dtype) -> ExpertTile:
         rows = tuned_size(len(topk_ids))
         key = (stack.kind, rows)
         if key not in self._chosen:
             self._chosen[key] = self._choose(stack, rows, topk_ids.shape[1], dtype)
         return self._chosen[key]
 
-    def _choose(self, stack: GpuMatrix, rows: int, top_k: int, dtype: torch.dtype) -> MatmulTile:
-        experts, _, depth = stack.weight.shape
-        device = stack.weight.device
+    def _choose(self, stack: PackedMatrix, rows: int, top_k: int, dtype: torch.dtype) -> ExpertTile:
+        experts = stack.experts
         rows_per_expert = -(-rows * top_k // experts)
-        tiles = tiles_for(rows_per_expert, stack, dtype, self._gpu, deterministic=self._deterministic)
+        tiles: Sequence[ExpertTile]
+        if isinstance(stack, QuantizedMatrix):
+            tiles = quantized_tiles(rows_per_expert, stack, self._gpu, deterministic=self._deterministic)
+        else:
+            tiles = tiles_for(rows_per_expert, dtype, self._gpu)
 
-        def prepare() -> Trial[MatmulTile]:
+        def prepare() -> Trial[ExpertTile]:
             random_stack = stack.with_random_weights()
-            x = torch.randn(rows if stack.gated else rows * top_k, depth, dtype=dtype, device=device)
-            order, bounds = _sort_by_expert(torch.randint(experts, (rows, top_k), device=device), experts)
+            x = torch.randn(rows if stack.gated else rows * top_k, stack.inputs, dtype=dtype, device=stack.device)
+            assignments = sort_by_expert(torch.randint(experts, (rows, top_k), device=stack.device), experts)
 
-            def result(tile: MatmulTile) -> Tensor:
-                return _grouped_matmul(x, random_stack, order, bounds, tile)
+            def result(tile: ExpertTile) -> Tensor:
+                return _grouped_matmul(x, random_stack, assignments, tile)
 
             return Trial(result, result(tiles[-1]), self._deterministic, result)
 
@@ -79,22 +94,10 @@ def select_experts(routing: Routing) -> tuple[Tensor, Tensor]:
     return topk_weights, topk_ids
 
 
-def _sort_by_expert(topk_ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The assignments' flat indices sorted by expert, and where each expert's start and end in that order."""
-    sorted_ids, order = topk_ids.flatten().sort()
-    return order, torch.searchsorted(sorted_ids, torch.arange(experts + 1, device=topk_ids.device))
-
-
-def _grouped_matmul(x: Tensor, stack: GpuMatrix, order: Tensor, bounds: Tensor, tile: MatmulTile) -> Tensor:
+def _grouped_matmul(x: Tensor, stack: PackedMatrix, assignments: Assignments, tile: ExpertTile) -> Tensor:
     """Each assignment's row times its expert's matrix. `x` has a row for each assignment, or for each token."""
-    out = x.new_empty(len(order), stack.width)
-    launch(
-        _expert_matmul,
-        (tile.column_tiles(stack), len(stack.weight)),
-        *(x, stack.weight, stack.scales, out, order, bounds, stack.width, x.shape[1]),
-        ASSIGNMENTS_PER_ROW=len(order) // len(x),
-        **tile.constants(stack),
-    )
+    out = x.new_empty(len(assignments.order), stack.width)
+    tile.grouped_matmul(x, stack, out, assignments)
     return out
 
 
@@ -123,45 +126,6 @@ def _select_experts(
     total = tl.sum(tl.where(taken, weights, 0.0) if RENORMALISED else weights)
     tl.store(topk_weights + row * TOP_K + ranks, weights / total, taken)
     tl.store(topk_ids + row * TOP_K + ranks, experts, taken)
-
-
-@triton.jit
-def _expert_matmul(
-    x: tl.tensor,
-    stack: tl.tensor,
-    scales: tl.tensor,  # of an int8 stack; else None
-    out: tl.tensor,
-    order: tl.tensor,
-    bounds: tl.tensor,
-    width: tl.tensor,
-    depth: tl.tensor,
-    ASSIGNMENTS_PER_ROW: tl.constexpr,
-    GATED: tl.constexpr,
-    GELU: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    expert = tl.program_id(1).to(tl.int64)
-    first_output = expert * width * (2 if GATED else 1)
-    stack += first_output * depth
-    if scales is not None:
-        scales += first_output
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    first = tl.load(bounds + expert)
-    end = tl.load(bounds + expert + 1)
-    while first < end:
-        sorted_indices = first + tl.arange(0, ROWS)
-        row_mask = sorted_indices < end
-        assignments = tl.load(order + sorted_indices, row_mask, 0)
-        inputs = x + assignments // ASSIGNMENTS_PER_ROW * depth
-        result = matmul_tile(inputs, row_mask, stack, scales, None, columns, width, depth, GATED, GELU, STEP)
-        tl.store(
-            out + assignments[:, None] * width + columns[None, :],
-            result,
-            row_mask[:, None] & (columns < width)[None, :],
-        )
-        first += ROWS
 
 
 @triton.jit

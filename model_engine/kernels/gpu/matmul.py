@@ -1,10 +1,9 @@
-"""Matrix products: by cuBLAS, or by a Triton kernel that also applies int8 scales, the bias and the gate.
+"""Products with 16-bit weights: by cuBLAS, or by a Triton kernel that also applies the bias and the gate.
 
 The kernel never splits K. One program sums an output's terms in order, so a row's bits do not depend on the batch.
 """
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,19 +12,13 @@ import triton.language as tl
 from torch import Tensor
 
 from model_engine.kernels.gpu import rows as row_kernels
+from model_engine.kernels.gpu.assignments import Assignments
 from model_engine.kernels.gpu.card import Gpu
 from model_engine.kernels.gpu.launch import launch
 from model_engine.kernels.gpu.rows import gated_activation
-from model_engine.kernels.gpu.tuner import Trial, Tuner
+from model_engine.kernels.gpu.tile_order import tile_of_program
 
-# The range of the sizes that are tuned.
-_FEWEST_ROWS = 16
-_MOST_ROWS = 4096
-_MOST_INT8_ROWS = 256  # up to here, reading int8 weights is likely to beat widening them for cuBLAS
-_CHECKED_NUMBERS = 1 << 19  # rounding to 16 bits hides most small differences, so it takes many to show one
 _RANDOM_STD = 0.02
-# So many tiles of rows go through the columns together, so that their inputs stay in L2.
-_GROUP_ROW_TILES = tl.constexpr(8)
 
 
 @dataclass(frozen=True)
@@ -36,7 +29,6 @@ class GpuMatrix:
     bias: Tensor | None
     gated: bool
     gelu: bool
-    scales: Tensor | None = None  # of an int8 weight's rows
     # Its sums have the deterministic order in any mode. This is for a router: ranks tune for
     # themselves, and must still send a row to the same experts.
     fixed_order: bool = False
@@ -45,6 +37,19 @@ class GpuMatrix:
     def width(self) -> int:
         """The width of its result."""
         return self.weight.shape[-2] // (1 + self.gated)
+
+    @property
+    def inputs(self) -> int:
+        """The width of x."""
+        return self.weight.shape[-1]
+
+    @property
+    def experts(self) -> int:
+        return len(self.weight) if self.weight.dim() == 3 else 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.device
 
     @functools.cached_property
     def kind(self) -> str:
@@ -55,10 +60,7 @@ class GpuMatrix:
 
     def with_random_weights(self) -> "GpuMatrix":
         """For a trial. A real matrix may be all zeros, which would check nothing."""
-        if self.scales is None:
-            return replace(self, weight=torch.empty_like(self.weight).normal_(std=_RANDOM_STD))
-        integers = torch.empty_like(self.weight).random_(-127, 128)
-        return replace(self, weight=integers, scales=torch.full_like(self.scales, _RANDOM_STD / 64))
+        return replace(self, weight=torch.empty_like(self.weight).normal_(std=_RANDOM_STD))
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,17 @@ class MatmulTile:
         launch(
             _matmul,
             (triton.cdiv(len(x), self.rows) * self.column_tiles(matrix),),
-            *(x, matrix.weight, matrix.scales, matrix.bias, out, len(x), matrix.width, x.shape[1]),
+            *(x, matrix.weight, matrix.bias, out, len(x), matrix.width, x.shape[1]),
             **self.constants(matrix),
+        )
+
+    def grouped_matmul(self, x: Tensor, stack: GpuMatrix, out: Tensor, assignments: Assignments) -> None:
+        launch(
+            _expert_matmul,
+            (self.column_tiles(stack), stack.experts),
+            *(x, stack.weight, out, assignments.order, assignments.bounds, stack.width, x.shape[1]),
+            ASSIGNMENTS_PER_ROW=len(out) // len(x),
+            **self.constants(stack),
         )
 
     def column_tiles(self, matrix: GpuMatrix) -> int:
@@ -107,8 +118,6 @@ class Cublas:
 
     def matmul(self, x: Tensor, matrix: GpuMatrix, out: Tensor) -> None:
         weight = matrix.weight
-        if matrix.scales is not None:
-            weight = torch.mul(weight, matrix.scales[:, None], out=x.new_empty(weight.shape))
         sums = x.new_empty(len(x), len(weight)) if matrix.gated else out
         if matrix.bias is None:
             torch.mm(x, weight.T, out=sums)
@@ -127,81 +136,25 @@ _TILES = {
     32: [MatmulTile(32, 32, 256, 4, 4), MatmulTile(32, 64, 128, 4, 5), MatmulTile(64, 64, 128, 4, 5)],
     64: [MatmulTile(64, 32, 256, 4, 4), MatmulTile(64, 64, 128, 4, 5), MatmulTile(64, 128, 64, 4, 4)],
     256: [MatmulTile(64, 64, 128, 4, 5), MatmulTile(64, 128, 64, 4, 4), MatmulTile(128, 128, 64, 8, 5)],
-    _MOST_ROWS: [MatmulTile(128, 128, 64, 8, 5), MatmulTile(128, 256, 64, 8, 4)],
+    None: [MatmulTile(128, 128, 64, 8, 5), MatmulTile(128, 256, 64, 8, 4)],
 }
 
 
-def tuned_size(rows: int) -> int:
-    """The number of rows that is tuned in place of `rows`: the next power of two, within the range."""
-    if rows == 1:  # cuBLAS has other kernels for a single row
-        return 1
-    return min(max(1 << (rows - 1).bit_length(), _FEWEST_ROWS), _MOST_ROWS)
-
-
-def tiles_for(
-    rows: int, matrix: GpuMatrix, dtype: torch.dtype, gpu: Gpu, *, deterministic: bool
-) -> Sequence[MatmulTile]:
+def tiles_for(rows: int, dtype: torch.dtype, gpu: Gpu) -> list[MatmulTile]:
     """The candidates, with as many stages as fit the card. The last is the baseline that the others are checked by."""
     if dtype == torch.float32:  # no tensor cores
         return [_BASELINE]
-    fewest_rows = gpu.fewest_rows_for_int8 if deterministic and matrix.scales is not None else 1
-    size_class = next(most for most in _TILES if max(rows, fewest_rows) <= most)
     fitting = []
-    for tile in _TILES[size_class]:
+    for tile in next(tiles for most_rows, tiles in _TILES.items() if most_rows is None or rows <= most_rows):
         stage_bytes = (tile.rows + tile.columns) * tile.step * dtype.itemsize
         fitting.append(replace(tile, stages=min(tile.stages, gpu.shared_bytes // stage_bytes)))
-    return [*fitting, replace(_BASELINE, rows=max(_BASELINE.rows, fewest_rows))]
-
-
-class Matmuls:
-    """Runs each product in the way that the tuner chose when that kind and size first came."""
-
-    def __init__(self, gpu: Gpu, tuner: Tuner, *, deterministic: bool) -> None:
-        self._gpu = gpu
-        self._tuner = tuner
-        self._deterministic = deterministic
-        self._chosen: dict[tuple[str, int], MatmulTile | Cublas] = {}
-
-    def matmul(self, x: Tensor, matrix: GpuMatrix, out: Tensor | None = None) -> Tensor:
-        """x Wᵀ + b, through the gate if there is one."""
-        if out is None:
-            out = x.new_empty(len(x), matrix.width)
-        rows = tuned_size(len(x))
-        key = (matrix.kind, rows)
-        if key not in self._chosen:
-            self._chosen[key] = self._choose(matrix, rows, x.dtype)
-        self._chosen[key].matmul(x, matrix, out)
-        return out
-
-    def _choose(self, matrix: GpuMatrix, rows: int, dtype: torch.dtype) -> MatmulTile | Cublas:
-        exact = self._deterministic or matrix.fixed_order
-        tiles = tiles_for(rows, matrix, dtype, self._gpu, deterministic=exact)
-        candidates: list[MatmulTile | Cublas] = [*tiles]
-        if not exact:
-            likely_best = matrix.scales is None or rows > _MOST_INT8_ROWS
-            candidates.insert(0 if likely_best else -1, Cublas())
-
-        def prepare() -> Trial[MatmulTile | Cublas]:
-            random_matrix = matrix.with_random_weights()
-            checked_rows = max(rows, min(_CHECKED_NUMBERS // matrix.width, _MOST_ROWS))
-            x = torch.randn(checked_rows, matrix.weight.shape[1], dtype=dtype, device=matrix.weight.device)
-
-            def result(candidate: MatmulTile | Cublas) -> Tensor:
-                out = x.new_zeros(checked_rows, matrix.width)
-                candidate.matmul(x, random_matrix, out)
-                return out
-
-            timed = x[:rows], random_matrix, x.new_empty(rows, matrix.width)
-            return Trial(result, result(tiles[-1]), exact, lambda candidate: candidate.matmul(*timed))
-
-        return self._tuner.choose(f"{rows} rows by {matrix.kind}", candidates, prepare)
+    return [*fitting, _BASELINE]
 
 
 @triton.jit(do_not_specialize=["count"])
 def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
@@ -213,23 +166,54 @@ def _matmul(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    programs_per_group = _GROUP_ROW_TILES * tl.cdiv(width, COLUMNS)
-    first_row_tile = tl.program_id(0) // programs_per_group * _GROUP_ROW_TILES
-    row_tiles = tl.minimum(tl.cdiv(count, ROWS) - first_row_tile, _GROUP_ROW_TILES)
-    index_in_group = tl.program_id(0) % programs_per_group
-    rows = ((first_row_tile + index_in_group % row_tiles) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    columns = index_in_group // row_tiles * COLUMNS + tl.arange(0, COLUMNS)
+    row_tile, column_tile = tile_of_program(tl.cdiv(count, ROWS), tl.cdiv(width, COLUMNS))
+    rows = (row_tile * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
     row_mask = rows < count
-    result = matmul_tile(x + rows * depth, row_mask, weight, scales, bias, columns, width, depth, GATED, GELU, STEP)
+    result = _matmul_tile(x + rows * depth, row_mask, weight, bias, columns, width, depth, GATED, GELU, STEP)
     tl.store(out + rows[:, None] * width + columns[None, :], result, row_mask[:, None] & (columns < width)[None, :])
 
 
 @triton.jit
-def matmul_tile(
+def _expert_matmul(
+    x: tl.tensor,
+    stack: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    width: tl.tensor,
+    depth: tl.tensor,
+    ASSIGNMENTS_PER_ROW: tl.constexpr,
+    GATED: tl.constexpr,
+    GELU: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    expert = tl.program_id(1).to(tl.int64)
+    stack += expert * width * (2 if GATED else 1) * depth
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    first = tl.load(bounds + expert)
+    end = tl.load(bounds + expert + 1)
+    while first < end:
+        sorted_indices = first + tl.arange(0, ROWS)
+        row_mask = sorted_indices < end
+        assignments = tl.load(order + sorted_indices, row_mask, 0)
+        inputs = x + assignments // ASSIGNMENTS_PER_ROW * depth
+        result = _matmul_tile(inputs, row_mask, stack, None, columns, width, depth, GATED, GELU, STEP)
+        tl.store(
+            out + assignments[:, None] * width + columns[None, :],
+            result,
+            row_mask[:, None] & (columns < width)[None, :],
+        )
+        first += ROWS
+
+
+@triton.jit
+def _matmul_tile(
     inputs: tl.tensor,  # each row's address
     row_mask: tl.tensor,
     weight: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
@@ -250,22 +234,18 @@ def matmul_tile(
         k_mask = k < depth - start
         values = tl.load(rows + start, row_mask[:, None] & k_mask[None, :], 0.0)
         weight_mask = k_mask[:, None] & column_mask[None, :]
-        sums = tl.dot(values, tl.load(weights + start, weight_mask, 0.0).to(values.dtype), sums, input_precision="ieee")
+        sums = tl.dot(values, tl.load(weights + start, weight_mask, 0.0), sums, input_precision="ieee")
         if GATED:
-            up_tile = tl.load(up_weights + start, weight_mask, 0.0).to(values.dtype)
+            up_tile = tl.load(up_weights + start, weight_mask, 0.0)
             up_sums = tl.dot(values, up_tile, up_sums, input_precision="ieee")
-    sums = _scaled_and_biased(sums, scales, bias, columns, column_mask)
+    sums = _biased(sums, bias, columns, column_mask)
     if GATED:
-        sums = gated_activation(sums, _scaled_and_biased(up_sums, scales, bias, columns + width, column_mask), GELU)
+        sums = gated_activation(sums, _biased(up_sums, bias, columns + width, column_mask), GELU)
     return sums
 
 
 @triton.jit
-def _scaled_and_biased(
-    sums: tl.tensor, scales: tl.tensor, bias: tl.tensor, columns: tl.tensor, column_mask: tl.tensor
-) -> tl.tensor:
-    if scales is not None:
-        sums *= tl.load(scales + columns, column_mask, 0.0)[None, :]
+def _biased(sums: tl.tensor, bias: tl.tensor, columns: tl.tensor, column_mask: tl.tensor) -> tl.tensor:
     if bias is not None:
         sums += tl.load(bias + columns, column_mask, 0.0).to(tl.float32)[None, :]
     return sums

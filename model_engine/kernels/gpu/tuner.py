@@ -54,8 +54,8 @@ class Trial(Generic[Candidate]):
             return f"failed when tried ({first_line})"
         if self.exact:
             return None if torch.equal(result, self.expected) else "gave other bits when tried"
-        relative_error = (result.float() - self.expected.float()).norm() / self.expected.float().norm()
-        return None if relative_error <= _TOLERANCE else "gave a wrong result when tried"
+        error_norm = (result.float() - self.expected.float()).norm()
+        return None if error_norm <= _TOLERANCE * self.expected.float().norm() else "gave a wrong result when tried"
 
 
 class Tuner:

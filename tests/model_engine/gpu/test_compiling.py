@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
-CAPABILITIES = ["80", "86", "90"]
+CAPABILITIES = ["80", "86", "89", "90"]
 ON_TENSOR_CORES = {"_attend_prompts", "_attend_decodes", "_matmul", "_expert_matmul"}
 KERNELS = {"_add_rms_norm", "_rope_and_store", "_gate_and_multiply", "_norm_heads", "_sample", "_copy_blocks"}
 KERNELS |= {"_select_experts", "_combine_experts", "_copy_positions", "_merge_results", *ON_TENSOR_CORES}
 KERNELS |= {"_lora_shrink", "_lora_expand"}
+QUANTIZED_PRODUCTS = {"quantized_matmul", "quantized_expert_matmul"}
+KERNELS |= {"_embed", "_dequantize", "_reorder_inputs", *QUANTIZED_PRODUCTS}
 
 
 def kernel_cache():
@@ -33,16 +35,29 @@ def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu():
         report = reports[capability]
         kernels = report["kernels"]
         assert report["late"] == 0, "a kernel would be compiled while serving, not at start-up"
-        assert {kernel["name"] for kernel in kernels} == KERNELS
+        names = {kernel["name"] for kernel in kernels}
+        has_fp8 = int(capability) >= 89
+        assert ("_quantize_inputs" in names) == has_fp8
+        assert capability == "89" or names - {"_quantize_inputs"} == KERNELS  # for Ada, only the quantised layers
         for kernel in kernels:
             assert kernel["capability"] == int(capability), kernel
             assert kernel["shared_bytes"] <= report["shared_bytes"], kernel
             assert not kernel["spills_in_loop"], kernel
             assert kernel["name"] not in ON_TENSOR_CORES or (kernel["tensor_cores"] and kernel["prefetches"]), kernel
-        deterministic = [kernel for kernel in kernels if kernel["deterministic"] and kernel["name"] in ON_TENSOR_CORES]
-        for int8 in (False, True):
-            orders = {order_of_summing(kernel) for kernel in deterministic if kernel["int8"] == int8}
+            if kernel["name"] in QUANTIZED_PRODUCTS:
+                assert_is_quick_and_safe(kernel, has_fp8)
+        products = [kernel for kernel in kernels if kernel["name"] in ON_TENSOR_CORES | QUANTIZED_PRODUCTS]
+        for int8 in (False, True) if capability != "89" else (True,):
+            orders = {order_of_summing(each) for each in products if each["deterministic"] and each["int8"] == int8}
             assert len(orders) == 1, "deterministic tiles would not agree, and all but the slowest would be passed over"
+
+
+def assert_is_quick_and_safe(kernel, has_fp8):
+    assert kernel["tensor_cores"] and kernel["prefetches"], kernel
+    assert kernel["fp8_cores"] == (has_fp8 and kernel["variant"]["CODE"] == "fp8"), kernel
+    assert not kernel["converts_integers"], kernel
+    assert not kernel["moves_tiles"], f"widened weights would go through shared memory: {kernel}"
+    assert kernel["fp8_cores"] or not kernel["wgmma_left_running"], f"its registers would be overwritten: {kernel}"
 
 
 def order_of_summing(kernel):

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from model_engine.kernels.gpu import matmul
+from model_engine.kernels.gpu import linear
 from model_engine.kernels.gpu.card import describe
 from model_engine.kernels.gpu.matmul import tiles_for
 from model_engine.kernels.gpu.tuner import TimingTuner, time_on_gpu
@@ -58,9 +58,7 @@ def test_every_tile_of_a_product_sums_in_one_order():
         tile.matmul(x, matrix, out := torch.empty(20, 40))
         return out
 
-    tiles = [
-        tile for rows in (16, 32, 64, 256, 4096) for tile in tiles_for(rows, matrix, BFLOAT16, gpu, deterministic=True)
-    ]
+    tiles = [tile for rows in (16, 32, 64, 256, 4096) for tile in tiles_for(rows, BFLOAT16, gpu)]
     expected = product(tiles[-1])
     for tile in set(tiles):
         assert torch.equal(product(tile), expected), tile
@@ -146,7 +144,7 @@ def test_the_trials_at_start_up_pass_and_would_notice_another_order(tmp_path):
 
 
 def test_a_matrix_of_zeros_is_tuned_and_a_router_never_goes_to_cublas(tmp_path, monkeypatch):
-    monkeypatch.setattr(matmul, "_CHECKED_NUMBERS", 1)
+    monkeypatch.setattr(linear, "_CHECKED_NUMBERS", 1)
     tuner = TimingTuner(tmp_path / "none", tmp_path / "cached", lambda work: 1.0 - (str(work.args[0]) == "cuBLAS"))
     kernels, x = triton(torch.float32, tuner=tuner), noise(torch.float32, 2, 16)
     for exact in (False, True):

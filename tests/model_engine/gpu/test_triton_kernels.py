@@ -81,7 +81,7 @@ def test_int8_products(rows):
     def result(kernels):
         out = torch.full((rows + 2, 40), 7.0, dtype=kernels.dtype, device=DEVICE)
         kernels.linear(x.to(kernels.dtype), matrix := kernels.pack(as_int8(weight)), out[1:-1])
-        assert kernels is REFERENCE or matrix.weight.dtype == torch.int8
+        assert kernels is REFERENCE or matrix.codes.nbytes == 48 * 320  # a byte each, in whole fragments
         return out
 
     assert_near(result(triton(BFLOAT16)), result(REFERENCE), BFLOAT16)
