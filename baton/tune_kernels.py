@@ -2,7 +2,7 @@
 
 python -m baton.tune_kernels [MODEL ...]
 
-Only a model's config is read. Without one, it takes Llama-3-8B's shape.
+Only a model's config is read. Without one, it takes Llama-3-8B's shape, in 16 bits and in the common quantizations.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 
+from baton.common_quantizations import QUANTIZATIONS, quantization_config
 from baton.hardware.gpus import count_gpus_by_torch
 from baton.settings import EngineSettings
 from baton.worker.engine_config import resolve_config
@@ -38,6 +39,16 @@ _LLAMA_3_8B_LAYER = {
     "max_position_embeddings": 8192,
 }
 _SETTINGS = EngineSettings(device="cuda", load_format="dummy", kv_blocks=1, cuda_graphs="off")
+
+
+def write_default_models(parent: Path) -> list[Path]:
+    configs = {"bfloat16": _LLAMA_3_8B_LAYER}
+    for name in QUANTIZATIONS:
+        configs[name] = _LLAMA_3_8B_LAYER | {"quantization_config": quantization_config(name, routers=[])}
+    for name, config in configs.items():
+        (parent / name).mkdir()
+        (parent / name / "config.json").write_text(json.dumps(config))
+    return [parent / name for name in configs]
 
 
 def tune(folders: Sequence[Path], shipped: Path, cached: Path) -> None:
@@ -78,9 +89,8 @@ def main(models: Sequence[str]) -> None:
     if not count:
         raise SetupError(f"Timing the kernels needs a GPU, but {why_none}.")
     shipped, cached = timing_files(describe(torch.device("cuda", 0)))
-    with tempfile.TemporaryDirectory() as default_model:
-        (Path(default_model) / "config.json").write_text(json.dumps(_LLAMA_3_8B_LAYER))
-        folders = [locate(model, config_alone=True) for model in models or [default_model]]
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [locate(model, config_alone=True) for model in models] or write_default_models(Path(scratch))
         tune(folders, shipped, cached)
     print(report(shipped))
 

@@ -7,13 +7,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
 import typer
 from huggingface_hub.errors import LocalEntryNotFoundError
 
+from baton.common_quantizations import QUANTIZATIONS
 from baton.settings import DEFAULT_MODEL, TransportName
 from harness.command_line import check_names, fail, interrupt_on_stop_signals
 from harness.server_process import STOP_S
@@ -24,8 +25,10 @@ from race.shapes import SHAPES, miniature
 from race.traffic import Traffic
 from race.workloads import HAND_OFF, WORKLOADS, Workload
 
-PARTS = ["baton", "vllm", "handoff", "deterministic", "baton-start", "vllm-start"]
+PARTS = ["baton", "vllm", "handoff", "deterministic", "baton-start", "vllm-start", *QUANTIZATIONS]
 _DETERMINISTIC_WORKLOADS = ["single", "batch32", "short256", "prefill4k", "prefill32k", "serving"]
+_QUANTIZED_WORKLOADS = ["single", "batch32", "short256", "prefill4k"]
+_BUDGET_S = 540
 _FOLDER = Path(__file__).resolve().parents[1] / ".gpu-race"
 _RESERVE_S = STOP_S + 4  # and for this program's imports and its report
 
@@ -71,6 +74,24 @@ def run_part(part: str, plan: Plan, course: Course, model: Path, deadline_s: flo
             course.time_warm_start("baton", baton, deadline_s)
         case "vllm-start":
             course.time_warm_start("vllm", vllm, deadline_s)
+        case _:
+            race_quantized(part, plan, course, model.with_name(f"{model.name}-{part}"), deadline_s)
+
+
+def race_quantized(quantization: str, plan: Plan, course: Course, model: Path, deadline_s: float) -> None:
+    """Both servers in turn. Baton takes at most half of the time."""
+    replace(course.shape, quantization=quantization).write(model)
+    baton = servers.baton(model, ["--unified=1", *plan.baton_flags])
+    vllm = servers.vllm(model, plan.vllm_flags, plan.vllm_python)
+    workloads = plan.chosen(_QUANTIZED_WORKLOADS)
+    halfway_s = (time.monotonic() + deadline_s) / 2
+    course.run_workloads(f"baton-{quantization}", baton, workloads, halfway_s, quantization=quantization)
+    course.run_workloads(f"vllm-{quantization}", vllm, workloads, deadline_s, quantization=quantization)
+
+
+def default_budget_s(parts: Sequence[str]) -> float:
+    """Each quantization starts two servers that must compile, so it gets as much time as all the other parts."""
+    return _BUDGET_S * len({part if part in QUANTIZATIONS else None for part in parts})
 
 
 def measure_card(device: str, deadline_s: float) -> dict[str, Any]:
@@ -122,7 +143,12 @@ def main(
     parts: Annotated[
         list[str] | None, typer.Argument(help=f"What to run, in this order. Default: {' '.join(PARTS)}.")
     ] = None,
-    seconds: Annotated[float, typer.Option(min=_RESERVE_S, help="The time budget, start-ups included.")] = 540,
+    seconds: Annotated[
+        float | None,
+        typer.Option(
+            min=_RESERVE_S, help=f"The time budget, start-ups included. Default: {_BUDGET_S} for each kind of weights."
+        ),
+    ] = None,
     shape: Annotated[str, typer.Option(help=f"One of {', '.join(SHAPES)}.")] = "llama-8b",
     workload: Annotated[
         list[str] | None, typer.Option(help=f"Run only this one; repeatable. Of {', '.join(WORKLOADS)}.")
@@ -136,7 +162,7 @@ def main(
     rehearse: Annotated[bool, typer.Option("--rehearse", help="A tiny model on the CPU, to check the race.")] = False,
 ) -> None:
     """Race Baton against vLLM on one GPU. The report also has the figures of earlier runs in the same folder."""
-    deadline_s = time.monotonic() + seconds - _RESERVE_S
+    deadline_s = time.monotonic() + (seconds or default_budget_s(parts or PARTS)) - _RESERVE_S
     if report:
         print_report(read_records(report))
         return

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from harness import json_lines
@@ -38,14 +38,23 @@ class Course:
         values = [f"{key} {_format(value)}" for key, value in figures.items()]
         print(f"{part} {name}: {', '.join(values)}", flush=True)
 
-    def run_workloads(self, part: str, server: Server, workloads: Mapping[str, Workload], deadline_s: float) -> None:
+    def run_workloads(
+        self,
+        part: str,
+        server: Server,
+        workloads: Mapping[str, Workload],
+        deadline_s: float,
+        *,
+        quantization: str | None = None,
+    ) -> None:
         """A server that a workload leaves dead or stuck is started again for the rest."""
+        shape = replace(self.shape, quantization=quantization)
         waiting = dict(workloads)
         reason = "the server keeps failing"
         for _ in range(_MOST_STARTS):
             try:
                 with self._serving(part, server, deadline_s) as url:
-                    self._run_until_stuck(part, server, url, waiting, deadline_s)
+                    self._run_until_stuck(part, server, url, shape, waiting, deadline_s)
             except Failure as failure:
                 reason = f"the server did not start: {failure}"
                 break
@@ -78,7 +87,7 @@ class Course:
             return time.monotonic() - launched_at_s
 
     def _run_until_stuck(
-        self, part: str, server: Server, url: str, waiting: dict[str, Workload], deadline_s: float
+        self, part: str, server: Server, url: str, shape: Shape, waiting: dict[str, Workload], deadline_s: float
     ) -> None:
         """Takes from `waiting` each workload that it tries."""
         version = version_at(url)
@@ -89,7 +98,7 @@ class Course:
             limit_s = min(deadline_s, time.monotonic() + _WORKLOAD_LIMIT_S)
             send = functools.partial(self.traffic.send, url, deadline_s=limit_s)
             try:
-                self.record(part, name, workload.measure(send, self.shape), setting)
+                self.record(part, name, workload.measure(send, shape), setting)
             except Failure as failure:
                 self._give_up(part, [name], str(failure), deadline_s)
                 if not self._answers(url, deadline_s):

@@ -1,16 +1,18 @@
 """Sets the recorded figures beside each other, the card's limits and the targets."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, product
 
 from rich.console import Console
 from rich.table import Table
 
+from baton.common_quantizations import QUANTIZATIONS
 from race.records import Record
 from race.workloads import WORKLOADS, Decode, Poisson, Prefill
 
 # The least that Baton's speed may be, as a multiple of vLLM's.
 _LEAD_TARGETS = {"single": 1.1, "batch32": 1, "short256": 1, "prefill4k": 1, "prefill32k": 1, "serving": 1, "start": 2}
+_QUANTIZED_LEAD_TARGET = 1
 _BANDWIDTH_TARGETS = {"single": 0.8, "batch32": 0.8}
 _DETERMINISTIC_COST_TARGET = 0.05
 _HAND_OFF_TARGET_MS = 10
@@ -45,7 +47,7 @@ def print_report(records: Sequence[Record]) -> None:
     for (card, shape), group in groupby(sorted(records, key=subject), subject):
         section = _Section(list(group))
         console.print(f"\n{shape} on {card}\n{section.limits()}")
-        for table in (section.race(), section.deterministic(), section.hand_offs()):
+        for table in (section.race(), section.quantized(), section.deterministic(), section.hand_offs()):
             if table.row_count:
                 console.print()
                 console.print(table)
@@ -80,6 +82,29 @@ class _Section:
                 cells.append(_verdict(f"{least:.1f}x", lead and lead >= least) if least else "")
                 cells += self._share_cells(name)
             table.add_row(*cells)
+        return table
+
+    def quantized(self) -> Table:
+        table = Table("Weights", "Workload", "Figure", "Baton", "vLLM", "Lead", "Target", box=None)
+        for title in ("Baton's share", "vLLM's", "Over 16 bits"):
+            table.add_column(title)
+        for quantization, (name, figure) in product(QUANTIZATIONS, _ROWS):
+            parts = (f"baton-{quantization}", f"vllm-{quantization}")
+            if figure == _UNJUDGED or not any((part, name) in self._records for part in parts):
+                continue
+            lead = self._speed_ratio(*parts, name, figure)
+            gain = self._speed_ratio(parts[0], "baton", name, figure)
+            shares = [self._share(part, name) for part in parts]
+            table.add_row(
+                quantization,
+                name,
+                _LABELS[figure],
+                *(self._cell(part, name, figure) for part in parts),
+                f"{lead:.2f}x" if lead else "",
+                _verdict(f"{_QUANTIZED_LEAD_TARGET:.1f}x", lead and lead >= _QUANTIZED_LEAD_TARGET),
+                *(f"{share:.1%}" if share else "" for share in shares),
+                f"{gain:.2f}x" if gain else "",
+            )
         return table
 
     def deterministic(self) -> Table:

@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download
 
+from baton.common_quantizations import QUANTIZATIONS, quantization_config
 from baton.settings import DEFAULT_MODEL
 
 CONTEXT = 40960
@@ -30,6 +31,7 @@ class Shape:
     experts: int = 1
     experts_per_token: int = 1
     tied_embeddings: bool = False
+    quantization: str | None = None  # of the layers' matrices
 
     @property
     def kv_token_bytes(self) -> int:
@@ -44,8 +46,9 @@ class Shape:
     def decode_bytes(self, streams: int, context: float) -> float:
         """What a step must read: the layers, the output matrix and each stream's KV. Experts are taken at random."""
         share_unused = (1 - self.experts_per_token / self.experts) ** streams
-        weights = self.layers * self.layer_weights(self.experts * (1 - share_unused)) + self.vocab * self.hidden
-        return weights * _ITEM_BYTES + streams * context * self.kv_token_bytes
+        layer_weights = self.layers * self.layer_weights(self.experts * (1 - share_unused))
+        layer_bytes = layer_weights * (QUANTIZATIONS[self.quantization] if self.quantization else _ITEM_BYTES)
+        return layer_bytes + self.vocab * self.hidden * _ITEM_BYTES + streams * context * self.kv_token_bytes
 
     def prefill_flops(self, tokens: int) -> float:
         """The layers' products and causal attention."""
@@ -76,6 +79,9 @@ class Shape:
             config["num_experts_per_tok"] = self.experts_per_token
             config["moe_intermediate_size"] = self.intermediate
             config["norm_topk_prob"] = True
+        if self.quantization:
+            routers = [f"model.layers.{layer}.mlp.gate" for layer in range(self.layers) if self.experts > 1]
+            config["quantization_config"] = quantization_config(self.quantization, routers)
         return config
 
     def write(self, folder: Path) -> None:
@@ -114,8 +120,8 @@ def miniature(shape: Shape) -> Shape:
     return Shape(
         shape.model_type,
         layers=2,
-        hidden=64,
-        intermediate=64,
+        hidden=128,  # a whole group of quantized weights
+        intermediate=128,
         heads=2,
         kv_heads=1,
         vocab=50176,

@@ -1,5 +1,6 @@
 """`make gpu-race`, rehearsed on a CPU, and the arithmetic of its figures."""
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -12,6 +13,16 @@ import psutil
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from baton import tune_kernels
+from model_engine.kernels.reference import ReferenceKernels
+from model_engine.kv_cache.gpu import GpuKVCache
+from model_engine.loading.checkpoint import read_config
+from model_engine.loading.dummy import DummyWeights
+from model_engine.quantization.weight import Code, QuantizedWeight
+from model_engine.runners.gpu.runner import GpuRunner
+from serving_core.scheduling.config import SchedulerConfig
+from tests.support.offline import block_shape
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 STAND_IN = Path(__file__).parents[1] / "support" / "stand_in_server.py"
@@ -65,13 +76,14 @@ def test_a_wrong_name_is_refused_before_anything_starts():
     assert result.returncode == 1 and "There is no workload 'singel'. Choose from: single, " in result.stderr
 
 
-def test_each_part_starts_its_own_server_and_baton_leaves_half_the_time_to_vllm(monkeypatch):
+def test_each_part_starts_its_own_server_and_baton_leaves_half_the_time_to_vllm(monkeypatch, tmp_path):
     monkeypatch.setenv("GPU_BUNDLE_VLLM", "/bundle/vllm")
     monkeypatch.setenv("PYTHONPATH", "/bundle/baton/site")
     plan = gpu_race.Plan(gpu_race.PARTS, None, ["auto", "tcp"], ["--device=cuda"], [], None, rehearse=False)
     course = mock.create_autospec(Course, instance=True)
+    course.shape = miniature(SHAPES["qwen3-30b-a3b"])
     for part in plan.parts:
-        gpu_race.run_part(part, plan, course, Path("model"), NEVER_S)
+        gpu_race.run_part(part, plan, course, tmp_path / "model", NEVER_S)
 
     vllm = "VLLM_USE_FLASHINFER_SAMPLER=0 VLLM_USE_DEEP_GEMM=0 vllm serve --disable-uvicorn-access-log"
     parts, started, *_ = zip(*(call.args for call in course.method_calls), strict=False)
@@ -83,13 +95,24 @@ def test_each_part_starts_its_own_server_and_baton_leaves_half_the_time_to_vllm(
         ("deterministic", "baton up --unified=1 --device=cuda --deterministic"),
         ("baton", "baton up --unified=1 --device=cuda"),
         ("vllm", vllm),
+        ("baton-fp8", "baton up --unified=1 --device=cuda"),
+        ("vllm-fp8", vllm),
+        ("baton-fp8-block", "baton up --unified=1 --device=cuda"),
+        ("vllm-fp8-block", vllm),
+        ("baton-int4", "baton up --unified=1 --device=cuda"),
+        ("vllm-int4", vllm),
     ]
+    assert all(str(tmp_path / "model-int4") in server.command for server in started[-2:])
+    assert course.method_calls[-1].kwargs == {"quantization": "int4"}
+    config = json.loads((tmp_path / "model-int4" / "config.json").read_text())
+    assert config["quantization_config"]["ignore"] == ["lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
     assert [server.env["PYTHONPATH"] for server in started[:2]] == [
         "/bundle/baton/site",
         "/bundle/vllm:/bundle/baton/site",
     ]
     deadlines_s = [call.args[-1] for call in course.method_calls]
-    assert deadlines_s == pytest.approx([NEVER_S / 2, *[NEVER_S] * 6], rel=1e-3)
+    assert deadlines_s == pytest.approx([NEVER_S / 2, *[NEVER_S] * 6, *[NEVER_S / 2, NEVER_S] * 3], rel=1e-3)
+    assert [gpu_race.default_budget_s(parts) for parts in (["baton", "vllm"], ["int4"], plan.parts)] == [540, 540, 2160]
 
 
 def stand_in(*flags):
@@ -171,6 +194,10 @@ def test_the_report_judges_the_latest_figures_of_each_card(tmp_path, capsys):
         ("H100", "vllm", "start", {"start_s": 38}),
         ("H100", "handoff", "auto", {"handoff_ms": 12, "transport": "ipc", "bytes_s": 3e11}),
         ("H100", "vllm", "short256", {"overall_tokens_s": 9000}),
+        ("H100", "baton-int4", "single", {"decode_tokens_s": 336, "bytes_s": 1.5e12}),
+        ("H100", "vllm-int4", "single", {"decode_tokens_s": 350, "bytes_s": 1.8e12}),
+        ("H100", "baton-fp8", "prefill4k", {"ttft_ms": 64, "flops_s": 1e15}),
+        ("H100", "vllm-fp8", "prefill4k", {"ttft_ms": 80, "flops_s": 8e14}),
         ("H200", "vllm", "single", {"decode_tokens_s": 220}),
     ]:
         json_lines.append(tmp_path / "figures", records.Record(card, "llama-8b", part, name, figures))
@@ -182,6 +209,8 @@ def test_the_report_judges_the_latest_figures_of_each_card(tmp_path, capsys):
         "start warm start, s 20.00 38.00 1.90x 2.0x, MISSED",
         "single decode, tokens/s 168.00 150.00 12.0% under 5%, MISSED",
         "prefill4k median TTFT, ms 100.00 102.00 2.0% under 5%, met",
+        "int4 single decode, tokens/s 336.00 350.00 0.96x 1.0x, MISSED 50.0% 60.0% 2.00x",
+        "fp8 prefill4k median TTFT, ms 64.00 80.00 1.25x 1.0x, met 125.0% 100.0% 1.56x",
         "auto ipc 12.00 under 10, MISSED 10.0%",
         "vllm (single) may be limited by the client, which used over 70% of a core",
         "short256 decode, tokens/s not run none 1.0x",
@@ -204,8 +233,27 @@ def test_a_step_of_many_streams_reads_the_weights_that_transformers_counts(name,
 def test_the_limits_count_kv_attention_and_active_experts():
     llama = SHAPES["llama-8b"]
     assert llama.decode_bytes(32, 1024) - llama.decode_bytes(32, 0) == 4 << 30
+    assert dataclasses.replace(llama, quantization="int4").decode_bytes(1, 0) == pytest.approx(4.65e9, rel=0.01)
     assert llama.prefill_flops(4096) == pytest.approx(61.6e12, rel=0.01)
     assert SHAPES["qwen3-30b-a3b"].decode_bytes(1, 0) / 2 == pytest.approx(3.04e9, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "group_size"), [("fp8", Code.FP8, 256), ("fp8-block", Code.FP8, 128), ("int4", Code.INT4, 128)]
+)
+def test_a_quantized_race_and_the_tuning_load_such_weights(tmp_path, name, code, group_size):
+    shape = dataclasses.replace(miniature(SHAPES["qwen3-30b-a3b"]), hidden=256, vocab=64, quantization=name)
+    (tmp_path / "config.json").write_text(json.dumps(shape.config()))
+    config, kernels, cpu = read_config(tmp_path), ReferenceKernels(), torch.device("cpu")
+    cache = GpuKVCache(block_shape(config, torch.float32), 1, cpu)
+    with mock.patch.object(kernels, "pack", wraps=kernels.pack) as pack:
+        GpuRunner(config, DummyWeights(torch.bfloat16, cpu), kernels, cache, SchedulerConfig(16, 4, 2, 4, 99, 1), 16)
+    qkv = next(call.args[0] for call in pack.call_args_list if isinstance(call.args[0], QuantizedWeight))
+    assert (qkv.code, qkv.group_size) == (code, group_size)
+
+    assert tmp_path / name in tune_kernels.write_default_models(tmp_path)
+    tuned = json.loads((tmp_path / name / "config.json").read_text())["quantization_config"]
+    assert tuned == dataclasses.replace(SHAPES["llama-8b"], quantization=name).config()["quantization_config"]
 
 
 def test_every_token_of_a_raced_model_has_text(tmp_path):

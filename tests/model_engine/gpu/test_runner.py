@@ -39,6 +39,7 @@ from serving_core.scheduling.scheduler import Scheduler
 from tests.support.adapters import make_adapter, make_uneven_adapter, read, slots_with
 from tests.support.devices import BFLOAT16, DEVICE, GPUS, TOLERANCE
 from tests.support.offline import PROMPTS, block_shape, finish, generate, generate_with
+from tests.support.quantized_checkpoints import FORMATS, make_base_model, write_quantized
 from tests.support.ragged import triton
 from tests.support.steps import take_sampled
 from tests.support.tiny import FAMILIES, Judge, make_tiny_model
@@ -124,6 +125,16 @@ def test_int8_experts_answer_as_on_the_host(tmp_path):
     folder = make_tiny_model(tmp_path, model_type="mixtral", **FAMILIES["mixtral"] | {"num_hidden_layers": 1})
     answers, _ = generate_with(*start(folder, "triton", quantize="int8"), PROMPTS[2:3], 2)
     assert_same_answers(answers, generate(folder, ReferenceKernels(), PROMPTS[2:3], 2, quantize="int8")[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [name if name == "gptq act-order" else pytest.param(name, marks=pytest.mark.gpu) for name in FORMATS]
+)
+def test_a_quantized_checkpoint_gives_transformers_tokens_on_its_values(tmp_path, name):
+    quantized, twin = write_quantized(make_base_model(tmp_path / "base"), tmp_path, *FORMATS[name])
+    answers, _ = generate_with(*start(quantized, "triton"), PROMPTS[1:2], 1 + 7 * bool(GPUS))
+    assert_same_answers(answers, [Judge(twin).greedy(PROMPTS[1], 1 + 7 * bool(GPUS))])
 
 
 @pytest.mark.parametrize("name", BOTH_KERNELS)
@@ -336,6 +347,18 @@ def test_cuda_graphs_equal_eager_steps(tiny_model, dtype):
         runner.warm_up()
         assert bool(runner.graphs) == bool(recorder)
         answers.append(generate_with(runner, scheduler, prompts, 30, **SEEDED)[0])
+    assert_same_answers(*answers, tolerance=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8 blocks", "fp8 tensors", "gptq act-order", "mxfp4 stacks"])
+def test_cuda_graphs_of_a_quantized_model_equal_eager_steps(tmp_path, name):
+    quantized, _ = write_quantized(make_base_model(tmp_path / "base"), tmp_path, *FORMATS[name])
+    answers = []
+    for recorder in (cuda_recorder, None):
+        runner, scheduler = start(quantized, "triton", torch.bfloat16, recorder)
+        runner.warm_up()
+        answers.append(generate_with(runner, scheduler, PROMPTS, 10, **SEEDED)[0])
     assert_same_answers(*answers, tolerance=1e-5)
 
 
