@@ -4,7 +4,6 @@ Each matrix product and each kind of attention has several candidate kernels. Th
 that work first comes, which is during the runner's warm-up.
 """
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -92,8 +91,7 @@ class TritonKernels:
             bias = bias.to(self.device, self.dtype, copy=True)
         if isinstance(weight, Tensor):
             return GpuMatrix(weight.to(self.device, self.dtype, copy=True), bias, gated, gelu, fixed_order=exact)
-        weight = weight.to(self.device, copy=True)
-        matrix = packing.pack(weight, self.dtype, self._gpu, gated=gated, gelu=gelu, exact=exact)
+        matrix = packing.pack(weight, self.device, self.dtype, self._gpu, gated=gated, gelu=gelu, exact=exact)
         return replace(matrix, bias=bias)
 
     def pack_stack(
@@ -104,8 +102,8 @@ class TritonKernels:
         experts = itertools.chain([first], remaining)
         if isinstance(first, Tensor):
             return GpuMatrix(stacked(experts, count, self.device, self.dtype), None, gated, gelu)
-        pack = functools.partial(packing.pack, dtype=self.dtype, gpu=self._gpu, gated=gated, gelu=gelu)
-        return packing.stack((pack(expert.to(self.device)) for expert in experts), count)
+        matrices = (packing.pack(each, self.device, self.dtype, self._gpu, gated=gated, gelu=gelu) for each in experts)
+        return packing.stack(matrices, count)
 
     def embed(self, ids: Tensor, table: PackedMatrix, out: Tensor, scale: float = 1.0) -> None:
         if isinstance(table, GpuMatrix):

@@ -54,14 +54,14 @@ class FusedMoe:
             self._chosen[key] = self._choose(stack, rows, topk_ids.shape[1], dtype)
         return self._chosen[key]
 
+    def _candidates(self, stack: PackedMatrix, rows_per_expert: int, dtype: torch.dtype) -> Sequence[ExpertTile]:
+        if isinstance(stack, QuantizedMatrix):
+            return quantized_tiles(rows_per_expert, stack, self._gpu, deterministic=self._deterministic)
+        return tiles_for(rows_per_expert, dtype, self._gpu)
+
     def _choose(self, stack: PackedMatrix, rows: int, top_k: int, dtype: torch.dtype) -> ExpertTile:
         experts = stack.experts
-        rows_per_expert = -(-rows * top_k // experts)
-        tiles: Sequence[ExpertTile]
-        if isinstance(stack, QuantizedMatrix):
-            tiles = quantized_tiles(rows_per_expert, stack, self._gpu, deterministic=self._deterministic)
-        else:
-            tiles = tiles_for(rows_per_expert, dtype, self._gpu)
+        tiles = self._candidates(stack, -(-rows * top_k // experts), dtype)
 
         def prepare() -> Trial[ExpertTile]:
             random_stack = stack.with_random_weights()

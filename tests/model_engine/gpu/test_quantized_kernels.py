@@ -256,7 +256,7 @@ def test_an_input_that_is_not_a_number_spoils_only_its_own_row():
 def test_dequantising_for_cublas_in_chunks(kind, gated, monkeypatch):
     monkeypatch.setattr(libraries, "_SCRATCH_BYTES", 1)
     monkeypatch.setattr(libraries, "_CHUNK_MULTIPLE", 32)
-    monkeypatch.setattr(packing, "_ROWS_AT_ONCE", 32)
+    monkeypatch.setattr(packing, "_PANELS_AT_ONCE", 2)
     weight, bias, x = random_weight(84, 272, **KINDS[kind]), noise(84) if gated else None, noise(3, 272)
     matrix = back_end(False).pack(weight, bias, gated=gated)
     DequantizeAndCublas().matmul(x, matrix, out := noise(3, matrix.width))

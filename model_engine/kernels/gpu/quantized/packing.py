@@ -34,15 +34,23 @@ FP8_GROUP = 128  # the most inputs that share a scale, where the weights have gr
 _LONGEST_STEP = 256  # along K, of any kernel
 _FP4_GROUP = 32
 _FEWEST_FP8_TERMS = 32  # that an fp8 tensor core sums
-_ROWS_AT_ONCE = 4096  # so that a large matrix is never in memory with a byte for each nibble
+_FRAGMENT_ROW_BYTES = 4 * FRAGMENT_WORDS // PANEL_ROWS
+_PANELS_AT_ONCE = 256  # so that a large matrix is never in memory with a byte for each nibble
 _EXPONENT_BIASES = {Code.FP8: 7, Code.FP4: 1}
 _TENSORS = ("codes", "row_scales", "group_scales", "zeros", "input_order")
 
 
 def pack(
-    weight: QuantizedWeight, dtype: torch.dtype, gpu: Gpu, *, gated: bool, gelu: bool, exact: bool = False
+    weight: QuantizedWeight,
+    device: torch.device,
+    dtype: torch.dtype,
+    gpu: Gpu,
+    *,
+    gated: bool,
+    gelu: bool,
+    exact: bool = False,
 ) -> QuantizedMatrix:
-    """`weight` is on the GPU, and the result may share its memory. An `exact` matrix does not round its inputs."""
+    """The result shares no memory with `weight`. An `exact` matrix does not round its inputs."""
     halves = 1 + gated
     matrix = QuantizedMatrix(
         code=weight.code,
@@ -54,12 +62,12 @@ def pack(
         gelu=gelu,
         codes=weight.codes,
         row_scales=None,
-        input_order=weight.input_order,
+        input_order=None if weight.input_order is None else weight.input_order.to(device, copy=True),
         fixed_order=exact,
     )
     if gpu.has_fp8 and dtype != torch.float32 and not exact and _suits_fp8_cores(weight):
-        return _for_fp8_cores(matrix, weight)
-    return _for_widening(matrix, weight, halves)
+        return _for_fp8_cores(matrix, weight.to(device, copy=True))
+    return _for_widening(matrix, weight.to(device), halves)
 
 
 def stack(matrices: Iterable[QuantizedMatrix], count: int) -> QuantizedMatrix:
@@ -87,9 +95,7 @@ def _for_fp8_cores(matrix: QuantizedMatrix, weight: QuantizedWeight) -> Quantize
 
 
 def _for_widening(matrix: QuantizedMatrix, weight: QuantizedWeight, halves: int) -> QuantizedMatrix:
-    codes = _in_panels(weight.codes.view(torch.uint8), halves)
-    words = [_code_words(panels, weight.code) for panels in codes.split(_ROWS_AT_ONCE // PANEL_ROWS)]
-    matrix = replace(matrix, codes=torch.cat(words))
+    matrix = replace(matrix, codes=_code_words(_in_panels(weight.codes.view(torch.uint8), halves), weight.code))
     scales = _in_panels(_scales_by_row(weight), halves)  # [panels, 16, groups]
     groups = scales.shape[2]
     if groups == 1 and weight.zeros is None:
@@ -147,6 +153,14 @@ def _in_panels(rows: Tensor, halves: int) -> Tensor:
 
 def _code_words(panels: Tensor, code: Code) -> Tensor:
     """uint8 [panels, 16, bytes] to int32 [panels, words]."""
+    fragments = -(-panels.shape[2] // _FRAGMENT_ROW_BYTES)
+    words = panels.new_empty(len(panels), fragments * FRAGMENT_WORDS, dtype=torch.int32)
+    for source, target in zip(panels.split(_PANELS_AT_ONCE), words.split(_PANELS_AT_ONCE), strict=True):
+        target[:] = _in_fragments(source, code).view(torch.int32)
+    return words
+
+
+def _in_fragments(panels: Tensor, code: Code) -> Tensor:
     pairs = 2 * code.per_byte  # in a word
     values = unpack_nibbles(panels) if code.per_byte == 2 else panels
     values = _padded_to_multiple(values, 16 * pairs)
@@ -155,7 +169,7 @@ def _code_words(panels: Tensor, code: Code) -> Tensor:
     values = values.reshape(len(panels), 2, 8, -1, pairs, 2, 4, 2)
     # [panel, fragment, r, q, column // 8, row // 8, column % 2, pair]
     values = values.permute(0, 3, 2, 6, 5, 1, 7, 4).flatten(1)
-    return (pack_nibbles(values) if code.per_byte == 2 else values).view(torch.int32)
+    return pack_nibbles(values) if code.per_byte == 2 else values
 
 
 def _group_words(numbers: Tensor) -> Tensor:
