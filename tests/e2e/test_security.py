@@ -22,6 +22,7 @@ from serving_core.rpc.channels import Channel
 from tests.support.cluster import BATON, Process, serving
 from tests.support.redis_server import RedisServer
 from tests.support.tiny import TEMPLATE
+from tests.support.up_workers import forked_up_workers
 from tests.support.waiting import wait_for
 
 ALICE, BOB, ADMIN, SECRET, PASSWORD = "key-of-alice", "key-of-bob", "key-of-admin", "the-cluster-secret", "redis-pass"
@@ -49,7 +50,7 @@ def redis(files):
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny_model, files, redis):
+def cluster(shared_zygote, tiny_model, files, redis):
     env = {"BATON_API_KEY": f"{ALICE} {BOB}", "BATON_ADMIN_KEY": ADMIN, "BATON_CLUSTER_SECRET": SECRET}
     tls = {
         "ssl-certfile": "cert",
@@ -65,8 +66,12 @@ def cluster(tiny_model, files, redis):
         f"--chat-template={files / 'template.jinja'}",
     ]
     access = {"key": ADMIN, "verify": ssl.create_default_context(cafile=files / "ca.pem")}
-    env = os.environ | env | {"BATON_REDIS": redis.url}
-    with serving("up", tiny_model, "--split=always", *flags, env=env, access=access) as cluster:
+    env["BATON_REDIS"] = redis.url
+    with (
+        forked_up_workers(shared_zygote),
+        serving("up", tiny_model, "--split=always", *flags, env=os.environ | env, access=access) as cluster,
+    ):
+        cluster.worker_processes = [worker.process for worker in shared_zygote.children[-2:]]
         cluster.model = str(tiny_model)
         yield cluster
     assert not [word for word in (ALICE, BOB, ADMIN, SECRET, PASSWORD, PRIVATE) if word in cluster.process.output]
@@ -130,8 +135,8 @@ async def test_a_worker_wants_tls_and_its_own_ticket(cluster, files):
 
 def test_random_bytes_on_any_port_of_a_worker_are_refused_and_it_goes_on(cluster):
     workers = cluster.workers()
-    for worker in workers:
-        ports = [c.laddr for c in psutil.Process(worker["pid"]).net_connections() if c.status == psutil.CONN_LISTEN]
+    for process in cluster.worker_processes:
+        ports = [c.laddr for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
         assert len(ports) == 2 and all(address.ip.endswith("127.0.0.1") for address in ports)
         for address in ports:
             with socket.create_connection(("127.0.0.1", address.port)) as caller:

@@ -4,7 +4,8 @@ That saves each worker five seconds of imports. `up` still starts a child, but i
 worker_handle/sitecustomize.py takes over. The worker has the handle's arguments and environment, and reports the
 handle's pid as its own. It gets the handle's SIGTERM and prints through it, and either's end is the other's.
 
-A test that looks into a worker by its pid, or at how `up` starts and stops its children, must do without this.
+So the pid in /cluster has the command line and the environment that `up` gave, but no ports, memory or cores. A test of
+how `up` restarts, pins or stops its children should do without this.
 """
 
 import contextlib

@@ -80,7 +80,7 @@ def _is_foreign(operand: Any) -> bool:
     return isinstance(operand, tl.tensor) and operand.dtype.name.startswith(_NOT_IN_NUMPY)
 
 
-def _kind(operand: Any) -> Hashable:
+def _kind(operand: Any) -> tuple[Any, ...]:
     """All that an operand's conversion depends on. For a Python number, that includes its value."""
     if not isinstance(operand, tl.tensor):
         return type(operand), operand
