@@ -48,7 +48,7 @@ class DirectWriter:
         transport = self._transport
         if transport is None or self.is_paused or transport.is_closing():
             return False
-        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))  # type: ignore[str-format]
         return True
 
 
