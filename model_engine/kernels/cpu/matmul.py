@@ -165,8 +165,9 @@ def _multiply_floats(
     """Where there are scales, each group of the depth is summed apart, and then scaled and added to `sums`."""
     rows = end_row - first_row
     step, stream_bytes, mask = _plan_prefetch(op, op.depth * (STRIP // PANEL), rows)
+    widens_once = WIDENS_ONCE or op.stored_as == FP8  # which takes too many instructions to repeat on any host
     slice_depth = op.group_size
-    if WIDENS_ONCE and rows >= TILE_ROWS and op.group_size > _WHOLE_GROUP_DEPTH:
+    if widens_once and rows >= TILE_ROWS and op.group_size > _WHOLE_GROUP_DEPTH:
         slice_depth = ceil_div(op.group_size, ceil_div(op.group_size, _SLICE_DEPTH))
     group_sums = sums + 4 * STRIP * rows if op.scales else sums
     tiles_share_sums = op.scales != 0 and slice_depth == op.group_size  # each is done with them at once
@@ -189,7 +190,7 @@ def _multiply_floats(
             out = group_sums if tiles_share_sums else group_sums + tile_offset
             if k + count == op.depth:
                 _prefetch_output(op, row, height, strip)
-            if WIDENS_ONCE and row > first_row:
+            if widens_once and row > first_row:
                 _widened_tiles(op, height, tile_x, count, widened, out, resume, ahead, step)
             else:
                 later = (ahead, step, stream_bytes, mask)

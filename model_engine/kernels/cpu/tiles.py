@@ -85,9 +85,11 @@ def _spaced_registers_at(builder: Builder, address: Value, vectors: int, stride:
     return [register for start in starts for register in _registers_at(builder, start, WIDTH)]
 
 
-def _keep_widened(builder: Builder, widened: Value, k: Value, height: int, vectors: Sequence[Value]) -> None:
+def _keep_widened(
+    builder: Builder, widened: Value, k: Value, height: int, vectors: Sequence[Value], *, on_any_host: bool = False
+) -> None:
     """A tile of the full size leaves the k-th vectors of its operand in `widened`."""
-    if WIDENS_ONCE and height == TILE_ROWS and len(vectors) * LANES == TILE_COLUMNS:
+    if (WIDENS_ONCE or on_any_host) and height == TILE_ROWS and len(vectors) * LANES == TILE_COLUMNS:
         addresses = _registers_at(builder, offset(builder, widened, k, 4 * TILE_COLUMNS), TILE_COLUMNS)
         for address, vector in zip(addresses, vectors, strict=True):
             emit.store(builder, address, vector)
@@ -177,7 +179,7 @@ def linear_tile(
                         index = offset(builder, k, offset(builder, I64(panel), group, panels), depth)
                         vectors += _load_panel_row(builder, offset(builder, strip, index, row_bytes), kind)
                     step = offset(builder, k, group, count)
-                    _keep_widened(builder, widened, step, height, vectors)
+                    _keep_widened(builder, widened, step, height, vectors, on_any_host=kind == emit.FP8)
                     prefetch_turn(builder, plan, step, panels * row_bytes)
                     sums.add(x, x_stride, k, vectors)
                 sums.write()
