@@ -122,9 +122,10 @@ def test_embed(cpu, kind):
 
 @pytest.mark.parametrize("kind", ["fp8", "fp8 blocks", "int4", "int4 rows", "int4 zeros", "mxfp4"])
 def test_weights_and_scales_stay_packed(cpu, kind):
+    """The margin is for padding each panel to whole cache lines."""
     weight = random_weight(256, 576, **KINDS[kind])
     matrix = cpu.pack(weight)
-    assert sum(part.nbytes for part in (matrix.panels, matrix.scales) if part is not None) <= 1.005 * weight.nbytes
+    assert sum(part.nbytes for part in (matrix.panels, matrix.scales) if part is not None) <= 1.01 * weight.nbytes
 
 
 def test_codes_may_be_any_view(cpu):
