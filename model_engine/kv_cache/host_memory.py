@@ -16,7 +16,7 @@ def allocate_bytes(size_bytes: int) -> Tensor:
 
 
 class Arena:
-    """Allocates neighbouring tensors, so that weights lie in the order in which a pass reads them."""
+    """Allocates neighbouring tensors, so that a model's matrices share huge pages."""
 
     _REGION_BYTES = 256 << 20
     _ALIGN_BYTES = 64

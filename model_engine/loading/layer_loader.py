@@ -80,11 +80,12 @@ class LayerLoader(Generic[Matrix]):
     def layer(self, index: int) -> Callable[[], LayerWeights[Matrix]]:
         prefix = f"model.layers.{index}"
         fields = self._norms(prefix)
-        fields |= self._attention(f"{prefix}.self_attn")
+        # The largest comes first, as a matrix is in memory three times while it is packed.
         if self._config.experts and index in self._config.experts.layers:
             fields |= self._experts(f"{prefix}.{self._family.moe_module}")
         else:
             fields |= self._mlp(f"{prefix}.mlp")
+        fields |= self._attention(f"{prefix}.self_attn")
         return lambda: LayerWeights(**{name: take() for name, take in fields.items()})
 
     def _norms(self, prefix: str) -> _Fields:
