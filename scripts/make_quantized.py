@@ -30,6 +30,7 @@ Matrices = dict[str, Tensor]  # by module, [outputs, inputs] in float32
 GROUP_SIZE = 64  # SmolLM2-135M is 576 wide, which 128 does not divide
 CALIBRATION_SAMPLES = 8
 CALIBRATION_TOKENS = 256
+AWQ_TOKENS = 64  # its search runs each layer twenty times
 
 
 def write_tiny_model(folder: Path) -> None:
@@ -141,8 +142,10 @@ def auto_awq(source: Path, out: Path) -> Matrices:
     model = AutoAWQForCausalLM.from_pretrained(str(source), torch_dtype=torch.float32, device_map="cpu")
     settings = {"w_bit": 4, "q_group_size": GROUP_SIZE, "zero_point": True, "version": "GEMM"}
     tokenizer = AutoTokenizer.from_pretrained(source)
-    samples = calibration_ids(source)[:1]  # its search runs each layer twenty times
-    model.quantize(tokenizer, settings, calib_data=samples, max_calib_seq_len=CALIBRATION_TOKENS, apply_clip=False)
+    sample = calibration_ids(source)[0][:AWQ_TOKENS]
+    # On a CPU, its search leaves the first scale that it tries in the weights. Without duo_scaling, that scale is 1.
+    search = {"duo_scaling": False, "apply_clip": False}
+    model.quantize(tokenizer, settings, calib_data=[sample], max_calib_seq_len=AWQ_TOKENS, **search)
     model.model.half().config.torch_dtype = torch.float16
     model.save_quantized(str(out))
     return {
