@@ -162,6 +162,7 @@ class Request:
                 replace(self.sampling, choices=1, choice=choice),
                 self.block_hasher.copy(),
                 adapter_slot=self.adapter_slot,
+                tpot_s=self.tpot_s,
                 parent=self,
             )
             if self.logits_processor:

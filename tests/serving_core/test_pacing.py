@@ -23,12 +23,13 @@ STEP = StepTime(fixed_s=0.012, token_s=0.0008, pair_s=5e-7, key_s=1e-6)
 PACED = SchedulerConfig(16, 256, 128, 256, 99, 1, paced=True)
 
 
-def steps_of_a_long_prompt(config, *targets_s):
+def steps_of_a_long_prompt(config, *targets_s, choices=1):
     """Beside a stream for each target."""
     scheduler, steps = Scheduler(BlockPool(999), config, lambda: STEP), []
     for index, tpot_s in enumerate(targets_s):
-        scheduler.add(Request(str(index), [index] * 8, SamplingParams(500), BlockHasher(b"", "", 16), tpot_s=tpot_s))
-    scheduler.commit(step := scheduler.schedule(0), StepOutput([0] * len(step)), 0)
+        sampling = SamplingParams(500, choices=choices)
+        scheduler.add(Request(str(index), [index] * 8, sampling, BlockHasher(b"", "", 16), tpot_s=tpot_s))
+    scheduler.commit(step := scheduler.schedule(0), StepOutput([0] * step.num_samples), 0)
     scheduler.add(prompt := Request("prompt", [9] * 1500, SamplingParams(1), BlockHasher(b"", "", 16)))
     while prompt.id in scheduler.requests:
         steps.append(step_work_of(step := scheduler.schedule(0)))
@@ -36,9 +37,9 @@ def steps_of_a_long_prompt(config, *targets_s):
     return steps
 
 
-@pytest.mark.parametrize("tpot_s", [0.06, 0.15])
-def test_steps_fill_the_tightest_target_and_do_not_pass_it(tpot_s):
-    *times_s, _ = map(STEP.of, steps_of_a_long_prompt(PACED, 9.0, tpot_s))
+@pytest.mark.parametrize(("tpot_s", "choices"), [(0.06, 1), (0.15, 1), (0.15, 2)])
+def test_steps_fill_the_tightest_target_and_do_not_pass_it(tpot_s, choices):
+    *times_s, _ = map(STEP.of, steps_of_a_long_prompt(PACED, 9.0, tpot_s, choices=choices))
     assert 0.5 * tpot_s < min(times_s) and max(times_s) <= 0.8 * tpot_s
 
 
