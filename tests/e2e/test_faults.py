@@ -46,9 +46,9 @@ class Site:
         process = self.zygote.start("proxy", f"--redis={self.redis.url}", "--port=0", f"--split={split}")
         return Cluster.of_proxy(process)
 
-    def worker(self, role, *flags, trap=None):
+    def worker(self, role, *flags, trap=None, env=None):
         fixed = [f"--redis={self.redis.url}", "--threads=1", "--max-batch-tokens=32", "--kv-blocks=2000"]
-        process = self.zygote.start(role, self._model, *fixed, *flags, trap=trap)
+        process = self.zygote.start(role, self._model, *fixed, *flags, trap=trap, env=env)
         process.id = process.wait_for_output(r"(\S+) is ready at")[1]
         wait_for(lambda: [w for w in self.cluster.workers(id=process.id) if w["state"] in ("ready", "mismatched")])
         return process
@@ -135,6 +135,26 @@ def test_a_worker_is_lost(site, role, stage, fault):
         wait_for(lambda: cluster.workers(id=victim.id, state="ready", blocks_held=0))
         choices, route = site.stream(HARD)
         assert (choices, route["decode_worker"], route["transferred_tokens"]) == (site.hard, victim.id, len(PROMPT))
+
+
+def test_a_decoder_is_killed_as_it_drafts_and_a_former_prefill_worker_drafts_the_rest(site, tiny_model):
+    flags = ["--speculate=draft", f"--draft-model={tiny_model}", "--draft-quantize=int8"]
+    env = {"TEST_DRAFTS_PAY": "1"}
+    victim = site.worker("decode", *flags, trap=["run", 25, None], env=env)  # the draft model's steps count too
+    heir = site.worker("prefill", *flags, env=env)
+    site.change(site.lasting, "role", role="prefill")
+
+    def wait_for_accepted_drafts(worker):
+        wait_for(lambda: site.cluster.workers(id=worker.id)[0]["accepted_tokens"])
+
+    def replace_victim():
+        site.change(heir, "role", role="decode")
+        wait_for_accepted_drafts(victim)
+        victim.kill()
+
+    choices, route = site.stream(HARD, replace_victim, after=0)
+    assert (choices, route["decode_worker"], route["migrations"]) == (site.hard, heir.id, 1)
+    wait_for_accepted_drafts(heir)
 
 
 def test_a_hung_step_takes_its_worker_out_though_the_process_answers(site):

@@ -94,6 +94,12 @@ def test_drafts_that_are_often_wrong_change_no_bit_under_preemption(tiny_model, 
     assert 0 < accepted < drafted and parts.engine._scheduler.preemptions
 
 
+def test_a_quantized_target_with_fp8_kv_keeps_its_bits(tiny_model):
+    plain, parts = (build(tiny_model, draft, quantize="fp8", kv_dtype="fp8") for draft in (None, tiny_model))
+    assert answers(parts, PROMPTS[1:4], 30, **RESUMED) == answers(plain, PROMPTS[1:4], 30, **RESUMED)
+    assert counts(parts)[0]
+
+
 @pytest.mark.parametrize("padded", ["target", "draft"])
 def test_either_vocabulary_may_be_padded_and_the_drafts_context_shorter(tmp_path, padded):
     target = make_tiny_model(tmp_path / "target", vocab_size=END + 1 + 255 * (padded == "target"))

@@ -141,6 +141,16 @@ def report_pid(pid):
     worker_info.os = mock.Mock(wraps=os, getpid=lambda: pid)
 
 
+def make_drafts_pay():
+    """Whatever the steps are timed at."""
+    from serving_core.cost_model.step_time import StepTime
+    from serving_core.scheduling.draft_model.lengths import RoundCosts
+    from serving_core.scheduling.draft_model.proposer import DraftModelProposer
+
+    target, draft = StepTime(1, 0.001), StepTime(0.001, 0.0001)
+    DraftModelProposer._costs = lambda self, requests: RoundCosts(target, draft, len(requests), target.fixed_s)
+
+
 def serve():
     gc.disable()
     from baton.launch import process
@@ -179,6 +189,8 @@ def serve():
             choose_as_on_a_gpu(os.environ["TEST_AUTO"])
         if "TEST_HANDLE_PID" in os.environ:
             report_pid(int(os.environ["TEST_HANDLE_PID"]))
+        if "TEST_DRAFTS_PAY" in os.environ:
+            make_drafts_pay()
         if trap:
             set_trap(*trap)
         sys.argv = ["baton", *arguments]
