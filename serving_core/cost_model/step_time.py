@@ -38,6 +38,16 @@ class StepTime:
         num_steps = math.ceil(tokens / chunk)
         return self.of(work) + (num_steps - 1) * self.fixed_s
 
+    def tokens_within(self, seconds: float, start: int, max_tokens: int) -> int:
+        """The longest chunk at position `start` that adds at most `seconds` to a step."""
+        if seconds <= 0:
+            return 0
+        # n tokens take n * token_s + n * n * pair_s / 2. Solve that for seconds.
+        token_s = self.token_s + self.pair_s * start
+        if max_tokens * (token_s + self.pair_s * max_tokens / 2) <= seconds:
+            return max_tokens
+        return int(2 * seconds / (token_s + math.sqrt(token_s**2 + 2 * self.pair_s * seconds)))
+
 
 class _Bucket(NamedTuple):
     """The recent steps whose amounts of work are alike to within a factor of two."""

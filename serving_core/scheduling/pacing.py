@@ -1,6 +1,5 @@
 """How many prompt tokens a step can take beside its decodes, and still meet their TPOT target."""
 
-import math
 from collections.abc import Sequence
 
 from serving_core.cost_model.capacity import StepWork
@@ -47,11 +46,8 @@ def paced_tokens(step_time: StepTime, decodes: StepWork, start: int, tpot_s: flo
     share = _MIN_PROMPT_SHARE if decodes_s < tpot_s else _PROMPT_SHARE_PAST_TARGET
     spare_s = max(_SHARE_OF_TARGET * tpot_s - decodes_s, share * decodes_s)
 
-    # n tokens take n * token_s + n * n * pair_s / 2. Solve that for spare_s.
-    pair_s = step_time.pair_s
-    token_s = step_time.token_s + pair_s * start
-    if max_tokens * (token_s + pair_s * max_tokens / 2) <= spare_s:
+    tokens = step_time.tokens_within(spare_s, start, max_tokens)
+    if tokens == max_tokens:
         return max_tokens
-    tokens = 2 * spare_s / (token_s + math.sqrt(token_s**2 + 2 * pair_s * spare_s))
-    whole_tiles = int(tokens) // _TILE_TOKENS * _TILE_TOKENS
+    whole_tiles = tokens // _TILE_TOKENS * _TILE_TOKENS
     return min(max_tokens, max(_TILE_TOKENS, whole_tiles))

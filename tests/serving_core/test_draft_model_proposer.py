@@ -36,6 +36,7 @@ class Worker:
         self.runner = FakeRunner(blocks, BLOCK, VOCAB)
         self._target = target
         self._decoding_s = 0.0
+        self.longest_catch_up_s = 0.0
         self._ids = itertools.count()
 
     def add(self, count, prompt=PROMPT, phase=Phase.WHOLE, **sampling):
@@ -49,7 +50,9 @@ class Worker:
         start_s = self._decoding_s + self.draft.seconds
         while (step := self.scheduler.schedule(0)) or self.speculation.has_work:
             if work := self.speculation.take_work():
+                self.draft.catch_up_s = 0.0
                 work()
+                self.longest_catch_up_s = max(self.longest_catch_up_s, self.draft.catch_up_s)
             if step and all(chunk.num_draft_tokens for chunk in step.chunks):
                 self._decoding_s += self._target.of(step_work_of(step))
             self.scheduler.commit(step, self.runner.run(step), 0)
@@ -57,11 +60,11 @@ class Worker:
         self.draft.proposer.pool.check_invariants()
         return self._decoding_s + self.draft.seconds - start_s
 
-    def speedup(self, answers, count=60):
+    def speedup(self, answers, count=60, prompt_len=30):
         """Over answers that come one after another, each to a prompt of its own."""
         seconds = 0.0
         for _ in range(answers):
-            self.add(count, [next(self._ids) % VOCAB, *PROMPT[:30]])
+            self.add(count, [next(self._ids) % VOCAB, *range(prompt_len)])
             seconds += self.run()
         return answers * (count - 1) * (self._target.fixed_s + self._target.token_s) / seconds
 
@@ -150,6 +153,36 @@ def test_where_the_draft_model_does_not_run_at_all(options, requests, count, pro
         worker.add(count, prompt)
     worker.run()
     assert not worker.scheduler.requests and worker.draft.tokens == 0
+
+
+@pytest.mark.parametrize("phase", [Phase.WHOLE, Phase.DECODE])
+def test_catching_up_on_long_prompts_takes_at_most_a_steps_time_at_once(phase):
+    worker = Worker(StepTime(0.1, 0.001, key_s=1e-5), StepTime(0.002, 0.0005, pair_s=2e-6), 400, 400)
+    worker.add(900, [1])  # a stream that outlasts the catching up
+    for first in range(2):
+        worker.add(200, [first, *PROMPT * 20], phase)
+    worker.run()
+    longest_step_s = 0.103 + 1e-5 * 4100 if phase is Phase.WHOLE else 0.101 + 1e-5 * 900
+    assert worker.draft.tokens > 2800 and 0.09 < worker.longest_catch_up_s < longest_step_s
+
+
+@pytest.mark.parametrize(("prompt_len", "least_speedup"), [(200, 1.2), (800, 0.97)])
+def test_tokens_that_come_while_it_catches_up_do_not_count_as_a_gain(prompt_len, least_speedup):
+    worker = Worker(draft=StepTime(0.01, 0.002))
+    assert worker.speedup(1) > 2
+    assert worker.speedup(1, count=30, prompt_len=prompt_len) > least_speedup
+
+
+def test_it_learns_that_answers_end_too_soon_to_repay_their_prompts():
+    worker = Worker(draft=StepTime(0.01, 0.002))
+    for first in range(30):
+        worker.draft.tokens = 0
+        prompt = [first, *PROMPT * 10]
+        worker.add(1000, prompt, stop_token_ids=frozenset(expected_answer(prompt, 6, VOCAB)[-1:]))
+        worker.run()
+        assert worker.draft.tokens or first
+    assert worker.draft.tokens == 0
+    assert worker.speedup(1, count=200, prompt_len=700) > 1.5, "an answer that goes on still gets drafts"
 
 
 def test_it_drafts_up_to_the_end_of_its_own_context():

@@ -14,6 +14,7 @@ class FakeDraftModel:
     def __init__(self, blocks, block_size, vocab_size, target_time, own_time, max_model_len=10**6):
         self.misses = lambda position: False
         self.seconds = 0.0
+        self.catch_up_s = 0.0
         self.tokens = 0
         self._own_time = own_time
         self._runner = FakeRunner(blocks, block_size, vocab_size)
@@ -28,6 +29,7 @@ class FakeDraftModel:
         assert work.tokens <= self.max_tokens and step.num_samples <= MAX_ROWS
         assert all(chunk.end <= self._limits.max_model_len for chunk in step.chunks)
         self.seconds += self._own_time.of(work)
+        self.catch_up_s += 0 if step.num_samples else self._own_time.of(work)
         self.tokens += int(work.tokens)
         positions = [chunk.end - back for chunk in step.chunks for back in reversed(range(chunk.num_samples))]
         samples = self._runner.run(step).token_ids

@@ -17,6 +17,7 @@ from serving_core.cost_model.capacity import StepWork
 from serving_core.cost_model.step_time import StepTime
 from serving_core.kv.block_pool import BlockPool
 from serving_core.request import Request, State
+from serving_core.scheduling.draft_model.catch_up import AnswerLength, CatchUp
 from serving_core.scheduling.draft_model.lengths import HitRate, RoundCosts
 from serving_core.scheduling.draft_model.sequence import SCORED_TOKENS, DraftLimits, DraftSequence
 from serving_core.scheduling.outputs import Chunk
@@ -28,7 +29,6 @@ MAX_ROWS = 128  # that a step of the draft model samples
 
 _PROBE_SHARE = 0.01  # of the time of the steps without drafts
 _PROBE_LENGTH = 2  # so that a probe times both kinds of the draft model's steps
-_LEAST_ANSWER_TOKENS = 128  # that a request is expected to have left, if its `max_tokens` allows
 _MAX_TEMPERATURE_STEP = 4
 
 
@@ -62,6 +62,7 @@ class DraftModelProposer:
         self._least_speedup = 1 + least_gain
         self._sequences: dict[Request, DraftSequence] = {}
         self._priors = defaultdict[int, HitRate](HitRate)  # by temperature, in steps of 0.5
+        self._answer_length = AnswerLength()
         self._probe_budget_s = 0.0
         self._probed: DraftSequence | None = None  # until it has caught up and had its round
 
@@ -77,12 +78,14 @@ class DraftModelProposer:
 
         max_drafts = min(max_drafts, MAX_ROWS)
         costs_with_arrivals = self._costs([*decoding, *receiving])
-        behind = self._worth_catching_up(answering + arriving, costs_with_arrivals, len(decoding), max_drafts)
+        costs = self._costs(decoding) if decoding and receiving else costs_with_arrivals
+        catch_up = CatchUp(costs.draft, costs.plain_step_s, self._runner.max_tokens)
+        behind = self._worth_catching_up(answering + arriving, costs_with_arrivals, catch_up, len(decoding), max_drafts)
         lengths = {}
         if answering:
-            costs = self._costs(decoding) if receiving else costs_with_arrivals
             lengths = self._choose_lengths(answering, costs, max_drafts)
-            probed = self._choose_probe([each for each in answering if each not in lengths], costs, max_drafts)
+            idle = [sequence for sequence in answering if sequence not in lengths]
+            probed = self._choose_probe(idle, costs, catch_up, max_drafts)
             if probed and probed.num_missing:
                 behind = [probed, *(each for each in behind if each is not probed)]
             elif probed and sum(lengths.values()) + _PROBE_LENGTH <= max_drafts and probed.reserve(_PROBE_LENGTH):
@@ -91,7 +94,7 @@ class DraftModelProposer:
         behind = [sequence for sequence in behind if sequence.reserve(0)]
         if not behind and not lengths:
             return None
-        return functools.partial(self._run, behind, self._catch_up_tokens(costs_with_arrivals), lengths)
+        return functools.partial(self._run, behind, catch_up, lengths)
 
     def propose(self, requests: Sequence[Request], max_drafts: int) -> dict[Request, list[int]]:
         if not self._sequences:
@@ -115,6 +118,8 @@ class DraftModelProposer:
         for request in [request for request in self._sequences if request.state not in kept_states]:
             sequence = self._sequences.pop(request)
             sequence.release()
+            if request.state is State.DONE and request.num_output_tokens:
+                self._answer_length.observe(request)
             if sequence is self._probed:
                 self._probed = None
 
@@ -134,7 +139,12 @@ class DraftModelProposer:
         return RoundCosts(target, self._runner.step_time(), len(requests), plain_step_s)
 
     def _worth_catching_up(
-        self, sequences: Sequence[DraftSequence], costs: RoundCosts, num_delayed: int, max_drafts: int
+        self,
+        sequences: Sequence[DraftSequence],
+        costs: RoundCosts,
+        catch_up: CatchUp,
+        num_delayed: int,
+        max_drafts: int,
     ) -> list[DraftSequence]:
         """Those whose drafts would save more time than their missing KV takes from `num_delayed` streams."""
         if not any(sequence.num_missing for sequence in sequences):
@@ -146,9 +156,10 @@ class DraftModelProposer:
         worth_it = []
         for sequence, length in zip(sequences, lengths, strict=True):
             if length and sequence.num_missing:
-                expected_tokens = max(_LEAST_ANSWER_TOKENS, sequence.request.num_output_tokens)
-                saved_s = saved_per_token_s * min(expected_tokens, sequence.tokens_left)
-                if saved_s > num_delayed * self._catch_up_s(sequence, costs):
+                drafted_tokens = self._answer_length.expected_tokens_left(sequence)
+                if sequence.request.state is State.RUNNING:  # it gets a token without drafts for each turn
+                    drafted_tokens -= catch_up.num_turns(sequence)
+                if saved_per_token_s * drafted_tokens > num_delayed * catch_up.total_s(sequence):
                     worth_it.append(sequence)
         return worth_it
 
@@ -161,7 +172,9 @@ class DraftModelProposer:
             return {}
         return {each: length for each, length in zip(ready, lengths, strict=True) if length and each.reserve(length)}
 
-    def _choose_probe(self, idle: Sequence[DraftSequence], costs: RoundCosts, max_drafts: int) -> DraftSequence | None:
+    def _choose_probe(
+        self, idle: Sequence[DraftSequence], costs: RoundCosts, catch_up: CatchUp, max_drafts: int
+    ) -> DraftSequence | None:
         """The cheapest of the sequences without drafts that has enough tokens to score, once the budget allows."""
         if self._probed and self._probed.tokens_left > _PROBE_LENGTH:
             return self._probed if self._probed in idle else None
@@ -175,7 +188,7 @@ class DraftModelProposer:
         context = len(sequence.request.tokens)
         round_s = _PROBE_LENGTH * (costs.draft.fixed_s + costs.token_s(context))
         round_s += costs.draft.of_prompt(context - SCORED_TOKENS, context, SCORED_TOKENS)
-        if self._catch_up_s(sequence, costs) + round_s > self._probe_budget_s or not sequence.reserve(_PROBE_LENGTH):
+        if catch_up.total_s(sequence) + round_s > self._probe_budget_s or not sequence.reserve(_PROBE_LENGTH):
             return None
         self._probe_budget_s = 0.0
         self._probed = sequence
@@ -187,19 +200,10 @@ class DraftModelProposer:
         one_draft_each_s = draft_step_s / 2 + costs.num_requests * costs.target.token_s
         return one_draft_each_s * self._least_speedup < costs.plain_step_s
 
-    def _catch_up_tokens(self, costs: RoundCosts) -> int:
-        """As many at once as take about a step's time, so that a stream's gap is at most doubled."""
-        num_tokens = costs.plain_step_s / max(costs.draft.token_s, 1e-9)
-        return min(max(int(num_tokens), 2 * SCORED_TOKENS), self._runner.max_tokens)
-
-    def _catch_up_s(self, sequence: DraftSequence, costs: RoundCosts) -> float:
-        start = sequence.num_computed
-        return costs.draft.of_prompt(start, start + sequence.num_missing, self._catch_up_tokens(costs))
-
     # The work, which runs without the engine's lock
 
-    def _run(self, behind: Sequence[DraftSequence], max_tokens: int, lengths: Mapping[DraftSequence, int]) -> None:
-        self._catch_up(behind, max_tokens)
+    def _run(self, behind: Sequence[DraftSequence], catch_up: CatchUp, lengths: Mapping[DraftSequence, int]) -> None:
+        catch_up.take_turn(behind, self._runner.run)
         drafting = _fitting_one_step(list(lengths))
         if self._probed in drafting:
             self._probed = None
@@ -210,16 +214,6 @@ class DraftModelProposer:
             drafting = [each for each in drafting if len(each.drafts()) == num_drafted < lengths[each]]
             for sequence, samples in zip(drafting, self._sample([each.next_chunk() for each in drafting]), strict=True):
                 sequence.take_next_samples(samples)
-
-    def _catch_up(self, behind: Sequence[DraftSequence], max_tokens: int) -> None:
-        """One at a time, so that each finds in the cache what it shares with those before it."""
-        for sequence in behind:
-            sequence.take_cache_hits()
-            if max_tokens >= SCORED_TOKENS and sequence.num_missing and sequence.reserve(0):
-                chunk = sequence.missing_chunk(max_tokens)
-                self._runner.run(Step([chunk]))
-                sequence.mark_computed(chunk.end)
-                max_tokens -= max(len(chunk.tokens), SCORED_TOKENS)
 
     def _sample(self, chunks: Sequence[Chunk]) -> list[Sequence[int]]:
         """Run a step, and return each chunk's samples."""
