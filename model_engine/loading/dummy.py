@@ -21,6 +21,9 @@ from serving_core.rpc import baton_pb2 as pb
 
 _POOL_SIZE = 1_000_003  # a prime, so that no two rows of a matrix start at the same place in it
 _SCALE_EXPONENT = -8  # with it, quantized weights are about as large as the others
+# Odd codes average 8, the symmetric zero point. Weights with a mean would give all tokens one hidden state, and so
+# the same experts.
+_ODD_NIBBLES = 0x11111111
 _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
@@ -63,6 +66,7 @@ class DummyWeights:
 
 def _pools(numbers: Tensor, dtype: torch.dtype) -> dict[Content, Tensor]:
     words = torch.from_numpy(np.random.default_rng(0).integers(-(2**31), 2**31, _POOL_SIZE, np.int32))
+    words |= _ODD_NIBBLES
     scales = ((1 + numbers) * 2**_SCALE_EXPONENT).to(dtype)
     return {
         Content.FLOATS: numbers.to(dtype),

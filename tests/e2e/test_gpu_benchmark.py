@@ -250,6 +250,7 @@ def test_a_quantized_race_and_the_tuning_load_such_weights(tmp_path, name, code,
         GpuRunner(config, DummyWeights(torch.bfloat16, cpu), kernels, cache, SchedulerConfig(16, 4, 2, 4, 99, 1), 16)
     qkv = next(call.args[0] for call in pack.call_args_list if isinstance(call.args[0], QuantizedWeight))
     assert (qkv.code, qkv.group_size) == (code, group_size)
+    assert qkv.dequantize().mean().abs() < 0.02 * qkv.dequantize().std(), "every token would take the same experts"
 
     assert tmp_path / name in tune_kernels.write_default_models(tmp_path)
     tuned = json.loads((tmp_path / name / "config.json").read_text())["quantization_config"]
