@@ -39,6 +39,7 @@ from serving_core.scheduling.config import SchedulerConfig
 from serving_core.scheduling.outputs import Chunk
 from serving_core.scheduling.scheduler import Scheduler
 from serving_core.scheduling.step import Step
+from tests.support.machine_code import disassemble, overwrites_of_wgmma_operands, spills_in_main_loop
 from tests.support.offline import generate_with
 from tests.support.quantized import KINDS, random_weight
 
@@ -171,24 +172,16 @@ def quantized_layers(kernels, driver):
     kernels().embed(torch.zeros(1, dtype=torch.int32), table, torch.zeros(1, 1024, dtype=table.dtype))
     quantized_product(kernels(), "int4 act-order", 512)
     quantized_product(kernels(), "int4 zeros", 1, gated=True)
+    quantized_product(kernels(torch.float16), "int4 zeros", 16)  # the type of most AWQ and GPTQ checkpoints
     quantized_product(kernels(), "mxfp4", 32)
     quantized_experts(kernels(), "fp8 blocks", 256)
     return deterministic
 
 
-def spills_in_main_loop(cubin):
-    """Whether an innermost loop with tensor core instructions also touches local memory."""
-    listing = subprocess.run(
-        [triton.knobs.nvidia.nvdisasm.path, "--print-code", cubin], capture_output=True, text=True, check=True
-    ).stdout
-    loops = []
-    for branch in re.finditer(r"BRA.*`\((\S+)\)", listing):
-        start = listing.find(f"{branch[1]}:", 0, branch.start())
-        if start >= 0 and "MMA" in listing[start : branch.start()]:
-            loops.append(listing[start : branch.start()])
-    assert loops, "a kernel with no such loop should not spill at all"
-    innermost = [loop for loop in loops if not any(other in loop and other != loop for other in loops)]
-    return any(re.search(r"\b(LDL|STL)\b", loop) for loop in innermost)
+def may_overwrite_operands(kernel):
+    """Whether it leaves a wgmma running past a branch, and has one that reads registers. Disassembling is slow."""
+    past_branch = re.search(r"wgmma.commit_group(?:(?!wait_group\S* 0).)*\bbra\b", kernel.asm["ptx"], re.DOTALL)
+    return bool(past_branch and re.search(r"warp_group_dot .*dot_op", kernel.asm["ttgir"]))
 
 
 def needs(kernel, options, deterministic):
@@ -197,7 +190,8 @@ def needs(kernel, options, deterministic):
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         registers, stack_bytes = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        spills_in_loop = bool(stack_bytes) and spills_in_main_loop(cubin.name)
+        spills_in_loop = bool(stack_bytes) and spills_in_main_loop(disassemble(cubin.name))
+        overwrites = overwrites_of_wgmma_operands(disassemble(cubin.name)) if may_overwrite_operands(kernel) else []
     loop = re.search(r"scf\.for.*?scf\.yield", kernel.asm["ttgir"], re.DOTALL)
     return {
         "name": kernel.name,
@@ -217,6 +211,7 @@ def needs(kernel, options, deterministic):
         # A tile that is widened in a layout other than the tensor cores' goes through shared memory again.
         "moves_tiles": bool(loop and re.search(r"(convert_layout|local_alloc).*x(bf16|f16)", loop[0])),
         "wgmma_left_running": bool(re.search(r"wgmma.wait_group\S* [1-9]", kernel.asm["ptx"])),
+        "overwrites_of_wgmma_operands": overwrites,
         "deterministic": kernel.hash in deterministic,
         "tensor_cores": "mma" in kernel.asm["ptx"],
         "prefetches": "cp.async" in kernel.asm["ptx"],
@@ -227,8 +222,8 @@ def report_for(capability, driver, every_candidate, quantized_kinds):
     driver.switch_to(capability)
     gpu = Gpu("absent", capability, 132, SHARED_BYTES[capability])
 
-    def kernels(**options):
-        return TritonKernels(CPU, torch.bfloat16, gpu, TryingEach() if every_candidate else Tuner(), **options)
+    def kernels(dtype=torch.bfloat16, **options):
+        return TritonKernels(CPU, dtype, gpu, TryingEach() if every_candidate else Tuner(), **options)
 
     def attend_to_others(**options):
         attend(kernels(**options), 128, kv_dtype=torch.int8)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.machine_code import overwrites_of_wgmma_operands
+
 CAPABILITIES = ["80", "86", "89", "90"]
 ON_TENSOR_CORES = {"_attend_prompts", "_attend_decodes", "_matmul", "_expert_matmul"}
 KERNELS = {"_add_rms_norm", "_rope_and_store", "_gate_and_multiply", "_norm_heads", "_sample", "_copy_blocks"}
@@ -24,7 +26,7 @@ def kernel_cache():
 
 
 @pytest.mark.slow
-def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu():
+def test_every_kernel_compiles_and_fits_the_gpu():
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.support.cross_compile", *CAPABILITIES],
         cwd=Path(__file__).parents[3],
@@ -43,6 +45,7 @@ def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu():
             assert kernel["capability"] == int(capability), kernel
             assert kernel["shared_bytes"] <= report["shared_bytes"], kernel
             assert not kernel["spills_in_loop"], kernel
+            assert not kernel["overwrites_of_wgmma_operands"], kernel
             assert kernel["name"] not in ON_TENSOR_CORES or (kernel["tensor_cores"] and kernel["prefetches"]), kernel
             if kernel["name"] in QUANTIZED_PRODUCTS:
                 assert_is_quick_and_safe(kernel, has_fp8)
@@ -50,6 +53,23 @@ def test_every_kernel_compiles_in_bfloat16_and_fits_the_gpu():
         for int8 in (False, True) if capability != "89" else (True,):
             orders = {order_of_summing(each) for each in products if each["deterministic"] and each["int8"] == int8}
             assert len(orders) == 1, "deterministic tiles would not agree, and all but the slowest would be passed over"
+
+
+def test_a_write_to_the_operand_of_a_running_wgmma_is_found_around_a_loop():
+    listing = """
+.L_x_0:
+        /*0010*/ LDS.128 R36, [R2] ;
+        /*0020*/ LDS.64 R38, [R2] ;
+        /*0030*/ IMAD.WIDE R42, R3, 0x2, R4 ;
+        /*0040*/ WARPGROUP.DEPBAR.LE gsb0, 0x0 ;
+        /*0050*/ MOV R40, R5 ;
+        /*0060*/ HGMMA.64x8x16.F32.BF16 R24, R40, gdesc[UR8], R24, gsb0 ;
+        /*0070*/ WARPGROUP.DEPBAR.LE gsb0, 0x1 ;
+        /*0080*/ STS [R2], R41 ;
+        /*0090*/ @P0 BRA `(.L_x_0) ;
+        /*00a0*/ EXIT ;
+"""
+    assert overwrites_of_wgmma_operands(listing) == ["IMAD.WIDE R42, R3, 0x2, R4"]
 
 
 def assert_is_quick_and_safe(kernel, has_fp8):
