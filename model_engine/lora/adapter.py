@@ -7,24 +7,19 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from model_engine.lora.files import AdapterFolder
 from model_engine.lora.peft_config import CONFIG_FILE, PeftConfig, read_peft_config
 from model_engine.lora.projections import module_shapes
+from model_engine.lora.tensors import MAX_HEADER_BYTES, WEIGHTS_FILE, tensors_in
 from model_engine.models.config import NativeConfig
 from serving_core.errors import InvalidAdapter
 from serving_core.kv.block_hash import hash_fields
 
-WEIGHTS_FILE = "adapter_model.safetensors"
-
 _PICKLE_FILE = "adapter_model.bin"
-_HEADER_BYTES = 4 << 20
 _LARGEST_CHANGE = 65504.0  # of a weight: float16's limit
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
 # A model that also has a vision tower keeps its layers under `language_model`.
 _MODULE_NAME = re.compile(r"(model|model\.language_model|language_model\.model)\.layers\.(?P<layer>\d+)\.(?P<rest>.+)")
@@ -74,16 +69,12 @@ def read_adapter(folder: AdapterFolder, model: NativeConfig, max_rank: int) -> A
 def _read_tensors(folder: AdapterFolder, shapes: Mapping[str, tuple[int, int]], max_rank: int) -> dict[str, Tensor]:
     if not folder.has(WEIGHTS_FILE) and folder.has(_PICKLE_FILE):
         raise InvalidAdapter(f"{_PICKLE_FILE} is a pickle, which Baton does not read. Save it as {WEIGHTS_FILE}.")
-    max_bytes = _HEADER_BYTES + torch.float32.itemsize * max_rank * sum(map(sum, shapes.values()))
+    max_bytes = MAX_HEADER_BYTES + torch.float32.itemsize * max_rank * sum(map(sum, shapes.values()))
     advice = (
         f"No adapter of this model's projections with a rank of {max_rank} is larger. "
         "It may be for another model, or have embed_tokens or lm_head, which Baton does not adapt."
     )
-    contents = folder.read(WEIGHTS_FILE, max_bytes, advice)
-    try:
-        return safetensors.torch.load(contents)
-    except (SafetensorError, KeyError, ValueError) as error:
-        raise InvalidAdapter(f"{WEIGHTS_FILE} is damaged, or is not safetensors: {error}.") from None
+    return tensors_in(folder.read(WEIGHTS_FILE, max_bytes, advice))
 
 
 def _name_in_model(stored_name: str, config: PeftConfig, shapes: Mapping[str, tuple[int, int]]) -> str:
@@ -116,8 +107,6 @@ def _checked_module(name: str, pair: Mapping[str, Tensor], config: PeftConfig, s
                 f"{subject} has shape {list(tensor.shape)}, but the model and {CONFIG_FILE} imply {expected}. "
                 "It may be for another model."
             )
-        if tensor.dtype not in _DTYPES:
-            raise InvalidAdapter(f"{subject} is {tensor.dtype}. Baton reads float32, float16 and bfloat16.")
         if not tensor.isfinite().all():
             raise InvalidAdapter(f"{subject} has numbers that are not finite.")
     module = LoraModule(pair["A"], pair["B"], config.scale_of(name))

@@ -6,6 +6,8 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from serving_core.errors import InvalidAdapter
 
 
@@ -19,7 +21,7 @@ class AdapterFolder:
     def has(self, name: str) -> bool:
         return os.path.exists(self._locate(name))  # noqa: PTH110  # unlike Path.exists, it never raises
 
-    def read(self, name: str, max_bytes: int, advice: str = "") -> bytes:
+    def read(self, name: str, max_bytes: int, advice: str = "") -> memoryview:
         """`advice` is for a file that is too large."""
         try:
             with open(self._locate(name), "rb", opener=_open_without_links) as file:
@@ -29,7 +31,8 @@ class AdapterFolder:
                 if status.st_size > max_bytes:
                     sizes = f"{name} has {status.st_size:,} bytes, over the limit of {max_bytes:,}."
                     raise InvalidAdapter(f"{sizes} {advice}".strip())
-                return file.read(status.st_size)
+                contents = np.empty(status.st_size, np.uint8).data  # a bytearray would be zeroed under the GIL
+                return contents[: file.readinto(contents)]
         except OSError as error:
             raise InvalidAdapter(f"Cannot read {self.path / name}: {error.strerror}.") from None
 

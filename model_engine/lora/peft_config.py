@@ -82,7 +82,7 @@ class PeftConfig(BaseModel):
 
 def read_peft_config(folder: AdapterFolder) -> PeftConfig:
     try:
-        fields = json.loads(folder.read(CONFIG_FILE, _MAX_CONFIG_BYTES))
+        fields = json.loads(folder.read(CONFIG_FILE, _MAX_CONFIG_BYTES).tobytes())
     except (ValueError, RecursionError) as error:
         raise InvalidAdapter(f"{CONFIG_FILE} is not valid JSON: {error}.") from None
     if not isinstance(fields, dict):

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 from model_engine.lora import files
+from model_engine.lora.tensors import tensors_in
 from serving_core.errors import InvalidAdapter
 from tests.support.adapters import make_adapter, read
 
@@ -105,7 +106,7 @@ def test_a_setting_that_would_be_misread_is_refused_by_name(tiny_model, folder, 
         ("base_model.model.model.layers.0.mlp.experts.0.up_proj.lora_A.weight", torch.ones(8, 64), "experts.0.up_proj"),
         (f"{Q_PROJ}.lora_B.weight", None, "q_proj.lora_B is missing"),
         (f"{Q_PROJ}.lora_A.weight", torch.ones(8, 65), "It may be for another model"),
-        (f"{Q_PROJ}.lora_A.weight", torch.ones(8, 64, dtype=torch.int8), "is torch.int8"),
+        (f"{Q_PROJ}.lora_A.weight", torch.ones(8, 64, dtype=torch.int8), "is I8"),
         (f"{Q_PROJ}.lora_A.weight", torch.full((8, 64), torch.inf), "not finite"),
         ("padding", torch.ones(2 << 20), "over the limit"),
     ],
@@ -136,6 +137,34 @@ def test_files_that_are_not_pefts_are_refused(tiny_model, folder):
     assert_refused("not valid JSON")
     shutil.rmtree(folder)
     assert_refused("No such file")
+
+
+def with_header(contents, change):
+    length = int.from_bytes(contents[:8], "little")
+    header = change(contents[8 : 8 + length])
+    return len(header).to_bytes(8, "little") + header + contents[8 + length :]
+
+
+def test_the_tensors_are_those_that_safetensors_saved_and_are_not_copied():
+    saved = {"a": torch.randn(3, 5).half(), "b": torch.randn(2, 3), "c": torch.randn(1, 7).bfloat16()}
+    contents = bytearray(save(saved, {"format": "pt"}))
+    unaligned = bytearray(with_header(contents, lambda header: header + b" "))
+    torch.testing.assert_close(tensors_in(memoryview(unaligned)), saved, atol=0, rtol=0)
+    views = tensors_in(memoryview(contents))
+    torch.testing.assert_close(views, saved, atol=0, rtol=0)
+    contents[:] = bytes(len(contents))
+    assert not any(view.any() for view in views.values())
+
+
+def test_bytes_that_do_not_fit_their_header_are_refused():
+    contents = save({"a": torch.ones(2, 3), "b": torch.ones(2, 3)})
+    changes = [(b"[2,3]", b"[2,2]"), (b"[2,3]", b"[-2,-3]"), (b"[24,48]", b"[0,24]"), (b"shape", b"size"), (b"{", b"")]
+    damaged = [with_header(contents, lambda header, change=change: header.replace(*change)) for change in changes]
+    damaged += [contents[:length] for length in range(len(contents))]
+    damaged += [contents + b"\0", with_header(contents, lambda header: b"[]"), b"version https://git-lfs"]
+    for each in damaged:
+        with pytest.raises(InvalidAdapter, match="is damaged"):
+            tensors_in(memoryview(bytearray(each)))
 
 
 def test_nothing_outside_the_root_is_read(tiny_model, folder, tmp_path):
