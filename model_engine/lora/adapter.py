@@ -1,4 +1,4 @@
-"""Reads an adapter that PEFT has saved, and checks it against the model. No tensor of it may go unused."""
+"""Reads an adapter that PEFT has saved, and checks it against the model. No tensor that bears on text goes unused."""
 
 import hashlib
 import re
@@ -23,6 +23,8 @@ _LARGEST_CHANGE = 65504.0  # of a weight: float16's limit
 _TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
 # A model that also has a vision tower keeps its layers under `language_model`.
 _MODULE_NAME = re.compile(r"(model|model\.language_model|language_model\.model)\.layers\.(?P<layer>\d+)\.(?P<rest>.+)")
+# PEFT also adapts the tower's own q_proj and the like. No text passes through those.
+_VISION_TENSOR = re.compile(r"base_model\.model\.(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,14 @@ def read_adapter(folder: AdapterFolder, model: NativeConfig, max_rank: int) -> A
     shapes = module_shapes(model)
     factors = defaultdict[str, dict[str, Tensor]](dict)  # by the module's name in the file, then "A" and "B"
     for name, tensor in sorted(_read_tensors(folder, shapes, max_rank).items()):
+        if _VISION_TENSOR.match(name):
+            continue
         match = _TENSOR_NAME.fullmatch(name)
         if match is None:
             raise _no_place_for(name)
         factors[match["module"]][match["factor"]] = tensor
     if not factors:
-        raise InvalidAdapter(f"{WEIGHTS_FILE} has no tensors.")
+        raise InvalidAdapter(f"{WEIGHTS_FILE} has no tensors for the text model.")
 
     modules = {}
     for stored_name, pair in factors.items():
@@ -69,7 +73,8 @@ def read_adapter(folder: AdapterFolder, model: NativeConfig, max_rank: int) -> A
 def _read_tensors(folder: AdapterFolder, shapes: Mapping[str, tuple[int, int]], max_rank: int) -> dict[str, Tensor]:
     if not folder.has(WEIGHTS_FILE) and folder.has(_PICKLE_FILE):
         raise InvalidAdapter(f"{_PICKLE_FILE} is a pickle, which Baton does not read. Save it as {WEIGHTS_FILE}.")
-    max_bytes = MAX_HEADER_BYTES + torch.float32.itemsize * max_rank * sum(map(sum, shapes.values()))
+    text_bytes = torch.float32.itemsize * max_rank * sum(map(sum, shapes.values()))
+    max_bytes = MAX_HEADER_BYTES + 2 * text_bytes  # with as much again for a vision tower
     advice = (
         f"No adapter of this model's projections with a rank of {max_rank} is larger. "
         "It may be for another model, or have embed_tokens or lm_head, which Baton does not adapt."

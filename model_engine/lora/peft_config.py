@@ -1,5 +1,6 @@
 """Reads PEFT's adapter_config.json. A setting that Baton does not implement, or does not know, is refused by name."""
 
+import functools
 import json
 import math
 import re
@@ -15,12 +16,16 @@ CONFIG_FILE = "adapter_config.json"
 _MAX_CONFIG_BYTES = 4 << 20
 # They have no effect once an adapter has been trained, or only together with a setting that is refused.
 _IGNORED = (
+    "astra_config",
     "auto_mapping",
     "base_model_name_or_path",
+    "corda_config",
     "ensure_weight_tying",
     "eva_config",
     "inference_mode",
+    "loftq_config",
     "lora_dropout",
+    "lora_ga_config",
     "megatron_core",
     "peft_version",
     "qalora_group_size",
@@ -29,6 +34,9 @@ _IGNORED = (
 )
 # The others, such as PiSSA, OLoRA and LoftQ, also change the base model's weights.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "nora")
+
+# A large model can have a pattern for each module, and each is tried on all. The cache of `re` has room for only 512.
+_compile = functools.lru_cache(maxsize=4096)(re.compile)
 
 Rank = Annotated[int, Field(ge=1)]
 
@@ -121,6 +129,6 @@ def _ends_with(pattern: str, module: str) -> bool:
 
 def _matches(as_written: str, pattern: str, module: str) -> bool:
     try:
-        return re.fullmatch(pattern, module) is not None
+        return _compile(pattern).fullmatch(module) is not None
     except re.error as error:
         raise InvalidAdapter(f"In {CONFIG_FILE}, {as_written[:100]!r} is no regular expression: {error.msg}.") from None

@@ -65,6 +65,26 @@ def test_the_digest_follows_the_content_alone(tiny_model, folder, tmp_path):
     assert len({digest, read(folder, tiny_model).digest, read(copy, tiny_model).digest}) == 3
 
 
+def test_an_adapter_that_peft_has_converted_to_plain_lora_keeps_the_settings_of_its_start(tiny_model, folder):
+    digest = read(folder, tiny_model).digest
+    change_config(folder, corda_config={"corda_method": "kpm"}, lora_ga_config={"scale": "stable"})
+    assert read(folder, tiny_model).digest == digest
+
+
+@pytest.mark.parametrize(("text", "outer"), [("model.language_model", "model."), ("language_model.model", "")])
+def test_the_weights_for_a_vision_tower_are_skipped(tiny_model, folder, text, outer):
+    digest = read(folder, tiny_model).digest
+    path = folder / "adapter_model.safetensors"
+    tensors = {name.replace("model.layers", f"{text}.layers"): each.clone() for name, each in load_file(path).items()}
+    tower = f"base_model.model.{outer}vision_tower.vision_model.encoder.layers.0.self_attn.q_proj"
+    vision = {f"{tower}.lora_A.weight": torch.ones(8, 4), f"{tower}.lora_B.weight": torch.ones(4, 8)}
+    save_file(tensors | vision, path)
+    assert read(folder, tiny_model).digest == digest
+    save_file(vision, path)
+    with pytest.raises(InvalidAdapter, match="no tensors for the text model"):
+        read(folder, tiny_model)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
