@@ -67,7 +67,7 @@ def _adapter_lines(cluster: dict[str, Any]) -> list[str]:
     ]
     for worker in workers:
         for name, problem in worker["adapter_problems"].items():
-            lines.append(f"{worker['id']} does not serve the adapter {name}. {problem}")
+            lines.append(f"{worker['id']} has a problem with the adapter {name}. {problem}")
     return lines
 
 

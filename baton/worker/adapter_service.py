@@ -26,6 +26,7 @@ _POLL_S = 0.25  # for a slot to come free
 _REREAD_S = 10.0  # files that were missing or different may be on their way
 _NO_DIR = "This worker has no --lora-dir."
 _NEW_LABEL = "To serve its own, start the workers with a new --release label."
+_REPLACED = f"It serves loaded weights in place of those in its --lora-modules. Unload those first. {_NEW_LABEL}"
 
 
 class Source(NamedTuple):
@@ -133,7 +134,13 @@ class AdapterService:
         log.info("%s holds the adapter %s (%s).", self._me.id, name, source.digest.hex()[:12])
 
     async def _read(self, folder: AdapterFolder) -> Adapter:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._loader.read, folder)
+        """Raises only `InvalidAdapter`. Any other error would end this worker, and again after each restart."""
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, self._loader.read, folder)
+        except InvalidAdapter:
+            raise
+        except Exception as error:
+            raise InvalidAdapter(f"Cannot read {folder.path}: {error!r:.200}.") from error
 
     def _fail(self, name: str, source: Source, failure: _Failure) -> None:
         before = self._failures.get(source)
@@ -166,15 +173,16 @@ class AdapterService:
         )
 
     def _problems(self) -> dict[str, str]:
-        """Why this worker does not serve a name. An adapter that is still being loaded has no problem."""
+        """Why this worker does not serve a name, or not its own module. One that is still being loaded is left out."""
         problems = {}
         wanted = self._wanted()
         for entry in self._catalog.entries():
             is_module = entry.name in self._loader.modules
             source = wanted.get(entry.name)
             if entry.digest in self._slots.digests:
-                continue
-            if source and source.digest == entry.digest:
+                if is_module and entry.path and self._loader.modules[entry.name].digest != entry.digest:
+                    problems[entry.name] = _REPLACED
+            elif source and source.digest == entry.digest:
                 if source in self._failures:
                     problems[entry.name] = self._failures[source].reason
             elif not entry.digest:

@@ -66,7 +66,7 @@ def test_adapters_give_their_merged_models_answers_as_they_come_and_go(tiny_mode
     restarted = start("decode")[0].wait_for_output(r"(\S+) is ready at")[1]
     wait_for(lambda: restarted in holders()["team/later"])
     status = CliRunner().invoke(app, ["status", f"--url={cluster.url}"]).output
-    assert "Adapter team/later" in status and f"{restarted} does not serve the adapter flagged" in status
+    assert "Adapter team/later" in status and f"{restarted} has a problem with the adapter flagged" in status
     assert list(holders()) == ["team/later"]
     assert cluster.http.post("/v1/completions", json={"prompt": PROMPT, "model": "flagged"}).status_code == 404
     assert_answers({"team/later": cluster.complete(PROMPT, 6, model="team/later")})

@@ -172,6 +172,32 @@ async def test_a_worker_whose_files_differ_gets_no_requests_until_they_match(pro
     assert not problems(proxy, stale)
 
 
+async def test_any_error_in_reading_an_adapter_leaves_the_worker_loading_others(proxy, start_worker):
+    class Cramped(FakeAdapters):
+        def read(self, folder):
+            if folder.path.name == "one":
+                raise MemoryError
+            return super().read(folder)
+
+    cramped = await start_worker("unified-2", adapters=Cramped(FILES))
+    await join(proxy, await start_worker("unified-1", adapters=FakeAdapters(FILES)), cramped)
+    assert (await load(proxy, "a", "one"))["workers"] == ["unified-1"]
+    assert "MemoryError" in problems(proxy, cramped)["a"]
+    assert len((await load(proxy, "b", "two"))["workers"]) == 2
+
+
+async def test_a_worker_tells_when_loaded_weights_stand_in_for_its_module(proxy, start_worker):
+    await join(proxy, await start_worker("unified-1", adapters=FakeAdapters(FILES)))
+    await load(proxy, "a", "one")
+    await load(proxy, "same", "one")
+    later = await start_worker("unified-2", adapters=FakeAdapters(FILES, modules={"a": "two", "same": "one"}))
+    later.info.release = "v2"
+    await join(proxy, later)
+    await until(lambda: problems(proxy, later))
+    assert list(problems(proxy, later)) == ["a"] and "in place of" in problems(proxy, later)["a"]
+    await served(proxy.generate(model="a"), b"1")
+
+
 async def test_a_change_that_cannot_be_made_is_refused_and_leaves_the_catalog_as_it_was(proxy, start_worker):
     await join(proxy, await start_worker("prefill"))
     with refused(409, "has a --lora-dir"):
