@@ -31,6 +31,7 @@ class _Watched:
     merge: asyncio.Task[None] | None = None  # the latest
     state: pb.AdapterState | None = None  # until its first message
     held: frozenset[bytes] = frozenset()
+    agreed_revision: int | None = None  # of this proxy's catalog, if the worker's last state had just the same
 
 
 class AdapterDirectory:
@@ -48,14 +49,13 @@ class AdapterDirectory:
         with_slots = {worker.id: worker for worker in workers if worker.adapter_slots}
         for worker_id in self._workers.keys() - with_slots.keys():
             self._workers.pop(worker_id).watch.cancel()
-        entries = self.catalog.entries()
         for worker_id, worker in with_slots.items():
             watched = self._workers.get(worker_id)
             if watched is None or watched.watch.done():
                 watched = self._workers[worker_id] = _Watched(tasks.create_task(self._watch(worker)))
             is_merging = watched.merge is not None and not watched.merge.done()
-            if watched.state is not None and not is_merging and list(watched.state.catalog) != entries:
-                watched.merge = tasks.create_task(self._merge(worker, entries))
+            if watched.state is not None and not is_merging and watched.agreed_revision != self.catalog.revision:
+                watched.merge = tasks.create_task(self._merge(worker))
 
     def state_of(self, worker_id: str) -> pb.AdapterState | None:
         watched = self._workers.get(worker_id)
@@ -105,9 +105,11 @@ class AdapterDirectory:
         watched.state = state
         watched.held = frozenset(state.held)
         self.catalog.merge(state.catalog)
+        agrees = list(state.catalog) == self.catalog.entries()
+        watched.agreed_revision = self.catalog.revision if agrees else None
         self._on_news(worker_id)
 
-    async def _merge(self, worker: pb.WorkerInfo, entries: Sequence[pb.AdapterEntry]) -> None:
+    async def _merge(self, worker: pb.WorkerInfo) -> None:
         with contextlib.suppress(grpc.aio.AioRpcError):  # `follow` tries again
-            message = pb.MergeRequest(worker_id=worker.id, catalog=entries)
+            message = pb.MergeRequest(worker_id=worker.id, catalog=self.catalog.entries())
             await self.stub(worker).Merge(message, timeout=_MERGE_TIMEOUT_S)

@@ -77,6 +77,7 @@ class Cluster:
         self._release_matches = WeakKeyDictionary[Entry, _ReleaseMatch]()
         self._capacities: dict[str, Capacity] = {}  # of the ready workers
         self._former_workers: set[str] = set()  # of the release before, which only its own streams may move to
+        self._adapters_basis: object = None  # what `model.adapters` was made from. None if it is out of date.
         self._logged_states: dict[str, str] = {}
         self._overrides = overrides or ModelOverrides()
         self._loads_tokenizer = loads_tokenizer
@@ -237,6 +238,7 @@ class Cluster:
         """Change what an adapter's name means: here at once, and soon on every worker and proxy."""
         release = self._adoption.release
         entry = self.adapters.catalog.put(name, digest, path, release.generation if release else 0, time.time())
+        self._adapters_basis = None
         self.mirror.changed.update(self.mirror.workers)
         self._revised.set()
         return entry
@@ -314,13 +316,17 @@ class Cluster:
     # Adapters
 
     def _on_adapter_news(self, worker_id: str) -> None:
+        self._adapters_basis = None
         self.mirror.changed.add(worker_id)
         self._revised.set()
 
     def _update_adapters(self) -> None:
+        """This follows every heartbeat, and its work grows with the workers times the adapters."""
         model = self._adoption.model
         release = self._adoption.release
-        if model and release:
+        basis = (model, release, set(self._capacities))
+        if model and release and basis != self._adapters_basis:
+            self._adapters_basis = basis
             self.adapters.claim_modules(
                 [self.mirror.workers[name].info for name in self._capacities], release, model.names
             )

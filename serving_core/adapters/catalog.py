@@ -16,6 +16,7 @@ class AdapterCatalog:
     """One process's copy. Copies agree in whatever order they are merged."""
 
     def __init__(self) -> None:
+        self.revision = 0  # of this copy. Each change raises it.
         self._entries: dict[str, pb.AdapterEntry] = {}
 
     def get(self, name: str) -> pb.AdapterEntry | None:
@@ -60,7 +61,10 @@ class AdapterCatalog:
         unloaded = sorted((entry.made_at, name) for name, entry in self._entries.items() if not entry.digest)
         for _, name in unloaded[:-_MAX_UNLOADED]:
             del self._entries[name]
-        return self._entries != before
+        has_changed = self._entries != before
+        if has_changed:
+            self.revision += 1
+        return has_changed
 
 
 def _precedence(entry: pb.AdapterEntry) -> tuple[int, float, bytes]:

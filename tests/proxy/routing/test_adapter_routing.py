@@ -198,6 +198,18 @@ async def test_a_worker_tells_when_loaded_weights_stand_in_for_its_module(proxy,
     await served(proxy.generate(model="a"), b"1")
 
 
+async def test_a_heartbeat_does_not_go_through_the_adapters(proxy, start_worker, monkeypatch):
+    worker = await start_worker("unified", adapters=FakeAdapters(FILES))
+    await join(proxy, worker)
+    await load(proxy, "a", "one")
+    assert listed(proxy) == ["fake", "a"]
+    with monkeypatch.context() as patch:
+        patch.setattr(proxy.cluster.adapters.catalog, "entries", pytest.fail)
+        proxy.cluster.mirror.revise(worker.info)
+        proxy.cluster.adapters.follow([worker.info], tasks=None)
+        assert listed(proxy) == ["fake", "a"]
+
+
 async def test_a_change_that_cannot_be_made_is_refused_and_leaves_the_catalog_as_it_was(proxy, start_worker):
     await join(proxy, await start_worker("prefill"))
     with refused(409, "has a --lora-dir"):
