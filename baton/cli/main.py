@@ -245,7 +245,8 @@ def _refuse_second_values(arguments: Sequence[str]) -> None:
         if flag_name not in ("--api-key", "--served-model-name", "--lora-modules"):
             continue
         is_flag = second_value.startswith("-")
-        is_hub_name = "=" not in second_value if flag_name == "--lora-modules" else "/" in second_value
+        is_module = "=" in second_value or second_value.startswith("{")  # vLLM also takes one as JSON
+        is_hub_name = not is_module if flag_name == "--lora-modules" else "/" in second_value
         if is_flag or is_hub_name or Path(second_value).is_dir():
             continue
         raise SetupError(f"{flag_name} takes one value. Repeat the flag for another, and put MODEL before it.")

@@ -79,6 +79,7 @@ async def run_cluster(
     if cluster.cluster_secret is None:
         cluster = dataclasses.replace(cluster, cluster_secret=secrets.token_hex(32))
     engine.check_adapter_names(proxy_settings.served_model_name or [model])
+    engine.check_adapter_folders()
     options = read_proxy_options(proxy_settings)
     auth = read_cluster_auth(cluster, serves=True)
     listener = listen(proxy_settings.host, proxy_settings.port)

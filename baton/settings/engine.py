@@ -215,6 +215,16 @@ class EngineSettings:
             if name in base_names:
                 raise SetupError(f"--lora-modules has the name {name!r}, which is the base model's. Choose another.")
 
+    def check_adapter_folders(self) -> None:
+        if self.lora_dir and not self.lora_dir.is_dir():
+            raise SetupError(f"--lora-dir is {self.lora_dir}, which is not a folder.")
+        for name, path in self.adapter_paths().items():
+            if not os.path.isdir(path):  # noqa: PTH112  # unlike Path.is_dir, it never raises
+                raise SetupError(
+                    f"--lora-modules {name}={path} is not a folder. If the adapter is on Hugging Face, first fetch it "
+                    "with: hf download ORG/ADAPTER --local-dir FOLDER"
+                )
+
     def __post_init__(self) -> None:
         num_modules = len(self.adapter_paths())
         if self.max_loras and self.max_loras < num_modules:

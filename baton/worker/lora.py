@@ -32,8 +32,7 @@ def lora_config_of(settings: EngineSettings, model: ModelShape, dtype: torch.dty
             f"This {model.model_type!r} model runs through transformers' code, which takes no LoRA adapters. "
             "Leave --lora-modules and --lora-dir out."
         )
-    if settings.lora_dir and not settings.lora_dir.is_dir():
-        raise SetupError(f"--lora-dir is {settings.lora_dir}, which is not a folder.")
+    settings.check_adapter_folders()
     ranks = [RANK_BLOCK]
     for name, path in modules.items():
         with _naming_module(name, path):

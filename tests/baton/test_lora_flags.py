@@ -25,6 +25,10 @@ def config_of(model, **flags):
         (["--lora-modules==./a"], "The name is ''"),
         (["--lora-modules=a=x", "--lora-modules=a=y"], "'a' twice"),
         (["--lora-modules", "a=./x", "b=./y"], "takes one value"),
+        (["--lora-modules", '{"name": "a", "path": "x"}', '{"name": "b", "path": "y"}'], "takes one value"),
+        (["--lora-modules", '{"name": "a", "path": "x"}'], "Give NAME=PATH"),
+        (["--lora-modules=a=org/adapter"], "a=org/adapter is not a folder. If the adapter is on Hugging Face"),
+        (["--lora-dir=absent"], "--lora-dir is absent"),
         (["--lora-modules=a=x", "--lora-modules=b=y", "--max-loras=1"], "--max-loras is 1"),
         (["--lora-modules=a=x", "--served-model-name=a"], "the base model's"),
     ],
@@ -44,7 +48,7 @@ def test_modules_are_checked_before_the_model_is_loaded(tiny_model, tmp_path):
     assert (config.lora.num_slots, config.lora.max_rank) == (9, MAX_RANK)
     with pytest.raises(SetupError, match=r"--lora-modules a=.* Its rank is 40, but --max-lora-rank is 8"):
         check_modules(config.settings, dataclasses.replace(config.lora, max_rank=8))
-    with pytest.raises(SetupError, match=r"--lora-modules b=absent .* No such file"):
+    with pytest.raises(SetupError, match=r"--lora-modules b=absent is not a folder"):
         config_of(tiny_model, lora_modules=["b=absent"])
     with pytest.raises(SetupError, match="not a folder"):
         config_of(tiny_model, lora_dir=tmp_path / "absent")
