@@ -174,8 +174,11 @@ def quantize(setup: Setup) -> None:
 def four_bit(setup: Setup) -> None:
     from harness.four_bit import four_bit_copy  # it imports torch, which no other comparison needs
 
-    with four_bit_copy(locate(setup.model)) as folder, setup.start_beside(str(folder)) as pair:
-        compare_rates("4-bit weights, one stream", pair, story_rounds(setup.rounds, temperature=0), same_tokens=False)
+    rounds = story_rounds(setup.rounds, temperature=0)
+    with four_bit_copy(locate(setup.model)) as folder:
+        for name, options in {"4-bit weights": [], "4-bit weights with an int8 head": ["--quantize=int8"]}.items():
+            with setup.start_beside(str(folder), options) as pair:
+                compare_rates(f"{name}, one stream", pair, rounds, same_tokens=False)
 
 
 def eight_bit_kv(setup: Setup) -> None:

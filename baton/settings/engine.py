@@ -141,7 +141,7 @@ class EngineSettings:
     ] = None
     quantize: Annotated[
         Quantize,
-        flag("Round the weights of an unquantized checkpoint to 8 bits as they are loaded."),
+        flag("Round a checkpoint's unquantized matrices to 8 bits as they are loaded."),
     ] = "none"
     speculate: Annotated[
         Literal["none", "ngram", "draft"],

@@ -18,12 +18,14 @@ from model_engine.kv_cache.fp8 import FP8
 from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.loading.checkpoint import Weights, WeightSource
 from model_engine.loading.digest import WeightsDigest
+from model_engine.loading.download import stored_bytes
 from model_engine.loading.dummy import DummyWeights
 from model_engine.loading.gpu_reader import GpuWeights
 from model_engine.loading.kv_scales import read_kv_scales
 from model_engine.loading.progress import no_report
 from model_engine.lora.weights import AdapterWeights
 from model_engine.models.config import NativeConfig
+from model_engine.quantization.config import quant_method_of
 from model_engine.runners.base import Runner
 from model_engine.runners.cpu import CpuRunner
 from model_engine.runners.gpu.cuda_graphs import cuda_recorder
@@ -72,13 +74,16 @@ def _num_host_blocks(config: EngineConfig, spare_bytes: int) -> int:
     """The size of a pool in host memory, which is the same on every rank.
 
     `spare_bytes` allows only for the size of the weights' files. Dummy weights have none, and transformers
-    converts its weights to float32.
+    converts its weights to float32. `--quantize` is taken to halve the files, but halves no quantized matrix.
     """
     if config.settings.load_format == "dummy":
         spare_bytes = spare_after_weights(spare_bytes, config.weight_bytes(torch.float32))
     elif not isinstance(config.model_config, NativeConfig):
         growth_bytes = config.weight_bytes(torch.float32) - config.weight_bytes(config.weights_dtype)
         spare_bytes = spare_after_weights(spare_bytes, growth_bytes)
+    elif config.settings.quantize != "none" and quant_method_of(config.hf_config):
+        allowed_bytes = stored_bytes(config.folder) // 2 // config.group.shard.parallel_config.ranks
+        spare_bytes = spare_after_weights(spare_bytes + allowed_bytes, host_weight_bytes(config))
     spare_bytes = _spare_after_adapters(config, spare_bytes)
     num_blocks = num_pool_blocks(config.settings, config.shape.size_bytes, config.max_blocks, spare_bytes)
     return config.group.all_reduce_min(num_blocks)

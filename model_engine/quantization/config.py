@@ -88,13 +88,12 @@ def _is_only_for_kv(fields: dict[str, Any]) -> bool:
 def read_quantization(hf_config: Any, experts: int) -> Quantization:
     """For a native model with so many experts in a layer. What is not supported is refused by name."""
     flag = getattr(hf_config, "quantize", "none")
+    rounding = None if flag == "none" else Code(flag)
     method = quant_method_of(hf_config)
     if method is None:
-        return Quantization(flag, rounding=None if flag == "none" else Code(flag))
+        return Quantization(flag, rounding=rounding)
     if method not in _LIBRARIES:
         raise SetupError(f"This model is quantized with {method}. Baton reads {', '.join(_LIBRARIES)}.")
-    if flag != "none":
-        raise SetupError(f"This model is already quantized with {method}. Leave --quantize {flag} out.")
 
     fields = hf_config.quantization_config
     of_model = {"experts": experts, "projections": FAMILIES[hf_config.model_type].expert_projections}
@@ -103,7 +102,8 @@ def read_quantization(hf_config: Any, experts: int) -> Quantization:
     except pydantic.ValidationError as error:
         raise SetupError(f"Cannot read this model's {method} quantization_config: {_explain(error)}.") from None
     digest = hashlib.sha256(library.model_dump_json(exclude_unset=True).encode()).hexdigest()[:8]
-    return Quantization(f"{method} {digest}", library, multimodal=hf_config.model_type == "gemma3_text")
+    name = f"{method} {digest}, the rest {flag}" if rounding else f"{method} {digest}"
+    return Quantization(name, library, rounding, multimodal=hf_config.model_type == "gemma3_text")
 
 
 def _explain(error: pydantic.ValidationError) -> str:

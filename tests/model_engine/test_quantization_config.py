@@ -14,6 +14,7 @@ from model_engine.kernels.reference import ReferenceKernels
 from model_engine.loading.checkpoint import read_config
 from model_engine.loading.download import locate
 from model_engine.models.config import model_shape_of
+from model_engine.quantization.weight import Code
 from serving_core.errors import SetupError
 from serving_core.fingerprint import mismatch
 from tests.support.offline import PROMPTS, generate
@@ -89,9 +90,17 @@ def test_what_is_not_supported_is_refused_by_name(fields, message):
         quantization_of(fields)
 
 
-def test_neither_the_flag_nor_the_transformers_backend_takes_a_quantized_checkpoint():
-    with pytest.raises(SetupError, match=r"already quantized with awq\. Leave --quantize fp8 out"):
-        quantization_of(AWQ, quantize="fp8")
+def test_the_flag_rounds_only_what_a_checkpoint_left_unquantized():
+    stored, rounded = quantization_of(W4A16), quantization_of(W4A16, quantize="int8")
+    assert rounded.declared_method(Q_PROJ) == stored.declared_method(Q_PROJ) != stored.unquantized
+    assert (stored.declared_method("lm_head").rounding, rounded.declared_method("lm_head").rounding) == (
+        None,
+        Code.INT8,
+    )
+    assert str(stored) != str(rounded), "such workers must not pair"
+
+
+def test_the_transformers_backend_takes_no_quantized_checkpoint():
     with pytest.raises(SetupError, match=r"'gpt_oss' model runs through transformers' code.*\(mxfp4\)"):
         quantization_of({"quant_method": "mxfp4"}, "gpt_oss")
 
@@ -137,7 +146,7 @@ def test_a_quantized_head_counts_though_the_config_says_tied(base, tmp_path):
         (
             GPTQ | {"group_size": 32},
             {"_proj": gptq},
-            r"scales has shape \[2, 192\], but config.json implies \[3, 192\]",
+            r"scales has shape \[2, (\d+)\], but config.json implies \[3, \1\]",
         ),
         (W4A16, {"_proj": functools.partial(packed_int4, symmetric=False)}, "symmetric, but its zero points"),
         (GPTQ, {"_proj": awq}, "qweight has shape"),
