@@ -12,7 +12,8 @@ from model_engine.loading.weight_reader import TensorSlice, WeightReader
 from model_engine.models.config import NativeConfig
 from model_engine.quantization.methods.base import MatrixSlice
 from model_engine.quantization.reshaping import pad_rows
-from model_engine.quantization.weight import QuantizedWeight, Weight
+from model_engine.quantization.rounding import quantize_rows
+from model_engine.quantization.weight import Code, QuantizedWeight, Weight
 from model_engine.runners.batch import Batch
 
 _ALIGN_ROWS = 64  # a GPU's matrix products are fastest on multiples of this
@@ -117,7 +118,10 @@ class VocabParallelEmbedding(Generic[Matrix]):
             return self._kernels.pack(pad_rows(table, self._table_rows))
         if len(table) < self._table_rows:
             table = torch.nn.functional.pad(table, (0, 0, 0, self._table_rows - len(table)))
-        return self._kernels.pack(self._unquantized.rounded(table))
+        if self._unquantized.rounding is None:
+            return self._kernels.pack(table)
+        # Also for `--quantize fp8`: it takes the same bytes, and fp8's four bits would show in the logits.
+        return self._kernels.pack(quantize_rows(table, Code.INT8))
 
 
 def _modules(config: NativeConfig, reader: WeightReader) -> tuple[str, str]:
