@@ -27,6 +27,10 @@ class _Message:
     tags: list[int] = field(default_factory=list)
     outputs: list[bytes] = field(default_factory=list)
     size_bytes: int = 0
+    written: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def to_proto(self) -> pb.Outputs:
+        return pb.Outputs(token_tags=self.token_tags, token_ids=self.token_ids, tags=self.tags, outputs=self.outputs)
 
 
 class OutputStream:
@@ -62,12 +66,19 @@ class OutputStream:
         message.token_ids += token_ids
         message.size_bytes += _PLAIN_TOKEN_BYTES * len(tags)
 
+    async def wait_until_written(self) -> None:
+        """Return once what has just been put has left this process."""
+        if self._waiting:
+            await self._waiting[-1].written.wait()
+
     async def run(self, context: Context) -> None:
         """Until the proxy closes the stream."""
         try:
             while True:
                 await self._has_messages.wait()
-                await context.write(self._take_message())
+                message = self._take_message()
+                await context.write(message.to_proto())
+                message.written.set()
         finally:
             self._has_ended = True
 
@@ -77,10 +88,8 @@ class OutputStream:
             self._has_messages.set()
         return self._waiting[-1]
 
-    def _take_message(self) -> pb.Outputs:
+    def _take_message(self) -> _Message:
         message = self._waiting.popleft()
         if not self._waiting:
             self._has_messages.clear()
-        return pb.Outputs(
-            token_tags=message.token_tags, token_ids=message.token_ids, tags=message.tags, outputs=message.outputs
-        )
+        return message

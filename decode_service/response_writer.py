@@ -59,8 +59,10 @@ class ResponseWriter:
         self.route.handoff_ms = 1e3 * (time.monotonic() - self._first_token_at)
         self._sent_counts = None
 
-    def send_accepted(self) -> None:
+    async def send_accepted(self) -> None:
+        """It waits for the write. A request that killed this worker before that would be sent to every other too."""
         self._stream.put(self._tag, pb.Output(kind=pb.Output.ACCEPTED, queued=self._queued))
+        await self._stream.wait_until_written()
 
     def send_admitted(self) -> None:
         """From here on, the proxy may blame this request if the worker is lost."""

@@ -64,8 +64,8 @@ class DecodeService:
             writer = ResponseWriter(request, opened.outputs, message.tag, self._metrics, span, queued=queued)
             opened.abort_choice = functools.partial(self._engine.abort_choice, request.id)
             try:
-                writer.send_accepted()
                 async with self._engine.until_migrated(request):
+                    await writer.send_accepted()
                     if is_split:
                         await self._hand_off.run(message, request, events, writer)
                     else:

@@ -330,17 +330,25 @@ async def test_the_events_of_a_request_and_when_it_is_off_the_books(proxy, start
     assert (len(proxy.attempts), len(proxy.request_stats.recent)) == (0, 1)
 
 
-async def test_a_whole_answer_may_come_in_the_message_that_accepts_it(proxy, start_worker, monkeypatch):
-    run = OutputStream.run
+async def test_no_request_runs_before_its_acceptance_is_written_so_a_fatal_one_is_blamed(
+    proxy, start_worker, monkeypatch
+):
+    run, happened = OutputStream.run, []
 
-    async def late(self, context):
-        await until(lambda: worker.engine.load().steps and not worker.engine.open_requests)
-        await run(self, context)
+    def recording(self, context):
+        async def write(message):
+            await context.write(message)
+            happened.append("written")
 
-    monkeypatch.setattr(OutputStream, "run", late)
+        return run(self, SimpleNamespace(write=write))
+
+    monkeypatch.setattr(OutputStream, "run", recording)
     await proxy.add(worker := await start_worker("unified"))
+    add = worker.engine.add
+    worker.engine.add = lambda request: happened.append("added") or add(request)
     assert await anext(events := proxy.generate()) == ACCEPTED
     assert (await route_of(events)).migrations == 0
+    assert happened[:2] == ["written", "added"]
 
 
 @pytest.mark.parametrize("error", [ValueError, Panic])
