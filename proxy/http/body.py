@@ -16,15 +16,15 @@ from proxy.errors import ApiError
 Result = TypeVar("Result")
 
 # Up to these, the hop to a thread and back would add much to the work, most of which holds the GIL in any case.
-_QUICK_BODY_BYTES = 16 << 10
-_QUICK_BODY_OBJECTS = 64
+_SMALL_BODY_BYTES = 16 << 10
+_SMALL_BODY_OBJECTS = 64
 _LARGE_BODY_BYTES = 64 << 10
 _MAX_LARGE_BODIES = 256  # at one time. This bounds the memory that they hold at 2 GiB.
 _ZLIB_WBITS = {"gzip": 16 + zlib.MAX_WBITS, "x-gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 class BodyReader:
-    """Reads a request's body within the limits, and runs a function on it: off the event loop, unless it is quick.
+    """Reads a request's body within the limits, and runs a function on it off the event loop.
 
     Large bodies have a few threads of their own. That bounds tokenizing's memory, and small ones never wait for them.
     """
@@ -34,7 +34,13 @@ class BodyReader:
         self._num_large_bodies = 0
         self._tenant_threads: dict[str, asyncio.Semaphore] = defaultdict(_threads_for_one_tenant)
 
-    async def process(self, request: Request, work: Callable[[bytes], Result]) -> Result:
+    async def process(
+        self,
+        request: Request,
+        work: Callable[[bytes], Result],
+        work_if_quick: Callable[[bytes], Result | None] | None = None,
+    ) -> Result:
+        """A small body goes first to `work_if_quick`, on the event loop. That returns None to leave it to `work`."""
         decoder = _Decoder(", ".join(request.headers.getlist("content-encoding")).lower())
         body = bytearray()
         is_large = False
@@ -49,8 +55,10 @@ class BodyReader:
                             is_large = True
                         if decoder.decompresses:
                             await asyncio.sleep(0)  # so that other requests are served meanwhile
-            if _is_quick(body):
-                return work(bytes(body))
+            if work_if_quick and _is_small(body):
+                result = work_if_quick(bytes(body))
+                if result is not None:
+                    return result
             loop = asyncio.get_running_loop()
             if not is_large:
                 return await loop.run_in_executor(None, work, bytes(body))
@@ -78,9 +86,9 @@ def _check_size(size_bytes: int) -> None:
         raise ApiError(413, f"The body is over the limit of {limits.BODY_BYTES >> 20} MiB.")
 
 
-def _is_quick(body: bytearray) -> bool:
-    """Whether its work takes a few milliseconds at most. A template may take quadratic time in the messages."""
-    return len(body) <= _QUICK_BODY_BYTES and body.count(b"{") <= _QUICK_BODY_OBJECTS
+def _is_small(body: bytearray) -> bool:
+    """The objects count too, as a template may take quadratic time in the messages."""
+    return len(body) <= _SMALL_BODY_BYTES and body.count(b"{") <= _SMALL_BODY_OBJECTS
 
 
 class _Decoder:

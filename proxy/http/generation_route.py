@@ -60,7 +60,13 @@ class GenerationRoute:
             body = parse(self.kind, raw)
             return body, to_request(body, model, capacities, http.scope["tenant"])
 
-        body, request = await self.body_reader.process(http, prepare)
+        def prepare_if_quick(raw: bytes) -> tuple[Completion | Chat, GenerationRequest] | None:
+            body = parse(self.kind, raw)
+            if _may_grow(body):
+                return None
+            return body, to_request(body, model, capacities, http.scope["tenant"])
+
+        body, request = await self.body_reader.process(http, prepare, prepare_if_quick)
         if request.constraint:
             request = await unless_hung_up(http.receive, with_checked_grammar(request))
         for prompt in request.prompts:
@@ -71,3 +77,15 @@ class GenerationRoute:
         run = functools.partial(generate, request, self.dispatcher, observer)
         encoder = ResponseBuilder(body, request, span.request_id)
         return GenerationResponse(run, encoder, len(request.prompts) * request.n, stream=body.stream)
+
+
+def _may_grow(body: Completion | Chat) -> bool:
+    """Whether its work may be far more than its size suggests.
+
+    Each prompt gets a copy of the options. A template may indent JSON, which makes megabytes of a small, deep value.
+    """
+    if isinstance(body, Completion):
+        return len(body.prompt) > 1
+    has_tool_calls = any(message.tool_calls for message in body.messages)
+    has_nested_variables = any(isinstance(value, list | dict) for value in body.chat_template_kwargs.values())
+    return bool(body.tools) or has_tool_calls or has_nested_variables

@@ -1,4 +1,4 @@
-"""The OpenAPI description. The routes parse their own bodies, off the event loop, so FastAPI cannot write it."""
+"""The OpenAPI description. The routes parse their own bodies, so FastAPI cannot write it."""
 
 import re
 from importlib import metadata

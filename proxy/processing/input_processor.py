@@ -44,7 +44,7 @@ class InputProcessor:
         self._context_tokens = self._largest.room(0)
 
     def process(self, inputs: GenerationInput, tenant: str = "", adapter: bytes = b"") -> GenerationRequest:
-        """Make the request, or raise `InvalidRequest`. This tokenizes and hashes, so call it off the event loop."""
+        """Make the request, or raise `InvalidRequest`. A long one takes too long for the event loop."""
         raw_prompts: Sequence[RawPrompt]
         tool_config = None
         reasoning_config = None

@@ -31,7 +31,7 @@ _SENTENCEPIECE_SPACE = "\u2581"
 class Tokenizer:
     """A model's tokenizer, with bounds on what a text may cost.
 
-    Making one and encoding are slow enough to belong off the event loop.
+    Making one and encoding a long text are slow enough to belong off the event loop.
     """
 
     def __init__(self, model: pb.TextModel, template_source: str = "") -> None:

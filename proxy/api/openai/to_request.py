@@ -30,7 +30,7 @@ _ANY_OBJECT = {"type": "object"}
 def to_request(
     body: Completion | Chat, model: ServedModel, capacities: Set[Capacity], tenant: str = ""
 ) -> GenerationRequest:
-    """Make the request, or raise `ApiError`. This tokenizes and hashes, so call it off the event loop."""
+    """Make the request, or raise `ApiError`. A long one takes too long for the event loop."""
     adapter = model.resolve_name(body.model)
     field_names = {
         "prompt": "messages" if isinstance(body, Chat) else "prompt",

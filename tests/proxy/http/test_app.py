@@ -15,9 +15,11 @@ from proxy import limits
 from proxy.api.openai import unsupported
 from proxy.api.openai.protocol import Chat, Completion
 from proxy.api.openai.to_request import to_request
+from proxy.errors import ApiError
 from proxy.http import generation_route
 from proxy.http.app import make_app
 from proxy.http.auth import AuthMiddleware, Keys
+from proxy.processing.chat_template import ChatTemplate
 from proxy.processing.served_model import ModelOverrides, ServedModel
 from serving_core.rpc import baton_pb2 as pb
 from serving_core.validation import Capacity
@@ -83,15 +85,33 @@ async def test_others_go_on_while_a_large_prompt_is_tokenized_and_a_schema_compi
     assert {response.status_code for response in await asyncio.gather(*large, *schemas)} == {200, 400}
 
 
-@pytest.mark.parametrize(
-    ("fields", "is_on_the_loop"), [({}, True), ({"user": "x" * 17_000}, False), ({"metadata": [{}] * 64}, False)]
-)
-async def test_only_a_small_and_simple_body_is_prepared_on_the_event_loop(serve, monkeypatch, fields, is_on_the_loop):
-    client, *_ = await serve()
-    threads, parse = [], generation_route.parse
-    monkeypatch.setattr(generation_route, "parse", lambda *args: threads.append(threading.get_ident()) or parse(*args))
-    assert (await complete(client, **fields)).status_code == 200
-    assert (threads == [threading.get_ident()]) == is_on_the_loop
+HELLO = [{"role": "user", "content": "x"}]
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+
+
+async def test_only_a_small_and_simple_request_is_tokenized_on_the_event_loop(serve, monkeypatch):
+    client, _, cluster = await serve()
+    model, threads = cluster.serving()[0], []
+
+    def encode(*arguments, **options):
+        threads.append(threading.get_ident())
+        raise ApiError(418, "That is far enough.")
+
+    async def is_on_the_loop(path, **body):
+        assert (await client.post(path, json=body)).status_code == 418
+        return threads.pop() == threading.get_ident()
+
+    monkeypatch.setattr(model.tokenizer, "encode", encode)
+    monkeypatch.setattr(model, "template", ChatTemplate(model.text, TEMPLATE))
+    assert await is_on_the_loop("/v1/completions", prompt="x")
+    for fields in ({"user": "x" * 17_000}, {"metadata": [{}] * 64}, {"prompt": ["x", "y"]}):
+        assert not await is_on_the_loop("/v1/completions", **{"prompt": "x"} | fields), fields
+
+    assert await is_on_the_loop("/v1/chat/completions", messages=HELLO, chat_template_kwargs={"enable_thinking": False})
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    for fields in ({"tools": tools}, {"messages": [*HELLO, CALL]}, {"chat_template_kwargs": {"builtin_tools": [[]]}}):
+        assert not await is_on_the_loop("/v1/chat/completions", **{"messages": HELLO} | fields), fields
+    assert not await is_on_the_loop("/tokenize", messages=HELLO, tools=tools)
 
 
 async def test_a_route_that_skips_the_router_still_has_its_405_its_redirect_and_its_500(serve, monkeypatch):
