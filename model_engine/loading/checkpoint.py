@@ -164,7 +164,7 @@ def _with_side_files(in_config: Any, folder: Path) -> Any:
                 in_file |= in_file.pop("quantization", {})
         if not in_config:
             return in_file
-        if not isinstance(in_config, dict) or in_config.get("quant_method") != in_file["quant_method"]:
+        if not isinstance(in_config, dict) or not _may_be_one_method(in_config, in_file):
             continue
         for field in _LAYOUT_FIELDS:
             if field in in_file and in_config.get(field, in_file[field]) != in_file[field]:
@@ -173,6 +173,12 @@ def _with_side_files(in_config: Any, folder: Path) -> Any:
                 )
         return in_file | in_config
     return in_config
+
+
+def _may_be_one_method(in_config: dict[str, Any], in_file: dict[str, Any]) -> bool:
+    """Some releases of ModelOpt name no `quant_method` in config.json."""
+    method = str(in_file["quant_method"]).lower()
+    return str(in_config.get("quant_method", method)).lower() == method
 
 
 def _text_config(config: Any) -> Any:

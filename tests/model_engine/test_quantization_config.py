@@ -30,6 +30,7 @@ from tests.support.quantized_checkpoints import (
     fp8,
     gptq,
     make_base_model,
+    mxfp4,
     packed_int4,
     write_quantized,
 )
@@ -110,6 +111,7 @@ def test_the_transformers_backend_takes_no_quantized_checkpoint():
     [
         FP8 | {"modules_to_not_convert": ["model.layers.1"]},
         FP8 | {"ignored_layers": [r"model.layers.1\..*"]},
+        FP8 | {"modules_to_not_convert": ["*.1.mlp", "*norm*"]},
         AWQ | {"modules_to_not_convert": ["layers.1."]},
         GPTQ | {"dynamic": {"+:.*layers.10": {}, "-:.*layers.1": {}}},
         GPTQ | {"modules_in_block_to_quantize": [["10.mlp.up_proj"]]},
@@ -160,6 +162,22 @@ def test_tensors_that_cannot_be_served_as_they_are_meant(base, tmp_path, fields,
         answer(folder)
 
 
+@pytest.mark.parametrize(
+    ("fields", "writer", "name"),
+    [
+        (W4A16, packed_int4, "weight_chan_scale"),
+        (compressed_tensors({"Linear": MX | {"actorder": "group"}}), mxfp4, "weight_g_idx"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, fp8, "pre_quant_scale"),
+    ],
+)
+def test_a_tensor_that_would_change_a_product_is_not_overlooked(base, tmp_path, fields, writer, name):
+    folder, _ = write_quantized(base, tmp_path, fields, {"_proj": writer})
+    tensors = load_file(folder / "model.safetensors")
+    save_file(tensors | {f"{Q_PROJ}.{name}": torch.ones(96)}, folder / "model.safetensors")
+    with pytest.raises(SetupError, match=f"has {Q_PROJ}.{name}, which Baton cannot apply"):
+        answer(folder)
+
+
 def test_damaged_group_indices_are_refused(base, tmp_path):
     folder, _ = write_quantized(base, tmp_path, ACT_ORDER, {"_proj": gptq})
     tensors = load_file(folder / "model.safetensors")
@@ -183,6 +201,13 @@ def test_settings_in_a_file_of_their_own(base, tmp_path):
     edit_config(folder, quantization_config=fields | {"checkpoint_format": "gptq"})
     with pytest.raises(SetupError, match=r"checkpoint_format 'gptq', but quantize_config\.json has 'gptq_v2'"):
         read_config(folder)
+
+
+@pytest.mark.parametrize("named", [{}, {"quant_method": "GPTQ"}])
+def test_a_file_of_settings_counts_however_config_json_names_the_method(tmp_path, named):
+    AutoConfig.for_model("llama", quantization_config=named | {"bits": 4}).save_pretrained(tmp_path)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
+    assert model_shape_of(read_config(tmp_path)).quantization.declared_method(Q_PROJ).version == 2
 
 
 def test_the_same_files_read_in_another_way_have_another_fingerprint(base, tmp_path):

@@ -13,7 +13,6 @@ from model_engine.quantization.configs.base import (
     Block,
     LibraryConfig,
     Names,
-    check_pattern,
     unsupported,
 )
 from model_engine.quantization.methods.base import QuantizedMethod
@@ -23,7 +22,17 @@ from model_engine.quantization.methods.mxfp4 import StackedMxfp4
 _DEFAULT_BLOCK = (128, 128)
 _EXPERT = re.compile(r"\.experts\.\d+\.\w+$")
 
-_Patterns = Annotated[tuple[Annotated[str, AfterValidator(check_pattern)], ...], NULL_IS_EMPTY]
+
+def _as_regex(pattern: str) -> str:
+    """transformers takes regular expressions, but other writers list wildcards, such as "*.self_attn"."""
+    try:
+        re.compile(f"(?:{pattern})")
+    except re.error:
+        return ".*".join(map(re.escape, pattern.split("*")))
+    return pattern
+
+
+_Patterns = Annotated[tuple[Annotated[str, AfterValidator(_as_regex)], ...], NULL_IS_EMPTY]
 
 
 def _is_listed(names: Names, patterns: tuple[str, ...]) -> bool:

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from model_engine.quantization.reshaping import cut_columns, cut_rows, fuse
 from model_engine.quantization.rounding import quantize_rows
 from model_engine.quantization.weight import GROUP_MULTIPLE, Code, QuantizedWeight, Weight
 from serving_core.errors import SetupError
+
+# Tensors that some libraries store beside a matrix, and that change its product.
+_MODIFIERS = ("g_idx", "weight_g_idx", "weight_chan_scale", "weight_global_scale", "weight_scale_2", "pre_quant_scale")
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,8 @@ class Unquantized:
 class QuantizedMethod(abc.ABC):
     """A method for matrices that the checkpoint stores quantized."""
 
+    group_indices_name: ClassVar[str | None] = None  # of the tensor with each input's group, if the method reads one
+
     @abc.abstractmethod
     def is_stored(self, reader: WeightReader, module: str) -> bool:
         """Whether the checkpoint has this module in this format."""
@@ -98,6 +103,8 @@ class QuantizedMethod(abc.ABC):
     def bytes_per_weight(self, float_dtype: torch.dtype) -> float: ...
 
     def request(self, reader: WeightReader, *slices: MatrixSlice) -> Callable[[], Weight]:
+        for wanted in slices:
+            self._check_has_no_modifier(reader, wanted.module)
         takes = [self.request_slice(reader, wanted) for wanted in slices]
 
         def take_fused() -> QuantizedWeight:
@@ -111,6 +118,11 @@ class QuantizedMethod(abc.ABC):
             return fuse(weights)
 
         return take_fused
+
+    def _check_has_no_modifier(self, reader: WeightReader, module: str) -> None:
+        for name in _MODIFIERS:
+            if name != self.group_indices_name and reader.has(f"{module}.{name}"):
+                raise SetupError(f"The checkpoint has {module}.{name}, which Baton cannot apply to {self}.")
 
 
 def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
