@@ -86,6 +86,16 @@ def test_a_flaw_in_the_input_shows_in_its_own_row_alone(rounding, kind):
     assert not out[0].any() and not out[1:3].isfinite().any() and out[3:].isfinite().all()
 
 
+@pytest.mark.parametrize("rows", [1, 9])
+def test_the_largest_integer_products_in_a_long_group_do_not_overflow(cpu, rounding, rows):
+    depth = 8192
+    codes = torch.full((2, depth // 2), 0xFF, dtype=torch.uint8)
+    weight = QuantizedWeight(Code.INT4, codes, torch.ones(2, 1), depth, zeros=torch.zeros(2, 1, dtype=torch.uint8))
+    x = torch.full((rows, depth), -1.9999)
+    for kernels in (cpu, rounding):
+        torch.testing.assert_close(linear(kernels, x, weight), x @ weight.dequantize().T, atol=0, rtol=1e-4)
+
+
 def test_every_fp8_code_is_read_as_torch_reads_it(cpu):
     codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
     weight = QuantizedWeight(Code.FP8, codes[:, None], torch.ones(256, 1), 1)

@@ -77,6 +77,8 @@ def base(tmp_path_factory):
         (W4A16 | {"format": "nvfp4-pack-quantized"}, "format is 'nvfp4-pack-quantized'"),
         (W4A16 | {"format": "dense"}, "saved compressed"),
         (W4A16 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse storage"),
+        (W4A16 | {"moe_sparsity_config": {"method": "prune", "num_experts": [4, 3]}}, "same number of experts"),
+        (W4A16 | {"moe_sparsity_config": {"method": "novice", "num_experts": [4, 4]}}, "'novice'"),
         (W4A16 | {"transform_config": {"config_groups": {"u": {}}}}, "transforms"),
         (compressed_tensors({"Linear": W4 | {"num_bits": 8}}), "'num_bits': 8, 'type': 'int'.* symmetric float8"),
         (compressed_tensors({"Linear": W4 | {"num_bits": 3}}), "num_bits is 3"),
@@ -123,6 +125,11 @@ def test_each_librarys_list_of_modules_that_it_left_alone(fields):
     quantization = quantization_of(fields, "gemma3_text")
     assert quantization.declared_method("model.layers.1.mlp.up_proj") == quantization.unquantized
     assert quantization.declared_method("model.layers.10.mlp.up_proj") != quantization.unquantized
+
+
+def test_evenly_pruned_experts_are_ordinary_ones():
+    pruned = W4A16 | {"moe_sparsity_config": {"method": "prune", "num_experts": [None, 4, 4]}}
+    assert quantization_of(pruned).declared_method(Q_PROJ) == quantization_of(W4A16).declared_method(Q_PROJ)
 
 
 def test_the_tensors_count_where_the_list_is_wrong(base, tmp_path):

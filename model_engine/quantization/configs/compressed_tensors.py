@@ -39,6 +39,16 @@ def _check_is_dense(sparsity: dict[str, Any] | None) -> None:
         raise ValueError("Baton does not support sparse storage")
 
 
+def _check_is_evenly_pruned(sparsity: dict[str, Any] | None) -> None:
+    """Such a model is an ordinary one with fewer experts."""
+    if not sparsity:
+        return
+    counts = sparsity.get("num_experts")
+    in_moe_layers = [count for count in counts if count is not None] if isinstance(counts, list) else []
+    if sparsity.get("method") != "prune" or in_moe_layers[1:] != in_moe_layers[:-1]:
+        raise ValueError("Baton reads only models that were pruned to the same number of experts in each layer")
+
+
 def _split_block(block: Any) -> Any:
     """Early releases wrote "128x128"."""
     return block.split("x") if isinstance(block, str) else block
@@ -97,6 +107,7 @@ class CompressedTensorsConfig(LibraryConfig):
     """Groups of modules, each with a scheme of its own."""
 
     sparsity_config: Annotated[dict[str, Any] | None, AfterValidator(_check_is_dense)] = None
+    moe_sparsity_config: Annotated[dict[str, Any] | None, AfterValidator(_check_is_evenly_pruned)] = None
     transform_config: Annotated[Any, unsupported("transforms")] = None
     format: Literal[_Format, "mixed-precision"] = "dense"
     config_groups: dict[str, _Group] = Field(default_factory=dict)
