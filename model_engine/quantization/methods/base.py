@@ -75,10 +75,8 @@ class Unquantized:
     def request(self, reader: WeightReader, *slices: MatrixSlice) -> Callable[[], Weight]:
         tensors = [TensorSlice(f"{s.module}.weight", (s.outputs, s.inputs), s.rows, s.columns) for s in slices]
         take = reader.request(*tensors)
-        return lambda: self.rounded(take())
-
-    def rounded(self, weight: Tensor) -> Weight:
-        return weight if self.rounding is None else quantize_rows(weight, self.rounding)
+        rounding = self.rounding
+        return take if rounding is None else lambda: quantize_rows(take(), rounding)
 
     def bytes_per_weight(self, float_dtype: torch.dtype) -> float:
         return float_dtype.itemsize if self.rounding is None else 1
