@@ -156,7 +156,7 @@ def _with_side_files(in_config: Any, folder: Path) -> Any:
     """AutoGPTQ and AutoAWQ kept their settings in a file of their own, and config.json may have some or none."""
     for name, quant_method in _SIDE_FILES.items():
         path = folder / name
-        if not path.is_file():
+        if not path.is_file() or (not in_config and quant_method != "modelopt" and _has_been_dequantized(folder)):
             continue
         with reading(path):
             in_file = {"quant_method": quant_method} | json.loads(path.read_bytes())
@@ -173,6 +173,12 @@ def _with_side_files(in_config: Any, folder: Path) -> Any:
                 )
         return in_file | in_config
     return in_config
+
+
+def _has_been_dequantized(folder: Path) -> bool:
+    """Whether the folder has weights, but none of AutoGPTQ's or AutoAWQ's. Their file is then a leftover."""
+    names = [tensor.name for path in weight_files(folder) if path.is_file() for tensor in _stored_tensors(path)]
+    return bool(names) and not any(name.endswith(".qweight") for name in names)
 
 
 def _may_be_one_method(in_config: dict[str, Any], in_file: dict[str, Any]) -> bool:

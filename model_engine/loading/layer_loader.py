@@ -1,6 +1,6 @@
 """Loads a layer's tensors: cuts them down to one rank's shard, fuses them, and packs them for a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -43,6 +43,20 @@ class _ShardedDim:
 
 
 _Fields = dict[str, Callable[[], Any]]  # for some fields of `LayerWeights`, the function that loads each
+
+
+def _take_alike(requests: Sequence[Callable[[], Weight]], experts: Sequence[str]) -> Iterator[Weight]:
+    """Each expert's matrix in turn. A stack has one layout, which depends on the type of its numbers or scales."""
+    first_dtype = None
+    for take, expert in zip(requests, experts, strict=True):
+        weight = take()
+        dtype = weight.scales.dtype if isinstance(weight, QuantizedWeight) else weight.dtype
+        first_dtype = first_dtype or dtype
+        if dtype != first_dtype:
+            raise SetupError(
+                f"{experts[0]} is in {first_dtype} but {expert} in {dtype}. Store a layer's experts alike."
+            )
+        yield weight
 
 
 def _take_alone(take: Callable[[], Weight]) -> Weight:
@@ -150,8 +164,8 @@ class LayerLoader(Generic[Matrix]):
         pack_stack = self._kernels.pack_stack
         return {
             "router": router,
-            "gate_up": lambda: pack_stack((take() for take in gate_ups), experts.count, gated=True, gelu=config.gelu),
-            "down": lambda: pack_stack((take() for take in downs), experts.count),
+            "gate_up": lambda: pack_stack(_take_alike(gate_ups, names), experts.count, gated=True, gelu=config.gelu),
+            "down": lambda: pack_stack(_take_alike(downs, names), experts.count),
         }
 
     def _router(self, wanted: MatrixSlice) -> Callable[[], Matrix]:

@@ -193,6 +193,21 @@ def test_damaged_group_indices_are_refused(base, tmp_path):
         answer(folder)
 
 
+def test_experts_whose_scales_differ_in_type_are_refused(base, tmp_path):
+    folder, _ = write_quantized(base, tmp_path, AWQ, {"_proj": awq})
+    tensors = load_file(folder / "model.safetensors")
+    changed = {name: each.bfloat16() for name, each in tensors.items() if "experts.2.down_proj.scales" in name}
+    save_file(tensors | changed, folder / "model.safetensors")
+    with pytest.raises(SetupError, match=r"experts\.0 is in torch\.float16 but .*experts\.2 in torch\.bfloat16"):
+        answer(folder)
+
+
+def test_a_file_of_settings_beside_plain_weights_is_a_leftover(base, tmp_path):
+    _, twin = write_quantized(base, tmp_path, GPTQ, {"_proj": gptq})
+    (twin / "quantize_config.json").write_text(json.dumps({"bits": 8}))
+    assert str(model_shape_of(read_config(twin)).quantization) == "none"
+
+
 def test_settings_in_a_file_of_their_own(base, tmp_path):
     folder, twin = write_quantized(base, tmp_path / "awq", AWQ, {"_proj": awq})
     edit_config(folder, quantization_config=None)
