@@ -46,9 +46,9 @@ class StepTimer:
         self._kernel_cpu_s = [0.0] * threads  # the model's, and that of sampling
         self._readings: list[Reading] = []
 
-    def add_kernel_time(self, thread: int, elapsed_s: float, cpu_s: float) -> None:
+    def add_kernel_time(self, thread: int, elapsed_s: float, cpu_s: float, *, is_sampling: bool) -> None:
         self._kernel_cpu_s[thread] += cpu_s
-        if self.is_sampling:
+        if is_sampling:
             return
         self._model_cpu_s[thread] += cpu_s
         if thread == 0:
@@ -93,11 +93,12 @@ def run_timed_worker() -> None:
     real_run = CpuRunner.run
 
     def timed_work(ops: Any, row_counts: int, thread: int, *rest: int) -> None:
+        is_sampling = timer.is_sampling  # now, as the stepping thread may go on before a helper returns
         start_s = time.monotonic()
         start_cpu_s = time.thread_time()
         real_work(ops, row_counts, thread, *rest)
         cpu_s = time.thread_time() - start_cpu_s
-        timer.add_kernel_time(thread, time.monotonic() - start_s, cpu_s)
+        timer.add_kernel_time(thread, time.monotonic() - start_s, cpu_s, is_sampling=is_sampling)
 
     def sample_outside_the_model(kernels: CpuKernels, *arguments: Any) -> list[int]:
         kernels.flush()  # what is still queued belongs to the model
