@@ -16,7 +16,8 @@ from model_engine.kv_cache.gpu import GpuKVCache
 from model_engine.kv_cache.spec import PagedKV
 from model_engine.lora.matrix import LoraMatrix
 from model_engine.lora.tiles import NO_ROW
-from model_engine.quantization.int8 import KV_SCALE, quantised
+from model_engine.quantization.int8 import KV_SCALE
+from model_engine.quantization.rounding import quantized
 from model_engine.quantization.weight import QuantizedWeight, Weight
 from model_engine.runners.batch import Batch
 from model_engine.runners.gpu.batch import GpuBatch
@@ -144,7 +145,7 @@ class ReferenceKernels:
         if fp8_scales is not None:
             keys_and_values = fp8.encode(keys_and_values, fp8_scales.view(-1, 1))
         elif shape.dtype == torch.int8:
-            keys_and_values, scales = quantised(keys_and_values, KV_SCALE)
+            keys_and_values, scales = quantized(keys_and_values, KV_SCALE)
             for cached_scales, new_scales in zip(cache.scales(layer), scales.chunk(2, dim=1), strict=True):
                 cached_scales[blocks, :, slots] = new_scales
         else:

@@ -113,8 +113,8 @@ async def test_each_family_across_a_hand_off_from_two_ranks_with_one_kv_head(tmp
     await assert_hand_off(start(model, tp=2), target, Judge(model).greedy(PROMPT, 6))
 
 
-@pytest.mark.parametrize("kind", ["fp8 blocks", "several groups", "awq", "gptq act-order", "mxfp4 stacks"])
-async def test_each_quant_method_across_a_hand_off_from_two_ranks_to_two_stages(tmp_path, start, kind):
+@pytest.mark.parametrize("kind", FORMATS)
+async def test_each_quantized_format_across_a_hand_off_from_two_ranks_to_two_stages(tmp_path, start, kind):
     model, twin = write_quantized(make_base_model(tmp_path / "base"), tmp_path, *FORMATS[kind])
     await assert_hand_off(start(model, tp=2), start(model, pp=2), Judge(twin).greedy(PROMPT, 6))
 

@@ -78,6 +78,14 @@ def test_8_bit_weights_and_kv_keep_the_bits_and_equal_the_reference(tmp_path, fa
         assert tokens == their_tokens and logprobs == pytest.approx(their_logprobs, abs=1e-4)
 
 
+def test_fp8_leaves_the_embedding_and_the_output_layer_to_int8(tiny_model):
+    kernels, codes = choose_cpu_kernels("reference", 1), []
+    pack = kernels.pack
+    kernels.pack = lambda weight, *rest, **how: codes.append(weight.code.value) or pack(weight, *rest, **how)
+    generate(tiny_model, kernels, PROMPTS[:1], 1, quantize="fp8")
+    assert codes == ["int8"] * 2 + ["fp8"] * 8
+
+
 @pytest.mark.parametrize("dropped", [None, "model.embed_tokens.weight"])
 def test_a_stored_output_layer_counts_though_the_config_says_tied(tmp_path, dropped):
     config, weights = make_tiny_model(tmp_path) / "config.json", tmp_path / "model.safetensors"

@@ -11,7 +11,8 @@ from model_engine.kernels.gpu.tuner import Tuner
 from model_engine.kernels.reference import ReferenceKernels
 from model_engine.kv_cache import fp8
 from model_engine.kv_cache.gpu import GpuKVCache
-from model_engine.quantization.int8 import KV_SCALE, quantised
+from model_engine.quantization.int8 import KV_SCALE
+from model_engine.quantization.rounding import quantized
 from model_engine.runners.gpu.batch import GpuBatch, LaunchShape
 from model_engine.runners.gpu.decode_splits import DecodeSplitter
 from model_engine.sampling.samples import Samples
@@ -86,7 +87,7 @@ class Ragged:
         slots = positions % shape.block_size
         noise = torch.randn(length, 2, shape.kv_heads, shape.head_dim).to(DEVICE)
         if shape.dtype == torch.int8:
-            noise, scales = quantised(noise, KV_SCALE)
+            noise, scales = quantized(noise, KV_SCALE)
             self.cache.scales(1)[:, blocks, :, slots] = scales
         elif shape.dtype == fp8.FP8:
             noise = fp8.encode(noise, self.cache.fp8_scales(1)[..., None])

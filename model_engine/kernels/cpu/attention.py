@@ -73,7 +73,7 @@ def _rotate(head: int, rope: int, half: int) -> None:
 
 @kernel
 def _store_int8_scale(op: Op, head: int, target: int, scratch: int) -> float:
-    """Store a head's scale at `target`, and return it as rounded. See quantization/int8.py."""
+    """Store a head's scale at `target`, and return it as rounded. See quantization/rounding.py."""
     peaks = splat(0)
     non_finite = splat(0)  # stays 0 unless a number is infinite or NaN
     for i in range(0, op.head_dim, WIDTH):

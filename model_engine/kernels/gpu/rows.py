@@ -195,7 +195,7 @@ def _store_heads(
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """Fill a slot of each head. An int8 one is quantised as in model_engine/quantization/int8.py."""
+    """Fill a slot of each head. An int8 one is quantized as in model_engine/quantization/rounding.py."""
     dims = tl.arange(0, low.shape[1])[None, :]
     if heads.dtype.element_ty == tl.int8:
         peak = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None]
