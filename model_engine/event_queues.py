@@ -43,10 +43,6 @@ class EventQueue:
         self._sink: TokenSink | None = None  # of its subscription
         self._events = asyncio.Queue[Event]()
 
-    @property
-    def is_subscribed(self) -> bool:
-        return self._sink is not None
-
     def empty(self) -> bool:
         return self._events.empty()
 

@@ -77,7 +77,7 @@ def _num_host_blocks(config: EngineConfig, spare_bytes: int) -> int:
     converts its weights to float32. `--quantize` is taken to halve the files, but halves no quantized matrix.
     """
     if config.settings.load_format == "dummy":
-        spare_bytes = spare_after_weights(spare_bytes, config.weight_bytes(torch.float32))
+        spare_bytes = spare_after_weights(spare_bytes, host_weight_bytes(config))
     elif not isinstance(config.model_config, NativeConfig):
         growth_bytes = config.weight_bytes(torch.float32) - config.weight_bytes(config.weights_dtype)
         spare_bytes = spare_after_weights(spare_bytes, growth_bytes)

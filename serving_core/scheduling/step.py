@@ -6,7 +6,7 @@ record of parallel lists, `Decodes`, so that no object is made for each token. A
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, repeat
 
 from serving_core.request import Request
 from serving_core.sampling import Token
@@ -35,7 +35,7 @@ class Decodes:
         in_flight_samples = [KNOWN] * len(requests)
         if step_in_flight:
             sample_index = dict(zip(step_in_flight.sampled_requests, count()))
-            in_flight_samples = list(map(sample_index.get, requests, in_flight_samples))
+            in_flight_samples = list(map(sample_index.get, requests, repeat(KNOWN)))
         token_ids = [request.tokens[-1] for request in requests]
         return cls(requests, positions, token_ids, in_flight_samples, tables)
 

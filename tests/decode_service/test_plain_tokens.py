@@ -36,7 +36,7 @@ async def test_only_a_request_that_waits_with_a_subscription_is_passed_by():
         asyncio.create_task(queues[steady].get(Subscription(stream, 10, times))),
         asyncio.create_task(queues[preempted].get(Subscription(stream, 11, ChoiceTimes(0, 0)))),
     ]
-    await until(lambda: queues[preempted].is_subscribed)
+    await until(lambda: queues[preempted]._sink)
 
     engine.deliver([PlainTokens(requests, [1, 2, 3]), Admitted(preempted, 0), PlainTokens(requests, [4, 5, 6])])
     assert await messages_of(stream) == [([(10, 1), (11, 2), (10, 4)], [])]
@@ -46,7 +46,7 @@ async def test_only_a_request_that_waits_with_a_subscription_is_passed_by():
 
     assert not waits[0].done()
     waits[0].cancel()
-    await until(lambda: not queues[steady].is_subscribed)
+    await until(lambda: queues[steady]._sink is None)
     assert not engine._subscriptions
 
 
